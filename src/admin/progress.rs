@@ -1,0 +1,56 @@
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use crate::checkpoint::Checkpoint;
+
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Returns the new total.
+    pub fn add(&self, amount: u64) -> u64 {
+        self.0.fetch_add(amount, Ordering::Relaxed) + amount
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// What this process has done.
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub events: Counter,
+    pub repaired_events: Counter,
+    pub dead_letters: Counter,
+    pub gaps: Counter,
+    checkpoint: Mutex<Option<Checkpoint>>,
+}
+
+impl Progress {
+    /// The last one saved.
+    pub fn checkpoint(&self) -> Option<Checkpoint> {
+        self.checkpoint.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set_checkpoint(&self, checkpoint: Option<Checkpoint>) {
+        *self.checkpoint.lock().unwrap_or_else(PoisonError::into_inner) = checkpoint;
+    }
+}
+
+impl fmt::Display for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "events: {}", self.events.get())?;
+        let unusual = [
+            ("with invalid UTF-8", &self.repaired_events),
+            ("dead letters", &self.dead_letters),
+            ("gaps skipped", &self.gaps),
+        ];
+        for (label, counter) in unusual.into_iter().filter(|(_, counter)| counter.get() > 0) {
+            write!(f, ", {label}: {}", counter.get())?;
+        }
+        let checkpoint = self.checkpoint().unwrap_or_default();
+        checkpoint.positions().try_for_each(|(_, position)| write!(f, "; the checkpoint is {position}"))
+    }
+}

@@ -1,0 +1,125 @@
+//! `optail checkpoint show`, `set` and `reset`.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use serde_json::json;
+use tracing::{info, warn};
+
+use crate::admin::control;
+use crate::checkpoint::{Checkpoint, OpenError, Store};
+use crate::config::{Settings, Start};
+use crate::event::Position;
+use crate::failure::{Failure, Result};
+use crate::pipeline::blocking;
+use crate::sink::{KafkaOutput, Output};
+use crate::source::{self, Roster};
+
+pub async fn show(settings: &Settings) -> Result<()> {
+    let local = local_checkpoint(settings).await?;
+    let copy = with_kafka(settings, KafkaOutput::read_copy).await?.flatten();
+    let checkpoint = Checkpoint::choose(local, copy).unwrap_or_default();
+    let sets: Vec<_> = checkpoint
+        .positions()
+        .map(|(set, position)| {
+            json!({
+                "replicaSet": set.as_ref().map(|set| &set.name),
+                "replicaSetId": set.as_ref().and_then(|set| set.id.as_ref()),
+                "position": position.argument(),
+                "clusterTime": position.ts(),
+                "time": position.ts().date(),
+            })
+        })
+        .collect();
+    if sets.is_empty() {
+        info!("the stream {:?} has no checkpoint in {}", settings.name, settings.state_dir.display());
+    }
+    // A reader that has gone is no failure.
+    drop(writeln!(std::io::stdout(), "{:#}", json!({ "name": settings.name, "sets": sets })));
+    Ok(())
+}
+
+/// With no `start`, forgets the position.
+pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
+    let store = Store::open(&settings.state_dir)?;
+    let position = match start {
+        Some(start) => Some(resolve(settings, start).await?),
+        None => None,
+    };
+    // This is the way out of a damaged checkpoint, so one that cannot be read does not stop it.
+    let local = replaceable(store.load(&settings.name))?;
+    let copy = replaceable(with_kafka(settings, KafkaOutput::read_copy).await)?.flatten();
+    let before = Checkpoint::choose(local, copy).unwrap_or_default();
+    let moved = before.moved_by_hand(position);
+
+    let copy = moved.clone();
+    with_kafka(settings, move |kafka| kafka.write_copy(&copy)).await?;
+    store.save(&settings.name, &moved)?;
+    for (_, position) in before.positions() {
+        info!(
+            "the checkpoint was {position}; `optail checkpoint set {}` goes back there",
+            position.argument()
+        );
+    }
+    match position {
+        Some(position) => info!("the stream {:?} will resume {position}", settings.name),
+        None => info!("the stream {:?} will start from --from", settings.name),
+    }
+    Ok(())
+}
+
+fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
+    loaded.or_else(|failure| {
+        if !Checkpoint::is_damage(&failure) {
+            return Err(failure);
+        }
+        warn!("{}; replacing it", failure.cause);
+        Ok(None)
+    })
+}
+
+/// Only `now` and `earliest` need the server.
+async fn resolve(settings: &Settings, start: Start) -> Result<Position> {
+    match start {
+        Start::At(position) => Ok(position),
+        _ => source::resolve_start(&Roster::discover(&settings.uri).await?, start).await,
+    }
+}
+
+async fn local_checkpoint(settings: &Settings) -> Result<Option<Checkpoint>> {
+    let Settings { name, state_dir, .. } = settings;
+    if !state_dir.exists() {
+        return Ok(None);
+    }
+    match Store::open(state_dir) {
+        Ok(store) => {
+            let (checkpoint, names) = (store.load(name)?, store.names()?);
+            if checkpoint.is_none() && !names.is_empty() {
+                info!("the folder has checkpoints for {names:?}; choose one with --name");
+            }
+            Ok(checkpoint)
+        }
+        Err(in_use @ OpenError::InUse(_)) => match control::ask_for_checkpoint(state_dir).await {
+            Ok(reply) if reply.name == *name => Ok(reply.checkpoint),
+            Ok(reply) => Err(Failure::usage(
+                format!("the daemon in {} runs the stream {:?}", state_dir.display(), reply.name),
+                format!("add --name {}", reply.name),
+            )),
+            Err(_) => Err(in_use.into()),
+        },
+        Err(unusable) => Err(unusable.into()),
+    }
+}
+
+/// `None` without `--kafka`.
+async fn with_kafka<T: Send + 'static>(
+    settings: &Settings,
+    work: impl FnOnce(&KafkaOutput) -> Result<T> + Send + 'static,
+) -> Result<Option<T>> {
+    let kafka = settings.kafka.clone();
+    blocking(move || match Output::reach(kafka, Arc::default())? {
+        Output::Kafka(kafka) => work(&kafka).map(Some),
+        Output::Stdout => Ok(None),
+    })
+    .await
+}

@@ -1,0 +1,118 @@
+//! The command line.
+
+mod checkpoint;
+
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::config::{self, Flags, Settings, Start};
+use crate::failure::{Failure, Result, Severity};
+use crate::pipeline;
+
+const EXAMPLES: &str = "\
+Every flag is also a key in the --config file and a variable: --state-dir is state-dir and OPTAIL_STATE_DIR.
+A flag beats a variable, which beats the file.
+
+Examples:
+  optail run --uri mongodb://localhost:27017 --include shop
+  optail run --from earliest --until now > history.jsonl
+  optail run --kafka localhost:9092 --delivery exactly-once";
+
+/// Change data capture for MongoDB: follows the oplog and publishes change events to Kafka or stdout
+#[derive(Parser)]
+#[command(name = "optail", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream changes, resuming from the checkpoint
+    #[command(after_help = EXAMPLES)]
+    Run(Flags),
+    /// Inspect or move the checkpoint
+    #[command(subcommand)]
+    Checkpoint(CheckpointCommand),
+}
+
+#[derive(Subcommand)]
+enum CheckpointCommand {
+    /// Print where the stream would resume, as JSON
+    Show(StreamFlags),
+    /// Resume from here at the next run
+    Set {
+        /// now, earliest, an RFC 3339 time, SECONDS:INCREMENT, a resume token, or after an event's _id
+        position: Start,
+        #[command(flatten)]
+        flags: StreamFlags,
+    },
+    /// Forget the position, so that --from applies at the next run
+    Reset(StreamFlags),
+}
+
+/// All the flags of `run` are taken, so that one command line serves both. The help shows those that matter.
+#[derive(Args)]
+#[command(about = None, long_about = None, mut_args = |arg| {
+    let matters = ["config", "name", "state_dir", "uri", "kafka", "kafka_option", "position"].contains(&arg.get_id().as_str());
+    arg.hide(!matters)
+})]
+struct StreamFlags {
+    #[command(flatten)]
+    _flags: Flags,
+}
+
+/// The whole of the `optail` binary.
+pub fn main() -> ExitCode {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let Err(failure) = execute(cli.command, innermost(&matches)) else { return ExitCode::SUCCESS };
+    if failure.severity != Severity::OutputClosed {
+        // If stderr is closed too, the exit code is all that is left.
+        drop(writeln!(std::io::stderr(), "error: {failure}"));
+    }
+    ExitCode::from(failure.exit_code())
+}
+
+fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
+    let flags = config::gather(matches, |key| std::env::var_os(key))?;
+    start_logging(flags.log_level.into());
+    let settings = Settings::new(flags)?;
+    // The workers only move bytes off the network. Formatting runs on this thread, and the sink on its own.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = runtime.map_err(|error| {
+        Failure::lasting(format!("cannot start: {error}"), "check the limits on threads and files")
+    })?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Run(_) => pipeline::run(settings).await,
+            Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,
+            Command::Checkpoint(CheckpointCommand::Set { position, .. }) => {
+                checkpoint::move_to(&settings, Some(position)).await
+            }
+            Command::Checkpoint(CheckpointCommand::Reset(_)) => checkpoint::move_to(&settings, None).await,
+        }
+    });
+    // A thread that still waits for a blocked output must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn innermost(matches: &ArgMatches) -> &ArgMatches {
+    matches.subcommand().map_or(matches, |(_, inner)| innermost(inner))
+}
+
+/// Only optail's own messages are logged, at any level: a library's could hold a secret or a document.
+fn start_logging(level: tracing::Level) {
+    let colours = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(colours).with_target(false);
+    tracing_subscriber::registry()
+        .with(lines.log_internal_errors(false))
+        .with(Targets::new().with_target("optail", level))
+        .init();
+}

@@ -1,0 +1,202 @@
+//! Every setting, declared once. Variables and file keys take their names and checks from these flags.
+
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, ValueEnum, value_parser};
+
+use super::{Start, Until};
+use crate::format::JsonMode;
+use crate::order::Follow;
+use crate::route::{Pattern, TopicTemplate, is_legal_topic};
+
+/// Secrets are plain strings here and checked later, because clap repeats a value that it rejects.
+#[derive(Args)]
+pub struct Flags {
+    /// TOML file with any of these settings
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Names the stream: its topics and its checkpoint
+    #[arg(long, default_value = "optail", value_parser = stream_name)]
+    pub name: String,
+
+    /// Where the checkpoint is kept
+    #[arg(long, value_name = "DIR", default_value = "./optail-state")]
+    pub state_dir: PathBuf,
+
+    /// How much to log on stderr
+    #[arg(long, value_name = "LEVEL", value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
+    pub log_level: LogLevel,
+
+    /// A replica set, or any one of its members
+    #[arg(long, help_heading = "MongoDB", default_value = "mongodb://localhost:27017")]
+    pub uri: String,
+
+    /// User name, if the URI has none
+    #[arg(long, help_heading = "MongoDB", value_name = "USER")]
+    pub username: Option<String>,
+
+    /// Password, with no escaping. Others can read a command line: prefer OPTAIL_PASSWORD
+    #[arg(long, help_heading = "MongoDB")]
+    pub password: Option<String>,
+
+    /// File that holds the password
+    #[arg(long, help_heading = "MongoDB", value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+
+    /// Which members to read
+    #[arg(long, help_heading = "MongoDB", value_name = "MEMBERS", value_enum, ignore_case = true)]
+    #[arg(default_value_t = Follow::All)]
+    pub follow: Follow,
+
+    /// Where to start if there is no checkpoint: now, earliest, an RFC 3339 time, SECONDS:INCREMENT, a resume
+    /// token, or after an event's _id [default: now]
+    #[arg(long, help_heading = "Events", value_name = "POSITION")]
+    pub from: Option<Start>,
+
+    /// Deliver up to and including this, then exit: now, an RFC 3339 time or SECONDS:INCREMENT
+    #[arg(long, help_heading = "Events", value_name = "TIME")]
+    pub until: Option<Until>,
+
+    /// What to do when the checkpoint has fallen off the oplog
+    #[arg(long, help_heading = "Events", value_name = "POLICY", value_enum, ignore_case = true)]
+    #[arg(default_value_t = OnHistoryLost::Stop)]
+    pub on_history_lost: OnHistoryLost,
+
+    /// Watch only this db or db.coll; * is a wildcard. Repeatable
+    #[arg(long, help_heading = "Events", value_name = "NS")]
+    pub include: Vec<Pattern>,
+
+    /// Leave out this db or db.coll; * is a wildcard. Repeatable
+    #[arg(long, help_heading = "Events", value_name = "NS")]
+    pub exclude: Vec<Pattern>,
+
+    /// Also publish create, index and collMod events
+    #[arg(long, help_heading = "Events", value_name = "BOOL", action = ArgAction::Set, default_value_t = false)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(hide_possible_values = true, hide_default_value = true)]
+    pub ddl: bool,
+
+    /// The shape of an event
+    #[arg(long, help_heading = "Events", value_enum, ignore_case = true, default_value_t = Format::ChangeEvent)]
+    pub format: Format,
+
+    /// The kind of Extended JSON
+    #[arg(long, help_heading = "Events", value_name = "MODE", value_enum, ignore_case = true)]
+    #[arg(default_value_t = JsonMode::Relaxed)]
+    pub json: JsonMode,
+
+    #[command(flatten)]
+    pub kafka: KafkaFlags,
+}
+
+/// None of these has a default here, so that one given without `--kafka` can be noticed.
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Kafka")]
+pub struct KafkaFlags {
+    /// Publish to these brokers (HOST:PORT, separated by commas) instead of stdout
+    #[arg(long, value_name = "BROKERS")]
+    pub kafka: Option<String>,
+
+    /// A librdkafka setting. Repeatable
+    #[arg(long, value_name = "K=V")]
+    pub kafka_option: Vec<String>,
+
+    /// SASL password. Others can read a command line: prefer OPTAIL_KAFKA_PASSWORD
+    #[arg(long, value_name = "PASSWORD")]
+    pub kafka_password: Option<String>,
+
+    /// File that holds the SASL password
+    #[arg(long, value_name = "FILE")]
+    pub kafka_password_file: Option<PathBuf>,
+
+    /// What consumers may see after a crash [default: at-least-once]
+    #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]
+    pub delivery: Option<Delivery>,
+
+    /// Topic of a collection's events [default: {name}.{db}.{coll}]
+    #[arg(long, value_name = "TEMPLATE")]
+    pub topic: Option<TopicTemplate>,
+
+    /// Note an event that Kafka refuses in this topic and go on, instead of stopping
+    #[arg(long, value_name = "TOPIC", value_parser = topic_name)]
+    pub dead_letter_topic: Option<String>,
+
+    /// Whether to create missing topics [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub create_topics: Option<bool>,
+
+    /// Partitions of the topics that optail creates [default: the broker's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..=100_000))]
+    pub partitions: Option<i32>,
+
+    /// Replicas of the topics that optail creates [default: the broker's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i16).range(1..))]
+    pub replication_factor: Option<i16>,
+
+    /// A setting of the event topics that optail creates, such as retention.ms=86400000. Repeatable
+    #[arg(long, value_name = "K=V")]
+    pub topic_option: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// MongoDB's change event
+    ChangeEvent,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Delivery {
+    /// The last moments before a crash may come again
+    AtLeastOnce,
+    /// A read_committed consumer sees each change once
+    ExactlyOnce,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum OnHistoryLost {
+    /// Exit with code 3
+    Stop,
+    /// Log the gap, and go on from the oldest entry left
+    Skip,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
+    Trace,
+}
+
+impl From<LogLevel> for tracing::Level {
+    fn from(level: LogLevel) -> Self {
+        match level {
+            LogLevel::Error => Self::ERROR,
+            LogLevel::Warn => Self::WARN,
+            LogLevel::Info => Self::INFO,
+            LogLevel::Debug => Self::DEBUG,
+            LogLevel::Trace => Self::TRACE,
+        }
+    }
+}
+
+fn stream_name(name: &str) -> Result<String, &'static str> {
+    if name.len() <= 100
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && is_legal_topic(name)
+    {
+        Ok(name.to_owned())
+    } else {
+        Err("use up to 100 ASCII letters, digits, `.`, `_` and `-`, starting with a letter or digit")
+    }
+}
+
+fn topic_name(name: &str) -> Result<String, &'static str> {
+    is_legal_topic(name)
+        .then(|| name.to_owned())
+        .ok_or("use up to 249 ASCII letters, digits, `.`, `_` and `-`")
+}

@@ -1,0 +1,143 @@
+use std::collections::BTreeMap;
+
+use super::flags::KafkaFlags;
+use super::{Delivery, secret};
+use crate::failure::{Failure, Result};
+use crate::route::Topics;
+
+const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
+
+/// librdkafka settings that a promise rests on, under all their names: the values allowed, and the reason.
+const GUARDED: &[(&[&str], &[&str], &str)] = &[
+    (
+        &["acks", "request.required.acks"],
+        &["all", "-1"],
+        "a record must be on every in-sync replica to count as sent",
+    ),
+    (
+        &["enable.idempotence", "enable.gapless.guarantee"],
+        &["true"],
+        "it keeps records in order and without gaps",
+    ),
+    (&["message.timeout.ms", "delivery.timeout.ms"], &[], "a record that timed out would leave a gap"),
+    (&["retries", "message.send.max.retries"], &["2147483647"], "a record given up on would leave a gap"),
+    (&["partitioner"], &["murmur2_random"], "a document must stay on the partition that Java clients expect"),
+    (&["queuing.strategy"], &["fifo"], "records must leave in order"),
+    (&["delivery.report.only.error"], &["false"], "the checkpoint waits for every record's confirmation"),
+    (&["transactional.id"], &[], "--delivery exactly-once derives it from --name"),
+    (&["bootstrap.servers", "metadata.broker.list"], &[], "--kafka names the brokers"),
+    (
+        &["group.id", "isolation.level", "enable.auto.commit", "enable.partition.eof", "auto.offset.reset"],
+        &[],
+        "optail needs its own value to read the checkpoint back",
+    ),
+];
+
+/// It holds secrets, so it has no `Debug`.
+#[derive(Clone)]
+pub struct KafkaSettings {
+    pub brokers: String,
+    pub client_options: BTreeMap<String, String>,
+    pub delivery: Delivery,
+    pub topics: Topics,
+    pub checkpoint_topic: String,
+    pub dead_letter_topic: Option<String>,
+    pub create_topics: bool,
+    pub partitions: Option<i32>,
+    pub replication_factor: Option<i16>,
+    pub topic_options: BTreeMap<String, String>,
+}
+
+impl KafkaSettings {
+    pub(super) fn new(name: &str, mut flags: KafkaFlags) -> Result<Option<Self>> {
+        let Some(brokers) = flags.kafka.take() else {
+            flags.delivery.take_if(|delivery| *delivery == Delivery::AtLeastOnce);
+            if flags == KafkaFlags::default() {
+                return Ok(None);
+            }
+            return Err(Failure::usage(
+                "a Kafka setting, such as --topic or --delivery, is given without --kafka",
+                "add --kafka HOST:PORT, or remove the Kafka settings to print to stdout",
+            ));
+        };
+        if brokers.trim().is_empty() {
+            return Err(Failure::usage(
+                "--kafka names no broker",
+                "give HOST:PORT, or several separated by commas",
+            ));
+        }
+
+        let mut client_options = pairs("kafka-option", &flags.kafka_option)?;
+        client_options.iter().try_for_each(|(key, value)| check_guarded(key, value))?;
+        let password = secret::read(
+            "kafka-password",
+            flags.kafka_password.as_deref(),
+            flags.kafka_password_file.as_deref(),
+        );
+        client_options.extend(password?.map(|password| ("sasl.password".to_owned(), password)));
+
+        let checkpoint_topic = format!("{name}-checkpoints");
+        if flags.dead_letter_topic.as_ref() == Some(&checkpoint_topic) {
+            return Err(Failure::usage(
+                "--dead-letter-topic names the checkpoint topic",
+                "choose another topic",
+            ));
+        }
+        let reserved = [checkpoint_topic.clone(), format!("{name}-pool")]
+            .into_iter()
+            .chain(flags.dead_letter_topic.clone());
+        let template =
+            flags.topic.unwrap_or_else(|| DEFAULT_TOPIC.parse().expect("the default template is valid"));
+        Ok(Some(Self {
+            brokers,
+            client_options,
+            delivery: flags.delivery.unwrap_or(Delivery::AtLeastOnce),
+            topics: Topics { stream_name: name.to_owned(), template, reserved: reserved.collect() },
+            checkpoint_topic,
+            dead_letter_topic: flags.dead_letter_topic,
+            create_topics: flags.create_topics.unwrap_or(true),
+            partitions: flags.partitions,
+            replication_factor: flags.replication_factor,
+            topic_options: pairs("topic-option", &flags.topic_option)?,
+        }))
+    }
+
+    pub fn stream_name(&self) -> &str {
+        &self.topics.stream_name
+    }
+}
+
+fn pairs(flag: &str, options: &[String]) -> Result<BTreeMap<String, String>> {
+    let pair = |option: &String| match option.split_once('=') {
+        Some((key, value)) => Ok((key.trim().to_lowercase(), value.to_owned())),
+        None => Err(Failure::usage(format!("a --{flag} has no `=`"), "write each as KEY=VALUE")),
+    };
+    options.iter().map(pair).collect()
+}
+
+fn check_guarded(key: &str, value: &str) -> Result<()> {
+    // librdkafka also takes its topic settings with this prefix.
+    let bare = key.strip_prefix("topic.").unwrap_or(key);
+    match GUARDED.iter().find(|(names, ..)| names.contains(&bare)) {
+        Some((_, allowed, reason)) if !allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(value)) => {
+            Err(Failure::usage(format!("--kafka-option {key} cannot be changed: {reason}"), "remove it"))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_guarded;
+
+    #[test]
+    fn options_that_would_break_a_promise_are_refused_under_every_name() {
+        for (key, value) in
+            [("acks", "1"), ("topic.request.required.acks", "0"), ("delivery.timeout.ms", "9")]
+        {
+            assert!(check_guarded(key, value).is_err(), "{key}");
+        }
+        assert_eq!(check_guarded("acks", "ALL"), Ok(()));
+        assert_eq!(check_guarded("compression.type", "zstd"), Ok(()));
+    }
+}

@@ -1,0 +1,305 @@
+//! Flag beats variable beats file.
+//!
+//! Variables and file keys are rewritten as flags, so all three pass through the same parser and checks.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+use super::Flags;
+use crate::failure::{Failure, Result};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Lists of `K=V` add up across the layers, the stronger layer winning key by key.
+const KEYED_LISTS: [&str; 2] = ["kafka-option", "topic-option"];
+
+/// Values by the long name of their flag.
+type Layer = BTreeMap<String, Vec<OsString>>;
+
+pub fn gather(command_line: &ArgMatches, variable: impl Fn(&str) -> Option<OsString>) -> Result<Flags> {
+    let parser = Parser(Flags::augment_args(Command::new("optail").no_binary_name(true)));
+    let flags = parser.command_line_layer(command_line);
+    let variables = parser.variable_layer(variable)?;
+    let file = match flags.get("config").or(variables.get("config")).and_then(|paths| paths.first()) {
+        Some(path) => parser.file_layer(&PathBuf::from(path))?,
+        None => Layer::new(),
+    };
+
+    let mut merged = Layer::new();
+    for (name, values) in file.into_iter().chain(variables).chain(flags) {
+        let keeps_weaker = KEYED_LISTS.contains(&name.as_str());
+        let slot = merged.entry(name).or_default();
+        if !keeps_weaker {
+            slot.clear();
+        }
+        slot.extend(values);
+    }
+    let arguments = merged.iter().flat_map(|(name, values)| as_arguments(name, values));
+    let flags =
+        parser.0.try_get_matches_from(arguments).and_then(|matches| Flags::from_arg_matches(&matches));
+    flags.map_err(|error| rejected("the settings", &error))
+}
+
+struct Parser(Command);
+
+impl Parser {
+    fn flags(&self) -> impl Iterator<Item = (&str, &Arg)> {
+        self.0.get_arguments().filter_map(|arg| Some((arg.get_long()?, arg)))
+    }
+
+    fn check(&self, origin: &str, name: &str, values: &[OsString]) -> Result<()> {
+        let parsed = self.0.clone().try_get_matches_from(as_arguments(name, values));
+        parsed.map(drop).map_err(|error| rejected(origin, &error))
+    }
+
+    fn command_line_layer(&self, matches: &ArgMatches) -> Layer {
+        let given = |(name, arg): (&str, &Arg)| {
+            let id = arg.get_id().as_str();
+            let values =
+                matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))?;
+            Some((name.to_owned(), values.map(OsString::from).collect()))
+        };
+        self.flags().filter_map(given).collect()
+    }
+
+    fn variable_layer(&self, variable: impl Fn(&str) -> Option<OsString>) -> Result<Layer> {
+        let mut layer = Layer::new();
+        for (name, arg) in self.flags() {
+            let key = format!("OPTAIL_{}", name.to_uppercase().replace('-', "_"));
+            let Some(value) = variable(&key).filter(|value| !value.is_empty()) else { continue };
+            let values = match value.to_str() {
+                Some(list) if is_list(arg) => split_list(list, KEYED_LISTS.contains(&name)),
+                _ => vec![value],
+            };
+            self.check(&key, name, &values)?;
+            layer.insert(name.to_owned(), values);
+        }
+        Ok(layer)
+    }
+
+    fn file_layer(&self, path: &Path) -> Result<Layer> {
+        let mut layer = Layer::new();
+        for (key, value) in read_table(path)? {
+            let origin = format!("{key:?} in {}", path.display());
+            let name = key.to_lowercase().replace('_', "-");
+            let Some((_, arg)) = self.flags().find(|&(known, _)| known == name && name != "config") else {
+                return Err(Failure::usage(format!("{origin} is not a setting"), self.suggest(&name)));
+            };
+            let values = match value {
+                toml::Value::Table(table) if KEYED_LISTS.contains(&name.as_str()) => {
+                    key_value_pairs("", table)
+                }
+                toml::Value::Array(items) if is_list(arg) => items.into_iter().map(scalar).collect(),
+                toml::Value::Array(items) if name == "kafka" => items
+                    .into_iter()
+                    .map(scalar)
+                    .collect::<Option<Vec<_>>>()
+                    .map(|brokers| vec![brokers.join(",")]),
+                single => scalar(single).map(|value| vec![value]),
+            };
+            let shape = if is_list(arg) { "a list of strings" } else { "a single value" };
+            let values = values.ok_or_else(|| {
+                Failure::usage(format!("{origin} has the wrong shape"), format!("give it {shape}"))
+            })?;
+            let values: Vec<_> = values.into_iter().map(OsString::from).collect();
+            self.check(&origin, &name, &values)?;
+            if layer.insert(name, values).is_some() {
+                return Err(Failure::usage(format!("{origin} is set twice, in two spellings"), "remove one"));
+            }
+        }
+        Ok(layer)
+    }
+
+    fn suggest(&self, misspelt: &str) -> String {
+        let likeness = |name: &str| strsim::jaro_winkler(misspelt, name);
+        let names = self.flags().map(|(name, _)| name).filter(|&name| name != "config");
+        match names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+            Some(name) if likeness(name) > 0.8 => format!("did you mean {name:?}?"),
+            _ => "keys stand at the top level, named like the flags in `optail run --help`".to_owned(),
+        }
+    }
+}
+
+fn is_list(arg: &Arg) -> bool {
+    matches!(arg.get_action(), ArgAction::Append)
+}
+
+fn as_arguments<'a>(name: &'a str, values: &'a [OsString]) -> impl Iterator<Item = OsString> + 'a {
+    values.iter().map(move |value| {
+        let mut argument = OsString::from(format!("--{name}="));
+        argument.push(value);
+        argument
+    })
+}
+
+fn rejected(origin: &str, error: &clap::Error) -> Failure {
+    let rendered = error.to_string();
+    let first_paragraph = rendered.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+    let reason = first_paragraph.map(str::trim).collect::<Vec<_>>().join(" ");
+    Failure::usage(
+        format!("{origin}: {reason}"),
+        "correct it; `optail run --help` says what each setting takes",
+    )
+}
+
+/// Items are separated by commas. In a list of `K=V`, a piece with no `=` is the rest of the value before it.
+fn split_list(list: &str, keyed: bool) -> Vec<OsString> {
+    let mut items: Vec<String> = Vec::new();
+    for piece in list.split([',', '\n']).map(str::trim).filter(|piece| !piece.is_empty()) {
+        match items.last_mut() {
+            Some(last) if keyed && !piece.contains('=') => *last += &format!(",{piece}"),
+            _ => items.push(piece.to_owned()),
+        }
+    }
+    items.into_iter().map(OsString::from).collect()
+}
+
+fn read_table(path: &Path) -> Result<toml::Table> {
+    let shown = path.display();
+    let mut text = String::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+        .map_err(|error| {
+            Failure::usage(
+                format!("cannot read {shown}: {error}"),
+                "give --config a readable TOML file, saved as UTF-8",
+            )
+        })?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(Failure::usage(
+            format!("{shown} is larger than 1 MiB"),
+            "give --config the settings file",
+        ));
+    }
+    // The error's own text quotes the line, which may hold a password.
+    text.parse().map_err(|error: toml::de::Error| {
+        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+        Failure::usage(
+            format!("{shown}, line {line}: {}", error.message()),
+            "write valid TOML, such as: key = \"text\" (or 'text', if it has backslashes)",
+        )
+    })
+}
+
+fn scalar(value: toml::Value) -> Option<String> {
+    match value {
+        toml::Value::String(text) => Some(text),
+        toml::Value::Array(_) | toml::Value::Table(_) => None,
+        toml::Value::Datetime(time) => Some(time.to_string()),
+        other => Some(other.to_string()),
+    }
+}
+
+/// TOML reads an unquoted `linger.ms = 5` as nested tables, so those are joined again.
+fn key_value_pairs(prefix: &str, table: toml::Table) -> Option<Vec<String>> {
+    let mut pairs = Vec::new();
+    for (key, value) in table {
+        match value {
+            toml::Value::Table(inner) => pairs.extend(key_value_pairs(&format!("{prefix}{key}."), inner)?),
+            single => pairs.push(format!("{prefix}{key}={}", scalar(single)?)),
+        }
+    }
+    Some(pairs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Start;
+    use crate::event::{Position, Timestamp};
+    use crate::format::JsonMode;
+
+    fn layered(arguments: &[&str], variables: &[(&str, &str)], file: &str) -> Result<Flags> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("optail.toml");
+        std::fs::write(&path, file).unwrap();
+        let command = Flags::augment_args(Command::new("optail").no_binary_name(true));
+        let matches = command.get_matches_from([&["--config", path.to_str().unwrap()], arguments].concat());
+        gather(&matches, |key| variables.iter().find(|(name, _)| *name == key).map(|(_, value)| value.into()))
+    }
+
+    fn refusal(variables: &[(&str, &str)], file: &str) -> String {
+        layered(&[], variables, file).err().expect("a refusal").to_string()
+    }
+
+    #[test]
+    fn flag_beats_variable_beats_file() {
+        let file = "name = 'file'\nuri = 'file'\njson = 'canonical'\nddl = true\ninclude = ['file']";
+        let variables = [
+            ("OPTAIL_NAME", "var"),
+            ("OPTAIL_URI", "var"),
+            ("OPTAIL_INCLUDE", "a, b.c"),
+            ("OPTAIL_PORT", "tcp://x"),
+        ];
+        let flags = layered(&["--name", "flag", "--ddl=false"], &variables, file).unwrap();
+        assert_eq!((flags.name.as_str(), flags.uri.as_str()), ("flag", "var"));
+        assert_eq!((flags.json, flags.ddl), (JsonMode::Canonical, false));
+        assert_eq!(flags.include.iter().map(|pattern| pattern.as_str()).collect::<Vec<_>>(), ["a.*", "b.c"]);
+    }
+
+    #[test]
+    fn kafka_options_add_up_with_the_strongest_last() {
+        let file = "kafka = ['a:1', 'b:2']\n[kafka-option]\nlinger.ms = 5";
+        let variables = [("OPTAIL_KAFKA_OPTION", "debug=broker,topic,linger.ms=6")];
+        let flags = layered(&["--kafka-option", "linger.ms=7"], &variables, file).unwrap();
+        assert_eq!(flags.kafka.kafka.as_deref(), Some("a:1,b:2"));
+        assert_eq!(
+            flags.kafka.kafka_option,
+            ["linger.ms=5", "debug=broker,topic", "linger.ms=6", "linger.ms=7"]
+        );
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let file = "\u{feff}Name = 'a'\r\n\r\nSTATE_DIR = 'b'\r\njson = 'Canonical'\r\nfrom = 1970-01-01T00:01:00Z\r\n";
+        let flags = layered(&[], &[], file).unwrap();
+        assert_eq!(
+            (flags.name.as_str(), flags.state_dir.to_str(), flags.json),
+            ("a", Some("b"), JsonMode::Canonical)
+        );
+        assert_eq!(flags.from, Some(Start::At(Position::Time { ts: Timestamp::new(60, 0) })));
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_origin() {
+        assert!(refusal(&[], "inclde = ['a']").contains(r#"did you mean "include"?"#));
+        assert!(refusal(&[], "json = 'strict'").contains("optail.toml: invalid value 'strict'"));
+        assert!(refusal(&[], "name = ['a']").contains("give it a single value"));
+        assert!(refusal(&[], "state-dir = 'a'\nstate_dir = 'b'").contains("set twice"));
+        assert!(
+            refusal(&[("OPTAIL_PARTITIONS", "many")], "")
+                .starts_with("OPTAIL_PARTITIONS: invalid value 'many'")
+        );
+        assert!(refusal(&[], &"#".repeat(2 << 20)).contains("larger than 1 MiB"));
+    }
+
+    #[test]
+    fn a_syntax_error_gives_the_line_but_not_its_text() {
+        let message = refusal(&[], "name = 'a'\npassword = hunter2");
+        assert!(message.contains("line 2") && !message.contains("hunter2"), "{message}");
+    }
+
+    #[test]
+    fn the_sample_file_shows_every_setting_with_a_valid_value() {
+        let sample = include_str!("../../config/optail.toml");
+        let uncommented: Vec<_> = sample
+            .lines()
+            .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line))
+            .collect();
+        let uncommented = uncommented.join("\n");
+        layered(&[], &[], &uncommented).unwrap_or_else(|failure| panic!("{failure}"));
+
+        let table: toml::Table = uncommented.parse().unwrap();
+        let reference = include_str!("../../docs/settings.md");
+        for name in Flags::augment_args(Command::new("optail")).get_arguments().filter_map(Arg::get_long) {
+            assert!(name == "config" || table.contains_key(name), "the sample lacks {name}");
+            assert!(reference.contains(&format!("`--{name}")), "the reference lacks {name}");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The ways in which a user names a place in the stream.
+
+use std::str::FromStr;
+
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+use crate::event::{EventId, Position, Timestamp};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Now,
+    Earliest,
+    At(Position),
+}
+
+impl FromStr for Start {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        match text.to_ascii_lowercase().as_str() {
+            "now" => Ok(Self::Now),
+            "earliest" => Ok(Self::Earliest),
+            _ => time(text, 0)
+                .or_else(|| resume_token_time(text))
+                .map(|ts| Position::Time { ts })
+                .or_else(|| EventId::parse(text).map(EventId::after))
+                .map(Self::At)
+                .ok_or(
+                    "give now, earliest, an RFC 3339 time with its zone (2026-01-31T12:00:00Z, from 1970 to 2105), \
+                     SECONDS:INCREMENT, a resume token's _data, or an event's _id",
+                ),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    Now,
+    At(Timestamp),
+}
+
+impl FromStr for Until {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        if text.eq_ignore_ascii_case("now") {
+            return Ok(Self::Now);
+        }
+        time(text, u32::MAX).map(Self::At).ok_or(
+            "give now, an RFC 3339 time with its zone (2026-01-31T12:00:00Z, from 1970 to 2105) or SECONDS:INCREMENT",
+        )
+    }
+}
+
+/// A date names a whole second, and `increment` says which end of it is meant.
+fn time(text: &str, increment: u32) -> Option<Timestamp> {
+    if let Ok(date) = OffsetDateTime::parse(text, &Rfc3339) {
+        return Some(Timestamp::new(date.unix_timestamp().try_into().ok()?, increment));
+    }
+    let (seconds, increment) = text.split_once(':')?;
+    Some(Timestamp::new(seconds.parse().ok()?, increment.parse().ok()?))
+}
+
+/// A token's `_data` starts with a type byte and the cluster time.
+fn resume_token_time(text: &str) -> Option<Timestamp> {
+    let bytes = hex::decode(text).ok()?;
+    let time = bytes.strip_prefix(&[0x82])?.first_chunk()?;
+    Some(Timestamp::from_bits(u64::from_be_bytes(*time)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_form_of_start_is_read() {
+        let ts = Timestamp::new(0x6800_0000, 2);
+        for (text, position) in [
+            ("1744830464:2", Position::Time { ts }),
+            ("2025-04-16T21:07:44.9+02:00", Position::Time { ts: Timestamp::new(ts.seconds, 0) }),
+            ("8268000000000000022B0429296E04", Position::Time { ts }),
+            ("6800000000000002-00000000-0000000A", Position::Within { ts, index: 11 }),
+        ] {
+            assert_eq!(text.parse(), Ok(Start::At(position)), "{text}");
+        }
+        assert_eq!(" NOW ".parse(), Ok(Start::Now));
+    }
+
+    #[test]
+    fn a_shown_position_reads_back() {
+        let ts = Timestamp::new(7, 8);
+        for position in [Position::Time { ts }, Position::Within { ts, index: 3 }, Position::After { ts }] {
+            assert_eq!(position.argument().parse(), Ok(Start::At(position)));
+        }
+    }
+
+    #[test]
+    fn until_a_date_takes_in_the_whole_second() {
+        assert_eq!("1970-01-01T00:00:09Z".parse(), Ok(Until::At(Timestamp::new(9, u32::MAX))));
+    }
+
+    #[test]
+    fn what_is_ambiguous_is_refused() {
+        for text in
+            ["2025-04-16", "2025-04-16T10:00:00", "1744830464", "1969-12-31T23:59:59Z", "82ff", "1-2-3", ""]
+        {
+            assert!(text.parse::<Start>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,30 @@
+use std::path::Path;
+
+use crate::failure::{Failure, Result};
+
+/// The secret given as `--<flag>` or in the file `--<flag>-file`. What an editor adds to a file is not part of it.
+pub fn read(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
+    let Some(path) = file else { return Ok(given.map(str::to_owned)) };
+    if given.is_some() {
+        return Err(Failure::usage(format!("both --{flag} and --{flag}-file are set"), "keep one of them"));
+    }
+    let refuse = |problem: String| {
+        let fix = "give a readable UTF-8 file that holds the password and nothing else";
+        Failure::usage(format!("--{flag}-file {}: {problem}", path.display()), fix)
+    };
+    let text = std::fs::read_to_string(path).map_err(|error| refuse(error.to_string()))?;
+    match text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']) {
+        "" => Err(refuse("it is empty".to_owned())),
+        secret => Ok(Some(secret.to_owned())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn line_ends_and_a_byte_order_mark_are_dropped_but_spaces_are_kept() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "\u{feff} p%s \r\n\r\n").unwrap();
+        assert_eq!(super::read("password", None, Some(file.path())), Ok(Some(" p%s ".to_owned())));
+    }
+}

@@ -1,0 +1,119 @@
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::raw::Value;
+
+/// One step of a path into a document.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Segment<'a> {
+    Name(&'a [u8]),
+    Index(u32),
+}
+
+/// What an update did, by dotted path, as a change stream describes it.
+#[derive(Debug, Default)]
+pub struct UpdateDescription<'a> {
+    /// The text of every path, end to end: one allocation serves them all.
+    paths: Vec<u8>,
+    updated: Vec<(Range<usize>, Value<'a>)>,
+    removed: Vec<Range<usize>>,
+    truncated: Vec<(Range<usize>, u32)>,
+    ambiguous: Vec<(Range<usize>, Vec<Segment<'a>>)>,
+    /// Made from `$set` and `$unset`, whose paths come already joined and which never truncate.
+    from_operators: bool,
+}
+
+impl<'a> UpdateDescription<'a> {
+    pub fn from_operators() -> Self {
+        Self { from_operators: true, ..Self::default() }
+    }
+
+    pub fn update(&mut self, path: &[Segment<'a>], value: Value<'a>) {
+        let path = self.join(path);
+        self.updated.push((path, value));
+    }
+
+    pub fn remove(&mut self, path: &[Segment<'a>]) {
+        let path = self.join(path);
+        self.removed.push(path);
+    }
+
+    pub fn truncate(&mut self, path: &[Segment<'a>], length: u32) {
+        let path = self.join(path);
+        self.truncated.push((path, length));
+    }
+
+    /// Names with dots can make two paths read alike. As on the server, the later one wins.
+    pub fn merge_equal_paths(&mut self) {
+        if !self.ambiguous.is_empty() {
+            self.updated = last_wins(&self.paths, std::mem::take(&mut self.updated));
+            self.ambiguous = last_wins(&self.paths, std::mem::take(&mut self.ambiguous));
+        }
+    }
+
+    /// The memory that the paths take, which can far exceed the entry that they came from.
+    pub fn path_bytes(&self) -> usize {
+        self.paths.len()
+    }
+
+    pub fn updated(&self) -> impl Iterator<Item = (&[u8], Value<'a>)> {
+        self.updated.iter().map(|(path, value)| (&self.paths[path.clone()], *value))
+    }
+
+    pub fn removed(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.removed.iter().map(|path| &self.paths[path.clone()])
+    }
+
+    /// `None` where the oplog's form cannot express a truncation.
+    pub fn truncated(&self) -> Option<impl ExactSizeIterator<Item = (&[u8], u32)>> {
+        let arrays = self.truncated.iter().map(|(path, length)| (&self.paths[path.clone()], *length));
+        (!self.from_operators).then_some(arrays)
+    }
+
+    /// The paths whose text alone does not say where they lead.
+    pub fn ambiguous(&self) -> impl ExactSizeIterator<Item = (&[u8], &[Segment<'a>])> {
+        self.ambiguous.iter().map(|(path, segments)| (&self.paths[path.clone()], segments.as_slice()))
+    }
+
+    fn join(&mut self, segments: &[Segment<'a>]) -> Range<usize> {
+        let start = self.paths.len();
+        let mut ambiguous = false;
+        self.paths.reserve(64);
+        for (depth, segment) in segments.iter().enumerate() {
+            if depth > 0 {
+                self.paths.push(b'.');
+            }
+            match *segment {
+                Segment::Name(name) => {
+                    ambiguous |= name.contains(&b'.') || (depth > 0 && reads_as_index(name));
+                    self.paths.extend_from_slice(name);
+                }
+                Segment::Index(index) => {
+                    self.paths.extend_from_slice(itoa::Buffer::new().format(index).as_bytes());
+                }
+            }
+        }
+        let path = start..self.paths.len();
+        if ambiguous && !self.from_operators {
+            self.ambiguous.push((path.clone(), segments.to_vec()));
+        }
+        path
+    }
+}
+
+fn reads_as_index(name: &[u8]) -> bool {
+    matches!(name, [b'0'] | [b'1'..=b'9', ..]) && name.iter().all(u8::is_ascii_digit)
+}
+
+fn last_wins<T>(paths: &[u8], fields: Vec<(Range<usize>, T)>) -> Vec<(Range<usize>, T)> {
+    let mut places = HashMap::new();
+    let mut merged = Vec::with_capacity(fields.len());
+    for field in fields {
+        let place = *places.entry(&paths[field.0.clone()]).or_insert(merged.len());
+        match merged.get_mut(place) {
+            Some(earlier) => *earlier = field,
+            None => merged.push(field),
+        }
+    }
+    merged
+}

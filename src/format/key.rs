@@ -1,0 +1,30 @@
+//! Record keys. Their bytes pick the partition, so they never depend on a setting such as `--json`.
+
+use super::change_event::document_key;
+use super::{Json, JsonMode};
+use crate::event::{DocumentKey, Event};
+use crate::raw::Malformed;
+
+/// `{"_id":...}` for a document, and `{"ns":"db.coll"}` for a change to a collection or database.
+pub fn write(out: &mut Vec<u8>, event: &Event<'_>) -> Result<(), Malformed> {
+    let mut json = Json::new(out, JsonMode::Relaxed);
+    match event.change.key() {
+        Some(key) => document_key(&mut json, key.id().map_or(key, DocumentKey::Id)),
+        None => {
+            json.raw(r#"{"ns":"#);
+            json.text(event.namespace.full_name().as_bytes());
+            json.raw("}");
+            Ok(())
+        }
+    }
+}
+
+/// A key cut to a length that suits a log line.
+pub fn abridged(key: &[u8]) -> String {
+    const MAX_CHARACTERS: usize = 200;
+    let key = String::from_utf8_lossy(key);
+    match key.char_indices().nth(MAX_CHARACTERS) {
+        Some((cut, _)) => format!("{}...", &key[..cut]),
+        None => key.into_owned(),
+    }
+}

@@ -1,0 +1,10 @@
+//! Events as bytes. Everything is written straight from raw BSON into the caller's buffer.
+
+pub mod change_event;
+mod json;
+pub mod key;
+#[cfg(test)]
+mod tests;
+mod text;
+
+pub use json::{Json, JsonMode};

@@ -1,0 +1,61 @@
+use super::{DecodeError, Operation, command, excerpt, update};
+use crate::event::{Change, DocumentKey, Namespace};
+use crate::raw::Document;
+use crate::route::Filter;
+
+pub(super) type Decoded<'a> = Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError>;
+
+/// Decides which operations are events, and reads those.
+#[derive(Debug, Clone, Default)]
+pub struct Decoder {
+    pub filter: Filter,
+    /// Whether creations, index changes and `collMod` are events too.
+    pub ddl: bool,
+}
+
+impl Decoder {
+    /// The body of an operation that is not watched is never read, so nothing in it can stop the stream.
+    #[inline]
+    pub fn decode<'a>(&self, operation: &Operation<'a>) -> Decoded<'a> {
+        if operation.from_migrate || operation.op == b"n" {
+            return Ok(None);
+        }
+        if let Some((name, argument)) = operation.command()? {
+            return command::decode(self, operation, name, argument);
+        }
+        let namespace = operation.namespace();
+        if self.filter.watches(namespace) {
+            Ok(Some((namespace, write(operation)?)))
+        } else if self.ddl && namespace.coll == Some(b"system.views") {
+            command::decode_view(self, operation)
+        } else {
+            Ok(None)
+        }
+    }
+}
+
+#[inline]
+fn write<'a>(operation: &Operation<'a>) -> Result<Change<'a>, DecodeError> {
+    let body = || operation.o.ok_or(DecodeError::Field("o"));
+    match operation.op {
+        b"i" => {
+            let document = body()?;
+            let key = match operation.o2 {
+                Some(fields) => DocumentKey::Fields(fields),
+                None => document.get("_id")?.map_or(DocumentKey::Fields(Document::EMPTY), DocumentKey::Id),
+            };
+            Ok(Change::Insert { key, document })
+        }
+        b"u" => {
+            let key = DocumentKey::Fields(operation.o2.ok_or(DecodeError::Field("o2"))?);
+            let document = body()?;
+            // `_id` decides: a replacement may itself have fields called `$v` and `diff`.
+            Ok(match document.get("_id")? {
+                Some(_) => Change::Replace { key, document },
+                None => Change::Update { key, description: update::describe(document)? },
+            })
+        }
+        b"d" => Ok(Change::Delete { key: DocumentKey::Fields(body()?) }),
+        unknown => Err(DecodeError::UnknownOp(excerpt(unknown))),
+    }
+}

@@ -1,0 +1,39 @@
+//! From oplog entries to events. Bytes in, events out: no I/O, and no panic whatever the bytes.
+//!
+//! An [`Entry`] holds [`Operation`]s, and the [`Decoder`] makes at most one event of each. A transaction that
+//! spans entries is never collected in memory: its last entry says where the earlier ones are, and the caller
+//! reads them back one at a time.
+
+mod command;
+mod decode;
+mod entry;
+#[cfg(test)]
+mod tests;
+mod update;
+
+pub use decode::Decoder;
+pub use entry::{Entry, Operation, Role};
+
+use crate::raw::Malformed;
+
+/// Why an entry was not understood. It never holds a document's contents.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum DecodeError {
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("its `{0}` is missing or has an unexpected type")]
+    Field(&'static str),
+    #[error("it has the unknown op type {0:?}")]
+    UnknownOp(String),
+    #[error("it has the unknown command {0:?}")]
+    UnknownCommand(String),
+    #[error("its update has an unknown form, at {0:?}")]
+    UnknownUpdate(String),
+    #[error("the paths that it updates add up to more than {} MiB", update::MAX_PATH_BYTES >> 20)]
+    PathsTooLong,
+}
+
+/// The start of a name, for an error message.
+fn excerpt(name: &[u8]) -> String {
+    String::from_utf8_lossy(&name[..name.len().min(40)]).into_owned()
+}

@@ -1,0 +1,190 @@
+use bson::{Bson, Document, doc};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::{DecodeError, Decoder, Entry, Role};
+use crate::event::{Event, EventId, Timestamp};
+use crate::format::{Json, JsonMode, change_event, key};
+use crate::raw::{self, MAX_DEPTH, Malformed};
+use crate::testing::{bytes, damaged, filter, seeded};
+
+const TS: Timestamp = Timestamp::new(100, 5);
+const EARLIER: Timestamp = Timestamp::new(100, 2);
+
+fn entry(op: &str, ns: &str, o: Document) -> Document {
+    doc! { "op": op, "ns": ns, "o": o, "ts": TS, "wall": bson::DateTime::from_millis(100_000) }
+}
+
+fn with(mut entry: Document, fields: Document) -> Document {
+    entry.extend(fields);
+    entry
+}
+
+fn update(o: Document) -> Document {
+    with(entry("u", "a.b", o), doc! { "o2": { "_id": 1 } })
+}
+
+fn diff(diff: Document) -> Document {
+    update(doc! { "$v": 2, "diff": diff })
+}
+
+fn in_session(o: Document, previous: Timestamp) -> Document {
+    let session = doc! { "lsid": { "id": 1 }, "txnNumber": 7_i64, "prevOpTime": { "ts": previous } };
+    with(entry("c", "admin.$cmd", o), session)
+}
+
+fn insert(ns: &str) -> Document {
+    doc! { "op": "i", "ns": ns, "o": { "_id": 1 } }
+}
+
+fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
+    let entry = Entry::parse(raw::Document::new(entry)?)?;
+    let (mut operations, mut lines) = (entry.operations(), Vec::new());
+    while let Some(operation) = operations.next()? {
+        let Some((namespace, change)) = decoder.decode(&operation)? else { continue };
+        let id = EventId { ts: entry.commit.ts, shard: 0, index: 0 };
+        let (event, mut line) = (Event { id, commit: entry.commit, namespace, change }, Vec::new());
+        change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event)?;
+        key::write(&mut Vec::new(), &event)?;
+        lines.push(line);
+    }
+    Ok(lines)
+}
+
+fn events(entry: &Document) -> Result<Vec<Value>, DecodeError> {
+    let decoder = Decoder { filter: filter(&[], &["ignored"]), ddl: true };
+    Ok(lines(&decoder, &bytes(entry))?.iter().map(|line| serde_json::from_slice(line).unwrap()).collect())
+}
+
+fn description(entry: &Document) -> Value {
+    events(entry).unwrap()[0]["updateDescription"].clone()
+}
+
+fn role(entry: &Document) -> Result<Role, DecodeError> {
+    Entry::parse(raw::Document::new(&bytes(entry))?).map(|entry| entry.role)
+}
+
+#[test]
+fn a_diff_becomes_dotted_paths() {
+    let nested =
+        doc! { "d": { "x": false }, "sq": { "a": true, "l": 2, "u0": 5, "s1": { "i": { "7": 1 } } } };
+    assert_eq!(
+        description(&diff(doc! { "u": { "n": 1 }, "so": nested })),
+        json!({
+            "updatedFields": { "n": 1, "o.q.0": 5, "o.q.1.7": 1 },
+            "removedFields": ["o.x"],
+            "truncatedArrays": [{ "field": "o.q", "newSize": 2 }],
+            "disambiguatedPaths": { "o.q.1.7": ["o", "q", 1, "7"] },
+        })
+    );
+}
+
+#[test]
+fn the_older_operators_keep_their_paths() {
+    assert_eq!(
+        description(&update(doc! { "$v": 1, "$set": { "m.k": 1 }, "$unset": { "r.1": true } })),
+        json!({ "updatedFields": { "m.k": 1 }, "removedFields": ["r.1"] })
+    );
+}
+
+#[test]
+fn a_replacement_that_looks_like_a_diff_is_a_replacement() {
+    let found = events(&update(doc! { "_id": 1, "$v": 2, "diff": { "u": { "a": 1 } } })).unwrap();
+    assert_eq!(found[0]["operationType"], "replace");
+}
+
+#[test]
+fn an_unknown_form_is_an_error_only_where_it_is_watched() {
+    for (unknown, error) in [
+        (entry("xi", "a.b", doc! { "_id": 1 }), DecodeError::UnknownOp("xi".into())),
+        (
+            entry("c", "a.$cmd", doc! { "emptycapped": "b" }),
+            DecodeError::UnknownCommand("emptycapped".into()),
+        ),
+        (diff(doc! { "b": { "f": { "o": 14 } } }), DecodeError::UnknownUpdate("b".into())),
+        (diff(doc! { "sq": { "a": true, "uX": 1 } }), DecodeError::UnknownUpdate("uX".into())),
+        (update(doc! { "$v": 3, "diff": {} }), DecodeError::UnknownUpdate("$v".into())),
+        (update(doc! { "$inc": { "a": 1 } }), DecodeError::UnknownUpdate("$inc".into())),
+    ] {
+        assert_eq!(events(&unknown), Err(error));
+        let elsewhere = unknown.get_str("ns").unwrap().replacen('a', "ignored", 1);
+        assert_eq!(events(&with(unknown, doc! { "ns": elsewhere })), Ok(vec![]));
+    }
+}
+
+#[test]
+fn moved_data_gives_no_event_whichever_level_says_so() {
+    let moved = doc! { "fromMigrate": true };
+    let batch = entry(
+        "c",
+        "admin.$cmd",
+        doc! { "applyOps": [with(insert("a.moved"), moved.clone()), insert("a.b")] },
+    );
+    let found = events(&with(batch.clone(), doc! { "fromMigrate": false })).unwrap();
+    assert_eq!(found.iter().map(|event| &event["ns"]["coll"]).collect::<Vec<_>>(), ["b"]);
+    assert_eq!(events(&with(batch, moved)), Ok(vec![]));
+}
+
+#[test]
+fn each_entry_of_a_transaction_knows_its_part() {
+    let last = Ok(Role::Last { previous: EARLIER });
+    assert_eq!(role(&in_session(doc! { "applyOps": [] }, Timestamp::ZERO)), Ok(Role::Whole));
+    assert_eq!(role(&in_session(doc! { "applyOps": [], "partialTxn": true }, EARLIER)), Ok(Role::Part));
+    assert_eq!(role(&in_session(doc! { "applyOps": [], "prepare": true }, Timestamp::ZERO)), Ok(Role::Part));
+    assert_eq!(role(&in_session(doc! { "applyOps": [], "count": 5 }, EARLIER)), last);
+    assert_eq!(role(&in_session(doc! { "commitTransaction": 1 }, EARLIER)), last);
+    assert_eq!(role(&in_session(doc! { "commitTransaction": 1 }, TS)), Err(DecodeError::Field("prevOpTime")));
+}
+
+#[test]
+fn a_retryable_batch_is_no_transaction() {
+    let batch = with(in_session(doc! { "applyOps": [insert("a.b")] }, EARLIER), doc! { "multiOpType": 1 });
+    assert_eq!(role(&batch), Ok(Role::Whole));
+    assert_eq!(events(&batch).unwrap()[0].get("txnNumber"), None);
+}
+
+#[test]
+fn a_diff_past_the_limits_is_refused() {
+    let nest = |name: &str, levels: usize, innermost: Document| {
+        let mut diff = raw::DocumentBuf::from(raw::Document::new(&bytes(&innermost)).unwrap());
+        for _ in 0..levels {
+            diff = raw::DocumentBuf::of(name, diff.view());
+        }
+        let mut update = raw::DocumentBuf::from(raw::Document::new(&bytes(&doc! { "$v": 2 })).unwrap());
+        update.push(b"diff", diff.view().into());
+        super::update::describe(update.view()).map(drop)
+    };
+    assert_eq!(nest("sa", MAX_DEPTH + 1, doc! {}), Err(Malformed::Depth.into()));
+    let many: Document = (0..100).map(|field| (format!("f{field}"), Bson::Null)).collect();
+    assert_eq!(nest(&"s".repeat(1 << 20), 1, doc! { "u": many }), Err(DecodeError::PathsTooLong));
+}
+
+fn samples() -> Vec<Vec<u8>> {
+    let array = doc! { "a": true, "l": 1, "u0": 1.5, "s1": { "u": { "a.b": "é" } } };
+    let entries = [
+        entry("i", "a.b", doc! { "_id": { "k": [1, "x"] }, "d": bson::DateTime::from_millis(5) }),
+        diff(doc! { "d": { "x": false }, "i": { "y": {} }, "sq": array }),
+        update(doc! { "$v": 1, "$set": { "m.k": 1 }, "$unset": { "r": true } }),
+        in_session(
+            doc! { "applyOps": [insert("a.b"), { "op": "d", "ns": "a.b", "o": { "_id": 1 } }] },
+            EARLIER,
+        ),
+        entry("c", "a.$cmd", doc! { "renameCollection": "a.b", "to": "a.c", "dropTarget": 1 }),
+        entry("c", "a.$cmd", doc! { "createIndexes": "b", "key": { "a": 1 } }),
+        with(entry("c", "a.$cmd", doc! { "collMod": "b" }), doc! { "o2": { "collectionOptions_old": {} } }),
+        entry("i", "a.system.views", doc! { "_id": "a.v", "viewOn": "b" }),
+    ];
+    entries.iter().map(bytes).collect()
+}
+
+proptest! {
+    #![proptest_config(seeded(20_000))]
+
+    #[test]
+    fn a_damaged_entry_gives_an_error_or_valid_json(entry in damaged(samples())) {
+        let decoder = Decoder { filter: filter(&["*"], &["x.y"]), ddl: true };
+        for line in lines(&decoder, &entry).unwrap_or_default() {
+            prop_assert!(serde_json::from_slice::<Value>(&line).is_ok(), "{}", line.escape_ascii());
+        }
+    }
+}

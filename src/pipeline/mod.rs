@@ -1,0 +1,123 @@
+//! One stream, wired together: tail, decode, format, queue, sink, checkpoint.
+//!
+//! Starting and recovering are one path. Whatever fails in a way that may pass, the whole pipeline is dropped and
+//! built again from the durable checkpoint, so no progress held only in memory can hide a gap.
+
+mod attempt;
+mod deliver;
+mod encode;
+mod queue;
+mod read;
+mod shutdown;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tracing::{info, warn};
+
+use self::attempt::Stream;
+use self::shutdown::Shutdown;
+use crate::admin::{Progress, control};
+use crate::checkpoint::Store;
+use crate::config::{Settings, Until};
+use crate::failure::{Failure, Result};
+use crate::retry::{Backoff, Reminder};
+use crate::sink::Output;
+use crate::source::{self, Roster};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
+
+/// An attempt that lasted this long was healthy, so its failure starts a new series.
+const HEALTHY_RUN: Duration = Duration::from_secs(60);
+
+pub async fn run(settings: Settings) -> Result<()> {
+    let shutdown = Shutdown::on_signals()?;
+    let store = Store::open(&settings.state_dir)?;
+    let progress = Arc::new(Progress::default());
+    progress.set_checkpoint(store.load(&settings.name)?);
+    control::serve(&settings.state_dir, &settings.name, &progress);
+
+    let Some(stream) = shutdown.unless_requested(connect(settings, store, &progress)).await.transpose()?
+    else {
+        return Ok(());
+    };
+    tokio::spawn(log_progress(Arc::clone(&progress)));
+    let stream = Arc::new(stream);
+    let mut retries = Retries::default();
+    loop {
+        let began = Instant::now();
+        match stream.attempt(&shutdown).await {
+            Ok(()) => break,
+            Err(failure) if failure.may_pass() => {
+                if began.elapsed() >= HEALTHY_RUN {
+                    retries = Retries::default();
+                }
+                if shutdown.unless_requested(retries.pause_after(&failure)).await.is_none() {
+                    break;
+                }
+            }
+            Err(failure) => return Err(failure),
+        }
+    }
+    info!("stopped; {progress}");
+    Ok(())
+}
+
+/// At first start, silence most likely means a wrong address. A stream that has run before waits out an outage.
+async fn connect(settings: Settings, store: Store, progress: &Arc<Progress>) -> Result<Stream> {
+    let patient = progress.checkpoint().is_some();
+    let roster = retrying(patient, || Roster::discover(&settings.uri)).await?;
+    let until = match settings.until {
+        Some(Until::Now) => Some(retrying(true, || source::last_write(&roster)).await?),
+        Some(Until::At(ts)) => Some(ts),
+        None => None,
+    };
+    let output = retrying(patient, || {
+        let (kafka, progress) = (settings.kafka.clone(), Arc::clone(progress));
+        blocking(move || Output::reach(kafka, progress))
+    });
+    Ok(Stream { output: output.await?, settings, store, roster, until, progress: Arc::clone(progress) })
+}
+
+async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {
+    let mut retries = Retries::default();
+    loop {
+        match attempt().await {
+            Err(failure) if patient && failure.may_pass() => retries.pause_after(&failure).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Retries {
+    backoff: Backoff,
+    reminder: Reminder,
+}
+
+impl Retries {
+    async fn pause_after(&mut self, failure: &Failure) {
+        if self.reminder.is_due() {
+            warn!("{}; will keep trying, from the checkpoint", failure.cause);
+        } else {
+            tracing::debug!("{}", failure.cause);
+        }
+        tokio::time::sleep(self.backoff.next_pause()).await;
+    }
+}
+
+/// Starts `work` on a thread of its own at once. A panic there is a panic here.
+pub fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> {
+    let thread = tokio::task::spawn_blocking(work);
+    async { thread.await.unwrap_or_else(|ended| std::panic::resume_unwind(ended.into_panic())) }
+}
+
+async fn log_progress(progress: Arc<Progress>) {
+    let mut reported = 0;
+    loop {
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+        if std::mem::replace(&mut reported, progress.events.get()) != reported {
+            info!("{progress}");
+        }
+    }
+}

@@ -1,0 +1,57 @@
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tracing::info;
+
+use crate::failure::{Failure, Result};
+
+/// Within the 30 seconds that Kubernetes allows by default.
+const GRACE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Running,
+    Finishing,
+    OutOfPatience,
+}
+
+/// SIGTERM or Ctrl-C finishes what is in flight. A second one, or an output that stays blocked, cuts that short.
+pub struct Shutdown(watch::Receiver<Stage>);
+
+impl Shutdown {
+    pub fn on_signals() -> Result<Self> {
+        let listen = |kind| {
+            signal(kind)
+                .map_err(|error| Failure::lasting(format!("cannot listen for signals: {error}"), "try again"))
+        };
+        let (mut terminate, mut interrupt) =
+            (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let (stage, receiver) = watch::channel(Stage::Running);
+        tokio::spawn(async move {
+            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+            info!("stopping: finishing what is in flight");
+            stage.send_replace(Stage::Finishing);
+            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = tokio::time::sleep(GRACE) => {} }
+            stage.send_replace(Stage::OutOfPatience);
+        });
+        Ok(Self(receiver))
+    }
+
+    /// Runs `work` unless, or until, a stop is requested.
+    pub async fn unless_requested<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.reached(Stage::Finishing) => None,
+            outcome = work => Some(outcome),
+        }
+    }
+
+    pub async fn out_of_patience(&self) {
+        self.reached(Stage::OutOfPatience).await;
+    }
+
+    async fn reached(&self, stage: Stage) {
+        drop(self.0.clone().wait_for(|&current| current >= stage).await);
+    }
+}

@@ -1,0 +1,61 @@
+use super::{Document, Kind, Malformed, Value};
+
+/// An owned document, made by copying raw values. It is well formed after every step.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DocumentBuf(Vec<u8>);
+
+impl Default for DocumentBuf {
+    fn default() -> Self {
+        Document::EMPTY.into()
+    }
+}
+
+impl From<Document<'_>> for DocumentBuf {
+    fn from(document: Document<'_>) -> Self {
+        Self(document.bytes().to_vec())
+    }
+}
+
+impl DocumentBuf {
+    pub fn of<'a>(name: &str, value: impl Into<Value<'a>>) -> Self {
+        let mut document = Self::default();
+        document.push(name.as_bytes(), value.into());
+        document
+    }
+
+    /// A copy of `source` without the fields of these names.
+    pub fn without(source: Document<'_>, names: &[&str]) -> Result<Self, Malformed> {
+        let mut copy = Self::default();
+        for field in source.fields() {
+            let (name, value) = field?;
+            if !names.iter().any(|unwanted| unwanted.as_bytes() == name) {
+                copy.push(name, value);
+            }
+        }
+        Ok(copy)
+    }
+
+    pub fn push(&mut self, name: &[u8], value: Value<'_>) {
+        self.push_parts(name, value.kind, &[value.bytes]);
+    }
+
+    pub fn push_text(&mut self, name: &[u8], text: &[u8]) {
+        let length = (text.len() as u32 + 1).to_le_bytes();
+        self.push_parts(name, Kind::String, &[&length, text, &[0]]);
+    }
+
+    fn push_parts(&mut self, name: &[u8], kind: Kind, parts: &[&[u8]]) {
+        self.0.pop();
+        self.0.push(kind as u8);
+        self.0.extend_from_slice(name);
+        self.0.push(0);
+        parts.iter().for_each(|part| self.0.extend_from_slice(part));
+        self.0.push(0);
+        let length = self.0.len() as u32;
+        self.0[..4].copy_from_slice(&length.to_le_bytes());
+    }
+
+    pub fn view(&self) -> Document<'_> {
+        Document(&self.0)
+    }
+}

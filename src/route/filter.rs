@@ -1,0 +1,117 @@
+use std::str::FromStr;
+
+use wildmatch::WildMatchPattern;
+
+use crate::event::Namespace;
+
+/// `*` is the only wildcard: a name may hold `?`, and never a NUL.
+type Glob = WildMatchPattern<'*', '\0'>;
+
+/// `db` or `db.coll`, where `*` stands for any run of characters within either part.
+#[derive(Debug, Clone)]
+pub struct Pattern {
+    text: String,
+    db: Glob,
+    /// `None` for every collection.
+    coll: Option<Glob>,
+}
+
+impl FromStr for Pattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (db, coll) = text.split_once('.').unwrap_or((text, "*"));
+        if db.is_empty() || coll.is_empty() {
+            return Err("write `db` or `db.collection`, with `*` for any run of characters".into());
+        }
+        let every_collection = coll.bytes().all(|byte| byte == b'*');
+        Ok(Self {
+            text: format!("{db}.{coll}"),
+            db: Glob::new(db),
+            coll: (!every_collection).then(|| Glob::new(coll)),
+        })
+    }
+}
+
+impl Pattern {
+    /// Always in the form `db.coll`.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Whether it can only match what is never published.
+    pub fn is_internal(&self) -> bool {
+        is_internal(Namespace::parse(self.text.as_bytes()))
+    }
+
+    /// A database is matched in part by a pattern for some of its collections.
+    fn overlaps(&self, db: &str, coll: Option<&str>) -> bool {
+        self.db.matches(db) && self.coll.as_ref().zip(coll).is_none_or(|(glob, coll)| glob.matches(coll))
+    }
+
+    fn covers(&self, db: &str, coll: Option<&str>) -> bool {
+        self.overlaps(db, coll) && (coll.is_some() || self.coll.is_none())
+    }
+}
+
+/// The namespaces that a stream watches: user data that is included and not excluded.
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    /// Empty for all user data.
+    pub include: Vec<Pattern>,
+    pub exclude: Vec<Pattern>,
+}
+
+impl Filter {
+    /// A database is watched if any collection in it could be.
+    #[inline]
+    pub fn watches(&self, namespace: Namespace<'_>) -> bool {
+        if is_internal(namespace) {
+            return false;
+        }
+        if self.include.is_empty() && self.exclude.is_empty() {
+            return true;
+        }
+        let db = String::from_utf8_lossy(namespace.db);
+        let coll = namespace.coll.map(String::from_utf8_lossy);
+        let coll = coll.as_deref();
+        (self.include.is_empty() || self.include.iter().any(|pattern| pattern.overlaps(&db, coll)))
+            && !self.exclude.iter().any(|pattern| pattern.covers(&db, coll))
+    }
+}
+
+#[inline]
+fn is_internal(namespace: Namespace<'_>) -> bool {
+    matches!(namespace.db, b"" | b"admin" | b"config" | b"local")
+        || namespace.coll.is_some_and(|coll| coll.starts_with(b"system.") || coll.starts_with(b"$"))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::event::Namespace;
+    use crate::testing::filter;
+
+    fn watched<'a>(include: &[&str], exclude: &[&str], names: &[&'a str]) -> Vec<&'a str> {
+        let filter = filter(include, exclude);
+        names.iter().copied().filter(|name| filter.watches(Namespace::parse(name.as_bytes()))).collect()
+    }
+
+    #[test]
+    fn internal_namespaces_are_never_watched() {
+        let names = ["admin.x", "config.x", "local.x", "a.system.js", "a.$cmd", "", "a.systems", "admins.x"];
+        assert_eq!(watched(&["*"], &[], &names), ["a.systems", "admins.x"]);
+    }
+
+    #[test]
+    fn a_star_stays_within_its_part_and_a_question_mark_is_text() {
+        let names = ["shop.orders", "shop.old.orders", "shopping.orders", "shop.order?", "Shop.orders"];
+        assert_eq!(watched(&["*.orders"], &["S*"], &names), ["shop.orders", "shopping.orders"]);
+        assert_eq!(watched(&["shop.order?"], &[], &names), ["shop.order?"]);
+        assert_eq!(watched(&["shop"], &["shop.old.*"], &names), ["shop.orders", "shop.order?"]);
+    }
+
+    #[test]
+    fn a_database_is_watched_unless_nothing_in_it_can_be() {
+        assert_eq!(watched(&["a.x", "b", "c"], &["b.x", "c.*"], &["a", "b", "c", "d"]), ["a", "b"]);
+    }
+}

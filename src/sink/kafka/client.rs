@@ -1,0 +1,171 @@
+//! librdkafka's settings for each kind of client, and the context that hears back from it.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{DeliveryResult, ProducerContext};
+use rdkafka::{ClientConfig, ClientContext, Message};
+use tracing::debug;
+
+use super::error;
+use super::refusal::Undelivered;
+use crate::config::KafkaSettings;
+use crate::failure::{Failure, Result};
+
+/// The longest wait for one request outside the stream of records. After it the caller tries again.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Unconfirmed records are held up to this size. A sender that reaches it waits until half is confirmed.
+pub const WINDOW_BYTES: usize = 16 << 20;
+
+const DEFAULT_BATCH_BYTES: usize = 1_000_000;
+
+const DEFAULTS: &[(&str, &str)] = &[
+    ("client.id", "optail"),
+    // A topic made by the broker would miss the settings that the user gave, and compaction for the checkpoint.
+    ("allow.auto.create.topics", "false"),
+    // The topic's own limit is then the only one to raise.
+    ("message.max.bytes", "1000000000"),
+    ("reconnect.backoff.max.ms", "2000"),
+    ("socket.keepalive.enable", "true"),
+];
+
+#[derive(Clone)]
+pub struct Clients {
+    pub settings: Arc<KafkaSettings>,
+}
+
+impl Clients {
+    pub fn new(settings: KafkaSettings) -> Self {
+        Self { settings: Arc::new(settings) }
+    }
+
+    pub fn plain(&self) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        let chosen = self.settings.client_options.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        for (key, value) in DEFAULTS.iter().copied().chain(chosen) {
+            config.set(key, value);
+        }
+        config.set("bootstrap.servers", &self.settings.brokers);
+        let wants_debug = self.settings.client_options.contains_key("debug");
+        config.set_log_level(if wants_debug { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Error });
+        config
+    }
+
+    pub fn batch_bytes(&self) -> usize {
+        let chosen = |key| self.settings.client_options.get(key).and_then(|bytes| bytes.parse().ok());
+        chosen("batch.size")
+            .unwrap_or(DEFAULT_BATCH_BYTES)
+            .min(chosen("message.max.bytes").unwrap_or(usize::MAX))
+    }
+
+    pub fn compresses(&self) -> bool {
+        let mut options = self.settings.client_options.iter();
+        options.any(|(key, value)| {
+            (key.ends_with("compression.type") || key.ends_with("compression.codec")) && value != "none"
+        })
+    }
+
+    pub fn create<T: FromClientConfigAndContext<Feedback>>(&self, config: &ClientConfig) -> Result<T> {
+        config.create_with_context(Feedback::default()).map_err(|error| {
+            // The error's own text repeats the value, which may be a secret.
+            let reason = match error {
+                KafkaError::ClientConfig(_, reason, key, _) => format!("--kafka-option {key}: {reason}"),
+                other => other.to_string(),
+            };
+            Failure::usage(
+                format!("the Kafka settings cannot be used: {reason}"),
+                "correct --kafka-option; it takes librdkafka's names, which differ in places from the Java client's",
+            )
+        })
+    }
+}
+
+/// What librdkafka's threads report.
+#[derive(Default)]
+pub struct Feedback {
+    unconfirmed_bytes: AtomicUsize,
+    news: Mutex<News>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+pub struct News {
+    /// The failed record that best explains why the producer stopped.
+    pub undelivered: Option<Undelivered>,
+    /// The latest error of a connection.
+    pub trouble: Option<(RDKafkaErrorCode, String)>,
+}
+
+impl Feedback {
+    pub fn news(&self) -> MutexGuard<'_, News> {
+        self.news.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn unconfirmed_bytes(&self) -> usize {
+        self.unconfirmed_bytes.load(Ordering::Acquire)
+    }
+
+    pub fn expect(&self, bytes: usize) {
+        self.unconfirmed_bytes.fetch_add(bytes, Ordering::AcqRel);
+    }
+
+    /// Wakes a waiting sender only at the two marks that it waits for.
+    pub fn settle(&self, bytes: usize) {
+        let before = self.unconfirmed_bytes.fetch_sub(bytes, Ordering::AcqRel);
+        let after = before - bytes;
+        if after == 0 || (before > WINDOW_BYTES / 2 && after <= WINDOW_BYTES / 2) {
+            let _no_waiter_is_between_check_and_sleep = self.news();
+            self.changed.notify_all();
+        }
+    }
+
+    pub fn wait_until_at_most(&self, bytes: usize, timeout: Duration) {
+        drop(self.changed.wait_timeout_while(self.news(), timeout, |_| self.unconfirmed_bytes() > bytes));
+    }
+
+    pub fn explain(&self, settings: &KafkaSettings, action: &str, error: &KafkaError) -> Failure {
+        error::explain(settings, action, error, self.news().trouble.clone())
+    }
+}
+
+impl ClientContext for Feedback {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        debug!("librdkafka: {facility} {message:?}");
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        debug!("librdkafka: {reason:?}");
+        // "All brokers down" follows the error that says why.
+        if let Some(code) =
+            error.rdkafka_error_code().filter(|&code| code != RDKafkaErrorCode::AllBrokersDown)
+        {
+            self.news().trouble = Some((code, reason.to_owned()));
+        }
+    }
+
+    fn stats_raw(&self, _: &[u8]) {}
+}
+
+impl ConsumerContext for Feedback {}
+
+impl ProducerContext for Feedback {
+    /// The bytes that were counted for the record.
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, bytes: usize) {
+        // A failure is noted before its bytes are settled, so whoever sees them settled also sees the failure.
+        if let Err((error, message)) = result {
+            let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
+            let mut news = self.news();
+            if news.undelivered.as_ref().is_none_or(|known| known.is_outranked_by(code, bytes)) {
+                news.undelivered = Some(Undelivered::new(code, bytes, message.topic(), message));
+            }
+        }
+        self.settle(bytes);
+    }
+}

@@ -1,0 +1,112 @@
+//! What a Kafka error means for the stream, and what to tell the operator.
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+use crate::config::KafkaSettings;
+use crate::failure::{Failure, Severity};
+
+const CHECK_BROKERS: &str = "check the address in --kafka, that the broker runs and advertises a name that resolves \
+     here, and that --kafka-option security.protocol matches its listener";
+
+/// `trouble` is the latest error of a connection, which is often the reason behind a timeout.
+pub fn explain(
+    settings: &KafkaSettings,
+    action: &str,
+    error: &KafkaError,
+    trouble: Option<(Code, String)>,
+) -> Failure {
+    let (code, detail, says_retry) = match error {
+        KafkaError::Transaction(inner) => {
+            (inner.code(), inner.string(), inner.is_retriable() || inner.txn_requires_abort())
+        }
+        KafkaError::AdminOp(code) => (*code, code.to_string(), false),
+        other => {
+            let code = other.rdkafka_error_code().unwrap_or(Code::Unknown);
+            (code, if code == Code::Unknown { other.to_string() } else { code.to_string() }, false)
+        }
+    };
+    let (code, detail) = trouble.filter(|_| is_silence(code)).unwrap_or((code, detail));
+    let name = settings.stream_name();
+    let (severity, fix) = match code {
+        Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism => (
+            Severity::Lasting,
+            "check --kafka-option sasl.mechanism and sasl.username, and the Kafka password".to_owned(),
+        ),
+        Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed | Code::TransactionalIdAuthorizationFailed => (
+            Severity::Lasting,
+            format!(
+                "allow this principal Create, Describe, DescribeConfigs, Write and Read on the stream's topics, and \
+                 for exactly-once delivery Describe and Write on the transactional id {name}-stream"
+            ),
+        ),
+        Code::InvalidReplicationFactor | Code::InvalidPartitions | Code::InvalidConfig | Code::PolicyViolation => (
+            Severity::Lasting,
+            "correct --replication-factor, --partitions or --topic-option, or create the topic yourself".to_owned(),
+        ),
+        Code::SSL => (
+            Severity::Passing,
+            "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),
+        ),
+        _ if says_retry || is_silence(code) || may_pass(code) => (Severity::Passing, CHECK_BROKERS.to_owned()),
+        _ => (Severity::Lasting, "look in the broker's log, mend the cause and restart; nothing is lost".to_owned()),
+    };
+    Failure::new(severity, format!("cannot {action} at {}: {detail}", settings.brokers), fix)
+}
+
+fn is_silence(code: Code) -> bool {
+    matches!(
+        code,
+        Code::BrokerTransportFailure
+            | Code::AllBrokersDown
+            | Code::OperationTimedOut
+            | Code::TimedOutQueue
+            | Code::Resolve
+    )
+}
+
+/// A new producer may do better. Being fenced is among these, because a transaction that timed out looks the
+/// same as a takeover; the claim in the checkpoint topic tells them apart before the new producer starts.
+fn may_pass(code: Code) -> bool {
+    matches!(
+        code,
+        Code::BrokerNotAvailable
+            | Code::ConcurrentTransactions
+            | Code::CoordinatorLoadInProgress
+            | Code::CoordinatorNotAvailable
+            | Code::Fatal
+            | Code::Fenced
+            | Code::FencedLeaderEpoch
+            | Code::GaplessGuarantee
+            | Code::Inconsistent
+            | Code::InvalidDifferentRecord
+            | Code::InvalidProducerEpoch
+            | Code::InvalidProducerIdMapping
+            | Code::InvalidTransactionalState
+            | Code::KafkaStorageError
+            | Code::LeaderNotAvailable
+            | Code::MessageTimedOut
+            | Code::NetworkException
+            | Code::NotController
+            | Code::NotCoordinator
+            | Code::NotEnoughReplicas
+            | Code::NotEnoughReplicasAfterAppend
+            | Code::NotLeaderForPartition
+            | Code::OffsetNotAvailable
+            | Code::OutOfOrderSequenceNumber
+            | Code::ProducerFenced
+            | Code::PurgeInflight
+            | Code::PurgeQueue
+            | Code::ReplicaNotAvailable
+            | Code::RequestTimedOut
+            | Code::State
+            | Code::ThrottlingQuotaExceeded
+            | Code::TransactionCoordinatorFenced
+            | Code::UnknownLeaderEpoch
+            | Code::UnknownPartition
+            | Code::UnknownProducerId
+            | Code::UnknownTopic
+            | Code::UnknownTopicId
+            | Code::UnknownTopicOrPartition
+            | Code::WaitingForCoordinator
+    )
+}

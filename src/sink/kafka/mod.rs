@@ -1,0 +1,101 @@
+//! The Kafka sink.
+//!
+//! Records go out through one idempotent producer that never gives up on a record and stops at the first one
+//! refused, so each partition holds a prefix of the stream. The checkpoint follows its records into a compacted
+//! topic: after they are confirmed, or for exactly-once delivery in the same transaction.
+
+mod client;
+mod error;
+mod ledger;
+mod publisher;
+mod refusal;
+mod sink;
+mod topics;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rdkafka::producer::{BaseProducer, Producer};
+use tokio::runtime::Handle;
+
+use self::client::Clients;
+use self::ledger::{Claim, Ledger};
+use self::publisher::Publisher;
+use self::refusal::Refusals;
+use self::sink::KafkaSink;
+use self::topics::TopicAdmin;
+use crate::admin::Progress;
+use crate::checkpoint::Checkpoint;
+use crate::config::{Delivery, KafkaSettings};
+use crate::failure::Result;
+
+const FIRST_CONTACT: Duration = Duration::from_secs(4);
+
+pub struct KafkaOutput {
+    clients: Clients,
+    progress: Arc<Progress>,
+    runtime: Handle,
+    refusals: Mutex<Refusals>,
+    claim: Mutex<Option<Claim>>,
+}
+
+impl KafkaOutput {
+    pub(super) fn reach(settings: KafkaSettings, progress: Arc<Progress>) -> Result<Self> {
+        let clients = Clients::new(settings);
+        let probe: BaseProducer<_> = clients.create(&clients.plain())?;
+        if let Err(error) =
+            probe.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), FIRST_CONTACT)
+        {
+            // Polling hands over the connection errors, which say more than the timeout does.
+            probe.poll(Duration::from_millis(50));
+            return Err(probe.context().explain(&clients.settings, "reach Kafka", &error));
+        }
+        let refusals = Mutex::new(Refusals::new(clients.batch_bytes()));
+        Ok(Self { clients, progress, runtime: Handle::current(), refusals, claim: Mutex::default() })
+    }
+
+    pub(super) fn open(
+        self: &Arc<Self>,
+        vet: impl FnOnce(Option<Checkpoint>) -> Result<()>,
+    ) -> Result<(KafkaSink, Option<Checkpoint>)> {
+        let (admin, ledger) = (self.admin()?, Ledger::new(&self.clients));
+        admin.ensure_checkpoint_topic()?;
+        let transactional = self.clients.settings.delivery == Delivery::ExactlyOnce;
+        let publisher = Publisher::new(&self.clients, transactional, self.refusals().batch_bytes())?;
+        if transactional {
+            let mut claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
+            match &*claim {
+                Some(claim) => ledger.check_still_held(claim)?,
+                None => {
+                    vet(ledger.visible_checkpoint()?)?;
+                    *claim = Some(ledger.claim()?);
+                }
+            }
+            publisher.fence_others()?;
+        }
+        let copy = ledger.settled_checkpoint()?;
+        Ok((KafkaSink::new(Arc::clone(self), publisher, admin), copy))
+    }
+
+    /// For `checkpoint show`. It changes nothing, and waits for no transaction.
+    pub fn read_copy(&self) -> Result<Option<Checkpoint>> {
+        if self.admin()?.partitions(&self.clients.settings.checkpoint_topic)?.is_none() {
+            return Ok(None);
+        }
+        Ledger::new(&self.clients).visible_checkpoint()
+    }
+
+    /// For `checkpoint set` and `reset`.
+    pub fn write_copy(&self, checkpoint: &Checkpoint) -> Result<()> {
+        self.admin()?.ensure_checkpoint_topic()?;
+        Ledger::new(&self.clients).overwrite(checkpoint)
+    }
+
+    fn admin(&self) -> Result<TopicAdmin> {
+        TopicAdmin::new(&self.clients, self.runtime.clone())
+    }
+
+    fn refusals(&self) -> MutexGuard<'_, Refusals> {
+        self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

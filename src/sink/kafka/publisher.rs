@@ -1,0 +1,198 @@
+//! A producer that bounds its unconfirmed bytes, and knows when all of them are confirmed.
+
+use std::time::{Duration, Instant};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::OwnedHeaders;
+use rdkafka::producer::{BaseRecord, Producer, ThreadedProducer};
+use tracing::{info, warn};
+
+use super::client::{Clients, Feedback, REQUEST_TIMEOUT, WINDOW_BYTES};
+use super::refusal::Undelivered;
+use crate::failure::{Failure, Result};
+use crate::retry::Reminder;
+
+const STALL_WORTH_A_WARNING: Duration = Duration::from_secs(5);
+
+pub struct Outgoing<'a> {
+    pub topic: &'a str,
+    /// `None` lets the key decide.
+    pub partition: Option<i32>,
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+    pub headers: Option<OwnedHeaders>,
+}
+
+pub enum PublishError {
+    /// Nothing was sent, and the producer is as it was.
+    TooLargeForClient,
+    Undelivered(Box<Undelivered>),
+    Failed(Failure),
+}
+
+impl From<Failure> for PublishError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+pub struct Publisher {
+    clients: Clients,
+    producer: ThreadedProducer<Feedback>,
+    transactional: bool,
+    in_transaction: bool,
+}
+
+impl Publisher {
+    pub fn new(clients: &Clients, transactional: bool, batch_bytes: usize) -> Result<Self> {
+        let mut config = clients.plain();
+        config.set("enable.idempotence", "true").set("acks", "all").set("partitioner", "murmur2_random");
+        config.set("batch.size", batch_bytes.to_string());
+        if transactional {
+            config.set("transactional.id", format!("{}-stream", clients.settings.stream_name()));
+        } else {
+            // Otherwise a record can time out or be refused while later ones land.
+            config.set("message.timeout.ms", "0").set("enable.gapless.guarantee", "true");
+        }
+        let producer: ThreadedProducer<_> = clients.create(&config)?;
+        // With no connection yet, librdkafka would wait half a second before it asks for a producer id.
+        drop(producer.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), REQUEST_TIMEOUT));
+        Ok(Self { clients: clients.clone(), producer, transactional, in_transaction: false })
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        self.transactional
+    }
+
+    /// Ends any transaction that an earlier producer of this stream left open, and shuts that producer out.
+    pub fn fence_others(&self) -> Result<()> {
+        self.producer
+            .init_transactions(3 * REQUEST_TIMEOUT)
+            .map_err(|error| self.explain("start transactions", &error))
+    }
+
+    pub fn send(&mut self, outgoing: Outgoing<'_>) -> Result<(), PublishError> {
+        if self.transactional && !self.in_transaction {
+            self.producer.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))?;
+            self.in_transaction = true;
+        }
+        let feedback = self.producer.context();
+        if feedback.unconfirmed_bytes() > WINDOW_BYTES {
+            self.wait_until_at_most(WINDOW_BYTES / 2)?;
+        }
+        let Outgoing { topic, partition, key, value, headers } = outgoing;
+        let bytes = key.len() + value.len();
+        let mut record = BaseRecord {
+            topic,
+            partition,
+            key: Some(key),
+            payload: Some(value),
+            timestamp: None,
+            headers,
+            delivery_opaque: bytes,
+        };
+        let mut drained = false;
+        loop {
+            feedback.expect(bytes);
+            let Err((error, returned)) = self.producer.send(record) else { return Ok(()) };
+            feedback.settle(bytes);
+            match error.rdkafka_error_code() {
+                Some(Code::MessageSizeTooLarge) => return Err(PublishError::TooLargeForClient),
+                Some(Code::QueueFull) if drained => return Err(queue_too_small(bytes).into()),
+                // Draining also brings to light the failed record that stopped the producer, if one did.
+                code => {
+                    self.drain()?;
+                    if code != Some(Code::QueueFull) {
+                        return Err(self.explain(&format!("write to topic {topic}"), &error).into());
+                    }
+                }
+            }
+            (record, drained) = (returned, true);
+        }
+    }
+
+    /// Returns once every record sent is confirmed, however long the brokers are away.
+    pub fn drain(&self) -> Result<(), PublishError> {
+        self.wait_until_at_most(0)?;
+        // A record keeps its place in librdkafka's queue until its report is freed, just after we hear of it. A
+        // commit that finds one there flushes in steps of 100 ms.
+        let deadline = Instant::now() + Duration::from_millis(50);
+        while self.producer.in_flight_count() > 0 && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    /// Makes all that was sent durable and visible.
+    pub fn commit(&mut self) -> Result<(), PublishError> {
+        self.drain()?;
+        if std::mem::take(&mut self.in_transaction) {
+            // If the outcome is unknown, the checkpoint topic tells it once the next producer has started.
+            let committed = self.producer.commit_transaction(3 * REQUEST_TIMEOUT);
+            committed.map_err(|error| self.explain("commit a transaction", &error))?;
+        }
+        Ok(())
+    }
+
+    pub fn explain(&self, action: &str, error: &KafkaError) -> Failure {
+        self.producer.context().explain(&self.clients.settings, action, error)
+    }
+
+    fn wait_until_at_most(&self, bytes: usize) -> Result<(), PublishError> {
+        let feedback = self.producer.context();
+        let (began, mut reminder) = (Instant::now(), Reminder::default());
+        let mut has_failed = false;
+        loop {
+            feedback.wait_until_at_most(bytes, Duration::from_millis(200));
+            let settled = feedback.unconfirmed_bytes() <= bytes;
+            let failed =
+                feedback.news().undelivered.is_some() || self.producer.client().fatal_error().is_some();
+            // One more turn lets the report of the record at fault arrive, behind those of its victims.
+            if failed && (has_failed || feedback.unconfirmed_bytes() == 0) {
+                return Err(self.failure());
+            }
+            has_failed = failed;
+            if settled && !failed {
+                if reminder.clear() {
+                    info!("Kafka confirms records again");
+                }
+                return Ok(());
+            }
+            if began.elapsed() >= STALL_WORTH_A_WARNING && reminder.is_due() {
+                let trouble = feedback
+                    .news()
+                    .trouble
+                    .clone()
+                    .map(|(_, reason)| format!(" ({reason})"))
+                    .unwrap_or_default();
+                warn!(
+                    "waiting for Kafka to confirm records{trouble}; the checkpoint stands still and nothing is lost"
+                );
+            }
+        }
+    }
+
+    fn failure(&self) -> PublishError {
+        let undelivered = self.producer.context().news().undelivered.clone();
+        undelivered.map(|undelivered| PublishError::Undelivered(Box::new(undelivered))).unwrap_or_else(|| {
+            let code = self.producer.client().fatal_error().map_or(Code::Fatal, |(code, _)| code);
+            self.explain("write to Kafka", &KafkaError::MessageProduction(code)).into()
+        })
+    }
+}
+
+impl Drop for Publisher {
+    /// An open transaction would hold up every `read_committed` consumer until it timed out.
+    fn drop(&mut self) {
+        if self.in_transaction {
+            drop(self.producer.abort_transaction(Duration::from_secs(2)));
+        }
+    }
+}
+
+fn queue_too_small(bytes: usize) -> Failure {
+    Failure::lasting(
+        format!("a record of {bytes} bytes does not fit the Kafka client's empty queue"),
+        "raise or remove --kafka-option queue.buffering.max.kbytes",
+    )
+}

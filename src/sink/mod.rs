@@ -1,0 +1,63 @@
+//! Where events go.
+
+mod kafka;
+mod records;
+mod stdout;
+
+use std::sync::Arc;
+
+pub use kafka::KafkaOutput;
+pub use records::{Destination, Record, Records};
+
+use crate::admin::Progress;
+use crate::checkpoint::Checkpoint;
+use crate::config::KafkaSettings;
+use crate::failure::Result;
+
+/// A destination for records. Its methods block, and run on a thread of their own.
+///
+/// After any error the sink is dropped, and the stream starts again from the last commit.
+pub trait Sink: Send {
+    /// Takes records, in order. They may not be durable yet. A slow destination makes this wait.
+    fn send(&mut self, records: &Records) -> Result<()>;
+
+    /// Returns once all that was sent is durable, and `checkpoint` with it if the sink keeps a copy.
+    fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()>;
+
+    /// Whether readers see nothing until the commit, so that a late commit means late events.
+    fn hides_until_commit(&self) -> bool {
+        false
+    }
+}
+
+/// What outlives a sink, and opens the next one.
+#[derive(Clone)]
+pub enum Output {
+    Stdout,
+    Kafka(Arc<KafkaOutput>),
+}
+
+impl Output {
+    /// Fails within seconds if the destination cannot be reached.
+    pub fn reach(kafka: Option<KafkaSettings>, progress: Arc<Progress>) -> Result<Self> {
+        Ok(match kafka {
+            Some(settings) => Self::Kafka(Arc::new(KafkaOutput::reach(settings, progress)?)),
+            None => Self::Stdout,
+        })
+    }
+
+    /// A sink, and its copy of the checkpoint. `vet` sees that copy before any other daemon is fenced, so that a
+    /// daemon pointed at the wrong deployment stops itself and not the right one.
+    pub fn open(
+        &self,
+        vet: impl FnOnce(Option<Checkpoint>) -> Result<()>,
+    ) -> Result<(Box<dyn Sink>, Option<Checkpoint>)> {
+        Ok(match self {
+            Self::Stdout => (Box::new(stdout::StdoutSink::open()?), None),
+            Self::Kafka(output) => {
+                let (sink, copy) = output.open(vet)?;
+                (Box::new(sink), copy)
+            }
+        })
+    }
+}

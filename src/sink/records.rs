@@ -1,0 +1,47 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::event::EventId;
+
+/// Formatted events, end to end in one buffer.
+#[derive(Debug, Default)]
+pub struct Records {
+    /// For stdout, whole lines. For Kafka, the keys and values that `index` points into.
+    pub bytes: Vec<u8>,
+    /// Empty for stdout.
+    pub index: Vec<Record>,
+    pub events: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Record {
+    pub id: EventId,
+    pub operation: &'static str,
+    pub destination: Arc<Destination>,
+    /// It goes to every partition, because it concerns every document.
+    pub broadcast: bool,
+    pub key: Range<usize>,
+    pub value: Range<usize>,
+}
+
+#[derive(Debug)]
+pub struct Destination {
+    pub topic: String,
+    pub namespace: String,
+}
+
+impl Record {
+    /// Near Kafka's default limit. A record of this size always begins a batch, so that what came before it can
+    /// be committed first and is not sent again each time it is refused.
+    pub const LARGE: usize = 900_000;
+
+    pub fn size(&self) -> usize {
+        self.key.len() + self.value.len()
+    }
+}
+
+impl Records {
+    pub fn begin_with_large(&self) -> bool {
+        self.index.first().is_some_and(|record| record.size() >= Record::LARGE)
+    }
+}

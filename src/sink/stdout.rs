@@ -1,0 +1,55 @@
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+
+use super::{Records, Sink};
+use crate::checkpoint::Checkpoint;
+use crate::failure::{Failure, Result, Severity};
+
+/// Writes a whole batch at a time, past the line buffer of `std::io::Stdout`.
+pub struct StdoutSink {
+    out: File,
+    is_file: bool,
+    unsynced: bool,
+}
+
+impl StdoutSink {
+    pub fn open() -> Result<Self> {
+        let mut out = File::from(io::stdout().as_fd().try_clone_to_owned().map_err(explain)?);
+        let metadata = out.metadata().map_err(explain)?;
+        if metadata.is_file() && ends_mid_line(metadata.len()) {
+            out.write_all(b"\n").map_err(explain)?;
+        }
+        Ok(Self { out, is_file: metadata.is_file(), unsynced: false })
+    }
+}
+
+impl Sink for StdoutSink {
+    fn send(&mut self, records: &Records) -> Result<()> {
+        self.unsynced |= self.is_file && !records.bytes.is_empty();
+        self.out.write_all(&records.bytes).map_err(explain)
+    }
+
+    fn commit(&mut self, _: &Checkpoint) -> Result<()> {
+        if std::mem::take(&mut self.unsynced) { self.out.sync_data().map_err(explain) } else { Ok(()) }
+    }
+}
+
+/// A kill can cut the last line of a file. Appending to that line would spoil an event that is whole.
+fn ends_mid_line(length: u64) -> bool {
+    let mut last = *b"\n";
+    // Our own handle is for writing only.
+    let read = |at| File::open("/dev/stdout")?.read_exact_at(&mut last, at);
+    length.checked_sub(1).map(read).is_some_and(|read| read.is_ok()) && last != *b"\n"
+}
+
+fn explain(error: io::Error) -> Failure {
+    let severity =
+        if error.kind() == ErrorKind::BrokenPipe { Severity::OutputClosed } else { Severity::Lasting };
+    Failure::new(
+        severity,
+        format!("cannot write to stdout: {error}"),
+        "make room there and restart; nothing is lost",
+    )
+}

@@ -1,0 +1,125 @@
+//! What a MongoDB error means for the stream, and what to tell the operator.
+
+use mongodb::error::{Error, ErrorKind};
+
+use crate::event::Timestamp;
+use crate::failure::{Failure, Severity};
+
+pub const UNAUTHORIZED: i32 = 13;
+
+/// Server errors that elections, restarts, rollbacks, resyncs and overload cause.
+const PASSING_CODES: &[i32] = &[
+    6,     // HostUnreachable
+    7,     // HostNotFound
+    24,    // LockTimeout
+    26,    // NamespaceNotFound
+    43,    // CursorNotFound
+    50,    // MaxTimeMSExpired
+    89,    // NetworkTimeout
+    91,    // ShutdownInProgress
+    93,    // InvalidReplicaSetConfig
+    94,    // NotYetInitialized
+    112,   // WriteConflict
+    133,   // FailedToSatisfyReadPreference
+    134,   // ReadConcernMajorityNotAvailableYet
+    136,   // CappedPositionLost
+    175,   // QueryPlanKilled
+    189,   // PrimarySteppedDown
+    202,   // NetworkInterfaceExceededTimeLimit
+    211,   // KeyNotFound
+    237,   // CursorKilled
+    239,   // SnapshotTooOld
+    246,   // SnapshotUnavailable
+    262,   // ExceededTimeLimit
+    279,   // ClientDisconnect
+    365,   // TemporarilyUnavailable
+    462,   // IngressRequestRateLimitExceeded
+    9001,  // SocketException
+    10107, // NotWritablePrimary
+    11600, // InterruptedAtShutdown
+    11601, // Interrupted
+    11602, // InterruptedDueToReplStateChange
+    13435, // NotPrimaryNoSecondaryOk
+    13436, // NotPrimaryOrSecondary
+];
+
+pub const CHECK_ADDRESS: &str = "check the host and port in --uri, that mongod runs there, and that tls=true is set \
+     exactly when the server wants TLS (with tlsCAFile=FILE for a private CA)";
+
+/// Only `error.kind` is ever shown: the error itself prints the server's whole reply.
+pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> Failure {
+    match &*error.kind {
+        ErrorKind::ServerSelection { .. } => {
+            let reason = last_heartbeat.unwrap_or_else(|| "it does not answer".to_owned());
+            Failure::passing(format!("cannot reach MongoDB at {address}: {reason}"), CHECK_ADDRESS)
+        }
+        kind
+        @ (ErrorKind::Io(_) | ErrorKind::ConnectionPoolCleared { .. } | ErrorKind::DnsResolve { .. }) => {
+            Failure::passing(format!("cannot reach MongoDB at {address}: {kind}"), CHECK_ADDRESS)
+        }
+        ErrorKind::Authentication { message, .. } => Failure::lasting(
+            format!("MongoDB at {address} refused the credentials: {message}"),
+            "check the user name and password, and that authSource in --uri names the user's database",
+        ),
+        ErrorKind::InvalidTlsConfig { message, .. } => Failure::usage(
+            format!("the TLS settings in --uri cannot be used: {message}"),
+            "check that tlsCAFile and tlsCertificateKeyFile name readable PEM files, and the key's password",
+        ),
+        ErrorKind::Command(reply) if reply.code == UNAUTHORIZED => Failure::lasting(
+            format!("MongoDB at {address} does not let this account read local.oplog.rs"),
+            "give credentials of a user who has `find` on local.oplog.rs, as the role `read` on `local` does",
+        ),
+        ErrorKind::Command(reply) => {
+            let cause = format!(
+                "MongoDB at {address} answered {} ({}): {:?}",
+                reply.code_name, reply.code, reply.message
+            );
+            let severity =
+                if PASSING_CODES.contains(&reply.code) { Severity::Passing } else { Severity::Lasting };
+            Failure::new(
+                severity,
+                cause,
+                "look at that member's state and log; optail needs to read its oplog",
+            )
+        }
+        other => Failure::lasting(
+            format!("MongoDB at {address}: {other}"),
+            "check that --uri leads to a replica set of MongoDB 5.0 or later",
+        ),
+    }
+}
+
+/// No member has the entries from `needed` on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct LostHistory {
+    pub needed: Timestamp,
+    /// The oldest entry that any member has.
+    pub oldest: Timestamp,
+}
+
+impl From<LostHistory> for Failure {
+    fn from(LostHistory { needed, oldest }: LostHistory) -> Self {
+        Self::new(
+            Severity::Gap,
+            format!(
+                "history is lost: the stream needs the oplog from {needed}, but its oldest entry is {oldest}"
+            ),
+            "the changes in between are gone. To go on without them, run with --on-history-lost skip, or move with \
+             `optail checkpoint set earliest` (or `now`, or a later --from), and reload what consumers need. \
+             A larger oplog (replSetResizeOplog) prevents this",
+        )
+    }
+}
+
+/// Lost history stands apart because a policy may let the stream go on.
+#[derive(Debug)]
+pub enum TailError {
+    Lost(LostHistory),
+    Failed(Failure),
+}
+
+impl From<Failure> for TailError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}

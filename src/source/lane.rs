@@ -1,0 +1,118 @@
+//! How reading one member has been going.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::{debug, info, warn};
+
+use super::cursor::Setback;
+use super::roster::Seat;
+use crate::event::Position;
+use crate::failure::Failure;
+use crate::order::{Candidate, Role};
+use crate::retry::{Backoff, Reminder};
+
+/// A connection can hang while the member still answers on others. But a filtered scan of a long backlog is
+/// silent too, so the limit doubles each time it is reached.
+const FIRST_REPLY_LIMIT: Duration = Duration::from_secs(30);
+
+/// A member that is starting or stopping can refuse for a moment in ways that look final.
+const REFUSALS_TO_BELIEVE: u32 = 3;
+
+pub struct Lane {
+    pub seat: Seat,
+    /// The number of the fetch that is under way, and when it began. The results of others are dropped.
+    pub fetch: Option<(u64, Instant)>,
+    pub setback: Option<Setback>,
+    pub rests_until: Instant,
+    pub reply_limit: Duration,
+    failures: u32,
+    refusals: u32,
+    backoff: Backoff,
+    reminder: Reminder,
+}
+
+impl Lane {
+    pub fn new(seat: Seat) -> Self {
+        Self {
+            seat,
+            fetch: None,
+            setback: None,
+            rests_until: Instant::now(),
+            reply_limit: FIRST_REPLY_LIMIT,
+            failures: 0,
+            refusals: 0,
+            backoff: Backoff::default(),
+            reminder: Reminder::default(),
+        }
+    }
+
+    pub fn address(&self) -> &str {
+        self.seat.member.address()
+    }
+
+    pub fn succeeded(&mut self) {
+        self.setback = None;
+        if self.failures > 0 {
+            (self.failures, self.refusals, self.backoff) = (0, 0, Backoff::default());
+        }
+        if self.reminder.clear() {
+            info!("reading {} again", self.address());
+        }
+    }
+
+    pub fn failed(&mut self, setback: Setback) {
+        if self.fetch.take().is_some_and(|(_, began)| began.elapsed() >= self.reply_limit) {
+            self.reply_limit *= 2;
+        }
+        self.failures += 1;
+        self.refusals =
+            if matches!(&setback, Setback::Failed(f) if !f.may_pass()) { self.refusals + 1 } else { 0 };
+        self.rests_until = Instant::now() + self.backoff.next_pause();
+        let cause = match &setback {
+            Setback::Failed(failure) => failure.cause.clone(),
+            Setback::Lacks { oldest } => {
+                format!("the oplog of {} goes back only to {oldest}", self.address())
+            }
+            Setback::Foreign(reason) => format!("{} {reason}", self.address()),
+        };
+        // A cursor that opens again at the first try is routine.
+        if self.failures > 1 && self.reminder.is_due() {
+            warn!("{cause}; will keep trying");
+        } else {
+            debug!("{cause}");
+        }
+        self.setback = Some(setback);
+    }
+
+    /// Once the stream has come as far as a member's oplog reaches, that member is of use again.
+    pub fn forgive_short_oplog(&mut self, frontier: Position) {
+        self.setback
+            .take_if(|setback| matches!(setback, Setback::Lacks { oldest } if *oldest <= frontier.ts()));
+    }
+
+    pub fn lacks_history(&self) -> bool {
+        matches!(self.setback, Some(Setback::Lacks { .. } | Setback::Foreign(_)))
+    }
+
+    pub fn refusal(&self) -> Option<&Failure> {
+        match &self.setback {
+            Some(Setback::Failed(failure)) if self.refusals >= REFUSALS_TO_BELIEVE => Some(failure),
+            _ => None,
+        }
+    }
+
+    pub fn role(&self) -> Role {
+        self.seat.role.unwrap_or(Role::Unavailable)
+    }
+
+    pub fn candidate(&self) -> Candidate {
+        Candidate {
+            role: self.role(),
+            last_write: self.seat.last_write,
+            is_current: self.fetch.is_some(),
+            is_failing: self.setback.is_some(),
+            lacks_history: self.lacks_history(),
+        }
+    }
+}

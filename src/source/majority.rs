@@ -1,0 +1,48 @@
+//! Says so when the stream is quiet because the set cannot commit, which otherwise looks like an idle set.
+
+use std::time::{Duration, Instant};
+
+use tracing::{info, warn};
+
+use super::sighting::Sighting;
+use crate::event::Timestamp;
+use crate::retry::Reminder;
+
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct MajorityWatch {
+    committed: Timestamp,
+    stuck_since: Option<Instant>,
+    reminder: Reminder,
+}
+
+impl MajorityWatch {
+    /// Takes the latest word of each member that answers.
+    pub fn observe(&mut self, sightings: &[&Sighting]) {
+        let newest = |time: fn(&Sighting) -> Timestamp| sightings.iter().map(|sighting| time(sighting)).max();
+        let Some((written, committed)) = newest(|s| s.last_write).zip(newest(|s| s.last_committed)) else {
+            return;
+        };
+        let advanced = committed > self.committed;
+        self.committed = self.committed.max(committed);
+        let trouble = if !sightings.iter().any(|sighting| sighting.knows_a_primary) {
+            "the set has no primary"
+        } else if written > committed && !advanced {
+            "writes are not reaching a majority of the members"
+        } else {
+            self.stuck_since = None;
+            if self.reminder.clear() {
+                info!("the set has a majority again");
+            }
+            return;
+        };
+        if self.stuck_since.get_or_insert_with(Instant::now).elapsed() >= GRACE && self.reminder.is_due() {
+            warn!(
+                "waiting for a majority: {trouble}, and only majority-committed writes are published; the last \
+                 committed is {}. Bring the missing members back",
+                self.committed
+            );
+        }
+    }
+}

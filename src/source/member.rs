@@ -1,0 +1,149 @@
+//! A direct connection to one member, and the small questions that are put to it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bson::{Document, RawDocumentBuf, doc};
+use mongodb::Client;
+use mongodb::event::EventHandler;
+use mongodb::event::sdam::SdamEvent;
+use mongodb::options::{ClientOptions, ServerAddress};
+
+use super::error::{CHECK_ADDRESS, explain};
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result};
+
+/// Short, so that a wrong address is reported within seconds. The URI can set it.
+const SELECTION_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// For a call that moves little data, on top of the time that connecting may take.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Member {
+    address: Arc<str>,
+    client: Client,
+    patience: Duration,
+    /// Why the driver last failed to reach it. Its own timeout error buries this in a dump of its state.
+    last_heartbeat: Arc<Mutex<Option<String>>>,
+}
+
+/// The oldest entry of a member's oplog.
+#[derive(Debug, Clone, Copy)]
+pub struct Oldest {
+    pub ts: Timestamp,
+    /// The set was born here, so nothing came before.
+    pub starts_the_set: bool,
+}
+
+impl Member {
+    /// Inherits TLS, credentials and compression from `options`.
+    pub fn new(options: &ClientOptions, address: &ServerAddress) -> Result<Self> {
+        let last_heartbeat = Arc::<Mutex<_>>::default();
+        let mut options = options.clone();
+        options.hosts = vec![address.clone()];
+        options.direct_connection = Some(true);
+        // The driver would call a member of another set unreachable. The roster says what is really wrong.
+        options.repl_set_name = None;
+        options.selection_criteria = None;
+        options.srv_max_hosts = None;
+        options.app_name.get_or_insert_with(|| "optail".to_owned());
+        let patience = *options.server_selection_timeout.get_or_insert(SELECTION_TIMEOUT) + ANSWER_TIMEOUT;
+        let noted = Arc::clone(&last_heartbeat);
+        options.sdam_event_handler = Some(EventHandler::callback(move |event| {
+            let outcome = match event {
+                SdamEvent::ServerHeartbeatFailed(heartbeat) => Some(heartbeat.failure.kind.to_string()),
+                SdamEvent::ServerHeartbeatSucceeded(_) => None,
+                _ => return,
+            };
+            if let Ok(mut noted) = noted.lock() {
+                *noted = outcome;
+            }
+        }));
+        let address: Arc<str> = address.to_string().into();
+        let client = Client::with_options(options).map_err(|error| explain(&address, &error, None))?;
+        Ok(Self { address, client, patience, last_heartbeat })
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.patience
+    }
+
+    /// Runs a driver call with a deadline. The driver has none of its own, and its futures must not be dropped
+    /// half-way, so the call gets a task that is left to finish by itself.
+    pub async fn call<T, F>(&self, limit: Duration, call: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = mongodb::error::Result<T>> + Send + 'static,
+    {
+        let address = self.address();
+        match tokio::time::timeout(limit, tokio::spawn(call(self.client.clone()))).await {
+            Ok(Ok(Ok(answer))) => Ok(answer),
+            Ok(Ok(Err(error))) => {
+                Err(explain(address, &error, self.last_heartbeat.lock().ok().and_then(|noted| noted.clone())))
+            }
+            Ok(Err(ended)) => {
+                Err(Failure::passing(format!("a call to MongoDB at {address} ended: {ended}"), "try again"))
+            }
+            Err(_) => {
+                let cause = format!("MongoDB at {address} did not answer within {} s", limit.as_secs());
+                Err(Failure::passing(cause, CHECK_ADDRESS))
+            }
+        }
+    }
+
+    pub fn unexpected_reply(&self, problem: impl std::fmt::Display) -> Failure {
+        Failure::lasting(
+            format!("MongoDB at {} sent a reply that is not understood: {problem}", self.address),
+            "check that it is MongoDB itself, and a version that this optail supports",
+        )
+    }
+
+    /// The first entry that `find` gives.
+    pub async fn find_entry(&self, limit: Duration, find: Document) -> Result<Option<RawDocumentBuf>> {
+        let mut command = doc! { "find": "oplog.rs", "limit": 1, "singleBatch": true };
+        command.extend(find);
+        let reply =
+            self.call(
+                limit,
+                |client| async move { client.database("local").run_command(command).as_raw().await },
+            );
+        let reply = reply.await?;
+        let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
+        let first = batch.and_then(|batch| batch.get(0)).map_err(|error| self.unexpected_reply(error))?;
+        Ok(first.and_then(|entry| entry.as_document()).map(ToOwned::to_owned))
+    }
+
+    pub async fn oldest(&self) -> Result<Oldest> {
+        let (ts, entry) = self.end_of_oplog(1, "local").await?;
+        let message = entry.get_document("o").and_then(|o| o.get_str("msg"));
+        let starts_the_set =
+            entry.get_str("op").is_ok_and(|op| op == "n") && message.is_ok_and(|m| m == "initiating set");
+        Ok(Oldest { ts, starts_the_set })
+    }
+
+    /// A reverse scan at a weaker read concern can see past a write that is still under way.
+    pub async fn newest_committed(&self) -> Result<Timestamp> {
+        Ok(self.end_of_oplog(-1, "majority").await?.0)
+    }
+
+    async fn end_of_oplog(&self, direction: i32, level: &str) -> Result<(Timestamp, RawDocumentBuf)> {
+        let find = doc! {
+            "sort": { "$natural": direction },
+            "projection": { "ts": 1, "op": 1, "o.msg": 1 },
+            "readConcern": { "level": level },
+        };
+        let entry = self.find_entry(self.patience, find).await?.ok_or_else(|| {
+            Failure::passing(
+                format!("MongoDB at {} has no oplog entries yet", self.address),
+                "let it finish starting",
+            )
+        })?;
+        let ts = entry.get_timestamp("ts").map_err(|error| self.unexpected_reply(error))?;
+        Ok((ts.into(), entry))
+    }
+}

@@ -1,0 +1,261 @@
+//! Who the members are, how to reach them, and what state they are in, kept current in the background.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mongodb::options::{ClientOptions, ConnectionString, ServerAddress};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::{debug, info, warn};
+
+use super::majority::MajorityWatch;
+use super::member::Member;
+use super::sighting::Sighting;
+use crate::checkpoint::SetIdentity;
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result};
+use crate::order::Role;
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A member that holds data.
+#[derive(Clone)]
+pub struct Seat {
+    pub member: Member,
+    /// `None` until it has first answered, or failed to.
+    pub role: Option<Role>,
+    pub last_write: Timestamp,
+}
+
+#[derive(Clone)]
+pub struct Roster {
+    pub identity: SetIdentity,
+    seats: watch::Receiver<Arc<[Seat]>>,
+}
+
+impl Roster {
+    /// Returns as soon as one address in the URI answers as a member, so a frozen one costs no time.
+    pub async fn discover(uri: &ConnectionString) -> Result<Self> {
+        let options = ClientOptions::parse(uri.clone()).await.map_err(|error| {
+            Failure::passing(
+                format!("cannot resolve --uri: {}", error.kind),
+                "check the name and its DNS SRV record",
+            )
+        })?;
+        let mut monitor = Monitor::new(options)?;
+        let identity = monitor.first_sighting().await?;
+        let (publisher, seats) = watch::channel(monitor.seats());
+        tokio::spawn(monitor.run(publisher));
+        Ok(Self { identity, seats })
+    }
+
+    pub fn seats(&self) -> Arc<[Seat]> {
+        self.seats.borrow().clone()
+    }
+
+    /// Waits for news of any member.
+    pub async fn changed(&mut self) {
+        if self.seats.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+/// An address that is probed: one from the URI, or one that the set advertises.
+struct Endpoint {
+    member: Member,
+    is_seed: bool,
+    /// The name that it last gave. It is kept through an outage, as the way to reach that member.
+    name: Option<String>,
+    sighting: Option<Sighting>,
+    probed: bool,
+}
+
+struct Monitor {
+    options: ClientOptions,
+    /// The view of the member with the newest configuration.
+    view: Option<Sighting>,
+    endpoints: BTreeMap<String, Endpoint>,
+    probes: JoinSet<(String, Result<Sighting>)>,
+    /// Addresses with a probe under way, which may outlive their endpoint.
+    probing: Vec<String>,
+    majority: MajorityWatch,
+}
+
+impl Monitor {
+    fn new(options: ClientOptions) -> Result<Self> {
+        let seeds = options.hosts.clone();
+        let mut monitor = Self {
+            options,
+            view: None,
+            endpoints: BTreeMap::new(),
+            probes: JoinSet::new(),
+            probing: Vec::new(),
+            majority: MajorityWatch::default(),
+        };
+        seeds.iter().try_for_each(|seed| monitor.add(seed, true))?;
+        Ok(monitor)
+    }
+
+    fn add(&mut self, address: &ServerAddress, is_seed: bool) -> Result<()> {
+        let member = Member::new(&self.options, address)?;
+        let address = member.address().to_owned();
+        self.endpoints
+            .insert(address.clone(), Endpoint { member, is_seed, name: None, sighting: None, probed: false });
+        self.probe(address, Duration::ZERO);
+        Ok(())
+    }
+
+    fn probe(&mut self, address: String, delay: Duration) {
+        let Some(endpoint) = self.endpoints.get(&address).filter(|_| !self.probing.contains(&address)) else {
+            return;
+        };
+        let (member, previous) = (endpoint.member.clone(), endpoint.sighting.clone());
+        self.probing.push(address.clone());
+        self.probes.spawn(async move {
+            tokio::time::sleep(delay).await;
+            (address, member.sight(previous.as_ref()).await)
+        });
+    }
+
+    async fn next_probe(&mut self) -> Option<(String, Result<Sighting>)> {
+        let (address, outcome) = self.probes.join_next().await?.ok()?;
+        self.probing.retain(|other| *other != address);
+        Some((address, outcome.and_then(|sighting| self.vet(sighting))))
+    }
+
+    async fn first_sighting(&mut self) -> Result<SetIdentity> {
+        let mut failures = Vec::new();
+        while let Some((address, outcome)) = self.next_probe().await {
+            match outcome {
+                Ok(sighting) => {
+                    let identity = sighting.identity.clone();
+                    self.note(&address, Ok(sighting));
+                    // Seeds that have already failed get their next turn too.
+                    self.endpoints
+                        .keys()
+                        .cloned()
+                        .collect::<Vec<_>>()
+                        .into_iter()
+                        .for_each(|seed| self.probe(seed, PROBE_INTERVAL));
+                    return Ok(identity);
+                }
+                Err(failure) => failures.push(failure),
+            }
+        }
+        // A refusal says more than a silence.
+        Err(failures
+            .into_iter()
+            .min_by_key(Failure::may_pass)
+            .unwrap_or_else(|| Failure::usage("--uri names no host", "add one")))
+    }
+
+    async fn run(mut self, publisher: watch::Sender<Arc<[Seat]>>) {
+        while let Some((address, outcome)) = self.next_probe().await {
+            self.note(&address, outcome);
+            self.probe(address, PROBE_INTERVAL);
+            let sightings: Vec<_> =
+                self.endpoints.values().filter_map(|endpoint| endpoint.sighting.as_ref()).collect();
+            self.majority.observe(&sightings);
+            if publisher.send(self.seats()).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn is_direct(&self) -> bool {
+        self.options.direct_connection == Some(true)
+    }
+
+    fn vet(&self, sighting: Sighting) -> Result<Sighting> {
+        let (name, found) = (&sighting.name, &sighting.identity);
+        match (&self.view, &self.options.repl_set_name) {
+            (Some(view), _) if !view.identity.is_same_as(found) => Err(Failure::lasting(
+                format!("{name:?} is in {found}, not {}", view.identity),
+                "check its address",
+            )),
+            (None, Some(wanted)) if *wanted != found.name => Err(Failure::usage(
+                format!("--uri asks for replica set {wanted:?}, but {name:?} is in {:?}", found.name),
+                "correct or remove replicaSet in --uri",
+            )),
+            _ if sighting.is_arbiter && self.is_direct() => Err(Failure::usage(
+                format!("{name:?} is an arbiter, which has no oplog"),
+                "point --uri at a member that holds data, or remove directConnection=true",
+            )),
+            _ => Ok(sighting),
+        }
+    }
+
+    fn note(&mut self, address: &str, outcome: Result<Sighting>) {
+        let Some(endpoint) = self.endpoints.get_mut(address) else { return };
+        endpoint.probed = true;
+        let previous = endpoint.sighting.take();
+        let sighting = match outcome {
+            Ok(sighting) => sighting,
+            // The tail reports the failures that matter to it.
+            Err(failure) => return debug!("{}", failure.cause),
+        };
+        if previous.is_none() {
+            // It may have been away for an upgrade.
+            let member = endpoint.member.clone();
+            tokio::spawn(async move { member.warn_if_untested().await });
+        }
+        endpoint.name = Some(sighting.name.clone());
+        endpoint.sighting = Some(sighting.clone());
+        if let Some(view) = self.view.as_ref().filter(|view| view.config_version < sighting.config_version)
+            && view.data_members != sighting.data_members
+        {
+            info!("the members that hold data are now {:?}", sighting.data_members);
+        }
+        if self.view.as_ref().is_none_or(|view| view.config_version < sighting.config_version) {
+            self.view = Some(sighting);
+        }
+        self.follow_view();
+    }
+
+    /// A member that answered at an address from the URI is reached there, whatever name it advertises: from
+    /// outside a container that name may not resolve.
+    fn follow_view(&mut self) {
+        let Some(view) = self.view.as_ref().filter(|_| !self.is_direct()) else { return };
+        let has_seed =
+            |name: &String| self.endpoints.values().any(|e| e.is_seed && e.name.as_ref() == Some(name));
+        let advertised = view.data_members.iter().filter(|name| !has_seed(name));
+        let wanted: Vec<_> = advertised.filter_map(|name| ServerAddress::parse(name).ok()).collect();
+        self.endpoints
+            .retain(|address, endpoint| endpoint.is_seed || wanted.iter().any(|w| w.to_string() == *address));
+        for address in wanted {
+            if !self.endpoints.contains_key(&address.to_string())
+                && let Err(failure) = self.add(&address, false)
+            {
+                warn!("{failure}");
+            }
+        }
+    }
+
+    fn seats(&self) -> Arc<[Seat]> {
+        let listed = |name: &str| {
+            self.view
+                .iter()
+                .flat_map(|view| &view.data_members)
+                .any(|member| member.eq_ignore_ascii_case(name))
+        };
+        let mut by_name = BTreeMap::new();
+        for (address, endpoint) in &self.endpoints {
+            let name = endpoint.name.as_ref().unwrap_or(address);
+            let sighting = endpoint.sighting.as_ref();
+            // A hidden member named in the URI is listed nowhere that we may be able to read.
+            let says_it_holds_data = sighting.is_some_and(|sighting| !sighting.is_arbiter);
+            if !endpoint.is_seed || self.is_direct() || listed(name) || says_it_holds_data {
+                by_name.entry(name).or_insert_with(|| Seat {
+                    member: endpoint.member.clone(),
+                    role: sighting
+                        .map(|sighting| sighting.role)
+                        .or(endpoint.probed.then_some(Role::Unavailable)),
+                    last_write: sighting.map_or(Timestamp::ZERO, |sighting| sighting.last_write),
+                });
+            }
+        }
+        by_name.into_values().collect()
+    }
+}

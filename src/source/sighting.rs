@@ -1,0 +1,214 @@
+//! What a member says of itself and of its set.
+
+use bson::oid::ObjectId;
+use bson::{Document, doc};
+use mongodb::error::ErrorKind;
+use serde::Deserialize;
+use tracing::warn;
+
+use super::error::UNAUTHORIZED;
+use super::member::Member;
+use crate::checkpoint::SetIdentity;
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result};
+use crate::order::Role;
+
+const OLDEST_TESTED: [i32; 2] = [5, 0];
+const NEWEST_TESTED: [i32; 2] = [8, 3];
+
+/// How a server or a managed service's proxy says that the account may not read the set's configuration.
+const CONFIG_DENIED: [i32; 4] = [UNAUTHORIZED, 59, 115, 8000];
+
+#[derive(Debug, Clone)]
+pub struct Sighting {
+    pub identity: SetIdentity,
+    /// Its name in the set, which need not be the address that reached it.
+    pub name: String,
+    pub role: Role,
+    pub is_arbiter: bool,
+    pub knows_a_primary: bool,
+    pub last_write: Timestamp,
+    pub last_committed: Timestamp,
+    pub config_version: i64,
+    /// The members that hold data. Hidden ones are among them only if the configuration could be read.
+    pub data_members: Vec<String>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(rename_all = "camelCase", default)]
+struct Hello {
+    msg: Option<String>,
+    /// Set by a mongod that runs with `--replSet` but is in no set.
+    isreplicaset: bool,
+    set_name: Option<String>,
+    set_version: i64,
+    me: Option<String>,
+    primary: Option<String>,
+    hosts: Vec<String>,
+    passives: Vec<String>,
+    is_writable_primary: bool,
+    secondary: bool,
+    arbiter_only: bool,
+    secondary_delay_secs: i64,
+    last_write: Option<LastWrite>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LastWrite {
+    op_time: OpTime,
+    majority_op_time: Option<OpTime>,
+}
+
+#[derive(Deserialize)]
+struct OpTime {
+    ts: bson::Timestamp,
+}
+
+#[derive(Deserialize)]
+struct ConfigReply {
+    config: Config,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    members: Vec<ConfigMember>,
+    settings: ConfigSettings,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ConfigMember {
+    host: String,
+    #[serde(default)]
+    arbiter_only: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ConfigSettings {
+    replica_set_id: Option<ObjectId>,
+}
+
+impl Member {
+    /// The configuration is read again only if it has changed since `previous`.
+    pub async fn sight(&self, previous: Option<&Sighting>) -> Result<Sighting> {
+        let hello: Hello = self.parse(self.admin_command(doc! { "hello": 1 }).await?)?;
+        let Some(set_name) = hello.set_name.clone() else { return Err(self.not_a_member(&hello)) };
+        let (id, data_members) = match previous {
+            Some(known) if known.config_version == hello.set_version => {
+                (known.identity.id.clone(), known.data_members.clone())
+            }
+            _ => match self.config().await? {
+                Some(config) => {
+                    let hosts = config.members.into_iter().filter(|member| !member.arbiter_only);
+                    (
+                        config.settings.replica_set_id.map(ObjectId::to_hex),
+                        hosts.map(|member| member.host).collect(),
+                    )
+                }
+                None => (None, [hello.hosts.as_slice(), &hello.passives].concat()),
+            },
+        };
+        let last_write = hello.last_write.as_ref();
+        let time = |op_time: Option<&OpTime>| op_time.map_or(Timestamp::ZERO, |op_time| op_time.ts.into());
+        Ok(Sighting {
+            identity: SetIdentity { name: set_name, id },
+            role: role(&hello),
+            is_arbiter: hello.arbiter_only,
+            knows_a_primary: hello.primary.is_some(),
+            last_write: time(last_write.map(|write| &write.op_time)),
+            last_committed: time(last_write.and_then(|write| write.majority_op_time.as_ref())),
+            config_version: hello.set_version,
+            name: hello.me.unwrap_or_else(|| self.address().to_owned()),
+            data_members,
+        })
+    }
+
+    /// The oplog's format is internal to MongoDB, and may change in any release.
+    pub async fn warn_if_untested(&self) {
+        let Ok(reply) = self.admin_command(doc! { "buildInfo": 1 }).await else { return };
+        let version = reply.get_str("version").unwrap_or_default();
+        if let Some(warning) = untested(version) {
+            warn!("MongoDB at {} {warning}", self.address());
+        }
+    }
+
+    async fn config(&self) -> Result<Option<Config>> {
+        let reply = self.call(self.patience(), |client| async move {
+            match client.database("admin").run_command(doc! { "replSetGetConfig": 1 }).await {
+                Err(error) if matches!(&*error.kind, ErrorKind::Command(c) if CONFIG_DENIED.contains(&c.code)) => Ok(None),
+                outcome => outcome.map(Some),
+            }
+        });
+        reply.await?.map(|reply| Ok(self.parse::<ConfigReply>(reply)?.config)).transpose()
+    }
+
+    async fn admin_command(&self, command: Document) -> Result<Document> {
+        self.call(
+            self.patience(),
+            |client| async move { client.database("admin").run_command(command).await },
+        )
+        .await
+    }
+
+    fn parse<T: serde::de::DeserializeOwned>(&self, reply: Document) -> Result<T> {
+        bson::deserialize_from_document(reply).map_err(|error| self.unexpected_reply(error))
+    }
+
+    fn not_a_member(&self, hello: &Hello) -> Failure {
+        let address = self.address();
+        if hello.msg.as_deref() == Some("isdbgrid") {
+            Failure::lasting(
+                format!("{address} is a mongos, and sharded clusters are not supported"),
+                "point --uri at a replica set",
+            )
+        } else if hello.isreplicaset {
+            Failure::passing(
+                format!("MongoDB at {address} is not yet, or no longer, a member of a replica set"),
+                "run rs.initiate() on it, or point --uri at a current member",
+            )
+        } else {
+            Failure::lasting(
+                format!("MongoDB at {address} is a standalone server, which has no oplog"),
+                "restart it with `--replSet rs0` and run rs.initiate() once; a set of one member is enough",
+            )
+        }
+    }
+}
+
+fn role(hello: &Hello) -> Role {
+    match hello {
+        Hello { is_writable_primary: true, .. } => Role::Primary,
+        Hello { secondary: true, secondary_delay_secs: 0, .. } => Role::Secondary,
+        Hello { secondary: true, .. } => Role::Delayed,
+        _ => Role::Unavailable,
+    }
+}
+
+fn untested(version: &str) -> Option<String> {
+    let mut numbers = version.split('.').map(|number| number.parse().ok());
+    let release = [numbers.next()??, numbers.next()??];
+    let (relation, [major, minor]) = match release {
+        _ if release > NEWEST_TESTED => ("newer than the newest", NEWEST_TESTED),
+        _ if release < OLDEST_TESTED => ("older than the oldest", OLDEST_TESTED),
+        _ => return None,
+    };
+    Some(format!(
+        "is version {version:?}, {relation} that optail is tested with ({major}.{minor}); \
+         an oplog entry that is not understood will stop the stream"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::untested;
+
+    #[test]
+    fn only_versions_outside_the_tested_range_get_a_warning() {
+        assert_eq!((untested("5.0.3"), untested("8.3.99")), (None, None));
+        assert!(untested("8.10.0").unwrap().contains("newer than the newest"));
+        assert!(untested("9.0.0-rc1").unwrap().contains("newer than the newest"));
+        assert!(untested("4.4.29").unwrap().contains("older than the oldest"));
+    }
+}

@@ -1,0 +1,89 @@
+//! Turns `now` and `earliest` into places in the oplog.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, timeout_at};
+
+use super::error::CHECK_ADDRESS;
+use super::member::Oldest;
+use super::roster::Seat;
+use super::{LostHistory, Roster};
+use crate::config::Start;
+use crate::event::{Position, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::order::Role;
+
+/// How long the members that answer wait for those that may be frozen.
+const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
+
+pub async fn resolve_start(roster: &Roster, start: Start) -> Result<Position> {
+    Ok(match start {
+        Start::Now => Position::After { ts: freshest(roster).await?.member.newest_committed().await? },
+        Start::Earliest => Position::Within { ts: oldest(roster).await?.0.ts, index: 0 },
+        Start::At(position) => position,
+    })
+}
+
+/// Fails if it is certain that no member reaches back to `position`.
+pub async fn check_history(roster: &Roster, position: Position) -> Result<()> {
+    match oldest(roster).await? {
+        (oldest, true) if oldest.ts > position.ts() && (position.names_entry() || !oldest.starts_the_set) => {
+            Err(LostHistory { needed: position.ts(), oldest: oldest.ts }.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The last write, committed or not, as of a moment after this process started.
+pub async fn last_write(roster: &Roster) -> Result<Timestamp> {
+    Ok(freshest(roster).await?.last_write)
+}
+
+/// The primary, or failing that the member that has come furthest.
+async fn freshest(roster: &Roster) -> Result<Seat> {
+    let mut roster = roster.clone();
+    let deadline = Instant::now() + STRAGGLER_WAIT;
+    let settled = |seats: &[Seat]| {
+        seats.iter().any(|seat| seat.role == Some(Role::Primary))
+            || seats.iter().all(|seat| seat.role.is_some())
+    };
+    while !settled(&roster.seats()) && timeout_at(deadline, roster.changed()).await.is_ok() {}
+    let seats = roster.seats();
+    let readable = seats.iter().filter(|seat| seat.role.is_some_and(|role| role != Role::Unavailable));
+    readable
+        .max_by_key(|seat| (seat.role == Some(Role::Primary), seat.last_write))
+        .cloned()
+        .ok_or_else(no_member)
+}
+
+/// The oldest entry of those members that answer, and whether all did.
+async fn oldest(roster: &Roster) -> Result<(Oldest, bool)> {
+    let seats = roster.seats();
+    let mut asked: FuturesUnordered<_> = seats.iter().map(|seat| seat.member.oldest()).collect();
+    let (mut answers, mut failures) = (Vec::new(), Vec::new());
+    let mut deadline = None;
+    loop {
+        let next = match deadline {
+            Some(deadline) => timeout_at(deadline, asked.next()).await.ok().flatten(),
+            None => asked.next().await,
+        };
+        match next {
+            Some(Ok(answer)) => {
+                answers.push(answer);
+                deadline.get_or_insert_with(|| Instant::now() + STRAGGLER_WAIT);
+            }
+            Some(Err(failure)) => failures.push(failure),
+            None => break,
+        }
+    }
+    match answers.iter().min_by_key(|answer| answer.ts) {
+        Some(&oldest) => Ok((oldest, answers.len() == seats.len())),
+        None => Err(failures.into_iter().min_by_key(Failure::may_pass).unwrap_or_else(no_member)),
+    }
+}
+
+fn no_member() -> Failure {
+    Failure::passing("no member of the set can be read yet", CHECK_ADDRESS)
+}

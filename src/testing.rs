@@ -1,0 +1,38 @@
+//! Shared by the unit tests.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::route::Filter;
+
+/// The same cases on every run.
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(0x09_7a11),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+pub fn filter(include: &[&str], exclude: &[&str]) -> Filter {
+    let parse = |patterns: &[&str]| patterns.iter().map(|pattern| pattern.parse().unwrap()).collect();
+    Filter { include: parse(include), exclude: parse(exclude) }
+}
+
+pub fn bytes(document: &bson::Document) -> Vec<u8> {
+    document.to_vec().unwrap()
+}
+
+/// One of `samples` with a few bytes overwritten. The outer frame is spared, or nothing inside would be read.
+pub fn damaged(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
+    let byte = prop_oneof![any::<u8>(), 0..20u8];
+    let edits = prop::collection::vec((any::<prop::sample::Index>(), byte), 1..4);
+    (prop::sample::select(samples), edits).prop_map(|(mut bytes, edits)| {
+        for (at, byte) in edits {
+            let at = 4 + at.index(bytes.len() - 5);
+            bytes[at] = byte;
+        }
+        bytes
+    })
+}
