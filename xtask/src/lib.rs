@@ -1,1 +1,14 @@
+//! Throwaway servers, and what the demo, the tests and the benchmark do with them.
+//!
+//! Everything here blocks, so that a test reads from top to bottom; [`Wait`] bridges to the async drivers.
 
+pub mod chaos;
+pub mod daemon;
+pub mod oracle;
+pub mod process;
+pub mod records;
+pub mod servers;
+mod wait;
+pub mod workload;
+
+pub use wait::{Wait, wait_for, wait_until};

@@ -1,0 +1,203 @@
+//! Runs the `optail` binary.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use bson::Timestamp;
+use nix::sys::signal::Signal;
+use serde::Deserialize;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::process::{Process, scratch_dir};
+use crate::wait_until;
+
+/// A cluster time as `--from` and `--until` take it.
+pub fn time_flag(time: Timestamp) -> String {
+    format!("{}:{}", time.time, time.increment)
+}
+
+/// Settings and a working folder that several runs share, and so a state folder too.
+#[derive(Clone)]
+pub struct Optail {
+    binary: PathBuf,
+    flags: Vec<String>,
+    variables: Vec<(String, String)>,
+    home: Arc<TempDir>,
+}
+
+impl Optail {
+    pub fn new(binary: impl Into<PathBuf>) -> Result<Self> {
+        Ok(Self { binary: binary.into(), flags: vec![], variables: vec![], home: Arc::new(scratch_dir()?) })
+    }
+
+    pub fn with(mut self, flags: &[&str]) -> Self {
+        self.flags.extend(flags.iter().map(|&flag| flag.to_owned()));
+        self
+    }
+
+    pub fn with_variable(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// The same settings without the state folder.
+    pub fn on_another_host(&self) -> Result<Self> {
+        Ok(Self { home: Arc::new(scratch_dir()?), ..self.clone() })
+    }
+
+    /// The working folder.
+    pub fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    /// Starts `optail run`, and keeps its output.
+    pub fn spawn(&self, flags: &[&str]) -> Result<Run> {
+        self.launch(&["run"], flags, None)
+    }
+
+    pub fn spawn_into(&self, stdout: Stdio, flags: &[&str]) -> Result<Run> {
+        self.launch(&["run"], flags, Some(stdout))
+    }
+
+    /// Like [`spawn`](Self::spawn), but returns once later writes are sure to be published.
+    pub fn start(&self, flags: &[&str]) -> Result<Run> {
+        let mut run = self.spawn(flags)?;
+        run.wait_until_streaming()?;
+        Ok(run)
+    }
+
+    /// Runs until it has delivered every write so far.
+    pub fn catch_up(&self, flags: &[&str]) -> Result<Run> {
+        self.spawn(&[flags, &["--until", "now"]].concat())?.exits_with(0)
+    }
+
+    /// Starts `optail checkpoint`.
+    pub fn checkpoint(&self, action: &[&str]) -> Result<Run> {
+        self.launch(&[&["checkpoint"], action].concat(), &[], None)
+    }
+
+    /// The position in the checkpoint. Later ones sort higher.
+    pub fn position(&self) -> Result<String> {
+        let shown: Value = serde_json::from_str(&self.checkpoint(&["show"])?.exits_with(0)?.output()?)?;
+        Ok(shown["sets"][0]["position"].as_str().context("there is no checkpoint")?.to_owned())
+    }
+
+    pub fn launch(&self, subcommand: &[&str], flags: &[&str], stdout: Option<Stdio>) -> Result<Run> {
+        let files = scratch_dir()?;
+        let kept_output = File::create(files.path().join("stdout"))?;
+        let mut command = Command::new(&self.binary);
+        command.current_dir(self.home()).args(subcommand).args(&self.flags).args(flags);
+        command.env_clear().envs(self.variables.iter().cloned());
+        command.stdout(stdout.unwrap_or(kept_output.into())).stderr(File::create(files.path().join("stderr"))?);
+        Ok(Run { process: Process::spawn(&mut command)?, files, _home: self.home.clone() })
+    }
+}
+
+/// One process, running or ended, and what it has written.
+pub struct Run {
+    pub process: Process,
+    files: TempDir,
+    _home: Arc<TempDir>,
+}
+
+impl Run {
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.files.path().join("stderr"))?)
+    }
+
+    /// Whole lines only: a kill can cut the last one short.
+    pub fn output(&self) -> Result<String> {
+        let mut bytes = fs::read(self.files.path().join("stdout"))?;
+        bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+        Ok(String::from_utf8(bytes)?)
+    }
+
+    pub fn events(&self) -> Result<Vec<Value>> {
+        self.output()?.lines().map(parse_event).collect()
+    }
+
+    /// Waits for something that only a running daemon can bring about.
+    pub fn wait_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> Result<bool>) -> Result<()> {
+        let waited = wait_until(what, || {
+            let ended = self.process.exit_status()?;
+            match (holds(self)?, ended) {
+                (false, Some(status)) => bail!("optail ended with {status} before {what}"),
+                (held, _) => Ok(held),
+            }
+        });
+        waited.with_context(|| self.log_tail())
+    }
+
+    pub fn wait_until_streaming(&mut self) -> Result<()> {
+        self.wait_for_log("streaming replica set")
+    }
+
+    pub fn wait_for_log(&mut self, text: &str) -> Result<()> {
+        self.wait_until(&format!("the log line {text:?}"), |run| Ok(run.log()?.contains(text)))
+    }
+
+    pub fn wait_for_events(&mut self, count: usize) -> Result<Vec<Value>> {
+        self.wait_until(&format!("{count} events"), |run| Ok(run.output()?.lines().count() >= count))?;
+        self.events()
+    }
+
+    pub fn exits_with(mut self, code: i32) -> Result<Self> {
+        let status = self.process.wait().with_context(|| self.log_tail())?;
+        ensure!(status.code() == Some(code), "expected exit code {code}, got {status}; {}", self.log_tail());
+        Ok(self)
+    }
+
+    /// Fails unless the log has each of these texts.
+    pub fn says(self, texts: &[&str]) -> Result<Self> {
+        let log = self.log()?;
+        for text in texts {
+            ensure!(log.contains(text), "expected {text:?}; {}", self.log_tail());
+        }
+        Ok(self)
+    }
+
+    /// SIGTERM, which must end in exit code 0.
+    pub fn stop(mut self) -> Result<Self> {
+        self.process.signal(Signal::SIGTERM)?;
+        self.exits_with(0)
+    }
+
+    /// SIGKILL, which must be what ends it.
+    pub fn kill(mut self) -> Result<Self> {
+        self.process.signal(Signal::SIGKILL)?;
+        let status = self.process.wait()?;
+        ensure!(status.code().is_none(), "optail had already ended with {status}; {}", self.log_tail());
+        Ok(self)
+    }
+
+    pub fn freeze(&mut self) -> Result<()> {
+        self.process.signal(Signal::SIGSTOP)
+    }
+
+    pub fn thaw(&mut self) -> Result<()> {
+        self.process.signal(Signal::SIGCONT)
+    }
+
+    fn log_tail(&self) -> String {
+        format!("optail's log ends:\n{}", last_lines(&self.files.path().join("stderr")))
+    }
+}
+
+/// Strict JSON, nested to any depth.
+pub fn parse_event(line: &str) -> Result<Value> {
+    let mut parser = serde_json::Deserializer::from_str(line);
+    parser.disable_recursion_limit();
+    let event = Value::deserialize(&mut parser).with_context(|| format!("not JSON: {line:.200}"))?;
+    parser.end()?;
+    Ok(event)
+}
+
+pub(crate) fn last_lines(log: &Path) -> String {
+    let log = fs::read_to_string(log).unwrap_or_else(|error| error.to_string());
+    let lines: Vec<_> = log.lines().collect();
+    lines[lines.len().saturating_sub(30)..].join("\n")
+}

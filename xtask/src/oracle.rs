@@ -1,0 +1,94 @@
+//! The server's own change stream, which optail's events must equal.
+
+use anyhow::{Context, Result, ensure};
+use bson::oid::ObjectId;
+use bson::{Bson, Document, Timestamp, doc};
+use futures_util::TryStreamExt;
+use serde_json::Value;
+
+use crate::Wait;
+use crate::servers::ReplicaSet;
+
+/// Holds the insert that ends a reading of the stream.
+pub const END_DATABASE: &str = "oracle";
+
+/// What a change stream on the whole set gives for the writes since `from`, as canonical Extended JSON.
+pub fn change_stream(set: &ReplicaSet, from: Timestamp, expanded: bool) -> Result<Vec<Value>> {
+    let end = doc! { "_id": ObjectId::new() };
+    set.collection(END_DATABASE, "ends").insert_one(&end).wait()?;
+
+    let mut stage = doc! { "allChangesForCluster": true, "startAtOperationTime": from };
+    if expanded {
+        stage.insert("showExpandedEvents", true);
+    }
+    let read = async {
+        let mut stream = set.client.database("admin").aggregate([doc! { "$changeStream": stage }]).await?;
+        let mut events = Vec::new();
+        loop {
+            let event: Document = stream.try_next().await?.context("the change stream ended")?;
+            if event.get_document("documentKey").is_ok_and(|key| *key == end) {
+                return Ok(events);
+            }
+            if event.get_document("ns")?.get_str("db")? != END_DATABASE {
+                events.push(Bson::from(event).into_canonical_extjson());
+            }
+        }
+    };
+    read.wait()
+}
+
+/// An event of optail in canonical mode, or of the server, without the differences that docs/events.md lists.
+/// Two are the same text if their fields have the same values, types and, within documents, order.
+pub fn comparable(event: &Value, server: ServerTraits) -> Result<String> {
+    // A round trip, because a double has many spellings.
+    let Value::Object(mut fields) = Bson::try_from(event.clone())?.into_canonical_extjson() else {
+        anyhow::bail!("{event} is not a document");
+    };
+    fields.remove("_id").context("an event has no _id")?;
+    fields.remove("collectionUUID");
+    if !server.wall_time {
+        fields.remove("wallTime");
+    }
+    if !server.namespace_type {
+        fields.remove("nsType");
+    }
+    if let Some(Value::Object(update)) = fields.get_mut("updateDescription") {
+        let paths = update.remove("disambiguatedPaths");
+        if let Some(paths) = paths.filter(|paths| server.disambiguated_paths && *paths != serde_json::json!({})) {
+            update.insert("disambiguatedPaths".to_owned(), paths);
+        }
+        update.sort_keys();
+    }
+    fields.sort_keys();
+    Ok(Value::Object(fields).to_string())
+}
+
+/// Which of the fields that optail always gives are in this server's stream.
+#[derive(Clone, Copy)]
+pub struct ServerTraits {
+    wall_time: bool,
+    disambiguated_paths: bool,
+    namespace_type: bool,
+}
+
+impl ServerTraits {
+    pub fn of(set: &ReplicaSet, expanded: bool) -> Result<Self> {
+        let series = set.series()?;
+        Ok(Self {
+            wall_time: series >= (6, 0),
+            disambiguated_paths: expanded && series >= (7, 0),
+            namespace_type: series >= (8, 1),
+        })
+    }
+}
+
+/// Fails at the first event that differs.
+pub fn ensure_same(published: &[Value], expected: &[Value], server: ServerTraits) -> Result<()> {
+    for (number, (ours, theirs)) in published.iter().zip(expected).enumerate() {
+        let (ours, theirs) = (comparable(ours, server)?, comparable(theirs, server)?);
+        ensure!(ours == theirs, "event {number} differs\n optail: {ours:.1500}\n server: {theirs:.1500}");
+    }
+    let (ours, theirs) = (published.len(), expected.len());
+    ensure!(ours == theirs, "optail gave {ours} events, and the server {theirs}");
+    Ok(())
+}

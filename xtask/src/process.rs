@@ -1,0 +1,105 @@
+//! Child processes and scratch folders that cannot outlive this process, however it ends.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+use crate::wait_for;
+
+/// Destructors do not run for statics, on Ctrl-C or on SIGKILL. So children join one process group, and a shell
+/// that sees its stdin close kills that group and removes the scratch folders.
+struct Janitor {
+    group_leader: Child,
+    _shell: Child,
+    scratch: PathBuf,
+}
+
+static JANITOR: LazyLock<Janitor> = LazyLock::new(|| Janitor::hire().expect("sh and a temporary folder"));
+
+impl Janitor {
+    fn hire() -> Result<Self> {
+        let shell = |script: &str| {
+            let mut shell = Command::new("sh");
+            shell.args(["-c", script, "sh"]).process_group(0);
+            shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+            shell
+        };
+        let scratch = TempDir::with_prefix("optail-")?.keep();
+        let group_leader = shell("read _").spawn()?;
+        // The second `rm` takes what a dying server wrote during the first.
+        let _shell = shell(r#"read _; kill -KILL "-$1"; rm -rf "$2" || rm -rf "$2""#)
+            .arg(group_leader.id().to_string())
+            .arg(&scratch)
+            .spawn()?;
+        Ok(Self { group_leader, _shell, scratch })
+    }
+}
+
+pub fn scratch_dir() -> Result<TempDir> {
+    Ok(TempDir::with_prefix_in("", &JANITOR.scratch)?)
+}
+
+/// Runs a tool to its end, and returns what it printed.
+pub fn run_tool(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+    ensure!(output.status.success(), "{command:?} failed:\n{stdout}{}", String::from_utf8_lossy(&output.stderr));
+    Ok(stdout)
+}
+
+/// A child that is killed when dropped.
+pub struct Process {
+    child: Child,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        command.process_group(JANITOR.group_leader.id().cast_signed()).stdin(Stdio::null());
+        let child = command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))?;
+        Ok(Self { child })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn take_stdout(&mut self) -> Option<std::process::ChildStdout> {
+        self.child.stdout.take()
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        // Once the child is reaped, its id may name another process.
+        if self.exit_status()?.is_none() {
+            kill(Pid::from_raw(self.id().cast_signed()), signal)?;
+        }
+        Ok(())
+    }
+
+    pub fn exit_status(&mut self) -> Result<Option<ExitStatus>> {
+        Ok(self.child.try_wait()?)
+    }
+
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        wait_for("a process to exit", || self.exit_status())
+    }
+
+    /// The most memory that it has held so far, in bytes. `None` once it has exited, and without Linux's `/proc`.
+    pub fn peak_rss(&self) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}

@@ -1,0 +1,103 @@
+//! What a consumer finds in Kafka.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::{Message, Offset, TopicPartitionList};
+use serde_json::Value;
+
+use crate::servers::Broker;
+use crate::{wait_for, wait_until};
+
+pub struct Record {
+    pub partition: i32,
+    pub key: String,
+    pub value: String,
+    pub headers: BTreeMap<String, String>,
+}
+
+impl Record {
+    fn copy_of(message: &BorrowedMessage) -> Result<Self> {
+        let text = |bytes: Option<&[u8]>| str::from_utf8(bytes.unwrap_or_default()).map(str::to_owned);
+        let headers = message.headers().into_iter().flat_map(Headers::iter);
+        Ok(Self {
+            partition: message.partition(),
+            key: text(message.key())?,
+            value: text(message.payload())?,
+            headers: headers.map(|it| Ok((it.key.to_owned(), text(it.value)?))).collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn event(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.value)?)
+    }
+}
+
+/// Every committed record of a topic, in order within each partition. A missing topic has none.
+pub fn read_topic(broker: &Broker, topic: &str) -> Result<Vec<Record>> {
+    let mut records = Vec::new();
+    visit_topic(broker, topic, |record| {
+        records.push(record);
+        Ok(())
+    })?;
+    Ok(records)
+}
+
+pub fn wait_for_records(broker: &Broker, topic: &str, count: usize) -> Result<Vec<Record>> {
+    wait_for(&format!("{count} records in {topic}"), || {
+        Ok(Some(read_topic(broker, topic)?).filter(|records| records.len() >= count))
+    })
+}
+
+/// Like [`read_topic`], for more records than fit in memory.
+pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    let mut unfinished = vec![true; partition_count(broker, topic)?];
+    let mut assignment = TopicPartitionList::new();
+    for partition in 0..i32::try_from(unfinished.len())? {
+        assignment.add_partition_offset(topic, partition, Offset::Beginning)?;
+    }
+    let consumer = consumer(broker)?;
+    consumer.assign(&assignment)?;
+    wait_until(&format!("the end of {topic}"), || {
+        while unfinished.contains(&true) {
+            match consumer.poll(Duration::from_millis(100)) {
+                Some(Ok(message)) => visit(Record::copy_of(&message)?)?,
+                Some(Err(KafkaError::PartitionEOF(partition))) => unfinished[usize::try_from(partition)?] = false,
+                // The client retries by itself while a leader is being chosen.
+                Some(Err(_)) | None => return Ok(false),
+            }
+        }
+        Ok(true)
+    })
+}
+
+/// How far a topic has grown, counting uncommitted records and transaction markers.
+pub fn end_offsets(broker: &Broker, topic: &str) -> Result<i64> {
+    let consumer: BaseConsumer = broker.client_config().set("isolation.level", "read_uncommitted").create()?;
+    (0..i32::try_from(partition_count(broker, topic)?)?)
+        .map(|partition| {
+            let ends = || Ok(consumer.fetch_watermarks(topic, partition, Duration::from_secs(2)).ok());
+            Ok(wait_for("a partition's end", ends)?.1)
+        })
+        .sum()
+}
+
+fn partition_count(broker: &Broker, topic: &str) -> Result<usize> {
+    Ok(broker.topics()?.into_iter().find(|(name, _)| name == topic).map_or(0, |(_, count)| count))
+}
+
+fn consumer(broker: &Broker) -> Result<BaseConsumer> {
+    Ok(broker
+        .client_config()
+        .set("group.id", "never-joined")
+        .set("enable.auto.commit", "false")
+        .set("enable.partition.eof", "true")
+        .set("isolation.level", "read_committed")
+        .set("fetch.wait.max.ms", "20")
+        .set("fetch.queue.backoff.ms", "10")
+        .create()?)
+}

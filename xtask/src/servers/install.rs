@@ -1,0 +1,117 @@
+//! Fetches server programs into a cache outside the checkout.
+
+use std::env;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::process::run_tool;
+
+pub const MONGODB_VERSIONS: [&str; 5] = ["5.0.3", "6.0.16", "7.0.34", "8.0.23", "8.3.7"];
+pub const DEFAULT_MONGODB: &str = "8.0.23";
+const KAFKA_VERSION: &str = "4.4.0";
+const OLDEST_JAVA: u32 = 17;
+
+pub fn install_all() -> Result<()> {
+    for version in MONGODB_VERSIONS {
+        mongod(version)?;
+    }
+    kafka_libs()?;
+    java().map(drop)
+}
+
+pub(super) fn cache_dir() -> Result<PathBuf> {
+    if let Some(dir) = env::var_os("XTASK_CACHE") {
+        return Ok(dir.into());
+    }
+    Ok(env::home_dir().context("there is no home folder; set XTASK_CACHE")?.join(".cache/optail"))
+}
+
+pub(super) fn mongod(version: &str) -> Result<PathBuf> {
+    let series: Vec<_> = version.split('.').take(2).collect();
+    let variable = format!("XTASK_MONGOD_{}", series.join("_"));
+    if let Some(program) = env::var_os(&variable) {
+        return Ok(program.into());
+    }
+    let prefix = from_conda_forge(&format!("mongodb-{version}"), &[&format!("mongodb={version}")])
+        .with_context(|| format!("cannot install MongoDB {version}; or set {variable} to a mongod of yours"))?;
+    Ok(prefix.join("bin/mongod"))
+}
+
+/// The folder of the broker's jars.
+pub(super) fn kafka_libs() -> Result<PathBuf> {
+    if let Some(libs) = env::var_os("XTASK_KAFKA_LIBS") {
+        return Ok(libs.into());
+    }
+    let home = cached(&format!("kafka-{KAFKA_VERSION}"), |home| {
+        fs::create_dir_all(home)?;
+        fs::write(home.join("pom.xml"), include_str!("kafka-pom.xml"))?;
+        let mut maven = maven()?;
+        maven.current_dir(home).args(["--batch-mode", "--quiet", "dependency:copy-dependencies"]);
+        maven.args(["-DincludeScope=runtime", "-DoutputDirectory=libs"]);
+        run_tool(maven.arg(format!("-Dkafka.version={KAFKA_VERSION}"))).map(drop)
+    });
+    Ok(home.context("cannot install Kafka; or set XTASK_KAFKA_LIBS to the libs folder of yours")?.join("libs"))
+}
+
+pub(super) fn java() -> Result<PathBuf> {
+    match which::which("java") {
+        Ok(java) if java_release(&java) >= Some(OLDEST_JAVA) => Ok(java),
+        _ => Ok(java_and_maven()?.join("bin/java")),
+    }
+}
+
+/// Reads 17 from `openjdk 17.0.9 2023-10-17`.
+fn java_release(java: &Path) -> Option<u32> {
+    let banner = run_tool(Command::new(java).arg("--version")).ok()?;
+    banner.split_whitespace().nth(1)?.split('.').next()?.parse().ok()
+}
+
+fn maven() -> Result<Command> {
+    if let Ok(program) = which::which("mvn") {
+        return Ok(Command::new(program));
+    }
+    let prefix = java_and_maven()?;
+    let mut maven = Command::new(prefix.join("bin/mvn"));
+    maven.env("JAVA_HOME", prefix.join("lib/jvm"));
+    Ok(maven)
+}
+
+fn java_and_maven() -> Result<PathBuf> {
+    from_conda_forge("java", &["openjdk=21", "maven"])
+        .with_context(|| format!("cannot install Java; or put java ({OLDEST_JAVA} or later) and mvn on the PATH"))
+}
+
+fn from_conda_forge(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    cached(name, |prefix| {
+        let manager = ["micromamba", "mamba", "conda"]
+            .into_iter()
+            .find_map(|manager| which::which(manager).ok())
+            .context("install micromamba, mamba or conda, and put it on the PATH")?;
+        let mut create = Command::new(manager);
+        create.args(["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge"]);
+        run_tool(create.arg("--prefix").arg(prefix).args(packages)).map(drop)
+    })
+}
+
+/// Fills a folder of the cache once, even if several processes ask at once or an earlier try was cut off.
+fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let cache = cache_dir()?;
+    fs::create_dir_all(&cache)?;
+    let lock = File::create(cache.join(format!("{name}.lock")))?;
+    lock.lock()?;
+
+    let folder = cache.join(name);
+    let marker = folder.join(".complete");
+    if !marker.exists() {
+        eprintln!("installing {name} into {}", cache.display());
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        fill(&folder)?;
+        File::create(marker)?;
+    }
+    Ok(folder)
+}

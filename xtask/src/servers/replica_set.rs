@@ -1,0 +1,141 @@
+//! A replica set of [`Mongod`]s.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bson::{Document, Timestamp, doc};
+use mongodb::{Client, Collection};
+
+use super::{DEFAULT_MONGODB, Mongod};
+use crate::{Wait, wait_for, wait_until};
+
+const SET_NAME: &str = "rs0";
+
+pub struct SetPlan {
+    pub version: &'static str,
+    /// Each member's entry in the set's config, less `_id` and `host`.
+    pub members: Vec<Document>,
+    pub election_timeout: Duration,
+    pub cache_gigabytes: f64,
+    pub oplog_megabytes: u32,
+    pub options: Vec<String>,
+}
+
+impl SetPlan {
+    pub fn of(members: usize) -> Self {
+        Self {
+            version: DEFAULT_MONGODB,
+            members: vec![Document::new(); members],
+            // Never by accident, however busy the machine is.
+            election_timeout: Duration::from_secs(3600),
+            cache_gigabytes: 0.5,
+            oplog_megabytes: 4096,
+            options: Vec::new(),
+        }
+    }
+
+    /// Returns once the first member is primary and the others have joined.
+    pub fn start(self) -> Result<ReplicaSet> {
+        let mut options = self.options;
+        options.extend([
+            format!("--replSet={SET_NAME}"),
+            format!("--wiredTigerCacheSizeGB={}", self.cache_gigabytes),
+            format!("--oplogSize={}", self.oplog_megabytes),
+        ]);
+        let start_member = |_| Mongod::start(self.version, options.clone());
+        let members: Vec<_> = self.members.iter().map(start_member).collect::<Result<_>>()?;
+
+        let mut entries = self.members;
+        for (id, (entry, member)) in (0..).zip(entries.iter_mut().zip(&members)) {
+            entry.extend(doc! { "_id": id, "host": member.address() });
+        }
+        let settings = doc! {
+            "electionTimeoutMillis": i64::try_from(self.election_timeout.as_millis())?,
+            "heartbeatIntervalMillis": 500,
+        };
+        let client = Client::with_uri_str(format!("{}&w=majority", uri_of(&members))).wait()?;
+        let set = ReplicaSet { members, client };
+        set.initiate(doc! { "members": entries, "settings": settings })?;
+        Ok(set)
+    }
+}
+
+pub struct ReplicaSet {
+    pub members: Vec<Mongod>,
+    /// Finds the primary, and waits for a majority on each write.
+    pub client: Client,
+}
+
+impl ReplicaSet {
+    pub fn initiate(&self, mut config: Document) -> Result<()> {
+        config.insert("_id", SET_NAME);
+        self.members[0].admin(doc! { "replSetInitiate": config })?;
+        self.wait_until_all_joined()?;
+        self.elect(0)
+    }
+
+    pub fn wait_until_all_joined(&self) -> Result<()> {
+        let joined = |member: &Mongod| ["isWritablePrimary", "secondary", "arbiterOnly"].iter().any(|r| member.is(r));
+        wait_until("all members to join the set", || Ok(self.members.iter().all(joined)))
+    }
+
+    pub fn uri(&self) -> String {
+        uri_of(&self.members)
+    }
+
+    pub fn elect(&self, index: usize) -> Result<()> {
+        let candidate = &self.members[index];
+        wait_until("a member to win an election", || {
+            if candidate.is("secondary") {
+                // Refused until the candidate has caught up.
+                candidate.admin(doc! { "replSetStepUp": 1 }).ok();
+            }
+            Ok(candidate.is("isWritablePrimary"))
+        })
+    }
+
+    /// The index of the primary. No member may be frozen.
+    pub fn primary(&self) -> Result<usize> {
+        wait_for("a primary", || Ok(self.members.iter().position(|member| member.is("isWritablePrimary"))))
+    }
+
+    /// Edits the list of members in the set's config.
+    pub fn reconfigure(&self, edit: impl FnOnce(&mut bson::Array)) -> Result<()> {
+        let mut config = self.admin(doc! { "replSetGetConfig": 1 })?.get_document("config")?.clone();
+        edit(config.get_array_mut("members")?);
+        // The server bumps the version itself after adding a voter, so a fixed step could fall behind.
+        config.insert("version", config.get_i32("version")? + 100);
+        config.remove("term");
+        self.admin(doc! { "replSetReconfig": config }).map(drop)
+    }
+
+    pub fn admin(&self, command: Document) -> Result<Document> {
+        self.command("admin", command)
+    }
+
+    pub fn command(&self, database: &str, command: Document) -> Result<Document> {
+        Ok(self.client.database(database).run_command(command).wait()?)
+    }
+
+    pub fn collection(&self, database: &str, name: &str) -> Collection<Document> {
+        self.client.database(database).collection(name)
+    }
+
+    /// The primary's major and minor version.
+    pub fn series(&self) -> Result<(i32, i32)> {
+        let info = self.admin(doc! { "buildInfo": 1 })?;
+        let parts: Vec<_> = info.get_array("versionArray")?.iter().filter_map(bson::Bson::as_i32).collect();
+        Ok((parts[0], parts[1]))
+    }
+
+    /// A cluster time after every write so far, and before every later one.
+    pub fn mark(&self) -> Result<Timestamp> {
+        let note = doc! { "appendOplogNote": 1, "data": { "mark": 1 }, "writeConcern": { "w": "majority" } };
+        self.admin(note)?.get_timestamp("operationTime").context("the reply has no time")
+    }
+}
+
+fn uri_of(members: &[Mongod]) -> String {
+    let addresses: Vec<_> = members.iter().map(Mongod::address).collect();
+    format!("mongodb://{}/?replicaSet={SET_NAME}", addresses.join(","))
+}
