@@ -92,7 +92,9 @@ impl Optail {
         let mut command = Command::new(&self.binary);
         command.current_dir(self.home()).args(subcommand).args(&self.flags).args(flags);
         command.env_clear().envs(self.variables.iter().cloned());
-        command.stdout(stdout.unwrap_or(kept_output.into())).stderr(File::create(files.path().join("stderr"))?);
+        command
+            .stdout(stdout.unwrap_or(kept_output.into()))
+            .stderr(File::create(files.path().join("stderr"))?);
         Ok(Run { process: Process::spawn(&mut command)?, files, _home: self.home.clone() })
     }
 }

@@ -54,7 +54,9 @@ pub fn comparable(event: &Value, server: ServerTraits) -> Result<String> {
     }
     if let Some(Value::Object(update)) = fields.get_mut("updateDescription") {
         let paths = update.remove("disambiguatedPaths");
-        if let Some(paths) = paths.filter(|paths| server.disambiguated_paths && *paths != serde_json::json!({})) {
+        if let Some(paths) =
+            paths.filter(|paths| server.disambiguated_paths && *paths != serde_json::json!({}))
+        {
             update.insert("disambiguatedPaths".to_owned(), paths);
         }
         update.sort_keys();

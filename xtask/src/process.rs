@@ -49,7 +49,11 @@ pub fn scratch_dir() -> Result<TempDir> {
 pub fn run_tool(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
-    ensure!(output.status.success(), "{command:?} failed:\n{stdout}{}", String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        output.status.success(),
+        "{command:?} failed:\n{stdout}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(stdout)
 }
 

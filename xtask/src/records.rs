@@ -66,7 +66,9 @@ pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -
         while unfinished.contains(&true) {
             match consumer.poll(Duration::from_millis(100)) {
                 Some(Ok(message)) => visit(Record::copy_of(&message)?)?,
-                Some(Err(KafkaError::PartitionEOF(partition))) => unfinished[usize::try_from(partition)?] = false,
+                Some(Err(KafkaError::PartitionEOF(partition))) => {
+                    unfinished[usize::try_from(partition)?] = false
+                }
                 // The client retries by itself while a leader is being chosen.
                 Some(Err(_)) | None => return Ok(false),
             }
@@ -77,7 +79,8 @@ pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -
 
 /// How far a topic has grown, counting uncommitted records and transaction markers.
 pub fn end_offsets(broker: &Broker, topic: &str) -> Result<i64> {
-    let consumer: BaseConsumer = broker.client_config().set("isolation.level", "read_uncommitted").create()?;
+    let consumer: BaseConsumer =
+        broker.client_config().set("isolation.level", "read_uncommitted").create()?;
     (0..i32::try_from(partition_count(broker, topic)?)?)
         .map(|partition| {
             let ends = || Ok(consumer.fetch_watermarks(topic, partition, Duration::from_secs(2)).ok());

@@ -56,7 +56,9 @@ impl BrokerPlan {
         fs::write(broker.properties_path(), broker.properties() + &self.properties)?;
 
         let mut format = broker.java("kafka.tools.StorageTool")?;
-        format.args(["format", "--cluster-id", "b3B0YWlsLXRlc3Qta2Fma2", "--config"]).arg(broker.properties_path());
+        format
+            .args(["format", "--cluster-id", "b3B0YWlsLXRlc3Qta2Fma2", "--config"])
+            .arg(broker.properties_path());
         run_tool(format.args(self.format_options))?;
         broker.revive()?;
         Ok(broker)
@@ -135,7 +137,11 @@ impl Broker {
             let metadata = admin.inner().fetch_metadata(None, REQUEST_TIMEOUT).ok();
             Ok(metadata.filter(|metadata| !metadata.brokers().is_empty()))
         })?;
-        Ok(metadata.topics().iter().map(|topic| (topic.name().to_owned(), topic.partitions().len())).collect())
+        Ok(metadata
+            .topics()
+            .iter()
+            .map(|topic| (topic.name().to_owned(), topic.partitions().len()))
+            .collect())
     }
 
     pub fn create_topic(&self, name: &str, partitions: i32) -> Result<()> {
@@ -184,7 +190,8 @@ impl Broker {
     }
 
     fn properties(&self) -> String {
-        let list = |item: fn(&Listener) -> String| self.listeners.iter().map(item).collect::<Vec<_>>().join(",");
+        let list =
+            |item: fn(&Listener) -> String| self.listeners.iter().map(item).collect::<Vec<_>>().join(",");
         let addresses = list(|listener| format!("{}://{}", listener.name, listener.port.address()));
         let protocols = list(|listener| format!("{}:{}", listener.name, listener.protocol));
         let controller = self.listeners[1].port.address();

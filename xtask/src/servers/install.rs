@@ -36,7 +36,9 @@ pub(super) fn mongod(version: &str) -> Result<PathBuf> {
         return Ok(program.into());
     }
     let prefix = from_conda_forge(&format!("mongodb-{version}"), &[&format!("mongodb={version}")])
-        .with_context(|| format!("cannot install MongoDB {version}; or set {variable} to a mongod of yours"))?;
+        .with_context(|| {
+            format!("cannot install MongoDB {version}; or set {variable} to a mongod of yours")
+        })?;
     Ok(prefix.join("bin/mongod"))
 }
 
@@ -53,7 +55,9 @@ pub(super) fn kafka_libs() -> Result<PathBuf> {
         maven.args(["-DincludeScope=runtime", "-DoutputDirectory=libs"]);
         run_tool(maven.arg(format!("-Dkafka.version={KAFKA_VERSION}"))).map(drop)
     });
-    Ok(home.context("cannot install Kafka; or set XTASK_KAFKA_LIBS to the libs folder of yours")?.join("libs"))
+    Ok(home
+        .context("cannot install Kafka; or set XTASK_KAFKA_LIBS to the libs folder of yours")?
+        .join("libs"))
 }
 
 pub(super) fn java() -> Result<PathBuf> {
@@ -80,8 +84,9 @@ fn maven() -> Result<Command> {
 }
 
 fn java_and_maven() -> Result<PathBuf> {
-    from_conda_forge("java", &["openjdk=21", "maven"])
-        .with_context(|| format!("cannot install Java; or put java ({OLDEST_JAVA} or later) and mvn on the PATH"))
+    from_conda_forge("java", &["openjdk=21", "maven"]).with_context(|| {
+        format!("cannot install Java; or put java ({OLDEST_JAVA} or later) and mvn on the PATH")
+    })
 }
 
 fn from_conda_forge(name: &str, packages: &[&str]) -> Result<PathBuf> {

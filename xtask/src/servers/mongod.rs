@@ -34,7 +34,8 @@ pub struct Mongod {
 impl Mongod {
     pub fn start(version: &'static str, options: Vec<String>) -> Result<Self> {
         let port = Port::reserve()?;
-        let client = Client::with_uri_str(format!("{}&serverSelectionTimeoutMS=2000", direct_uri(&port))).wait()?;
+        let client =
+            Client::with_uri_str(format!("{}&serverSelectionTimeoutMS=2000", direct_uri(&port))).wait()?;
         let mut server = Self { version, options, process: None, client, port, dir: scratch_dir()? };
         server.revive()?;
         Ok(server)

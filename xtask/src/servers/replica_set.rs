@@ -75,7 +75,8 @@ impl ReplicaSet {
     }
 
     pub fn wait_until_all_joined(&self) -> Result<()> {
-        let joined = |member: &Mongod| ["isWritablePrimary", "secondary", "arbiterOnly"].iter().any(|r| member.is(r));
+        let joined =
+            |member: &Mongod| ["isWritablePrimary", "secondary", "arbiterOnly"].iter().any(|r| member.is(r));
         wait_until("all members to join the set", || Ok(self.members.iter().all(joined)))
     }
 

@@ -1,0 +1,86 @@
+//! Every form of write gives the events of the server's own change stream, on every supported version.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use bson::{Timestamp, doc};
+use xtask::daemon::time_flag;
+use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same};
+use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
+use xtask::workload;
+
+use crate::fixtures::{operations, optail};
+
+fn seed() -> Result<u64> {
+    std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
+}
+
+/// Returns the operation types that were compared.
+fn compare(set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<String>> {
+    let optail =
+        optail()?.with(&["--uri", &set.uri(), "--from", &time_flag(from), "--exclude", END_DATABASE]);
+    let published =
+        optail.with(&["--json", "canonical"]).catch_up(if ddl { &["--ddl"] } else { &[] })?.events()?;
+    ensure_same(&published, &change_stream(set, from, ddl)?, ServerTraits::of(set, ddl)?)
+        .with_context(|| format!("with seed {} and ddl={ddl}", seed().unwrap_or_default()))?;
+    assert!(published.is_sorted_by(|a, b| a["_id"].as_str() < b["_id"].as_str()), "ids must rise strictly");
+    Ok(operations(&published).into_iter().map(str::to_owned).collect())
+}
+
+fn same_events_on(version: &'static str) -> Result<()> {
+    let set = SetPlan { version, ..SetPlan::of(1) }.start()?;
+    let from = set.mark()?;
+    workload::run(&set, seed()?, 1)?;
+
+    let plain = compare(&set, from, false)?;
+    assert_eq!(
+        Vec::from_iter(&plain),
+        ["delete", "drop", "dropDatabase", "insert", "rename", "replace", "update"]
+    );
+    if set.series()? >= (6, 0) {
+        let with_ddl = compare(&set, from, true)?;
+        assert_eq!(
+            Vec::from_iter(with_ddl.difference(&plain)),
+            ["create", "createIndexes", "dropIndexes", "modify"]
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn same_events_on_5_0() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[0])
+}
+
+#[test]
+fn same_events_on_6_0() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[1])
+}
+
+#[test]
+fn same_events_on_7_0() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[2])
+}
+
+#[test]
+fn same_events_on_8_0() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[3])
+}
+
+#[test]
+fn same_events_on_8_3() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[4])
+}
+
+#[test]
+fn same_events_for_updates_logged_as_set_and_unset() -> Result<()> {
+    let set = SetPlan { version: MONGODB_VERSIONS[0], ..SetPlan::of(1) }.start()?;
+    set.admin(doc! { "setParameter": 1, "internalQueryEnableLoggingV2OplogEntries": false })?;
+    let from = set.mark()?;
+    workload::run(&set, seed()?, 1)?;
+
+    let classic = doc! { "count": "oplog.rs", "query": { "op": "u", "o.$v": 1 } };
+    assert!(set.command("local", classic)?.get_i32("n")? > 10);
+    assert!(compare(&set, from, false)?.contains("update"));
+    Ok(())
+}

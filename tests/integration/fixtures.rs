@@ -1,0 +1,103 @@
+//! Servers that tests share, and shorthands.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::Result;
+use bson::{Document, doc};
+use mongodb::Collection;
+use serde_json::Value;
+use xtask::Wait;
+use xtask::daemon::{Optail, time_flag};
+use xtask::records::Record;
+use xtask::servers::{Broker, ReplicaSet, SetPlan};
+
+/// For tests that do it no harm.
+pub static SET: LazyLock<ReplicaSet> =
+    LazyLock::new(|| SetPlan::of(1).start().expect("the shared set starts"));
+/// For tests that do it no harm.
+pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start().expect("the shared broker starts"));
+
+pub fn optail() -> Result<Optail> {
+    Optail::new(env!("CARGO_BIN_EXE_optail"))
+}
+
+/// A database of one test's own, and an optail of the same name that watches it from now on.
+pub struct Stream {
+    pub name: String,
+    pub items: Collection<Document>,
+    pub optail: Optail,
+}
+
+impl Stream {
+    pub fn new() -> Result<Self> {
+        Self::on(&SET)
+    }
+
+    pub fn on(set: &ReplicaSet) -> Result<Self> {
+        Self::through(set, &set.uri())
+    }
+
+    pub fn through(set: &ReplicaSet, uri: &str) -> Result<Self> {
+        static STREAMS: AtomicU32 = AtomicU32::new(0);
+        let name = format!("test{}", STREAMS.fetch_add(1, Ordering::Relaxed));
+        let optail = optail()?
+            .with_variable("OPTAIL_URI", uri)
+            .with_variable("OPTAIL_NAME", &name)
+            .with_variable("OPTAIL_INCLUDE", &name)
+            .with_variable("OPTAIL_FROM", &time_flag(set.mark()?));
+        Ok(Self { items: set.collection(&name, "items"), name, optail })
+    }
+
+    pub fn with(self, flags: &[&str]) -> Self {
+        Self { optail: self.optail.with(flags), ..self }
+    }
+
+    pub fn to(self, broker: &Broker) -> Self {
+        self.with(&["--kafka", &broker.address()])
+    }
+
+    /// The topic of [`items`](Self::items).
+    pub fn topic(&self) -> String {
+        format!("{0}.{0}.items", self.name)
+    }
+
+    pub fn insert(&self, ids: Range<i64>) -> Result<()> {
+        Ok(self.items.insert_many(ids.map(|id| doc! { "_id": id })).wait().map(drop)?)
+    }
+
+    pub fn insert_padded(&self, ids: Range<i64>, bytes: usize) -> Result<()> {
+        let documents = ids.map(|id| doc! { "_id": id, "padding": "x".repeat(bytes) });
+        Ok(self.items.insert_many(documents).wait().map(drop)?)
+    }
+}
+
+/// The numeric document ids of these events.
+pub fn ids(events: &[Value]) -> Vec<i64> {
+    events.iter().map(|event| event["documentKey"]["_id"].as_i64().expect("a numeric id")).collect()
+}
+
+/// The numeric document ids in these records' keys.
+pub fn record_ids(records: &[Record]) -> Vec<i64> {
+    records.iter().map(record_id).collect()
+}
+
+pub fn record_id(record: &Record) -> i64 {
+    serde_json::from_str::<Value>(&record.key).expect("a key is JSON")["_id"].as_i64().expect("a numeric id")
+}
+
+pub fn numbers(range: Range<i64>) -> Vec<i64> {
+    range.collect()
+}
+
+/// Sorted, and without the repeats that at-least-once delivery allows.
+pub fn distinct(mut ids: Vec<i64>) -> Vec<i64> {
+    ids.sort_unstable();
+    ids.dedup();
+    ids
+}
+
+pub fn operations(events: &[Value]) -> Vec<&str> {
+    events.iter().filter_map(|event| event["operationType"].as_str()).collect()
+}
