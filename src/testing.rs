@@ -15,6 +15,12 @@ pub fn seeded(cases: u32) -> ProptestConfig {
     }
 }
 
+/// Entries are decoded on the main thread, whose stack is larger than a test's.
+pub fn on_main_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let thread = std::thread::Builder::new().stack_size(8 << 20);
+    std::thread::scope(|scope| thread.spawn_scoped(scope, work).unwrap().join().unwrap())
+}
+
 pub fn filter(include: &[&str], exclude: &[&str]) -> Filter {
     let parse = |patterns: &[&str]| patterns.iter().map(|pattern| pattern.parse().unwrap()).collect();
     Filter { include: parse(include), exclude: parse(exclude) }

@@ -99,7 +99,10 @@ mod tests {
     #[test]
     fn other_mistakes_are_named() {
         let message = parse("mongodb://user:hunter@host/?replicaSett=a", None, None).unwrap_err().to_string();
-        assert!(message.to_lowercase().contains("replicasett") && !message.contains("hunter"), "{message}");
+        assert!(
+            message.contains("similar name exists: replicaset") && !message.contains("hunter"),
+            "{message}"
+        );
         assert!(
             parse("localhost:27017", None, None)
                 .unwrap_err()

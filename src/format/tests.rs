@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::{Json, JsonMode};
 use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed};
-use crate::testing::{bytes, damaged, seeded};
+use crate::testing::{bytes, damaged, on_main_stack, seeded};
 
 fn written(document: &[u8], mode: JsonMode) -> Result<String, Malformed> {
     let mut out = Vec::new();
@@ -89,9 +89,7 @@ fn nesting_is_followed_to_the_limit_and_no_further() {
     let write =
         move |levels| written(nested(levels).view().bytes(), JsonMode::Relaxed).map(|json| json.len());
     // The stack of a main thread, which is where events are formatted.
-    let on_main_stack = std::thread::Builder::new().stack_size(8 << 20);
-    let outcomes =
-        on_main_stack.spawn(move || [MAX_DEPTH, MAX_DEPTH + 1].map(write)).unwrap().join().unwrap();
+    let outcomes = on_main_stack(|| [MAX_DEPTH, MAX_DEPTH + 1].map(write));
     assert_eq!(outcomes, [Ok(6 * (MAX_DEPTH - 1) + 2), Err(Malformed::Depth)]);
 }
 

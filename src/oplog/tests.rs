@@ -6,7 +6,7 @@ use super::{DecodeError, Decoder, Entry, Role};
 use crate::event::{Event, EventId, Timestamp};
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::raw::{self, MAX_DEPTH, Malformed};
-use crate::testing::{bytes, damaged, filter, seeded};
+use crate::testing::{bytes, damaged, filter, on_main_stack, seeded};
 
 const TS: Timestamp = Timestamp::new(100, 5);
 const EARLIER: Timestamp = Timestamp::new(100, 2);
@@ -154,7 +154,7 @@ fn a_diff_past_the_limits_is_refused() {
         update.push(b"diff", diff.view().into());
         super::update::describe(update.view()).map(drop)
     };
-    assert_eq!(nest("sa", MAX_DEPTH + 1, doc! {}), Err(Malformed::Depth.into()));
+    assert_eq!(on_main_stack(|| nest("sa", MAX_DEPTH + 1, doc! {})), Err(Malformed::Depth.into()));
     let many: Document = (0..100).map(|field| (format!("f{field}"), Bson::Null)).collect();
     assert_eq!(nest(&"s".repeat(1 << 20), 1, doc! { "u": many }), Err(DecodeError::PathsTooLong));
 }

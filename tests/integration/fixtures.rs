@@ -1,17 +1,23 @@
 //! Servers that tests share, and shorthands.
 
+use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::process::{ChildStdout, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::Result;
 use bson::{Document, doc};
 use mongodb::Collection;
 use serde_json::Value;
 use xtask::Wait;
-use xtask::daemon::{Optail, time_flag};
+use xtask::daemon::{Optail, Run, parse_event, time_flag};
 use xtask::records::Record;
 use xtask::servers::{Broker, ReplicaSet, SetPlan};
+
+const WRITE_INTERVAL: Duration = Duration::from_millis(10);
 
 /// For tests that do it no harm.
 pub static SET: LazyLock<ReplicaSet> =
@@ -100,4 +106,41 @@ pub fn distinct(mut ids: Vec<i64>) -> Vec<i64> {
 
 pub fn operations(events: &[Value]) -> Vec<&str> {
     events.iter().filter_map(|event| event["operationType"].as_str()).collect()
+}
+
+/// Starts a run whose output nobody reads yet, so that it blocks once the pipe is full.
+pub fn spawn_blocked(optail: &Optail, flags: &[&str]) -> Result<(Run, BufReader<ChildStdout>)> {
+    let mut run = optail.spawn_into(Stdio::piped(), flags)?;
+    let output = run.process.take_stdout().expect("stdout is piped");
+    run.wait_until_streaming()?;
+    Ok((run, BufReader::new(output)))
+}
+
+/// The next whole lines in a pipe, as events. Fewer if it is closed first.
+pub fn read_events(output: &mut impl BufRead, most: usize) -> Result<Vec<Value>> {
+    let mut events = Vec::new();
+    let mut line = String::new();
+    while events.len() < most && output.read_line(&mut line)? > 0 && line.ends_with('\n') {
+        events.push(parse_event(&std::mem::take(&mut line))?);
+    }
+    Ok(events)
+}
+
+/// Inserts numbered documents while `meanwhile` runs. Returns how many, with its result.
+pub fn under_writes<T>(stream: &Stream, meanwhile: impl FnOnce() -> Result<T>) -> Result<(i64, T)> {
+    // Dropping the sender ends the writer, also on a panic.
+    let (running, ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(move || {
+            let mut written = 0;
+            while ended.recv_timeout(WRITE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                stream.insert(written..written + 5)?;
+                written += 5;
+            }
+            anyhow::Ok(written)
+        });
+        let outcome = meanwhile();
+        drop(running);
+        Ok((writer.join().expect("the writer does not panic")?, outcome?))
+    })
 }

@@ -1,4 +1,18 @@
 //! The real binary against real servers. One test program, so that it links once and its tests share servers.
 
+mod broker_outages;
+mod certificates;
 mod change_stream;
+mod checkpoints;
+mod crashes;
+mod exactly_once;
+mod filters;
 mod fixtures;
+mod history;
+mod kafka;
+mod kafka_security;
+mod member_faults;
+mod membership;
+mod mongodb_security;
+mod start_up;
+mod values;

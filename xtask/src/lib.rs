@@ -11,4 +11,5 @@ pub mod servers;
 mod wait;
 pub mod workload;
 
+pub use nix::sys::signal::Signal;
 pub use wait::{Wait, wait_for, wait_until};

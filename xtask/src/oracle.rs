@@ -53,7 +53,9 @@ pub fn comparable(event: &Value, server: ServerTraits) -> Result<String> {
         fields.remove("nsType");
     }
     if let Some(Value::Object(update)) = fields.get_mut("updateDescription") {
-        let paths = update.remove("disambiguatedPaths");
+        let mut paths = update.remove("disambiguatedPaths");
+        // It is a lookup table, so its order means nothing.
+        paths.iter_mut().for_each(Value::sort_all_objects);
         if let Some(paths) =
             paths.filter(|paths| server.disambiguated_paths && *paths != serde_json::json!({}))
         {

@@ -93,8 +93,11 @@ impl<'a> Ledger<'a> {
     /// Reads ever longer stretches before the end, so that a topic that is compacted late costs no time.
     fn last_checkpoint(&self, reader: &BaseConsumer<Feedback>) -> Result<Option<Checkpoint>> {
         let (start, end) = self.watermarks(reader)?;
+        if start == end {
+            return Ok(None);
+        }
         let mut reach = 256_i64;
-        while start < end {
+        loop {
             let from = end.saturating_sub(reach).max(start);
             match self.last_value(reader, self.clients.settings.stream_name(), from)? {
                 Some(value) => {
@@ -102,11 +105,10 @@ impl<'a> Ledger<'a> {
                         .map(|bytes| Checkpoint::decode(&bytes, &format!("topic {}", self.topic)))
                         .transpose();
                 }
-                None if from == start => break,
+                None if from == start => return Ok(None),
                 None => reach = reach.saturating_mul(32),
             }
         }
-        Ok(None)
     }
 
     /// The last record with this key from `offset` on. The inner `None` is a tombstone.

@@ -100,7 +100,14 @@ impl Mongod {
 
     /// Whether it answers `hello` with this flag set, such as `secondary`.
     pub fn is(&self, role: &str) -> bool {
-        self.admin(doc! { "hello": 1 }).is_ok_and(|hello| hello.get_bool(role).unwrap_or(false))
+        self.process.is_some()
+            && self.admin(doc! { "hello": 1 }).is_ok_and(|hello| hello.get_bool(role).unwrap_or(false))
+    }
+
+    /// A member that is behind another loses.
+    pub(super) fn wins_election(&self) -> bool {
+        self.is("isWritablePrimary")
+            || self.is("secondary") && self.admin(doc! { "replSetStepUp": 1 }).is_ok()
     }
 
     /// Stops or resumes fetching the primary's oplog.

@@ -52,6 +52,9 @@ impl SetPlan {
         let settings = doc! {
             "electionTimeoutMillis": i64::try_from(self.election_timeout.as_millis())?,
             "heartbeatIntervalMillis": 500,
+            // Without these two, a frozen member holds up the set itself for many seconds.
+            "catchUpTimeoutMillis": 1000,
+            "chainingAllowed": false,
         };
         let client = Client::with_uri_str(format!("{}&w=majority", uri_of(&members))).wait()?;
         let set = ReplicaSet { members, client };
@@ -74,6 +77,15 @@ impl ReplicaSet {
         self.elect(0)
     }
 
+    /// Starts another server, and lists it in the config with this entry.
+    pub fn add(&mut self, mut entry: Document) -> Result<()> {
+        let member = Mongod::start(self.members[0].version, self.members[0].options.clone())?;
+        entry.extend(doc! { "_id": i32::try_from(self.members.len())?, "host": member.address() });
+        self.reconfigure(|members| members.push(entry.into()))?;
+        self.members.push(member);
+        self.wait_until_all_joined()
+    }
+
     pub fn wait_until_all_joined(&self) -> Result<()> {
         let joined =
             |member: &Mongod| ["isWritablePrimary", "secondary", "arbiterOnly"].iter().any(|r| member.is(r));
@@ -86,13 +98,14 @@ impl ReplicaSet {
 
     pub fn elect(&self, index: usize) -> Result<()> {
         let candidate = &self.members[index];
-        wait_until("a member to win an election", || {
-            if candidate.is("secondary") {
-                // Refused until the candidate has caught up.
-                candidate.admin(doc! { "replSetStepUp": 1 }).ok();
-            }
-            Ok(candidate.is("isWritablePrimary"))
-        })
+        wait_until("a member to win an election", || Ok(candidate.wins_election()))?;
+        wait_until("the winner to take writes", || Ok(candidate.is("isWritablePrimary")))
+    }
+
+    /// For when it is not known which members can win. None may be frozen.
+    pub fn elect_any(&self) -> Result<()> {
+        wait_until("a member to win an election", || Ok(self.members.iter().any(Mongod::wins_election)))?;
+        self.primary().map(drop)
     }
 
     /// The index of the primary. No member may be frozen.

@@ -97,7 +97,7 @@ pub fn order(rng: &mut impl Rng, id: i64) -> Document {
         },
         "total": f64::from(rng.random_range(99..999_999)) / 100.0,
         "gift": rng.random::<bool>(),
-        "note": "Leave it with a neighbour if nobody is at home, and send a text message when you do.",
+        "note": "Leave it with a neighbour if nobody is at home, and send a message when you do.",
     }
 }
 

@@ -1,0 +1,116 @@
+//! A slow or absent broker only delays.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use bson::doc;
+use xtask::Wait;
+use xtask::records::{end_offsets, read_topic, visit_topic};
+use xtask::servers::{Broker, SetPlan};
+
+use crate::fixtures::*;
+
+#[test]
+fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
+    const DOCUMENTS: i64 = 1_000_000;
+    let (set, mut broker) = (SetPlan::of(1).start()?, Broker::start()?);
+    let stream = Stream::on(&set)?.to(&broker);
+    stream.insert(0..DOCUMENTS)?;
+    let topic = stream.topic();
+    let run_to = |broker: &Broker, records: i64| {
+        let mut run = stream.optail.spawn(&[])?;
+        run.wait_until("more records", |_| Ok(end_offsets(broker, &topic)? > records))?;
+        anyhow::Ok(run)
+    };
+
+    let mut run = run_to(&broker, 100_000)?;
+    broker.freeze()?;
+    run.wait_for_log("waiting for Kafka to confirm records")?;
+    run.kill()?;
+    // What the frozen broker had yet to read dies with it.
+    broker.kill();
+    broker.revive()?;
+    let (checkpoint, at_kill) = (stream.optail.position()?, end_offsets(&broker, &topic)?);
+
+    run_to(&broker, at_kill + 100_000)?.stop()?;
+    assert!(end_offsets(&broker, &topic)? < DOCUMENTS, "it must have been stopped while behind");
+    stream.optail.catch_up(&[])?;
+
+    let (mut next, mut rewinds) = (0, 0);
+    visit_topic(&broker, &topic, |record| {
+        let id = record_id(&record);
+        assert!(id <= next, "document {next} is missing");
+        if id < next {
+            assert!(record.headers["optail.id"] > checkpoint, "document {id} was confirmed, and came again");
+            rewinds += 1;
+        }
+        next = id + 1;
+        Ok(())
+    })?;
+    assert_eq!(next, DOCUMENTS);
+    assert!(rewinds <= 1, "only the kill may repeat records");
+    Ok(())
+}
+
+#[test]
+fn the_checkpoint_stands_still_through_an_outage_and_nothing_floods_after_it() -> Result<()> {
+    let mut broker = Broker::start()?;
+    let stream = Stream::new()?.to(&broker);
+    let mut run = stream.optail.start(&[])?;
+    let (written, ()) = under_writes(&stream, || {
+        run.wait_until("some records", |_| Ok(end_offsets(&broker, &stream.topic())? > 100))?;
+        broker.shut_down()?;
+        run.wait_for_log("waiting for Kafka to confirm records")?;
+        let (position, so_far) = (stream.optail.position()?, stream.items.count_documents(doc! {}).wait()?);
+        run.wait_until("more writes", |_| Ok(stream.items.count_documents(doc! {}).wait()? > so_far + 1000))?;
+        assert_eq!(stream.optail.position()?, position);
+        broker.revive()?;
+        run.wait_for_log("Kafka confirms records again")
+    })?;
+    run.stop()?;
+
+    // A restart in the middle of an outage waits too.
+    broker.kill();
+    stream.insert(written..written + 1)?;
+    let mut run = stream.optail.spawn(&["--until", "now"])?;
+    run.wait_for_log("will keep trying")?;
+    broker.revive()?;
+    run.exits_with(0)?;
+    assert_eq!(record_ids(&read_topic(&broker, &stream.topic())?), numbers(0..written + 1));
+    Ok(())
+}
+
+#[test]
+fn deletes_and_reinserts_keep_their_order_through_a_broker_restart() -> Result<()> {
+    let mut broker = Broker::start()?;
+    let stream = Stream::new()?.to(&broker);
+    let mut run = stream.optail.start(&["--partitions", "12"])?;
+    stream.insert(0..1000)?;
+    let churn = |rounds| {
+        (0..rounds).try_for_each(|_| {
+            stream.items.delete_many(doc! {}).wait()?;
+            stream.insert(0..1000)
+        })
+    };
+    churn(20)?;
+    run.wait_until("some records", |_| Ok(end_offsets(&broker, &stream.topic())? > 0))?;
+    churn(5)?;
+    broker.kill();
+    churn(5)?;
+    broker.revive()?;
+    churn(20)?;
+    run.stop()?;
+    stream.optail.catch_up(&[])?;
+
+    let mut histories: HashMap<_, Vec<_>> = HashMap::new();
+    for record in read_topic(&broker, &stream.topic())? {
+        histories.entry((record.key, record.partition)).or_default().push(record.headers);
+    }
+    assert_eq!(histories.len(), 1000, "each id stays in one partition");
+    let expected = [&["insert"][..], &["delete", "insert"].repeat(50)].concat();
+    for history in histories.values() {
+        assert_eq!(Vec::from_iter(history.iter().map(|headers| &headers["optail.op"])), expected);
+        assert!(history.is_sorted_by_key(|headers| &headers["optail.id"]));
+    }
+    Ok(())
+}

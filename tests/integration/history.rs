@@ -1,0 +1,91 @@
+//! A gap in the oplog is never passed in silence.
+
+use anyhow::Result;
+use bson::{Document, Timestamp, doc};
+use xtask::daemon::time_flag;
+use xtask::servers::{Mongod, ReplicaSet, SetPlan};
+use xtask::{Wait, wait_until};
+
+use crate::fixtures::*;
+
+/// The oplog is cut only up to the last storage checkpoint, so those are frequent.
+fn short_memory(members: usize) -> SetPlan {
+    SetPlan { oplog_megabytes: 1, options: vec!["--syncdelay=1".to_owned()], ..SetPlan::of(members) }
+}
+
+fn oldest_entry(member: &Mongod) -> Result<Option<Timestamp>> {
+    let oplog = member.client().database("local").collection::<Document>("oplog.rs");
+    // The read fails if it races with a cut.
+    Ok(oplog.find_one(doc! {}).wait().ok().flatten().map(|entry| entry.get_timestamp("ts")).transpose()?)
+}
+
+/// Writes unwatched data until `member` has forgotten all that came before.
+fn roll_over(set: &ReplicaSet, member: &Mongod) -> Result<()> {
+    let mark = set.mark()?;
+    wait_until("the oplog to roll over", || {
+        set.collection("unwatched", "filler").insert_one(doc! { "filler": "x".repeat(50_000) }).wait()?;
+        Ok(oldest_entry(member)? > Some(mark))
+    })
+}
+
+#[test]
+fn a_checkpoint_that_fell_off_the_oplog_stops_the_stream_or_is_skipped_by_choice() -> Result<()> {
+    let set = short_memory(1).start()?;
+    let stream = Stream::on(&set)?;
+    stream.insert(0..1)?;
+    stream.optail.catch_up(&[])?;
+    let position = stream.optail.position()?;
+    let needed = u32::from_str_radix(&position[..8], 16)?;
+    stream.insert(1..2)?;
+    roll_over(&set, &set.members[0])?;
+    stream.insert(2..3)?;
+
+    let from = format!("history is lost: the stream needs the oplog from {needed}:");
+    let advice = [from.as_str(), "its oldest entry is", "--on-history-lost skip", "checkpoint set"];
+    assert!(stream.optail.spawn(&[])?.exits_with(3)?.says(&advice)?.events()?.is_empty());
+    assert_eq!(stream.optail.position()?, position);
+    stream.optail.on_another_host()?.spawn(&[])?.exits_with(3)?.says(&["history is lost"])?;
+
+    let skipped = stream.optail.catch_up(&["--on-history-lost", "skip"])?;
+    assert_eq!(ids(&skipped.says(&["history is lost: skipping", "gaps skipped: "])?.events()?), [2]);
+    Ok(())
+}
+
+#[test]
+fn a_gap_that_opens_while_the_output_is_blocked_stops_the_stream() -> Result<()> {
+    let set = short_memory(1).start()?;
+    let stream = Stream::on(&set)?;
+    // Keeps the oplog whole until optail's queues are full.
+    set.admin(doc! { "replSetResizeOplog": 1, "minRetentionHours": 1.0 })?;
+    let (run, mut output) = spawn_blocked(&stream.optail, &[])?;
+    stream.insert_padded(0..150, 1 << 20)?;
+    let mut events = read_events(&mut output, 1)?;
+    set.admin(doc! { "replSetResizeOplog": 1, "minRetentionHours": 0.0 })?;
+    roll_over(&set, &set.members[0])?;
+    stream.insert(150..151)?;
+
+    events.extend(read_events(&mut output, 150)?);
+    run.exits_with(3)?.says(&["history is lost"])?;
+    assert_eq!(ids(&events), numbers(0..i64::try_from(events.len())?));
+    Ok(())
+}
+
+#[test]
+fn history_is_lost_only_when_no_member_has_it() -> Result<()> {
+    let mut set = short_memory(3).start()?;
+    set.members[2].admin(doc! { "replSetResizeOplog": 1, "size": 1000.0 })?;
+    let stream = Stream::on(&set)?;
+    stream.optail.catch_up(&[])?;
+    stream.insert(0..5)?;
+    roll_over(&set, &set.members[0])?;
+    roll_over(&set, &set.members[1])?;
+    stream.insert(5..10)?;
+    let until = time_flag(set.mark()?);
+
+    set.members[2].shut_down()?;
+    let mut run = stream.optail.spawn(&["--until", &until])?;
+    run.wait_for_log("no member that answers has the oplog from")?;
+    set.members[2].revive()?;
+    assert_eq!(ids(&run.exits_with(0)?.events()?), numbers(0..10));
+    Ok(())
+}

@@ -1,0 +1,244 @@
+//! Records, topics, and what happens when Kafka refuses one.
+
+use anyhow::Result;
+use bson::spec::BinarySubtype;
+use bson::{Binary, doc};
+use rand::rngs::StdRng;
+use rand::{RngCore, SeedableRng};
+use serde_json::json;
+use xtask::Wait;
+use xtask::records::read_topic;
+
+use crate::fixtures::*;
+
+/// The partitioner of Kafka's Java client.
+fn java_partition(key: &[u8], partitions: u32) -> i32 {
+    const M: u32 = 0x5bd1_e995;
+    let (words, rest) = key.as_chunks::<4>();
+    let mut hash = words.iter().fold(0x9747_b28c ^ key.len() as u32, |hash, word| {
+        let word = u32::from_le_bytes(*word).wrapping_mul(M);
+        hash.wrapping_mul(M) ^ (word ^ word >> 24).wrapping_mul(M)
+    });
+    if !rest.is_empty() {
+        hash = (hash ^ rest.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte))).wrapping_mul(M);
+    }
+    hash = (hash ^ hash >> 13).wrapping_mul(M);
+    (((hash ^ hash >> 15) & 0x7fff_ffff) % partitions) as i32
+}
+
+#[test]
+fn records_carry_the_event_its_key_and_headers_in_the_partition_that_java_would_choose() -> Result<()> {
+    let stream = Stream::new()?;
+    stream.insert(0..120)?;
+    stream.items.delete_one(doc! { "_id": 5 }).wait()?;
+    let lines = stream.optail.on_another_host()?.catch_up(&[])?.output()?;
+    let stream = stream.to(&BROKER);
+    stream.optail.catch_up(&["--partitions", "7", "--topic-option", "retention.ms=86400000"])?;
+
+    let mut records = read_topic(&BROKER, &stream.topic())?;
+    records.sort_by_key(|record| record.headers["optail.id"].clone());
+    assert_eq!(Vec::from_iter(records.iter().map(|record| &record.value)), Vec::from_iter(lines.lines()));
+    for record in &records {
+        let event = record.event()?;
+        assert_eq!(record.key, event["documentKey"].to_string());
+        assert_eq!(record.partition, java_partition(record.key.as_bytes(), 7));
+        let namespace = format!("{}.items", stream.name);
+        let headers =
+            json!({ "optail.id": event["_id"], "optail.op": event["operationType"], "optail.ns": namespace });
+        assert_eq!(json!(record.headers), headers);
+    }
+    assert_eq!(BROKER.topic_option(&stream.topic(), "retention.ms")?.as_deref(), Some("86400000"));
+    let checkpoints = format!("{}-checkpoints", stream.name);
+    assert_eq!(BROKER.topic_option(&checkpoints, "cleanup.policy")?.as_deref(), Some("compact"));
+    Ok(())
+}
+
+#[test]
+fn a_lost_state_folder_opens_no_gap() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    stream.insert(0..3)?;
+    stream.optail.catch_up(&[])?;
+    stream.insert(3..6)?;
+    stream.optail.on_another_host()?.catch_up(&["--from", "now"])?;
+    assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..6));
+    Ok(())
+}
+
+#[test]
+fn any_collection_name_gets_a_topic_of_its_own() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    let long = "long".repeat(58);
+    let names = [
+        "a.b",
+        "a_b",
+        "a b",
+        "a-b",
+        "заказы",
+        "товары",
+        "new\nline",
+        &format!("{long}1"),
+        &format!("{long}2"),
+    ];
+    for name in names {
+        SET.collection(&stream.name, name).insert_one(doc! { "name": name }).wait()?;
+    }
+    stream.optail.catch_up(&["--topic", "{name}.some-longer-prefix.{db}.{coll}"])?;
+
+    let mut found = Vec::new();
+    for (topic, _) in BROKER.topics()? {
+        if topic.starts_with(&format!("{}.", stream.name)) {
+            let [record] = &read_topic(&BROKER, &topic)?[..] else { panic!("{topic} must hold one record") };
+            let name = record.event()?["fullDocument"]["name"].as_str().unwrap().to_owned();
+            assert_eq!(record.headers["optail.ns"], format!("{}.{name}", stream.name));
+            found.push(name);
+        }
+    }
+    assert!(
+        found.len() == names.len() && names.iter().all(|name| found.iter().any(|it| it == name)),
+        "{found:?}"
+    );
+    Ok(())
+}
+
+#[test]
+fn renames_and_drops_reach_every_partition_in_order() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    let (name, other) = (&stream.name, SET.collection(&stream.name, "other"));
+    stream.insert(0..1)?;
+    other.insert_one(doc! { "_id": 0 }).wait()?;
+    let (from, to) = (stream.items.namespace().to_string(), other.namespace().to_string());
+    SET.admin(doc! { "renameCollection": &from, "to": to, "dropTarget": true })?;
+    stream.insert(0..1)?;
+    SET.command(name, doc! { "createIndexes": "items", "indexes": [{ "key": { "a": 1 }, "name": "a" }] })?;
+    SET.command(name, doc! { "dropDatabase": 1 })?;
+    stream.optail.catch_up(&["--partitions", "2"])?;
+
+    let operations_by_partition = |topic: &str| {
+        let mut partitions = [Vec::new(), Vec::new()];
+        for record in read_topic(&BROKER, topic)? {
+            partitions[usize::try_from(record.partition)?].push(record.headers["optail.op"].clone());
+        }
+        partitions.sort_by_key(Vec::len);
+        anyhow::Ok(partitions.map(|operations| operations.join(" ")))
+    };
+    assert_eq!(operations_by_partition(&stream.topic())?, ["rename drop", "insert rename insert drop"]);
+    assert_eq!(
+        operations_by_partition(&format!("{name}.{name}.other"))?,
+        ["rename drop", "insert rename drop"]
+    );
+    assert_eq!(operations_by_partition(&format!("{name}.{name}"))?, ["dropDatabase", "dropDatabase"]);
+    let key = json!({ "ns": from }).to_string();
+    assert_eq!(read_topic(&BROKER, &stream.topic())?.iter().filter(|record| record.key == key).count(), 4);
+    Ok(())
+}
+
+#[test]
+fn with_creation_off_a_missing_topic_stops_the_stream() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    stream.optail.catch_up(&[])?;
+    stream.insert(0..2)?;
+    let optail = stream.optail.clone().with(&["--create-topics", "false"]);
+
+    optail
+        .spawn(&[])?
+        .exits_with(1)?
+        .says(&[&stream.topic(), "does not exist, and --create-topics is off"])?;
+    BROKER.create_topic(&stream.topic(), 1)?;
+    optail.catch_up(&[])?;
+    assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 1]);
+    Ok(())
+}
+
+/// Documents 0 and 2 are small, and 1 is incompressible.
+fn stream_with_large_document(delivery: &str, bytes: usize) -> Result<Stream> {
+    let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
+    let mut noise = vec![0; bytes];
+    StdRng::seed_from_u64(1).fill_bytes(&mut noise);
+    stream.insert(0..1)?;
+    stream
+        .items
+        .insert_one(doc! { "_id": 1, "noise": Binary { subtype: BinarySubtype::Generic, bytes: noise } })
+        .wait()?;
+    stream.insert(2..3)?;
+    Ok(stream)
+}
+
+#[test]
+fn a_record_too_large_stops_the_stream_until_the_limit_is_raised() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
+        let stream = stream_with_large_document(delivery, 6_000_000)?;
+        let refusal = format!(r#"Kafka refuses the insert of {{"_id":1}} in "{}.items""#, stream.name);
+        for _ in 0..2 {
+            stream.optail.spawn(&[])?.exits_with(1)?.says(&[
+                &refusal,
+                ", 8000",
+                "raise max.message.bytes of topic",
+            ])?;
+            assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0]);
+        }
+        BROKER.set_topic_option(&stream.topic(), "max.message.bytes", "10000000")?;
+        stream.optail.catch_up(&[])?;
+        assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 1, 2]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dead_letter_stands_in_for_a_refused_record() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
+        let stream = stream_with_large_document(delivery, 6_000_000)?;
+        let dead_letters = format!("{}-dead", stream.name);
+        stream.optail.catch_up(&["--dead-letter-topic", &dead_letters])?.says(&["dead letters: 1"])?;
+
+        assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 2]);
+        let [record] = &read_topic(&BROKER, &dead_letters)?[..] else { panic!("expected one dead letter") };
+        let letter = record.event()?;
+        assert_eq!(letter["namespace"], format!("{}.items", stream.name));
+        assert_eq!((&letter["key"], &letter["position"]), (&json!({ "_id": 1 }), &json!(record.key)));
+        assert!(letter["size"].as_u64() > Some(8_000_000) && letter["reason"].is_string(), "{letter}");
+        assert!(record.value.len() < 1000);
+    }
+    Ok(())
+}
+
+#[test]
+fn records_around_a_small_topic_limit_are_each_delivered_or_noted() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
+        let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
+        let documents =
+            (0..60).map(|id| doc! { "_id": id, "padding": "x".repeat(19_200 + 13 * id as usize) });
+        stream.items.insert_many(documents).wait()?;
+        stream.insert_padded(60..200, 1000)?;
+        let dead_letters = format!("{}-dead", stream.name);
+        let limit = ["--topic-option", "max.message.bytes=20000", "--kafka-option", "compression.type=none"];
+        stream.optail.catch_up(&[&limit[..], &["--dead-letter-topic", &dead_letters]].concat())?;
+
+        let delivered = distinct(record_ids(&read_topic(&BROKER, &stream.topic())?));
+        let letters = read_topic(&BROKER, &dead_letters)?;
+        let noted =
+            distinct(letters.iter().map(|it| it.event().unwrap()["key"]["_id"].as_i64().unwrap()).collect());
+        assert_eq!(noted, numbers(noted[0]..60));
+        assert_eq!(delivered, [numbers(0..noted[0]), numbers(60..200)].concat());
+        assert!(noted[0] > 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_limit_lowered_under_a_running_daemon_is_met_in_the_same_way() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
+        let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
+        let run = stream.optail.start(&["--kafka-option", "compression.type=none"])?;
+        stream.insert(0..1)?;
+        xtask::records::wait_for_records(&BROKER, &stream.topic(), 1)?;
+        BROKER.set_topic_option(&stream.topic(), "max.message.bytes", "10000")?;
+        stream.insert_padded(1..2, 20_000)?;
+        stream.insert(2..3)?;
+
+        run.exits_with(1)?.says(&[r#"Kafka refuses the insert of {"_id":1}"#, "max.message.bytes"])?;
+        BROKER.set_topic_option(&stream.topic(), "max.message.bytes", "100000")?;
+        stream.optail.catch_up(&[])?;
+        assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), [0, 1, 2]);
+    }
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! TLS, SASL and ACLs, on a broker with a listener for each.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use bson::doc;
+use xtask::Wait;
+use xtask::daemon::Optail;
+use xtask::records::read_topic;
+use xtask::servers::{Broker, BrokerPlan};
+
+use crate::certificates::{self, CLIENT_SUBJECT};
+use crate::fixtures::*;
+
+const PASSWORD: &str = "sesame%+/?#@:";
+const BODY: &str = "confidential";
+
+static SECURE_BROKER: LazyLock<Broker> = LazyLock::new(|| secure_broker().expect("the secure broker starts"));
+
+/// Everyone may do anything, except for the user `limited`.
+fn secure_broker() -> Result<Broker> {
+    let (identity, authority) = (certificates::path("server.pem"), certificates::path("ca.crt"));
+    let module = "org.apache.kafka.common.security";
+    let properties = format!(
+        r#"
+ssl.keystore.type=PEM
+ssl.keystore.location={identity}
+ssl.truststore.type=PEM
+ssl.truststore.location={authority}
+listener.name.mutual.ssl.client.auth=required
+sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+listener.name.sasl.plain.sasl.jaas.config={module}.plain.PlainLoginModule required user_optail="{PASSWORD}" user_limited="{PASSWORD}";
+listener.name.sasl.scram-sha-256.sasl.jaas.config={module}.scram.ScramLoginModule required;
+listener.name.sasl.scram-sha-512.sasl.jaas.config={module}.scram.ScramLoginModule required;
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+super.users=User:ANONYMOUS;User:optail;User:{CLIENT_SUBJECT}
+"#
+    );
+    let scram_user = |bits| format!("--add-scram=SCRAM-SHA-{bits}=[name=optail,password={PASSWORD}]");
+    let listeners = vec![("TLS", "SSL"), ("MUTUAL", "SSL"), ("SASL", "SASL_SSL")];
+    BrokerPlan {
+        listeners,
+        properties,
+        format_options: vec![scram_user(256), scram_user(512)],
+        ..BrokerPlan::default()
+    }
+    .start()
+}
+
+/// With every log that optail and librdkafka have turned on.
+fn secure_stream(listener: &str, options: &[&str]) -> Result<Stream> {
+    let mut stream =
+        Stream::new()?.with(&["--kafka", &SECURE_BROKER.address_of(listener)?, "--log-level", "trace"]);
+    let authority = format!("ssl.ca.location={}", certificates::path("ca.crt"));
+    for option in [&["debug=all", &authority], options].concat() {
+        stream = stream.with(&["--kafka-option", option]);
+    }
+    stream.items.insert_one(doc! { "_id": 0, "body": BODY }).wait()?;
+    Ok(stream)
+}
+
+fn sasl_stream(mechanism: &str, user: &str) -> Result<Stream> {
+    let (mechanism, user) = (format!("sasl.mechanism={mechanism}"), format!("sasl.username={user}"));
+    secure_stream("SASL", &["security.protocol=SASL_SSL", &mechanism, &user])
+}
+
+fn publishes(stream: &Stream, flags: &[&str]) -> Result<()> {
+    let log = stream.optail.catch_up(flags)?.log()?;
+    assert!(!log.contains("sesame") && !log.contains(BODY), "{log}");
+    assert_eq!(record_ids(&read_topic(&SECURE_BROKER, &stream.topic())?), [0]);
+    Ok(())
+}
+
+fn is_refused(optail: &Optail, flags: &[&str], message: &str) -> Result<()> {
+    let log = optail.spawn(flags)?.exits_with(1)?.log()?;
+    let (_, error) = log.split_once("\nerror: ").expect("an error message");
+    assert!(error.contains(message) && !log.contains("sesame"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn tls_with_a_private_authority() -> Result<()> {
+    let stream = secure_stream("TLS", &["security.protocol=SSL"])?;
+    let stranger = format!("ssl.ca.location={}", certificates::path("stranger.crt"));
+    is_refused(&stream.optail, &["--kafka-option", &stranger], "certificate")?;
+    publishes(&stream, &[])
+}
+
+#[test]
+fn mutual_tls() -> Result<()> {
+    let stream = secure_stream("MUTUAL", &["security.protocol=SSL"])?;
+    is_refused(&stream.optail, &[], "Kafka")?;
+    let certificate = format!("ssl.certificate.location={}", certificates::path("client.crt"));
+    let key = format!("ssl.key.location={}", certificates::path("client.key"));
+    publishes(&stream, &["--kafka-option", &certificate, "--kafka-option", &key])
+}
+
+#[test]
+fn sasl_plain_with_the_password_in_a_variable() -> Result<()> {
+    let mut stream = sasl_stream("PLAIN", "optail")?;
+    is_refused(&stream.optail, &["--kafka-password", "sesame"], "uthentication")?;
+    stream.optail = stream.optail.with_variable("OPTAIL_KAFKA_PASSWORD", PASSWORD);
+    publishes(&stream, &[])
+}
+
+#[test]
+fn sasl_scram_with_the_password_in_a_file() -> Result<()> {
+    for mechanism in ["SCRAM-SHA-256", "SCRAM-SHA-512"] {
+        let stream = sasl_stream(mechanism, "optail")?;
+        fs::write(stream.optail.home().join("password"), format!("{PASSWORD}\n"))?;
+        publishes(&stream, &["--kafka-password-file", "password"])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_documented_acls_are_needed_and_enough() -> Result<()> {
+    let stream = sasl_stream("PLAIN", "limited")?.with(&["--kafka-password", PASSWORD]);
+    is_refused(&stream.optail, &[], "ACL")?;
+
+    let page = include_str!("../../docs/security.md").replace("\\\n", "");
+    for command in
+        page.lines().filter_map(|line| line.strip_prefix("kafka-acls.sh --bootstrap-server BROKER "))
+    {
+        SECURE_BROKER
+            .acls(command.replace("USER", "limited").replace("NAME", &stream.name).split_whitespace())?;
+    }
+    publishes(&stream, &["--delivery", "exactly-once"])?;
+    publishes(&stream, &[])
+}

@@ -1,0 +1,169 @@
+//! TLS, authentication and privileges, on a set that demands them all.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyhow::Result;
+use bson::{Document, doc};
+use mongodb::Client;
+use xtask::Wait;
+use xtask::daemon::{Optail, Run};
+use xtask::servers::{ReplicaSet, SetPlan};
+use xtask::workload::Transaction;
+
+use crate::certificates::{self, CLIENT_SUBJECT};
+use crate::fixtures::*;
+
+const PASSWORD: &str = "sesame% + / ? # @ :";
+const ESCAPED_PASSWORD: &str = "sesame%25%20%2B%20%2F%20%3F%20%23%20%40%20%3A";
+const BODY: &str = "confidential";
+
+static SECURE_SET: LazyLock<ReplicaSet> = LazyLock::new(|| secure_set().expect("the secure set starts"));
+
+/// The role as docs/security.md prints it.
+fn documented_role() -> Result<Document> {
+    let page = include_str!("../../docs/security.md");
+    let (_, rest) = page.split_once("runCommand(").expect("the page creates a role");
+    let (json, _) = rest.split_once(")\n").expect("the call ends");
+    Ok(serde_json::from_str(json)?)
+}
+
+fn secure_set() -> Result<ReplicaSet> {
+    let members =
+        vec![doc! {}, doc! { "priority": 0, "votes": 0, "hidden": true }, doc! { "priority": 0, "votes": 0 }];
+    let mut set = SetPlan { members, election_timeout: Duration::from_secs(10), ..SetPlan::of(0) }.start()?;
+    set.admin(documented_role()?)?;
+    for (user, role, database) in [
+        ("root", "root", "admin"),
+        ("optail", "optail", "admin"),
+        ("managed", "read", "local"),
+        ("app", "readAnyDatabase", "admin"),
+    ] {
+        set.admin(doc! { "createUser": user, "pwd": PASSWORD, "roles": [{ "role": role, "db": database }] })?;
+    }
+    set.command(
+        "$external",
+        doc! { "createUser": CLIENT_SUBJECT, "roles": [{ "role": "optail", "db": "admin" }] },
+    )?;
+    set.admin(doc! { "appendOplogNote": 1, "data": { "all": 1 }, "writeConcern": { "w": 3 } })?;
+
+    let key_file = certificates::path("keyfile");
+    fs::write(&key_file, "membersecret")?;
+    fs::set_permissions(&key_file, fs::Permissions::from_mode(0o600))?;
+    set.members.iter_mut().try_for_each(|member| member.shut_down())?;
+    for member in &mut set.members {
+        member.options.extend([
+            "--tlsMode=requireTLS".to_owned(),
+            "--tlsAllowConnectionsWithoutCertificates".to_owned(),
+            format!("--tlsCertificateKeyFile={}", certificates::path("server.pem")),
+            format!("--tlsCAFile={}", certificates::path("ca.crt")),
+            format!("--keyFile={key_file}"),
+        ]);
+        member.revive()?;
+    }
+    set.client =
+        Client::with_uri_str(uri_of(&set, &format!("root:{ESCAPED_PASSWORD}@"), "&w=majority")).wait()?;
+    Ok(set)
+}
+
+/// Names the primary alone, so that the connections to the others must inherit from it.
+fn uri_of(set: &ReplicaSet, credentials: &str, options: &str) -> String {
+    let (primary, authority) = (set.members[0].address(), certificates::path("ca.crt"));
+    format!("mongodb://{credentials}{primary}/?tls=true&tlsCAFile={authority}{options}")
+}
+
+fn uri(credentials: &str, options: &str) -> String {
+    uri_of(&SECURE_SET, credentials, options)
+}
+
+fn secure_stream(uri: &str) -> Result<Stream> {
+    let stream = Stream::through(&SECURE_SET, uri)?.with(&["--log-level", "trace"]);
+    stream.items.insert_one(doc! { "_id": 0, "body": BODY }).wait()?;
+    Ok(stream)
+}
+
+fn keeps_secrets(run: Run) -> Result<Run> {
+    let log = run.log()?;
+    assert!(!log.contains("sesame") && !log.contains(BODY), "{log}");
+    Ok(run)
+}
+
+fn streams_from_a_secondary(optail: &Optail) -> Result<()> {
+    let run = keeps_secrets(optail.on_another_host()?.catch_up(&["--follow", "secondary"])?)?;
+    assert_eq!(ids(&run.events()?), [0]);
+    Ok(())
+}
+
+#[test]
+fn a_password_with_special_characters_works_in_each_way_and_is_never_logged() -> Result<()> {
+    for mechanism in ["", "&authMechanism=SCRAM-SHA-1", "&authMechanism=SCRAM-SHA-256"] {
+        streams_from_a_secondary(
+            &secure_stream(&uri(&format!("optail:{ESCAPED_PASSWORD}@"), mechanism))?.optail,
+        )?;
+    }
+    let optail = secure_stream(&uri("", ""))?.optail.with(&["--username", "optail"]);
+    let [password_file, settings] = ["password", "optail.toml"].map(|name| optail.home().join(name));
+    fs::write(&password_file, format!("\u{FEFF}{PASSWORD}\r\n"))?;
+    fs::write(&settings, format!("password = '{PASSWORD}'"))?;
+
+    streams_from_a_secondary(&optail.clone().with(&["--password", PASSWORD]))?;
+    streams_from_a_secondary(&optail.clone().with_variable("OPTAIL_PASSWORD", PASSWORD))?;
+    streams_from_a_secondary(&optail.clone().with(&["--password-file", password_file.to_str().unwrap()]))?;
+    streams_from_a_secondary(&optail.clone().with(&["--config", settings.to_str().unwrap()]))
+}
+
+#[test]
+fn an_x509_certificate_authenticates() -> Result<()> {
+    let options =
+        format!("&authMechanism=MONGODB-X509&tlsCertificateKeyFile={}", certificates::path("client.pem"));
+    streams_from_a_secondary(&secure_stream(&uri("", &options))?.optail)
+}
+
+#[test]
+fn the_documented_role_is_enough_and_so_is_read_on_local() -> Result<()> {
+    let hidden = SECURE_SET.members[1].address();
+    for (user, sees_config) in [("optail", true), ("managed", false)] {
+        let stream = secure_stream(&uri(&format!("{user}:{ESCAPED_PASSWORD}@"), ""))?;
+        let mut transaction = Transaction::start(&SECURE_SET.client)?;
+        transaction
+            .insert(&stream.items, (1..4).map(|id| doc! { "_id": id, "padding": "x".repeat(6 << 20) }))?;
+        transaction.commit()?;
+
+        let run = keeps_secrets(stream.optail.catch_up(&[])?)?;
+        assert_eq!(ids(&run.events()?), [0, 1, 2, 3]);
+        assert_eq!(run.log()?.contains(&hidden), sees_config, "{}", run.log()?);
+        stream.items.insert_one(doc! { "_id": 4 }).wait()?;
+        assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [4]);
+    }
+    Ok(())
+}
+
+#[test]
+fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
+    let right = format!("optail:{ESCAPED_PASSWORD}@");
+    let refusals = [
+        (uri(&format!("app:{ESCAPED_PASSWORD}@"), ""), 1, "does not let this account read local.oplog.rs"),
+        (uri("optail:sesame@", ""), 1, "refused the credentials"),
+        (uri("", ""), 1, "--username"),
+        (uri(&right, "").replace("ca.crt", "stranger.crt"), 1, "certificate"),
+        (format!("mongodb://{right}{}", SECURE_SET.members[0].address()), 1, "tls=true"),
+        (uri(&format!("optail:{PASSWORD}@"), ""), 2, "percent-encode"),
+    ];
+    let start = |uri: &str| optail()?.spawn(&["--uri", uri, "--log-level", "trace"]);
+    let runs: Vec<_> = refusals.iter().map(|(uri, ..)| start(uri)).collect::<Result<_>>()?;
+    for (run, (_, code, message)) in runs.into_iter().zip(refusals) {
+        keeps_secrets(run.exits_with(code)?.says(&[message])?)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_srv_uri_is_checked_and_looked_up() -> Result<()> {
+    // The resolver answers for `.invalid` by itself, and asks no server.
+    let start = |host| optail()?.spawn(&["--uri", &format!("mongodb+srv://optail:sesame@{host}/")]);
+    keeps_secrets(start("set.example.invalid")?.exits_with(1)?.says(&["cannot resolve --uri"])?)?;
+    keeps_secrets(start("set.example.invalid:27017")?.exits_with(2)?.says(&["--uri is not valid", "port"])?)?;
+    Ok(())
+}
