@@ -59,9 +59,8 @@ fn the_checkpoint_advances_while_watched_collections_are_quiet() -> Result<()> {
     let mut run = stream.optail.start(&[])?;
     SET.collection("unwatched", "noise").insert_one(doc! {}).wait()?;
     let written = SET.mark()?;
-    let goal = format!("{:08x}{:08x}", written.time, written.increment);
 
-    run.wait_until("the checkpoint to move", |_| Ok(stream.optail.position()? > goal))?;
+    run.wait_until("the checkpoint to move", |_| stream.optail.has_passed(written))?;
     assert!(run.stop()?.events()?.is_empty());
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod broker_outages;
 mod certificates;
 mod change_stream;
+mod chaos;
 mod checkpoints;
 mod crashes;
 mod exactly_once;

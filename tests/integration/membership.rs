@@ -94,7 +94,7 @@ fn a_backlog_is_not_shipped_once_per_member() -> Result<()> {
     let set = SetPlan::of(3).start()?;
     let stream = Stream::on(&set)?;
     stream.insert_padded(0..MEGABYTES * 10, 100_000)?;
-    set.admin(doc! { "appendOplogNote": 1, "data": { "all": 1 }, "writeConcern": { "w": 3 } })?;
+    set.mark_on_all()?;
     let sent = || set.members.iter().map(bytes_sent).sum::<Result<i64>>();
 
     let before = sent()?;

@@ -47,7 +47,7 @@ fn secure_set() -> Result<ReplicaSet> {
         "$external",
         doc! { "createUser": CLIENT_SUBJECT, "roles": [{ "role": "optail", "db": "admin" }] },
     )?;
-    set.admin(doc! { "appendOplogNote": 1, "data": { "all": 1 }, "writeConcern": { "w": 3 } })?;
+    set.mark_on_all()?;
 
     let key_file = certificates::path("keyfile");
     fs::write(&key_file, "membersecret")?;

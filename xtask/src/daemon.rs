@@ -86,7 +86,12 @@ impl Optail {
         Ok(shown["sets"][0]["position"].as_str().context("there is no checkpoint")?.to_owned())
     }
 
-    pub fn launch(&self, subcommand: &[&str], flags: &[&str], stdout: Option<Stdio>) -> Result<Run> {
+    /// Whether the checkpoint has reached this cluster time.
+    pub fn has_passed(&self, time: Timestamp) -> Result<bool> {
+        Ok(self.position()? > format!("{:08x}{:08x}", time.time, time.increment))
+    }
+
+    fn launch(&self, subcommand: &[&str], flags: &[&str], stdout: Option<Stdio>) -> Result<Run> {
         let files = scratch_dir()?;
         let kept_output = File::create(files.path().join("stdout"))?;
         let mut command = Command::new(&self.binary);

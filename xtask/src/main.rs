@@ -1,1 +1,75 @@
-fn main() {}
+//! `cargo xtask`: the demo, the benchmark and the long checks.
+
+mod bench;
+mod corpus;
+mod demo;
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use xtask::chaos;
+use xtask::daemon::Optail;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Show events from a throwaway replica set, through a kill and a resume
+    Demo {
+        /// Publish to a throwaway Kafka broker
+        #[arg(long)]
+        kafka: bool,
+    },
+    /// Measure speed, delay and memory in a release build; fails if a target is missed
+    Bench(bench::Options),
+    /// Inject faults under writes, then check Kafka against the server's change stream
+    Chaos(chaos::Plan),
+    /// Check the JSON of every valid case in MongoDB's BSON corpus
+    Corpus {
+        /// The corpus's folder of JSON files
+        folder: PathBuf,
+    },
+    /// Fetch all servers now, rather than on first use
+    Install,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo { kafka } => demo::run(build_optail()?, kafka),
+        Task::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
+        Task::Bench(options) => bench::run(&build_optail()?, &options),
+        Task::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),
+        Task::Corpus { folder } => corpus::run(build_optail()?, &folder),
+        Task::Install => xtask::servers::install_all(),
+    }
+}
+
+fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    // `cargo run` sets these for this program, and some build scripts run again when they change.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Builds optail in the profile of this program, and so into the same folder.
+fn build_optail() -> Result<Optail> {
+    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+    let binary = std::env::current_exe()?.with_file_name("optail");
+    ensure!(cargo().args(["build", "--profile", profile]).status()?.success(), "optail does not build");
+    Optail::new(binary)
+}
+
+/// The benchmark's own oplog reader must be optimised too.
+fn rerun_in_release() -> Result<()> {
+    Err(cargo()
+        .args(["run", "--release", "--bin", "xtask", "--"])
+        .args(std::env::args_os().skip(1))
+        .exec()
+        .into())
+}

@@ -144,7 +144,18 @@ impl ReplicaSet {
 
     /// A cluster time after every write so far, and before every later one.
     pub fn mark(&self) -> Result<Timestamp> {
-        let note = doc! { "appendOplogNote": 1, "data": { "mark": 1 }, "writeConcern": { "w": "majority" } };
+        self.note("majority".into())
+    }
+
+    /// Like [`mark`](Self::mark), but waits until every member has come that far.
+    pub fn mark_on_all(&self) -> Result<Timestamp> {
+        self.note(i32::try_from(self.members.len())?.into())?;
+        self.mark()
+    }
+
+    fn note(&self, acknowledgers: bson::Bson) -> Result<Timestamp> {
+        let note =
+            doc! { "appendOplogNote": 1, "data": { "mark": 1 }, "writeConcern": { "w": acknowledgers } };
         self.admin(note)?.get_timestamp("operationTime").context("the reply has no time")
     }
 }

@@ -1,0 +1,91 @@
+//! The standard backlog: 60% inserts of 510-byte orders, 30% updates and 10% deletes, one oplog entry each.
+
+use anyhow::{Result, ensure};
+use bson::{DateTime, Document, Timestamp, doc};
+use futures_util::TryStreamExt;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use xtask::Wait;
+use xtask::daemon::{Optail, time_flag};
+use xtask::servers::{Mongod, ReplicaSet};
+use xtask::workload::order;
+
+pub struct Backlog {
+    pub changes: i64,
+    from: Timestamp,
+    until: Timestamp,
+}
+
+impl Backlog {
+    pub fn load(set: &ReplicaSet, thousands: i64) -> Result<Self> {
+        eprintln!("loading {thousands} thousand changes");
+        // A batch of inserts would otherwise share one entry.
+        set.admin(doc! { "setParameter": 1, "internalInsertMaxBatchSize": 1 })?;
+        set.command("shop", doc! { "create": "orders" })?;
+        let mut rng = StdRng::seed_from_u64(1);
+        let from = set.mark()?;
+        for first in (0..thousands).map(|round| round * 600) {
+            let inserts: Vec<_> = (first..first + 600).map(|id| order(&mut rng, id)).collect();
+            let updates: Vec<_> = (first..first + 300).map(|id| update(&mut rng, id)).collect();
+            let deletes: Vec<_> =
+                (first + 250..first + 350).map(|id| doc! { "q": { "_id": id }, "limit": 1 }).collect();
+            for (command, field, statements) in [
+                ("insert", "documents", inserts),
+                ("update", "updates", updates),
+                ("delete", "deletes", deletes),
+            ] {
+                set.command(
+                    "shop",
+                    doc! { command: "orders", field: statements, "writeConcern": { "w": 1 } },
+                )?;
+            }
+        }
+        let backlog = Self { changes: thousands * 1000, from, until: set.mark_on_all()? };
+        for member in &set.members {
+            // Otherwise a storage checkpoint takes a core in the middle of some run.
+            member.admin(doc! { "fsync": 1 })?;
+        }
+        Ok(backlog)
+    }
+
+    /// Sets a new stream to deliver exactly this backlog.
+    pub fn reader(&self, optail: &Optail) -> Result<Optail> {
+        Ok(optail.on_another_host()?.with(&[
+            "--from",
+            &time_flag(self.from),
+            "--until",
+            &time_flag(self.until),
+        ]))
+    }
+
+    /// Fetches the entries and counts them, decoding nothing.
+    pub fn read_raw(&self, member: &Mongod, batch_size: u32) -> Result<()> {
+        let find = doc! {
+            "find": "oplog.rs",
+            "filter": { "ts": { "$gt": self.from, "$lt": self.until } },
+            "readConcern": { "level": "majority" },
+        };
+        let read = async {
+            let local = member.client().database("local");
+            let mut batches = local.run_cursor_command(find).batch_size(batch_size).batch().await?;
+            let mut entries = 0;
+            while let Some(batch) = batches.try_next().await? {
+                entries += batch.doc_slices()?.iter_elements().count();
+            }
+            anyhow::Ok(i64::try_from(entries)?)
+        };
+        // The server adds a few entries of its own.
+        let entries = read.wait()?;
+        ensure!((self.changes..self.changes + 100).contains(&entries), "the backlog has {entries} entries");
+        Ok(())
+    }
+}
+
+fn update(rng: &mut StdRng, id: i64) -> Document {
+    let fields = doc! {
+        "status": "shipped",
+        "shippedAt": DateTime::from_millis(1_700_000_000_000 + id * 41),
+        "items.0.quantity": rng.random_range(10..20),
+    };
+    doc! { "q": { "_id": id }, "u": { "$set": fields } }
+}

@@ -1,0 +1,184 @@
+//! The faults. The set, the broker and the daemons can each have one at a time, so they overlap.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bson::doc;
+use bson::oid::ObjectId;
+use rand::Rng;
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+
+use super::DATABASE;
+use super::daemon::Daemon;
+use crate::daemon::Run;
+use crate::servers::{Broker, ReplicaSet};
+use crate::{Wait, wait_until};
+
+#[derive(Debug, Clone, Copy)]
+enum Fault {
+    KillMember,
+    FreezeMember,
+    StepDown,
+    Rollback,
+    RestartBroker,
+    KillOptail,
+    FreezeOptail,
+    MoveOptail,
+}
+
+impl Fault {
+    const ALL: [Self; 8] = [
+        Self::KillMember,
+        Self::FreezeMember,
+        Self::StepDown,
+        Self::Rollback,
+        Self::RestartBroker,
+        Self::KillOptail,
+        Self::FreezeOptail,
+        Self::MoveOptail,
+    ];
+
+    fn can_overlap(self, other: Self) -> bool {
+        let target = |fault| match fault {
+            Self::KillMember | Self::FreezeMember | Self::StepDown | Self::Rollback => Some("set"),
+            Self::RestartBroker => Some("broker"),
+            Self::KillOptail | Self::FreezeOptail => Some("daemons"),
+            // Without a checkpoint on its disk, a daemon takes an outage for a wrong address.
+            Self::MoveOptail => None,
+        };
+        target(self).zip(target(other)).is_some_and(|(one, another)| one != another)
+    }
+}
+
+type Cure = Box<dyn FnOnce(&mut World) -> Result<()>>;
+
+pub struct World {
+    pub set: ReplicaSet,
+    pub broker: Broker,
+    pub daemons: [Daemon; 2],
+    pub rng: StdRng,
+    /// Inserts that were made to be rolled back.
+    pub doomed: Vec<ObjectId>,
+}
+
+impl World {
+    /// Faults are dealt from shuffled decks, so that a short run has every kind. Returns how many of each.
+    pub fn suffer(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
+        let mut tally = BTreeMap::new();
+        let mut active: Vec<(Fault, Cure)> = Vec::new();
+        let mut deck = Fault::ALL;
+        for number in 0..count {
+            if number % deck.len() == 0 {
+                deck.shuffle(&mut self.rng);
+            }
+            let fault = deck[number % deck.len()];
+            for (earlier, cure) in std::mem::take(&mut active) {
+                if earlier.can_overlap(fault) && self.rng.random_bool(0.6) {
+                    active.push((earlier, cure));
+                } else {
+                    cure(self)?;
+                    self.let_time_pass();
+                }
+            }
+            eprintln!("fault {} of {count}: {fault:?}", number + 1);
+            active.push((fault, self.inject(fault).with_context(|| format!("in {fault:?}"))?));
+            *tally.entry(format!("{fault:?}")).or_default() += 1;
+            self.let_time_pass();
+        }
+        active.into_iter().try_for_each(|(_, cure)| cure(self))?;
+        Ok(tally)
+    }
+
+    /// Not a wait for anything: it sets how long a fault, or the calm after it, lasts.
+    fn let_time_pass(&mut self) {
+        std::thread::sleep(Duration::from_millis(self.rng.random_range(0..2000)));
+    }
+
+    fn inject(&mut self, fault: Fault) -> Result<Cure> {
+        let member = self.rng.random_range(..self.set.members.len());
+        Ok(match fault {
+            Fault::KillMember => self.kill_member(member),
+            Fault::FreezeMember => {
+                self.set.members[member].freeze()?;
+                Box::new(move |world| world.set.members[member].thaw())
+            }
+            Fault::StepDown => {
+                let step_down = doc! { "replSetStepDown": 2, "force": true };
+                wait_until("a step-down", || {
+                    Ok(self.set.members[self.set.primary()?].admin(step_down.clone()).is_ok())
+                })?;
+                Box::new(|world| world.set.primary().map(drop))
+            }
+            Fault::Rollback => self.strand_a_write()?,
+            Fault::RestartBroker => {
+                self.broker.kill();
+                Box::new(|world| world.broker.revive())
+            }
+            Fault::KillOptail => {
+                self.daemons.iter_mut().try_for_each(Daemon::kill)?;
+                Box::new(|world| world.daemons.iter_mut().try_for_each(Daemon::revive))
+            }
+            Fault::FreezeOptail => {
+                self.runs().try_for_each(Run::freeze)?;
+                Box::new(|world| world.runs().try_for_each(Run::thaw))
+            }
+            Fault::MoveOptail => {
+                self.set.primary()?;
+                self.daemons.iter_mut().try_for_each(Daemon::move_to_another_host)?;
+                Box::new(|_| Ok(()))
+            }
+        })
+    }
+
+    fn runs(&mut self) -> impl Iterator<Item = &mut Run> {
+        self.daemons.iter_mut().flat_map(|daemon| &mut daemon.run)
+    }
+
+    fn kill_member(&mut self, index: usize) -> Cure {
+        self.set.members[index].kill();
+        Box::new(move |world| {
+            world.set.members[index].revive()?;
+            world.set.wait_until_all_joined()
+        })
+    }
+
+    /// Leaves writes on the primary alone, and has another elected without them.
+    fn strand_a_write(&mut self) -> Result<Cure> {
+        let id = ObjectId::new();
+        let primary = self.set.primary()?;
+        let set_others_replicating = |set: &ReplicaSet, replicating| {
+            let mut others = (0..set.members.len()).filter(|&index| index != primary);
+            others.try_for_each(|index| set.members[index].set_replicating(replicating))
+        };
+        set_others_replicating(&self.set, false)?;
+        let insert = doc! { "insert": "receipts", "documents": [{ "_id": id }], "writeConcern": { "w": 1, "j": true } };
+        // It fails if the primary has just lost its role, and then there is nothing to roll back.
+        if self.set.members[primary].client().database(DATABASE).run_command(insert).wait().is_ok() {
+            self.doomed.push(id);
+        }
+        self.let_time_pass();
+        let cure = self.kill_member(primary);
+        set_others_replicating(&self.set, true)?;
+        self.set.primary()?;
+        Ok(cure)
+    }
+
+    pub fn rolled_back(&self) -> Result<usize> {
+        let receipts = self.set.collection(DATABASE, "receipts");
+        let survivors = receipts.count_documents(doc! { "_id": { "$in": &self.doomed } }).wait()?;
+        Ok(self.doomed.len() - usize::try_from(survivors)?)
+    }
+
+    /// What a daemon that saved its checkpoint before Kafka had the records would leave behind when killed.
+    pub fn save_checkpoints_early(&mut self) -> Result<()> {
+        self.daemons.iter_mut().try_for_each(Daemon::kill)?;
+        self.set.collection(DATABASE, "receipts").insert_one(doc! {}).wait()?;
+        for daemon in &mut self.daemons {
+            daemon.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
+            daemon.revive()?;
+        }
+        self.runs().try_for_each(Run::wait_until_streaming)
+    }
+}
