@@ -17,7 +17,17 @@ use crate::source::{self, Roster};
 
 pub async fn show(settings: &Settings) -> Result<()> {
     let local = local_checkpoint(settings).await?;
-    let copy = with_kafka(settings, KafkaOutput::read_copy).await?.flatten();
+    let copy = match with_kafka(settings, KafkaOutput::read_copy).await {
+        // An outage is just when an operator asks.
+        Err(failure) if failure.may_pass() && local.is_some() => {
+            warn!(
+                "{}; showing the state folder's checkpoint, though Kafka may hold a later one",
+                failure.cause
+            );
+            None
+        }
+        copy => copy?.flatten(),
+    };
     let checkpoint = Checkpoint::choose(local, copy).unwrap_or_default();
     let sets: Vec<_> = checkpoint
         .positions()

@@ -27,7 +27,7 @@ use crate::source::{self, Roster};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
 
-/// An attempt that lasted this long was healthy, so its failure starts a new series.
+/// An attempt that lasted this long, or delivered events, was healthy, so its failure starts a new series.
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
 
 pub async fn run(settings: Settings) -> Result<()> {
@@ -45,11 +45,11 @@ pub async fn run(settings: Settings) -> Result<()> {
     let stream = Arc::new(stream);
     let mut retries = Retries::default();
     loop {
-        let began = Instant::now();
+        let (began, delivered) = (Instant::now(), progress.events.get());
         match stream.attempt(&shutdown).await {
             Ok(()) => break,
             Err(failure) if failure.may_pass() => {
-                if began.elapsed() >= HEALTHY_RUN {
+                if began.elapsed() >= HEALTHY_RUN || progress.events.get() > delivered {
                     retries = Retries::default();
                 }
                 if shutdown.unless_requested(retries.pause_after(&failure)).await.is_none() {

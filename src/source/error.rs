@@ -67,7 +67,8 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
         ),
         ErrorKind::Command(reply) if reply.code == UNAUTHORIZED => Failure::lasting(
             format!("MongoDB at {address} does not let this account read local.oplog.rs"),
-            "give credentials of a user who has `find` on local.oplog.rs, as the role `read` on `local` does",
+            "give the --username and password of a user who has `find` on local.oplog.rs, as the role `read` on \
+             `local` does",
         ),
         ErrorKind::Command(reply) => {
             let cause = format!(

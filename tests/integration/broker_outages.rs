@@ -38,7 +38,7 @@ fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
 
     let (mut next, mut rewinds) = (0, 0);
     visit_topic(&broker, &topic, |record| {
-        let id = record_id(&record);
+        let id = key_id(&record.key);
         assert!(id <= next, "document {next} is missing");
         if id < next {
             assert!(record.headers["optail.id"] > checkpoint, "document {id} was confirmed, and came again");

@@ -62,14 +62,19 @@ fn switching_the_delivery_mode_keeps_the_position() -> Result<()> {
 }
 
 #[test]
-fn a_switch_after_a_kill_leaves_no_open_transaction_in_the_way() -> Result<()> {
+fn a_switch_to_at_least_once_ends_the_open_transaction_and_fences_its_daemon() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     stream.insert(0..50_000)?;
-    let mut run = stream.optail.spawn(EXACTLY_ONCE)?;
-    run.wait_until("some records", |_| Ok(end_offsets(&BROKER, &stream.topic())? > 0))?;
-    run.kill()?;
+    // So long that only fencing can end the transaction in time.
+    let mut older = stream
+        .optail
+        .spawn(&[EXACTLY_ONCE, &["--kafka-option", "transaction.timeout.ms=900000"]].concat())?;
+    older.wait_until("some records", |_| Ok(end_offsets(&BROKER, &stream.topic())? > 0))?;
+    older.freeze()?;
 
     stream.optail.on_another_host()?.catch_up(&[])?;
+    older.thaw()?;
+    older.exits_with(1)?.says(&["fenced"])?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..50_000));
     Ok(())
 }

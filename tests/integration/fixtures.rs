@@ -86,11 +86,11 @@ pub fn ids(events: &[Value]) -> Vec<i64> {
 
 /// The numeric document ids in these records' keys.
 pub fn record_ids(records: &[Record]) -> Vec<i64> {
-    records.iter().map(record_id).collect()
+    records.iter().map(|record| key_id(&record.key)).collect()
 }
 
-pub fn record_id(record: &Record) -> i64 {
-    serde_json::from_str::<Value>(&record.key).expect("a key is JSON")["_id"].as_i64().expect("a numeric id")
+pub fn key_id(key: &str) -> i64 {
+    serde_json::from_str::<Value>(key).expect("a key is JSON")["_id"].as_i64().expect("a numeric id")
 }
 
 pub fn numbers(range: Range<i64>) -> Vec<i64> {

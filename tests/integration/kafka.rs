@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use rand::{RngCore, SeedableRng};
 use serde_json::json;
 use xtask::Wait;
-use xtask::records::read_topic;
+use xtask::records::{Record, read_topic, wait_for_records};
 
 use crate::fixtures::*;
 
@@ -194,7 +194,7 @@ fn a_dead_letter_stands_in_for_a_refused_record() -> Result<()> {
         let [record] = &read_topic(&BROKER, &dead_letters)?[..] else { panic!("expected one dead letter") };
         let letter = record.event()?;
         assert_eq!(letter["namespace"], format!("{}.items", stream.name));
-        assert_eq!((&letter["key"], &letter["position"]), (&json!({ "_id": 1 }), &json!(record.key)));
+        assert_eq!((&letter["key"], &letter["position"]), (&json!(r#"{"_id":1}"#), &json!(record.key)));
         assert!(letter["size"].as_u64() > Some(8_000_000) && letter["reason"].is_string(), "{letter}");
         assert!(record.value.len() < 1000);
     }
@@ -202,24 +202,43 @@ fn a_dead_letter_stands_in_for_a_refused_record() -> Result<()> {
 }
 
 #[test]
-fn records_around_a_small_topic_limit_are_each_delivered_or_noted() -> Result<()> {
+fn the_limit_of_a_topic_is_met_to_the_byte() -> Result<()> {
+    const LIMIT: u64 = 20_000;
     for delivery in ["at-least-once", "exactly-once"] {
         let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
-        let documents =
-            (0..60).map(|id| doc! { "_id": id, "padding": "x".repeat(19_200 + 13 * id as usize) });
+        // Ids of equal length, so that each record is one byte larger than the last.
+        let documents = (100..900).map(|id| doc! { "_id": id, "padding": "x".repeat(19_000 + id as usize) });
         stream.items.insert_many(documents).wait()?;
-        stream.insert_padded(60..200, 1000)?;
-        let dead_letters = format!("{}-dead", stream.name);
-        let limit = ["--topic-option", "max.message.bytes=20000", "--kafka-option", "compression.type=none"];
-        stream.optail.catch_up(&[&limit[..], &["--dead-letter-topic", &dead_letters]].concat())?;
+        stream.insert_padded(900..999, 1000)?;
+        let (dead_letters, limit) = (format!("{}-dead", stream.name), format!("max.message.bytes={LIMIT}"));
+        stream.optail.catch_up(&["--topic-option", &limit, "--dead-letter-topic", &dead_letters])?;
 
-        let delivered = distinct(record_ids(&read_topic(&BROKER, &stream.topic())?));
-        let letters = read_topic(&BROKER, &dead_letters)?;
-        let noted =
-            distinct(letters.iter().map(|it| it.event().unwrap()["key"]["_id"].as_i64().unwrap()).collect());
-        assert_eq!(noted, numbers(noted[0]..60));
-        assert_eq!(delivered, [numbers(0..noted[0]), numbers(60..200)].concat());
-        assert!(noted[0] > 0);
+        let letters: Vec<_> =
+            read_topic(&BROKER, &dead_letters)?.iter().map(Record::event).collect::<Result<_>>()?;
+        let noted: Vec<_> = letters.iter().map(|letter| key_id(letter["key"].as_str().unwrap())).collect();
+        let delivered = record_ids(&read_topic(&BROKER, &stream.topic())?);
+        assert_eq!(distinct([&delivered[..], &noted].concat()), numbers(100..999));
+        assert_eq!(delivered.len() + noted.len(), 899, "nothing is repeated");
+        assert_eq!(letters.iter().filter_map(|letter| letter["size"].as_u64()).min(), Some(LIMIT + 1));
+    }
+    Ok(())
+}
+
+#[test]
+fn with_compression_the_broker_decides_what_is_too_large() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
+        let stream = stream_with_large_document(delivery, 6_000_000)?;
+        stream.insert_padded(3..4, 6_000_000)?;
+        let dead_letters = format!("{}-dead", stream.name);
+        stream.optail.catch_up(&[
+            "--kafka-option",
+            "compression.type=zstd",
+            "--dead-letter-topic",
+            &dead_letters,
+        ])?;
+
+        assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 2, 3]);
+        assert_eq!(read_topic(&BROKER, &dead_letters)?.len(), 1);
     }
     Ok(())
 }
@@ -228,9 +247,9 @@ fn records_around_a_small_topic_limit_are_each_delivered_or_noted() -> Result<()
 fn a_limit_lowered_under_a_running_daemon_is_met_in_the_same_way() -> Result<()> {
     for delivery in ["at-least-once", "exactly-once"] {
         let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
-        let run = stream.optail.start(&["--kafka-option", "compression.type=none"])?;
+        let run = stream.optail.start(&[])?;
         stream.insert(0..1)?;
-        xtask::records::wait_for_records(&BROKER, &stream.topic(), 1)?;
+        wait_for_records(&BROKER, &stream.topic(), 1)?;
         BROKER.set_topic_option(&stream.topic(), "max.message.bytes", "10000")?;
         stream.insert_padded(1..2, 20_000)?;
         stream.insert(2..3)?;

@@ -74,7 +74,7 @@ fn publishes(stream: &Stream, flags: &[&str]) -> Result<()> {
 
 fn is_refused(optail: &Optail, flags: &[&str], message: &str) -> Result<()> {
     let log = optail.spawn(flags)?.exits_with(1)?.log()?;
-    let (_, error) = log.split_once("\nerror: ").expect("an error message");
+    let (_, error) = log.split_once("error: cannot").expect("an error message");
     assert!(error.contains(message) && !log.contains("sesame"), "{error}");
     Ok(())
 }

@@ -98,7 +98,7 @@ fn without_a_majority_it_says_so_and_catches_up_later() -> Result<()> {
     let optail = stream.optail.on_another_host()?;
     let through_arbiter = optail.catch_up(&["--uri", &format!("mongodb://{}", set.members[2].address())])?;
     assert_eq!(ids(&through_arbiter.events()?), [0, 1]);
-    optail.spawn(&["--uri", &set.members[2].uri()])?.exits_with(1)?.says(&["is an arbiter"])?;
+    optail.spawn(&["--uri", &set.members[2].uri()])?.exits_with(2)?.says(&["is an arbiter"])?;
     Ok(())
 }
 

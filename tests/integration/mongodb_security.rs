@@ -65,6 +65,7 @@ fn secure_set() -> Result<ReplicaSet> {
     }
     set.client =
         Client::with_uri_str(uri_of(&set, &format!("root:{ESCAPED_PASSWORD}@"), "&w=majority")).wait()?;
+    xtask::wait_until("the primary to have keys to sign times with", || Ok(set.mark().is_ok()))?;
     Ok(set)
 }
 

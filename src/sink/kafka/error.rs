@@ -35,7 +35,7 @@ pub fn explain(
         Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed | Code::TransactionalIdAuthorizationFailed => (
             Severity::Lasting,
             format!(
-                "allow this principal Create, Describe, DescribeConfigs, Write and Read on the stream's topics, and \
+                "add ACLs that allow Create, Describe, DescribeConfigs, Write and Read on the stream's topics, and \
                  for exactly-once delivery Describe and Write on the transactional id {name}-stream"
             ),
         ),

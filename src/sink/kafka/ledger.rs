@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use bson::oid::ObjectId;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, Headers, OwnedHeaders, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
@@ -16,25 +17,35 @@ use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use super::error::explain;
 use super::publisher::Outgoing;
 use crate::checkpoint::Checkpoint;
-use crate::config::KafkaSettings;
+use crate::config::{Delivery, KafkaSettings};
 use crate::failure::{Failure, Result};
 
 const PARTITION: i32 = 0;
 const CLAIM_KEY: &str = "/claim";
+
+/// Marks a checkpoint that was written in a transaction, whose writer may have left another open.
+const TRANSACTIONAL_HEADER: &str = "optail.transactional";
 
 pub struct Claim {
     token: String,
     offset: i64,
 }
 
+/// The latest record of the checkpoint.
+#[derive(Default)]
+pub struct Latest {
+    pub checkpoint: Option<Checkpoint>,
+    pub transactional: bool,
+}
+
 pub fn checkpoint_record<'a>(settings: &'a KafkaSettings, encoded: &'a [u8]) -> Outgoing<'a> {
-    let key = settings.stream_name().as_bytes();
+    let mark = || OwnedHeaders::new().insert(Header { key: TRANSACTIONAL_HEADER, value: Some("true") });
     Outgoing {
         topic: &settings.checkpoint_topic,
         partition: Some(PARTITION),
-        key,
+        key: settings.stream_name().as_bytes(),
         value: encoded,
-        headers: None,
+        headers: (settings.delivery == Delivery::ExactlyOnce).then(mark),
     }
 }
 
@@ -49,7 +60,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// The last checkpoint before any open transaction, which may hide a later one.
-    pub fn visible_checkpoint(&self) -> Result<Option<Checkpoint>> {
+    pub fn visible_checkpoint(&self) -> Result<Latest> {
         self.last_checkpoint(&self.reader("read_committed")?)
     }
 
@@ -65,7 +76,7 @@ impl<'a> Ledger<'a> {
             }
             std::thread::sleep(Duration::from_millis(10));
         }
-        self.last_checkpoint(&reader)
+        Ok(self.last_checkpoint(&reader)?.checkpoint)
     }
 
     pub fn overwrite(&self, checkpoint: &Checkpoint) -> Result<()> {
@@ -78,46 +89,46 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn check_still_held(&self, claim: &Claim) -> Result<()> {
-        match self.last_value(&self.reader("read_uncommitted")?, CLAIM_KEY, claim.offset)? {
-            Some(Some(token)) if token != claim.token.as_bytes() => Err(Failure::lasting(
-                format!(
-                    "fenced: a newer optail has taken over the stream {:?}",
-                    self.clients.settings.stream_name()
-                ),
-                "leave this one stopped; run only one daemon for each --name",
-            )),
+        match self.last_record(&self.reader("read_uncommitted")?, CLAIM_KEY, claim.offset)? {
+            Some(last) if last.payload().is_some_and(|token| token != claim.token.as_bytes()) => {
+                Err(Failure::lasting(
+                    format!(
+                        "fenced: a newer optail has taken over the stream {:?}",
+                        self.clients.settings.stream_name()
+                    ),
+                    "leave this one stopped; run only one daemon for each --name",
+                ))
+            }
             _ => Ok(()),
         }
     }
 
     /// Reads ever longer stretches before the end, so that a topic that is compacted late costs no time.
-    fn last_checkpoint(&self, reader: &BaseConsumer<Feedback>) -> Result<Option<Checkpoint>> {
+    fn last_checkpoint(&self, reader: &BaseConsumer<Feedback>) -> Result<Latest> {
         let (start, end) = self.watermarks(reader)?;
-        if start == end {
-            return Ok(None);
-        }
-        let mut reach = 256_i64;
-        loop {
-            let from = end.saturating_sub(reach).max(start);
-            match self.last_value(reader, self.clients.settings.stream_name(), from)? {
-                Some(value) => {
-                    return value
-                        .map(|bytes| Checkpoint::decode(&bytes, &format!("topic {}", self.topic)))
-                        .transpose();
-                }
-                None if from == start => return Ok(None),
-                None => reach = reach.saturating_mul(32),
+        let (mut from, mut reach) = (end, 256_i64);
+        while from > start {
+            from = end.saturating_sub(reach).max(start);
+            reach = reach.saturating_mul(32);
+            if let Some(record) = self.last_record(reader, self.clients.settings.stream_name(), from)? {
+                let decode = |bytes| Checkpoint::decode(bytes, &format!("topic {}", self.topic));
+                let mut headers = record.headers().into_iter().flat_map(Headers::iter);
+                return Ok(Latest {
+                    checkpoint: record.payload().map(decode).transpose()?,
+                    transactional: headers.any(|header| header.key == TRANSACTIONAL_HEADER),
+                });
             }
         }
+        Ok(Latest::default())
     }
 
-    /// The last record with this key from `offset` on. The inner `None` is a tombstone.
-    fn last_value(
+    /// The last record with this key from `offset` on.
+    fn last_record(
         &self,
         reader: &BaseConsumer<Feedback>,
         key: &str,
         offset: i64,
-    ) -> Result<Option<Option<Vec<u8>>>> {
+    ) -> Result<Option<OwnedMessage>> {
         let mut assignment = TopicPartitionList::new();
         let assigned = assignment.add_partition_offset(self.topic, PARTITION, Offset::Offset(offset));
         assigned
@@ -129,9 +140,7 @@ impl<'a> Ledger<'a> {
                 .poll(REQUEST_TIMEOUT)
                 .unwrap_or(Err(KafkaError::MessageConsumption(Code::OperationTimedOut)))
             {
-                Ok(record) if record.key() == Some(key.as_bytes()) => {
-                    last = Some(record.payload().map(<[u8]>::to_vec))
-                }
+                Ok(record) if record.key() == Some(key.as_bytes()) => last = Some(record.detach()),
                 Err(KafkaError::PartitionEOF(_)) => return Ok(last),
                 // The group is never joined. One broker that is down, or not in the way, is no reason to stop.
                 Ok(_)

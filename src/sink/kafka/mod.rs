@@ -11,9 +11,10 @@ mod publisher;
 mod refusal;
 mod sink;
 mod topics;
+mod wire;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::producer::{BaseProducer, Producer};
 use tokio::runtime::Handle;
@@ -47,7 +48,11 @@ impl KafkaOutput {
             probe.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), FIRST_CONTACT)
         {
             // Polling hands over the connection errors, which say more than the timeout does.
-            probe.poll(Duration::from_millis(50));
+            // Each call takes one event, and log lines are events too.
+            let deadline = Instant::now() + Duration::from_millis(100);
+            while Instant::now() < deadline {
+                probe.poll(Duration::from_millis(10));
+            }
             return Err(probe.context().explain(&clients.settings, "reach Kafka", &error));
         }
         let refusals = Mutex::new(Refusals::new(clients.batch_bytes()));
@@ -61,20 +66,18 @@ impl KafkaOutput {
         let (admin, ledger) = (self.admin()?, Ledger::new(&self.clients));
         admin.ensure_checkpoint_topic()?;
         let transactional = self.clients.settings.delivery == Delivery::ExactlyOnce;
-        let publisher = Publisher::new(&self.clients, transactional, self.refusals().batch_bytes())?;
-        if transactional {
-            let mut claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
-            match &*claim {
-                Some(claim) => ledger.check_still_held(claim)?,
-                None => {
-                    vet(ledger.visible_checkpoint()?)?;
-                    *claim = Some(ledger.claim()?);
-                }
-            }
-            publisher.fence_others()?;
+        let publisher =
+            |transactional| Publisher::new(&self.clients, transactional, self.refusals().batch_bytes());
+        let own = publisher(transactional)?;
+        let latest = ledger.visible_checkpoint()?;
+        // After a switch of modes, the last transactional daemon must be shut out too.
+        if transactional || latest.transactional {
+            vet(latest.checkpoint)?;
+            self.hold_claim(&ledger)?;
+            if transactional { own.fence_others()? } else { publisher(true)?.fence_others()? }
         }
         let copy = ledger.settled_checkpoint()?;
-        Ok((KafkaSink::new(Arc::clone(self), publisher, admin), copy))
+        Ok((KafkaSink::new(Arc::clone(self), own, admin), copy))
     }
 
     /// For `checkpoint show`. It changes nothing, and waits for no transaction.
@@ -82,13 +85,22 @@ impl KafkaOutput {
         if self.admin()?.partitions(&self.clients.settings.checkpoint_topic)?.is_none() {
             return Ok(None);
         }
-        Ledger::new(&self.clients).visible_checkpoint()
+        Ok(Ledger::new(&self.clients).visible_checkpoint()?.checkpoint)
     }
 
     /// For `checkpoint set` and `reset`.
     pub fn write_copy(&self, checkpoint: &Checkpoint) -> Result<()> {
         self.admin()?.ensure_checkpoint_topic()?;
         Ledger::new(&self.clients).overwrite(checkpoint)
+    }
+
+    fn hold_claim(&self, ledger: &Ledger<'_>) -> Result<()> {
+        let mut claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*claim {
+            Some(claim) => ledger.check_still_held(claim)?,
+            None => *claim = Some(ledger.claim()?),
+        }
+        Ok(())
     }
 
     fn admin(&self) -> Result<TopicAdmin> {

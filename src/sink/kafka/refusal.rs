@@ -9,15 +9,11 @@ use rdkafka::Message;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::Headers;
 
+use super::wire::{self, ID_HEADER};
 use crate::event::EventId;
 use crate::failure::Failure;
 use crate::format::key::abridged;
 use crate::sink::Record;
-
-pub const ID_HEADER: &str = "optail.id";
-
-/// The most that Kafka's framing and our headers add to a record, besides the namespace.
-pub const FRAMING_BYTES: usize = 180;
 
 #[derive(Debug, Clone)]
 pub struct Undelivered {
@@ -131,13 +127,13 @@ impl Refused<'_> {
             abridged(self.key),
             record.destination.namespace,
             record.id,
-            record.size(),
+            wire::size(record),
             self.reason()
         )
     }
 
     pub fn stop(&self) -> Failure {
-        let needed = self.record.size() + self.record.destination.namespace.len() + FRAMING_BYTES;
+        let needed = wire::size(self.record);
         let remedy = match self.reason {
             Reason::TooLargeForClient => {
                 format!("raise --kafka-option message.max.bytes to at least {needed}")
@@ -164,7 +160,7 @@ impl Refused<'_> {
             "namespace": record.destination.namespace,
             "key": abridged(self.key),
             "topic": topic,
-            "size": record.size(),
+            "size": wire::size(record),
             "reason": self.reason(),
         });
         letter.to_string().into_bytes()

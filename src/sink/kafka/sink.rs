@@ -3,14 +3,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdkafka::error::KafkaError;
-use rdkafka::message::{Header, OwnedHeaders};
+
 use tracing::warn;
 
 use super::KafkaOutput;
 use super::ledger::checkpoint_record;
 use super::publisher::{Outgoing, PublishError, Publisher};
-use super::refusal::{FRAMING_BYTES, ID_HEADER, Reason, Refused};
+use super::refusal::{Reason, Refused};
 use super::topics::TopicAdmin;
+use super::wire;
 use crate::checkpoint::Checkpoint;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
@@ -85,12 +86,13 @@ impl KafkaSink {
 
     fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<(), PublishError> {
         let (key, value) = (&bytes[record.key.clone()], &bytes[record.value.clone()]);
-        let topic = self.topic(&record.destination.topic, record.size())?;
+        let size = wire::size(record);
+        let topic = self.topic(&record.destination.topic, size)?;
         let refused = |reason| Refused { record, key, topic: &topic.name, reason };
         if let Some(&reason) = self.refused.get(&record.id) {
             return self.refuse(&refused(reason));
         }
-        if topic.limit.is_some_and(|limit| record.size() > limit) {
+        if topic.limit.is_some_and(|limit| size > limit) {
             return self.refuse(&refused(Reason::TooLargeForTopic { limit: topic.limit }));
         }
         let copies = if record.broadcast { self.admin.current_partitions(&topic.name)? } else { 1 };
@@ -101,7 +103,7 @@ impl KafkaSink {
                 partition,
                 key,
                 value,
-                headers: Some(headers(record)),
+                headers: Some(wire::headers(record)),
             }) {
                 Err(PublishError::TooLargeForClient) => {
                     return self.refuse(&refused(Reason::TooLargeForClient));
@@ -110,7 +112,7 @@ impl KafkaSink {
             }
         }
         // The broker may refuse this one, and nothing must overtake it meanwhile.
-        if record.size() + FRAMING_BYTES >= self.batch_bytes && topic.limit.is_none() {
+        if size >= self.batch_bytes && topic.limit.is_none() {
             self.publisher.drain()?;
         }
         Ok(())
@@ -176,11 +178,4 @@ impl KafkaSink {
             }
         }
     }
-}
-
-fn headers(record: &Record) -> OwnedHeaders {
-    OwnedHeaders::new_with_capacity(3)
-        .insert(Header { key: ID_HEADER, value: Some(&record.id.text()[..]) })
-        .insert(Header { key: "optail.op", value: Some(record.operation) })
-        .insert(Header { key: "optail.ns", value: Some(&record.destination.namespace) })
 }

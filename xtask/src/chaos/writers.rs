@@ -67,7 +67,7 @@ fn accounts(client: &Client, concern: WriteConcern) -> Collection<Document> {
 fn single_write(accounts: &Collection<Document>, rng: &mut StdRng) -> Result<()> {
     let key = doc! { "_id": rng.random_range(0..DOCUMENTS) };
     match rng.random_range(0..10) {
-        0 => drop(accounts.delete_one(key).wait()?),
+        0 => accounts.delete_one(key).wait().map(drop)?,
         1 => drop(
             accounts
                 .replace_one(key, doc! { "balance": rng.random_range(0..1_000_000) })

@@ -39,6 +39,8 @@ impl SetPlan {
         let mut options = self.options;
         options.extend([
             format!("--replSet={SET_NAME}"),
+            // Without chaining, a new member would insist on a primary, and there is none yet.
+            "--setParameter=initialSyncSourceReadPreference=nearest".to_owned(),
             format!("--wiredTigerCacheSizeGB={}", self.cache_gigabytes),
             format!("--oplogSize={}", self.oplog_megabytes),
         ]);

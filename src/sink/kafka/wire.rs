@@ -1,0 +1,37 @@
+//! A record as the broker sees it: its headers, and the size that a topic's limit applies to.
+
+use rdkafka::message::{Header, OwnedHeaders};
+
+use crate::sink::Record;
+
+pub const ID_HEADER: &str = "optail.id";
+
+const BATCH_HEADER_BYTES: usize = 61;
+/// Attributes, the two deltas of a batch's first record, and the number of headers.
+const FIXED_RECORD_BYTES: usize = 4;
+
+fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> [(&'static str, &'a [u8]); 3] {
+    [
+        (ID_HEADER, id),
+        ("optail.op", record.operation.as_bytes()),
+        ("optail.ns", record.destination.namespace.as_bytes()),
+    ]
+}
+
+pub fn headers(record: &Record) -> OwnedHeaders {
+    let add = |headers: OwnedHeaders, (key, value)| headers.insert(Header { key, value: Some(value) });
+    header_fields(record, &record.id.text()).into_iter().fold(OwnedHeaders::new_with_capacity(3), add)
+}
+
+/// The size of an uncompressed batch that holds this record alone.
+pub fn size(record: &Record) -> usize {
+    let id = record.id.text();
+    let headers = header_fields(record, &id).into_iter().flat_map(|(key, value)| [key.len(), value.len()]);
+    let fields: usize = headers.chain([record.key.len(), record.value.len()]).map(with_length).sum();
+    BATCH_HEADER_BYTES + with_length(FIXED_RECORD_BYTES + fields)
+}
+
+/// A length is written as a zigzag varint.
+fn with_length(bytes: usize) -> usize {
+    bytes + (bytes * 2).max(1).ilog2() as usize / 7 + 1
+}
