@@ -71,7 +71,11 @@ impl<'a> Ledger<'a> {
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         while self.watermarks(&reader)?.1 < end {
             if Instant::now() > deadline {
-                let cause = format!("an earlier daemon's transaction is still open in topic {}", self.topic);
+                let cause = format!(
+                    "an earlier daemon's transaction is still open in topic {} (if that outlasts its timeout, the \
+                     broker has lost track of it: see `kafka-transactions.sh find-hanging`)",
+                    self.topic
+                );
                 return Err(Failure::passing(cause, "wait for Kafka to time it out"));
             }
             std::thread::sleep(Duration::from_millis(10));

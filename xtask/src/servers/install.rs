@@ -11,7 +11,8 @@ use crate::process::run_tool;
 
 pub const MONGODB_VERSIONS: [&str; 5] = ["5.0.3", "6.0.16", "7.0.34", "8.0.23", "8.3.7"];
 pub const DEFAULT_MONGODB: &str = "8.0.23";
-const KAFKA_VERSION: &str = "4.4.0";
+/// Later ones can lose a transaction's commit marker when they are killed; see docs/guarantees.md.
+const KAFKA_VERSION: &str = "4.2.2";
 const OLDEST_JAVA: u32 = 17;
 
 pub fn install_all() -> Result<()> {
