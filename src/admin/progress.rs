@@ -25,6 +25,7 @@ pub struct Progress {
     pub repaired_events: Counter,
     pub dead_letters: Counter,
     pub gaps: Counter,
+    pub missing_images: Counter,
     checkpoint: Mutex<Option<Checkpoint>>,
 }
 
@@ -46,6 +47,7 @@ impl fmt::Display for Progress {
             ("with invalid UTF-8", &self.repaired_events),
             ("dead letters", &self.dead_letters),
             ("gaps skipped", &self.gaps),
+            ("without a pre-image", &self.missing_images),
         ];
         for (label, counter) in unusual.into_iter().filter(|(_, counter)| counter.get() > 0) {
             write!(f, ", {label}: {}", counter.get())?;

@@ -3,9 +3,10 @@
 mod checkpoint;
 
 use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -35,6 +36,15 @@ enum Command {
     /// Stream changes, resuming from the checkpoint
     #[command(after_help = EXAMPLES)]
     Run(Flags),
+    /// Publish the changes in a dumped oplog; needs no server, and keeps no checkpoint
+    #[command(mut_args = hide_server_flags)]
+    Replay {
+        /// BSON from mongodump or Extended JSON lines, plain or gzipped; - for standard input
+        #[arg(default_value = "-")]
+        file: PathBuf,
+        #[command(flatten)]
+        _flags: Flags,
+    },
     /// Inspect or move the checkpoint
     #[command(subcommand)]
     Checkpoint(CheckpointCommand),
@@ -66,6 +76,12 @@ struct StreamFlags {
     _flags: Flags,
 }
 
+fn hide_server_flags(arg: Arg) -> Arg {
+    let unused = ["state_dir", "full_document", "before", "on_missing_image", "delivery"];
+    let hidden = arg.get_help_heading() == Some("MongoDB") || unused.contains(&arg.get_id().as_str());
+    arg.hide(hidden)
+}
+
 /// The whole of the `optail` binary.
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
@@ -81,7 +97,11 @@ pub fn main() -> ExitCode {
 fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
     let flags = config::gather(matches, |key| std::env::var_os(key))?;
     start_logging(flags.log_level.into());
-    let settings = Settings::new(flags)?;
+    let settings = if matches!(command, Command::Replay { .. }) {
+        Settings::for_replay(flags)?
+    } else {
+        Settings::new(flags)?
+    };
     // The workers only move bytes off the network. Formatting runs on this thread, and the sink on its own.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let runtime = runtime.map_err(|error| {
@@ -90,6 +110,7 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Run(_) => pipeline::run(settings).await,
+            Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,
             Command::Checkpoint(CheckpointCommand::Set { position, .. }) => {
                 checkpoint::move_to(&settings, Some(position)).await

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 
-use super::{Start, Until};
+use super::{FullDocument, OnMissingImage, Start, Until};
 use crate::format::JsonMode;
+use crate::format::debezium::Schemas;
 use crate::order::Follow;
-use crate::route::{Pattern, TopicTemplate, is_legal_topic};
+use crate::route::{Pattern, RecordValue, Rule, TopicTemplate, is_legal_topic};
 
 /// Secrets are plain strings here and checked later, because clap repeats a value that it rejects.
 #[derive(Args)]
@@ -87,6 +88,38 @@ pub struct Flags {
     #[arg(default_value_t = JsonMode::Relaxed)]
     pub json: JsonMode,
 
+    /// Which parts of Debezium's format are wrapped with their schema
+    #[arg(long, help_heading = "Events", value_name = "PARTS", value_enum, ignore_case = true)]
+    #[arg(default_value_t = Schemas::Both)]
+    pub schemas: Schemas,
+
+    /// Add the whole document to updates [default: off; lookup for the debezium format]
+    #[arg(long, help_heading = "Documents", value_name = "MODE", value_enum, ignore_case = true)]
+    pub full_document: Option<FullDocument>,
+
+    /// Add the document as it was before each change; needs pre-images
+    #[arg(long, help_heading = "Documents", value_name = "BOOL", action = ArgAction::Set, default_value_t = false)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(hide_possible_values = true, hide_default_value = true)]
+    pub before: bool,
+
+    /// What to do when a pre-image is missing
+    #[arg(long, help_heading = "Documents", value_name = "POLICY", value_enum, ignore_case = true)]
+    #[arg(default_value_t = OnMissingImage::Stop)]
+    pub on_missing_image: OnMissingImage,
+
+    /// Secret for the fields that rules hash. Others can read a command line: prefer OPTAIL_HASH_KEY
+    #[arg(long, help_heading = "Documents", value_name = "SECRET")]
+    pub hash_key: Option<String>,
+
+    /// File that holds that secret
+    #[arg(long, help_heading = "Documents", value_name = "FILE")]
+    pub hash_key_file: Option<PathBuf>,
+
+    /// Only the settings file has these.
+    #[arg(skip)]
+    pub rules: Vec<Rule>,
+
     #[command(flatten)]
     pub kafka: KafkaFlags,
 }
@@ -119,6 +152,15 @@ pub struct KafkaFlags {
     #[arg(long, value_name = "TEMPLATE")]
     pub topic: Option<TopicTemplate>,
 
+    /// Follow each delete with a record that has no value [default: false; true for the debezium format]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub tombstones: Option<bool>,
+
+    /// What a record's value holds [default: event]
+    #[arg(long, value_name = "KIND", value_enum, ignore_case = true)]
+    pub value: Option<RecordValue>,
+
     /// Note an event that Kafka refuses in this topic and go on, instead of stopping
     #[arg(long, value_name = "TOPIC", value_parser = topic_name)]
     pub dead_letter_topic: Option<String>,
@@ -145,6 +187,8 @@ pub struct KafkaFlags {
 pub enum Format {
     /// MongoDB's change event
     ChangeEvent,
+    /// The records of Debezium's MongoDB connector
+    Debezium,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -3,9 +3,6 @@ use std::collections::BTreeMap;
 use super::flags::KafkaFlags;
 use super::{Delivery, secret};
 use crate::failure::{Failure, Result};
-use crate::route::Topics;
-
-const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 
 /// librdkafka settings that a promise rests on, under all their names: the values allowed, and the reason.
 const GUARDED: &[(&[&str], &[&str], &str)] = &[
@@ -39,7 +36,7 @@ pub struct KafkaSettings {
     pub brokers: String,
     pub client_options: BTreeMap<String, String>,
     pub delivery: Delivery,
-    pub topics: Topics,
+    stream_name: String,
     pub checkpoint_topic: String,
     pub dead_letter_topic: Option<String>,
     pub create_topics: bool,
@@ -83,16 +80,11 @@ impl KafkaSettings {
                 "choose another topic",
             ));
         }
-        let reserved = [checkpoint_topic.clone(), format!("{name}-pool")]
-            .into_iter()
-            .chain(flags.dead_letter_topic.clone());
-        let template =
-            flags.topic.unwrap_or_else(|| DEFAULT_TOPIC.parse().expect("the default template is valid"));
         Ok(Some(Self {
             brokers,
             client_options,
             delivery: flags.delivery.unwrap_or(Delivery::AtLeastOnce),
-            topics: Topics { stream_name: name.to_owned(), template, reserved: reserved.collect() },
+            stream_name: name.to_owned(),
             checkpoint_topic,
             dead_letter_topic: flags.dead_letter_topic,
             create_topics: flags.create_topics.unwrap_or(true),
@@ -103,7 +95,14 @@ impl KafkaSettings {
     }
 
     pub fn stream_name(&self) -> &str {
-        &self.topics.stream_name
+        &self.stream_name
+    }
+
+    /// Topics that have another use, and must never receive events.
+    pub(super) fn reserved_topics(&self) -> impl Iterator<Item = String> {
+        [self.checkpoint_topic.clone(), format!("{}-pool", self.stream_name)]
+            .into_iter()
+            .chain(self.dead_letter_topic.clone())
     }
 }
 

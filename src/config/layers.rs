@@ -12,6 +12,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::Flags;
 use crate::failure::{Failure, Result};
+use crate::route::Rule;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -25,9 +26,10 @@ pub fn gather(command_line: &ArgMatches, variable: impl Fn(&str) -> Option<OsStr
     let parser = Parser(Flags::augment_args(Command::new("optail").no_binary_name(true)));
     let flags = parser.command_line_layer(command_line);
     let variables = parser.variable_layer(variable)?;
-    let file = match flags.get("config").or(variables.get("config")).and_then(|paths| paths.first()) {
+    let (file, rules) = match flags.get("config").or(variables.get("config")).and_then(|paths| paths.first())
+    {
         Some(path) => parser.file_layer(&PathBuf::from(path))?,
-        None => Layer::new(),
+        None => Default::default(),
     };
 
     let mut merged = Layer::new();
@@ -42,7 +44,7 @@ pub fn gather(command_line: &ArgMatches, variable: impl Fn(&str) -> Option<OsStr
     let arguments = merged.iter().flat_map(|(name, values)| as_arguments(name, values));
     let flags =
         parser.0.try_get_matches_from(arguments).and_then(|matches| Flags::from_arg_matches(&matches));
-    flags.map_err(|error| rejected("the settings", &error))
+    Ok(Flags { rules, ..flags.map_err(|error| rejected("the settings", &error))? })
 }
 
 struct Parser(Command);
@@ -82,11 +84,19 @@ impl Parser {
         Ok(layer)
     }
 
-    fn file_layer(&self, path: &Path) -> Result<Layer> {
-        let mut layer = Layer::new();
+    fn file_layer(&self, path: &Path) -> Result<(Layer, Vec<Rule>)> {
+        let (mut layer, mut rules) = (Layer::new(), None);
         for (key, value) in read_table(path)? {
             let origin = format!("{key:?} in {}", path.display());
-            let name = key.to_lowercase().replace('_', "-");
+            let name = normalised(&key);
+            let set_twice =
+                || Failure::usage(format!("{origin} is set twice, in two spellings"), "remove one");
+            if name == "rule" {
+                match rules.replace(super::rules::parse(value, &path.display().to_string())?) {
+                    Some(_) => return Err(set_twice()),
+                    None => continue,
+                }
+            }
             let Some((_, arg)) = self.flags().find(|&(known, _)| known == name && name != "config") else {
                 return Err(Failure::usage(format!("{origin} is not a setting"), self.suggest(&name)));
             };
@@ -109,20 +119,28 @@ impl Parser {
             let values: Vec<_> = values.into_iter().map(OsString::from).collect();
             self.check(&origin, &name, &values)?;
             if layer.insert(name, values).is_some() {
-                return Err(Failure::usage(format!("{origin} is set twice, in two spellings"), "remove one"));
+                return Err(set_twice());
             }
         }
-        Ok(layer)
+        Ok((layer, rules.unwrap_or_default()))
     }
 
     fn suggest(&self, misspelt: &str) -> String {
-        let likeness = |name: &str| strsim::jaro_winkler(misspelt, name);
-        let names = self.flags().map(|(name, _)| name).filter(|&name| name != "config");
-        match names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-            Some(name) if likeness(name) > 0.8 => format!("did you mean {name:?}?"),
-            _ => "keys stand at the top level, named like the flags in `optail run --help`".to_owned(),
-        }
+        let names = self.flags().map(|(name, _)| name).filter(|&name| name != "config").chain(["rule"]);
+        suggestion(misspelt, names).unwrap_or_else(|| {
+            "keys stand at the top level, named like the flags in `optail run --help`".to_owned()
+        })
     }
+}
+
+pub(super) fn normalised(key: &str) -> String {
+    key.to_lowercase().replace('_', "-")
+}
+
+pub(super) fn suggestion<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
+    let likeness = |name: &str| strsim::jaro_winkler(misspelt, name);
+    let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    (likeness(nearest) > 0.8).then(|| format!("did you mean {nearest:?}?"))
 }
 
 fn is_list(arg: &Arg) -> bool {

@@ -1,9 +1,12 @@
 //! Settings: gathered from flags, variables and a file, and checked before anything connects.
 
+mod conflicts;
 mod flags;
+mod images;
 mod kafka;
 mod layers;
 mod moment;
+mod rules;
 mod secret;
 mod uri;
 
@@ -12,16 +15,20 @@ use std::path::PathBuf;
 use mongodb::options::ConnectionString;
 use tracing::warn;
 
-pub use flags::{Delivery, Flags, OnHistoryLost};
+pub use flags::{Delivery, Flags, Format, OnHistoryLost};
+pub use images::{FullDocument, ImageSettings, OnMissingImage};
 pub use kafka::KafkaSettings;
 pub use layers::gather;
 pub use moment::{Start, Until};
 
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
+use crate::format::debezium::Schemas;
 use crate::oplog::Decoder;
 use crate::order::Follow;
-use crate::route::Filter;
+use crate::route::{Filter, HashKey, RecordValue, Rules, Topics};
+
+const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 
 /// It holds secrets, so it has no `Debug`.
 pub struct Settings {
@@ -33,7 +40,13 @@ pub struct Settings {
     pub until: Option<Until>,
     pub on_history_lost: OnHistoryLost,
     pub decoder: Decoder,
+    pub images: ImageSettings,
+    pub rules: Rules,
+    pub format: Format,
     pub json: JsonMode,
+    pub schemas: Schemas,
+    /// Without Kafka too, as Debezium's schemas are named after them.
+    pub topics: Topics,
     /// `None` for stdout.
     pub kafka: Option<KafkaSettings>,
 }
@@ -41,21 +54,58 @@ pub struct Settings {
 impl Settings {
     pub fn new(flags: Flags) -> Result<Self> {
         let password = secret::read("password", flags.password.as_deref(), flags.password_file.as_deref())?;
-        Ok(Self {
+        let hash_key = secret::read("hash-key", flags.hash_key.as_deref(), flags.hash_key_file.as_deref())?;
+        let debezium = flags.format == Format::Debezium;
+        let (tombstones, value, template) =
+            (flags.kafka.tombstones, flags.kafka.value, flags.kafka.topic.clone());
+        let kafka = KafkaSettings::new(&flags.name, flags.kafka)?;
+        let settings = Self {
             uri: uri::parse(&flags.uri, flags.username.as_deref(), password.as_deref())?,
-            kafka: KafkaSettings::new(&flags.name, flags.kafka)?,
             decoder: Decoder {
                 filter: checked(Filter { include: flags.include, exclude: flags.exclude })?,
                 ddl: flags.ddl,
             },
+            images: ImageSettings {
+                full_document: flags.full_document.unwrap_or(if debezium {
+                    FullDocument::Lookup
+                } else {
+                    FullDocument::Off
+                }),
+                before: flags.before,
+                on_missing: flags.on_missing_image,
+            },
+            rules: Rules {
+                list: flags.rules,
+                hash_key: hash_key.as_deref().filter(|key| !key.is_empty()).map(HashKey::new),
+                tombstones: tombstones.unwrap_or(debezium),
+                value: value.unwrap_or(RecordValue::Event),
+            },
+            topics: Topics {
+                stream_name: flags.name.clone(),
+                template: template
+                    .unwrap_or_else(|| DEFAULT_TOPIC.parse().expect("the default template is valid")),
+                reserved: kafka.iter().flat_map(KafkaSettings::reserved_topics).collect(),
+                like_debezium: debezium,
+            },
+            kafka,
             name: flags.name,
             state_dir: flags.state_dir,
             follow: flags.follow,
             from: flags.from,
             until: flags.until,
             on_history_lost: flags.on_history_lost,
+            format: flags.format,
             json: flags.json,
-        })
+            schemas: flags.schemas,
+        };
+        settings.check().map(|()| settings)
+    }
+
+    /// There is no server, so no format looks documents up by default.
+    pub fn for_replay(mut flags: Flags) -> Result<Self> {
+        flags.full_document.get_or_insert(FullDocument::Off);
+        let settings = Self::new(flags)?;
+        settings.check_for_replay().map(|()| settings)
     }
 }
 

@@ -2,10 +2,14 @@
 
 use std::str::FromStr;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::Value;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use crate::event::{EventId, Position, Timestamp};
+use crate::raw::Document;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Start {
@@ -22,6 +26,7 @@ impl FromStr for Start {
         match text.to_ascii_lowercase().as_str() {
             "now" => Ok(Self::Now),
             "earliest" => Ok(Self::Earliest),
+            _ if text.starts_with('{') => offset_time(text).map(|ts| Self::At(Position::Time { ts })),
             _ => time(text, 0)
                 .or_else(|| resume_token_time(text))
                 .map(|ts| Position::Time { ts })
@@ -29,7 +34,7 @@ impl FromStr for Start {
                 .map(Self::At)
                 .ok_or(
                     "give now, earliest, an RFC 3339 time with its zone (2026-01-31T12:00:00Z, from 1970 to 2105), \
-                     SECONDS:INCREMENT, a resume token's _data, or an event's _id",
+                     SECONDS:INCREMENT, a resume token, a connector's offset as JSON, or an event's _id",
                 ),
         }
     }
@@ -64,11 +69,38 @@ fn time(text: &str, increment: u32) -> Option<Timestamp> {
     Some(Timestamp::new(seconds.parse().ok()?, increment.parse().ok()?))
 }
 
-/// A token's `_data` starts with a type byte and the cluster time.
+/// A token's `_data` starts with a type byte and the cluster time. Debezium stores the token as BSON in base64.
 fn resume_token_time(text: &str) -> Option<Timestamp> {
-    let bytes = hex::decode(text).ok()?;
+    let in_bson = || {
+        let token = BASE64.decode(text).ok()?;
+        hex::decode(Document::new(&token).ok()?.get("_data").ok()??.as_text()?).ok()
+    };
+    let bytes = hex::decode(text).ok().or_else(in_bson)?;
     let time = bytes.strip_prefix(&[0x82])?.first_chunk()?;
     Some(Timestamp::from_bits(u64::from_be_bytes(*time)))
+}
+
+/// A token as JSON, the offset of Debezium or of MongoDB's connector, or Kafka Connect's listing of one.
+fn offset_time(text: &str) -> Result<Timestamp, &'static str> {
+    const NO_TOKEN: &str =
+        "this JSON holds no resume token; give one offset of Debezium or of MongoDB's connector";
+    let parsed: Value = serde_json::from_str(text).map_err(|_| NO_TOKEN)?;
+    let offset = match parsed["offsets"].as_array().map(Vec::as_slice) {
+        Some([only]) => &only["offset"],
+        _ => parsed.get("offset").unwrap_or(&parsed),
+    };
+    if [&offset["initsync"], &offset["copy"]].into_iter().any(|flag| flag == true || flag == "true") {
+        return Err("that connector had not finished its snapshot; let it finish, and take its offset again");
+    }
+    let number = |name: &str| u32::try_from(offset[name].as_u64()?).ok();
+    match ["resume_token", "_data", "_id"].into_iter().find_map(|name| offset[name].as_str()) {
+        Some(token) if token.starts_with('{') => offset_time(token),
+        Some(token) => resume_token_time(token).ok_or(NO_TOKEN),
+        None => number("sec")
+            .zip(number("ord"))
+            .map(|(seconds, increment)| Timestamp::new(seconds, increment))
+            .ok_or(NO_TOKEN),
+    }
 }
 
 #[cfg(test)]
@@ -87,6 +119,27 @@ mod tests {
             assert_eq!(text.parse(), Ok(Start::At(position)), "{text}");
         }
         assert_eq!(" NOW ".parse(), Ok(Start::Now));
+    }
+
+    #[test]
+    fn the_offsets_of_other_connectors_are_read() {
+        let data = "8268000000000000022B0429296E04";
+        let in_bson = BASE64.encode(bson::doc! { "_data": data }.to_vec().unwrap());
+        let token = serde_json::json!({ "_data": data });
+        let debezium = serde_json::json!({ "sec": -1, "ord": -1, "resume_token": in_bson });
+        let listing =
+            serde_json::json!({ "offsets": [{ "partition": {}, "offset": { "_id": token.to_string() } }] });
+        let bare = r#"{"sec":1744830464,"ord":2}"#.to_owned();
+        for text in [in_bson, token.to_string(), debezium.to_string(), listing.to_string(), bare] {
+            assert_eq!(
+                text.parse(),
+                Ok(Start::At(Position::Time { ts: Timestamp::new(0x6800_0000, 2) })),
+                "{text}"
+            );
+        }
+        for unfinished in [r#"{"sec":1,"ord":1,"initsync":true}"#, r#"{"_id":"{}","copy":"true"}"#] {
+            assert!(unfinished.parse::<Start>().unwrap_err().contains("snapshot"));
+        }
     }
 
     #[test]

@@ -9,7 +9,7 @@ pub fn read(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Opti
         return Err(Failure::usage(format!("both --{flag} and --{flag}-file are set"), "keep one of them"));
     }
     let refuse = |problem: String| {
-        let fix = "give a readable UTF-8 file that holds the password and nothing else";
+        let fix = "give a readable UTF-8 file that holds the secret and nothing else";
         Failure::usage(format!("--{flag}-file {}: {problem}", path.display()), fix)
     };
     let text = std::fs::read_to_string(path).map_err(|error| refuse(error.to_string()))?;

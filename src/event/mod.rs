@@ -20,6 +20,14 @@ pub struct Event<'a> {
     pub change: Change<'a>,
 }
 
+/// The versions of a document that its oplog entry does not hold.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Images<'a> {
+    pub before: Option<Document<'a>>,
+    /// Only for an update.
+    pub after: Option<Document<'a>>,
+}
+
 /// What all the events of one commit share.
 #[derive(Debug, Clone, Copy)]
 pub struct Commit<'a> {
@@ -36,20 +44,68 @@ pub struct Transaction<'a> {
 
 #[derive(Debug)]
 pub enum Change<'a> {
-    Insert { key: DocumentKey<'a>, document: Document<'a> },
-    Replace { key: DocumentKey<'a>, document: Document<'a> },
-    Update { key: DocumentKey<'a>, description: UpdateDescription<'a> },
-    Delete { key: DocumentKey<'a> },
+    Insert {
+        key: DocumentKey<'a>,
+        document: Document<'a>,
+    },
+    Replace {
+        key: DocumentKey<'a>,
+        document: Document<'a>,
+    },
+    /// `logged` is the update as the oplog has it.
+    Update {
+        key: DocumentKey<'a>,
+        description: UpdateDescription<'a>,
+        logged: Document<'a>,
+    },
+    Delete {
+        key: DocumentKey<'a>,
+    },
     Drop,
-    Rename { to: Namespace<'a>, description: Option<DocumentBuf> },
+    Rename {
+        to: Namespace<'a>,
+        description: Option<DocumentBuf>,
+    },
     DropDatabase,
-    Create { kind: CollectionKind, description: DocumentBuf },
-    CreateIndexes { description: DocumentBuf },
-    DropIndexes { description: DocumentBuf },
-    Modify { description: DocumentBuf, state_before: Option<DocumentBuf> },
+    Create {
+        kind: CollectionKind,
+        description: DocumentBuf,
+    },
+    CreateIndexes {
+        description: DocumentBuf,
+    },
+    DropIndexes {
+        description: DocumentBuf,
+    },
+    Modify {
+        description: DocumentBuf,
+        state_before: Option<DocumentBuf>,
+    },
 }
 
 impl<'a> Change<'a> {
+    pub const OPERATIONS: [&'static str; 11] = [
+        "insert",
+        "replace",
+        "update",
+        "delete",
+        "drop",
+        "rename",
+        "dropDatabase",
+        "create",
+        "createIndexes",
+        "dropIndexes",
+        "modify",
+    ];
+
+    /// The new document, where the oplog has it.
+    pub fn document(&self) -> Option<Document<'a>> {
+        match self {
+            Self::Insert { document, .. } | Self::Replace { document, .. } => Some(*document),
+            _ => None,
+        }
+    }
+
     /// The `operationType` that a change stream gives.
     pub fn operation(&self) -> &'static str {
         match self {

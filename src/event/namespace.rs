@@ -1,7 +1,7 @@
 use std::fmt;
 
 /// A collection, or with no `coll` a database. The names are bytes, as they are in the oplog.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Namespace<'a> {
     pub db: &'a [u8],
     pub coll: Option<&'a [u8]>,

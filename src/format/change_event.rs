@@ -1,10 +1,12 @@
 //! MongoDB's own change event.
 
 use super::Json;
-use crate::event::{Change, CollectionKind, DocumentKey, Event, Namespace, Segment, UpdateDescription};
+use crate::event::{
+    Change, CollectionKind, DocumentKey, Event, Images, Namespace, Segment, UpdateDescription,
+};
 use crate::raw::{Document, DocumentBuf, Malformed};
 
-pub fn write(json: &mut Json<'_>, event: &Event<'_>) -> Result<(), Malformed> {
+pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Result<(), Malformed> {
     json.raw(r#"{"_id":""#);
     json.raw(event.id.text());
     json.raw(r#"","operationType":""#);
@@ -21,6 +23,12 @@ pub fn write(json: &mut Json<'_>, event: &Event<'_>) -> Result<(), Malformed> {
         json.raw(r#","documentKey":"#);
         document_key(json, key)?;
     }
+    if let Some(after) = event.change.document().or(images.after) {
+        member(json, r#","fullDocument":"#, after)?;
+    }
+    if let Some(before) = images.before {
+        member(json, r#","fullDocumentBeforeChange":"#, before)?;
+    }
     change(json, &event.change)?;
     if let Some(transaction) = event.commit.transaction {
         member(json, r#","lsid":"#, transaction.session)?;
@@ -36,11 +44,12 @@ fn change(json: &mut Json<'_>, change: &Change<'_>) -> Result<(), Malformed> {
         member(json, r#","operationDescription":"#, description.view())
     };
     match change {
-        Change::Insert { document, .. } | Change::Replace { document, .. } => {
-            member(json, r#","fullDocument":"#, *document)
-        }
         Change::Update { description, .. } => update_description(json, description),
-        Change::Delete { .. } | Change::Drop | Change::DropDatabase => Ok(()),
+        Change::Insert { .. }
+        | Change::Replace { .. }
+        | Change::Delete { .. }
+        | Change::Drop
+        | Change::DropDatabase => Ok(()),
         Change::Rename { to, description } => {
             json.raw(r#","to":"#);
             namespace(json, *to);

@@ -1,10 +1,10 @@
 //! Extended JSON v2, compact, with fields in stored order.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use time::UtcDateTime;
 
-use super::text::{hex_pair, write_quoted};
+use super::text::{
+    hex_pair, name_of_non_finite, sorted_flags, write_base64, write_iso_seconds, write_quoted,
+};
 use crate::event::Timestamp;
 use crate::raw::{Decoded, Document, MAX_DEPTH, Malformed, Value};
 
@@ -17,10 +17,10 @@ pub enum JsonMode {
 }
 
 pub struct Json<'a> {
-    out: &'a mut Vec<u8>,
+    pub(super) out: &'a mut Vec<u8>,
     mode: JsonMode,
     depth: usize,
-    repaired_text: bool,
+    pub(super) repaired_text: bool,
 }
 
 impl<'a> Json<'a> {
@@ -171,8 +171,7 @@ impl<'a> Json<'a> {
 
     fn double(&mut self, number: f64) {
         if !number.is_finite() {
-            let sign = if number < 0.0 { "-Infinity" } else { "Infinity" };
-            return self.tagged("$numberDouble", if number.is_nan() { b"NaN" } else { sign.as_bytes() });
+            return self.tagged("$numberDouble", name_of_non_finite(number));
         }
         let mut buffer = zmij::Buffer::new();
         let digits = buffer.format_finite(number);
@@ -212,28 +211,18 @@ impl<'a> Json<'a> {
     }
 
     fn iso_date(&mut self, date: UtcDateTime, millis: u16) {
-        let (year, month, day) = date.to_calendar_date();
-        let (hour, minute, second) = date.as_hms();
-        let mut text = *br#""0000-00-00T00:00:00.000"#;
-        let century = [(1, (year / 100) as u8), (3, (year % 100) as u8)];
-        let rest =
-            [(6, month as u8), (9, day), (12, hour), (15, minute), (18, second), (21, (millis / 10) as u8)];
-        for (at, pair) in century.into_iter().chain(rest) {
-            text[at] += pair / 10;
-            text[at + 1] += pair % 10;
+        self.raw("\"");
+        write_iso_seconds(self.out, date);
+        if millis != 0 {
+            self.raw(".");
+            self.raw([millis / 100, millis / 10 % 10, millis % 10].map(|digit| b'0' + digit as u8));
         }
-        text[23] += (millis % 10) as u8;
-        self.raw(if millis == 0 { &text[..20] } else { &text });
         self.raw("Z\"");
     }
 
     fn binary(&mut self, subtype: u8, bytes: &[u8]) {
         self.raw(r#"{"$binary":{"base64":""#);
-        let start = self.out.len();
-        self.out.resize(start + bytes.len().div_ceil(3) * 4, 0);
-        BASE64
-            .encode_slice(bytes, &mut self.out[start..])
-            .expect("the room made is what padded base64 takes");
+        write_base64(self.out, bytes);
         self.raw(r#"","subType":""#);
         self.raw(hex_pair(subtype));
         self.raw(r#""}}"#);
@@ -243,12 +232,7 @@ impl<'a> Json<'a> {
         self.raw(r#"{"$regularExpression":{"pattern":"#);
         self.text(pattern);
         self.raw(r#","options":"#);
-        let mut options = options.to_vec();
-        // Sorting the bytes of anything else would tear characters apart.
-        if options.is_ascii() {
-            options.sort_unstable();
-        }
-        self.text(&options);
+        self.text(&sorted_flags(options));
         self.raw("}}");
     }
 }

@@ -3,7 +3,7 @@
 use super::change_event::document_key;
 use super::{Json, JsonMode};
 use crate::event::{DocumentKey, Event};
-use crate::raw::Malformed;
+use crate::raw::{Malformed, Value};
 
 /// `{"_id":...}` for a document, and `{"ns":"db.coll"}` for a change to a collection or database.
 pub fn write(out: &mut Vec<u8>, event: &Event<'_>) -> Result<(), Malformed> {
@@ -17,6 +17,19 @@ pub fn write(out: &mut Vec<u8>, event: &Event<'_>) -> Result<(), Malformed> {
             Ok(())
         }
     }
+}
+
+/// The key that a document would have if `value` were its `_id`.
+pub fn write_as_id(out: &mut Vec<u8>, value: Value<'_>) -> Result<(), Malformed> {
+    document_key(&mut Json::new(out, JsonMode::Relaxed), DocumentKey::Id(value))
+}
+
+/// The key of an event, for a message.
+pub fn shown(event: &Event<'_>) -> String {
+    let mut key = Vec::new();
+    // Part of a key still helps to find the document.
+    write(&mut key, event).ok();
+    abridged(&key)
 }
 
 /// A key cut to a length that suits a log line.

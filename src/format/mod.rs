@@ -1,6 +1,7 @@
 //! Events as bytes. Everything is written straight from raw BSON into the caller's buffer.
 
 pub mod change_event;
+pub mod debezium;
 mod json;
 pub mod key;
 #[cfg(test)]

@@ -1,4 +1,8 @@
-//! JSON strings from bytes that ought to be UTF-8.
+//! The text inside JSON strings: bytes that ought to be UTF-8, and the spellings of other values.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use time::UtcDateTime;
 
 /// Writes `text` in quotes. Returns false if it was not UTF-8, and so got replacement characters.
 #[inline(always)]
@@ -16,8 +20,8 @@ pub fn write_quoted(out: &mut Vec<u8>, text: &[u8]) -> bool {
 
 /// Printable ASCII that needs no escape. Without an early exit the compiler can vectorise the loop.
 #[inline(always)]
-fn is_plain(text: &[u8]) -> bool {
-    !text.iter().fold(false, |found, &byte| found | needs_escape(byte) | !byte.is_ascii())
+pub fn is_plain(text: &[u8]) -> bool {
+    !text.iter().fold(false, |found, &byte| found | needs_escape(byte) | (byte >= 0x7f))
 }
 
 #[inline(always)]
@@ -51,4 +55,41 @@ fn write_escaped(out: &mut Vec<u8>, text: &[u8]) -> bool {
 pub fn hex_pair(byte: u8) -> [u8; 2] {
     const DIGITS: &[u8; 16] = b"0123456789abcdef";
     [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 0xf)]]
+}
+
+pub fn write_base64(out: &mut Vec<u8>, bytes: &[u8]) {
+    let start = out.len();
+    out.resize(start + bytes.len().div_ceil(3) * 4, 0);
+    BASE64.encode_slice(bytes, &mut out[start..]).expect("the room made is what padded base64 takes");
+}
+
+/// `2026-01-31T12:00:00`, for a year of four digits.
+pub fn write_iso_seconds(out: &mut Vec<u8>, date: UtcDateTime) {
+    let (year, month, day) = date.to_calendar_date();
+    let (hour, minute, second) = date.as_hms();
+    let mut text = *b"0000-00-00T00:00:00";
+    let pairs = [(year / 100) as u8, (year % 100) as u8, month as u8, day, hour, minute, second];
+    for (at, pair) in [0, 2, 5, 8, 11, 14, 17].into_iter().zip(pairs) {
+        text[at] += pair / 10;
+        text[at + 1] += pair % 10;
+    }
+    out.extend_from_slice(&text);
+}
+
+pub fn name_of_non_finite(number: f64) -> &'static [u8] {
+    match number {
+        f64::INFINITY => b"Infinity",
+        f64::NEG_INFINITY => b"-Infinity",
+        _ => b"NaN",
+    }
+}
+
+/// The options of a regular expression.
+pub fn sorted_flags(options: &[u8]) -> Vec<u8> {
+    let mut options = options.to_vec();
+    // Sorting the bytes of anything else would tear characters apart.
+    if options.is_ascii() {
+        options.sort_unstable();
+    }
+    options
 }

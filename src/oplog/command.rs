@@ -38,7 +38,10 @@ pub fn decode<'a>(
     let change = match name {
         b"drop" => Change::Drop,
         b"dropDatabase" => Change::DropDatabase,
-        b"create" | b"createIndexes" | b"commitIndexBuild" | b"dropIndexes" | b"collMod" if !decoder.ddl => {
+        b"create" | b"createIndexes" | b"commitIndexBuild" | b"dropIndexes" | b"deleteIndexes"
+        | b"collMod"
+            if !decoder.ddl =>
+        {
             return Ok(None);
         }
         b"create" => Change::Create {

@@ -52,7 +52,7 @@ fn write<'a>(operation: &Operation<'a>) -> Result<Change<'a>, DecodeError> {
             // `_id` decides: a replacement may itself have fields called `$v` and `diff`.
             Ok(match document.get("_id")? {
                 Some(_) => Change::Replace { key, document },
-                None => Change::Update { key, description: update::describe(document)? },
+                None => Change::Update { key, description: update::describe(document)?, logged: document },
             })
         }
         b"d" => Ok(Change::Delete { key: DocumentKey::Fields(body()?) }),

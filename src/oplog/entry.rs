@@ -9,6 +9,8 @@ pub struct Operation<'a> {
     pub(super) ns: &'a [u8],
     pub(super) o: Option<Document<'a>>,
     pub(super) o2: Option<Document<'a>>,
+    /// The collection's UUID. Old servers log none.
+    pub collection: Option<Value<'a>>,
     /// The server is moving data, not changing it.
     pub(super) from_migrate: bool,
 }
@@ -30,6 +32,7 @@ impl<'a> Operation<'a> {
                 b"ns" => ns = value.as_text(),
                 b"o" => parsed.o = value.as_document(),
                 b"o2" => parsed.o2 = value.as_document(),
+                b"ui" => parsed.collection = Some(value),
                 b"fromMigrate" => parsed.from_migrate = value.is_true(),
                 _ => other(name, value),
             }

@@ -4,6 +4,7 @@
 //! spans entries is never collected in memory: its last entry says where the earlier ones are, and the caller
 //! reads them back one at a time.
 
+mod apply;
 mod command;
 mod decode;
 mod entry;
@@ -11,8 +12,10 @@ mod entry;
 mod tests;
 mod update;
 
+pub use apply::apply;
 pub use decode::Decoder;
 pub use entry::{Entry, Operation, Role};
+pub use update::{describe, is_array_diff};
 
 use crate::raw::Malformed;
 
@@ -31,6 +34,8 @@ pub enum DecodeError {
     UnknownUpdate(String),
     #[error("the paths that it updates add up to more than {} MiB", update::MAX_PATH_BYTES >> 20)]
     PathsTooLong,
+    #[error("its update does not fit the document's pre-image")]
+    DiffDoesNotFit,
 }
 
 /// The start of a name, for an error message.

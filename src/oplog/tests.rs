@@ -3,7 +3,8 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{DecodeError, Decoder, Entry, Role};
-use crate::event::{Event, EventId, Timestamp};
+use crate::event::{Event, EventId, Images, Timestamp};
+use crate::format::debezium::{Envelope, Schemas};
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::raw::{self, MAX_DEPTH, Malformed};
 use crate::testing::{bytes, damaged, filter, on_main_stack, seeded};
@@ -44,7 +45,11 @@ fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
         let Some((namespace, change)) = decoder.decode(&operation)? else { continue };
         let id = EventId { ts: entry.commit.ts, shard: 0, index: 0 };
         let (event, mut line) = (Event { id, commit: entry.commit, namespace, change }, Vec::new());
-        change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event)?;
+        change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default())?;
+        let envelope = Envelope::new("name", "topic", namespace, Schemas::None);
+        let mut value = Vec::new();
+        envelope.write_value(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default())?;
+        assert!(serde_json::from_slice::<Value>(&value).is_ok(), "Debezium's format must be JSON too");
         key::write(&mut Vec::new(), &event)?;
         lines.push(line);
     }

@@ -100,9 +100,10 @@ impl<'a> DiffWalk<'a> {
             return Err(Malformed::Depth.into());
         }
         self.path.push(into);
-        match diff.fields().next().transpose()? {
-            Some((b"a", marker)) if marker.is_true() => self.array(diff)?,
-            _ => self.object(diff)?,
+        if is_array_diff(diff) {
+            self.array(diff)?
+        } else {
+            self.object(diff)?
         }
         self.path.pop();
         Ok(())
@@ -121,6 +122,10 @@ impl<'a> DiffWalk<'a> {
     fn check_size(&self) -> Result<(), DecodeError> {
         if self.description.path_bytes() > MAX_PATH_BYTES { Err(DecodeError::PathsTooLong) } else { Ok(()) }
     }
+}
+
+pub fn is_array_diff(diff: Document<'_>) -> bool {
+    matches!(diff.fields().next(), Some(Ok((b"a", marker))) if marker.is_true())
 }
 
 fn section<'a>(name: &[u8], value: Value<'a>) -> Result<Document<'a>, DecodeError> {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use tracing::{info, warn};
 
-use super::encode::Encoder;
-use super::read::Reader;
+use super::outlet::Outlet;
+use super::read::{Reader, Sources};
 use super::shutdown::Shutdown;
+use super::stop::unreadable_next;
 use super::{blocking, deliver, queue};
 use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, Store};
@@ -15,7 +16,7 @@ use crate::config::{OnHistoryLost, Settings, Start};
 use crate::event::{Position, Timestamp};
 use crate::failure::Result;
 use crate::sink::{Output, Sink};
-use crate::source::{self, OplogQuery, Roster, Tail};
+use crate::source::{self, OplogQuery, Roster, Tail, TailError};
 
 /// What lasts from one attempt to the next.
 pub struct Stream {
@@ -35,18 +36,19 @@ impl Stream {
         };
         let (sender, receiver) = queue::bounded();
         let stream = Arc::clone(self);
-        let mut delivery = pin!(blocking(move || deliver::deliver(sink, &receiver, &stream)));
+        let mut delivery = pin!(blocking(move || deliver::deliver(
+            sink,
+            &receiver,
+            &stream.progress,
+            |sink, checkpoint| stream.commit(sink, checkpoint)
+        )));
 
         let settings = &self.settings;
         let query = OplogQuery::new(&settings.decoder, self.until);
         let tail = Tail::new(self.roster.clone(), query, settings.follow, start);
-        let encoder = Encoder::new(
-            settings.json,
-            settings.kafka.as_ref().map(|kafka| kafka.topics.clone()),
-            &self.progress,
-        );
+        let outlet = Outlet::new(settings, &self.progress, sender, self.roster.identity.clone(), checkpoint);
         // Dropping the reader at any await is safe: each queued batch carries its own checkpoint.
-        let reading = Reader::new(self, tail, encoder, sender, checkpoint, start).run();
+        let reading = follow(tail, Reader::new(settings, &self.progress, outlet, start, self.until));
         let read = tokio::select! {
             read = shutdown.unless_requested(reading) => read.unwrap_or(Ok(())),
             delivered = &mut delivery => return delivered,
@@ -61,8 +63,8 @@ impl Stream {
     }
 
     /// Commits `checkpoint` with all that was sent before it: in the sink first, then on disk.
-    pub fn commit(&self, sink: &mut dyn Sink, checkpoint: Checkpoint) -> Result<()> {
-        sink.commit(&checkpoint)?;
+    fn commit(&self, sink: &mut dyn Sink, checkpoint: Checkpoint) -> Result<()> {
+        sink.commit(Some(&checkpoint))?;
         self.store.save(&self.settings.name, &checkpoint)?;
         self.progress.set_checkpoint(Some(checkpoint));
         Ok(())
@@ -127,4 +129,23 @@ impl Stream {
         }
         Ok(position)
     }
+}
+
+/// Returns at `--until`, or with a failure after queueing all that came before it.
+async fn follow(mut tail: Tail, mut reader: Reader<'_>) -> Result<()> {
+    while !reader.is_done() {
+        match tail.next().await {
+            Ok(span) => {
+                let entries = span.entries().map_err(|error| unreadable_next(reader.position(), &error))?;
+                let panel = tail.panel();
+                reader.read(entries, span.through(), &Sources { chain: &panel, panel: Some(&panel) }).await?;
+            }
+            Err(TailError::Lost(lost)) => {
+                reader.skip_history(lost).await?;
+                tail.jump_to(reader.position());
+            }
+            Err(TailError::Failed(failure)) => return Err(failure),
+        }
+    }
+    Ok(())
 }

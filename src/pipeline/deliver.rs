@@ -3,8 +3,8 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::attempt::Stream;
 use super::queue::Batch;
+use crate::admin::Progress;
 use crate::checkpoint::Checkpoint;
 use crate::failure::Result;
 use crate::sink::Sink;
@@ -21,15 +21,21 @@ struct Uncommitted {
     due: Instant,
 }
 
-struct Delivery<'a> {
+struct Delivery<'a, C> {
     sink: Box<dyn Sink>,
-    stream: &'a Stream,
+    progress: &'a Progress,
+    make_durable: C,
     uncommitted: Option<Uncommitted>,
 }
 
 /// Returns when the queue is closed and all that was in it is committed.
-pub fn deliver(sink: Box<dyn Sink>, queue: &Receiver<Batch>, stream: &Stream) -> Result<()> {
-    let mut delivery = Delivery { sink, stream, uncommitted: None };
+pub fn deliver(
+    sink: Box<dyn Sink>,
+    queue: &Receiver<Batch>,
+    progress: &Progress,
+    make_durable: impl Fn(&mut dyn Sink, Checkpoint) -> Result<()>,
+) -> Result<()> {
+    let mut delivery = Delivery { sink, progress, make_durable, uncommitted: None };
     loop {
         match queue.recv_timeout(delivery.patience()) {
             Ok(batch) => delivery.send(batch)?,
@@ -39,7 +45,7 @@ pub fn deliver(sink: Box<dyn Sink>, queue: &Receiver<Batch>, stream: &Stream) ->
     }
 }
 
-impl Delivery<'_> {
+impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
     /// How long to wait for another batch before committing.
     fn patience(&self) -> Duration {
         match &self.uncommitted {
@@ -67,8 +73,8 @@ impl Delivery<'_> {
 
     fn commit(&mut self) -> Result<()> {
         let Some(Uncommitted { checkpoint, events, .. }) = self.uncommitted.take() else { return Ok(()) };
-        self.stream.commit(&mut *self.sink, checkpoint)?;
-        self.stream.progress.events.add(events);
+        (self.make_durable)(&mut *self.sink, checkpoint)?;
+        self.progress.events.add(events);
         Ok(())
     }
 }

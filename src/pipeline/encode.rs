@@ -1,20 +1,32 @@
 //! Gathers formatted events into batches: lines for stdout, keyed and routed records for Kafka.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use tracing::warn;
 
+use super::routes::Route;
 use crate::admin::Progress;
-use crate::event::{Change, Event, Namespace};
+use crate::config::Settings;
+use crate::event::{Change, Event, Images};
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::raw::Malformed;
-use crate::route::{Filter, Topics};
+use crate::route::{KeyHash, Placement, RecordValue};
 use crate::sink::{Destination, Record, Records};
 
 /// Small enough to be still in the CPU's cache when the sink takes it.
 const BATCH_BYTES: usize = 512 << 10;
-const MAX_KNOWN_NAMESPACES: usize = 10_000;
+
+/// An event that is ready to be written.
+pub struct Publication<'a> {
+    pub event: &'a Event<'a>,
+    pub images: Images<'a>,
+    pub route: &'a Route,
+    pub placement: Placement,
+    /// What the document was partitioned by before this change, if that differs.
+    pub left: Option<KeyHash>,
+    /// The other end of a rename, if it has a topic of its own.
+    pub also_to: Option<Arc<Destination>>,
+}
 
 #[must_use]
 #[derive(PartialEq, Eq)]
@@ -26,16 +38,19 @@ pub enum Encoded {
 
 pub struct Encoder<'a> {
     mode: JsonMode,
-    /// `None` for stdout.
-    router: Option<Router>,
+    for_kafka: bool,
     records: Records,
     progress: &'a Progress,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(mode: JsonMode, topics: Option<Topics>, progress: &'a Progress) -> Self {
-        let router = topics.map(|topics| Router { topics, known: HashMap::new(), name: Vec::new() });
-        Self { mode, router, records: Records::default(), progress }
+    pub fn new(settings: &Settings, progress: &'a Progress) -> Self {
+        Self {
+            mode: settings.json,
+            for_kafka: settings.kafka.is_some(),
+            records: Records::default(),
+            progress,
+        }
     }
 
     pub fn take(&mut self) -> Records {
@@ -50,12 +65,12 @@ impl<'a> Encoder<'a> {
 
     /// After an error the batch holds the events before this one, and no part of it.
     #[inline]
-    pub fn encode(&mut self, event: &Event<'_>, filter: &Filter) -> Result<Encoded, Malformed> {
+    pub fn encode(&mut self, publication: &Publication<'_>) -> Result<Encoded, Malformed> {
         let start = self.records.bytes.len();
         if start >= BATCH_BYTES {
             return Ok(Encoded::NeedsNewBatch);
         }
-        let encoded = self.append(event, filter);
+        let encoded = self.append(publication);
         match encoded {
             Ok(Encoded::Added) => self.records.events += 1,
             _ => self.records.bytes.truncate(start),
@@ -64,93 +79,74 @@ impl<'a> Encoder<'a> {
     }
 
     #[inline]
-    fn append(&mut self, event: &Event<'_>, filter: &Filter) -> Result<Encoded, Malformed> {
-        let Records { bytes, index, .. } = &mut self.records;
+    fn append(&mut self, publication: &Publication<'_>) -> Result<Encoded, Malformed> {
+        let Publication { event, images, route, .. } = *publication;
+        let bytes = &mut self.records.bytes;
         let start = bytes.len();
         let mut json = Json::new(bytes, self.mode);
-        change_event::write(&mut json, event)?;
+        match (&route.envelope, route.plan.value) {
+            (Some(envelope), _) => envelope.write_value(&mut json, event, images)?,
+            (None, RecordValue::Event) => change_event::write(&mut json, event, images)?,
+            (None, RecordValue::Document) => {
+                event.change.document().or(images.after).map_or(Ok(()), |it| json.document(it))?
+            }
+        }
         let repaired_text = json.repaired_text();
 
-        if let Some(router) = &mut self.router {
+        if self.for_kafka {
             let value = start..bytes.len();
-            key::write(bytes, event)?;
+            match route.envelope.as_ref().zip(event.change.key()) {
+                Some((envelope, key)) => envelope.write_key(&mut Json::new(bytes, self.mode), key)?,
+                None => key::write(bytes, event)?,
+            }
             if start > 0 && bytes.len() - start >= Record::LARGE {
                 return Ok(Encoded::NeedsNewBatch);
             }
             let record = Record {
                 id: event.id,
                 operation: event.change.operation(),
-                destination: router.destination(event.namespace),
-                broadcast: event.change.key().is_none(),
+                destination: Arc::clone(&route.destination),
+                placement: publication.placement,
                 key: value.end..bytes.len(),
                 value,
             };
-            match event.change {
-                Change::Rename { to, .. } => {
-                    index.extend(router.renames(record, [event.namespace, to], filter))
-                }
-                _ => index.push(record),
-            }
+            push_copies(&mut self.records.index, record, publication);
         } else {
             bytes.push(b'\n');
         }
         if repaired_text {
-            self.report_repair(event)?;
+            self.report_repair(event);
         }
         Ok(Encoded::Added)
     }
 
     #[cold]
-    fn report_repair(&self, event: &Event<'_>) -> Result<(), Malformed> {
-        let mut document_key = Vec::new();
-        key::write(&mut document_key, event)?;
+    fn report_repair(&self, event: &Event<'_>) {
         let total = self.progress.repaired_events.add(1);
         warn!(
             "invalid UTF-8 in {} of {} was replaced with U+FFFD (event {}; such events so far: {total})",
-            key::abridged(&document_key),
+            key::shown(event),
             event.namespace,
             event.id
         );
-        Ok(())
     }
 }
 
-struct Router {
-    topics: Topics,
-    known: HashMap<Vec<u8>, Arc<Destination>>,
-    name: Vec<u8>,
-}
-
-impl Router {
-    fn destination(&mut self, namespace: Namespace<'_>) -> Arc<Destination> {
-        self.name.clear();
-        namespace.write_full_name(&mut self.name);
-        if let Some(known) = self.known.get(&self.name) {
-            return Arc::clone(known);
-        }
-        if self.known.len() >= MAX_KNOWN_NAMESPACES {
-            self.known.clear();
-        }
-        let destination =
-            Arc::new(Destination { topic: self.topics.topic(namespace), namespace: namespace.full_name() });
-        self.known.insert(self.name.clone(), Arc::clone(&destination));
-        destination
+/// The record, with the copies and tombstones that go with it.
+#[inline]
+fn push_copies(index: &mut Vec<Record>, record: Record, publication: &Publication<'_>) {
+    let plan = &publication.route.plan;
+    let whole_events = plan.value == RecordValue::Event;
+    if let (Some(from), Placement::ByHash(to)) = (publication.left, record.placement) {
+        let farewell = Record { placement: Placement::LeftBehind { from, to }, ..record.clone() };
+        let tombstone = (plan.tombstones || !whole_events).then(|| farewell.tombstone());
+        index.extend(whole_events.then_some(farewell).into_iter().chain(tombstone));
     }
-
-    /// A rename empties one collection and replaces another, so the topic of each that is watched gets it.
-    fn renames(
-        &self,
-        record: Record,
-        ends: [Namespace<'_>; 2],
-        filter: &Filter,
-    ) -> impl Iterator<Item = Record> {
-        let mut topics: Vec<_> =
-            ends.into_iter().filter(|end| filter.watches(*end)).map(|end| self.topics.topic(end)).collect();
-        topics.dedup();
-        topics.into_iter().map(move |topic| {
-            let destination =
-                Arc::new(Destination { topic, namespace: record.destination.namespace.clone() });
-            Record { destination, ..record.clone() }
-        })
-    }
+    let deleted = matches!(publication.event.change, Change::Delete { .. });
+    let follower = match &publication.also_to {
+        Some(destination) => Some(Record { destination: Arc::clone(destination), ..record.clone() }),
+        None => (deleted && whole_events && plan.tombstones).then(|| record.tombstone()),
+    };
+    index.push(record);
+    index.extend(follower);
 }

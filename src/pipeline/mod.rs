@@ -6,9 +6,14 @@
 mod attempt;
 mod deliver;
 mod encode;
+mod images;
+mod outlet;
 mod queue;
 mod read;
+mod replay;
+mod routes;
 mod shutdown;
+mod stop;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,10 +21,12 @@ use std::time::{Duration, Instant};
 use tracing::{info, warn};
 
 use self::attempt::Stream;
+pub use self::replay::replay;
 use self::shutdown::Shutdown;
 use crate::admin::{Progress, control};
 use crate::checkpoint::Store;
 use crate::config::{Settings, Until};
+use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::retry::{Backoff, Reminder};
 use crate::sink::Output;
@@ -67,6 +74,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 async fn connect(settings: Settings, store: Store, progress: &Arc<Progress>) -> Result<Stream> {
     let patient = progress.checkpoint().is_some();
     let roster = retrying(patient, || Roster::discover(&settings.uri)).await?;
+    retrying(patient, || check_partition_fields(&settings, &roster)).await?;
     let until = match settings.until {
         Some(Until::Now) => Some(retrying(true, || source::last_write(&roster)).await?),
         Some(Until::At(ts)) => Some(ts),
@@ -77,6 +85,27 @@ async fn connect(settings: Settings, store: Store, progress: &Arc<Progress>) -> 
         blocking(move || Output::reach(kafka, progress))
     });
     Ok(Stream { output: output.await?, settings, store, roster, until, progress: Arc::clone(progress) })
+}
+
+/// An update or a delete shows the field only in its pre-image, and would stop the stream without one.
+async fn check_partition_fields(settings: &Settings, roster: &Roster) -> Result<()> {
+    if !settings.rules.partition_by_any_field() {
+        return Ok(());
+    }
+    for name in source::collections_without_pre_images(roster).await? {
+        let namespace = Namespace::parse(name.as_bytes());
+        if let Some(field) = settings.rules.plan(namespace).partition_field_in_images()
+            && settings.decoder.filter.watches(namespace)
+        {
+            return Err(Failure::usage(
+                format!(
+                    "{namespace} cannot be partitioned by {field}: its updates and deletes do not carry that field, and it keeps no pre-images"
+                ),
+                "turn on changeStreamPreAndPostImages with collMod (MongoDB 6.0 or later), partition by a field in _id, or keep only inserts with operations = [\"insert\"]",
+            ));
+        }
+    }
+    Ok(())
 }
 
 async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {

@@ -4,140 +4,216 @@ use std::ops::ControlFlow;
 
 use tracing::warn;
 
-use super::attempt::Stream;
-use super::encode::{Encoded, Encoder};
-use super::queue::Sender;
-use crate::checkpoint::Checkpoint;
-use crate::config::OnHistoryLost;
-use crate::event::{Commit, Event, EventId, Position, Timestamp};
-use crate::failure::{Failure, Result};
-use crate::oplog::{DecodeError, Entry, Operation, Role};
+use super::images::{Held, ImageReader};
+use super::outlet::Outlet;
+use super::stop::{not_understood, unreadable_entry, unreadable_next};
+use crate::admin::Progress;
+use crate::config::{OnHistoryLost, Settings};
+use crate::event::{Change, Commit, Event, EventId, Images, Position, Timestamp};
+use crate::failure::Result;
+use crate::oplog::{DecodeError, Entry, Role};
 use crate::raw::Document;
-use crate::source::{LostHistory, Span, Tail, TailError};
+use crate::source::{Chain, LostHistory, Origin, Panel, TailError};
+
+/// One entry can hold a hundred thousand events, and the paths of an update can outgrow its entry.
+const MAX_HELD_EVENTS: usize = 8192;
+const MAX_HELD_PATH_BYTES: usize = 8 << 20;
+
+/// What the reader can ask for besides the entries that it is given.
+pub struct Sources<'a, C> {
+    pub chain: &'a C,
+    /// `None` in a replay, whose settings ask for no image.
+    pub panel: Option<&'a Panel>,
+}
+
+/// Events that wait for images, and those behind them. They borrow from the entries being read.
+#[derive(Default)]
+struct Waiting<'e> {
+    events: Vec<Held<'e>>,
+    path_bytes: usize,
+}
 
 pub struct Reader<'a> {
-    stream: &'a Stream,
-    tail: Tail,
-    encoder: Encoder<'a>,
-    queue: Sender,
-    /// All before it is in the queue or in the encoder's batch.
+    settings: &'a Settings,
+    progress: &'a Progress,
+    until: Option<Timestamp>,
+    images: ImageReader<'a>,
+    outlet: Outlet<'a>,
+    /// All before it is in the outlet, or waiting for images.
     position: Position,
-    queued: Checkpoint,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(
-        stream: &'a Stream,
-        tail: Tail,
-        encoder: Encoder<'a>,
-        queue: Sender,
-        queued: Checkpoint,
+        settings: &'a Settings,
+        progress: &'a Progress,
+        outlet: Outlet<'a>,
         position: Position,
+        until: Option<Timestamp>,
     ) -> Self {
-        Self { stream, tail, encoder, queue, position, queued }
+        Self {
+            settings,
+            progress,
+            until,
+            images: ImageReader::new(settings.images, progress),
+            outlet,
+            position,
+        }
     }
 
-    /// Returns at `--until`, or with a failure after queueing all that came before it.
-    pub async fn run(mut self) -> Result<()> {
-        while !self.stream.until.is_some_and(|until| self.position.has_passed(until)) {
-            let read = match self.tail.next().await {
-                Ok(span) => self.read_span(&span).await,
-                Err(TailError::Lost(lost)) => self.skip_history(lost),
-                Err(TailError::Failed(failure)) => Err(failure),
-            };
-            self.flush().await;
-            read?;
-        }
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.until.is_some_and(|until| self.position.has_passed(until))
+    }
+
+    /// `entries` are all that matter up to `through`. What comes before a failure is queued all the same.
+    pub async fn read<'e>(
+        &mut self,
+        entries: impl Iterator<Item = Result<Document<'e>, DecodeError>>,
+        through: Timestamp,
+        sources: &Sources<'_, impl Chain>,
+    ) -> Result<()> {
+        let mut waiting = Waiting::default();
+        let walked = self.walk(entries, through, &mut waiting, sources).await;
+        let released = self.release(&mut waiting, sources.panel).await;
+        self.outlet.flush(self.position).await;
+        released.and(walked)
+    }
+
+    /// Goes on from the oldest entry that is left, if the settings allow it.
+    pub async fn skip_history(&mut self, lost: LostHistory) -> Result<()> {
+        self.accept_gap(lost, &format!("all changes from {} to {}", lost.needed, lost.oldest))?;
+        self.position = Position::Within { ts: lost.oldest, index: 0 };
+        self.outlet.flush(self.position).await;
         Ok(())
     }
 
-    async fn read_span(&mut self, span: &Span) -> Result<()> {
-        let entries = span.entries().map_err(|error| self.unreadable_entry(None, &error))?;
+    async fn walk<'e>(
+        &mut self,
+        entries: impl Iterator<Item = Result<Document<'e>, DecodeError>>,
+        through: Timestamp,
+        waiting: &mut Waiting<'e>,
+        sources: &Sources<'_, impl Chain>,
+    ) -> Result<()> {
         for raw in entries {
-            let raw = raw.map_err(|error| self.unreadable_entry(None, &error))?;
-            if self.read_entry(raw).await?.is_break() {
+            let raw = raw.map_err(|error| unreadable_next(self.position, &error))?;
+            if self.read_entry(raw, waiting, sources).await?.is_break() {
                 return Ok(());
             }
         }
-        self.position.pass(span.through());
+        self.position.pass(through);
         Ok(())
     }
 
     #[inline]
-    async fn read_entry(&mut self, raw: Document<'_>) -> Result<ControlFlow<()>> {
+    async fn read_entry<'e>(
+        &mut self,
+        raw: Document<'e>,
+        waiting: &mut Waiting<'e>,
+        sources: &Sources<'_, impl Chain>,
+    ) -> Result<ControlFlow<()>> {
         let parsed = Entry::parse(raw);
         let ts = parsed.as_ref().map(|entry| entry.commit.ts).or_else(|_| Entry::ts_of(raw));
-        let ts = ts.map_err(|error| self.unreadable_entry(None, &error))?;
+        let ts = ts.map_err(|error| unreadable_next(self.position, &error))?;
         if self.position.has_passed(ts) {
             return Ok(ControlFlow::Continue(()));
         }
-        if self.stream.until.is_some_and(|until| ts > until) {
+        if self.until.is_some_and(|until| ts > until) {
             self.position = Position::Within { ts, index: 0 };
             return Ok(ControlFlow::Break(()));
         }
-        let entry = parsed.map_err(|error| self.unreadable_entry(Some(ts), &error))?;
+        let entry = parsed.map_err(|error| unreadable_entry(ts, &error))?;
         match entry.role {
-            Role::Whole => self.read_operations(&entry, entry.commit, &mut 0).await?,
+            Role::Whole => self.read_operations(&entry, entry.commit, &mut 0, waiting, sources.panel).await?,
             Role::Part => {}
-            Role::Last { previous } => match Box::pin(self.read_transaction(&entry, previous)).await {
-                Ok(()) => {}
-                Err(TailError::Lost(lost)) => {
-                    self.accept_gap(lost, &format!("the transaction that committed at {ts}"))?
+            Role::Last { previous } => {
+                // The events before it need not wait for its entries.
+                self.release(waiting, sources.panel).await?;
+                self.outlet.flush(self.position).await;
+                match Box::pin(self.read_transaction(&entry, previous, sources)).await {
+                    Ok(()) => {}
+                    Err(TailError::Lost(lost)) => {
+                        self.accept_gap(lost, &format!("the transaction that committed at {ts}"))?
+                    }
+                    Err(TailError::Failed(failure)) => return Err(failure),
                 }
-                Err(TailError::Failed(failure)) => return Err(failure),
-            },
+            }
         }
         self.position = Position::After { ts };
         Ok(ControlFlow::Continue(()))
     }
 
-    async fn read_transaction(&mut self, last: &Entry<'_>, previous: Timestamp) -> Result<(), TailError> {
-        // The events before it need not wait for these reads.
-        self.flush().await;
-        let mut chain = self.tail.chain();
+    async fn read_transaction(
+        &mut self,
+        last: &Entry<'_>,
+        previous: Timestamp,
+        sources: &Sources<'_, impl Chain>,
+    ) -> Result<(), TailError> {
+        let (mut links, mut next) = (Vec::new(), Some(previous));
+        while let Some(ts) = next {
+            links.push(ts);
+            next = sources.chain.previous(ts).await?;
+        }
         let mut index = 0;
-        for ts in chain.links(previous).await? {
-            let raw = chain.entry(ts).await?;
-            let part = Document::new(raw.as_bytes()).map_err(DecodeError::from).and_then(Entry::parse);
+        for &ts in links.iter().rev() {
+            let raw = sources.chain.entry(ts).await?;
+            let part = Document::new(&raw).map_err(DecodeError::from).and_then(Entry::parse);
             let part = part.and_then(|part| {
                 if part.role == Role::Part { Ok(part) } else { Err(DecodeError::Field("prevOpTime")) }
             });
-            let part = part.map_err(|error| self.unreadable_entry(Some(last.commit.ts), &error))?;
-            self.read_operations(&part, last.commit, &mut index).await?;
+            let part = part.map_err(|error| unreadable_entry(last.commit.ts, &error))?;
+            self.read_part(&part, last.commit, &mut index, sources.panel).await?;
         }
-        Ok(self.read_operations(last, last.commit, &mut index).await?)
+        Ok(self.read_part(last, last.commit, &mut index, sources.panel).await?)
+    }
+
+    async fn read_part(
+        &mut self,
+        part: &Entry<'_>,
+        commit: Commit<'_>,
+        index: &mut u32,
+        panel: Option<&Panel>,
+    ) -> Result<()> {
+        let mut waiting = Waiting::default();
+        let walked = self.read_operations(part, commit, index, &mut waiting, panel).await;
+        self.release(&mut waiting, panel).await.and(walked)
     }
 
     /// `index` runs on across the entries of a transaction.
     #[inline]
-    async fn read_operations(
+    async fn read_operations<'e>(
         &mut self,
-        entry: &Entry<'_>,
-        commit: Commit<'_>,
+        entry: &Entry<'e>,
+        commit: Commit<'e>,
         index: &mut u32,
+        waiting: &mut Waiting<'e>,
+        panel: Option<&Panel>,
     ) -> Result<()> {
-        let decoder = &self.stream.settings.decoder;
-        let first_pending = self.position.first_pending(commit.ts).unwrap_or(u32::MAX);
+        let (first, first_pending) = (*index, self.position.first_pending(commit.ts).unwrap_or(u32::MAX));
         let mut operations = entry.operations();
-        while let Some(operation) =
-            operations.next().map_err(|error| self.unreadable_entry(Some(commit.ts), &error))?
-        {
+        while let Some(operation) = operations.next().map_err(|error| unreadable_entry(commit.ts, &error))? {
             let id = EventId { ts: commit.ts, shard: 0, index: *index };
             *index += 1;
             if id.index < first_pending {
                 continue;
             }
             self.position = id.before();
-            let not_understood = |error: DecodeError| not_understood(id, &operation, &error);
-            if let Some((namespace, change)) = decoder.decode(&operation).map_err(not_understood)? {
+            let decoded = self.settings.decoder.decode(&operation);
+            if let Some((namespace, change)) =
+                decoded.map_err(|error| not_understood(id, operation.namespace(), &error))?
+            {
                 let event = Event { id, commit, namespace, change };
-                while self
-                    .encoder
-                    .encode(&event, &decoder.filter)
-                    .map_err(|error| not_understood(error.into()))?
-                    == Encoded::NeedsNewBatch
-                {
-                    self.flush().await;
+                if let Some(route) = self.outlet.route(&event) {
+                    let origin = Origin { entry: entry.commit.ts, index: id.index - first };
+                    self.offer(
+                        Held { event, route, collection: operation.collection, origin },
+                        waiting,
+                        panel,
+                    )
+                    .await?;
                 }
             }
             self.position = id.after();
@@ -145,60 +221,46 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    async fn flush(&mut self) {
-        let checkpoint = self.queued.at(&self.stream.roster.identity, self.position);
-        if checkpoint != self.queued {
-            self.queued = checkpoint.clone();
-            self.queue.send(self.encoder.take(), checkpoint).await;
+    #[inline]
+    async fn offer<'e>(
+        &mut self,
+        held: Held<'e>,
+        waiting: &mut Waiting<'e>,
+        panel: Option<&Panel>,
+    ) -> Result<()> {
+        if waiting.events.is_empty() && !self.images.must_wait(&held) {
+            return self.outlet.publish(&held.event, Images::default(), Images::default(), &held.route).await;
         }
-    }
-
-    fn skip_history(&mut self, lost: LostHistory) -> Result<()> {
-        self.accept_gap(lost, &format!("all changes from {} to {}", lost.needed, lost.oldest))?;
-        self.position = Position::Within { ts: lost.oldest, index: 0 };
-        self.tail.jump_to(self.position);
+        if let Change::Update { description, .. } = &held.event.change {
+            waiting.path_bytes += description.path_bytes();
+        }
+        waiting.events.push(held);
+        if waiting.events.len() >= MAX_HELD_EVENTS || waiting.path_bytes >= MAX_HELD_PATH_BYTES {
+            self.release(waiting, panel).await?;
+        }
         Ok(())
     }
 
+    async fn release(&mut self, waiting: &mut Waiting<'_>, panel: Option<&Panel>) -> Result<()> {
+        let events = std::mem::take(waiting).events;
+        if events.is_empty() {
+            return Ok(());
+        }
+        let panel = panel.expect("settings that need images are refused where there is no server");
+        Box::pin(self.images.release(&events, panel, &mut self.outlet)).await.map_err(|(id, failure)| {
+            self.position = id.before();
+            failure
+        })
+    }
+
     fn accept_gap(&self, lost: LostHistory, what: &str) -> Result<()> {
-        match self.stream.settings.on_history_lost {
+        match self.settings.on_history_lost {
             OnHistoryLost::Stop => Err(lost.into()),
             OnHistoryLost::Skip => {
-                let total = self.stream.progress.gaps.add(1);
+                let total = self.progress.gaps.add(1);
                 warn!("history is lost: skipping {what}, as --on-history-lost allows (gaps so far: {total})");
                 Ok(())
             }
         }
     }
-
-    #[cold]
-    fn unreadable_entry(&self, ts: Option<Timestamp>, error: &DecodeError) -> Failure {
-        match ts {
-            Some(ts) => stop(&format!("the oplog entry at {ts}"), error, Position::After { ts }),
-            None => Failure::lasting(
-                format!("the oplog entry that comes next, {}, is not understood: {error}", self.position),
-                "check that the server is MongoDB itself, and a version that this optail supports",
-            ),
-        }
-    }
-}
-
-#[cold]
-fn not_understood(id: EventId, operation: &Operation<'_>, error: &DecodeError) -> Failure {
-    stop(
-        &format!("operation {} of the oplog entry at {}, on {},", id.index, id.ts, operation.namespace()),
-        error,
-        id.after(),
-    )
-}
-
-fn stop(what: &str, error: &DecodeError, beyond: Position) -> Failure {
-    Failure::lasting(
-        format!("{what} is not understood: {error}"),
-        format!(
-            "use a newer optail, or --exclude that collection, or pass over it with `optail checkpoint set {}`; all \
-             that came before it is delivered",
-            beyond.argument()
-        ),
-    )
 }

@@ -39,9 +39,23 @@ impl DocumentBuf {
         self.push_parts(name, value.kind, &[value.bytes]);
     }
 
+    pub fn push_unless_empty(&mut self, name: &[u8], document: &Self) {
+        if document.view() != Document::EMPTY {
+            self.push(name, document.view().into());
+        }
+    }
+
     pub fn push_text(&mut self, name: &[u8], text: &[u8]) {
         let length = (text.len() as u32 + 1).to_le_bytes();
         self.push_parts(name, Kind::String, &[&length, text, &[0]]);
+    }
+
+    pub fn push_timestamp(&mut self, name: &[u8], bits: u64) {
+        self.push_parts(name, Kind::Timestamp, &[&bits.to_le_bytes()]);
+    }
+
+    pub fn push_int64(&mut self, name: &[u8], number: i64) {
+        self.push_parts(name, Kind::Int64, &[&number.to_le_bytes()]);
     }
 
     fn push_parts(&mut self, name: &[u8], kind: Kind, parts: &[&[u8]]) {

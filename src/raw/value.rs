@@ -1,7 +1,7 @@
 use super::{Document, Malformed, declared_length, split_at_nul};
 
 /// A BSON type, numbered as on the wire.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum Kind {
     Double = 0x01,
@@ -28,7 +28,7 @@ pub enum Kind {
 }
 
 /// A value as it is stored: its type and exactly its bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Value<'a> {
     pub(super) kind: Kind,
     pub(super) bytes: &'a [u8],
@@ -63,6 +63,8 @@ pub enum Decoded<'a> {
 const OLD_BINARY_SUBTYPE: u8 = 2;
 
 impl<'a> Value<'a> {
+    pub const NULL: Self = Self { kind: Kind::Null, bytes: &[] };
+
     /// Takes one value of type `tag` off the front of `bytes`.
     #[inline(always)]
     pub(super) fn split_off(tag: u8, bytes: &'a [u8]) -> Result<(Self, &'a [u8]), Malformed> {
@@ -168,6 +170,10 @@ impl<'a> Value<'a> {
             Decoded::Double(number) if number.fract() == 0.0 => Some(number as i64),
             _ => None,
         }
+    }
+
+    pub fn size(self) -> usize {
+        self.bytes.len()
     }
 
     pub fn is_true(self) -> bool {

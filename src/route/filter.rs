@@ -44,6 +44,14 @@ impl Pattern {
         is_internal(Namespace::parse(self.text.as_bytes()))
     }
 
+    /// A database is matched only by a pattern for all its collections.
+    pub fn matches(&self, namespace: Namespace<'_>) -> bool {
+        self.covers(
+            &String::from_utf8_lossy(namespace.db),
+            namespace.coll.map(String::from_utf8_lossy).as_deref(),
+        )
+    }
+
     /// A database is matched in part by a pattern for some of its collections.
     fn overlaps(&self, db: &str, coll: Option<&str>) -> bool {
         self.db.matches(db) && self.coll.as_ref().zip(coll).is_none_or(|(glob, coll)| glob.matches(coll))

@@ -46,11 +46,19 @@ pub struct Topics {
     pub template: TopicTemplate,
     /// Topics that have another use, and must never receive events.
     pub reserved: Vec<String>,
+    /// Debezium adds no checksum to a name that it has to change, so two collections can share a topic.
+    pub like_debezium: bool,
 }
 
 impl Topics {
-    pub fn topic(&self, namespace: Namespace<'_>) -> String {
-        let wanted = self.render(namespace);
+    /// `template` stands in for the usual one.
+    pub fn topic(&self, namespace: Namespace<'_>, template: Option<&TopicTemplate>) -> String {
+        let mut wanted = self.render(namespace, template.unwrap_or(&self.template));
+        if self.like_debezium {
+            let legal =
+                |unit| char::from_u32(u32::from(unit)).filter(|&it| is_legal_character(it)).unwrap_or('_');
+            wanted = wanted.encode_utf16().map(legal).take(MAX_TOPIC_LENGTH).collect();
+        }
         // Kafka keeps the prefix `__` for its own topics.
         if is_legal_topic(&wanted) && !wanted.starts_with("__") && !self.reserved.contains(&wanted) {
             wanted
@@ -59,11 +67,11 @@ impl Topics {
         }
     }
 
-    fn render(&self, namespace: Namespace<'_>) -> String {
+    fn render(&self, namespace: Namespace<'_>, template: &TopicTemplate) -> String {
         let db = String::from_utf8_lossy(namespace.db);
         let Some(coll) = namespace.coll else { return format!("{}.{db}", self.stream_name) };
         let mut topic = String::new();
-        for piece in &self.template.0 {
+        for piece in &template.0 {
             match piece {
                 Piece::Literal(character) => topic.push(*character),
                 Piece::Name => topic.push_str(&self.stream_name),
@@ -102,8 +110,9 @@ mod tests {
             stream_name: "cdc".into(),
             template: template.parse().unwrap(),
             reserved: vec!["cdc-checkpoints".into()],
+            like_debezium: false,
         };
-        topics.topic(Namespace::parse(namespace.as_bytes()))
+        topics.topic(Namespace::parse(namespace.as_bytes()), None)
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub trait Sink: Send {
     fn send(&mut self, records: &Records) -> Result<()>;
 
     /// Returns once all that was sent is durable, and `checkpoint` with it if the sink keeps a copy.
-    fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()>;
+    fn commit(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()>;
 
     /// Whether readers see nothing until the commit, so that a late commit means late events.
     fn hides_until_commit(&self) -> bool {
@@ -43,6 +43,14 @@ impl Output {
         Ok(match kafka {
             Some(settings) => Self::Kafka(Arc::new(KafkaOutput::reach(settings, progress)?)),
             None => Self::Stdout,
+        })
+    }
+
+    /// For a replay, which must not disturb a daemon of the same name.
+    pub fn open_without_checkpoint(&self) -> Result<Box<dyn Sink>> {
+        Ok(match self {
+            Self::Stdout => Box::new(stdout::StdoutSink::open()?),
+            Self::Kafka(output) => Box::new(output.open_without_checkpoint()?),
         })
     }
 

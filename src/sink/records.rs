@@ -2,6 +2,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::event::EventId;
+use crate::route::Placement;
 
 /// Formatted events, end to end in one buffer.
 #[derive(Debug, Default)]
@@ -18,22 +19,30 @@ pub struct Record {
     pub id: EventId,
     pub operation: &'static str,
     pub destination: Arc<Destination>,
-    /// It goes to every partition, because it concerns every document.
-    pub broadcast: bool,
+    pub placement: Placement,
     pub key: Range<usize>,
+    /// Empty for a tombstone.
     pub value: Range<usize>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Destination {
     pub topic: String,
     pub namespace: String,
+    /// Updates may come without their document, which a compacted topic cannot serve.
+    pub gets_bare_diffs: bool,
+    /// How much of each key is a schema, and of no use in a message.
+    pub key_schema_bytes: usize,
 }
 
 impl Record {
     /// Near Kafka's default limit. A record of this size always begins a batch, so that what came before it can
     /// be committed first and is not sent again each time it is refused.
     pub const LARGE: usize = 900_000;
+
+    pub fn tombstone(&self) -> Self {
+        Self { value: 0..0, ..self.clone() }
+    }
 
     pub fn size(&self) -> usize {
         self.key.len() + self.value.len()

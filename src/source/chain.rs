@@ -6,110 +6,74 @@
 use std::time::Duration;
 
 use bson::{RawDocumentBuf, doc};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use tracing::warn;
 
 use super::member::Member;
-use super::{LostHistory, Roster, TailError};
+use super::{LostHistory, Panel, TailError};
 use crate::event::Timestamp;
-use crate::failure::Result;
 use crate::oplog::Entry;
-use crate::order::Follow;
 use crate::raw::Document;
 use crate::retry::{Backoff, Reminder};
 
 /// An entry can be 16 MB.
 const REPLY_LIMIT: Duration = Duration::from_secs(60);
 
-pub struct Chain {
-    roster: Roster,
-    /// How long each member gets before the next is asked as well.
-    head_start: Duration,
-    preferred: Option<String>,
+/// Where the entries that came before a commit can be had again.
+pub trait Chain {
+    /// The entry before the one at `ts` in its transaction.
+    async fn previous(&self, ts: Timestamp) -> Result<Option<Timestamp>, TailError>;
+
+    async fn entry(&self, ts: Timestamp) -> Result<Vec<u8>, TailError>;
 }
 
-enum Answer {
-    Found(RawDocumentBuf),
+impl Chain for Panel {
+    async fn previous(&self, ts: Timestamp) -> Result<Option<Timestamp>, TailError> {
+        let (member, link) = fetch(self, ts, &doc! { "ts": 1, "prevOpTime": 1 }).await?;
+        let previous = Document::new(link.as_bytes()).map_err(Into::into).and_then(Entry::previous_of);
+        Ok(previous.map_err(|error| member.unexpected_reply(format!("the entry at {ts}: {error}")))?)
+    }
+
+    async fn entry(&self, ts: Timestamp) -> Result<Vec<u8>, TailError> {
+        Ok(fetch(self, ts, &doc! {}).await?.1.into_bytes())
+    }
+}
+
+enum Miss {
     Gone { oldest: Timestamp },
-    NotYet,
+    NotNow,
 }
 
-impl Chain {
-    pub(super) fn new(roster: Roster, follow: Follow, preferred: Option<&str>) -> Self {
-        let head_start = Duration::from_millis(if follow == Follow::All { 300 } else { 5000 });
-        Self { roster, head_start, preferred: preferred.map(str::to_owned) }
-    }
-
-    /// The times of the entries that lead up to and include `last`, oldest first.
-    pub async fn links(&mut self, last: Timestamp) -> Result<Vec<Timestamp>, TailError> {
-        let mut links = Vec::new();
-        let mut next = Some(last);
-        while let Some(ts) = next {
-            links.push(ts);
-            let (member, link) = self.fetch(ts, doc! { "ts": 1, "prevOpTime": 1 }).await?;
-            let previous = Document::new(link.as_bytes()).map_err(Into::into).and_then(Entry::previous_of);
-            next =
-                previous.map_err(|error| member.unexpected_reply(format!("the entry at {ts}: {error}")))?;
+async fn fetch(
+    panel: &Panel,
+    ts: Timestamp,
+    projection: &bson::Document,
+) -> Result<(Member, RawDocumentBuf), TailError> {
+    let (mut backoff, mut reminder) = (Backoff::default(), Reminder::default());
+    loop {
+        let misses = match panel.ask(async |member| ask(member, ts, projection).await).await {
+            Ok(found) => return Ok(found),
+            Err(misses) => misses,
+        };
+        let oldest = |miss| if let Miss::Gone { oldest } = miss { Some(oldest) } else { None };
+        // `None` is the least, so this finds a time only if every member has lost the entry.
+        if let Some(oldest) = misses.into_iter().map(oldest).min().flatten() {
+            return Err(TailError::Lost(LostHistory { needed: ts, oldest }));
         }
-        links.reverse();
-        Ok(links)
-    }
-
-    pub async fn entry(&mut self, ts: Timestamp) -> Result<RawDocumentBuf, TailError> {
-        Ok(self.fetch(ts, doc! {}).await?.1)
-    }
-
-    async fn fetch(
-        &mut self,
-        ts: Timestamp,
-        projection: bson::Document,
-    ) -> Result<(Member, RawDocumentBuf), TailError> {
-        let (mut backoff, mut reminder) = (Backoff::default(), Reminder::default());
-        loop {
-            let mut members: Vec<_> = self.roster.seats().iter().map(|seat| seat.member.clone()).collect();
-            members.sort_by_key(|member| self.preferred.as_deref() != Some(member.address()));
-            let mut waiting = members.iter();
-            let mut asked = FuturesUnordered::new();
-            let mut gone = Vec::new();
-            loop {
-                asked.extend(
-                    waiting
-                        .next()
-                        .map(|member| async { (member.clone(), ask(member, ts, projection.clone()).await) }),
-                );
-                match tokio::time::timeout(self.head_start, asked.next()).await {
-                    Ok(Some((member, Ok(Answer::Found(entry))))) => {
-                        self.preferred = Some(member.address().to_owned());
-                        return Ok((member, entry));
-                    }
-                    Ok(Some((_, Ok(Answer::Gone { oldest })))) => gone.push(oldest),
-                    Ok(Some(_)) | Err(_) => {}
-                    Ok(None) => break,
-                }
-            }
-            match gone.iter().min() {
-                Some(&oldest) if gone.len() == members.len() => {
-                    return Err(TailError::Lost(LostHistory { needed: ts, oldest }));
-                }
-                _ if reminder.is_due() => {
-                    warn!("waiting for a member that has the transaction entry at {ts}")
-                }
-                _ => {}
-            }
-            tokio::time::sleep(backoff.next_pause()).await;
+        if reminder.is_due() {
+            warn!("waiting for a member that has the transaction entry at {ts}");
         }
+        tokio::time::sleep(backoff.next_pause()).await;
     }
 }
 
-async fn ask(member: &Member, ts: Timestamp, projection: bson::Document) -> Result<Answer> {
+async fn ask(member: &Member, ts: Timestamp, projection: &bson::Document) -> Result<RawDocumentBuf, Miss> {
     let find =
         doc! { "filter": { "ts": ts }, "projection": projection, "readConcern": { "level": "majority" } };
-    Ok(match member.find_entry(REPLY_LIMIT, find).await? {
-        Some(entry) => Answer::Found(entry),
-        None => match member.oldest().await?.ts {
-            oldest if oldest > ts => Answer::Gone { oldest },
-            _ => Answer::NotYet,
+    match member.find_entry(REPLY_LIMIT, find).await.map_err(|_| Miss::NotNow)? {
+        Some(entry) => Ok(entry),
+        None => match member.oldest().await {
+            Ok(oldest) if oldest.ts > ts => Err(Miss::Gone { oldest: oldest.ts }),
+            _ => Err(Miss::NotNow),
         },
-    })
+    }
 }

@@ -13,7 +13,7 @@ use tracing::{debug, info, warn};
 
 use super::cursor::{Cursor, Setback};
 use super::lane::Lane;
-use super::{Chain, LostHistory, OplogQuery, Roster, Span, TailError};
+use super::{LostHistory, OplogQuery, Panel, Roster, Span, TailError};
 use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
 use crate::event::Position;
 use crate::failure::{Failure, Severity};
@@ -65,9 +65,9 @@ impl Tail {
         self.lanes.clear();
     }
 
-    /// A reader for the earlier entries of a transaction, which asks the latest supplier first.
-    pub fn chain(&self) -> Chain {
-        Chain::new(self.roster.clone(), self.follow, self.last_supplier.as_deref())
+    /// For reads besides the tail. It asks the latest supplier first, which is sure to have come that far.
+    pub fn panel(&self) -> Panel {
+        Panel::new(self.roster.clone(), self.follow, self.last_supplier.as_deref())
     }
 
     /// The next span that reaches beyond all before it. It may begin with entries that were already given.

@@ -9,11 +9,7 @@ use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same};
 use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
 use xtask::workload;
 
-use crate::fixtures::{operations, optail};
-
-fn seed() -> Result<u64> {
-    std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
-}
+use crate::fixtures::{operations, optail, seed};
 
 /// Returns the operation types that were compared.
 fn compare(set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<String>> {
@@ -21,7 +17,12 @@ fn compare(set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<Stri
         optail()?.with(&["--uri", &set.uri(), "--from", &time_flag(from), "--exclude", END_DATABASE]);
     let published =
         optail.with(&["--json", "canonical"]).catch_up(if ddl { &["--ddl"] } else { &[] })?.events()?;
-    ensure_same(&published, &change_stream(set, from, ddl)?, ServerTraits::of(set, ddl)?)
+    let options = if ddl {
+        doc! { "showExpandedEvents": true }
+    } else {
+        doc! {}
+    };
+    ensure_same(&published, &change_stream(set, from, options)?, ServerTraits::of(set, ddl)?)
         .with_context(|| format!("with seed {} and ddl={ddl}", seed().unwrap_or_default()))?;
     assert!(published.is_sorted_by(|a, b| a["_id"].as_str() < b["_id"].as_str()), "ids must rise strictly");
     Ok(operations(&published).into_iter().map(str::to_owned).collect())

@@ -25,6 +25,15 @@ pub static SET: LazyLock<ReplicaSet> =
 /// For tests that do it no harm.
 pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start().expect("the shared broker starts"));
 
+pub fn seed() -> Result<u64> {
+    std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
+}
+
+pub fn keep_pre_images(set: &ReplicaSet, database: &str, collection: &str) -> Result<()> {
+    set.command(database, doc! { "create": collection, "changeStreamPreAndPostImages": { "enabled": true } })
+        .map(drop)
+}
+
 pub fn optail() -> Result<Optail> {
     Optail::new(env!("CARGO_BIN_EXE_optail"))
 }
@@ -58,6 +67,13 @@ impl Stream {
 
     pub fn with(self, flags: &[&str]) -> Self {
         Self { optail: self.optail.with(flags), ..self }
+    }
+
+    /// `DB` stands for the stream's database.
+    pub fn with_settings(self, toml: &str) -> Result<Self> {
+        let file = self.optail.home().join("optail.toml");
+        std::fs::write(&file, toml.replace("DB", &self.name))?;
+        Ok(self.with(&["--config", &file.display().to_string()]))
     }
 
     pub fn to(self, broker: &Broker) -> Self {
@@ -143,4 +159,11 @@ pub fn under_writes<T>(stream: &Stream, meanwhile: impl FnOnce() -> Result<T>) -
         drop(running);
         Ok((writer.join().expect("the writer does not panic")?, outcome?))
     })
+}
+
+/// Equal for documents with the same fields, values and types, NaN included.
+pub fn in_any_order(document: Document) -> Value {
+    let mut json = bson::Bson::from(document).into_canonical_extjson();
+    json.sort_all_objects();
+    json
 }

@@ -75,6 +75,11 @@ impl Optail {
         self.spawn(&[flags, &["--until", "now"]].concat())?.exits_with(0)
     }
 
+    /// Starts `optail replay`.
+    pub fn replay(&self, flags: &[&str]) -> Result<Run> {
+        self.launch(&["replay"], flags, None)
+    }
+
     /// Starts `optail checkpoint`.
     pub fn checkpoint(&self, action: &[&str]) -> Result<Run> {
         self.launch(&[&["checkpoint"], action].concat(), &[], None)
@@ -116,11 +121,8 @@ impl Run {
         Ok(fs::read_to_string(self.files.path().join("stderr"))?)
     }
 
-    /// Whole lines only: a kill can cut the last one short.
     pub fn output(&self) -> Result<String> {
-        let mut bytes = fs::read(self.files.path().join("stdout"))?;
-        bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
-        Ok(String::from_utf8(bytes)?)
+        whole_lines(&self.files.path().join("stdout"))
     }
 
     pub fn events(&self) -> Result<Vec<Value>> {
@@ -201,6 +203,13 @@ pub fn parse_event(line: &str) -> Result<Value> {
     let event = Value::deserialize(&mut parser).with_context(|| format!("not JSON: {line:.200}"))?;
     parser.end()?;
     Ok(event)
+}
+
+/// The last line may be still on its way, or cut short by a kill.
+pub(crate) fn whole_lines(file: &Path) -> Result<String> {
+    let mut bytes = fs::read(file)?;
+    bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+    Ok(String::from_utf8(bytes)?)
 }
 
 pub(crate) fn last_lines(log: &Path) -> String {

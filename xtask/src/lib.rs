@@ -5,6 +5,7 @@
 pub mod chaos;
 pub mod daemon;
 pub mod oracle;
+pub mod peers;
 pub mod process;
 pub mod records;
 pub mod servers;

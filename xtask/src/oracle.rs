@@ -13,14 +13,12 @@ use crate::servers::ReplicaSet;
 pub const END_DATABASE: &str = "oracle";
 
 /// What a change stream on the whole set gives for the writes since `from`, as canonical Extended JSON.
-pub fn change_stream(set: &ReplicaSet, from: Timestamp, expanded: bool) -> Result<Vec<Value>> {
+pub fn change_stream(set: &ReplicaSet, from: Timestamp, options: Document) -> Result<Vec<Value>> {
     let end = doc! { "_id": ObjectId::new() };
     set.collection(END_DATABASE, "ends").insert_one(&end).wait()?;
 
     let mut stage = doc! { "allChangesForCluster": true, "startAtOperationTime": from };
-    if expanded {
-        stage.insert("showExpandedEvents", true);
-    }
+    stage.extend(options);
     let read = async {
         let mut stream = set.client.database("admin").aggregate([doc! { "$changeStream": stage }]).await?;
         let mut events = Vec::new();
@@ -46,6 +44,7 @@ pub fn comparable(event: &Value, server: ServerTraits) -> Result<String> {
     };
     fields.remove("_id").context("an event has no _id")?;
     fields.remove("collectionUUID");
+    fields.retain(|_, image| !image.is_null());
     if !server.wall_time {
         fields.remove("wallTime");
     }

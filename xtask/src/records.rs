@@ -16,6 +16,7 @@ use crate::{wait_for, wait_until};
 pub struct Record {
     pub partition: i32,
     pub key: String,
+    /// Empty for a tombstone.
     pub value: String,
     pub headers: BTreeMap<String, String>,
 }
@@ -23,6 +24,10 @@ pub struct Record {
 impl Record {
     fn copy_of(message: &BorrowedMessage) -> Result<Self> {
         let text = |bytes: Option<&[u8]>| str::from_utf8(bytes.unwrap_or_default()).map(str::to_owned);
+        anyhow::ensure!(
+            message.payload() != Some(&[]),
+            "a tombstone must have no value, rather than an empty one"
+        );
         let headers = message.headers().into_iter().flat_map(Headers::iter);
         Ok(Self {
             partition: message.partition(),

@@ -80,6 +80,11 @@ impl KafkaOutput {
         Ok((KafkaSink::new(Arc::clone(self), own, admin), copy))
     }
 
+    pub(super) fn open_without_checkpoint(self: &Arc<Self>) -> Result<KafkaSink> {
+        let publisher = Publisher::new(&self.clients, false, self.refusals().batch_bytes())?;
+        Ok(KafkaSink::new(Arc::clone(self), publisher, self.admin()?))
+    }
+
     /// For `checkpoint show`. It changes nothing, and waits for no transaction.
     pub fn read_copy(&self) -> Result<Option<Checkpoint>> {
         if self.admin()?.partitions(&self.clients.settings.checkpoint_topic)?.is_none() {

@@ -19,6 +19,7 @@ pub struct Outgoing<'a> {
     /// `None` lets the key decide.
     pub partition: Option<i32>,
     pub key: &'a [u8],
+    /// Empty for a tombstone.
     pub value: &'a [u8],
     pub headers: Option<OwnedHeaders>,
 }
@@ -86,7 +87,7 @@ impl Publisher {
             topic,
             partition,
             key: Some(key),
-            payload: Some(value),
+            payload: Some(value).filter(|value| !value.is_empty()),
             timestamp: None,
             headers,
             delivery_opaque: bytes,

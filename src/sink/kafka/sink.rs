@@ -1,9 +1,9 @@
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdkafka::error::KafkaError;
-
 use tracing::warn;
 
 use super::KafkaOutput;
@@ -15,10 +15,12 @@ use super::wire;
 use crate::checkpoint::Checkpoint;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
+use crate::route::Placement;
 use crate::sink::{Record, Records, Sink};
 
-/// A record is refused only by a limit read this recently, so that raising the limit takes effect.
-const LIMIT_FRESHNESS: Duration = Duration::from_secs(2);
+/// What is known of a topic is read again at this age if a record depends on it, so that a raised limit or added
+/// partitions take effect.
+const FRESHNESS: Duration = Duration::from_secs(2);
 
 const MAX_KNOWN_TOPICS: usize = 10_000;
 
@@ -26,6 +28,8 @@ struct Topic {
     name: String,
     /// `None` if it cannot be read, or if compression makes a record's size unknown until the broker has it.
     limit: Option<usize>,
+    partitions: i32,
+    is_compacted: bool,
     checked: Instant,
 }
 
@@ -38,6 +42,8 @@ pub struct KafkaSink {
     batch_bytes: usize,
     refused: HashMap<EventId, Reason>,
     last_dead_letter: Option<EventId>,
+    /// The first topic that was partitioned by a field. The others must have as many partitions.
+    first_by_field: Option<Arc<Topic>>,
 }
 
 impl Sink for KafkaSink {
@@ -46,8 +52,12 @@ impl Sink for KafkaSink {
         sent.map_err(|error| self.explain(error))
     }
 
-    fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.commit_with(checkpoint).map_err(|error| self.explain(error))?;
+    fn commit(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()> {
+        let committed = match checkpoint {
+            Some(checkpoint) => self.commit_with(checkpoint),
+            None => self.publisher.commit(),
+        };
+        committed.map_err(|error| self.explain(error))?;
         if let Some(id) = self.last_dead_letter.take() {
             self.output.refusals().forget_through(id);
         }
@@ -73,6 +83,7 @@ impl KafkaSink {
             batch_bytes,
             refused,
             last_dead_letter: None,
+            first_by_field: None,
         }
     }
 
@@ -87,17 +98,24 @@ impl KafkaSink {
     fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<(), PublishError> {
         let (key, value) = (&bytes[record.key.clone()], &bytes[record.value.clone()]);
         let size = wire::size(record);
-        let topic = self.topic(&record.destination.topic, size)?;
-        let refused = |reason| Refused { record, key, topic: &topic.name, reason };
-        if let Some(&reason) = self.refused.get(&record.id) {
+        let needs_fresh = |topic: &Topic| {
+            record.placement == Placement::Everywhere || topic.limit.is_some_and(|limit| size > limit)
+        };
+        let topic = self.topic(&record.destination.topic, needs_fresh)?;
+        if topic.is_compacted && record.destination.gets_bare_diffs {
+            return Err(compacted(&topic.name).into());
+        }
+        let Some(partitions) = self.partitions(record.placement, &topic)? else { return Ok(()) };
+        let shown_key = &key[record.destination.key_schema_bytes..];
+        let refused = |reason| Refused { record, key: shown_key, topic: &topic.name, reason };
+        if let Some(&reason) = self.refused.get(&record.id).filter(|_| !value.is_empty()) {
             return self.refuse(&refused(reason));
         }
         if topic.limit.is_some_and(|limit| size > limit) {
             return self.refuse(&refused(Reason::TooLargeForTopic { limit: topic.limit }));
         }
-        let copies = if record.broadcast { self.admin.current_partitions(&topic.name)? } else { 1 };
-        for copy in 0..copies {
-            let partition = record.broadcast.then_some(copy);
+        for partition in partitions {
+            let partition = (record.placement != Placement::ByKey).then_some(partition);
             match self.publisher.send(Outgoing {
                 topic: &topic.name,
                 partition,
@@ -118,11 +136,35 @@ impl KafkaSink {
         Ok(())
     }
 
+    /// `None` if the record is not needed. For one that the producer places, a range of one.
+    fn partitions(
+        &mut self,
+        placement: Placement,
+        topic: &Arc<Topic>,
+    ) -> Result<Option<RangeInclusive<i32>>> {
+        let hash = match placement {
+            Placement::ByKey => return Ok(Some(0..=0)),
+            Placement::Everywhere => return Ok(Some(0..=topic.partitions - 1)),
+            Placement::LeftBehind { from, to }
+                if from.partition(topic.partitions) == to.partition(topic.partitions) =>
+            {
+                return Ok(None);
+            }
+            Placement::ByHash(hash) | Placement::LeftBehind { from: hash, .. } => hash,
+        };
+        let first = self.first_by_field.get_or_insert_with(|| Arc::clone(topic));
+        if first.name != topic.name && first.partitions != topic.partitions {
+            return Err(unequal_partitions(first, topic));
+        }
+        let partition = hash.partition(topic.partitions);
+        Ok(Some(partition..=partition))
+    }
+
     fn refuse(&mut self, refused: &Refused<'_>) -> Result<(), PublishError> {
         let Some(wanted) = self.output.clients.settings.dead_letter_topic.clone() else {
             return Err(refused.stop().into());
         };
-        let topic = self.topic(&wanted, 0)?;
+        let topic = self.topic(&wanted, |_| false)?;
         let (id, letter) = (refused.record.id, refused.dead_letter());
         self.publisher.send(Outgoing {
             topic: &topic.name,
@@ -138,10 +180,8 @@ impl KafkaSink {
     }
 
     /// Creates the topic if it is missing.
-    fn topic(&mut self, wanted: &str, record_bytes: usize) -> Result<Arc<Topic>> {
-        let usable = |topic: &&Arc<Topic>| {
-            topic.limit.is_none_or(|limit| record_bytes <= limit) || topic.checked.elapsed() < LIMIT_FRESHNESS
-        };
+    fn topic(&mut self, wanted: &str, needs_fresh: impl Fn(&Topic) -> bool) -> Result<Arc<Topic>> {
+        let usable = |topic: &&Arc<Topic>| !needs_fresh(topic) || topic.checked.elapsed() < FRESHNESS;
         if let Some(topic) = self.topics.get(wanted).filter(usable) {
             return Ok(Arc::clone(topic));
         }
@@ -151,7 +191,9 @@ impl KafkaSink {
             return Err(Failure::passing(format!("topic {name} takes only smaller batches"), "try again"));
         }
         let limit = limit.filter(|_| !self.output.clients.compresses());
-        let topic = Arc::new(Topic { name, limit, checked: Instant::now() });
+        let (partitions, is_compacted) =
+            (self.admin.current_partitions(&name)?, self.admin.is_compacted(&name));
+        let topic = Arc::new(Topic { name, limit, partitions, is_compacted, checked: Instant::now() });
         if self.topics.len() >= MAX_KNOWN_TOPICS {
             self.topics.clear();
         }
@@ -178,4 +220,21 @@ impl KafkaSink {
             }
         }
     }
+}
+
+fn compacted(topic: &str) -> Failure {
+    Failure::lasting(
+        format!("topic {topic} is compacted, which would discard the document that a bare diff applies to"),
+        "add --full-document lookup, or exact without --on-missing-image omit; or set cleanup.policy=delete on it",
+    )
+}
+
+fn unequal_partitions(one: &Topic, other: &Topic) -> Failure {
+    Failure::lasting(
+        format!(
+            "topic {} has {} partitions and {} has {}, so partition-by cannot give a value the same number in both",
+            one.name, one.partitions, other.name, other.partitions
+        ),
+        "give them as many partitions, or publish them from streams with different names",
+    )
 }

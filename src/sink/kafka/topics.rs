@@ -90,6 +90,10 @@ impl TopicAdmin {
         partitions.ok_or_else(|| Failure::passing(format!("topic {topic} is gone"), "try again"))
     }
 
+    pub fn is_compacted(&self, topic: &str) -> bool {
+        self.setting(topic, "cleanup.policy").is_some_and(|policy| policy.contains("compact"))
+    }
+
     pub fn record_limit(&self, topic: &str) -> Option<usize> {
         self.setting(topic, "max.message.bytes")?.parse().ok()
     }

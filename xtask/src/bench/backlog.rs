@@ -24,6 +24,9 @@ impl Backlog {
         set.command("shop", doc! { "create": "orders" })?;
         let mut rng = StdRng::seed_from_u64(1);
         let from = set.mark()?;
+        // Secondaries take a backlog much faster than a trickle.
+        set.admin(doc! { "setParameter": 1, "enableFlowControl": false })?;
+        set.members[1..].iter().try_for_each(|member| member.set_replicating(false))?;
         for first in (0..thousands).map(|round| round * 600) {
             let inserts: Vec<_> = (first..first + 600).map(|id| order(&mut rng, id)).collect();
             let updates: Vec<_> = (first..first + 300).map(|id| update(&mut rng, id)).collect();
@@ -40,6 +43,7 @@ impl Backlog {
                 )?;
             }
         }
+        set.members[1..].iter().try_for_each(|member| member.set_replicating(true))?;
         let backlog = Self { changes: thousands * 1000, from, until: set.mark_on_all()? };
         for member in &set.members {
             // Otherwise a storage checkpoint takes a core in the middle of some run.

@@ -68,7 +68,7 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         Ok(check::Change { document, event: comparable(event, server)? })
     };
     let expected: Vec<_> =
-        change_stream(&world.set, from, false)?.iter().map(change).collect::<Result<_>>()?;
+        change_stream(&world.set, from, bson::doc! {})?.iter().map(change).collect::<Result<_>>()?;
     let [at_least_once, exactly_once] = world.daemons.each_ref().map(|daemon| {
         let records = read_topic(&world.broker, &format!("{}.events", daemon.name()))?;
         let published: Vec<_> =

@@ -176,9 +176,9 @@ impl Broker {
     }
 
     fn java(&self, main_class: &str) -> Result<Command> {
-        let mut java = Command::new(install::java()?);
+        let mut java = Command::new(install::jdk_tool("java")?);
         if !self.for_benchmark {
-            java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]);
+            java.args(install::QUICK_START);
         }
         java.args(["-Xmx1g", "-XX:-UsePerfData", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
         java.arg("-cp").arg(install::kafka_libs()?.join("*")).arg(main_class);

@@ -14,13 +14,14 @@ pub const DEFAULT_MONGODB: &str = "8.0.23";
 /// Later ones can lose a transaction's commit marker when they are killed; see docs/guarantees.md.
 const KAFKA_VERSION: &str = "4.2.2";
 const OLDEST_JAVA: u32 = 17;
+pub(super) const QUICK_START: [&str; 2] = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"];
 
 pub fn install_all() -> Result<()> {
     for version in MONGODB_VERSIONS {
         mongod(version)?;
     }
     kafka_libs()?;
-    java().map(drop)
+    jdk_tool("java").map(drop)
 }
 
 pub(super) fn cache_dir() -> Result<PathBuf> {
@@ -43,34 +44,77 @@ pub(super) fn mongod(version: &str) -> Result<PathBuf> {
     Ok(prefix.join("bin/mongod"))
 }
 
+/// A jar on Maven Central.
+pub(crate) struct Artifact {
+    group: &'static str,
+    name: &'static str,
+    version: &'static str,
+    with_dependencies: bool,
+}
+
+impl Artifact {
+    pub(crate) const fn new(group: &'static str, name: &'static str, version: &'static str) -> Self {
+        Self { group, name, version, with_dependencies: true }
+    }
+
+    fn xml(&self) -> String {
+        let Self { group, name, version, with_dependencies } = self;
+        let exclusion = "<exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion>";
+        format!(
+            "<dependency><groupId>{group}</groupId><artifactId>{name}</artifactId><version>{version}</version>\
+             <exclusions>{}</exclusions></dependency>",
+            if *with_dependencies { "" } else { exclusion }
+        )
+    }
+}
+
 /// The folder of the broker's jars.
 pub(super) fn kafka_libs() -> Result<PathBuf> {
     if let Some(libs) = env::var_os("XTASK_KAFKA_LIBS") {
         return Ok(libs.into());
     }
-    let home = cached(&format!("kafka-{KAFKA_VERSION}"), |home| {
-        fs::create_dir_all(home)?;
-        fs::write(home.join("pom.xml"), include_str!("kafka-pom.xml"))?;
-        let mut maven = maven()?;
-        maven.current_dir(home).args(["--batch-mode", "--quiet", "dependency:copy-dependencies"]);
-        maven.args(["-DincludeScope=runtime", "-DoutputDirectory=libs"]);
-        run_tool(maven.arg(format!("-Dkafka.version={KAFKA_VERSION}"))).map(drop)
-    });
-    Ok(home
-        .context("cannot install Kafka; or set XTASK_KAFKA_LIBS to the libs folder of yours")?
-        .join("libs"))
+    let broker = Artifact::new("org.apache.kafka", "kafka_2.13", KAFKA_VERSION);
+    // For AclCommand, which needs nothing that the broker does not bring.
+    let tools = Artifact { name: "kafka-tools", with_dependencies: false, ..broker };
+    from_maven(&format!("kafka-{KAFKA_VERSION}"), &[broker, tools])
+        .context("cannot install Kafka; or set XTASK_KAFKA_LIBS to the libs folder of yours")
 }
 
-pub(super) fn java() -> Result<PathBuf> {
-    match which::which("java") {
-        Ok(java) if java_release(&java) >= Some(OLDEST_JAVA) => Ok(java),
-        _ => Ok(java_and_maven()?.join("bin/java")),
+/// A folder with these jars, those that they need, and a logger.
+pub(crate) fn from_maven(name: &str, artifacts: &[Artifact]) -> Result<PathBuf> {
+    let logger = Artifact::new("org.slf4j", "slf4j-simple", "1.7.36");
+    let dependencies: String = [&logger].into_iter().chain(artifacts).map(Artifact::xml).collect();
+    let project = format!(
+        "<project><modelVersion>4.0.0</modelVersion><groupId>optail</groupId><artifactId>jars</artifactId>\
+         <version>0</version><dependencies>{dependencies}</dependencies></project>"
+    );
+    let home = cached(name, |home| {
+        fs::create_dir_all(home)?;
+        fs::write(home.join("pom.xml"), project)?;
+        let mut maven = maven()?;
+        maven.current_dir(home).args(["--batch-mode", "--quiet", "dependency:copy-dependencies"]);
+        run_tool(maven.args(["-DincludeScope=runtime", "-DoutputDirectory=libs"])).map(drop)
+    });
+    Ok(home?.join("libs"))
+}
+
+/// A JVM that starts quickly, at some cost in speed.
+pub(crate) fn java(class_path: &str, main_class: &str) -> Result<Command> {
+    let mut java = Command::new(jdk_tool("java")?);
+    java.args(QUICK_START).args(["-cp", class_path, main_class]);
+    Ok(java)
+}
+
+pub(crate) fn jdk_tool(name: &str) -> Result<PathBuf> {
+    match which::which(name) {
+        Ok(tool) if java_release(&tool) >= Some(OLDEST_JAVA) => Ok(tool),
+        _ => Ok(java_and_maven()?.join("bin").join(name)),
     }
 }
 
-/// Reads 17 from `openjdk 17.0.9 2023-10-17`.
-fn java_release(java: &Path) -> Option<u32> {
-    let banner = run_tool(Command::new(java).arg("--version")).ok()?;
+/// Reads 17 from `openjdk 17.0.9 2023-10-17` or `javac 17.0.9`.
+fn java_release(tool: &Path) -> Option<u32> {
+    let banner = run_tool(Command::new(tool).arg("--version")).ok()?;
     banner.split_whitespace().nth(1)?.split('.').next()?.parse().ok()
 }
 

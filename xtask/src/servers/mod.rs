@@ -1,7 +1,7 @@
 //! Real MongoDB and Kafka servers on loopback, installed on first use.
 
 mod broker;
-mod install;
+pub(crate) mod install;
 mod mongod;
 mod port;
 mod replica_set;

@@ -18,8 +18,9 @@ pub use values::order;
 use crate::Wait;
 use crate::servers::ReplicaSet;
 
-const DATABASE: &str = "load";
-const COLLECTIONS: [&str; 3] = ["orders", "people", "a.dotted name"];
+pub const DATABASE: &str = "load";
+/// Those that take most of the writes.
+pub const COLLECTIONS: [&str; 3] = ["orders", "people", "a.dotted name"];
 
 /// A name, the first server series that has it, and the write.
 type Form = (&'static str, (i32, i32), fn(&mut Workload) -> Result<()>);

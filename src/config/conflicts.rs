@@ -1,0 +1,90 @@
+//! Settings that make sense alone, but not together.
+
+use super::{Delivery, Format, FullDocument, Settings, Start, Until};
+use crate::failure::{Failure, Result};
+use crate::route::RecordValue;
+
+const ADD_DOCUMENTS: &str =
+    "add --full-document lookup, or --full-document exact without --on-missing-image omit";
+
+/// Each is whether it applies, its cause and its fix.
+fn first_of<const N: usize>(conflicts: [(bool, &str, &str); N]) -> Result<()> {
+    conflicts
+        .into_iter()
+        .find(|&(applies, ..)| applies)
+        .map_or(Ok(()), |(_, cause, fix)| Err(Failure::usage(cause, fix)))
+}
+
+impl Settings {
+    pub(super) fn check(&self) -> Result<()> {
+        let rules = &self.rules.list;
+        let debezium = self.format == Format::Debezium;
+        let bare_diffs = self.images.leaves_bare_diffs();
+        let documents_alone = self.rules.value == RecordValue::Document
+            || rules.iter().any(|rule| rule.value == Some(RecordValue::Document));
+        let policy = self.kafka.as_ref().and_then(|kafka| kafka.topic_options.get("cleanup.policy"));
+        // Where rules may keep updates out, the topic itself is checked at its first record.
+        let compacts_updates = policy.is_some_and(|policy| policy.contains("compact"))
+            && rules.iter().all(|rule| rule.operations.is_none());
+        let needs_kafka = rules.iter().any(|rule| {
+            rule.topic.is_some() || rule.spread.is_some() || rule.tombstones.is_some() || rule.value.is_some()
+        });
+        first_of([
+            (
+                self.kafka.is_none() && needs_kafka,
+                "a rule has a Kafka setting, such as topic or partition-by, but there is no --kafka",
+                "add --kafka HOST:PORT, or remove those keys to print to stdout",
+            ),
+            (
+                self.rules.hash_key.is_none() && rules.iter().any(|rule| !rule.hash.is_empty()),
+                "a rule hashes fields, but there is no key",
+                "give a long random secret in --hash-key-file or OPTAIL_HASH_KEY",
+            ),
+            (
+                debezium && self.decoder.ddl,
+                "--format debezium has no form for the events of --ddl",
+                "remove one",
+            ),
+            (
+                debezium && documents_alone,
+                "--format debezium has its envelope as the value, not the document",
+                "remove one",
+            ),
+            (
+                bare_diffs && documents_alone,
+                "the value is to be the document, but an update would have none",
+                ADD_DOCUMENTS,
+            ),
+            (
+                bare_diffs && compacts_updates,
+                "topics are to be compacted, which would discard the document that a bare diff applies to",
+                ADD_DOCUMENTS,
+            ),
+        ])
+    }
+
+    pub(super) fn check_for_replay(&self) -> Result<()> {
+        first_of([
+            (
+                self.images.before || self.images.full_document != FullDocument::Off,
+                "--full-document and --before need a server, and a replay has none",
+                "remove them, or give --full-document off and --before false",
+            ),
+            (
+                self.rules.partition_by_any_field(),
+                "partition-by a field outside _id needs pre-images, and a replay has none",
+                "remove it from the rule",
+            ),
+            (
+                self.kafka.as_ref().is_some_and(|kafka| kafka.delivery == Delivery::ExactlyOnce),
+                "exactly-once delivery needs a checkpoint, and a replay keeps none",
+                "give --delivery at-least-once",
+            ),
+            (
+                self.from == Some(Start::Now) || self.until == Some(Until::Now),
+                "`now` has no meaning in a replay",
+                "give --from and --until a time, or leave them out to replay the whole file",
+            ),
+        ])
+    }
+}

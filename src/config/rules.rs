@@ -1,0 +1,136 @@
+//! The `[[rule]]` tables of the settings file. Every key is checked, because a misspelt one could leak a field.
+
+use std::str::FromStr;
+
+use clap::ValueEnum;
+use toml::{Table, Value};
+
+use super::layers::{normalised, suggestion};
+use crate::event::Change;
+use crate::failure::{Failure, Result};
+use crate::route::{FieldPath, RecordValue, Rule, Spread};
+
+const KEYS: [&str; 10] = [
+    "collection",
+    "topic",
+    "operations",
+    "keep",
+    "drop",
+    "hash",
+    "partition-by",
+    "broadcast",
+    "tombstones",
+    "value",
+];
+
+pub fn parse(tables: Value, file: &str) -> Result<Vec<Rule>> {
+    let tables: Vec<Table> = tables.try_into().map_err(|_| {
+        Failure::usage(
+            format!("\"rule\" in {file} has the wrong shape"),
+            "start each rule with a line [[rule]]",
+        )
+    })?;
+    let rule = |(table, number)| Fields::new(table, format!("rule {number} in {file}"))?.rule();
+    tables.into_iter().zip(1..).map(rule).collect()
+}
+
+struct Fields {
+    table: Table,
+    origin: String,
+}
+
+impl Fields {
+    fn new(written: Table, origin: String) -> Result<Self> {
+        let mut table = Table::new();
+        for (key, value) in written {
+            let name = normalised(&key);
+            if !KEYS.contains(&name.as_str()) {
+                let otherwise = || {
+                    format!("a rule takes {}; other settings stand above the first [[rule]]", KEYS.join(", "))
+                };
+                let fix = suggestion(&name, KEYS.into_iter()).unwrap_or_else(otherwise);
+                return Err(Failure::usage(format!("{key:?} of {origin} is not a setting"), fix));
+            }
+            if table.insert(name, value).is_some() {
+                return Err(Failure::usage(
+                    format!("{key:?} of {origin} is set twice, in two spellings"),
+                    "remove one",
+                ));
+            }
+        }
+        Ok(Self { table, origin })
+    }
+
+    fn rule(&self) -> Result<Rule> {
+        let collections = self.one("collection", str::parse)?;
+        let spread = match (self.one("partition-by", parsed)?, self.switch("broadcast")?) {
+            (Some(_), Some(true)) => {
+                return Err(self.refuse("broadcast", "is set beside partition-by", "keep one"));
+            }
+            (Some(field), _) => Some(Spread::ByField(field)),
+            (None, broadcast) => broadcast.map(|on| if on { Spread::Everywhere } else { Spread::ByKey }),
+        };
+        Ok(Rule {
+            collections: collections.ok_or_else(|| {
+                self.refuse("collection", "is missing", "add collection = \"db.coll\"; * is a wildcard")
+            })?,
+            topic: self.one("topic", str::parse)?,
+            operations: self.list("operations", operation)?,
+            keep: self.list("keep", parsed)?,
+            drop: self.list("drop", outside_the_key)?.unwrap_or_default(),
+            hash: self.list("hash", outside_the_key)?.unwrap_or_default(),
+            spread,
+            tombstones: self.switch("tombstones")?,
+            value: self.one("value", |text| {
+                RecordValue::from_str(text, true).map_err(|_| "write event or document".to_owned())
+            })?,
+        })
+    }
+
+    fn switch(&self, key: &str) -> Result<Option<bool>> {
+        let truth = |value: &Value| {
+            value.as_bool().ok_or_else(|| self.refuse(key, "has the wrong shape", "write true or false"))
+        };
+        self.table.get(key).map(truth).transpose()
+    }
+
+    fn one<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>> {
+        self.table.get(key).map(|value| self.item(key, value, &parse)).transpose()
+    }
+
+    fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<Vec<T>>> {
+        let items = |value: &Value| {
+            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            items.iter().map(|item| self.item(key, item, &parse)).collect()
+        };
+        self.table.get(key).map(items).transpose()
+    }
+
+    fn item<T>(&self, key: &str, value: &Value, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
+        let text =
+            value.as_str().ok_or_else(|| self.refuse(key, "has the wrong shape", "write text in quotes"))?;
+        parse(text).map_err(|fix| self.refuse(key, &format!("cannot be {text:?}"), &fix))
+    }
+
+    fn refuse(&self, key: &str, problem: &str, fix: &str) -> Failure {
+        Failure::usage(format!("{key:?} of {} {problem}", self.origin), fix)
+    }
+}
+
+fn parsed(text: &str) -> Result<FieldPath, String> {
+    Ok(FieldPath::from_str(text)?)
+}
+
+fn outside_the_key(text: &str) -> Result<FieldPath, String> {
+    match parsed(text)? {
+        path if path.is_in_id() => {
+            Err("remove it: that is in the document key, by which consumers tell documents apart".into())
+        }
+        path => Ok(path),
+    }
+}
+
+fn operation(text: &str) -> Result<&'static str, String> {
+    let known = Change::OPERATIONS.into_iter().find(|known| known.eq_ignore_ascii_case(text));
+    known.ok_or_else(|| format!("choose from {}", Change::OPERATIONS.join(", ")))
+}

@@ -1,0 +1,57 @@
+//! The same pipeline over a dumped oplog. It reads no server, and keeps no checkpoint.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::outlet::Outlet;
+use super::read::{Reader, Sources};
+use super::{blocking, deliver, queue};
+use crate::admin::Progress;
+use crate::checkpoint::{Checkpoint, SetIdentity};
+use crate::config::{Settings, Start, Until};
+use crate::dump::{Dump, Spool};
+use crate::event::{Position, Timestamp};
+use crate::failure::Result;
+use crate::raw::Document;
+use crate::sink::Output;
+
+pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
+    let dump = Dump::open(file)?;
+    let progress = Arc::new(Progress::default());
+    let (kafka, counters) = (settings.kafka.clone(), Arc::clone(&progress));
+    let sink = blocking(move || Output::reach(kafka, counters)?.open_without_checkpoint()).await?;
+    let (sender, receiver) = queue::bounded();
+    let counters = Arc::clone(&progress);
+    let mut delivery =
+        std::pin::pin!(blocking(
+            move || deliver::deliver(sink, &receiver, &counters, |sink, _| sink.commit(None))
+        ));
+
+    let start = match settings.from {
+        Some(Start::At(position)) => position,
+        _ => Position::Time { ts: Timestamp::ZERO },
+    };
+    let until = if let Some(Until::At(ts)) = settings.until { Some(ts) } else { None };
+    let unnamed = SetIdentity { name: String::new(), id: None };
+    let outlet = Outlet::new(&settings, &progress, sender, unnamed, Checkpoint::default());
+    tokio::select! {
+        read = read_all(dump, Reader::new(&settings, &progress, outlet, start, until)) => delivery.await.and(read)?,
+        delivered = &mut delivery => delivered?,
+    }
+    info!("replayed; {progress}");
+    Ok(())
+}
+
+async fn read_all(mut dump: Dump, mut reader: Reader<'_>) -> Result<()> {
+    let mut spool = Spool::default();
+    while !reader.is_done() {
+        let batch = dump.next_batch()?;
+        let Some(&(through, _)) = batch.last() else { break };
+        let entries = || batch.iter().map(|(_, bytes)| Ok(Document::new(bytes)?));
+        entries().flatten().try_for_each(|entry| spool.keep_if_part(entry))?;
+        reader.read(entries(), through, &Sources { chain: &spool, panel: None }).await?;
+    }
+    Ok(())
+}

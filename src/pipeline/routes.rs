@@ -1,0 +1,69 @@
+//! What is worked out once for each namespace, rather than for each event.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crate::config::{Format, Settings};
+use crate::event::Namespace;
+use crate::format::debezium::Envelope;
+use crate::route::Plan;
+use crate::sink::Destination;
+
+const MAX_KNOWN_NAMESPACES: usize = 10_000;
+
+pub struct Route {
+    pub plan: Plan,
+    pub destination: Arc<Destination>,
+    /// For the Debezium format.
+    pub envelope: Option<Envelope>,
+}
+
+pub struct Routes<'a> {
+    settings: &'a Settings,
+    known: HashMap<Vec<u8>, Rc<Route>>,
+    name: Vec<u8>,
+    /// Most events are for the same namespace as the one before.
+    latest: Option<(Vec<u8>, Rc<Route>)>,
+}
+
+impl<'a> Routes<'a> {
+    pub fn new(settings: &'a Settings) -> Self {
+        Self { settings, known: HashMap::new(), name: Vec::new(), latest: None }
+    }
+
+    #[inline]
+    pub fn get(&mut self, namespace: Namespace<'_>) -> Rc<Route> {
+        self.name.clear();
+        namespace.write_full_name(&mut self.name);
+        match &self.latest {
+            Some((name, route)) if *name == self.name => Rc::clone(route),
+            _ => self.switch_to(namespace),
+        }
+    }
+
+    fn switch_to(&mut self, namespace: Namespace<'_>) -> Rc<Route> {
+        if self.known.len() >= MAX_KNOWN_NAMESPACES {
+            self.known.clear();
+        }
+        let route =
+            self.known.entry(self.name.clone()).or_insert_with(|| Rc::new(route(self.settings, namespace)));
+        Rc::clone(&self.latest.insert((self.name.clone(), Rc::clone(route))).1)
+    }
+}
+
+fn route(settings: &Settings, namespace: Namespace<'_>) -> Route {
+    let plan = settings.rules.plan(namespace);
+    let topic = settings.topics.topic(namespace, plan.topic.as_ref());
+    let envelope = (settings.format == Format::Debezium)
+        .then(|| Envelope::new(&settings.name, &topic, namespace, settings.schemas));
+    let destination = Destination {
+        topic,
+        namespace: namespace.full_name(),
+        gets_bare_diffs: namespace.coll.is_some()
+            && plan.keeps("update")
+            && settings.images.leaves_bare_diffs(),
+        key_schema_bytes: envelope.as_ref().map_or(0, Envelope::key_schema_bytes),
+    };
+    Route { plan, destination: Arc::new(destination), envelope }
+}

@@ -1,0 +1,53 @@
+use std::fmt;
+use std::str::FromStr;
+
+use crate::raw::{Document, Value};
+
+const MAX_NAMES: usize = 200;
+
+/// A dotted path in a rule. It has names only: what it does at an array is up to the rule.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FieldPath(String);
+
+impl FromStr for FieldPath {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let path = Self(text.to_owned());
+        // Each of these would match nothing, and leave in what the rule was meant to take out.
+        if path.names().any(|name| name.trim() != name || name.is_empty()) || path.names().count() > MAX_NAMES
+        {
+            Err("write up to 200 field names joined by dots, such as address.city")
+        } else if path.names().any(is_array_step) {
+            Err("a path takes no array index or wildcard: items.price means the price in every item")
+        } else {
+            Ok(path)
+        }
+    }
+}
+
+fn is_array_step(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_digit()) || name == "$" || name.contains(['*', '['])
+}
+
+impl FieldPath {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.split('.')
+    }
+
+    pub fn is_in_id(&self) -> bool {
+        self.names().next() == Some("_id")
+    }
+
+    /// `None` if it is absent, or behind an array.
+    pub fn find<'a>(&self, document: Document<'a>) -> Option<Value<'a>> {
+        self.names()
+            .try_fold(document.into(), |parent: Value<'a>, name| parent.as_document()?.get(name).ok()?)
+    }
+}
+
+impl fmt::Display for FieldPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0)
+    }
+}

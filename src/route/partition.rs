@@ -1,0 +1,75 @@
+//! Which partitions a record goes to.
+
+use super::{FieldPath, Spread};
+use crate::event::{Event, Images};
+use crate::format::key;
+use crate::raw::{Document, DocumentBuf, Malformed, Value};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    /// The producer hashes the record's key.
+    ByKey,
+    ByHash(KeyHash),
+    /// The document has moved: this record is for the partition that it left, if that is another.
+    LeftBehind {
+        from: KeyHash,
+        to: KeyHash,
+    },
+    Everywhere,
+}
+
+/// `images` must be exact. Also returns what the document was partitioned by before the change, if that differs.
+#[inline]
+pub fn place(
+    event: &Event<'_>,
+    images: Images<'_>,
+    spread: &Spread,
+) -> Result<(Placement, Option<KeyHash>), Malformed> {
+    match (event.change.key(), spread) {
+        (None, _) | (_, Spread::Everywhere) => Ok((Placement::Everywhere, None)),
+        (_, Spread::ByKey) => Ok((Placement::ByKey, None)),
+        (Some(key), Spread::ByField(field)) if field.is_in_id() => {
+            let key = DocumentBuf::of("_id", key.id().unwrap_or(Value::NULL));
+            Ok((Placement::ByHash(hash_of(field, key.view())?), None))
+        }
+        (_, Spread::ByField(field)) => {
+            let latest = event.change.document().or(images.after).or(images.before);
+            let now = hash_of(field, latest.unwrap_or(Document::EMPTY))?;
+            let before = images.before.map(|before| hash_of(field, before)).transpose()?;
+            Ok((Placement::ByHash(now), before.filter(|&before| before != now)))
+        }
+    }
+}
+
+/// As if the value were an `_id`, so that a user's orders meet that user's own document.
+fn hash_of(field: &FieldPath, document: Document<'_>) -> Result<KeyHash, Malformed> {
+    let mut bytes = Vec::new();
+    key::write_as_id(&mut bytes, field.find(document).unwrap_or(Value::NULL))?;
+    Ok(KeyHash::of(&bytes))
+}
+
+/// murmur2, as Kafka's Java client and librdkafka compute it for a key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct KeyHash(u32);
+
+impl KeyHash {
+    pub fn of(key: &[u8]) -> Self {
+        const SEED: u32 = 0x9747_b28c;
+        const MIX: u32 = 0x5bd1_e995;
+        let (words, rest) = key.as_chunks();
+        let mut hash = words.iter().fold(SEED ^ key.len() as u32, |hash, &word| {
+            let word = u32::from_le_bytes(word).wrapping_mul(MIX);
+            hash.wrapping_mul(MIX) ^ (word ^ word >> 24).wrapping_mul(MIX)
+        });
+        if !rest.is_empty() {
+            let word = rest.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte));
+            hash = (hash ^ word).wrapping_mul(MIX);
+        }
+        hash = (hash ^ hash >> 13).wrapping_mul(MIX);
+        Self(hash ^ hash >> 15)
+    }
+
+    pub fn partition(self, partitions: i32) -> i32 {
+        (self.0 & 0x7fff_ffff).cast_signed() % partitions
+    }
+}

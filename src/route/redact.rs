@@ -1,0 +1,253 @@
+//! Keeps, drops and hashes fields.
+//!
+//! An update is redacted as the oplog has it, before it is described, because there every name is still exact.
+//! A hash replaces each scalar and leaves the shape, so a redacted diff still applies to a redacted document.
+
+use std::collections::HashMap;
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+use super::FieldPath;
+use crate::format::{Json, JsonMode};
+use crate::oplog::is_array_diff;
+use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed, Value};
+
+#[derive(Clone)]
+pub struct HashKey(Hmac<Sha256>);
+
+impl HashKey {
+    pub fn new(secret: &str) -> Self {
+        Self(Hmac::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length"))
+    }
+
+    /// Of a string's own bytes, so that it can be reproduced anywhere, and of any other value's relaxed JSON.
+    fn digest(&self, value: Value<'_>) -> Result<String, Malformed> {
+        let mut json = Vec::new();
+        if value.as_text().is_none() {
+            Json::new(&mut json, JsonMode::Relaxed).value(value)?;
+        }
+        Ok(hex::encode(self.0.clone().chain_update(value.as_text().unwrap_or(&json)).finalize().into_bytes()))
+    }
+}
+
+/// The rules' paths, as a tree of names.
+#[derive(Default)]
+struct Node {
+    children: HashMap<Vec<u8>, Node>,
+    kept: bool,
+    leads_to_kept: bool,
+    dropped: bool,
+    hashed: bool,
+}
+
+impl Node {
+    fn insert(&mut self, path: &FieldPath, keep: bool) -> &mut Self {
+        let end = path.names().fold(self, |node, name| {
+            node.leads_to_kept |= keep;
+            node.children.entry(name.into()).or_default()
+        });
+        end.kept |= keep;
+        end
+    }
+}
+
+pub struct Redaction {
+    root: Node,
+    key: Option<HashKey>,
+}
+
+impl Redaction {
+    /// `None` if there is nothing to do.
+    pub fn new<'a>(
+        keep: Option<&[FieldPath]>,
+        drop: impl Iterator<Item = &'a FieldPath>,
+        hash: impl Iterator<Item = &'a FieldPath>,
+        key: Option<&HashKey>,
+    ) -> Option<Self> {
+        let mut root = Node { kept: keep.is_none(), ..Node::default() };
+        if let Some(paths) = keep {
+            root.children.insert(b"_id".into(), Node { kept: true, ..Node::default() });
+            for path in paths {
+                root.insert(path, true);
+            }
+        }
+        drop.for_each(|path| root.insert(path, false).dropped = true);
+        hash.for_each(|path| root.insert(path, true).hashed = true);
+        (!root.children.is_empty()).then(|| Self { root, key: key.cloned() })
+    }
+
+    pub fn document(&self, document: Document<'_>) -> Result<DocumentBuf, Malformed> {
+        self.top().document(document)
+    }
+
+    /// `update` is the `o` of an entry that has been decoded.
+    pub fn update(&self, update: Document<'_>) -> Result<DocumentBuf, Malformed> {
+        let mut redacted = DocumentBuf::default();
+        let mut unset = DocumentBuf::default();
+        for field in update.fields() {
+            let (name, value) = field?;
+            match (name, value.as_document()) {
+                (b"diff", Some(diff)) => redacted.push(name, self.top().object_diff(diff)?.view().into()),
+                (b"$set", Some(paths)) => {
+                    redacted.push(name, self.top().assignments(paths, &mut unset)?.view().into())
+                }
+                (b"$unset", Some(paths)) => self.top().removals(paths, &mut unset)?,
+                _ => redacted.push(name, value),
+            }
+        }
+        redacted.push_unless_empty(b"$unset", &unset);
+        Ok(redacted)
+    }
+
+    /// Whether it would change this document key, whose fields need not all be in `_id`.
+    pub fn touches(&self, key: Document<'_>) -> Result<bool, Malformed> {
+        Ok(self.document(key)?.view() != key)
+    }
+
+    fn top(&self) -> Place<'_> {
+        Place {
+            node: Some(&self.root),
+            kept: self.root.kept,
+            hashed: false,
+            depth: 0,
+            key: self.key.as_ref(),
+        }
+    }
+}
+
+/// A place in a document, and what the rules say there. An array's elements share the array's place.
+#[derive(Clone, Copy)]
+struct Place<'r> {
+    node: Option<&'r Node>,
+    kept: bool,
+    hashed: bool,
+    depth: usize,
+    key: Option<&'r HashKey>,
+}
+
+impl Place<'_> {
+    /// `None` if nothing of that field is published. A name with dots counts as the path that it spells, less any
+    /// array indexes, which also covers the paths of `$set`.
+    fn field(mut self, name: &[u8]) -> Option<Self> {
+        for (at, step) in name.split(|&byte| byte == b'.').enumerate() {
+            if at > 0 && !step.is_empty() && step.iter().all(u8::is_ascii_digit) {
+                continue;
+            }
+            self.node = self.node.and_then(|node| node.children.get(step));
+            match self.node {
+                Some(Node { dropped: true, .. }) => return None,
+                Some(node) => (self.kept, self.hashed) = (self.kept || node.kept, self.hashed || node.hashed),
+                None => {}
+            }
+        }
+        (self.kept || self.node.is_some_and(|node| node.leads_to_kept)).then_some(self)
+    }
+
+    fn deeper(self) -> Result<Self, Malformed> {
+        if self.depth == MAX_DEPTH {
+            Err(Malformed::Depth)
+        } else {
+            Ok(Self { depth: self.depth + 1, ..self })
+        }
+    }
+
+    /// Returns false, and pushes nothing, for a scalar where only fields within it are kept.
+    fn push(self, out: &mut DocumentBuf, name: &[u8], value: Value<'_>) -> Result<bool, Malformed> {
+        if self.kept && !self.hashed && self.node.is_none_or(|node| node.children.is_empty()) {
+            out.push(name, value);
+        } else if let Some(document) = value.as_document() {
+            out.push(name, self.deeper()?.document(document)?.view().into());
+        } else if let Some(elements) = value.as_array() {
+            out.push(name, Value::array(self.deeper()?.array(elements)?.view()));
+        } else if value == Value::NULL || self.kept && !self.hashed {
+            out.push(name, value);
+        } else if let Some(key) = self.key.filter(|_| self.hashed) {
+            out.push_text(name, key.digest(value)?.as_bytes());
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// An element never vanishes, so that indexes in later diffs stay right.
+    fn push_element(self, out: &mut DocumentBuf, name: &[u8], value: Value<'_>) -> Result<(), Malformed> {
+        if !self.push(out, name, value)? {
+            out.push(name, Value::NULL);
+        }
+        Ok(())
+    }
+
+    fn document(self, document: Document<'_>) -> Result<DocumentBuf, Malformed> {
+        self.assignments(document, &mut DocumentBuf::default())
+    }
+
+    fn array(self, elements: Document<'_>) -> Result<DocumentBuf, Malformed> {
+        let mut out = DocumentBuf::default();
+        for element in elements.fields() {
+            let (index, value) = element?;
+            self.push_element(&mut out, index, value)?;
+        }
+        Ok(out)
+    }
+
+    /// A field whose new value cannot be published goes into `removed`, since its old value may have been.
+    fn assignments(self, fields: Document<'_>, removed: &mut DocumentBuf) -> Result<DocumentBuf, Malformed> {
+        let mut out = DocumentBuf::default();
+        for field in fields.fields() {
+            let (name, value) = field?;
+            if let Some(place) = self.field(name)
+                && !place.push(&mut out, name, value)?
+            {
+                removed.push(name, Value::NULL);
+            }
+        }
+        Ok(out)
+    }
+
+    fn removals(self, fields: Document<'_>, removed: &mut DocumentBuf) -> Result<(), Malformed> {
+        for field in fields.fields() {
+            let (name, _) = field?;
+            if self.field(name).is_some() {
+                removed.push(name, Value::NULL);
+            }
+        }
+        Ok(())
+    }
+
+    fn diff(self, diff: Document<'_>) -> Result<DocumentBuf, Malformed> {
+        if is_array_diff(diff) { self.deeper()?.array_diff(diff) } else { self.deeper()?.object_diff(diff) }
+    }
+
+    fn object_diff(self, diff: Document<'_>) -> Result<DocumentBuf, Malformed> {
+        let (mut out, mut removed) = (DocumentBuf::default(), DocumentBuf::default());
+        for section in diff.fields() {
+            let (kind, section) = section?;
+            let section = section.as_document().ok_or(Malformed::Length)?;
+            match kind {
+                b"d" => self.removals(section, &mut removed)?,
+                [b's', name @ ..] => {
+                    if let Some(place) = self.field(name) {
+                        out.push_unless_empty(kind, &place.diff(section)?);
+                    }
+                }
+                _ => out.push_unless_empty(kind, &self.assignments(section, &mut removed)?),
+            }
+        }
+        out.push_unless_empty(b"d", &removed);
+        Ok(out)
+    }
+
+    fn array_diff(self, diff: Document<'_>) -> Result<DocumentBuf, Malformed> {
+        let mut out = DocumentBuf::default();
+        for field in diff.fields() {
+            let (name, value) = field?;
+            match (name, value.as_document()) {
+                ([b'u', ..], _) => self.push_element(&mut out, name, value)?,
+                ([b's', ..], Some(nested)) => out.push_unless_empty(name, &self.diff(nested)?),
+                _ => out.push(name, value),
+            }
+        }
+        Ok(out)
+    }
+}

@@ -1,0 +1,94 @@
+//! Rules per collection, and what they add up to for one namespace.
+
+use super::redact::{HashKey, Redaction};
+use super::{FieldPath, Pattern, TopicTemplate};
+use crate::event::Namespace;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum RecordValue {
+    /// The whole event
+    Event,
+    /// The document alone, and a tombstone when it is deleted
+    Document,
+}
+
+/// Which partitions a document's records go to.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Spread {
+    ByKey,
+    ByField(FieldPath),
+    Everywhere,
+}
+
+/// What is `None` is left to other rules.
+#[derive(Debug, Clone)]
+pub struct Rule {
+    pub collections: Pattern,
+    pub topic: Option<TopicTemplate>,
+    pub operations: Option<Vec<&'static str>>,
+    pub keep: Option<Vec<FieldPath>>,
+    pub drop: Vec<FieldPath>,
+    pub hash: Vec<FieldPath>,
+    pub spread: Option<Spread>,
+    pub tombstones: Option<bool>,
+    pub value: Option<RecordValue>,
+}
+
+#[derive(Clone)]
+pub struct Rules {
+    pub list: Vec<Rule>,
+    /// There is one if any rule hashes.
+    pub hash_key: Option<HashKey>,
+    pub tombstones: bool,
+    pub value: RecordValue,
+}
+
+/// How one namespace's events are published.
+pub struct Plan {
+    pub topic: Option<TopicTemplate>,
+    operations: Option<Vec<&'static str>>,
+    pub redaction: Option<Redaction>,
+    pub spread: Spread,
+    pub tombstones: bool,
+    pub value: RecordValue,
+}
+
+impl Rules {
+    /// Whether any rule partitions by a field that is not in the document key.
+    pub fn partition_by_any_field(&self) -> bool {
+        self.list.iter().any(|rule| matches!(&rule.spread, Some(Spread::ByField(field)) if !field.is_in_id()))
+    }
+
+    /// Every matching rule applies. `drop` and `hash` add up, so no rule undoes another's; otherwise the last wins.
+    pub fn plan(&self, namespace: Namespace<'_>) -> Plan {
+        let matching: Vec<_> = self.list.iter().filter(|rule| rule.collections.matches(namespace)).collect();
+        let latest = || matching.iter().rev();
+        let keep = latest().find_map(|rule| rule.keep.as_deref());
+        let drop = matching.iter().flat_map(|rule| &rule.drop);
+        let hash = matching.iter().flat_map(|rule| &rule.hash);
+        Plan {
+            topic: latest().find_map(|rule| rule.topic.clone()),
+            operations: latest().find_map(|rule| rule.operations.clone()),
+            redaction: Redaction::new(keep, drop, hash, self.hash_key.as_ref()),
+            spread: latest().find_map(|rule| rule.spread.clone()).unwrap_or(Spread::ByKey),
+            tombstones: latest().find_map(|rule| rule.tombstones).unwrap_or(self.tombstones),
+            value: latest().find_map(|rule| rule.value).unwrap_or(self.value),
+        }
+    }
+}
+
+impl Plan {
+    pub fn keeps(&self, operation: &str) -> bool {
+        self.operations.as_ref().is_none_or(|kept| kept.contains(&operation))
+    }
+
+    /// The field that picks the partition, if it takes a pre-image to know it for some event that is kept.
+    pub fn partition_field_in_images(&self) -> Option<&FieldPath> {
+        match &self.spread {
+            Spread::ByField(field) if !field.is_in_id() => {
+                ["update", "replace", "delete"].iter().any(|operation| self.keeps(operation)).then_some(field)
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Fetches documents as they are now, and the pre-images that the server keeps.
+//!
+//! Every read waits until the member has majority-committed the last change that it is for. So a document is never
+//! older than its change, and never one that could be rolled back.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bson::{RawDocumentBuf, doc, rawdoc};
+use futures_util::{StreamExt, stream};
+use mongodb::error::ErrorKind;
+
+use super::Panel;
+use super::error::UNAUTHORIZED;
+use super::member::Member;
+use crate::event::{Namespace, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::raw::{Document, DocumentBuf, Malformed, Value};
+
+const REPLY_LIMIT: Duration = Duration::from_secs(60);
+const COLLECTIONS_AT_ONCE: usize = 4;
+/// The most that one request holds. It is what one reply can.
+const MAX_BYTES: usize = 16 << 20;
+/// How a member that has not heard of a time yet refuses to wait for it.
+const INVALID_OPTIONS: i32 = 72;
+
+const PRE_IMAGES: Namespace<'static> = Namespace { db: b"config", coll: Some(b"system.preimages") };
+
+/// What the server files a pre-image under, within its collection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Origin {
+    /// The entry that holds the operation, which in a transaction need not be the commit.
+    pub entry: Timestamp,
+    pub index: u32,
+}
+
+/// One for each that was asked for, if the server has it. `None` if together they are too large: ask for fewer.
+pub type Documents = Option<Vec<Option<Rc<DocumentBuf>>>>;
+
+struct Reply {
+    documents: Vec<Rc<DocumentBuf>>,
+    has_more: bool,
+}
+
+impl Panel {
+    /// Documents by namespace and `_id`, as of `time` or later.
+    pub async fn look_up(&self, wanted: &[(Namespace<'_>, Value<'_>)], time: Timestamp) -> Result<Documents> {
+        by_group(wanted, async |&namespace, ids| {
+            let mut list = DocumentBuf::default();
+            for (index, &id) in ids.iter().enumerate() {
+                list.push(itoa::Buffer::new().format(index).as_bytes(), id);
+            }
+            let condition = DocumentBuf::of("$in", Value::array(list.view()));
+            let (_, reply) = self.find(namespace, &condition, time).await?;
+            let found: HashMap<_, _> =
+                reply.documents.iter().filter_map(|it| Some((id_of(it)?, it))).collect();
+            Ok(reply.aligned(ids.iter().map(|id| found.get(id).copied().cloned())))
+        })
+        .await
+    }
+
+    /// Pre-images by collection UUID and origin, for changes committed by `time`.
+    pub async fn pre_images(&self, wanted: &[(Value<'_>, Origin)], time: Timestamp) -> Result<Documents> {
+        by_group(wanted, async |&collection, origins| {
+            let condition = pre_image_range(collection, origins);
+            let (member, reply) = self.find(PRE_IMAGES, &condition, time).await?;
+            let mut images = reply.pre_images(origins);
+            // A member that has resynced lacks the older ones.
+            for other in self.others(&member) {
+                let Some(images) = images.as_mut().filter(|images| images.contains(&None)) else { break };
+                let Ok(reply) = other.find(PRE_IMAGES, &condition, time, other.patience()).await else {
+                    continue;
+                };
+                let Some(more) = reply.pre_images(origins) else { return Ok(None) };
+                images.iter_mut().zip(more).for_each(|(image, another)| *image = image.take().or(another));
+            }
+            Ok(images)
+        })
+        .await
+    }
+
+    async fn find(
+        &self,
+        namespace: Namespace<'_>,
+        id: &DocumentBuf,
+        time: Timestamp,
+    ) -> Result<(Member, Reply)> {
+        self.ask(async |member| member.find(namespace, id, time, REPLY_LIMIT).await).await.map_err(
+            |failures| {
+                let gravest = failures.into_iter().min_by_key(Failure::may_pass);
+                gravest.unwrap_or_else(|| Failure::passing("no member holds data", "try again"))
+            },
+        )
+    }
+}
+
+/// One query for each group, with the answers put back into the order of `wanted`.
+async fn by_group<G: Copy + Eq + Hash, K: Copy>(
+    wanted: &[(G, K)],
+    query: impl AsyncFn(&G, &[K]) -> Result<Documents>,
+) -> Result<Documents> {
+    let mut groups: HashMap<G, (Vec<usize>, Vec<K>)> = HashMap::new();
+    for (place, &(group, key)) in wanted.iter().enumerate() {
+        groups.entry(group).or_default().extend([(place, key)]);
+    }
+    let query = &query;
+    let queries =
+        groups.iter().map(|(group, (places, keys))| async move { (places, query(group, keys).await) });
+    let mut answers = stream::iter(queries).buffer_unordered(COLLECTIONS_AT_ONCE);
+    let (mut all, mut bytes) = (vec![None; wanted.len()], 0);
+    while let Some((places, answer)) = answers.next().await {
+        let Some(documents) = answer?.filter(|_| bytes <= MAX_BYTES) else { return Ok(None) };
+        for (&place, document) in places.iter().zip(documents) {
+            bytes += document.as_ref().map_or(0, |document| document.view().bytes().len());
+            all[place] = document;
+        }
+    }
+    Ok(Some(all))
+}
+
+/// A range, because older servers scan the whole collection for an `$in`.
+fn pre_image_range(collection: Value<'_>, origins: &[Origin]) -> DocumentBuf {
+    let mut range = DocumentBuf::default();
+    for (bound, origin) in [("$gte", origins.iter().min()), ("$lte", origins.iter().max())] {
+        let Some(&Origin { entry, index }) = origin else { continue };
+        let mut id = DocumentBuf::of("nsUUID", collection);
+        id.push_timestamp(b"ts", entry.to_bits());
+        id.push_int64(b"applyOpsIndex", index.into());
+        range.push(bound.as_bytes(), id.view().into());
+    }
+    range
+}
+
+fn id_of(document: &DocumentBuf) -> Option<Value<'_>> {
+    document.view().get("_id").ok()?
+}
+
+impl Reply {
+    /// What is not in a reply that was cut short may still exist.
+    fn aligned(&self, found: impl Iterator<Item = Option<Rc<DocumentBuf>>>) -> Documents {
+        Some(Vec::from_iter(found)).filter(|found| !self.has_more || !found.contains(&None))
+    }
+
+    fn pre_images(&self, origins: &[Origin]) -> Documents {
+        fn parse(stored: &DocumentBuf) -> Option<(Origin, Document<'_>)> {
+            let id = id_of(stored)?.as_document()?;
+            let entry = Timestamp::from_bits(id.get("ts").ok()??.as_timestamp()?);
+            let index = id.get("applyOpsIndex").ok()??.as_integer()?.try_into().ok()?;
+            Some((Origin { entry, index }, stored.view().get("preImage").ok()??.as_document()?))
+        }
+        let found: HashMap<_, _> = self.documents.iter().filter_map(|stored| parse(stored)).collect();
+        self.aligned(origins.iter().map(|origin| found.get(origin).map(|&image| Rc::new(image.into()))))
+    }
+}
+
+impl Member {
+    /// The first batch of the documents whose `_id` meets a condition. All is raw, as an id need not be UTF-8.
+    async fn find(
+        &self,
+        namespace: Namespace<'_>,
+        id: &DocumentBuf,
+        time: Timestamp,
+        limit: Duration,
+    ) -> Result<Reply> {
+        let database = String::from_utf8_lossy(namespace.db).into_owned();
+        let collection = String::from_utf8_lossy(namespace.coll.unwrap_or_default()).into_owned();
+        let filter = RawDocumentBuf::from_bytes(DocumentBuf::of("_id", id.view()).view().bytes().to_vec());
+        let command = rawdoc! {
+            "find": collection.as_str(),
+            "filter": filter.map_err(|error| self.unexpected_reply(error))?,
+            "batchSize": i32::MAX,
+            "readConcern": { "level": "majority", "afterClusterTime": bson::Timestamp { time: time.seconds, increment: time.increment } },
+            "maxTimeMS": limit.as_millis() as i64,
+        };
+        let answer = self.call(limit, |client| async move {
+            let database = client.database(&database);
+            let reply = match database.run_raw_command(command).as_raw().await {
+                Ok(reply) => reply,
+                Err(error) => match *error.kind {
+                    ErrorKind::Command(ref refusal)
+                        if [UNAUTHORIZED, INVALID_OPTIONS].contains(&refusal.code) =>
+                    {
+                        return Ok(Err(refusal.code));
+                    }
+                    _ => return Err(error),
+                },
+            };
+            let cursor = reply.get_document("cursor").and_then(|cursor| cursor.get_i64("id")).unwrap_or(0);
+            if cursor != 0 {
+                database.run_command(doc! { "killCursors": collection, "cursors": [cursor] }).await?;
+            }
+            Ok(Ok((reply, cursor != 0)))
+        });
+        match answer.await? {
+            Ok((reply, has_more)) => {
+                let documents = first_batch(&reply).map_err(|error| self.unexpected_reply(error))?;
+                Ok(Reply { documents, has_more })
+            }
+            Err(UNAUTHORIZED) => Err(Failure::lasting(
+                format!("MongoDB at {} does not let this account read {namespace}", self.address()),
+                "grant it `find` on that collection; nothing is lost",
+            )),
+            Err(_) => {
+                Err(Failure::passing(format!("{} has yet to reach {time}", self.address()), "try again"))
+            }
+        }
+    }
+}
+
+fn first_batch(reply: &RawDocumentBuf) -> Result<Vec<Rc<DocumentBuf>>, Malformed> {
+    let cursor = Document::new(reply.as_bytes())?
+        .get("cursor")?
+        .and_then(Value::as_document)
+        .ok_or(Malformed::Length)?;
+    let batch = cursor.get("firstBatch")?.and_then(Value::as_array).ok_or(Malformed::Length)?;
+    batch
+        .fields()
+        .map(|element| Ok(Rc::new(element?.1.as_document().ok_or(Malformed::Length)?.into())))
+        .collect()
+}

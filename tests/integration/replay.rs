@@ -1,0 +1,190 @@
+//! `optail replay`.
+
+use std::fs;
+use std::io::Write;
+use std::process::Command;
+
+use anyhow::Result;
+use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use futures_util::TryStreamExt;
+use serde_json::json;
+use xtask::Wait;
+use xtask::daemon::{Run, time_flag};
+use xtask::records::read_topic;
+use xtask::servers::SetPlan;
+use xtask::workload;
+
+use crate::fixtures::*;
+
+fn replay(bytes: &[u8], flags: &[&str]) -> Result<Run> {
+    let optail = optail()?;
+    fs::write(optail.home().join("dump"), bytes)?;
+    optail.replay(&[&["dump"], flags].concat())
+}
+
+fn gzipped(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::none());
+    encoder.write_all(bytes)?;
+    Ok(encoder.finish()?)
+}
+
+fn entry(increment: u32, mut fields: Document) -> Document {
+    fields.insert("ts", Timestamp { time: 1_400_000_000, increment });
+    fields
+}
+
+fn insert(id: u32) -> Document {
+    entry(id, doc! { "op": "i", "ns": "shop.items", "o": { "_id": id } })
+}
+
+fn as_bson(entries: &[Document]) -> Vec<u8> {
+    entries.iter().flat_map(|entry| entry.to_vec().unwrap()).collect()
+}
+
+fn as_lines(entries: &[Document]) -> String {
+    entries.iter().map(|entry| format!("{}\n", Bson::from(entry).into_canonical_extjson())).collect()
+}
+
+#[test]
+fn a_dump_in_any_form_gives_the_events_of_the_live_stream() -> Result<()> {
+    let set = SetPlan::of(1).start()?;
+    workload::run(&set, seed()?, 1)?;
+    let live = optail()?.catch_up(&["--uri", &set.uri(), "--from", "earliest", "--ddl"])?.output()?;
+    // mongodump writes the entries one after another, as they are stored.
+    let oplog = set.collection("local", "oplog.rs").clone_with_type::<RawDocumentBuf>();
+    let entries: Vec<_> = oplog.find(doc! {}).wait()?.try_collect().wait()?;
+    let dump = Vec::from_iter(entries.iter().map(|entry| entry.as_bytes())).concat();
+    let lines = as_lines(&entries.into_iter().map(Document::try_from).collect::<Result<Vec<_>, _>>()?);
+
+    assert!(live.lines().count() > 400);
+    for form in [&gzipped(&dump)?, &dump, lines.as_bytes()] {
+        assert!(replay(form, &["--ddl"])?.exits_with(0)?.output()? == live);
+    }
+    Ok(())
+}
+
+#[test]
+fn standard_input_and_a_file_saved_on_windows_read_alike() -> Result<()> {
+    let lines = as_lines(&[insert(1), insert(2)]);
+    let expected = replay(lines.as_bytes(), &[])?.exits_with(0)?;
+    assert_eq!(ids(&expected.events()?), [1, 2]);
+    let windows = format!("\u{FEFF}\r\n{}", lines.replace('\n', "\r\n\r\n").trim_end());
+    assert_eq!(replay(windows.as_bytes(), &[])?.exits_with(0)?.output()?, expected.output()?);
+
+    let (input, mut writer) = std::io::pipe()?;
+    writer.write_all(&gzipped(lines.as_bytes())?)?;
+    drop(writer);
+    let folder = tempfile::tempdir()?;
+    let piped = Command::new(env!("CARGO_BIN_EXE_optail"))
+        .args(["replay", "-"])
+        .current_dir(&folder)
+        .stdin(input)
+        .output()?;
+    assert_eq!(String::from_utf8(piped.stdout)?, expected.output()?);
+    assert_eq!(fs::read_dir(&folder)?.count(), 0, "a replay keeps no state");
+    Ok(())
+}
+
+#[test]
+fn entries_of_old_servers_are_read() -> Result<()> {
+    let old = |increment, fields: Document| {
+        entry(increment, Document::from_iter(doc! { "h": -7_i64, "v": 2 }.into_iter().chain(fields)))
+    };
+    let dump = as_bson(&[
+        old(1, doc! { "op": "n", "ns": "", "o": { "msg": "initiating set" } }),
+        old(
+            2,
+            doc! { "op": "i", "ns": "shop.system.indexes", "o": { "ns": "shop.items", "key": { "a": 1 } } },
+        ),
+        old(3, doc! { "op": "i", "ns": "shop.items", "o": { "_id": 1, "a": 1 } }),
+        old(
+            4,
+            doc! { "op": "u", "ns": "shop.items", "o2": { "_id": 1 }, "o": { "$set": { "b.c": 2 }, "$unset": { "a": true } } },
+        ),
+        old(
+            5,
+            doc! { "op": "u", "ns": "shop.items", "b": true, "o2": { "_id": 1 }, "o": { "_id": 1, "z": 1 } },
+        ),
+        old(6, doc! { "op": "d", "ns": "shop.items", "b": true, "o": { "_id": 1 } }),
+        old(7, doc! { "op": "c", "ns": "shop.$cmd", "o": { "deleteIndexes": "items", "index": "a_1" } }),
+        old(8, doc! { "op": "c", "ns": "shop.$cmd", "o": { "drop": "items" } }),
+    ]);
+    let events = replay(&dump, &[])?.exits_with(0)?.events()?;
+    assert_eq!(operations(&events), ["insert", "update", "replace", "delete", "drop"]);
+    assert_eq!(
+        events[1]["updateDescription"],
+        json!({ "updatedFields": { "b.c": 2 }, "removedFields": ["a"] })
+    );
+    assert_eq!(events[1].get("wallTime"), None);
+    let debezium = replay(&dump, &["--format", "debezium", "--schemas", "none"])?.exits_with(0)?.events()?;
+    assert_eq!((debezium.len(), &debezium[0]["source"]["ts_ms"]), (4, &json!(1_400_000_000_000_i64)));
+    Ok(())
+}
+
+#[test]
+fn a_bad_entry_is_an_error_with_its_offset_after_the_events_before_it() -> Result<()> {
+    let (good, line) = (as_bson(&[insert(1)]), as_lines(&[insert(1)]));
+    let next = as_bson(&[insert(2)]);
+    let deep = format!("{}1{}", r#"{"a":"#.repeat(100_000), "}".repeat(100_000));
+    for (start, rest, problem) in [
+        (&good[..], &next[..next.len() - 3], "is cut off"),
+        (&good, &next[..2], "is cut off"),
+        (&good, &[0, 0, 0, 0x7f, 1, 2], "claims 2130706432 bytes"),
+        (&good, &good, "is out of order"),
+        (&good, &as_bson(&[doc! { "_id": 1 }]), "is not an oplog entry"),
+        (line.as_bytes(), br#"{"op":"i","#, "(line 2) is cut off"),
+        (line.as_bytes(), br#"{"ts":{"$timestamp":"secret"}}"#, "(line 2) is not valid Extended JSON"),
+        (line.as_bytes(), deep.as_bytes(), "(line 2) is not JSON: recursion limit"),
+        (line.as_bytes(), b"{\"op\":\"caf\xe9\"}", "UTF-8"),
+    ] {
+        let run = replay(&[start, rest].concat(), &[])?.exits_with(1)?;
+        let run = run.says(&[&format!("the entry at offset {}", start.len()), problem])?;
+        assert_eq!(ids(&run.events()?), [1], "{problem}");
+    }
+    let whole = gzipped(&[good, next].concat())?;
+    assert_eq!(
+        ids(&replay(&whole[..whole.len() - 12], &[])?.exits_with(1)?.says(&["is cut off"])?.events()?),
+        [1]
+    );
+    Ok(())
+}
+
+#[test]
+fn a_transaction_that_began_before_the_dump_is_lost_history() -> Result<()> {
+    let earlier = doc! { "ts": Timestamp { time: 1, increment: 1 } };
+    let commit = entry(
+        2,
+        doc! { "op": "c", "ns": "admin.$cmd", "o": { "commitTransaction": 1 }, "prevOpTime": earlier },
+    );
+    let dump = as_bson(&[insert(1), commit, insert(3)]);
+    assert_eq!(ids(&replay(&dump, &[])?.exits_with(3)?.says(&["history is lost"])?.events()?), [1]);
+    assert_eq!(ids(&replay(&dump, &["--on-history-lost", "skip"])?.exits_with(0)?.events()?), [1, 3]);
+    Ok(())
+}
+
+#[test]
+fn a_replay_takes_a_range_and_publishes_to_kafka_without_a_checkpoint() -> Result<()> {
+    let dump = as_bson(&Vec::from_iter((1..6).map(insert)));
+    let [from, until] = [2, 4].map(|increment| time_flag(Timestamp { time: 1_400_000_000, increment }));
+    replay(&dump, &["--from", &from, "--until", &until, "--kafka", &BROKER.address(), "--name", "replayed"])?
+        .exits_with(0)?;
+    assert_eq!(record_ids(&read_topic(&BROKER, "replayed.shop.items")?), [2, 3, 4]);
+    assert!(BROKER.topics()?.iter().all(|(topic, _)| topic != "replayed-checkpoints"));
+    replay(&dump, &["--full-document", "lookup"])?.exits_with(2)?.says(&["need a server"])?;
+    Ok(())
+}
+
+#[test]
+fn a_rule_that_would_change_a_shard_key_stops_the_stream() -> Result<()> {
+    let optail = optail()?;
+    let delete = entry(1, doc! { "op": "d", "ns": "shop.items", "o": { "email": "secret", "_id": 1 } });
+    fs::write(optail.home().join("dump"), as_bson(&[delete]))?;
+    fs::write(optail.home().join("rules"), "[[rule]]\ncollection = 'shop'\ndrop = ['email']")?;
+    assert_eq!(
+        optail.replay(&["dump", "--config", "rules"])?.exits_with(1)?.says(&["document key"])?.output()?,
+        ""
+    );
+    Ok(())
+}

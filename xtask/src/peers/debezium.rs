@@ -1,0 +1,113 @@
+//! Debezium's MongoDB connector in its embedded engine.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use tempfile::TempDir;
+
+use crate::daemon::{last_lines, whole_lines};
+use crate::process::{Process, run_tool, scratch_dir};
+use crate::servers::install::{self, Artifact};
+use crate::{wait_for, wait_until};
+
+const VERSION: &str = "3.6.1.Final";
+const ARTIFACTS: [Artifact; 2] = [
+    Artifact::new("io.debezium", "debezium-connector-mongodb", VERSION),
+    Artifact::new("io.debezium", "debezium-embedded", VERSION),
+];
+
+#[derive(Debug)]
+pub struct PeerRecord {
+    pub topic: String,
+    pub key: String,
+    /// Empty for a tombstone.
+    pub value: String,
+}
+
+pub struct Debezium {
+    process: Process,
+    class_path: String,
+    dir: TempDir,
+}
+
+impl Debezium {
+    /// Returns once it streams. All that `properties` does not set is Debezium's default, but for the snapshot.
+    pub fn start(uri: &str, prefix: &str, properties: &str) -> Result<Self> {
+        let dir = scratch_dir()?;
+        let libs = install::from_maven(&format!("debezium-{VERSION}"), &ARTIFACTS)?;
+        let class_path = format!("{}/*:{}", libs.display(), dir.path().display());
+        fs::write(dir.path().join("RunDebezium.java"), include_str!("RunDebezium.java"))?;
+        let mut compile = Command::new(install::jdk_tool("javac")?);
+        compile.current_dir(&dir).args([
+            "-Xlint:all,-path,-classfile",
+            "-Werror",
+            "-proc:none",
+            "-cp",
+            &class_path,
+        ]);
+        run_tool(compile.arg("RunDebezium.java"))?;
+
+        let settings = format!(
+            "name={prefix}\ntopic.prefix={prefix}\nmongodb.connection.string={uri}\n\
+             connector.class=io.debezium.connector.mongodb.MongoDbConnector\nsnapshot.mode=no_data\n\
+             offset.storage.file.filename=offsets\noffset.flush.interval.ms=0\nrecord.processing.order=ORDERED\n{properties}"
+        );
+        fs::write(dir.path().join("settings"), settings)?;
+        let mut java = install::java(&class_path, "RunDebezium")?;
+        java.current_dir(&dir).args(["run", "settings"]);
+        java.stdout(File::create(dir.path().join("records"))?).stderr(File::create(dir.path().join("log"))?);
+        let mut debezium = Self { process: Process::spawn(&mut java)?, class_path, dir };
+        wait_until("Debezium to stream", || {
+            debezium.check_alive()?;
+            Ok(fs::read_to_string(debezium.file("log"))?.contains("Reading change stream"))
+        })?;
+        Ok(debezium)
+    }
+
+    /// All its records, once one has this text in it.
+    pub fn records_through(&mut self, text: &str) -> Result<Vec<PeerRecord>> {
+        let output = wait_for("Debezium's last record", || {
+            self.check_alive()?;
+            Ok(Some(whole_lines(&self.file("records"))?).filter(|output| output.contains(text)))
+        })?;
+        parse_records(&output)
+    }
+
+    /// Kills it, and returns its records and the offset that it had stored, as JSON.
+    pub fn kill(mut self) -> Result<(Vec<PeerRecord>, String)> {
+        // Frozen first, and thawed again if that caught it in the middle of rewriting the file.
+        let offset = wait_for("a stored offset", || {
+            self.process.signal(crate::Signal::SIGSTOP)?;
+            let mut java = install::java(&self.class_path, "RunDebezium")?;
+            let offset =
+                run_tool(java.arg("offset").arg(self.file("offsets"))).ok().filter(|it| !it.is_empty());
+            if offset.is_none() {
+                self.process.signal(crate::Signal::SIGCONT)?;
+            }
+            Ok(offset)
+        })?;
+        Ok((parse_records(&whole_lines(&self.file("records"))?)?, offset))
+    }
+
+    fn check_alive(&mut self) -> Result<()> {
+        match self.process.exit_status()? {
+            Some(status) => bail!("Debezium ended with {status}:\n{}", last_lines(&self.file("log"))),
+            None => Ok(()),
+        }
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+}
+
+fn parse_records(output: &str) -> Result<Vec<PeerRecord>> {
+    let record = |line: &str| {
+        let [topic, key, value] =
+            line.split('\t').collect::<Vec<_>>().try_into().ok().context("not a record")?;
+        Ok(PeerRecord { topic: topic.to_owned(), key: key.to_owned(), value: value.to_owned() })
+    };
+    output.lines().map(record).collect()
+}
