@@ -9,6 +9,8 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 pub enum Severity {
     /// It may pass: try again from the durable checkpoint.
     Passing,
+    /// Nothing is wrong, but the pipeline must be built again.
+    Routine,
     Lasting,
     /// The command line or the settings are wrong.
     Usage,
@@ -43,13 +45,13 @@ impl Failure {
     }
 
     pub fn may_pass(&self) -> bool {
-        self.severity == Severity::Passing
+        matches!(self.severity, Severity::Passing | Severity::Routine)
     }
 
     pub fn exit_code(&self) -> u8 {
         match self.severity {
             Severity::OutputClosed => 0,
-            Severity::Passing | Severity::Lasting => 1,
+            Severity::Passing | Severity::Routine | Severity::Lasting => 1,
             Severity::Usage => 2,
             Severity::Gap => 3,
         }

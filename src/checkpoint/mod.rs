@@ -100,10 +100,14 @@ impl Checkpoint {
         failure.fix == FIX_FOR_DAMAGE
     }
 
-    /// Kafka's copy is written first and says what Kafka really holds, so only a later move by hand beats it.
+    /// Kafka's copy is written first and says what Kafka really holds. Only a later move by hand beats it, and not
+    /// once a run has gone on from there: that run went to stdout, or the copy would show it.
     pub fn choose(local: Option<Self>, copy: Option<Self>) -> Option<Self> {
         match (local, copy) {
-            (Some(local), Some(copy)) => Some(if local.moved_at > copy.moved_at { local } else { copy }),
+            (Some(local), Some(copy)) => {
+                let as_moved = local.sets.keys().all(|name| name == ANY_SET);
+                Some(if as_moved && local.moved_at > copy.moved_at { local } else { copy })
+            }
             (local, copy) => local.or(copy),
         }
     }
@@ -141,6 +145,12 @@ impl Checkpoint {
             )),
             found => Ok(found.map(|(_, position)| position)),
         }
+    }
+
+    /// This checkpoint, of one replica set, at an earlier position.
+    pub fn rewound_to(mut self, position: Position) -> Self {
+        self.sets.values_mut().for_each(|set| set.position = position);
+        self
     }
 
     /// This checkpoint at a new position. An id once known is kept, even if it can no longer be read.
@@ -194,6 +204,8 @@ mod tests {
             [1, 2].map(|seconds| Checkpoint::default().at(&set("rs", None), after(seconds)));
         assert_eq!(Checkpoint::choose(Some(ahead.clone()), Some(behind.clone())), Some(behind.clone()));
         let reset = behind.moved_by_hand(None);
-        assert_eq!(Checkpoint::choose(Some(reset.clone()), Some(ahead)), Some(reset));
+        let printed_since = reset.at(&set("rs", None), after(9));
+        assert_eq!(Checkpoint::choose(Some(reset.clone()), Some(ahead.clone())), Some(reset));
+        assert_eq!(Checkpoint::choose(Some(printed_since), Some(ahead.clone())), Some(ahead));
     }
 }

@@ -6,6 +6,7 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -84,7 +85,7 @@ fn hide_server_flags(arg: Arg) -> Arg {
 
 /// The whole of the `optail` binary.
 pub fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let matches = Cli::command().try_get_matches().unwrap_or_else(|error| without_stray_text(error).exit());
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let Err(failure) = execute(cli.command, innermost(&matches)) else { return ExitCode::SUCCESS };
     if failure.severity != Severity::OutputClosed {
@@ -92,6 +93,18 @@ pub fn main() -> ExitCode {
         drop(writeln!(std::io::stderr(), "error: {failure}"));
     }
     ExitCode::from(failure.exit_code())
+}
+
+/// clap repeats an argument that it did not expect, which may be a URI or the rest of a password.
+fn without_stray_text(error: clap::Error) -> clap::Error {
+    let stray =
+        error.get(ContextKind::InvalidArg).is_some_and(|argument| !argument.to_string().starts_with("--"));
+    if error.kind() != ErrorKind::UnknownArgument || !stray {
+        return error;
+    }
+    let message = "an argument belongs to no flag; it is not shown, in case it is a secret\n  \
+                   fix: put --uri before a URI, and quotes around a value with spaces\n";
+    clap::Error::raw(ErrorKind::UnknownArgument, message)
 }
 
 fn execute(command: Command, matches: &ArgMatches) -> Result<()> {

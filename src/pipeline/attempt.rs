@@ -90,6 +90,9 @@ impl Stream {
             .await
             .inspect(|_| {
                 info!("streaming {} {start}", self.roster.identity);
+                if self.until.is_some_and(|until| start.ts() > until) {
+                    warn!("that is already past --until, so there is nothing to deliver");
+                }
                 if start.ts().seconds > self.last_write().seconds.saturating_add(60) {
                     warn!(
                         "that is later than the set's last write, {}; nothing is published until then",

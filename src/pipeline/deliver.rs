@@ -7,7 +7,7 @@ use super::queue::Batch;
 use crate::admin::Progress;
 use crate::checkpoint::Checkpoint;
 use crate::failure::Result;
-use crate::sink::Sink;
+use crate::sink::{Sink, Unsent};
 
 /// The most that a crash repeats, besides what the sink has yet to confirm.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
@@ -59,7 +59,15 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
         if batch.records.begin_with_large() {
             self.commit()?;
         }
-        self.sink.send(&batch.records)?;
+        if let Err(Unsent { failure, from }) = self.sink.send(&batch.records) {
+            // Otherwise each restart would send again what came before a refused event. If the sink is too broken
+            // for this commit, the first failure still says why.
+            if let Some(refused) = from {
+                (self.make_durable)(&mut *self.sink, batch.into_checkpoint().rewound_to(refused.before()))
+                    .ok();
+            }
+            return Err(failure);
+        }
         let now = Instant::now();
         let mut events = batch.records.events;
         let mut due = now + if events > 0 { COMMIT_INTERVAL } else { IDLE_COMMIT_INTERVAL };

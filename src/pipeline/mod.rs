@@ -27,7 +27,7 @@ use crate::admin::{Progress, control};
 use crate::checkpoint::Store;
 use crate::config::{Settings, Until};
 use crate::event::Namespace;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::retry::{Backoff, Reminder};
 use crate::sink::Output;
 use crate::source::{self, Roster};
@@ -55,6 +55,7 @@ pub async fn run(settings: Settings) -> Result<()> {
         let (began, delivered) = (Instant::now(), progress.events.get());
         match stream.attempt(&shutdown).await {
             Ok(()) => break,
+            Err(failure) if failure.severity == Severity::Routine => {}
             Err(failure) if failure.may_pass() => {
                 if began.elapsed() >= HEALTHY_RUN || progress.events.get() > delivered {
                     retries = Retries::default();
@@ -127,7 +128,7 @@ struct Retries {
 impl Retries {
     async fn pause_after(&mut self, failure: &Failure) {
         if self.reminder.is_due() {
-            warn!("{}; will keep trying, from the checkpoint", failure.cause);
+            warn!("{}; will keep trying, from the checkpoint. If it lasts: {}", failure.cause, failure.fix);
         } else {
             tracing::debug!("{}", failure.cause);
         }

@@ -12,14 +12,15 @@ pub use records::{Destination, Record, Records};
 use crate::admin::Progress;
 use crate::checkpoint::Checkpoint;
 use crate::config::KafkaSettings;
-use crate::failure::Result;
+use crate::event::EventId;
+use crate::failure::{Failure, Result};
 
 /// A destination for records. Its methods block, and run on a thread of their own.
 ///
 /// After any error the sink is dropped, and the stream starts again from the last commit.
 pub trait Sink: Send {
     /// Takes records, in order. They may not be durable yet. A slow destination makes this wait.
-    fn send(&mut self, records: &Records) -> Result<()>;
+    fn send(&mut self, records: &Records) -> Result<(), Unsent>;
 
     /// Returns once all that was sent is durable, and `checkpoint` with it if the sink keeps a copy.
     fn commit(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()>;
@@ -27,6 +28,18 @@ pub trait Sink: Send {
     /// Whether readers see nothing until the commit, so that a late commit means late events.
     fn hides_until_commit(&self) -> bool {
         false
+    }
+}
+
+pub struct Unsent {
+    pub failure: Failure,
+    /// Nothing of this event was sent, and all before it were. Those may still be committed.
+    pub from: Option<EventId>,
+}
+
+impl From<Failure> for Unsent {
+    fn from(failure: Failure) -> Self {
+        Self { failure, from: None }
     }
 }
 

@@ -3,7 +3,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
-use super::{Records, Sink};
+use super::{Records, Sink, Unsent};
 use crate::checkpoint::Checkpoint;
 use crate::failure::{Failure, Result, Severity};
 
@@ -26,9 +26,9 @@ impl StdoutSink {
 }
 
 impl Sink for StdoutSink {
-    fn send(&mut self, records: &Records) -> Result<()> {
+    fn send(&mut self, records: &Records) -> Result<(), Unsent> {
         self.unsynced |= self.is_file && !records.bytes.is_empty();
-        self.out.write_all(&records.bytes).map_err(explain)
+        Ok(self.out.write_all(&records.bytes).map_err(explain)?)
     }
 
     fn commit(&mut self, _: Option<&Checkpoint>) -> Result<()> {

@@ -11,6 +11,7 @@ use tracing::warn;
 use super::member::Member;
 use super::{LostHistory, Panel, TailError};
 use crate::event::Timestamp;
+use crate::failure::Failure;
 use crate::oplog::Entry;
 use crate::raw::Document;
 use crate::retry::{Backoff, Reminder};
@@ -40,7 +41,8 @@ impl Chain for Panel {
 
 enum Miss {
     Gone { oldest: Timestamp },
-    NotNow,
+    NotYet,
+    Failed(Failure),
 }
 
 async fn fetch(
@@ -54,13 +56,24 @@ async fn fetch(
             Ok(found) => return Ok(found),
             Err(misses) => misses,
         };
-        let oldest = |miss| if let Miss::Gone { oldest } = miss { Some(oldest) } else { None };
+        let oldest = |miss: &Miss| if let Miss::Gone { oldest } = *miss { Some(oldest) } else { None };
         // `None` is the least, so this finds a time only if every member has lost the entry.
-        if let Some(oldest) = misses.into_iter().map(oldest).min().flatten() {
+        if let Some(oldest) = misses.iter().map(oldest).min().flatten() {
             return Err(TailError::Lost(LostHistory { needed: ts, oldest }));
         }
-        if reminder.is_due() {
-            warn!("waiting for a member that has the transaction entry at {ts}");
+        let failures: Vec<_> = misses
+            .iter()
+            .filter_map(|miss| if let Miss::Failed(failure) = miss { Some(failure) } else { None })
+            .collect();
+        match failures.first() {
+            Some(&first) if failures.len() == misses.len() && !failures.iter().any(|it| it.may_pass()) => {
+                return Err(first.clone().into());
+            }
+            first if reminder.is_due() => {
+                let why = first.map(|failure| format!(" ({})", failure.cause)).unwrap_or_default();
+                warn!("waiting for a member that has the transaction entry at {ts}{why}");
+            }
+            _ => {}
         }
         tokio::time::sleep(backoff.next_pause()).await;
     }
@@ -69,11 +82,11 @@ async fn fetch(
 async fn ask(member: &Member, ts: Timestamp, projection: &bson::Document) -> Result<RawDocumentBuf, Miss> {
     let find =
         doc! { "filter": { "ts": ts }, "projection": projection, "readConcern": { "level": "majority" } };
-    match member.find_entry(REPLY_LIMIT, find).await.map_err(|_| Miss::NotNow)? {
+    match member.find_entry(REPLY_LIMIT, find).await.map_err(Miss::Failed)? {
         Some(entry) => Ok(entry),
-        None => match member.oldest().await {
-            Ok(oldest) if oldest.ts > ts => Err(Miss::Gone { oldest: oldest.ts }),
-            _ => Err(Miss::NotNow),
+        None => match member.oldest().await.map_err(Miss::Failed)?.ts {
+            oldest if oldest > ts => Err(Miss::Gone { oldest }),
+            _ => Err(Miss::NotYet),
         },
     }
 }

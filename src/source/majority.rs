@@ -1,4 +1,4 @@
-//! Says so when the stream is quiet because the set cannot commit, which otherwise looks like an idle set.
+//! Says so when the stream is quiet because the set cannot commit or does not replicate, which otherwise looks like an idle set.
 
 use std::time::{Duration, Instant};
 
@@ -6,13 +6,18 @@ use tracing::{info, warn};
 
 use super::sighting::Sighting;
 use crate::event::Timestamp;
+use crate::order::Role;
 use crate::retry::Reminder;
 
 const GRACE: Duration = Duration::from_secs(5);
 
+/// An idle primary writes an entry every 10 seconds.
+const LONGEST_IDLE: Duration = Duration::from_secs(25);
+
 #[derive(Default)]
 pub struct MajorityWatch {
     committed: Timestamp,
+    advanced_at: Option<Instant>,
     stuck_since: Option<Instant>,
     reminder: Reminder,
 }
@@ -26,10 +31,16 @@ impl MajorityWatch {
         };
         let advanced = committed > self.committed;
         self.committed = self.committed.max(committed);
+        if advanced {
+            self.advanced_at = Some(Instant::now());
+        }
+        let only_secondaries = sightings.iter().all(|sighting| sighting.role != Role::Primary);
         let trouble = if !sightings.iter().any(|sighting| sighting.knows_a_primary) {
             "the set has no primary"
         } else if written > committed && !advanced {
             "writes are not reaching a majority of the members"
+        } else if only_secondaries && self.advanced_at.is_some_and(|at| at.elapsed() > LONGEST_IDLE) {
+            "the members that are read have stopped replicating"
         } else {
             self.stuck_since = None;
             if self.reminder.clear() {

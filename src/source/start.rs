@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bson::doc;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, timeout_at};
@@ -26,14 +27,27 @@ pub async fn resolve_start(roster: &Roster, start: Start) -> Result<Position> {
     })
 }
 
-/// Fails if it is certain that no member reaches back to `position`.
+/// Fails if it is certain that no member reaches back to `position`, or that it names no entry.
 pub async fn check_history(roster: &Roster, position: Position) -> Result<()> {
     match oldest(roster).await? {
         (oldest, true) if oldest.ts > position.ts() && (position.names_entry() || !oldest.starts_the_set) => {
             Err(LostHistory { needed: position.ts(), oldest: oldest.ts }.into())
         }
+        _ if position.names_entry() => check_entry(roster, position.ts()).await,
         _ => Ok(()),
     }
+}
+
+async fn check_entry(roster: &Roster, ts: Timestamp) -> Result<()> {
+    let member = freshest(roster).await?.member;
+    let find = doc! { "filter": { "ts": ts }, "projection": { "ts": 1 } };
+    if member.find_entry(member.patience(), find).await?.is_some() || member.oldest().await?.ts > ts {
+        return Ok(());
+    }
+    Err(Failure::usage(
+        format!("--from names an event at {ts}, but the oplog has no entry at that time"),
+        "check the _id, and that it came from this deployment; or give a time",
+    ))
 }
 
 /// The last write, committed or not, as of a moment after this process started.

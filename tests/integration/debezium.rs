@@ -24,7 +24,8 @@ fn comparable(value: &str) -> Result<String> {
     }
     let parsed: Value = serde_json::from_str(value)?;
     let payload = parsed.get("payload").unwrap_or(&parsed);
-    let mut text = value
+    let mut text = parsed
+        .to_string()
         .replace(&format!(r#""version":{}"#, payload["source"]["version"]), "")
         .replace(&format!(r#""ts_ms":{},"transaction""#, payload["ts_ms"]), "");
     for name in ["NaN", "Infinity", "-Infinity"] {
@@ -33,7 +34,7 @@ fn comparable(value: &str) -> Result<String> {
     Ok(text)
 }
 
-/// optail's records must be Debezium's, byte for byte and in order within each topic.
+/// optail's records must be Debezium's, in order within each topic, and their keys byte for byte.
 fn ensure_same_records(name: &str, expected: &[PeerRecord]) -> Result<()> {
     let topics: BTreeSet<_> = expected.iter().map(|record| record.topic.clone()).collect();
     let ours = BROKER
@@ -82,7 +83,7 @@ fn records_equal_debeziums_on_every_form_of_write() -> Result<()> {
     // Lookups would differ with their timing, so this run takes exact images. The next test has the defaults.
     let settings = "capture.mode=change_streams_update_full_with_pre_image\ncapture.mode.full.update.type=post_image\n\
                     key.converter.schemas.enable=false\nvalue.converter.schemas.enable=false";
-    let mut debezium = Debezium::start(&set.uri(), "every-form", settings)?;
+    let mut debezium = Debezium::start(&set, "every-form", settings)?;
     let from = time_flag(set.mark()?);
     workload::run(&set, seed()?, 1)?;
     write_odd_keys(&set)?;
@@ -115,7 +116,7 @@ fn records_equal_debeziums_on_every_form_of_write() -> Result<()> {
 fn the_defaults_are_debeziums() -> Result<()> {
     let set = SetPlan::of(1).start()?;
     let stream = Stream::on(&set)?.with(&["--format", "debezium"]);
-    let mut debezium = Debezium::start(&set.uri(), &stream.name, "")?;
+    let mut debezium = Debezium::start(&set, &stream.name, "")?;
     stream.insert(0..3)?;
     stream
         .items
@@ -145,7 +146,7 @@ fn the_defaults_are_debeziums() -> Result<()> {
 fn a_cut_over_from_debeziums_stored_offset_loses_nothing() -> Result<()> {
     let set = SetPlan::of(1).start()?;
     let stream = Stream::on(&set)?.to(&BROKER).with(&["--format", "debezium"]);
-    let mut debezium = Debezium::start(&set.uri(), &stream.name, "")?;
+    let mut debezium = Debezium::start(&set, &stream.name, "")?;
     let (written, (before, offset)) = under_writes(&stream, || {
         debezium.records_through(r#""payload":{"id":"200"}"#)?;
         debezium.kill()

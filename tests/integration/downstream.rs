@@ -50,7 +50,7 @@ fn the_example_keeps_a_search_index_up_to_date() -> Result<()> {
     let example = Path::new(env!("CARGO_BIN_EXE_optail")).with_file_name("examples").join("search_index");
     // `cargo test` builds it, but not when it is given one test program.
     if !example.exists() {
-        run_tool(Command::new(env!("CARGO")).args(["build", "--example", "search_index"]))?;
+        run_tool(Command::new(env!("CARGO")).args(["build", "--examples"]))?;
     }
     let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "3", "--tombstones"]);
     let items = &stream.items;

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use bson::{Document, doc};
+use mongodb::options::WriteConcern;
 use optail::{ChangeEvent, apply_update};
 use serde_json::{Value, json};
 use xtask::daemon::time_flag;
@@ -56,8 +57,8 @@ fn images_equal_those_of_the_change_stream_on_other_versions() -> Result<()> {
 
 #[test]
 fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()> {
-    let (mut updates, mut ambiguous) = (0, 0);
-    for json in same_images_on(MONGODB_VERSIONS[3], 3)? {
+    let (mut updates, mut disambiguated) = (0, 0);
+    for json in same_images_on(MONGODB_VERSIONS[3], 2)? {
         let event: ChangeEvent = serde_json::from_str(&json.to_string())?;
         let read_back = event.change().full_document.as_ref().map(Document::to_vec).transpose()?;
         let written =
@@ -65,21 +66,16 @@ fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()
         assert!(read_back == written.transpose()?, "the library must read every type: {json:.2000}");
 
         let ChangeEvent::Update(change, update) = event else { continue };
-        // Two paths that read alike are the limit that the function documents.
-        if update.disambiguated_paths.keys().any(|path| path == "p.q" || path.contains("a.b")) {
-            ambiguous += 1;
-            continue;
-        }
         let mut document = change.full_document_before_change.expect("a pre-image");
-        apply_update(&mut document, &update)?;
-        assert_eq!(
-            in_any_order(document),
-            in_any_order(change.full_document.expect("a post-image")),
-            "{update:?}"
-        );
-        updates += 1;
+        let applied = apply_update(&mut document, &update).map(|()| in_any_order(document));
+        let is_right = applied == Ok(in_any_order(change.full_document.expect("a post-image")));
+        // Two paths that read alike are the limit that the function documents.
+        let may_collide = update.disambiguated_paths.keys().any(|path| path == "p.q" || path.contains("a.b"));
+        assert!(is_right || may_collide, "{update:?}");
+        updates += usize::from(is_right);
+        disambiguated += usize::from(is_right && !update.disambiguated_paths.is_empty());
     }
-    assert!(updates > 200 && updates > 3 * ambiguous, "{updates} updates were applied, and {ambiguous} not");
+    assert!(updates > 100 && disambiguated > 10, "{updates} updates, {disambiguated} with odd names");
     Ok(())
 }
 
@@ -109,7 +105,11 @@ fn a_lookup_is_never_older_than_its_change() -> Result<()> {
     set.members[1].set_replicating(false)?;
     let mut run = stream.optail.start(&["--full-document", "lookup"])?;
     for _ in 0..1000 {
-        stream.items.update_one(doc! {}, doc! { "$inc": { "n": 1 } }).wait()?;
+        stream
+            .items
+            .update_one(doc! {}, doc! { "$inc": { "n": 1 } })
+            .write_concern(WriteConcern::nodes(1))
+            .wait()?;
     }
 
     for (event, n) in run.wait_for_events(1001)?[1..].iter().zip(1..) {

@@ -65,6 +65,19 @@ fn a_lost_state_folder_opens_no_gap() -> Result<()> {
 }
 
 #[test]
+fn runs_to_stdout_in_the_same_state_folder_open_no_gap() -> Result<()> {
+    let stream = Stream::new()?;
+    let to_kafka = ["--kafka", &BROKER.address()];
+    stream.optail.catch_up(&to_kafka)?;
+    stream.optail.checkpoint(&["reset"])?.exits_with(0)?;
+    stream.insert(0..2)?;
+    stream.optail.catch_up(&[])?;
+    stream.optail.catch_up(&to_kafka)?;
+    assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 1]);
+    Ok(())
+}
+
+#[test]
 fn any_collection_name_gets_a_topic_of_its_own() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     let long = "long".repeat(58);
@@ -165,13 +178,19 @@ fn stream_with_large_document(delivery: &str, bytes: usize) -> Result<Stream> {
 
 #[test]
 fn a_record_too_large_stops_the_stream_until_the_limit_is_raised() -> Result<()> {
-    for delivery in ["at-least-once", "exactly-once"] {
-        let stream = stream_with_large_document(delivery, 6_000_000)?;
+    for (delivery, megabytes) in
+        [("at-least-once", 6.0), ("exactly-once", 6.0), ("at-least-once", 0.15), ("exactly-once", 0.15)]
+    {
+        let mut stream = stream_with_large_document(delivery, (megabytes * 1e6) as usize)?;
+        if megabytes < 1.0 {
+            stream = stream.with(&["--topic-option", "max.message.bytes=100000"]);
+        }
+        let size = if megabytes < 1.0 { ", 200" } else { ", 8000" };
         let refusal = format!(r#"Kafka refuses the insert of {{"_id":1}} in "{}.items""#, stream.name);
         for _ in 0..2 {
             stream.optail.spawn(&[])?.exits_with(1)?.says(&[
                 &refusal,
-                ", 8000",
+                size,
                 "raise max.message.bytes of topic",
             ])?;
             assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0]);

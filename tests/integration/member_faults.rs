@@ -118,6 +118,19 @@ fn a_member_that_resyncs_from_nothing_delays_nothing_and_is_read_again() -> Resu
 }
 
 #[test]
+fn a_lone_member_that_stops_replicating_is_reported() -> Result<()> {
+    let set =
+        SetPlan { members: vec![doc! {}, doc! { "priority": 0, "votes": 0 }], ..SetPlan::of(0) }.start()?;
+    let stream = Stream::through(&set, &set.members[1].uri())?;
+    let mut run = stream.optail.start(&[])?;
+    publishes_next(&stream, &mut run)?;
+    set.members[1].set_replicating(false)?;
+    run.wait_for_log("have stopped replicating")?;
+    set.members[1].set_replicating(true)?;
+    publishes_next(&stream, &mut run)
+}
+
+#[test]
 fn an_outage_of_the_whole_set_is_waited_out() -> Result<()> {
     let mut set = SetPlan::of(1).start()?;
     let stream = Stream::on(&set)?;

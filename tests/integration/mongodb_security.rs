@@ -142,6 +142,31 @@ fn the_documented_role_is_enough_and_so_is_read_on_local() -> Result<()> {
 }
 
 #[test]
+fn images_need_find_on_the_collection_and_on_the_pre_images() -> Result<()> {
+    let stream = Stream::through(&SECURE_SET, &uri(&format!("images:{ESCAPED_PASSWORD}@"), ""))?;
+    SECURE_SET.admin(doc! { "createRole": "images", "privileges": [], "roles": ["optail"] })?;
+    SECURE_SET.admin(doc! { "createUser": "images", "pwd": PASSWORD, "roles": ["images"] })?;
+    SECURE_SET.mark_on_all()?;
+    keep_pre_images(&SECURE_SET, &stream.name, "items")?;
+    stream.insert(0..1)?;
+    stream.items.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
+
+    for (mode, database, collection) in
+        [("lookup", stream.name.as_str(), "items"), ("exact", "config", "system.preimages")]
+    {
+        let optail = stream.optail.on_another_host()?.with(&["--full-document", mode]);
+        let refusal = format!("does not let this account read \"{database}.{collection}\"");
+        optail.spawn(&[])?.exits_with(1)?.says(&[&refusal])?;
+        let privilege =
+            doc! { "resource": { "db": database, "collection": collection }, "actions": ["find"] };
+        SECURE_SET.admin(doc! { "grantPrivilegesToRole": "images", "privileges": [privilege] })?;
+        SECURE_SET.mark_on_all()?;
+        assert_eq!(optail.catch_up(&[])?.events()?[0]["fullDocument"]["n"], 1);
+    }
+    Ok(())
+}
+
+#[test]
 fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
     let right = format!("optail:{ESCAPED_PASSWORD}@");
     let refusals = [

@@ -11,7 +11,8 @@ use flate2::write::GzEncoder;
 use futures_util::TryStreamExt;
 use serde_json::json;
 use xtask::Wait;
-use xtask::daemon::{Run, time_flag};
+use xtask::daemon::{Run, parse_event, time_flag};
+use xtask::oracle::{ServerTraits, ensure_same};
 use xtask::records::read_topic;
 use xtask::servers::SetPlan;
 use xtask::workload;
@@ -88,7 +89,27 @@ fn standard_input_and_a_file_saved_on_windows_read_alike() -> Result<()> {
 }
 
 #[test]
-fn entries_of_old_servers_are_read() -> Result<()> {
+fn real_dumps_of_4_2_give_the_events_of_its_change_stream() -> Result<()> {
+    let expected: Vec<_> = include_str!("../fixtures/change-stream-4.2.jsonl")
+        .lines()
+        .map(parse_event)
+        .collect::<Result<_>>()?;
+    let dumped = include_bytes!("../fixtures/oplog-4.2.bson.gz");
+    ensure_same(
+        &replay(dumped, &["--json", "canonical"])?.exits_with(0)?.events()?,
+        &expected,
+        ServerTraits::default(),
+    )?;
+    let exported = include_bytes!("../fixtures/oplog-4.2.jsonl");
+    assert_eq!(
+        replay(exported, &[])?.exits_with(0)?.output()?,
+        replay(dumped, &[])?.exits_with(0)?.output()?
+    );
+    Ok(())
+}
+
+#[test]
+fn entries_of_older_servers_are_read() -> Result<()> {
     let old = |increment, fields: Document| {
         entry(increment, Document::from_iter(doc! { "h": -7_i64, "v": 2 }.into_iter().chain(fields)))
     };

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use bson::doc;
-use xtask::servers::{DEFAULT_MONGODB, Mongod, Port};
+use xtask::servers::{BrokerPlan, DEFAULT_MONGODB, Mongod, Port};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
@@ -48,6 +48,7 @@ fn bad_settings_exit_2_with_cause_and_fix() -> Result<()> {
         (&["--config", "absent.toml"], &["absent.toml"]),
         (&["--uri", "localhost:27017"], &["does not start with mongodb://", "fix:"]),
         (&["--uri", "mongodb://127.0.0.1:port"], &["--uri is not valid", "fix:"]),
+        (&["--uri", "mongodb://127.0.0.1:1,127.0.0.1:2/?directConnection=true"], &["--uri is not valid"]),
         (&["--from", "yesterday"], &["yesterday", "RFC 3339"]),
         (&["--delivery", "exactly-once"], &["--kafka"]),
         (&["--kafka", &broker, "--kafka-option", "acks=1"], &["acks", "fix:"]),
@@ -56,6 +57,46 @@ fn bad_settings_exit_2_with_cause_and_fix() -> Result<()> {
     ] {
         optail.spawn(flags)?.exits_with(2)?.says(message)?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_secret_that_strays_from_its_flag_is_not_repeated() -> Result<()> {
+    let optail = optail()?.with_variable("OPTAIL_URI", &SET.uri());
+    let to_kafka = optail.clone().with(&["--kafka", &BROKER.address()]);
+    for run in [
+        optail.spawn(&["mongodb://user:sesame@127.0.0.1"])?,
+        optail.spawn(&["--password", "open", "sesame"])?,
+        to_kafka.spawn(&["--kafka-option", "sasl.password sesame=="])?,
+        to_kafka.with_variable("OPTAIL_KAFKA_OPTION", "ssl.key.password=open,sesame=x").spawn(&[])?,
+    ] {
+        let log = run.exits_with(2)?.log()?;
+        assert!(log.contains("not shown") && !log.contains("sesame"), "{log}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_broker_that_advertises_an_address_out_of_reach_is_named() -> Result<()> {
+    let closed = Port::reserve()?;
+    let plan = BrokerPlan {
+        listeners: vec![("OUTSIDE", "PLAINTEXT")],
+        misadvertised: Some(("OUTSIDE", closed.address())),
+        ..BrokerPlan::default()
+    };
+    let broker = plan.start()?;
+    let run = Stream::new()?.optail.spawn(&["--kafka", &broker.address_of("OUTSIDE")?])?;
+    run.exits_with(1)?.says(&[&closed.address(), "advertised.listeners"])?;
+    Ok(())
+}
+
+#[test]
+fn a_mistyped_event_id_is_not_saved() -> Result<()> {
+    let stream = Stream::new()?;
+    stream.insert(0..1)?;
+    let mistyped = format!("{:08x}7fffffff-00000000-00000000", SET.mark()?.time);
+    stream.optail.spawn(&["--from", &mistyped])?.exits_with(2)?.says(&["--from names an event"])?;
+    assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
     Ok(())
 }
 

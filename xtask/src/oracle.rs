@@ -67,7 +67,7 @@ pub fn comparable(event: &Value, server: ServerTraits) -> Result<String> {
 }
 
 /// Which of the fields that optail always gives are in this server's stream.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct ServerTraits {
     wall_time: bool,
     disambiguated_paths: bool,

@@ -74,6 +74,10 @@ impl Clients {
         config.create_with_context(Feedback::default()).map_err(|error| {
             // The error's own text repeats the value, which may be a secret.
             let reason = match error {
+                // A stray comma or space in a secret makes the rest of it look like a name.
+                KafkaError::ClientConfig(_, reason, key, _) if  reason.starts_with("No such") && (key.contains(' ') || !key.contains('.')) => {
+                    "a --kafka-option has an unknown name with a space or without a dot, which is not shown in case it is part of a secret".to_owned()
+                }
                 KafkaError::ClientConfig(_, reason, key, _) => format!("--kafka-option {key}: {reason}"),
                 other => other.to_string(),
             };

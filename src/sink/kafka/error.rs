@@ -43,6 +43,10 @@ pub fn explain(
             Severity::Lasting,
             "correct --replication-factor, --partitions or --topic-option, or create the topic yourself".to_owned(),
         ),
+        Code::InvalidTopic => (
+            Severity::Lasting,
+            "choose another --name: Kafka refuses a topic that differs from an existing one only in `.` and `_`".to_owned(),
+        ),
         Code::SSL => (
             Severity::Passing,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),

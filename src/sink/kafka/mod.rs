@@ -5,6 +5,7 @@
 //! topic: after they are confirmed, or for exactly-once delivery in the same transaction.
 
 mod client;
+mod contact;
 mod error;
 mod ledger;
 mod publisher;
@@ -14,9 +15,7 @@ mod topics;
 mod wire;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
 
-use rdkafka::producer::{BaseProducer, Producer};
 use tokio::runtime::Handle;
 
 use self::client::Clients;
@@ -30,8 +29,6 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::Result;
 
-const FIRST_CONTACT: Duration = Duration::from_secs(4);
-
 pub struct KafkaOutput {
     clients: Clients,
     progress: Arc<Progress>,
@@ -43,18 +40,7 @@ pub struct KafkaOutput {
 impl KafkaOutput {
     pub(super) fn reach(settings: KafkaSettings, progress: Arc<Progress>) -> Result<Self> {
         let clients = Clients::new(settings);
-        let probe: BaseProducer<_> = clients.create(&clients.plain())?;
-        if let Err(error) =
-            probe.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), FIRST_CONTACT)
-        {
-            // Polling hands over the connection errors, which say more than the timeout does.
-            // Each call takes one event, and log lines are events too.
-            let deadline = Instant::now() + Duration::from_millis(100);
-            while Instant::now() < deadline {
-                probe.poll(Duration::from_millis(10));
-            }
-            return Err(probe.context().explain(&clients.settings, "reach Kafka", &error));
-        }
+        contact::first_contact(&clients)?;
         let refusals = Mutex::new(Refusals::new(clients.batch_bytes()));
         Ok(Self { clients, progress, runtime: Handle::current(), refusals, claim: Mutex::default() })
     }

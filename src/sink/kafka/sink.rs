@@ -3,8 +3,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::error::KafkaError;
-use tracing::warn;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use tracing::{debug, warn};
 
 use super::KafkaOutput;
 use super::ledger::checkpoint_record;
@@ -14,9 +14,9 @@ use super::topics::TopicAdmin;
 use super::wire;
 use crate::checkpoint::Checkpoint;
 use crate::event::EventId;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::route::Placement;
-use crate::sink::{Record, Records, Sink};
+use crate::sink::{Record, Records, Sink, Unsent};
 
 /// What is known of a topic is read again at this age if a record depends on it, so that a raised limit or added
 /// partitions take effect.
@@ -47,9 +47,16 @@ pub struct KafkaSink {
 }
 
 impl Sink for KafkaSink {
-    fn send(&mut self, records: &Records) -> Result<()> {
-        let sent = records.index.iter().try_for_each(|record| self.send_record(record, &records.bytes));
-        sent.map_err(|error| self.explain(error))
+    fn send(&mut self, records: &Records) -> Result<(), Unsent> {
+        let mut previous = None;
+        for record in &records.index {
+            let begins_event = previous.replace(record.id) != Some(record.id);
+            self.send_record(record, &records.bytes).map_err(|error| {
+                let failure = self.explain(error);
+                Unsent { from: (begins_event && !failure.may_pass()).then_some(record.id), failure }
+            })?;
+        }
+        Ok(())
     }
 
     fn commit(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()> {
@@ -188,7 +195,8 @@ impl KafkaSink {
         let name = self.admin.ensure_event_topic(wanted)?;
         let limit = self.admin.record_limit(&name);
         if limit.is_some_and(|limit| self.output.refusals().fit_batches_to(limit)) {
-            return Err(Failure::passing(format!("topic {name} takes only smaller batches"), "try again"));
+            debug!("topic {name} takes only smaller batches");
+            return Err(Failure::new(Severity::Routine, "the producer needs other settings", "try again"));
         }
         let limit = limit.filter(|_| !self.output.clients.compresses());
         let (partitions, is_compacted) =
@@ -209,7 +217,11 @@ impl KafkaSink {
                 "raise or remove --kafka-option message.max.bytes",
             ),
             PublishError::Undelivered(undelivered) => {
-                let action = format!("write to topic {}", undelivered.topic);
+                // A purged record is the victim of another's failure, so its topic says nothing.
+                let action = match undelivered.code {
+                    Code::PurgeQueue | Code::PurgeInflight => "write to Kafka".to_owned(),
+                    _ => format!("write to topic {}", undelivered.topic),
+                };
                 let failure =
                     self.publisher.explain(&action, &KafkaError::MessageProduction(undelivered.code));
                 if self.output.refusals().learn(&undelivered) {

@@ -35,12 +35,18 @@ pub fn against_raw_read(optail: &Optail, thousands: i64, targets: &mut Targets) 
         backlog.read_raw(&set.members[0], batch_size)?;
         Ok(Sample { seconds: started.elapsed().as_secs_f64(), megabytes: None })
     };
-    let [small_batches, full_batches, stdout] = race(
+    let debezium = |mode| deliver(&optail, &backlog, &["--format", "debezium", "--full-document", mode]);
+    let [small_batches, full_batches, stdout, lookup, format, _] = race(
         &backlog,
         [
             ("raw oplog read, 4,096 entries a batch", &|_| raw_read(4096)),
             ("raw oplog read, 16 MB a batch", &|_| raw_read(1 << 30)),
             ("optail to stdout", &|_| deliver(&optail, &backlog, &[])),
+            ("optail to stdout, with lookups", &|_| {
+                deliver(&optail, &backlog, &["--full-document", "lookup"])
+            }),
+            ("optail to stdout, Debezium's format", &|_| debezium("off")),
+            ("optail to stdout, Debezium's format with lookups", &|_| debezium("lookup")),
         ],
     )?;
 
@@ -67,6 +73,8 @@ pub fn against_raw_read(optail: &Optail, thousands: i64, targets: &mut Targets) 
     let raw = small_batches.per_second.max(full_batches.per_second);
     targets.at_least("stdout against the faster raw read", stdout.per_second / raw, 0.5);
     targets.at_most("stdout, peak RSS in MB", stdout.megabytes, 100.0);
+    targets.at_least("lookups against plain events", lookup.per_second / stdout.per_second, 0.25);
+    targets.at_least("Debezium's format against plain events", format.per_second / stdout.per_second, 0.5);
     Ok(())
 }
 

@@ -5,14 +5,17 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
+use bson::doc;
 use tempfile::TempDir;
 
 use crate::daemon::{last_lines, whole_lines};
 use crate::process::{Process, run_tool, scratch_dir};
+use crate::servers::ReplicaSet;
 use crate::servers::install::{self, Artifact};
-use crate::{wait_for, wait_until};
+use crate::{Wait, wait_for, wait_until};
 
 const VERSION: &str = "3.6.1.Final";
+const PROBE_DATABASE: &str = "readiness";
 const ARTIFACTS: [Artifact; 2] = [
     Artifact::new("io.debezium", "debezium-connector-mongodb", VERSION),
     Artifact::new("io.debezium", "debezium-embedded", VERSION),
@@ -34,8 +37,8 @@ pub struct Debezium {
 
 impl Debezium {
     /// Returns once it streams. All that `properties` does not set is Debezium's default, but for the snapshot.
-    pub fn start(uri: &str, prefix: &str, properties: &str) -> Result<Self> {
-        let dir = scratch_dir()?;
+    pub fn start(set: &ReplicaSet, prefix: &str, properties: &str) -> Result<Self> {
+        let (dir, uri) = (scratch_dir()?, set.uri());
         let libs = install::from_maven(&format!("debezium-{VERSION}"), &ARTIFACTS)?;
         let class_path = format!("{}/*:{}", libs.display(), dir.path().display());
         fs::write(dir.path().join("RunDebezium.java"), include_str!("RunDebezium.java"))?;
@@ -61,7 +64,9 @@ impl Debezium {
         let mut debezium = Self { process: Process::spawn(&mut java)?, class_path, dir };
         wait_until("Debezium to stream", || {
             debezium.check_alive()?;
-            Ok(fs::read_to_string(debezium.file("log"))?.contains("Reading change stream"))
+            // Its log says that it streams before it does.
+            set.collection(PROBE_DATABASE, "probes").insert_one(doc! {}).wait()?;
+            Ok(!whole_lines(&debezium.file("records"))?.is_empty())
         })?;
         Ok(debezium)
     }
@@ -109,5 +114,5 @@ fn parse_records(output: &str) -> Result<Vec<PeerRecord>> {
             line.split('\t').collect::<Vec<_>>().try_into().ok().context("not a record")?;
         Ok(PeerRecord { topic: topic.to_owned(), key: key.to_owned(), value: value.to_owned() })
     };
-    output.lines().map(record).collect()
+    output.lines().filter(|line| !line.contains(PROBE_DATABASE)).map(record).collect()
 }

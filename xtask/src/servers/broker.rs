@@ -36,6 +36,8 @@ log.cleaner.dedupe.buffer.size=16777216
 pub struct BrokerPlan {
     /// Names and security protocols of listeners beside the plain one.
     pub listeners: Vec<(&'static str, &'static str)>,
+    /// A listener, and the wrong address that it advertises.
+    pub misadvertised: Option<(&'static str, String)>,
     pub properties: String,
     /// For `kafka-storage format`.
     pub format_options: Vec<String>,
@@ -53,7 +55,7 @@ impl BrokerPlan {
             for_benchmark: self.for_benchmark,
             dir: scratch_dir()?,
         };
-        fs::write(broker.properties_path(), broker.properties() + &self.properties)?;
+        fs::write(broker.properties_path(), broker.properties(self.misadvertised) + &self.properties)?;
 
         let mut format = broker.java("kafka.tools.StorageTool")?;
         format
@@ -189,15 +191,20 @@ impl Broker {
         self.dir.path().join("server.properties")
     }
 
-    fn properties(&self) -> String {
+    fn properties(&self, misadvertised: Option<(&str, String)>) -> String {
         let list =
             |item: fn(&Listener) -> String| self.listeners.iter().map(item).collect::<Vec<_>>().join(",");
         let addresses = list(|listener| format!("{}://{}", listener.name, listener.port.address()));
+        let advertised =
+            match misadvertised.and_then(|(name, wrong)| self.address_of(name).ok().zip(Some(wrong))) {
+                Some((right, wrong)) => addresses.replace(&right, &wrong),
+                None => addresses.clone(),
+            };
         let protocols = list(|listener| format!("{}:{}", listener.name, listener.protocol));
         let controller = self.listeners[1].port.address();
         let data = self.dir.path().join("data");
         format!(
-            "{PROPERTIES}listeners={addresses}\nadvertised.listeners={addresses}\n\
+            "{PROPERTIES}listeners={addresses}\nadvertised.listeners={advertised}\n\
              listener.security.protocol.map={protocols}\ncontroller.quorum.voters=1@{controller}\nlog.dirs={}\n",
             data.display()
         )
