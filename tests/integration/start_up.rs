@@ -67,7 +67,7 @@ fn a_secret_that_strays_from_its_flag_is_not_repeated() -> Result<()> {
     for run in [
         optail.spawn(&["mongodb://user:sesame@127.0.0.1"])?,
         optail.spawn(&["--password", "open", "sesame"])?,
-        to_kafka.spawn(&["--kafka-option", "sasl.password sesame=="])?,
+        to_kafka.on_another_host()?.spawn(&["--kafka-option", "sasl.password sesame=="])?,
         to_kafka.with_variable("OPTAIL_KAFKA_OPTION", "ssl.key.password=open,sesame=x").spawn(&[])?,
     ] {
         let log = run.exits_with(2)?.log()?;
