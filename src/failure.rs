@@ -12,6 +12,8 @@ pub enum Severity {
     /// Nothing is wrong, but the pipeline must be built again.
     Routine,
     Lasting,
+    /// A stored checkpoint cannot be read. Setting one by hand replaces it.
+    Damage,
     /// The command line or the settings are wrong.
     Usage,
     /// The stream cannot go on without a gap: its history is gone, or is another deployment's.
@@ -51,7 +53,7 @@ impl Failure {
     pub fn exit_code(&self) -> u8 {
         match self.severity {
             Severity::OutputClosed => 0,
-            Severity::Passing | Severity::Routine | Severity::Lasting => 1,
+            Severity::Passing | Severity::Routine | Severity::Lasting | Severity::Damage => 1,
             Severity::Usage => 2,
             Severity::Gap => 3,
         }

@@ -18,8 +18,6 @@ const FORMAT_VERSION: u64 = 1;
 /// In place of a set's name: a position set by hand belongs to whichever set is met next.
 const ANY_SET: &str = "*";
 
-const FIX_FOR_DAMAGE: &str = "restore it, or replace it with `optail checkpoint set POSITION`";
-
 pub const WAYS_OUT_OF_ANOTHER_DEPLOYMENT: &str = "point --uri at the original deployment; or give this one its own --name; \
      or, accepting the gap, run `optail checkpoint reset` or `optail checkpoint set POSITION`";
 
@@ -82,7 +80,11 @@ impl Checkpoint {
             version: u64,
         }
         let damaged = |error: serde_json::Error| {
-            Failure::lasting(format!("the checkpoint in {place} cannot be read: {error}"), FIX_FOR_DAMAGE)
+            Failure::new(
+                Severity::Damage,
+                format!("the checkpoint in {place} cannot be read: {error}"),
+                "restore it, or replace it with `optail checkpoint set POSITION`",
+            )
         };
         match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.version {
             FORMAT_VERSION => serde_json::from_slice(bytes).map_err(damaged),
@@ -93,11 +95,6 @@ impl Checkpoint {
                 "run the newer optail that wrote it",
             )),
         }
-    }
-
-    /// Whether `failure` says that a checkpoint is damaged, as opposed to out of reach or from a newer optail.
-    pub fn is_damage(failure: &Failure) -> bool {
-        failure.fix == FIX_FOR_DAMAGE
     }
 
     /// Kafka's copy is written first and says what Kafka really holds. Only a later move by hand beats it, and not

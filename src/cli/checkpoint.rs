@@ -10,7 +10,7 @@ use crate::admin::control;
 use crate::checkpoint::{Checkpoint, OpenError, Store};
 use crate::config::{Settings, Start};
 use crate::event::Position;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::blocking;
 use crate::sink::{KafkaOutput, Output};
 use crate::source::{self, Roster};
@@ -80,7 +80,7 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
 
 fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
     loaded.or_else(|failure| {
-        if !Checkpoint::is_damage(&failure) {
+        if failure.severity != Severity::Damage {
             return Err(failure);
         }
         warn!("{}; replacing it", failure.cause);

@@ -22,7 +22,8 @@ type Load = fn(&ReplicaSet) -> Result<i64>;
 pub fn run(optail: &Optail, targets: &mut Targets) -> Result<()> {
     let options = ["transactionTooLargeForCacheThreshold=1", "transactionLifetimeLimitSeconds=600"];
     let options = options.map(|parameter| format!("--setParameter={parameter}")).to_vec();
-    let set = SetPlan { cache_gigabytes: 4.0, options, ..SetPlan::of(3) }.start()?;
+    // An open transaction must fit in a small part of the cache. Little of it is ever used.
+    let set = SetPlan { cache_gigabytes: 12.0, options, ..SetPlan::of(3) }.start()?;
     let mut broker = Broker::start()?;
 
     let loads: [(&str, Load); 2] =
