@@ -16,6 +16,7 @@ use optail::bson::{Bson, Document};
 use optail::{ChangeEvent, apply_update};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use serde::de::DeserializeOwned;
 
 /// The documents of one partition. A drop reaches each partition in its own time, so each has its own index.
 #[derive(Default)]
@@ -94,6 +95,13 @@ fn words(value: &Bson) -> Vec<String> {
     }
 }
 
+/// MongoDB nests documents more deeply than serde_json allows by default.
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    let mut parser = serde_json::Deserializer::from_slice(json);
+    parser.disable_recursion_limit();
+    Ok(T::deserialize(&mut parser)?)
+}
+
 fn read_from_start(brokers: &str, topic: &str) -> Result<BaseConsumer> {
     let consumer: BaseConsumer = ClientConfig::new()
         .set("bootstrap.servers", brokers)
@@ -124,10 +132,14 @@ fn main() -> Result<()> {
     let mut indexes: HashMap<i32, Index> = HashMap::new();
     loop {
         match consumer.poll(Duration::from_millis(20)) {
-            // A tombstone has no value, and follows a delete that has been applied.
             Some(Ok(record)) => {
-                if let Some(value) = record.payload() {
-                    indexes.entry(record.partition()).or_default().apply(serde_json::from_slice(value)?)?;
+                let index = indexes.entry(record.partition()).or_default();
+                match record.payload() {
+                    Some(value) => index.apply(parse(value)?)?,
+                    // A tombstone: the document is deleted, or has moved to another partition.
+                    None => {
+                        drop(index.remove(&parse::<Document>(record.key().unwrap_or_default())?.to_string()))
+                    }
                 }
             }
             Some(Err(error)) => eprintln!("{error}"),

@@ -2,10 +2,10 @@
 
 use super::{Delivery, Format, FullDocument, Settings, Start, Until};
 use crate::failure::{Failure, Result};
-use crate::route::RecordValue;
+use crate::route::{RecordValue, Rule};
 
-const ADD_DOCUMENTS: &str =
-    "add --full-document lookup, or --full-document exact without --on-missing-image omit";
+const ADD_DOCUMENTS: &str = "add --full-document lookup, or --full-document exact without --on-missing-image omit. \
+     A replay has neither: there, publish whole events to a topic that is not compacted";
 
 /// Each is whether it applies, its cause and its fix.
 fn first_of<const N: usize>(conflicts: [(bool, &str, &str); N]) -> Result<()> {
@@ -71,7 +71,7 @@ impl Settings {
                 "remove them, or give --full-document off and --before false",
             ),
             (
-                self.rules.partition_by_any_field(),
+                self.rules.list.iter().any(Rule::needs_pre_images),
                 "partition-by a field outside _id needs pre-images, and a replay has none",
                 "remove it from the rule",
             ),

@@ -62,7 +62,7 @@ impl Fields {
     }
 
     fn rule(&self) -> Result<Rule> {
-        let collections = self.one("collection", str::parse)?;
+        let collections = self.one("collection", |text| one_plain_name(text)?.parse())?;
         let spread = match (self.one("partition-by", parsed)?, self.switch("broadcast")?) {
             (Some(_), Some(true)) => {
                 return Err(self.refuse("broadcast", "is set beside partition-by", "keep one"));
@@ -118,7 +118,19 @@ impl Fields {
 }
 
 fn parsed(text: &str) -> Result<FieldPath, String> {
-    Ok(FieldPath::from_str(text)?)
+    Ok(FieldPath::from_str(one_plain_name(text)?)?)
+}
+
+/// A list in one string, or a regular expression, would match nothing and so hide nothing.
+fn one_plain_name(text: &str) -> Result<&str, String> {
+    if text.contains([',', '\\']) || text.trim() != text {
+        return Err(
+            "write one name, with no comma, backslash or space around it. Several fields are a list, \
+                    [\"a\", \"b\"], and several collections take a rule each, or a *"
+                .into(),
+        );
+    }
+    Ok(text)
 }
 
 fn outside_the_key(text: &str) -> Result<FieldPath, String> {

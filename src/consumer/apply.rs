@@ -16,13 +16,13 @@ pub struct ApplyError {
 
 /// Turns a document as it was before an update into the document after it.
 ///
-/// Values and types come out as on the server. The order of fields may not, since an event does not say when a
-/// field moved. An event also cannot tell apart two paths that read alike, such as `b` within `a` and a field
+/// Values come out as on the server, and with `--json canonical` so do the types of numbers. The order of fields may
+/// not, since an event does not say when a field moved. An event also cannot tell apart two paths that read alike, such as `b` within `a` and a field
 /// named `a.b`; if one update changes both, use `--full-document exact`.
 ///
 /// # Errors
 ///
-/// If a path leads through something that the document lacks. The document may then be partly updated.
+/// If a path leads through a value that has no such field or element. The document may then be partly updated.
 pub fn apply_update(document: &mut Document, update: &UpdateDescription) -> Result<(), ApplyError> {
     let mut root = Bson::Document(std::mem::take(document));
     let truncations =
@@ -57,7 +57,13 @@ enum Edit<'a> {
 impl Edit<'_> {
     fn apply(self, root: &mut Bson, steps: &[String]) -> Option<()> {
         let (last, way) = steps.split_last()?;
-        let parent = way.iter().try_fold(root, |parent, step| child(parent, step))?;
+        let parent = way.iter().try_fold(root, |parent, step| {
+            // Before 5.0 an update logs its path alone, and none of the documents that it makes on the way.
+            if let (Self::Set(_), Bson::Document(fields)) = (&self, &mut *parent) {
+                fields.entry(step.clone()).or_insert_with(|| Document::new().into());
+            }
+            child(parent, step)
+        })?;
         match (self, parent) {
             (Self::Truncate(length), parent) => child(parent, last)?.as_array_mut()?.truncate(length),
             (Self::Remove, Bson::Document(fields)) => drop(fields.remove(last)),
@@ -91,8 +97,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_assignment_makes_the_documents_on_its_way() {
+        let mut document = doc! {};
+        let update =
+            UpdateDescription { updated_fields: doc! { "a.b.c": 1 }, ..UpdateDescription::default() };
+        assert_eq!(apply_update(&mut document, &update), Ok(()));
+        assert_eq!(document, doc! { "a": { "b": { "c": 1 } } });
+    }
+
+    #[test]
     fn a_path_that_the_document_has_no_place_for_is_an_error() {
-        for path in ["absent.x", "n.x", "list.x", "list.9.x", "list.4000000000"] {
+        for path in ["n.x", "list.x", "list.9.x", "list.4000000000"] {
             let mut document = doc! { "n": 1, "list": [1] };
             let update =
                 UpdateDescription { updated_fields: doc! { path: 1 }, ..UpdateDescription::default() };

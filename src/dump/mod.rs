@@ -152,7 +152,7 @@ fn peek(mut input: Input) -> io::Result<(Vec<u8>, Input)> {
 
 fn unreadable(error: io::Error) -> String {
     match error.kind() {
-        io::ErrorKind::UnexpectedEof => "is cut off".to_owned(),
+        io::ErrorKind::UnexpectedEof => "is cut off, or this is neither BSON nor UTF-8".to_owned(),
         _ => format!("cannot be read: {error}"),
     }
 }
@@ -162,11 +162,11 @@ fn to_bson(text: &str) -> Result<Vec<u8>, String> {
     let fields = match serde_json::from_str(text) {
         Ok(serde_json::Value::Object(fields)) => fields,
         Ok(_) => return Err("is JSON, but not an object".to_owned()),
-        Err(error) if error.is_eof() => return Err("is cut off".to_owned()),
+        Err(error) if error.is_eof() => return Err("is cut off, or spread over several lines".to_owned()),
         Err(error) => return Err(format!("is not JSON: {error}")),
     };
     let document = bson::Document::try_from(fields).and_then(|document| document.to_vec());
-    match document.map_err(|_| "is not valid Extended JSON")? {
+    match document.map_err(|_| "is not valid Extended JSON v2, which mongoexport writes since 4.2")? {
         bytes if bytes.len() > MAX_ENTRY_BYTES => {
             Err(format!("is larger than {MAX_ENTRY_BYTES} bytes as BSON"))
         }

@@ -8,6 +8,7 @@ mod deliver;
 mod encode;
 mod images;
 mod outlet;
+mod preflight;
 mod queue;
 mod read;
 mod replay;
@@ -26,7 +27,7 @@ use self::shutdown::Shutdown;
 use crate::admin::{Progress, control};
 use crate::checkpoint::Store;
 use crate::config::{Settings, Until};
-use crate::event::Namespace;
+
 use crate::failure::{Failure, Result, Severity};
 use crate::retry::{Backoff, Reminder};
 use crate::sink::Output;
@@ -75,7 +76,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 async fn connect(settings: Settings, store: Store, progress: &Arc<Progress>) -> Result<Stream> {
     let patient = progress.checkpoint().is_some();
     let roster = retrying(patient, || Roster::discover(&settings.uri)).await?;
-    retrying(patient, || check_partition_fields(&settings, &roster)).await?;
+
     let until = match settings.until {
         Some(Until::Now) => Some(retrying(true, || source::last_write(&roster)).await?),
         Some(Until::At(ts)) => Some(ts),
@@ -85,28 +86,9 @@ async fn connect(settings: Settings, store: Store, progress: &Arc<Progress>) -> 
         let (kafka, progress) = (settings.kafka.clone(), Arc::clone(progress));
         blocking(move || Output::reach(kafka, progress))
     });
-    Ok(Stream { output: output.await?, settings, store, roster, until, progress: Arc::clone(progress) })
-}
-
-/// An update or a delete shows the field only in its pre-image, and would stop the stream without one.
-async fn check_partition_fields(settings: &Settings, roster: &Roster) -> Result<()> {
-    if !settings.rules.partition_by_any_field() {
-        return Ok(());
-    }
-    for name in source::collections_without_pre_images(roster).await? {
-        let namespace = Namespace::parse(name.as_bytes());
-        if let Some(field) = settings.rules.plan(namespace).partition_field_in_images()
-            && settings.decoder.filter.watches(namespace)
-        {
-            return Err(Failure::usage(
-                format!(
-                    "{namespace} cannot be partitioned by {field}: its updates and deletes do not carry that field, and it keeps no pre-images"
-                ),
-                "turn on changeStreamPreAndPostImages with collMod (MongoDB 6.0 or later), partition by a field in _id, or keep only inserts with operations = [\"insert\"]",
-            ));
-        }
-    }
-    Ok(())
+    let output = output.await?;
+    retrying(patient, || preflight::check_rules(&settings, &roster, &output)).await?;
+    Ok(Stream { output, settings, store, roster, until, progress: Arc::clone(progress) })
 }
 
 async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {

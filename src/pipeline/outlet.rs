@@ -48,11 +48,28 @@ impl<'a> Outlet<'a> {
     /// `None` if the rules or the format leave this event out.
     #[inline]
     pub fn route(&mut self, event: &Event<'_>) -> Option<Rc<Route>> {
-        match event.change {
+        let route = match event.change {
             Change::Rename { to, .. } => {
                 self.route_at(event, event.namespace).or_else(|| self.route_at(event, to))
             }
             _ => Some(self.routes.get(event.namespace)).filter(|route| takes(route, event)),
+        };
+        if route.is_none() && matches!(event.change, Change::Drop | Change::Rename { .. }) {
+            self.warn_if_formless(event);
+        }
+        route
+    }
+
+    #[cold]
+    fn warn_if_formless(&mut self, event: &Event<'_>) {
+        let Event { id, namespace, change, .. } = event;
+        if self.routes.get(*namespace).plan.keeps(change.operation()) {
+            let target =
+                if let Change::Rename { to, .. } = change { format!(" to {to}") } else { String::new() };
+            warn!(
+                "the {} of {namespace}{target} (event {id}) has no record in this format, so consumers will not learn of it",
+                change.operation()
+            );
         }
     }
 
@@ -77,8 +94,9 @@ impl<'a> Outlet<'a> {
         if route.plan.value == RecordValue::Document
             && matches!(event.change, Change::Update { .. })
             && images.after.is_none()
+            && left.is_none()
         {
-            // The document is gone, and the event that says so is still to come.
+            // The document is gone, and the event that says so is still to come, but not to a partition that it left.
             return Ok(());
         }
         let also_to = self.other_end(event, route);
@@ -123,17 +141,7 @@ impl<'a> Outlet<'a> {
 #[inline]
 fn takes(route: &Route, event: &Event<'_>) -> bool {
     let only_documents = route.envelope.is_some() || route.plan.value == RecordValue::Document;
-    if !route.plan.keeps(event.change.operation()) {
-        return false;
-    }
-    if only_documents && matches!(event.change, Change::Drop | Change::Rename { .. }) {
-        let (operation, id) = (event.change.operation(), event.id);
-        warn!(
-            "the {operation} of {} (event {id}) has no record in this format, so consumers will not learn of it",
-            event.namespace
-        );
-    }
-    !only_documents || event.change.key().is_some()
+    route.plan.keeps(event.change.operation()) && (!only_documents || event.change.key().is_some())
 }
 
 /// Rules on `_id` are refused at start. A shard key is known only from the entries.

@@ -10,7 +10,7 @@ use super::stop::{not_understood, unreadable_entry, unreadable_next};
 use crate::admin::Progress;
 use crate::config::{OnHistoryLost, Settings};
 use crate::event::{Change, Commit, Event, EventId, Images, Position, Timestamp};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Entry, Role};
 use crate::raw::Document;
 use crate::source::{Chain, LostHistory, Origin, Panel, TailError};
@@ -246,7 +246,10 @@ impl<'a> Reader<'a> {
         if events.is_empty() {
             return Ok(());
         }
-        let panel = panel.expect("settings that need images are refused where there is no server");
+        // The settings are checked rule by rule, and several rules can add up to a need.
+        let panel = panel.ok_or_else(|| {
+            Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by")
+        })?;
         Box::pin(self.images.release(&events, panel, &mut self.outlet)).await.map_err(|(id, failure)| {
             self.position = id.before();
             failure

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use super::outlet::Outlet;
 use super::read::{Reader, Sources};
@@ -13,7 +13,7 @@ use crate::checkpoint::{Checkpoint, SetIdentity};
 use crate::config::{Settings, Start, Until};
 use crate::dump::{Dump, Spool};
 use crate::event::{Position, Timestamp};
-use crate::failure::Result;
+use crate::failure::{Failure, Result, Severity};
 use crate::raw::Document;
 use crate::sink::Output;
 
@@ -37,7 +37,7 @@ pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
     let unnamed = SetIdentity { name: String::new(), id: None };
     let outlet = Outlet::new(&settings, &progress, sender, unnamed, Checkpoint::default());
     tokio::select! {
-        read = read_all(dump, Reader::new(&settings, &progress, outlet, start, until)) => delivery.await.and(read)?,
+        read = read_all(dump, Reader::new(&settings, &progress, outlet, start, until)) => delivery.await.and(read).map_err(without_a_server)?,
         delivered = &mut delivery => delivered?,
     }
     info!("replayed; {progress}");
@@ -46,12 +46,22 @@ pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
 
 async fn read_all(mut dump: Dump, mut reader: Reader<'_>) -> Result<()> {
     let mut spool = Spool::default();
+    let mut from = Some(reader.position().ts()).filter(|&from| from != Timestamp::ZERO);
     while !reader.is_done() {
         let batch = dump.next_batch()?;
         let Some(&(through, _)) = batch.last() else { break };
+        if let Some(from) = from.take().filter(|&from| from < batch[0].0) {
+            warn!("--from is {from}, but the dump begins only at {}", batch[0].0);
+        }
         let entries = || batch.iter().map(|(_, bytes)| Ok(Document::new(bytes)?));
         entries().flatten().try_for_each(|entry| spool.keep_if_part(entry))?;
         reader.read(entries(), through, &Sources { chain: &spool, panel: None }).await?;
     }
     Ok(())
+}
+
+/// The usual ways out of lost history need a server and a checkpoint.
+fn without_a_server(failure: Failure) -> Failure {
+    let fix = "give a dump that begins earlier, or leave that transaction out with --on-history-lost skip";
+    if failure.severity == Severity::Gap { Failure { fix: fix.to_owned(), ..failure } } else { failure }
 }

@@ -53,12 +53,19 @@ pub struct Plan {
     pub value: RecordValue,
 }
 
-impl Rules {
-    /// Whether any rule partitions by a field that is not in the document key.
-    pub fn partition_by_any_field(&self) -> bool {
-        self.list.iter().any(|rule| matches!(&rule.spread, Some(Spread::ByField(field)) if !field.is_in_id()))
+impl Rule {
+    pub fn redacts(&self) -> bool {
+        self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty()
     }
 
+    /// Whether it partitions changes by a field that only their pre-images show.
+    pub fn needs_pre_images(&self) -> bool {
+        matches!(&self.spread, Some(Spread::ByField(field)) if !field.is_in_id())
+            && keeps_changes_to_documents(self.operations.as_deref())
+    }
+}
+
+impl Rules {
     /// Every matching rule applies. `drop` and `hash` add up, so no rule undoes another's; otherwise the last wins.
     pub fn plan(&self, namespace: Namespace<'_>) -> Plan {
         let matching: Vec<_> = self.list.iter().filter(|rule| rule.collections.matches(namespace)).collect();
@@ -86,9 +93,14 @@ impl Plan {
     pub fn partition_field_in_images(&self) -> Option<&FieldPath> {
         match &self.spread {
             Spread::ByField(field) if !field.is_in_id() => {
-                ["update", "replace", "delete"].iter().any(|operation| self.keeps(operation)).then_some(field)
+                keeps_changes_to_documents(self.operations.as_deref()).then_some(field)
             }
             _ => None,
         }
     }
+}
+
+fn keeps_changes_to_documents(operations: Option<&[&str]>) -> bool {
+    operations
+        .is_none_or(|kept| ["update", "replace", "delete"].iter().any(|operation| kept.contains(operation)))
 }

@@ -25,6 +25,8 @@ const COLLECTIONS_AT_ONCE: usize = 4;
 const MAX_BYTES: usize = 16 << 20;
 /// How a member that has not heard of a time yet refuses to wait for it.
 const INVALID_OPTIONS: i32 = 72;
+/// How a view refuses an option that only a collection takes.
+const INVALID_PIPELINE_OPERATOR: i32 = 168;
 
 const PRE_IMAGES: Namespace<'static> = Namespace { db: b"config", coll: Some(b"system.preimages") };
 
@@ -171,6 +173,9 @@ impl Member {
             "find": collection.as_str(),
             "filter": filter.map_err(|error| self.unexpected_reply(error))?,
             "batchSize": i32::MAX,
+            // It means nothing to a member, but a view refuses it. One that has taken the collection's name could
+            // show documents that are not watched.
+            "allowPartialResults": true,
             "readConcern": { "level": "majority", "afterClusterTime": bson::Timestamp { time: time.seconds, increment: time.increment } },
             "maxTimeMS": limit.as_millis() as i64,
         };
@@ -180,7 +185,8 @@ impl Member {
                 Ok(reply) => reply,
                 Err(error) => match *error.kind {
                     ErrorKind::Command(ref refusal)
-                        if [UNAUTHORIZED, INVALID_OPTIONS].contains(&refusal.code) =>
+                        if [UNAUTHORIZED, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR]
+                            .contains(&refusal.code) =>
                     {
                         return Ok(Err(refusal.code));
                     }
@@ -198,6 +204,7 @@ impl Member {
                 let documents = first_batch(&reply).map_err(|error| self.unexpected_reply(error))?;
                 Ok(Reply { documents, has_more })
             }
+            Err(INVALID_PIPELINE_OPERATOR) => Ok(Reply { documents: Vec::new(), has_more: false }),
             Err(UNAUTHORIZED) => Err(Failure::lasting(
                 format!("MongoDB at {} does not let this account read {namespace}", self.address()),
                 "grant it `find` on that collection; nothing is lost",

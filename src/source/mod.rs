@@ -15,7 +15,7 @@ mod sighting;
 mod start;
 mod tail;
 
-pub use catalog::collections_without_pre_images;
+pub use catalog::{Collection, visible_collections};
 pub use chain::Chain;
 pub use cursor::Span;
 pub use error::{LostHistory, TailError};

@@ -58,6 +58,7 @@ fn the_example_keeps_a_search_index_up_to_date() -> Result<()> {
         .insert_many([
             doc! { "_id": 1, "name": "Red kettle", "tags": ["steel"] },
             doc! { "_id": 2, "name": "Red cup" },
+            (0..150).fold(doc! { "name": "deep" }, |inner, _| doc! { "_id": 3, "in": inner }),
         ])
         .wait()?;
     stream.optail.catch_up(&[])?;
@@ -78,6 +79,7 @@ fn the_example_keeps_a_search_index_up_to_date() -> Result<()> {
         })
     };
     finds("red", &[1, 2])?;
+    finds("deep", &[3])?;
     items
         .update_one(doc! { "_id": 1 }, doc! { "$set": { "name": "Blue kettle", "tags.0": "copper" } })
         .wait()?;

@@ -1,13 +1,15 @@
 //! `--full-document`, `--before`, and the library that applies updates.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use mongodb::options::WriteConcern;
 use optail::{ChangeEvent, apply_update};
 use serde_json::{Value, json};
 use xtask::daemon::time_flag;
 use xtask::oracle::{ServerTraits, change_stream, ensure_same};
-use xtask::servers::{MONGODB_VERSIONS, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
 use xtask::workload::{self, COLLECTIONS, DATABASE};
 use xtask::{Wait, wait_until};
 
@@ -39,7 +41,22 @@ fn same_images_on(version: &'static str, rounds: usize) -> Result<Vec<Value>> {
         published = optail.on_another_host()?.catch_up(&flags)?.events()?;
         ensure_same(&published, &expected, ServerTraits::of(&set, false)?)?;
     }
+    a_lookup_does_not_read_through_a_view(&set)?;
     Ok(published)
+}
+
+fn a_lookup_does_not_read_through_a_view(set: &ReplicaSet) -> Result<()> {
+    let stream = Stream::on(set)?;
+    stream.insert(0..1)?;
+    stream.items.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
+    stream.items.drop().wait()?;
+    set.collection(&stream.name, "private").insert_one(doc! { "_id": 0, "secret": 1 }).wait()?;
+    set.command(&stream.name, doc! { "create": "items", "viewOn": "private" })?;
+
+    let run = stream.optail.catch_up(&["--full-document", "lookup", "--exclude", "*.private"])?;
+    assert_eq!(operations(&run.events()?), ["insert", "update", "drop"]);
+    assert!(!run.output()?.contains("secret"));
+    Ok(())
 }
 
 #[test]
@@ -55,6 +72,19 @@ fn images_equal_those_of_the_change_stream_on_other_versions() -> Result<()> {
     Ok(())
 }
 
+/// Two paths that read alike are the limit that `apply_update` documents.
+fn has_paths_alike(value: &Bson, path: &str, seen: &mut HashSet<String>) -> bool {
+    let children: Vec<_> = match value {
+        Bson::Document(fields) => fields.iter().map(|(name, child)| (name.clone(), child)).collect(),
+        Bson::Array(items) => {
+            items.iter().enumerate().map(|(index, child)| (index.to_string(), child)).collect()
+        }
+        _ => Vec::new(),
+    };
+    !seen.insert(path.to_owned())
+        || children.into_iter().any(|(step, child)| has_paths_alike(child, &format!("{path}.{step}"), seen))
+}
+
 #[test]
 fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()> {
     let (mut updates, mut disambiguated) = (0, 0);
@@ -67,10 +97,11 @@ fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()
 
         let ChangeEvent::Update(change, update) = event else { continue };
         let mut document = change.full_document_before_change.expect("a pre-image");
+        let after = change.full_document.expect("a post-image");
+        let may_collide =
+            [&document, &after].into_iter().any(|it| has_paths_alike(&it.into(), "", &mut HashSet::new()));
         let applied = apply_update(&mut document, &update).map(|()| in_any_order(document));
-        let is_right = applied == Ok(in_any_order(change.full_document.expect("a post-image")));
-        // Two paths that read alike are the limit that the function documents.
-        let may_collide = update.disambiguated_paths.keys().any(|path| path == "p.q" || path.contains("a.b"));
+        let is_right = applied == Ok(in_any_order(after));
         assert!(is_right || may_collide, "{update:?}");
         updates += usize::from(is_right);
         disambiguated += usize::from(is_right && !update.disambiguated_paths.is_empty());

@@ -135,6 +135,10 @@ fn a_rule_that_would_leak_or_hit_the_key_is_refused() -> Result<()> {
         ("dorp = ['email']", "did you mean \"drop\""),
         ("drop = ['cards.0.number']", "no array index"),
         ("drop = [1]", "wrong shape"),
+        ("drop = 'email, phone'", "no comma"),
+        ("[[rule]]\ncollection = 'a.b,a.c'", "no comma"),
+        ("[[rule]]\ncollection = 'a\\.b'", "backslash"),
+        ("[[rule]]\ncollection = 'a.b '", "space around it"),
         ("operations = ['upsert']", "choose from insert"),
         ("partition-by = 'a'\nbroadcast = true", "keep one"),
         ("topic = 'a'", "no --kafka"),
@@ -143,5 +147,19 @@ fn a_rule_that_would_leak_or_hit_the_key_is_refused() -> Result<()> {
         let stream = Stream::new()?.with_settings(&format!("[[rule]]\ncollection = 'DB'\n{rule}"))?;
         stream.optail.spawn(&[])?.exits_with(2)?.says(&[message])?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_rule_that_hides_nothing_gets_a_warning() -> Result<()> {
+    let rules = "[[rule]]\ncollection = 'items'\ndrop = 'a'\n[[rule]]\ncollection = 'DB.items'\ndrop = 'b'";
+    let stream = Stream::new()?.with_settings(rules)?;
+    stream.insert(0..1)?;
+    let log = stream
+        .optail
+        .catch_up(&[])?
+        .says(&[r#"the rule for "items.*" matches no watched collection"#])?
+        .log()?;
+    assert_eq!(log.matches("hides nothing").count(), 1);
     Ok(())
 }

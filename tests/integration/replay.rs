@@ -180,7 +180,13 @@ fn a_transaction_that_began_before_the_dump_is_lost_history() -> Result<()> {
         doc! { "op": "c", "ns": "admin.$cmd", "o": { "commitTransaction": 1 }, "prevOpTime": earlier },
     );
     let dump = as_bson(&[insert(1), commit, insert(3)]);
-    assert_eq!(ids(&replay(&dump, &[])?.exits_with(3)?.says(&["history is lost"])?.events()?), [1]);
+    assert_eq!(
+        ids(&replay(&dump, &[])?
+            .exits_with(3)?
+            .says(&["history is lost", "a dump that begins earlier"])?
+            .events()?),
+        [1]
+    );
     assert_eq!(ids(&replay(&dump, &["--on-history-lost", "skip"])?.exits_with(0)?.events()?), [1, 3]);
     Ok(())
 }
@@ -193,6 +199,7 @@ fn a_replay_takes_a_range_and_publishes_to_kafka_without_a_checkpoint() -> Resul
         .exits_with(0)?;
     assert_eq!(record_ids(&read_topic(&BROKER, "replayed.shop.items")?), [2, 3, 4]);
     assert!(BROKER.topics()?.iter().all(|(topic, _)| topic != "replayed-checkpoints"));
+    replay(&dump, &["--from", "1:1"])?.exits_with(0)?.says(&["the dump begins only at"])?;
     replay(&dump, &["--full-document", "lookup"])?.exits_with(2)?.says(&["need a server"])?;
     Ok(())
 }

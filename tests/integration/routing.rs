@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
-use xtask::records::{Record, read_topic};
+use xtask::records::{Record, read_topic, wait_for_records};
 
 use crate::fixtures::*;
 
@@ -149,7 +149,44 @@ fn topics_partitioned_by_a_field_must_have_as_many_partitions() -> Result<()> {
     stream.insert(0..1)?;
     SET.collection(&stream.name, "other").insert_one(doc! {}).wait()?;
     stream.optail.spawn(&["--partitions", "4"])?.exits_with(1)?.says(&["has 3 partitions and", "has 4"])?;
+    // A later run, which would publish to neither.
+    stream.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
+    stream.optail.spawn(&[])?.exits_with(1)?.says(&["has 3 partitions and", "has 4"])?;
     Ok(())
+}
+
+#[test]
+fn a_document_that_moves_and_is_gone_by_its_lookup_leaves_nothing_behind() -> Result<()> {
+    let flags = ["--full-document", "lookup", "--value", "document"];
+    let stream = Stream::new()?.with_settings(BY_USER)?.to(&BROKER).with(&flags);
+    keep_pre_images(&SET, &stream.name, "items")?;
+    let homes = homes_of_users(&stream)?;
+    let (stranger, _) = homes.iter().find(|(_, partition)| **partition != homes[&0]).unwrap();
+    stream.items.insert_one(doc! { "_id": 1, "owner": { "id": 0 } }).wait()?;
+    stream.items.update_one(doc! {}, doc! { "$set": { "owner.id": stranger } }).wait()?;
+    stream.items.delete_one(doc! {}).wait()?;
+    stream.optail.catch_up(&[])?;
+
+    let records = read_topic(&BROKER, &stream.topic())?;
+    let last_of_each =
+        BTreeMap::from_iter(records.iter().map(|record| (record.partition, operation(record))));
+    assert_eq!(Vec::from_iter(last_of_each.into_values()), ["tombstone"; 2]);
+    Ok(())
+}
+
+#[test]
+fn partitions_that_are_added_are_used_without_a_restart() -> Result<()> {
+    let stream =
+        Stream::new()?.with_settings("[[rule]]\ncollection = 'DB'\npartition-by = '_id'")?.to(&BROKER);
+    let mut run = stream.optail.start(&["--partitions", "1"])?;
+    under_writes(&stream, || {
+        wait_for_records(&BROKER, &stream.topic(), 1)?;
+        BROKER.grow_topic(&stream.topic(), 2)?;
+        run.wait_until("a record in the new partition", |_| {
+            Ok(read_topic(&BROKER, &stream.topic())?.iter().any(|record| record.partition == 1))
+        })
+    })
+    .map(drop)
 }
 
 #[test]

@@ -14,7 +14,7 @@ mod sink;
 mod topics;
 mod wire;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tokio::runtime::Handle;
 
@@ -35,6 +35,8 @@ pub struct KafkaOutput {
     runtime: Handle,
     refusals: Mutex<Refusals>,
     claim: Mutex<Option<Claim>>,
+    /// The first topic known to be partitioned by a field. The others must have as many partitions.
+    first_by_field: OnceLock<String>,
 }
 
 impl KafkaOutput {
@@ -42,7 +44,14 @@ impl KafkaOutput {
         let clients = Clients::new(settings);
         contact::first_contact(&clients)?;
         let refusals = Mutex::new(Refusals::new(clients.batch_bytes()));
-        Ok(Self { clients, progress, runtime: Handle::current(), refusals, claim: Mutex::default() })
+        Ok(Self {
+            clients,
+            progress,
+            runtime: Handle::current(),
+            refusals,
+            claim: Mutex::default(),
+            first_by_field: OnceLock::new(),
+        })
     }
 
     pub(super) fn open(
@@ -69,6 +78,14 @@ impl KafkaOutput {
     pub(super) fn open_without_checkpoint(self: &Arc<Self>) -> Result<KafkaSink> {
         let publisher = Publisher::new(&self.clients, false, self.refusals().batch_bytes())?;
         Ok(KafkaSink::new(Arc::clone(self), publisher, self.admin()?))
+    }
+
+    /// For the topics that are partitioned by a field. Those that do not exist yet are checked when they are made.
+    pub fn check_partitioned_alike(&self, topics: impl IntoIterator<Item = String>) -> Result<()> {
+        if let Some(first) = self.admin()?.check_partitioned_alike(topics)? {
+            self.first_by_field.get_or_init(|| first);
+        }
+        Ok(())
     }
 
     /// For `checkpoint show`. It changes nothing, and waits for no transaction.

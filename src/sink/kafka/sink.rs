@@ -42,8 +42,6 @@ pub struct KafkaSink {
     batch_bytes: usize,
     refused: HashMap<EventId, Reason>,
     last_dead_letter: Option<EventId>,
-    /// The first topic that was partitioned by a field. The others must have as many partitions.
-    first_by_field: Option<Arc<Topic>>,
 }
 
 impl Sink for KafkaSink {
@@ -90,7 +88,6 @@ impl KafkaSink {
             batch_bytes,
             refused,
             last_dead_letter: None,
-            first_by_field: None,
         }
     }
 
@@ -106,7 +103,7 @@ impl KafkaSink {
         let (key, value) = (&bytes[record.key.clone()], &bytes[record.value.clone()]);
         let size = wire::size(record);
         let needs_fresh = |topic: &Topic| {
-            record.placement == Placement::Everywhere || topic.limit.is_some_and(|limit| size > limit)
+            record.placement != Placement::ByKey || topic.limit.is_some_and(|limit| size > limit)
         };
         let topic = self.topic(&record.destination.topic, needs_fresh)?;
         if topic.is_compacted && record.destination.gets_bare_diffs {
@@ -159,9 +156,13 @@ impl KafkaSink {
             }
             Placement::ByHash(hash) | Placement::LeftBehind { from: hash, .. } => hash,
         };
-        let first = self.first_by_field.get_or_insert_with(|| Arc::clone(topic));
-        if first.name != topic.name && first.partitions != topic.partitions {
-            return Err(unequal_partitions(first, topic));
+        let output = Arc::clone(&self.output);
+        let first = self.topic(output.first_by_field.get_or_init(|| topic.name.clone()), |_| true)?;
+        if first.partitions != topic.partitions {
+            // One of the two counts may be stale.
+            self.topics.clear();
+            self.admin.check_partitioned_alike([first.name.clone(), topic.name.clone()])?;
+            return Err(Failure::new(Severity::Routine, "partitions were added", "try again"));
         }
         let partition = hash.partition(topic.partitions);
         Ok(Some(partition..=partition))
@@ -171,6 +172,10 @@ impl KafkaSink {
         let Some(wanted) = self.output.clients.settings.dead_letter_topic.clone() else {
             return Err(refused.stop().into());
         };
+        // An event can have several records.
+        if self.last_dead_letter == Some(refused.record.id) {
+            return Ok(());
+        }
         let topic = self.topic(&wanted, |_| false)?;
         let (id, letter) = (refused.record.id, refused.dead_letter());
         self.publisher.send(Outgoing {
@@ -238,15 +243,5 @@ fn compacted(topic: &str) -> Failure {
     Failure::lasting(
         format!("topic {topic} is compacted, which would discard the document that a bare diff applies to"),
         "add --full-document lookup, or exact without --on-missing-image omit; or set cleanup.policy=delete on it",
-    )
-}
-
-fn unequal_partitions(one: &Topic, other: &Topic) -> Failure {
-    Failure::lasting(
-        format!(
-            "topic {} has {} partitions and {} has {}, so partition-by cannot give a value the same number in both",
-            one.name, one.partitions, other.name, other.partitions
-        ),
-        "give them as many partitions, or publish them from streams with different names",
     )
 }

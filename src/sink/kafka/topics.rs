@@ -90,6 +90,28 @@ impl TopicAdmin {
         partitions.ok_or_else(|| Failure::passing(format!("topic {topic} is gone"), "try again"))
     }
 
+    /// Returns the first of these topics that exists.
+    pub fn check_partitioned_alike(
+        &self,
+        topics: impl IntoIterator<Item = String>,
+    ) -> Result<Option<String>> {
+        let mut first = None;
+        for topic in topics {
+            let Some(count) = self.partitions(&topic)? else { continue };
+            let (other, expected) = first.get_or_insert_with(|| (topic.clone(), count));
+            if count != *expected {
+                return Err(Failure::lasting(
+                    format!(
+                        "topic {other} has {expected} partitions and {topic} has {count}, so partition-by cannot give a \
+                         value the same number in both"
+                    ),
+                    "give them as many partitions, or publish them from streams with different names",
+                ));
+            }
+        }
+        Ok(first.map(|(topic, _)| topic))
+    }
+
     pub fn is_compacted(&self, topic: &str) -> bool {
         self.setting(topic, "cleanup.policy").is_some_and(|policy| policy.contains("compact"))
     }

@@ -8,7 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::Signal;
 use rdkafka::ClientConfig;
-use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::client::DefaultClientContext;
 use tempfile::TempDir;
 
@@ -152,6 +154,14 @@ impl Broker {
             result.map_err(|(topic, code)| anyhow!("cannot create {topic}: {code}"))?;
         }
         wait_until("the new topic", || Ok(self.topics()?.iter().any(|(topic, _)| topic == name)))
+    }
+
+    pub fn grow_topic(&self, name: &str, partitions: usize) -> Result<()> {
+        let growth = NewPartitions::new(name, partitions);
+        for result in self.admin()?.create_partitions([&growth], &AdminOptions::new()).wait()? {
+            result.map_err(|(topic, code)| anyhow!("cannot grow {topic}: {code}"))?;
+        }
+        Ok(())
     }
 
     pub fn topic_option(&self, topic: &str, key: &str) -> Result<Option<String>> {
