@@ -28,8 +28,8 @@ struct Index {
 
 impl Index {
     fn apply(&mut self, event: ChangeEvent) -> Result<()> {
-        // At-least-once delivery can repeat events, and a diff must not be applied twice.
-        if event.change().id <= self.last_event {
+        // At-least-once delivery can repeat events, and a diff must not be applied twice. A copy is never stale.
+        if event.change().id <= self.last_event && !event.change().snapshot {
             return Ok(());
         }
         let (id, key) = (event.change().id.clone(), event.change().document_key.to_string());
@@ -46,7 +46,7 @@ impl Index {
                     apply_update(&mut document, &update)?;
                     self.insert(key, Some(document));
                 }
-                None => eprintln!("{key} is older than the topic, so it is not indexed"),
+                None => eprintln!("{key} is not indexed until a snapshot copies it"),
             },
             // After a rename, either end no longer holds what this topic has told of.
             ChangeEvent::Drop(_) | ChangeEvent::Rename(..) => *self = Self::default(),

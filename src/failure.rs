@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// What follows from a failure. It is decided once, where the cause is known.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Severity {
     /// It may pass: try again from the durable checkpoint.
     Passing,
@@ -22,7 +24,7 @@ pub enum Severity {
     OutputClosed,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub severity: Severity,
     pub cause: String,

@@ -38,6 +38,7 @@ mod raw;
 mod retry;
 mod route;
 mod sink;
+mod snapshot;
 mod source;
 #[cfg(test)]
 mod testing;

@@ -9,22 +9,29 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tracing::warn;
 
 use super::Progress;
 use crate::checkpoint::Checkpoint;
+use crate::failure::{Failure, Result};
+use crate::route::Pattern;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
+/// The daemon lists the collections, and saves a checkpoint, before it confirms a snapshot.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "camelCase")]
 enum Request {
     Checkpoint,
+    Snapshot { patterns: Vec<Pattern> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,46 +40,86 @@ pub struct CheckpointReply {
     pub checkpoint: Option<Checkpoint>,
 }
 
+pub struct SnapshotRequest {
+    pub patterns: Vec<Pattern>,
+    /// Takes the number of collections that will be copied.
+    pub reply: oneshot::Sender<Result<usize>>,
+}
+
+#[derive(Clone)]
+struct Daemon {
+    name: String,
+    progress: Arc<Progress>,
+    requests: mpsc::Sender<SnapshotRequest>,
+}
+
 /// The caller holds the folder's lock, so a socket found there is a dead daemon's.
-pub fn serve(state_dir: &Path, name: &str, progress: &Arc<Progress>) {
+pub fn serve(state_dir: &Path, name: &str, progress: &Arc<Progress>) -> mpsc::Receiver<SnapshotRequest> {
+    let (requests, receiver) = mpsc::channel(1);
+    let daemon = Daemon { name: name.to_owned(), progress: Arc::clone(progress), requests };
     let path = socket_path(state_dir);
-    drop(fs::remove_file(&path));
-    let bound = UnixListener::bind(&path);
-    let listener = match bound
-        .and_then(|listener| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener))
-    {
-        Ok(listener) => listener,
-        Err(error) => {
-            return warn!(
-                "cannot listen on {}: {error}; `optail checkpoint show` will not work during this run",
-                path.display()
-            );
-        }
-    };
-    let (name, progress) = (name.to_owned(), Arc::clone(progress));
-    tokio::spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            let reply = CheckpointReply { name: name.clone(), checkpoint: progress.checkpoint() };
-            tokio::spawn(timeout(PATIENCE, answer(stream, reply)));
-        }
-    });
+    match listen(&path) {
+        Ok(listener) => drop(tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(daemon.clone().answer(stream));
+            }
+        })),
+        Err(error) => warn!(
+            "cannot listen on {}: {error}; `optail snapshot` and `optail checkpoint show` will not work during this run",
+            path.display()
+        ),
+    }
+    receiver
 }
 
 pub async fn ask_for_checkpoint(state_dir: &Path) -> io::Result<CheckpointReply> {
-    let exchange = async {
-        let mut stream = UnixStream::connect(socket_path(state_dir)).await?;
-        write_line(&mut stream, &Request::Checkpoint).await?;
-        read_line(&mut stream).await
-    };
-    timeout(PATIENCE, exchange).await?
+    timeout(PATIENCE, ask(state_dir, &Request::Checkpoint)).await?
 }
 
-async fn answer(mut stream: UnixStream, reply: CheckpointReply) -> io::Result<()> {
-    let Request::Checkpoint = read_line(&mut stream).await?;
-    write_line(&mut stream, &reply).await
+pub async fn ask_for_snapshot(state_dir: &Path, patterns: Vec<Pattern>) -> io::Result<Result<usize>> {
+    timeout(SNAPSHOT_PATIENCE + PATIENCE, ask(state_dir, &Request::Snapshot { patterns })).await?
 }
 
-async fn read_line<T: serde::de::DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    drop(fs::remove_file(path));
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+async fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> io::Result<T> {
+    let mut stream = UnixStream::connect(socket_path(state_dir)).await?;
+    write_line(&mut stream, request).await?;
+    read_line(&mut stream).await
+}
+
+impl Daemon {
+    async fn answer(self, mut stream: UnixStream) -> io::Result<()> {
+        match timeout(PATIENCE, read_line(&mut stream)).await?? {
+            Request::Checkpoint => {
+                let reply = CheckpointReply { name: self.name, checkpoint: self.progress.checkpoint() };
+                write_line(&mut stream, &reply).await
+            }
+            Request::Snapshot { patterns } => write_line(&mut stream, &self.pass_on(patterns).await).await,
+        }
+    }
+
+    async fn pass_on(&self, patterns: Vec<Pattern>) -> Result<usize> {
+        let (reply, outcome) = oneshot::channel();
+        let exchange = async {
+            self.requests.send(SnapshotRequest { patterns, reply }).await.ok()?;
+            outcome.await.ok()
+        };
+        timeout(SNAPSHOT_PATIENCE, exchange).await.ok().flatten().unwrap_or_else(|| {
+            Err(Failure::passing(
+                "the daemon has not confirmed the request: it is waiting for its output or for MongoDB",
+                "see its log; ask again unless that says `asked to copy`",
+            ))
+        })
+    }
+}
+
+async fn read_line<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
     let mut line = String::new();
     BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line).await?;
     Ok(serde_json::from_str(&line)?)

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
+
+use tokio::sync::watch;
 
 use crate::checkpoint::Checkpoint;
 
@@ -26,17 +27,22 @@ pub struct Progress {
     pub dead_letters: Counter,
     pub gaps: Counter,
     pub missing_images: Counter,
-    checkpoint: Mutex<Option<Checkpoint>>,
+    checkpoint: watch::Sender<Option<Checkpoint>>,
 }
 
 impl Progress {
     /// The last one saved.
     pub fn checkpoint(&self) -> Option<Checkpoint> {
-        self.checkpoint.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.checkpoint.borrow().clone()
     }
 
     pub fn set_checkpoint(&self, checkpoint: Option<Checkpoint>) {
-        *self.checkpoint.lock().unwrap_or_else(PoisonError::into_inner) = checkpoint;
+        self.checkpoint.send_replace(checkpoint);
+    }
+
+    /// Waits until the last checkpoint saved is such a one.
+    pub async fn saved(&self, is_wanted: impl Fn(&Checkpoint) -> bool) {
+        drop(self.checkpoint.subscribe().wait_for(|saved| saved.as_ref().is_some_and(&is_wanted)).await);
     }
 }
 

@@ -12,6 +12,7 @@ pub use store::{OpenError, Store};
 
 use crate::event::Position;
 use crate::failure::{Failure, Result, Severity};
+use crate::snapshot::Snapshots;
 
 const FORMAT_VERSION: u64 = 1;
 
@@ -53,6 +54,8 @@ pub struct Checkpoint {
     moved_at: u64,
     /// By the name of the replica set. Empty after a reset.
     sets: BTreeMap<String, SetCheckpoint>,
+    #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
+    pub snapshots: Snapshots,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +67,7 @@ struct SetCheckpoint {
 
 impl Default for Checkpoint {
     fn default() -> Self {
-        Self { version: FORMAT_VERSION, moved_at: 0, sets: BTreeMap::new() }
+        Self { version: FORMAT_VERSION, moved_at: 0, sets: BTreeMap::new(), snapshots: Snapshots::default() }
     }
 }
 
@@ -118,6 +121,7 @@ impl Checkpoint {
             version: FORMAT_VERSION,
             moved_at: now.max(self.moved_at + 1),
             sets: set.into_iter().collect(),
+            snapshots: position.map(|_| self.snapshots.clone()).unwrap_or_default(),
         }
     }
 
@@ -144,6 +148,10 @@ impl Checkpoint {
         }
     }
 
+    pub fn owing(self, snapshots: Snapshots) -> Self {
+        Self { snapshots, ..self }
+    }
+
     /// This checkpoint, of one replica set, at an earlier position.
     pub fn rewound_to(mut self, position: Position) -> Self {
         self.sets.values_mut().for_each(|set| set.position = position);
@@ -154,7 +162,7 @@ impl Checkpoint {
     pub fn at(&self, live: &SetIdentity, position: Position) -> Self {
         let known_id = || self.sets.get(&live.name)?.replica_set_id.clone();
         let set = SetCheckpoint { replica_set_id: live.id.clone().or_else(known_id), position };
-        Self { sets: BTreeMap::from([(live.name.clone(), set)]), ..*self }
+        Self { sets: BTreeMap::from([(live.name.clone(), set)]), snapshots: self.snapshots.clone(), ..*self }
     }
 }
 

@@ -13,6 +13,7 @@ use crate::event::Position;
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::blocking;
 use crate::sink::{KafkaOutput, Output};
+use crate::snapshot::Snapshots;
 use crate::source::{self, Roster};
 
 pub async fn show(settings: &Settings) -> Result<()> {
@@ -44,8 +45,15 @@ pub async fn show(settings: &Settings) -> Result<()> {
     if sets.is_empty() {
         info!("the stream {:?} has no checkpoint in {}", settings.name, settings.state_dir.display());
     }
+    let mut shown = json!({ "name": settings.name, "sets": sets });
+    if checkpoint.snapshots.is_busy() {
+        let copies = checkpoint.snapshots.copies().iter();
+        let copies = copies
+            .map(|copy| json!({ "namespace": copy.name, "copied": copy.copied, "expected": copy.expected }));
+        shown["snapshot"] = json!({ "copying": Vec::from_iter(copies) });
+    }
     // A reader that has gone is no failure.
-    drop(writeln!(std::io::stdout(), "{:#}", json!({ "name": settings.name, "sets": sets })));
+    drop(writeln!(std::io::stdout(), "{shown:#}"));
     Ok(())
 }
 
@@ -60,7 +68,10 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     let local = replaceable(store.load(&settings.name))?;
     let copy = replaceable(with_kafka(settings, KafkaOutput::read_copy).await)?.flatten();
     let before = Checkpoint::choose(local, copy).unwrap_or_default();
-    let moved = before.moved_by_hand(position);
+    let mut moved = before.moved_by_hand(position);
+    if start == Some(Start::Snapshot) {
+        moved.snapshots = Snapshots::of_everything();
+    }
 
     let copy = moved.clone();
     with_kafka(settings, move |kafka| kafka.write_copy(&copy)).await?;

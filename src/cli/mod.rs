@@ -1,6 +1,7 @@
 //! The command line.
 
 mod checkpoint;
+mod snapshot;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -11,9 +12,11 @@ use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcom
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::admin::meter::AboveBars;
 use crate::config::{self, Flags, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline;
+use crate::route::Pattern;
 
 const EXAMPLES: &str = "\
 Every flag is also a key in the --config file and a variable: --state-dir is state-dir and OPTAIL_STATE_DIR.
@@ -21,6 +24,7 @@ A flag beats a variable, which beats the file.
 
 Examples:
   optail run --uri mongodb://localhost:27017 --include shop
+  optail run --from snapshot --include shop.orders
   optail run --from earliest --until now > history.jsonl
   optail run --kafka localhost:9092 --delivery exactly-once";
 
@@ -46,6 +50,18 @@ enum Command {
         #[command(flatten)]
         _flags: Flags,
     },
+    /// Have the running daemon copy these collections again, while its stream goes on
+    #[command(mut_args = |arg| {
+        let matters = ["config", "state_dir", "collections"].contains(&arg.get_id().as_str());
+        arg.hide(!matters)
+    })]
+    Snapshot {
+        /// db or db.coll; * is a wildcard
+        #[arg(value_name = "NS", required = true)]
+        collections: Vec<Pattern>,
+        #[command(flatten)]
+        _flags: Flags,
+    },
     /// Inspect or move the checkpoint
     #[command(subcommand)]
     Checkpoint(CheckpointCommand),
@@ -57,7 +73,7 @@ enum CheckpointCommand {
     Show(StreamFlags),
     /// Resume from here at the next run
     Set {
-        /// now, earliest, an RFC 3339 time, SECONDS:INCREMENT, a resume token, or after an event's _id
+        /// now, snapshot, earliest, an RFC 3339 time, SECONDS:INCREMENT, a resume token, or after an event's _id
         position: Start,
         #[command(flatten)]
         flags: StreamFlags,
@@ -79,7 +95,8 @@ struct StreamFlags {
 
 fn hide_server_flags(arg: Arg) -> Arg {
     let unused = ["state_dir", "full_document", "before", "on_missing_image", "delivery"];
-    let hidden = arg.get_help_heading() == Some("MongoDB") || unused.contains(&arg.get_id().as_str());
+    let hidden = matches!(arg.get_help_heading(), Some("MongoDB" | "Snapshots"))
+        || unused.contains(&arg.get_id().as_str());
     arg.hide(hidden)
 }
 
@@ -124,6 +141,7 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
         match command {
             Command::Run(_) => pipeline::run(settings).await,
             Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
+            Command::Snapshot { collections, .. } => snapshot::request(&settings, collections).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,
             Command::Checkpoint(CheckpointCommand::Set { position, .. }) => {
                 checkpoint::move_to(&settings, Some(position)).await
@@ -144,7 +162,7 @@ fn innermost(matches: &ArgMatches) -> &ArgMatches {
 fn start_logging(level: tracing::Level) {
     let colours = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let lines =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(colours).with_target(false);
+        tracing_subscriber::fmt::layer().with_writer(|| AboveBars).with_ansi(colours).with_target(false);
     tracing_subscriber::registry()
         .with(lines.log_internal_errors(false))
         .with(Targets::new().with_target("optail", level))

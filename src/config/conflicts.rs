@@ -1,6 +1,6 @@
 //! Settings that make sense alone, but not together.
 
-use super::{Delivery, Format, FullDocument, Settings, Start, Until};
+use super::{Delivery, Format, FullDocument, OnHistoryLost, Settings, Start, Until};
 use crate::failure::{Failure, Result};
 use crate::route::{RecordValue, Rule};
 
@@ -51,6 +51,11 @@ impl Settings {
                 "remove one",
             ),
             (
+                self.snapshot.markers && (debezium || documents_alone),
+                "--snapshot-markers has no form in Debezium's format, or where the value is the document",
+                "remove one",
+            ),
+            (
                 bare_diffs && documents_alone,
                 "the value is to be the document, but an update would have none",
                 ADD_DOCUMENTS,
@@ -79,6 +84,11 @@ impl Settings {
                 self.kafka.as_ref().is_some_and(|kafka| kafka.delivery == Delivery::ExactlyOnce),
                 "exactly-once delivery needs a checkpoint, and a replay keeps none",
                 "give --delivery at-least-once",
+            ),
+            (
+                self.from == Some(Start::Snapshot) || self.on_history_lost == OnHistoryLost::Snapshot,
+                "a snapshot needs a server, and a replay has none",
+                "give --from earliest, and --on-history-lost stop or skip",
             ),
             (
                 self.from == Some(Start::Now) || self.until == Some(Until::Now),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 
-use super::{FullDocument, OnMissingImage, Start, Until};
+use super::{FullDocument, OnMissingImage, SnapshotSettings, Start, Until};
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
 use crate::order::Follow;
@@ -51,8 +51,8 @@ pub struct Flags {
     #[arg(default_value_t = Follow::All)]
     pub follow: Follow,
 
-    /// Where to start if there is no checkpoint: now, earliest, an RFC 3339 time, SECONDS:INCREMENT, a resume
-    /// token, or after an event's _id [default: now]
+    /// Where to start if there is no checkpoint: now, snapshot (existing documents too), earliest, an RFC 3339
+    /// time, SECONDS:INCREMENT, a resume token, or after an event's _id [default: now]
     #[arg(long, help_heading = "Events", value_name = "POSITION")]
     pub from: Option<Start>,
 
@@ -119,6 +119,9 @@ pub struct Flags {
     /// Only the settings file has these.
     #[arg(skip)]
     pub rules: Vec<Rule>,
+
+    #[command(flatten)]
+    pub snapshot: SnapshotSettings,
 
     #[command(flatten)]
     pub kafka: KafkaFlags,
@@ -203,6 +206,8 @@ pub enum Delivery {
 pub enum OnHistoryLost {
     /// Exit with code 3
     Stop,
+    /// Log the gap, go on from now, and copy every watched collection again
+    Snapshot,
     /// Log the gap, and go on from the oldest entry left
     Skip,
 }

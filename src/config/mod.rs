@@ -8,6 +8,7 @@ mod layers;
 mod moment;
 mod rules;
 mod secret;
+mod snapshot;
 mod uri;
 
 use std::path::PathBuf;
@@ -20,6 +21,7 @@ pub use images::{FullDocument, ImageSettings, OnMissingImage};
 pub use kafka::KafkaSettings;
 pub use layers::gather;
 pub use moment::{Start, Until};
+pub use snapshot::SnapshotSettings;
 
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
@@ -41,6 +43,7 @@ pub struct Settings {
     pub on_history_lost: OnHistoryLost,
     pub decoder: Decoder,
     pub images: ImageSettings,
+    pub snapshot: SnapshotSettings,
     pub rules: Rules,
     pub format: Format,
     pub json: JsonMode,
@@ -94,6 +97,7 @@ impl Settings {
             from: flags.from,
             until: flags.until,
             on_history_lost: flags.on_history_lost,
+            snapshot: flags.snapshot,
             format: flags.format,
             json: flags.json,
             schemas: flags.schemas,

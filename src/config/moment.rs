@@ -10,12 +10,22 @@ use time::format_description::well_known::Rfc3339;
 
 use crate::event::{EventId, Position, Timestamp};
 use crate::raw::Document;
+use crate::snapshot::Snapshots;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Start {
     Now,
+    /// Now, with a copy of all that exists.
+    Snapshot,
     Earliest,
     At(Position),
+}
+
+impl Start {
+    /// What a stream that starts so owes.
+    pub fn snapshots(self) -> Snapshots {
+        if self == Self::Snapshot { Snapshots::of_everything() } else { Snapshots::default() }
+    }
 }
 
 impl FromStr for Start {
@@ -25,6 +35,11 @@ impl FromStr for Start {
         let text = text.trim();
         match text.to_ascii_lowercase().as_str() {
             "now" => Ok(Self::Now),
+            "snapshot" => Ok(Self::Snapshot),
+            _ if EventId::parse(text).is_some_and(EventId::is_of_snapshot) => Err(
+                "that is the _id of a snapshot's event, which names no place to go on from; give the _id of a \
+                 change, or copy again with `snapshot`",
+            ),
             "earliest" => Ok(Self::Earliest),
             _ if text.starts_with('{') => offset_time(text).map(|ts| Self::At(Position::Time { ts })),
             _ => time(text, 0)
@@ -33,7 +48,7 @@ impl FromStr for Start {
                 .or_else(|| EventId::parse(text).map(EventId::after))
                 .map(Self::At)
                 .ok_or(
-                    "give now, earliest, an RFC 3339 time with its zone (2026-01-31T12:00:00Z, from 1970 to 2105), \
+                    "give now, snapshot, earliest, an RFC 3339 time with its zone (2026-01-31T12:00:00Z, from 1970 to 2105), \
                      SECONDS:INCREMENT, a resume token, a connector's offset as JSON, or an event's _id",
                 ),
         }

@@ -11,7 +11,7 @@ use serde::de::{Deserializer, Error};
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum ChangeEvent {
-    /// A new document.
+    /// A new document, or one that a [snapshot](Change::snapshot) copied. It replaces any with the same key.
     Insert(Change),
     /// A document was replaced whole.
     Replace(Change),
@@ -25,6 +25,10 @@ pub enum ChangeEvent {
     Rename(Change, Namespace),
     /// A database is gone. Each of its collections had a [`Drop`](Self::Drop) first.
     DropDatabase(Change),
+    /// With `--snapshot-markers`: a copy of a whole collection follows, among its changes.
+    SnapshotBegin(Change),
+    /// The copy is whole. A document that had no insert since it began no longer exists.
+    SnapshotEnd(Change),
     /// An event that changes no document, such as those of `--ddl`, with its `operationType`.
     Other(Change, String),
 }
@@ -34,7 +38,7 @@ pub enum ChangeEvent {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Change {
-    /// Unique, the same on every delivery, and sorting in stream order.
+    /// Unique. For a change it is the same on every delivery, and sorts in stream order.
     #[serde(rename = "_id")]
     pub id: String,
     /// When it was committed, by the cluster's logical clock.
@@ -55,6 +59,9 @@ pub struct Change {
     /// The number of that transaction in its session.
     #[serde(default, deserialize_with = "optional_integer")]
     pub txn_number: Option<i64>,
+    /// Whether a snapshot made this event. Such an event is never older than one before it, so always apply it.
+    #[serde(default)]
+    pub snapshot: bool,
 }
 
 /// A collection, or a database.
@@ -107,6 +114,8 @@ impl ChangeEvent {
             | Self::Drop(change)
             | Self::Rename(change, _)
             | Self::DropDatabase(change)
+            | Self::SnapshotBegin(change)
+            | Self::SnapshotEnd(change)
             | Self::Other(change, _) => change,
         }
     }
@@ -135,6 +144,8 @@ impl<'de> Deserialize<'de> for ChangeEvent {
             "drop" => Self::Drop(change),
             "rename" => Self::Rename(change, to.ok_or_else(|| Error::missing_field("to"))?),
             "dropDatabase" => Self::DropDatabase(change),
+            "snapshotBegin" => Self::SnapshotBegin(change),
+            "snapshotEnd" => Self::SnapshotEnd(change),
             _ => Self::Other(change, operation_type),
         })
     }

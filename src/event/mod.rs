@@ -1,12 +1,14 @@
 //! The vocabulary: change events that borrow raw BSON, and the places in the stream where they stand.
 
+mod id;
 mod namespace;
 mod position;
 mod timestamp;
 mod update;
 
+pub use id::EventId;
 pub use namespace::Namespace;
-pub use position::{EventId, Position};
+pub use position::Position;
 pub use timestamp::Timestamp;
 pub use update::{Segment, UpdateDescription};
 
@@ -81,9 +83,12 @@ pub enum Change<'a> {
         description: DocumentBuf,
         state_before: Option<DocumentBuf>,
     },
+    SnapshotBegin,
+    SnapshotEnd,
 }
 
 impl<'a> Change<'a> {
+    /// Those that a rule can choose from.
     pub const OPERATIONS: [&'static str; 11] = [
         "insert",
         "replace",
@@ -120,6 +125,8 @@ impl<'a> Change<'a> {
             Self::CreateIndexes { .. } => "createIndexes",
             Self::DropIndexes { .. } => "dropIndexes",
             Self::Modify { .. } => "modify",
+            Self::SnapshotBegin => "snapshotBegin",
+            Self::SnapshotEnd => "snapshotEnd",
         }
     }
 

@@ -8,7 +8,7 @@ use crate::raw::{Document, DocumentBuf, Malformed};
 
 pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Result<(), Malformed> {
     json.raw(r#"{"_id":""#);
-    json.raw(event.id.text());
+    json.raw(&*event.id.text());
     json.raw(r#"","operationType":""#);
     json.raw(event.change.operation());
     json.raw(r#"","clusterTime":"#);
@@ -35,7 +35,7 @@ pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Resu
         json.raw(r#","txnNumber":"#);
         json.int64(transaction.number);
     }
-    json.raw("}");
+    json.raw(if event.id.is_of_snapshot() { r#","snapshot":true}"# } else { "}" });
     Ok(())
 }
 
@@ -49,7 +49,9 @@ fn change(json: &mut Json<'_>, change: &Change<'_>) -> Result<(), Malformed> {
         | Change::Replace { .. }
         | Change::Delete { .. }
         | Change::Drop
-        | Change::DropDatabase => Ok(()),
+        | Change::DropDatabase
+        | Change::SnapshotBegin
+        | Change::SnapshotEnd => Ok(()),
         Change::Rename { to, description } => {
             json.raw(r#","to":"#);
             namespace(json, *to);

@@ -43,7 +43,7 @@ fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
     let (mut operations, mut lines) = (entry.operations(), Vec::new());
     while let Some(operation) = operations.next()? {
         let Some((namespace, change)) = decoder.decode(&operation)? else { continue };
-        let id = EventId { ts: entry.commit.ts, shard: 0, index: 0 };
+        let id = EventId::of_change(entry.commit.ts, 0);
         let (event, mut line) = (Event { id, commit: entry.commit, namespace, change }, Vec::new());
         change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default())?;
         let envelope = Envelope::new("name", "topic", namespace, Schemas::None);

@@ -3,20 +3,24 @@
 use std::pin::pin;
 use std::sync::Arc;
 
+use tokio::sync::{Mutex, mpsc};
 use tracing::{info, warn};
 
+use super::copier::Copier;
+use super::follow::follow;
 use super::outlet::Outlet;
-use super::read::{Reader, Sources};
+use super::read::Reader;
 use super::shutdown::Shutdown;
-use super::stop::unreadable_next;
 use super::{blocking, deliver, queue};
 use crate::admin::Progress;
+use crate::admin::control::SnapshotRequest;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::event::{Position, Timestamp};
 use crate::failure::Result;
 use crate::sink::{Output, Sink};
-use crate::source::{self, OplogQuery, Roster, Tail, TailError};
+use crate::snapshot::Snapshots;
+use crate::source::{self, OplogQuery, Roster, Tail};
 
 /// What lasts from one attempt to the next.
 pub struct Stream {
@@ -26,6 +30,7 @@ pub struct Stream {
     pub output: Output,
     pub until: Option<Timestamp>,
     pub progress: Arc<Progress>,
+    pub requests: Mutex<mpsc::Receiver<SnapshotRequest>>,
 }
 
 impl Stream {
@@ -48,7 +53,8 @@ impl Stream {
         let tail = Tail::new(self.roster.clone(), query, settings.follow, start);
         let outlet = Outlet::new(settings, &self.progress, sender, self.roster.identity.clone(), checkpoint);
         // Dropping the reader at any await is safe: each queued batch carries its own checkpoint.
-        let reading = follow(tail, Reader::new(settings, &self.progress, outlet, start, self.until));
+        let reader = Reader::new(settings, &self.progress, outlet, start, self.until);
+        let reading = follow(tail, reader, Copier::new(Arc::clone(self)), &self.roster);
         let read = tokio::select! {
             read = shutdown.unless_requested(reading) => read.unwrap_or(Ok(())),
             delivered = &mut delivery => return delivered,
@@ -66,6 +72,13 @@ impl Stream {
     fn commit(&self, sink: &mut dyn Sink, checkpoint: Checkpoint) -> Result<()> {
         sink.commit(Some(&checkpoint))?;
         self.store.save(&self.settings.name, &checkpoint)?;
+        if self
+            .progress
+            .checkpoint()
+            .is_some_and(|earlier| checkpoint.snapshots.is_completed_since(&earlier.snapshots))
+        {
+            info!("the snapshot is complete");
+        }
         self.progress.set_checkpoint(Some(checkpoint));
         Ok(())
     }
@@ -80,35 +93,40 @@ impl Stream {
         let (mut sink, copy) = blocking(open).await?;
 
         let stored = Checkpoint::choose(local, copy);
-        let start = match self.position(stored.as_ref())? {
-            Some(position) => self.resume_at(position),
-            None => self.first_position().await?,
+        let (start, mut snapshots) = match self.position(stored.as_ref())? {
+            Some(position) => (self.resume_at(position), stored.clone().unwrap_or_default().snapshots),
+            None => {
+                (self.first_position().await?, self.settings.from.map(Start::snapshots).unwrap_or_default())
+            }
         };
-        let checkpoint = stored.unwrap_or_default().at(&self.roster.identity, start);
-        let stream = Arc::clone(self);
-        blocking(move || stream.commit(&mut *sink, checkpoint.clone()).map(|()| (sink, checkpoint, start)))
-            .await
-            .inspect(|_| {
-                info!("streaming {} {start}", self.roster.identity);
-                if self.until.is_some_and(|until| start.ts() > until) {
-                    warn!("that is already past --until, so there is nothing to deliver");
-                }
-                if start.ts().seconds > self.last_write().seconds.saturating_add(60) {
-                    warn!(
-                        "that is later than the set's last write, {}; nothing is published until then",
-                        self.last_write()
-                    );
-                }
-            })
+        for copy in snapshots.watch(&self.settings.decoder.filter) {
+            warn!("the copy of {} is given up, as it is no longer watched", copy.namespace());
+        }
+        let checkpoint = stored.unwrap_or_default().at(&self.roster.identity, start).owing(snapshots);
+        let (stream, saved) = (Arc::clone(self), checkpoint.clone());
+        let sink = blocking(move || stream.commit(&mut *sink, saved).map(|()| sink)).await?;
+        self.announce(start, &checkpoint.snapshots);
+        Ok((sink, checkpoint, start))
+    }
+
+    fn announce(&self, start: Position, snapshots: &Snapshots) {
+        info!("streaming {} {start}", self.roster.identity);
+        for copy in snapshots.copies() {
+            info!("resuming the copy of {}; documents so far: {}", copy.namespace(), copy.copied);
+        }
+        if self.until.is_some_and(|until| start.ts() > until) && !snapshots.is_busy() {
+            warn!("that is already past --until, so there is nothing to deliver");
+        }
+        let last_write = self.roster.last_write();
+        if start.ts().seconds > last_write.seconds.saturating_add(60) {
+            warn!("that is later than the set's last write, {last_write}; nothing is published until then");
+        }
     }
 
     fn position(&self, checkpoint: Option<&Checkpoint>) -> Result<Option<Position>> {
-        checkpoint
-            .map_or(Ok(None), |checkpoint| checkpoint.position_in(&self.roster.identity, self.last_write()))
-    }
-
-    fn last_write(&self) -> Timestamp {
-        self.roster.seats().iter().map(|seat| seat.last_write).max().unwrap_or_default()
+        checkpoint.map_or(Ok(None), |checkpoint| {
+            checkpoint.position_in(&self.roster.identity, self.roster.last_write())
+        })
     }
 
     fn resume_at(&self, position: Position) -> Position {
@@ -132,23 +150,4 @@ impl Stream {
         }
         Ok(position)
     }
-}
-
-/// Returns at `--until`, or with a failure after queueing all that came before it.
-async fn follow(mut tail: Tail, mut reader: Reader<'_>) -> Result<()> {
-    while !reader.is_done() {
-        match tail.next().await {
-            Ok(span) => {
-                let entries = span.entries().map_err(|error| unreadable_next(reader.position(), &error))?;
-                let panel = tail.panel();
-                reader.read(entries, span.through(), &Sources { chain: &panel, panel: Some(&panel) }).await?;
-            }
-            Err(TailError::Lost(lost)) => {
-                reader.skip_history(lost).await?;
-                tail.jump_to(reader.position());
-            }
-            Err(TailError::Failed(failure)) => return Err(failure),
-        }
-    }
-    Ok(())
 }

@@ -15,9 +15,13 @@ const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
 /// For progress past entries that gave no event, where a late commit repeats nothing.
 const IDLE_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The most documents of a snapshot that a crash repeats.
+const MAX_UNCOMMITTED_COPIES: u64 = 10_000;
+
 struct Uncommitted {
     checkpoint: Checkpoint,
     events: u64,
+    copies: u64,
     due: Instant,
 }
 
@@ -56,7 +60,8 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
     }
 
     fn send(&mut self, batch: Batch) -> Result<()> {
-        if batch.records.begin_with_large() {
+        let copies_sent = self.uncommitted.as_ref().map_or(0, |uncommitted| uncommitted.copies);
+        if batch.records.begin_with_large() || copies_sent + batch.records.copies > MAX_UNCOMMITTED_COPIES {
             self.commit()?;
         }
         if let Err(Unsent { failure, from }) = self.sink.send(&batch.records) {
@@ -69,13 +74,14 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
             return Err(failure);
         }
         let now = Instant::now();
-        let mut events = batch.records.events;
+        let (mut events, mut copies) = (batch.records.events, batch.records.copies);
         let mut due = now + if events > 0 { COMMIT_INTERVAL } else { IDLE_COMMIT_INTERVAL };
         if let Some(earlier) = &self.uncommitted {
             events += earlier.events;
+            copies += earlier.copies;
             due = due.min(earlier.due);
         }
-        self.uncommitted = Some(Uncommitted { checkpoint: batch.into_checkpoint(), events, due });
+        self.uncommitted = Some(Uncommitted { checkpoint: batch.into_checkpoint(), events, copies, due });
         if due <= now { self.commit() } else { Ok(()) }
     }
 

@@ -55,24 +55,36 @@ impl<'a> Encoder<'a> {
 
     pub fn take(&mut self) -> Records {
         // A full batch is likely to be followed by another. A trickle of events gets small buffers.
-        let capacity =
-            if self.records.bytes.len() >= BATCH_BYTES { BATCH_BYTES + BATCH_BYTES / 8 } else { 0 };
+        let is_full = self.records.bytes.len() >= BATCH_BYTES && self.records.copies == 0;
+        let capacity = if is_full { BATCH_BYTES + BATCH_BYTES / 8 } else { 0 };
         std::mem::replace(
             &mut self.records,
             Records { bytes: Vec::with_capacity(capacity), ..Records::default() },
         )
     }
 
-    /// After an error the batch holds the events before this one, and no part of it.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.records.bytes.reserve_exact(bytes.min(8 * BATCH_BYTES));
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.records.bytes.len()
+    }
+
+    /// A chunk of a snapshot has one checkpoint, so it is never split. After an error the batch holds the events before this one, and no part of it.
     #[inline]
     pub fn encode(&mut self, publication: &Publication<'_>) -> Result<Encoded, Malformed> {
         let start = self.records.bytes.len();
-        if start >= BATCH_BYTES {
+        let is_copy = publication.event.id.is_of_snapshot();
+        if start >= BATCH_BYTES && !is_copy {
             return Ok(Encoded::NeedsNewBatch);
         }
         let encoded = self.append(publication);
         match encoded {
-            Ok(Encoded::Added) => self.records.events += 1,
+            Ok(Encoded::Added) => {
+                self.records.events += 1;
+                self.records.copies += u64::from(is_copy);
+            }
             _ => self.records.bytes.truncate(start),
         }
         encoded
@@ -99,7 +111,7 @@ impl<'a> Encoder<'a> {
                 Some((envelope, key)) => envelope.write_key(&mut Json::new(bytes, self.mode), key)?,
                 None => key::write(bytes, event)?,
             }
-            if start > 0 && bytes.len() - start >= Record::LARGE {
+            if start > 0 && bytes.len() - start >= Record::LARGE && !event.id.is_of_snapshot() {
                 return Ok(Encoded::NeedsNewBatch);
             }
             let record = Record {

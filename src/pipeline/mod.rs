@@ -4,8 +4,10 @@
 //! built again from the durable checkpoint, so no progress held only in memory can hide a gap.
 
 mod attempt;
+mod copier;
 mod deliver;
 mod encode;
+mod follow;
 mod images;
 mod outlet;
 mod preflight;
@@ -19,15 +21,16 @@ mod stop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use self::attempt::Stream;
 pub use self::replay::replay;
 use self::shutdown::Shutdown;
-use crate::admin::{Progress, control};
+use crate::admin::control::{self, SnapshotRequest};
+use crate::admin::{Progress, meter};
 use crate::checkpoint::Store;
 use crate::config::{Settings, Until};
-
 use crate::failure::{Failure, Result, Severity};
 use crate::retry::{Backoff, Reminder};
 use crate::sink::Output;
@@ -43,13 +46,15 @@ pub async fn run(settings: Settings) -> Result<()> {
     let store = Store::open(&settings.state_dir)?;
     let progress = Arc::new(Progress::default());
     progress.set_checkpoint(store.load(&settings.name)?);
-    control::serve(&settings.state_dir, &settings.name, &progress);
+    let requests = control::serve(&settings.state_dir, &settings.name, &progress);
 
-    let Some(stream) = shutdown.unless_requested(connect(settings, store, &progress)).await.transpose()?
+    let Some(stream) =
+        shutdown.unless_requested(connect(settings, store, &progress, requests)).await.transpose()?
     else {
         return Ok(());
     };
     tokio::spawn(log_progress(Arc::clone(&progress)));
+    tokio::spawn(meter::show_snapshots(Arc::clone(&progress), stream.settings.kafka.is_none()));
     let stream = Arc::new(stream);
     let mut retries = Retries::default();
     loop {
@@ -73,7 +78,12 @@ pub async fn run(settings: Settings) -> Result<()> {
 }
 
 /// At first start, silence most likely means a wrong address. A stream that has run before waits out an outage.
-async fn connect(settings: Settings, store: Store, progress: &Arc<Progress>) -> Result<Stream> {
+async fn connect(
+    settings: Settings,
+    store: Store,
+    progress: &Arc<Progress>,
+    requests: mpsc::Receiver<SnapshotRequest>,
+) -> Result<Stream> {
     let patient = progress.checkpoint().is_some();
     let roster = retrying(patient, || Roster::discover(&settings.uri)).await?;
 
@@ -88,7 +98,15 @@ async fn connect(settings: Settings, store: Store, progress: &Arc<Progress>) -> 
     });
     let output = output.await?;
     retrying(patient, || preflight::check_rules(&settings, &roster, &output)).await?;
-    Ok(Stream { output, settings, store, roster, until, progress: Arc::clone(progress) })
+    Ok(Stream {
+        output,
+        settings,
+        store,
+        roster,
+        until,
+        progress: Arc::clone(progress),
+        requests: requests.into(),
+    })
 }
 
 async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {

@@ -17,6 +17,7 @@ use crate::failure::{Failure, Result};
 use crate::oplog::DecodeError;
 use crate::route::{RecordValue, Redacted, Redaction, place};
 use crate::sink::Destination;
+use crate::snapshot::Snapshots;
 
 pub struct Outlet<'a> {
     settings: &'a Settings,
@@ -25,6 +26,8 @@ pub struct Outlet<'a> {
     queue: Sender,
     set: SetIdentity,
     queued: Checkpoint,
+    /// As they stand once all that has been published is durable.
+    pub snapshots: Snapshots,
 }
 
 impl<'a> Outlet<'a> {
@@ -41,6 +44,7 @@ impl<'a> Outlet<'a> {
             encoder: Encoder::new(settings, progress),
             queue,
             set,
+            snapshots: queued.snapshots.clone(),
             queued,
         }
     }
@@ -58,6 +62,10 @@ impl<'a> Outlet<'a> {
             self.warn_if_formless(event);
         }
         route
+    }
+
+    pub fn route_of(&mut self, namespace: Namespace<'_>) -> Rc<Route> {
+        self.routes.get(namespace)
     }
 
     #[cold]
@@ -128,13 +136,23 @@ impl<'a> Outlet<'a> {
         }))
     }
 
-    /// Queues what has been published. All before `position` must have been.
-    pub async fn flush(&mut self, position: Position) {
-        let checkpoint = self.queued.at(&self.set, position);
-        if checkpoint != self.queued {
+    pub fn reserve(&mut self, bytes: usize) {
+        self.encoder.reserve(bytes);
+    }
+
+    pub fn unflushed_bytes(&self) -> usize {
+        self.encoder.bytes()
+    }
+
+    /// Queues what has been published. All before `position` must have been. Returns whether anything was new.
+    pub async fn flush(&mut self, position: Position) -> bool {
+        let checkpoint = self.queued.at(&self.set, position).owing(self.snapshots.clone());
+        let is_new = checkpoint != self.queued;
+        if is_new {
             self.queued = checkpoint.clone();
             self.queue.send(self.encoder.take(), checkpoint).await;
         }
+        is_new
     }
 }
 

@@ -7,7 +7,6 @@ use tracing::warn;
 
 use super::blocking;
 use crate::config::Settings;
-use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::route::Spread;
 use crate::sink::Output;
@@ -24,29 +23,25 @@ pub async fn check_rules(settings: &Settings, roster: &Roster, output: &Output) 
         return Ok(());
     }
     let mut collections = source::visible_collections(roster).await?;
-    collections.retain(|it| it.holds_documents() && settings.decoder.filter.watches(namespace(it)));
+    collections.retain(|it| it.holds_documents() && settings.decoder.filter.watches(it.namespace()));
     warn_of_idle_redaction(settings, &collections);
     collections.iter().try_for_each(|collection| check_partition_field(settings, collection))?;
 
     let Output::Kafka(kafka) = output else { return Ok(()) };
-    let topic_by_field = |collection| {
-        let plan = settings.rules.plan(namespace(collection));
+    let topic_by_field = |collection: &Collection| {
+        let plan = settings.rules.plan(collection.namespace());
         matches!(plan.spread, Spread::ByField(_))
-            .then(|| settings.topics.topic(namespace(collection), plan.topic.as_ref()))
+            .then(|| settings.topics.topic(collection.namespace(), plan.topic.as_ref()))
     };
     let (kafka, topics) =
         (Arc::clone(kafka), BTreeSet::from_iter(collections.iter().filter_map(topic_by_field)));
     blocking(move || kafka.check_partitioned_alike(topics)).await
 }
 
-fn namespace(collection: &Collection) -> Namespace<'_> {
-    Namespace::parse(collection.name.as_bytes())
-}
-
 /// A misspelt name would leave in what the rule was meant to take out.
 fn warn_of_idle_redaction(settings: &Settings, collections: &[Collection]) {
     for rule in settings.rules.list.iter().filter(|rule| rule.redacts() && !collections.is_empty()) {
-        if !collections.iter().any(|collection| rule.collections.matches(namespace(collection))) {
+        if !collections.iter().any(|collection| rule.collections.matches(collection.namespace())) {
             warn!(
                 "the rule for {:?} matches no watched collection that exists, so it hides nothing yet; write db.coll",
                 rule.collections.as_str()
@@ -57,7 +52,7 @@ fn warn_of_idle_redaction(settings: &Settings, collections: &[Collection]) {
 
 /// An update or a delete shows the field only in its pre-image, and would stop the stream without one.
 fn check_partition_field(settings: &Settings, collection: &Collection) -> Result<()> {
-    let namespace = namespace(collection);
+    let namespace = collection.namespace();
     match settings.rules.plan(namespace).partition_field_in_images() {
         Some(field) if !collection.keeps_pre_images => Err(Failure::usage(
             format!(

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::images::{Held, ImageReader};
 use super::outlet::Outlet;
@@ -65,8 +65,22 @@ impl<'a> Reader<'a> {
         self.position
     }
 
+    pub fn settings(&self) -> &Settings {
+        self.settings
+    }
+
+    pub fn outlet(&mut self) -> &mut Outlet<'a> {
+        &mut self.outlet
+    }
+
     pub fn is_done(&self) -> bool {
-        self.until.is_some_and(|until| self.position.has_passed(until))
+        self.until().is_some_and(|until| self.position.has_passed(until))
+    }
+
+    /// An unfinished snapshot puts it off.
+    #[inline]
+    fn until(&self) -> Option<Timestamp> {
+        self.until.filter(|_| !self.outlet.snapshots.is_busy())
     }
 
     /// `entries` are all that matter up to `through`. What comes before a failure is queued all the same.
@@ -83,10 +97,10 @@ impl<'a> Reader<'a> {
         released.and(walked)
     }
 
-    /// Goes on from the oldest entry that is left, if the settings allow it.
-    pub async fn skip_history(&mut self, lost: LostHistory) -> Result<()> {
-        self.accept_gap(lost, &format!("all changes from {} to {}", lost.needed, lost.oldest))?;
-        self.position = Position::Within { ts: lost.oldest, index: 0 };
+    /// Goes on from `resumption`, if the settings allow it.
+    pub async fn skip_history(&mut self, lost: LostHistory, resumption: Position) -> Result<()> {
+        self.accept_gap(lost, &format!("all changes from {} to {}", lost.needed, resumption.ts()))?;
+        self.position = resumption;
         self.outlet.flush(self.position).await;
         Ok(())
     }
@@ -121,7 +135,7 @@ impl<'a> Reader<'a> {
         if self.position.has_passed(ts) {
             return Ok(ControlFlow::Continue(()));
         }
-        if self.until.is_some_and(|until| ts > until) {
+        if self.until().is_some_and(|until| ts > until) {
             self.position = Position::Within { ts, index: 0 };
             return Ok(ControlFlow::Break(()));
         }
@@ -195,7 +209,7 @@ impl<'a> Reader<'a> {
         let (first, first_pending) = (*index, self.position.first_pending(commit.ts).unwrap_or(u32::MAX));
         let mut operations = entry.operations();
         while let Some(operation) = operations.next().map_err(|error| unreadable_entry(commit.ts, &error))? {
-            let id = EventId { ts: commit.ts, shard: 0, index: *index };
+            let id = EventId::of_change(commit.ts, *index);
             *index += 1;
             if id.index < first_pending {
                 continue;
@@ -206,6 +220,9 @@ impl<'a> Reader<'a> {
                 decoded.map_err(|error| not_understood(id, operation.namespace(), &error))?
             {
                 let event = Event { id, commit, namespace, change };
+                if matches!(event.change, Change::Drop | Change::Rename { .. }) {
+                    self.redirect_snapshots(&event);
+                }
                 if let Some(route) = self.outlet.route(&event) {
                     let origin = Origin { entry: entry.commit.ts, index: id.index - first };
                     self.offer(
@@ -256,14 +273,32 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn accept_gap(&self, lost: LostHistory, what: &str) -> Result<()> {
-        match self.settings.on_history_lost {
-            OnHistoryLost::Stop => Err(lost.into()),
-            OnHistoryLost::Skip => {
-                let total = self.progress.gaps.add(1);
-                warn!("history is lost: skipping {what}, as --on-history-lost allows (gaps so far: {total})");
-                Ok(())
-            }
+    /// A checkpoint may hold this before it holds the event. That is safe: no copy goes on until the stream is here again.
+    #[cold]
+    fn redirect_snapshots(&mut self, Event { namespace, change, .. }: &Event<'_>) {
+        let (snapshots, name) = (&mut self.outlet.snapshots, namespace.full_name());
+        if snapshots.copies().iter().any(|copy| copy.name == name) {
+            info!("the copy of {namespace} ends with its {}", change.operation());
         }
+        match change {
+            Change::Rename { to, .. } => {
+                snapshots.note_rename(&name, &to.full_name(), &self.settings.decoder.filter)
+            }
+            _ => _ = snapshots.note_drop(&name),
+        }
+    }
+
+    fn accept_gap(&mut self, lost: LostHistory, what: &str) -> Result<()> {
+        let remedy = match self.settings.on_history_lost {
+            OnHistoryLost::Stop => return Err(lost.into()),
+            OnHistoryLost::Skip => "",
+            OnHistoryLost::Snapshot => {
+                self.outlet.snapshots.start_over(&self.settings.decoder.filter);
+                " and copying every watched collection again"
+            }
+        };
+        let total = self.progress.gaps.add(1);
+        warn!("history is lost: skipping {what}{remedy}, as --on-history-lost allows (gaps so far: {total})");
+        Ok(())
     }
 }

@@ -6,6 +6,12 @@ use crate::oplog::DecodeError;
 
 #[cold]
 pub fn not_understood(id: EventId, namespace: Namespace<'_>, error: &DecodeError) -> Failure {
+    if id.is_of_snapshot() {
+        return Failure::lasting(
+            format!("a document of {namespace} cannot be copied: {error}"),
+            "mend or delete that document, or --exclude the collection; nothing is lost",
+        );
+    }
     stop(
         &format!("operation {} of the oplog entry at {}, on {namespace},", id.index, id.ts),
         error,

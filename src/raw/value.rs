@@ -172,6 +172,14 @@ impl<'a> Value<'a> {
         }
     }
 
+    pub fn kind(self) -> Kind {
+        self.kind
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
     pub fn size(self) -> usize {
         self.bytes.len()
     }

@@ -1,5 +1,6 @@
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
 
 use crate::event::Namespace;
@@ -8,7 +9,8 @@ use crate::event::Namespace;
 type Glob = WildMatchPattern<'*', '\0'>;
 
 /// `db` or `db.coll`, where `*` stands for any run of characters within either part.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Pattern {
     text: String,
     db: Glob,
@@ -33,7 +35,34 @@ impl FromStr for Pattern {
     }
 }
 
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.text
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Pattern {}
+
 impl Pattern {
+    /// The one database that it can match, if there is no wildcard in that part.
+    pub fn database(&self) -> Option<&str> {
+        self.text.split('.').next().filter(|db| !db.contains('*'))
+    }
+
     /// Always in the form `db.coll`.
     pub fn as_str(&self) -> &str {
         &self.text
@@ -63,7 +92,7 @@ impl Pattern {
 }
 
 /// The namespaces that a stream watches: user data that is included and not excluded.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
     /// Empty for all user data.
     pub include: Vec<Pattern>,

@@ -12,6 +12,8 @@ pub struct Records {
     /// Empty for stdout.
     pub index: Vec<Record>,
     pub events: u64,
+    /// How many of the events come from a snapshot.
+    pub copies: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -36,7 +38,7 @@ pub struct Destination {
 }
 
 impl Record {
-    /// Near Kafka's default limit. A record of this size always begins a batch, so that what came before it can
+    /// Near Kafka's default limit. A change of this size always begins a batch, so that what came before it can
     /// be committed first and is not sent again each time it is refused.
     pub const LARGE: usize = 900_000;
 

@@ -1,12 +1,17 @@
 //! What the server says of its collections.
 
-use bson::{Document, doc};
+use bson::{Document, Utf8Lossy, doc};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 
+use super::error::{UNAUTHORIZED, refused};
+use super::member::Member;
 use super::{Panel, Roster};
-use crate::failure::Result;
+use crate::event::Namespace;
+use crate::failure::{Failure, Result};
 use crate::order::Follow;
+
+const INVALID_NAMESPACE: i32 = 73;
 
 #[derive(Debug, Clone)]
 pub struct Collection {
@@ -15,6 +20,7 @@ pub struct Collection {
     /// `collection`, `view` or `timeseries`.
     pub kind: String,
     pub keeps_pre_images: bool,
+    pub is_capped: bool,
 }
 
 #[derive(Deserialize)]
@@ -30,9 +36,14 @@ struct Listed {
 #[serde(rename_all = "camelCase", default)]
 struct Options {
     change_stream_pre_and_post_images: Document,
+    capped: bool,
 }
 
 impl Collection {
+    pub fn namespace(&self) -> Namespace<'_> {
+        Namespace::parse(self.name.as_bytes())
+    }
+
     pub fn holds_documents(&self) -> bool {
         self.kind == "collection"
     }
@@ -52,17 +63,53 @@ pub async fn visible_collections(roster: &Roster) -> Result<Vec<Collection>> {
     listed.map(|(_, names)| names).or_else(|failures| failures.into_iter().next().map_or(Ok(Vec::new()), Err))
 }
 
+impl Member {
+    pub async fn databases(&self) -> Result<Vec<String>> {
+        let list = async |client: mongodb::Client| {
+            refused(client.list_database_names().authorized_databases(false).await, &[UNAUTHORIZED])
+        };
+        self.call(10 * self.patience(), list).await?.map_err(|_| {
+            Failure::lasting(
+                format!(
+                    "MongoDB at {} does not let this account list its databases, as a snapshot must",
+                    self.address()
+                ),
+                "grant it `listDatabases`, or name each database in --include",
+            )
+        })
+    }
+
+    pub async fn collections(&self, database: &str, filter: Document) -> Result<Vec<Collection>> {
+        let name = database.to_owned();
+        let list = async move |client| {
+            refused(list(&client, &name, filter).await, &[UNAUTHORIZED, INVALID_NAMESPACE])
+        };
+        match self.call(10 * self.patience(), list).await? {
+            Err(UNAUTHORIZED) => Err(Failure::lasting(
+                format!(
+                    "MongoDB at {} does not let this account list the collections of {database:?}",
+                    self.address()
+                ),
+                "grant it `listCollections` and `find` there, as the role `read` does, or --exclude that database",
+            )),
+            listed => Ok(listed.unwrap_or_default()),
+        }
+    }
+}
+
 async fn list(
     client: &mongodb::Client,
     database: &str,
     filter: Document,
 ) -> mongodb::error::Result<Vec<Collection>> {
     let command = doc! { "listCollections": 1, "filter": filter, "cursor": {} };
-    let cursor = client.database(database).run_cursor_command(command).await?.with_type::<Listed>();
-    let describe = |Listed { name, kind, options }| Collection {
+    let cursor =
+        client.database(database).run_cursor_command(command).await?.with_type::<Utf8Lossy<Listed>>();
+    let describe = |Utf8Lossy(Listed { name, kind, options })| Collection {
         name: format!("{database}.{name}"),
         kind,
         keeps_pre_images: options.change_stream_pre_and_post_images.get_bool("enabled").unwrap_or(false),
+        is_capped: options.capped,
     };
     cursor.map_ok(describe).try_collect().await
 }

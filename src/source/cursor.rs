@@ -11,6 +11,7 @@ use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 
 use super::OplogQuery;
 use super::member::{Member, Oldest};
+use super::reply::cursor_field;
 use crate::checkpoint::SetIdentity;
 use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
@@ -54,6 +55,11 @@ impl Span {
         self.offer.through
     }
 
+    /// Whether more is likely to be waiting behind it.
+    pub fn is_backlog(&self) -> bool {
+        self.offer.backlog
+    }
+
     pub fn entries(&self) -> Result<impl Iterator<Item = Result<Document<'_>, DecodeError>>, DecodeError> {
         let batch = self.reply.doc_slices().map_err(|_| DecodeError::Field("cursor"))?;
         let entries = Document::new(batch.as_bytes())?.fields();
@@ -84,9 +90,7 @@ impl Span {
     }
 
     fn scanned(&self) -> Option<Timestamp> {
-        let reply = Document::new(self.reply.as_raw_document().as_bytes()).ok()?;
-        let cursor = reply.get("cursor").ok()??.as_document()?;
-        Entry::ts_of(cursor.get("postBatchResumeToken").ok()??.as_document()?).ok()
+        Entry::ts_of(cursor_field(self.reply.as_raw_document(), "postBatchResumeToken")?.as_document()?).ok()
     }
 }
 

@@ -2,10 +2,14 @@
 
 use mongodb::error::{Error, ErrorKind};
 
-use crate::event::Timestamp;
+use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Severity};
 
 pub const UNAUTHORIZED: i32 = 13;
+/// How a member that has not heard of a time yet refuses to wait for it.
+pub const INVALID_OPTIONS: i32 = 72;
+/// How a view refuses an option that only a collection takes.
+pub const INVALID_PIPELINE_OPERATOR: i32 = 168;
 
 /// Server errors that elections, restarts, rollbacks, resyncs and overload cause.
 const PASSING_CODES: &[i32] = &[
@@ -90,6 +94,21 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
     }
 }
 
+/// Sets the server's refusals with these codes apart from its failures.
+pub fn refused<T>(outcome: Result<T, Error>, codes: &[i32]) -> Result<Result<T, i32>, Error> {
+    outcome.map(Ok).or_else(|error| match &*error.kind {
+        ErrorKind::Command(reply) if codes.contains(&reply.code) => Ok(Err(reply.code)),
+        _ => Err(error),
+    })
+}
+
+pub fn may_not_read(address: &str, namespace: Namespace<'_>) -> Failure {
+    Failure::lasting(
+        format!("MongoDB at {address} does not let this account read {namespace}"),
+        "grant it `find` on that collection; nothing is lost",
+    )
+}
+
 /// No member has the entries from `needed` on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LostHistory {
@@ -105,9 +124,9 @@ impl From<LostHistory> for Failure {
             format!(
                 "history is lost: the stream needs the oplog from {needed}, but its oldest entry is {oldest}"
             ),
-            "the changes in between are gone. To go on without them, run with --on-history-lost skip, or move with \
-             `optail checkpoint set earliest` (or `now`, or a later --from), and reload what consumers need. \
-             A larger oplog (replSetResizeOplog) prevents this",
+            "the changes in between are gone. To copy the collections again, run with --on-history-lost snapshot. To \
+             go on without them, run with --on-history-lost skip, or move with `optail checkpoint set earliest` (or \
+             `now`, or a later --from). A larger oplog (replSetResizeOplog) prevents this",
         )
     }
 }

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::{StreamExt, stream};
-use mongodb::error::ErrorKind;
 
 use super::Panel;
-use super::error::UNAUTHORIZED;
+use super::error::{INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, UNAUTHORIZED, may_not_read, refused};
 use super::member::Member;
+use super::reply::first_batch;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::{Document, DocumentBuf, Malformed, Value};
@@ -23,10 +23,6 @@ const REPLY_LIMIT: Duration = Duration::from_secs(60);
 const COLLECTIONS_AT_ONCE: usize = 4;
 /// The most that one request holds. It is what one reply can.
 const MAX_BYTES: usize = 16 << 20;
-/// How a member that has not heard of a time yet refuses to wait for it.
-const INVALID_OPTIONS: i32 = 72;
-/// How a view refuses an option that only a collection takes.
-const INVALID_PIPELINE_OPERATOR: i32 = 168;
 
 const PRE_IMAGES: Namespace<'static> = Namespace { db: b"config", coll: Some(b"system.preimages") };
 
@@ -181,17 +177,10 @@ impl Member {
         };
         let answer = self.call(limit, |client| async move {
             let database = client.database(&database);
-            let reply = match database.run_raw_command(command).as_raw().await {
+            let reply = database.run_raw_command(command).as_raw().await;
+            let reply = match refused(reply, &[UNAUTHORIZED, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR])? {
                 Ok(reply) => reply,
-                Err(error) => match *error.kind {
-                    ErrorKind::Command(ref refusal)
-                        if [UNAUTHORIZED, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR]
-                            .contains(&refusal.code) =>
-                    {
-                        return Ok(Err(refusal.code));
-                    }
-                    _ => return Err(error),
-                },
+                Err(code) => return Ok(Err(code)),
             };
             let cursor = reply.get_document("cursor").and_then(|cursor| cursor.get_i64("id")).unwrap_or(0);
             if cursor != 0 {
@@ -201,29 +190,17 @@ impl Member {
         });
         match answer.await? {
             Ok((reply, has_more)) => {
-                let documents = first_batch(&reply).map_err(|error| self.unexpected_reply(error))?;
+                let documents = first_batch(&reply).map(|document| Ok(Rc::new(document?.into())));
+                let documents = documents
+                    .collect::<Result<_, Malformed>>()
+                    .map_err(|error| self.unexpected_reply(error))?;
                 Ok(Reply { documents, has_more })
             }
             Err(INVALID_PIPELINE_OPERATOR) => Ok(Reply { documents: Vec::new(), has_more: false }),
-            Err(UNAUTHORIZED) => Err(Failure::lasting(
-                format!("MongoDB at {} does not let this account read {namespace}", self.address()),
-                "grant it `find` on that collection; nothing is lost",
-            )),
+            Err(UNAUTHORIZED) => Err(may_not_read(self.address(), namespace)),
             Err(_) => {
                 Err(Failure::passing(format!("{} has yet to reach {time}", self.address()), "try again"))
             }
         }
     }
-}
-
-fn first_batch(reply: &RawDocumentBuf) -> Result<Vec<Rc<DocumentBuf>>, Malformed> {
-    let cursor = Document::new(reply.as_bytes())?
-        .get("cursor")?
-        .and_then(Value::as_document)
-        .ok_or(Malformed::Length)?;
-    let batch = cursor.get("firstBatch")?.and_then(Value::as_array).ok_or(Malformed::Length)?;
-    batch
-        .fields()
-        .map(|element| Ok(Rc::new(element?.1.as_document().ok_or(Malformed::Length)?.into())))
-        .collect()
 }

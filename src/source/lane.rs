@@ -109,7 +109,7 @@ impl Lane {
     pub fn candidate(&self) -> Candidate {
         Candidate {
             role: self.role(),
-            last_write: self.seat.last_write,
+            last_write: self.seat.last_write(),
             is_current: self.fetch.is_some(),
             is_failing: self.setback.is_some(),
             lacks_history: self.lacks_history(),

@@ -26,7 +26,9 @@ impl MajorityWatch {
     /// Takes the latest word of each member that answers.
     pub fn observe(&mut self, sightings: &[&Sighting]) {
         let newest = |time: fn(&Sighting) -> Timestamp| sightings.iter().map(|sighting| time(sighting)).max();
-        let Some((written, committed)) = newest(|s| s.last_write).zip(newest(|s| s.last_committed)) else {
+        let Some((written, committed)) =
+            newest(|s| s.pulse.last_write).zip(newest(|s| s.pulse.last_committed))
+        else {
             return;
         };
         let advanced = committed > self.committed;

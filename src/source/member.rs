@@ -19,6 +19,9 @@ const SELECTION_TIMEOUT: Duration = Duration::from_secs(3);
 /// For a call that moves little data, on top of the time that connecting may take.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// With the driver's 10, a question about the member's health could queue behind a snapshot's slow reads.
+const MAX_CONNECTIONS: u32 = 100;
+
 #[derive(Clone)]
 pub struct Member {
     address: Arc<str>,
@@ -47,6 +50,7 @@ impl Member {
         options.repl_set_name = None;
         options.selection_criteria = None;
         options.srv_max_hosts = None;
+        options.max_pool_size.get_or_insert(MAX_CONNECTIONS);
         options.app_name.get_or_insert_with(|| "optail".to_owned());
         let patience = *options.server_selection_timeout.get_or_insert(SELECTION_TIMEOUT) + ANSWER_TIMEOUT;
         let noted = Arc::clone(&last_heartbeat);

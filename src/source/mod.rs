@@ -10,8 +10,10 @@ mod majority;
 mod member;
 mod panel;
 mod query;
+mod reply;
 mod roster;
 mod sighting;
+pub mod snapshot;
 mod start;
 mod tail;
 

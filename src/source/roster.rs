@@ -12,7 +12,7 @@ use tracing::{debug, info, warn};
 
 use super::majority::MajorityWatch;
 use super::member::Member;
-use super::sighting::Sighting;
+use super::sighting::{Pulse, Sighting};
 use crate::checkpoint::SetIdentity;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
@@ -26,7 +26,14 @@ pub struct Seat {
     pub member: Member,
     /// `None` until it has first answered, or failed to.
     pub role: Option<Role>,
-    pub last_write: Timestamp,
+    /// `None` while it does not answer.
+    pub pulse: Option<Pulse>,
+}
+
+impl Seat {
+    pub fn last_write(&self) -> Timestamp {
+        self.pulse.map_or(Timestamp::ZERO, |pulse| pulse.last_write)
+    }
 }
 
 #[derive(Clone)]
@@ -56,6 +63,11 @@ impl Roster {
 
     pub fn seats(&self) -> Arc<[Seat]> {
         self.seats.borrow().clone()
+    }
+
+    /// The latest that any member has told of, which may be a second or so old.
+    pub fn last_write(&self) -> Timestamp {
+        self.seats.borrow().iter().map(Seat::last_write).max().unwrap_or_default()
     }
 
     /// Waits for news of any member.
@@ -256,7 +268,7 @@ impl Monitor {
                     role: sighting
                         .map(|sighting| sighting.role)
                         .or(endpoint.probed.then_some(Role::Unavailable)),
-                    last_write: sighting.map_or(Timestamp::ZERO, |sighting| sighting.last_write),
+                    pulse: sighting.map(|sighting| sighting.pulse),
                 });
             }
         }

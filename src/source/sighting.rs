@@ -1,5 +1,7 @@
 //! What a member says of itself and of its set.
 
+use std::time::{Duration, Instant};
+
 use bson::oid::ObjectId;
 use bson::{Document, doc};
 use mongodb::error::ErrorKind;
@@ -27,11 +29,21 @@ pub struct Sighting {
     pub role: Role,
     pub is_arbiter: bool,
     pub knows_a_primary: bool,
-    pub last_write: Timestamp,
-    pub last_committed: Timestamp,
+    pub pulse: Pulse,
     pub config_version: i64,
     /// The members that hold data. Hidden ones are among them only if the configuration could be read.
     pub data_members: Vec<String>,
+}
+
+/// The part of a sighting that changes from moment to moment.
+#[derive(Debug, Clone, Copy)]
+pub struct Pulse {
+    /// It is another after every restart.
+    pub process: Option<ObjectId>,
+    pub last_write: Timestamp,
+    pub last_committed: Timestamp,
+    pub asked_at: Instant,
+    pub round_trip: Duration,
 }
 
 #[derive(Deserialize, Default)]
@@ -51,6 +63,13 @@ struct Hello {
     arbiter_only: bool,
     secondary_delay_secs: i64,
     last_write: Option<LastWrite>,
+    topology_version: Option<TopologyVersion>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct TopologyVersion {
+    process_id: ObjectId,
 }
 
 #[derive(Deserialize)]
@@ -93,7 +112,7 @@ struct ConfigSettings {
 impl Member {
     /// The configuration is read again only if it has changed since `previous`.
     pub async fn sight(&self, previous: Option<&Sighting>) -> Result<Sighting> {
-        let hello: Hello = self.parse(self.admin_command(doc! { "hello": 1 }).await?)?;
+        let (hello, pulse) = self.hello().await?;
         let Some(set_name) = hello.set_name.clone() else { return Err(self.not_a_member(&hello)) };
         let (id, data_members) = match previous {
             Some(known) if known.config_version == hello.set_version => {
@@ -110,19 +129,35 @@ impl Member {
                 None => (None, [hello.hosts.as_slice(), &hello.passives].concat()),
             },
         };
-        let last_write = hello.last_write.as_ref();
-        let time = |op_time: Option<&OpTime>| op_time.map_or(Timestamp::ZERO, |op_time| op_time.ts.into());
         Ok(Sighting {
             identity: SetIdentity { name: set_name, id },
             role: role(&hello),
             is_arbiter: hello.arbiter_only,
             knows_a_primary: hello.primary.is_some(),
-            last_write: time(last_write.map(|write| &write.op_time)),
-            last_committed: time(last_write.and_then(|write| write.majority_op_time.as_ref())),
+            pulse,
             config_version: hello.set_version,
             name: hello.me.unwrap_or_else(|| self.address().to_owned()),
             data_members,
         })
+    }
+
+    pub async fn pulse(&self) -> Result<Pulse> {
+        Ok(self.hello().await?.1)
+    }
+
+    async fn hello(&self) -> Result<(Hello, Pulse)> {
+        let asked_at = Instant::now();
+        let hello: Hello = self.parse(self.admin_command(doc! { "hello": 1 }).await?)?;
+        let last_write = hello.last_write.as_ref();
+        let time = |op_time: Option<&OpTime>| op_time.map_or(Timestamp::ZERO, |op_time| op_time.ts.into());
+        let pulse = Pulse {
+            process: hello.topology_version.as_ref().map(|version| version.process_id),
+            last_write: time(last_write.map(|write| &write.op_time)),
+            last_committed: time(last_write.and_then(|write| write.majority_op_time.as_ref())),
+            asked_at,
+            round_trip: asked_at.elapsed(),
+        };
+        Ok((hello, pulse))
     }
 
     /// The oplog's format is internal to MongoDB, and may change in any release.

@@ -21,7 +21,9 @@ const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
 
 pub async fn resolve_start(roster: &Roster, start: Start) -> Result<Position> {
     Ok(match start {
-        Start::Now => Position::After { ts: freshest(roster).await?.member.newest_committed().await? },
+        Start::Now | Start::Snapshot => {
+            Position::After { ts: freshest(roster).await?.member.newest_committed().await? }
+        }
         Start::Earliest => Position::Within { ts: oldest(roster).await?.0.ts, index: 0 },
         Start::At(position) => position,
     })
@@ -52,11 +54,11 @@ async fn check_entry(roster: &Roster, ts: Timestamp) -> Result<()> {
 
 /// The last write, committed or not, as of a moment after this process started.
 pub async fn last_write(roster: &Roster) -> Result<Timestamp> {
-    Ok(freshest(roster).await?.last_write)
+    Ok(freshest(roster).await?.last_write())
 }
 
 /// The primary, or failing that the member that has come furthest.
-async fn freshest(roster: &Roster) -> Result<Seat> {
+pub(super) async fn freshest(roster: &Roster) -> Result<Seat> {
     let mut roster = roster.clone();
     let deadline = Instant::now() + STRAGGLER_WAIT;
     let settled = |seats: &[Seat]| {
@@ -67,7 +69,7 @@ async fn freshest(roster: &Roster) -> Result<Seat> {
     let seats = roster.seats();
     let readable = seats.iter().filter(|seat| seat.role.is_some_and(|role| role != Role::Unavailable));
     readable
-        .max_by_key(|seat| (seat.role == Some(Role::Primary), seat.last_write))
+        .max_by_key(|seat| (seat.role == Some(Role::Primary), seat.last_write()))
         .cloned()
         .ok_or_else(no_member)
 }

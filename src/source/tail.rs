@@ -41,6 +41,8 @@ pub struct Tail {
     fetches: JoinSet<Fetched>,
     fetches_begun: u64,
     last_supplier: Option<Address>,
+    /// When the next span was first asked for.
+    asked: Option<Instant>,
     reminder: Reminder,
 }
 
@@ -55,6 +57,7 @@ impl Tail {
             fetches: JoinSet::new(),
             fetches_begun: 0,
             last_supplier: None,
+            asked: None,
             reminder: Reminder::default(),
         }
     }
@@ -63,6 +66,7 @@ impl Tail {
     pub fn jump_to(&mut self, position: Position) {
         self.race = Race::new(position);
         self.lanes.clear();
+        self.asked = None;
     }
 
     /// For reads besides the tail. It asks the latest supplier first, which is sure to have come that far.
@@ -71,8 +75,9 @@ impl Tail {
     }
 
     /// The next span that reaches beyond all before it. It may begin with entries that were already given.
+    /// Nothing is lost if the call is dropped.
     pub async fn next(&mut self) -> Result<Span, TailError> {
-        let asked = Instant::now();
+        let asked = *self.asked.get_or_insert_with(Instant::now);
         loop {
             self.open_cursors();
             self.check_for_dead_end(asked)?;
@@ -82,6 +87,7 @@ impl Tail {
                 biased;
                 Some(Ok(fetched)) = self.fetches.join_next() => {
                     if let Some(span) = self.take(fetched) {
+                        self.asked = None;
                         return Ok(span);
                     }
                 }

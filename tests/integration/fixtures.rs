@@ -25,6 +25,8 @@ pub static SET: LazyLock<ReplicaSet> =
 /// For tests that do it no harm.
 pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start().expect("the shared broker starts"));
 
+pub const SNAPSHOT_COMPLETE: &str = "the snapshot is complete";
+
 pub fn seed() -> Result<u64> {
     std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
 }
@@ -76,6 +78,10 @@ impl Stream {
         Ok(self.with(&["--config", &file.display().to_string()]))
     }
 
+    pub fn with_snapshot(self) -> Self {
+        Self { optail: self.optail.with_variable("OPTAIL_FROM", "snapshot"), ..self }
+    }
+
     pub fn to(self, broker: &Broker) -> Self {
         self.with(&["--kafka", &broker.address()])
     }
@@ -120,6 +126,15 @@ pub fn distinct(mut ids: Vec<i64>) -> Vec<i64> {
     ids
 }
 
+/// The documents that snapshots copied.
+pub fn copies(events: &[Value]) -> Vec<Value> {
+    events
+        .iter()
+        .filter(|event| event["snapshot"] == true && event["operationType"] == "insert")
+        .cloned()
+        .collect()
+}
+
 pub fn operations(events: &[Value]) -> Vec<&str> {
     events.iter().filter_map(|event| event["operationType"].as_str()).collect()
 }
@@ -144,20 +159,31 @@ pub fn read_events(output: &mut impl BufRead, most: usize) -> Result<Vec<Value>>
 
 /// Inserts numbered documents while `meanwhile` runs. Returns how many, with its result.
 pub fn under_writes<T>(stream: &Stream, meanwhile: impl FnOnce() -> Result<T>) -> Result<(i64, T)> {
+    let mut written = 0;
+    let write = || {
+        written += 5;
+        stream.insert(written - 5..written)
+    };
+    let outcome = while_repeating(write, meanwhile)?;
+    Ok((written, outcome))
+}
+
+pub fn while_repeating<T>(
+    mut write: impl FnMut() -> Result<()> + Send,
+    meanwhile: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     // Dropping the sender ends the writer, also on a panic.
     let (running, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         let writer = scope.spawn(move || {
-            let mut written = 0;
             while ended.recv_timeout(WRITE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                stream.insert(written..written + 5)?;
-                written += 5;
+                write()?;
             }
-            anyhow::Ok(written)
+            anyhow::Ok(())
         });
         let outcome = meanwhile();
         drop(running);
-        Ok((writer.join().expect("the writer does not panic")?, outcome?))
+        writer.join().expect("the writer does not panic").and(outcome)
     })
 }
 

@@ -52,6 +52,25 @@ fn a_checkpoint_that_fell_off_the_oplog_stops_the_stream_or_is_skipped_by_choice
 }
 
 #[test]
+fn lost_history_can_be_made_good_by_a_snapshot_between_markers() -> Result<()> {
+    let set = short_memory(1).start()?;
+    let stream = Stream::on(&set)?;
+    stream.insert(0..3)?;
+    stream.optail.catch_up(&[])?;
+    stream.items.delete_one(doc! { "_id": 1 }).wait()?;
+    stream.insert(3..4)?;
+    roll_over(&set, &set.members[0])?;
+
+    let flags = ["--on-history-lost", "snapshot", "--snapshot-markers"];
+    let events = stream.optail.catch_up(&flags)?.says(&["history is lost", SNAPSHOT_COMPLETE])?.events()?;
+    assert_eq!(operations(&events), ["snapshotBegin", "insert", "insert", "insert", "snapshotEnd"]);
+    assert_eq!(ids(&copies(&events)), [0, 2, 3]);
+    stream.insert(4..5)?;
+    assert_eq!(ids(&stream.optail.catch_up(&flags)?.events()?), [4]);
+    Ok(())
+}
+
+#[test]
 fn a_gap_that_opens_while_the_output_is_blocked_stops_the_stream() -> Result<()> {
     let set = short_memory(1).start()?;
     let stream = Stream::on(&set)?;

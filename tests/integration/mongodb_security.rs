@@ -167,6 +167,35 @@ fn images_need_find_on_the_collection_and_on_the_pre_images() -> Result<()> {
 }
 
 #[test]
+fn a_snapshot_names_each_missing_privilege_before_it_copies_anything() -> Result<()> {
+    let stream = Stream::through(&SECURE_SET, &uri(&format!("copier:{ESCAPED_PASSWORD}@"), ""))?;
+    SECURE_SET.admin(doc! { "createRole": "copier", "privileges": [], "roles": ["optail"] })?;
+    SECURE_SET.admin(doc! { "createUser": "copier", "pwd": PASSWORD, "roles": ["copier"] })?;
+    SECURE_SET.mark_on_all()?;
+    stream.insert(0..3)?;
+
+    let daemon = stream.optail.on_another_host()?;
+    let run = daemon.start(&[])?;
+    daemon.snapshot(&[&stream.name])?.exits_with(1)?.says(&["listCollections"])?;
+    run.stop()?;
+
+    let optail = stream.optail.with(&["--from", "snapshot", "--include", &format!("*{}", stream.name)]);
+    let database = doc! { "db": &stream.name, "collection": "" };
+    for (resource, action) in [
+        (doc! { "cluster": true }, "listDatabases"),
+        (database.clone(), "listCollections"),
+        (database, "find"),
+    ] {
+        assert_eq!(optail.spawn(&[])?.exits_with(1)?.says(&[&format!("grant it `{action}`")])?.output()?, "");
+        let privilege = doc! { "resource": resource, "actions": [action] };
+        SECURE_SET.admin(doc! { "grantPrivilegesToRole": "copier", "privileges": [privilege] })?;
+        SECURE_SET.mark_on_all()?;
+    }
+    assert_eq!(ids(&optail.catch_up(&[])?.events()?), [0, 1, 2]);
+    Ok(())
+}
+
+#[test]
 fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
     let right = format!("optail:{ESCAPED_PASSWORD}@");
     let refusals = [

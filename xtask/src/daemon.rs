@@ -63,6 +63,11 @@ impl Optail {
         self.launch(&["run"], flags, Some(stdout))
     }
 
+    /// `optail run`, for a caller that starts it in its own way.
+    pub fn run_command(&self) -> Command {
+        self.command(&["run"], &[])
+    }
+
     /// Like [`spawn`](Self::spawn), but returns once later writes are sure to be published.
     pub fn start(&self, flags: &[&str]) -> Result<Run> {
         let mut run = self.spawn(flags)?;
@@ -78,6 +83,11 @@ impl Optail {
     /// Starts `optail replay`.
     pub fn replay(&self, flags: &[&str]) -> Result<Run> {
         self.launch(&["replay"], flags, None)
+    }
+
+    /// Starts `optail snapshot`.
+    pub fn snapshot(&self, patterns: &[&str]) -> Result<Run> {
+        self.launch(&[&["snapshot"], patterns].concat(), &[], None)
     }
 
     /// Starts `optail checkpoint`.
@@ -96,12 +106,17 @@ impl Optail {
         Ok(self.position()? > format!("{:08x}{:08x}", time.time, time.increment))
     }
 
-    fn launch(&self, subcommand: &[&str], flags: &[&str], stdout: Option<Stdio>) -> Result<Run> {
-        let files = scratch_dir()?;
-        let kept_output = File::create(files.path().join("stdout"))?;
+    fn command(&self, subcommand: &[&str], flags: &[&str]) -> Command {
         let mut command = Command::new(&self.binary);
         command.current_dir(self.home()).args(subcommand).args(&self.flags).args(flags);
         command.env_clear().envs(self.variables.iter().cloned());
+        command
+    }
+
+    fn launch(&self, subcommand: &[&str], flags: &[&str], stdout: Option<Stdio>) -> Result<Run> {
+        let files = scratch_dir()?;
+        let kept_output = File::create(files.path().join("stdout"))?;
+        let mut command = self.command(subcommand, flags);
         command
             .stdout(stdout.unwrap_or(kept_output.into()))
             .stderr(File::create(files.path().join("stderr"))?);

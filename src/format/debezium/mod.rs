@@ -45,10 +45,7 @@ impl Envelope {
             before_time: format!(
                 r#","source":{{"version":"{version}","connector":"mongodb","name":{name},"ts_ms":"#
             ),
-            between_times: format!(
-                r#","snapshot":"false","db":{},"sequence":null,"ts_us":"#,
-                quoted(namespace.db)
-            ),
+            between_times: format!(r#","db":{},"sequence":null,"ts_us":"#, quoted(namespace.db)),
             after_times: format!(r#","collection":{},"ord":"#, quoted(namespace.coll.unwrap_or_default())),
         }
     }
@@ -86,6 +83,7 @@ impl Envelope {
             }
             self.source(json, event)?;
             json.raw(match event.change {
+                _ if event.id.is_of_snapshot() => r#","op":"r","ts_ms":"#,
                 Change::Insert { .. } => r#","op":"c","ts_ms":"#,
                 Change::Delete { .. } => r#","op":"d","ts_ms":"#,
                 _ => r#","op":"u","ts_ms":"#,
@@ -98,10 +96,11 @@ impl Envelope {
         })
     }
 
-    fn source(&self, json: &mut Json<'_>, Event { commit, .. }: &Event<'_>) -> Result<(), Malformed> {
+    fn source(&self, json: &mut Json<'_>, Event { id, commit, .. }: &Event<'_>) -> Result<(), Malformed> {
         let millis = commit.wall_millis.unwrap_or(i64::from(commit.ts.seconds) * 1000);
         json.raw(&self.before_time);
         json.number(millis);
+        json.raw(if id.is_of_snapshot() { r#","snapshot":"true""# } else { r#","snapshot":"false""# });
         json.raw(&self.between_times);
         json.number(millis.saturating_mul(1000));
         json.raw(r#","ts_ns":"#);
@@ -112,7 +111,7 @@ impl Envelope {
         document(json, commit.transaction.map(|transaction| transaction.session))?;
         for (name, number) in [
             (r#","txnNumber":"#, commit.transaction.map(|transaction| transaction.number)),
-            (r#","wallTime":"#, commit.wall_millis),
+            (r#","wallTime":"#, commit.wall_millis.filter(|_| !id.is_of_snapshot())),
         ] {
             json.raw(name);
             match number {

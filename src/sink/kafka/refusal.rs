@@ -87,7 +87,7 @@ impl Refusals {
             Code::InvalidRecord => Reason::Invalid,
             _ => return false,
         };
-        undelivered.id.is_some_and(|id| self.refused.insert(id, reason).is_none())
+        undelivered.id.is_some_and(|id| self.refused.insert(id.on_any_attempt(), reason).is_none())
     }
 
     pub fn known(&self) -> HashMap<EventId, Reason> {

@@ -51,7 +51,8 @@ impl Sink for KafkaSink {
             let begins_event = previous.replace(record.id) != Some(record.id);
             self.send_record(record, &records.bytes).map_err(|error| {
                 let failure = self.explain(error);
-                Unsent { from: (begins_event && !failure.may_pass()).then_some(record.id), failure }
+                let is_a_place_to_stop = begins_event && !record.id.is_of_snapshot();
+                Unsent { from: (is_a_place_to_stop && !failure.may_pass()).then_some(record.id), failure }
             })?;
         }
         Ok(())
@@ -112,7 +113,7 @@ impl KafkaSink {
         let Some(partitions) = self.partitions(record.placement, &topic)? else { return Ok(()) };
         let shown_key = &key[record.destination.key_schema_bytes..];
         let refused = |reason| Refused { record, key: shown_key, topic: &topic.name, reason };
-        if let Some(&reason) = self.refused.get(&record.id).filter(|_| !value.is_empty()) {
+        if let Some(&reason) = self.refused.get(&record.id.on_any_attempt()).filter(|_| !value.is_empty()) {
             return self.refuse(&refused(reason));
         }
         if topic.limit.is_some_and(|limit| size > limit) {

@@ -1,43 +1,22 @@
 //! How fast a backlog is delivered.
 
-use std::process::Stdio;
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
 use xtask::daemon::Optail;
 use xtask::records::end_offsets;
 use xtask::servers::{BrokerPlan, SetPlan};
 
+use super::Targets;
 use super::backlog::Backlog;
-use super::{Targets, watch_to_end};
-
-const ROUNDS: usize = 3;
-
-struct Sample {
-    seconds: f64,
-    megabytes: Option<f64>,
-}
-
-struct Row {
-    per_second: f64,
-    megabytes: f64,
-}
-
-/// A name, and what it does in a round with this number.
-type Contender<'a> = (&'a str, &'a dyn Fn(usize) -> Result<Sample>);
+use super::race::{Sample, race};
 
 pub fn against_raw_read(optail: &Optail, thousands: i64, targets: &mut Targets) -> Result<()> {
     let set = SetPlan { cache_gigabytes: 4.0, ..SetPlan::of(1) }.start()?;
     let backlog = Backlog::load(&set, thousands)?;
     let optail = optail.clone().with(&["--uri", &set.uri()]);
-    let raw_read = |batch_size| {
-        let started = Instant::now();
-        backlog.read_raw(&set.members[0], batch_size)?;
-        Ok(Sample { seconds: started.elapsed().as_secs_f64(), megabytes: None })
-    };
+    let raw_read = |batch_size| Sample::of(|| backlog.read_raw(&set.members[0], batch_size));
     let debezium = |mode| deliver(&optail, &backlog, &["--format", "debezium", "--full-document", mode]);
     let [small_batches, full_batches, stdout, lookup, format, _] = race(
-        &backlog,
+        backlog.changes,
         [
             ("raw oplog read, 4,096 entries a batch", &|_| raw_read(4096)),
             ("raw oplog read, 16 MB a batch", &|_| raw_read(1 << 30)),
@@ -63,7 +42,7 @@ pub fn against_raw_read(optail: &Optail, thousands: i64, targets: &mut Targets) 
         Ok(sample)
     };
     race(
-        &backlog,
+        backlog.changes,
         [
             ("optail to Kafka", &|round| to_kafka("at-least-once", round)),
             ("optail to Kafka, exactly once", &|round| to_kafka("exactly-once", round)),
@@ -82,7 +61,7 @@ pub fn on_three_members(optail: &Optail, thousands: i64, targets: &mut Targets) 
     let set = SetPlan { cache_gigabytes: 3.0, ..SetPlan::of(3) }.start()?;
     let backlog = Backlog::load(&set, thousands)?;
     let [one, three] = race(
-        &backlog,
+        backlog.changes,
         [
             ("optail to stdout, from one member", &|_| {
                 deliver(optail, &backlog, &["--uri", &set.members[0].uri()])
@@ -94,30 +73,6 @@ pub fn on_three_members(optail: &Optail, thousands: i64, targets: &mut Targets) 
     Ok(())
 }
 
-/// From the start of the process to its exit.
 fn deliver(optail: &Optail, backlog: &Backlog, flags: &[&str]) -> Result<Sample> {
-    let reader = backlog.reader(optail)?;
-    let started = Instant::now();
-    let (ended, megabytes) = watch_to_end(reader.spawn_into(Stdio::null(), flags)?, backlog.changes)?;
-    Ok(Sample { seconds: (ended - started).as_secs_f64(), megabytes: Some(megabytes) })
-}
-
-/// The contenders take turns, so that a noisy moment hits them alike. The first round only warms the servers.
-fn race<const N: usize>(backlog: &Backlog, contenders: [Contender; N]) -> Result<[Row; N]> {
-    let mut samples = [const { Vec::new() }; N];
-    for round in 0..=ROUNDS {
-        for ((_, contend), samples) in contenders.iter().zip(&mut samples) {
-            samples.extend(Some(contend(round)?).filter(|_| round > 0));
-        }
-    }
-    Ok(std::array::from_fn(|index| {
-        let samples = &mut samples[index];
-        samples.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        let [slowest, median, fastest] =
-            [0, ROUNDS / 2, ROUNDS - 1].map(|at| backlog.changes as f64 / samples[at].seconds);
-        let megabytes = samples.iter().filter_map(|sample| sample.megabytes).reduce(f64::max);
-        let memory = megabytes.map(|peak| format!(", {peak:.0} MB")).unwrap_or_default();
-        println!("{}: {median:.0} events/s ({slowest:.0} to {fastest:.0}){memory}", contenders[index].0);
-        Row { per_second: median, megabytes: megabytes.unwrap_or_default() }
-    }))
+    Sample::of_run(&backlog.reader(optail)?, flags, backlog.changes)
 }

@@ -4,6 +4,8 @@ mod backlog;
 mod catch_up;
 mod freeze;
 mod memory;
+mod race;
+mod snapshot;
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +18,7 @@ const MEGABYTE: f64 = 1e6;
 pub struct Options {
     /// By default, all
     sections: Vec<Section>,
-    /// Thousands of changes in the backlog
+    /// Thousands of changes in the backlog; a snapshot has half as many documents, and then ten times that
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(i64).range(1..))]
     thousands: i64,
 }
@@ -31,6 +33,8 @@ enum Section {
     Freeze,
     /// Memory while the sink is blocked
     Memory,
+    /// A raw scan and a snapshot, at two sizes
+    Snapshot,
 }
 
 pub fn run(optail: &Optail, options: &Options) -> Result<()> {
@@ -48,6 +52,9 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
     if chosen(Section::Memory) {
         memory::run(optail, &mut targets)?;
     }
+    if chosen(Section::Snapshot) {
+        snapshot::run(optail, options.thousands, &mut targets)?;
+    }
     ensure!(targets.missed.is_empty(), "missed: {}", targets.missed.join("; "));
     Ok(())
 }
@@ -63,7 +70,7 @@ impl Targets {
     }
 
     fn at_most(&mut self, what: &str, measured: f64, target: f64) {
-        self.report(format!("{what}: {measured:.1} (target: at most {target})"), measured <= target);
+        self.report(format!("{what}: {measured:.2} (target: at most {target})"), measured <= target);
     }
 
     fn report(&mut self, line: String, met: bool) {

@@ -1,0 +1,140 @@
+use std::fmt;
+use std::ops::Deref;
+
+use super::{Position, Timestamp};
+
+/// In place of a shard, so that a copy sorts after every change at its time.
+const SNAPSHOT: u32 = u32::MAX;
+
+const CHANGE_LENGTH: usize = 34;
+const COPY_LENGTH: usize = CHANGE_LENGTH + 33;
+
+/// An event's `_id`. Its text is `TIME-SHARD-INDEX` in fixed-width hex, which sorts as the changes do, or
+/// `TIME-ffffffff-COPY-HASH` for the events of a snapshot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EventId {
+    pub ts: Timestamp,
+    /// Zero on a replica set.
+    shard: u32,
+    /// The place in its commit, counting operations that are not watched too; or the number of its copy.
+    pub index: u32,
+    /// Of a copied document's namespace and key.
+    hash: [u8; 16],
+}
+
+pub struct IdText {
+    digits: [u8; COPY_LENGTH],
+    length: usize,
+}
+
+impl EventId {
+    #[inline]
+    pub fn of_change(ts: Timestamp, index: u32) -> Self {
+        Self { ts, shard: 0, index, hash: [0; 16] }
+    }
+
+    #[inline]
+    pub fn of_copy(ts: Timestamp, number: u32, hash: u128) -> Self {
+        Self { ts, shard: SNAPSHOT, index: number, hash: hash.to_be_bytes() }
+    }
+
+    #[inline]
+    pub fn is_of_snapshot(self) -> bool {
+        self.shard == SNAPSHOT
+    }
+
+    /// What stays the same when the event is made again: a document is then copied at another time.
+    pub fn on_any_attempt(self) -> Self {
+        if self.is_of_snapshot() { Self { ts: Timestamp::ZERO, index: 0, ..self } } else { self }
+    }
+
+    #[inline]
+    pub fn text(self) -> IdText {
+        let mut digits = [b'-'; COPY_LENGTH];
+        write_hex(&self.ts.to_bits().to_be_bytes(), &mut digits[..16]);
+        write_hex(&self.shard.to_be_bytes(), &mut digits[17..25]);
+        write_hex(&self.index.to_be_bytes(), &mut digits[26..CHANGE_LENGTH]);
+        if !self.is_of_snapshot() {
+            return IdText { digits, length: CHANGE_LENGTH };
+        }
+        write_hex(&self.hash, &mut digits[CHANGE_LENGTH + 1..]);
+        IdText { digits, length: COPY_LENGTH }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.split('-');
+        let id = Self {
+            ts: Timestamp::from_bits(u64::from_str_radix(parts.next()?, 16).ok()?),
+            shard: u32::from_str_radix(parts.next()?, 16).ok()?,
+            index: u32::from_str_radix(parts.next()?, 16).ok()?,
+            hash: u128::from_str_radix(parts.next().unwrap_or("0"), 16).ok()?.to_be_bytes(),
+        };
+        id.text().eq_ignore_ascii_case(text.as_bytes()).then_some(id)
+    }
+
+    /// Only a change has a place of its own in the stream.
+    pub fn before(self) -> Position {
+        Position::Within { ts: self.ts, index: self.index }
+    }
+
+    pub fn after(self) -> Position {
+        let ts = self.ts;
+        self.index.checked_add(1).map_or(Position::After { ts }, |index| Position::Within { ts, index })
+    }
+}
+
+#[inline]
+fn write_hex(bytes: &[u8], digits: &mut [u8]) {
+    const DIGITS: &[u8; 16] = b"0123456789abcdef";
+    for (byte, pair) in bytes.iter().zip(digits.as_chunks_mut().0) {
+        *pair = [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 0xf)]];
+    }
+}
+
+impl Deref for IdText {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.digits[..self.length]
+    }
+}
+
+impl fmt::Display for EventId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text().escape_ascii().fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn ids() -> impl Strategy<Value = EventId> {
+        let word = || prop_oneof![0..3u32, any::<u32>()];
+        (word(), word(), word(), any::<Option<u128>>()).prop_map(|(t, i, index, hash)| match hash {
+            Some(hash) => EventId::of_copy(Timestamp::new(t, i), index, hash),
+            None => EventId::of_change(Timestamp::new(t, i), index),
+        })
+    }
+
+    proptest! {
+        #![proptest_config(seeded(512))]
+
+        #[test]
+        fn ids_sort_as_their_text_and_read_back(a in ids(), b in ids()) {
+            prop_assert_eq!(a.cmp(&b), a.text().cmp(&b.text()));
+            prop_assert_eq!(EventId::parse(&a.to_string()), Some(a));
+        }
+    }
+
+    #[test]
+    fn a_copy_sorts_between_the_changes_at_its_time_and_the_next() {
+        let [ts, next] = [1, 2].map(|increment| Timestamp::new(9, increment));
+        assert!(EventId::of_change(ts, u32::MAX) < EventId::of_copy(ts, 0, 0));
+        assert!(EventId::of_copy(ts, u32::MAX, u128::MAX) < EventId::of_change(next, 0));
+    }
+}

@@ -1,0 +1,165 @@
+//! Turns requests into jobs, and jobs into the names of collections.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tracing::{info, warn};
+
+use super::errands::Errands;
+use crate::admin::control::SnapshotRequest;
+use crate::event::{Namespace, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::pipeline::attempt::Stream;
+use crate::pipeline::retrying;
+use crate::snapshot::{Snapshots, Wanted};
+use crate::source::Collection;
+use crate::source::snapshot::{Survey, survey};
+
+pub struct Agenda {
+    stream: Arc<Stream>,
+    errands: Errands<News>,
+    is_surveying: bool,
+    /// The job that was last surveyed, and the collections that it has yet to begin.
+    listing: Option<(u32, VecDeque<Collection>)>,
+    /// No copy goes on until the stream has come this far. An earlier attempt may have published changes up to here,
+    /// which a copy must not undo; and a name in the listing may stand for another collection before then.
+    horizon: Option<Timestamp>,
+}
+
+enum News {
+    /// With the number of collections that it matches.
+    Request(SnapshotRequest, Result<usize>),
+    Surveyed {
+        job: Option<u32>,
+        outcome: Result<Survey>,
+    },
+    Replied,
+}
+
+impl Agenda {
+    pub fn new(stream: Arc<Stream>) -> Self {
+        let mut agenda =
+            Self { stream, errands: Errands::default(), is_surveying: false, listing: None, horizon: None };
+        agenda.await_request();
+        agenda
+    }
+
+    pub async fn has_news(&mut self) {
+        self.errands.any_done().await;
+    }
+
+    pub fn allows_copies_at(&self, time: Timestamp) -> bool {
+        self.horizon.is_some_and(|horizon| horizon <= time)
+    }
+
+    pub fn tend(&mut self, snapshots: &mut Snapshots, position: Timestamp) -> Result<()> {
+        for news in self.errands.take_done() {
+            match news {
+                News::Request(request, matches) => {
+                    self.answer(request, matches, snapshots);
+                    self.await_request();
+                }
+                News::Surveyed { job, outcome } => {
+                    let Survey { collections, time } = outcome?;
+                    self.horizon = self.horizon.max(Some(time));
+                    self.listing = job.map(|job| (job, collections.into()));
+                    self.is_surveying = false;
+                }
+                News::Replied => {}
+            }
+        }
+        let listed = self.listing.as_ref().map(|&(job, _)| job);
+        let unlisted = snapshots.next_job().filter(|job| listed != Some(job.number));
+        if !self.is_surveying && (unlisted.is_some() || (snapshots.is_busy() && self.horizon.is_none())) {
+            self.is_surveying = true;
+            let (stream, job) = (Arc::clone(&self.stream), unlisted.cloned());
+            self.errands.spawn(async move {
+                let (filter, wanted) = (&stream.settings.decoder.filter, job.as_ref().map(|job| &job.wanted));
+                let outcome = retrying(true, || survey(&stream.roster, filter, wanted, position)).await;
+                News::Surveyed { job: job.map(|job| job.number), outcome }
+            });
+        }
+        Ok(())
+    }
+
+    /// The next collection to begin. One that is being copied already must finish first.
+    pub fn next_collection(&mut self, snapshots: &mut Snapshots) -> Option<String> {
+        let (number, collections) = self.listing.as_mut()?;
+        let job = snapshots.next_job().filter(|job| job.number == *number)?;
+        while let Some(collection) = collections.front() {
+            if job.wants(&collection.name) {
+                match reason_to_pass_over(&self.stream, collection) {
+                    Some(reason) => warn!("{} is not copied: {reason}", collection.namespace()),
+                    None if snapshots.copies().iter().any(|copy| copy.name == collection.name) => {
+                        return None;
+                    }
+                    None => return collections.pop_front().map(|collection| collection.name),
+                }
+            }
+            collections.pop_front();
+        }
+        snapshots.close_job();
+        None
+    }
+
+    fn await_request(&mut self) {
+        let stream = Arc::clone(&self.stream);
+        self.errands.spawn(async move {
+            let Some(request) = stream.requests.lock().await.recv().await else {
+                return std::future::pending().await;
+            };
+            let matches = vet(&stream, &request).await;
+            News::Request(request, matches)
+        });
+    }
+
+    /// A request is confirmed once a checkpoint holds it.
+    fn answer(&mut self, request: SnapshotRequest, matches: Result<usize>, snapshots: &mut Snapshots) {
+        if matches.is_err() || request.reply.is_closed() {
+            return drop(request.reply.send(matches));
+        }
+        info!("asked to copy {:?}", Vec::from_iter(request.patterns.iter().map(|pattern| pattern.as_str())));
+        let (job, stream) = (snapshots.add(Wanted::Matching(request.patterns)), Arc::clone(&self.stream));
+        self.errands.spawn(async move {
+            stream.progress.saved(|checkpoint| checkpoint.snapshots.knows(job)).await;
+            drop(request.reply.send(matches));
+            News::Replied
+        });
+    }
+}
+
+/// A request that cannot be met must not reach the checkpoint, where it would stop the stream.
+async fn vet(stream: &Stream, request: &SnapshotRequest) -> Result<usize> {
+    let wanted = Wanted::Matching(request.patterns.clone());
+    let found = survey(&stream.roster, &stream.settings.decoder.filter, Some(&wanted), Timestamp::ZERO)
+        .await?
+        .collections;
+    let is_copied = |collection: &&Collection| reason_to_pass_over(stream, collection).is_none();
+    for pattern in &request.patterns {
+        let mut matching =
+            found.iter().filter(|collection| pattern.matches(collection.namespace())).peekable();
+        let reason = matching.peek().and_then(|first| reason_to_pass_over(stream, first));
+        if !matching.any(|collection| is_copied(&collection)) {
+            return Err(Failure::usage(
+                format!(
+                    "there is nothing to copy for {}: {}",
+                    Namespace::parse(pattern.as_str().as_bytes()),
+                    reason.unwrap_or("it matches no collection that exists and that the daemon watches")
+                ),
+                "check the name, with its letter case, and the daemon's --include and --exclude",
+            ));
+        }
+    }
+    Ok(found.iter().filter(is_copied).count())
+}
+
+fn reason_to_pass_over(stream: &Stream, collection: &Collection) -> Option<&'static str> {
+    match collection.kind.as_str() {
+        "view" => Some("it is a view, which has no changes of its own"),
+        _ if !collection.holds_documents() => Some("it is a time series, whose changes are not published"),
+        _ if !stream.settings.rules.plan(collection.namespace()).keeps("insert") => {
+            Some("a rule leaves out its inserts")
+        }
+        _ => None,
+    }
+}

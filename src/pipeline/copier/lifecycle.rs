@@ -1,0 +1,122 @@
+//! A copy begins, is planned, may have to be planned again, and ends.
+
+use tracing::{info, warn};
+
+use super::round::Answer;
+use super::{Copier, events};
+use crate::event::{Change, Namespace, Timestamp};
+use crate::failure::Result;
+use crate::pipeline::outlet::Outlet;
+use crate::snapshot::{CollectionCopy, Scan, ScanChoice, Snapshots};
+use crate::source::snapshot::{Absence, Plan};
+
+impl Copier {
+    /// The marker comes before the plan, so whatever the scan leaves out is inserted after the marker.
+    pub(super) async fn begin_copies(&mut self, outlet: &mut Outlet<'_>, time: Timestamp) -> Result<()> {
+        while outlet.snapshots.copies().len() < self.stream.settings.snapshot.parallelism.into()
+            && let Some(name) = self.agenda.next_collection(&mut outlet.snapshots)
+        {
+            let copy = outlet.snapshots.begin(name);
+            self.mark(outlet, &copy, time, Change::SnapshotBegin).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn start_plans(&mut self, snapshots: &mut Snapshots, time: Timestamp) {
+        let settings = self.stream.settings.snapshot;
+        for copy in snapshots.copies().to_vec() {
+            if self.has_lost_its_member(&copy) {
+                warn!(
+                    "the member that {} was read from in natural order is gone or has restarted, and no other has \
+                     that order; copying it again by ranges of _id, which repeats {} documents",
+                    copy.namespace(),
+                    copy.copied
+                );
+                snapshots.fall_back(copy.number);
+                self.efforts.remove(&copy.number);
+            }
+            let Some(scanner) = self.members.best() else {
+                if self.waiting.is_due() {
+                    info!("the snapshot waits for a member that it may read");
+                }
+                continue;
+            };
+            if copy.scan.is_none()
+                && self.efforts.entry(copy.number).or_default().is_ready_at(time)
+                && self.is_near_the_head(time)
+            {
+                self.efforts.entry(copy.number).or_default().is_planning = true;
+                let choice = if copy.fell_back { ScanChoice::Ranges } else { settings.scan };
+                self.plans.spawn(async move {
+                    let outcome = scanner.plan(&copy.name, time, choice, settings.parallelism.into()).await;
+                    Answer::new(copy, &scanner, outcome)
+                });
+            }
+        }
+    }
+
+    pub(super) fn take_plans(&mut self, snapshots: &mut Snapshots) -> Result<()> {
+        for answer in self.plans.take_done() {
+            let (number, address) = (answer.number, answer.address.clone());
+            self.efforts.entry(number).or_default().is_planning = false;
+            if let Some(plan) = self.unless_missed(answer)?
+                && let Some(copy) = snapshots.copy(number)
+            {
+                announce(copy.namespace(), &plan, &address);
+                snapshots.plan(number, plan.scan, plan.expected);
+                self.efforts.remove(&number);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn end_copies(&mut self, outlet: &mut Outlet<'_>, time: Timestamp) -> Result<()> {
+        for copy in outlet.snapshots.copies().to_vec() {
+            if copy.scan.as_ref().is_some_and(Scan::is_complete) {
+                info!("read all of {}; documents: {}", copy.namespace(), copy.copied);
+            } else if self.efforts.get(&copy.number).is_some_and(|effort| effort.trouble.is_gone_at(time)) {
+                warn!("{} is not copied: there is no longer a collection of that name", copy.namespace());
+            } else {
+                continue;
+            }
+            outlet.snapshots.end(copy.number);
+            self.mark(outlet, &copy, time, Change::SnapshotEnd).await?;
+        }
+        Ok(())
+    }
+
+    fn has_lost_its_member(&mut self, copy: &CollectionCopy) -> bool {
+        let Some(Scan::Natural(natural)) = &copy.scan else { return false };
+        let trouble = &mut self.efforts.entry(copy.number).or_default().trouble;
+        match self.members.running(&natural.process) {
+            Ok(_) => false,
+            Err(Absence::ForNow) => trouble.has_waited_enough_for_member(copy.copied),
+            Err(Absence::ForGood) => true,
+        }
+    }
+
+    async fn mark(
+        &self,
+        outlet: &mut Outlet<'_>,
+        copy: &CollectionCopy,
+        time: Timestamp,
+        marker: Change<'_>,
+    ) -> Result<()> {
+        if self.stream.settings.snapshot.markers {
+            events::publish_marker(outlet, copy, time, marker).await
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn announce(namespace: Namespace<'_>, Plan { scan, expected }: &Plan, address: &str) {
+    let how = if matches!(scan, Scan::Natural(_)) { "in natural order" } else { "by ranges of _id" };
+    info!("copying {namespace} {how} from {address}; documents: about {expected}");
+    if matches!(scan, Scan::Ranges { exact: false, .. }) {
+        warn!(
+            "{namespace} is capped, and MongoDB before 8.0 cannot read that as of a time: a copy may already show \
+             changes that follow it"
+        );
+    }
+}

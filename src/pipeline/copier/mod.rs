@@ -1,0 +1,137 @@
+//! Carries out the snapshots that the checkpoint owes.
+//!
+//! Only a round of reads holds the stream. Listing collections and planning scans go on beside it.
+
+mod agenda;
+mod effort;
+mod errands;
+mod events;
+mod lifecycle;
+mod round;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::{debug, warn};
+
+use self::agenda::Agenda;
+use self::effort::{Effort, Pace};
+use self::errands::Errands;
+use self::round::Answer;
+use super::attempt::Stream;
+use super::outlet::Outlet;
+use crate::event::{Namespace, Position, Timestamp};
+use crate::failure::Result;
+use crate::retry::Reminder;
+use crate::source::snapshot::{Chunk, Members, Miss, Plan};
+
+/// How often a copy that waits, for the rate limit or for a member, looks again.
+const TICK: Duration = Duration::from_millis(20);
+
+/// Well within the five minutes of history that a server keeps by default.
+const MAX_LAG_SECONDS: u32 = 30;
+
+const MISSES_WORTH_A_WARNING: u32 = 3;
+
+pub struct Copier {
+    stream: Arc<Stream>,
+    agenda: Agenda,
+    members: Members,
+    pace: Pace,
+    /// By the number of the copy.
+    efforts: HashMap<u32, Effort>,
+    plans: Errands<Answer<Plan>>,
+    /// Read as of where the stream stands, each with the number of its copy.
+    chunks: Vec<(u32, Chunk)>,
+    /// The last turn changed something, so the next may have more to do.
+    is_restless: bool,
+    waiting: Reminder,
+}
+
+impl Copier {
+    pub fn new(stream: Arc<Stream>) -> Self {
+        Self {
+            agenda: Agenda::new(Arc::clone(&stream)),
+            members: Members::new(stream.roster.clone(), stream.settings.follow),
+            pace: Pace::new(stream.settings.snapshot.rate),
+            efforts: HashMap::new(),
+            plans: Errands::default(),
+            chunks: Vec::new(),
+            is_restless: true,
+            waiting: Reminder::default(),
+            stream,
+        }
+    }
+
+    /// Returns when it should have a turn. Nothing is lost if the call is dropped.
+    pub async fn has_work(&mut self, is_busy: bool) {
+        if self.chunks.is_empty() && !self.is_restless {
+            tokio::select! {
+                () = self.agenda.has_news() => {}
+                () = self.plans.any_done() => {}
+                () = tokio::time::sleep(TICK), if is_busy => {}
+            }
+        }
+    }
+
+    pub async fn publish_and_tend(&mut self, outlet: &mut Outlet<'_>, position: Position) -> Result<()> {
+        self.publish_chunks(outlet, position).await?;
+        self.agenda.tend(&mut outlet.snapshots, position.ts())?;
+        self.take_plans(&mut outlet.snapshots)?;
+        if let Some(time) = position.settled_time().filter(|&time| self.agenda.allows_copies_at(time)) {
+            self.end_copies(outlet, time).await?;
+            self.begin_copies(outlet, time).await?;
+            self.start_plans(&mut outlet.snapshots, time);
+        }
+        self.efforts.retain(|&number, _| outlet.snapshots.copy(number).is_some());
+        self.is_restless = outlet.flush(position).await;
+        Ok(())
+    }
+
+    /// Changes come first, and a read as of a time long past would be refused.
+    fn is_near_the_head(&mut self, time: Timestamp) -> bool {
+        let lag = self.stream.roster.last_write().seconds.saturating_sub(time.seconds);
+        if lag > MAX_LAG_SECONDS && self.waiting.is_due() {
+            warn!("the snapshot waits for the stream, which is {lag} s behind");
+        }
+        lag <= MAX_LAG_SECONDS
+    }
+
+    /// What was missed is tried again at a later time, unless the failure is lasting.
+    fn unless_missed<T>(
+        &mut self,
+        Answer { number, name, address, outcome }: Answer<T>,
+    ) -> Result<Option<T>> {
+        let trouble = &mut self.efforts.entry(number).or_default().trouble;
+        let (cause, is_the_members_fault) = match outcome {
+            Ok(found) => return Ok(Some(found)),
+            Err(Miss::Gone { by }) => {
+                trouble.not_found(by);
+                return Ok(None);
+            }
+            Err(Miss::Failed(failure)) if !failure.may_pass() => return Err(failure),
+            Err(Miss::Failed(failure)) => (failure.cause, true),
+            Err(Miss::Expired) => (
+                format!(
+                    "{address} no longer has the data as of the stream's position (see minSnapshotHistoryWindowInSeconds)"
+                ),
+                false,
+            ),
+            Err(Miss::Unavailable | Miss::NoAnchor) => {
+                (format!("{address} cannot read it as of the stream's position"), false)
+            }
+        };
+        trouble.rest();
+        if is_the_members_fault || trouble.misses >= MISSES_WORTH_A_WARNING {
+            self.members.blame(&address);
+        }
+        let namespace = Namespace::parse(name.as_bytes());
+        if trouble.misses >= MISSES_WORTH_A_WARNING && trouble.reminder.is_due() {
+            warn!("the copy of {namespace} is held up: {cause}; will keep trying");
+        } else {
+            debug!("a read of {namespace} will be tried again: {cause}");
+        }
+        Ok(None)
+    }
+}

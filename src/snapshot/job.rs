@@ -1,0 +1,67 @@
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::Namespace;
+use crate::route::{Filter, Pattern};
+
+/// Which of the watched collections.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Wanted {
+    All,
+    AllBut(Filter),
+    Matching(Vec<Pattern>),
+    /// A name may have a `*` in it, so it is no pattern.
+    Named(String),
+}
+
+impl Wanted {
+    pub fn includes(&self, name: &str) -> bool {
+        let namespace = Namespace::parse(name.as_bytes());
+        match self {
+            Self::All => true,
+            Self::AllBut(covered) => !covered.watches(namespace),
+            Self::Matching(patterns) => patterns.iter().any(|pattern| pattern.matches(namespace)),
+            Self::Named(only) => only == name,
+        }
+    }
+
+    /// Where to look, if that can be told without a list of all databases, which takes a privilege of its own.
+    pub fn databases<'a>(&'a self, filter: &'a Filter) -> Option<BTreeSet<&'a str>> {
+        let named = |patterns: &'a [Pattern]| {
+            patterns
+                .iter()
+                .map(Pattern::database)
+                .collect::<Option<BTreeSet<_>>>()
+                .filter(|all| !all.is_empty())
+        };
+        match self {
+            Self::Named(name) => Some(name.split('.').take(1).collect()),
+            Self::Matching(patterns) => named(patterns).or_else(|| named(&filter.include)),
+            _ => named(&filter.include),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub number: u32,
+    pub wanted: Wanted,
+    /// The last collection that it has begun.
+    after: String,
+}
+
+impl Job {
+    pub(super) fn new(number: u32, wanted: Wanted) -> Self {
+        Self { number, wanted, after: String::new() }
+    }
+
+    pub fn wants(&self, name: &str) -> bool {
+        *name > *self.after && self.wanted.includes(name)
+    }
+
+    pub(super) fn pass(&mut self, name: &str) {
+        name.clone_into(&mut self.after);
+    }
+}

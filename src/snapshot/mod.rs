@@ -1,0 +1,192 @@
+//! What is still to be copied, as the checkpoint holds it.
+//!
+//! A job names collections by pattern and works through them in order of name. So this state grows with the copies
+//! under way, and not with the number of collections.
+
+mod job;
+mod scan;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+pub use job::{Job, Wanted};
+pub use scan::{Advance, Id, Natural, Range, Scan, ScanChoice, Step, is_scattered};
+use serde::{Deserialize, Serialize};
+
+use crate::event::Namespace;
+use crate::route::Filter;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshots {
+    coverage: Coverage,
+    jobs: VecDeque<Job>,
+    copies: Vec<CollectionCopy>,
+    /// The last number given to a job or a copy.
+    numbered: u32,
+}
+
+/// What consumers have been, or will be, given in full.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Coverage {
+    /// The stream did not begin with a snapshot, so it copies only on request.
+    #[default]
+    NotWanted,
+    Nothing,
+    Watched(Filter),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CollectionCopy {
+    pub number: u32,
+    pub name: String,
+    pub copied: u64,
+    /// The server's count when the scan was planned.
+    pub expected: u64,
+    /// `None` until it is planned.
+    pub scan: Option<Scan>,
+    /// Its scan in natural order could not be finished.
+    pub fell_back: bool,
+}
+
+impl CollectionCopy {
+    pub fn namespace(&self) -> Namespace<'_> {
+        Namespace::parse(self.name.as_bytes())
+    }
+}
+
+impl Snapshots {
+    /// Owes a copy of everything, whatever the filter turns out to be.
+    pub fn of_everything() -> Self {
+        Self { coverage: Coverage::Nothing, ..Self::default() }
+    }
+
+    pub fn is_unused(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.jobs.is_empty() || !self.copies.is_empty() || self.coverage == Coverage::Nothing
+    }
+
+    /// Whether there was work since `earlier`, and all of it is done.
+    pub fn is_completed_since(&self, earlier: &Self) -> bool {
+        !self.is_busy() && (earlier.is_busy() || earlier.numbered < self.numbered)
+    }
+
+    pub fn copies(&self) -> &[CollectionCopy] {
+        &self.copies
+    }
+
+    pub fn copy(&self, number: u32) -> Option<&CollectionCopy> {
+        self.copies.iter().find(|copy| copy.number == number)
+    }
+
+    pub fn next_job(&self) -> Option<&Job> {
+        self.jobs.front()
+    }
+
+    /// Whether the job with this number was taken on by now.
+    pub fn knows(&self, number: u32) -> bool {
+        number <= self.numbered
+    }
+
+    /// Follows a change of filter. Returns the copies that are given up because they are no longer watched.
+    pub fn watch(&mut self, filter: &Filter) -> Vec<CollectionCopy> {
+        let uncovered = match &self.coverage {
+            Coverage::NotWanted => None,
+            Coverage::Nothing => Some(Wanted::All),
+            Coverage::Watched(covered) => (covered != filter).then(|| Wanted::AllBut(covered.clone())),
+        };
+        if let Some(wanted) = uncovered {
+            self.coverage = Coverage::Watched(filter.clone());
+            self.add(wanted);
+        }
+        self.copies.extract_if(.., |copy| !filter.watches(copy.namespace())).collect()
+    }
+
+    /// After a gap, nothing that was copied can be relied on.
+    pub fn start_over(&mut self, filter: &Filter) {
+        *self = Self { numbered: self.numbered, ..Self::of_everything() };
+        self.watch(filter);
+    }
+
+    /// Returns the job's number.
+    pub fn add(&mut self, wanted: Wanted) -> u32 {
+        let number = self.next_number();
+        self.jobs.push_back(Job::new(number, wanted));
+        number
+    }
+
+    /// Begins the next collection of the next job.
+    pub fn begin(&mut self, name: String) -> CollectionCopy {
+        if let Some(job) = self.jobs.front_mut() {
+            job.pass(&name);
+        }
+        let number = self.next_number();
+        self.copies
+            .push_mut(CollectionCopy { number, name, copied: 0, expected: 0, scan: None, fell_back: false })
+            .clone()
+    }
+
+    pub fn close_job(&mut self) {
+        self.jobs.pop_front();
+    }
+
+    pub fn plan(&mut self, number: u32, scan: Scan, expected: u64) {
+        if let Some(copy) = self.copy_mut(number) {
+            (copy.scan, copy.expected) = (Some(scan), expected);
+        }
+    }
+
+    /// Returns false if the copy has since been given up or has started again, so that the read is of no use.
+    pub fn advance(&mut self, number: u32, advance: &Advance, documents: u64) -> bool {
+        let Some(copy) = self.copy_mut(number) else { return false };
+        let applies = copy.scan.as_mut().is_some_and(|scan| scan.advance(advance));
+        copy.copied += if applies { documents } else { 0 };
+        applies
+    }
+
+    /// Natural order is that of one process, so no other can go on from the middle of it.
+    pub fn fall_back(&mut self, number: u32) {
+        if let Some(copy) = self.copy_mut(number) {
+            (copy.scan, copy.copied, copy.fell_back) = (None, 0, true);
+        }
+    }
+
+    pub fn end(&mut self, number: u32) {
+        self.copies.retain(|copy| copy.number != number);
+    }
+
+    /// Returns whether a copy was under way.
+    pub fn note_drop(&mut self, name: &str) -> bool {
+        self.copies.extract_if(.., |copy| copy.name == name).count() > 0
+    }
+
+    /// Consumers of `to` lack its new documents, unless the stream owes them none.
+    pub fn note_rename(&mut self, from: &str, to: &str, filter: &Filter) {
+        let was_owed = self.note_drop(from) | self.note_drop(to)
+            || (filter.watches(Namespace::parse(from.as_bytes()))
+                && self.jobs.iter().any(|job| job.wants(from)))
+            || self.jobs.iter().any(|job| job.wants(to));
+        if (was_owed || self.coverage != Coverage::NotWanted)
+            && filter.watches(Namespace::parse(to.as_bytes()))
+        {
+            let wanted = Wanted::Named(to.to_owned());
+            if !self.jobs.iter().any(|job| job.wanted == wanted && job.wants(to)) {
+                self.add(wanted);
+            }
+        }
+    }
+
+    fn copy_mut(&mut self, number: u32) -> Option<&mut CollectionCopy> {
+        self.copies.iter_mut().find(|copy| copy.number == number)
+    }
+
+    fn next_number(&mut self) -> u32 {
+        self.numbered += 1;
+        self.numbered
+    }
+}

@@ -1,0 +1,122 @@
+use std::collections::BTreeSet;
+
+use bson::{Bson, doc};
+use proptest::prelude::*;
+
+use super::*;
+use crate::raw::Document;
+use crate::testing::{bytes, filter, seeded};
+
+fn id(value: impl Into<Bson>) -> Id {
+    Id::of(Document::new(&bytes(&doc! { "_id": value.into() })).unwrap()).unwrap()
+}
+
+fn ends(scan: Scan) -> Vec<Option<Id>> {
+    let Scan::Ranges { ranges, .. } = scan else { panic!("{scan:?}") };
+    assert!(ranges[0].from.is_none() && ranges.windows(2).all(|pair| pair[0].to == pair[1].from));
+    ranges.into_iter().map(|range| range.to).collect()
+}
+
+fn owed<'a>(snapshots: &Snapshots, names: &[&'a str]) -> Vec<&'a str> {
+    names.iter().copied().filter(|name| snapshots.jobs.iter().any(|job| job.wants(name))).collect()
+}
+
+#[test]
+fn ranges_are_cut_at_quantiles_however_skewed_the_ids_are() {
+    let ids = [1, 2, 3, 4, 5, 6, 1000, 1_000_000].map(id).to_vec();
+    assert_eq!(
+        ends(Scan::by_ranges(ids, 4, true)),
+        [Some(id(2)), Some(id(4)), Some(id(6)), Some(id(1_000_000)), None]
+    );
+    assert_eq!(ends(Scan::by_ranges(vec![id(7), id(7)], 4, true)), [Some(id(7)), None]);
+    assert_eq!(ends(Scan::by_ranges(vec![id(Bson::MinKey)], 4, true)), [None]);
+}
+
+#[test]
+fn ids_are_scattered_only_if_most_neighbours_lie_far_apart() {
+    assert!(is_scattered(&[5, 90_000, 40_000, 700_000]));
+    assert!(!is_scattered(&[1, 2, 90_000, 90_001, 3, 4]) && !is_scattered(&[]));
+}
+
+proptest! {
+    #![proptest_config(seeded(256))]
+
+    #[test]
+    fn a_natural_scan_gives_each_surviving_record_once_whatever_is_deleted(
+        deletions in prop::collection::vec((1..200i64, 0..60i64), 0..40),
+        page in 1..9usize,
+    ) {
+        let mut records: BTreeSet<i64> = (1..200).collect();
+        let (mut scan, mut copied) = (Scan::Natural(Natural::new(String::new(), 199)), Vec::new());
+        let mut deletions = deletions.into_iter();
+        while let Some(Step::Natural(natural)) = scan.steps().pop() {
+            let next: Vec<_> = records.range(natural.anchor().unwrap_or(0) + 1..).take(page).copied().collect();
+            let further = match natural.anchor() {
+                Some(anchor) if !records.contains(&anchor) => natural.without_anchor(),
+                _ if natural.is_seeking() => natural.sought(&next),
+                _ => {
+                    copied.extend(&next);
+                    natural.copied(next.last().copied())
+                }
+            };
+            prop_assert!(scan.advance(&Advance::Natural(further)));
+            if let Some((through, count)) = deletions.next() {
+                let through = if through % 2 == 0 { copied.last().copied().unwrap_or(0) } else { through };
+                records.retain(|record| !(through - count / 4..=through).contains(record));
+            }
+        }
+        prop_assert!(copied.is_sorted_by(|a, b| a < b), "{copied:?}");
+        prop_assert!(records.is_subset(&copied.into_iter().collect()));
+    }
+}
+
+#[test]
+fn only_a_stream_that_began_with_a_snapshot_copies_what_its_filter_gains() {
+    let names = ["a.x", "b.x"];
+    let mut plain = Snapshots::default();
+    plain.watch(&filter(&["a", "b"], &[]));
+    plain.note_rename("c.x", "a.x", &filter(&["a"], &[]));
+    assert!(plain.is_unused());
+
+    let mut snapshots = Snapshots::of_everything();
+    for (include, expected) in [(&["a"][..], &names[..]), (&["a"], &[]), (&["a", "b"], &["b.x"])] {
+        snapshots.watch(&filter(include, &[]));
+        assert_eq!(owed(&snapshots, &names), expected);
+        snapshots.close_job();
+    }
+    snapshots.note_rename("c.x", "a.x", &filter(&["a"], &[]));
+    assert_eq!(owed(&snapshots, &names), ["a.x"]);
+}
+
+#[test]
+fn a_requested_copy_follows_a_rename_and_ends_with_a_drop() {
+    let (names, all) = (["a.1", "a.2", "b.1", "b.2"], filter(&[], &[]));
+    let mut snapshots = Snapshots::default();
+    snapshots.add(Wanted::Matching(vec!["a".parse().unwrap()]));
+    let first = snapshots.begin("a.1".to_owned()).number;
+    snapshots.note_rename("a.1", "b.1", &all);
+    snapshots.note_rename("a.2", "b.2", &all);
+    assert_eq!((snapshots.copy(first), owed(&snapshots, &names)), (None, vec!["a.2", "b.1", "b.2"]));
+
+    let second = snapshots.begin("a.2".to_owned()).number;
+    snapshots.plan(second, Scan::by_ranges(vec![id(1)], 1, true), 1);
+    assert!(snapshots.note_drop("a.2"));
+    assert!(!snapshots.advance(second, &Advance::Range { to: None, last: None }, 1));
+}
+
+#[test]
+fn the_stored_form_stays_as_it_is() {
+    let stored = r#"{"coverage":{"watched":{"include":["a.*"],"exclude":[]}},"jobs":[{"number":1,"wanted":"all","after":"a.y"},{"number":4,"wanted":{"allBut":{"include":[],"exclude":["b.x"]}},"after":""},{"number":5,"wanted":{"matching":["c.*"]},"after":""},{"number":6,"wanted":{"named":"d.*"},"after":""}],"copies":[{"number":2,"name":"a.x","copied":3,"expected":9,"scan":{"natural":{"process":"p","trail":[4],"copiedThrough":4,"last":10}},"fellBack":false},{"number":3,"name":"a.y","copied":0,"expected":1,"scan":{"ranges":{"ranges":[{"from":null,"fromIsCopied":false,"to":"DgAAABBfaWQABwAAAAA="},{"from":"DgAAABBfaWQABwAAAAA=","fromIsCopied":false,"to":null}],"exact":true}},"fellBack":false}],"numbered":6}"#;
+    let mut snapshots = Snapshots::of_everything();
+    snapshots.watch(&filter(&["a"], &[]));
+    let [natural, ranges] = ["a.x", "a.y"].map(|name| snapshots.begin(name.to_owned()).number);
+    let start = Natural::new("p".to_owned(), 10);
+    snapshots.plan(natural, Scan::Natural(start.clone()), 9);
+    snapshots.advance(natural, &Advance::Natural(start.copied(Some(4))), 3);
+    snapshots.plan(ranges, Scan::by_ranges(vec![id(7)], 4, true), 1);
+    snapshots.add(Wanted::AllBut(filter(&[], &["b.x"])));
+    snapshots.add(Wanted::Matching(vec!["c".parse().unwrap()]));
+    snapshots.add(Wanted::Named("d.*".to_owned()));
+    assert_eq!(serde_json::to_string(&snapshots).unwrap(), stored);
+    assert_eq!(serde_json::from_str::<Snapshots>(stored).unwrap(), snapshots);
+}

@@ -1,0 +1,116 @@
+//! Reads the next documents of a scan.
+
+use std::time::{Duration, Instant};
+
+use bson::{RawDocumentBuf, cstr, rawdoc};
+
+use super::scanner::{Target, ids_only, record_id};
+use super::{Miss, Scanner};
+use crate::event::Timestamp;
+use crate::failure::Result;
+use crate::raw::{Decoded, Document, DocumentBuf, Malformed, Value};
+use crate::snapshot::{Advance, Id, Natural, Range, Step};
+use crate::source::reply::{cursor_field, first_batch};
+
+const RECORDS_A_SEEK: u32 = 20_000;
+
+/// No other member can stand in during a natural scan, so it is worth a longer wait.
+const NATURAL_LAG_LIMIT: Duration = Duration::from_secs(3);
+
+pub struct Chunk {
+    reply: Option<RawDocumentBuf>,
+    pub count: u32,
+    pub advance: Advance,
+    /// How long the server worked on it, roughly.
+    pub took: Duration,
+}
+
+impl Chunk {
+    pub fn documents(&self) -> impl Iterator<Item = Result<Document<'_>, Malformed>> {
+        self.reply.iter().flat_map(|reply| first_batch(reply))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.reply.as_ref().map_or(0, |reply| reply.as_bytes().len())
+    }
+}
+
+impl Scanner {
+    pub async fn read(&self, name: &str, step: Step, time: Timestamp, limit: u32) -> Result<Chunk, Miss> {
+        let began = Instant::now();
+        let (reply, advance) = match step {
+            Step::Natural(natural) => {
+                let read = self.read_natural(Target { name, time, exact: true }, natural, limit);
+                self.watched(time, NATURAL_LAG_LIMIT, read).await?
+            }
+            Step::Range { range, exact } => {
+                let read = self.read_range(Target { name, time, exact }, range, limit);
+                self.watched(time, Duration::ZERO, read).await?
+            }
+        };
+        let count = reply.as_ref().map_or(0, |reply| first_batch(reply).count() as u32);
+        Ok(Chunk { reply, count, advance, took: began.elapsed().saturating_sub(2 * self.pulse.round_trip) })
+    }
+
+    async fn read_natural(
+        &self,
+        target: Target<'_>,
+        natural: Natural,
+        limit: u32,
+    ) -> Result<(Option<RawDocumentBuf>, Advance), Miss> {
+        let mut find =
+            if natural.is_seeking() { ids_only(target.find(RECORDS_A_SEEK)) } else { target.find(limit) };
+        find.append(cstr!("hint"), rawdoc! { "$natural": 1 });
+        find.append(cstr!("$_requestResumeToken"), true);
+        if let Some(anchor) = natural.anchor() {
+            find.append(cstr!("$_resumeAfter"), rawdoc! { "$recordId": anchor });
+        }
+        let answer = self.query(target, find).await;
+        // Before 8.0 another process would take the record id without complaint.
+        self.confirm_process(&natural.process).await?;
+        let (reply, further) = match answer {
+            Err(Miss::NoAnchor) if natural.anchor().is_some() => (None, natural.without_anchor()),
+            Err(miss) => return Err(miss),
+            Ok(reply) if natural.is_seeking() => (None, natural.sought(&self.each(&reply, record_id)?)),
+            Ok(reply) => {
+                let token = cursor_field(&reply, "postBatchResumeToken");
+                if token.is_none() && first_batch(&reply).next().is_some() {
+                    return Err(self.member.unexpected_reply("it gives no place to go on from").into());
+                }
+                let further = natural.copied(token.and_then(Value::as_document).and_then(record_id));
+                (Some(reply), further)
+            }
+        };
+        Ok((reply, Advance::Natural(further)))
+    }
+
+    async fn read_range(
+        &self,
+        target: Target<'_>,
+        Range { from, from_is_copied, to }: Range,
+        limit: u32,
+    ) -> Result<(Option<RawDocumentBuf>, Advance), Miss> {
+        let raw = |document: Document<'_>| {
+            RawDocumentBuf::from_bytes(document.bytes().to_vec())
+                .map_err(|error| self.member.unexpected_reply(error))
+        };
+        // A comparison matches only ids of its own type. The bounds of an index take in all.
+        let mut find = target.find(if to.is_some() { limit } else { 1 });
+        find.append(cstr!("hint"), rawdoc! { "_id": 1 });
+        if let Some(from) = &from {
+            let is_max_key = from.value().decode() == Ok(Decoded::MaxKey);
+            find.append(if is_max_key { cstr!("filter") } else { cstr!("min") }, raw(from.document())?);
+            if from_is_copied {
+                let others = DocumentBuf::of("_id", DocumentBuf::of("$ne", from.value()).view());
+                find.append(cstr!("filter"), raw(others.view())?);
+            }
+        }
+        if let Some(to) = &to {
+            find.append(cstr!("max"), raw(to.document())?);
+        }
+        let reply = self.query(target, find).await?;
+        let last = first_batch(&reply).last().map(|last| Id::of(last?).ok_or(Malformed::Length)).transpose();
+        let last = last.map_err(|error| self.member.unexpected_reply(error))?;
+        Ok((Some(reply), Advance::Range { to, last }))
+    }
+}

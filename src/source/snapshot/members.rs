@@ -1,0 +1,72 @@
+//! Which member a snapshot reads.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::Scanner;
+use crate::order::{Follow, Role};
+use crate::source::Roster;
+use crate::source::roster::Seat;
+
+/// For this long after a failed read, any other member is preferred.
+const DISGRACE: Duration = Duration::from_secs(30);
+
+/// An idle set writes only every 10 seconds, so a healthy secondary can briefly seem that far behind.
+const MAX_LAG_SECONDS: u32 = 15;
+
+pub struct Members {
+    roster: Roster,
+    follow: Follow,
+    failed_at: HashMap<String, Instant>,
+}
+
+/// Why a process cannot be read.
+#[derive(PartialEq, Eq)]
+pub enum Absence {
+    ForNow,
+    /// Every member answers, and none is that process.
+    ForGood,
+}
+
+impl Members {
+    pub fn new(roster: Roster, follow: Follow) -> Self {
+        Self { roster, follow, failed_at: HashMap::new() }
+    }
+
+    pub fn best(&self) -> Option<Scanner> {
+        let preferred = if self.follow == Follow::Primary { Role::Primary } else { Role::Secondary };
+        let seats = self.roster.seats();
+        let allowed = seats.iter().filter(|seat| self.follow == Follow::All || seat.role == Some(preferred));
+        let seat = allowed.filter(|seat| self.is_ready(seat)).min_by_key(|seat| {
+            let lags =
+                self.roster.last_write().seconds.saturating_sub(seat.last_write().seconds) > MAX_LAG_SECONDS;
+            let disgraced =
+                self.failed_at.get(seat.member.address()).is_some_and(|at| at.elapsed() < DISGRACE);
+            (lags, disgraced, seat.role != Some(preferred))
+        })?;
+        Scanner::of(seat)
+    }
+
+    pub fn running(&self, process: &str) -> Result<Scanner, Absence> {
+        let seats = self.roster.seats();
+        let is_it =
+            |seat: &&Seat| seat.pulse.and_then(|it| it.process).is_some_and(|it| it.to_hex() == process);
+        match seats.iter().find(is_it) {
+            Some(seat) => Scanner::of(seat).filter(|_| self.is_ready(seat)).ok_or(Absence::ForNow),
+            None if seats.iter().all(|seat| seat.pulse.is_some()) => Err(Absence::ForGood),
+            None => Err(Absence::ForNow),
+        }
+    }
+
+    pub fn blame(&mut self, address: &str) {
+        self.failed_at.retain(|_, at| at.elapsed() < DISGRACE);
+        self.failed_at.insert(address.to_owned(), Instant::now());
+    }
+
+    /// The stream waits for each read, so a member that has failed must first be heard from again.
+    fn is_ready(&self, seat: &Seat) -> bool {
+        let failed_at = self.failed_at.get(seat.member.address()).copied();
+        seat.role.is_some_and(|role| role != Role::Unavailable)
+            && seat.pulse.map(|it| it.asked_at) > failed_at
+    }
+}

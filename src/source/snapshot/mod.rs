@@ -1,0 +1,15 @@
+//! Reads collections as they stood at a cluster time.
+//!
+//! Each read is one command with one reply. No cursor stays open, so there is none to time out or be killed.
+
+mod chunk;
+mod members;
+mod plan;
+mod scanner;
+mod survey;
+
+pub use chunk::Chunk;
+pub use members::{Absence, Members};
+pub use plan::Plan;
+pub use scanner::{Miss, Scanner};
+pub use survey::{Survey, survey};

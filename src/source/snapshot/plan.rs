@@ -1,0 +1,100 @@
+//! Decides how a collection is scanned, and where the scan ends.
+
+use std::time::Duration;
+
+use bson::{RawDocumentBuf, cstr, rawdoc};
+
+use super::scanner::{Target, ids_only, record_id};
+use super::{Miss, Scanner};
+use crate::event::Timestamp;
+use crate::snapshot::{Id, Natural, Scan, ScanChoice, is_scattered};
+
+/// How many of the first ids show whether the index follows the order on disk. No fewer are worth cutting up.
+const PROBE_LENGTH: u32 = 1000;
+const SAMPLES_A_RANGE: usize = 32;
+/// Each cut is in every checkpoint.
+const MAX_CUT_BYTES: usize = 1024;
+
+pub struct Plan {
+    pub scan: Scan,
+    pub expected: u64,
+}
+
+impl Scanner {
+    /// The scan takes in every document that exists at `time`.
+    pub async fn plan(
+        &self,
+        name: &str,
+        time: Timestamp,
+        choice: ScanChoice,
+        ranges: usize,
+    ) -> Result<Plan, Miss> {
+        self.watched(time, Duration::ZERO, async {
+            let scan = self.choose_scan(Target { name, time, exact: true }, choice, ranges).await?;
+            Ok(Plan { scan, expected: self.member.count(name).await? })
+        })
+        .await
+    }
+
+    async fn choose_scan(
+        &self,
+        mut target: Target<'_>,
+        choice: ScanChoice,
+        ranges: usize,
+    ) -> Result<Scan, Miss> {
+        let greatest = match self.by_id(target, -1, 1).await {
+            Err(Miss::Unavailable) if self.describe(target).await?.is_capped => {
+                target.exact = false;
+                self.by_id(target, -1, 1).await?
+            }
+            found => found?,
+        };
+        let Some(greatest) = self.each(&greatest, Id::of)?.pop() else { return Ok(Scan::of_nothing()) };
+        if !target.exact {
+            return Ok(Scan::by_ranges(vec![greatest], 1, false));
+        }
+
+        let first = self.each(&self.by_id(target, 1, PROBE_LENGTH).await?, |it| Some(record_id(it)))?;
+        let is_large = first.len() == PROBE_LENGTH as usize;
+        let in_natural_order = Option::<Vec<_>>::from_iter(first).is_some_and(|records| match choice {
+            ScanChoice::Auto => is_scattered(&records) || greatest.value().size() > MAX_CUT_BYTES,
+            choice => choice == ScanChoice::Natural,
+        });
+        if let Some(process) = self.pulse.process.filter(|_| in_natural_order) {
+            return self.natural(target, process.to_hex()).await;
+        }
+        let mut ids = if is_large && ranges > 1 {
+            self.sample(target, ranges * SAMPLES_A_RANGE).await?
+        } else {
+            Vec::new()
+        };
+        ids.retain(|id| id.value().size() <= MAX_CUT_BYTES);
+        ids.push(greatest);
+        Ok(Scan::by_ranges(ids, ranges, true))
+    }
+
+    async fn by_id(&self, target: Target<'_>, direction: i32, limit: u32) -> Result<RawDocumentBuf, Miss> {
+        let mut find = ids_only(target.find(limit));
+        find.append(cstr!("sort"), rawdoc! { "_id": direction });
+        self.query(target, find).await
+    }
+
+    async fn natural(&self, target: Target<'_>, process: String) -> Result<Scan, Miss> {
+        let mut find = ids_only(target.find(1));
+        find.append(cstr!("hint"), rawdoc! { "$natural": -1 });
+        let last = self.each(&self.query(target, find).await?, record_id)?.pop();
+        self.confirm_process(&process).await?;
+        Ok(Scan::Natural(Natural::new(process, last.unwrap_or(0))))
+    }
+
+    /// The server sorts them, as only it knows the collation.
+    async fn sample(&self, target: Target<'_>, size: usize) -> Result<Vec<Id>, Miss> {
+        let aggregate = rawdoc! {
+            "aggregate": target.collection(),
+            "pipeline": [{ "$sample": { "size": size as i64 } }, { "$project": { "_id": 1 } }, { "$sort": { "_id": 1 } }],
+            "allowDiskUse": true,
+            "cursor": { "batchSize": size as i64 + 1 },
+        };
+        Ok(self.each(&self.query(target, aggregate).await?, Id::of)?)
+    }
+}

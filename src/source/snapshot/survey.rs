@@ -1,0 +1,81 @@
+//! Finds the collections that a job is to copy.
+
+use bson::doc;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use mongodb::Client;
+
+use crate::event::{Namespace, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::route::Filter;
+use crate::snapshot::Wanted;
+use crate::source::error::{UNAUTHORIZED, may_not_read, refused};
+use crate::source::member::Member;
+use crate::source::start::freshest;
+use crate::source::{Collection, Roster};
+
+const COUNTS_AT_ONCE: usize = 8;
+
+pub struct Survey {
+    /// In order of name, views included. The account may read each that holds documents.
+    pub collections: Vec<Collection>,
+    /// The set's last write when it was done. Whatever has been published came no later.
+    pub time: Timestamp,
+}
+
+/// As of `position` or later. With nothing `wanted`, it finds only the time.
+pub async fn survey(
+    roster: &Roster,
+    filter: &Filter,
+    wanted: Option<&Wanted>,
+    position: Timestamp,
+) -> Result<Survey> {
+    let member = freshest(roster).await?.member;
+    if member.pulse().await?.last_write < position {
+        return Err(Failure::passing(
+            format!("{} has yet to reach {position}", member.address()),
+            "check that it replicates",
+        ));
+    }
+    let collections = match wanted {
+        Some(wanted) => list(&member, filter, wanted).await?,
+        None => Vec::new(),
+    };
+    Ok(Survey { collections, time: member.pulse().await?.last_write })
+}
+
+async fn list(member: &Member, filter: &Filter, wanted: &Wanted) -> Result<Vec<Collection>> {
+    let databases = match wanted.databases(filter) {
+        Some(named) => named.into_iter().map(str::to_owned).collect(),
+        None => member.databases().await?,
+    };
+    let mut collections = Vec::new();
+    for database in databases {
+        if filter.watches(Namespace::parse(database.as_bytes())) {
+            let listed = member.collections(&database, doc! {}).await?.into_iter();
+            collections
+                .extend(listed.filter(|it| filter.watches(it.namespace()) && wanted.includes(&it.name)));
+        }
+    }
+    collections.sort_by(|a, b| a.name.cmp(&b.name));
+
+    // A missing privilege is better found now than hours into the copy.
+    let counts: Vec<_> =
+        collections.iter().filter(|it| it.holds_documents()).map(|it| member.count(&it.name)).collect();
+    stream::iter(counts).buffered(COUNTS_AT_ONCE).try_collect::<Vec<_>>().await?;
+    Ok(collections)
+}
+
+impl Member {
+    /// From the collection's metadata, so it is quick and may be a little off.
+    pub(super) async fn count(&self, name: &str) -> Result<u64> {
+        let (database, collection) = name.split_once('.').unwrap_or_default();
+        let (database, command) = (database.to_owned(), doc! { "count": collection });
+        let count = async move |client: Client| {
+            refused(client.database(&database).run_command(command).await, &[UNAUTHORIZED])
+        };
+        let reply = self.call(10 * self.patience(), count).await?;
+        let reply = reply.map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))?;
+        let count = reply.get_i64("n").or_else(|_| reply.get_i32("n").map(i64::from));
+        Ok(count.map_err(|error| self.unexpected_reply(error))?.try_into().unwrap_or(0))
+    }
+}

@@ -1,0 +1,191 @@
+//! A fault repeats a little of a snapshot, and never loses any of it.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use bson::{Document, doc};
+use serde_json::Value;
+use xtask::records::{Record, read_topic, wait_for_records};
+use xtask::servers::{Mongod, SetPlan};
+use xtask::{Wait, wait_until};
+
+use crate::fixtures::*;
+use crate::replica::{Replica, load};
+
+fn fail_reads(member: &Mongod, stream: &Stream, times: i32, mut how: Document) -> Result<()> {
+    how.extend(doc! { "failCommands": ["find"], "namespace": format!("{}.items", stream.name) });
+    member
+        .admin(doc! { "configureFailPoint": "failCommand", "mode": { "times": times }, "data": how })
+        .map(drop)
+}
+
+/// The index of the member that a log says a copy is read from.
+fn member_read(members: &[Mongod], log: &str) -> usize {
+    members
+        .iter()
+        .position(|member| log.contains(&format!(" from {};", member.address())))
+        .expect("the log names one")
+}
+
+#[test]
+fn a_kill_with_the_output_blocked_repeats_at_most_ten_thousand_documents() -> Result<()> {
+    let stream = Stream::new()?.with_snapshot();
+    stream.insert(0..70_000)?;
+    for scan in ["natural", "ranges"] {
+        let optail = stream.optail.on_another_host()?.with(&["--snapshot-scan", scan]);
+        let (run, mut output) = spawn_blocked(&optail, &[])?;
+        let mut copied = ids(&read_events(&mut output, 35_000)?);
+        run.kill()?;
+        copied.extend(ids(&read_events(&mut output, usize::MAX)?));
+        copied.extend(ids(&optail.catch_up(&[])?.says(&["resuming the copy of"])?.events()?));
+        assert!(copied.len() <= 80_000, "{} were copied", copied.len());
+        assert_eq!(distinct(copied), numbers(0..70_000));
+    }
+    Ok(())
+}
+
+#[test]
+fn exactly_once_repeats_no_chunk_even_without_the_state_folder() -> Result<()> {
+    for scan in ["natural", "ranges"] {
+        let flags = ["--delivery", "exactly-once", "--partitions", "1", "--snapshot-scan", scan];
+        let stream = Stream::new()?.with_snapshot().to(&BROKER).with(&flags);
+        let write = load(&stream.items, 6000)?;
+        let replica = Replica::before_the_stream(&stream.items)?;
+        let mut run = stream.optail.start(&["--snapshot-rate", "1000"])?;
+        while_repeating(write, || {
+            for round in 1..=3 {
+                let copied = |record: &&Record| record.value.contains(r#""snapshot":true"#);
+                wait_until("more copies", || {
+                    Ok(read_topic(&BROKER, &stream.topic())?.iter().filter(copied).count() >= round * 800)
+                })?;
+                run.kill()?;
+                run = stream.optail.on_another_host()?.start(&["--snapshot-rate", "1000"])?;
+            }
+            run.kill()
+        })?;
+        stream.optail.on_another_host()?.catch_up(&[])?;
+
+        let events: Vec<Value> =
+            read_topic(&BROKER, &stream.topic())?.iter().map(Record::event).collect::<Result<_>>()?;
+        let copied = ids(&copies(&events));
+        assert_eq!(distinct(copied.clone()).len(), copied.len());
+        assert_eq!(BTreeSet::from_iter(events.iter().map(|event| event["_id"].as_str())).len(), events.len());
+        replica.check(&events, &stream.items)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_read_that_is_killed_cut_off_or_expired_is_tried_again() -> Result<()> {
+    let set = SetPlan::of(1).start()?;
+    for scan in ["natural", "ranges"] {
+        let stream =
+            Stream::on(&set)?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-parallelism", "1"]);
+        stream.insert(0..4000)?;
+        let mut run = stream.optail.spawn(&["--snapshot-rate", "500", "--log-level", "debug"])?;
+        for (how, cause) in [
+            (doc! { "errorCode": 11601 }, "Interrupted"),
+            (doc! { "closeConnection": true }, "cannot reach"),
+            (doc! { "errorCode": 239 }, "minSnapshotHistoryWindowInSeconds"),
+        ] {
+            let so_far = run.output()?.lines().count();
+            run.wait_for_events(so_far + 100)?;
+            fail_reads(&set.members[0], &stream, 1, how)?;
+            run.wait_until(cause, |run| {
+                Ok(run.log()?.lines().any(|line| line.contains("tried again") && line.contains(cause)))
+            })?;
+        }
+        let mut copied = ids(&run.stop()?.events()?);
+        copied.extend(ids(&stream.optail.catch_up(&[])?.events()?));
+        assert_eq!(copied, numbers(0..4000));
+    }
+    Ok(())
+}
+
+#[test]
+fn ranges_go_on_from_another_member_and_natural_order_falls_back() -> Result<()> {
+    let mut set = SetPlan::of(3).start()?;
+    for (scan, restarts) in [("ranges", false), ("natural", false), ("natural", true)] {
+        let stream =
+            Stream::on(&set)?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-rate", "1000"]);
+        let write = load(&stream.items, 4000)?;
+        set.mark_on_all()?;
+        let replica = Replica::before_the_stream(&stream.items)?;
+        let mut run = stream.optail.start(&[])?;
+        run.wait_for_events(500)?;
+        let read = member_read(&set.members, &run.log()?);
+        assert_ne!(read, 0, "a secondary is preferred");
+        set.members[read].kill();
+        if restarts {
+            set.members[read].revive()?;
+        }
+        while_repeating(write, || run.wait_for_log(SNAPSHOT_COMPLETE))?;
+
+        let run = run.stop()?;
+        let (mut events, falls_back) =
+            (run.events()?, run.log()?.contains("copying it again by ranges of _id"));
+        assert_eq!(falls_back, scan == "natural");
+        let copied = ids(&copies(&events));
+        assert_eq!(distinct(copied.clone()).len() < copied.len(), falls_back);
+        events.extend(stream.optail.catch_up(&[])?.events()?);
+        replica.check(&events, &stream.items)?;
+        if !restarts {
+            set.members[read].revive()?;
+        }
+        set.wait_until_all_joined()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn changes_flow_while_the_member_being_read_is_frozen_or_behind() -> Result<()> {
+    let mut set = SetPlan::of(3).start()?;
+    for scan in ["natural", "ranges"] {
+        let stream =
+            Stream::on(&set)?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-rate", "500"]);
+        stream.insert(0..3000)?;
+        set.mark_on_all()?;
+        let mut run = stream.optail.start(&[])?;
+        let copied = ids(&run.wait_for_events(100)?)[0];
+        let read = member_read(&set.members, &run.log()?);
+        let member = &mut set.members[read];
+        if scan == "natural" {
+            member.freeze()?
+        } else {
+            member.set_replicating(false)?
+        }
+        stream.items.delete_one(doc! { "_id": copied }).wait()?;
+        run.wait_until("the delete", |run| Ok(run.output()?.contains(r#""delete""#)))?;
+        if scan == "natural" {
+            member.thaw()?;
+        }
+        run.wait_for_log(SNAPSHOT_COMPLETE)?;
+        member.set_replicating(true)?;
+        assert_eq!(distinct(ids(&copies(&run.events()?))), numbers(0..3000));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_copy_that_kafka_refuses_stops_the_stream_or_gets_a_dead_letter() -> Result<()> {
+    for (delivery, compression) in [("at-least-once", "none"), ("exactly-once", "zstd")] {
+        let compression = format!("compression.type={compression}");
+        let flags = ["--delivery", delivery, "--kafka-option", &compression, "--snapshot-scan", "natural"];
+        let stream = Stream::new()?.with_snapshot().to(&BROKER).with(&flags);
+        let noise: String = (0..1_500_000).map(|_| format!("{:02x}", rand::random::<u8>())).collect();
+        stream.insert(0..2)?;
+        stream.items.insert_one(doc! { "_id": 2, "noise": noise }).wait()?;
+        stream.insert(3..5)?;
+        stream.optail.spawn(&[])?.exits_with(1)?.says(&[r#"Kafka refuses the insert of {"_id":2}"#])?;
+
+        let dead_letters = format!("{}-dead", stream.name);
+        let (_, run) = under_writes(&Stream::new()?, || {
+            stream.optail.catch_up(&["--dead-letter-topic", &dead_letters])
+        })?;
+        run.says(&[SNAPSHOT_COMPLETE])?;
+        let delivered = record_ids(&wait_for_records(&BROKER, &stream.topic(), 4)?);
+        assert_eq!(if delivery == "exactly-once" { delivered } else { distinct(delivered) }, [0, 1, 3, 4]);
+        assert_eq!(read_topic(&BROKER, &dead_letters)?.len(), 1);
+    }
+    Ok(())
+}
