@@ -4,9 +4,46 @@ use std::time::{Duration, Instant};
 
 use backoff::backoff::Backoff as _;
 use backoff::{ExponentialBackoff, ExponentialBackoffBuilder};
+use tracing::{debug, warn};
+
+use crate::failure::{Failure, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+/// A wrong address takes longer than this to fail. What fails sooner may be a mere hiccup.
+const HICCUP: Duration = Duration::from_millis(500);
+
+/// Tries again after a failure that may pass: for ever if `patient`, and otherwise only for a moment.
+pub async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {
+    let (began, mut retries) = (Instant::now(), Retries::default());
+    loop {
+        match attempt().await {
+            Err(failure) if failure.may_pass() && patient => retries.pause_after(&failure).await,
+            Err(failure) if failure.may_pass() && began.elapsed() < HICCUP => {
+                tokio::time::sleep(FIRST_PAUSE).await
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Retries {
+    backoff: Backoff,
+    reminder: Reminder,
+}
+
+impl Retries {
+    pub async fn pause_after(&mut self, failure: &Failure) {
+        if self.reminder.is_due() {
+            warn!("{}; will keep trying, from the checkpoint. If it lasts: {}", failure.cause, failure.fix);
+        } else {
+            debug!("{}", failure.cause);
+        }
+        tokio::time::sleep(self.backoff.next_pause()).await;
+    }
+}
 
 /// Pauses that grow, with jitter, and never run out.
 #[derive(Debug)]
@@ -52,5 +89,23 @@ impl Reminder {
     /// Ends the trouble. Returns whether it had been reported.
     pub fn clear(&mut self) -> bool {
         self.last.take().is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn even_a_first_start_gets_over_a_hiccup_but_not_over_an_outage() {
+        let tries = Cell::new(0);
+        let fails_until = async |good_try| match tries.replace(tries.get() + 1) {
+            earlier if earlier < good_try => Err(Failure::passing("cause", "fix")),
+            _ => Ok(()),
+        };
+        assert!(retrying(false, || fails_until(1)).await.is_ok());
+        assert!(retrying(false, || fails_until(100)).await.is_err());
     }
 }

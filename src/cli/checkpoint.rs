@@ -12,6 +12,7 @@ use crate::config::{Settings, Start};
 use crate::event::Position;
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::blocking;
+use crate::retry::retrying;
 use crate::sink::{KafkaOutput, Output};
 use crate::snapshot::Snapshots;
 use crate::source::{self, Roster};
@@ -135,12 +136,14 @@ async fn local_checkpoint(settings: &Settings) -> Result<Option<Checkpoint>> {
 /// `None` without `--kafka`.
 async fn with_kafka<T: Send + 'static>(
     settings: &Settings,
-    work: impl FnOnce(&KafkaOutput) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&KafkaOutput) -> Result<T> + Clone + Send + 'static,
 ) -> Result<Option<T>> {
-    let kafka = settings.kafka.clone();
-    blocking(move || match Output::reach(kafka, Arc::default())? {
-        Output::Kafka(kafka) => work(&kafka).map(Some),
-        Output::Stdout => Ok(None),
-    })
-    .await
+    let attempt = || {
+        let (kafka, work) = (settings.kafka.clone(), work.clone());
+        blocking(move || match Output::reach(kafka, Arc::default())? {
+            Output::Kafka(kafka) => work(&kafka).map(Some),
+            Output::Stdout => Ok(None),
+        })
+    };
+    retrying(false, attempt).await
 }

@@ -46,7 +46,7 @@ pub struct KafkaSettings {
 }
 
 impl KafkaSettings {
-    pub(super) fn new(name: &str, mut flags: KafkaFlags) -> Result<Option<Self>> {
+    pub fn new(name: &str, mut flags: KafkaFlags) -> Result<Option<Self>> {
         let Some(brokers) = flags.kafka.take() else {
             flags.delivery.take_if(|delivery| *delivery == Delivery::AtLeastOnce);
             if flags == KafkaFlags::default() {

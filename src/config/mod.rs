@@ -16,6 +16,8 @@ use std::path::PathBuf;
 use mongodb::options::ConnectionString;
 use tracing::warn;
 
+#[cfg(test)]
+pub use flags::KafkaFlags;
 pub use flags::{Delivery, Flags, Format, OnHistoryLost};
 pub use images::{FullDocument, ImageSettings, OnMissingImage};
 pub use kafka::KafkaSettings;

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
-use tracing::{info, warn};
+use tracing::info;
 
 use self::attempt::Stream;
 pub use self::replay::replay;
@@ -31,8 +31,8 @@ use crate::admin::control::{self, SnapshotRequest};
 use crate::admin::{Progress, meter};
 use crate::checkpoint::Store;
 use crate::config::{Settings, Until};
-use crate::failure::{Failure, Result, Severity};
-use crate::retry::{Backoff, Reminder};
+use crate::failure::{Result, Severity};
+use crate::retry::{Retries, retrying};
 use crate::sink::Output;
 use crate::source::{self, Roster};
 
@@ -107,33 +107,6 @@ async fn connect(
         progress: Arc::clone(progress),
         requests: requests.into(),
     })
-}
-
-async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {
-    let mut retries = Retries::default();
-    loop {
-        match attempt().await {
-            Err(failure) if patient && failure.may_pass() => retries.pause_after(&failure).await,
-            outcome => return outcome,
-        }
-    }
-}
-
-#[derive(Default)]
-struct Retries {
-    backoff: Backoff,
-    reminder: Reminder,
-}
-
-impl Retries {
-    async fn pause_after(&mut self, failure: &Failure) {
-        if self.reminder.is_due() {
-            warn!("{}; will keep trying, from the checkpoint. If it lasts: {}", failure.cause, failure.fix);
-        } else {
-            tracing::debug!("{}", failure.cause);
-        }
-        tokio::time::sleep(self.backoff.next_pause()).await;
-    }
 }
 
 /// Starts `work` on a thread of its own at once. A panic there is a panic here.

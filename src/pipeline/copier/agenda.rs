@@ -10,7 +10,7 @@ use crate::admin::control::SnapshotRequest;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::pipeline::attempt::Stream;
-use crate::pipeline::retrying;
+use crate::retry::retrying;
 use crate::snapshot::{Snapshots, Wanted};
 use crate::source::Collection;
 use crate::source::snapshot::{Survey, survey};

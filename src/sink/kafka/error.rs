@@ -51,7 +51,7 @@ pub fn explain(
             Severity::Passing,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),
         ),
-        _ if says_retry || is_silence(code) || may_pass(code) => (Severity::Passing, CHECK_BROKERS.to_owned()),
+        _ if says_retry || is_silence(code) || is_client_churn(code) || may_pass(code) => (Severity::Passing, CHECK_BROKERS.to_owned()),
         _ => (Severity::Lasting, "look in the broker's log, mend the cause and restart; nothing is lost".to_owned()),
     };
     Failure::new(severity, format!("cannot {action} at {}: {detail}", settings.brokers), fix)
@@ -68,6 +68,26 @@ fn is_silence(code: Code) -> bool {
     )
 }
 
+/// The client replaces its connections and metadata as it learns of the cluster, and fails the requests that were on
+/// their way. That can happen at any start, with no outage.
+fn is_client_churn(code: Code) -> bool {
+    matches!(
+        code,
+        Code::BrokerDestroy
+            | Code::DestroyBroker
+            | Code::InProgress
+            | Code::Interrupted
+            | Code::NodeUpdate
+            | Code::Outdated
+            | Code::Partial
+            | Code::PreviousInProgress
+            | Code::RebootstrapRequired
+            | Code::Retry
+            | Code::UnknownBroker
+            | Code::WaitCache
+    )
+}
+
 /// A new producer may do better. Being fenced is among these, because a transaction that timed out looks the
 /// same as a takeover; the claim in the checkpoint topic tells them apart before the new producer starts.
 fn may_pass(code: Code) -> bool {
@@ -80,14 +100,20 @@ fn may_pass(code: Code) -> bool {
             | Code::Fatal
             | Code::Fenced
             | Code::FencedLeaderEpoch
+            | Code::FetchSessionIdNotFound
             | Code::GaplessGuarantee
             | Code::Inconsistent
+            | Code::InconsistentTopicId
             | Code::InvalidDifferentRecord
+            | Code::InvalidFetchSessionEpoch
             | Code::InvalidProducerEpoch
             | Code::InvalidProducerIdMapping
             | Code::InvalidTransactionalState
+            | Code::ISRInsufficient
             | Code::KafkaStorageError
             | Code::LeaderNotAvailable
+            | Code::ListenerNotFound
+            | Code::LogTruncation
             | Code::MessageTimedOut
             | Code::NetworkException
             | Code::NotController
@@ -97,13 +123,17 @@ fn may_pass(code: Code) -> bool {
             | Code::NotLeaderForPartition
             | Code::OffsetNotAvailable
             | Code::OutOfOrderSequenceNumber
+            | Code::PreferredLeaderNotAvailable
             | Code::ProducerFenced
             | Code::PurgeInflight
             | Code::PurgeQueue
+            | Code::ReassignmentInProgress
             | Code::ReplicaNotAvailable
             | Code::RequestTimedOut
+            | Code::StaleBrokerEpoch
             | Code::State
             | Code::ThrottlingQuotaExceeded
+            | Code::TransactionAbortable
             | Code::TransactionCoordinatorFenced
             | Code::UnknownLeaderEpoch
             | Code::UnknownPartition
@@ -113,4 +143,21 @@ fn may_pass(code: Code) -> bool {
             | Code::UnknownTopicOrPartition
             | Code::WaitingForCoordinator
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::KafkaFlags;
+
+    #[test]
+    fn a_request_lost_as_the_client_changes_brokers_is_tried_again() {
+        let flags = KafkaFlags { kafka: Some("broker:9092".to_owned()), ..KafkaFlags::default() };
+        let settings = KafkaSettings::new("test", flags).unwrap().unwrap();
+        let severity = |code| explain(&settings, "read", &KafkaError::MetadataFetch(code), None).severity;
+        for code in [Code::DestroyBroker, Code::Outdated, Code::RebootstrapRequired, Code::ListenerNotFound] {
+            assert_eq!(severity(code), Severity::Passing, "{code}");
+        }
+        assert_eq!(severity(Code::UnsupportedVersion), Severity::Lasting);
+    }
 }
