@@ -42,6 +42,9 @@ pub struct Pulse {
     pub process: Option<ObjectId>,
     pub last_write: Timestamp,
     pub last_committed: Timestamp,
+    /// The election terms of those two. Writes of one term are one line of history.
+    pub last_write_term: i64,
+    pub last_committed_term: i64,
     pub asked_at: Instant,
     pub round_trip: Duration,
 }
@@ -82,6 +85,8 @@ struct LastWrite {
 #[derive(Deserialize)]
 struct OpTime {
     ts: bson::Timestamp,
+    #[serde(rename = "t")]
+    term: i64,
 }
 
 #[derive(Deserialize)]
@@ -148,12 +153,16 @@ impl Member {
     async fn hello(&self) -> Result<(Hello, Pulse)> {
         let asked_at = Instant::now();
         let hello: Hello = self.parse(self.admin_command(doc! { "hello": 1 }).await?)?;
-        let last_write = hello.last_write.as_ref();
+        let written = hello.last_write.as_ref().map(|write| &write.op_time);
+        let committed = hello.last_write.as_ref().and_then(|write| write.majority_op_time.as_ref());
+        let term = |op_time: Option<&OpTime>| op_time.map_or(0, |op_time| op_time.term);
         let time = |op_time: Option<&OpTime>| op_time.map_or(Timestamp::ZERO, |op_time| op_time.ts.into());
         let pulse = Pulse {
             process: hello.topology_version.as_ref().map(|version| version.process_id),
-            last_write: time(last_write.map(|write| &write.op_time)),
-            last_committed: time(last_write.and_then(|write| write.majority_op_time.as_ref())),
+            last_write: time(written),
+            last_committed: time(committed),
+            last_write_term: term(written),
+            last_committed_term: term(committed),
             asked_at,
             round_trip: asked_at.elapsed(),
         };

@@ -167,6 +167,26 @@ fn changes_flow_while_the_member_being_read_is_frozen_or_behind() -> Result<()> 
 }
 
 #[test]
+fn a_collection_whose_drop_is_rolled_back_is_still_copied() -> Result<()> {
+    let mut set = SetPlan::of(3).start()?;
+    let stream = Stream::on(&set)?.with_snapshot();
+    stream.insert(0..100)?;
+    set.mark_on_all()?;
+    set.members[1..].iter().try_for_each(|member| member.set_replicating(false))?;
+    let drop = doc! { "drop": "items", "writeConcern": { "w": 1, "j": true } };
+    set.members[0].client().database(&stream.name).run_command(drop).wait()?;
+
+    let mut run = stream.optail.start(&[])?;
+    run.wait_for_log("waiting for a majority")?;
+    set.members[0].kill();
+    set.members[1..].iter().try_for_each(|member| member.set_replicating(true))?;
+    set.elect_any()?;
+    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    assert_eq!(distinct(ids(&run.stop()?.events()?)), numbers(0..100));
+    Ok(())
+}
+
+#[test]
 fn a_copy_that_kafka_refuses_stops_the_stream_or_gets_a_dead_letter() -> Result<()> {
     for (delivery, compression) in [("at-least-once", "none"), ("exactly-once", "zstd")] {
         let compression = format!("compression.type={compression}");

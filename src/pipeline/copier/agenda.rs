@@ -13,7 +13,7 @@ use crate::pipeline::attempt::Stream;
 use crate::retry::retrying;
 use crate::snapshot::{Snapshots, Wanted};
 use crate::source::Collection;
-use crate::source::snapshot::{Survey, survey};
+use crate::source::snapshot::{Survey, glance, survey};
 
 pub struct Agenda {
     stream: Arc<Stream>,
@@ -131,9 +131,7 @@ impl Agenda {
 /// A request that cannot be met must not reach the checkpoint, where it would stop the stream.
 async fn vet(stream: &Stream, request: &SnapshotRequest) -> Result<usize> {
     let wanted = Wanted::Matching(request.patterns.clone());
-    let found = survey(&stream.roster, &stream.settings.decoder.filter, Some(&wanted), Timestamp::ZERO)
-        .await?
-        .collections;
+    let found = glance(&stream.roster, &stream.settings.decoder.filter, &wanted).await?;
     let is_copied = |collection: &&Collection| reason_to_pass_over(stream, collection).is_none();
     for pattern in &request.patterns {
         let mut matching =

@@ -12,4 +12,4 @@ pub use chunk::Chunk;
 pub use members::{Absence, Members};
 pub use plan::Plan;
 pub use scanner::{Miss, Scanner};
-pub use survey::{Survey, survey};
+pub use survey::{Survey, glance, survey};

@@ -1,5 +1,7 @@
 //! Finds the collections that a job is to copy.
 
+use std::time::Duration;
+
 use bson::doc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mongodb::Client;
@@ -14,6 +16,7 @@ use crate::source::start::freshest;
 use crate::source::{Collection, Roster};
 
 const COUNTS_AT_ONCE: usize = 8;
+const COMMIT_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Survey {
     /// In order of name, views included. The account may read each that holds documents.
@@ -30,17 +33,41 @@ pub async fn survey(
     position: Timestamp,
 ) -> Result<Survey> {
     let member = freshest(roster).await?.member;
-    if member.pulse().await?.last_write < position {
+    let before = member.pulse().await?;
+    if before.last_write < position {
         return Err(Failure::passing(
             format!("{} has yet to reach {position}", member.address()),
             "check that it replicates",
         ));
     }
-    let collections = match wanted {
-        Some(wanted) => list(&member, filter, wanted).await?,
-        None => Vec::new(),
-    };
-    Ok(Survey { collections, time: member.pulse().await?.last_write })
+    let Some(wanted) = wanted else { return Ok(Survey { collections: Vec::new(), time: before.last_write }) };
+    let collections = list(&member, filter, wanted).await?;
+    let time = member.pulse().await?.last_write;
+    await_commit(roster, &member, before.last_write_term, time).await?;
+    Ok(Survey { collections, time })
+}
+
+/// What matches at this moment, which a rollback may yet change.
+pub async fn glance(roster: &Roster, filter: &Filter, wanted: &Wanted) -> Result<Vec<Collection>> {
+    list(&freshest(roster).await?.member, filter, wanted).await
+}
+
+/// A listing shows uncommitted drops, and a rollback would bring such a collection back with no event.
+async fn await_commit(roster: &Roster, member: &Member, term: i64, time: Timestamp) -> Result<()> {
+    loop {
+        let pulse = member.pulse().await?;
+        let is_decided = pulse.last_committed >= time;
+        if is_decided && pulse.last_committed_term == term {
+            return Ok(());
+        }
+        if is_decided || freshest(roster).await?.member.address() != member.address() {
+            return Err(Failure::passing(
+                "the set changed its primary while the collections to copy were listed",
+                "check that it keeps one",
+            ));
+        }
+        tokio::time::sleep(COMMIT_CHECK_INTERVAL).await;
+    }
 }
 
 async fn list(member: &Member, filter: &Filter, wanted: &Wanted) -> Result<Vec<Collection>> {
