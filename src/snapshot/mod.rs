@@ -175,9 +175,9 @@ impl Snapshots {
             && filter.watches(Namespace::parse(to.as_bytes()))
         {
             let wanted = Wanted::Named(to.to_owned());
-            if !self.jobs.iter().any(|job| job.wanted == wanted && job.wants(to)) {
-                self.add(wanted);
-            }
+            // An earlier job for this name may have been listed while no collection had it.
+            self.jobs.retain(|job| job.wanted != wanted);
+            self.add(wanted);
         }
     }
 

@@ -105,6 +105,16 @@ fn a_requested_copy_follows_a_rename_and_ends_with_a_drop() {
 }
 
 #[test]
+fn each_rename_to_a_name_replaces_its_job_so_that_it_is_listed_again() {
+    let (mut snapshots, all) = (Snapshots::of_everything(), filter(&[], &[]));
+    let numbers = [(); 2].map(|()| {
+        snapshots.note_rename("a.tmp", "a.x", &all);
+        Vec::from_iter(snapshots.jobs.iter().map(|job| job.number))
+    });
+    assert_eq!(numbers, [[1], [2]]);
+}
+
+#[test]
 fn the_stored_form_stays_as_it_is() {
     let stored = r#"{"coverage":{"watched":{"include":["a.*"],"exclude":[]}},"jobs":[{"number":1,"wanted":"all","after":"a.y"},{"number":4,"wanted":{"allBut":{"include":[],"exclude":["b.x"]}},"after":""},{"number":5,"wanted":{"matching":["c.*"]},"after":""},{"number":6,"wanted":{"named":"d.*"},"after":""}],"copies":[{"number":2,"name":"a.x","copied":3,"expected":9,"scan":{"natural":{"process":"p","trail":[4],"copiedThrough":4,"last":10}},"fellBack":false},{"number":3,"name":"a.y","copied":0,"expected":1,"scan":{"ranges":{"ranges":[{"from":null,"fromIsCopied":false,"to":"DgAAABBfaWQABwAAAAA="},{"from":"DgAAABBfaWQABwAAAAA=","fromIsCopied":false,"to":null}],"exact":true}},"fellBack":false}],"numbered":6}"#;
     let mut snapshots = Snapshots::of_everything();
