@@ -71,10 +71,11 @@ impl<'a> Encoder<'a> {
         self.records.bytes.len()
     }
 
-    /// A chunk of a snapshot has one checkpoint, so it is never split. After an error the batch holds the events before this one, and no part of it.
+    /// After an error the batch holds the events before this one, and no part of it.
     #[inline]
     pub fn encode(&mut self, publication: &Publication<'_>) -> Result<Encoded, Malformed> {
         let start = self.records.bytes.len();
+        // A chunk of a snapshot has one checkpoint, so it is never split.
         let is_copy = publication.event.id.is_of_snapshot();
         if start >= BATCH_BYTES && !is_copy {
             return Ok(Encoded::NeedsNewBatch);

@@ -284,7 +284,7 @@ impl<'a> Reader<'a> {
             Change::Rename { to, .. } => {
                 snapshots.note_rename(&name, &to.full_name(), &self.settings.decoder.filter)
             }
-            _ => _ = snapshots.note_drop(&name),
+            _ => snapshots.note_drop(&name),
         }
     }
 

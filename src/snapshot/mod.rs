@@ -160,25 +160,26 @@ impl Snapshots {
         self.copies.retain(|copy| copy.number != number);
     }
 
-    /// Returns whether a copy was under way.
-    pub fn note_drop(&mut self, name: &str) -> bool {
-        self.copies.extract_if(.., |copy| copy.name == name).count() > 0
+    pub fn note_drop(&mut self, name: &str) {
+        self.copies.retain(|copy| copy.name != name);
     }
 
     /// Consumers of `to` lack its new documents, unless the stream owes them none.
     pub fn note_rename(&mut self, from: &str, to: &str, filter: &Filter) {
-        let was_owed = self.note_drop(from) | self.note_drop(to)
-            || (filter.watches(Namespace::parse(from.as_bytes()))
-                && self.jobs.iter().any(|job| job.wants(from)))
-            || self.jobs.iter().any(|job| job.wants(to));
-        if (was_owed || self.coverage != Coverage::NotWanted)
-            && filter.watches(Namespace::parse(to.as_bytes()))
-        {
+        let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
+        let was_owed = [from, to].into_iter().any(|name| is_watched(name) && self.owes(name));
+        self.note_drop(from);
+        self.note_drop(to);
+        if is_watched(to) && (was_owed || self.coverage != Coverage::NotWanted) {
             let wanted = Wanted::Named(to.to_owned());
             // An earlier job for this name may have been listed while no collection had it.
             self.jobs.retain(|job| job.wanted != wanted);
             self.add(wanted);
         }
+    }
+
+    fn owes(&self, name: &str) -> bool {
+        self.copies.iter().any(|copy| copy.name == name) || self.jobs.iter().any(|job| job.wants(name))
     }
 
     fn copy_mut(&mut self, number: u32) -> Option<&mut CollectionCopy> {

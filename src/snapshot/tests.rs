@@ -100,7 +100,7 @@ fn a_requested_copy_follows_a_rename_and_ends_with_a_drop() {
 
     let second = snapshots.begin("a.2".to_owned()).number;
     snapshots.plan(second, Scan::by_ranges(vec![id(1)], 1, true), 1);
-    assert!(snapshots.note_drop("a.2"));
+    snapshots.note_drop("a.2");
     assert!(!snapshots.advance(second, &Advance::Range { to: None, last: None }, 1));
 }
 

@@ -103,6 +103,62 @@ fn a_read_that_is_killed_cut_off_or_expired_is_tried_again() -> Result<()> {
 }
 
 #[test]
+fn reads_that_stall_or_keep_expiring_are_reported_and_repeat_nothing() -> Result<()> {
+    let set = SetPlan::of(1).start()?;
+    let stream = Stream::on(&set)?.with_snapshot().with(&["--snapshot-scan", "natural"]);
+    stream.insert(0..2000)?;
+    let mut run = stream.optail.spawn(&["--snapshot-rate", "100", "--log-level", "debug"])?;
+    run.wait_for_events(1)?;
+    fail_reads(&set.members[0], &stream, 1, doc! { "blockConnection": true, "blockTimeMS": 7000 })?;
+    run.wait_for_log("changes are held up by a slow read")?;
+
+    fail_reads(&set.members[0], &stream, i32::MAX, doc! { "errorCode": 239 })?;
+    run.wait_for_log("is held up: ")?;
+    run.wait_until("misses for longer than a natural scan waits for an absent member", |run| {
+        Ok(run.log()?.matches("minSnapshotHistoryWindowInSeconds").count() >= 14)
+    })?;
+    fail_reads(&set.members[0], &stream, 0, doc! {})?;
+    let mut copied = ids(&run.stop()?.events()?);
+    copied.extend(ids(&stream.optail.catch_up(&[])?.events()?));
+    assert_eq!(copied, numbers(0..2000));
+    Ok(())
+}
+
+#[test]
+fn a_new_collection_of_the_same_name_does_not_pass_for_the_end_of_a_copy() -> Result<()> {
+    let set = SetPlan { version: "6.0", ..SetPlan::of(1) }.start()?;
+    let stream =
+        Stream::on(&set)?.with(&["--from", "now", "--snapshot-scan", "natural", "--snapshot-markers"]);
+    stream.insert(0..2000)?;
+    let [from, to] = ["items", "rotated"].map(|name| format!("{}.{name}", stream.name));
+    let mut run = stream.optail.start(&["--snapshot-rate", "100"])?;
+    stream.optail.snapshot(&[&from])?.exits_with(0)?;
+    run.wait_for_events(2)?;
+
+    // The rename comes before a read, and the new collection before the listing that follows the read.
+    let slow =
+        doc! { "failCommands": ["find", "listCollections"], "blockConnection": true, "blockTimeMS": 1500 };
+    let before =
+        set.admin(doc! { "configureFailPoint": "failCommand", "mode": { "times": 2 }, "data": slow })?;
+    let before = before.get_i64("count")?;
+    let held = |times| {
+        set.admin(
+            doc! { "waitForFailPoint": "failCommand", "timesEntered": before + times, "maxTimeMS": 60_000 },
+        )
+    };
+    held(1)?;
+    set.admin(doc! { "renameCollection": from, "to": to })?;
+    held(2)?;
+    stream.insert(0..1)?;
+    run.wait_until("the rename", |run| Ok(run.output()?.contains(r#""rename""#)))?;
+    assert!(!run.stop()?.output()?.contains("snapshotEnd"));
+    assert!(
+        stream.optail.catch_up(&[])?.output()?.contains(r#""coll":"rotated"},"documentKey":{"_id":1999}"#)
+    );
+    Ok(())
+}
+
+#[test]
 fn ranges_go_on_from_another_member_and_natural_order_falls_back() -> Result<()> {
     let mut set = SetPlan::of(3).start()?;
     for (scan, restarts) in [("ranges", false), ("natural", false), ("natural", true)] {

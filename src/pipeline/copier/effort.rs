@@ -16,6 +16,8 @@ const CHUNK_TIME: Duration = Duration::from_millis(200);
 /// To start a copy again takes about this long for each document so far, so its member is worth as long a wait.
 const TIME_A_DOCUMENT: Duration = Duration::from_micros(5);
 const SHORTEST_WAIT_FOR_A_MEMBER: Duration = Duration::from_secs(10);
+/// A member that lags is absent on and off. After this long without that, an absence is a new one.
+const TIME_BETWEEN_ABSENCES: Duration = Duration::from_secs(60);
 
 const ROUNDS_A_SECOND_WHEN_PACED: u32 = 10;
 
@@ -35,7 +37,8 @@ pub struct Trouble {
     pub reminder: Reminder,
     backoff: Backoff,
     rests_until: Option<Instant>,
-    without_member_since: Option<Instant>,
+    /// When the member of a natural scan was first and last found absent.
+    absence: Option<(Instant, Instant)>,
     /// Each time that the collection was not found, the member's last write.
     not_found_at: Vec<Timestamp>,
 }
@@ -76,9 +79,16 @@ impl Trouble {
         matches!(self.not_found_at[..], [_, .., by] if by <= time)
     }
 
-    pub fn has_waited_enough_for_member(&mut self, copied: u64) -> bool {
+    pub fn member_has_answered(&mut self) {
+        self.absence = None;
+    }
+
+    pub fn has_waited_enough_for_member(&mut self, copied: u64, now: Instant) -> bool {
         let worth = SHORTEST_WAIT_FOR_A_MEMBER + TIME_A_DOCUMENT.mul_f64(copied as f64);
-        self.without_member_since.get_or_insert_with(Instant::now).elapsed() > worth
+        let ongoing = self.absence.filter(|&(_, last)| now - last < TIME_BETWEEN_ABSENCES);
+        let first = ongoing.map_or(now, |(first, _)| first);
+        self.absence = Some((first, now));
+        now - first > worth
     }
 }
 
@@ -107,5 +117,18 @@ impl Pace {
         // Time lost in a pause is not made up for with a burst.
         let unspent = self.due.elapsed().saturating_sub(Duration::from_secs(1) / ROUNDS_A_SECOND_WHEN_PACED);
         self.due += unspent + Duration::from_secs(documents.into()) / rate;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_for_a_member_starts_again_once_it_has_been_back_for_long() {
+        let (mut trouble, start) = (Trouble::default(), Instant::now());
+        let gives_up = [0, 9, 100, 109, 111]
+            .map(|second| trouble.has_waited_enough_for_member(0, start + Duration::from_secs(second)));
+        assert_eq!(gives_up, [false, false, false, false, true]);
     }
 }

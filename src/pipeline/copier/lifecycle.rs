@@ -1,5 +1,7 @@
 //! A copy begins, is planned, may have to be planned again, and ends.
 
+use std::time::Instant;
+
 use tracing::{info, warn};
 
 use super::round::Answer;
@@ -90,7 +92,7 @@ impl Copier {
         let trouble = &mut self.efforts.entry(copy.number).or_default().trouble;
         match self.members.running(&natural.process) {
             Ok(_) => false,
-            Err(Absence::ForNow) => trouble.has_waited_enough_for_member(copy.copied),
+            Err(Absence::ForNow) => trouble.has_waited_enough_for_member(copy.copied, Instant::now()),
             Err(Absence::ForGood) => true,
         }
     }

@@ -123,8 +123,13 @@ impl Copier {
             }
         };
         trouble.rest();
-        if is_the_members_fault || trouble.misses >= MISSES_WORTH_A_WARNING {
+        if is_the_members_fault {
             self.members.blame(&address);
+        } else {
+            trouble.member_has_answered();
+            if trouble.misses >= MISSES_WORTH_A_WARNING {
+                self.members.avoid(&address);
+            }
         }
         let namespace = Namespace::parse(name.as_bytes());
         if trouble.misses >= MISSES_WORTH_A_WARNING && trouble.reminder.is_due() {

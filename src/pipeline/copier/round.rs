@@ -1,6 +1,11 @@
 //! Reads that go side by side as of one time, and enter the stream there.
 
+use std::pin::pin;
+use std::time::Duration;
+
 use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::warn;
 
 use super::{Copier, events};
 use crate::event::{Position, Timestamp};
@@ -8,6 +13,8 @@ use crate::failure::Result;
 use crate::pipeline::outlet::Outlet;
 use crate::snapshot::{CollectionCopy, Snapshots, Step};
 use crate::source::snapshot::{Chunk, Miss, Scanner};
+
+const SLOW_ROUND: Duration = Duration::from_secs(5);
 
 pub struct Round {
     time: Timestamp,
@@ -62,7 +69,15 @@ impl Copier {
         if position.settled_time() != Some(time) {
             return Ok(());
         }
-        let mut answers = reads.join_all().await;
+        let mut all = pin!(reads.join_all());
+        let mut answers = loop {
+            match timeout(SLOW_ROUND, &mut all).await {
+                Ok(answers) => break answers,
+                Err(_) => {
+                    warn!("changes are held up by a slow read for the snapshot; check the load on the set")
+                }
+            }
+        };
         answers.sort_by_key(|&(place, _)| place);
         for (_, answer) in answers {
             let number = answer.number;

@@ -41,11 +41,11 @@ impl Scanner {
         let (reply, advance) = match step {
             Step::Natural(natural) => {
                 let read = self.read_natural(Target { name, time, exact: true }, natural, limit);
-                self.watched(time, NATURAL_LAG_LIMIT, read).await?
+                self.supervised(time, NATURAL_LAG_LIMIT, read).await?
             }
             Step::Range { range, exact } => {
                 let read = self.read_range(Target { name, time, exact }, range, limit);
-                self.watched(time, Duration::ZERO, read).await?
+                self.supervised(time, Duration::ZERO, read).await?
             }
         };
         let count = reply.as_ref().map_or(0, |reply| first_batch(reply).count() as u32);
@@ -98,8 +98,13 @@ impl Scanner {
         let mut find = target.find(if to.is_some() { limit } else { 1 });
         find.append(cstr!("hint"), rawdoc! { "_id": 1 });
         if let Some(from) = &from {
-            let is_max_key = from.value().decode() == Ok(Decoded::MaxKey);
-            find.append(if is_max_key { cstr!("filter") } else { cstr!("min") }, raw(from.document())?);
+            // Nothing lies above MaxKey, and the server refuses a range that says so.
+            if from.value().decode() == Ok(Decoded::MaxKey) {
+                find.append(cstr!("filter"), raw(from.document())?);
+            } else {
+                find.append(cstr!("min"), raw(from.document())?);
+            }
+            // Only a range with an end is read twice, so this is never MaxKey.
             if from_is_copied {
                 let others = DocumentBuf::of("_id", DocumentBuf::of("$ne", from.value()).view());
                 find.append(cstr!("filter"), raw(others.view())?);

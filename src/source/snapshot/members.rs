@@ -9,7 +9,7 @@ use crate::source::Roster;
 use crate::source::roster::Seat;
 
 /// For this long after a failed read, any other member is preferred.
-const DISGRACE: Duration = Duration::from_secs(30);
+const TIME_AVOIDED: Duration = Duration::from_secs(30);
 
 /// An idle set writes only every 10 seconds, so a healthy secondary can briefly seem that far behind.
 const MAX_LAG_SECONDS: u32 = 15;
@@ -17,6 +17,7 @@ const MAX_LAG_SECONDS: u32 = 15;
 pub struct Members {
     roster: Roster,
     follow: Follow,
+    avoided_since: HashMap<String, Instant>,
     failed_at: HashMap<String, Instant>,
 }
 
@@ -30,7 +31,7 @@ pub enum Absence {
 
 impl Members {
     pub fn new(roster: Roster, follow: Follow) -> Self {
-        Self { roster, follow, failed_at: HashMap::new() }
+        Self { roster, follow, avoided_since: HashMap::new(), failed_at: HashMap::new() }
     }
 
     pub fn best(&self) -> Option<Scanner> {
@@ -40,9 +41,9 @@ impl Members {
         let seat = allowed.filter(|seat| self.is_ready(seat)).min_by_key(|seat| {
             let lags =
                 self.roster.last_write().seconds.saturating_sub(seat.last_write().seconds) > MAX_LAG_SECONDS;
-            let disgraced =
-                self.failed_at.get(seat.member.address()).is_some_and(|at| at.elapsed() < DISGRACE);
-            (lags, disgraced, seat.role != Some(preferred))
+            let is_avoided =
+                self.avoided_since.get(seat.member.address()).is_some_and(|at| at.elapsed() < TIME_AVOIDED);
+            (lags, is_avoided, seat.role != Some(preferred))
         })?;
         Scanner::of(seat)
     }
@@ -58,8 +59,14 @@ impl Members {
         }
     }
 
+    /// It is well, but another may have what it lacks.
+    pub fn avoid(&mut self, address: &str) {
+        self.avoided_since.insert(address.to_owned(), Instant::now());
+    }
+
+    /// It also counts as absent until it is heard from again.
     pub fn blame(&mut self, address: &str) {
-        self.failed_at.retain(|_, at| at.elapsed() < DISGRACE);
+        self.avoid(address);
         self.failed_at.insert(address.to_owned(), Instant::now());
     }
 

@@ -29,7 +29,7 @@ impl Scanner {
         choice: ScanChoice,
         ranges: usize,
     ) -> Result<Plan, Miss> {
-        self.watched(time, Duration::ZERO, async {
+        self.supervised(time, Duration::ZERO, async {
             let scan = self.choose_scan(Target { name, time, exact: true }, choice, ranges).await?;
             Ok(Plan { scan, expected: self.member.count(name).await? })
         })

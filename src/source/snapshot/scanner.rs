@@ -119,16 +119,19 @@ impl Scanner {
             concern.map_err(|error| self.member.unexpected_reply(error))?,
         );
         command.append(bson::cstr!("maxTimeMS"), REPLY_LIMIT.as_millis() as i64);
-        let began = Instant::now();
+        let (began, mut is_listed) = (Instant::now(), false);
         loop {
             let (database, command) = (target.database().to_owned(), command.clone());
             let run = async move |client: Client| {
                 refused(client.database(&database).run_raw_command(command).as_raw().await, REFUSALS)
             };
             return match self.member.call(REPLY_LIMIT, run).await? {
-                // A collection that does not exist reads as an empty one.
-                Ok(reply) if first_batch(&reply).next().is_none() => {
-                    self.describe(target).await.map(|_| reply)
+                // A collection that does not exist reads as an empty one. If the name is listed, it may since have
+                // gone to another collection, which a second read shows.
+                Ok(reply) if !is_listed && first_batch(&reply).next().is_none() => {
+                    self.describe(target).await?;
+                    is_listed = true;
+                    continue;
                 }
                 Ok(reply) => Ok(reply),
                 Err(INVALID_OPTIONS) if began.elapsed() < self.member.patience() => {
@@ -170,7 +173,7 @@ impl Scanner {
     }
 
     /// Waits for a slow disk, but not for a member that is silent, nor beyond `lag_limit` for one to reach `time`.
-    pub(super) async fn watched<T>(
+    pub(super) async fn supervised<T>(
         &self,
         time: Timestamp,
         lag_limit: Duration,
