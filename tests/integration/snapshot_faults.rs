@@ -6,7 +6,7 @@ use anyhow::Result;
 use bson::{Document, doc};
 use serde_json::Value;
 use xtask::records::{Record, read_topic, wait_for_records};
-use xtask::servers::{Mongod, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, Mongod, SetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
@@ -126,7 +126,7 @@ fn reads_that_stall_or_keep_expiring_are_reported_and_repeat_nothing() -> Result
 
 #[test]
 fn a_new_collection_of_the_same_name_does_not_pass_for_the_end_of_a_copy() -> Result<()> {
-    let set = SetPlan { version: "6.0", ..SetPlan::of(1) }.start()?;
+    let set = SetPlan { version: MONGODB_VERSIONS[1], ..SetPlan::of(1) }.start()?;
     let stream =
         Stream::on(&set)?.with(&["--from", "now", "--snapshot-scan", "natural", "--snapshot-markers"]);
     stream.insert(0..2000)?;
@@ -140,7 +140,7 @@ fn a_new_collection_of_the_same_name_does_not_pass_for_the_end_of_a_copy() -> Re
         doc! { "failCommands": ["find", "listCollections"], "blockConnection": true, "blockTimeMS": 1500 };
     let before =
         set.admin(doc! { "configureFailPoint": "failCommand", "mode": { "times": 2 }, "data": slow })?;
-    let before = before.get_i64("count")?;
+    let before = before.get_i32("count")?;
     let held = |times| {
         set.admin(
             doc! { "waitForFailPoint": "failCommand", "timesEntered": before + times, "maxTimeMS": 60_000 },
