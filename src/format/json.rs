@@ -58,8 +58,10 @@ impl<'a> Json<'a> {
         mut write: impl FnMut(&mut Self, T) -> Result<(), Malformed>,
     ) -> Result<(), Malformed> {
         self.out.push(brackets[0]);
-        for (index, item) in items.enumerate() {
-            if index > 0 {
+        // Not `enumerate`: it is not inlined, and costs a tenth of the time.
+        let mut is_first = true;
+        for item in items {
+            if !std::mem::take(&mut is_first) {
                 self.out.push(b',');
             }
             write(self, item)?;
@@ -77,9 +79,15 @@ impl<'a> Json<'a> {
 
     pub fn document(&mut self, document: Document<'_>) -> Result<(), Malformed> {
         self.nested(|json| {
-            json.list(b"{}", document.fields(), |json, field| {
-                field.and_then(|(name, value)| json.field(name, value))
-            })
+            json.list(
+                b"{}",
+                document.fields(),
+                #[inline(always)]
+                |json, field| {
+                    let (name, value) = field?;
+                    json.field(name, value)
+                },
+            )
         })
     }
 
@@ -98,7 +106,7 @@ impl<'a> Json<'a> {
         written
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value(&mut self, value: Value<'_>) -> Result<(), Malformed> {
         match value.decode()? {
             Decoded::String(text) => self.text(text),

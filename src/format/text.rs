@@ -18,14 +18,37 @@ pub fn write_quoted(out: &mut Vec<u8>, text: &[u8]) -> bool {
     valid
 }
 
-/// Printable ASCII that needs no escape. Without an early exit the compiler can vectorise the loop.
+/// Printable ASCII that needs no escape. Most text is too short to pay for a vector loop, so a table is faster.
 #[inline(always)]
 pub fn is_plain(text: &[u8]) -> bool {
-    !text.iter().fold(false, |found, &byte| found | needs_escape(byte) | (byte >= 0x7f))
+    match text.last_chunk::<16>() {
+        Some(last) => text.as_chunks().0.iter().all(is_plain_block) && is_plain_block(last),
+        None => text.iter().all(|&byte| PLAIN[usize::from(byte)]),
+    }
+}
+
+/// Without an early exit the compiler takes all 16 bytes at once.
+#[inline(always)]
+fn is_plain_block(block: &[u8; 16]) -> bool {
+    block.iter().fold(true, |all, &byte| all & is_plain_byte(byte))
 }
 
 #[inline(always)]
-fn needs_escape(byte: u8) -> bool {
+const fn is_plain_byte(byte: u8) -> bool {
+    !needs_escape(byte) & (byte < 0x7f)
+}
+
+const PLAIN: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0);
+    while byte < table.len() {
+        table[byte] = is_plain_byte(byte as u8);
+        byte += 1;
+    }
+    table
+};
+
+#[inline(always)]
+const fn needs_escape(byte: u8) -> bool {
     (byte < 0x20) | (byte == b'"') | (byte == b'\\')
 }
 
