@@ -17,7 +17,7 @@ const SCATTERED: u64 = 10_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum ScanChoice {
-    /// Ranges, unless the order of _id is far from the order on disk
+    /// Ranges, unless the order on disk would save time
     Auto,
     /// In the order on disk, from one member
     Natural,

@@ -10,7 +10,7 @@ use crate::event::{Change, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::pipeline::outlet::Outlet;
 use crate::snapshot::{CollectionCopy, Scan, ScanChoice, Snapshots};
-use crate::source::snapshot::{Absence, Plan};
+use crate::source::snapshot::{Absence, Plan, Wishes};
 
 impl Copier {
     /// The marker comes before the plan, so whatever the scan leaves out is inserted after the marker.
@@ -48,9 +48,13 @@ impl Copier {
                 && self.is_near_the_head(time)
             {
                 self.efforts.entry(copy.number).or_default().is_planning = true;
-                let choice = if copy.fell_back { ScanChoice::Ranges } else { settings.scan };
+                let wishes = Wishes {
+                    choice: if copy.fell_back { ScanChoice::Ranges } else { settings.scan },
+                    ranges: settings.parallelism.into(),
+                    reads_set_the_pace: self.stream.settings.kafka.is_none() && settings.rate.is_none(),
+                };
                 self.plans.spawn(async move {
-                    let outcome = scanner.plan(&copy.name, time, choice, settings.parallelism.into()).await;
+                    let outcome = scanner.plan(&copy.name, time, wishes).await;
                     Answer::new(copy, &scanner, outcome)
                 });
             }

@@ -10,6 +10,6 @@ mod survey;
 
 pub use chunk::Chunk;
 pub use members::{Absence, Members};
-pub use plan::Plan;
+pub use plan::{Plan, Wishes};
 pub use scanner::{Miss, Scanner};
 pub use survey::{Survey, glance, survey};

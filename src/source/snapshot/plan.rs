@@ -14,6 +14,16 @@ const PROBE_LENGTH: u32 = 1000;
 const SAMPLES_A_RANGE: usize = 32;
 /// Each cut is in every checkpoint.
 const MAX_CUT_BYTES: usize = 1024;
+/// No more than this many documents are soon copied, whichever the scan.
+const QUICKLY_COPIED: u64 = 100_000;
+
+#[derive(Clone, Copy)]
+pub struct Wishes {
+    pub choice: ScanChoice,
+    pub ranges: usize,
+    /// Otherwise the sink or a rate limit does, and the slower scan, which any member can finish, costs no time.
+    pub reads_set_the_pace: bool,
+}
 
 pub struct Plan {
     pub scan: Scan,
@@ -22,16 +32,13 @@ pub struct Plan {
 
 impl Scanner {
     /// The scan takes in every document that exists at `time`.
-    pub async fn plan(
-        &self,
-        name: &str,
-        time: Timestamp,
-        choice: ScanChoice,
-        ranges: usize,
-    ) -> Result<Plan, Miss> {
+    pub async fn plan(&self, name: &str, time: Timestamp, wishes: Wishes) -> Result<Plan, Miss> {
         self.supervised(time, Duration::ZERO, async {
-            let scan = self.choose_scan(Target { name, time, exact: true }, choice, ranges).await?;
-            Ok(Plan { scan, expected: self.member.count(name).await? })
+            let expected = self.member.count(name).await?;
+            Ok(Plan {
+                scan: self.choose_scan(Target { name, time, exact: true }, wishes, expected).await?,
+                expected,
+            })
         })
         .await
     }
@@ -39,8 +46,8 @@ impl Scanner {
     async fn choose_scan(
         &self,
         mut target: Target<'_>,
-        choice: ScanChoice,
-        ranges: usize,
+        Wishes { choice, ranges, reads_set_the_pace }: Wishes,
+        expected: u64,
     ) -> Result<Scan, Miss> {
         let greatest = match self.by_id(target, -1, 1).await {
             Err(Miss::Unavailable) if self.describe(target).await?.is_capped => {
@@ -57,7 +64,11 @@ impl Scanner {
         let first = self.each(&self.by_id(target, 1, PROBE_LENGTH).await?, |it| Some(record_id(it)))?;
         let is_large = first.len() == PROBE_LENGTH as usize;
         let in_natural_order = Option::<Vec<_>>::from_iter(first).is_some_and(|records| match choice {
-            ScanChoice::Auto => is_scattered(&records) || greatest.value().size() > MAX_CUT_BYTES,
+            ScanChoice::Auto => {
+                (reads_set_the_pace && expected > QUICKLY_COPIED)
+                    || is_scattered(&records)
+                    || greatest.value().size() > MAX_CUT_BYTES
+            }
             choice => choice == ScanChoice::Natural,
         });
         if let Some(process) = self.pulse.process.filter(|_| in_natural_order) {
