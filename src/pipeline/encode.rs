@@ -63,8 +63,9 @@ impl<'a> Encoder<'a> {
         )
     }
 
-    pub fn reserve(&mut self, bytes: usize) {
-        self.records.bytes.reserve_exact(bytes.min(8 * BATCH_BYTES));
+    pub fn move_into(&mut self, mut buffer: Vec<u8>) {
+        buffer.extend_from_slice(&self.records.bytes);
+        self.records.bytes = buffer;
     }
 
     pub fn bytes(&self) -> usize {

@@ -137,7 +137,7 @@ impl<'a> Outlet<'a> {
     }
 
     pub fn reserve(&mut self, bytes: usize) {
-        self.encoder.reserve(bytes);
+        self.encoder.move_into(self.queue.buffer(bytes));
     }
 
     pub fn unflushed_bytes(&self) -> usize {

@@ -167,6 +167,18 @@ fn natural_order_is_chosen_where_ids_are_scattered() -> Result<()> {
 }
 
 #[test]
+fn a_large_collection_goes_in_natural_order_unless_something_else_sets_the_pace() -> Result<()> {
+    const COUNT: i64 = 100_001;
+    let stream = Stream::new()?.with_snapshot();
+    stream.items.insert_many((0..COUNT).map(|id| doc! { "_id": id })).wait()?;
+    for (flags, (_, announcement)) in [&[][..], &["--snapshot-rate", "1000000"]].into_iter().zip(SCANS) {
+        let run = stream.optail.on_another_host()?.catch_up(flags)?.says(&[announcement])?;
+        assert_eq!(run.output()?.lines().count(), COUNT as usize);
+    }
+    Ok(())
+}
+
+#[test]
 fn documents_too_large_to_share_a_reply_are_all_copied() -> Result<()> {
     let stream = Stream::new()?.with_snapshot();
     stream.insert_padded(0..4, 9 << 20)?;

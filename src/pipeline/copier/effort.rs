@@ -7,7 +7,7 @@ use crate::retry::{Backoff, Reminder};
 use crate::source::snapshot::Chunk;
 
 /// A chunk is one batch. This bounds it both as read and as formatted.
-const CHUNK_BYTES: usize = 2 << 20;
+const CHUNK_BYTES: usize = 4 << 20;
 const FIRST_CHUNK_DOCUMENTS: u32 = 64;
 const MAX_CHUNK_DOCUMENTS: u32 = 5000;
 /// Changes wait for each chunk, so reads from a slow disk are kept short.
