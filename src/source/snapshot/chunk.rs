@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bson::{RawDocumentBuf, cstr, rawdoc};
+use mongodb::raw_batch_cursor::RawBatch;
 
 use super::scanner::{Target, ids_only, record_id};
 use super::{Miss, Scanner};
@@ -18,7 +19,7 @@ const RECORDS_A_SEEK: u32 = 20_000;
 const NATURAL_LAG_LIMIT: Duration = Duration::from_secs(3);
 
 pub struct Chunk {
-    reply: Option<RawDocumentBuf>,
+    reply: Option<RawBatch>,
     pub count: u32,
     pub advance: Advance,
     /// How long the server worked on it, roughly.
@@ -27,11 +28,11 @@ pub struct Chunk {
 
 impl Chunk {
     pub fn documents(&self) -> impl Iterator<Item = Result<Document<'_>, Malformed>> {
-        self.reply.iter().flat_map(|reply| first_batch(reply))
+        self.reply.iter().flat_map(|reply| first_batch(reply.as_raw_document()))
     }
 
     pub fn bytes(&self) -> usize {
-        self.reply.as_ref().map_or(0, |reply| reply.as_bytes().len())
+        self.reply.as_ref().map_or(0, |reply| reply.as_raw_document().as_bytes().len())
     }
 }
 
@@ -48,7 +49,7 @@ impl Scanner {
                 self.supervised(time, Duration::ZERO, read).await?
             }
         };
-        let count = reply.as_ref().map_or(0, |reply| first_batch(reply).count() as u32);
+        let count = reply.as_ref().map_or(0, |reply| first_batch(reply.as_raw_document()).count() as u32);
         Ok(Chunk { reply, count, advance, took: began.elapsed().saturating_sub(2 * self.pulse.round_trip) })
     }
 
@@ -57,7 +58,7 @@ impl Scanner {
         target: Target<'_>,
         natural: Natural,
         limit: u32,
-    ) -> Result<(Option<RawDocumentBuf>, Advance), Miss> {
+    ) -> Result<(Option<RawBatch>, Advance), Miss> {
         let mut find =
             if natural.is_seeking() { ids_only(target.find(RECORDS_A_SEEK)) } else { target.find(limit) };
         find.append(cstr!("hint"), rawdoc! { "$natural": 1 });
@@ -73,8 +74,8 @@ impl Scanner {
             Err(miss) => return Err(miss),
             Ok(reply) if natural.is_seeking() => (None, natural.sought(&self.each(&reply, record_id)?)),
             Ok(reply) => {
-                let token = cursor_field(&reply, "postBatchResumeToken");
-                if token.is_none() && first_batch(&reply).next().is_some() {
+                let token = cursor_field(reply.as_raw_document(), "postBatchResumeToken");
+                if token.is_none() && first_batch(reply.as_raw_document()).next().is_some() {
                     return Err(self.member.unexpected_reply("it gives no place to go on from").into());
                 }
                 let further = natural.copied(token.and_then(Value::as_document).and_then(record_id));
@@ -89,7 +90,7 @@ impl Scanner {
         target: Target<'_>,
         Range { from, from_is_copied, to }: Range,
         limit: u32,
-    ) -> Result<(Option<RawDocumentBuf>, Advance), Miss> {
+    ) -> Result<(Option<RawBatch>, Advance), Miss> {
         let raw = |document: Document<'_>| {
             RawDocumentBuf::from_bytes(document.bytes().to_vec())
                 .map_err(|error| self.member.unexpected_reply(error))
@@ -114,7 +115,10 @@ impl Scanner {
             find.append(cstr!("max"), raw(to.document())?);
         }
         let reply = self.query(target, find).await?;
-        let last = first_batch(&reply).last().map(|last| Id::of(last?).ok_or(Malformed::Length)).transpose();
+        let last = first_batch(reply.as_raw_document())
+            .last()
+            .map(|last| Id::of(last?).ok_or(Malformed::Length))
+            .transpose();
         let last = last.map_err(|error| self.member.unexpected_reply(error))?;
         Ok((Some(reply), Advance::Range { to, last }))
     }

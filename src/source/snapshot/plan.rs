@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use bson::{RawDocumentBuf, cstr, rawdoc};
+use bson::{cstr, rawdoc};
+use mongodb::raw_batch_cursor::RawBatch;
 
 use super::scanner::{Target, ids_only, record_id};
 use super::{Miss, Scanner};
@@ -84,7 +85,7 @@ impl Scanner {
         Ok(Scan::by_ranges(ids, ranges, true))
     }
 
-    async fn by_id(&self, target: Target<'_>, direction: i32, limit: u32) -> Result<RawDocumentBuf, Miss> {
+    async fn by_id(&self, target: Target<'_>, direction: i32, limit: u32) -> Result<RawBatch, Miss> {
         let mut find = ids_only(target.find(limit));
         find.append(cstr!("sort"), rawdoc! { "_id": direction });
         self.query(target, find).await

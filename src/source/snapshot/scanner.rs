@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use bson::{RawDocumentBuf, doc, rawdoc};
+use futures_util::TryStreamExt;
 use mongodb::Client;
+use mongodb::raw_batch_cursor::RawBatch;
 use tokio::time::{sleep, timeout};
 
 use crate::event::{Namespace, Timestamp};
@@ -109,7 +111,7 @@ impl Scanner {
         &self,
         target: Target<'_>,
         mut command: RawDocumentBuf,
-    ) -> Result<RawDocumentBuf, Miss> {
+    ) -> Result<RawBatch, Miss> {
         let time = bson::Timestamp { time: target.time.seconds, increment: target.time.increment };
         let (level, when) =
             if target.exact { ("snapshot", "atClusterTime") } else { ("majority", "afterClusterTime") };
@@ -123,17 +125,21 @@ impl Scanner {
         loop {
             let (database, command) = (target.database().to_owned(), command.clone());
             let run = async move |client: Client| {
-                refused(client.database(&database).run_raw_command(command).as_raw().await, REFUSALS)
+                // Unlike a plain command, a cursor hands over its reply without a copy.
+                let first = async {
+                    client.database(&database).run_raw_cursor_command(command).batch().await?.try_next().await
+                };
+                refused(first.await, REFUSALS)
             };
             return match self.member.call(REPLY_LIMIT, run).await? {
                 // A collection that does not exist reads as an empty one. If the name is listed, it may since have
                 // gone to another collection, which a second read shows.
-                Ok(reply) if !is_listed && first_batch(&reply).next().is_none() => {
+                Ok(Some(reply)) if !is_listed && first_batch(reply.as_raw_document()).next().is_none() => {
                     self.describe(target).await?;
                     is_listed = true;
                     continue;
                 }
-                Ok(reply) => Ok(reply),
+                Ok(reply) => Ok(reply.ok_or_else(|| self.member.unexpected_reply("it has no batch"))?),
                 Err(INVALID_OPTIONS) if began.elapsed() < self.member.patience() => {
                     sleep(CLOCK_WAIT).await;
                     continue;
@@ -201,10 +207,11 @@ impl Scanner {
     /// One thing from each document of a reply.
     pub(super) fn each<T>(
         &self,
-        reply: &RawDocumentBuf,
+        reply: &RawBatch,
         take: impl Fn(Document<'_>) -> Option<T>,
     ) -> Result<Vec<T>> {
-        let taken = first_batch(reply).map(|document| take(document?).ok_or(Malformed::Length));
+        let taken =
+            first_batch(reply.as_raw_document()).map(|document| take(document?).ok_or(Malformed::Length));
         taken.collect::<Result<_, _>>().map_err(|error| self.member.unexpected_reply(error))
     }
 

@@ -8,7 +8,7 @@ use xtask::daemon::Optail;
 
 use super::watch_to_end;
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 
 pub struct Sample {
     seconds: f64,
