@@ -11,7 +11,7 @@ use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 
 use super::OplogQuery;
 use super::member::{Member, Oldest};
-use super::reply::cursor_field;
+use super::reply::resume_token;
 use crate::checkpoint::SetIdentity;
 use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
@@ -90,7 +90,7 @@ impl Span {
     }
 
     fn scanned(&self) -> Option<Timestamp> {
-        Entry::ts_of(cursor_field(self.reply.as_raw_document(), "postBatchResumeToken")?.as_document()?).ok()
+        Entry::ts_of(resume_token(self.reply.as_raw_document())?.as_document()?).ok()
     }
 }
 

@@ -1,8 +1,34 @@
 //! The reply to a `find` or an `aggregate`, read in place.
 
 use bson::RawDocument;
+use mongodb::raw_batch_cursor::RawBatch;
 
 use crate::raw::{Document, Malformed, Value};
+
+/// The only batch of a read that leaves no cursor open.
+pub struct Reply(pub RawBatch);
+
+impl Reply {
+    pub fn documents(&self) -> impl Iterator<Item = Result<Document<'_>, Malformed>> {
+        first_batch(self.0.as_raw_document())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.documents().next().is_none()
+    }
+
+    pub fn resume_token(&self) -> Option<Value<'_>> {
+        resume_token(self.0.as_raw_document())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.as_raw_document().as_bytes().len()
+    }
+}
+
+pub fn resume_token(reply: &RawDocument) -> Option<Value<'_>> {
+    cursor_field(reply, "postBatchResumeToken")
+}
 
 pub fn first_batch(reply: &RawDocument) -> impl Iterator<Item = Result<Document<'_>, Malformed>> {
     let batch = cursor_field(reply, "firstBatch").and_then(Value::as_array);
@@ -11,6 +37,6 @@ pub fn first_batch(reply: &RawDocument) -> impl Iterator<Item = Result<Document<
     documents.map(|element| element?.1.as_document().ok_or(Malformed::Length)).chain(missing)
 }
 
-pub fn cursor_field<'a>(reply: &'a RawDocument, name: &str) -> Option<Value<'a>> {
+fn cursor_field<'a>(reply: &'a RawDocument, name: &str) -> Option<Value<'a>> {
     Document::new(reply.as_bytes()).ok()?.get("cursor").ok()??.as_document()?.get(name).ok()?
 }

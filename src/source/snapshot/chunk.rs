@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use bson::{RawDocumentBuf, cstr, rawdoc};
-use mongodb::raw_batch_cursor::RawBatch;
 
 use super::scanner::{Target, ids_only, record_id};
 use super::{Miss, Scanner};
@@ -11,7 +10,7 @@ use crate::event::Timestamp;
 use crate::failure::Result;
 use crate::raw::{Decoded, Document, DocumentBuf, Malformed, Value};
 use crate::snapshot::{Advance, Id, Natural, Range, Step};
-use crate::source::reply::{cursor_field, first_batch};
+use crate::source::reply::Reply;
 
 const RECORDS_A_SEEK: u32 = 20_000;
 
@@ -19,7 +18,7 @@ const RECORDS_A_SEEK: u32 = 20_000;
 const NATURAL_LAG_LIMIT: Duration = Duration::from_secs(3);
 
 pub struct Chunk {
-    reply: Option<RawBatch>,
+    reply: Option<Reply>,
     pub count: u32,
     pub advance: Advance,
     /// How long the server worked on it, roughly.
@@ -28,11 +27,11 @@ pub struct Chunk {
 
 impl Chunk {
     pub fn documents(&self) -> impl Iterator<Item = Result<Document<'_>, Malformed>> {
-        self.reply.iter().flat_map(|reply| first_batch(reply.as_raw_document()))
+        self.reply.iter().flat_map(Reply::documents)
     }
 
     pub fn bytes(&self) -> usize {
-        self.reply.as_ref().map_or(0, |reply| reply.as_raw_document().as_bytes().len())
+        self.reply.as_ref().map_or(0, Reply::bytes)
     }
 }
 
@@ -49,7 +48,7 @@ impl Scanner {
                 self.supervised(time, Duration::ZERO, read).await?
             }
         };
-        let count = reply.as_ref().map_or(0, |reply| first_batch(reply.as_raw_document()).count() as u32);
+        let count = reply.as_ref().map_or(0, |reply| reply.documents().count() as u32);
         Ok(Chunk { reply, count, advance, took: began.elapsed().saturating_sub(2 * self.pulse.round_trip) })
     }
 
@@ -58,7 +57,7 @@ impl Scanner {
         target: Target<'_>,
         natural: Natural,
         limit: u32,
-    ) -> Result<(Option<RawBatch>, Advance), Miss> {
+    ) -> Result<(Option<Reply>, Advance), Miss> {
         let mut find =
             if natural.is_seeking() { ids_only(target.find(RECORDS_A_SEEK)) } else { target.find(limit) };
         find.append(cstr!("hint"), rawdoc! { "$natural": 1 });
@@ -74,8 +73,8 @@ impl Scanner {
             Err(miss) => return Err(miss),
             Ok(reply) if natural.is_seeking() => (None, natural.sought(&self.each(&reply, record_id)?)),
             Ok(reply) => {
-                let token = cursor_field(reply.as_raw_document(), "postBatchResumeToken");
-                if token.is_none() && first_batch(reply.as_raw_document()).next().is_some() {
+                let token = reply.resume_token();
+                if token.is_none() && !reply.is_empty() {
                     return Err(self.member.unexpected_reply("it gives no place to go on from").into());
                 }
                 let further = natural.copied(token.and_then(Value::as_document).and_then(record_id));
@@ -90,7 +89,7 @@ impl Scanner {
         target: Target<'_>,
         Range { from, from_is_copied, to }: Range,
         limit: u32,
-    ) -> Result<(Option<RawBatch>, Advance), Miss> {
+    ) -> Result<(Option<Reply>, Advance), Miss> {
         let raw = |document: Document<'_>| {
             RawDocumentBuf::from_bytes(document.bytes().to_vec())
                 .map_err(|error| self.member.unexpected_reply(error))
@@ -115,10 +114,7 @@ impl Scanner {
             find.append(cstr!("max"), raw(to.document())?);
         }
         let reply = self.query(target, find).await?;
-        let last = first_batch(reply.as_raw_document())
-            .last()
-            .map(|last| Id::of(last?).ok_or(Malformed::Length))
-            .transpose();
+        let last = reply.documents().last().map(|last| Id::of(last?).ok_or(Malformed::Length)).transpose();
         let last = last.map_err(|error| self.member.unexpected_reply(error))?;
         Ok((Some(reply), Advance::Range { to, last }))
     }

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use bson::{cstr, rawdoc};
-use mongodb::raw_batch_cursor::RawBatch;
 
 use super::scanner::{Target, ids_only, record_id};
 use super::{Miss, Scanner};
 use crate::event::Timestamp;
 use crate::snapshot::{Id, Natural, Scan, ScanChoice, is_scattered};
+use crate::source::reply::Reply;
 
 /// How many of the first ids show whether the index follows the order on disk. No fewer are worth cutting up.
 const PROBE_LENGTH: u32 = 1000;
@@ -85,7 +85,7 @@ impl Scanner {
         Ok(Scan::by_ranges(ids, ranges, true))
     }
 
-    async fn by_id(&self, target: Target<'_>, direction: i32, limit: u32) -> Result<RawBatch, Miss> {
+    async fn by_id(&self, target: Target<'_>, direction: i32, limit: u32) -> Result<Reply, Miss> {
         let mut find = ids_only(target.find(limit));
         find.append(cstr!("sort"), rawdoc! { "_id": direction });
         self.query(target, find).await

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::TryStreamExt;
 use mongodb::Client;
-use mongodb::raw_batch_cursor::RawBatch;
 use tokio::time::{sleep, timeout};
 
 use crate::event::{Namespace, Timestamp};
@@ -16,7 +15,7 @@ use crate::source::error::{
     CHECK_ADDRESS, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, UNAUTHORIZED, may_not_read, refused,
 };
 use crate::source::member::Member;
-use crate::source::reply::first_batch;
+use crate::source::reply::Reply;
 use crate::source::roster::Seat;
 use crate::source::sighting::Pulse;
 
@@ -107,11 +106,7 @@ impl Scanner {
         self.member.address()
     }
 
-    pub(super) async fn query(
-        &self,
-        target: Target<'_>,
-        mut command: RawDocumentBuf,
-    ) -> Result<RawBatch, Miss> {
+    pub(super) async fn query(&self, target: Target<'_>, mut command: RawDocumentBuf) -> Result<Reply, Miss> {
         let time = bson::Timestamp { time: target.time.seconds, increment: target.time.increment };
         let (level, when) =
             if target.exact { ("snapshot", "atClusterTime") } else { ("majority", "afterClusterTime") };
@@ -129,17 +124,18 @@ impl Scanner {
                 let first = async {
                     client.database(&database).run_raw_cursor_command(command).batch().await?.try_next().await
                 };
-                refused(first.await, REFUSALS)
+                refused(first.await.map(|batch| batch.map(Reply)), REFUSALS)
             };
             return match self.member.call(REPLY_LIMIT, run).await? {
                 // A collection that does not exist reads as an empty one. If the name is listed, it may since have
                 // gone to another collection, which a second read shows.
-                Ok(Some(reply)) if !is_listed && first_batch(reply.as_raw_document()).next().is_none() => {
+                Ok(Some(reply)) if !is_listed && reply.is_empty() => {
                     self.describe(target).await?;
                     is_listed = true;
                     continue;
                 }
-                Ok(reply) => Ok(reply.ok_or_else(|| self.member.unexpected_reply("it has no batch"))?),
+                Ok(Some(reply)) => Ok(reply),
+                Ok(None) => Err(self.member.unexpected_reply("it has no batch").into()),
                 Err(INVALID_OPTIONS) if began.elapsed() < self.member.patience() => {
                     sleep(CLOCK_WAIT).await;
                     continue;
@@ -205,13 +201,8 @@ impl Scanner {
     }
 
     /// One thing from each document of a reply.
-    pub(super) fn each<T>(
-        &self,
-        reply: &RawBatch,
-        take: impl Fn(Document<'_>) -> Option<T>,
-    ) -> Result<Vec<T>> {
-        let taken =
-            first_batch(reply.as_raw_document()).map(|document| take(document?).ok_or(Malformed::Length));
+    pub(super) fn each<T>(&self, reply: &Reply, take: impl Fn(Document<'_>) -> Option<T>) -> Result<Vec<T>> {
+        let taken = reply.documents().map(|document| take(document?).ok_or(Malformed::Length));
         taken.collect::<Result<_, _>>().map_err(|error| self.member.unexpected_reply(error))
     }
 
