@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use bson::{Document, doc};
 use serde_json::Value;
+use xtask::daemon::Run;
 use xtask::records::{Record, read_topic, wait_for_records};
 use xtask::servers::{MONGODB_VERSIONS, Mongod, SetPlan};
 use xtask::{Wait, wait_until};
@@ -17,6 +18,11 @@ fn fail_reads(member: &Mongod, stream: &Stream, times: i32, mut how: Document) -
     member
         .admin(doc! { "configureFailPoint": "failCommand", "mode": { "times": times }, "data": how })
         .map(drop)
+}
+
+/// What a run has published, and then what the next one has left to publish.
+fn ids_through_a_restart(run: Run, stream: &Stream) -> Result<Vec<i64>> {
+    Ok([ids(&run.stop()?.events()?), ids(&stream.optail.catch_up(&[])?.events()?)].concat())
 }
 
 /// The index of the member that a log says a copy is read from.
@@ -95,9 +101,7 @@ fn a_read_that_is_killed_cut_off_or_expired_is_tried_again() -> Result<()> {
                 Ok(run.log()?.lines().any(|line| line.contains("tried again") && line.contains(cause)))
             })?;
         }
-        let mut copied = ids(&run.stop()?.events()?);
-        copied.extend(ids(&stream.optail.catch_up(&[])?.events()?));
-        assert_eq!(copied, numbers(0..4000));
+        assert_eq!(ids_through_a_restart(run, &stream)?, numbers(0..4000));
     }
     Ok(())
 }
@@ -118,9 +122,7 @@ fn reads_that_stall_or_keep_expiring_are_reported_and_repeat_nothing() -> Result
         Ok(run.log()?.matches("minSnapshotHistoryWindowInSeconds").count() >= 14)
     })?;
     fail_reads(&set.members[0], &stream, 0, doc! {})?;
-    let mut copied = ids(&run.stop()?.events()?);
-    copied.extend(ids(&stream.optail.catch_up(&[])?.events()?));
-    assert_eq!(copied, numbers(0..2000));
+    assert_eq!(ids_through_a_restart(run, &stream)?, numbers(0..2000));
     Ok(())
 }
 
