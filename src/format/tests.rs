@@ -41,6 +41,18 @@ fn canonical_json_reads_back_as_the_same_bytes() {
 }
 
 #[test]
+fn a_byte_that_is_not_plain_is_found_at_any_place_in_text_of_any_length() {
+    for length in 1..50 {
+        for (place, byte) in (0..length).flat_map(|place| (0..=u8::MAX).map(move |byte| (place, byte))) {
+            let mut text = vec![b'a'; length];
+            text[place] = byte;
+            let expected = matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\');
+            assert_eq!(super::text::is_plain(&text), expected, "{byte} at {place} of {length}");
+        }
+    }
+}
+
+#[test]
 fn relaxed_doubles_stay_doubles_and_stay_json() {
     for (number, json) in [
         (1.0, "1.0"),

@@ -177,6 +177,17 @@ fn stream_with_large_document(delivery: &str, bytes: usize) -> Result<Stream> {
 }
 
 #[test]
+fn a_replication_factor_that_the_brokers_cannot_meet_stops_the_stream() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    stream.insert(0..1)?;
+    let refused = stream.optail.spawn(&["--replication-factor", "2"])?;
+    refused.exits_with(1)?.says(&["correct --replication-factor"])?;
+    stream.optail.catch_up(&["--replication-factor", "1"])?;
+    assert_eq!(read_topic(&BROKER, &stream.topic())?.len(), 1);
+    Ok(())
+}
+
+#[test]
 fn a_record_too_large_stops_the_stream_until_the_limit_is_raised() -> Result<()> {
     for (delivery, megabytes) in
         [("at-least-once", 6.0), ("exactly-once", 6.0), ("at-least-once", 0.15), ("exactly-once", 0.15)]
