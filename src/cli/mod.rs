@@ -102,6 +102,8 @@ fn hide_server_flags(arg: Arg) -> Arg {
 
 /// The whole of the `optail` binary.
 pub fn main() -> ExitCode {
+    // Started by librdkafka, OpenSSL would free its state at exit, under threads that are still ending.
+    openssl::init();
     let matches = Cli::command().try_get_matches().unwrap_or_else(|error| without_stray_text(error).exit());
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let Err(failure) = execute(cli.command, innermost(&matches)) else { return ExitCode::SUCCESS };

@@ -1,5 +1,6 @@
 //! Kills and stops at any moment lose nothing.
 
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -147,4 +148,21 @@ fn a_closed_pipe_ends_it_quietly_and_keeps_the_rest() -> Result<()> {
     let rest = ids(&stream.optail.catch_up(&[])?.events()?);
     assert!(rest[0] <= 1 && rest == numbers(rest[0]..2000), "resumed at {}", rest[0]);
     Ok(())
+}
+
+/// Freeing it races with the threads that are still ending, which crashes about one exit in thousands.
+#[test]
+#[cfg(target_os = "linux")]
+fn openssl_is_not_torn_down_at_exit() -> Result<()> {
+    const WITNESS: &str = r#"
+        #include <openssl/crypto.h>
+        #include <stdio.h>
+        __attribute__((destructor)) static void last(void) {
+            fputs(OPENSSL_init_crypto(0, NULL) ? "OpenSSL is whole" : "OpenSSL is torn down", stderr);
+        }"#;
+    let optail = Stream::new()?.to(&BROKER).optail;
+    std::fs::write(optail.home().join("witness.c"), WITNESS)?;
+    let compile = ["-shared", "-fPIC", "witness.c", "-lcrypto", "-o", "witness.so"];
+    assert!(Command::new("cc").args(compile).current_dir(optail.home()).status()?.success());
+    optail.with_variable("LD_PRELOAD", "./witness.so").catch_up(&[])?.says(&["OpenSSL is whole"]).map(drop)
 }
