@@ -15,7 +15,7 @@ use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run, parse_event, time_flag};
 use xtask::records::Record;
-use xtask::servers::{Broker, ReplicaSet, SetPlan};
+use xtask::servers::{Broker, Entrance, ReplicaSet, SetPlan};
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -31,7 +31,7 @@ pub fn seed() -> Result<u64> {
     std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
 }
 
-pub fn keep_pre_images(set: &ReplicaSet, database: &str, collection: &str) -> Result<()> {
+pub fn keep_pre_images(set: &Entrance, database: &str, collection: &str) -> Result<()> {
     set.command(database, doc! { "create": collection, "changeStreamPreAndPostImages": { "enabled": true } })
         .map(drop)
 }
@@ -56,7 +56,7 @@ impl Stream {
         Self::through(set, &set.uri())
     }
 
-    pub fn through(set: &ReplicaSet, uri: &str) -> Result<Self> {
+    pub fn through(set: &Entrance, uri: &str) -> Result<Self> {
         static STREAMS: AtomicU32 = AtomicU32::new(0);
         let name = format!("test{}", STREAMS.fetch_add(1, Ordering::Relaxed));
         let optail = optail()?

@@ -157,7 +157,7 @@ impl Run {
     }
 
     pub fn wait_until_streaming(&mut self) -> Result<()> {
-        self.wait_for_log("streaming replica set")
+        self.wait_for_log("INFO streaming ")
     }
 
     pub fn wait_for_log(&mut self, text: &str) -> Result<()> {

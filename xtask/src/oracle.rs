@@ -7,13 +7,13 @@ use futures_util::TryStreamExt;
 use serde_json::Value;
 
 use crate::Wait;
-use crate::servers::ReplicaSet;
+use crate::servers::Entrance;
 
 /// Holds the insert that ends a reading of the stream.
 pub const END_DATABASE: &str = "oracle";
 
-/// What a change stream on the whole set gives for the writes since `from`, as canonical Extended JSON.
-pub fn change_stream(set: &ReplicaSet, from: Timestamp, options: Document) -> Result<Vec<Value>> {
+/// What a change stream on the whole deployment gives for the writes since `from`, as canonical Extended JSON.
+pub fn change_stream(set: &Entrance, from: Timestamp, options: Document) -> Result<Vec<Value>> {
     let end = doc! { "_id": ObjectId::new() };
     set.collection(END_DATABASE, "ends").insert_one(&end).wait()?;
 
@@ -75,7 +75,7 @@ pub struct ServerTraits {
 }
 
 impl ServerTraits {
-    pub fn of(set: &ReplicaSet, expanded: bool) -> Result<Self> {
+    pub fn of(set: &Entrance, expanded: bool) -> Result<Self> {
         let series = set.series()?;
         Ok(Self {
             wall_time: series >= (6, 0),

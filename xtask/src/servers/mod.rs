@@ -1,6 +1,8 @@
 //! Real MongoDB and Kafka servers on loopback, installed on first use.
 
 mod broker;
+mod cluster;
+mod entrance;
 pub(crate) mod install;
 mod mongod;
 mod port;
@@ -11,6 +13,8 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 pub use broker::{Broker, BrokerPlan};
+pub use cluster::{Cluster, ClusterPlan};
+pub use entrance::Entrance;
 pub use install::{DEFAULT_MONGODB, MONGODB_VERSIONS, install_all};
 pub use mongod::Mongod;
 pub use port::Port;

@@ -1,4 +1,4 @@
-//! One `mongod` process.
+//! One `mongod` process, or with `--configdb` a `mongos`.
 
 use std::fs::File;
 use std::process::Command;
@@ -13,12 +13,8 @@ use super::{Port, install, wait_until_listening};
 use crate::Wait;
 use crate::process::{Process, scratch_dir};
 
-const PARAMETERS: [&str; 4] = [
-    "enableTestCommands=1",
-    "diagnosticDataCollectionEnabled=false",
-    "shutdownTimeoutMillisForSignaledShutdown=0",
-    "ttlMonitorSleepSecs=1",
-];
+const PARAMETERS: [&str; 2] = ["enableTestCommands=1", "diagnosticDataCollectionEnabled=false"];
+const MONGOD_PARAMETERS: [&str; 2] = ["shutdownTimeoutMillisForSignaledShutdown=0", "ttlMonitorSleepSecs=1"];
 
 pub struct Mongod {
     /// Takes effect at the next start.
@@ -45,10 +41,15 @@ impl Mongod {
     pub fn revive(&mut self) -> Result<()> {
         let log_path = self.dir.path().join("mongod.log");
         let log = File::options().create(true).append(true).open(&log_path)?;
-        let mut command = Command::new(install::mongod(self.version)?);
+        let mongod = install::mongod(self.version)?;
+        let is_router = self.options.iter().any(|option| option.starts_with("--configdb"));
+        let mut command = Command::new(if is_router { mongod.with_file_name("mongos") } else { mongod });
         command.args(["--bind_ip", "127.0.0.1", "--nounixsocket", "--port", &self.port.number().to_string()]);
-        command.arg("--dbpath").arg(self.dir.path()).args(&self.options);
-        command.args(PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));
+        command.args(&self.options).args(PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));
+        if !is_router {
+            command.arg("--dbpath").arg(self.dir.path());
+            command.args(MONGOD_PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));
+        }
         let process = self.process.insert(Process::spawn(command.stdout(log.try_clone()?).stderr(log))?);
         wait_until_listening(process, &self.port, &log_path)
     }

@@ -1,17 +1,16 @@
 //! A replica set of [`Mongod`]s.
 
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bson::{Document, Timestamp, doc};
-use mongodb::{Client, Collection};
 
-use super::{DEFAULT_MONGODB, Mongod};
-use crate::{Wait, wait_for, wait_until};
-
-const SET_NAME: &str = "rs0";
+use super::{DEFAULT_MONGODB, Entrance, Mongod};
+use crate::{wait_for, wait_until};
 
 pub struct SetPlan {
+    pub name: String,
     pub version: &'static str,
     /// Each member's entry in the set's config, less `_id` and `host`.
     pub members: Vec<Document>,
@@ -24,6 +23,7 @@ pub struct SetPlan {
 impl SetPlan {
     pub fn of(members: usize) -> Self {
         Self {
+            name: "rs0".to_owned(),
             version: DEFAULT_MONGODB,
             members: vec![Document::new(); members],
             // Never by accident, however busy the machine is.
@@ -38,7 +38,7 @@ impl SetPlan {
     pub fn start(self) -> Result<ReplicaSet> {
         let mut options = self.options;
         options.extend([
-            format!("--replSet={SET_NAME}"),
+            format!("--replSet={}", self.name),
             // Without chaining, a new member would insist on a primary, and there is none yet.
             "--setParameter=initialSyncSourceReadPreference=nearest".to_owned(),
             format!("--wiredTigerCacheSizeGB={}", self.cache_gigabytes),
@@ -58,22 +58,36 @@ impl SetPlan {
             "catchUpTimeoutMillis": 1000,
             "chainingAllowed": false,
         };
-        let client = Client::with_uri_str(format!("{}&w=majority", uri_of(&members))).wait()?;
-        let set = ReplicaSet { members, client };
+        let entrance = Entrance::at(&uri_of(&self.name, &members))?;
+        let set = ReplicaSet { name: self.name, members, entrance };
         set.initiate(doc! { "members": entries, "settings": settings })?;
         Ok(set)
     }
 }
 
 pub struct ReplicaSet {
+    pub name: String,
     pub members: Vec<Mongod>,
-    /// Finds the primary, and waits for a majority on each write.
-    pub client: Client,
+    entrance: Entrance,
+}
+
+impl Deref for ReplicaSet {
+    type Target = Entrance;
+
+    fn deref(&self) -> &Entrance {
+        &self.entrance
+    }
+}
+
+impl DerefMut for ReplicaSet {
+    fn deref_mut(&mut self) -> &mut Entrance {
+        &mut self.entrance
+    }
 }
 
 impl ReplicaSet {
     pub fn initiate(&self, mut config: Document) -> Result<()> {
-        config.insert("_id", SET_NAME);
+        config.insert("_id", &self.name);
         self.members[0].admin(doc! { "replSetInitiate": config })?;
         self.wait_until_all_joined()?;
         self.elect(0)
@@ -95,7 +109,12 @@ impl ReplicaSet {
     }
 
     pub fn uri(&self) -> String {
-        uri_of(&self.members)
+        uri_of(&self.name, &self.members)
+    }
+
+    /// As a cluster names it.
+    pub(super) fn connection_string(&self) -> String {
+        format!("{}/{}", self.name, addresses(&self.members))
     }
 
     pub fn elect(&self, index: usize) -> Result<()> {
@@ -125,44 +144,17 @@ impl ReplicaSet {
         self.admin(doc! { "replSetReconfig": config }).map(drop)
     }
 
-    pub fn admin(&self, command: Document) -> Result<Document> {
-        self.command("admin", command)
-    }
-
-    pub fn command(&self, database: &str, command: Document) -> Result<Document> {
-        Ok(self.client.database(database).run_command(command).wait()?)
-    }
-
-    pub fn collection(&self, database: &str, name: &str) -> Collection<Document> {
-        self.client.database(database).collection(name)
-    }
-
-    /// The primary's major and minor version.
-    pub fn series(&self) -> Result<(i32, i32)> {
-        let info = self.admin(doc! { "buildInfo": 1 })?;
-        let parts: Vec<_> = info.get_array("versionArray")?.iter().filter_map(bson::Bson::as_i32).collect();
-        Ok((parts[0], parts[1]))
-    }
-
-    /// A cluster time after every write so far, and before every later one.
-    pub fn mark(&self) -> Result<Timestamp> {
-        self.note("majority".into())
-    }
-
-    /// Like [`mark`](Self::mark), but waits until every member has come that far.
+    /// Like [`mark`](Entrance::mark), but waits until every member has come that far.
     pub fn mark_on_all(&self) -> Result<Timestamp> {
         self.note(i32::try_from(self.members.len())?.into())?;
         self.mark()
     }
-
-    fn note(&self, acknowledgers: bson::Bson) -> Result<Timestamp> {
-        let note =
-            doc! { "appendOplogNote": 1, "data": { "mark": 1 }, "writeConcern": { "w": acknowledgers } };
-        self.admin(note)?.get_timestamp("operationTime").context("the reply has no time")
-    }
 }
 
-fn uri_of(members: &[Mongod]) -> String {
-    let addresses: Vec<_> = members.iter().map(Mongod::address).collect();
-    format!("mongodb://{}/?replicaSet={SET_NAME}", addresses.join(","))
+fn uri_of(name: &str, members: &[Mongod]) -> String {
+    format!("mongodb://{}/?replicaSet={name}", addresses(members))
+}
+
+fn addresses(members: &[Mongod]) -> String {
+    Vec::from_iter(members.iter().map(Mongod::address)).join(",")
 }

@@ -1,0 +1,150 @@
+//! A sharded cluster: a config server, shards named `s0`, `s1` and so on, and one `mongos`.
+
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bson::{Document, doc};
+
+use super::{DEFAULT_MONGODB, Entrance, Mongod, ReplicaSet, SetPlan};
+use crate::{Wait, wait_until};
+
+#[derive(Clone)]
+pub struct ClusterPlan {
+    pub version: &'static str,
+    pub shards: usize,
+    /// Of each shard.
+    pub members: usize,
+    pub election_timeout: Duration,
+    pub cache_gigabytes: f64,
+    pub oplog_megabytes: u32,
+    /// How long a chunk's documents stay behind on the shard that it left.
+    pub orphan_seconds: u32,
+}
+
+impl ClusterPlan {
+    pub fn of(shards: usize) -> Self {
+        let SetPlan { election_timeout, oplog_megabytes, .. } = SetPlan::of(1);
+        Self {
+            version: DEFAULT_MONGODB,
+            shards,
+            members: 1,
+            election_timeout,
+            cache_gigabytes: 0.5,
+            oplog_megabytes,
+            orphan_seconds: 0,
+        }
+    }
+
+    /// The balancer is off, so that chunks move only when they are told to.
+    pub fn start(self) -> Result<Cluster> {
+        let options = ["--configsvr", "--setParameter=reshardingMinimumOperationDurationMillis=0"];
+        let config = SetPlan { options: options.map(str::to_owned).into(), ..self.set("cfg", 1) }.start()?;
+        let router = Mongod::start(self.version, vec![format!("--configdb={}", config.connection_string())])?;
+        let entrance = Entrance::at(&uri_of(&router))?;
+        let mut cluster = Cluster { router, shards: Vec::new(), config, entrance, plan: self };
+        for _ in 0..cluster.plan.shards {
+            cluster.add_shard()?;
+        }
+        cluster.admin(doc! { "balancerStop": 1 })?;
+        Ok(cluster)
+    }
+
+    fn set(&self, name: &str, members: usize) -> SetPlan {
+        SetPlan {
+            name: name.to_owned(),
+            version: self.version,
+            election_timeout: self.election_timeout,
+            cache_gigabytes: self.cache_gigabytes,
+            oplog_megabytes: self.oplog_megabytes,
+            ..SetPlan::of(members)
+        }
+    }
+}
+
+pub struct Cluster {
+    pub router: Mongod,
+    /// Removed ones too.
+    pub shards: Vec<ReplicaSet>,
+    pub config: ReplicaSet,
+    entrance: Entrance,
+    plan: ClusterPlan,
+}
+
+impl Deref for Cluster {
+    type Target = Entrance;
+
+    fn deref(&self) -> &Entrance {
+        &self.entrance
+    }
+}
+
+impl DerefMut for Cluster {
+    fn deref_mut(&mut self) -> &mut Entrance {
+        &mut self.entrance
+    }
+}
+
+impl Cluster {
+    pub fn uri(&self) -> String {
+        uri_of(&self.router)
+    }
+
+    /// Returns its name.
+    pub fn add_shard(&mut self) -> Result<String> {
+        let name = format!("s{}", self.shards.len());
+        let delay = format!("--setParameter=orphanCleanupDelaySecs={}", self.plan.orphan_seconds);
+        let options = vec!["--shardsvr".to_owned(), delay];
+        let shard = SetPlan { options, ..self.plan.set(&name, self.plan.members) }.start()?;
+        self.admin(doc! { "addShard": shard.connection_string(), "name": &name })?;
+        self.shards.push(shard);
+        Ok(name)
+    }
+
+    /// Moves its chunks and databases to `heir`. Its servers keep running.
+    pub fn remove_shard(&self, name: &str, heir: &str) -> Result<()> {
+        wait_until("a shard to be removed", || {
+            if self.admin(doc! { "removeShard": name })?.get_str("state")? == "completed" {
+                return Ok(true);
+            }
+            let find = |collection, filter| self.collection("config", collection).find_one(filter).wait();
+            // The balancer would take ten seconds for each round.
+            let step = if let Some(chunk) = find("chunks", doc! { "shard": name })? {
+                let owner = find("collections", doc! { "uuid": chunk.get("uuid") })?.context("no collection")?;
+                doc! { "moveChunk": owner.get("_id"), "bounds": [chunk.get("min"), chunk.get("max")], "to": heir }
+            } else if let Some(database) = find("databases", doc! { "primary": name })? {
+                doc! { "movePrimary": database.get("_id"), "to": heir }
+            } else {
+                return Ok(false);
+            };
+            // It may meet another move, and is then tried again.
+            drop(self.admin(step));
+            Ok(false)
+        })
+    }
+
+    /// Shards a collection by ranges, and deals out its chunks in turn, starting with `s0`.
+    pub fn shard_by_ranges(&self, namespace: &str, key: Document, cuts: &[Document]) -> Result<()> {
+        self.shard(namespace, key)?;
+        for (cut, shard) in cuts.iter().zip((0..self.plan.shards).cycle().skip(1)) {
+            self.admin(doc! { "split": namespace, "middle": cut })?;
+            self.move_chunk(namespace, cut.clone(), &format!("s{shard}"))?;
+        }
+        Ok(())
+    }
+
+    /// Its database has `s0` as its primary shard.
+    pub fn shard(&self, namespace: &str, key: Document) -> Result<()> {
+        self.admin(doc! { "enableSharding": namespace.split('.').next(), "primaryShard": "s0" })?;
+        self.admin(doc! { "shardCollection": namespace, "key": key }).map(drop)
+    }
+
+    /// Moves the chunk that holds this shard key.
+    pub fn move_chunk(&self, namespace: &str, key: Document, to: &str) -> Result<()> {
+        self.admin(doc! { "moveChunk": namespace, "find": key, "to": to }).map(drop)
+    }
+}
+
+fn uri_of(router: &Mongod) -> String {
+    format!("mongodb://{}/?appName=cluster", router.address())
+}

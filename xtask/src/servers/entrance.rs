@@ -1,0 +1,49 @@
+//! What an application sees of a replica set or a cluster.
+
+use anyhow::{Context, Result};
+use bson::{Document, Timestamp, doc};
+use mongodb::{Client, Collection};
+
+use crate::Wait;
+
+pub struct Entrance {
+    /// Waits for a majority on each write.
+    pub client: Client,
+}
+
+impl Entrance {
+    /// `uri` must have a `?` already.
+    pub fn at(uri: &str) -> Result<Self> {
+        Ok(Self { client: Client::with_uri_str(format!("{uri}&w=majority")).wait()? })
+    }
+
+    pub fn admin(&self, command: Document) -> Result<Document> {
+        self.command("admin", command)
+    }
+
+    pub fn command(&self, database: &str, command: Document) -> Result<Document> {
+        Ok(self.client.database(database).run_command(command).wait()?)
+    }
+
+    pub fn collection(&self, database: &str, name: &str) -> Collection<Document> {
+        self.client.database(database).collection(name)
+    }
+
+    /// The server's major and minor version.
+    pub fn series(&self) -> Result<(i32, i32)> {
+        let info = self.admin(doc! { "buildInfo": 1 })?;
+        let parts: Vec<_> = info.get_array("versionArray")?.iter().filter_map(bson::Bson::as_i32).collect();
+        Ok((parts[0], parts[1]))
+    }
+
+    /// A cluster time after every write so far, and before every later one.
+    pub fn mark(&self) -> Result<Timestamp> {
+        self.note("majority".into())
+    }
+
+    pub(super) fn note(&self, acknowledgers: bson::Bson) -> Result<Timestamp> {
+        let note =
+            doc! { "appendOplogNote": 1, "data": { "mark": 1 }, "writeConcern": { "w": acknowledgers } };
+        self.admin(note)?.get_timestamp("operationTime").context("the reply has no time")
+    }
+}
