@@ -14,6 +14,8 @@ pub enum Severity {
     /// Nothing is wrong, but the pipeline must be built again.
     Routine,
     Lasting,
+    /// MongoDB does not know the account, or it lacks a privilege.
+    Denied,
     /// A stored checkpoint cannot be read. Setting one by hand replaces it.
     Damage,
     /// The command line or the settings are wrong.
@@ -44,6 +46,10 @@ impl Failure {
         Self::new(Severity::Lasting, cause, fix)
     }
 
+    pub fn denied(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(Severity::Denied, cause, fix)
+    }
+
     pub fn usage(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::new(Severity::Usage, cause, fix)
     }
@@ -55,7 +61,11 @@ impl Failure {
     pub fn exit_code(&self) -> u8 {
         match self.severity {
             Severity::OutputClosed => 0,
-            Severity::Passing | Severity::Routine | Severity::Lasting | Severity::Damage => 1,
+            Severity::Passing
+            | Severity::Routine
+            | Severity::Lasting
+            | Severity::Denied
+            | Severity::Damage => 1,
             Severity::Usage => 2,
             Severity::Gap => 3,
         }

@@ -22,6 +22,8 @@ impl Counter {
 /// What this process has done.
 #[derive(Debug, Default)]
 pub struct Progress {
+    /// How often the pipeline has been built and has begun to stream.
+    pub attempts: Counter,
     pub events: Counter,
     pub repaired_events: Counter,
     pub dead_letters: Counter,
@@ -58,7 +60,7 @@ impl fmt::Display for Progress {
         for (label, counter) in unusual.into_iter().filter(|(_, counter)| counter.get() > 0) {
             write!(f, ", {label}: {}", counter.get())?;
         }
-        let checkpoint = self.checkpoint().unwrap_or_default();
-        checkpoint.positions().try_for_each(|(_, position)| write!(f, "; the checkpoint is {position}"))
+        let cut = self.checkpoint().and_then(|checkpoint| checkpoint.cut());
+        cut.iter().try_for_each(|cut| write!(f, "; the checkpoint is {}", cut.position))
     }
 }

@@ -1,5 +1,6 @@
 //! How far the stream has safely come, and in which deployment.
 
+mod standing;
 mod store;
 
 use std::collections::BTreeMap;
@@ -8,9 +9,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+pub use standing::{CONFIG_SHARD, SetIdentity, ShardAddress, Standing};
 pub use store::{OpenError, Store};
 
-use crate::event::Position;
+use crate::event::{Cut, NO_SHARD, Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::snapshot::Snapshots;
 
@@ -22,28 +24,14 @@ const ANY_SET: &str = "*";
 pub const WAYS_OUT_OF_ANOTHER_DEPLOYMENT: &str = "point --uri at the original deployment; or give this one its own --name; \
      or, accepting the gap, run `optail checkpoint reset` or `optail checkpoint set POSITION`";
 
-/// What tells one replica set from another. Host names play no part.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct SetIdentity {
-    pub name: String,
-    /// `replicaSetId`, if the account may read it. It changes when a set is rebuilt.
-    pub id: Option<String>,
-}
-
-impl SetIdentity {
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        match (&self.id, &other.id) {
-            (Some(mine), Some(theirs)) => mine == theirs,
-            _ => self.name == other.name,
-        }
-    }
-}
-
-impl fmt::Display for SetIdentity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "replica set {:?}", self.name)?;
-        self.id.iter().try_for_each(|id| write!(f, " (id {id})"))
-    }
+/// Where a checkpoint has a stream go on.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Resumption {
+    /// It was reset.
+    Nowhere,
+    /// It was set by hand, for whichever deployment is met next.
+    At(Cut),
+    From(Vec<Standing>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +42,9 @@ pub struct Checkpoint {
     moved_at: u64,
     /// By the name of the replica set. Empty after a reset.
     sets: BTreeMap<String, SetCheckpoint>,
+    /// Every cross-shard transaction that is still open was prepared at this time or later.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prepared_since: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
     pub snapshots: Snapshots,
 }
@@ -63,11 +54,22 @@ pub struct Checkpoint {
 struct SetCheckpoint {
     replica_set_id: Option<String>,
     position: Position,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shard: Option<ShardAddress>,
+    /// Of the shard that a position set by hand lies in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shard_number: Option<u32>,
 }
 
 impl Default for Checkpoint {
     fn default() -> Self {
-        Self { version: FORMAT_VERSION, moved_at: 0, sets: BTreeMap::new(), snapshots: Snapshots::default() }
+        Self {
+            version: FORMAT_VERSION,
+            moved_at: 0,
+            sets: BTreeMap::new(),
+            prepared_since: None,
+            snapshots: Snapshots::default(),
+        }
     }
 }
 
@@ -113,38 +115,70 @@ impl Checkpoint {
     }
 
     /// The successor of this checkpoint after `checkpoint set`, or with no position after `checkpoint reset`.
-    pub fn moved_by_hand(&self, position: Option<Position>) -> Self {
+    pub fn moved_by_hand(&self, cut: Option<Cut>) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64);
-        let set =
-            position.map(|position| (ANY_SET.to_owned(), SetCheckpoint { replica_set_id: None, position }));
+        let set = cut.map(|Cut { shard, position }| {
+            let shard_number = (shard != NO_SHARD).then_some(shard);
+            (ANY_SET.to_owned(), SetCheckpoint { replica_set_id: None, position, shard: None, shard_number })
+        });
         Self {
-            version: FORMAT_VERSION,
             moved_at: now.max(self.moved_at + 1),
             sets: set.into_iter().collect(),
-            snapshots: position.map(|_| self.snapshots.clone()).unwrap_or_default(),
+            snapshots: cut.map(|_| self.snapshots.clone()).unwrap_or_default(),
+            ..Self::default()
         }
     }
 
-    /// Each position with its set, which is `None` until a run has met one.
-    pub fn positions(&self) -> impl Iterator<Item = (Option<SetIdentity>, Position)> {
-        self.sets.iter().map(|(name, set)| {
+    pub fn resumption(&self) -> Resumption {
+        let standing = |(name, set): (&String, &SetCheckpoint)| {
             let identity = SetIdentity { name: name.clone(), id: set.replica_set_id.clone() };
-            ((name != ANY_SET).then_some(identity), set.position)
-        })
+            Standing::new(identity, set.shard.clone(), set.position)
+        };
+        match self.sets.get(ANY_SET) {
+            Some(set) => {
+                Resumption::At(Cut { shard: set.shard_number.unwrap_or(NO_SHARD), position: set.position })
+            }
+            None if self.sets.is_empty() => Resumption::Nowhere,
+            None => Resumption::From(self.sets.iter().map(standing).collect()),
+        }
     }
 
-    /// Where to resume in `live`, or `None` after a reset. `now` describes the live oplog, for the error.
-    pub fn position_in(&self, live: &SetIdentity, now: impl fmt::Display) -> Result<Option<Position>> {
-        match self.positions().next() {
-            Some((Some(stored), position)) if !stored.is_same_as(live) => Err(Failure::new(
-                Severity::Gap,
-                format!(
-                    "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {position} in \
-                     {stored}, but --uri leads to {live}, whose last write is {now}"
-                ),
-                WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
-            )),
-            found => Ok(found.map(|(_, position)| position)),
+    /// The latest place that every shard has passed.
+    pub fn cut(&self) -> Option<Cut> {
+        match self.resumption() {
+            Resumption::Nowhere => None,
+            Resumption::At(cut) => Some(cut),
+            Resumption::From(standings) => {
+                standings.iter().map(Standing::cut).min_by_key(|cut| (cut.position.reached(), cut.shard))
+            }
+        }
+    }
+
+    /// `live` is the deployment's replica set, or a cluster's config server. `now` describes its oplog.
+    pub fn check_belongs_to(
+        &self,
+        live: &SetIdentity,
+        is_cluster: bool,
+        now: impl fmt::Display,
+    ) -> Result<()> {
+        let Resumption::From(standings) = self.resumption() else { return Ok(()) };
+        let kind = |is_cluster| if is_cluster { "the sharded cluster whose config server is " } else { "" };
+        match standings.iter().find(|standing| standing.is_anchor()) {
+            Some(Standing { set, shard, position, .. })
+                if !set.is_same_as(live) || shard.is_some() != is_cluster =>
+            {
+                Err(Failure::new(
+                    Severity::Gap,
+                    format!(
+                        "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {position} \
+                         in {}{set}, but --uri leads to {}{live}, whose last write is {now}",
+                        kind(shard.is_some()),
+                        kind(is_cluster)
+                    ),
+                    WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
+                ))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -152,27 +186,41 @@ impl Checkpoint {
         Self { snapshots, ..self }
     }
 
-    /// This checkpoint, of one replica set, at an earlier position.
-    pub fn rewound_to(mut self, position: Position) -> Self {
-        self.sets.values_mut().for_each(|set| set.position = position);
-        self
+    /// This checkpoint, with no shard beyond `cut`.
+    pub fn rewound_to(self, cut: Cut) -> Self {
+        let Resumption::From(mut standings) = self.resumption() else { return self };
+        standings.iter_mut().for_each(|standing| standing.rewind_to(cut));
+        self.at(&standings)
     }
 
-    /// This checkpoint at a new position. An id once known is kept, even if it can no longer be read.
-    pub fn at(&self, live: &SetIdentity, position: Position) -> Self {
-        let known_id = || self.sets.get(&live.name)?.replica_set_id.clone();
-        let set = SetCheckpoint { replica_set_id: live.id.clone().or_else(known_id), position };
-        Self { sets: BTreeMap::from([(live.name.clone(), set)]), snapshots: self.snapshots.clone(), ..*self }
+    /// This checkpoint at new positions. An id once known is kept, even if it can no longer be read.
+    pub fn at(&self, standings: &[Standing]) -> Self {
+        let sets = standings.iter().map(|Standing { set, shard, position, .. }| {
+            let replica_set_id = set.id.clone().or_else(|| self.sets.get(&set.name)?.replica_set_id.clone());
+            (
+                set.name.clone(),
+                SetCheckpoint {
+                    replica_set_id,
+                    position: *position,
+                    shard: shard.clone(),
+                    shard_number: None,
+                },
+            )
+        });
+        Self { sets: sets.collect(), snapshots: self.snapshots.clone(), ..*self }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::event::Timestamp;
 
     fn set(name: &str, id: Option<&str>) -> SetIdentity {
         SetIdentity { name: name.to_owned(), id: id.map(str::to_owned) }
+    }
+
+    fn at(set: SetIdentity, position: Position) -> [Standing; 1] {
+        [Standing::new(set, None, position)]
     }
 
     fn after(seconds: u32) -> Position {
@@ -183,9 +231,27 @@ mod tests {
     fn version_1_keeps_its_form() {
         let stored = r#"{"version":1,"movedAt":0,"sets":{"rs":{"replicaSetId":"ab","position":{"kind":"within","ts":{"t":5,"i":6},"index":7}}}}"#;
         let position = Position::Within { ts: Timestamp::new(5, 6), index: 7 };
-        let checkpoint = Checkpoint::default().at(&set("rs", Some("ab")), position);
+        let checkpoint = Checkpoint::default().at(&at(set("rs", Some("ab")), position));
         assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
         assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test"), Ok(checkpoint));
+    }
+
+    #[test]
+    fn version_1_keeps_its_form_on_a_cluster() {
+        let stored = r#"{"version":1,"movedAt":0,"sets":{"cfg":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shard":{"name":"config","hosts":"cfg/h:1"}}},"preparedSince":{"t":4,"i":0}}"#;
+        let config = ShardAddress { name: CONFIG_SHARD.to_owned(), hosts: "cfg/h:1".to_owned() };
+        let checkpoint = Checkpoint { prepared_since: Some(Timestamp::new(4, 0)), ..Checkpoint::default() };
+        let checkpoint = checkpoint.at(&[Standing::in_new_shard(config, after(5))]);
+        assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
+        assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").as_ref(), Ok(&checkpoint));
+        assert!(
+            checkpoint.check_belongs_to(&set("cfg", None), false, "").is_err(),
+            "its config server alone"
+        );
+
+        let by_hand = r#"{"version":1,"movedAt":1,"sets":{"*":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shardNumber":7}}}"#;
+        let resumption = Checkpoint::decode(by_hand.as_bytes(), "a test").unwrap().resumption();
+        assert_eq!(resumption, Resumption::At(Cut { shard: 7, position: after(5) }));
     }
 
     #[test]
@@ -196,20 +262,20 @@ mod tests {
 
     #[test]
     fn the_id_decides_where_both_are_known_and_the_name_otherwise() {
-        let checkpoint = Checkpoint::default().at(&set("rs", Some("a")), after(1));
-        let accepts = |name, id| checkpoint.position_in(&set(name, id), "").is_ok();
+        let checkpoint = Checkpoint::default().at(&at(set("rs", Some("a")), after(1)));
+        let accepts = |name, id| checkpoint.check_belongs_to(&set(name, id), false, "").is_ok();
         assert!(accepts("rs", Some("a")) && accepts("renamed", Some("a")) && accepts("rs", None));
         assert!(!accepts("rs", Some("b")) && !accepts("other", None));
-        assert_eq!(checkpoint.at(&set("rs", None), after(1)), checkpoint);
+        assert_eq!(checkpoint.at(&at(set("rs", None), after(1))), checkpoint);
     }
 
     #[test]
     fn the_copy_wins_unless_the_local_one_was_moved_by_hand() {
         let [behind, ahead] =
-            [1, 2].map(|seconds| Checkpoint::default().at(&set("rs", None), after(seconds)));
+            [1, 2].map(|seconds| Checkpoint::default().at(&at(set("rs", None), after(seconds))));
         assert_eq!(Checkpoint::choose(Some(ahead.clone()), Some(behind.clone())), Some(behind.clone()));
         let reset = behind.moved_by_hand(None);
-        let printed_since = reset.at(&set("rs", None), after(9));
+        let printed_since = reset.at(&at(set("rs", None), after(9)));
         assert_eq!(Checkpoint::choose(Some(reset.clone()), Some(ahead.clone())), Some(reset));
         assert_eq!(Checkpoint::choose(Some(printed_since), Some(ahead.clone())), Some(ahead));
     }

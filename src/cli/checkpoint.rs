@@ -3,19 +3,19 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::admin::control;
-use crate::checkpoint::{Checkpoint, OpenError, Store};
+use crate::checkpoint::{Checkpoint, OpenError, Resumption, SetIdentity, Standing, Store};
 use crate::config::{Settings, Start};
-use crate::event::Position;
+use crate::event::Cut;
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::blocking;
 use crate::retry::retrying;
 use crate::sink::{KafkaOutput, Output};
 use crate::snapshot::Snapshots;
-use crate::source::{self, Roster};
+use crate::source::{self, Deployment};
 
 pub async fn show(settings: &Settings) -> Result<()> {
     let local = local_checkpoint(settings).await?;
@@ -31,22 +31,14 @@ pub async fn show(settings: &Settings) -> Result<()> {
         copy => copy?.flatten(),
     };
     let checkpoint = Checkpoint::choose(local, copy).unwrap_or_default();
-    let sets: Vec<_> = checkpoint
-        .positions()
-        .map(|(set, position)| {
-            json!({
-                "replicaSet": set.as_ref().map(|set| &set.name),
-                "replicaSetId": set.as_ref().and_then(|set| set.id.as_ref()),
-                "position": position.argument(),
-                "clusterTime": position.ts(),
-                "time": position.ts().date(),
-            })
-        })
-        .collect();
+    let sets = describe_sets(&checkpoint);
     if sets.is_empty() {
         info!("the stream {:?} has no checkpoint in {}", settings.name, settings.state_dir.display());
     }
     let mut shown = json!({ "name": settings.name, "sets": sets });
+    if let Some(cut) = checkpoint.cut() {
+        shown["position"] = cut.argument().into();
+    }
     if checkpoint.snapshots.is_busy() {
         let copies = checkpoint.snapshots.copies().iter();
         let copies = copies
@@ -58,10 +50,33 @@ pub async fn show(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+/// A position that was set by hand has no set until a run has met one.
+fn describe_sets(checkpoint: &Checkpoint) -> Vec<Value> {
+    let describe = |set: Option<&SetIdentity>, cut: Cut| {
+        json!({
+            "replicaSet": set.map(|set| &set.name),
+            "replicaSetId": set.and_then(|set| set.id.as_ref()),
+            "position": cut.argument(),
+            "clusterTime": cut.position.ts(),
+            "time": cut.position.ts().date(),
+        })
+    };
+    let describe_standing = |standing: &Standing| {
+        let mut shown = describe(Some(&standing.set), standing.cut());
+        standing.shard.iter().for_each(|shard| shown["shard"] = shard.name.clone().into());
+        shown
+    };
+    match checkpoint.resumption() {
+        Resumption::Nowhere => Vec::new(),
+        Resumption::At(cut) => vec![describe(None, cut)],
+        Resumption::From(standings) => standings.iter().map(describe_standing).collect(),
+    }
+}
+
 /// With no `start`, forgets the position.
 pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     let store = Store::open(&settings.state_dir)?;
-    let position = match start {
+    let cut = match start {
         Some(start) => Some(resolve(settings, start).await?),
         None => None,
     };
@@ -69,7 +84,7 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     let local = replaceable(store.load(&settings.name))?;
     let copy = replaceable(with_kafka(settings, KafkaOutput::read_copy).await)?.flatten();
     let before = Checkpoint::choose(local, copy).unwrap_or_default();
-    let mut moved = before.moved_by_hand(position);
+    let mut moved = before.moved_by_hand(cut);
     if start == Some(Start::Snapshot) {
         moved.snapshots = Snapshots::of_everything();
     }
@@ -77,14 +92,15 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     let copy = moved.clone();
     with_kafka(settings, move |kafka| kafka.write_copy(&copy)).await?;
     store.save(&settings.name, &moved)?;
-    for (_, position) in before.positions() {
+    if let Some(cut) = before.cut() {
         info!(
-            "the checkpoint was {position}; `optail checkpoint set {}` goes back there",
-            position.argument()
+            "the checkpoint was {}; `optail checkpoint set {}` goes back there",
+            cut.position,
+            cut.argument()
         );
     }
-    match position {
-        Some(position) => info!("the stream {:?} will resume {position}", settings.name),
+    match cut {
+        Some(cut) => info!("the stream {:?} will resume {}", settings.name, cut.position),
         None => info!("the stream {:?} will start from --from", settings.name),
     }
     Ok(())
@@ -101,10 +117,13 @@ fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
 }
 
 /// Only `now` and `earliest` need the server.
-async fn resolve(settings: &Settings, start: Start) -> Result<Position> {
+async fn resolve(settings: &Settings, start: Start) -> Result<Cut> {
     match start {
-        Start::At(position) => Ok(position),
-        _ => source::resolve_start(&Roster::discover(&settings.uri).await?, start).await,
+        Start::At(cut) => Ok(cut),
+        _ => {
+            source::resolve_start(&Deployment::discover(&settings.login).await?.topology().await?, start)
+                .await
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::{Delivery, Format, FullDocument, OnHistoryLost, Settings, Start, Until};
 use crate::failure::{Failure, Result};
+use crate::format::key::RecordKey;
 use crate::route::{RecordValue, Rule};
 
 const ADD_DOCUMENTS: &str = "add --full-document lookup, or --full-document exact without --on-missing-image omit. \
@@ -44,6 +45,11 @@ impl Settings {
                 debezium && self.decoder.ddl,
                 "--format debezium has no form for the events of --ddl",
                 "remove one",
+            ),
+            (
+                debezium && self.key == RecordKey::DocumentKey,
+                "--format debezium has a key of its own, which holds _id alone",
+                "remove it, or --key document-key",
             ),
             (
                 debezium && documents_alone,

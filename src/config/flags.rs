@@ -8,6 +8,7 @@ use clap::{ArgAction, Args, ValueEnum, value_parser};
 use super::{FullDocument, OnMissingImage, SnapshotSettings, Start, Until};
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
+use crate::format::key::RecordKey;
 use crate::order::Follow;
 use crate::route::{Pattern, RecordValue, Rule, TopicTemplate, is_legal_topic};
 
@@ -30,7 +31,7 @@ pub struct Flags {
     #[arg(long, value_name = "LEVEL", value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
     pub log_level: LogLevel,
 
-    /// A replica set, or any one of its members
+    /// A replica set, any one of its members, or the mongos of a sharded cluster
     #[arg(long, help_heading = "MongoDB", default_value = "mongodb://localhost:27017")]
     pub uri: String,
 
@@ -45,6 +46,18 @@ pub struct Flags {
     /// File that holds the password
     #[arg(long, help_heading = "MongoDB", value_name = "FILE")]
     pub password_file: Option<PathBuf>,
+
+    /// A user that exists on each shard, in its admin database [default: the same as for --uri]
+    #[arg(long, help_heading = "MongoDB", value_name = "USER")]
+    pub shard_username: Option<String>,
+
+    /// That user's password. Others can read a command line: prefer OPTAIL_SHARD_PASSWORD
+    #[arg(long, help_heading = "MongoDB", value_name = "PASSWORD")]
+    pub shard_password: Option<String>,
+
+    /// File that holds that user's password
+    #[arg(long, help_heading = "MongoDB", value_name = "FILE")]
+    pub shard_password_file: Option<PathBuf>,
 
     /// Which members to read
     #[arg(long, help_heading = "MongoDB", value_name = "MEMBERS", value_enum, ignore_case = true)]
@@ -73,7 +86,7 @@ pub struct Flags {
     #[arg(long, help_heading = "Events", value_name = "NS")]
     pub exclude: Vec<Pattern>,
 
-    /// Also publish create, index and collMod events
+    /// Also publish create, index, collMod and sharding events
     #[arg(long, help_heading = "Events", value_name = "BOOL", action = ArgAction::Set, default_value_t = false)]
     #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
     #[arg(hide_possible_values = true, hide_default_value = true)]
@@ -154,6 +167,10 @@ pub struct KafkaFlags {
     /// Topic of a collection's events [default: {name}.{db}.{coll}]
     #[arg(long, value_name = "TEMPLATE")]
     pub topic: Option<TopicTemplate>,
+
+    /// What a record's key holds [default: id]
+    #[arg(long, value_name = "KIND", value_enum, ignore_case = true)]
+    pub key: Option<RecordKey>,
 
     /// Follow each delete with a record that has no value [default: false; true for the debezium format]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]

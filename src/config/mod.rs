@@ -13,7 +13,6 @@ mod uri;
 
 use std::path::PathBuf;
 
-use mongodb::options::ConnectionString;
 use tracing::warn;
 
 #[cfg(test)]
@@ -24,10 +23,12 @@ pub use kafka::KafkaSettings;
 pub use layers::gather;
 pub use moment::{Start, Until};
 pub use snapshot::SnapshotSettings;
+pub use uri::Login;
 
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
+use crate::format::key::RecordKey;
 use crate::oplog::Decoder;
 use crate::order::Follow;
 use crate::route::{Filter, HashKey, RecordValue, Rules, Topics};
@@ -38,7 +39,7 @@ const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 pub struct Settings {
     pub name: String,
     pub state_dir: PathBuf,
-    pub uri: ConnectionString,
+    pub login: Login,
     pub follow: Follow,
     pub from: Option<Start>,
     pub until: Option<Until>,
@@ -50,6 +51,7 @@ pub struct Settings {
     pub format: Format,
     pub json: JsonMode,
     pub schemas: Schemas,
+    pub key: RecordKey,
     /// Without Kafka too, as Debezium's schemas are named after them.
     pub topics: Topics,
     /// `None` for stdout.
@@ -58,14 +60,16 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(flags: Flags) -> Result<Self> {
-        let password = secret::read("password", flags.password.as_deref(), flags.password_file.as_deref())?;
+        let login = Login::new(&flags)?;
         let hash_key = secret::read("hash-key", flags.hash_key.as_deref(), flags.hash_key_file.as_deref())?;
         let debezium = flags.format == Format::Debezium;
         let (tombstones, value, template) =
             (flags.kafka.tombstones, flags.kafka.value, flags.kafka.topic.clone());
+        let key = flags.kafka.key.unwrap_or(RecordKey::Id);
         let kafka = KafkaSettings::new(&flags.name, flags.kafka)?;
         let settings = Self {
-            uri: uri::parse(&flags.uri, flags.username.as_deref(), password.as_deref())?,
+            login,
+            key,
             decoder: Decoder {
                 filter: checked(Filter { include: flags.include, exclude: flags.exclude })?,
                 ddl: flags.ddl,

@@ -8,7 +8,7 @@ use serde_json::Value;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use crate::event::{EventId, Position, Timestamp};
+use crate::event::{Cut, EventId, Timestamp};
 use crate::raw::Document;
 use crate::snapshot::Snapshots;
 
@@ -18,7 +18,7 @@ pub enum Start {
     /// Now, with a copy of all that exists.
     Snapshot,
     Earliest,
-    At(Position),
+    At(Cut),
 }
 
 impl Start {
@@ -41,10 +41,10 @@ impl FromStr for Start {
                  change, or copy again with `snapshot`",
             ),
             "earliest" => Ok(Self::Earliest),
-            _ if text.starts_with('{') => offset_time(text).map(|ts| Self::At(Position::Time { ts })),
+            _ if text.starts_with('{') => offset_time(text).map(Cut::before).map(Self::At),
             _ => time(text, 0)
                 .or_else(|| resume_token_time(text))
-                .map(|ts| Position::Time { ts })
+                .map(Cut::before)
                 .or_else(|| EventId::parse(text).map(EventId::after))
                 .map(Self::At)
                 .ok_or(
@@ -121,6 +121,7 @@ fn offset_time(text: &str) -> Result<Timestamp, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::event::Position;
 
     #[test]
     fn each_form_of_start_is_read() {
@@ -131,7 +132,7 @@ mod tests {
             ("8268000000000000022B0429296E04", Position::Time { ts }),
             ("6800000000000002-00000000-0000000A", Position::Within { ts, index: 11 }),
         ] {
-            assert_eq!(text.parse(), Ok(Start::At(position)), "{text}");
+            assert_eq!(text.parse(), Ok(Start::At(Cut { shard: 0, position })), "{text}");
         }
         assert_eq!(" NOW ".parse(), Ok(Start::Now));
     }
@@ -146,11 +147,7 @@ mod tests {
             serde_json::json!({ "offsets": [{ "partition": {}, "offset": { "_id": token.to_string() } }] });
         let bare = r#"{"sec":1744830464,"ord":2}"#.to_owned();
         for text in [in_bson, token.to_string(), debezium.to_string(), listing.to_string(), bare] {
-            assert_eq!(
-                text.parse(),
-                Ok(Start::At(Position::Time { ts: Timestamp::new(0x6800_0000, 2) })),
-                "{text}"
-            );
+            assert_eq!(text.parse(), Ok(Start::At(Cut::before(Timestamp::new(0x6800_0000, 2)))), "{text}");
         }
         for unfinished in [r#"{"sec":1,"ord":1,"initsync":true}"#, r#"{"_id":"{}","copy":"true"}"#] {
             assert!(unfinished.parse::<Start>().unwrap_err().contains("snapshot"));
@@ -160,8 +157,10 @@ mod tests {
     #[test]
     fn a_shown_position_reads_back() {
         let ts = Timestamp::new(7, 8);
-        for position in [Position::Time { ts }, Position::Within { ts, index: 3 }, Position::After { ts }] {
-            assert_eq!(position.argument().parse(), Ok(Start::At(position)));
+        let named = [Position::Within { ts, index: 3 }, Position::After { ts }]
+            .map(|position| Cut { shard: 9, position });
+        for cut in named.into_iter().chain([Cut::before(ts)]) {
+            assert_eq!(cut.argument().parse(), Ok(Start::At(cut)));
         }
     }
 

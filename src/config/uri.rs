@@ -1,14 +1,45 @@
-//! The MongoDB URI, read so that no mistake in it can put a password into a message.
+//! The MongoDB URI and credentials, read so that no mistake in it can put a password into a message.
 
-use mongodb::options::ConnectionString;
+use mongodb::options::{ConnectionString, Credential};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::{Flags, secret};
 use crate::failure::{Failure, Result};
 
 const FORM: &str =
     "write it as mongodb://[USER@]HOST[:PORT][,HOST...]/[?OPTIONS] or mongodb+srv://[USER@]NAME/";
 
-pub fn parse(uri: &str, username: Option<&str>, password: Option<&str>) -> Result<ConnectionString> {
+pub struct Login {
+    pub uri: ConnectionString,
+    /// For the shards, in place of the URI's.
+    pub shard_credential: Option<Credential>,
+}
+
+impl Login {
+    pub(super) fn new(flags: &Flags) -> Result<Self> {
+        let password = secret::read("password", flags.password.as_deref(), flags.password_file.as_deref())?;
+        let shard_password = secret::read(
+            "shard-password",
+            flags.shard_password.as_deref(),
+            flags.shard_password_file.as_deref(),
+        )?;
+        let shard_credential = match (flags.shard_username.clone(), shard_password) {
+            (Some(user), Some(password)) => {
+                Some(Credential::builder().username(user).password(password).build())
+            }
+            (None, None) => None,
+            _ => {
+                return Err(Failure::usage(
+                    "the user for the shards has only one of a name and a password",
+                    "give --shard-username, with --shard-password-file or OPTAIL_SHARD_PASSWORD",
+                ));
+            }
+        };
+        Ok(Self { uri: parse(&flags.uri, flags.username.as_deref(), password.as_deref())?, shard_credential })
+    }
+}
+
+fn parse(uri: &str, username: Option<&str>, password: Option<&str>) -> Result<ConnectionString> {
     let Some((scheme @ ("mongodb" | "mongodb+srv"), rest)) = uri.trim().split_once("://") else {
         return Err(Failure::usage("--uri does not start with mongodb:// or mongodb+srv://", FORM));
     };

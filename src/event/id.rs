@@ -1,7 +1,7 @@
 use std::fmt;
 use std::ops::Deref;
 
-use super::{Position, Timestamp};
+use super::{Cut, Position, Timestamp};
 
 /// In place of a shard, so that a copy sorts after every change at its time.
 const SNAPSHOT: u32 = u32::MAX;
@@ -14,8 +14,7 @@ const COPY_LENGTH: usize = CHANGE_LENGTH + 33;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EventId {
     pub ts: Timestamp,
-    /// Zero on a replica set.
-    shard: u32,
+    pub shard: u32,
     /// The place in its commit, counting operations that are not watched too; or the number of its copy.
     pub index: u32,
     /// Of a copied document's namespace and key.
@@ -29,8 +28,8 @@ pub struct IdText {
 
 impl EventId {
     #[inline]
-    pub fn of_change(ts: Timestamp, index: u32) -> Self {
-        Self { ts, shard: 0, index, hash: [0; 16] }
+    pub fn of_change(ts: Timestamp, shard: u32, index: u32) -> Self {
+        Self { ts, shard, index, hash: [0; 16] }
     }
 
     #[inline]
@@ -73,13 +72,16 @@ impl EventId {
     }
 
     /// Only a change has a place of its own in the stream.
-    pub fn before(self) -> Position {
-        Position::Within { ts: self.ts, index: self.index }
+    pub fn before(self) -> Cut {
+        Cut { shard: self.shard, position: Position::Within { ts: self.ts, index: self.index } }
     }
 
-    pub fn after(self) -> Position {
-        let ts = self.ts;
-        self.index.checked_add(1).map_or(Position::After { ts }, |index| Position::Within { ts, index })
+    pub fn after(self) -> Cut {
+        let (ts, next) = (self.ts, self.index.checked_add(1));
+        Cut {
+            shard: self.shard,
+            position: next.map_or(Position::After { ts }, |index| Position::Within { ts, index }),
+        }
     }
 }
 
@@ -117,7 +119,7 @@ mod tests {
         let word = || prop_oneof![0..3u32, any::<u32>()];
         (word(), word(), word(), any::<Option<u128>>()).prop_map(|(t, i, index, hash)| match hash {
             Some(hash) => EventId::of_copy(Timestamp::new(t, i), index, hash),
-            None => EventId::of_change(Timestamp::new(t, i), index),
+            None => EventId::of_change(Timestamp::new(t, i), i % 3, index),
         })
     }
 
@@ -134,7 +136,7 @@ mod tests {
     #[test]
     fn a_copy_sorts_between_the_changes_at_its_time_and_the_next() {
         let [ts, next] = [1, 2].map(|increment| Timestamp::new(9, increment));
-        assert!(EventId::of_change(ts, u32::MAX) < EventId::of_copy(ts, 0, 0));
-        assert!(EventId::of_copy(ts, u32::MAX, u128::MAX) < EventId::of_change(next, 0));
+        assert!(EventId::of_change(ts, u32::MAX - 1, u32::MAX) < EventId::of_copy(ts, 0, 0));
+        assert!(EventId::of_copy(ts, u32::MAX, u128::MAX) < EventId::of_change(next, 0, 0));
     }
 }

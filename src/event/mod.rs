@@ -1,16 +1,20 @@
 //! The vocabulary: change events that borrow raw BSON, and the places in the stream where they stand.
 
+mod cut;
 mod id;
 mod namespace;
 mod position;
 mod timestamp;
 mod update;
 
+pub use cut::{Cut, NO_SHARD, shard_number};
 pub use id::EventId;
 pub use namespace::Namespace;
 pub use position::Position;
 pub use timestamp::Timestamp;
 pub use update::{Segment, UpdateDescription};
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::raw::{Document, DocumentBuf, Value};
 
@@ -83,13 +87,21 @@ pub enum Change<'a> {
         description: DocumentBuf,
         state_before: Option<DocumentBuf>,
     },
+    /// `operation` is one of [`SHARDING`](Self::SHARDING).
+    Sharding {
+        operation: &'static str,
+        description: DocumentBuf,
+    },
     SnapshotBegin,
     SnapshotEnd,
 }
 
 impl<'a> Change<'a> {
+    pub const SHARDING: [&'static str; 3] =
+        ["shardCollection", "refineCollectionShardKey", "reshardCollection"];
+
     /// Those that a rule can choose from.
-    pub const OPERATIONS: [&'static str; 11] = [
+    pub const OPERATIONS: [&'static str; 14] = [
         "insert",
         "replace",
         "update",
@@ -101,6 +113,9 @@ impl<'a> Change<'a> {
         "createIndexes",
         "dropIndexes",
         "modify",
+        Self::SHARDING[0],
+        Self::SHARDING[1],
+        Self::SHARDING[2],
     ];
 
     /// The new document, where the oplog has it.
@@ -125,6 +140,7 @@ impl<'a> Change<'a> {
             Self::CreateIndexes { .. } => "createIndexes",
             Self::DropIndexes { .. } => "dropIndexes",
             Self::Modify { .. } => "modify",
+            Self::Sharding { operation, .. } => operation,
             Self::SnapshotBegin => "snapshotBegin",
             Self::SnapshotEnd => "snapshotEnd",
         }
@@ -164,4 +180,18 @@ impl<'a> DocumentKey<'a> {
             Self::Id(id) => Some(id),
         }
     }
+
+    pub fn is_that_of(self, document: Document<'_>) -> bool {
+        match self {
+            Self::Fields(fields) => {
+                fields.fields().flatten().all(|(path, value)| document.at(path) == Some(value))
+            }
+            Self::Id(id) => document.at(b"_id") == Some(id),
+        }
+    }
+}
+
+/// Tells documents apart, whichever shard they are on.
+pub fn document_hash(Namespace { db, coll }: Namespace<'_>, id: Value<'_>) -> u64 {
+    xxh3_64_with_seed(id.bytes(), xxh3_64_with_seed(coll.unwrap_or_default(), xxh3_64(db)) ^ id.kind() as u64)
 }

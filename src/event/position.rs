@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{EventId, Timestamp};
+use super::Timestamp;
 
 /// A place between two changes of one replica set. All before it is done, and nothing after it.
 ///
@@ -29,9 +29,9 @@ impl Position {
         !matches!(self, Self::Time { .. })
     }
 
-    /// The cluster time as of which all is done, if this lies between two entries.
-    pub fn settled_time(self) -> Option<Timestamp> {
-        matches!(self, Self::After { .. }).then(|| self.ts())
+    /// The latest time that it has passed.
+    pub fn reached(self) -> Timestamp {
+        if let Self::After { ts } = self { ts } else { self.ts().previous() }
     }
 
     /// The first operation still to do in a commit at `commit`, or `None` if all of it is done.
@@ -49,14 +49,10 @@ impl Position {
         self.first_pending(commit).is_none()
     }
 
-    /// This position as `--from` and `checkpoint set` take it.
-    pub fn argument(self) -> String {
-        let after = |ts, index| EventId::of_change(ts, index).to_string();
-        match self {
-            Self::Time { ts } | Self::Within { ts, index: 0 } => format!("{}:{}", ts.seconds, ts.increment),
-            Self::Within { ts, index } => after(ts, index - 1),
-            Self::After { ts } => after(ts, u32::MAX),
-        }
+    pub fn or_earlier(self, other: Self) -> Self {
+        std::cmp::min_by_key(self, other, |position| {
+            (position.reached(), position.first_pending(position.ts()))
+        })
     }
 
     /// Moves past the entry at `ts`, and never backwards.

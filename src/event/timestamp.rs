@@ -28,6 +28,14 @@ impl Timestamp {
         (self.seconds as u64) << 32 | self.increment as u64
     }
 
+    pub const fn next(self) -> Self {
+        Self::from_bits(self.to_bits().saturating_add(1))
+    }
+
+    pub const fn previous(self) -> Self {
+        Self::from_bits(self.to_bits().saturating_sub(1))
+    }
+
     /// The second that this time falls in, in RFC 3339.
     pub fn date(self) -> String {
         let date = OffsetDateTime::UNIX_EPOCH + time::Duration::seconds(self.seconds.into());
@@ -48,8 +56,14 @@ impl From<bson::Timestamp> for Timestamp {
     }
 }
 
+impl From<Timestamp> for bson::Timestamp {
+    fn from(ts: Timestamp) -> Self {
+        Self { time: ts.seconds, increment: ts.increment }
+    }
+}
+
 impl From<Timestamp> for bson::Bson {
     fn from(ts: Timestamp) -> Self {
-        Self::Timestamp(bson::Timestamp { time: ts.seconds, increment: ts.increment })
+        Self::Timestamp(ts.into())
     }
 }

@@ -65,9 +65,9 @@ fn change(json: &mut Json<'_>, change: &Change<'_>) -> Result<(), Malformed> {
             });
             describe(json, description)
         }
-        Change::CreateIndexes { description } | Change::DropIndexes { description } => {
-            describe(json, description)
-        }
+        Change::CreateIndexes { description }
+        | Change::DropIndexes { description }
+        | Change::Sharding { description, .. } => describe(json, description),
         Change::Modify { description, state_before } => {
             describe(json, description)?;
             state_before.iter().try_for_each(|state| member(json, r#","stateBeforeChange":"#, state.view()))

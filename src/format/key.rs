@@ -5,10 +5,19 @@ use super::{Json, JsonMode};
 use crate::event::{DocumentKey, Event};
 use crate::raw::{Malformed, Value};
 
-/// `{"_id":...}` for a document, and `{"ns":"db.coll"}` for a change to a collection or database.
-pub fn write(out: &mut Vec<u8>, event: &Event<'_>) -> Result<(), Malformed> {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum RecordKey {
+    /// The document's _id
+    Id,
+    /// Its shard key and _id, for where _id is not unique across shards
+    DocumentKey,
+}
+
+/// `{"_id":...}` or the whole key for a document, and `{"ns":"db.coll"}` for a change to a collection or database.
+pub fn write(out: &mut Vec<u8>, event: &Event<'_>, kind: RecordKey) -> Result<(), Malformed> {
     let mut json = Json::new(out, JsonMode::Relaxed);
     match event.change.key() {
+        Some(key) if kind == RecordKey::DocumentKey => document_key(&mut json, key),
         Some(key) => document_key(&mut json, key.id().map_or(key, DocumentKey::Id)),
         None => {
             json.raw(r#"{"ns":"#);
@@ -28,7 +37,7 @@ pub fn write_as_id(out: &mut Vec<u8>, value: Value<'_>) -> Result<(), Malformed>
 pub fn shown(event: &Event<'_>) -> String {
     let mut key = Vec::new();
     // Part of a key still helps to find the document.
-    write(&mut key, event).ok();
+    write(&mut key, event, RecordKey::Id).ok();
     abridged(&key)
 }
 

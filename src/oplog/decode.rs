@@ -1,4 +1,4 @@
-use super::{DecodeError, Operation, command, excerpt, update};
+use super::{DecodeError, Operation, cluster, command, excerpt, update};
 use crate::event::{Change, DocumentKey, Namespace};
 use crate::raw::Document;
 use crate::route::Filter;
@@ -9,7 +9,7 @@ pub(super) type Decoded<'a> = Result<Option<(Namespace<'a>, Change<'a>)>, Decode
 #[derive(Debug, Clone, Default)]
 pub struct Decoder {
     pub filter: Filter,
-    /// Whether creations, index changes and `collMod` are events too.
+    /// Whether creations, index changes, `collMod` and changes of sharding are events too.
     pub ddl: bool,
 }
 
@@ -17,8 +17,11 @@ impl Decoder {
     /// The body of an operation that is not watched is never read, so nothing in it can stop the stream.
     #[inline]
     pub fn decode<'a>(&self, operation: &Operation<'a>) -> Decoded<'a> {
-        if operation.from_migrate || operation.op == b"n" {
+        if operation.from_migrate {
             return Ok(None);
+        }
+        if operation.op == b"n" {
+            return if self.ddl { cluster::decode_noop(self, operation) } else { Ok(None) };
         }
         if let Some((name, argument)) = operation.command()? {
             return command::decode(self, operation, name, argument);

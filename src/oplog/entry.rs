@@ -1,6 +1,6 @@
 use super::DecodeError;
 use crate::event::{Commit, Namespace, Timestamp, Transaction};
-use crate::raw::{Document, Fields, MAX_DEPTH, Malformed, Value};
+use crate::raw::{Document, DocumentBuf, Fields, MAX_DEPTH, Malformed, Value};
 
 /// One write: an entry's own, or one of those in its `applyOps`.
 #[derive(Debug, Clone, Copy, Default)]
@@ -18,6 +18,23 @@ pub struct Operation<'a> {
 impl<'a> Operation<'a> {
     pub fn namespace(&self) -> Namespace<'a> {
         Namespace::parse(self.ns)
+    }
+
+    /// A copy that outlives its entry, for [`read`](Self::read).
+    pub fn copy(self) -> DocumentBuf {
+        let mut raw = DocumentBuf::default();
+        raw.push_text(b"op", self.op);
+        raw.push_text(b"ns", self.ns);
+        let parts =
+            [("o", self.o.map(Value::from)), ("o2", self.o2.map(Value::from)), ("ui", self.collection)];
+        for (name, value) in parts {
+            value.into_iter().for_each(|value| raw.push(name.as_bytes(), value));
+        }
+        raw
+    }
+
+    pub fn read(raw: Document<'a>) -> Result<Self, DecodeError> {
+        Self::parse(raw, |_, _| {})
     }
 
     /// Reads the operation's own fields, and hands the others to `other`.
@@ -68,7 +85,7 @@ pub enum Role {
 pub struct Entry<'a> {
     pub commit: Commit<'a>,
     pub role: Role,
-    operation: Operation<'a>,
+    pub(super) operation: Operation<'a>,
 }
 
 /// `multiOpType` of a retryable bulk write. It is logged like a transaction, but each entry stands alone.
@@ -91,12 +108,14 @@ impl<'a> Entry<'a> {
         let mut entry =
             Self { commit: Commit { ts, wall_millis, transaction: None }, role: Role::Whole, operation };
 
-        if let Some((name @ (b"applyOps" | b"commitTransaction"), _)) = operation.command()?
+        if let Some((name @ (b"applyOps" | b"commitTransaction" | b"abortTransaction"), _)) =
+            operation.command()?
             && multi_op_type != Some(APPLIED_SEPARATELY)
         {
             entry.commit.transaction =
                 session.zip(number).map(|(session, number)| Transaction { session, number });
             entry.role = match link(previous, ts)? {
+                _ if name == b"abortTransaction" => Role::Whole,
                 _ if awaits_commit(operation.o.unwrap_or(Document::EMPTY))? => Role::Part,
                 Some(previous) => Role::Last { previous },
                 None if name == b"commitTransaction" => return Err(DecodeError::Field("prevOpTime")),
@@ -168,7 +187,7 @@ impl<'a> Operations<'a> {
         while let Some((list, from_migrate)) = self.lists.last_mut() {
             if let Some(element) = list.next() {
                 let raw = element?.1.as_document().ok_or(DecodeError::Field("applyOps"))?;
-                let mut operation = Operation::parse(raw, |_, _| {})?;
+                let mut operation = Operation::read(raw)?;
                 operation.from_migrate |= *from_migrate;
                 return Ok(Some(operation));
             }

@@ -5,6 +5,7 @@
 //! reads them back one at a time.
 
 mod apply;
+mod cluster;
 mod command;
 mod decode;
 mod entry;
@@ -13,6 +14,7 @@ mod tests;
 mod update;
 
 pub use apply::apply;
+pub use cluster::{Phase, SHARDS_NAMESPACE, ShardChange};
 pub use decode::Decoder;
 pub use entry::{Entry, Operation, Role};
 pub use update::{describe, is_array_diff};

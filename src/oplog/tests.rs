@@ -43,14 +43,14 @@ fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
     let (mut operations, mut lines) = (entry.operations(), Vec::new());
     while let Some(operation) = operations.next()? {
         let Some((namespace, change)) = decoder.decode(&operation)? else { continue };
-        let id = EventId::of_change(entry.commit.ts, 0);
+        let id = EventId::of_change(entry.commit.ts, 0, 0);
         let (event, mut line) = (Event { id, commit: entry.commit, namespace, change }, Vec::new());
         change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default())?;
         let envelope = Envelope::new("name", "topic", namespace, Schemas::None);
         let mut value = Vec::new();
         envelope.write_value(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default())?;
         assert!(serde_json::from_slice::<Value>(&value).is_ok(), "Debezium's format must be JSON too");
-        key::write(&mut Vec::new(), &event)?;
+        key::write(&mut Vec::new(), &event, key::RecordKey::Id)?;
         lines.push(line);
     }
     Ok(lines)

@@ -1,7 +1,15 @@
-//! One stream out of several members, each of which offers the same majority-committed entries.
+//! One stream out of several members, which all offer the same entries, and out of several shards, which do not.
 
 mod choice;
+mod merge;
+mod moves;
 mod race;
+mod ration;
+#[cfg(test)]
+mod tests;
 
 pub use choice::{Candidate, Follow, Role, choose};
+pub use merge::{Merge, Run};
+pub use moves::{Effect, Moves, Write, moves};
 pub use race::{Offer, Race};
+pub use ration::Ration;

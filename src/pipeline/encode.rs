@@ -8,6 +8,7 @@ use super::routes::Route;
 use crate::admin::Progress;
 use crate::config::Settings;
 use crate::event::{Change, Event, Images};
+use crate::format::key::RecordKey;
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::raw::Malformed;
 use crate::route::{KeyHash, Placement, RecordValue};
@@ -38,6 +39,7 @@ pub enum Encoded {
 
 pub struct Encoder<'a> {
     mode: JsonMode,
+    key: RecordKey,
     for_kafka: bool,
     records: Records,
     progress: &'a Progress,
@@ -47,6 +49,7 @@ impl<'a> Encoder<'a> {
     pub fn new(settings: &Settings, progress: &'a Progress) -> Self {
         Self {
             mode: settings.json,
+            key: settings.key,
             for_kafka: settings.kafka.is_some(),
             records: Records::default(),
             progress,
@@ -111,7 +114,7 @@ impl<'a> Encoder<'a> {
             let value = start..bytes.len();
             match route.envelope.as_ref().zip(event.change.key()) {
                 Some((envelope, key)) => envelope.write_key(&mut Json::new(bytes, self.mode), key)?,
-                None => key::write(bytes, event)?,
+                None => key::write(bytes, event, self.key)?,
             }
             if start > 0 && bytes.len() - start >= Record::LARGE && !event.id.is_of_snapshot() {
                 return Ok(Encoded::NeedsNewBatch);

@@ -11,14 +11,14 @@ use super::outlet::Outlet;
 use super::routes::Route;
 use super::stop::not_understood;
 use crate::admin::Progress;
-use crate::config::{FullDocument, ImageSettings, OnMissingImage};
+use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
 use crate::event::{Change, Event, EventId, Images};
 use crate::failure::{Failure, Result};
-use crate::format::key;
+use crate::format::key::{self, RecordKey};
 use crate::oplog;
 use crate::raw::{DocumentBuf, Value};
 use crate::retry::Reminder;
-use crate::source::{Origin, Panel};
+use crate::source::{Archive, Origin};
 
 const REQUESTS_IN_FLIGHT: usize = 4;
 const MAX_EVENTS_A_REQUEST: usize = 512;
@@ -32,7 +32,8 @@ pub struct Held<'a> {
     pub route: Rc<Route>,
     /// The collection's UUID.
     pub collection: Option<Value<'a>>,
-    pub origin: Origin,
+    /// With the shard that logged it.
+    pub origin: (usize, Origin),
 }
 
 /// The event that could not be published, and why. All before it have been.
@@ -42,6 +43,7 @@ type Image = Option<Rc<DocumentBuf>>;
 
 pub struct ImageReader<'a> {
     settings: ImageSettings,
+    key: RecordKey,
     progress: &'a Progress,
     /// Of those that need an image. It follows the size of the documents, which is what bounds memory.
     events_a_request: usize,
@@ -49,8 +51,14 @@ pub struct ImageReader<'a> {
 }
 
 impl<'a> ImageReader<'a> {
-    pub fn new(settings: ImageSettings, progress: &'a Progress) -> Self {
-        Self { settings, progress, events_a_request: 8, reminder: Reminder::default() }
+    pub fn new(settings: &Settings, progress: &'a Progress) -> Self {
+        Self {
+            settings: settings.images,
+            key: settings.key,
+            progress,
+            events_a_request: 8,
+            reminder: Reminder::default(),
+        }
     }
 
     #[inline]
@@ -62,14 +70,14 @@ impl<'a> ImageReader<'a> {
     pub async fn release(
         &mut self,
         mut events: &[Held<'_>],
-        panel: &Panel,
+        archive: &Archive<'_>,
         outlet: &mut Outlet<'_>,
     ) -> Result<(), Stopped> {
-        let settings = self.settings;
+        let (settings, key) = (self.settings, self.key);
         while !events.is_empty() {
             let (all, full) = (events, self.events_a_request);
             let requests = self.requests(all).into_iter().map(|(range, needs)| async move {
-                (&all[range.clone()], needs, fetch(settings, &all[range], panel).await)
+                (&all[range.clone()], needs, fetch(settings, key, &all[range], archive).await)
             });
             let mut answers = stream::iter(requests).buffered(REQUESTS_IN_FLIGHT);
             while let Some((asked, needs, answer)) = answers.next().await {
@@ -194,16 +202,21 @@ fn id_of<'a>(held: &Held<'a>) -> Value<'a> {
 /// Each event's pre-image and current document, or `None` if they are too large for one request.
 async fn fetch(
     settings: ImageSettings,
+    key: RecordKey,
     events: &[Held<'_>],
-    panel: &Panel,
+    archive: &Archive<'_>,
 ) -> Result<Option<Vec<(Image, Image)>>> {
     let time = events.last().map(|held| held.event.commit.ts).unwrap_or_default();
     let those =
         |needs: fn(ImageSettings, &Held<'_>) -> bool| events.iter().filter(move |held| needs(settings, held));
-    let origins: Vec<_> =
-        those(needs_pre_image).map(|held| (held.collection.unwrap_or(Value::NULL), held.origin)).collect();
-    let keys: Vec<_> = those(needs_lookup).map(|held| (held.event.namespace, id_of(held))).collect();
-    let (before, current) = try_join(panel.pre_images(&origins, time), panel.look_up(&keys, time)).await?;
+    let origin = |&Held { collection, origin: (shard, origin), .. }| {
+        ((shard, collection.unwrap_or(Value::NULL)), origin)
+    };
+    let origins: Vec<_> = those(needs_pre_image).map(origin).collect();
+    let keys: Vec<_> =
+        those(needs_lookup).filter_map(|it| Some((it.event.namespace, it.event.change.key()?))).collect();
+    let current = archive.look_up(&keys, time, key == RecordKey::Id);
+    let (before, current) = try_join(archive.pre_images(&origins, time), current).await?;
 
     let Some((before, current)) = before.zip(current) else { return Ok(None) };
     let (mut before, mut current) = (before.into_iter(), current.into_iter());

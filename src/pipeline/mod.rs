@@ -9,10 +9,12 @@ mod deliver;
 mod encode;
 mod follow;
 mod images;
+mod membership;
 mod outlet;
 mod preflight;
 mod queue;
 mod read;
+mod recovery;
 mod replay;
 mod routes;
 mod shutdown;
@@ -34,7 +36,7 @@ use crate::config::{Settings, Until};
 use crate::failure::{Result, Severity};
 use crate::retry::{Retries, retrying};
 use crate::sink::Output;
-use crate::source::{self, Roster};
+use crate::source::Deployment;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -85,10 +87,16 @@ async fn connect(
     requests: mpsc::Receiver<SnapshotRequest>,
 ) -> Result<Stream> {
     let patient = progress.checkpoint().is_some();
-    let roster = retrying(patient, || Roster::discover(&settings.uri)).await?;
+    let deployment = retrying(patient, || Deployment::discover(&settings.login)).await?;
+    if !patient {
+        retrying(false, || deployment.topology()).await?;
+    }
 
     let until = match settings.until {
-        Some(Until::Now) => Some(retrying(true, || source::last_write(&roster)).await?),
+        Some(Until::Now) => {
+            let topology = retrying(true, || deployment.topology()).await?;
+            Some(retrying(true, || topology.fresh_last_write()).await?)
+        }
         Some(Until::At(ts)) => Some(ts),
         None => None,
     };
@@ -97,12 +105,12 @@ async fn connect(
         blocking(move || Output::reach(kafka, progress))
     });
     let output = output.await?;
-    retrying(patient, || preflight::check_rules(&settings, &roster, &output)).await?;
+    retrying(patient, || preflight::check_rules(&settings, &deployment, &output)).await?;
     Ok(Stream {
         output,
         settings,
         store,
-        roster,
+        deployment,
         until,
         progress: Arc::clone(progress),
         requests: requests.into(),

@@ -10,9 +10,9 @@ use super::queue::Sender;
 use super::routes::{Route, Routes};
 use super::stop::not_understood;
 use crate::admin::Progress;
-use crate::checkpoint::{Checkpoint, SetIdentity};
+use crate::checkpoint::{Checkpoint, Standing};
 use crate::config::Settings;
-use crate::event::{Change, DocumentKey, Event, Images, Namespace, Position};
+use crate::event::{Change, DocumentKey, Event, Images, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::DecodeError;
 use crate::route::{RecordValue, Redacted, Redaction, place};
@@ -24,9 +24,10 @@ pub struct Outlet<'a> {
     routes: Routes<'a>,
     encoder: Encoder<'a>,
     queue: Sender,
-    set: SetIdentity,
     queued: Checkpoint,
-    /// As they stand once all that has been published is durable.
+    /// These three are the checkpoint that holds once all that has been published is durable.
+    pub standings: Vec<Standing>,
+    pub prepared_since: Option<Timestamp>,
     pub snapshots: Snapshots,
 }
 
@@ -35,7 +36,7 @@ impl<'a> Outlet<'a> {
         settings: &'a Settings,
         progress: &'a Progress,
         queue: Sender,
-        set: SetIdentity,
+        standings: Vec<Standing>,
         queued: Checkpoint,
     ) -> Self {
         Self {
@@ -43,7 +44,8 @@ impl<'a> Outlet<'a> {
             routes: Routes::new(settings),
             encoder: Encoder::new(settings, progress),
             queue,
-            set,
+            standings,
+            prepared_since: queued.prepared_since,
             snapshots: queued.snapshots.clone(),
             queued,
         }
@@ -121,7 +123,7 @@ impl<'a> Outlet<'a> {
         while self.encoder.encode(&publication).map_err(|error| unreadable(error.into()))?
             == Encoded::NeedsNewBatch
         {
-            self.flush(event.id.before()).await;
+            self.enqueue(self.checkpoint().rewound_to(event.id.before())).await;
         }
         Ok(())
     }
@@ -144,9 +146,18 @@ impl<'a> Outlet<'a> {
         self.encoder.bytes()
     }
 
-    /// Queues what has been published. All before `position` must have been. Returns whether anything was new.
-    pub async fn flush(&mut self, position: Position) -> bool {
-        let checkpoint = self.queued.at(&self.set, position).owing(self.snapshots.clone());
+    /// Queues what has been published. All before the standings must have been. Returns whether anything was new.
+    pub async fn flush(&mut self) -> bool {
+        self.enqueue(self.checkpoint()).await
+    }
+
+    fn checkpoint(&self) -> Checkpoint {
+        let mut checkpoint = self.queued.at(&self.standings).owing(self.snapshots.clone());
+        checkpoint.prepared_since = self.prepared_since;
+        checkpoint
+    }
+
+    async fn enqueue(&mut self, checkpoint: Checkpoint) -> bool {
         let is_new = checkpoint != self.queued;
         if is_new {
             self.queued = checkpoint.clone();

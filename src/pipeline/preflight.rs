@@ -10,10 +10,10 @@ use crate::config::Settings;
 use crate::failure::{Failure, Result};
 use crate::route::Spread;
 use crate::sink::Output;
-use crate::source::{self, Collection, Roster};
+use crate::source::{Collection, Deployment};
 
 /// What the account may not list is left to the checks at its first change.
-pub async fn check_rules(settings: &Settings, roster: &Roster, output: &Output) -> Result<()> {
+pub async fn check_rules(settings: &Settings, deployment: &Deployment, output: &Output) -> Result<()> {
     if !settings
         .rules
         .list
@@ -22,7 +22,7 @@ pub async fn check_rules(settings: &Settings, roster: &Roster, output: &Output) 
     {
         return Ok(());
     }
-    let mut collections = source::visible_collections(roster).await?;
+    let mut collections = deployment.visible_collections().await?;
     collections.retain(|it| it.holds_documents() && settings.decoder.filter.watches(it.namespace()));
     warn_of_idle_redaction(settings, &collections);
     collections.iter().try_for_each(|collection| check_partition_field(settings, collection))?;

@@ -9,7 +9,7 @@ use super::outlet::Outlet;
 use super::read::{Reader, Sources};
 use super::{blocking, deliver, queue};
 use crate::admin::Progress;
-use crate::checkpoint::{Checkpoint, SetIdentity};
+use crate::checkpoint::{Checkpoint, SetIdentity, Standing};
 use crate::config::{Settings, Start, Until};
 use crate::dump::{Dump, Spool};
 use crate::event::{Position, Timestamp};
@@ -30,23 +30,29 @@ pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
         ));
 
     let start = match settings.from {
-        Some(Start::At(position)) => position,
+        Some(Start::At(cut)) => cut.position,
         _ => Position::Time { ts: Timestamp::ZERO },
     };
     let until = if let Some(Until::At(ts)) = settings.until { Some(ts) } else { None };
     let unnamed = SetIdentity { name: String::new(), id: None };
-    let outlet = Outlet::new(&settings, &progress, sender, unnamed, Checkpoint::default());
+    let outlet = Outlet::new(
+        &settings,
+        &progress,
+        sender,
+        vec![Standing::new(unnamed, None, start)],
+        Checkpoint::default(),
+    );
     tokio::select! {
-        read = read_all(dump, Reader::new(&settings, &progress, outlet, start, until)) => delivery.await.and(read).map_err(without_a_server)?,
+        read = read_all(dump, start, Reader::new(&settings, &progress, outlet, until)) => delivery.await.and(read).map_err(without_a_server)?,
         delivered = &mut delivery => delivered?,
     }
     info!("replayed; {progress}");
     Ok(())
 }
 
-async fn read_all(mut dump: Dump, mut reader: Reader<'_>) -> Result<()> {
+async fn read_all(mut dump: Dump, start: Position, mut reader: Reader<'_>) -> Result<()> {
     let mut spool = Spool::default();
-    let mut from = Some(reader.position().ts()).filter(|&from| from != Timestamp::ZERO);
+    let mut from = Some(start.ts()).filter(|&from| from != Timestamp::ZERO);
     while !reader.is_done() {
         let batch = dump.next_batch()?;
         let Some(&(through, _)) = batch.last() else { break };
@@ -55,7 +61,8 @@ async fn read_all(mut dump: Dump, mut reader: Reader<'_>) -> Result<()> {
         }
         let entries = || batch.iter().map(|(_, bytes)| Ok(Document::new(bytes)?));
         entries().flatten().try_for_each(|entry| spool.keep_if_part(entry))?;
-        reader.read(entries(), through, &Sources { chain: &spool, panel: None }).await?;
+        let sources = Sources { chains: std::slice::from_ref(&spool), archive: None };
+        reader.read(entries().map(|entry| (0, entry)), through, [(0, through)], &sources).await?;
     }
     Ok(())
 }

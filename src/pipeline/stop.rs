@@ -1,6 +1,6 @@
 //! What to tell the operator when the stream stops at something that it does not understand.
 
-use crate::event::{EventId, Namespace, Position, Timestamp};
+use crate::event::{Cut, EventId, Namespace, Position, Timestamp};
 use crate::failure::Failure;
 use crate::oplog::DecodeError;
 
@@ -15,13 +15,18 @@ pub fn not_understood(id: EventId, namespace: Namespace<'_>, error: &DecodeError
     stop(
         &format!("operation {} of the oplog entry at {}, on {namespace},", id.index, id.ts),
         error,
-        id.after(),
+        Some(id.after()),
     )
 }
 
+/// `shard` is the number of its shard, if to pass over the entry would help.
 #[cold]
-pub fn unreadable_entry(ts: Timestamp, error: &DecodeError) -> Failure {
-    stop(&format!("the oplog entry at {ts}"), error, Position::After { ts })
+pub fn unreadable_entry(ts: Timestamp, shard: Option<u32>, error: &DecodeError) -> Failure {
+    stop(
+        &format!("the oplog entry at {ts}"),
+        error,
+        shard.map(|shard| Cut { shard, position: Position::After { ts } }),
+    )
 }
 
 /// For an entry whose time cannot be read.
@@ -33,13 +38,13 @@ pub fn unreadable_next(position: Position, error: &DecodeError) -> Failure {
     )
 }
 
-fn stop(what: &str, error: &DecodeError, beyond: Position) -> Failure {
+fn stop(what: &str, error: &DecodeError, beyond: Option<Cut>) -> Failure {
+    let ways_past = beyond.map(|beyond| {
+        let beyond = beyond.argument();
+        format!(", or --exclude that collection, or pass over it with `optail checkpoint set {beyond}` (in a replay, --from)")
+    });
     Failure::lasting(
         format!("{what} is not understood: {error}"),
-        format!(
-            "use a newer optail, or --exclude that collection, or pass over it with `optail checkpoint set {}` (in a \
-             replay, --from); all that came before it is delivered",
-            beyond.argument()
-        ),
+        format!("use a newer optail{}; all that came before it is delivered", ways_past.unwrap_or_default()),
     )
 }

@@ -23,6 +23,15 @@ impl DocumentBuf {
         document
     }
 
+    /// The elements of an array.
+    pub fn list<'a>(values: impl IntoIterator<Item = Value<'a>>) -> Self {
+        let mut list = Self::default();
+        for (index, value) in values.into_iter().enumerate() {
+            list.push(itoa::Buffer::new().format(index).as_bytes(), value);
+        }
+        list
+    }
+
     /// A copy of `source` without the fields of these names.
     pub fn without(source: Document<'_>, names: &[&str]) -> Result<Self, Malformed> {
         let mut copy = Self::default();

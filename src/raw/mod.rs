@@ -56,6 +56,13 @@ impl<'a> Document<'a> {
         }
         Ok(None)
     }
+
+    /// The value at a dotted path. `None` if it is absent, or behind an array.
+    pub fn at(self, path: &[u8]) -> Option<Value<'a>> {
+        path.split(|&byte| byte == b'.').try_fold(self.into(), |parent: Value<'a>, name| {
+            parent.as_document()?.fields().flatten().find(|(found, _)| *found == name).map(|(_, value)| value)
+        })
+    }
 }
 
 /// The names and values of a document, in stored order. Ends after the first error.

@@ -63,6 +63,8 @@ pub enum Decoded<'a> {
 const OLD_BINARY_SUBTYPE: u8 = 2;
 
 impl<'a> Value<'a> {
+    pub const MIN_KEY: Self = Self { kind: Kind::MinKey, bytes: &[] };
+    pub const MAX_KEY: Self = Self { kind: Kind::MaxKey, bytes: &[] };
     pub const NULL: Self = Self { kind: Kind::Null, bytes: &[] };
 
     /// Takes one value of type `tag` off the front of `bytes`.

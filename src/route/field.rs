@@ -41,8 +41,7 @@ impl FieldPath {
 
     /// `None` if it is absent, or behind an array.
     pub fn find<'a>(&self, document: Document<'a>) -> Option<Value<'a>> {
-        self.names()
-            .try_fold(document.into(), |parent: Value<'a>, name| parent.as_document()?.get(name).ok()?)
+        document.at(self.0.as_bytes())
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod job;
 mod scan;
+mod sharded;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +14,10 @@ use std::collections::VecDeque;
 pub use job::{Job, Wanted};
 pub use scan::{Advance, Id, Natural, Range, Scan, ScanChoice, Step, is_scattered};
 use serde::{Deserialize, Serialize};
+pub use sharded::{Crowd, Key, KeyRange, Layout, Piece, Sharded, Sharding, Unmoved};
+use tracing::warn;
 
-use crate::event::Namespace;
+use crate::event::{DocumentKey, Namespace, UpdateDescription};
 use crate::route::Filter;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +57,15 @@ pub struct CollectionCopy {
 impl CollectionCopy {
     pub fn namespace(&self) -> Namespace<'_> {
         Namespace::parse(self.name.as_bytes())
+    }
+
+    /// Its pattern, if the collection is sharded.
+    pub fn shard_key(&self) -> Option<&Key> {
+        if let Some(Scan::Sharded(scan)) = &self.scan { Some(&scan.layout.sharding.key) } else { None }
+    }
+
+    fn start_again(&mut self) {
+        (self.scan, self.copied) = (None, 0);
     }
 }
 
@@ -152,7 +164,29 @@ impl Snapshots {
     /// Natural order is that of one process, so no other can go on from the middle of it.
     pub fn fall_back(&mut self, number: u32) {
         if let Some(copy) = self.copy_mut(number) {
-            (copy.scan, copy.copied, copy.fell_back) = (None, 0, true);
+            copy.start_again();
+            copy.fell_back = true;
+        }
+    }
+
+    pub fn plan_again(&mut self, number: u32) {
+        self.copy_mut(number).into_iter().for_each(CollectionCopy::start_again);
+    }
+
+    #[inline]
+    pub fn note_update(
+        &mut self,
+        namespace: Namespace<'_>,
+        key: DocumentKey<'_>,
+        update: &UpdateDescription<'_>,
+    ) {
+        for copy in self.copies.iter_mut().filter(|copy| copy.namespace() == namespace) {
+            if let (Some(Scan::Sharded(scan)), Some(id)) = (&mut copy.scan, key.id())
+                && !scan.note_update(id, update)
+            {
+                warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
+                copy.start_again();
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
 
+use super::{Layout, Piece, Sharded};
 use crate::raw::{Decoded, Document, DocumentBuf, Value};
 
 /// How many of its last places a natural scan remembers, in case their documents are deleted.
@@ -19,9 +20,9 @@ const SCATTERED: u64 = 10_000;
 pub enum ScanChoice {
     /// Ranges, unless the order on disk would save time
     Auto,
-    /// In the order on disk, from one member
+    /// In the order on disk, from one member; on a cluster, from one of each shard, directly
     Natural,
-    /// Ranges of _id side by side, from any member
+    /// Ranges of _id, or of the shard key, side by side
     Ranges,
 }
 
@@ -34,6 +35,7 @@ pub enum Scan {
         ranges: Vec<Range>,
         exact: bool,
     },
+    Sharded(Sharded),
 }
 
 /// The next read of a scan.
@@ -41,6 +43,7 @@ pub enum Scan {
 pub enum Step {
     Natural(Natural),
     Range { range: Range, exact: bool },
+    Sharded(Layout, Piece),
 }
 
 /// What a read did to its scan.
@@ -52,6 +55,7 @@ pub enum Advance {
         to: Option<Id>,
         last: Option<Id>,
     },
+    Sharded(Piece),
 }
 
 impl Scan {
@@ -82,13 +86,26 @@ impl Scan {
             Self::Ranges { ranges, exact } => {
                 ranges.iter().map(|range| Step::Range { range: range.clone(), exact: *exact }).collect()
             }
+            Self::Sharded(scan) => {
+                scan.pieces().into_iter().map(|piece| Step::Sharded(scan.layout.clone(), piece)).collect()
+            }
         }
     }
 
     pub fn is_complete(&self) -> bool {
         match self {
-            Self::Natural(natural) => natural.copied_through >= natural.last,
+            Self::Natural(natural) => natural.is_complete(),
             Self::Ranges { ranges, .. } => ranges.is_empty(),
+            Self::Sharded(scan) => scan.is_complete(),
+        }
+    }
+
+    /// The parts of it that only one process can go on with.
+    pub fn naturals(&self) -> Vec<&Natural> {
+        match self {
+            Self::Natural(natural) => vec![natural],
+            Self::Ranges { .. } => Vec::new(),
+            Self::Sharded(scan) => scan.naturals().collect(),
         }
     }
 
@@ -103,6 +120,7 @@ impl Scan {
                     ranges.remove(index);
                 }
             }
+            (Self::Sharded(scan), Advance::Sharded(read)) => return scan.advance(read),
             _ => return false,
         }
         true
@@ -133,6 +151,10 @@ pub struct Natural {
 impl Natural {
     pub fn new(process: String, last: i64) -> Self {
         Self { process, trail: Vec::new(), copied_through: 0, last }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.copied_through >= self.last
     }
 
     /// The record to go on after.
@@ -185,8 +207,12 @@ pub fn is_scattered(records: &[i64]) -> bool {
 pub struct Id(DocumentBuf);
 
 impl Id {
+    pub fn new(value: Value<'_>) -> Self {
+        Self(DocumentBuf::of("_id", value))
+    }
+
     pub fn of(document: Document<'_>) -> Option<Self> {
-        Some(Self(DocumentBuf::of("_id", document.get("_id").ok()??)))
+        document.get("_id").ok()?.map(Self::new)
     }
 
     pub fn document(&self) -> Document<'_> {

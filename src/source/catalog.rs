@@ -4,6 +4,7 @@ use bson::{Document, Utf8Lossy, doc};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 
+use super::cluster::Router;
 use super::error::{UNAUTHORIZED, refused};
 use super::member::Member;
 use super::{Panel, Roster};
@@ -50,7 +51,7 @@ impl Collection {
 }
 
 /// The collections that this account may list, which may be none.
-pub async fn visible_collections(roster: &Roster) -> Result<Vec<Collection>> {
+pub async fn visible_collections(roster: &Roster, router: Option<&Router>) -> Result<Vec<Collection>> {
     let list = async |client: mongodb::Client| {
         let mut collections = Vec::new();
         for database in client.list_database_names().authorized_databases(true).await? {
@@ -58,6 +59,10 @@ pub async fn visible_collections(roster: &Roster) -> Result<Vec<Collection>> {
         }
         Ok(collections)
     };
+    if let Some(router) = router {
+        let member = router.member().await?;
+        return member.call(10 * member.patience(), list).await;
+    }
     let panel = Panel::new(roster.clone(), Follow::Primary, None);
     let listed = panel.ask(async |member| member.call(10 * member.patience(), list).await).await;
     listed.map(|(_, names)| names).or_else(|failures| failures.into_iter().next().map_or(Ok(Vec::new()), Err))

@@ -7,24 +7,15 @@ use std::time::Duration;
 
 use bson::doc;
 use futures_util::StreamExt;
-use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
+use mongodb::raw_batch_cursor::RawBatchCursor;
 
 use super::OplogQuery;
 use super::member::{Member, Oldest};
-use super::reply::resume_token;
+use super::span::Span;
 use crate::checkpoint::SetIdentity;
 use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
-use crate::oplog::{DecodeError, Entry};
-use crate::order::Offer;
-use crate::raw::Document;
-
-/// Replies of a couple of megabytes stay in the CPU's cache, and let reading and formatting overlap.
-const BATCH_ENTRIES: u32 = 4096;
-const BACKLOG_BYTES: usize = 1 << 20;
-
-/// How long the server holds an idle `getMore`, and so how often the position moves past unwatched writes.
-const IDLE_WAIT: Duration = Duration::from_secs(1);
+use crate::order::{Ration, Run};
 
 /// Why a member gives no entries.
 #[derive(Debug, Clone)]
@@ -44,61 +35,12 @@ impl From<Failure> for Setback {
     }
 }
 
-/// One reply: all the wanted entries from its cursor's previous reply up to `through`.
-pub struct Span {
-    reply: RawBatch,
-    pub(super) offer: Offer,
-}
-
-impl Span {
-    pub fn through(&self) -> Timestamp {
-        self.offer.through
-    }
-
-    /// Whether more is likely to be waiting behind it.
-    pub fn is_backlog(&self) -> bool {
-        self.offer.backlog
-    }
-
-    pub fn entries(&self) -> Result<impl Iterator<Item = Result<Document<'_>, DecodeError>>, DecodeError> {
-        let batch = self.reply.doc_slices().map_err(|_| DecodeError::Field("cursor"))?;
-        let entries = Document::new(batch.as_bytes())?.fields();
-        Ok(entries.map(|entry| entry?.1.as_document().ok_or(DecodeError::Field("cursor"))))
-    }
-
-    /// Fills in the offer, and returns the time of the first entry.
-    fn survey(&mut self, start: Option<Position>) -> Result<Option<Timestamp>, DecodeError> {
-        let (mut first, mut last, mut count, mut bytes) = (None, None, 0, 0);
-        for entry in self.entries()? {
-            let entry = entry?;
-            first = first.or(Some(entry));
-            last = Some(entry);
-            count += 1;
-            bytes += entry.bytes().len();
-        }
-        // The entry that only proves the start is no sign of a backlog, however large it is.
-        if let (Some(Position::After { .. }), Some(first)) = (start, first) {
-            bytes -= first.bytes().len();
-        }
-        let last = last.map(Entry::ts_of).transpose()?;
-        let first = first.map(Entry::ts_of).transpose()?;
-        self.offer = Offer {
-            through: last.max(self.scanned()).unwrap_or(Timestamp::ZERO),
-            backlog: count >= BATCH_ENTRIES || bytes >= BACKLOG_BYTES,
-        };
-        Ok(first)
-    }
-
-    fn scanned(&self) -> Option<Timestamp> {
-        Entry::ts_of(resume_token(self.reply.as_raw_document())?.as_document()?).ok()
-    }
-}
-
 pub struct Cursor {
     member: Member,
     replies: RawBatchCursor,
     /// Where it started, until that is proved.
     unproved: Option<Position>,
+    ration: Ration,
 }
 
 impl Cursor {
@@ -108,6 +50,7 @@ impl Cursor {
         set: &SetIdentity,
         query: &OplogQuery,
         start: Position,
+        ration: Ration,
         limit: Duration,
     ) -> Result<Self, Setback> {
         let found = member.sight(None).await?.identity;
@@ -119,30 +62,32 @@ impl Cursor {
         }
         // This proves nothing, as the oplog may roll on. It spares a member that lacks the start a full reply.
         check_reach(member.oldest().await?, start)?;
-        let command = query.command(start.ts(), BATCH_ENTRIES);
+        let (entries, wait) = (ration.entries as u32, query.idle_wait);
+        let command = query.command(start.ts(), entries);
         let replies = member.call(limit, |client| async move {
             let local = client.database("local");
-            local.run_cursor_command(command).batch_size(BATCH_ENTRIES).max_time(IDLE_WAIT).batch().await
+            local.run_cursor_command(command).batch_size(entries).max_time(wait).batch().await
         });
-        Ok(Self { replies: replies.await?, member, unproved: Some(start) })
+        Ok(Self { replies: replies.await?, member, unproved: Some(start), ration })
     }
 
-    pub async fn next(self, limit: Duration) -> Result<(Self, Span), Setback> {
-        let Self { member, mut replies, mut unproved } = self;
+    /// The cursor comes back unless it has to be opened anew, with the span's ration.
+    pub async fn next(self, limit: Duration) -> Result<(Option<Self>, Span), Setback> {
+        let Self { member, mut replies, mut unproved, ration } = self;
         let fetched = member.call(limit, |_| async move { Ok((replies.next().await.transpose()?, replies)) });
         let (reply, replies) = fetched.await?;
         let reply = reply.ok_or_else(|| reopen(&member))?;
-        let mut span = Span { reply, offer: Offer { through: Timestamp::ZERO, backlog: false } };
-        let first = span.survey(unproved).map_err(|error| member.unexpected_reply(error))?;
+        let mut span = Span::new(reply, unproved, ration).map_err(|error| member.unexpected_reply(error))?;
         match unproved {
-            Some(start) if span.through() < start.ts() => span.offer.through = Timestamp::ZERO,
+            Some(start) if span.offer.through < start.ts() => span.offer.through = Timestamp::ZERO,
             Some(start) => {
-                prove(&member, start, first).await?;
+                prove(&member, start, span.times().first().copied()).await?;
                 unproved = None;
             }
             None => {}
         }
-        Ok((Self { member, replies, unproved }, span))
+        let goes_on = span.ration == ration && !span.is_cut_short();
+        Ok((goes_on.then_some(Self { member, replies, unproved, ration }), span))
     }
 }
 

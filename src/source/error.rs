@@ -2,6 +2,7 @@
 
 use mongodb::error::{Error, ErrorKind};
 
+use crate::checkpoint::ShardAddress;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Severity};
 
@@ -10,23 +11,30 @@ pub const UNAUTHORIZED: i32 = 13;
 pub const INVALID_OPTIONS: i32 = 72;
 /// How a view refuses an option that only a collection takes.
 pub const INVALID_PIPELINE_OPERATOR: i32 = 168;
+pub const SNAPSHOT_TOO_OLD: i32 = 239;
+pub const SNAPSHOT_UNAVAILABLE: i32 = 246;
 
-/// Server errors that elections, restarts, rollbacks, resyncs and overload cause.
+/// Server errors that elections, restarts, rollbacks, resyncs, moving chunks and overload cause.
 const PASSING_CODES: &[i32] = &[
     6,     // HostUnreachable
     7,     // HostNotFound
     24,    // LockTimeout
     26,    // NamespaceNotFound
     43,    // CursorNotFound
+    46,    // LockBusy
     50,    // MaxTimeMSExpired
+    63,    // StaleShardVersion
+    70,    // ShardNotFound
     89,    // NetworkTimeout
     91,    // ShutdownInProgress
     93,    // InvalidReplicaSetConfig
     94,    // NotYetInitialized
     112,   // WriteConflict
+    117,   // ConflictingOperationInProgress
     133,   // FailedToSatisfyReadPreference
     134,   // ReadConcernMajorityNotAvailableYet
     136,   // CappedPositionLost
+    150,   // StaleEpoch
     175,   // QueryPlanKilled
     189,   // PrimarySteppedDown
     202,   // NetworkInterfaceExceededTimeLimit
@@ -34,6 +42,7 @@ const PASSING_CODES: &[i32] = &[
     237,   // CursorKilled
     239,   // SnapshotTooOld
     246,   // SnapshotUnavailable
+    249,   // StaleDbVersion
     262,   // ExceededTimeLimit
     279,   // ClientDisconnect
     365,   // TemporarilyUnavailable
@@ -43,6 +52,7 @@ const PASSING_CODES: &[i32] = &[
     11600, // InterruptedAtShutdown
     11601, // Interrupted
     11602, // InterruptedDueToReplStateChange
+    13388, // StaleConfig
     13435, // NotPrimaryNoSecondaryOk
     13436, // NotPrimaryOrSecondary
 ];
@@ -61,7 +71,7 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
         @ (ErrorKind::Io(_) | ErrorKind::ConnectionPoolCleared { .. } | ErrorKind::DnsResolve { .. }) => {
             Failure::passing(format!("cannot reach MongoDB at {address}: {kind}"), CHECK_ADDRESS)
         }
-        ErrorKind::Authentication { message, .. } => Failure::lasting(
+        ErrorKind::Authentication { message, .. } => Failure::denied(
             format!("MongoDB at {address} refused the credentials: {message}"),
             "check the user name and password, and that authSource in --uri names the user's database",
         ),
@@ -69,7 +79,7 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
             format!("the TLS settings in --uri cannot be used: {message}"),
             "check that tlsCAFile and tlsCertificateKeyFile name readable PEM files, and the key's password",
         ),
-        ErrorKind::Command(reply) if reply.code == UNAUTHORIZED => Failure::lasting(
+        ErrorKind::Command(reply) if reply.code == UNAUTHORIZED => Failure::denied(
             format!("MongoDB at {address} does not let this account read local.oplog.rs"),
             "give the --username and password of a user who has `find` on local.oplog.rs, as the role `read` on \
              `local` does",
@@ -94,6 +104,23 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
     }
 }
 
+/// Names the shard. optail connects to it directly, so advice on `--uri` would mislead.
+pub fn of_shard(shard: &ShardAddress, Failure { severity, cause, mut fix }: Failure) -> Failure {
+    if fix == CHECK_ADDRESS {
+        fix = format!(
+            "optail reads each member itself, so one of {:?} must be reachable from here",
+            shard.hosts
+        );
+    } else if severity == Severity::Denied && !shard.is_config() {
+        fix = "a shard knows only the users that were created on it, not those created through mongos. Create one on \
+               each shard, and give it in --shard-username. It needs `find` on local.oplog.rs, and for pre-images on \
+               config.system.preimages; for --snapshot-scan natural, `read` on the data and, from MongoDB 8.0, \
+               `directShardOperations`"
+            .to_owned();
+    }
+    Failure { severity, cause: format!("{shard}: {cause}"), fix }
+}
+
 /// Sets the server's refusals with these codes apart from its failures.
 pub fn refused<T>(outcome: Result<T, Error>, codes: &[i32]) -> Result<Result<T, i32>, Error> {
     outcome.map(Ok).or_else(|error| match &*error.kind {
@@ -103,7 +130,7 @@ pub fn refused<T>(outcome: Result<T, Error>, codes: &[i32]) -> Result<Result<T, 
 }
 
 pub fn may_not_read(address: &str, namespace: Namespace<'_>) -> Failure {
-    Failure::lasting(
+    Failure::denied(
         format!("MongoDB at {address} does not let this account read {namespace}"),
         "grant it `find` on that collection; nothing is lost",
     )

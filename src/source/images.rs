@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::{StreamExt, stream};
+use mongodb::action::Action;
 
-use super::Panel;
 use super::error::{INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, UNAUTHORIZED, may_not_read, refused};
 use super::member::Member;
 use super::reply::first_batch;
-use crate::event::{Namespace, Timestamp};
+use super::{Archive, Panel};
+use crate::event::{DocumentKey, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::{Document, DocumentBuf, Malformed, Value};
 
@@ -42,50 +43,78 @@ struct Reply {
     has_more: bool,
 }
 
-impl Panel {
-    /// Documents by namespace and `_id`, as of `time` or later.
-    pub async fn look_up(&self, wanted: &[(Namespace<'_>, Value<'_>)], time: Timestamp) -> Result<Documents> {
-        by_group(wanted, async |&namespace, ids| {
-            let mut list = DocumentBuf::default();
-            for (index, &id) in ids.iter().enumerate() {
-                list.push(itoa::Buffer::new().format(index).as_bytes(), id);
-            }
-            let condition = DocumentBuf::of("$in", Value::array(list.view()));
-            let (_, reply) = self.find(namespace, &condition, time).await?;
-            let found: HashMap<_, _> =
-                reply.documents.iter().filter_map(|it| Some((id_of(it)?, it))).collect();
-            Ok(reply.aligned(ids.iter().map(|id| found.get(id).copied().cloned())))
+impl Archive<'_> {
+    /// Documents by namespace and key, as of `time` or later. Where `_id` is not `unique`, the shard key must match.
+    pub async fn look_up(
+        &self,
+        wanted: &[(Namespace<'_>, DocumentKey<'_>)],
+        time: Timestamp,
+        unique: bool,
+    ) -> Result<Documents> {
+        by_group(wanted, async |&namespace, keys| {
+            let list = DocumentBuf::list(keys.iter().map(|key| key.id().unwrap_or(Value::NULL)));
+            let filter = by_id(&DocumentBuf::of("$in", Value::array(list.view())));
+            let reply = match (self.find(namespace, &filter, time).await?, keys) {
+                // Its namesakes on other shards filled the reply.
+                (reply, &[DocumentKey::Fields(key)]) if reply.has_more => {
+                    self.find(namespace, &key.into(), time).await?
+                }
+                (reply, _) => reply,
+            };
+            Ok(reply.documents_with(keys, unique))
         })
         .await
     }
 
-    /// Pre-images by collection UUID and origin, for changes committed by `time`.
-    pub async fn pre_images(&self, wanted: &[(Value<'_>, Origin)], time: Timestamp) -> Result<Documents> {
-        by_group(wanted, async |&collection, origins| {
-            let condition = pre_image_range(collection, origins);
-            let (member, reply) = self.find(PRE_IMAGES, &condition, time).await?;
-            let mut images = reply.pre_images(origins);
-            // A member that has resynced lacks the older ones.
-            for other in self.others(&member) {
-                let Some(images) = images.as_mut().filter(|images| images.contains(&None)) else { break };
-                let Ok(reply) = other.find(PRE_IMAGES, &condition, time, other.patience()).await else {
-                    continue;
-                };
-                let Some(more) = reply.pre_images(origins) else { return Ok(None) };
-                images.iter_mut().zip(more).for_each(|(image, another)| *image = image.take().or(another));
-            }
-            Ok(images)
+    /// Pre-images by shard, collection UUID and origin, for changes committed by `time`.
+    pub async fn pre_images(
+        &self,
+        wanted: &[((usize, Value<'_>), Origin)],
+        time: Timestamp,
+    ) -> Result<Documents> {
+        by_group(wanted, async |&(shard, collection), origins| {
+            let images = self.panels[shard].pre_images(collection, origins, time).await;
+            images.map_err(|failure| self.topology.shards[shard].explain(failure))
         })
         .await
+    }
+
+    /// A document may have left the shard that changed it, and left an orphan there.
+    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Reply> {
+        match &self.topology.router {
+            Some(router) => router.member().await?.find(namespace, filter, time, REPLY_LIMIT).await,
+            None => Ok(self.panels[0].find(namespace, filter, time).await?.1),
+        }
+    }
+}
+
+impl Panel {
+    async fn pre_images(
+        &self,
+        collection: Value<'_>,
+        origins: &[Origin],
+        time: Timestamp,
+    ) -> Result<Documents> {
+        let filter = by_id(&pre_image_range(collection, origins));
+        let (member, reply) = self.find(PRE_IMAGES, &filter, time).await?;
+        let mut images = reply.pre_images(origins);
+        // A member that has resynced lacks the older ones.
+        for other in self.others(&member) {
+            let Some(images) = images.as_mut().filter(|images| images.contains(&None)) else { break };
+            let Ok(reply) = other.find(PRE_IMAGES, &filter, time, other.patience()).await else { continue };
+            let Some(more) = reply.pre_images(origins) else { return Ok(None) };
+            images.iter_mut().zip(more).for_each(|(image, another)| *image = image.take().or(another));
+        }
+        Ok(images)
     }
 
     async fn find(
         &self,
         namespace: Namespace<'_>,
-        id: &DocumentBuf,
+        filter: &DocumentBuf,
         time: Timestamp,
     ) -> Result<(Member, Reply)> {
-        self.ask(async |member| member.find(namespace, id, time, REPLY_LIMIT).await).await.map_err(
+        self.ask(async |member| member.find(namespace, filter, time, REPLY_LIMIT).await).await.map_err(
             |failures| {
                 let gravest = failures.into_iter().min_by_key(Failure::may_pass);
                 gravest.unwrap_or_else(|| Failure::passing("no member holds data", "try again"))
@@ -131,6 +160,10 @@ fn pre_image_range(collection: Value<'_>, origins: &[Origin]) -> DocumentBuf {
     range
 }
 
+fn by_id(condition: &DocumentBuf) -> DocumentBuf {
+    DocumentBuf::of("_id", condition.view())
+}
+
 fn id_of(document: &DocumentBuf) -> Option<Value<'_>> {
     document.view().get("_id").ok()?
 }
@@ -139,6 +172,18 @@ impl Reply {
     /// What is not in a reply that was cut short may still exist.
     fn aligned(&self, found: impl Iterator<Item = Option<Rc<DocumentBuf>>>) -> Documents {
         Some(Vec::from_iter(found)).filter(|found| !self.has_more || !found.contains(&None))
+    }
+
+    fn documents_with(&self, keys: &[DocumentKey<'_>], unique: bool) -> Documents {
+        let mut namesakes: HashMap<_, Vec<_>> = HashMap::new();
+        self.documents
+            .iter()
+            .for_each(|document| namesakes.entry(id_of(document)).or_default().push(document));
+        self.aligned(keys.iter().map(|key| match namesakes.get(&key.id())?[..] {
+            // Its shard key may have changed since.
+            [only] if unique && !self.has_more => Some(Rc::clone(only)),
+            ref all => all.iter().find(|document| key.is_that_of(document.view())).copied().cloned(),
+        }))
     }
 
     fn pre_images(&self, origins: &[Origin]) -> Documents {
@@ -154,30 +199,31 @@ impl Reply {
 }
 
 impl Member {
-    /// The first batch of the documents whose `_id` meets a condition. All is raw, as an id need not be UTF-8.
+    /// The first batch of the documents that match. All is raw, as an id need not be UTF-8.
     async fn find(
         &self,
         namespace: Namespace<'_>,
-        id: &DocumentBuf,
+        filter: &DocumentBuf,
         time: Timestamp,
         limit: Duration,
     ) -> Result<Reply> {
         let database = String::from_utf8_lossy(namespace.db).into_owned();
         let collection = String::from_utf8_lossy(namespace.coll.unwrap_or_default()).into_owned();
-        let filter = RawDocumentBuf::from_bytes(DocumentBuf::of("_id", id.view()).view().bytes().to_vec());
-        let command = rawdoc! {
+        let filter = RawDocumentBuf::from_bytes(filter.view().bytes().to_vec());
+        let mut command = rawdoc! {
             "find": collection.as_str(),
             "filter": filter.map_err(|error| self.unexpected_reply(error))?,
             "batchSize": i32::MAX,
-            // It means nothing to a member, but a view refuses it. One that has taken the collection's name could
-            // show documents that are not watched.
-            "allowPartialResults": true,
-            "readConcern": { "level": "majority", "afterClusterTime": bson::Timestamp { time: time.seconds, increment: time.increment } },
+            "readConcern": { "level": "majority", "afterClusterTime": bson::Timestamp::from(time) },
             "maxTimeMS": limit.as_millis() as i64,
         };
+        command.append(self.view_guard(), true);
+        let preference = self.read_preference();
         let answer = self.call(limit, |client| async move {
             let database = client.database(&database);
-            let reply = database.run_raw_command(command).as_raw().await;
+            let find =
+                database.run_raw_command(command).optional(preference, |it, all| it.selection_criteria(all));
+            let reply = find.as_raw().await;
             let reply = match refused(reply, &[UNAUTHORIZED, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR])? {
                 Ok(reply) => reply,
                 Err(code) => return Ok(Err(code)),

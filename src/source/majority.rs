@@ -31,6 +31,7 @@ impl MajorityWatch {
         else {
             return;
         };
+        let set = &sightings[0].identity.name;
         let advanced = committed > self.committed;
         self.committed = self.committed.max(committed);
         if advanced {
@@ -46,14 +47,14 @@ impl MajorityWatch {
         } else {
             self.stuck_since = None;
             if self.reminder.clear() {
-                info!("the set has a majority again");
+                info!("the set has a majority again: {set:?}");
             }
             return;
         };
         if self.stuck_since.get_or_insert_with(Instant::now).elapsed() >= GRACE && self.reminder.is_due() {
             warn!(
                 "waiting for a majority: {trouble}, and only majority-committed writes are published; the last \
-                 committed is {}. Bring the missing members back",
+                 committed is {}. Bring the missing members of {set:?} back",
                 self.committed
             );
         }

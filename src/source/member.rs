@@ -1,13 +1,14 @@
-//! A direct connection to one member, and the small questions that are put to it.
+//! A connection to one member, or to the `mongos` of a cluster, and the small questions that are put to it.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bson::{Document, RawDocumentBuf, doc};
+use futures_util::TryStreamExt;
 use mongodb::Client;
 use mongodb::event::EventHandler;
 use mongodb::event::sdam::SdamEvent;
-use mongodb::options::{ClientOptions, ServerAddress};
+use mongodb::options::{ClientOptions, SelectionCriteria, ServerAddress};
 
 use super::error::{CHECK_ADDRESS, explain};
 use crate::event::Timestamp;
@@ -22,10 +23,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// With the driver's 10, a question about the member's health could queue behind a snapshot's slow reads.
 const MAX_CONNECTIONS: u32 = 100;
 
+/// For a scan that may have to go through the whole oplog.
+const SCAN_LIMIT: Duration = Duration::from_secs(3600);
+
 #[derive(Clone)]
 pub struct Member {
     address: Arc<str>,
     client: Client,
+    is_router: bool,
     patience: Duration,
     /// Why the driver last failed to reach it. Its own timeout error buries this in a dump of its state.
     last_heartbeat: Arc<Mutex<Option<String>>>,
@@ -42,7 +47,6 @@ pub struct Oldest {
 impl Member {
     /// Inherits TLS, credentials and compression from `options`.
     pub fn new(options: &ClientOptions, address: &ServerAddress) -> Result<Self> {
-        let last_heartbeat = Arc::<Mutex<_>>::default();
         let mut options = options.clone();
         options.hosts = vec![address.clone()];
         options.direct_connection = Some(true);
@@ -50,6 +54,16 @@ impl Member {
         options.repl_set_name = None;
         options.selection_criteria = None;
         options.srv_max_hosts = None;
+        Self::with(options, false)
+    }
+
+    /// The driver chooses among the `mongos` that the URI names.
+    pub fn router(options: &ClientOptions) -> Result<Self> {
+        Self::with(options.clone(), true)
+    }
+
+    fn with(mut options: ClientOptions, is_router: bool) -> Result<Self> {
+        let last_heartbeat = Arc::<Mutex<_>>::default();
         options.max_pool_size.get_or_insert(MAX_CONNECTIONS);
         options.app_name.get_or_insert_with(|| "optail".to_owned());
         let patience = *options.server_selection_timeout.get_or_insert(SELECTION_TIMEOUT) + ANSWER_TIMEOUT;
@@ -64,13 +78,29 @@ impl Member {
                 *noted = outcome;
             }
         }));
-        let address: Arc<str> = address.to_string().into();
+        let address: Arc<str> =
+            Vec::from_iter(options.hosts.iter().map(ToString::to_string)).join(",").into();
         let client = Client::with_options(options).map_err(|error| explain(&address, &error, None))?;
-        Ok(Self { address, client, patience, last_heartbeat })
+        Ok(Self { address, client, is_router, patience, last_heartbeat })
     }
 
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    pub fn is_router(&self) -> bool {
+        self.is_router
+    }
+
+    /// For reads of documents: the URI's `readPreference` through a `mongos`, and otherwise this member.
+    pub fn read_preference(&self) -> Option<SelectionCriteria> {
+        self.client.selection_criteria().cloned()
+    }
+
+    /// An option of `find` that changes nothing here, but that a view refuses. One that has taken a collection's
+    /// name could show documents that are not watched.
+    pub fn view_guard(&self) -> &'static bson::raw::CStr {
+        if self.is_router { bson::cstr!("noCursorTimeout") } else { bson::cstr!("allowPartialResults") }
     }
 
     pub fn patience(&self) -> Duration {
@@ -120,6 +150,17 @@ impl Member {
         let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
         let first = batch.and_then(|batch| batch.get(0)).map_err(|error| self.unexpected_reply(error))?;
         Ok(first.and_then(|entry| entry.as_document()).map(ToOwned::to_owned))
+    }
+
+    /// Every committed entry that matches.
+    pub async fn scan_oplog(&self, filter: Document, projection: Document) -> Result<Vec<RawDocumentBuf>> {
+        let find = doc! {
+            "find": "oplog.rs", "filter": filter, "projection": projection, "readConcern": { "level": "majority" },
+        };
+        let scan = async |client: Client| {
+            client.database("local").run_cursor_command(find).await?.with_type().try_collect().await
+        };
+        self.call(SCAN_LIMIT, scan).await
     }
 
     pub async fn oldest(&self) -> Result<Oldest> {

@@ -1,9 +1,13 @@
 //! Everything that talks to MongoDB.
 
+mod archive;
 mod catalog;
 mod chain;
+mod cluster;
 mod cursor;
+mod deployment;
 mod error;
+mod feeds;
 mod images;
 mod lane;
 mod majority;
@@ -14,16 +18,21 @@ mod reply;
 mod roster;
 mod sighting;
 pub mod snapshot;
+mod span;
 mod start;
 mod tail;
+mod topology;
 
-pub use catalog::{Collection, visible_collections};
+pub use archive::Archive;
+pub use catalog::Collection;
 pub use chain::Chain;
-pub use cursor::Span;
+pub use cluster::start::last_removal;
+pub use deployment::Deployment;
 pub use error::{LostHistory, TailError};
+pub use feeds::{Feeds, Turn};
 pub use images::Origin;
 pub use panel::Panel;
-pub use query::OplogQuery;
+use query::OplogQuery;
 pub use roster::Roster;
-pub use start::{check_history, last_write, resolve_start};
-pub use tail::Tail;
+pub use start::{check_history, resolve_start};
+pub use topology::{Shard, Topology};

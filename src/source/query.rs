@@ -3,27 +3,44 @@
 //! The server may send too much but never too little, and the decoder filters again. Names are compared as
 //! ranges of bytes, because a regular expression silently fails on a name that is not UTF-8.
 
+use std::time::Duration;
+
 use bson::{Document, doc};
 
 use crate::event::Timestamp;
-use crate::oplog::Decoder;
+use crate::oplog::{Decoder, SHARDS_NAMESPACE};
 use crate::route::Pattern;
+
+const IDLE_WAIT: Duration = Duration::from_secs(1);
+/// Other shards' events wait to hear that this one has only unwatched writes, which do not end the wait.
+const IDLE_WAIT_OF_A_FILTERED_SHARD: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
 pub struct OplogQuery {
     /// An entry is sent if it meets any of these. `None` sends all, which costs the server least.
     wanted: Option<Vec<Document>>,
+    /// How long the server holds an idle `getMore`, and so how often the position moves past unwatched writes.
+    pub idle_wait: Duration,
 }
 
 impl OplogQuery {
-    pub fn new(decoder: &Decoder, until: Option<Timestamp>) -> Self {
-        let wanted = writes(decoder).map(|write| {
-            let mut wanted = vec![write.clone(), commands(write)];
+    pub fn new(decoder: &Decoder, until: Option<Timestamp>, is_cluster: bool) -> Self {
+        let wanted = writes(decoder).map(|mut write| {
+            // A noop moves the merge on, and may tell of a change of sharding.
+            let mut wanted = Vec::from_iter((is_cluster || decoder.ddl).then(|| doc! { "op": "n" }));
+            if is_cluster {
+                write = doc! { "$or": [write, { "ns": SHARDS_NAMESPACE }] };
+                // Every part of a transaction counts for the ids of the others, whatever is watched.
+                wanted.push(doc! { "op": "c", "o.prepare": true });
+            }
+            wanted.extend([write.clone(), commands(write)]);
             // The end is then seen as an entry, at once and whatever it touches.
             wanted.extend(until.map(|until| doc! { "ts": { "$gte": until } }));
             wanted
         });
-        Self { wanted }
+        let idle_wait =
+            if is_cluster && wanted.is_some() { IDLE_WAIT_OF_A_FILTERED_SHARD } else { IDLE_WAIT };
+        Self { wanted, idle_wait }
     }
 
     pub(super) fn command(&self, from: Timestamp, batch_size: u32) -> Document {

@@ -5,7 +5,7 @@ use mongodb::raw_batch_cursor::RawBatch;
 
 use crate::raw::{Document, Malformed, Value};
 
-/// The only batch of a read that leaves no cursor open.
+/// The first batch of a read. No other is fetched.
 pub struct Reply(pub RawBatch);
 
 impl Reply {
@@ -15,6 +15,11 @@ impl Reply {
 
     pub fn is_empty(&self) -> bool {
         self.documents().next().is_none()
+    }
+
+    /// Whether its cursor had more, where it was not told to give a single batch.
+    pub fn is_cut_short(&self) -> bool {
+        cursor_field(self.0.as_raw_document(), "id").and_then(Value::as_integer) != Some(0)
     }
 
     pub fn resume_token(&self) -> Option<Value<'_>> {

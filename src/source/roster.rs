@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mongodb::error::ErrorKind;
-use mongodb::options::{ClientOptions, ConnectionString, ServerAddress};
+use mongodb::options::{ClientOptions, ServerAddress};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{debug, info, warn};
@@ -44,16 +43,7 @@ pub struct Roster {
 
 impl Roster {
     /// Returns as soon as one address in the URI answers as a member, so a frozen one costs no time.
-    pub async fn discover(uri: &ConnectionString) -> Result<Self> {
-        let options = ClientOptions::parse(uri.clone()).await.map_err(|error| match &*error.kind {
-            kind @ ErrorKind::InvalidArgument { .. } => {
-                Failure::usage(format!("--uri is not valid: {kind}"), "correct its options")
-            }
-            kind => Failure::passing(
-                format!("cannot resolve --uri: {kind}"),
-                "check the name and its DNS SRV record",
-            ),
-        })?;
+    pub async fn discover(options: ClientOptions) -> Result<Self> {
         let mut monitor = Monitor::new(options)?;
         let identity = monitor.first_sighting().await?;
         let (publisher, seats) = watch::channel(monitor.seats());

@@ -67,6 +67,7 @@ struct Hello {
     secondary_delay_secs: i64,
     last_write: Option<LastWrite>,
     topology_version: Option<TopologyVersion>,
+    operation_time: Option<bson::Timestamp>,
 }
 
 #[derive(Deserialize)]
@@ -159,7 +160,8 @@ impl Member {
         let time = |op_time: Option<&OpTime>| op_time.map_or(Timestamp::ZERO, |op_time| op_time.ts.into());
         let pulse = Pulse {
             process: hello.topology_version.as_ref().map(|version| version.process_id),
-            last_write: time(written),
+            // A mongos has no oplog, but knows a time after all that it has shown.
+            last_write: hello.operation_time.filter(|_| self.is_router()).map_or(time(written), Into::into),
             last_committed: time(committed),
             last_write_term: term(written),
             last_committed_term: term(committed),
@@ -188,7 +190,7 @@ impl Member {
         reply.await?.map(|reply| Ok(self.parse::<ConfigReply>(reply)?.config)).transpose()
     }
 
-    async fn admin_command(&self, command: Document) -> Result<Document> {
+    pub async fn admin_command(&self, command: Document) -> Result<Document> {
         self.call(
             self.patience(),
             |client| async move { client.database("admin").run_command(command).await },
@@ -204,8 +206,8 @@ impl Member {
         let address = self.address();
         if hello.msg.as_deref() == Some("isdbgrid") {
             Failure::lasting(
-                format!("{address} is a mongos, and sharded clusters are not supported"),
-                "point --uri at a replica set",
+                format!("{address} is a mongos, where a member of a replica set was expected"),
+                "name only members of one set in --uri, or only mongos",
             )
         } else if hello.isreplicaset {
             Failure::passing(

@@ -10,27 +10,42 @@ use tokio::time::{Instant, timeout_at};
 use super::error::CHECK_ADDRESS;
 use super::member::Oldest;
 use super::roster::Seat;
-use super::{LostHistory, Roster};
+use super::{LostHistory, Roster, Topology, cluster};
 use crate::config::Start;
-use crate::event::{Position, Timestamp};
+use crate::event::{Cut, NO_SHARD, Position, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::order::Role;
 
 /// How long the members that answer wait for those that may be frozen.
 const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
 
-pub async fn resolve_start(roster: &Roster, start: Start) -> Result<Position> {
-    Ok(match start {
+pub async fn resolve_start(topology: &Topology, start: Start) -> Result<Cut> {
+    if let Some(router) = &topology.router {
+        return cluster::start::resolve(topology, router, start).await;
+    }
+    let roster = &topology.shards[0].roster;
+    let position = match start {
         Start::Now | Start::Snapshot => {
             Position::After { ts: freshest(roster).await?.member.newest_committed().await? }
         }
         Start::Earliest => Position::Within { ts: oldest(roster).await?.0.ts, index: 0 },
-        Start::At(position) => position,
-    })
+        Start::At(cut) => return Ok(cut),
+    };
+    Ok(Cut { shard: NO_SHARD, position })
 }
 
-/// Fails if it is certain that no member reaches back to `position`, or that it names no entry.
-pub async fn check_history(roster: &Roster, position: Position) -> Result<()> {
+/// Fails if it is certain that some shard does not reach back to `cut`, or that it names no entry.
+pub async fn check_history(topology: &Topology, cut: Cut) -> Result<()> {
+    if cut.position.names_entry() && !topology.shards.iter().any(|shard| shard.number == cut.shard) {
+        return Err(Failure::usage(
+            "--from names an event of a shard or replica set that is not in this deployment",
+            "check the _id; or give a time",
+        ));
+    }
+    topology.ask_each(|shard| check_oplog(&shard.roster, cut.in_shard(shard.number))).await.map(drop)
+}
+
+async fn check_oplog(roster: &Roster, position: Position) -> Result<()> {
     match oldest(roster).await? {
         (oldest, true) if oldest.ts > position.ts() && (position.names_entry() || !oldest.starts_the_set) => {
             Err(LostHistory { needed: position.ts(), oldest: oldest.ts }.into())
@@ -52,11 +67,6 @@ async fn check_entry(roster: &Roster, ts: Timestamp) -> Result<()> {
     ))
 }
 
-/// The last write, committed or not, as of a moment after this process started.
-pub async fn last_write(roster: &Roster) -> Result<Timestamp> {
-    Ok(freshest(roster).await?.last_write())
-}
-
 /// The primary, or failing that the member that has come furthest.
 pub(super) async fn freshest(roster: &Roster) -> Result<Seat> {
     let mut roster = roster.clone();
@@ -75,7 +85,7 @@ pub(super) async fn freshest(roster: &Roster) -> Result<Seat> {
 }
 
 /// The oldest entry of those members that answer, and whether all did.
-async fn oldest(roster: &Roster) -> Result<(Oldest, bool)> {
+pub(super) async fn oldest(roster: &Roster) -> Result<(Oldest, bool)> {
     let seats = roster.seats();
     let mut asked: FuturesUnordered<_> = seats.iter().map(|seat| seat.member.oldest()).collect();
     let (mut answers, mut failures) = (Vec::new(), Vec::new());

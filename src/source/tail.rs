@@ -13,11 +13,12 @@ use tracing::{debug, info, warn};
 
 use super::cursor::{Cursor, Setback};
 use super::lane::Lane;
-use super::{LostHistory, OplogQuery, Panel, Roster, Span, TailError};
+use super::span::Span;
+use super::{LostHistory, OplogQuery, Roster, TailError};
 use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
 use crate::event::Position;
 use crate::failure::{Failure, Severity};
-use crate::order::{self, Follow, Race, Role};
+use crate::order::{self, Follow, Race, Ration, Role};
 use crate::retry::Reminder;
 
 /// How long the stream waits for the one member that ships a backlog before it asks the others.
@@ -29,13 +30,14 @@ type Address = Arc<str>;
 struct Fetched {
     address: Address,
     number: u64,
-    outcome: Result<(Cursor, Span), Setback>,
+    outcome: Result<(Option<Cursor>, Span), Setback>,
 }
 
 pub struct Tail {
     roster: Roster,
     query: Arc<OplogQuery>,
     follow: Follow,
+    ration: Ration,
     race: Race<Address>,
     lanes: BTreeMap<Address, Lane>,
     fetches: JoinSet<Fetched>,
@@ -47,11 +49,18 @@ pub struct Tail {
 }
 
 impl Tail {
-    pub fn new(roster: Roster, query: OplogQuery, follow: Follow, start: Position) -> Self {
+    pub fn new(
+        roster: Roster,
+        query: Arc<OplogQuery>,
+        follow: Follow,
+        start: Position,
+        ration: Ration,
+    ) -> Self {
         Self {
             roster,
-            query: Arc::new(query),
+            query,
             follow,
+            ration,
             race: Race::new(start),
             lanes: BTreeMap::new(),
             fetches: JoinSet::new(),
@@ -62,16 +71,9 @@ impl Tail {
         }
     }
 
-    /// Gives up on what lies before `position`.
-    pub fn jump_to(&mut self, position: Position) {
-        self.race = Race::new(position);
-        self.lanes.clear();
-        self.asked = None;
-    }
-
-    /// For reads besides the tail. It asks the latest supplier first, which is sure to have come that far.
-    pub fn panel(&self) -> Panel {
-        Panel::new(self.roster.clone(), self.follow, self.last_supplier.as_deref())
+    /// The member that gave the latest span.
+    pub fn supplier(&self) -> Option<Address> {
+        self.last_supplier.clone()
     }
 
     /// The next span that reaches beyond all before it. It may begin with entries that were already given.
@@ -115,8 +117,10 @@ impl Tail {
         lane.fetch = None;
         let limit = lane.reply_limit;
         let verdict = self.race.offer(&address, span.offer);
-        if verdict.keep_cursor {
-            self.begin_fetch(&address, cursor.next(limit));
+        match cursor {
+            Some(cursor) if verdict.keep_cursor => self.begin_fetch(&address, cursor.next(limit)),
+            Some(_) => {}
+            None => self.ration = span.ration,
         }
         verdict.fresh.then(|| {
             self.reminder.clear();
@@ -131,7 +135,7 @@ impl Tail {
     fn begin_fetch(
         &mut self,
         address: &Address,
-        fetch: impl Future<Output = Result<(Cursor, Span), Setback>> + Send + 'static,
+        fetch: impl Future<Output = Result<(Option<Cursor>, Span), Setback>> + Send + 'static,
     ) {
         self.fetches_begun += 1;
         let (address, number) = (Arc::clone(address), self.fetches_begun);
@@ -172,9 +176,9 @@ impl Tail {
         }
         for (address, member, limit) in to_open {
             debug!("opening a cursor on {address} {frontier}");
-            let (set, query) = (self.roster.identity.clone(), Arc::clone(&self.query));
+            let (set, query, ration) = (self.roster.identity.clone(), Arc::clone(&self.query), self.ration);
             self.begin_fetch(&address, async move {
-                Cursor::open(member, &set, &query, frontier, limit).await?.next(limit).await
+                Cursor::open(member, &set, &query, frontier, ration, limit).await?.next(limit).await
             });
         }
     }

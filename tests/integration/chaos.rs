@@ -7,14 +7,22 @@ use crate::fixtures::optail;
 
 #[test]
 fn every_kind_of_fault_leaves_kafka_equal_to_the_change_stream() -> Result<()> {
-    let report = run(&optail()?, &Plan { seed: 1, faults: 16, save_checkpoint_early: false })?;
+    let report =
+        run(&optail()?, &Plan { seed: 1, faults: 16, sharded: false, save_checkpoint_early: false })?;
     assert!(report.faults.len() == 8 && report.rolled_back > 0 && report.changes > 100, "{report}");
     Ok(())
 }
 
 #[test]
+fn the_same_holds_on_a_sharded_cluster() -> Result<()> {
+    let report = run(&optail()?, &Plan { seed: 1, faults: 8, sharded: true, save_checkpoint_early: false })?;
+    assert!(report.faults.len() == 8 && report.moved > 10, "{report}");
+    Ok(())
+}
+
+#[test]
 fn the_check_fails_when_a_checkpoint_is_saved_early() -> Result<()> {
-    let outcome = run(&optail()?, &Plan { seed: 1, faults: 0, save_checkpoint_early: true });
+    let outcome = run(&optail()?, &Plan { seed: 1, faults: 0, sharded: false, save_checkpoint_early: true });
     let error = outcome.err().expect("the check must fail");
     assert!(error.root_cause().to_string().starts_with("lost or out of order"), "{error:?}");
     Ok(())

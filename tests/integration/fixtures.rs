@@ -11,17 +11,23 @@ use std::time::Duration;
 use anyhow::Result;
 use bson::{Document, doc};
 use mongodb::Collection;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
 use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run, parse_event, time_flag};
 use xtask::records::Record;
-use xtask::servers::{Broker, Entrance, ReplicaSet, SetPlan};
+use xtask::servers::{Broker, Cluster, ClusterPlan, Entrance, ReplicaSet, SetPlan};
+use xtask::workload::sharded;
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(10);
 
 /// For tests that do it no harm.
 pub static SET: LazyLock<ReplicaSet> =
     LazyLock::new(|| SetPlan::of(1).start().expect("the shared set starts"));
+/// For tests that do it no harm.
+pub static CLUSTER: LazyLock<Cluster> =
+    LazyLock::new(|| ClusterPlan::of(2).start().expect("the shared cluster starts"));
 /// For tests that do it no harm.
 pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start().expect("the shared broker starts"));
 
@@ -65,6 +71,18 @@ impl Stream {
             .with_variable("OPTAIL_INCLUDE", &name)
             .with_variable("OPTAIL_FROM", &time_flag(set.mark()?));
         Ok(Self { items: set.collection(&name, "items"), name, optail })
+    }
+
+    /// From now on, for a sharded collection that has this many accounts already.
+    pub fn of_accounts(cluster: &Cluster, key: Document, count: usize) -> Result<Self> {
+        let stream = Self::through(cluster, &cluster.uri())?;
+        sharded::open_accounts(cluster, &stream.items, key, count, &mut StdRng::seed_from_u64(seed()?))?;
+        Ok(Self { optail: stream.optail.with_variable("OPTAIL_FROM", &time_flag(cluster.mark()?)), ..stream })
+    }
+
+    /// Of [`items`](Self::items).
+    pub fn namespace(&self) -> String {
+        self.items.namespace().to_string()
     }
 
     pub fn with(self, flags: &[&str]) -> Self {

@@ -20,10 +20,10 @@ fn oldest_entry(member: &Mongod) -> Result<Option<Timestamp>> {
 }
 
 /// Writes unwatched data until `member` has forgotten all that came before.
-fn roll_over(set: &ReplicaSet, member: &Mongod) -> Result<()> {
+pub fn roll_over(set: &ReplicaSet, member: &Mongod) -> Result<()> {
     let mark = set.mark()?;
     wait_until("the oplog to roll over", || {
-        set.collection("unwatched", "filler").insert_one(doc! { "filler": "x".repeat(50_000) }).wait()?;
+        set.collection("config", "filler").insert_one(doc! { "filler": "x".repeat(50_000) }).wait()?;
         Ok(oldest_entry(member)? > Some(mark))
     })
 }

@@ -16,25 +16,39 @@ use xtask::workload::Transaction;
 use crate::certificates::{self, CLIENT_SUBJECT};
 use crate::fixtures::*;
 
-const PASSWORD: &str = "sesame% + / ? # @ :";
-const ESCAPED_PASSWORD: &str = "sesame%25%20%2B%20%2F%20%3F%20%23%20%40%20%3A";
+pub const PASSWORD: &str = "sesame% + / ? # @ :";
+pub const ESCAPED_PASSWORD: &str = "sesame%25%20%2B%20%2F%20%3F%20%23%20%40%20%3A";
 const BODY: &str = "confidential";
 
 static SECURE_SET: LazyLock<ReplicaSet> = LazyLock::new(|| secure_set().expect("the secure set starts"));
 
-/// The role as docs/security.md prints it.
-fn documented_role() -> Result<Document> {
-    let page = include_str!("../../docs/security.md");
-    let (_, rest) = page.split_once("runCommand(").expect("the page creates a role");
-    let (json, _) = rest.split_once(")\n").expect("the call ends");
-    Ok(serde_json::from_str(json)?)
+/// As docs/security.md prints them. The first creates the role for a replica set.
+pub fn documented_commands() -> Result<Vec<Document>> {
+    let calls = include_str!("../../docs/security.md").split("runCommand(").skip(1);
+    calls.map(|call| Ok(serde_json::from_str(call.split_once(")\n").expect("the call ends").0)?)).collect()
+}
+
+/// For a server that demands TLS and authentication.
+pub fn server_options() -> Result<[String; 5]> {
+    static KEY_FILE: LazyLock<std::io::Result<String>> = LazyLock::new(|| {
+        let file = certificates::path("keyfile");
+        fs::write(&file, "membersecret")?;
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).map(|()| file)
+    });
+    Ok([
+        "--tlsMode=requireTLS".to_owned(),
+        "--tlsAllowConnectionsWithoutCertificates".to_owned(),
+        format!("--tlsCertificateKeyFile={}", certificates::path("server.pem")),
+        format!("--tlsCAFile={}", certificates::path("ca.crt")),
+        format!("--keyFile={}", KEY_FILE.as_ref()?),
+    ])
 }
 
 fn secure_set() -> Result<ReplicaSet> {
     let members =
         vec![doc! {}, doc! { "priority": 0, "votes": 0, "hidden": true }, doc! { "priority": 0, "votes": 0 }];
     let mut set = SetPlan { members, election_timeout: Duration::from_secs(10), ..SetPlan::of(0) }.start()?;
-    set.admin(documented_role()?)?;
+    set.admin(documented_commands()?.remove(0))?;
     for (user, role, database) in [
         ("root", "root", "admin"),
         ("optail", "optail", "admin"),
@@ -49,18 +63,9 @@ fn secure_set() -> Result<ReplicaSet> {
     )?;
     set.mark_on_all()?;
 
-    let key_file = certificates::path("keyfile");
-    fs::write(&key_file, "membersecret")?;
-    fs::set_permissions(&key_file, fs::Permissions::from_mode(0o600))?;
     set.members.iter_mut().try_for_each(|member| member.shut_down())?;
     for member in &mut set.members {
-        member.options.extend([
-            "--tlsMode=requireTLS".to_owned(),
-            "--tlsAllowConnectionsWithoutCertificates".to_owned(),
-            format!("--tlsCertificateKeyFile={}", certificates::path("server.pem")),
-            format!("--tlsCAFile={}", certificates::path("ca.crt")),
-            format!("--keyFile={key_file}"),
-        ]);
+        member.options.extend(server_options()?);
         member.revive()?;
     }
     set.client =

@@ -53,7 +53,7 @@ impl Replica {
         let time = |id: &str| id.split('-').next().map(str::to_owned);
         ensure!(time(&change.id) >= time(&self.highest_id), "it is older than {}", self.highest_id);
         self.highest_id = change.id.clone().max(std::mem::take(&mut self.highest_id));
-        let key = change.document_key.to_string();
+        let key = doc! { "_id": change.document_key.get("_id") }.to_string();
         match event {
             ChangeEvent::Insert(change) => {
                 let document = change.full_document.context("it has no document")?;

@@ -12,11 +12,12 @@ use crate::failure::{Failure, Result};
 use crate::pipeline::attempt::Stream;
 use crate::retry::retrying;
 use crate::snapshot::{Snapshots, Wanted};
-use crate::source::Collection;
 use crate::source::snapshot::{Survey, glance, survey};
+use crate::source::{Collection, Topology};
 
 pub struct Agenda {
     stream: Arc<Stream>,
+    topology: Arc<Topology>,
     errands: Errands<News>,
     is_surveying: bool,
     /// The job that was last surveyed, and the collections that it has yet to begin.
@@ -37,15 +38,25 @@ enum News {
 }
 
 impl Agenda {
-    pub fn new(stream: Arc<Stream>) -> Self {
-        let mut agenda =
-            Self { stream, errands: Errands::default(), is_surveying: false, listing: None, horizon: None };
+    pub fn new(stream: Arc<Stream>, topology: Arc<Topology>) -> Self {
+        let mut agenda = Self {
+            stream,
+            topology,
+            errands: Errands::default(),
+            is_surveying: false,
+            listing: None,
+            horizon: None,
+        };
         agenda.await_request();
         agenda
     }
 
     pub async fn has_news(&mut self) {
         self.errands.any_done().await;
+    }
+
+    pub fn horizon(&self) -> Option<Timestamp> {
+        self.horizon
     }
 
     pub fn allows_copies_at(&self, time: Timestamp) -> bool {
@@ -72,10 +83,11 @@ impl Agenda {
         let unlisted = snapshots.next_job().filter(|job| listed != Some(job.number));
         if !self.is_surveying && (unlisted.is_some() || (snapshots.is_busy() && self.horizon.is_none())) {
             self.is_surveying = true;
-            let (stream, job) = (Arc::clone(&self.stream), unlisted.cloned());
+            let (stream, topology, job) =
+                (Arc::clone(&self.stream), Arc::clone(&self.topology), unlisted.cloned());
             self.errands.spawn(async move {
                 let (filter, wanted) = (&stream.settings.decoder.filter, job.as_ref().map(|job| &job.wanted));
-                let outcome = retrying(true, || survey(&stream.roster, filter, wanted, position)).await;
+                let outcome = retrying(true, || survey(&topology, filter, wanted, position)).await;
                 News::Surveyed { job: job.map(|job| job.number), outcome }
             });
         }
@@ -103,12 +115,12 @@ impl Agenda {
     }
 
     fn await_request(&mut self) {
-        let stream = Arc::clone(&self.stream);
+        let (stream, topology) = (Arc::clone(&self.stream), Arc::clone(&self.topology));
         self.errands.spawn(async move {
             let Some(request) = stream.requests.lock().await.recv().await else {
                 return std::future::pending().await;
             };
-            let matches = vet(&stream, &request).await;
+            let matches = vet(&stream, &topology, &request).await;
             News::Request(request, matches)
         });
     }
@@ -129,9 +141,9 @@ impl Agenda {
 }
 
 /// A request that cannot be met must not reach the checkpoint, where it would stop the stream.
-async fn vet(stream: &Stream, request: &SnapshotRequest) -> Result<usize> {
+async fn vet(stream: &Stream, topology: &Topology, request: &SnapshotRequest) -> Result<usize> {
     let wanted = Wanted::Matching(request.patterns.clone());
-    let found = glance(&stream.roster, &stream.settings.decoder.filter, &wanted).await?;
+    let found = glance(topology, &stream.settings.decoder.filter, &wanted).await?;
     let is_copied = |collection: &&Collection| reason_to_pass_over(stream, collection).is_none();
     for pattern in &request.patterns {
         let mut matching =

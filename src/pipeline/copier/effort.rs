@@ -27,6 +27,10 @@ pub struct Effort {
     pub is_planning: bool,
     pub formatted_bytes_each: usize,
     limit: Option<u32>,
+    /// The time as of which it was last read.
+    pub read_at: Option<Timestamp>,
+    /// At this time, its next document is in a transaction that is still open.
+    blocked_at: Option<Timestamp>,
     pub trouble: Trouble,
 }
 
@@ -50,8 +54,15 @@ impl Effort {
 
     pub fn is_ready_at(&self, time: Timestamp) -> bool {
         !self.is_planning
+            && self.blocked_at != Some(time)
             && self.trouble.rests_until.is_none_or(|until| until <= Instant::now())
             && self.trouble.not_found_at.last().is_none_or(|&by| by <= time)
+    }
+
+    /// A read as of `time` could not be used beyond this many documents.
+    pub fn stop_short(&mut self, usable: u32, time: Timestamp) {
+        self.blocked_at = (usable == 0 || usable >= self.limit()).then_some(time).or(self.blocked_at);
+        self.limit = Some(usable.clamp(1, self.limit()));
     }
 
     pub fn learn_from(&mut self, chunk: &Chunk) {

@@ -18,12 +18,18 @@ pub async fn publish_chunk(
 ) -> Result<()> {
     let route = outlet.route_of(copy.namespace());
     let seed = xxh3_64(copy.name.as_bytes());
+    let shard_key = copy.shard_key().filter(|key| !key.names().eq([b"_id"]));
     for document in chunk.documents() {
         let (id, document) = with_id(document).map_err(|error| {
             not_understood(EventId::of_copy(time, copy.number, 0), copy.namespace(), &error.into())
         })?;
-        let hash = xxh3_128_with_seed(id.bytes(), seed ^ id.kind() as u64);
-        let event = event(copy, time, hash, Change::Insert { key: DocumentKey::Id(id), document });
+        let fields = shard_key.map(|key| key.document_key(document));
+        let (key, named_by) = match &fields {
+            Some(fields) => (DocumentKey::Fields(fields.view()), fields.view().into()),
+            None => (DocumentKey::Id(id), id),
+        };
+        let hash = xxh3_128_with_seed(named_by.bytes(), seed ^ named_by.kind() as u64);
+        let event = event(copy, time, hash, Change::Insert { key, document });
         outlet.publish(&event, Images::default(), Images::default(), &route).await?;
     }
     Ok(())

@@ -30,7 +30,7 @@ impl Copier {
             if self.has_lost_its_member(&copy) {
                 warn!(
                     "the member that {} was read from in natural order is gone or has restarted, and no other has \
-                     that order; copying it again by ranges of _id, which repeats {} documents",
+                     that order; copying it again by ranges, which repeats {} documents",
                     copy.namespace(),
                     copy.copied
                 );
@@ -48,8 +48,10 @@ impl Copier {
                 && self.is_near_the_head(time)
             {
                 self.efforts.entry(copy.number).or_default().is_planning = true;
+                let choice = if copy.fell_back { ScanChoice::Ranges } else { settings.scan };
                 let wishes = Wishes {
-                    choice: if copy.fell_back { ScanChoice::Ranges } else { settings.scan },
+                    choice,
+                    shards: (choice == ScanChoice::Natural).then(|| self.members.best_of_each_shard()),
                     ranges: settings.parallelism.into(),
                     reads_set_the_pace: self.stream.settings.kafka.is_none() && settings.rate.is_none(),
                 };
@@ -65,7 +67,7 @@ impl Copier {
         for answer in self.plans.take_done() {
             let (number, address) = (answer.number, answer.address.clone());
             self.efforts.entry(number).or_default().is_planning = false;
-            if let Some(plan) = self.unless_missed(answer)?
+            if let Some(plan) = self.unless_missed(answer, snapshots)?
                 && let Some(copy) = snapshots.copy(number)
             {
                 announce(copy.namespace(), &plan, &address);
@@ -76,9 +78,18 @@ impl Copier {
         Ok(())
     }
 
-    pub(super) async fn end_copies(&mut self, outlet: &mut Outlet<'_>, time: Timestamp) -> Result<()> {
+    pub(super) async fn end_copies(
+        &mut self,
+        outlet: &mut Outlet<'_>,
+        time: Timestamp,
+        oldest_prepared: Option<Timestamp>,
+    ) -> Result<()> {
         for copy in outlet.snapshots.copies().to_vec() {
-            if copy.scan.as_ref().is_some_and(Scan::is_complete) {
+            // A transaction that was open at the last read may yet turn out to have changed a shard key.
+            let read_at = self.efforts.get(&copy.number).and_then(|effort| effort.read_at).or(self.horizon());
+            let awaits_commit =
+                copy.shard_key().is_some() && oldest_prepared.is_some() && oldest_prepared <= read_at;
+            if copy.scan.as_ref().is_some_and(Scan::is_complete) && !awaits_commit {
                 info!("read all of {}; documents: {}", copy.namespace(), copy.copied);
             } else if self.efforts.get(&copy.number).is_some_and(|effort| effort.trouble.is_gone_at(time)) {
                 warn!("{} is not copied: there is no longer a collection of that name", copy.namespace());
@@ -92,13 +103,14 @@ impl Copier {
     }
 
     fn has_lost_its_member(&mut self, copy: &CollectionCopy) -> bool {
-        let Some(Scan::Natural(natural)) = &copy.scan else { return false };
         let trouble = &mut self.efforts.entry(copy.number).or_default().trouble;
-        match self.members.running(&natural.process) {
-            Ok(_) => false,
-            Err(Absence::ForNow) => trouble.has_waited_enough_for_member(copy.copied, Instant::now()),
-            Err(Absence::ForGood) => true,
-        }
+        copy.scan.iter().flat_map(Scan::naturals).any(|natural| {
+            match self.members.running(&natural.process) {
+                Ok(_) => false,
+                Err(Absence::ForNow) => trouble.has_waited_enough_for_member(copy.copied, Instant::now()),
+                Err(Absence::ForGood) => true,
+            }
+        })
     }
 
     async fn mark(
@@ -117,8 +129,13 @@ impl Copier {
 }
 
 fn announce(namespace: Namespace<'_>, Plan { scan, expected }: &Plan, address: &str) {
-    let how = if matches!(scan, Scan::Natural(_)) { "in natural order" } else { "by ranges of _id" };
-    info!("copying {namespace} {how} from {address}; documents: about {expected}");
+    let (how, source) = match scan {
+        Scan::Natural(_) => ("in natural order", address),
+        Scan::Ranges { .. } => ("by ranges of _id", address),
+        Scan::Sharded(scan) if scan.layout.unmoved.is_some() => ("in natural order", "each of its shards"),
+        Scan::Sharded(_) => ("by ranges of its shard key", address),
+    };
+    info!("copying {namespace} {how} from {source}; documents: about {expected}");
     if matches!(scan, Scan::Ranges { exact: false, .. }) {
         warn!(
             "{namespace} is capped, and MongoDB before 8.0 cannot read that as of a time: a copy may already show \

@@ -20,10 +20,12 @@ use self::effort::{Effort, Pace};
 use self::errands::Errands;
 use self::round::Answer;
 use super::attempt::Stream;
-use super::outlet::Outlet;
-use crate::event::{Namespace, Position, Timestamp};
+use super::read::Reader;
+use crate::event::{Namespace, Timestamp};
 use crate::failure::Result;
 use crate::retry::Reminder;
+use crate::snapshot::Snapshots;
+use crate::source::Topology;
 use crate::source::snapshot::{Chunk, Members, Miss, Plan};
 
 /// How often a copy that waits, for the rate limit or for a member, looks again.
@@ -36,6 +38,7 @@ const MISSES_WORTH_A_WARNING: u32 = 3;
 
 pub struct Copier {
     stream: Arc<Stream>,
+    topology: Arc<Topology>,
     agenda: Agenda,
     members: Members,
     pace: Pace,
@@ -50,10 +53,10 @@ pub struct Copier {
 }
 
 impl Copier {
-    pub fn new(stream: Arc<Stream>) -> Self {
+    pub fn new(stream: Arc<Stream>, topology: Arc<Topology>) -> Self {
         Self {
-            agenda: Agenda::new(Arc::clone(&stream)),
-            members: Members::new(stream.roster.clone(), stream.settings.follow),
+            agenda: Agenda::new(Arc::clone(&stream), Arc::clone(&topology)),
+            members: Members::new(Arc::clone(&topology), stream.settings.follow),
             pace: Pace::new(stream.settings.snapshot.rate),
             efforts: HashMap::new(),
             plans: Errands::default(),
@@ -61,6 +64,7 @@ impl Copier {
             is_restless: true,
             waiting: Reminder::default(),
             stream,
+            topology,
         }
     }
 
@@ -75,23 +79,29 @@ impl Copier {
         }
     }
 
-    pub async fn publish_and_tend(&mut self, outlet: &mut Outlet<'_>, position: Position) -> Result<()> {
-        self.publish_chunks(outlet, position).await?;
-        self.agenda.tend(&mut outlet.snapshots, position.ts())?;
+    /// The time that the stream must reach before any copy goes on.
+    pub fn horizon(&self) -> Option<Timestamp> {
+        self.agenda.horizon()
+    }
+
+    pub async fn publish_and_tend(&mut self, reader: &mut Reader<'_>) -> Result<()> {
+        let (time, oldest_prepared, outlet) = (reader.reached(), reader.oldest_prepared(), reader.outlet());
+        self.publish_chunks(outlet, time).await?;
+        self.agenda.tend(&mut outlet.snapshots, time)?;
         self.take_plans(&mut outlet.snapshots)?;
-        if let Some(time) = position.settled_time().filter(|&time| self.agenda.allows_copies_at(time)) {
-            self.end_copies(outlet, time).await?;
+        if self.agenda.allows_copies_at(time) {
+            self.end_copies(outlet, time, oldest_prepared).await?;
             self.begin_copies(outlet, time).await?;
             self.start_plans(&mut outlet.snapshots, time);
         }
         self.efforts.retain(|&number, _| outlet.snapshots.copy(number).is_some());
-        self.is_restless = outlet.flush(position).await;
+        self.is_restless = outlet.flush().await;
         Ok(())
     }
 
     /// Changes come first, and a read as of a time long past would be refused.
     fn is_near_the_head(&mut self, time: Timestamp) -> bool {
-        let lag = self.stream.roster.last_write().seconds.saturating_sub(time.seconds);
+        let lag = self.topology.last_write().seconds.saturating_sub(time.seconds);
         if lag > MAX_LAG_SECONDS && self.waiting.is_due() {
             warn!("the snapshot waits for the stream, which is {lag} s behind");
         }
@@ -102,12 +112,24 @@ impl Copier {
     fn unless_missed<T>(
         &mut self,
         Answer { number, name, address, outcome }: Answer<T>,
+        snapshots: &mut Snapshots,
     ) -> Result<Option<T>> {
+        let namespace = Namespace::parse(name.as_bytes());
         let trouble = &mut self.efforts.entry(number).or_default().trouble;
         let (cause, is_the_members_fault) = match outcome {
             Ok(found) => return Ok(Some(found)),
             Err(Miss::Gone { by }) => {
                 trouble.not_found(by);
+                return Ok(None);
+            }
+            Err(Miss::Outdated) => {
+                if let Some(copy) = snapshots.copy(number).filter(|copy| copy.scan.is_some()) {
+                    warn!(
+                        "{namespace} is sharded anew, so its copy starts again, which repeats {} documents",
+                        copy.copied
+                    );
+                    snapshots.plan_again(number);
+                }
                 return Ok(None);
             }
             Err(Miss::Failed(failure)) if !failure.may_pass() => return Err(failure),
@@ -131,7 +153,6 @@ impl Copier {
                 self.members.avoid(&address);
             }
         }
-        let namespace = Namespace::parse(name.as_bytes());
         if trouble.misses >= MISSES_WORTH_A_WARNING && trouble.reminder.is_due() {
             warn!("the copy of {namespace} is held up: {cause}; will keep trying");
         } else {

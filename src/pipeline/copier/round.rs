@@ -1,5 +1,6 @@
 //! Reads that go side by side as of one time, and enter the stream there.
 
+use std::collections::HashSet;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -8,10 +9,12 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::{Copier, events};
-use crate::event::{Position, Timestamp};
+use crate::event::{Namespace, Timestamp, document_hash};
 use crate::failure::Result;
 use crate::pipeline::outlet::Outlet;
-use crate::snapshot::{CollectionCopy, Snapshots, Step};
+use crate::pipeline::read::Reader;
+use crate::snapshot::{CollectionCopy, Piece, Snapshots, Step};
+use crate::source::Feeds;
 use crate::source::snapshot::{Chunk, Miss, Scanner};
 
 const SLOW_ROUND: Duration = Duration::from_secs(5);
@@ -52,11 +55,14 @@ impl Copier {
         }
         let allowance = self.pace.allowance();
         let mut steps = self.possible_steps(&ahead, time);
-        steps.truncate(allowance.min(self.stream.settings.snapshot.parallelism.into()) as usize);
-        let share = allowance / steps.len().max(1) as u32;
+        // Every shard can be read at once, but then each for less.
+        let parallelism = u32::from(self.stream.settings.snapshot.parallelism);
+        steps.truncate(allowance.min(parallelism.max(self.topology.shards.len() as u32 - 1)) as usize);
+        let count = steps.len() as u32;
         for (place, (copy, step, scanner)) in steps.into_iter().enumerate() {
-            let (copy, limit) =
-                (copy.clone(), share.min(self.efforts.entry(copy.number).or_default().limit()));
+            let limit =
+                self.efforts.entry(copy.number).or_default().limit() * parallelism / count.max(parallelism);
+            let (copy, limit) = (copy.clone(), limit.clamp(1, allowance / count));
             reads.spawn(async move {
                 let outcome = scanner.read(&copy.name, step, time, limit).await;
                 (place, Answer::new(copy, &scanner, outcome))
@@ -65,8 +71,13 @@ impl Copier {
         Round { time, reads }
     }
 
-    pub async fn finish_round(&mut self, Round { time, reads }: Round, position: Position) -> Result<()> {
-        if position.settled_time() != Some(time) {
+    pub async fn finish_round(
+        &mut self,
+        Round { time, reads }: Round,
+        reader: &mut Reader<'_>,
+        feeds: &Feeds<'_>,
+    ) -> Result<()> {
+        if reads.is_empty() || reader.reached() != time {
             return Ok(());
         }
         let mut all = pin!(reads.join_all());
@@ -79,28 +90,34 @@ impl Copier {
             }
         };
         answers.sort_by_key(|&(place, _)| place);
+        let unsettled = reader.unsettled_documents(&feeds.archive()).await?;
         for (_, answer) in answers {
-            let number = answer.number;
-            if let Some(chunk) = self.unless_missed(answer)? {
-                self.pace.spend(chunk.count);
-                self.efforts.entry(number).or_default().learn_from(&chunk);
-                self.chunks.push((number, chunk));
+            let (number, name) = (answer.number, answer.name.clone());
+            let Some(chunk) = self.unless_missed(answer, &mut reader.outlet().snapshots)? else { continue };
+            let effort = self.efforts.entry(number).or_default();
+            if let Some(usable) = first_unsettled(&chunk, Namespace::parse(name.as_bytes()), &unsettled) {
+                effort.stop_short(usable as u32, time);
+                continue;
             }
+            self.pace.spend(chunk.count);
+            effort.learn_from(&chunk);
+            effort.read_at = Some(time);
+            self.chunks.push((number, chunk));
         }
         Ok(())
     }
 
     /// Each chunk is one batch, whose checkpoint goes exactly as far as its documents do.
-    pub(super) async fn publish_chunks(&mut self, outlet: &mut Outlet<'_>, position: Position) -> Result<()> {
+    pub(super) async fn publish_chunks(&mut self, outlet: &mut Outlet<'_>, time: Timestamp) -> Result<()> {
         for (number, chunk) in std::mem::take(&mut self.chunks) {
             let applies = outlet.snapshots.advance(number, &chunk.advance, chunk.count.into());
             let Some(copy) = outlet.snapshots.copy(number).filter(|_| applies).cloned() else { continue };
             let bytes_each = &mut self.efforts.entry(number).or_default().formatted_bytes_each;
             outlet.reserve(chunk.count as usize * *bytes_each * 9 / 8);
-            events::publish_chunk(outlet, &copy, position.ts(), &chunk).await?;
+            events::publish_chunk(outlet, &copy, time, &chunk).await?;
             *bytes_each = outlet.unflushed_bytes().checked_div(chunk.count as usize).unwrap_or(*bytes_each);
             drop(chunk);
-            outlet.flush(position).await;
+            outlet.flush().await;
         }
         Ok(())
     }
@@ -119,8 +136,10 @@ impl Copier {
         {
             for (rank, step) in copy.scan.iter().flat_map(|scan| scan.steps()).enumerate() {
                 let scanner = match &step {
-                    Step::Natural(natural) => self.members.running(&natural.process).ok(),
-                    Step::Range { .. } => self.members.best(),
+                    Step::Natural(natural) | Step::Sharded(_, Piece::Direct { natural, .. }) => {
+                        self.members.running(&natural.process).ok()
+                    }
+                    Step::Range { .. } | Step::Sharded(..) => self.members.best(),
                 };
                 possible.extend(scanner.map(|scanner| (rank, (copy, step, scanner))));
             }
@@ -128,4 +147,13 @@ impl Copier {
         possible.sort_by_key(|&(rank, _)| rank);
         possible.into_iter().map(|(_, step)| step).collect()
     }
+}
+
+/// A read already shows a cross-shard transaction whose commit entry is still to come, so it would not be exact there.
+fn first_unsettled(chunk: &Chunk, namespace: Namespace<'_>, unsettled: &HashSet<u64>) -> Option<usize> {
+    if unsettled.is_empty() {
+        return None;
+    }
+    let mut ids = chunk.documents().map(|document| document.ok()?.at(b"_id"));
+    ids.position(|id| id.is_some_and(|id| unsettled.contains(&document_hash(namespace, id))))
 }

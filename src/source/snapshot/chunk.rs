@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bson::{RawDocumentBuf, cstr, rawdoc};
 
-use super::scanner::{Target, ids_only, record_id};
+use super::scanner::{Target, ids_only, matching, record_id};
 use super::{Miss, Scanner};
 use crate::event::Timestamp;
 use crate::failure::Result;
@@ -38,28 +38,47 @@ impl Chunk {
 impl Scanner {
     pub async fn read(&self, name: &str, step: Step, time: Timestamp, limit: u32) -> Result<Chunk, Miss> {
         let began = Instant::now();
+        let target = Target { name, time, exact: true };
         let (reply, advance) = match step {
             Step::Natural(natural) => {
-                let read = self.read_natural(Target { name, time, exact: true }, natural, limit);
-                self.supervised(time, NATURAL_LAG_LIMIT, read).await?
+                let read = self.read_natural(target, natural, None, limit);
+                let (reply, further) = self.supervised(time, NATURAL_LAG_LIMIT, read).await?;
+                (reply, Advance::Natural(further))
             }
             Step::Range { range, exact } => {
-                let read = self.read_range(Target { name, time, exact }, range, limit);
-                self.supervised(time, Duration::ZERO, read).await?
+                self.confirm_sharding(target, None).await?;
+                self.supervised(
+                    time,
+                    Duration::ZERO,
+                    self.read_range(Target { exact, ..target }, range, limit),
+                )
+                .await?
+            }
+            Step::Sharded(layout, piece) => {
+                self.confirm_sharding(target, Some(&layout.sharding)).await?;
+                let router = self.router.as_ref().ok_or(Miss::Outdated)?;
+                let read = self.read_piece(router, target, (&layout, piece), limit);
+                let (reply, further) = self.supervised(time, NATURAL_LAG_LIMIT, read).await?;
+                (reply, Advance::Sharded(further))
             }
         };
         let count = reply.as_ref().map_or(0, |reply| reply.documents().count() as u32);
-        Ok(Chunk { reply, count, advance, took: began.elapsed().saturating_sub(2 * self.pulse.round_trip) })
+        Ok(Chunk { reply, count, advance, took: began.elapsed().saturating_sub(2 * self.round_trip) })
     }
 
-    async fn read_natural(
+    /// It leaves out the documents for which the expression `wanted` is false.
+    pub(super) async fn read_natural(
         &self,
         target: Target<'_>,
         natural: Natural,
+        wanted: Option<RawDocumentBuf>,
         limit: u32,
-    ) -> Result<(Option<Reply>, Advance), Miss> {
+    ) -> Result<(Option<Reply>, Natural), Miss> {
         let mut find =
             if natural.is_seeking() { ids_only(target.find(RECORDS_A_SEEK)) } else { target.find(limit) };
+        if let Some(wanted) = wanted.filter(|_| !natural.is_seeking()) {
+            matching(&mut find, wanted);
+        }
         find.append(cstr!("hint"), rawdoc! { "$natural": 1 });
         find.append(cstr!("$_requestResumeToken"), true);
         if let Some(anchor) = natural.anchor() {
@@ -68,7 +87,7 @@ impl Scanner {
         let answer = self.query(target, find).await;
         // Before 8.0 another process would take the record id without complaint.
         self.confirm_process(&natural.process).await?;
-        let (reply, further) = match answer {
+        Ok(match answer {
             Err(Miss::NoAnchor) if natural.anchor().is_some() => (None, natural.without_anchor()),
             Err(miss) => return Err(miss),
             Ok(reply) if natural.is_seeking() => (None, natural.sought(&self.each(&reply, record_id)?)),
@@ -80,8 +99,7 @@ impl Scanner {
                 let further = natural.copied(token.and_then(Value::as_document).and_then(record_id));
                 (Some(reply), further)
             }
-        };
-        Ok((reply, Advance::Natural(further)))
+        })
     }
 
     async fn read_range(

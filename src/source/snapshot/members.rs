@@ -1,12 +1,13 @@
 //! Which member a snapshot reads.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Scanner;
 use crate::order::{Follow, Role};
-use crate::source::Roster;
 use crate::source::roster::Seat;
+use crate::source::{Shard, Topology};
 
 /// For this long after a failed read, any other member is preferred.
 const TIME_AVOIDED: Duration = Duration::from_secs(30);
@@ -15,7 +16,7 @@ const TIME_AVOIDED: Duration = Duration::from_secs(30);
 const MAX_LAG_SECONDS: u32 = 15;
 
 pub struct Members {
-    roster: Roster,
+    topology: Arc<Topology>,
     follow: Follow,
     avoided_since: HashMap<String, Instant>,
     failed_at: HashMap<String, Instant>,
@@ -30,33 +31,52 @@ pub enum Absence {
 }
 
 impl Members {
-    pub fn new(roster: Roster, follow: Follow) -> Self {
-        Self { roster, follow, avoided_since: HashMap::new(), failed_at: HashMap::new() }
+    pub fn new(topology: Arc<Topology>, follow: Follow) -> Self {
+        Self { topology, follow, avoided_since: HashMap::new(), failed_at: HashMap::new() }
     }
 
+    /// On a cluster, its `mongos`.
     pub fn best(&self) -> Option<Scanner> {
+        self.topology.router.as_ref().map(Scanner::through).or_else(|| self.best_of(&self.topology.shards[0]))
+    }
+
+    pub fn best_of_each_shard(&self) -> Vec<(String, Scanner)> {
+        self.topology
+            .shards
+            .iter()
+            .filter_map(|shard| Some((shard.name()?.to_owned(), self.best_of(shard)?)))
+            .collect()
+    }
+
+    fn best_of(&self, shard: &Shard) -> Option<Scanner> {
         let preferred = if self.follow == Follow::Primary { Role::Primary } else { Role::Secondary };
-        let seats = self.roster.seats();
+        let seats = shard.roster.seats();
         let allowed = seats.iter().filter(|seat| self.follow == Follow::All || seat.role == Some(preferred));
         let seat = allowed.filter(|seat| self.is_ready(seat)).min_by_key(|seat| {
             let lags =
-                self.roster.last_write().seconds.saturating_sub(seat.last_write().seconds) > MAX_LAG_SECONDS;
+                shard.roster.last_write().seconds.saturating_sub(seat.last_write().seconds) > MAX_LAG_SECONDS;
             let is_avoided =
                 self.avoided_since.get(seat.member.address()).is_some_and(|at| at.elapsed() < TIME_AVOIDED);
             (lags, is_avoided, seat.role != Some(preferred))
         })?;
-        Scanner::of(seat)
+        Scanner::of(seat, shard, self.topology.router.as_ref())
     }
 
     pub fn running(&self, process: &str) -> Result<Scanner, Absence> {
-        let seats = self.roster.seats();
-        let is_it =
-            |seat: &&Seat| seat.pulse.and_then(|it| it.process).is_some_and(|it| it.to_hex() == process);
-        match seats.iter().find(is_it) {
-            Some(seat) => Scanner::of(seat).filter(|_| self.is_ready(seat)).ok_or(Absence::ForNow),
-            None if seats.iter().all(|seat| seat.pulse.is_some()) => Err(Absence::ForGood),
-            None => Err(Absence::ForNow),
+        let mut absence = Absence::ForGood;
+        for shard in &self.topology.shards {
+            for seat in shard.roster.seats().iter() {
+                let Some(pulse) = seat.pulse else {
+                    absence = Absence::ForNow;
+                    continue;
+                };
+                if pulse.process.is_some_and(|it| it.to_hex() == process) {
+                    let scanner = Scanner::of(seat, shard, self.topology.router.as_ref());
+                    return scanner.filter(|_| self.is_ready(seat)).ok_or(Absence::ForNow);
+                }
+            }
         }
+        Err(absence)
     }
 
     /// It is well, but another may have what it lacks.

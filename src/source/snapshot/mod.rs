@@ -6,6 +6,7 @@ mod chunk;
 mod members;
 mod plan;
 mod scanner;
+mod sharded;
 mod survey;
 
 pub use chunk::Chunk;

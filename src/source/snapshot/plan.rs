@@ -18,12 +18,13 @@ const MAX_CUT_BYTES: usize = 1024;
 /// No more than this many documents are soon copied, whichever the scan.
 const QUICKLY_COPIED: u64 = 100_000;
 
-#[derive(Clone, Copy)]
 pub struct Wishes {
     pub choice: ScanChoice,
     pub ranges: usize,
     /// Otherwise the sink or a rate limit does, and the slower scan, which any member can finish, costs no time.
     pub reads_set_the_pace: bool,
+    /// A member of each shard, if they are to be read directly.
+    pub shards: Option<Vec<(String, Scanner)>>,
 }
 
 pub struct Plan {
@@ -35,11 +36,13 @@ impl Scanner {
     /// The scan takes in every document that exists at `time`.
     pub async fn plan(&self, name: &str, time: Timestamp, wishes: Wishes) -> Result<Plan, Miss> {
         self.supervised(time, Duration::ZERO, async {
-            let expected = self.member.count(name).await?;
-            Ok(Plan {
-                scan: self.choose_scan(Target { name, time, exact: true }, wishes, expected).await?,
-                expected,
-            })
+            let (target, expected) = (Target { name, time, exact: true }, self.member.count(name).await?);
+            if let Some(router) = &self.router
+                && let Some(scan) = self.plan_sharded(router, target, &wishes).await?
+            {
+                return Ok(Plan { scan, expected });
+            }
+            Ok(Plan { scan: self.choose_scan(target, wishes, expected).await?, expected })
         })
         .await
     }
@@ -47,7 +50,7 @@ impl Scanner {
     async fn choose_scan(
         &self,
         mut target: Target<'_>,
-        Wishes { choice, ranges, reads_set_the_pace }: Wishes,
+        Wishes { choice, ranges, reads_set_the_pace, .. }: Wishes,
         expected: u64,
     ) -> Result<Scan, Miss> {
         let greatest = match self.by_id(target, -1, 1).await {
@@ -72,8 +75,8 @@ impl Scanner {
             }
             choice => choice == ScanChoice::Natural,
         });
-        if let Some(process) = self.pulse.process.filter(|_| in_natural_order) {
-            return self.natural(target, process.to_hex()).await;
+        if let Some(process) = self.process.filter(|_| in_natural_order) {
+            return self.natural(target, process.to_hex()).await.map(Scan::Natural);
         }
         let mut ids = if is_large && ranges > 1 {
             self.sample(target, ranges * SAMPLES_A_RANGE).await?
@@ -91,12 +94,12 @@ impl Scanner {
         self.query(target, find).await
     }
 
-    async fn natural(&self, target: Target<'_>, process: String) -> Result<Scan, Miss> {
+    pub(super) async fn natural(&self, target: Target<'_>, process: String) -> Result<Natural, Miss> {
         let mut find = ids_only(target.find(1));
         find.append(cstr!("hint"), rawdoc! { "$natural": -1 });
         let last = self.each(&self.query(target, find).await?, record_id)?.pop();
         self.confirm_process(&process).await?;
-        Ok(Scan::Natural(Natural::new(process, last.unwrap_or(0))))
+        Ok(Natural::new(process, last.unwrap_or(0)))
     }
 
     /// The server sorts them, as only it knows the collation.

@@ -2,22 +2,26 @@
 
 use std::time::{Duration, Instant};
 
+use bson::oid::ObjectId;
 use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::TryStreamExt;
 use mongodb::Client;
+use mongodb::action::Action;
 use tokio::time::{sleep, timeout};
 
+use crate::checkpoint::ShardAddress;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::{Document, Malformed};
-use crate::source::Collection;
+use crate::source::cluster::Router;
 use crate::source::error::{
-    CHECK_ADDRESS, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, UNAUTHORIZED, may_not_read, refused,
+    CHECK_ADDRESS, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE,
+    UNAUTHORIZED, may_not_read, of_shard, refused,
 };
 use crate::source::member::Member;
 use crate::source::reply::Reply;
 use crate::source::roster::Seat;
-use crate::source::sighting::Pulse;
+use crate::source::{Collection, Shard};
 
 const REPLY_LIMIT: Duration = Duration::from_secs(120);
 /// While a read takes long, the member is asked this often whether it is well, and has this long to answer.
@@ -26,8 +30,8 @@ const CLOCK_WAIT: Duration = Duration::from_millis(5);
 
 const COMMAND_NOT_SUPPORTED_ON_VIEW: i32 = 166;
 const KEY_NOT_FOUND: i32 = 211;
-const SNAPSHOT_TOO_OLD: i32 = 239;
-const SNAPSHOT_UNAVAILABLE: i32 = 246;
+const STALE_CHUNK_HISTORY: i32 = 250;
+const MIGRATION_CONFLICT: i32 = 272;
 const SAMPLE_REPEATS_ITSELF: i32 = 28799;
 const REFUSALS: &[i32] = &[
     UNAUTHORIZED,
@@ -37,13 +41,19 @@ const REFUSALS: &[i32] = &[
     KEY_NOT_FOUND,
     SNAPSHOT_TOO_OLD,
     SNAPSHOT_UNAVAILABLE,
+    STALE_CHUNK_HISTORY,
+    MIGRATION_CONFLICT,
     SAMPLE_REPEATS_ITSELF,
 ];
 
 #[derive(Clone)]
 pub struct Scanner {
     pub(super) member: Member,
-    pub(super) pulse: Pulse,
+    /// On a cluster, also if `member` is a shard's.
+    pub(super) router: Option<Router>,
+    shard: Option<ShardAddress>,
+    pub(super) process: Option<ObjectId>,
+    pub(super) round_trip: Duration,
 }
 
 #[derive(Debug)]
@@ -58,6 +68,8 @@ pub enum Miss {
     Unavailable,
     /// The record to go on after has been deleted.
     NoAnchor,
+    /// The collection is no longer sharded as it was when the scan was planned.
+    Outdated,
     Failed(Failure),
 }
 
@@ -91,15 +103,30 @@ impl Target<'_> {
             "limit": i64::from(limit),
             "batchSize": i64::from(limit),
             "singleBatch": true,
-            // It means nothing to a member, but a view that has taken the collection's name refuses it.
-            "allowPartialResults": true,
         }
+    }
+
+    /// Its reply says whether it was cut short.
+    pub fn find_all(&self, limit: u32) -> RawDocumentBuf {
+        rawdoc! { "find": self.collection(), "limit": i64::from(limit), "batchSize": i64::from(limit) + 1 }
     }
 }
 
 impl Scanner {
-    pub(super) fn of(seat: &Seat) -> Option<Self> {
-        Some(Self { member: seat.member.clone(), pulse: seat.pulse? })
+    pub(super) fn of(seat: &Seat, shard: &Shard, router: Option<&Router>) -> Option<Self> {
+        let (member, pulse, shard) = (seat.member.clone(), seat.pulse?, shard.address.clone());
+        Some(Self {
+            member,
+            router: router.cloned(),
+            shard,
+            process: pulse.process,
+            round_trip: pulse.round_trip,
+        })
+    }
+
+    pub(super) fn through(router: &Router) -> Self {
+        let member = router.unsynchronised().clone();
+        Self { member, router: Some(router.clone()), shard: None, process: None, round_trip: Duration::ZERO }
     }
 
     pub fn address(&self) -> &str {
@@ -107,10 +134,12 @@ impl Scanner {
     }
 
     pub(super) async fn query(&self, target: Target<'_>, mut command: RawDocumentBuf) -> Result<Reply, Miss> {
-        let time = bson::Timestamp { time: target.time.seconds, increment: target.time.increment };
+        if command.get("find").is_ok_and(|find| find.is_some()) {
+            command.append(self.member.view_guard(), true);
+        }
         let (level, when) =
             if target.exact { ("snapshot", "atClusterTime") } else { ("majority", "afterClusterTime") };
-        let concern = RawDocumentBuf::try_from(&doc! { "level": level, when: time });
+        let concern = RawDocumentBuf::try_from(&doc! { "level": level, when: target.time });
         command.append(
             bson::cstr!("readConcern"),
             concern.map_err(|error| self.member.unexpected_reply(error))?,
@@ -119,10 +148,17 @@ impl Scanner {
         let (began, mut is_listed) = (Instant::now(), false);
         loop {
             let (database, command) = (target.database().to_owned(), command.clone());
+            let preference = self.member.read_preference();
             let run = async move |client: Client| {
                 // Unlike a plain command, a cursor hands over its reply without a copy.
                 let first = async {
-                    client.database(&database).run_raw_cursor_command(command).batch().await?.try_next().await
+                    let database = client.database(&database);
+                    let read = database.run_raw_cursor_command(command);
+                    read.optional(preference, |read, among| read.selection_criteria(among))
+                        .batch()
+                        .await?
+                        .try_next()
+                        .await
                 };
                 refused(first.await.map(|batch| batch.map(Reply)), REFUSALS)
             };
@@ -141,12 +177,15 @@ impl Scanner {
                     continue;
                 }
                 Err(UNAUTHORIZED) => {
-                    Err(may_not_read(self.address(), Namespace::parse(target.name.as_bytes())).into())
+                    let denial = may_not_read(self.address(), Namespace::parse(target.name.as_bytes()));
+                    Err(self.shard.iter().fold(denial, |denial, shard| of_shard(shard, denial)).into())
                 }
                 Err(COMMAND_NOT_SUPPORTED_ON_VIEW | INVALID_PIPELINE_OPERATOR) => Err(self.gone().await),
                 Err(KEY_NOT_FOUND) => Err(Miss::NoAnchor),
                 Err(SNAPSHOT_TOO_OLD) => Err(Miss::Expired),
-                Err(SNAPSHOT_UNAVAILABLE) => Err(Miss::Unavailable),
+                Err(SNAPSHOT_UNAVAILABLE | STALE_CHUNK_HISTORY | MIGRATION_CONFLICT) => {
+                    Err(Miss::Unavailable)
+                }
                 Err(code) => Err(self.trouble(&format!("refused a read with error {code}")).into()),
             };
         }
@@ -181,11 +220,14 @@ impl Scanner {
         lag_limit: Duration,
         work: impl Future<Output = Result<T, Miss>>,
     ) -> Result<T, Miss> {
+        if self.member.is_router() {
+            return work.await;
+        }
         let began = Instant::now();
         let trouble = async {
             loop {
                 sleep(CHECK_INTERVAL).await;
-                match timeout(CHECK_INTERVAL + 8 * self.pulse.round_trip, self.member.pulse()).await {
+                match timeout(CHECK_INTERVAL + 8 * self.round_trip, self.member.pulse()).await {
                     Ok(Ok(pulse)) if pulse.last_committed >= time || began.elapsed() < lag_limit => {}
                     Ok(Ok(_)) => return self.trouble("is behind the stream"),
                     Ok(Err(failure)) => return failure,
@@ -221,4 +263,10 @@ pub(super) fn ids_only(mut find: RawDocumentBuf) -> RawDocumentBuf {
     find.append(bson::cstr!("projection"), rawdoc! { "_id": 1 });
     find.append(bson::cstr!("showRecordId"), true);
     find
+}
+
+/// Makes a `find` filter by an expression on shard keys, which are compared by their bytes, whatever the collection's collation.
+pub(super) fn matching(find: &mut RawDocumentBuf, condition: RawDocumentBuf) {
+    find.append(bson::cstr!("filter"), rawdoc! { "$expr": condition });
+    find.append(bson::cstr!("collation"), rawdoc! { "locale": "simple" });
 }

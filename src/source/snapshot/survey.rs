@@ -13,7 +13,7 @@ use crate::snapshot::Wanted;
 use crate::source::error::{UNAUTHORIZED, may_not_read, refused};
 use crate::source::member::Member;
 use crate::source::start::freshest;
-use crate::source::{Collection, Roster};
+use crate::source::{Collection, Roster, Topology};
 
 const COUNTS_AT_ONCE: usize = 8;
 const COMMIT_CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -27,29 +27,41 @@ pub struct Survey {
 
 /// As of `position` or later. With nothing `wanted`, it finds only the time.
 pub async fn survey(
-    roster: &Roster,
+    topology: &Topology,
     filter: &Filter,
     wanted: Option<&Wanted>,
     position: Timestamp,
 ) -> Result<Survey> {
-    let member = freshest(roster).await?.member;
+    let member = lister(topology).await?;
     let before = member.pulse().await?;
-    if before.last_write < position {
+    let time = if topology.is_cluster() { topology.fresh_last_write().await? } else { before.last_write };
+    if time < position {
         return Err(Failure::passing(
-            format!("{} has yet to reach {position}", member.address()),
+            format!("{topology} has yet to reach {position}"),
             "check that it replicates",
         ));
     }
-    let Some(wanted) = wanted else { return Ok(Survey { collections: Vec::new(), time: before.last_write }) };
+    let Some(wanted) = wanted else { return Ok(Survey { collections: Vec::new(), time }) };
     let collections = list(&member, filter, wanted).await?;
+    // A cluster carries a drop through once it has begun.
+    if topology.is_cluster() {
+        return Ok(Survey { collections, time: topology.fresh_last_write().await? });
+    }
     let time = member.pulse().await?.last_write;
-    await_commit(roster, &member, before.last_write_term, time).await?;
+    await_commit(&topology.shards[0].roster, &member, before.last_write_term, time).await?;
     Ok(Survey { collections, time })
 }
 
 /// What matches at this moment, which a rollback may yet change.
-pub async fn glance(roster: &Roster, filter: &Filter, wanted: &Wanted) -> Result<Vec<Collection>> {
-    list(&freshest(roster).await?.member, filter, wanted).await
+pub async fn glance(topology: &Topology, filter: &Filter, wanted: &Wanted) -> Result<Vec<Collection>> {
+    list(&lister(topology).await?, filter, wanted).await
+}
+
+async fn lister(topology: &Topology) -> Result<Member> {
+    match &topology.router {
+        Some(router) => router.member().await.cloned(),
+        None => Ok(freshest(&topology.shards[0].roster).await?.member),
+    }
 }
 
 /// A listing shows uncommitted drops, and a rollback would bring such a collection back with no event.

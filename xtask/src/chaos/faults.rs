@@ -1,4 +1,4 @@
-//! The faults. The set, the broker and the daemons can each have one at a time, so they overlap.
+//! The faults. MongoDB, the broker and the daemons can each have one at a time, so they overlap.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -55,7 +55,8 @@ impl Fault {
 type Cure = Box<dyn FnOnce(&mut World) -> Result<()>>;
 
 pub struct World {
-    pub set: ReplicaSet,
+    /// The replica set, or the shards. The first has the collection `receipts`.
+    pub sets: Vec<ReplicaSet>,
     pub broker: Broker,
     pub daemons: [Daemon; 2],
     pub rng: StdRng,
@@ -97,19 +98,20 @@ impl World {
     }
 
     fn inject(&mut self, fault: Fault) -> Result<Cure> {
-        let member = self.rng.random_range(..self.set.members.len());
+        let set = self.rng.random_range(..self.sets.len());
+        let member = self.rng.random_range(..self.sets[set].members.len());
         Ok(match fault {
-            Fault::KillMember => self.kill_member(member),
+            Fault::KillMember => self.kill_member(set, member),
             Fault::FreezeMember => {
-                self.set.members[member].freeze()?;
-                Box::new(move |world| world.set.members[member].thaw())
+                self.sets[set].members[member].freeze()?;
+                Box::new(move |world| world.sets[set].members[member].thaw())
             }
             Fault::StepDown => {
                 let step_down = doc! { "replSetStepDown": 2, "force": true };
                 wait_until("a step-down", || {
-                    Ok(self.set.members[self.set.primary()?].admin(step_down.clone()).is_ok())
+                    Ok(self.sets[set].members[self.sets[set].primary()?].admin(step_down.clone()).is_ok())
                 })?;
-                Box::new(|world| world.set.primary().map(drop))
+                Box::new(move |world| world.sets[set].primary().map(drop))
             }
             Fault::Rollback => self.strand_a_write()?,
             Fault::RestartBroker => {
@@ -125,7 +127,7 @@ impl World {
                 Box::new(|world| world.runs().try_for_each(Run::thaw))
             }
             Fault::MoveOptail => {
-                self.set.primary()?;
+                self.sets.iter().try_for_each(|set| set.primary().map(drop))?;
                 self.daemons.iter_mut().try_for_each(Daemon::move_to_another_host)?;
                 Box::new(|_| Ok(()))
             }
@@ -136,37 +138,37 @@ impl World {
         self.daemons.iter_mut().flat_map(|daemon| &mut daemon.run)
     }
 
-    fn kill_member(&mut self, index: usize) -> Cure {
-        self.set.members[index].kill();
+    fn kill_member(&mut self, set: usize, index: usize) -> Cure {
+        self.sets[set].members[index].kill();
         Box::new(move |world| {
-            world.set.members[index].revive()?;
-            world.set.wait_until_all_joined()
+            world.sets[set].members[index].revive()?;
+            world.sets[set].wait_until_all_joined()
         })
     }
 
     /// Leaves writes on the primary alone, and has another elected without them.
     fn strand_a_write(&mut self) -> Result<Cure> {
         let id = ObjectId::new();
-        let primary = self.set.primary()?;
+        let primary = self.sets[0].primary()?;
         let set_others_replicating = |set: &ReplicaSet, replicating| {
             let mut others = (0..set.members.len()).filter(|&index| index != primary);
             others.try_for_each(|index| set.members[index].set_replicating(replicating))
         };
-        set_others_replicating(&self.set, false)?;
+        set_others_replicating(&self.sets[0], false)?;
         let insert = doc! { "insert": "receipts", "documents": [{ "_id": id }], "writeConcern": { "w": 1, "j": true } };
         // It fails if the primary has just lost its role, and then there is nothing to roll back.
-        if self.set.members[primary].client().database(DATABASE).run_command(insert).wait().is_ok() {
+        if self.sets[0].members[primary].client().database(DATABASE).run_command(insert).wait().is_ok() {
             self.doomed.push(id);
         }
         self.let_time_pass();
-        let cure = self.kill_member(primary);
-        set_others_replicating(&self.set, true)?;
-        self.set.primary()?;
+        let cure = self.kill_member(0, primary);
+        set_others_replicating(&self.sets[0], true)?;
+        self.sets[0].primary()?;
         Ok(cure)
     }
 
     pub fn rolled_back(&self) -> Result<usize> {
-        let receipts = self.set.collection(DATABASE, "receipts");
+        let receipts = self.sets[0].collection(DATABASE, "receipts");
         let survivors = receipts.count_documents(doc! { "_id": { "$in": &self.doomed } }).wait()?;
         Ok(self.doomed.len() - usize::try_from(survivors)?)
     }
@@ -174,7 +176,7 @@ impl World {
     /// What a daemon that saved its checkpoint before Kafka had the records would leave behind when killed.
     pub fn save_checkpoints_early(&mut self) -> Result<()> {
         self.daemons.iter_mut().try_for_each(Daemon::kill)?;
-        self.set.collection(DATABASE, "receipts").insert_one(doc! {}).wait()?;
+        self.sets[0].collection(DATABASE, "receipts").insert_one(doc! {}).wait()?;
         for daemon in &mut self.daemons {
             daemon.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
             daemon.revive()?;

@@ -1,26 +1,26 @@
 //! Faults under writes. Two daemons, one for each delivery mode, publish the same changes, and what they leave in
 //! Kafka is checked against the server's change stream.
 
-mod check;
 mod daemon;
 mod faults;
-mod writers;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bson::doc;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use self::daemon::Daemon;
 use self::faults::World;
-use self::writers::Writers;
 use crate::daemon::Optail;
-use crate::oracle::{ServerTraits, change_stream, comparable};
+use crate::oracle::{ServerTraits, change_stream, ensure_same_per_document};
 use crate::records::read_topic;
-use crate::servers::{Broker, SetPlan};
+use crate::servers::{Broker, ClusterPlan, Entrance, SetPlan};
+use crate::workload::{Writers, sharded};
 
 const DATABASE: &str = "chaos";
 
@@ -31,6 +31,9 @@ pub struct Plan {
     pub seed: u64,
     #[arg(long, default_value_t = 24)]
     pub faults: usize,
+    /// On two shards, with chunks that keep moving and shard keys that change
+    #[arg(long)]
+    pub sharded: bool,
     /// Save one checkpoint ahead of what Kafka holds, to see the check fail
     #[arg(long)]
     pub save_checkpoint_early: bool,
@@ -41,19 +44,46 @@ pub struct Report {
     /// Writes that a primary acknowledged and the set then undid, counting only those made for the purpose.
     pub rolled_back: usize,
     pub changes: usize,
+    /// Documents that changed shards with their key.
+    pub moved: usize,
     pub repeats_at_least_once: usize,
 }
 
 pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
-    let set = SetPlan { election_timeout: Duration::from_secs(3), ..SetPlan::of(3) }.start()?;
-    let broker = Broker::start()?;
-    let optail =
-        optail.clone().with(&["--uri", &set.uri(), "--kafka", &broker.address(), "--include", DATABASE]);
+    let (election_timeout, mut rng) = (Duration::from_secs(3), StdRng::seed_from_u64(plan.seed));
+    let mut cluster = plan
+        .sharded
+        .then(|| ClusterPlan { members: 3, election_timeout, ..ClusterPlan::of(2) }.start())
+        .transpose()?;
+    let (uri, sets, jobs) = match &mut cluster {
+        Some(cluster) => {
+            sharded::open_accounts(
+                cluster,
+                &cluster.collection(DATABASE, "accounts"),
+                doc! { "k": 1 },
+                200,
+                &mut rng,
+            )?;
+            cluster.command(DATABASE, doc! { "create": "receipts" })?;
+            cluster.admin(doc! { "balancerStart": 1 })?;
+            (
+                cluster.uri(),
+                std::mem::take(&mut cluster.shards),
+                [&sharded::WRITES[..], &[sharded::move_a_chunk]].concat(),
+            )
+        }
+        None => {
+            let set = SetPlan { election_timeout, ..SetPlan::of(3) }.start()?;
+            (set.uri(), vec![set], writes::WRITES.to_vec())
+        }
+    };
+    let (entrance, broker) = (Entrance::at(&uri)?, Broker::start()?);
+    let optail = optail.clone().with(&["--uri", &uri, "--kafka", &broker.address(), "--include", DATABASE]);
     let optail = optail.with(&["--topic", "{name}.events", "--partitions", "6", "--json", "canonical"]);
     let daemons = [Daemon::start(&optail, false)?, Daemon::start(&optail, true)?];
-    let from = set.mark()?;
-    let writers = Writers::start(&set.client, plan.seed);
-    let mut world = World { set, broker, daemons, rng: StdRng::seed_from_u64(plan.seed), doomed: Vec::new() };
+    let from = entrance.mark()?;
+    let writers = Writers::start(&entrance.collection(DATABASE, "accounts"), &jobs, plan.seed);
+    let mut world = World { sets, broker, daemons, rng, doomed: Vec::new() };
 
     if plan.save_checkpoint_early {
         world.save_checkpoints_early()?;
@@ -62,22 +92,21 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
     drop(writers);
     world.daemons.iter_mut().try_for_each(Daemon::finish)?;
 
-    let server = ServerTraits::of(&world.set, false)?;
-    let change = |event: &serde_json::Value| {
-        let document = format!("{} {}", event["ns"]["coll"], event["documentKey"]);
-        Ok(check::Change { document, event: comparable(event, server)? })
-    };
-    let expected: Vec<_> =
-        change_stream(&world.set, from, bson::doc! {})?.iter().map(change).collect::<Result<_>>()?;
+    let (server, expected) = (ServerTraits::of(&entrance, false)?, change_stream(&entrance, from, doc! {})?);
     let [at_least_once, exactly_once] = world.daemons.each_ref().map(|daemon| {
         let records = read_topic(&world.broker, &format!("{}.events", daemon.name()))?;
-        let published: Vec<_> =
-            records.iter().map(|record| change(&record.event()?)).collect::<Result<_>>()?;
-        check::check(&published, &expected, daemon.exactly_once)
+        let published: Vec<_> = records.iter().map(|record| record.event()).collect::<Result<_>>()?;
+        ensure_same_per_document(&published, &expected, server, daemon.exactly_once)
             .with_context(|| format!("the {} stream is wrong", daemon.name()))
     });
-    let (repeats_at_least_once, _) = (at_least_once?, exactly_once?);
-    Ok(Report { faults, rolled_back: world.rolled_back()?, changes: expected.len(), repeats_at_least_once })
+    let (repeats_at_least_once, moved) = (at_least_once?.repeats, exactly_once?.moved);
+    Ok(Report {
+        faults,
+        rolled_back: world.rolled_back()?,
+        changes: expected.len(),
+        moved,
+        repeats_at_least_once,
+    })
 }
 
 impl fmt::Display for Report {
@@ -85,6 +114,13 @@ impl fmt::Display for Report {
         writeln!(out, "{} faults: {:?}", self.faults.values().sum::<usize>(), self.faults)?;
         writeln!(out, "{} marked writes were rolled back, and none was published", self.rolled_back)?;
         writeln!(out, "{} changes; none lost, none out of order", self.changes)?;
+        if self.moved > 0 {
+            writeln!(
+                out,
+                "{} documents changed shards with their key, each deleted before it was inserted",
+                self.moved
+            )?;
+        }
         write!(out, "repeats: {} at least once, none exactly once", self.repeats_at_least_once)
     }
 }

@@ -38,7 +38,12 @@ impl ClusterPlan {
 
     /// The balancer is off, so that chunks move only when they are told to.
     pub fn start(self) -> Result<Cluster> {
-        let options = ["--configsvr", "--setParameter=reshardingMinimumOperationDurationMillis=0"];
+        let options = [
+            "--configsvr",
+            "--setParameter=reshardingMinimumOperationDurationMillis=0",
+            // Otherwise the balancer spreads the server's own collection of sessions over a thousand chunks.
+            "--setParameter=disableLogicalSessionCacheRefresh=true",
+        ];
         let config = SetPlan { options: options.map(str::to_owned).into(), ..self.set("cfg", 1) }.start()?;
         let router = Mongod::start(self.version, vec![format!("--configdb={}", config.connection_string())])?;
         let entrance = Entrance::at(&uri_of(&router))?;
@@ -101,21 +106,27 @@ impl Cluster {
         Ok(name)
     }
 
-    /// Moves its chunks and databases to `heir`. Its servers keep running.
-    pub fn remove_shard(&self, name: &str, heir: &str) -> Result<()> {
+    /// Its servers keep running.
+    pub fn remove_shard(&self, name: &str) -> Result<()> {
         wait_until("a shard to be removed", || {
-            if self.admin(doc! { "removeShard": name })?.get_str("state")? == "completed" {
-                return Ok(true);
-            }
+            Ok(self.admin(doc! { "removeShard": name })?.get_str("state")? == "completed")
+        })
+    }
+
+    /// The first step of a removal: its chunks and databases move to `heir`.
+    pub fn drain_shard(&self, name: &str, heir: &str) -> Result<()> {
+        self.admin(doc! { "removeShard": name })?;
+        wait_until("a shard to be drained", || {
             let find = |collection, filter| self.collection("config", collection).find_one(filter).wait();
             // The balancer would take ten seconds for each round.
             let step = if let Some(chunk) = find("chunks", doc! { "shard": name })? {
-                let owner = find("collections", doc! { "uuid": chunk.get("uuid") })?.context("no collection")?;
+                let owner =
+                    find("collections", doc! { "uuid": chunk.get("uuid") })?.context("no collection")?;
                 doc! { "moveChunk": owner.get("_id"), "bounds": [chunk.get("min"), chunk.get("max")], "to": heir }
             } else if let Some(database) = find("databases", doc! { "primary": name })? {
                 doc! { "movePrimary": database.get("_id"), "to": heir }
             } else {
-                return Ok(false);
+                return Ok(true);
             };
             // It may meet another move, and is then tried again.
             drop(self.admin(step));

@@ -45,7 +45,9 @@ impl Mongod {
         let is_router = self.options.iter().any(|option| option.starts_with("--configdb"));
         let mut command = Command::new(if is_router { mongod.with_file_name("mongos") } else { mongod });
         command.args(["--bind_ip", "127.0.0.1", "--nounixsocket", "--port", &self.port.number().to_string()]);
-        command.args(&self.options).args(PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));
+        command
+            .args(&self.options)
+            .args(PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));
         if !is_router {
             command.arg("--dbpath").arg(self.dir.path());
             command.args(MONGOD_PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));

@@ -2,9 +2,11 @@
 
 mod ddl;
 mod documents;
+pub mod sharded;
 mod transactions;
 mod updates;
 mod values;
+mod writers;
 
 use anyhow::{Context, Result, ensure};
 use bson::{Document, doc};
@@ -14,6 +16,7 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 pub use transactions::Transaction;
 pub use values::order;
+pub use writers::{Job, Writers};
 
 use crate::Wait;
 use crate::servers::ReplicaSet;

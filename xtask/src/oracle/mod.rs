@@ -1,9 +1,12 @@
 //! The server's own change stream, which optail's events must equal.
 
+mod order;
+
 use anyhow::{Context, Result, ensure};
 use bson::oid::ObjectId;
 use bson::{Bson, Document, Timestamp, doc};
 use futures_util::TryStreamExt;
+pub use order::{Comparison, ensure_same_per_document};
 use serde_json::Value;
 
 use crate::Wait;

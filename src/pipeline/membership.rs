@@ -1,0 +1,103 @@
+//! Shards that come and go, and history that is lost. Each changes the checkpoint, and the pipeline is then built
+//! again from there.
+
+use tracing::{info, warn};
+
+use crate::admin::Progress;
+use crate::checkpoint::{ShardAddress, Standing};
+use crate::config::{OnHistoryLost, Settings, Start};
+use crate::event::{Position, Timestamp};
+use crate::failure::{Failure, Result, Severity};
+use crate::oplog::ShardChange;
+use crate::snapshot::Snapshots;
+use crate::source::{self, Deployment, LostHistory};
+
+/// The stream stands just before `ts`, the time of the change in the config server's oplog.
+pub fn apply(change: ShardChange, ts: Timestamp, standings: &mut Vec<Standing>) {
+    match change {
+        ShardChange::Added { name, hosts } => {
+            let shard = ShardAddress { name, hosts };
+            info!("{shard} was added at {ts}; following it from there");
+            standings.push(Standing::in_new_shard(shard, Position::Time { ts }));
+        }
+        ShardChange::Removed { name } => {
+            info!("shard {name:?} was removed at {ts}, and has been read to its end");
+            standings.retain(|standing| !standing.is_in(&name));
+        }
+    }
+    standings.iter_mut().filter(|standing| standing.is_anchor()).for_each(|config| config.position.pass(ts));
+}
+
+/// What the stream does when it cannot go on without a gap.
+#[derive(Clone, Copy)]
+pub struct GapPolicy<'a> {
+    pub settings: &'a Settings,
+    pub progress: &'a Progress,
+}
+
+impl GapPolicy<'_> {
+    /// Fails with `loss`, unless the settings allow the gap.
+    pub fn accept(self, loss: Failure, what: &str, snapshots: &mut Snapshots) -> Result<()> {
+        let remedy = match self.settings.on_history_lost {
+            OnHistoryLost::Stop => return Err(loss),
+            OnHistoryLost::Skip => "",
+            OnHistoryLost::Snapshot => {
+                snapshots.start_over(&self.settings.decoder.filter);
+                " and copying every watched collection again"
+            }
+        };
+        let total = self.progress.gaps.add(1);
+        warn!("history is lost: skipping {what}{remedy}, as --on-history-lost allows (gaps so far: {total})");
+        Ok(())
+    }
+
+    /// Moves `standings` past what the oplog of one shard no longer has.
+    pub async fn skip(
+        self,
+        deployment: &Deployment,
+        (shard, lost): (usize, LostHistory),
+        standings: &mut Vec<Standing>,
+        snapshots: &mut Snapshots,
+    ) -> Result<()> {
+        let (mut loss, address) = (Failure::from(lost), standings[shard].shard.clone());
+        let place = address.as_ref().map(|shard| format!(" on {shard}")).unwrap_or_default();
+        loss.cause += &place;
+        if self.settings.on_history_lost == OnHistoryLost::Snapshot {
+            let topology = deployment.topology().await?;
+            let now = source::resolve_start(&topology, Start::Now).await?;
+            self.accept(
+                loss,
+                &format!("all changes from {} to {}", lost.needed, now.position.ts()),
+                snapshots,
+            )?;
+            *standings = topology.standings_at(now);
+            return Ok(());
+        }
+        self.accept(loss, &format!("all changes{place} from {} to {}", lost.needed, lost.oldest), snapshots)?;
+        standings[shard].position = Position::Within { ts: lost.oldest, index: 0 };
+        if standings[shard].is_anchor() {
+            // The gap may hide that a shard was added.
+            let mut listed = deployment.listed_shards().await?;
+            listed.retain(|shard| !standings.iter().any(|standing| standing.is_in(&shard.name)));
+            let start = Position::Time { ts: lost.needed };
+            standings.extend(listed.into_iter().map(|shard| Standing::in_new_shard(shard, start)));
+        }
+        Ok(())
+    }
+
+    /// For a shard that was removed, and cannot be read from where the stream stands in it.
+    pub fn give_up(self, which: &str, position: Position, snapshots: &mut Snapshots) -> Result<()> {
+        let loss = Failure::new(
+            Severity::Gap,
+            format!("history is lost: {which} has left the cluster, and its oplog cannot be read {position}"),
+            "if the stream has read that shard before and its servers still exist, start them until optail has read \
+             it to its end. Otherwise copy the collections again with --on-history-lost snapshot, go on without its \
+             changes with --on-history-lost skip, or move with `optail checkpoint set earliest` (or a later --from)",
+        );
+        self.accept(
+            loss,
+            &format!("the changes {position} and later on {which}, which has left the cluster"),
+            snapshots,
+        )
+    }
+}

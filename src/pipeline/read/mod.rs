@@ -1,0 +1,298 @@
+//! Walks the oplog, commit by commit, and queues what it finds with the position reached.
+
+mod links;
+mod prepared;
+mod transaction;
+
+use std::ops::ControlFlow;
+
+use tracing::info;
+
+use self::prepared::Prepared;
+use super::images::{Held, ImageReader};
+use super::membership::GapPolicy;
+use super::outlet::Outlet;
+use super::stop::{not_understood, unreadable_entry, unreadable_next};
+use crate::admin::Progress;
+use crate::config::Settings;
+use crate::event::{Change, Commit, Event, EventId, Images, Position, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::oplog::{DecodeError, Entry, Operation, Role};
+use crate::raw::Document;
+use crate::source::{Archive, Chain, Origin, TailError};
+
+/// One entry can hold a hundred thousand events, and the paths of an update can outgrow its entry.
+const MAX_HELD_EVENTS: usize = 8192;
+const MAX_HELD_PATH_BYTES: usize = 8 << 20;
+
+/// What the reader can ask for besides the entries that it is given.
+pub struct Sources<'a, C> {
+    /// One for each shard.
+    pub chains: &'a [C],
+    /// `None` in a replay, whose settings ask for no image.
+    pub archive: Option<&'a Archive<'a>>,
+}
+
+/// Events that wait for images, and those behind them. They borrow from the entries being read.
+#[derive(Default)]
+struct Waiting<'e> {
+    events: Vec<Held<'e>>,
+    path_bytes: usize,
+}
+
+pub struct Reader<'a> {
+    settings: &'a Settings,
+    progress: &'a Progress,
+    until: Option<Timestamp>,
+    images: ImageReader<'a>,
+    /// All before its standings is in it, or waiting for images.
+    outlet: Outlet<'a>,
+    /// Between two reads, all up to this time is in the outlet.
+    reached: Timestamp,
+    /// Only on a cluster.
+    prepared: Option<Prepared>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        settings: &'a Settings,
+        progress: &'a Progress,
+        outlet: Outlet<'a>,
+        until: Option<Timestamp>,
+    ) -> Self {
+        Self {
+            settings,
+            progress,
+            until,
+            images: ImageReader::new(settings, progress),
+            reached: outlet.standings.iter().map(|it| it.position.reached()).min().unwrap_or_default(),
+            outlet,
+            prepared: None,
+        }
+    }
+
+    pub fn reached(&self) -> Timestamp {
+        self.reached
+    }
+
+    pub fn outlet(&mut self) -> &mut Outlet<'a> {
+        &mut self.outlet
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.until().is_some_and(|until| until <= self.reached)
+    }
+
+    /// An unfinished snapshot puts it off.
+    #[inline]
+    fn until(&self) -> Option<Timestamp> {
+        self.until.filter(|_| !self.outlet.snapshots.is_busy())
+    }
+
+    /// `entries`, each with its shard, are all that matter up to `through`; and on some shards, up to the entries in
+    /// `scanned`. What comes before a failure is queued all the same.
+    pub async fn read<'e>(
+        &mut self,
+        entries: impl Iterator<Item = (usize, Result<Document<'e>, DecodeError>)>,
+        through: Timestamp,
+        scanned: impl IntoIterator<Item = (usize, Timestamp)>,
+        sources: &Sources<'_, impl Chain>,
+    ) -> Result<()> {
+        // As of before these entries, since a failure can take the checkpoint back to any of them.
+        self.outlet.prepared_since = self.prepared.as_ref().map(|it| it.oldest().unwrap_or(self.reached));
+        let mut waiting = Waiting::default();
+        let walked = self.walk(entries, &mut waiting, sources).await;
+        if walked == Ok(ControlFlow::Continue(())) {
+            scanned.into_iter().for_each(|(shard, ts)| self.position(shard).pass(ts));
+            self.reach(through);
+        }
+        let released = self.release(&mut waiting, sources.archive).await;
+        self.outlet.flush().await;
+        released.and(walked.map(drop))
+    }
+
+    /// No shard has anything more up to `time`.
+    fn reach(&mut self, time: Timestamp) {
+        self.reached = self.reached.max(time);
+        let behind = self.outlet.standings.iter_mut().filter(|standing| standing.position.reached() < time);
+        behind.for_each(|standing| standing.position = Position::Time { ts: time.next() });
+    }
+
+    #[inline]
+    fn position(&mut self, shard: usize) -> &mut Position {
+        &mut self.outlet.standings[shard].position
+    }
+
+    async fn walk<'e>(
+        &mut self,
+        entries: impl Iterator<Item = (usize, Result<Document<'e>, DecodeError>)>,
+        waiting: &mut Waiting<'e>,
+        sources: &Sources<'_, impl Chain>,
+    ) -> Result<ControlFlow<()>> {
+        for (shard, raw) in entries {
+            let raw = raw.map_err(|error| unreadable_next(*self.position(shard), &error))?;
+            if self.read_entry(shard, raw, waiting, sources).await?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    #[inline]
+    async fn read_entry<'e>(
+        &mut self,
+        shard: usize,
+        raw: Document<'e>,
+        waiting: &mut Waiting<'e>,
+        sources: &Sources<'_, impl Chain>,
+    ) -> Result<ControlFlow<()>> {
+        let parsed = Entry::parse(raw);
+        let ts = parsed.as_ref().map(|entry| entry.commit.ts).or_else(|_| Entry::ts_of(raw));
+        let ts = ts.map_err(|error| unreadable_next(*self.position(shard), &error))?;
+        if self.position(shard).has_passed(ts) {
+            return Ok(ControlFlow::Continue(()));
+        }
+        if let Some(until) = self.until().filter(|&until| ts > until) {
+            let position = self.position(shard);
+            *position = Position::Within { ts, index: position.first_pending(ts).unwrap_or(0) };
+            self.reach(until);
+            return Ok(ControlFlow::Break(()));
+        }
+        let entry = parsed.map_err(|error| self.unreadable(shard, ts, &error))?;
+        match entry.role {
+            Role::Whole => {
+                let (mut operations, mut index) = (entry.operations(), 0);
+                while let Some(operation) =
+                    operations.next().map_err(|error| self.unreadable(shard, ts, &error))?
+                {
+                    let id = EventId::of_change(ts, self.outlet.standings[shard].number, index);
+                    let origin = (shard, Origin { entry: ts, index });
+                    self.read_operation(
+                        shard,
+                        id,
+                        entry.commit,
+                        &operation,
+                        origin,
+                        waiting,
+                        sources.archive,
+                    )
+                    .await?;
+                    index += 1;
+                }
+            }
+            Role::Part => {}
+            Role::Last { previous } => {
+                self.release(waiting, sources.archive).await?;
+                match Box::pin(self.read_transaction(shard, &entry, previous, sources)).await {
+                    Ok(()) => {}
+                    Err(TailError::Lost(lost)) => {
+                        GapPolicy { settings: self.settings, progress: self.progress }.accept(
+                            lost.into(),
+                            &format!("the transaction that committed at {ts}"),
+                            &mut self.outlet.snapshots,
+                        )?
+                    }
+                    Err(TailError::Failed(failure)) => return Err(failure),
+                }
+            }
+        }
+        if let Some(prepared) = self.prepared.as_mut().filter(|_| entry.commit.transaction.is_some()) {
+            prepared.note(shard, &entry, Some(raw));
+        }
+        *self.position(shard) = Position::After { ts };
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// `origin` begins with the shard that logged it, which need not be the one whose commit publishes it.
+    #[inline]
+    #[expect(clippy::too_many_arguments, reason = "all but two vary with each operation")]
+    async fn read_operation<'e>(
+        &mut self,
+        shard: usize,
+        id: EventId,
+        commit: Commit<'e>,
+        operation: &Operation<'e>,
+        origin: (usize, Origin),
+        waiting: &mut Waiting<'e>,
+        archive: Option<&Archive<'_>>,
+    ) -> Result<()> {
+        if self.position(shard).first_pending(id.ts).is_none_or(|first| id.index < first) {
+            return Ok(());
+        }
+        *self.position(shard) = id.before().position;
+        let decoded = self.settings.decoder.decode(operation);
+        if let Some((namespace, change)) =
+            decoded.map_err(|error| not_understood(id, operation.namespace(), &error))?
+        {
+            let event = Event { id, commit, namespace, change };
+            match &event.change {
+                Change::Drop | Change::Rename { .. } => self.redirect_snapshots(&event),
+                Change::Update { key, description, .. } => {
+                    self.outlet.snapshots.note_update(namespace, *key, description)
+                }
+                _ => {}
+            }
+            if let Some(route) = self.outlet.route(&event) {
+                self.offer(Held { event, route, collection: operation.collection, origin }, waiting, archive)
+                    .await?;
+            }
+        }
+        *self.position(shard) = id.after().position;
+        Ok(())
+    }
+
+    #[cold]
+    fn unreadable(&self, shard: usize, ts: Timestamp, error: &DecodeError) -> Failure {
+        unreadable_entry(ts, Some(self.outlet.standings[shard].number), error)
+    }
+
+    #[inline]
+    async fn offer<'e>(
+        &mut self,
+        held: Held<'e>,
+        waiting: &mut Waiting<'e>,
+        archive: Option<&Archive<'_>>,
+    ) -> Result<()> {
+        if waiting.events.is_empty() && !self.images.must_wait(&held) {
+            return self.outlet.publish(&held.event, Images::default(), Images::default(), &held.route).await;
+        }
+        if let Change::Update { description, .. } = &held.event.change {
+            waiting.path_bytes += description.path_bytes();
+        }
+        waiting.events.push(held);
+        if waiting.events.len() >= MAX_HELD_EVENTS || waiting.path_bytes >= MAX_HELD_PATH_BYTES {
+            self.release(waiting, archive).await?;
+        }
+        Ok(())
+    }
+
+    async fn release(&mut self, waiting: &mut Waiting<'_>, archive: Option<&Archive<'_>>) -> Result<()> {
+        let events = std::mem::take(waiting).events;
+        if events.is_empty() {
+            return Ok(());
+        }
+        // The settings are checked rule by rule, and several rules can add up to a need.
+        let archive = archive.ok_or_else(|| {
+            Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by")
+        })?;
+        Box::pin(self.images.release(&events, archive, &mut self.outlet)).await.map_err(|(id, failure)| {
+            self.outlet.standings.iter_mut().for_each(|standing| standing.rewind_to(id.before()));
+            failure
+        })
+    }
+
+    /// A checkpoint may hold this before it holds the event. That is safe: no copy goes on until the stream is here again.
+    #[cold]
+    fn redirect_snapshots(&mut self, Event { namespace, change, .. }: &Event<'_>) {
+        let (snapshots, name) = (&mut self.outlet.snapshots, namespace.full_name());
+        if snapshots.copies().iter().any(|copy| copy.name == name) {
+            info!("the copy of {namespace} ends with its {}", change.operation());
+        }
+        match change {
+            Change::Rename { to, .. } => {
+                snapshots.note_rename(&name, &to.full_name(), &self.settings.decoder.filter)
+            }
+            _ => snapshots.note_drop(&name),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Finds where an attempt starts, and in which shards.
+
+use std::sync::Arc;
+
+use tracing::{info, warn};
+
+use super::attempt::Stream;
+use super::blocking;
+use crate::checkpoint::{Checkpoint, Resumption, Standing};
+use crate::config::{OnHistoryLost, Start};
+use crate::failure::Result;
+use crate::sink::Sink;
+use crate::snapshot::Snapshots;
+use crate::source::{self, Shard, Topology};
+
+pub struct Recovered {
+    pub sink: Box<dyn Sink>,
+    pub checkpoint: Checkpoint,
+    pub topology: Topology,
+    /// One for each of its shards.
+    pub standings: Vec<Standing>,
+}
+
+impl Stream {
+    /// Opens the sink, and makes the start position durable before any event is read.
+    pub(super) async fn recover(self: &Arc<Self>) -> Result<Recovered> {
+        let local = self.store.load(&self.settings.name)?;
+        let (stream, vetted) = (Arc::clone(self), local.clone());
+        let open = move || {
+            stream.output.open(|copy| stream.vet(&Checkpoint::choose(vetted, copy).unwrap_or_default()))
+        };
+        let (mut sink, copy) = blocking(open).await?;
+
+        let stored = Checkpoint::choose(local, copy).unwrap_or_default();
+        self.vet(&stored)?;
+        let (resumption, mut snapshots) = (stored.resumption(), stored.snapshots.clone());
+        if self.settings.from.is_some()
+            && resumption != Resumption::Nowhere
+            && self.progress.attempts.get() == 0
+        {
+            info!("--from is ignored because there is a checkpoint; `optail checkpoint set` moves it");
+        }
+        let (topology, standings) = match resumption {
+            Resumption::From(standings) => self.resume(&standings, &mut snapshots).await?,
+            Resumption::At(cut) => self.begin(Start::At(cut), false, &mut snapshots).await?,
+            Resumption::Nowhere => {
+                self.warn_of_other_streams()?;
+                let from = self.settings.from.unwrap_or(Start::Now);
+                snapshots = from.snapshots();
+                self.begin(from, true, &mut snapshots).await?
+            }
+        };
+        for copy in snapshots.watch(&self.settings.decoder.filter) {
+            warn!("the copy of {} is given up, as it is no longer watched", copy.namespace());
+        }
+        let checkpoint = stored.at(&standings).owing(snapshots);
+        let (stream, saved) = (Arc::clone(self), checkpoint.clone());
+        let sink = blocking(move || stream.commit(&mut *sink, saved).map(|()| sink)).await?;
+        self.announce(&topology, &checkpoint);
+        Ok(Recovered { sink, checkpoint, topology, standings })
+    }
+
+    fn vet(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let live = &self.deployment;
+        checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write())
+    }
+
+    async fn resume(
+        &self,
+        stored: &[Standing],
+        snapshots: &mut Snapshots,
+    ) -> Result<(Topology, Vec<Standing>)> {
+        let (topology, vanished) = self.deployment.topology_of(stored).await?;
+        for (shard, position) in vanished.iter().filter_map(|it| Some((it.shard.as_ref()?, it.position))) {
+            self.gap_policy().give_up(&shard.to_string(), position, snapshots)?;
+        }
+        let standing = |shard: &Shard| {
+            let stored = stored.iter().find(|standing| standing.number == shard.number)?;
+            Some(shard.resume(stored))
+        };
+        let standings = topology.shards.iter().filter_map(standing).collect::<Result<_>>()?;
+        Ok((topology, standings))
+    }
+
+    /// A `--from` that is out of reach is not saved, or the corrected one would be ignored.
+    async fn begin(
+        &self,
+        from: Start,
+        is_flag: bool,
+        snapshots: &mut Snapshots,
+    ) -> Result<(Topology, Vec<Standing>)> {
+        let topology = self.deployment.topology().await?;
+        let cut = source::resolve_start(&topology, from).await?;
+        if matches!(from, Start::At(_)) {
+            if is_flag && self.settings.on_history_lost == OnHistoryLost::Stop {
+                source::check_history(&topology, cut).await?;
+            }
+            if let Some(removal) = source::last_removal(&topology, cut.position.ts()).await? {
+                self.gap_policy().give_up(
+                    &format!("a shard that was removed at {removal}"),
+                    cut.position,
+                    snapshots,
+                )?;
+            }
+        }
+        let standings = topology.standings_at(cut);
+        Ok((topology, standings))
+    }
+
+    fn warn_of_other_streams(&self) -> Result<()> {
+        let name = &self.settings.name;
+        let others: Vec<_> = self.store.names()?.into_iter().filter(|other| other != name).collect();
+        if !others.is_empty() {
+            warn!("starting the new stream {name:?} in a state folder that has checkpoints for {others:?}");
+        }
+        Ok(())
+    }
+
+    fn announce(&self, topology: &Topology, checkpoint: &Checkpoint) {
+        let Some(start) = checkpoint.cut().map(|cut| cut.position) else { return };
+        info!("streaming {topology} {start}");
+        self.progress.attempts.add(1);
+        for copy in checkpoint.snapshots.copies() {
+            info!("resuming the copy of {}; documents so far: {}", copy.namespace(), copy.copied);
+        }
+        if self.until.is_some_and(|until| start.reached() > until) && !checkpoint.snapshots.is_busy() {
+            warn!("that is already past --until, so there is nothing to deliver");
+        }
+        let last_write = topology.last_write();
+        if start.ts().seconds > last_write.seconds.saturating_add(60) {
+            warn!("that is later than the set's last write, {last_write}; nothing is published until then");
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The cluster's `mongos`: it names the shards, and reads documents wherever they are, without orphans.
+
+use std::sync::Arc;
+
+use bson::{RawDocumentBuf, doc};
+use futures_util::TryStreamExt;
+use mongodb::options::ClientOptions;
+use mongodb::{Client, ClusterTime};
+use tokio::sync::Mutex;
+
+use super::clock::Clock;
+use crate::checkpoint::{CONFIG_SHARD, ShardAddress};
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result};
+use crate::source::error::{INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, refused};
+use crate::source::member::Member;
+
+/// MongoDB 6.0. Before it, an insert's entry does not say what its shard key is.
+const OLDEST_WIRE_VERSION: i32 = 17;
+
+#[derive(Clone)]
+pub struct Router {
+    member: Member,
+    pub(in crate::source) clock: Clock,
+    /// What it was last told of the clock.
+    told: Arc<Mutex<Option<ClusterTime>>>,
+}
+
+impl Router {
+    /// `None` unless the URI leads to a `mongos`.
+    pub async fn find(options: &ClientOptions) -> Result<Option<Self>> {
+        let member = Member::router(options)?;
+        let hello = member.admin_command(doc! { "hello": 1 }).await?;
+        if !hello.get_str("msg").is_ok_and(|message| message == "isdbgrid") {
+            return Ok(None);
+        }
+        if hello.get_i32("maxWireVersion").is_ok_and(|version| version < OLDEST_WIRE_VERSION) {
+            return Err(Failure::lasting(
+                format!("the sharded cluster at {} is older than MongoDB 6.0", member.address()),
+                "upgrade it: before 6.0, the oplog does not give the shard key of an insert",
+            ));
+        }
+        Ok(Some(Self { member, clock: Clock::default(), told: Arc::default() }))
+    }
+
+    /// Ready to read as of any time that the stream has come to.
+    pub(in crate::source) async fn member(&self) -> Result<&Member> {
+        let mut told = self.told.lock().await;
+        if *told != self.clock.latest() {
+            let latest = self.clock.latest();
+            self.clock.exchange_with(&self.member).await?;
+            *told = latest;
+        }
+        Ok(&self.member)
+    }
+
+    /// For a caller that reads the config database first, which brings its clock up to date.
+    pub(in crate::source) fn unsynchronised(&self) -> &Member {
+        &self.member
+    }
+
+    pub fn address(&self) -> &str {
+        self.member.address()
+    }
+
+    pub async fn config_server(&self) -> Result<ShardAddress> {
+        let ask = async |client: Client| {
+            refused(client.database("admin").run_command(doc! { "getShardMap": 1 }).await, &[UNAUTHORIZED])
+        };
+        let reply = self.member.call(self.member.patience(), ask).await?;
+        let reply = reply.map_err(|_| self.denial("ask where the config server is (getShardMap)"))?;
+        let hosts = reply.get_document("map").and_then(|map| map.get_str(CONFIG_SHARD));
+        let hosts = hosts.map_err(|error| self.member.unexpected_reply(error))?;
+        Ok(ShardAddress { name: CONFIG_SHARD.to_owned(), hosts: hosts.to_owned() })
+    }
+
+    /// Besides the config server. The list is no older than `after`.
+    pub async fn shards(&self, after: Option<Timestamp>) -> Result<Vec<ShardAddress>> {
+        let mut concern = doc! { "level": "majority" };
+        concern.extend(after.map(|time| ("afterClusterTime".to_owned(), time.into())));
+        let find =
+            doc! { "find": "shards", "filter": { "_id": { "$ne": CONFIG_SHARD } }, "readConcern": concern };
+        let find = RawDocumentBuf::try_from(&find).map_err(|error| self.member.unexpected_reply(error))?;
+        let listed = self.read_config(find).await?.ok_or_else(|| {
+            let time = after.unwrap_or_default();
+            Failure::passing(format!("the cluster's clock has yet to reach {time}"), "wait, or start earlier")
+        })?;
+        let address = |shard: &RawDocumentBuf| {
+            Ok(ShardAddress {
+                name: shard.get_str("_id")?.to_owned(),
+                hosts: shard.get_str("host")?.to_owned(),
+            })
+        };
+        listed
+            .iter()
+            .map(address)
+            .collect::<bson::error::Result<_>>()
+            .map_err(|error| self.member.unexpected_reply(error))
+    }
+
+    /// All that a `find` or an `aggregate` gives, or `None` if it cannot be had as of the time that it asks for.
+    pub(in crate::source) async fn read_config(
+        &self,
+        command: RawDocumentBuf,
+    ) -> Result<Option<Vec<RawDocumentBuf>>> {
+        let read = async move |client: Client| {
+            let all = async {
+                client
+                    .database("config")
+                    .run_raw_cursor_command(command)
+                    .await?
+                    .with_type()
+                    .try_collect()
+                    .await
+            };
+            refused(all.await, &[UNAUTHORIZED, INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE])
+        };
+        match self.member().await?.call(10 * self.member.patience(), read).await? {
+            Err(UNAUTHORIZED) => Err(self.denial("read config.shards, config.collections and config.chunks")),
+            read => Ok(read.ok()),
+        }
+    }
+
+    fn denial(&self, action: &str) -> Failure {
+        Failure::denied(
+            format!("the mongos at {} does not let this account {action}", self.address()),
+            "give the --username and password of a user who has the role `clusterMonitor`",
+        )
+    }
+}

@@ -1,0 +1,134 @@
+//! What the URI leads to, and the way from there to each replica set.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use mongodb::error::ErrorKind;
+use mongodb::options::{ClientOptions, Credential, ServerAddress};
+
+use super::cluster::Router;
+use super::{Roster, Shard, Topology};
+use crate::checkpoint::{SetIdentity, ShardAddress, Standing};
+use crate::config::Login;
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result, Severity};
+use crate::retry::Retries;
+
+/// How long a shard that has been removed gets to answer, before its unread changes count as lost.
+const REMOVED_SHARD_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Deployment {
+    /// The replica set, or a cluster's config server.
+    anchor: Shard,
+    router: Option<Router>,
+    options: ClientOptions,
+    shard_credential: Option<Credential>,
+}
+
+impl Deployment {
+    pub async fn discover(login: &Login) -> Result<Self> {
+        let options = ClientOptions::parse(login.uri.clone()).await.map_err(|error| match &*error.kind {
+            kind @ ErrorKind::InvalidArgument { .. } => {
+                Failure::usage(format!("--uri is not valid: {kind}"), "correct its options")
+            }
+            kind => Failure::passing(
+                format!("cannot resolve --uri: {kind}"),
+                "check the name and its DNS SRV record",
+            ),
+        })?;
+        let (anchor, router) = match Roster::discover(options.clone()).await {
+            Ok(roster) => (Shard::new(None, roster), None),
+            // Something answered, but as no member.
+            Err(failure) if failure.severity == Severity::Lasting => {
+                let router = Router::find(&options).await?.ok_or(failure)?;
+                (connect(&options, router.config_server().await?).await?, Some(router))
+            }
+            Err(failure) => return Err(failure),
+        };
+        Ok(Self { anchor, router, options, shard_credential: login.shard_credential.clone() })
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.router.is_some()
+    }
+
+    pub fn identity(&self) -> &SetIdentity {
+        &self.anchor.roster.identity
+    }
+
+    /// Of the replica set, or the config server.
+    pub fn last_write(&self) -> Timestamp {
+        self.anchor.roster.last_write()
+    }
+
+    pub async fn visible_collections(&self) -> Result<Vec<super::Collection>> {
+        super::catalog::visible_collections(&self.anchor.roster, self.router.as_ref()).await
+    }
+
+    /// The shards besides the config server. A replica set has none.
+    pub async fn listed_shards(&self) -> Result<Vec<ShardAddress>> {
+        let Some(router) = &self.router else { return Ok(Vec::new()) };
+        router.shards(None).await
+    }
+
+    /// As it is now.
+    pub async fn topology(&self) -> Result<Topology> {
+        let shards = try_join_all(self.listed_shards().await?.into_iter().map(|address| self.shard(address)));
+        self.with_shards(shards.await?)
+    }
+
+    /// As a checkpoint has it, however long that takes. Also returns the shards that have vanished since.
+    pub async fn topology_of(&self, standings: &[Standing]) -> Result<(Topology, Vec<Standing>)> {
+        let others = || standings.iter().filter(|standing| !standing.is_anchor());
+        let listed = self.listed_shards().await?;
+        let reached = try_join_all(others().map(|standing| self.reach(standing, listed.clone()))).await?;
+        let vanished = others().zip(&reached).filter(|(_, shard)| shard.is_none());
+        let vanished = vanished.map(|(standing, _)| standing.clone()).collect();
+        Ok((self.with_shards(reached.into_iter().flatten().collect())?, vanished))
+    }
+
+    async fn reach(&self, standing: &Standing, mut listed: Vec<ShardAddress>) -> Result<Option<Shard>> {
+        let Some(stored) = &standing.shard else { return Ok(None) };
+        let (began, mut retries) = (Instant::now(), Retries::default());
+        loop {
+            let current =
+                listed.into_iter().find(|it| it.name == stored.name && it.set_name() == stored.set_name());
+            let is_removed = current.is_none();
+            match self.shard(current.unwrap_or_else(|| stored.clone())).await {
+                Ok(shard) => {
+                    return Ok(
+                        Some(shard).filter(|it| !is_removed || it.roster.identity.is_same_as(&standing.set))
+                    );
+                }
+                Err(failure) if failure.severity == Severity::Denied => return Err(failure),
+                Err(_) if is_removed && began.elapsed() >= REMOVED_SHARD_PATIENCE => return Ok(None),
+                Err(failure) if is_removed || failure.may_pass() => retries.pause_after(&failure).await,
+                Err(failure) => return Err(failure),
+            }
+            listed = self.listed_shards().await?;
+        }
+    }
+
+    async fn shard(&self, address: ShardAddress) -> Result<Shard> {
+        let mut options = self.options.clone();
+        options.credential = self.shard_credential.clone().or(options.credential);
+        connect(&options, address).await
+    }
+
+    fn with_shards(&self, mut shards: Vec<Shard>) -> Result<Topology> {
+        shards.push(self.anchor.clone());
+        Topology::new(shards, self.router.clone())
+    }
+}
+
+/// It inherits TLS, credentials and compression from `options`.
+async fn connect(options: &ClientOptions, address: ShardAddress) -> Result<Shard> {
+    let mut options = options.clone();
+    let hosts = address.hosts.rsplit('/').next().unwrap_or_default().split(',');
+    options.hosts = hosts.filter_map(|host| ServerAddress::parse(host).ok()).collect();
+    (options.direct_connection, options.load_balanced, options.repl_set_name) = (None, None, None);
+    match Roster::discover(options).await {
+        Ok(roster) => Ok(Shard::new(Some(address), roster)),
+        Err(failure) => Err(super::error::of_shard(&address, failure)),
+    }
+}

@@ -1,0 +1,78 @@
+//! Plans and reads the scan of a sharded collection.
+
+mod keys;
+mod plan;
+mod ranges;
+mod routing;
+
+use bson::{cstr, rawdoc};
+
+use self::keys::{owned_by, raw};
+use self::routing::Routing;
+use super::scanner::Target;
+use super::{Miss, Scanner};
+use crate::raw::{DocumentBuf, Value};
+use crate::snapshot::{Id, Layout, Piece, Sharding};
+use crate::source::cluster::Router;
+use crate::source::reply::Reply;
+
+impl Scanner {
+    /// Misses unless the collection was sharded so at that time.
+    pub(super) async fn confirm_sharding(
+        &self,
+        target: Target<'_>,
+        planned: Option<&Sharding>,
+    ) -> Result<(), Miss> {
+        let Some(router) = &self.router else { return Ok(()) };
+        let found = Routing { router, target }.sharding().await?;
+        if found.as_ref() == planned { Ok(()) } else { Err(Miss::Outdated) }
+    }
+
+    pub(super) async fn read_piece(
+        &self,
+        router: &Router,
+        target: Target<'_>,
+        (layout, piece): (&Layout, Piece),
+        limit: u32,
+    ) -> Result<(Option<Reply>, Piece), Miss> {
+        let routing = Routing { router, target };
+        match piece {
+            Piece::Direct { shard, natural } => {
+                let owned = owned_by(&layout.sharding.key, &routing.unmoved_bounds(layout, &shard).await?);
+                let (reply, natural) = self.read_natural(target, natural, Some(owned), limit).await?;
+                Ok((reply, Piece::Direct { shard, natural }))
+            }
+            Piece::Range(range) => {
+                let (reply, range) = self.read_keys(routing, layout, range, limit).await?;
+                Ok((reply, Piece::Range(range)))
+            }
+            Piece::Strays(ids) => self.read_strays(target, ids, limit).await,
+        }
+    }
+
+    async fn read_strays(
+        &self,
+        target: Target<'_>,
+        mut ids: Vec<Id>,
+        limit: u32,
+    ) -> Result<(Option<Reply>, Piece), Miss> {
+        ids.truncate(limit as usize);
+        while !ids.is_empty() {
+            let list = DocumentBuf::list(ids.iter().map(Id::value));
+            let mut find = target.find_all(i32::MAX as u32 - 1);
+            find.append(
+                cstr!("filter"),
+                rawdoc! { "_id": raw(&DocumentBuf::of("$in", Value::array(list.view()))) },
+            );
+            let reply = self.query(target, find).await?;
+            if !reply.is_cut_short() {
+                return Ok((Some(reply), Piece::Strays(ids)));
+            }
+            ids.truncate(ids.len() / 2);
+        }
+        Err(self
+            .member
+            .unexpected_reply("the documents with one _id add up to more than one reply holds")
+            .into())
+    }
+}

@@ -1,0 +1,114 @@
+//! Decides how a sharded collection is scanned.
+
+use bson::{RawDocumentBuf, cstr, doc};
+use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
+use mongodb::Client;
+
+use super::keys::{is_descending, is_hashed, raw};
+use super::routing::Routing;
+use crate::event::Namespace;
+use crate::failure::Failure;
+use crate::raw::{Document, DocumentBuf, Value};
+use crate::snapshot::{Key, Layout, Natural, Scan, Sharded, Sharding};
+use crate::source::cluster::Router;
+use crate::source::error::{UNAUTHORIZED, refused};
+use crate::source::snapshot::scanner::Target;
+use crate::source::snapshot::{Miss, Scanner, Wishes};
+
+impl Scanner {
+    /// `None` if the collection is not sharded.
+    pub(in crate::source::snapshot) async fn plan_sharded(
+        &self,
+        router: &Router,
+        target: Target<'_>,
+        wishes: &Wishes,
+    ) -> Result<Option<Scan>, Miss> {
+        let routing = Routing { router, target };
+        let Some(sharding) = routing.sharding().await? else { return Ok(None) };
+        let index = self.index_on(target, &sharding).await?;
+        let (owners, unmoved) = routing.owners(&sharding).await?;
+        let bounds = routing.even_bounds(&sharding, wishes.ranges.max(owners.len())).await?;
+
+        let begins_with_hash = index.fields().next().is_some_and(|(_, direction)| is_hashed(direction));
+        let greatest = if begins_with_hash { None } else { self.greatest(target, &index).await? };
+        let direct = match &wishes.shards {
+            Some(shards) => {
+                try_join_all(owners.into_iter().map(|name| self.plan_direct(target, name, shards))).await?
+            }
+            None => Vec::new(),
+        };
+        let layout = Layout { sharding, index, greatest, unmoved: wishes.shards.as_ref().map(|_| unmoved) };
+        Ok(Some(Scan::Sharded(Sharded::new(layout, direct, &bounds))))
+    }
+
+    async fn plan_direct(
+        &self,
+        target: Target<'_>,
+        name: String,
+        shards: &[(String, Scanner)],
+    ) -> Result<(String, Natural), Miss> {
+        let scanner = shards.iter().find(|(shard, _)| *shard == name).map(|(_, scanner)| scanner);
+        let absent =
+            || Failure::passing(format!("no member of shard {name:?} can be read"), "bring one back");
+        let (scanner, process) = scanner.and_then(|it| Some((it, it.process?))).ok_or_else(absent)?;
+        Ok((name, scanner.natural(target, process.to_hex()).await?))
+    }
+
+    /// Of the first field alone.
+    async fn greatest(&self, target: Target<'_>, index: &Key) -> Result<Option<Key>, Miss> {
+        let Some(name) = index.names().next() else { return Ok(None) };
+        let (mut find, mut descending) = (target.find(1), DocumentBuf::default());
+        descending.push_int64(name, -1);
+        find.append(cstr!("sort"), raw(&descending));
+        find.append(cstr!("hint"), raw(&index.0));
+        find.append(cstr!("collation"), bson::rawdoc! { "locale": "simple" });
+        let first_field = |document: Document<'_>| {
+            let mut key = DocumentBuf::default();
+            key.push(name, document.at(name).unwrap_or(Value::NULL));
+            Some(Key(key))
+        };
+        Ok(self.each(&self.query(target, find).await?, first_field)?.pop())
+    }
+
+    /// The shortest index that has every document, in the order of the shard key.
+    async fn index_on(&self, target: Target<'_>, sharding: &Sharding) -> Result<Key, Miss> {
+        self.describe(target).await?;
+        let (database, command) = (target.database().to_owned(), doc! { "listIndexes": target.collection() });
+        let list = async move |client: Client| {
+            let listed = async {
+                client.database(&database).run_cursor_command(command).await?.with_type().try_collect().await
+            };
+            refused::<Vec<RawDocumentBuf>>(listed.await, &[UNAUTHORIZED])
+        };
+        let namespace = Namespace::parse(target.name.as_bytes());
+        let indexes = self.member.call(10 * self.member.patience(), list).await?.map_err(|_| {
+            Failure::denied(
+                format!(
+                    "the mongos at {} does not let this account list the indexes of {namespace}",
+                    self.address()
+                ),
+                "grant it `listIndexes` there, as the role `read` does; nothing is lost",
+            )
+        })?;
+        let usable = indexes
+            .iter()
+            .filter_map(|index| key_if_usable(Document::new(index.as_bytes()).ok()?, &sharding.key));
+        usable.min_by_key(|key| key.fields().count()).ok_or_else(|| {
+            let cause = format!("{namespace} has no index on its shard key, which a snapshot reads by");
+            Failure::lasting(cause, "create that index, or --exclude the collection; nothing is lost").into()
+        })
+    }
+}
+
+fn key_if_usable(index: Document<'_>, shard_key: &Key) -> Option<Key> {
+    let key = Key(index.at(b"key")?.as_document()?.into());
+    let kinds = |key: &'_ Key| {
+        Vec::from_iter(key.fields().map(|(name, how)| (name.to_vec(), is_hashed(how), is_descending(how))))
+    };
+    let is_partial =
+        ["sparse", "hidden"].iter().any(|flag| index.at(flag.as_bytes()).is_some_and(Value::is_true))
+            || index.at(b"partialFilterExpression").is_some();
+    let is_collated = index.at(b"collation.locale").is_some_and(|locale| locale.as_text() != Some(b"simple"));
+    (kinds(&key).starts_with(&kinds(shard_key)) && !is_partial && !is_collated).then_some(key)
+}

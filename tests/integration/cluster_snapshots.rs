@@ -1,0 +1,195 @@
+//! Copies of a sharded collection are whole and exact while its chunks and documents move.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use bson::{Bson, Document, bson, doc};
+use futures_util::TryStreamExt;
+use serde_json::Value;
+use xtask::Wait;
+use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
+use xtask::workload::{Writers, sharded};
+
+use crate::fixtures::*;
+use crate::replica::Replica;
+
+const BY_KEY: &str = "by ranges of its shard key";
+const DIRECTLY: &str = "in natural order from each of its shards";
+
+fn copied_so_far(run: &xtask::daemon::Run) -> Result<usize> {
+    Ok(run.output()?.matches(r#""snapshot":true"#).count())
+}
+
+/// Moves half of some chunk of `from`. Its documents stay behind as orphans.
+fn move_half_a_chunk(cluster: &Cluster, stream: &Stream, from: &str, to: &str) -> Result<()> {
+    let find = |collection, filter| {
+        cluster.collection("config", collection).find_one(filter).sort(doc! { "min": 1 }).wait()
+    };
+    let uuid =
+        find("collections", doc! { "_id": stream.namespace() })?.and_then(|it| it.get("uuid").cloned());
+    // One that has been on `to` cannot go back there before its orphans are deleted.
+    let unmoved = doc! { "uuid": uuid, "shard": from, "history.1.shard": { "$ne": to } };
+    let bounds = || {
+        let chunk = find("chunks", unmoved.clone())?.context("there is no chunk to move")?;
+        anyhow::Ok(bson!([chunk.get("min"), chunk.get("max")]))
+    };
+    cluster.admin(doc! { "split": stream.namespace(), "bounds": bounds()? })?;
+    cluster.admin(doc! { "moveChunk": stream.namespace(), "bounds": bounds()?, "to": to }).map(drop)
+}
+
+fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announcement: &str) -> Result<()> {
+    let stream = Stream::of_accounts(cluster, key, 4000)?.with_snapshot();
+    let stream = stream.with(&["--snapshot-scan", scan, "--snapshot-rate", "1500"]);
+    move_half_a_chunk(cluster, &stream, "s0", "s2")?;
+    let stored = |shard: usize| {
+        cluster.shards[shard].collection(&stream.name, "items").count_documents(doc! {}).wait()
+    };
+    assert!(stored(0)? + stored(1)? + stored(2)? > 4000, "there are orphans");
+
+    let replica = Replica::before_the_stream(&stream.items)?;
+    let (mut run, mut events) = (stream.optail.start(&[])?, Vec::new());
+    let writers = Writers::start(&stream.items, &sharded::WRITES, seed()?);
+    run.wait_for_log(announcement)?;
+    for (from, to) in [("s1", "s0"), ("s0", "s2"), ("s1", "s2")] {
+        run.wait_until("more copies", |run| Ok(copied_so_far(run)? >= 500))?;
+        events.extend(run.kill()?.events()?);
+        move_half_a_chunk(cluster, &stream, from, to)?;
+        run = stream.optail.start(&[])?;
+    }
+    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    drop(writers);
+    events.extend(run.kill()?.events()?);
+    events.extend(stream.optail.catch_up(&[])?.events()?);
+    replica.check(&events, &stream.items).with_context(|| format!("copied {announcement}"))
+}
+
+fn exact_on(version: &'static str) -> Result<()> {
+    let cluster = ClusterPlan { version, orphan_seconds: 3600, ..ClusterPlan::of(3) }.start()?;
+    through_moves_and_kills(&cluster, doc! { "k": 1 }, "auto", BY_KEY)?;
+    through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", BY_KEY)?;
+    through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "natural", DIRECTLY)
+}
+
+#[test]
+fn exact_on_6_0() -> Result<()> {
+    exact_on(MONGODB_VERSIONS[1])
+}
+
+#[test]
+fn exact_on_7_0() -> Result<()> {
+    exact_on(MONGODB_VERSIONS[2])
+}
+
+#[test]
+fn exact_on_8_0() -> Result<()> {
+    exact_on(MONGODB_VERSIONS[3])
+}
+
+#[test]
+fn exact_on_8_3() -> Result<()> {
+    exact_on(MONGODB_VERSIONS[4])
+}
+
+#[test]
+fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot();
+    let odd =
+        [Bson::MinKey, Bson::Null, f64::NAN.into(), 1.into(), 1.0.into(), 1.5.into(), "a".into(), "A".into()];
+    let odd = [&odd[..], &[bson!({ "x": 1 }), bson!({ "x": 1.0 }), true.into(), Bson::MaxKey]].concat();
+    let documents = Vec::from_iter((0..1300).map(|n| match odd.get(n % 13) {
+        Some(value) => doc! { "_id": n as i32, "a": { "k": value }, "x": n as i32 % 3 },
+        None => doc! { "_id": n as i32 },
+    }));
+    let simple = doc! { "locale": "simple" };
+    let kinds = [
+        ("ranged", doc! { "a.k": 1 }, doc! { "a.k": 1 }, doc! { "a.k": "a" }),
+        ("longer index", doc! { "a.k": 1 }, doc! { "a.k": 1, "x": -1 }, doc! { "a.k": Bson::Null }),
+        (
+            "compound",
+            doc! { "x": 1, "a.k": "hashed" },
+            doc! { "x": 1, "a.k": "hashed" },
+            doc! { "x": 1, "a.k": 0_i64 },
+        ),
+        ("hashed", doc! { "a.k": "hashed" }, doc! { "a.k": "hashed" }, doc! { "a.k": 0_i64 }),
+        ("by id", doc! { "_id": 1 }, doc! { "x": 1 }, doc! { "_id": 500 }),
+    ];
+    CLUSTER.admin(doc! { "enableSharding": &stream.name, "primaryShard": "s0" })?;
+    for (name, key, index, cut) in &kinds {
+        let namespace = format!("{}.{name}", stream.name);
+        if *name == "ranged" {
+            CLUSTER.command(
+                &stream.name,
+                doc! { "create": name, "collation": { "locale": "en", "strength": 1 } },
+            )?;
+        }
+        CLUSTER.collection(&stream.name, name).insert_many(&documents).wait()?;
+        let index = doc! { "key": index, "name": "key", "collation": &simple };
+        CLUSTER.command(&stream.name, doc! { "createIndexes": name, "indexes": [index] })?;
+        CLUSTER.admin(doc! { "shardCollection": &namespace, "key": key, "collation": &simple })?;
+        CLUSTER.admin(doc! { "split": &namespace, "middle": cut })?;
+        let top = Document::from_iter(key.keys().map(|field| (field.clone(), Bson::MaxKey)));
+        CLUSTER.admin(doc! { "moveChunk": &namespace, "bounds": [cut, top], "to": "s1" })?;
+    }
+    CLUSTER.collection(&stream.name, "unsharded").insert_many(&documents).wait()?;
+    CLUSTER.shard(&stream.namespace(), doc! { "_id": 1 })?;
+    stream.insert_padded(0..20, 1 << 20)?;
+
+    for flags in [&["--snapshot-rate", "4000"][..], &[], &["--snapshot-scan", "natural"]] {
+        let events = stream.optail.on_another_host()?.catch_up(flags)?.events()?;
+        for (name, count) in
+            kinds.iter().map(|kind| (kind.0, 1300)).chain([("unsharded", 1300), ("items", 20)])
+        {
+            let mut copied =
+                ids(&Vec::from_iter(events.iter().filter(|it| it["ns"]["coll"] == name).cloned()));
+            copied.sort_unstable();
+            assert_eq!(copied, numbers(0..count), "{name} with {flags:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_document_whose_key_is_moved_behind_the_scan_is_copied_and_a_growing_end_is_not_chased() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot().with(&["--snapshot-rate", "100"]);
+    CLUSTER.shard(&stream.namespace(), doc! { "k": 1 })?;
+    stream.items.insert_many((0..300).map(|id| doc! { "_id": id, "k": id })).wait()?;
+    let mut run = stream.optail.start(&[])?;
+    run.wait_for_events(1)?;
+    run.freeze()?;
+    assert!(!ids(&run.events()?).contains(&290));
+    stream.items.update_one(doc! { "_id": 290, "k": 290 }, doc! { "$set": { "k": -1 } }).wait()?;
+    stream.items.insert_many((1000..1300).map(|id| doc! { "_id": id, "k": id })).wait()?;
+    run.thaw()?;
+    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    assert_eq!(distinct(ids(&copies(&run.stop()?.events()?))), numbers(0..300));
+    Ok(())
+}
+
+#[test]
+fn a_copy_starts_again_when_its_collection_is_sharded_or_resharded() -> Result<()> {
+    let cluster = ClusterPlan::of(2).start()?;
+    let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
+    stream.items.insert_many((0..600).map(|id| doc! { "_id": id, "k": id % 7, "j": -id })).wait()?;
+    cluster.command(
+        &stream.name,
+        doc! { "createIndexes": "items", "indexes": [{ "key": { "k": 1 }, "name": "k" }] },
+    )?;
+    for command in [
+        doc! { "shardCollection": stream.namespace(), "key": { "k": 1 } },
+        doc! { "reshardCollection": stream.namespace(), "key": { "j": 1 }, "numInitialChunks": 2 },
+    ] {
+        let mut run = stream.optail.start(&["--snapshot-rate", "100"])?;
+        run.wait_for_events(1)?;
+        run.stop()?;
+        cluster.admin(command)?;
+    }
+    let events =
+        stream.optail.catch_up(&[])?.says(&["is sharded anew, so its copy starts again"])?.events()?;
+    let documents: Vec<_> = stream.items.find(doc! {}).wait()?.try_collect().wait()?;
+    let keys = documents
+        .iter()
+        .map(|it| Bson::from(doc! { "j": it.get("j"), "_id": it.get("_id") }).into_relaxed_extjson());
+    let published = events.iter().map(|event| &event["documentKey"]).map(Value::to_string);
+    assert_eq!(BTreeSet::from_iter(published), BTreeSet::from_iter(keys.map(|key| key.to_string())));
+    Ok(())
+}

@@ -1,0 +1,267 @@
+//! A sharded cluster gives the events of its `mongos`'s change stream, whatever moves meanwhile.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use bson::{Document, doc};
+use serde_json::Value;
+use xtask::Wait;
+use xtask::daemon::{Optail, Run};
+use xtask::oracle::{ServerTraits, change_stream, ensure_same, ensure_same_per_document};
+use xtask::records::read_topic;
+use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
+use xtask::workload::{Transaction, Writers, sharded};
+
+use crate::fixtures::*;
+
+/// A daemon that is killed now and then, and all that it has published.
+struct Victim {
+    optail: Optail,
+    run: Run,
+    events: Vec<Value>,
+}
+
+impl Victim {
+    fn kill_after_more_events(mut self) -> Result<Self> {
+        let so_far = self.run.events()?.len();
+        self.run.wait_for_events(so_far + 100)?;
+        self.events.extend(self.run.kill()?.events()?);
+        self.run = self.optail.start(&[])?;
+        Ok(self)
+    }
+}
+
+fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
+    let stream = Stream::of_accounts(cluster, doc! { "k": 1 }, 300)?.with(&["--json", "canonical"]);
+    let (namespace, from) = (stream.namespace(), cluster.mark()?);
+    let jobs = [&sharded::WRITES[..], &[sharded::move_a_chunk]].concat();
+    cluster.admin(doc! { "balancerStart": 1 })?;
+    let mut victim =
+        Victim { run: stream.optail.start(&[])?, optail: stream.optail.clone(), events: Vec::new() };
+
+    let (writers, mover) = (
+        Writers::start(&stream.items, &jobs[..3], seed()?),
+        Writers::start(&stream.items, &jobs[3..], seed()?),
+    );
+    victim = victim.kill_after_more_events()?;
+    cluster.add_shard()?;
+    victim.run.wait_for_log(r#"shard "s2" was added"#)?;
+    victim = victim.kill_after_more_events()?.kill_after_more_events()?;
+    drop(mover);
+    let chunks = [
+        ("s0", bson::Bson::MinKey, 300.into()),
+        ("s1", 300.into(), 600.into()),
+        ("s2", 600.into(), bson::Bson::MaxKey),
+    ];
+    let chunks = chunks.map(
+        |(shard, min, max)| doc! { "recipientShardId": shard, "min": { "j": min }, "max": { "j": max } },
+    );
+    cluster.admin(doc! { "reshardCollection": &namespace, "key": { "j": 1 }, "_presetReshardedChunks": chunks.to_vec() })?;
+    victim = victim.kill_after_more_events()?;
+    cluster.drain_shard("s0", "s2")?;
+    victim = victim.kill_after_more_events()?;
+
+    // The server's own stream cannot be read across the removal.
+    drop(writers);
+    let mut expected = change_stream(cluster, from, doc! {})?;
+    cluster.remove_shard("s0")?;
+    victim.run.wait_for_log(r#"shard "s0" was removed"#)?;
+    let from = cluster.mark()?;
+    let writers = Writers::start(&stream.items, &jobs, seed()? + 1);
+    victim = victim.kill_after_more_events()?;
+    drop(writers);
+    expected.extend(change_stream(cluster, from, doc! {})?);
+
+    victim.events.extend(victim.run.stop()?.events()?);
+    victim.events.extend(stream.optail.catch_up(&[])?.events()?);
+    let server = ServerTraits::of(cluster, false)?;
+    let comparison = ensure_same_per_document(&victim.events, &expected, server, false)?;
+    assert!(comparison.moved > 10 && comparison.pulled_forward > 0, "{comparison:?}");
+    let shards = BTreeSet::from_iter(
+        victim.events.iter().filter_map(|event| event["_id"].as_str()?.split('-').nth(1)),
+    );
+    assert_eq!(shards.len(), 3);
+    cluster.admin(doc! { "balancerStop": 1 }).map(drop)
+}
+
+/// On the shards `s1` and `s2`.
+fn through_every_command(cluster: &Cluster) -> Result<()> {
+    let stream = Stream::through(cluster, &cluster.uri())?.with(&["--json", "canonical"]);
+    let (from, name) = (cluster.mark()?, stream.name.as_str());
+    let (namespace, loose) = (stream.namespace(), cluster.collection(name, "loose"));
+    let mut serial = 0;
+    let mut then_write = |database: &str, command: Document| {
+        cluster.command(database, command.clone()).with_context(|| command.to_string())?;
+        serial += 1;
+        let documents =
+            [-1, 1].map(|side| doc! { "_id": side * serial, "a": { "k": side * serial }, "x": serial });
+        stream.items.insert_many(&documents).wait()?;
+        anyhow::Ok(loose.insert_many(documents).wait().map(drop)?)
+    };
+    cluster.admin(doc! { "enableSharding": name, "primaryShard": "s1" })?;
+    then_write(
+        name,
+        doc! { "createIndexes": "items", "indexes": [{ "key": { "a.k": 1, "x": 1 }, "name": "key" }] },
+    )?;
+    then_write("admin", doc! { "shardCollection": &namespace, "key": { "a.k": 1 } })?;
+    then_write("admin", doc! { "split": &namespace, "middle": { "a.k": 0 } })?;
+    then_write(
+        "admin",
+        doc! { "moveChunk": &namespace, "find": { "a.k": 0 }, "to": "s2", "_waitForDelete": true },
+    )?;
+    then_write("admin", doc! { "refineCollectionShardKey": &namespace, "key": { "a.k": 1, "x": 1 } })?;
+    then_write(
+        name,
+        doc! { "update": "items", "updates": [{ "q": {}, "u": { "$inc": { "n": 1 } }, "multi": true }] },
+    )?;
+    then_write(name, doc! { "collMod": "items", "validationLevel": "moderate" })?;
+    then_write("admin", doc! { "movePrimary": name, "to": "s2" })?;
+    if cluster.series()? >= (8, 0) {
+        then_write("admin", doc! { "transitionFromDedicatedConfigServer": 1 })?;
+        then_write("admin", doc! { "moveChunk": &namespace, "find": { "a.k": -1, "x": 0 }, "to": "config" })?;
+        then_write("admin", doc! { "moveCollection": format!("{name}.loose"), "toShard": "s1" })?;
+    }
+    then_write("admin", doc! { "reshardCollection": &namespace, "key": { "x": 1 }, "numInitialChunks": 1 })?;
+    then_write("admin", doc! { "renameCollection": &namespace, "to": format!("{name}.renamed") })?;
+    then_write(name, doc! { "drop": "renamed" })?;
+    cluster.command(name, doc! { "dropDatabase": 1 })?;
+
+    for ddl in [false, true] {
+        let published =
+            stream.optail.on_another_host()?.catch_up(if ddl { &["--ddl"] } else { &[] })?.events()?;
+        assert!(
+            published.is_sorted_by(|a, b| a["_id"].as_str() < b["_id"].as_str()),
+            "ids must rise strictly"
+        );
+        assert_eq!(operations(&published).contains(&"refineCollectionShardKey"), ddl);
+        let expected = change_stream(cluster, from, doc! { "showExpandedEvents": ddl })?;
+        let [published, expected] = [published, expected].map(|mut events| {
+            // At equal times, shards may come in another order.
+            events.sort_by_cached_key(|it| {
+                let time = |part: &str| it["clusterTime"]["$timestamp"][part].as_u64();
+                (
+                    time("t"),
+                    time("i"),
+                    ["operationType", "documentKey", "wallTime"].map(|field| it[field].to_string()),
+                )
+            });
+            events
+        });
+        ensure_same(&published, &expected, ServerTraits::of(cluster, ddl)?)
+            .with_context(|| format!("with ddl={ddl}"))?;
+    }
+    Ok(())
+}
+
+fn same_events_on(version: &'static str) -> Result<()> {
+    let mut cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
+    through_moves_and_kills(&mut cluster)?;
+    through_every_command(&cluster)
+}
+
+#[test]
+fn same_events_on_6_0() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[1])
+}
+
+#[test]
+fn same_events_on_7_0() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[2])
+}
+
+#[test]
+fn same_events_on_8_0() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[3])
+}
+
+#[test]
+fn same_events_on_8_3() -> Result<()> {
+    same_events_on(MONGODB_VERSIONS[4])
+}
+
+#[test]
+fn a_cluster_older_than_6_0_is_refused() -> Result<()> {
+    let cluster = ClusterPlan { version: MONGODB_VERSIONS[0], ..ClusterPlan::of(0) }.start()?;
+    optail()?.spawn(&["--uri", &cluster.uri()])?.exits_with(1)?.says(&["older than MongoDB 6.0"]).map(drop)
+}
+
+#[test]
+fn exact_images_are_those_of_the_change_stream_also_for_moved_documents() -> Result<()> {
+    let stream = Stream::of_accounts(&CLUSTER, doc! { "k": 1 }, 100)?;
+    CLUSTER.command(
+        &stream.name,
+        doc! { "collMod": "items", "changeStreamPreAndPostImages": { "enabled": true } },
+    )?;
+    let from = CLUSTER.mark()?;
+    let optail = stream.optail.with(&["--json", "canonical", "--before", "--full-document", "exact"]);
+    let mut run = optail.start(&[])?;
+    let writers = Writers::start(&stream.items, &sharded::WRITES, seed()?);
+    run.wait_for_events(600)?;
+    drop(writers);
+    let published = [run.stop()?.events()?, optail.catch_up(&[])?.events()?].concat();
+
+    let images = doc! { "fullDocument": "whenAvailable", "fullDocumentBeforeChange": "whenAvailable" };
+    let mut expected = change_stream(&CLUSTER, from, images)?;
+    expected.retain(|event| event["ns"]["db"] == stream.name);
+    let comparison =
+        ensure_same_per_document(&published, &expected, ServerTraits::of(&CLUSTER, false)?, true)?;
+    assert!(comparison.pulled_forward > 0, "{comparison:?}");
+
+    let middle =
+        published.iter().rposition(|event| event["operationType"] == "delete" && event["lsid"].is_object());
+    let (earlier, later) = published.split_at(middle.context("nothing moved")? + 1);
+    let resumed = optail
+        .on_another_host()?
+        .catch_up(&["--from", earlier[earlier.len() - 1]["_id"].as_str().context("no id")?])?;
+    assert_eq!(resumed.events()?, later, "--from goes on after an id, also within a move");
+    Ok(())
+}
+
+#[test]
+fn namesakes_on_two_shards_are_told_apart_by_their_document_keys() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot().to(&BROKER);
+    CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "a.k": 1 }, &[doc! { "a.k": 0 }])?;
+    stream.items.insert_many([-1, 1].map(|k| doc! { "_id": 7, "a": { "k": k } })).wait()?;
+    let optail = stream.optail.clone().with(&["--key", "document-key", "--full-document", "lookup"]);
+    optail.catch_up(&[])?;
+    for k in [-1, 1] {
+        stream.items.update_one(doc! { "_id": 7, "a.k": k }, doc! { "$set": { "seen": k } }).wait()?;
+    }
+    optail.catch_up(&[])?;
+
+    let records = read_topic(&BROKER, &stream.topic())?;
+    for k in [-1, 1] {
+        let own = records.iter().filter(|record| record.key == format!(r#"{{"a.k":{k},"_id":7}}"#));
+        let [copy, update] = &own.map(|record| record.event()).collect::<Result<Vec<_>>>()?[..] else {
+            panic!("not two")
+        };
+        assert_eq!((&copy["snapshot"], &copy["documentKey"]), (&true.into(), &update["documentKey"]));
+        assert_eq!(update["fullDocument"]["seen"], k);
+    }
+    assert_eq!(
+        BTreeSet::from_iter(records.iter().filter_map(|it| Some(it.event().ok()?["_id"].to_string()))).len(),
+        4
+    );
+    optail.spawn(&["--format", "debezium"])?.exits_with(2)?.says(&["--key document-key"]).map(drop)
+}
+
+#[test]
+fn debeziums_format_looks_up_a_document_where_its_chunk_has_gone() -> Result<()> {
+    let stream =
+        Stream::through(&CLUSTER, &CLUSTER.uri())?.with(&["--format", "debezium", "--schemas", "none"]);
+    CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 0 }])?;
+    let mut aborted = Transaction::start(&CLUSTER.client)?;
+    aborted.insert(&stream.items, [doc! { "k": -5 }, doc! { "k": 5 }])?;
+    aborted.abort()?;
+    stream.items.insert_one(doc! { "_id": 1, "k": -1 }).wait()?;
+    let set = |v: i32| stream.items.update_one(doc! { "k": -1 }, doc! { "$set": { "v": v } }).wait();
+    set(1)?;
+    CLUSTER.move_chunk(&stream.namespace(), doc! { "k": -1 }, "s1")?;
+    set(2)?;
+
+    let events = stream.optail.catch_up(&[])?.events()?;
+    let seen = Vec::from_iter(events.iter().map(|event| (event["op"].as_str(), event["after"].as_str())));
+    let latest = (Some("u"), Some(r#"{"_id": 1,"k": -1,"v": 2}"#));
+    assert_eq!(seen, [(Some("c"), Some(r#"{"_id": 1,"k": -1}"#)), latest, latest]);
+    Ok(())
+}
