@@ -121,7 +121,7 @@ impl Sharded {
                     return false;
                 };
                 own.clone_from(further);
-                self.ranges.retain(|range| range.from != range.to);
+                self.ranges.retain(|range| range.from != range.to || range.crowd.is_some());
             }
             Piece::Strays(ids) => self.strays.retain(|id| !ids.contains(id)),
         }

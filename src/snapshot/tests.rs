@@ -130,3 +130,38 @@ fn the_stored_form_stays_as_it_is() {
     assert_eq!(serde_json::to_string(&snapshots).unwrap(), stored);
     assert_eq!(serde_json::from_str::<Snapshots>(stored).unwrap(), snapshots);
 }
+
+#[test]
+fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
+    let stored = r#"{"sharded":{"layout":{"sharding":{"chunks":"EwAAABJ1dWlkAAkAAAAAAAAAAA==","key":"EAAAABJrAAEAAAAAAAAAAA=="},"index":"EAAAABJrAAEAAAAAAAAAAA==","greatest":"EAAAABJrAAcAAAAAAAAAAA==","unmoved":{"version":{"t":5,"i":6},"since":{"t":5,"i":6}}},"direct":[["s0",{"process":"p","trail":[],"copiedThrough":0,"last":10}]],"ranges":[{"from":"EAAAABJrAAIAAAAAAAAAAA==","to":"EAAAABJrAAgAAAAAAAAAAA==","chunkEnd":"EAAAABJrAAUAAAAAAAAAAA==","crowd":{"end":"EAAAABJrAAMAAAAAAAAAAA==","after":"EgAAABJfaWQABAAAAAAAAAAA"}}],"strays":["DgAAABBfaWQABwAAAAA="]}}"#;
+    let key = |name: &str, value: i64| {
+        let mut key = crate::raw::DocumentBuf::default();
+        key.push_int64(name.as_bytes(), value);
+        Key(key)
+    };
+    let time = crate::event::Timestamp::new(5, 6);
+    let layout = Layout {
+        sharding: Sharding { chunks: key("uuid", 9), key: key("k", 1) },
+        index: key("k", 1),
+        greatest: Some(key("k", 7)),
+        unmoved: Some(Unmoved { version: time, since: time }),
+    };
+    let mut scan = Sharded::new(
+        layout,
+        vec![("s0".to_owned(), Natural::new("p".to_owned(), 10))],
+        &[key("k", 0), key("k", 8)],
+    );
+    let crowd = Some(Crowd { end: key("k", 3), after: Some(key("_id", 4)) });
+    assert!(scan.advance(&Piece::Range(KeyRange {
+        from: key("k", 2),
+        to: key("k", 8),
+        chunk_end: Some(key("k", 5)),
+        crowd
+    })));
+    let mut update = UpdateDescription::default();
+    update.remove(&[crate::event::Segment::Name(b"k")]);
+    assert!(scan.note_update(id(7).value(), &update));
+    let scan = Scan::Sharded(scan);
+    assert_eq!(serde_json::to_string(&scan).unwrap(), stored);
+    assert_eq!(serde_json::from_str::<Scan>(stored).unwrap(), scan);
+}

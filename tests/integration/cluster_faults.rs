@@ -3,10 +3,11 @@
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 use xtask::daemon::time_flag;
-use xtask::servers::{Cluster, ClusterPlan, ReplicaSet};
+use xtask::servers::{Cluster, ClusterPlan, ReplicaSet, SetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
+use crate::history::{roll_over, short_memory};
 
 /// Negative keys are on `s0`, and the others on `s1`.
 fn on_two_shards(plan: ClusterPlan) -> Result<(Cluster, Stream)> {
@@ -174,13 +175,14 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
 
 #[test]
 fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<()> {
-    let (cluster, stream) = on_two_shards(ClusterPlan { oplog_megabytes: 1, ..ClusterPlan::of(2) })?;
+    let SetPlan { oplog_megabytes, options, .. } = short_memory(1);
+    let (cluster, stream) = on_two_shards(ClusterPlan { oplog_megabytes, options, ..ClusterPlan::of(2) })?;
     let copying = stream.optail.on_another_host()?;
     stream.optail.catch_up(&[])?;
     copying.catch_up(&[])?;
     insert(&stream, 0, -1)?;
     insert(&stream, 1, 1)?;
-    crate::history::roll_over(&cluster.shards[1], &cluster.shards[1].members[0])?;
+    roll_over(&cluster.shards[1], &cluster.shards[1].members[0])?;
 
     stream.optail.spawn(&[])?.exits_with(3)?.says(&["history is lost", r#"on shard "s1""#])?;
     assert_eq!(ids(&stream.optail.catch_up(&["--on-history-lost", "skip"])?.events()?), [0]);

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use bson::{Bson, Document, bson, doc};
 use futures_util::TryStreamExt;
 use serde_json::Value;
-use xtask::Wait;
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
 use xtask::workload::{Writers, sharded};
+use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
 use crate::replica::Replica;
@@ -20,27 +20,28 @@ fn copied_so_far(run: &xtask::daemon::Run) -> Result<usize> {
     Ok(run.output()?.matches(r#""snapshot":true"#).count())
 }
 
-/// Moves half of some chunk of `from`. Its documents stay behind as orphans.
-fn move_half_a_chunk(cluster: &Cluster, stream: &Stream, from: &str, to: &str) -> Result<()> {
+/// Its documents stay behind as orphans. It goes to `s2`, where no orphan can have the `_id` of one.
+fn move_half_a_chunk(cluster: &Cluster, stream: &Stream, from: &str) -> Result<()> {
     let find = |collection, filter| {
         cluster.collection("config", collection).find_one(filter).sort(doc! { "min": 1 }).wait()
     };
     let uuid =
         find("collections", doc! { "_id": stream.namespace() })?.and_then(|it| it.get("uuid").cloned());
-    // One that has been on `to` cannot go back there before its orphans are deleted.
-    let unmoved = doc! { "uuid": uuid, "shard": from, "history.1.shard": { "$ne": to } };
     let bounds = || {
-        let chunk = find("chunks", unmoved.clone())?.context("there is no chunk to move")?;
+        let chunk =
+            find("chunks", doc! { "uuid": &uuid, "shard": from })?.context("there is no chunk to move")?;
         anyhow::Ok(bson!([chunk.get("min"), chunk.get("max")]))
     };
     cluster.admin(doc! { "split": stream.namespace(), "bounds": bounds()? })?;
-    cluster.admin(doc! { "moveChunk": stream.namespace(), "bounds": bounds()?, "to": to }).map(drop)
+    // The server gives a move up if a document meanwhile changes its key to one on that shard.
+    let command = doc! { "moveChunk": stream.namespace(), "bounds": bounds()?, "to": "s2" };
+    wait_until("a chunk to move", || Ok(cluster.admin(command.clone()).is_ok()))
 }
 
 fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announcement: &str) -> Result<()> {
     let stream = Stream::of_accounts(cluster, key, 4000)?.with_snapshot();
     let stream = stream.with(&["--snapshot-scan", scan, "--snapshot-rate", "1500"]);
-    move_half_a_chunk(cluster, &stream, "s0", "s2")?;
+    move_half_a_chunk(cluster, &stream, "s0")?;
     let stored = |shard: usize| {
         cluster.shards[shard].collection(&stream.name, "items").count_documents(doc! {}).wait()
     };
@@ -50,10 +51,10 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announc
     let (mut run, mut events) = (stream.optail.start(&[])?, Vec::new());
     let writers = Writers::start(&stream.items, &sharded::WRITES, seed()?);
     run.wait_for_log(announcement)?;
-    for (from, to) in [("s1", "s0"), ("s0", "s2"), ("s1", "s2")] {
+    for from in ["s1", "s0", "s1"] {
         run.wait_until("more copies", |run| Ok(copied_so_far(run)? >= 500))?;
         events.extend(run.kill()?.events()?);
-        move_half_a_chunk(cluster, &stream, from, to)?;
+        move_half_a_chunk(cluster, &stream, from)?;
         run = stream.optail.start(&[])?;
     }
     run.wait_for_log(SNAPSHOT_COMPLETE)?;
@@ -100,6 +101,9 @@ fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
         Some(value) => doc! { "_id": n as i32, "a": { "k": value }, "x": n as i32 % 3 },
         None => doc! { "_id": n as i32 },
     }));
+    // The server leaves these behind when their chunk moves.
+    let (greatest, others): (Vec<_>, Vec<_>) =
+        documents.iter().cloned().partition(|it| it.get("a") == Some(&bson!({ "k": Bson::MaxKey })));
     let simple = doc! { "locale": "simple" };
     let kinds = [
         ("ranged", doc! { "a.k": 1 }, doc! { "a.k": 1 }, doc! { "a.k": "a" }),
@@ -122,13 +126,14 @@ fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
                 doc! { "create": name, "collation": { "locale": "en", "strength": 1 } },
             )?;
         }
-        CLUSTER.collection(&stream.name, name).insert_many(&documents).wait()?;
+        CLUSTER.collection(&stream.name, name).insert_many(&others).wait()?;
         let index = doc! { "key": index, "name": "key", "collation": &simple };
         CLUSTER.command(&stream.name, doc! { "createIndexes": name, "indexes": [index] })?;
         CLUSTER.admin(doc! { "shardCollection": &namespace, "key": key, "collation": &simple })?;
         CLUSTER.admin(doc! { "split": &namespace, "middle": cut })?;
         let top = Document::from_iter(key.keys().map(|field| (field.clone(), Bson::MaxKey)));
         CLUSTER.admin(doc! { "moveChunk": &namespace, "bounds": [cut, top], "to": "s1" })?;
+        CLUSTER.collection(&stream.name, name).insert_many(&greatest).wait()?;
     }
     CLUSTER.collection(&stream.name, "unsharded").insert_many(&documents).wait()?;
     CLUSTER.shard(&stream.namespace(), doc! { "_id": 1 })?;
@@ -139,10 +144,9 @@ fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
         for (name, count) in
             kinds.iter().map(|kind| (kind.0, 1300)).chain([("unsharded", 1300), ("items", 20)])
         {
-            let mut copied =
-                ids(&Vec::from_iter(events.iter().filter(|it| it["ns"]["coll"] == name).cloned()));
-            copied.sort_unstable();
-            assert_eq!(copied, numbers(0..count), "{name} with {flags:?}");
+            let copied = ids(&Vec::from_iter(events.iter().filter(|it| it["ns"]["coll"] == name).cloned()));
+            let missing = (0..count).find(|id| !copied.contains(id));
+            assert_eq!((missing, copied.len()), (None, count as usize), "{name} with {flags:?}");
         }
     }
     Ok(())

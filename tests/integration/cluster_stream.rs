@@ -133,7 +133,7 @@ fn through_every_command(cluster: &Cluster) -> Result<()> {
             published.is_sorted_by(|a, b| a["_id"].as_str() < b["_id"].as_str()),
             "ids must rise strictly"
         );
-        assert_eq!(operations(&published).contains(&"refineCollectionShardKey"), ddl);
+        assert_eq!(operations(&published).contains(&"shardCollection"), ddl);
         let expected = change_stream(cluster, from, doc! { "showExpandedEvents": ddl })?;
         let [published, expected] = [published, expected].map(|mut events| {
             // At equal times, shards may come in another order.

@@ -9,7 +9,7 @@ use xtask::{Wait, wait_until};
 use crate::fixtures::*;
 
 /// The oplog is cut only up to the last storage checkpoint, so those are frequent.
-fn short_memory(members: usize) -> SetPlan {
+pub fn short_memory(members: usize) -> SetPlan {
     SetPlan { oplog_megabytes: 1, options: vec!["--syncdelay=1".to_owned()], ..SetPlan::of(members) }
 }
 

@@ -95,15 +95,21 @@ impl Optail {
         self.launch(&[&["checkpoint"], action].concat(), &[], None)
     }
 
-    /// The position in the checkpoint. Later ones sort higher.
+    /// The position in the checkpoint. On a replica set, later ones sort higher.
     pub fn position(&self) -> Result<String> {
         let shown: Value = serde_json::from_str(&self.checkpoint(&["show"])?.exits_with(0)?.output()?)?;
-        Ok(shown["sets"][0]["position"].as_str().context("there is no checkpoint")?.to_owned())
+        Ok(shown["position"].as_str().context("there is no checkpoint")?.to_owned())
     }
 
-    /// Whether the checkpoint has reached this cluster time.
+    /// Whether the checkpoint has reached this cluster time, on every shard.
     pub fn has_passed(&self, time: Timestamp) -> Result<bool> {
-        Ok(self.position()? > format!("{:08x}{:08x}", time.time, time.increment))
+        let position = self.position()?;
+        Ok(match position.split_once(':') {
+            Some((seconds, increment)) => {
+                (seconds.parse()?, increment.parse()?) > (time.time, time.increment)
+            }
+            None => position > format!("{:08x}{:08x}", time.time, time.increment),
+        })
     }
 
     fn command(&self, subcommand: &[&str], flags: &[&str]) -> Command {

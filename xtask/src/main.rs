@@ -16,12 +16,8 @@ use xtask::daemon::Optail;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Show events from a throwaway replica set, through a kill and a resume
-    Demo {
-        /// Publish to a throwaway Kafka broker
-        #[arg(long)]
-        kafka: bool,
-    },
+    /// Show events from throwaway servers, through a kill and a resume
+    Demo(demo::Options),
     /// Measure speed, delay and memory in a release build; fails if a target is missed
     Bench(bench::Options),
     /// Inject faults under writes, then check Kafka against the server's change stream
@@ -37,7 +33,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo { kafka } => demo::run(build_optail()?, kafka),
+        Task::Demo(options) => demo::run(build_optail()?, options),
         Task::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
         Task::Bench(options) => bench::run(&build_optail()?, &options),
         Task::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),

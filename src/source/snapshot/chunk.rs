@@ -66,7 +66,7 @@ impl Scanner {
         Ok(Chunk { reply, count, advance, took: began.elapsed().saturating_sub(2 * self.round_trip) })
     }
 
-    /// It leaves out the documents for which the expression `wanted` is false.
+    /// `wanted` is a filter.
     pub(super) async fn read_natural(
         &self,
         target: Target<'_>,

@@ -265,8 +265,8 @@ pub(super) fn ids_only(mut find: RawDocumentBuf) -> RawDocumentBuf {
     find
 }
 
-/// Makes a `find` filter by an expression on shard keys, which are compared by their bytes, whatever the collection's collation.
-pub(super) fn matching(find: &mut RawDocumentBuf, condition: RawDocumentBuf) {
-    find.append(bson::cstr!("filter"), rawdoc! { "$expr": condition });
+/// Makes a `find` filter by shard keys, which are compared by their bytes, whatever the collection's collation.
+pub(super) fn matching(find: &mut RawDocumentBuf, filter: RawDocumentBuf) {
+    find.append(bson::cstr!("filter"), filter);
     find.append(bson::cstr!("collation"), rawdoc! { "locale": "simple" });
 }

@@ -2,9 +2,12 @@
 
 mod backlog;
 mod catch_up;
+mod delay;
 mod freeze;
 mod memory;
+mod merge;
 mod race;
+mod shards;
 mod snapshot;
 
 use std::time::{Duration, Instant};
@@ -35,6 +38,10 @@ enum Section {
     Memory,
     /// A raw scan and a snapshot, at two sizes
     Snapshot,
+    /// Two shards beside mongos's change stream, the delay with one idle, and the memory on several
+    Shards,
+    /// The merge alone, on simulated shards
+    Merge,
 }
 
 pub fn run(optail: &Optail, options: &Options) -> Result<()> {
@@ -54,6 +61,12 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
     }
     if chosen(Section::Snapshot) {
         snapshot::run(optail, options.thousands, &mut targets)?;
+    }
+    if chosen(Section::Shards) {
+        shards::run(optail, options.thousands, &mut targets)?;
+    }
+    if chosen(Section::Merge) {
+        merge::run(&mut targets)?;
     }
     ensure!(targets.missed.is_empty(), "missed: {}", targets.missed.join("; "));
     Ok(())

@@ -9,7 +9,6 @@ use bson::{Document, doc};
 use super::{DEFAULT_MONGODB, Entrance, Mongod, ReplicaSet, SetPlan};
 use crate::{Wait, wait_until};
 
-#[derive(Clone)]
 pub struct ClusterPlan {
     pub version: &'static str,
     pub shards: usize,
@@ -20,6 +19,8 @@ pub struct ClusterPlan {
     pub oplog_megabytes: u32,
     /// How long a chunk's documents stay behind on the shard that it left.
     pub orphan_seconds: u32,
+    /// For the members of each shard.
+    pub options: Vec<String>,
 }
 
 impl ClusterPlan {
@@ -33,6 +34,7 @@ impl ClusterPlan {
             cache_gigabytes: 0.5,
             oplog_megabytes,
             orphan_seconds: 0,
+            options: Vec::new(),
         }
     }
 
@@ -99,7 +101,7 @@ impl Cluster {
     pub fn add_shard(&mut self) -> Result<String> {
         let name = format!("s{}", self.shards.len());
         let delay = format!("--setParameter=orphanCleanupDelaySecs={}", self.plan.orphan_seconds);
-        let options = vec!["--shardsvr".to_owned(), delay];
+        let options = [&["--shardsvr".to_owned(), delay], &self.plan.options[..]].concat();
         let shard = SetPlan { options, ..self.plan.set(&name, self.plan.members) }.start()?;
         self.admin(doc! { "addShard": shard.connection_string(), "name": &name })?;
         self.shards.push(shard);
@@ -137,8 +139,10 @@ impl Cluster {
     /// Shards a collection by ranges, and deals out its chunks in turn, starting with `s0`.
     pub fn shard_by_ranges(&self, namespace: &str, key: Document, cuts: &[Document]) -> Result<()> {
         self.shard(namespace, key)?;
-        for (cut, shard) in cuts.iter().zip((0..self.plan.shards).cycle().skip(1)) {
-            self.admin(doc! { "split": namespace, "middle": cut })?;
+        cuts.iter().try_for_each(|cut| self.admin(doc! { "split": namespace, "middle": cut }).map(drop))?;
+        for (cut, shard) in
+            cuts.iter().zip((0..self.plan.shards).cycle().skip(1)).filter(|&(_, shard)| shard > 0)
+        {
             self.move_chunk(namespace, cut.clone(), &format!("s{shard}"))?;
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use bson::oid::ObjectId;
 use bson::{Document, doc};
-use mongodb::Collection;
+use mongodb::{Collection, IndexModel};
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -30,6 +30,7 @@ pub fn open_accounts(
     let cuts = KEYS.step_by(KEYS.len() / 5).skip(1).map(|k| doc! { "k": k });
     let cuts = Vec::from_iter(cuts.filter(|_| key.get_str("k").is_err()));
     cluster.shard_by_ranges(&accounts.namespace().to_string(), key, &cuts)?;
+    accounts.create_index(IndexModel::builder().keys(doc! { "k": 1 }).build()).wait()?;
     Ok(accounts.insert_many((0..count).map(|_| account(rng))).wait().map(drop)?)
 }
 

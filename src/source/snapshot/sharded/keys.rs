@@ -46,7 +46,7 @@ fn values_of(key: &Key) -> RawDocumentBuf {
     literal(Value::array(DocumentBuf::list(key.fields().map(|(_, value)| value)).view()))
 }
 
-/// The end of all keys. As a bound it is inclusive.
+/// The end of all keys. The last chunk includes it, though no range of an index can.
 pub fn is_top(key: &Key) -> bool {
     key.fields().all(|(_, value)| value.decode() == Ok(Decoded::MaxKey))
 }
@@ -112,13 +112,16 @@ pub fn between(
     [from, to]: [&Key; 2],
     condition: Option<RawDocumentBuf>,
 ) {
+    let mut conditions = RawArrayBuf::from_iter(condition);
+    if is_top(from) {
+        let mut filter = raw(&from.0);
+        filter.append(cstr!("$expr"), rawdoc! { "$and": conditions });
+        return matching(find, filter);
+    }
     find.append(cstr!("hint"), raw(&layout.index.0));
     find.append(cstr!("min"), raw(&in_index(&layout.index, from).0));
-    if !is_top(to) {
-        find.append(cstr!("max"), raw(&in_index(&layout.index, to).0));
-    }
+    find.append(cstr!("max"), raw(&in_index(&layout.index, to).0));
     // mongos chooses shards by the filter alone, and cannot by a range of hashes.
-    let mut conditions = RawArrayBuf::from_iter(condition);
     if let Some(greatest) = &layout.greatest {
         for (comparison, bound) in [(cstr!("$gte"), from), (cstr!("$lte"), to), (cstr!("$lte"), greatest)] {
             // A missing field is null to the index, but less than null to an expression.
@@ -129,10 +132,10 @@ pub fn between(
             }
         }
     }
-    matching(find, rawdoc! { "$and": conditions });
+    matching(find, rawdoc! { "$expr": { "$and": conditions } });
 }
 
-/// `bounds` ascend, and begin and end the ranges that are owned.
+/// A filter. `bounds` ascend, and begin and end the ranges that are owned.
 pub fn owned_by(shard_key: &Key, bounds: &[Key]) -> RawDocumentBuf {
     /// A binary search. The keys below `bounds` are owned if an odd number of others came before.
     fn search(bounds: &[Key], before: usize) -> RawBson {
@@ -142,5 +145,5 @@ pub fn owned_by(shard_key: &Key, bounds: &[Key]) -> RawDocumentBuf {
         rawbson!({ "$cond": [{ "$lt": ["$$key", values_of(middle)] }, below, above] })
     }
     let bounds = bounds.split_last().filter(|(last, _)| is_top(last)).map_or(bounds, |(_, others)| others);
-    rawdoc! { "$let": { "vars": { "key": key_of_document(shard_key) }, "in": search(bounds, 0) } }
+    rawdoc! { "$expr": { "$let": { "vars": { "key": key_of_document(shard_key) }, "in": search(bounds, 0) } } }
 }

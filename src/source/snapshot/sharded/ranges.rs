@@ -5,7 +5,7 @@
 
 use bson::{RawDocumentBuf, cstr};
 
-use super::keys::{between, crowd_order, differs_from, in_index, may_be_same};
+use super::keys::{between, crowd_order, differs_from, in_index, is_hashed, is_top, may_be_same};
 use super::routing::Routing;
 use crate::snapshot::{Crowd, Key, KeyRange, Layout};
 use crate::source::reply::Reply;
@@ -31,11 +31,16 @@ impl Scanner {
                 end
             }
         };
-        let past = |end: Key, to| KeyRange {
-            chunk_end: (end != chunk_end).then(|| chunk_end.clone()),
-            from: end,
-            to,
-            crowd: None,
+        let (to, was_top) = (range.to.clone(), is_top(&range.from));
+        let past = |end: Key| {
+            let top_is_left =
+                is_top(&end) && !was_top && !layout.sharding.key.fields().any(|(_, how)| is_hashed(how));
+            KeyRange {
+                chunk_end: (end != chunk_end || top_is_left).then(|| chunk_end.clone()),
+                crowd: top_is_left.then(|| Crowd { end: end.clone(), after: None }),
+                from: end,
+                to: to.clone(),
+            }
         };
 
         let Crowd { end, after } = match range.crowd.take() {
@@ -49,7 +54,7 @@ impl Scanner {
                     let reply = self.query(target, find).await?;
                     // Its documents may be too large for one reply, or the chunk may have been split among shards.
                     if !reply.is_cut_short() && reply.documents().count() <= limit as usize {
-                        return Ok((Some(reply), past(end, range.to)));
+                        return Ok((Some(reply), past(end)));
                     }
                 }
                 Crowd { end, after: None }
@@ -70,7 +75,7 @@ impl Scanner {
                 ..range
             }
         } else {
-            past(end, range.to)
+            past(end)
         };
         Ok((Some(reply), further))
     }
