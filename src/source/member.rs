@@ -59,7 +59,9 @@ impl Member {
 
     /// The driver chooses among the `mongos` that the URI names.
     pub fn router(options: &ClientOptions) -> Result<Self> {
-        Self::with(options.clone(), true)
+        let mut options = options.clone();
+        options.repl_set_name = None;
+        Self::with(options, true)
     }
 
     fn with(mut options: ClientOptions, is_router: bool) -> Result<Self> {

@@ -55,9 +55,11 @@ fn idle_shards_log_a_noop_only_for_an_event_that_waits() -> Result<()> {
 fn a_shard_that_is_down_holds_back_what_followed_its_chunk_to_another() -> Result<()> {
     let (mut cluster, stream) = on_two_shards(ClusterPlan::of(2))?;
     let mut run = stream.optail.start(&[])?;
+    insert(&stream, 0, -1)?;
+    run.wait_for_events(1)?;
     run.freeze()?;
-    // More than the replies that are already on their way can hold.
-    for id in 0..5 {
+    // These use up the replies that it has already asked for.
+    for id in 1..5 {
         insert(&stream, id, -1)?;
     }
     let set =
