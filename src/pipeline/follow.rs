@@ -18,7 +18,8 @@ pub async fn follow(
     mut reader: Reader<'_>,
     mut copier: Copier,
 ) -> Result<()> {
-    if stream.deployment.is_cluster() {
+    if let Some(router) = stream.deployment.router() {
+        reader.doubts_drops = router.logs_moves_as_drops;
         reader.recall_prepared(&feeds.archive()).await?;
     }
     while !reader.is_done() {

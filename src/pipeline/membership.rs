@@ -90,8 +90,8 @@ impl GapPolicy<'_> {
         let loss = Failure::new(
             Severity::Gap,
             format!("history is lost: {which} has left the cluster, and its oplog cannot be read {position}"),
-            "if the stream has read that shard before and its servers still exist, start them until optail has read \
-             it to its end. Otherwise copy the collections again with --on-history-lost snapshot, go on without its \
+            "if the checkpoint names that shard and its servers still exist, start them until optail has read it \
+             to its end. Otherwise copy the collections again with --on-history-lost snapshot, go on without its \
              changes with --on-history-lost skip, or move with `optail checkpoint set earliest` (or a later --from)",
         );
         self.accept(

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use sharded::{Crowd, Key, KeyRange, Layout, Piece, Sharded, Sharding, Unmoved};
 use tracing::warn;
 
-use crate::event::{DocumentKey, Namespace, UpdateDescription};
+use crate::event::{Change, Namespace};
 use crate::route::Filter;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -174,15 +174,10 @@ impl Snapshots {
     }
 
     #[inline]
-    pub fn note_update(
-        &mut self,
-        namespace: Namespace<'_>,
-        key: DocumentKey<'_>,
-        update: &UpdateDescription<'_>,
-    ) {
+    pub fn note_change(&mut self, namespace: Namespace<'_>, change: &Change<'_>) {
         for copy in self.copies.iter_mut().filter(|copy| copy.namespace() == namespace) {
-            if let (Some(Scan::Sharded(scan)), Some(id)) = (&mut copy.scan, key.id())
-                && !scan.note_update(id, update)
+            if let Some(Scan::Sharded(scan)) = &mut copy.scan
+                && !scan.note_change(change)
             {
                 warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
                 copy.start_again();

@@ -9,7 +9,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
 
 use super::{Id, Natural};
-use crate::event::{Timestamp, UpdateDescription};
+use crate::event::{Change, DocumentKey, Timestamp};
 use crate::raw::{Document, DocumentBuf, Value};
 
 /// They are in every checkpoint.
@@ -21,7 +21,7 @@ pub struct Sharded {
     /// Those that are not finished, by shard.
     direct: Vec<(String, Natural)>,
     ranges: Vec<KeyRange>,
-    /// An update of its key can carry a document from ahead of the scan to behind it. These are read one by one.
+    /// A change of its key can carry a document from ahead of the scan to behind it. These are read one by one.
     strays: Vec<Id>,
 }
 
@@ -31,8 +31,6 @@ pub struct Layout {
     pub sharding: Sharding,
     /// The key of an index that begins with the shard key.
     pub index: Key,
-    /// The greatest key at the time of the plan, unless it begins with a hash.
-    pub greatest: Option<Key>,
     /// For a direct scan.
     pub unmoved: Option<Unmoved>,
 }
@@ -60,6 +58,8 @@ pub struct KeyRange {
     /// Of the chunk that `from` lies in, once that has been looked up.
     pub chunk_end: Option<Key>,
     pub crowd: Option<Crowd>,
+    /// In the last range, the first field of the greatest key when it was first read. Later keys come as changes.
+    pub greatest: Option<Key>,
 }
 
 /// The keys up to `end` have too many documents for one read, so they are taken in order of `_id`.
@@ -86,6 +86,7 @@ impl Sharded {
             to: to.clone(),
             chunk_end: None,
             crowd: None,
+            greatest: None,
         };
         direct.retain(|(_, natural)| !natural.is_complete());
         Self { layout, direct, ranges: bounds.array_windows().map(range).collect(), strays: Vec::new() }
@@ -129,18 +130,36 @@ impl Sharded {
     }
 
     /// Returns false if there are too many strays to keep.
-    pub(super) fn note_update(&mut self, id: Value<'_>, update: &UpdateDescription<'_>) -> bool {
-        let within = |outer: &[u8], inner: &[u8]| {
-            inner.strip_prefix(outer).is_some_and(|rest| matches!(rest, [] | [b'.', ..]))
-        };
-        let is_in_key = |path| self.layout.index.names().any(|name| within(name, path) || within(path, name));
-        if !update.updated().map(|(path, _)| path).chain(update.removed()).any(is_in_key) {
+    pub(super) fn note_change(&mut self, change: &Change<'_>) -> bool {
+        let Some(id) =
+            change.key().and_then(DocumentKey::id).filter(|_| self.layout.may_be_reordered_by(change))
+        else {
             return true;
-        }
+        };
         if !self.strays.iter().any(|stray| stray.value() == id) {
             self.strays.push(Id::new(id));
         }
         self.strays.iter().map(|stray| stray.document().bytes().len()).sum::<usize>() <= MAX_STRAY_BYTES
+    }
+}
+
+impl Layout {
+    fn may_be_reordered_by(&self, change: &Change<'_>) -> bool {
+        let within = |outer: &[u8], inner: &[u8]| {
+            inner.strip_prefix(outer).is_some_and(|rest| matches!(rest, [] | [b'.', ..]))
+        };
+        let is_indexed = |path| self.index.names().any(|name| within(name, path) || within(path, name));
+        match change {
+            Change::Update { description, .. } => {
+                description.updated().map(|(path, _)| path).chain(description.removed()).any(is_indexed)
+            }
+            // The old key has only the shard key's fields, and says nothing of any others in the index.
+            Change::Replace { key: DocumentKey::Fields(old), document } => {
+                self.index.document_key(*document).view() != *old
+                    || self.index.names().count() > self.sharding.key.names().count()
+            }
+            _ => false,
+        }
     }
 }
 

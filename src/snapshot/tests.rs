@@ -133,7 +133,7 @@ fn the_stored_form_stays_as_it_is() {
 
 #[test]
 fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
-    let stored = r#"{"sharded":{"layout":{"sharding":{"chunks":"EwAAABJ1dWlkAAkAAAAAAAAAAA==","key":"EAAAABJrAAEAAAAAAAAAAA=="},"index":"EAAAABJrAAEAAAAAAAAAAA==","greatest":"EAAAABJrAAcAAAAAAAAAAA==","unmoved":{"version":{"t":5,"i":6},"since":{"t":5,"i":6}}},"direct":[["s0",{"process":"p","trail":[],"copiedThrough":0,"last":10}]],"ranges":[{"from":"EAAAABJrAAIAAAAAAAAAAA==","to":"EAAAABJrAAgAAAAAAAAAAA==","chunkEnd":"EAAAABJrAAUAAAAAAAAAAA==","crowd":{"end":"EAAAABJrAAMAAAAAAAAAAA==","after":"EgAAABJfaWQABAAAAAAAAAAA"}}],"strays":["DgAAABBfaWQABwAAAAA="]}}"#;
+    let stored = r#"{"sharded":{"layout":{"sharding":{"chunks":"EwAAABJ1dWlkAAkAAAAAAAAAAA==","key":"EAAAABJrAAEAAAAAAAAAAA=="},"index":"EAAAABJrAAEAAAAAAAAAAA==","unmoved":{"version":{"t":5,"i":6},"since":{"t":5,"i":6}}},"direct":[["s0",{"process":"p","trail":[],"copiedThrough":0,"last":10}]],"ranges":[{"from":"EAAAABJrAAIAAAAAAAAAAA==","to":"EAAAABJrAAgAAAAAAAAAAA==","chunkEnd":"EAAAABJrAAUAAAAAAAAAAA==","crowd":{"end":"EAAAABJrAAMAAAAAAAAAAA==","after":"EgAAABJfaWQABAAAAAAAAAAA"},"greatest":"EAAAABJrAAcAAAAAAAAAAA=="}],"strays":["DgAAABBfaWQABwAAAAA="]}}"#;
     let key = |name: &str, value: i64| {
         let mut key = crate::raw::DocumentBuf::default();
         key.push_int64(name.as_bytes(), value);
@@ -143,7 +143,6 @@ fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
     let layout = Layout {
         sharding: Sharding { chunks: key("uuid", 9), key: key("k", 1) },
         index: key("k", 1),
-        greatest: Some(key("k", 7)),
         unmoved: Some(Unmoved { version: time, since: time }),
     };
     let mut scan = Sharded::new(
@@ -156,11 +155,13 @@ fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
         from: key("k", 2),
         to: key("k", 8),
         chunk_end: Some(key("k", 5)),
-        crowd
+        crowd,
+        greatest: Some(key("k", 7)),
     })));
-    let mut update = UpdateDescription::default();
-    update.remove(&[crate::event::Segment::Name(b"k")]);
-    assert!(scan.note_update(id(7).value(), &update));
+    let (old, new) = (id(7), key("k", 1));
+    let replace =
+        Change::Replace { key: crate::event::DocumentKey::Fields(old.document()), document: new.0.view() };
+    assert!(scan.note_change(&replace));
     let scan = Scan::Sharded(scan);
     assert_eq!(serde_json::to_string(&scan).unwrap(), stored);
     assert_eq!(serde_json::from_str::<Scan>(stored).unwrap(), scan);

@@ -48,6 +48,10 @@ impl Deployment {
         Ok(Self { anchor, router, options, shard_credential: login.shard_credential.clone() })
     }
 
+    pub fn router(&self) -> Option<&Router> {
+        self.router.as_ref()
+    }
+
     pub fn is_cluster(&self) -> bool {
         self.router.is_some()
     }

@@ -115,12 +115,19 @@ fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
             doc! { "x": 1, "a.k": 0_i64 },
         ),
         ("hashed", doc! { "a.k": "hashed" }, doc! { "a.k": "hashed" }, doc! { "a.k": 0_i64 }),
+        ("clustered", doc! { "x": 1 }, doc! { "x": 1 }, doc! { "x": 1 }),
+        ("clustered by id", doc! { "_id": 1 }, doc! { "x": 1 }, doc! { "_id": 500 }),
         ("by id", doc! { "_id": 1 }, doc! { "x": 1 }, doc! { "_id": 500 }),
     ];
     CLUSTER.admin(doc! { "enableSharding": &stream.name, "primaryShard": "s0" })?;
     for (name, key, index, cut) in &kinds {
         let namespace = format!("{}.{name}", stream.name);
-        if *name == "ranged" {
+        if name.starts_with("clustered") {
+            CLUSTER.command(
+                &stream.name,
+                doc! { "create": name, "clusteredIndex": { "key": { "_id": 1 }, "unique": true } },
+            )?;
+        } else if *name == "ranged" {
             CLUSTER.command(
                 &stream.name,
                 doc! { "create": name, "collation": { "locale": "en", "strength": 1 } },
@@ -162,6 +169,7 @@ fn a_document_whose_key_is_moved_behind_the_scan_is_copied_and_a_growing_end_is_
     run.freeze()?;
     assert!(!ids(&run.events()?).contains(&290));
     stream.items.update_one(doc! { "_id": 290, "k": 290 }, doc! { "$set": { "k": -1 } }).wait()?;
+    stream.items.replace_one(doc! { "_id": 291, "k": 291 }, doc! { "k": -2 }).wait()?;
     stream.items.insert_many((1000..1300).map(|id| doc! { "_id": id, "k": id })).wait()?;
     run.thaw()?;
     run.wait_for_log(SNAPSHOT_COMPLETE)?;
@@ -195,5 +203,64 @@ fn a_copy_starts_again_when_its_collection_is_sharded_or_resharded() -> Result<(
         .map(|it| Bson::from(doc! { "j": it.get("j"), "_id": it.get("_id") }).into_relaxed_extjson());
     let published = events.iter().map(|event| &event["documentKey"]).map(Value::to_string);
     assert_eq!(BTreeSet::from_iter(published), BTreeSet::from_iter(keys.map(|key| key.to_string())));
+    Ok(())
+}
+
+#[test]
+fn a_key_that_rises_during_the_plan_or_a_primary_that_moves_loses_no_document() -> Result<()> {
+    let cluster = ClusterPlan { version: MONGODB_VERSIONS[2], ..ClusterPlan::of(2) }.start()?;
+    let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
+    cluster.shard(&stream.namespace(), doc! { "k": 1 })?;
+    stream.items.insert_many((0..10).map(|id| doc! { "_id": id, "k": id })).wait()?;
+    let pause_plans = |mode: &str| {
+        cluster.shards[0].admin(doc! { "configureFailPoint": "hangBeforeListIndexes", "mode": mode })
+    };
+    let paused = pause_plans("alwaysOn")?.get("count").cloned();
+    let mut run = stream.optail.start(&[])?;
+    let entered =
+        paused.and_then(|count| count.as_i32().map(i64::from).or(count.as_i64())).context("no count")? + 1;
+    cluster.shards[0].admin(
+        doc! { "waitForFailPoint": "hangBeforeListIndexes", "timesEntered": entered, "maxTimeMS": 60_000 },
+    )?;
+    stream.items.update_one(doc! { "_id": 3, "k": 3 }, doc! { "$set": { "k": 99 } }).wait()?;
+    run.wait_for_events(1)?;
+    pause_plans("off")?;
+    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    assert_eq!(distinct(ids(&copies(&run.stop()?.events()?))), numbers(0..10));
+
+    let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
+    cluster.admin(doc! { "enableSharding": &stream.name, "primaryShard": "s0" })?;
+    stream.insert(0..600)?;
+    let mut run = stream.optail.start(&["--snapshot-rate", "100"])?;
+    run.wait_for_events(1)?;
+    run.stop()?;
+    cluster.admin(doc! { "movePrimary": &stream.name, "to": "s1" })?;
+    let events = stream.optail.catch_up(&[])?.events()?;
+    assert_eq!(events[0]["operationType"], "drop", "as the server's own stream has it");
+    assert_eq!(distinct(ids(&copies(&events))), numbers(0..600));
+    Ok(())
+}
+
+#[test]
+fn a_read_goes_to_one_shard_and_takes_no_further_batch() -> Result<()> {
+    let cluster = ClusterPlan::of(3).start()?;
+    let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
+    cluster.shard_by_ranges(
+        &stream.namespace(),
+        doc! { "_id": 1 },
+        &[doc! { "_id": 3000 }, doc! { "_id": 6000 }],
+    )?;
+    stream.insert(0..3000)?;
+    for shard in &cluster.shards {
+        shard.command(&stream.name, doc! { "profile": 2 })?;
+    }
+    assert_eq!(stream.optail.catch_up(&[])?.events()?.len(), 3000);
+    let count = |shard: usize, filter| {
+        cluster.shards[shard].collection(&stream.name, "system.profile").count_documents(filter).wait()
+    };
+    let reads_of_the_first_chunk = doc! { "command.min._id": { "$lt": 3000 }, "command.projection": null };
+    assert!(count(0, reads_of_the_first_chunk.clone())? >= 3);
+    assert_eq!([count(1, reads_of_the_first_chunk.clone())?, count(2, reads_of_the_first_chunk)?], [1, 0]);
+    assert_eq!(count(0, doc! { "op": "getmore" })?, 0);
     Ok(())
 }

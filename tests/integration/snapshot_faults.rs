@@ -180,8 +180,7 @@ fn ranges_go_on_from_another_member_and_natural_order_falls_back() -> Result<()>
         while_repeating(write, || run.wait_for_log(SNAPSHOT_COMPLETE))?;
 
         let run = run.stop()?;
-        let (mut events, falls_back) =
-            (run.events()?, run.log()?.contains("copying it again by ranges"));
+        let (mut events, falls_back) = (run.events()?, run.log()?.contains("copying it again by ranges"));
         assert_eq!(falls_back, scan == "natural");
         let copied = ids(&copies(&events));
         assert_eq!(distinct(copied.clone()).len() < copied.len(), falls_back);

@@ -80,12 +80,17 @@ impl Copier {
         if reads.is_empty() || reader.reached() != time {
             return Ok(());
         }
+        let servers = if self.topology.is_cluster() {
+            "mongos and the shards, and that they answer"
+        } else {
+            "the set"
+        };
         let mut all = pin!(reads.join_all());
         let mut answers = loop {
             match timeout(SLOW_ROUND, &mut all).await {
                 Ok(answers) => break answers,
                 Err(_) => {
-                    warn!("changes are held up by a slow read for the snapshot; check the load on the set")
+                    warn!("changes are held up by a slow read for the snapshot; check the load on {servers}")
                 }
             }
         };

@@ -51,6 +51,8 @@ pub struct Reader<'a> {
     reached: Timestamp,
     /// Only on a cluster.
     prepared: Option<Prepared>,
+    /// A `drop` may only mean that the collection has moved to another shard.
+    pub doubts_drops: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -68,6 +70,7 @@ impl<'a> Reader<'a> {
             reached: outlet.standings.iter().map(|it| it.position.reached()).min().unwrap_or_default(),
             outlet,
             prepared: None,
+            doubts_drops: false,
         }
     }
 
@@ -227,10 +230,7 @@ impl<'a> Reader<'a> {
             let event = Event { id, commit, namespace, change };
             match &event.change {
                 Change::Drop | Change::Rename { .. } => self.redirect_snapshots(&event),
-                Change::Update { key, description, .. } => {
-                    self.outlet.snapshots.note_update(namespace, *key, description)
-                }
-                _ => {}
+                change => self.outlet.snapshots.note_change(namespace, change),
             }
             if let Some(route) = self.outlet.route(&event) {
                 self.offer(Held { event, route, collection: operation.collection, origin }, waiting, archive)
@@ -292,6 +292,7 @@ impl<'a> Reader<'a> {
             Change::Rename { to, .. } => {
                 snapshots.note_rename(&name, &to.full_name(), &self.settings.decoder.filter)
             }
+            _ if self.doubts_drops => snapshots.note_rename(&name, &name, &self.settings.decoder.filter),
             _ => snapshots.note_drop(&name),
         }
     }

@@ -17,9 +17,12 @@ use crate::source::member::Member;
 
 /// MongoDB 6.0. Before it, an insert's entry does not say what its shard key is.
 const OLDEST_WIRE_VERSION: i32 = 17;
+const WIRE_VERSION_OF_8_0: i32 = 25;
 
 #[derive(Clone)]
 pub struct Router {
+    /// Before MongoDB 8.0, `movePrimary` logs a plain drop of each unsharded collection that it has moved.
+    pub logs_moves_as_drops: bool,
     member: Member,
     pub(in crate::source) clock: Clock,
     /// What it was last told of the clock.
@@ -34,13 +37,19 @@ impl Router {
         if !hello.get_str("msg").is_ok_and(|message| message == "isdbgrid") {
             return Ok(None);
         }
-        if hello.get_i32("maxWireVersion").is_ok_and(|version| version < OLDEST_WIRE_VERSION) {
+        let version = hello.get_i32("maxWireVersion").map_err(|error| member.unexpected_reply(error))?;
+        if version < OLDEST_WIRE_VERSION {
             return Err(Failure::lasting(
                 format!("the sharded cluster at {} is older than MongoDB 6.0", member.address()),
                 "upgrade it: before 6.0, the oplog does not give the shard key of an insert",
             ));
         }
-        Ok(Some(Self { member, clock: Clock::default(), told: Arc::default() }))
+        Ok(Some(Self {
+            logs_moves_as_drops: version < WIRE_VERSION_OF_8_0,
+            member,
+            clock: Clock::default(),
+            told: Arc::default(),
+        }))
     }
 
     /// Ready to read as of any time that the stream has come to.

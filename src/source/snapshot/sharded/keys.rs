@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use bson::{RawArrayBuf, RawBson, RawDocumentBuf, cstr, rawbson, rawdoc};
 
 use crate::raw::{Decoded, Document, DocumentBuf, Kind, Value};
-use crate::snapshot::{Key, Layout};
+use crate::snapshot::{Key, KeyRange, Layout};
 use crate::source::snapshot::scanner::matching;
 
 pub fn raw(document: &DocumentBuf) -> RawDocumentBuf {
@@ -18,6 +18,10 @@ pub fn literal<'a>(value: impl Into<Value<'a>>) -> RawDocumentBuf {
 
 pub fn is_hashed(direction: Value<'_>) -> bool {
     direction.as_text().is_some()
+}
+
+pub fn begins_with_hash(pattern: &Key) -> bool {
+    pattern.fields().next().is_some_and(|(_, direction)| is_hashed(direction))
 }
 
 pub fn is_descending(direction: Value<'_>) -> bool {
@@ -105,11 +109,12 @@ pub fn crowd_order(shard_key: &Key, after: Option<&Key>) -> (RawDocumentBuf, Opt
     (raw(&sort), condition)
 }
 
-/// Makes a `find` scan the index from `from` to `to`, for the documents that meet `condition`.
+/// Makes a `find` scan the index from the start of a range to `to`, for the documents that meet `condition`.
 pub fn between(
     find: &mut RawDocumentBuf,
     layout: &Layout,
-    [from, to]: [&Key; 2],
+    KeyRange { from, greatest, .. }: &KeyRange,
+    to: &Key,
     condition: Option<RawDocumentBuf>,
 ) {
     let mut conditions = RawArrayBuf::from_iter(condition);
@@ -122,8 +127,9 @@ pub fn between(
     find.append(cstr!("min"), raw(&in_index(&layout.index, from).0));
     find.append(cstr!("max"), raw(&in_index(&layout.index, to).0));
     // mongos chooses shards by the filter alone, and cannot by a range of hashes.
-    if let Some(greatest) = &layout.greatest {
-        for (comparison, bound) in [(cstr!("$gte"), from), (cstr!("$lte"), to), (cstr!("$lte"), greatest)] {
+    if !begins_with_hash(&layout.index) {
+        let greatest = greatest.iter().map(|greatest| (cstr!("$lte"), greatest));
+        for (comparison, bound) in [(cstr!("$gte"), from), (cstr!("$lte"), to)].into_iter().chain(greatest) {
             // A missing field is null to the index, but less than null to an expression.
             if let Some((name, value)) = bound.fields().next().filter(|&(_, value)| value != Value::NULL) {
                 let mut compared = RawDocumentBuf::new();

@@ -1,15 +1,15 @@
 //! Decides how a sharded collection is scanned.
 
-use bson::{RawDocumentBuf, cstr, doc};
+use bson::{RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use mongodb::Client;
 
-use super::keys::{is_descending, is_hashed, raw};
+use super::keys::{is_descending, is_hashed};
 use super::routing::Routing;
 use crate::event::Namespace;
 use crate::failure::Failure;
-use crate::raw::{Document, DocumentBuf, Value};
+use crate::raw::{Document, Value};
 use crate::snapshot::{Key, Layout, Natural, Scan, Sharded, Sharding};
 use crate::source::cluster::Router;
 use crate::source::error::{UNAUTHORIZED, refused};
@@ -26,19 +26,18 @@ impl Scanner {
     ) -> Result<Option<Scan>, Miss> {
         let routing = Routing { router, target };
         let Some(sharding) = routing.sharding().await? else { return Ok(None) };
-        let index = self.index_on(target, &sharding).await?;
+        let (index, is_clustered) = self.index_on(target, &sharding).await?;
         let (owners, unmoved) = routing.owners(&sharding).await?;
         let bounds = routing.even_bounds(&sharding, wishes.ranges.max(owners.len())).await?;
 
-        let begins_with_hash = index.fields().next().is_some_and(|(_, direction)| is_hashed(direction));
-        let greatest = if begins_with_hash { None } else { self.greatest(target, &index).await? };
-        let direct = match &wishes.shards {
+        let shards = wishes.shards.as_ref().filter(|_| !is_clustered);
+        let direct = match shards {
             Some(shards) => {
                 try_join_all(owners.into_iter().map(|name| self.plan_direct(target, name, shards))).await?
             }
             None => Vec::new(),
         };
-        let layout = Layout { sharding, index, greatest, unmoved: wishes.shards.as_ref().map(|_| unmoved) };
+        let layout = Layout { sharding, index, unmoved: shards.map(|_| unmoved) };
         Ok(Some(Scan::Sharded(Sharded::new(layout, direct, &bounds))))
     }
 
@@ -55,24 +54,9 @@ impl Scanner {
         Ok((name, scanner.natural(target, process.to_hex()).await?))
     }
 
-    /// Of the first field alone.
-    async fn greatest(&self, target: Target<'_>, index: &Key) -> Result<Option<Key>, Miss> {
-        let Some(name) = index.names().next() else { return Ok(None) };
-        let (mut find, mut descending) = (target.find(1), DocumentBuf::default());
-        descending.push_int64(name, -1);
-        find.append(cstr!("sort"), raw(&descending));
-        find.append(cstr!("hint"), raw(&index.0));
-        find.append(cstr!("collation"), bson::rawdoc! { "locale": "simple" });
-        let first_field = |document: Document<'_>| {
-            let mut key = DocumentBuf::default();
-            key.push(name, document.at(name).unwrap_or(Value::NULL));
-            Some(Key(key))
-        };
-        Ok(self.each(&self.query(target, find).await?, first_field)?.pop())
-    }
-
-    /// The shortest index that has every document, in the order of the shard key.
-    async fn index_on(&self, target: Target<'_>, sharding: &Sharding) -> Result<Key, Miss> {
+    /// The shortest index that has every document, in the order of the shard key; and whether the collection is
+    /// clustered, and so has no record ids to scan by.
+    async fn index_on(&self, target: Target<'_>, sharding: &Sharding) -> Result<(Key, bool), Miss> {
         self.describe(target).await?;
         let (database, command) = (target.database().to_owned(), doc! { "listIndexes": target.collection() });
         let list = async move |client: Client| {
@@ -94,7 +78,8 @@ impl Scanner {
         let usable = indexes
             .iter()
             .filter_map(|index| key_if_usable(Document::new(index.as_bytes()).ok()?, &sharding.key));
-        usable.min_by_key(|key| key.fields().count()).ok_or_else(|| {
+        let is_clustered = indexes.iter().any(|index| index.get_bool("clustered").unwrap_or(false));
+        usable.min_by_key(|key| key.fields().count()).map(|key| (key, is_clustered)).ok_or_else(|| {
             let cause = format!("{namespace} has no index on its shard key, which a snapshot reads by");
             Failure::lasting(cause, "create that index, or --exclude the collection; nothing is lost").into()
         })

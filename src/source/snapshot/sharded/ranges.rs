@@ -3,10 +3,13 @@
 //! Many documents can have one key, in an order that changes when their chunk moves. So a read ends between two keys,
 //! which a probe of the index finds first.
 
-use bson::{RawDocumentBuf, cstr};
+use bson::{RawDocumentBuf, cstr, rawdoc};
 
-use super::keys::{between, crowd_order, differs_from, in_index, is_hashed, is_top, may_be_same};
+use super::keys::{
+    begins_with_hash, between, crowd_order, differs_from, in_index, is_hashed, is_top, may_be_same, raw,
+};
 use super::routing::Routing;
+use crate::raw::{Document, DocumentBuf, Value};
 use crate::snapshot::{Crowd, Key, KeyRange, Layout};
 use crate::source::reply::Reply;
 use crate::source::snapshot::scanner::Target;
@@ -28,10 +31,14 @@ impl Scanner {
                     return Ok((None, KeyRange { from: range.to.clone(), ..range }));
                 };
                 range.from = from;
+                // Not in the plan, since only from here on is a key that rises past it noticed.
+                if range.greatest.is_none() && is_top(&range.to) {
+                    range.greatest = self.greatest(target, &layout.index).await?;
+                }
                 end
             }
         };
-        let (to, was_top) = (range.to.clone(), is_top(&range.from));
+        let (to, greatest, was_top) = (range.to.clone(), range.greatest.clone(), is_top(&range.from));
         let past = |end: Key| {
             let top_is_left =
                 is_top(&end) && !was_top && !layout.sharding.key.fields().any(|(_, how)| is_hashed(how));
@@ -40,17 +47,17 @@ impl Scanner {
                 crowd: top_is_left.then(|| Crowd { end: end.clone(), after: None }),
                 from: end,
                 to: to.clone(),
+                greatest: greatest.clone(),
             }
         };
 
         let Crowd { end, after } = match range.crowd.take() {
             Some(crowd) => crowd,
             None => {
-                let (end, is_one_key) =
-                    self.find_end(target, layout, [&range.from, &chunk_end], limit).await?;
+                let (end, is_one_key) = self.find_end(target, layout, &range, &chunk_end, limit).await?;
                 if !is_one_key {
                     let mut find = target.find_all(limit + 1);
-                    between(&mut find, layout, [&range.from, &end], None);
+                    between(&mut find, layout, &range, &end, None);
                     let reply = self.query(target, find).await?;
                     // Its documents may be too large for one reply, or the chunk may have been split among shards.
                     if !reply.is_cut_short() && reply.documents().count() <= limit as usize {
@@ -63,7 +70,7 @@ impl Scanner {
 
         let (sort, condition) = crowd_order(&layout.sharding.key, after.as_ref());
         let mut find = target.find_all(limit);
-        between(&mut find, layout, [&range.from, &end], condition);
+        between(&mut find, layout, &range, &end, condition);
         find.append(cstr!("sort"), sort);
         find.append(cstr!("allowDiskUse"), true);
         let reply = self.query(target, find).await?;
@@ -80,20 +87,44 @@ impl Scanner {
         Ok((Some(reply), further))
     }
 
+    /// Of the first field alone.
+    async fn greatest(&self, target: Target<'_>, index: &Key) -> Result<Option<Key>, Miss> {
+        let Some(name) = index.names().next().filter(|_| !begins_with_hash(index)) else { return Ok(None) };
+        let (mut find, mut descending) = (target.find(1), DocumentBuf::default());
+        descending.push_int64(name, -1);
+        find.append(cstr!("sort"), raw(&descending));
+        find.append(cstr!("hint"), raw(&index.0));
+        find.append(cstr!("collation"), rawdoc! { "locale": "simple" });
+        let first_field = |document: Document<'_>| {
+            let mut key = DocumentBuf::default();
+            key.push(name, document.at(name).unwrap_or(Value::NULL));
+            Some(Key(key))
+        };
+        Ok(self.each(&self.query(target, find).await?, first_field)?.pop())
+    }
+
     /// Where a read of about `limit` documents ends, and whether it is for the first key alone, which may have more.
     async fn find_end(
         &self,
         target: Target<'_>,
         layout: &Layout,
-        [from, to]: [&Key; 2],
+        range: &KeyRange,
+        to: &Key,
         limit: u32,
     ) -> Result<(Key, bool), Miss> {
-        let from = in_index(&layout.index, from);
+        let from = in_index(&layout.index, &range.from);
         let key_after = async |skip: u32, condition: Option<RawDocumentBuf>| {
-            let mut find = target.find(1);
-            between(&mut find, layout, [&from, to], condition);
+            // mongos may do the skipping itself, and then fetches a batch at a time.
+            let mut find =
+                rawdoc! { "find": target.collection(), "limit": 1, "batchSize": i64::from(skip) + 1 };
+            between(&mut find, layout, range, to, condition);
             find.append(cstr!("skip"), i64::from(skip));
-            find.append(cstr!("returnKey"), true);
+            // A clustered collection gives no key for `_id`.
+            if layout.index.names().eq([b"_id"]) && !begins_with_hash(&layout.index) {
+                find.append(cstr!("projection"), rawdoc! { "_id": 1 });
+            } else {
+                find.append(cstr!("returnKey"), true);
+            }
             let reply = self.query(target, find).await?;
             Ok::<_, Miss>(self.each(&reply, |key| Some(Key(key.into())))?.pop())
         };
