@@ -121,7 +121,7 @@ impl<'a> Feeds<'a> {
                 return Ok(Turn::ShardChange(ts, change));
             }
             self.ask_for_more();
-            let goal = self.nudge_towards(goal);
+            self.explain_wait(self.nudge_towards(goal))?;
             tokio::select! {
                 biased;
                 Some((shard, tail, outcome)) = self.asked.next() => match outcome {
@@ -131,7 +131,6 @@ impl<'a> Feeds<'a> {
                 },
                 () = sleep(WAIT_WORTH_A_WARNING / 5) => {}
             }
-            self.explain_wait(goal)?;
         }
     }
 
@@ -242,7 +241,7 @@ impl<'a> Feeds<'a> {
 
     fn explain_wait(&mut self, goal: Timestamp) -> Result<()> {
         let (waited, horizon) = (self.released_at.elapsed(), self.merge.horizon());
-        if waited < WAIT_WORTH_A_WARNING || horizon > self.released {
+        if waited < WAIT_WORTH_A_WARNING {
             return Ok(());
         }
         for (place, Shard { address, roster, .. }) in self.topology.shards.iter().enumerate() {

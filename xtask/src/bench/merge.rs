@@ -20,6 +20,9 @@ const ENTRIES: i64 = 20_000_000;
 /// Of each entry, for a million at a time. Every shard's entries grow or shrink at once, which is the worst case.
 const ENTRY_BYTES: [usize; 4] = [600, 100, 16_000, 600];
 
+/// Two replies from each shard, and half of one gathered.
+const BUDGET_MEGABYTES: f64 = 84.0;
+
 /// The times of a reply's entries, and its size.
 struct Reply(Vec<u64>, usize);
 
@@ -86,7 +89,11 @@ pub fn run(targets: &mut Targets) -> Result<()> {
     for count in [2, 100, 1000] {
         let name = format!("the merge of {count} simulated shards");
         race(ENTRIES, [(&name, &|_| Sample::of(|| simulate(count).map(drop)))])?;
-        targets.at_most("and the MB of replies that it holds", simulate(count)? as f64 / MEGABYTE, 84.0);
+        targets.at_most(
+            "and the MB of replies that it holds",
+            simulate(count)? as f64 / MEGABYTE,
+            BUDGET_MEGABYTES,
+        );
     }
     Ok(())
 }

@@ -34,6 +34,20 @@ fn beside_the_change_stream(optail: &Optail, thousands: i64, targets: &mut Targe
     )?;
     let raw = small_batches.per_second.max(full_batches.per_second);
     targets.at_least("two shards against the faster change stream", stdout.per_second / raw, 4.0);
+
+    let documents = backlog.changes / 2;
+    let copy = |scan| {
+        let flags =
+            ["--uri", &cluster.uri(), "--from", "snapshot", "--until", "now", "--snapshot-scan", scan];
+        Sample::of_run(&optail.on_another_host()?, &flags, documents)
+    };
+    race(
+        documents,
+        [
+            ("a snapshot of two shards, by hashed ranges", &|_| copy("ranges")),
+            ("and in natural order", &|_| copy("natural")),
+        ],
+    )?;
     Ok(())
 }
 
