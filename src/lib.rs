@@ -34,6 +34,7 @@ mod format;
 mod oplog;
 mod order;
 mod pipeline;
+mod pool;
 mod raw;
 mod retry;
 mod route;

@@ -24,13 +24,14 @@ use crate::route::Pattern;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The daemon lists the collections, and saves a checkpoint, before it confirms a snapshot.
-const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(30);
+/// The daemon lists the collections, and saves a checkpoint, before it confirms a snapshot. To stop may take as long.
+const LONG_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "camelCase")]
 enum Request {
     Checkpoint,
+    Drain,
     Snapshot { patterns: Vec<Pattern> },
 }
 
@@ -51,12 +52,19 @@ struct Daemon {
     name: String,
     progress: Arc<Progress>,
     requests: mpsc::Sender<SnapshotRequest>,
+    stop: Arc<dyn Fn() + Send + Sync>,
 }
 
 /// The caller holds the folder's lock, so a socket found there is a dead daemon's.
-pub fn serve(state_dir: &Path, name: &str, progress: &Arc<Progress>) -> mpsc::Receiver<SnapshotRequest> {
+pub fn serve(
+    state_dir: &Path,
+    name: &str,
+    progress: &Arc<Progress>,
+    stop: impl Fn() + Send + Sync + 'static,
+) -> mpsc::Receiver<SnapshotRequest> {
     let (requests, receiver) = mpsc::channel(1);
-    let daemon = Daemon { name: name.to_owned(), progress: Arc::clone(progress), requests };
+    let daemon =
+        Daemon { name: name.to_owned(), progress: Arc::clone(progress), requests, stop: Arc::new(stop) };
     let path = socket_path(state_dir);
     match listen(&path) {
         Ok(listener) => drop(tokio::spawn(async move {
@@ -65,7 +73,7 @@ pub fn serve(state_dir: &Path, name: &str, progress: &Arc<Progress>) -> mpsc::Re
             }
         })),
         Err(error) => warn!(
-            "cannot listen on {}: {error}; `optail snapshot` and `optail checkpoint show` will not work during this run",
+            "cannot listen on {}: {error}; the commands that ask a running daemon will not work during this run",
             path.display()
         ),
     }
@@ -77,7 +85,22 @@ pub async fn ask_for_checkpoint(state_dir: &Path) -> io::Result<CheckpointReply>
 }
 
 pub async fn ask_for_snapshot(state_dir: &Path, patterns: Vec<Pattern>) -> io::Result<Result<usize>> {
-    timeout(SNAPSHOT_PATIENCE + PATIENCE, ask(state_dir, &Request::Snapshot { patterns })).await?
+    timeout(LONG_PATIENCE + PATIENCE, ask(state_dir, &Request::Snapshot { patterns })).await?
+}
+
+/// Returns once the daemon has exited, which closes the connection.
+pub async fn drain(state_dir: &Path) -> io::Result<()> {
+    let mut stream = UnixStream::connect(socket_path(state_dir)).await?;
+    write_line(&mut stream, &Request::Drain).await?;
+    timeout(PATIENCE, read_line::<()>(&mut stream)).await??;
+    timeout(LONG_PATIENCE, stream.read(&mut [0])).await?.map(drop)
+}
+
+pub fn unanswered(state_dir: &Path, error: &io::Error) -> Failure {
+    Failure::lasting(
+        format!("no daemon answers in the state folder {}: {error}", state_dir.display()),
+        "give the --state-dir of a running `optail run`, as the user who runs it",
+    )
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
@@ -100,6 +123,13 @@ impl Daemon {
                 let reply = CheckpointReply { name: self.name, checkpoint: self.progress.checkpoint() };
                 write_line(&mut stream, &reply).await
             }
+            Request::Drain => {
+                write_line(&mut stream, &()).await?;
+                (self.stop)();
+                // Only the end of the process closes it, so the state folder is free by then.
+                std::mem::forget(stream);
+                Ok(())
+            }
             Request::Snapshot { patterns } => write_line(&mut stream, &self.pass_on(patterns).await).await,
         }
     }
@@ -110,7 +140,7 @@ impl Daemon {
             self.requests.send(SnapshotRequest { patterns, reply }).await.ok()?;
             outcome.await.ok()
         };
-        timeout(SNAPSHOT_PATIENCE, exchange).await.ok().flatten().unwrap_or_else(|| {
+        timeout(LONG_PATIENCE, exchange).await.ok().flatten().unwrap_or_else(|| {
             Err(Failure::passing(
                 "the daemon has not confirmed the request: it is waiting for its output or for MongoDB",
                 "see its log; ask again unless that says `asked to copy`",

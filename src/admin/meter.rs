@@ -1,8 +1,9 @@
 //! Shows how far each copy has durably come: as bars on a terminal, and otherwise as a log line now and then.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
@@ -30,7 +31,7 @@ impl Write for AboveBars {
     }
 }
 
-pub async fn show_snapshots(progress: Arc<Progress>, prints_events: bool) {
+pub async fn show_snapshots(progress: &Progress, prints_events: bool) -> Infallible {
     let events_fill_the_screen = prints_events && io::stdout().is_terminal();
     let draws = !(BARS.is_hidden() || events_fill_the_screen);
     let mut meters = BTreeMap::new();

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::watch;
@@ -21,18 +22,30 @@ impl Counter {
 
 /// What this process has done.
 #[derive(Debug, Default)]
-pub struct Progress {
-    /// How often the pipeline has been built and has begun to stream.
-    pub attempts: Counter,
+pub struct Totals {
     pub events: Counter,
     pub repaired_events: Counter,
     pub dead_letters: Counter,
     pub gaps: Counter,
     pub missing_images: Counter,
+}
+
+/// Of the stream, or of one unit of it.
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub totals: Arc<Totals>,
+    /// How often the pipeline has been built and has begun to stream.
+    pub attempts: Counter,
+    /// Its own part of the events.
+    pub delivered: Counter,
     checkpoint: watch::Sender<Option<Checkpoint>>,
 }
 
 impl Progress {
+    pub fn of_a_unit(&self) -> Self {
+        Self { totals: Arc::clone(&self.totals), ..Self::default() }
+    }
+
     /// The last one saved.
     pub fn checkpoint(&self) -> Option<Checkpoint> {
         self.checkpoint.borrow().clone()
@@ -50,12 +63,12 @@ impl Progress {
 
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "events: {}", self.events.get())?;
+        write!(f, "events: {}", self.totals.events.get())?;
         let unusual = [
-            ("with invalid UTF-8", &self.repaired_events),
-            ("dead letters", &self.dead_letters),
-            ("gaps skipped", &self.gaps),
-            ("without a pre-image", &self.missing_images),
+            ("with invalid UTF-8", &self.totals.repaired_events),
+            ("dead letters", &self.totals.dead_letters),
+            ("gaps skipped", &self.totals.gaps),
+            ("without a pre-image", &self.totals.missing_images),
         ];
         for (label, counter) in unusual.into_iter().filter(|(_, counter)| counter.get() > 0) {
             write!(f, ", {label}: {}", counter.get())?;

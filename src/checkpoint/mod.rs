@@ -1,7 +1,11 @@
 //! How far the stream has safely come, and in which deployment.
 
+mod register;
 mod standing;
 mod store;
+#[cfg(test)]
+mod tests;
+mod unit;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,14 +13,18 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+pub use register::{CopyRequest, Register};
 pub use standing::{CONFIG_SHARD, SetIdentity, ShardAddress, Standing};
 pub use store::{OpenError, Store};
+pub use unit::{Bequest, ROOT_SLOT, Unit};
 
 use crate::event::{Cut, NO_SHARD, Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::snapshot::Snapshots;
 
-const FORMAT_VERSION: u64 = 1;
+const PLAIN_VERSION: u64 = 1;
+/// Only for what a reader of the plain version would take for something else, so that it refuses.
+const DIVIDED_VERSION: u64 = 2;
 
 /// In place of a set's name: a position set by hand belongs to whichever set is met next.
 const ANY_SET: &str = "*";
@@ -34,10 +42,9 @@ pub enum Resumption {
     From(Vec<Standing>),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
-    version: u64,
     /// When it was last set or reset by hand, in milliseconds since 1970, or zero.
     moved_at: u64,
     /// By the name of the replica set. Empty after a reset.
@@ -47,6 +54,12 @@ pub struct Checkpoint {
     pub prepared_since: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
     pub snapshots: Snapshots,
+    /// While a pool has the stream divided by shard.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<Unit>,
+    /// How far each set had come when the stream was made whole again. They are kept until all have come further.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    floors: BTreeMap<String, Position>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,21 +74,18 @@ struct SetCheckpoint {
     shard_number: Option<u32>,
 }
 
-impl Default for Checkpoint {
-    fn default() -> Self {
-        Self {
-            version: FORMAT_VERSION,
-            moved_at: 0,
-            sets: BTreeMap::new(),
-            prepared_since: None,
-            snapshots: Snapshots::default(),
-        }
-    }
-}
-
 impl Checkpoint {
     pub fn encode(&self) -> Vec<u8> {
-        serde_json::to_vec(self).expect("a checkpoint has only string keys")
+        #[derive(Serialize)]
+        struct Versioned<'a> {
+            version: u64,
+            #[serde(flatten)]
+            checkpoint: &'a Checkpoint,
+        }
+        let version =
+            if self.unit.is_none() && self.floors.is_empty() { PLAIN_VERSION } else { DIVIDED_VERSION };
+        serde_json::to_vec(&Versioned { version, checkpoint: self })
+            .expect("a checkpoint has only string keys")
     }
 
     /// `place` says where the bytes were found.
@@ -92,10 +102,10 @@ impl Checkpoint {
             )
         };
         match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.version {
-            FORMAT_VERSION => serde_json::from_slice(bytes).map_err(damaged),
+            PLAIN_VERSION | DIVIDED_VERSION => serde_json::from_slice(bytes).map_err(damaged),
             other => Err(Failure::lasting(
                 format!(
-                    "the checkpoint in {place} has format version {other}, and this optail knows {FORMAT_VERSION}"
+                    "the checkpoint in {place} has format version {other}, and this optail knows up to {DIVIDED_VERSION}"
                 ),
                 "run the newer optail that wrote it",
             )),
@@ -141,6 +151,35 @@ impl Checkpoint {
             None if self.sets.is_empty() => Resumption::Nowhere,
             None => Resumption::From(self.sets.iter().map(standing).collect()),
         }
+    }
+
+    /// None unless a run has met the deployment.
+    pub fn standings(&self) -> Vec<Standing> {
+        if let Resumption::From(standings) = self.resumption() { standings } else { Vec::new() }
+    }
+
+    /// The latest time that every set has passed.
+    pub fn reached(&self) -> Timestamp {
+        self.sets.values().map(|set| set.position.reached()).min().unwrap_or_default()
+    }
+
+    /// Whether it is the final checkpoint of a unit whose shard has been removed.
+    pub fn is_retired(&self) -> bool {
+        let shards = || self.sets.values().flat_map(|set| &set.shard);
+        self.unit.as_ref().is_some_and(|unit| shards().all(|shard| shard.name != unit.shard))
+    }
+
+    /// Up to this time, shards may have published their parts of a transaction without regard to one another.
+    pub fn divided_through(&self) -> Option<Timestamp> {
+        self.floors.values().map(|floor| floor.touched()).max()
+    }
+
+    pub fn with_prepared_since(mut self, prepared_since: Option<Timestamp>) -> Self {
+        self.prepared_since = prepared_since;
+        if prepared_since.min(Some(self.reached())) > self.divided_through() {
+            self.floors.clear();
+        }
+        self
     }
 
     /// The latest place that every shard has passed.
@@ -189,8 +228,16 @@ impl Checkpoint {
     /// This checkpoint, with no shard beyond `cut`.
     pub fn rewound_to(self, cut: Cut) -> Self {
         let Resumption::From(mut standings) = self.resumption() else { return self };
-        standings.iter_mut().for_each(|standing| standing.rewind_to(cut));
+        self.rewind(&mut standings, cut);
         self.at(&standings)
+    }
+
+    /// No shard goes back below its floor, since its unit has published that far.
+    pub fn rewind(&self, standings: &mut [Standing], cut: Cut) {
+        for Standing { set, number, position, .. } in standings {
+            let rewound = position.or_earlier(cut.in_shard(*number));
+            *position = self.floors.get(&set.name).map_or(rewound, |floor| floor.or_later(rewound));
+        }
     }
 
     /// This checkpoint at new positions. An id once known is kept, even if it can no longer be read.
@@ -207,76 +254,6 @@ impl Checkpoint {
                 },
             )
         });
-        Self { sets: sets.collect(), snapshots: self.snapshots.clone(), ..*self }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn set(name: &str, id: Option<&str>) -> SetIdentity {
-        SetIdentity { name: name.to_owned(), id: id.map(str::to_owned) }
-    }
-
-    fn at(set: SetIdentity, position: Position) -> [Standing; 1] {
-        [Standing::new(set, None, position)]
-    }
-
-    fn after(seconds: u32) -> Position {
-        Position::After { ts: Timestamp::new(seconds, 1) }
-    }
-
-    #[test]
-    fn version_1_keeps_its_form() {
-        let stored = r#"{"version":1,"movedAt":0,"sets":{"rs":{"replicaSetId":"ab","position":{"kind":"within","ts":{"t":5,"i":6},"index":7}}}}"#;
-        let position = Position::Within { ts: Timestamp::new(5, 6), index: 7 };
-        let checkpoint = Checkpoint::default().at(&at(set("rs", Some("ab")), position));
-        assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
-        assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test"), Ok(checkpoint));
-    }
-
-    #[test]
-    fn version_1_keeps_its_form_on_a_cluster() {
-        let stored = r#"{"version":1,"movedAt":0,"sets":{"cfg":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shard":{"name":"config","hosts":"cfg/h:1"}}},"preparedSince":{"t":4,"i":0}}"#;
-        let config = ShardAddress { name: CONFIG_SHARD.to_owned(), hosts: "cfg/h:1".to_owned() };
-        let checkpoint = Checkpoint { prepared_since: Some(Timestamp::new(4, 0)), ..Checkpoint::default() };
-        let checkpoint = checkpoint.at(&[Standing::in_new_shard(config, after(5))]);
-        assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
-        assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").as_ref(), Ok(&checkpoint));
-        assert!(
-            checkpoint.check_belongs_to(&set("cfg", None), false, "").is_err(),
-            "its config server alone"
-        );
-
-        let by_hand = r#"{"version":1,"movedAt":1,"sets":{"*":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shardNumber":7}}}"#;
-        let resumption = Checkpoint::decode(by_hand.as_bytes(), "a test").unwrap().resumption();
-        assert_eq!(resumption, Resumption::At(Cut { shard: 7, position: after(5) }));
-    }
-
-    #[test]
-    fn a_newer_format_is_refused() {
-        let failure = Checkpoint::decode(br#"{"version":99,"other":[]}"#, "a test").unwrap_err();
-        assert!(failure.cause.contains("format version 99"), "{failure}");
-    }
-
-    #[test]
-    fn the_id_decides_where_both_are_known_and_the_name_otherwise() {
-        let checkpoint = Checkpoint::default().at(&at(set("rs", Some("a")), after(1)));
-        let accepts = |name, id| checkpoint.check_belongs_to(&set(name, id), false, "").is_ok();
-        assert!(accepts("rs", Some("a")) && accepts("renamed", Some("a")) && accepts("rs", None));
-        assert!(!accepts("rs", Some("b")) && !accepts("other", None));
-        assert_eq!(checkpoint.at(&at(set("rs", None), after(1))), checkpoint);
-    }
-
-    #[test]
-    fn the_copy_wins_unless_the_local_one_was_moved_by_hand() {
-        let [behind, ahead] =
-            [1, 2].map(|seconds| Checkpoint::default().at(&at(set("rs", None), after(seconds))));
-        assert_eq!(Checkpoint::choose(Some(ahead.clone()), Some(behind.clone())), Some(behind.clone()));
-        let reset = behind.moved_by_hand(None);
-        let printed_since = reset.at(&at(set("rs", None), after(9)));
-        assert_eq!(Checkpoint::choose(Some(reset.clone()), Some(ahead.clone())), Some(reset));
-        assert_eq!(Checkpoint::choose(Some(printed_since), Some(ahead.clone())), Some(ahead));
+        Self { sets: sets.collect(), ..self.clone() }
     }
 }

@@ -81,15 +81,15 @@ impl Standing {
         self.shard.as_ref().is_none_or(ShardAddress::is_config)
     }
 
+    pub fn shard_name(&self) -> Option<&str> {
+        self.shard.as_ref().map(|shard| shard.name.as_str())
+    }
+
     pub fn is_in(&self, shard: &str) -> bool {
-        self.shard.as_ref().is_some_and(|own| own.name == shard)
+        self.shard_name() == Some(shard)
     }
 
     pub fn cut(&self) -> Cut {
         Cut { shard: self.number, position: self.position }
-    }
-
-    pub fn rewind_to(&mut self, cut: Cut) {
-        self.position = self.position.or_earlier(cut.in_shard(self.number));
     }
 }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod checkpoint;
+mod run;
 mod snapshot;
 
 use std::io::{IsTerminal, Write};
@@ -62,6 +63,15 @@ enum Command {
         #[command(flatten)]
         _flags: Flags,
     },
+    /// Have the running daemon hand its work to the rest of its pool and exit, and wait for that
+    #[command(mut_args = |arg| {
+        let matters = ["config", "state_dir"].contains(&arg.get_id().as_str());
+        arg.hide(!matters)
+    })]
+    Drain {
+        #[command(flatten)]
+        _flags: Flags,
+    },
     /// Inspect or move the checkpoint
     #[command(subcommand)]
     Checkpoint(CheckpointCommand),
@@ -94,7 +104,8 @@ struct StreamFlags {
 }
 
 fn hide_server_flags(arg: Arg) -> Arg {
-    let unused = ["state_dir", "full_document", "before", "on_missing_image", "delivery"];
+    let unused =
+        ["state_dir", "full_document", "before", "on_missing_image", "delivery", "pool", "pool_weight"];
     let hidden = matches!(arg.get_help_heading(), Some("MongoDB" | "Snapshots"))
         || unused.contains(&arg.get_id().as_str());
     arg.hide(hidden)
@@ -141,7 +152,8 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
     })?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Run(_) => pipeline::run(settings).await,
+            Command::Run(_) => run::run(settings).await,
+            Command::Drain { .. } => run::drain(&settings).await,
             Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
             Command::Snapshot { collections, .. } => snapshot::request(&settings, collections).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,

@@ -1,6 +1,6 @@
 //! Settings that make sense alone, but not together.
 
-use super::{Delivery, Format, FullDocument, OnHistoryLost, Settings, Start, Until};
+use super::{Delivery, Format, FullDocument, OnHistoryLost, PoolMode, Settings, Start, Until};
 use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
 use crate::route::{RecordValue, Rule};
@@ -62,6 +62,16 @@ impl Settings {
                 "remove one",
             ),
             (
+                self.snapshot.markers && self.pool_mode() == PoolMode::Shards,
+                "--snapshot-markers enclose a whole copy, and with --pool shards each shard is copied at its own pace",
+                "remove it, or use --pool standby",
+            ),
+            (
+                self.until.is_some() && self.pool_mode() != PoolMode::Off,
+                "--until ends one daemon, and its pool would go on",
+                "drain the pool, and run one daemon with --pool off",
+            ),
+            (
                 bare_diffs && documents_alone,
                 "the value is to be the document, but an update would have none",
                 ADD_DOCUMENTS,
@@ -86,6 +96,7 @@ impl Settings {
                 "partition-by a field outside _id needs pre-images, and a replay has none",
                 "remove it from the rule",
             ),
+            (self.pool_mode() != PoolMode::Off, "a replay cannot be shared by a pool", "give --pool off"),
             (
                 self.kafka.as_ref().is_some_and(|kafka| kafka.delivery == Delivery::ExactlyOnce),
                 "exactly-once delivery needs a checkpoint, and a replay keeps none",

@@ -164,6 +164,14 @@ pub struct KafkaFlags {
     #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]
     pub delivery: Option<Delivery>,
 
+    /// Share the stream with the other daemons of this --name; delivery is then exactly-once [default: off]
+    #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]
+    pub pool: Option<PoolMode>,
+
+    /// With --pool shards, this daemon's share of the shards beside the others' [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
+    pub pool_weight: Option<u8>,
+
     /// Topic of a collection's events [default: {name}.{db}.{coll}]
     #[arg(long, value_name = "TEMPLATE")]
     pub topic: Option<TopicTemplate>,
@@ -217,6 +225,16 @@ pub enum Delivery {
     AtLeastOnce,
     /// A read_committed consumer sees each change once
     ExactlyOnce,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum PoolMode {
+    /// This daemon runs the stream alone
+    Off,
+    /// One daemon runs the whole stream, and the others wait to take over
+    Standby,
+    /// Each shard has one owner; order holds for each document, but not across shards
+    Shards,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::flags::KafkaFlags;
-use super::{Delivery, secret};
+use super::{Delivery, PoolMode, secret};
 use crate::failure::{Failure, Result};
 
 /// librdkafka settings that a promise rests on, under all their names: the values allowed, and the reason.
@@ -30,12 +30,24 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
     ),
 ];
 
+/// The pool's failover and balancing rest on these.
+const OF_THE_GROUP: [&str; 4] =
+    ["group.protocol", "group.protocol.type", "partition.assignment.strategy", "group.instance.id"];
+
+#[derive(Debug, Clone, Copy)]
+pub struct Pool {
+    /// Never `Off`.
+    pub mode: PoolMode,
+    pub weight: u8,
+}
+
 /// It holds secrets, so it has no `Debug`.
 #[derive(Clone)]
 pub struct KafkaSettings {
     pub brokers: String,
     pub client_options: BTreeMap<String, String>,
     pub delivery: Delivery,
+    pub pool: Option<Pool>,
     stream_name: String,
     pub checkpoint_topic: String,
     pub dead_letter_topic: Option<String>,
@@ -47,13 +59,14 @@ pub struct KafkaSettings {
 
 impl KafkaSettings {
     pub fn new(name: &str, mut flags: KafkaFlags) -> Result<Option<Self>> {
+        flags.pool.take_if(|mode| *mode == PoolMode::Off);
         let Some(brokers) = flags.kafka.take() else {
             flags.delivery.take_if(|delivery| *delivery == Delivery::AtLeastOnce);
             if flags == KafkaFlags::default() {
                 return Ok(None);
             }
             return Err(Failure::usage(
-                "a Kafka setting, such as --topic or --delivery, is given without --kafka",
+                "a Kafka setting, such as --topic, --delivery or --pool, is given without --kafka",
                 "add --kafka HOST:PORT, or remove the Kafka settings to print to stdout",
             ));
         };
@@ -73,6 +86,11 @@ impl KafkaSettings {
         );
         client_options.extend(password?.map(|password| ("sasl.password".to_owned(), password)));
 
+        let pool = flags.pool.map(|mode| Pool { mode, weight: flags.pool_weight.unwrap_or(1) });
+        if pool.is_some() {
+            check_for_pool(&flags, &client_options)?;
+        }
+
         let checkpoint_topic = format!("{name}-checkpoints");
         if flags.dead_letter_topic.as_ref() == Some(&checkpoint_topic) {
             return Err(Failure::usage(
@@ -81,9 +99,13 @@ impl KafkaSettings {
             ));
         }
         Ok(Some(Self {
+            pool,
             brokers,
             client_options,
-            delivery: flags.delivery.unwrap_or(Delivery::AtLeastOnce),
+            delivery: pool
+                .and(Some(Delivery::ExactlyOnce))
+                .or(flags.delivery)
+                .unwrap_or(Delivery::AtLeastOnce),
             stream_name: name.to_owned(),
             checkpoint_topic,
             dead_letter_topic: flags.dead_letter_topic,
@@ -98,11 +120,35 @@ impl KafkaSettings {
         &self.stream_name
     }
 
+    /// Of the pool's group, and of its topic.
+    pub fn pool_name(&self) -> String {
+        format!("{}-pool", self.stream_name)
+    }
+
+    /// Of one shard's unit, or else of the stream.
+    pub fn transactional_id(&self, shard: Option<&str>) -> String {
+        let name = &self.stream_name;
+        shard.map_or_else(|| format!("{name}-stream"), |shard| format!("{name}-shard-{shard}"))
+    }
+
     /// Topics that have another use, and must never receive events.
     pub(super) fn reserved_topics(&self) -> impl Iterator<Item = String> {
-        [self.checkpoint_topic.clone(), format!("{}-pool", self.stream_name)]
-            .into_iter()
-            .chain(self.dead_letter_topic.clone())
+        [self.checkpoint_topic.clone(), self.pool_name()].into_iter().chain(self.dead_letter_topic.clone())
+    }
+}
+
+fn check_for_pool(flags: &KafkaFlags, client_options: &BTreeMap<String, String>) -> Result<()> {
+    if flags.delivery == Some(Delivery::AtLeastOnce) {
+        return Err(Failure::usage(
+            "--pool cannot deliver at least once: it is transactions that shut out a daemon that has been replaced",
+            "remove --delivery",
+        ));
+    }
+    match OF_THE_GROUP.into_iter().find(|&key| client_options.contains_key(key)) {
+        Some(key) => {
+            Err(Failure::usage(format!("--kafka-option {key} cannot be changed in a pool"), "remove it"))
+        }
+        None => Ok(()),
     }
 }
 

@@ -9,6 +9,7 @@ mod moment;
 mod rules;
 mod secret;
 mod snapshot;
+mod terms;
 mod uri;
 
 use std::path::PathBuf;
@@ -17,12 +18,13 @@ use tracing::warn;
 
 #[cfg(test)]
 pub use flags::KafkaFlags;
-pub use flags::{Delivery, Flags, Format, OnHistoryLost};
+pub use flags::{Delivery, Flags, Format, OnHistoryLost, PoolMode};
 pub use images::{FullDocument, ImageSettings, OnMissingImage};
 pub use kafka::KafkaSettings;
 pub use layers::gather;
 pub use moment::{Start, Until};
 pub use snapshot::SnapshotSettings;
+pub use terms::Terms;
 pub use uri::Login;
 
 use crate::failure::{Failure, Result};
@@ -52,6 +54,7 @@ pub struct Settings {
     pub json: JsonMode,
     pub schemas: Schemas,
     pub key: RecordKey,
+    pub key_is_chosen: bool,
     /// Without Kafka too, as Debezium's schemas are named after them.
     pub topics: Topics,
     /// `None` for stdout.
@@ -65,11 +68,12 @@ impl Settings {
         let debezium = flags.format == Format::Debezium;
         let (tombstones, value, template) =
             (flags.kafka.tombstones, flags.kafka.value, flags.kafka.topic.clone());
-        let key = flags.kafka.key.unwrap_or(RecordKey::Id);
+        let key = flags.kafka.key;
         let kafka = KafkaSettings::new(&flags.name, flags.kafka)?;
         let settings = Self {
             login,
-            key,
+            key: key.unwrap_or(RecordKey::Id),
+            key_is_chosen: key.is_some(),
             decoder: Decoder {
                 filter: checked(Filter { include: flags.include, exclude: flags.exclude })?,
                 ddl: flags.ddl,
@@ -109,6 +113,10 @@ impl Settings {
             schemas: flags.schemas,
         };
         settings.check().map(|()| settings)
+    }
+
+    pub fn pool_mode(&self) -> PoolMode {
+        self.kafka.as_ref().and_then(|kafka| kafka.pool).map_or(PoolMode::Off, |pool| pool.mode)
     }
 
     /// There is no server, so no format looks documents up by default.

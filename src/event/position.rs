@@ -34,6 +34,11 @@ impl Position {
         if let Self::After { ts } = self { ts } else { self.ts().previous() }
     }
 
+    /// The latest time of which it has passed anything.
+    pub fn touched(self) -> Timestamp {
+        if let Self::Within { ts, index: 1.. } = self { ts } else { self.reached() }
+    }
+
     /// The first operation still to do in a commit at `commit`, or `None` if all of it is done.
     #[inline]
     pub fn first_pending(self, commit: Timestamp) -> Option<u32> {
@@ -50,9 +55,15 @@ impl Position {
     }
 
     pub fn or_earlier(self, other: Self) -> Self {
-        std::cmp::min_by_key(self, other, |position| {
-            (position.reached(), position.first_pending(position.ts()))
-        })
+        std::cmp::min_by_key(self, other, Self::rank)
+    }
+
+    pub fn or_later(self, other: Self) -> Self {
+        std::cmp::max_by_key(self, other, Self::rank)
+    }
+
+    fn rank(&self) -> (Timestamp, Option<u32>) {
+        (self.reached(), self.first_pending(self.ts()))
     }
 
     /// Moves past the entry at `ts`, and never backwards.

@@ -4,6 +4,7 @@ use super::decode::Decoded;
 use super::{DecodeError, Decoder, Operation, excerpt};
 use crate::event::{Change, CollectionKind, Namespace};
 use crate::raw::{Document, DocumentBuf, Value};
+use crate::route::Filter;
 
 /// Commands that change no document, and for which a change stream has no event.
 const BOOKKEEPING: &[&[u8]] = &[
@@ -76,6 +77,17 @@ fn rename<'a>(decoder: &Decoder, command: Document<'a>, from: Value<'a>) -> Deco
     }
     let description = decoder.ddl.then(|| describe_rename(command, to)).transpose()?;
     Ok(Some((from, Change::Rename { to, description })))
+}
+
+impl<'a> Operation<'a> {
+    /// The two names in a rename that another shard tells of, and that so gives no event here.
+    pub fn silent_rename(&self) -> Option<[Namespace<'a>; 2]> {
+        let (_, from) =
+            self.command().ok()?.filter(|&(name, _)| self.from_migrate && name == b"renameCollection")?;
+        let names = [from.as_text()?, self.o?.at(b"to")?.as_text()?].map(Namespace::parse);
+        // The last step of a resharding is a rename too.
+        Some(names).filter(|[from, _]| Filter::default().watches(*from))
+    }
 }
 
 fn describe_rename(command: Document<'_>, to: Namespace<'_>) -> Result<DocumentBuf, DecodeError> {

@@ -9,6 +9,7 @@ mod cluster;
 mod command;
 mod decode;
 mod entry;
+mod handover;
 #[cfg(test)]
 mod tests;
 mod update;
@@ -17,6 +18,7 @@ pub use apply::apply;
 pub use cluster::{Phase, SHARDS_NAMESPACE, ShardChange};
 pub use decode::Decoder;
 pub use entry::{Entry, Operation, Role};
+pub use handover::{ChunkMove, Handover, PLACEMENT_NAMESPACES};
 pub use update::{describe, is_array_diff};
 
 use crate::raw::Malformed;

@@ -17,25 +17,27 @@ use super::{blocking, deliver, queue};
 use crate::admin::Progress;
 use crate::admin::control::SnapshotRequest;
 use crate::checkpoint::{Checkpoint, Store};
-use crate::config::Settings;
+use crate::config::{PoolMode, Settings};
 use crate::event::Timestamp;
 use crate::failure::Result;
-use crate::sink::{Output, Sink};
+use crate::sink::{Output, Post, Sink};
 use crate::source::{Deployment, Feeds};
 
 /// What lasts from one attempt to the next.
 pub struct Stream {
-    pub settings: Settings,
-    pub store: Store,
-    pub deployment: Deployment,
+    pub settings: Arc<Settings>,
+    pub store: Arc<Store>,
+    pub deployment: Arc<Deployment>,
     pub output: Output,
     pub until: Option<Timestamp>,
     pub progress: Arc<Progress>,
     pub requests: Mutex<mpsc::Receiver<SnapshotRequest>>,
+    /// For a unit of a pool.
+    pub post: Option<Post>,
 }
 
 impl Stream {
-    pub async fn attempt(self: &Arc<Self>, shutdown: &Shutdown) -> Result<()> {
+    pub(super) async fn attempt(self: &Arc<Self>, shutdown: &Shutdown) -> Result<()> {
         let Some(Recovered { sink, checkpoint, topology, standings }) =
             shutdown.unless_requested(self.recover()).await.transpose()?
         else {
@@ -47,10 +49,10 @@ impl Stream {
             sink,
             &receiver,
             &stream.progress,
-            |sink, checkpoint| stream.commit(sink, checkpoint)
+            |sink, checkpoint| stream.commit(sink, Vec::new(), checkpoint)
         )));
 
-        let (settings, topology) = (&self.settings, Arc::new(topology));
+        let (settings, topology) = (&*self.settings, Arc::new(topology));
         let feeds = Feeds::new(&topology, &standings, &settings.decoder, self.until, settings.follow);
         let outlet = Outlet::new(settings, &self.progress, sender, standings, checkpoint);
         // Dropping the reader at any await is safe: each queued batch carries its own checkpoint.
@@ -69,9 +71,25 @@ impl Stream {
         }
     }
 
-    /// Commits `checkpoint` with all that was sent before it: in the sink first, then on disk.
-    pub(super) fn commit(&self, sink: &mut dyn Sink, checkpoint: Checkpoint) -> Result<()> {
-        sink.commit(Some(&checkpoint))?;
+    /// Commits `checkpoint` with all that was sent before it, and with the first checkpoints of any units that it has
+    /// `founded`: in the sink first, then on disk.
+    pub(super) fn commit(
+        &self,
+        sink: &mut dyn Sink,
+        mut founded: Vec<Checkpoint>,
+        checkpoint: Checkpoint,
+    ) -> Result<()> {
+        founded.push(checkpoint.clone());
+        sink.commit(&founded)?;
+        if self.post.is_none() {
+            return self.save(checkpoint);
+        }
+        self.progress.set_checkpoint(Some(checkpoint));
+        Ok(())
+    }
+
+    /// For a checkpoint of the whole stream.
+    pub fn save(&self, checkpoint: Checkpoint) -> Result<()> {
         self.store.save(&self.settings.name, &checkpoint)?;
         if self
             .progress
@@ -84,7 +102,11 @@ impl Stream {
         Ok(())
     }
 
-    pub fn gap_policy(&self) -> GapPolicy<'_> {
+    pub fn is_shared_by_shard(&self) -> bool {
+        self.settings.pool_mode() == PoolMode::Shards && self.deployment.is_cluster()
+    }
+
+    pub(super) fn gap_policy(&self) -> GapPolicy<'_> {
         GapPolicy { settings: &self.settings, progress: &self.progress }
     }
 }

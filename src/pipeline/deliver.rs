@@ -75,7 +75,11 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
         }
         let now = Instant::now();
         let (mut events, mut copies) = (batch.records.events, batch.records.copies);
-        let mut due = now + if events > 0 { COMMIT_INTERVAL } else { IDLE_COMMIT_INTERVAL };
+        let mut due = match events {
+            _ if batch.is_awaited => now,
+            0 => now + IDLE_COMMIT_INTERVAL,
+            _ => now + COMMIT_INTERVAL,
+        };
         if let Some(earlier) = &self.uncommitted {
             events += earlier.events;
             copies += earlier.copies;
@@ -88,7 +92,8 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
     fn commit(&mut self) -> Result<()> {
         let Some(Uncommitted { checkpoint, events, .. }) = self.uncommitted.take() else { return Ok(()) };
         (self.make_durable)(&mut *self.sink, checkpoint)?;
-        self.progress.events.add(events);
+        self.progress.totals.events.add(events);
+        self.progress.delivered.add(events);
         Ok(())
     }
 }

@@ -139,7 +139,7 @@ impl<'a> Encoder<'a> {
 
     #[cold]
     fn report_repair(&self, event: &Event<'_>) {
-        let total = self.progress.repaired_events.add(1);
+        let total = self.progress.totals.repaired_events.add(1);
         warn!(
             "invalid UTF-8 in {} of {} was replaced with U+FFFD (event {}; such events so far: {total})",
             key::shown(event),

@@ -4,12 +4,16 @@
 //! stands after every change that it shows, and before every change that it lacks. The time is reserved as soon as
 //! the stretch is in hand, so the server reads the next chunks while the last ones, and the stretch, are formatted.
 
+use futures_util::future::OptionFuture;
+
 use super::attempt::Stream;
 use super::copier::Copier;
+use super::handover::Peers;
 use super::membership;
 use super::read::{Reader, Sources};
 use crate::failure::{Failure, Result, Severity};
-use crate::source::{Feeds, Turn};
+use crate::oplog::ShardChange;
+use crate::source::{Feeds, News, Turn};
 
 /// Returns at `--until`, or with a failure after queueing all that came before it.
 pub async fn follow(
@@ -22,12 +26,22 @@ pub async fn follow(
         reader.doubts_drops = router.logs_moves_as_drops;
         reader.recall_prepared(&feeds.archive()).await?;
     }
+    let unit = stream.post.as_ref().zip(reader.outlet().unit.as_ref());
+    let peers = unit.map(|(post, unit)| Peers { stream, board: &post.board, shard: unit.shard.clone() });
+    let is_to_be_divided = peers.is_none() && stream.is_shared_by_shard();
+
     while !reader.is_done() {
+        if is_to_be_divided && reader.divide_if_possible() {
+            break;
+        }
         let is_copying = reader.outlet().snapshots.is_busy();
+        let goal = if is_copying { copier.horizon() } else { stream.until };
+        let goal = goal.max(is_to_be_divided.then(|| reader.began_through()));
         let next = tokio::select! {
             biased;
-            next = feeds.next(if is_copying { copier.horizon() } else { stream.until }) => Some(next),
+            next = feeds.next(goal) => Some(next),
             () = copier.has_work(is_copying) => None,
+            Some(()) = OptionFuture::from(peers.as_ref().map(|peers| peers.has_request(reader.outlet()))) => None,
         };
         let free_time = match &next {
             None => Some(reader.reached()),
@@ -35,6 +49,7 @@ pub async fn follow(
             Some(_) => None,
         };
         let round = free_time.map(|time| copier.start_round(time, &reader.outlet().snapshots));
+        peers.iter().try_for_each(|peers| peers.tend(reader.outlet()))?;
         copier.publish_and_tend(&mut reader).await?;
 
         let outlet = reader.outlet();
@@ -48,13 +63,22 @@ pub async fn follow(
                     .await?;
                 feeds.release(stretch);
             }
-            Some(Turn::ShardChange(ts, change)) => {
+            Some(Turn::News(ts, News::Handovers(handovers))) => {
+                if let Some(peers) = &peers {
+                    peers.pass(ts, &handovers, outlet).await?;
+                }
+            }
+            Some(Turn::News(ts, News::Shard(change))) => {
+                if let (ShardChange::Removed { name }, Some(root)) = (&change, &peers)
+                    && root.shard != *name
+                {
+                    root.await_retirement(name, outlet).await?;
+                }
                 membership::apply(change, ts, &mut outlet.standings);
                 break;
             }
             Some(Turn::Lost { shard, lost }) => {
-                let (standings, snapshots) = (&mut outlet.standings, &mut outlet.snapshots);
-                stream.gap_policy().skip(&stream.deployment, (shard, lost), standings, snapshots).await?;
+                stream.gap_policy().skip(&stream.deployment, (shard, lost), outlet).await?;
                 outlet.prepared_since = None;
                 break;
             }

@@ -161,7 +161,7 @@ impl<'a> ImageReader<'a> {
         };
         let way_past = match (route.plan.partition_field_in_images(), self.settings.on_missing) {
             (None, OnMissingImage::Omit) => {
-                let total = self.progress.missing_images.add(1);
+                let total = self.progress.totals.missing_images.add(1);
                 if self.reminder.is_due() {
                     warn!("{}; leaving it out, as --on-missing-image allows (so far: {total})", cause());
                 }

@@ -3,8 +3,9 @@
 
 use tracing::{info, warn};
 
+use super::outlet::Outlet;
 use crate::admin::Progress;
-use crate::checkpoint::{ShardAddress, Standing};
+use crate::checkpoint::{ShardAddress, Standing, Unit};
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
@@ -46,23 +47,24 @@ impl GapPolicy<'_> {
                 " and copying every watched collection again"
             }
         };
-        let total = self.progress.gaps.add(1);
+        let total = self.progress.totals.gaps.add(1);
         warn!("history is lost: skipping {what}{remedy}, as --on-history-lost allows (gaps so far: {total})");
         Ok(())
     }
 
-    /// Moves `standings` past what the oplog of one shard no longer has.
+    /// Moves the stream past what the oplog of one shard no longer has.
     pub async fn skip(
         self,
         deployment: &Deployment,
         (shard, lost): (usize, LostHistory),
-        standings: &mut Vec<Standing>,
-        snapshots: &mut Snapshots,
+        outlet: &mut Outlet<'_>,
     ) -> Result<()> {
+        let Outlet { standings, snapshots, unit, .. } = outlet;
         let (mut loss, address) = (Failure::from(lost), standings[shard].shard.clone());
         let place = address.as_ref().map(|shard| format!(" on {shard}")).unwrap_or_default();
         loss.cause += &place;
-        if self.settings.on_history_lost == OnHistoryLost::Snapshot {
+        // A unit must not jump past its hand-overs: at each, it bequeaths what it has yet to copy.
+        if self.settings.on_history_lost == OnHistoryLost::Snapshot && unit.is_none() {
             let topology = deployment.topology().await?;
             let now = source::resolve_start(&topology, Start::Now).await?;
             self.accept(
@@ -75,7 +77,7 @@ impl GapPolicy<'_> {
         }
         self.accept(loss, &format!("all changes{place} from {} to {}", lost.needed, lost.oldest), snapshots)?;
         standings[shard].position = Position::Within { ts: lost.oldest, index: 0 };
-        if standings[shard].is_anchor() {
+        if standings[shard].is_anchor() && unit.as_ref().is_none_or(Unit::is_root) {
             // The gap may hide that a shard was added.
             let mut listed = deployment.listed_shards().await?;
             listed.retain(|shard| !standings.iter().any(|standing| standing.is_in(&shard.name)));

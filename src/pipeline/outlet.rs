@@ -10,9 +10,9 @@ use super::queue::Sender;
 use super::routes::{Route, Routes};
 use super::stop::not_understood;
 use crate::admin::Progress;
-use crate::checkpoint::{Checkpoint, Standing};
+use crate::checkpoint::{Checkpoint, Standing, Unit};
 use crate::config::Settings;
-use crate::event::{Change, DocumentKey, Event, Images, Namespace, Timestamp};
+use crate::event::{Change, Cut, DocumentKey, Event, Images, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::DecodeError;
 use crate::route::{RecordValue, Redacted, Redaction, place};
@@ -25,10 +25,11 @@ pub struct Outlet<'a> {
     encoder: Encoder<'a>,
     queue: Sender,
     queued: Checkpoint,
-    /// These three are the checkpoint that holds once all that has been published is durable.
+    /// These four are the checkpoint that holds once all that has been published is durable.
     pub standings: Vec<Standing>,
     pub prepared_since: Option<Timestamp>,
     pub snapshots: Snapshots,
+    pub unit: Option<Unit>,
 }
 
 impl<'a> Outlet<'a> {
@@ -47,6 +48,7 @@ impl<'a> Outlet<'a> {
             standings,
             prepared_since: queued.prepared_since,
             snapshots: queued.snapshots.clone(),
+            unit: queued.unit.clone(),
             queued,
         }
     }
@@ -151,17 +153,32 @@ impl<'a> Outlet<'a> {
         self.enqueue(self.checkpoint()).await
     }
 
+    /// Like [`flush`](Self::flush), for a checkpoint that others wait for.
+    pub async fn commit(&mut self) {
+        self.queued = self.checkpoint();
+        self.queue.send(self.encoder.take(), self.queued.clone(), true).await;
+    }
+
+    /// For events that will not be published after all.
+    pub fn rewind_to(&mut self, cut: Cut) {
+        self.queued.rewind(&mut self.standings, cut);
+    }
+
+    pub fn divided_through(&self) -> Option<Timestamp> {
+        self.queued.divided_through()
+    }
+
     fn checkpoint(&self) -> Checkpoint {
         let mut checkpoint = self.queued.at(&self.standings).owing(self.snapshots.clone());
-        checkpoint.prepared_since = self.prepared_since;
-        checkpoint
+        checkpoint.unit.clone_from(&self.unit);
+        checkpoint.with_prepared_since(self.prepared_since)
     }
 
     async fn enqueue(&mut self, checkpoint: Checkpoint) -> bool {
         let is_new = checkpoint != self.queued;
         if is_new {
             self.queued = checkpoint.clone();
-            self.queue.send(self.encoder.take(), checkpoint).await;
+            self.queue.send(self.encoder.take(), checkpoint, false).await;
         }
         is_new
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::blocking;
-use crate::config::Settings;
+use crate::config::{PoolMode, Settings};
+use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::route::Spread;
 use crate::sink::Output;
@@ -36,6 +37,23 @@ pub async fn check_rules(settings: &Settings, deployment: &Deployment, output: &
     let (kafka, topics) =
         (Arc::clone(kafka), BTreeSet::from_iter(collections.iter().filter_map(topic_by_field)));
     blocking(move || kafka.check_partitioned_alike(topics)).await
+}
+
+/// Which record key is right then depends on the consumers, so it is not left to a default.
+pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<()> {
+    let must_choose = settings.pool_mode() == PoolMode::Shards && !settings.key_is_chosen;
+    let Some(router) = deployment.router().filter(|_| must_choose) else { return Ok(()) };
+    let names = router.sharded_beyond_id().await?;
+    let mut namespaces = names.iter().map(|name| Namespace::parse(name.as_bytes()));
+    let Some(namespace) = namespaces.find(|&it| settings.decoder.filter.watches(it)) else { return Ok(()) };
+    Err(Failure::usage(
+        format!(
+            "--pool shards needs a --key, as {namespace} is not sharded by _id alone: a change of shard key can be a \
+             delete on one shard and an insert on another, and this mode may publish those in either order"
+        ),
+        "give --key document-key, so that the two have different record keys; or --key id, if shard keys never change; \
+         or use --pool standby, which keeps them in order",
+    ))
 }
 
 /// A misspelt name would leave in what the rule was meant to take out.

@@ -16,6 +16,8 @@ pub struct Batch {
     pub records: Records,
     /// It holds once these records, and all before them, are durable.
     checkpoint: Checkpoint,
+    /// Another unit of a pool may be waiting for its commit.
+    pub is_awaited: bool,
     _room: OwnedSemaphorePermit,
     spares: mpsc::SyncSender<Vec<u8>>,
 }
@@ -57,11 +59,13 @@ impl Sender {
 
     /// Waits for room. A batch larger than the queue waits for all of it. If the sink has stopped this never
     /// returns: the sink's own error is what ends the attempt.
-    pub async fn send(&self, records: Records, checkpoint: Checkpoint) {
+    pub async fn send(&self, records: Records, checkpoint: Checkpoint, is_awaited: bool) {
         let bytes = records.bytes.capacity().clamp(MIN_BATCH_BYTES, CAPACITY_BYTES);
         let room = Arc::clone(&self.room).acquire_many_owned(bytes as u32).await;
         let spares = self.spares.0.clone();
-        if !room.is_ok_and(|_room| self.batches.send(Batch { records, checkpoint, _room, spares }).is_ok()) {
+        if !room.is_ok_and(|_room| {
+            self.batches.send(Batch { records, checkpoint, is_awaited, _room, spares }).is_ok()
+        }) {
             std::future::pending().await
         }
     }

@@ -8,8 +8,8 @@ use super::attempt::Stream;
 use super::blocking;
 use crate::checkpoint::{Checkpoint, Resumption, Standing};
 use crate::config::{OnHistoryLost, Start};
-use crate::failure::Result;
-use crate::sink::Sink;
+use crate::failure::{Failure, Result, Severity};
+use crate::sink::{Output, Sink};
 use crate::snapshot::Snapshots;
 use crate::source::{self, Shard, Topology};
 
@@ -27,20 +27,26 @@ impl Stream {
         let local = self.store.load(&self.settings.name)?;
         let (stream, vetted) = (Arc::clone(self), local.clone());
         let open = move || {
-            stream.output.open(|copy| stream.vet(&Checkpoint::choose(vetted, copy).unwrap_or_default()))
+            stream.output.open(stream.post.as_ref(), |copy| {
+                stream.vet(&Checkpoint::choose(vetted, copy).unwrap_or_default())
+            })
         };
         let (mut sink, copy) = blocking(open).await?;
 
-        let stored = Checkpoint::choose(local, copy).unwrap_or_default();
+        // A unit's checkpoint is of a part of the stream, so none on disk can take its place.
+        let local = local.filter(|_| copy.as_ref().is_none_or(|copy| copy.unit.is_none()));
+        let mut stored = Checkpoint::choose(local, copy).unwrap_or_default();
         self.vet(&stored)?;
+        let founded = self.shed(&mut stored).await?;
         let (resumption, mut snapshots) = (stored.resumption(), stored.snapshots.clone());
         if self.settings.from.is_some()
             && resumption != Resumption::Nowhere
             && self.progress.attempts.get() == 0
+            && self.post.is_none()
         {
             info!("--from is ignored because there is a checkpoint; `optail checkpoint set` moves it");
         }
-        let (topology, standings) = match resumption {
+        let (mut topology, standings) = match resumption {
             Resumption::From(standings) => self.resume(&standings, &mut snapshots).await?,
             Resumption::At(cut) => self.begin(Start::At(cut), false, &mut snapshots).await?,
             Resumption::Nowhere => {
@@ -50,17 +56,34 @@ impl Stream {
                 self.begin(from, true, &mut snapshots).await?
             }
         };
+        topology.unit = stored.unit.as_ref().map(|unit| unit.shard.clone());
         for copy in snapshots.watch(&self.settings.decoder.filter) {
             warn!("the copy of {} is given up, as it is no longer watched", copy.namespace());
         }
         let checkpoint = stored.at(&standings).owing(snapshots);
         let (stream, saved) = (Arc::clone(self), checkpoint.clone());
-        let sink = blocking(move || stream.commit(&mut *sink, saved).map(|()| sink)).await?;
+        let sink = blocking(move || stream.commit(&mut *sink, founded, saved).map(|()| sink)).await?;
+        if checkpoint.is_retired() {
+            return Err(Failure::new(Severity::Routine, "the shard is gone", "stop"));
+        }
         self.announce(&topology, &checkpoint);
         Ok(Recovered { sink, checkpoint, topology, standings })
     }
 
-    fn vet(&self, checkpoint: &Checkpoint) -> Result<()> {
+    /// For the root of a divided stream. Returns the first checkpoints of new units, whose slots then exist.
+    async fn shed(&self, root: &mut Checkpoint) -> Result<Vec<Checkpoint>> {
+        let (Some(post), Output::Kafka(kafka)) =
+            (self.post.as_ref().filter(|it| it.shard.is_none()), &self.output)
+        else {
+            return Ok(Vec::new());
+        };
+        let (founded, slots) = post.board.look(|register| (register.shed(root), register.slots()))?;
+        let slots = founded.iter().flat_map(|it| &it.unit).map(|unit| unit.slot + 1).fold(slots, i32::max);
+        let kafka = Arc::clone(kafka);
+        blocking(move || kafka.ensure_slots(slots)).await.map(|()| founded)
+    }
+
+    pub fn vet(&self, checkpoint: &Checkpoint) -> Result<()> {
         let live = &self.deployment;
         checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write())
     }

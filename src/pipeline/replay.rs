@@ -26,7 +26,7 @@ pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
     let counters = Arc::clone(&progress);
     let mut delivery =
         std::pin::pin!(blocking(
-            move || deliver::deliver(sink, &receiver, &counters, |sink, _| sink.commit(None))
+            move || deliver::deliver(sink, &receiver, &counters, |sink, _| sink.commit(&[]))
         ));
 
     let start = match settings.from {

@@ -19,23 +19,43 @@ enum Stage {
 /// SIGTERM or Ctrl-C finishes what is in flight. A second one, or an output that stays blocked, cuts that short.
 pub struct Shutdown(watch::Receiver<Stage>);
 
+/// Asks for what the signals ask for.
+#[derive(Clone)]
+pub struct Stopper(watch::Sender<Stage>);
+
+impl Stopper {
+    pub fn finish(&self) {
+        self.0.send_modify(|stage| *stage = Stage::Finishing.max(*stage));
+    }
+
+    pub fn cut_short(&self) {
+        self.0.send_replace(Stage::OutOfPatience);
+    }
+}
+
 impl Shutdown {
-    pub fn on_signals() -> Result<Self> {
+    pub fn on_request() -> (Stopper, Self) {
+        let (stage, receiver) = watch::channel(Stage::Running);
+        (Stopper(stage), Self(receiver))
+    }
+
+    pub fn on_signals() -> Result<(Stopper, Self)> {
         let listen = |kind| {
             signal(kind)
                 .map_err(|error| Failure::lasting(format!("cannot listen for signals: {error}"), "try again"))
         };
         let (mut terminate, mut interrupt) =
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-        let (stage, receiver) = watch::channel(Stage::Running);
+        let (stopper, shutdown) = Self::on_request();
+        let (stages, own) = (stopper.clone(), Self(shutdown.0.clone()));
         tokio::spawn(async move {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = own.reached(Stage::Finishing) => {} }
             info!("stopping: finishing what is in flight");
-            stage.send_replace(Stage::Finishing);
+            stages.finish();
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = tokio::time::sleep(GRACE) => {} }
-            stage.send_replace(Stage::OutOfPatience);
+            stages.cut_short();
         });
-        Ok(Self(receiver))
+        Ok((stopper, shutdown))
     }
 
     /// Runs `work` unless, or until, a stop is requested.

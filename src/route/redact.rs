@@ -21,6 +21,11 @@ impl HashKey {
         Self(Hmac::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length"))
     }
 
+    /// Tells keys apart, and shows no more of one than a hashed field does.
+    pub fn fingerprint(&self) -> String {
+        hex::encode(self.0.clone().finalize().into_bytes())
+    }
+
     /// Of a string's own bytes, so that it can be reproduced anywhere, and of any other value's relaxed JSON.
     fn digest(&self, value: Value<'_>) -> Result<String, Malformed> {
         let mut json = Vec::new();

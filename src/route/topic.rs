@@ -1,3 +1,4 @@
+use std::fmt;
 use std::str::FromStr;
 
 use crate::event::Namespace;
@@ -14,6 +15,17 @@ enum Piece {
     Name,
     Db,
     Coll,
+}
+
+impl fmt::Display for TopicTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|piece| match piece {
+            Piece::Literal(character) => character.fmt(f),
+            Piece::Name => f.write_str("{name}"),
+            Piece::Db => f.write_str("{db}"),
+            Piece::Coll => f.write_str("{coll}"),
+        })
+    }
 }
 
 impl FromStr for TopicTemplate {

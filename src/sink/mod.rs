@@ -6,7 +6,7 @@ mod stdout;
 
 use std::sync::Arc;
 
-pub use kafka::KafkaOutput;
+pub use kafka::{Board, GroupEvent, KafkaOutput, PoolMember, Post, Tenure};
 pub use records::{Destination, Record, Records};
 
 use crate::admin::Progress;
@@ -22,8 +22,9 @@ pub trait Sink: Send {
     /// Takes records, in order. They may not be durable yet. A slow destination makes this wait.
     fn send(&mut self, records: &Records) -> Result<(), Unsent>;
 
-    /// Returns once all that was sent is durable, and `checkpoint` with it if the sink keeps a copy.
-    fn commit(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()>;
+    /// Returns once all that was sent is durable, and `checkpoints` with it if the sink keeps a copy. There are several
+    /// only when a pool's root founds other units.
+    fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()>;
 
     /// Whether readers see nothing until the commit, so that a late commit means late events.
     fn hides_until_commit(&self) -> bool {
@@ -71,12 +72,16 @@ impl Output {
     /// daemon pointed at the wrong deployment stops itself and not the right one.
     pub fn open(
         &self,
+        post: Option<&Post>,
         vet: impl FnOnce(Option<Checkpoint>) -> Result<()>,
     ) -> Result<(Box<dyn Sink>, Option<Checkpoint>)> {
         Ok(match self {
             Self::Stdout => (Box::new(stdout::StdoutSink::open()?), None),
             Self::Kafka(output) => {
-                let (sink, copy) = output.open(vet)?;
+                let (sink, copy) = match post {
+                    Some(post) => output.open_at(post, vet)?,
+                    None => output.open(vet)?,
+                };
                 (Box::new(sink), copy)
             }
         })

@@ -31,7 +31,7 @@ impl Sink for StdoutSink {
         Ok(self.out.write_all(&records.bytes).map_err(explain)?)
     }
 
-    fn commit(&mut self, _: Option<&Checkpoint>) -> Result<()> {
+    fn commit(&mut self, _: &[Checkpoint]) -> Result<()> {
         if std::mem::take(&mut self.unsynced) { self.out.sync_data().map_err(explain) } else { Ok(()) }
     }
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::Namespace;
+use crate::event::{Namespace, Timestamp};
 use crate::route::{Filter, Pattern};
 
 /// Which of the watched collections.
@@ -49,12 +49,15 @@ pub struct Job {
     pub number: u32,
     pub wanted: Wanted,
     /// The last collection that it has begun.
-    after: String,
+    pub(super) after: String,
+    /// In a unit of a pool: of a sharded collection, only the chunks that its shard has had since this time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) since: Option<Timestamp>,
 }
 
 impl Job {
     pub(super) fn new(number: u32, wanted: Wanted) -> Self {
-        Self { number, wanted, after: String::new() }
+        Self { number, wanted, after: String::new(), since: None }
     }
 
     pub fn wants(&self, name: &str) -> bool {

@@ -3,6 +3,7 @@
 //! A job names collections by pattern and works through them in order of name. So this state grows with the copies
 //! under way, and not with the number of collections.
 
+mod division;
 mod job;
 mod scan;
 mod sharded;
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use sharded::{Crowd, Key, KeyRange, Layout, Piece, Sharded, Sharding, Unmoved};
 use tracing::warn;
 
-use crate::event::{Change, Namespace};
+use crate::event::{Change, Namespace, Timestamp};
 use crate::route::Filter;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +53,9 @@ pub struct CollectionCopy {
     pub scan: Option<Scan>,
     /// Its scan in natural order could not be finished.
     pub fell_back: bool,
+    /// Of its job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Timestamp>,
 }
 
 impl CollectionCopy {
@@ -137,10 +141,10 @@ impl Snapshots {
         if let Some(job) = self.jobs.front_mut() {
             job.pass(&name);
         }
-        let number = self.next_number();
-        self.copies
-            .push_mut(CollectionCopy { number, name, copied: 0, expected: 0, scan: None, fell_back: false })
-            .clone()
+        let (number, since) = (self.next_number(), self.next_job().and_then(|job| job.since));
+        let copy =
+            CollectionCopy { number, name, copied: 0, expected: 0, scan: None, fell_back: false, since };
+        self.copies.push_mut(copy).clone()
     }
 
     pub fn close_job(&mut self) {
@@ -207,7 +211,7 @@ impl Snapshots {
         }
     }
 
-    fn owes(&self, name: &str) -> bool {
+    pub fn owes(&self, name: &str) -> bool {
         self.copies.iter().any(|copy| copy.name == name) || self.jobs.iter().any(|job| job.wants(name))
     }
 

@@ -33,6 +33,9 @@ pub struct Layout {
     pub index: Key,
     /// For a direct scan.
     pub unmoved: Option<Unmoved>,
+    /// Of its copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +132,14 @@ impl Sharded {
         true
     }
 
+    /// Makes each range look up its chunk again. The greatest key lies in no chunk's bounds, and goes with the last.
+    pub(super) fn forget_chunks(&mut self, last_has_left: bool) {
+        self.ranges.retain(|range| !(last_has_left && range.from.is_top()));
+        for range in self.ranges.iter_mut().filter(|range| !range.from.is_top()) {
+            (range.chunk_end, range.crowd) = (None, None);
+        }
+    }
+
     /// Returns false if there are too many strays to keep.
     pub(super) fn note_change(&mut self, change: &Change<'_>) -> bool {
         let Some(id) =
@@ -175,6 +186,11 @@ impl Key {
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {
         self.fields().map(|(name, _)| name)
+    }
+
+    /// The end of all keys. The last chunk includes it, though no range of an index can.
+    pub fn is_top(&self) -> bool {
+        self.fields().all(|(_, value)| value == Value::MAX_KEY)
     }
 
     /// The names in a document key, if this is the pattern of its shard key.

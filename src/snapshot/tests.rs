@@ -141,6 +141,7 @@ fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
     };
     let time = crate::event::Timestamp::new(5, 6);
     let layout = Layout {
+        since: None,
         sharding: Sharding { chunks: key("uuid", 9), key: key("k", 1) },
         index: key("k", 1),
         unmoved: Some(Unmoved { version: time, since: time }),

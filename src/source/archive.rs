@@ -26,6 +26,9 @@ impl Archive<'_> {
         let fields = ["ts", "op", "ns", "lsid", "txnNumber", "prevOpTime"].into_iter().chain(steps);
         projection.extend(fields.map(|field| (field.to_owned(), 1.into())));
         let ask = self.topology.ask_each(async |shard| {
+            if !self.topology.publishes(shard) {
+                return Ok(Vec::new());
+            }
             let standing = standings.iter().find(|standing| standing.number == shard.number);
             let through = standing.map_or(since, |standing| standing.position.reached());
             let any_step = steps.map(|step| doc! { step: { "$exists": true } }).to_vec();

@@ -10,14 +10,14 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::cluster::Nudger;
+use super::cluster::{News, Nudger};
 use super::span::Span;
 use super::tail::Tail;
 use super::{Archive, LostHistory, OplogQuery, Panel, Shard, TailError, Topology};
-use crate::checkpoint::{CONFIG_SHARD, Standing};
+use crate::checkpoint::Standing;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
-use crate::oplog::{DecodeError, Decoder, Entry, ShardChange};
+use crate::oplog::{DecodeError, Decoder};
 use crate::order::{Follow, Merge, Ration, Run};
 use crate::raw::Document;
 use crate::retry::Reminder;
@@ -26,11 +26,14 @@ const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(5);
 /// After this long, a shard with no member that answers is looked for anew: it may have moved, or been removed.
 const SILENCE_WORTH_A_SEARCH: Duration = Duration::from_secs(15);
 
+/// The units of a daemon come and go, so each has a fixed share of its memory.
+const LIKELY_UNITS: usize = 8;
+
 /// What comes next in the stream.
 pub enum Turn {
     Stretch(Stretch),
     /// All before it has been given.
-    ShardChange(Timestamp, ShardChange),
+    News(Timestamp, News),
     Lost {
         shard: usize,
         lost: LostHistory,
@@ -65,7 +68,7 @@ pub struct Feeds<'a> {
     feeds: Vec<Feed>,
     asked: FuturesUnordered<LocalBoxFuture<'static, Answer>>,
     merge: Merge<Span>,
-    changes: VecDeque<(Timestamp, ShardChange)>,
+    news: VecDeque<(Timestamp, News)>,
     released: Timestamp,
     released_at: Instant,
     /// The latest entry so far that should not have to wait for an idle shard.
@@ -81,10 +84,14 @@ impl<'a> Feeds<'a> {
         until: Option<Timestamp>,
         follow: Follow,
     ) -> Self {
-        let query = Arc::new(OplogQuery::new(decoder, until, topology.is_cluster()));
-        let ration = Ration::among(topology.shards.len());
-        let feed = |(Shard { roster, .. }, standing): (&Shard, &Standing)| Feed {
-            tail: Some(Tail::new(roster.clone(), Arc::clone(&query), follow, standing.position, ration)),
+        let also = News::namespaces(topology);
+        let [published, other] =
+            [OplogQuery::new(decoder, until, &also), OplogQuery::of_only(&also)].map(Arc::new);
+        let query = |shard| Arc::clone(if topology.publishes(shard) { &published } else { &other });
+        let ration =
+            Ration::among(if topology.unit.is_some() { LIKELY_UNITS } else { topology.shards.len() });
+        let feed = |(shard @ Shard { roster, .. }, standing): (&'a Shard, &Standing)| Feed {
+            tail: Some(Tail::new(roster.clone(), query(shard), follow, standing.position, ration)),
             nudger: topology.router.as_ref().map(|router| Nudger::start(roster.clone(), router)),
             latest: None,
             is_backlog: false,
@@ -100,7 +107,7 @@ impl<'a> Feeds<'a> {
             released: merge.horizon(),
             released_at: Instant::now(),
             merge,
-            changes: VecDeque::new(),
+            news: VecDeque::new(),
             urgent: Timestamp::ZERO,
             reminder: Reminder::default(),
         }
@@ -110,15 +117,15 @@ impl<'a> Feeds<'a> {
     pub async fn next(&mut self, goal: Option<Timestamp>) -> Result<Turn> {
         loop {
             let horizon = self.merge.horizon();
-            let through = self.changes.front().map_or(horizon, |(ts, _)| horizon.min(ts.previous()));
+            let through = self.news.front().map_or(horizon, |(ts, _)| horizon.min(ts.previous()));
             if through > self.released {
                 let mut feeds = self.feeds.iter().zip(0..);
                 let is_backlog =
                     feeds.any(|(feed, shard)| feed.is_backlog && self.merge.through(shard) == through);
                 return Ok(Turn::Stretch(Stretch { through, is_backlog }));
             }
-            if let Some((ts, change)) = self.changes.pop_front_if(|(ts, _)| *ts <= horizon) {
-                return Ok(Turn::ShardChange(ts, change));
+            if let Some((ts, news)) = self.news.pop_front_if(|(ts, _)| *ts <= horizon) {
+                return Ok(Turn::News(ts, news));
             }
             self.ask_for_more();
             self.explain_wait(self.nudge_towards(goal))?;
@@ -139,7 +146,9 @@ impl<'a> Feeds<'a> {
         &self,
         stretch: Stretch,
     ) -> impl Iterator<Item = (usize, Result<Document<'_>, DecodeError>)> {
-        self.merge.entries(stretch.through).map(|(shard, span, place)| (shard, span.entry(place)))
+        let silent = self.topology.shards.iter().position(|shard| !self.topology.publishes(shard));
+        let published = self.merge.entries(stretch.through).filter(move |&(shard, ..)| Some(shard) != silent);
+        published.map(|(shard, span, place)| (shard, span.entry(place)))
     }
 
     /// The shards that have no entry in hand beyond the stretch, each with the last entry that it scanned.
@@ -197,7 +206,7 @@ impl<'a> Feeds<'a> {
                 self.urgent = span.times()[place];
             }
             if self.topology.shards[shard].is_config() {
-                new.into_iter().try_for_each(|place| self.note_shard_change(&span, place))?;
+                new.into_iter().try_for_each(|place| self.note_news(&span, place))?;
             }
         }
         let (feed, offer) = (&mut self.feeds[shard], span.offer);
@@ -207,23 +216,10 @@ impl<'a> Feeds<'a> {
         Ok(())
     }
 
-    fn note_shard_change(&mut self, span: &Span, place: usize) -> Result<()> {
+    fn note_news(&mut self, span: &Span, place: usize) -> Result<()> {
         let ts = span.times()[place];
-        // The reader stops at an entry that cannot be parsed at all.
-        let Ok(entry) = span.entry(place).and_then(Entry::parse) else { return Ok(()) };
-        let change = entry.shard_change().map_err(|error| {
-            Failure::lasting(
-                format!("the config server's oplog entry at {ts} is not understood: {error}"),
-                "use a newer optail; nothing is lost",
-            )
-        })?;
-        // A new stream follows from its start even the shards that were added later.
-        let is_news = |change: &ShardChange| match change {
-            ShardChange::Added { name, .. } => !self.topology.has_shard(name),
-            ShardChange::Removed { name } => self.topology.has_shard(name) && name != CONFIG_SHARD,
-        };
-        if let Some(change) = change.filter(is_news) {
-            self.changes.push_back((ts, change));
+        for news in News::in_entry(ts, span.entry(place), self.topology, &self.decoder.filter)? {
+            self.news.push_back((ts, news));
             self.urgent = self.urgent.max(ts);
         }
         Ok(())

@@ -26,6 +26,7 @@ mod topology;
 pub use archive::Archive;
 pub use catalog::Collection;
 pub use chain::Chain;
+pub use cluster::News;
 pub use cluster::start::last_removal;
 pub use deployment::Deployment;
 pub use error::{LostHistory, TailError};

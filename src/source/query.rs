@@ -8,7 +8,7 @@ use std::time::Duration;
 use bson::{Document, doc};
 
 use crate::event::Timestamp;
-use crate::oplog::{Decoder, SHARDS_NAMESPACE};
+use crate::oplog::Decoder;
 use crate::route::Pattern;
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
@@ -24,12 +24,14 @@ pub struct OplogQuery {
 }
 
 impl OplogQuery {
-    pub fn new(decoder: &Decoder, until: Option<Timestamp>, is_cluster: bool) -> Self {
+    /// `also` are the namespaces in which a config server tells of its cluster. A replica set has none.
+    pub fn new(decoder: &Decoder, until: Option<Timestamp>, also: &[&str]) -> Self {
+        let is_cluster = !also.is_empty();
         let wanted = writes(decoder).map(|mut write| {
             // A noop moves the merge on, and may tell of a change of sharding.
             let mut wanted = Vec::from_iter((is_cluster || decoder.ddl).then(|| doc! { "op": "n" }));
             if is_cluster {
-                write = doc! { "$or": [write, { "ns": SHARDS_NAMESPACE }] };
+                write = doc! { "$or": [write, { "ns": { "$in": also } }] };
                 // Every part of a transaction counts for the ids of the others, whatever is watched.
                 wanted.push(doc! { "op": "c", "o.prepare": true });
             }
@@ -41,6 +43,13 @@ impl OplogQuery {
         let idle_wait =
             if is_cluster && wanted.is_some() { IDLE_WAIT_OF_A_FILTERED_SHARD } else { IDLE_WAIT };
         Self { wanted, idle_wait }
+    }
+
+    /// For a config server whose own documents another unit publishes.
+    pub fn of_only(namespaces: &[&str]) -> Self {
+        let write = doc! { "ns": { "$in": namespaces } };
+        let wanted = vec![doc! { "op": "n" }, write.clone(), commands(write)];
+        Self { wanted: Some(wanted), idle_wait: IDLE_WAIT_OF_A_FILTERED_SHARD }
     }
 
     pub(super) fn command(&self, from: Timestamp, batch_size: u32) -> Document {

@@ -65,6 +65,8 @@ pub struct Topology {
     /// In order of their numbers. Elsewhere a shard is its place in this list.
     pub shards: Vec<Shard>,
     pub router: Option<Router>,
+    /// In a unit of a pool, its shard. The only other is the config server, which is read for what it says of shards.
+    pub unit: Option<String>,
 }
 
 impl Topology {
@@ -79,11 +81,17 @@ impl Topology {
                 "remove one, and add it under another name",
             ));
         }
-        Ok(Self { shards, router })
+        Ok(Self { shards, router, unit: None })
     }
 
     pub fn is_cluster(&self) -> bool {
         self.router.is_some()
+    }
+
+    /// Whether the changes on this shard are events of the stream.
+    #[inline]
+    pub fn publishes(&self, shard: &Shard) -> bool {
+        self.unit.is_none() || self.unit.as_deref() == shard.name()
     }
 
     pub fn standings_at(&self, cut: Cut) -> Vec<Standing> {
@@ -122,6 +130,13 @@ impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let [Shard { address: None, roster, .. }] = &self.shards[..] {
             return roster.identity.fmt(f);
+        }
+        if let Some(address) = self
+            .unit
+            .as_ref()
+            .and_then(|_| self.shards.iter().find(|it| self.publishes(it))?.address.as_ref())
+        {
+            return address.fmt(f);
         }
         let mut names =
             Vec::from_iter(self.shards.iter().filter(|shard| !shard.is_config()).filter_map(Shard::name));

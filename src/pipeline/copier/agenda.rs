@@ -11,6 +11,7 @@ use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::pipeline::attempt::Stream;
 use crate::retry::retrying;
+use crate::route::Pattern;
 use crate::snapshot::{Snapshots, Wanted};
 use crate::source::snapshot::{Survey, glance, survey};
 use crate::source::{Collection, Topology};
@@ -120,7 +121,7 @@ impl Agenda {
             let Some(request) = stream.requests.lock().await.recv().await else {
                 return std::future::pending().await;
             };
-            let matches = vet(&stream, &topology, &request).await;
+            let matches = vet_request(&stream, &topology, &request.patterns).await;
             News::Request(request, matches)
         });
     }
@@ -141,11 +142,11 @@ impl Agenda {
 }
 
 /// A request that cannot be met must not reach the checkpoint, where it would stop the stream.
-async fn vet(stream: &Stream, topology: &Topology, request: &SnapshotRequest) -> Result<usize> {
-    let wanted = Wanted::Matching(request.patterns.clone());
+pub async fn vet_request(stream: &Stream, topology: &Topology, patterns: &[Pattern]) -> Result<usize> {
+    let wanted = Wanted::Matching(patterns.to_vec());
     let found = glance(topology, &stream.settings.decoder.filter, &wanted).await?;
     let is_copied = |collection: &&Collection| reason_to_pass_over(stream, collection).is_none();
-    for pattern in &request.patterns {
+    for pattern in patterns {
         let mut matching =
             found.iter().filter(|collection| pattern.matches(collection.namespace())).peekable();
         let reason = matching.peek().and_then(|first| reason_to_pass_over(stream, first));

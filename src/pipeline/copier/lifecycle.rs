@@ -51,6 +51,7 @@ impl Copier {
                 let choice = if copy.fell_back { ScanChoice::Ranges } else { settings.scan };
                 let wishes = Wishes {
                     choice,
+                    since: copy.since,
                     shards: (choice == ScanChoice::Natural).then(|| self.members.best_of_each_shard()),
                     ranges: settings.parallelism.into(),
                     reads_set_the_pace: self.stream.settings.kafka.is_none() && settings.rate.is_none(),

@@ -16,6 +16,7 @@ use std::time::Duration;
 use tracing::{debug, warn};
 
 use self::agenda::Agenda;
+pub use self::agenda::vet_request;
 use self::effort::{Effort, Pace};
 use self::errands::Errands;
 use self::round::Answer;

@@ -1,5 +1,6 @@
 //! Walks the oplog, commit by commit, and queues what it finds with the position reached.
 
+mod division;
 mod links;
 mod prepared;
 mod transaction;
@@ -49,6 +50,8 @@ pub struct Reader<'a> {
     outlet: Outlet<'a>,
     /// Between two reads, all up to this time is in the outlet.
     reached: Timestamp,
+    /// No shard had published beyond this time at the start.
+    began_through: Timestamp,
     /// Only on a cluster.
     prepared: Option<Prepared>,
     /// A `drop` may only mean that the collection has moved to another shard.
@@ -68,6 +71,7 @@ impl<'a> Reader<'a> {
             until,
             images: ImageReader::new(settings, progress),
             reached: outlet.standings.iter().map(|it| it.position.reached()).min().unwrap_or_default(),
+            began_through: outlet.standings.iter().map(|it| it.position.touched()).max().unwrap_or_default(),
             outlet,
             prepared: None,
             doubts_drops: false,
@@ -236,6 +240,8 @@ impl<'a> Reader<'a> {
                 self.offer(Held { event, route, collection: operation.collection, origin }, waiting, archive)
                     .await?;
             }
+        } else if self.outlet.unit.is_some() {
+            self.note_silent_rename(operation);
         }
         *self.position(shard) = id.after().position;
         Ok(())
@@ -276,7 +282,7 @@ impl<'a> Reader<'a> {
             Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by")
         })?;
         Box::pin(self.images.release(&events, archive, &mut self.outlet)).await.map_err(|(id, failure)| {
-            self.outlet.standings.iter_mut().for_each(|standing| standing.rewind_to(id.before()));
+            self.outlet.rewind_to(id.before());
             failure
         })
     }

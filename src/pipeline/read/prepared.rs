@@ -23,6 +23,8 @@ pub struct Prepared {
     /// Until its last part is decided.
     open: HashMap<TransactionId, Vec<Part>>,
     kept_bytes: usize,
+    /// A transaction that was prepared by this time keeps the server's order, as a pool has begun it that way.
+    divided_through: Option<Timestamp>,
 }
 
 struct Part {
@@ -51,6 +53,10 @@ pub struct Pulled {
 }
 
 impl Prepared {
+    pub fn new(divided_through: Option<Timestamp>) -> Self {
+        Self { divided_through, ..Self::default() }
+    }
+
     /// A commit is noted once it has been published. `raw` is the whole entry, if it is at hand.
     pub fn note(&mut self, shard: usize, entry: &Entry<'_>, raw: Option<Document<'_>>) {
         let Some((phase, id)) = entry.phase().zip(entry.commit.transaction.map(id_of)) else { return };
@@ -87,6 +93,10 @@ impl Prepared {
         self.open.values().flatten().map(|part| part.prepared).min()
     }
 
+    pub fn is_any_half_committed(&self) -> bool {
+        self.open.values().flatten().any(|part| part.committed.is_some())
+    }
+
     /// Where to read back this shard's part of the transaction.
     pub fn shelf<'c, C>(
         &self,
@@ -107,7 +117,10 @@ impl Prepared {
         chains: &[impl Chain],
     ) -> Result<Detours, TailError> {
         let parts = transaction.and_then(|transaction| self.open.get_mut(&id_of(transaction)));
-        let Some(parts) = parts.filter(|parts| parts.len() > 1) else { return Ok(Detours::default()) };
+        let is_ours = |part: &Part| Some(part.prepared) > self.divided_through;
+        let Some(parts) = parts.filter(|parts| parts.len() > 1 && parts.iter().all(is_ours)) else {
+            return Ok(Detours::default());
+        };
         parts.sort_by_key(|part| (part.committed.is_none(), part.committed, part.shard != shard, part.shard));
         let Some(turn) = parts.iter().position(|part| part.shard == shard) else {
             return Ok(Detours::default());

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::links::{Links, parse_part};
-use super::prepared::Detours;
+use super::prepared::{Detours, Prepared};
 use super::{Reader, Sources, Waiting};
 use crate::event::{Commit, EventId, Timestamp};
 use crate::failure::Result;
@@ -39,7 +39,7 @@ impl Reader<'_> {
             entries.extend(parsed.map(|entry| (shard, entry)));
         }
         entries.sort_by_key(|(shard, entry)| (entry.commit.ts, *shard));
-        let prepared = self.prepared.insert(Default::default());
+        let prepared = self.prepared.insert(Prepared::new(self.outlet.divided_through()));
         entries.iter().for_each(|(shard, entry)| prepared.note(*shard, entry, None));
         Ok(())
     }

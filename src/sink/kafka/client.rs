@@ -71,7 +71,15 @@ impl Clients {
     }
 
     pub fn create<T: FromClientConfigAndContext<Feedback>>(&self, config: &ClientConfig) -> Result<T> {
-        config.create_with_context(Feedback::default()).map_err(|error| {
+        self.create_with(config, Feedback::default())
+    }
+
+    pub fn create_with<C: ClientContext, T: FromClientConfigAndContext<C>>(
+        &self,
+        config: &ClientConfig,
+        context: C,
+    ) -> Result<T> {
+        config.create_with_context(context).map_err(|error| {
             // The error's own text repeats the value, which may be a secret.
             let reason = match error {
                 // A stray comma or space in a secret makes the rest of it look like a name.

@@ -36,9 +36,20 @@ pub fn explain(
             Severity::Lasting,
             format!(
                 "add ACLs that allow Create, Describe, DescribeConfigs, Write and Read on the stream's topics, and \
-                 for exactly-once delivery Describe and Write on the transactional id {name}-stream"
+                 for exactly-once delivery Describe and Write on the transactional id {name}-stream{}",
+                if settings.pool.is_some() { format!(" and {name}-shard-*, and Alter on topic {name}-pool") } else { String::new() }
             ),
         ),
+        Code::GroupAuthorizationFailed => {
+            (Severity::Lasting, format!("add an ACL that allows Read and Describe on the group {name}-pool"))
+        }
+        Code::InvalidSessionTimeout => (
+            Severity::Lasting,
+            "give --kafka-option session.timeout.ms a value between the broker's group.min.session.timeout.ms and its maximum".to_owned(),
+        ),
+        Code::InconsistentGroupProtocol => {
+            (Severity::Lasting, format!("stop the other program that uses the group {name}-pool, or choose another --name"))
+        }
         Code::InvalidReplicationFactor | Code::InvalidPartitions | Code::InvalidConfig | Code::PolicyViolation => (
             Severity::Lasting,
             "correct --replication-factor, --partitions or --topic-option, or create the topic yourself".to_owned(),

@@ -1,4 +1,4 @@
-//! The checkpoint topic. Its first partition holds two keys: the checkpoint, and the claim of the newest daemon.
+//! The checkpoint topic. Its first partition holds the checkpoint, the claim of the newest daemon, and what a pool adds.
 //!
 //! Kafka fences by who started a producer last, and a producer must start anew after an outage. A daemon that
 //! woke from a long freeze would so fence its successor. The claim prevents that: a daemon writes it once,
@@ -9,22 +9,27 @@ use std::time::{Duration, Instant};
 use bson::oid::ObjectId;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::{Header, Headers, OwnedHeaders, OwnedMessage};
+use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
-use rdkafka::{Message, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
+use super::contents::{
+    Contents, POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, checkpoint_in, has_header,
+};
 use super::error::explain;
-use super::publisher::Outgoing;
-use crate::checkpoint::Checkpoint;
-use crate::config::{Delivery, KafkaSettings};
+use crate::checkpoint::{Checkpoint, CopyRequest, Register};
 use crate::failure::{Failure, Result};
 
-const PARTITION: i32 = 0;
+pub const PARTITION: i32 = 0;
 const CLAIM_KEY: &str = "/claim";
+pub const TERMS_KEY: &str = "/terms";
 
-/// Marks a checkpoint that was written in a transaction, whose writer may have left another open.
-const TRANSACTIONAL_HEADER: &str = "optail.transactional";
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Isolation {
+    Committed,
+    Uncommitted,
+}
 
 pub struct Claim {
     token: String,
@@ -36,16 +41,12 @@ pub struct Claim {
 pub struct Latest {
     pub checkpoint: Option<Checkpoint>,
     pub transactional: bool,
+    pub pooled: bool,
 }
 
-pub fn checkpoint_record<'a>(settings: &'a KafkaSettings, encoded: &'a [u8]) -> Outgoing<'a> {
-    let mark = || OwnedHeaders::new().insert(Header { key: TRANSACTIONAL_HEADER, value: Some("true") });
-    Outgoing {
-        topic: &settings.checkpoint_topic,
-        partition: Some(PARTITION),
-        key: settings.stream_name().as_bytes(),
-        value: encoded,
-        headers: (settings.delivery == Delivery::ExactlyOnce).then(mark),
+impl Latest {
+    pub fn is_divided(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|root| root.unit.is_some())
     }
 }
 
@@ -61,26 +62,51 @@ impl<'a> Ledger<'a> {
 
     /// The last checkpoint before any open transaction, which may hide a later one.
     pub fn visible_checkpoint(&self) -> Result<Latest> {
-        self.last_checkpoint(&self.reader("read_committed")?)
+        self.last_checkpoint(&self.reader(Isolation::Committed)?)
     }
 
     /// The last checkpoint, once every transaction that had begun in the topic has ended.
-    pub fn settled_checkpoint(&self) -> Result<Option<Checkpoint>> {
-        let (_, end) = self.watermarks(&self.reader("read_uncommitted")?)?;
-        let reader = self.reader("read_committed")?;
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
-        while self.watermarks(&reader)?.1 < end {
-            if Instant::now() > deadline {
-                let cause = format!(
-                    "an earlier daemon's transaction is still open in topic {} (if that outlasts its timeout, the \
-                     broker has lost track of it: see `kafka-transactions.sh find-hanging`)",
-                    self.topic
-                );
-                return Err(Failure::passing(cause, "wait for Kafka to time it out"));
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        Ok(self.last_checkpoint(&reader)?.checkpoint)
+    pub fn settled_checkpoint(&self) -> Result<Latest> {
+        self.last_checkpoint(&self.settled_reader()?)
+    }
+
+    pub fn visible_register(&self) -> Result<Register> {
+        self.register(&self.reader(Isolation::Committed)?)
+    }
+
+    pub fn settled_register(&self) -> Result<Register> {
+        self.register(&self.settled_reader()?)
+    }
+
+    /// For a key that is written outside transactions. With its offset.
+    pub fn last_value(&self, key: &str) -> Result<Option<(i64, Vec<u8>)>> {
+        let last = self.last_record(&self.reader(Isolation::Uncommitted)?, key, Offset::Beginning)?;
+        Ok(last.and_then(|record| Some((record.offset(), record.payload()?.to_vec()))))
+    }
+
+    /// A reader from the start, whose requests wait at the end for more.
+    pub fn follower(&self) -> Result<BaseConsumer<Feedback>> {
+        let mut config = self.reader_config(Isolation::Committed);
+        config
+            .set("fetch.wait.max.ms", "500")
+            .set("enable.partition.eof", "false")
+            .set("fetch.queue.backoff.ms", "10");
+        let reader = self.clients.create(&config)?;
+        self.assign(&reader, Offset::Beginning).map(|()| reader)
+    }
+
+    pub fn still_open(&self) -> Failure {
+        let cause = format!(
+            "an earlier daemon's transaction is still open in topic {} (if that outlasts its timeout, the broker has \
+             lost track of it: see `kafka-transactions.sh find-hanging`)",
+            self.topic
+        );
+        Failure::passing(cause, "wait for Kafka to time it out")
+    }
+
+    pub fn append_request(&self, request: &CopyRequest) -> Result<()> {
+        let value = serde_json::to_vec(request).expect("a request has only string keys");
+        self.append(&format!("{REQUEST_PREFIX}{}", ObjectId::new()), &value).map(drop)
     }
 
     pub fn overwrite(&self, checkpoint: &Checkpoint) -> Result<()> {
@@ -93,7 +119,11 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn check_still_held(&self, claim: &Claim) -> Result<()> {
-        match self.last_record(&self.reader("read_uncommitted")?, CLAIM_KEY, claim.offset)? {
+        match self.last_record(
+            &self.reader(Isolation::Uncommitted)?,
+            CLAIM_KEY,
+            Offset::Offset(claim.offset),
+        )? {
             Some(last) if last.payload().is_some_and(|token| token != claim.token.as_bytes()) => {
                 Err(Failure::lasting(
                     format!(
@@ -107,6 +137,25 @@ impl<'a> Ledger<'a> {
         }
     }
 
+    fn settled_reader(&self) -> Result<BaseConsumer<Feedback>> {
+        let (_, end) = self.watermarks(&self.reader(Isolation::Uncommitted)?)?;
+        let reader = self.reader(Isolation::Committed)?;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        while self.watermarks(&reader)?.1 < end {
+            if Instant::now() > deadline {
+                return Err(self.still_open());
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(reader)
+    }
+
+    fn register(&self, reader: &BaseConsumer<Feedback>) -> Result<Register> {
+        let mut contents = Contents::default();
+        self.read(reader, Offset::Beginning, |record| contents.absorb(&self.clients.settings, record))?;
+        contents.register().cloned()
+    }
+
     /// Reads ever longer stretches before the end, so that a topic that is compacted late costs no time.
     fn last_checkpoint(&self, reader: &BaseConsumer<Feedback>) -> Result<Latest> {
         let (start, end) = self.watermarks(reader)?;
@@ -114,12 +163,13 @@ impl<'a> Ledger<'a> {
         while from > start {
             from = end.saturating_sub(reach).max(start);
             reach = reach.saturating_mul(32);
-            if let Some(record) = self.last_record(reader, self.clients.settings.stream_name(), from)? {
-                let decode = |bytes| Checkpoint::decode(bytes, &format!("topic {}", self.topic));
-                let mut headers = record.headers().into_iter().flat_map(Headers::iter);
+            if let Some(record) =
+                self.last_record(reader, self.clients.settings.stream_name(), Offset::Offset(from))?
+            {
                 return Ok(Latest {
-                    checkpoint: record.payload().map(decode).transpose()?,
-                    transactional: headers.any(|header| header.key == TRANSACTIONAL_HEADER),
+                    checkpoint: checkpoint_in(&self.clients.settings, &record)?,
+                    transactional: has_header(&record, TRANSACTIONAL_HEADER),
+                    pooled: has_header(&record, POOL_HEADER),
                 });
             }
         }
@@ -131,24 +181,41 @@ impl<'a> Ledger<'a> {
         &self,
         reader: &BaseConsumer<Feedback>,
         key: &str,
-        offset: i64,
+        offset: Offset,
     ) -> Result<Option<OwnedMessage>> {
-        let mut assignment = TopicPartitionList::new();
-        let assigned = assignment.add_partition_offset(self.topic, PARTITION, Offset::Offset(offset));
-        assigned
-            .and_then(|()| reader.assign(&assignment))
-            .map_err(|error| self.cannot_read(reader, &error))?;
         let mut last = None;
+        self.read(reader, offset, |record| {
+            if record.key() == Some(key.as_bytes()) {
+                last = Some(record.detach());
+            }
+        })?;
+        Ok(last)
+    }
+
+    fn assign(&self, reader: &BaseConsumer<Feedback>, offset: Offset) -> Result<()> {
+        let mut assignment = TopicPartitionList::new();
+        let assigned = assignment.add_partition_offset(self.topic, PARTITION, offset);
+        assigned.and_then(|()| reader.assign(&assignment)).map_err(|error| self.cannot_read(reader, &error))
+    }
+
+    /// To the end that the topic had at the call, as a busy pool keeps moving it.
+    fn read(
+        &self,
+        reader: &BaseConsumer<Feedback>,
+        from: Offset,
+        mut visit: impl FnMut(&BorrowedMessage<'_>),
+    ) -> Result<()> {
+        let (_, end) = self.watermarks(reader)?;
+        self.assign(reader, from)?;
         loop {
             match reader
                 .poll(REQUEST_TIMEOUT)
                 .unwrap_or(Err(KafkaError::MessageConsumption(Code::OperationTimedOut)))
             {
-                Ok(record) if record.key() == Some(key.as_bytes()) => last = Some(record.detach()),
-                Err(KafkaError::PartitionEOF(_)) => return Ok(last),
+                Ok(record) if record.offset() < end => visit(&record),
+                Ok(_) | Err(KafkaError::PartitionEOF(_)) => return Ok(()),
                 // The group is never joined. One broker that is down, or not in the way, is no reason to stop.
-                Ok(_)
-                | Err(KafkaError::MessageConsumption(
+                Err(KafkaError::MessageConsumption(
                     Code::GroupAuthorizationFailed | Code::BrokerTransportFailure | Code::Resolve,
                 )) => {}
                 Err(error) => return Err(self.cannot_read(reader, &error)),
@@ -156,27 +223,34 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn watermarks(&self, reader: &BaseConsumer<Feedback>) -> Result<(i64, i64)> {
+    pub fn watermarks(&self, reader: &BaseConsumer<Feedback>) -> Result<(i64, i64)> {
         reader
             .fetch_watermarks(self.topic, PARTITION, REQUEST_TIMEOUT)
             .map_err(|error| self.cannot_read(reader, &error))
     }
 
-    fn reader(&self, isolation: &str) -> Result<BaseConsumer<Feedback>> {
+    pub fn reader(&self, isolation: Isolation) -> Result<BaseConsumer<Feedback>> {
+        self.clients.create(&self.reader_config(isolation))
+    }
+
+    fn reader_config(&self, isolation: Isolation) -> ClientConfig {
         let mut config = self.clients.plain();
         config
-            .set("group.id", format!("{}-pool", self.clients.settings.stream_name()))
+            .set("group.id", self.clients.settings.pool_name())
             .set("enable.auto.commit", "false")
             .set("enable.partition.eof", "true")
             .set("auto.offset.reset", "earliest")
-            .set("isolation.level", isolation)
+            .set(
+                "isolation.level",
+                if isolation == Isolation::Committed { "read_committed" } else { "read_uncommitted" },
+            )
             .set("fetch.wait.max.ms", "10")
             .remove("message.max.bytes");
-        self.clients.create(&config)
+        config
     }
 
     /// Writes one record outside any transaction, and returns its offset.
-    fn append(&self, key: &str, value: &[u8]) -> Result<i64> {
+    pub fn append(&self, key: &str, value: &[u8]) -> Result<i64> {
         let mut config = self.clients.plain();
         config
             .set("acks", "all")

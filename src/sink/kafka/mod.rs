@@ -6,8 +6,10 @@
 
 mod client;
 mod contact;
+mod contents;
 mod error;
 mod ledger;
+mod pool;
 mod publisher;
 mod refusal;
 mod sink;
@@ -20,12 +22,13 @@ use tokio::runtime::Handle;
 
 use self::client::Clients;
 use self::ledger::{Claim, Ledger};
+pub use self::pool::{Board, GroupEvent, PoolMember, Post, Tenure};
 use self::publisher::Publisher;
 use self::refusal::Refusals;
 use self::sink::KafkaSink;
 use self::topics::TopicAdmin;
 use crate::admin::Progress;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Register};
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::Result;
 
@@ -61,23 +64,31 @@ impl KafkaOutput {
         let (admin, ledger) = (self.admin()?, Ledger::new(&self.clients));
         admin.ensure_checkpoint_topic()?;
         let transactional = self.clients.settings.delivery == Delivery::ExactlyOnce;
-        let publisher =
-            |transactional| Publisher::new(&self.clients, transactional, self.refusals().batch_bytes());
-        let own = publisher(transactional)?;
         let latest = ledger.visible_checkpoint()?;
         // After a switch of modes, the last transactional daemon must be shut out too.
-        if transactional || latest.transactional {
-            vet(latest.checkpoint)?;
-            self.hold_claim(&ledger)?;
-            if transactional { own.fence_others()? } else { publisher(true)?.fence_others()? }
+        if !transactional && !latest.transactional {
+            return Ok((self.plain_sink(admin)?, ledger.settled_checkpoint()?.checkpoint));
         }
-        let copy = ledger.settled_checkpoint()?;
-        Ok((KafkaSink::new(Arc::clone(self), own, admin), copy))
+        let publisher = self.transactional_publisher(None)?;
+        vet(latest.checkpoint.clone())?;
+        if latest.pooled {
+            self.check_pool_has_left()?;
+        }
+        self.hold_claim(&ledger)?;
+        publisher.fence_others()?;
+        if latest.is_divided() {
+            self.fence_units(&ledger.visible_register()?)?;
+        }
+        let mut sink = KafkaSink::new(Arc::clone(self), publisher, admin);
+        let copy = match ledger.settled_checkpoint()? {
+            divided if divided.is_divided() => self.reunite(&mut sink, ledger.settled_register()?)?,
+            whole => whole.checkpoint,
+        };
+        Ok((if transactional { sink } else { self.plain_sink(self.admin()?)? }, copy))
     }
 
     pub(super) fn open_without_checkpoint(self: &Arc<Self>) -> Result<KafkaSink> {
-        let publisher = Publisher::new(&self.clients, false, self.refusals().batch_bytes())?;
-        Ok(KafkaSink::new(Arc::clone(self), publisher, self.admin()?))
+        self.plain_sink(self.admin()?)
     }
 
     /// For the topics that are partitioned by a field. Those that do not exist yet are checked when they are made.
@@ -88,18 +99,43 @@ impl KafkaOutput {
         Ok(())
     }
 
-    /// For `checkpoint show`. It changes nothing, and waits for no transaction.
-    pub fn read_copy(&self) -> Result<Option<Checkpoint>> {
+    /// It changes nothing, and waits for no transaction.
+    pub fn read_register(&self) -> Result<Register> {
         if self.admin()?.partitions(&self.clients.settings.checkpoint_topic)?.is_none() {
-            return Ok(None);
+            return Ok(Register::default());
         }
-        Ok(Ledger::new(&self.clients).visible_checkpoint()?.checkpoint)
+        match Ledger::new(&self.clients).visible_checkpoint()? {
+            divided if divided.is_divided() => Ledger::new(&self.clients).visible_register(),
+            whole => Ok(Register { root: whole.checkpoint, ..Register::default() }),
+        }
+    }
+
+    /// Of the whole stream, also while that is divided.
+    pub fn read_copy(&self) -> Result<Option<Checkpoint>> {
+        Ok(self.read_register()?.whole())
     }
 
     /// For `checkpoint set` and `reset`.
     pub fn write_copy(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let ledger = Ledger::new(&self.clients);
         self.admin()?.ensure_checkpoint_topic()?;
-        Ledger::new(&self.clients).overwrite(checkpoint)
+        // One that cannot be read is being replaced.
+        if ledger.visible_checkpoint().is_ok_and(|latest| latest.pooled) {
+            self.check_pool_has_left()?;
+        }
+        ledger.overwrite(checkpoint)
+    }
+
+    fn plain_sink(self: &Arc<Self>, admin: TopicAdmin) -> Result<KafkaSink> {
+        let publisher = Publisher::new(&self.clients, None, self.refusals().batch_bytes())?;
+        Ok(KafkaSink::new(Arc::clone(self), publisher, admin))
+    }
+
+    /// Of one shard's unit, or else of the stream.
+    fn transactional_publisher(&self, shard: Option<&str>) -> Result<Publisher> {
+        let (id, batch_bytes) =
+            (self.clients.settings.transactional_id(shard), self.refusals().batch_bytes());
+        Publisher::new(&self.clients, Some(&id), batch_bytes)
     }
 
     fn hold_claim(&self, ledger: &Ledger<'_>) -> Result<()> {

@@ -45,12 +45,12 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(clients: &Clients, transactional: bool, batch_bytes: usize) -> Result<Self> {
+    pub fn new(clients: &Clients, transactional_id: Option<&str>, batch_bytes: usize) -> Result<Self> {
         let mut config = clients.plain();
         config.set("enable.idempotence", "true").set("acks", "all").set("partitioner", "murmur2_random");
         config.set("batch.size", batch_bytes.to_string());
-        if transactional {
-            config.set("transactional.id", format!("{}-stream", clients.settings.stream_name()));
+        if let Some(id) = transactional_id {
+            config.set("transactional.id", id);
         } else {
             // Otherwise a record can time out or be refused while later ones land.
             config.set("message.timeout.ms", "0").set("enable.gapless.guarantee", "true");
@@ -58,7 +58,12 @@ impl Publisher {
         let producer: ThreadedProducer<_> = clients.create(&config)?;
         // With no connection yet, librdkafka would wait half a second before it asks for a producer id.
         drop(producer.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), REQUEST_TIMEOUT));
-        Ok(Self { clients: clients.clone(), producer, transactional, in_transaction: false })
+        Ok(Self {
+            clients: clients.clone(),
+            producer,
+            transactional: transactional_id.is_some(),
+            in_transaction: false,
+        })
     }
 
     pub fn is_transactional(&self) -> bool {

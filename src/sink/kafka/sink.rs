@@ -7,7 +7,8 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tracing::{debug, warn};
 
 use super::KafkaOutput;
-use super::ledger::checkpoint_record;
+use super::contents::{checkpoint_headers, checkpoint_key};
+use super::ledger;
 use super::publisher::{Outgoing, PublishError, Publisher};
 use super::refusal::{Reason, Refused};
 use super::topics::TopicAdmin;
@@ -58,12 +59,8 @@ impl Sink for KafkaSink {
         Ok(())
     }
 
-    fn commit(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()> {
-        let committed = match checkpoint {
-            Some(checkpoint) => self.commit_with(checkpoint),
-            None => self.publisher.commit(),
-        };
-        committed.map_err(|error| self.explain(error))?;
+    fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()> {
+        self.commit_with(checkpoints).map_err(|error| self.explain(error))?;
         if let Some(id) = self.last_dead_letter.take() {
             self.output.refusals().forget_through(id);
         }
@@ -92,11 +89,21 @@ impl KafkaSink {
         }
     }
 
-    fn commit_with(&mut self, checkpoint: &Checkpoint) -> Result<(), PublishError> {
-        if !self.publisher.is_transactional() {
+    fn commit_with(&mut self, checkpoints: &[Checkpoint]) -> Result<(), PublishError> {
+        let (settings, transactional) = (&self.output.clients.settings, self.publisher.is_transactional());
+        // An open transaction in the checkpoint topic hides all later checkpoints from the rest of a pool.
+        if !transactional || settings.pool.is_some() {
             self.publisher.drain()?;
         }
-        self.publisher.send(checkpoint_record(&self.output.clients.settings, &checkpoint.encode()))?;
+        for checkpoint in checkpoints {
+            self.publisher.send(Outgoing {
+                topic: &settings.checkpoint_topic,
+                partition: Some(ledger::PARTITION),
+                key: checkpoint_key(settings, checkpoint).as_bytes(),
+                value: &checkpoint.encode(),
+                headers: checkpoint_headers(settings, transactional),
+            })?;
+        }
         self.publisher.commit()
     }
 
@@ -187,7 +194,7 @@ impl KafkaSink {
             headers: None,
         })?;
         self.last_dead_letter = Some(id);
-        let total = self.output.progress.dead_letters.add(1);
+        let total = self.output.progress.totals.dead_letters.add(1);
         warn!("{}; noted in {} (dead letters so far: {total})", refused.cause(), topic.name);
         Ok(())
     }

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tokio::runtime::Handle;
 use tracing::{info, warn};
@@ -44,6 +46,36 @@ impl TopicAdmin {
                 format!("set cleanup.policy=compact on {topic}"),
             )),
             _ => Ok(()),
+        }
+    }
+
+    /// With at least this many partitions.
+    pub fn ensure_pool_topic(&self, slots: i32) -> Result<()> {
+        let topic = &self.clients.settings.pool_name();
+        match self.partitions(topic)? {
+            None => self.create(topic, slots, []).map_err(|error| self.cannot_create(topic, error)),
+            Some(partitions) if partitions >= slots => Ok(()),
+            Some(_) => {
+                let growth = [NewPartitions::new(topic, slots as usize)];
+                let cannot = |error| {
+                    self.explain(
+                        &format!("give topic {topic} {slots} partitions, one for each shard"),
+                        &error,
+                    )
+                };
+                match self
+                    .runtime
+                    .block_on(self.client.create_partitions(&growth, &options()))
+                    .map_err(cannot)?
+                    .pop()
+                {
+                    // That is the answer if another daemon has just added them.
+                    Some(Err((_, code))) if code != Code::InvalidPartitions => {
+                        Err(cannot(KafkaError::AdminOp(code)))
+                    }
+                    _ => Ok(()),
+                }
+            }
         }
     }
 
@@ -157,8 +189,16 @@ impl TopicAdmin {
         match error {
             NotCreated::Refused(error) => self.explain(&format!("create topic {topic}"), &error),
             NotCreated::TurnedOff => {
-                let compacted = *topic == self.clients.settings.checkpoint_topic;
-                let how = if compacted { " with one partition and cleanup.policy=compact" } else { "" };
+                let settings = &self.clients.settings;
+                let how = match topic {
+                    _ if topic == settings.checkpoint_topic => {
+                        " with one partition and cleanup.policy=compact"
+                    }
+                    _ if topic == settings.pool_name() => {
+                        " with one partition, or for --pool shards one for each shard,"
+                    }
+                    _ => "",
+                };
                 Failure::lasting(
                     format!("topic {topic} does not exist, and --create-topics is off"),
                     format!("create it{how} and restart; nothing is lost"),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bson::{RawDocumentBuf, doc};
+use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::TryStreamExt;
 use mongodb::options::ClientOptions;
 use mongodb::{Client, ClusterTime};
@@ -12,6 +12,7 @@ use super::clock::Clock;
 use crate::checkpoint::{CONFIG_SHARD, ShardAddress};
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
+use crate::raw::DocumentBuf;
 use crate::source::error::{INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, refused};
 use crate::source::member::Member;
 
@@ -107,6 +108,37 @@ impl Router {
             .map_err(|error| self.member.unexpected_reply(error))
     }
 
+    /// The sharded collections whose key has another field than `_id`.
+    pub async fn sharded_beyond_id(&self) -> Result<Vec<String>> {
+        let is_beyond = |found: &RawDocumentBuf| {
+            found.get_document("key").is_ok_and(|key| key.iter().flatten().any(|(field, _)| field != "_id"))
+        };
+        let found = self.current_collections(rawdoc! {}).await?;
+        Ok(found.iter().filter(|found| is_beyond(found)).filter_map(name).collect())
+    }
+
+    /// The name of the collection with this `{uuid: ...}` at `time`, or if that is too long ago, now.
+    pub async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
+        let filter = RawDocumentBuf::from_bytes(uuid.view().bytes().to_vec());
+        let filter = filter.map_err(|error| self.member.unexpected_reply(error))?;
+        let then = rawdoc! { "level": "snapshot", "atClusterTime": bson::Timestamp::from(time) };
+        let found = match self
+            .read_config(rawdoc! { "find": "collections", "filter": filter.clone(), "readConcern": then })
+            .await?
+        {
+            Some(found) => found,
+            None => self.current_collections(filter).await?,
+        };
+        Ok(found.first().and_then(name))
+    }
+
+    async fn current_collections(&self, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
+        let find =
+            rawdoc! { "find": "collections", "filter": filter, "readConcern": { "level": "majority" } };
+        let found = self.read_config(find).await?;
+        found.ok_or_else(|| Failure::passing("config.collections cannot be read yet", "try again"))
+    }
+
     /// All that a `find` or an `aggregate` gives, or `None` if it cannot be had as of the time that it asks for.
     pub(in crate::source) async fn read_config(
         &self,
@@ -136,4 +168,8 @@ impl Router {
             "give the --username and password of a user who has the role `clusterMonitor`",
         )
     }
+}
+
+fn name(collection: &RawDocumentBuf) -> Option<String> {
+    collection.get_str("_id").ok().map(str::to_owned)
 }

@@ -37,7 +37,7 @@ impl Members {
 
     /// On a cluster, its `mongos`.
     pub fn best(&self) -> Option<Scanner> {
-        self.topology.router.as_ref().map(Scanner::through).or_else(|| self.best_of(&self.topology.shards[0]))
+        Scanner::through_router(&self.topology).or_else(|| self.best_of(&self.topology.shards[0]))
     }
 
     pub fn best_of_each_shard(&self) -> Vec<(String, Scanner)> {
@@ -59,7 +59,7 @@ impl Members {
                 self.avoided_since.get(seat.member.address()).is_some_and(|at| at.elapsed() < TIME_AVOIDED);
             (lags, is_avoided, seat.role != Some(preferred))
         })?;
-        Scanner::of(seat, shard, self.topology.router.as_ref())
+        Scanner::of(seat, shard, &self.topology)
     }
 
     pub fn running(&self, process: &str) -> Result<Scanner, Absence> {
@@ -71,7 +71,7 @@ impl Members {
                     continue;
                 };
                 if pulse.process.is_some_and(|it| it.to_hex() == process) {
-                    let scanner = Scanner::of(seat, shard, self.topology.router.as_ref());
+                    let scanner = Scanner::of(seat, shard, &self.topology);
                     return scanner.filter(|_| self.is_ready(seat)).ok_or(Absence::ForNow);
                 }
             }

@@ -25,6 +25,8 @@ pub struct Wishes {
     pub reads_set_the_pace: bool,
     /// A member of each shard, if they are to be read directly.
     pub shards: Option<Vec<(String, Scanner)>>,
+    /// Of the copy.
+    pub since: Option<Timestamp>,
 }
 
 pub struct Plan {
@@ -38,9 +40,9 @@ impl Scanner {
         self.supervised(time, Duration::ZERO, async {
             let (target, expected) = (Target { name, time, exact: true }, self.member.count(name).await?);
             if let Some(router) = &self.router
-                && let Some(scan) = self.plan_sharded(router, target, &wishes).await?
+                && let Some(plan) = self.plan_sharded(router, target, &wishes, expected).await?
             {
-                return Ok(Plan { scan, expected });
+                return Ok(plan);
             }
             Ok(Plan { scan: self.choose_scan(target, wishes, expected).await?, expected })
         })

@@ -21,7 +21,7 @@ use crate::source::error::{
 use crate::source::member::Member;
 use crate::source::reply::Reply;
 use crate::source::roster::Seat;
-use crate::source::{Collection, Shard};
+use crate::source::{Collection, Shard, Topology};
 
 const REPLY_LIMIT: Duration = Duration::from_secs(120);
 /// While a read takes long, the member is asked this often whether it is well, and has this long to answer.
@@ -52,6 +52,8 @@ pub struct Scanner {
     /// On a cluster, also if `member` is a shard's.
     pub(super) router: Option<Router>,
     shard: Option<ShardAddress>,
+    /// Of its topology.
+    pub(super) unit: Option<String>,
     pub(super) process: Option<ObjectId>,
     pub(super) round_trip: Duration,
 }
@@ -113,20 +115,27 @@ impl Target<'_> {
 }
 
 impl Scanner {
-    pub(super) fn of(seat: &Seat, shard: &Shard, router: Option<&Router>) -> Option<Self> {
-        let (member, pulse, shard) = (seat.member.clone(), seat.pulse?, shard.address.clone());
+    pub(super) fn of(seat: &Seat, shard: &Shard, topology: &Topology) -> Option<Self> {
+        let pulse = seat.pulse?;
         Some(Self {
-            member,
-            router: router.cloned(),
-            shard,
+            member: seat.member.clone(),
+            router: topology.router.clone(),
+            shard: shard.address.clone(),
+            unit: topology.unit.clone(),
             process: pulse.process,
             round_trip: pulse.round_trip,
         })
     }
 
-    pub(super) fn through(router: &Router) -> Self {
-        let member = router.unsynchronised().clone();
-        Self { member, router: Some(router.clone()), shard: None, process: None, round_trip: Duration::ZERO }
+    pub(super) fn through_router(topology: &Topology) -> Option<Self> {
+        Some(Self {
+            member: topology.router.as_ref()?.unsynchronised().clone(),
+            router: topology.router.clone(),
+            shard: None,
+            unit: topology.unit.clone(),
+            process: None,
+            round_trip: Duration::ZERO,
+        })
     }
 
     pub fn address(&self) -> &str {

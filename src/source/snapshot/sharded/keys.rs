@@ -50,11 +50,6 @@ fn values_of(key: &Key) -> RawDocumentBuf {
     literal(Value::array(DocumentBuf::list(key.fields().map(|(_, value)| value)).view()))
 }
 
-/// The end of all keys. The last chunk includes it, though no range of an index can.
-pub fn is_top(key: &Key) -> bool {
-    key.fields().all(|(_, value)| value.decode() == Ok(Decoded::MaxKey))
-}
-
 /// `bound` may be a chunk's, which lacks the fields that the index has beyond the shard key.
 pub fn in_index(index: &Key, bound: &Key) -> Key {
     let mut whole = bound.0.clone();
@@ -118,7 +113,7 @@ pub fn between(
     condition: Option<RawDocumentBuf>,
 ) {
     let mut conditions = RawArrayBuf::from_iter(condition);
-    if is_top(from) {
+    if from.is_top() {
         let mut filter = raw(&from.0);
         filter.append(cstr!("$expr"), rawdoc! { "$and": conditions });
         return matching(find, filter);
@@ -150,6 +145,6 @@ pub fn owned_by(shard_key: &Key, bounds: &[Key]) -> RawDocumentBuf {
         let [below, above] = [search(below, before), search(above, before + below.len() + 1)];
         rawbson!({ "$cond": [{ "$lt": ["$$key", values_of(middle)] }, below, above] })
     }
-    let bounds = bounds.split_last().filter(|(last, _)| is_top(last)).map_or(bounds, |(_, others)| others);
+    let bounds = bounds.split_last().filter(|(last, _)| last.is_top()).map_or(bounds, |(_, others)| others);
     rawdoc! { "$expr": { "$let": { "vars": { "key": key_of_document(shard_key) }, "in": search(bounds, 0) } } }
 }

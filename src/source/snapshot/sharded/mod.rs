@@ -5,11 +5,11 @@ mod plan;
 mod ranges;
 mod routing;
 
-use bson::{cstr, rawdoc};
+use bson::{RawDocumentBuf, cstr, rawbson, rawdoc};
 
 use self::keys::{owned_by, raw};
 use self::routing::Routing;
-use super::scanner::Target;
+use super::scanner::{Target, matching};
 use super::{Miss, Scanner};
 use crate::raw::{DocumentBuf, Value};
 use crate::snapshot::{Id, Layout, Piece, Sharding};
@@ -17,15 +17,21 @@ use crate::source::cluster::Router;
 use crate::source::reply::Reply;
 
 impl Scanner {
-    /// Misses unless the collection was sharded so at that time.
+    fn routing<'a>(&'a self, router: &'a Router, target: Target<'a>) -> Routing<'a> {
+        Routing { router, target, unit: self.unit.as_deref() }
+    }
+
+    /// Misses unless the collection was sharded so at that time; or if it was not, unless it was still wanted.
     pub(super) async fn confirm_sharding(
         &self,
         target: Target<'_>,
         planned: Option<&Sharding>,
     ) -> Result<(), Miss> {
         let Some(router) = &self.router else { return Ok(()) };
-        let found = Routing { router, target }.sharding().await?;
-        if found.as_ref() == planned { Ok(()) } else { Err(Miss::Outdated) }
+        let routing = self.routing(router, target);
+        let holds = routing.sharding().await?.as_ref() == planned
+            && (planned.is_some() || routing.is_wanted().await?);
+        if holds { Ok(()) } else { Err(Miss::Outdated) }
     }
 
     pub(super) async fn read_piece(
@@ -35,7 +41,7 @@ impl Scanner {
         (layout, piece): (&Layout, Piece),
         limit: u32,
     ) -> Result<(Option<Reply>, Piece), Miss> {
-        let routing = Routing { router, target };
+        let routing = self.routing(router, target);
         match piece {
             Piece::Direct { shard, natural } => {
                 let owned = owned_by(&layout.sharding.key, &routing.unmoved_bounds(layout, &shard).await?);
@@ -46,7 +52,16 @@ impl Scanner {
                 let (reply, range) = self.read_keys(routing, layout, range, limit).await?;
                 Ok((reply, Piece::Range(range)))
             }
-            Piece::Strays(ids) => self.read_strays(target, ids, limit).await,
+            Piece::Strays(ids) => {
+                let wanted = routing.wanted_bounds(layout).await?;
+                self.read_strays(
+                    target,
+                    ids,
+                    wanted.map(|bounds| owned_by(&layout.sharding.key, &bounds)),
+                    limit,
+                )
+                .await
+            }
         }
     }
 
@@ -54,16 +69,21 @@ impl Scanner {
         &self,
         target: Target<'_>,
         mut ids: Vec<Id>,
+        wanted: Option<RawDocumentBuf>,
         limit: u32,
     ) -> Result<(Option<Reply>, Piece), Miss> {
         ids.truncate(limit as usize);
         while !ids.is_empty() {
             let list = DocumentBuf::list(ids.iter().map(Id::value));
             let mut find = target.find_all(i32::MAX as u32 - 1);
-            find.append(
-                cstr!("filter"),
-                rawdoc! { "_id": raw(&DocumentBuf::of("$in", Value::array(list.view()))) },
-            );
+            let mut filter = rawdoc! { "_id": raw(&DocumentBuf::of("$in", Value::array(list.view()))) };
+            match wanted.clone() {
+                Some(wanted) => {
+                    filter.append(cstr!("$and"), rawbson!([wanted]));
+                    matching(&mut find, filter);
+                }
+                None => find.append(cstr!("filter"), filter),
+            }
             let reply = self.query(target, find).await?;
             if !reply.is_cut_short() {
                 return Ok((Some(reply), Piece::Strays(ids)));

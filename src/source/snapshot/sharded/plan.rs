@@ -6,7 +6,6 @@ use futures_util::future::try_join_all;
 use mongodb::Client;
 
 use super::keys::{is_descending, is_hashed};
-use super::routing::Routing;
 use crate::event::Namespace;
 use crate::failure::Failure;
 use crate::raw::{Document, Value};
@@ -14,31 +13,37 @@ use crate::snapshot::{Key, Layout, Natural, Scan, Sharded, Sharding};
 use crate::source::cluster::Router;
 use crate::source::error::{UNAUTHORIZED, refused};
 use crate::source::snapshot::scanner::Target;
-use crate::source::snapshot::{Miss, Scanner, Wishes};
+use crate::source::snapshot::{Miss, Plan, Scanner, Wishes};
 
 impl Scanner {
-    /// `None` if the collection is not sharded.
+    /// `None` if the collection is not sharded, and is wanted whole. It has about `count` documents.
     pub(in crate::source::snapshot) async fn plan_sharded(
         &self,
         router: &Router,
         target: Target<'_>,
         wishes: &Wishes,
-    ) -> Result<Option<Scan>, Miss> {
-        let routing = Routing { router, target };
-        let Some(sharding) = routing.sharding().await? else { return Ok(None) };
+        count: u64,
+    ) -> Result<Option<Plan>, Miss> {
+        let routing = self.routing(router, target);
+        let Some(sharding) = routing.sharding().await? else {
+            return Ok((!routing.is_wanted().await?).then(|| Plan { scan: Scan::of_nothing(), expected: 0 }));
+        };
         let (index, is_clustered) = self.index_on(target, &sharding).await?;
-        let (owners, unmoved) = routing.owners(&sharding).await?;
+        let (mut owners, unmoved) = routing.owners(&sharding).await?;
+        let among = owners.len() as u64;
+        owners.retain(|owner| routing.unit.is_none_or(|unit| unit == owner));
         let bounds = routing.even_bounds(&sharding, wishes.ranges.max(owners.len())).await?;
+        let expected = (count * owners.len() as u64).checked_div(among).unwrap_or(0);
 
-        let shards = wishes.shards.as_ref().filter(|_| !is_clustered);
+        let shards = wishes.shards.as_ref().filter(|_| !is_clustered && wishes.since.is_none());
         let direct = match shards {
             Some(shards) => {
                 try_join_all(owners.into_iter().map(|name| self.plan_direct(target, name, shards))).await?
             }
             None => Vec::new(),
         };
-        let layout = Layout { sharding, index, unmoved: shards.map(|_| unmoved) };
-        Ok(Some(Scan::Sharded(Sharded::new(layout, direct, &bounds))))
+        let layout = Layout { sharding, index, unmoved: shards.map(|_| unmoved), since: wishes.since };
+        Ok(Some(Plan { scan: Scan::Sharded(Sharded::new(layout, direct, &bounds)), expected }))
     }
 
     async fn plan_direct(

@@ -6,7 +6,7 @@
 use bson::{RawDocumentBuf, cstr, rawdoc};
 
 use super::keys::{
-    begins_with_hash, between, crowd_order, differs_from, in_index, is_hashed, is_top, may_be_same, raw,
+    begins_with_hash, between, crowd_order, differs_from, in_index, is_hashed, may_be_same, raw,
 };
 use super::routing::Routing;
 use crate::raw::{Document, DocumentBuf, Value};
@@ -32,16 +32,16 @@ impl Scanner {
                 };
                 range.from = from;
                 // Not in the plan, since only from here on is a key that rises past it noticed.
-                if range.greatest.is_none() && is_top(&range.to) {
+                if range.greatest.is_none() && range.to.is_top() {
                     range.greatest = self.greatest(target, &layout.index).await?;
                 }
                 end
             }
         };
-        let (to, greatest, was_top) = (range.to.clone(), range.greatest.clone(), is_top(&range.from));
+        let (to, greatest, was_top) = (range.to.clone(), range.greatest.clone(), range.from.is_top());
         let past = |end: Key| {
             let top_is_left =
-                is_top(&end) && !was_top && !layout.sharding.key.fields().any(|(_, how)| is_hashed(how));
+                end.is_top() && !was_top && !layout.sharding.key.fields().any(|(_, how)| is_hashed(how));
             KeyRange {
                 chunk_end: (end != chunk_end || top_is_left).then(|| chunk_end.clone()),
                 crowd: top_is_left.then(|| Crowd { end: end.clone(), after: None }),

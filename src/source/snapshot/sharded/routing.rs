@@ -1,6 +1,6 @@
 //! What the config server says of a collection's chunks, as of the time of a read.
 
-use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
+use bson::{RawArrayBuf, RawDocumentBuf, cstr, rawdoc};
 
 use super::keys::{literal, raw};
 use crate::event::Timestamp;
@@ -18,6 +18,8 @@ const LONGEST_COMMIT_SECONDS: u32 = 60;
 pub struct Routing<'a> {
     pub router: &'a Router,
     pub target: Target<'a>,
+    /// In a unit of a pool, the one shard whose documents are wanted.
+    pub unit: Option<&'a str>,
 }
 
 impl Routing<'_> {
@@ -31,6 +33,24 @@ impl Routing<'_> {
             })
         });
         Ok(found.await?.pop())
+    }
+
+    /// For a collection that is not sharded.
+    pub async fn is_wanted(self) -> Result<bool, Miss> {
+        let Some(unit) = self.unit else { return Ok(true) };
+        let named = |name: &str| [rawdoc! { "$match": { "_id": name } }];
+        let is_unit = |field: &'static [u8]| {
+            move |found: Document<'_>| Some(found.at(field)?.as_text()? == unit.as_bytes())
+        };
+        let uuid = |found: Document<'_>| Some(DocumentBuf::of("uuid", found.at(b"uuid")?));
+        // One that has been moved has a chunk of its own. Any other is on its database's primary shard.
+        let owners = match self.aggregate("collections", named(self.target.name), uuid).await?.pop() {
+            Some(uuid) => {
+                self.aggregate("chunks", [rawdoc! { "$match": raw(&uuid) }], is_unit(b"shard")).await?
+            }
+            None => self.aggregate("databases", named(self.target.database()), is_unit(b"primary")).await?,
+        };
+        Ok(owners.contains(&true))
     }
 
     /// The bounds of up to this many ranges, which have about as many chunks each.
@@ -57,9 +77,19 @@ impl Routing<'_> {
 
     /// Where the ranges begin and end that this shard has had since the plan.
     pub async fn unmoved_bounds(self, layout: &Layout, shard: &str) -> Result<Vec<Key>, Miss> {
+        self.joined_bounds(layout, rawdoc! { "shard": shard, "$nor": [moved(layout)] }).await
+    }
+
+    /// Where the ranges begin and end that the unit's shard has, if there is a unit.
+    pub async fn wanted_bounds(self, layout: &Layout) -> Result<Option<Vec<Key>>, Miss> {
+        let Some(unit) = self.unit else { return Ok(None) };
+        self.joined_bounds(layout, rawdoc! { "shard": unit }).await.map(Some)
+    }
+
+    async fn joined_bounds(self, layout: &Layout, condition: RawDocumentBuf) -> Result<Vec<Key>, Miss> {
         let stages = [
             chunks_of(&layout.sharding),
-            rawdoc! { "$match": { "shard": shard, "$nor": [moved(layout)] } },
+            rawdoc! { "$match": condition },
             rawdoc! { "$sort": { "min": 1 } },
             rawdoc! { "$project": { "_id": 0, "min": 1, "max": 1 } },
         ];
@@ -76,9 +106,13 @@ impl Routing<'_> {
     /// What lies in `range` of the first chunk there that is to be read through mongos.
     pub async fn next_chunk(self, layout: &Layout, range: &KeyRange) -> Result<Option<[Key; 2]>, Miss> {
         let [from, to] = [&range.from, &range.to].map(|bound| literal(bound.0.view()));
+        let mut wanted = self.unit.map_or_else(RawDocumentBuf::new, |unit| rawdoc! { "shard": unit });
+        if let Some(since) = layout.since {
+            wanted.append(cstr!("history.0.validAfter"), rawdoc! { "$gte": bson::Timestamp::from(since) });
+        }
         let stages = [
             chunks_of(&layout.sharding),
-            rawdoc! { "$match": moved(layout) },
+            rawdoc! { "$match": { "$and": [wanted, moved(layout)] } },
             rawdoc! { "$match": { "max": { "$gt": raw(&range.from.0) } } },
             rawdoc! { "$sort": { "min": 1 } },
             rawdoc! { "$limit": 1 },

@@ -1,0 +1,42 @@
+//! Where a pool may divide the stream by shard, and what one shard's reader must notice by itself afterwards.
+
+use bson::oid::ObjectId;
+use tracing::info;
+
+use super::Reader;
+use crate::checkpoint::Unit;
+use crate::event::{Position, Timestamp};
+use crate::oplog::Operation;
+
+impl Reader<'_> {
+    /// The stream cannot be divided before this time.
+    pub fn began_through(&self) -> Timestamp {
+        self.began_through
+    }
+
+    /// It takes one time for all shards, and no work half done that spans them: a copy, or a transaction of which
+    /// one shard may have published another's part.
+    pub fn divide_if_possible(&mut self) -> bool {
+        let is_possible = self.reached >= self.began_through
+            && self.outlet.snapshots.copies().is_empty()
+            && self.prepared.as_ref().is_none_or(|prepared| !prepared.is_any_half_committed());
+        if is_possible {
+            let position = Position::Time { ts: self.reached.next() };
+            info!("dividing the stream by shard {position}");
+            self.outlet.standings.iter_mut().for_each(|standing| standing.position = position);
+            self.outlet.unit = Some(Unit::root(ObjectId::new().to_hex()));
+        }
+        is_possible
+    }
+
+    /// Every shard renames its part of a collection, but only one of them gives the event.
+    pub(super) fn note_silent_rename(&mut self, operation: &Operation<'_>) {
+        if let Some([from, to]) = operation.silent_rename() {
+            self.outlet.snapshots.note_rename(
+                &from.full_name(),
+                &to.full_name(),
+                &self.settings.decoder.filter,
+            );
+        }
+    }
+}

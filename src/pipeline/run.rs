@@ -1,0 +1,107 @@
+//! The life of a stream: it connects once, and then makes one attempt after another.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+
+use super::{Shutdown, Stream, blocking, preflight};
+use crate::admin::control::SnapshotRequest;
+use crate::admin::{Progress, meter};
+use crate::checkpoint::Store;
+use crate::config::{Settings, Until};
+use crate::failure::{Result, Severity};
+use crate::retry::{Retries, retrying};
+use crate::sink::{Output, Post};
+use crate::source::Deployment;
+
+/// An attempt that lasted this long, or delivered events, was healthy, so its failure starts a new series.
+const HEALTHY_RUN: Duration = Duration::from_secs(60);
+
+impl Stream {
+    /// At first start, silence most likely means a wrong address. A stream that has run before waits out an outage.
+    pub async fn connect(
+        settings: Settings,
+        store: Store,
+        progress: Arc<Progress>,
+        requests: mpsc::Receiver<SnapshotRequest>,
+    ) -> Result<Self> {
+        let patient = progress.checkpoint().is_some();
+        let deployment = retrying(patient, || Deployment::discover(&settings.login)).await?;
+        if !patient {
+            retrying(false, || deployment.topology()).await?;
+        }
+
+        let until = match settings.until {
+            Some(Until::Now) => {
+                let topology = retrying(true, || deployment.topology()).await?;
+                Some(retrying(true, || topology.fresh_last_write()).await?)
+            }
+            Some(Until::At(ts)) => Some(ts),
+            None => None,
+        };
+        let output = retrying(patient, || {
+            let (kafka, progress) = (settings.kafka.clone(), Arc::clone(&progress));
+            blocking(move || Output::reach(kafka, progress))
+        });
+        let output = output.await?;
+        retrying(patient, || preflight::check_rules(&settings, &deployment, &output)).await?;
+        retrying(patient, || preflight::check_key(&settings, &deployment)).await?;
+        Ok(Self {
+            output,
+            settings: settings.into(),
+            store: store.into(),
+            deployment: deployment.into(),
+            until,
+            progress,
+            requests: requests.into(),
+            post: None,
+        })
+    }
+
+    /// One unit of this stream, in a pool.
+    pub fn at(&self, post: Post, requests: mpsc::Receiver<SnapshotRequest>) -> Self {
+        Self {
+            settings: Arc::clone(&self.settings),
+            store: Arc::clone(&self.store),
+            deployment: Arc::clone(&self.deployment),
+            output: self.output.clone(),
+            until: None,
+            progress: Arc::new(self.progress.of_a_unit()),
+            requests: requests.into(),
+            post: Some(post),
+        }
+    }
+
+    /// Returns at `--until`, on request, or with a failure that will not pass.
+    pub async fn run(self: &Arc<Self>, shutdown: &Shutdown) -> Result<()> {
+        tokio::select! {
+            ended = self.keep_trying(shutdown) => ended,
+            never = meter::show_snapshots(&self.progress, self.settings.kafka.is_none()) => match never {},
+        }
+    }
+
+    async fn keep_trying(self: &Arc<Self>, shutdown: &Shutdown) -> Result<()> {
+        let mut retries = Retries::default();
+        loop {
+            let (began, delivered) = (Instant::now(), self.progress.delivered.get());
+            match self.attempt(shutdown).await {
+                // Its pool stops it as soon as that hears of the final checkpoint.
+                Err(_) if self.progress.checkpoint().is_some_and(|it| it.is_retired()) => {
+                    shutdown.unless_requested(std::future::pending::<()>()).await;
+                    return Ok(());
+                }
+                Err(failure) if failure.severity == Severity::Routine => {}
+                Err(failure) if failure.may_pass() => {
+                    if began.elapsed() >= HEALTHY_RUN || self.progress.delivered.get() > delivered {
+                        retries = Retries::default();
+                    }
+                    if shutdown.unless_requested(retries.pause_after(&failure)).await.is_none() {
+                        return Ok(());
+                    }
+                }
+                ended => return ended,
+            }
+        }
+    }
+}

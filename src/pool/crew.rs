@@ -1,0 +1,141 @@
+//! The units that this daemon runs. Each has a thread of its own, so one that waits or is busy holds up no other.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+use tracing::{Instrument, Span, error_span, info, warn};
+
+use crate::admin::control::SnapshotRequest;
+use crate::checkpoint::ROOT_SLOT;
+use crate::failure::Result;
+use crate::pipeline::{Shutdown, Stopper, Stream};
+use crate::sink::{Board, Post, Tenure};
+
+/// Other daemons wait for a unit that moves, and they can do without its last commit.
+const PATIENCE_WITH_A_MOVE: Duration = Duration::from_secs(3);
+
+/// A slot, and a shard or else the root.
+type Duty = (i32, Option<String>);
+
+pub struct Crew {
+    daemon: Arc<Stream>,
+    board: Board,
+    tenures: BTreeMap<i32, Arc<Tenure>>,
+    workers: BTreeMap<Duty, Worker>,
+}
+
+struct Worker {
+    stopper: Stopper,
+    requests: mpsc::Sender<SnapshotRequest>,
+    thread: JoinHandle<Result<()>>,
+}
+
+impl Crew {
+    pub fn new(daemon: Arc<Stream>, board: Board) -> Self {
+        Self { daemon, board, tenures: BTreeMap::new(), workers: BTreeMap::new() }
+    }
+
+    /// Where the root takes requests for snapshots, if it runs here.
+    pub fn root(&self) -> Option<mpsc::Sender<SnapshotRequest>> {
+        self.workers.get(&(ROOT_SLOT, None)).map(|worker| worker.requests.clone())
+    }
+
+    pub fn grant(&mut self, tenure: Arc<Tenure>) {
+        self.tenures.insert(tenure.slot, tenure);
+    }
+
+    pub async fn revoke(&mut self, slots: &[i32], are_lost: bool) -> Result<()> {
+        self.tenures.retain(|slot, _| !slots.contains(slot));
+        if are_lost && !slots.is_empty() {
+            warn!(
+                "the pool has not heard from this daemon in time, and has taken its work away; joining again"
+            );
+        }
+        let patience = if are_lost { Duration::ZERO } else { PATIENCE_WITH_A_MOVE };
+        self.dismiss(|(slot, _)| slots.contains(slot), tokio::time::sleep(patience)).await
+    }
+
+    pub async fn dismiss_all(&mut self, shutdown: &Shutdown) -> Result<()> {
+        self.dismiss(|_| true, shutdown.out_of_patience()).await
+    }
+
+    /// Starts what should run here and stops what should not. Fails if a unit has failed.
+    pub async fn muster(&mut self) -> Result<()> {
+        let mut duties = vec![(ROOT_SLOT, None)];
+        self.board.look(|register| {
+            let is_open =
+                self.daemon.is_shared_by_shard() && register.division().is_some_and(|root| !root.closed);
+            let shards = register.live_units().filter(|(unit, _)| is_open && !unit.is_root());
+            duties.extend(shards.map(|(unit, _)| (unit.slot, Some(unit.shard.clone()))));
+        })?;
+        let ended = Vec::from_iter(
+            self.workers.iter().filter(|(_, it)| it.thread.is_finished()).map(|(duty, _)| duty.clone()),
+        );
+        self.dismiss(
+            |duty| ended.contains(duty) || !duties.contains(duty),
+            tokio::time::sleep(PATIENCE_WITH_A_MOVE),
+        )
+        .await?;
+
+        for (slot, shard) in duties {
+            if let Some(tenure) = self.tenures.get(&slot) {
+                let post =
+                    || Post { shard: shard.clone(), tenure: Arc::clone(tenure), board: self.board.clone() };
+                self.workers
+                    .entry((slot, shard.clone()))
+                    .or_insert_with(|| Worker::start(&self.daemon, post()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Each may commit what it has in hand, until `patience` ends. Nothing is lost if the call is dropped.
+    async fn dismiss(
+        &mut self,
+        is_due: impl Fn(&Duty) -> bool,
+        patience: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let due = Vec::from_iter(self.workers.keys().filter(|duty| is_due(duty)).cloned());
+        let stoppers = Vec::from_iter(due.iter().map(|duty| self.workers[duty].stopper.clone()));
+        stoppers.iter().for_each(Stopper::finish);
+        let hurry = async {
+            patience.await;
+            stoppers.iter().for_each(Stopper::cut_short);
+            std::future::pending().await
+        };
+        let ends = async {
+            let mut outcome = Ok(());
+            for duty in &due {
+                if let Some(worker) = self.workers.get_mut(duty) {
+                    let ended = (&mut worker.thread).await;
+                    self.workers.remove(duty);
+                    outcome = outcome
+                        .and(ended.unwrap_or_else(|ended| std::panic::resume_unwind(ended.into_panic())));
+                }
+            }
+            outcome
+        };
+        tokio::select! { outcome = ends => outcome, never = hurry => never }
+    }
+}
+
+impl Worker {
+    fn start(daemon: &Stream, post: Post) -> Self {
+        // At the highest level, so that it labels the lines of every `--log-level`.
+        let span = post.shard.as_ref().map_or_else(Span::none, |name| error_span!("shard", name));
+        let (requests, receiver) = mpsc::channel(1);
+        let (stream, (stopper, shutdown)) = (Arc::new(daemon.at(post, receiver)), Shutdown::on_request());
+        let run = move || {
+            let unit = async {
+                info!("taking over");
+                stream.run(&shutdown).await.inspect(|()| info!("handed over"))
+            };
+            Handle::current().block_on(unit.instrument(span))
+        };
+        Self { stopper, requests, thread: tokio::task::spawn_blocking(run) }
+    }
+}
