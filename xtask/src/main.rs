@@ -3,6 +3,9 @@
 mod bench;
 mod corpus;
 mod demo;
+mod manifest;
+mod package;
+mod stored_state;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -29,6 +32,18 @@ enum Task {
     },
     /// Fetch all servers now, rather than on first use
     Install,
+    /// Install the crate that `cargo package` makes outside the checkout, and stream with it
+    Package,
+    /// Have a throwaway API server check a Kubernetes manifest; needs etcd, kube-apiserver and kubectl
+    Manifest {
+        /// Its YAML
+        file: PathBuf,
+    },
+    /// Write this version's stored state, as fixtures that later versions must open
+    StoredState {
+        /// A new folder, such as tests/fixtures/state-0.1.0
+        folder: PathBuf,
+    },
 }
 
 fn main() -> Result<()> {
@@ -39,6 +54,9 @@ fn main() -> Result<()> {
         Task::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),
         Task::Corpus { folder } => corpus::run(build_optail()?, &folder),
         Task::Install => xtask::servers::install_all(),
+        Task::Package => package::check(),
+        Task::Manifest { file } => manifest::check(&file),
+        Task::StoredState { folder } => stored_state::write(&build_optail()?, &folder),
     }
 }
 
