@@ -1,6 +1,8 @@
 //! The command line.
 
 mod checkpoint;
+mod completions;
+mod help;
 mod run;
 mod snapshot;
 
@@ -9,7 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -19,19 +21,9 @@ use crate::failure::{Failure, Result, Severity};
 use crate::pipeline;
 use crate::route::Pattern;
 
-const EXAMPLES: &str = "\
-Every flag is also a key in the --config file and a variable: --state-dir is state-dir and OPTAIL_STATE_DIR.
-A flag beats a variable, which beats the file.
-
-Examples:
-  optail run --uri mongodb://localhost:27017 --include shop
-  optail run --from snapshot --include shop.orders
-  optail run --from earliest --until now > history.jsonl
-  optail run --kafka localhost:9092 --delivery exactly-once";
-
 /// Change data capture for MongoDB: follows the oplog and publishes change events to Kafka or stdout
 #[derive(Parser)]
-#[command(name = "optail", version, max_term_width = 110)]
+#[command(name = "optail", version, max_term_width = 110, after_help = help::FIRST_EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -40,10 +32,10 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Stream changes, resuming from the checkpoint
-    #[command(after_help = EXAMPLES)]
+    #[command(after_help = help::EXAMPLES)]
     Run(Flags),
     /// Publish the changes in a dumped oplog; needs no server, and keeps no checkpoint
-    #[command(mut_args = hide_server_flags)]
+    #[command(mut_args = help::hide_server_flags, after_help = help::REPLAY_EXAMPLES)]
     Replay {
         /// BSON from mongodump or Extended JSON lines, plain or gzipped; - for standard input
         #[arg(default_value = "-")]
@@ -52,10 +44,7 @@ enum Command {
         _flags: Flags,
     },
     /// Have the running daemon copy these collections again, while its stream goes on
-    #[command(mut_args = |arg| {
-        let matters = ["config", "state_dir", "collections"].contains(&arg.get_id().as_str());
-        arg.hide(!matters)
-    })]
+    #[command(after_help = help::SNAPSHOT_EXAMPLES, mut_args = help::show_only(&["config", "state_dir", "collections"]))]
     Snapshot {
         /// db or db.coll; * is a wildcard
         #[arg(value_name = "NS", required = true)]
@@ -64,17 +53,17 @@ enum Command {
         _flags: Flags,
     },
     /// Have the running daemon hand its work to the rest of its pool and exit, and wait for that
-    #[command(mut_args = |arg| {
-        let matters = ["config", "state_dir"].contains(&arg.get_id().as_str());
-        arg.hide(!matters)
-    })]
+    #[command(after_help = help::DRAIN_EXAMPLES, mut_args = help::show_only(&["config", "state_dir"]))]
     Drain {
         #[command(flatten)]
         _flags: Flags,
     },
     /// Inspect or move the checkpoint
-    #[command(subcommand)]
+    #[command(subcommand, after_help = help::CHECKPOINT_EXAMPLES)]
     Checkpoint(CheckpointCommand),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = help::COMPLETIONS_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Subcommand)]
@@ -92,23 +81,11 @@ enum CheckpointCommand {
     Reset(StreamFlags),
 }
 
-/// All the flags of `run` are taken, so that one command line serves both. The help shows those that matter.
 #[derive(Args)]
-#[command(about = None, long_about = None, mut_args = |arg| {
-    let matters = ["config", "name", "state_dir", "uri", "kafka", "kafka_option", "position"].contains(&arg.get_id().as_str());
-    arg.hide(!matters)
-})]
+#[command(about = None, long_about = None, after_help = help::CHECKPOINT_EXAMPLES, mut_args = help::show_only(&["config", "name", "state_dir", "uri", "kafka", "kafka_option", "position"]))]
 struct StreamFlags {
     #[command(flatten)]
     _flags: Flags,
-}
-
-fn hide_server_flags(arg: Arg) -> Arg {
-    let unused =
-        ["state_dir", "full_document", "before", "on_missing_image", "delivery", "pool", "pool_weight"];
-    let hidden = matches!(arg.get_help_heading(), Some("MongoDB" | "Snapshots"))
-        || unused.contains(&arg.get_id().as_str());
-    arg.hide(hidden)
 }
 
 /// The whole of the `optail` binary.
@@ -138,6 +115,9 @@ fn without_stray_text(error: clap::Error) -> clap::Error {
 }
 
 fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
+    if let Command::Completions { shell } = command {
+        return completions::print(shell, Cli::command());
+    }
     let flags = config::gather(matches, |key| std::env::var_os(key))?;
     start_logging(flags.log_level.into());
     let settings = if matches!(command, Command::Replay { .. }) {
@@ -161,6 +141,7 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
                 checkpoint::move_to(&settings, Some(position)).await
             }
             Command::Checkpoint(CheckpointCommand::Reset(_)) => checkpoint::move_to(&settings, None).await,
+            Command::Completions { .. } => unreachable!("it takes no settings, and has returned"),
         }
     });
     // A thread that still waits for a blocked output must not hold up the exit.

@@ -1,0 +1,60 @@
+//! What `--help` shows besides the flags' own texts.
+
+use clap::Arg;
+
+pub const EXAMPLES: &str = "\
+Every flag is also a key in the --config file and a variable: --state-dir is state-dir and OPTAIL_STATE_DIR.
+A flag beats a variable, which beats the file.
+
+Examples:
+  optail run --uri mongodb://localhost:27017 --include shop
+  optail run --from snapshot --include shop.orders
+  optail run --from earliest --until now > history.jsonl
+  optail run --kafka localhost:9092 --delivery exactly-once";
+
+pub const FIRST_EXAMPLES: &str = "\
+Examples:
+  optail run --uri mongodb://localhost:27017 --include shop --from snapshot
+  optail run --name shop --kafka localhost:9092 --delivery exactly-once
+  optail help run";
+
+pub const REPLAY_EXAMPLES: &str = "\
+Examples:
+  optail replay dump/local/oplog.rs.bson --include shop
+  optail replay oplog.jsonl.gz --kafka localhost:9092";
+
+pub const SNAPSHOT_EXAMPLES: &str = "\
+Examples:
+  optail snapshot shop.orders
+  optail snapshot 'shop.log_*' crm --state-dir /var/lib/optail";
+
+pub const CHECKPOINT_EXAMPLES: &str = "\
+Examples:
+  optail checkpoint show --config optail.toml
+  optail checkpoint set 2026-01-31T12:00:00Z --config optail.toml
+  optail checkpoint reset --name shop --kafka localhost:9092";
+
+pub const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  optail completions bash > ~/.local/share/bash-completion/completions/optail
+  optail completions fish > ~/.config/fish/completions/optail.fish";
+
+pub const DRAIN_EXAMPLES: &str = "\
+Examples:
+  optail drain --state-dir /var/lib/optail";
+
+/// Every command takes all the flags of `run`, so that one command line serves them all. Its help shows those that matter.
+pub fn show_only(ids: &'static [&str]) -> impl Fn(Arg) -> Arg {
+    |arg| {
+        let matters = ids.contains(&arg.get_id().as_str());
+        arg.hide(!matters)
+    }
+}
+
+pub fn hide_server_flags(arg: Arg) -> Arg {
+    let unused =
+        ["state_dir", "full_document", "before", "on_missing_image", "delivery", "pool", "pool_weight"];
+    let hidden = matches!(arg.get_help_heading(), Some("MongoDB" | "Snapshots"))
+        || unused.contains(&arg.get_id().as_str());
+    arg.hide(hidden)
+}
