@@ -60,6 +60,10 @@ const PASSING_CODES: &[i32] = &[
 pub const CHECK_ADDRESS: &str = "check the host and port in --uri, that mongod runs there, and that tls=true is set \
      exactly when the server wants TLS (with tlsCAFile=FILE for a private CA)";
 
+pub const CHECK_ADVERTISED: &str = "the set advertises that member under this name, which may be known only inside a \
+     container network. Start the member, or make the name resolve here; for a replica set you can instead list in \
+     --uri an address of each member that works here";
+
 /// Only `error.kind` is ever shown: the error itself prints the server's whole reply.
 pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> Failure {
     match &*error.kind {

@@ -11,6 +11,7 @@ use mongodb::event::sdam::SdamEvent;
 use mongodb::options::{ClientOptions, SelectionCriteria, ServerAddress};
 
 use super::error::{CHECK_ADDRESS, explain};
+use super::lookalike;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 
@@ -65,6 +66,7 @@ impl Member {
     }
 
     fn with(mut options: ClientOptions, is_router: bool) -> Result<Self> {
+        options.hosts.iter().try_for_each(lookalike::check_name)?;
         let last_heartbeat = Arc::<Mutex<_>>::default();
         options.max_pool_size.get_or_insert(MAX_CONNECTIONS);
         options.app_name.get_or_insert_with(|| "optail".to_owned());
@@ -143,12 +145,9 @@ impl Member {
     pub async fn find_entry(&self, limit: Duration, find: Document) -> Result<Option<RawDocumentBuf>> {
         let mut command = doc! { "find": "oplog.rs", "limit": 1, "singleBatch": true };
         command.extend(find);
-        let reply =
-            self.call(
-                limit,
-                |client| async move { client.database("local").run_command(command).as_raw().await },
-            );
-        let reply = reply.await?;
+        let find =
+            |client: Client| async move { client.database("local").run_command(command).as_raw().await };
+        let reply = self.call_for_oplog(limit, find).await?;
         let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
         let first = batch.and_then(|batch| batch.get(0)).map_err(|error| self.unexpected_reply(error))?;
         Ok(first.and_then(|entry| entry.as_document()).map(ToOwned::to_owned))
@@ -184,12 +183,13 @@ impl Member {
             "projection": { "ts": 1, "op": 1, "o.msg": 1 },
             "readConcern": { "level": level },
         };
-        let entry = self.find_entry(self.patience, find).await?.ok_or_else(|| {
-            Failure::passing(
+        let Some(entry) = self.find_entry(self.patience, find).await? else {
+            self.check_has_oplog().await?;
+            return Err(Failure::passing(
                 format!("MongoDB at {} has no oplog entries yet", self.address),
                 "let it finish starting",
-            )
-        })?;
+            ));
+        };
         let ts = entry.get_timestamp("ts").map_err(|error| self.unexpected_reply(error))?;
         Ok((ts.into(), entry))
     }

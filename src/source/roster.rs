@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{debug, info, warn};
 
+use super::error::{CHECK_ADDRESS, CHECK_ADVERTISED};
 use super::majority::MajorityWatch;
 use super::member::Member;
 use super::sighting::{Pulse, Sighting};
@@ -27,6 +28,8 @@ pub struct Seat {
     pub role: Option<Role>,
     /// `None` while it does not answer.
     pub pulse: Option<Pulse>,
+    /// Why it does not answer.
+    pub trouble: Option<Arc<Failure>>,
 }
 
 impl Seat {
@@ -60,6 +63,18 @@ impl Roster {
         self.seats.borrow().iter().map(Seat::last_write).max().unwrap_or_default()
     }
 
+    /// The members, once each has answered or failed to.
+    pub async fn roll_call(&self) -> Arc<[Seat]> {
+        let mut roster = self.clone();
+        loop {
+            let seats = roster.seats();
+            if seats.iter().all(|seat| seat.role.is_some()) {
+                return seats;
+            }
+            roster.changed().await;
+        }
+    }
+
     /// Waits for news of any member.
     pub async fn changed(&mut self) {
         if self.seats.changed().await.is_err() {
@@ -74,8 +89,25 @@ struct Endpoint {
     is_seed: bool,
     /// The name that it last gave. It is kept through an outage, as the way to reach that member.
     name: Option<String>,
+    /// After its first probe, it has one of these two.
     sighting: Option<Sighting>,
-    probed: bool,
+    trouble: Option<Arc<Failure>>,
+}
+
+impl Endpoint {
+    fn failed(&mut self, mut failure: Failure) {
+        let is_out_of_reach = !self.is_seed && failure.fix == CHECK_ADDRESS;
+        if is_out_of_reach {
+            CHECK_ADVERTISED.clone_into(&mut failure.fix);
+        }
+        // The tail reports the failures that matter to it, but cannot tell a name that has never worked.
+        if is_out_of_reach && self.name.is_none() && self.trouble.is_none() {
+            warn!("{}; {}", failure.cause, failure.fix);
+        } else {
+            debug!("{}", failure.cause);
+        }
+        self.trouble = Some(Arc::new(failure));
+    }
 }
 
 struct Monitor {
@@ -108,7 +140,7 @@ impl Monitor {
         let member = Member::new(&self.options, address)?;
         let address = member.address().to_owned();
         self.endpoints
-            .insert(address.clone(), Endpoint { member, is_seed, name: None, sighting: None, probed: false });
+            .insert(address.clone(), Endpoint { member, is_seed, name: None, sighting: None, trouble: None });
         self.probe(address, Duration::ZERO);
         Ok(())
     }
@@ -195,13 +227,12 @@ impl Monitor {
 
     fn note(&mut self, address: &str, outcome: Result<Sighting>) {
         let Some(endpoint) = self.endpoints.get_mut(address) else { return };
-        endpoint.probed = true;
         let previous = endpoint.sighting.take();
         let sighting = match outcome {
             Ok(sighting) => sighting,
-            // The tail reports the failures that matter to it.
-            Err(failure) => return debug!("{}", failure.cause),
+            Err(failure) => return endpoint.failed(failure),
         };
+        endpoint.trouble = None;
         if previous.is_none() {
             // It may have been away for an upgrade.
             let member = endpoint.member.clone();
@@ -257,8 +288,9 @@ impl Monitor {
                     member: endpoint.member.clone(),
                     role: sighting
                         .map(|sighting| sighting.role)
-                        .or(endpoint.probed.then_some(Role::Unavailable)),
+                        .or(endpoint.trouble.is_some().then_some(Role::Unavailable)),
                     pulse: sighting.map(|sighting| sighting.pulse),
+                    trouble: endpoint.trouble.clone(),
                 });
             }
         }

@@ -19,7 +19,7 @@ const OLDEST_TESTED: [i32; 2] = [5, 0];
 const NEWEST_TESTED: [i32; 2] = [8, 3];
 
 /// How a server or a managed service's proxy says that the account may not read the set's configuration.
-const CONFIG_DENIED: [i32; 4] = [UNAUTHORIZED, 59, 115, 8000];
+const CONFIG_DENIED: [i32; 5] = [UNAUTHORIZED, 59, 115, 303, 8000];
 
 #[derive(Debug, Clone)]
 pub struct Sighting {
@@ -171,11 +171,17 @@ impl Member {
         Ok((hello, pulse))
     }
 
-    /// The oplog's format is internal to MongoDB, and may change in any release.
+    pub(super) async fn is_primary(&self) -> Result<bool> {
+        Ok(self.hello().await?.0.is_writable_primary)
+    }
+
+    pub async fn version(&self) -> Result<String> {
+        let reply = self.admin_command(doc! { "buildInfo": 1 }).await?;
+        Ok(reply.get_str("version").map_err(|error| self.unexpected_reply(error))?.to_owned())
+    }
+
     pub async fn warn_if_untested(&self) {
-        let Ok(reply) = self.admin_command(doc! { "buildInfo": 1 }).await else { return };
-        let version = reply.get_str("version").unwrap_or_default();
-        if let Some(warning) = untested(version) {
+        if let Some(warning) = self.version().await.ok().and_then(|version| untested(&version)) {
             warn!("MongoDB at {} {warning}", self.address());
         }
     }
@@ -232,7 +238,8 @@ fn role(hello: &Hello) -> Role {
     }
 }
 
-fn untested(version: &str) -> Option<String> {
+/// The oplog's format is internal to MongoDB, and may change in any release.
+pub fn untested(version: &str) -> Option<String> {
     let mut numbers = version.split('.').map(|number| number.parse().ok());
     let release = [numbers.next()??, numbers.next()??];
     let (relation, [major, minor]) = match release {

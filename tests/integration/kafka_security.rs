@@ -13,7 +13,7 @@ use xtask::servers::{Broker, BrokerPlan};
 use crate::certificates::{self, CLIENT_SUBJECT};
 use crate::fixtures::*;
 
-const PASSWORD: &str = "sesame%+/?#@:";
+pub const PASSWORD: &str = "sesame%+/?#@:";
 const BODY: &str = "confidential";
 
 static SECURE_BROKER: LazyLock<Broker> = LazyLock::new(|| secure_broker().expect("the secure broker starts"));
@@ -60,7 +60,7 @@ fn secure_stream(listener: &str, options: &[&str]) -> Result<Stream> {
     Ok(stream)
 }
 
-fn sasl_stream(mechanism: &str, user: &str) -> Result<Stream> {
+pub fn sasl_stream(mechanism: &str, user: &str) -> Result<Stream> {
     let (mechanism, user) = (format!("sasl.mechanism={mechanism}"), format!("sasl.username={user}"));
     secure_stream("SASL", &["security.protocol=SASL_SSL", &mechanism, &user])
 }
@@ -118,7 +118,13 @@ fn sasl_scram_with_the_password_in_a_file() -> Result<()> {
 fn the_documented_acls_are_needed_and_enough() -> Result<()> {
     let stream = sasl_stream("PLAIN", "limited")?.with(&["--kafka-password", PASSWORD]);
     is_refused(&stream.optail, &[], "ACL")?;
+    grant_documented_acls(&stream)?;
+    publishes(&stream, &["--delivery", "exactly-once"])?;
+    publishes(&stream, &[])
+}
 
+/// To the user `limited`.
+pub fn grant_documented_acls(stream: &Stream) -> Result<()> {
     let page = include_str!("../../docs/security.md").replace("\\\n", "");
     for command in
         page.lines().filter_map(|line| line.strip_prefix("kafka-acls.sh --bootstrap-server BROKER "))
@@ -126,6 +132,5 @@ fn the_documented_acls_are_needed_and_enough() -> Result<()> {
         SECURE_BROKER
             .acls(command.replace("USER", "limited").replace("NAME", &stream.name).split_whitespace())?;
     }
-    publishes(&stream, &["--delivery", "exactly-once"])?;
-    publishes(&stream, &[])
+    Ok(())
 }

@@ -20,7 +20,7 @@ pub const PASSWORD: &str = "sesame% + / ? # @ :";
 pub const ESCAPED_PASSWORD: &str = "sesame%25%20%2B%20%2F%20%3F%20%23%20%40%20%3A";
 const BODY: &str = "confidential";
 
-static SECURE_SET: LazyLock<ReplicaSet> = LazyLock::new(|| secure_set().expect("the secure set starts"));
+pub static SECURE_SET: LazyLock<ReplicaSet> = LazyLock::new(|| secure_set().expect("the secure set starts"));
 
 /// As docs/security.md prints them. The first creates the role for a replica set.
 pub fn documented_commands() -> Result<Vec<Document>> {
@@ -80,7 +80,7 @@ fn uri_of(set: &ReplicaSet, credentials: &str, options: &str) -> String {
     format!("mongodb://{credentials}{primary}/?tls=true&tlsCAFile={authority}{options}")
 }
 
-fn uri(credentials: &str, options: &str) -> String {
+pub fn uri(credentials: &str, options: &str) -> String {
     uri_of(&SECURE_SET, credentials, options)
 }
 

@@ -11,7 +11,39 @@ use crate::failure::{Failure, Result};
 const METADATA_TIMEOUT: Duration = Duration::from_secs(4);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
+pub const CHECK_LISTENERS: &str =
+    "set advertised.listeners on the brokers to addresses that can be reached from here";
+
+/// All later requests go to the addresses that the brokers advertise, which in a container are often wrong.
+pub struct Advertised {
+    host: String,
+    port: u16,
+}
+
+impl Advertised {
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
+    pub fn answers(&self) -> bool {
+        let mut addresses = (self.host.as_str(), self.port).to_socket_addrs().into_iter().flatten();
+        addresses.any(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).is_ok())
+    }
+}
+
 pub fn first_contact(clients: &Clients) -> Result<()> {
+    let brokers = advertised_brokers(clients)?;
+    if brokers.iter().any(Advertised::answers) {
+        return Ok(());
+    }
+    let (given, shown) = (&clients.settings.brokers, Vec::from_iter(brokers.iter().map(Advertised::address)));
+    Err(Failure::passing(
+        format!("Kafka at {given} advertises the brokers {shown:?}, and none of those answers"),
+        CHECK_LISTENERS,
+    ))
+}
+
+pub fn advertised_brokers(clients: &Clients) -> Result<Vec<Advertised>> {
     let settings = &clients.settings;
     let probe: BaseProducer<_> = clients.create(&clients.plain())?;
     let metadata = probe
@@ -26,16 +58,6 @@ pub fn first_contact(clients: &Clients) -> Result<()> {
             }
             probe.context().explain(settings, "reach Kafka", &error)
         })?;
-
-    // All later requests go to the addresses that the brokers advertise, which in a container are often wrong.
-    let advertised: Vec<_> = metadata.brokers().iter().map(|it| (it.host(), it.port() as u16)).collect();
-    let mut addresses = advertised.iter().flat_map(ToSocketAddrs::to_socket_addrs).flatten();
-    if addresses.any(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).is_ok()) {
-        return Ok(());
-    }
-    let shown: Vec<_> = advertised.iter().map(|(host, port)| format!("{host}:{port}")).collect();
-    Err(Failure::passing(
-        format!("Kafka at {} advertises the brokers {shown:?}, and none of those answers", settings.brokers),
-        "set advertised.listeners on the brokers to addresses that can be reached from here",
-    ))
+    let brokers = metadata.brokers().iter();
+    Ok(brokers.map(|it| Advertised { host: it.host().to_owned(), port: it.port() as u16 }).collect())
 }

@@ -1,0 +1,203 @@
+//! The brokers, the checkpoint topic, transactions, and the topics that events would go to.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::report::{counted, listed};
+use super::{Report, in_time};
+use crate::checkpoint::Checkpoint;
+use crate::config::{Delivery, KafkaSettings, Settings};
+use crate::event::Namespace;
+use crate::failure::{Failure, Result};
+use crate::pipeline::blocking;
+use crate::retry::retrying;
+use crate::sink::{KafkaOutput, Output, Rehearsal, TopicFacts};
+use crate::source::Inventory;
+
+const LARGEST_DOCUMENT: usize = 16 << 20;
+
+/// Each topic takes several requests, and there may be thousands.
+const TIME_FOR_TOPICS: Duration = Duration::from_secs(5);
+
+/// In place of the name of a topic that was tried only as a sample. No topic can have it.
+const ANY_NEW_TOPIC: &str = "*";
+
+pub struct Kafka {
+    settings: KafkaSettings,
+    output: Arc<KafkaOutput>,
+    rehearsal: Arc<Rehearsal>,
+}
+
+impl Kafka {
+    /// Starts at once. `None` is for stdout.
+    pub fn reach(settings: Option<KafkaSettings>) -> impl Future<Output = Result<Option<Self>>> {
+        let attempt = move || {
+            let settings = settings.clone();
+            blocking(move || {
+                let reached = Output::reach(settings.clone(), Arc::default())?;
+                let (Some(settings), Output::Kafka(output)) = (settings, reached) else { return Ok(None) };
+                let rehearsal = Arc::new(output.rehearse()?);
+                Ok(Some(Self { settings, output, rehearsal }))
+            })
+        };
+        let task = tokio::spawn(in_time("reaching Kafka", retrying(false, attempt)));
+        async { task.await.unwrap_or_else(|ended| std::panic::resume_unwind(ended.into_panic())) }
+    }
+
+    pub fn output(&self) -> Output {
+        Output::Kafka(Arc::clone(&self.output))
+    }
+
+    pub fn report_brokers(&self, report: &mut Report) {
+        for broker in &self.rehearsal.brokers {
+            match broker {
+                Ok(address) => report.ok(&format!("the Kafka broker {address} answers")),
+                Err(failure) => report.warn(&failure.cause, &failure.fix),
+            }
+        }
+    }
+
+    /// Returns Kafka's copy of the checkpoint, if the topic can be read.
+    pub async fn examine_checkpoint_topic(&self, report: &mut Report) -> Option<Option<Checkpoint>> {
+        let topic = &self.settings.checkpoint_topic;
+        let exists =
+            report.require(self.ask("trying the checkpoint topic", Rehearsal::checkpoint_topic).await);
+        report.require(self.ask("making a producer", Rehearsal::producer).await);
+        if !exists? {
+            report.ok(&format!("topic {topic} can be created"));
+            return Some(None);
+        }
+        let output = Arc::clone(&self.output);
+        let copy =
+            report.require(self.ask("reading the checkpoint topic", move |_| output.read_copy()).await)?;
+        report.ok(&format!("topic {topic} holds {} checkpoint", if copy.is_some() { "a" } else { "no" }));
+        Some(copy)
+    }
+
+    pub async fn examine_transactions(&self, report: &mut Report) {
+        if self.settings.delivery == Delivery::ExactlyOnce
+            && report.require(self.ask("starting transactions", Rehearsal::transactions).await).is_some()
+        {
+            report.ok("Kafka can start transactions, for --delivery exactly-once");
+        }
+    }
+
+    pub async fn examine_topics(
+        &self,
+        settings: &Settings,
+        inventory: Option<&Inventory>,
+        report: &mut Report,
+    ) {
+        let existing = inventory.iter().flat_map(|it| it.watched(&settings.decoder.filter));
+        let mut wanted = topics_of(settings, existing.map(|collection| collection.name.as_str()));
+        // The options for new topics are worth trying before there is any collection.
+        let sample = (wanted.is_empty() && self.settings.create_topics).then(|| sample_topic(settings));
+        wanted
+            .extend(sample.iter().chain(&self.settings.dead_letter_topic).map(|name| (name.clone(), false)));
+
+        let (began, mut topics, mut failures) = (Instant::now(), Vec::new(), Vec::<(String, Failure)>::new());
+        for (done, (name, &gets_bare_diffs)) in wanted.iter().enumerate() {
+            if began.elapsed() > TIME_FOR_TOPICS {
+                let cause =
+                    format!("there was time to check only {done} of {}", counted(wanted.len(), "topic"));
+                report.warn(&cause, "check the rest with a narrower --include");
+                break;
+            }
+            let topic = name.clone();
+            match self.ask("trying a topic", move |it| it.event_topic(&topic, gets_bare_diffs)).await {
+                Ok(facts) => topics.push(facts),
+                Err(failure) => failures.push((name.clone(), failure)),
+            }
+        }
+        report_failures(failures, report);
+        topics
+            .iter_mut()
+            .filter(|it| Some(&it.name) == sample.as_ref())
+            .for_each(|it| it.name = ANY_NEW_TOPIC.to_owned());
+        self.report_topics(&topics, report);
+    }
+
+    fn report_topics(&self, topics: &[TopicFacts], report: &mut Report) {
+        let mut alike = BTreeMap::<_, Vec<&str>>::new();
+        topics.iter().for_each(|it| alike.entry((!it.exists, it.limit)).or_default().push(&it.name));
+        let client_limit =
+            self.settings.client_options.get("message.max.bytes").and_then(|it| it.parse().ok());
+        for ((is_missing, limit), names) in alike {
+            let which = match names[..] {
+                [ANY_NEW_TOPIC] => "new topics".to_owned(),
+                [name] => format!("topic {name:?}"),
+                _ => format!("the topics {}", listed(&names)),
+            };
+            let fact = format!("{which} can be {}", if is_missing { "created" } else { "used" });
+            let (limit, fix) = match (limit, client_limit) {
+                (_, Some(own)) if limit.is_none_or(|limit| own < limit) => {
+                    (own, "raise --kafka-option message.max.bytes")
+                }
+                (Some(limit), _) if is_missing => (limit, "add --topic-option max.message.bytes=N"),
+                (Some(limit), _) => (limit, "raise the topic's max.message.bytes"),
+                (None, _) => {
+                    report.ok(&format!("{fact}; the limit on a record's size could not be read"));
+                    continue;
+                }
+            };
+            let fact = format!("{fact}, for records of up to {limit} bytes");
+            if limit < LARGEST_DOCUMENT && self.settings.dead_letter_topic.is_none() {
+                report.warn(
+                    &format!("{fact}: a larger one would stop the stream"),
+                    &format!("if documents can be that large, {fix}, or give --dead-letter-topic"),
+                );
+            } else {
+                report.ok(&fact);
+            }
+        }
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        step: &str,
+        question: impl FnOnce(&Rehearsal) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        let attempt = || {
+            let (rehearsal, question) = (Arc::clone(&self.rehearsal), question.clone());
+            blocking(move || question(&rehearsal))
+        };
+        in_time(step, retrying(false, attempt)).await
+    }
+}
+
+/// With whether each would get updates that lack their document.
+fn topics_of<'a>(settings: &Settings, collections: impl Iterator<Item = &'a str>) -> BTreeMap<String, bool> {
+    let mut topics = BTreeMap::new();
+    for name in collections {
+        let namespace = Namespace::parse(name.as_bytes());
+        let plan = settings.rules.plan(namespace);
+        *topics.entry(settings.topics.topic(namespace, plan.topic.as_ref())).or_default() |=
+            plan.keeps("update") && settings.images.leaves_bare_diffs();
+    }
+    topics
+}
+
+/// That of a collection which would be watched, so that it falls under the same ACLs.
+fn sample_topic(settings: &Settings) -> String {
+    let pattern = settings.decoder.filter.include.first().map_or("*.*", |pattern| pattern.as_str());
+    let name = pattern.replace('*', "any");
+    topics_of(settings, [name.as_str()].into_iter()).into_keys().next().unwrap_or(name)
+}
+
+/// One line for the topics that have the same fix.
+fn report_failures(failures: Vec<(String, Failure)>, report: &mut Report) {
+    let mut alike = Vec::<(Failure, Vec<String>)>::new();
+    for (topic, failure) in failures {
+        match alike.iter_mut().find(|(first, _)| first.fix == failure.fix) {
+            Some((_, others)) => others.push(topic),
+            None => alike.push((failure, Vec::new())),
+        }
+    }
+    for (mut failure, others) in alike {
+        if !others.is_empty() {
+            failure.cause += &format!(" (likewise {})", listed(&others));
+        }
+        report.fail(failure);
+    }
+}

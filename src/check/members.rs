@@ -1,0 +1,112 @@
+//! Which shards and members answer, and in what state and version.
+
+use futures_util::future::join_all;
+
+use super::{Report, in_time};
+use crate::config::Settings;
+use crate::failure::Failure;
+use crate::order::{Follow, Role};
+use crate::retry::retrying;
+use crate::source::{Deployment, Seat, Shard, Topology, untested};
+
+pub struct MongoDb {
+    pub deployment: Deployment,
+    /// The shards that answer.
+    pub topology: Topology,
+    /// The names of those that do not, or `None` if the shards could not be listed.
+    pub absent: Option<Vec<String>>,
+}
+
+pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb> {
+    let deployment = report.require(retrying(false, || Deployment::discover(&settings.login)).await)?;
+    match deployment.router() {
+        Some(router) => report.ok(&format!("the mongos at {} leads to a sharded cluster", router.address())),
+        None => report.ok(&format!("--uri leads to {}", deployment.identity())),
+    }
+    let listed = report.require(in_time("listing the shards", deployment.listed_shards()).await);
+    let (mut shards, mut absent) = (Vec::new(), Vec::new());
+    let reach = listed.iter().flatten().map(async |it| (&it.name, deployment.shard(it.clone()).await));
+    for (name, outcome) in join_all(reach).await {
+        match report.require(outcome) {
+            Some(shard) => shards.push(shard),
+            None => absent.push(name.clone()),
+        }
+    }
+    let topology = report.require(deployment.with_shards(shards))?;
+    for shard in &topology.shards {
+        examine_set(shard, settings.follow, report).await;
+    }
+    Some(MongoDb { deployment, topology, absent: listed.map(|_| absent) })
+}
+
+/// For the start of a line about this shard.
+pub fn place(shard: &Shard) -> String {
+    shard.address.as_ref().map(|address| format!("{address}: ")).unwrap_or_default()
+}
+
+async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
+    let (seats, place) = (shard.roster.roll_call().await, place(shard));
+    let mut knows_a_primary = false;
+    for (seat, answer) in seats.iter().zip(join_all(seats.iter().map(ask)).await) {
+        let address = seat.member.address();
+        let (version, has_primary) = match answer {
+            Ok(answer) => answer,
+            // The stream reads the other members meanwhile.
+            Err(Failure { cause, fix, .. }) => {
+                report.warn(&format!("{place}{cause}"), &fix);
+                continue;
+            }
+        };
+        knows_a_primary |= has_primary;
+        let role = match seat.role {
+            Some(Role::Primary) => "the primary",
+            Some(Role::Secondary) => "a secondary",
+            Some(Role::Delayed) => "a delayed secondary",
+            Some(Role::Unavailable) | None => {
+                let cause =
+                    format!("{place}MongoDB at {address} answers, but is neither primary nor secondary");
+                report.warn(&cause, "let it finish starting or syncing; rs.status() shows its state");
+                continue;
+            }
+        };
+        report.ok(&format!("{place}{address} is {role}, version {version}"));
+        if let Some(warning) = untested(&version) {
+            report.warn(&format!("{place}MongoDB at {address} {warning}"), "try the stream on a copy first");
+        }
+    }
+
+    if !knows_a_primary {
+        let cause =
+            format!("{place}the set has no primary, and only majority-committed writes are published");
+        report.warn(&cause, "bring the missing members back");
+    }
+    let lacks = |role| seats.iter().all(|seat| seat.role != Some(role));
+    let missing = match follow {
+        Follow::Primary if lacks(Role::Primary) => Some("primary"),
+        Follow::Secondary if lacks(Role::Secondary) => Some("secondary"),
+        _ => None,
+    };
+    if let Some(role) = missing {
+        report.fail(Failure::passing(
+            format!("{place}no {role} answers, so --follow {role} would wait and publish nothing"),
+            "bring one up, or use --follow all",
+        ));
+    }
+    if shard.roster.identity.id.is_none() {
+        report.warn(
+            &format!(
+                "{place}this account may not read the set's configuration, so optail cannot find hidden members, and \
+                 tells a rebuilt set only by its oplog"
+            ),
+            "grant it `replSetGetConfig`, as the role `clusterMonitor` does",
+        );
+    }
+}
+
+/// Its version, and whether it knows of a primary.
+async fn ask(seat: &Seat) -> Result<(String, bool), Failure> {
+    match &seat.trouble {
+        Some(trouble) => Err(Failure::clone(trouble)),
+        None => Ok((seat.member.version().await?, seat.member.sight(None).await?.knows_a_primary)),
+    }
+}

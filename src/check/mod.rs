@@ -1,0 +1,96 @@
+//! Finds out whether a stream would work, and changes nothing.
+//!
+//! The steps come in the order in which `run` takes them, so the first failure is the one that `run` would exit
+//! with. A step is left out only if it needs something that has already been reported as missing.
+
+mod kafka;
+mod members;
+mod oplog;
+mod patterns;
+mod reads;
+mod report;
+mod start;
+mod stored;
+
+use std::time::Duration;
+
+use self::kafka::Kafka;
+pub use self::report::Report;
+use crate::checkpoint::Checkpoint;
+use crate::config::Settings;
+use crate::failure::{Failure, Result};
+use crate::pipeline::check_rules;
+use crate::sink::Output;
+use crate::source::{Deployment, Inventory};
+
+/// A little more than the longest that one request takes to fail by itself, with a better message.
+const STEP_LIMIT: Duration = Duration::from_secs(12);
+
+pub async fn examine(settings: &Settings, report: &mut Report) {
+    let local = stored::examine_folder(settings, report).await;
+    // Each takes seconds to find that nothing answers.
+    let reaching_kafka = Kafka::reach(settings.kafka.clone());
+    let mongodb = members::examine(settings, report).await;
+    let kafka = report.require(reaching_kafka.await).flatten();
+    kafka.iter().for_each(|kafka| kafka.report_brokers(report));
+
+    let mut inventory = None;
+    if let Some(mongodb) = &mongodb {
+        let output = kafka.as_ref().map_or(Output::Stdout, Kafka::output);
+        report.require(
+            in_time("checking the rules", check_rules(settings, &mongodb.deployment, &output)).await,
+        );
+        inventory = take_inventory(settings, &mongodb.deployment, report).await;
+        inventory.iter().for_each(|inventory| patterns::examine(settings, inventory, report));
+    }
+
+    let copy = match &kafka {
+        Some(kafka) => kafka.examine_checkpoint_topic(report).await,
+        None => settings.kafka.is_none().then_some(None),
+    };
+    let both_were_read = local.is_some() && copy.is_some();
+    let checkpoint = Checkpoint::choose(local.flatten(), copy.flatten());
+    // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
+    let start_is_known = both_were_read || checkpoint.is_some();
+    let checkpoint = checkpoint.unwrap_or_default();
+    let belongs = mongodb.as_ref().is_some_and(|mongodb| {
+        let live = &mongodb.deployment;
+        report
+            .require(checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write()))
+            .is_some()
+    });
+    if let Some(kafka) = &kafka {
+        kafka.examine_transactions(report).await;
+    }
+    if let Some(mongodb) = &mongodb {
+        start::examine(settings, mongodb, (belongs && start_is_known).then_some(&checkpoint), report).await;
+        reads::examine(settings, mongodb, inventory.as_ref(), &checkpoint, report).await;
+    }
+    if let Some(kafka) = &kafka {
+        kafka.examine_topics(settings, inventory.as_ref(), report).await;
+    }
+}
+
+/// A stream needs no list of collections, so to lack one is no failure.
+async fn take_inventory(
+    settings: &Settings,
+    deployment: &Deployment,
+    report: &mut Report,
+) -> Option<Inventory> {
+    let take = async { Inventory::take(&deployment.entrance().await?, &settings.decoder.filter).await };
+    let unchecked = |failure: Failure| {
+        let cause =
+            format!("patterns, pre-images and the collections' topics are not checked: {}", failure.cause);
+        report.warn(&cause, "run this check again once the collections can be listed");
+    };
+    in_time("listing the collections", take).await.map_err(unchecked).ok()
+}
+
+async fn in_time<T>(step: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(STEP_LIMIT, work).await.unwrap_or_else(|_| {
+        Err(Failure::passing(
+            format!("{step} took more than {} s", STEP_LIMIT.as_secs()),
+            "look for a server that is frozen or overloaded, and try again",
+        ))
+    })
+}

@@ -1,0 +1,186 @@
+//! Whether one set's oplog can be read, how far back it goes, and whether that is far enough.
+
+use futures_util::future::join_all;
+
+use super::Report;
+use super::members::place;
+use super::report::counted;
+use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
+use crate::config::{OnHistoryLost, Settings};
+use crate::event::{Position, Timestamp};
+use crate::failure::{Failure, Result, Severity};
+use crate::order::Role;
+use crate::source::{LostHistory, Oldest, Reach, Shard};
+
+const HOUR: u32 = 3600;
+
+/// An outage that begins at night lasts this long before anyone looks.
+const SHORT_WINDOW: u32 = 8 * HOUR;
+
+/// A start may lie this far after the last write of an idle set, by the same clock.
+const IDLE_SECONDS: u32 = 60;
+
+/// What the members of one set said when asked for the stream's start.
+#[derive(Default)]
+pub struct Trial {
+    has_start: bool,
+    /// Of any member.
+    oldest: Option<Oldest>,
+    foreign: Option<String>,
+    /// With whether the stream would stop at it, though other members serve.
+    failures: Vec<(Failure, bool)>,
+    unheard: Vec<String>,
+}
+
+impl Trial {
+    pub async fn run(settings: &Settings, shard: &Shard, start: Option<Position>) -> Self {
+        let seats = shard.roster.roll_call().await;
+        let (up, down): (Vec<_>, Vec<_>) = seats.iter().partition(|seat| seat.trouble.is_none());
+        let tries = up.iter().map(async |seat| -> Result<(Oldest, Reach)> {
+            let oldest = seat.member.oldest().await?;
+            let start = start.unwrap_or(Position::Time { ts: seat.last_write().max(oldest.ts) });
+            Ok((oldest, seat.member.try_oplog(&shard.roster.identity, &settings.decoder, start).await))
+        });
+        let unheard = down.iter().map(|seat| seat.member.address().to_owned()).collect();
+        let mut trial = Self { unheard, ..Self::default() };
+        for (seat, outcome) in up.iter().zip(join_all(tries).await) {
+            let (oldest, reach) = outcome.map_or_else(
+                |failure| (None, Reach::Failed(failure)),
+                |(oldest, reach)| (Some(oldest), reach),
+            );
+            trial.oldest = trial.oldest.into_iter().chain(oldest).min_by_key(|oldest| oldest.ts);
+            match reach {
+                Reach::Whole => trial.has_start = true,
+                Reach::Lacks => {}
+                Reach::Foreign(reason) => trial.foreign = Some(reason),
+                Reach::Failed(failure) if failure.may_pass() => {
+                    trial.unheard.push(seat.member.address().to_owned());
+                    trial.failures.push((failure, false));
+                }
+                Reach::Failed(failure) => trial.failures.push((failure, seat.role == Some(Role::Primary))),
+            }
+        }
+        trial
+    }
+
+    /// `start` comes with the name of what gave it.
+    pub fn judge(
+        mut self,
+        settings: &Settings,
+        shard: &Shard,
+        start: Option<(&str, Position)>,
+        report: &mut Report,
+    ) {
+        let newest = shard.roster.last_write();
+        // Members tend to fail alike, so only the gravest is told.
+        self.failures.sort_by_key(|(failure, is_decisive)| (!is_decisive, failure.may_pass()));
+        let has_failed = !self.failures.is_empty();
+        if let Some((failure, is_decisive)) = self.failures.into_iter().next() {
+            report.fail_if(is_decisive || !self.has_start, shard.explain(failure));
+        }
+        let Some(oldest) = self.oldest.filter(|_| self.has_start || !has_failed) else { return };
+        report_window(shard, oldest, newest, report);
+        let Some((what, start)) = start else { return };
+        let needed = start.ts();
+        if self.has_start {
+            report_headroom(
+                &format!("{}{what} stands {start}", place(shard)),
+                needed,
+                oldest,
+                newest,
+                report,
+            );
+        } else if !self.unheard.is_empty() {
+            report.fail(shard.explain(Failure::passing(
+                format!(
+                    "no member that answers has the oplog from {needed}, so the stream would wait for {:?}",
+                    self.unheard
+                ),
+                "bring those back, or remove them from the set",
+            )));
+        } else if let Some(foreign) = self.foreign {
+            report.fail(shard.explain(Failure::new(
+                Severity::Gap,
+                format!("{what} belongs to another deployment, or the set was rebuilt: it stands {start}, but {foreign}"),
+                WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
+            )));
+        } else {
+            let mut lost = shard.explain(LostHistory { needed, oldest: oldest.ts }.into());
+            let stops = settings.on_history_lost == OnHistoryLost::Stop;
+            if !stops {
+                "none is needed, as --on-history-lost accepts the gap; a larger oplog (replSetResizeOplog) prevents \
+                 the next"
+                    .clone_into(&mut lost.fix);
+            }
+            report.fail_if(stops, lost);
+        }
+    }
+}
+
+fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut Report) {
+    let window = newest.seconds.saturating_sub(oldest.ts.seconds);
+    let fact = format!("{}the oplog can be read, and holds {}", place(shard), duration(window));
+    if oldest.starts_the_set {
+        report.ok(&format!("{fact}, all since the set was created"));
+    } else if window < SHORT_WINDOW {
+        report.warn(
+            &format!("{fact}: a longer outage of optail or of its output would lose changes"),
+            "enlarge it with replSetResizeOplog, or set its minRetentionHours",
+        );
+    } else {
+        report.ok(&fact);
+    }
+}
+
+fn report_headroom(stands: &str, start: Timestamp, oldest: Oldest, newest: Timestamp, report: &mut Report) {
+    if start.seconds > newest.seconds.saturating_add(IDLE_SECONDS) {
+        let cause = format!("{stands}, later than the last write, {newest}; nothing is published until then");
+        return report.warn(&cause, "check the time and its zone");
+    }
+    let behind = newest.seconds.saturating_sub(start.seconds);
+    let headroom = start.seconds.saturating_sub(oldest.ts.seconds);
+    let fact = format!(
+        "{stands}, {} behind the last write and {} after the oldest",
+        duration(behind),
+        duration(headroom)
+    );
+    if !oldest.starts_the_set && headroom < behind / 3 {
+        report.warn(
+            &format!("{fact}, in the quarter of the oplog that is lost next"),
+            "start the stream soon, or enlarge the oplog with replSetResizeOplog",
+        );
+    } else {
+        report.ok(&fact);
+    }
+}
+
+/// Rounded down, in the largest unit of which it has two.
+fn duration(seconds: u32) -> String {
+    let units = [(24 * HOUR, "day"), (HOUR, "hour"), (60, "minute")];
+    let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, "second"));
+    counted((seconds / length) as usize, unit)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_start_near_the_end_of_an_oplog_that_rolls_gets_a_warning() {
+        let line = |start, starts_the_set| {
+            let (lines, printed) = mpsc::channel();
+            let mut report = Report::new(move |line| lines.send(line.to_owned()).unwrap());
+            let at = |hours| Timestamp::new(hours * HOUR, 1);
+            report_headroom("it", at(start), Oldest { ts: at(100), starts_the_set }, at(200), &mut report);
+            printed.try_recv().unwrap()
+        };
+        assert_eq!(
+            line(130, false),
+            "ok       it, 2 days behind the last write and 30 hours after the oldest"
+        );
+        assert!(line(120, false).starts_with("warning") && line(120, true).starts_with("ok"));
+        assert!(line(201, false).contains("later than the last write"));
+    }
+}

@@ -1,0 +1,51 @@
+//! Patterns that match nothing. None is a failure, since the collection may be yet to come.
+
+use super::Report;
+use super::report::{counted, listed};
+use crate::config::Settings;
+use crate::event::Namespace;
+use crate::route::Filter;
+use crate::source::Inventory;
+
+pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) {
+    let filter = &settings.decoder.filter;
+    let included = Filter { include: filter.include.clone(), exclude: Vec::new() };
+    let includes = filter.include.iter().map(|pattern| ("--include", pattern));
+    let excludes = filter.exclude.iter().map(|pattern| ("--exclude", pattern));
+    let rules = settings.rules.list.iter().map(|rule| ("the rule for", &rule.collections));
+    for (setting, pattern) in includes.chain(excludes).chain(rules) {
+        // The inventory knows nothing of databases that are not included.
+        if pattern.database().is_some_and(|database| !included.watches(Namespace::parse(database.as_bytes())))
+        {
+            let cause = format!("{setting} {:?} matches nothing that is included", pattern.as_str());
+            report.warn(&cause, "check its spelling and case, or remove it");
+        } else if let Some(doubt) = inventory.doubt(setting, pattern) {
+            report.warn(&doubt.cause, &doubt.fix);
+        }
+    }
+
+    let watched = Vec::from_iter(inventory.watched(filter).map(|collection| collection.name.as_str()));
+    let is_whole = match &filter.include[..] {
+        [] => inventory.covers(None),
+        patterns => patterns.iter().all(|pattern| inventory.covers(Some(pattern))),
+    };
+    if !watched.is_empty() {
+        report.ok(&format!(
+            "the stream watches {}: {}",
+            counted(watched.len(), "collection"),
+            listed(&watched)
+        ));
+    }
+    if !is_whole {
+        report.warn(
+            "this account may not list all that is watched, so patterns, pre-images and topics are checked only in part",
+            "none is needed to stream; for a full check, grant it `listCollections`, and `listDatabases` unless every \
+             --include names its database",
+        );
+    } else if watched.is_empty() {
+        report.warn(
+            "the stream watches no collection that exists, so it would publish nothing yet",
+            "check --uri, --include and --exclude",
+        );
+    }
+}

@@ -1,0 +1,143 @@
+//! What the settings need besides the oplog: pre-images, documents to look up, and collections to copy.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::members::MongoDb;
+use super::report::{counted, listed};
+use super::{Report, in_time};
+use crate::checkpoint::{Checkpoint, Resumption};
+use crate::config::{FullDocument, OnHistoryLost, OnMissingImage, Settings, Start};
+use crate::failure::{Failure, Result};
+use crate::route::{Plan, Rule};
+use crate::snapshot::{ScanChoice, Wanted};
+use crate::source::snapshot::glance;
+use crate::source::{Collection, Inventory, Shard};
+
+const FINDS_AT_ONCE: usize = 16;
+
+pub async fn examine(
+    settings: &Settings,
+    mongodb: &MongoDb,
+    inventory: Option<&Inventory>,
+    checkpoint: &Checkpoint,
+    report: &mut Report,
+) {
+    examine_snapshots(settings, mongodb, checkpoint, report).await;
+    let images = settings.images;
+    if images.before
+        || images.full_document == FullDocument::Exact
+        || settings.rules.list.iter().any(Rule::needs_pre_images)
+    {
+        let finds = data_shards(mongodb).map(|shard| shard.try_find("config.system.preimages"));
+        if report.require(try_join_all(finds).await).is_some_and(|tried| !tried.is_empty()) {
+            report.ok("this account may read pre-images");
+        }
+        inventory.into_iter().for_each(|inventory| examine_pre_images(settings, inventory, report));
+    }
+    if let Some(inventory) = inventory.filter(|_| images.full_document == FullDocument::Lookup) {
+        let tried = in_time("trying lookups", try_lookups(settings, mongodb, inventory)).await;
+        if report.require(tried).is_some_and(|tried| tried > 0) {
+            report.ok("this account may look up documents, for --full-document lookup");
+        }
+    }
+}
+
+fn data_shards(mongodb: &MongoDb) -> impl Iterator<Item = &Shard> {
+    mongodb.topology.shards.iter().filter(|shard| !shard.is_config())
+}
+
+async fn examine_snapshots(
+    settings: &Settings,
+    mongodb: &MongoDb,
+    checkpoint: &Checkpoint,
+    report: &mut Report,
+) {
+    let filter = &settings.decoder.filter;
+    let mut snapshots = match checkpoint.resumption() {
+        Resumption::Nowhere => settings.from.unwrap_or(Start::Now).snapshots(),
+        _ => checkpoint.snapshots.clone(),
+    };
+    snapshots.watch(filter);
+    let is_due = snapshots.is_busy();
+    let wanted = match (snapshots.next_job(), snapshots.copies().first()) {
+        (Some(job), _) => job.wanted.clone(),
+        (None, Some(copy)) => Wanted::Named(copy.name.clone()),
+        (None, None) if settings.on_history_lost == OnHistoryLost::Snapshot => Wanted::All,
+        (None, None) => return,
+    };
+    let try_copies = async {
+        let mut collections = glance(&mongodb.topology, filter, &wanted).await?;
+        collections.retain(Collection::holds_documents);
+        if settings.snapshot.scan == ScanChoice::Natural && mongodb.topology.is_cluster() {
+            let one_in_each_database =
+                BTreeMap::from_iter(collections.iter().map(|it| (it.namespace().db, &it.name)));
+            for name in one_in_each_database.into_values() {
+                try_join_all(data_shards(mongodb).map(|shard| shard.try_find(name))).await?;
+            }
+        }
+        Ok(collections.len())
+    };
+    match in_time("trying the snapshot's collections", try_copies).await {
+        Ok(count) => report.ok(&format!("a snapshot can list and read its {}", counted(count, "collection"))),
+        Err(failure) if is_due => report.fail(failure),
+        Err(Failure { cause, fix, .. }) => {
+            report.warn(&format!("--on-history-lost snapshot would fail: {cause}"), &fix)
+        }
+    }
+}
+
+/// The rules' own check has seen to those that are partitioned by a field.
+fn examine_pre_images(settings: &Settings, inventory: &Inventory, report: &mut Report) {
+    let images = settings.images;
+    let needs_them = |plan: Plan| {
+        (images.before && ["update", "replace", "delete"].iter().any(|operation| plan.keeps(operation)))
+            || (images.full_document == FullDocument::Exact && plan.keeps("update"))
+    };
+    let (keeping, lacking): (Vec<_>, Vec<_>) = inventory
+        .watched(&settings.decoder.filter)
+        .filter(|collection| needs_them(settings.rules.plan(collection.namespace())))
+        .partition(|collection| collection.keeps_pre_images);
+    let names = |collections: &[&Collection]| listed(&Vec::from_iter(collections.iter().map(|it| &it.name)));
+    if !keeping.is_empty() {
+        report.ok(&format!("pre-images are kept for {}", names(&keeping)));
+    }
+    if lacking.is_empty() {
+        return;
+    }
+    let stops = images.on_missing == OnMissingImage::Stop;
+    let (effect, other_way) = match stops {
+        true => (
+            "the stream would stop at the first change that needs one",
+            ", or run with --on-missing-image omit",
+        ),
+        false => ("their events would go without", ""),
+    };
+    let failure = Failure::lasting(
+        format!("no pre-images are kept for {}, so {effect}", names(&lacking)),
+        format!("turn on changeStreamPreAndPostImages with collMod (MongoDB 6.0 or later){other_way}"),
+    );
+    report.fail_if(stops, failure);
+}
+
+/// Returns how many collections it tried.
+async fn try_lookups(settings: &Settings, mongodb: &MongoDb, inventory: &Inventory) -> Result<usize> {
+    let filter = &settings.decoder.filter;
+    let gets_updates = |collection: &&Collection| settings.rules.plan(collection.namespace()).keeps("update");
+    let mut names = Vec::from_iter(inventory.watched(filter).filter(gets_updates).map(|it| it.name.as_str()));
+    // Where nothing can be listed, a pattern stands in as a name. One with a `*` needs `find` on the whole
+    // database, which is too much to ask of an account that has it on some collections.
+    let stand_ins = filter.include.iter().filter(|pattern| {
+        pattern.database().is_some_and(|database| {
+            let asks_too_much = pattern.as_str().contains('*') && inventory.has_privileges_in(database);
+            !inventory.covers(Some(pattern)) && !asks_too_much
+        })
+    });
+    names.extend(stand_ins.map(|pattern| pattern.as_str()));
+    let entrance = mongodb.deployment.entrance().await?;
+    let finds = stream::iter(&names).map(|name| entrance.try_find(name));
+    finds.buffered(FINDS_AT_ONCE).try_collect::<()>().await?;
+    Ok(names.len())
+}

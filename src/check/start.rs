@@ -1,0 +1,120 @@
+//! Where the stream would start, and in which shards.
+
+use futures_util::future::join_all;
+
+use super::members::MongoDb;
+use super::oplog::Trial;
+use super::{Report, in_time};
+use crate::checkpoint::{Checkpoint, Resumption, Standing};
+use crate::config::{OnHistoryLost, Settings, Start};
+use crate::event::{Cut, Position};
+use crate::failure::{Failure, Severity};
+use crate::source::{self, Shard};
+
+/// With no `checkpoint`, the start is unknown, and the oplogs are only tried.
+pub async fn examine(
+    settings: &Settings,
+    mongodb: &MongoDb,
+    checkpoint: Option<&Checkpoint>,
+    report: &mut Report,
+) {
+    let mut shards = mongodb.topology.shards.clone();
+    let resumption = checkpoint.map(Checkpoint::resumption);
+    let (what, standings) = match (resumption, settings.from.unwrap_or(Start::Now)) {
+        (None, _) => ("", Vec::new()),
+        (Some(Resumption::From(standings)), _) => {
+            shards.extend(removed_shards(settings, mongodb, &standings, report).await);
+            ("the checkpoint", standings)
+        }
+        (Some(Resumption::At(cut)), _) => {
+            examine_cut(settings, mongodb, cut, false, report).await;
+            ("the checkpoint", mongodb.topology.standings_at(cut))
+        }
+        (Some(Resumption::Nowhere), Start::At(cut)) => {
+            examine_cut(settings, mongodb, cut, true, report).await;
+            // A mistyped event would otherwise be taken for another deployment's.
+            let is_refused = report.has_failed_with(Severity::Usage) && cut.position.names_entry();
+            ("--from", if is_refused { Vec::new() } else { mongodb.topology.standings_at(cut) })
+        }
+        (Some(Resumption::Nowhere), from) => {
+            let from = match from {
+                Start::Earliest => "earliest",
+                Start::Snapshot => "snapshot",
+                _ => "now",
+            };
+            report.ok(&format!("no checkpoint was found, so the stream would start with --from {from}"));
+            ("", Vec::new())
+        }
+    };
+
+    let mut start_in = |shard: &Shard| {
+        let stored = standings.iter().find(|standing| standing.number == shard.number)?;
+        Some(report.require(shard.resume(stored))?.position)
+    };
+    let starts = Vec::from_iter(shards.iter().map(&mut start_in));
+    let trials = shards.iter().zip(&starts).map(|(shard, &start)| Trial::run(settings, shard, start));
+    for ((shard, &start), trial) in shards.iter().zip(&starts).zip(join_all(trials).await) {
+        trial.judge(settings, shard, start.map(|start| (what, start)), report);
+    }
+}
+
+/// A start that was given by hand.
+async fn examine_cut(settings: &Settings, mongodb: &MongoDb, cut: Cut, is_flag: bool, report: &mut Report) {
+    if mongodb.absent.as_ref().is_none_or(|absent| !absent.is_empty()) {
+        return;
+    }
+    let (topology, stops) = (&mongodb.topology, settings.on_history_lost == OnHistoryLost::Stop);
+    // Its other failures are met again in each shard.
+    if is_flag
+        && stops
+        && cut.position.names_entry()
+        && let Err(failure) = source::check_history(topology, cut).await
+        && failure.severity == Severity::Usage
+    {
+        report.fail(failure);
+    }
+    match in_time("searching the config server's oplog", source::last_removal(topology, cut.position.ts()))
+        .await
+    {
+        Ok(None) => {}
+        Ok(Some(removal)) => {
+            report.fail_if(stops, shard_gone(&format!("a shard that was removed at {removal}"), cut.position))
+        }
+        Err(failure) => report.fail_if(!failure.may_pass(), failure),
+    }
+}
+
+/// Those that the checkpoint has yet to read to their end, if they still answer.
+async fn removed_shards(
+    settings: &Settings,
+    mongodb: &MongoDb,
+    standings: &[Standing],
+    report: &mut Report,
+) -> Vec<Shard> {
+    let Some(absent) = &mongodb.absent else { return Vec::new() };
+    let mut reached = Vec::new();
+    for standing in standings {
+        let is_removed = |name: &String| !mongodb.topology.has_shard(name) && !absent.contains(name);
+        let Some(address) = standing.shard.as_ref().filter(|address| is_removed(&address.name)) else {
+            continue;
+        };
+        match mongodb.deployment.shard(address.clone()).await {
+            Ok(shard) if shard.roster.identity.is_same_as(&standing.set) => reached.push(shard),
+            Err(failure) if failure.severity == Severity::Denied => report.fail(failure),
+            _ => report.fail_if(
+                settings.on_history_lost == OnHistoryLost::Stop,
+                shard_gone(&address.to_string(), standing.position),
+            ),
+        }
+    }
+    reached
+}
+
+fn shard_gone(which: &str, position: Position) -> Failure {
+    Failure::new(
+        Severity::Gap,
+        format!("history is lost: {which} has left the cluster, and its oplog cannot be read {position}"),
+        "start its servers until optail has read it to its end, if the checkpoint names it; or accept the gap with \
+         --on-history-lost snapshot or skip",
+    )
+}

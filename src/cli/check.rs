@@ -1,0 +1,21 @@
+//! `optail check`.
+
+use std::io::Write;
+
+use tracing::Level;
+
+use crate::check::{self, Report};
+use crate::config::Settings;
+use crate::failure::Result;
+
+pub async fn print_findings(settings: &Settings) -> Result<()> {
+    // If the reader has gone, the exit code still tells.
+    let mut report = Report::new(|line| drop(writeln!(std::io::stdout(), "{line}")));
+    check::examine(settings, &mut report).await;
+    report.verdict()
+}
+
+/// The log would repeat the findings, so it is quiet unless more than usual is asked for.
+pub fn log_level(asked: Level) -> Level {
+    if asked > Level::INFO { asked } else { Level::ERROR }
+}

@@ -1,0 +1,196 @@
+//! Asks the brokers whether they would do what a stream needs, with no topic created, no record written and no
+//! daemon fenced.
+
+use std::time::Duration;
+
+use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::producer::{BaseProducer, Producer};
+use tokio::runtime::Handle;
+
+use super::KafkaOutput;
+use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
+use super::contact::{CHECK_LISTENERS, advertised_brokers};
+use super::publisher::Publisher;
+use super::sink::compacted;
+use super::topics::TopicAdmin;
+use crate::config::{Delivery, KafkaSettings};
+use crate::failure::{Failure, Result};
+
+const TRANSACTION_LOG: &str = "__transaction_state";
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+const CHECK_TRANSACTION_LOG: &str = "on the brokers, set transaction.state.log.replication.factor and \
+     transaction.state.log.min.isr to no more than their number; or use --delivery at-least-once";
+
+/// Its methods block.
+pub struct Rehearsal {
+    clients: Clients,
+    admin: TopicAdmin,
+    /// Each one's address, or why it is out of reach.
+    pub brokers: Vec<Result<String>>,
+    /// `None` if the principal may not read it.
+    broker_config: Option<ConfigResource>,
+}
+
+/// Of a topic as it is, or as it would be created.
+pub struct TopicFacts {
+    pub name: String,
+    pub exists: bool,
+    /// The size of the largest record, if it can be read.
+    pub limit: Option<usize>,
+}
+
+impl KafkaOutput {
+    pub fn rehearse(&self) -> Result<Rehearsal> {
+        let clients = self.clients.clone();
+        let advertised = advertised_brokers(&clients)?;
+        let reach = |address: String, answers: bool| match answers {
+            true => Ok(address),
+            false => Err(Failure::passing(
+                format!("Kafka advertises the broker {address:?}, which does not answer"),
+                format!("start it, or {CHECK_LISTENERS}"),
+            )),
+        };
+        // Side by side, as each that is down can take seconds.
+        let brokers = std::thread::scope(|scope| {
+            let calls =
+                Vec::from_iter(advertised.iter().map(|it| (it.address(), scope.spawn(|| it.answers()))));
+            calls.into_iter().map(|(address, call)| reach(address, call.join().unwrap_or(false))).collect()
+        });
+        Ok(Rehearsal {
+            admin: validator(&clients)?,
+            broker_config: broker_config(&clients),
+            clients,
+            brokers,
+        })
+    }
+}
+
+impl Rehearsal {
+    /// Some settings are judged only when a producer is made. It connects, but takes no transactional id.
+    pub fn producer(&self) -> Result<()> {
+        if self.clients.settings.delivery == Delivery::ExactlyOnce {
+            return self.transactional_producer().map(drop);
+        }
+        Publisher::new(&self.clients, false, self.clients.batch_bytes()).map(drop)
+    }
+
+    /// Returns whether it exists.
+    pub fn checkpoint_topic(&self) -> Result<bool> {
+        self.admin.ensure_checkpoint_topic()?;
+        Ok(self.admin.partitions(&self.clients.settings.checkpoint_topic)?.is_some())
+    }
+
+    pub fn event_topic(&self, wanted: &str, gets_bare_diffs: bool) -> Result<TopicFacts> {
+        let name =
+            self.admin.ensure_event_topic(wanted).map_err(|failure| self.blame_option(wanted, failure))?;
+        let exists = self.admin.partitions(&name)?.is_some();
+        let (limit, is_compacted) = if exists {
+            (self.admin.record_limit(&name), self.admin.is_compacted(&name))
+        } else {
+            let setting = |own: &str, inherited| {
+                self.clients
+                    .settings
+                    .topic_options
+                    .get(own)
+                    .map(String::as_str)
+                    .or(self.broker_setting(inherited))
+            };
+            (
+                setting("max.message.bytes", "message.max.bytes").and_then(|bytes| bytes.parse().ok()),
+                setting("cleanup.policy", "log.cleanup.policy")
+                    .is_some_and(|policy| policy.contains("compact")),
+            )
+        };
+        if is_compacted && gets_bare_diffs {
+            return Err(compacted(&name));
+        }
+        Ok(TopicFacts { name, exists, limit })
+    }
+
+    /// Starts a producer as `NAME-check`. The stream's own id would fence its daemon.
+    pub fn transactions(&self) -> Result<()> {
+        let settings = &self.clients.settings;
+        let copies = self.broker_setting("transaction.state.log.replication.factor");
+        let brokers = self.brokers.len();
+        // The brokers would say nothing of this, and the producer would wait for ever.
+        if let Some(copies) =
+            copies.and_then(|it| it.parse::<usize>().ok()).filter(|&copies| copies > brokers)
+            && self.admin.partitions(TRANSACTION_LOG) == Ok(None)
+        {
+            return Err(Failure::passing(
+                format!(
+                    "Kafka at {} cannot start transactions: their log needs {copies} brokers, and it has {brokers}",
+                    settings.brokers
+                ),
+                CHECK_TRANSACTION_LOG,
+            ));
+        }
+        let producer = self.transactional_producer()?;
+        // With no connection yet, librdkafka would wait half a second before it asks for a producer id.
+        drop(producer.client().fetch_metadata(Some(&settings.checkpoint_topic), REQUEST_TIMEOUT));
+        producer.init_transactions(REQUEST_TIMEOUT).map_err(|error| {
+            let failure = producer.context().explain(settings, "start transactions", &error);
+            let fix = match error.rdkafka_error_code() {
+                Some(Code::TransactionalIdAuthorizationFailed) => format!(
+                    "add an ACL that allows Describe and Write on transactional ids with the prefix {}",
+                    settings.stream_name()
+                ),
+                Some(Code::InvalidTransactionTimeout) => {
+                    "lower --kafka-option transaction.timeout.ms to the \
+                     brokers' transaction.max.timeout.ms"
+                        .to_owned()
+                }
+                _ if failure.may_pass() => CHECK_TRANSACTION_LOG.to_owned(),
+                _ => return failure,
+            };
+            Failure { fix, ..failure }
+        })
+    }
+
+    fn transactional_producer(&self) -> Result<BaseProducer<Feedback>> {
+        let mut config = self.clients.plain();
+        config.set("transactional.id", format!("{}-check", self.clients.settings.stream_name()));
+        self.clients.create(&config)
+    }
+
+    /// The client passes on only the code of a refusal, so the options are tried one at a time.
+    fn blame_option(&self, topic: &str, failure: Failure) -> Failure {
+        let settings = &self.clients.settings;
+        let is_refused_with = |option: Option<&String>| {
+            let mut alone = KafkaSettings::clone(settings);
+            alone.topic_options.retain(|key, _| Some(key) == option);
+            let clients = Clients::new(alone);
+            validator(&clients).and_then(|admin| admin.ensure_event_topic(topic)).as_ref() == Err(&failure)
+        };
+        if failure.may_pass() || settings.topic_options.is_empty() || is_refused_with(None) {
+            return failure;
+        }
+        match settings.topic_options.keys().find(|&key| is_refused_with(Some(key))) {
+            Some(key) => {
+                Failure { fix: format!("correct the name or value of --topic-option {key:?}"), ..failure }
+            }
+            None => failure,
+        }
+    }
+
+    fn broker_setting(&self, key: &str) -> Option<&str> {
+        self.broker_config.as_ref()?.get(key)?.value.as_deref()
+    }
+}
+
+fn validator(clients: &Clients) -> Result<TopicAdmin> {
+    let mut admin = TopicAdmin::new(clients, Handle::current())?;
+    admin.validate_only = true;
+    Ok(admin)
+}
+
+fn broker_config(clients: &Clients) -> Option<ConfigResource> {
+    let admin: AdminClient<_> = clients.create(&clients.plain()).ok()?;
+    let metadata =
+        admin.inner().fetch_metadata(Some(&clients.settings.checkpoint_topic), DESCRIBE_TIMEOUT).ok()?;
+    let broker = [ResourceSpecifier::Broker(metadata.brokers().first()?.id())];
+    let options = AdminOptions::new().request_timeout(Some(DESCRIBE_TIMEOUT));
+    Handle::current().block_on(admin.describe_configs(&broker, &options)).ok()?.pop()?.ok()
+}

@@ -1,0 +1,145 @@
+//! What exists where `--include` points, as far as the account may see, and so which patterns match nothing.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bson::doc;
+use futures_util::{StreamExt, stream};
+use mongodb::Client;
+use tracing::warn;
+
+use super::error::{UNAUTHORIZED, refused};
+use super::member::Member;
+use super::{Collection, Deployment};
+use crate::event::Namespace;
+use crate::failure::{Failure, Result};
+use crate::route::{Filter, Pattern};
+
+const LISTINGS_AT_ONCE: usize = 8;
+
+/// A warning is not worth holding up a start for longer.
+const START_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Of a name that is offered in place of a misspelt one, from 0 to 1.
+const LEAST_LIKENESS: f64 = 0.7;
+
+pub struct Inventory {
+    /// In the included databases, whether or not they are watched. Views and time series are among them.
+    pub collections: Vec<Collection>,
+    /// Those in which the account has some privilege.
+    permitted: BTreeSet<String>,
+    /// `None` if the account may not list them.
+    databases: Option<BTreeSet<String>>,
+    /// The included databases whose collections it may not list.
+    unlisted: BTreeSet<String>,
+}
+
+/// A misspelt `--include` looks just like an idle database.
+pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
+    if filter.include.is_empty() {
+        return;
+    }
+    let take = async { Inventory::take(&deployment.entrance().await?, filter).await };
+    let Ok(Ok(inventory)) = tokio::time::timeout(START_PATIENCE, take).await else { return };
+    for idle in filter.include.iter().filter_map(|pattern| inventory.doubt("--include", pattern)) {
+        warn!("{}; {}", idle.cause, idle.fix);
+    }
+}
+
+impl Inventory {
+    pub async fn take(member: &Member, filter: &Filter) -> Result<Self> {
+        let permitted = database_names(member, true).await?.unwrap_or_default();
+        let databases = database_names(member, false).await?;
+        let included = Filter { include: filter.include.clone(), exclude: Vec::new() };
+        let mut wanted = databases.clone().unwrap_or_else(|| permitted.clone());
+        wanted.retain(|database| included.watches(Namespace::parse(database.as_bytes())));
+        if databases.is_none() {
+            wanted.extend(filter.include.iter().filter_map(Pattern::database).map(str::to_owned));
+        }
+
+        let list = async |database: String| (member.collections(&database, doc! {}).await, database);
+        let mut listings = stream::iter(wanted).map(list).buffered(LISTINGS_AT_ONCE);
+        let (mut collections, mut unlisted) = (Vec::new(), BTreeSet::new());
+        while let Some((listing, database)) = listings.next().await {
+            match listing {
+                Ok(listed) => collections.extend(listed),
+                Err(failure) if failure.may_pass() => return Err(failure),
+                Err(_) => drop(unlisted.insert(database)),
+            }
+        }
+        collections.retain(|collection| Filter::default().watches(collection.namespace()));
+        collections.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Self { collections, permitted, databases, unlisted })
+    }
+
+    /// Those whose changes `filter` would publish.
+    pub fn watched<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Collection> {
+        self.collections.iter().filter(|it| it.holds_documents() && filter.watches(it.namespace()))
+    }
+
+    /// Whether it holds every included collection that `pattern` can match. `None` stands for all.
+    pub fn covers(&self, pattern: Option<&Pattern>) -> bool {
+        let filter = Filter { include: Vec::from_iter(pattern.cloned()), exclude: Vec::new() };
+        (self.databases.is_some() || pattern.is_some_and(|pattern| pattern.database().is_some()))
+            && !self.unlisted.iter().any(|database| filter.watches(Namespace::parse(database.as_bytes())))
+    }
+
+    pub fn has_privileges_in(&self, database: &str) -> bool {
+        self.permitted.contains(database)
+    }
+
+    /// Why `pattern` seems to be a mistake, if it does. `setting` says where it was given.
+    pub fn doubt(&self, setting: &str, pattern: &Pattern) -> Option<Failure> {
+        let text = pattern.as_str();
+        let matching = || self.collections.iter().filter(|it| pattern.matches(it.namespace()));
+        if matching().any(Collection::holds_documents) {
+            return None;
+        }
+        if self.covers(Some(pattern)) && matching().next().is_some() {
+            return Some(Failure::usage(
+                format!("{setting} {text:?} matches only views or time series, which have no change events"),
+                "name an ordinary collection",
+            ));
+        }
+        let hint = self.nearest(pattern).map(|name| format!("did you mean {name:?}?"));
+        let which = match (self.covers(Some(pattern)), &hint) {
+            (true, _) => "exists",
+            (false, Some(_)) => "this account may list",
+            (false, None) => return None,
+        };
+        Some(Failure::usage(
+            format!("{setting} {text:?} matches no collection that {which}"),
+            hint.unwrap_or_else(|| {
+                "check its spelling and case, unless the collection is yet to come".to_owned()
+            }),
+        ))
+    }
+
+    /// In the wrong part of the name: the database if there is no such one, and otherwise the collection.
+    fn nearest(&self, pattern: &Pattern) -> Option<String> {
+        let (database, collection) = pattern.as_str().split_once('.')?;
+        let databases = self.databases.as_ref().unwrap_or(&self.permitted);
+        let names = || self.collections.iter().filter_map(|it| it.name.split_once('.'));
+        if databases.contains(database) {
+            let siblings = names().filter(|(other, _)| *other == database).map(|(_, name)| name);
+            return likest(collection, siblings).map(|name| format!("{database}.{name}"));
+        }
+        let candidates =
+            databases.iter().filter(|name| Filter::default().watches(Namespace::parse(name.as_bytes())));
+        likest(database, candidates.map(String::as_str)).map(|name| format!("{name}.{collection}"))
+    }
+}
+
+fn likest<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness =
+        |name: &str| strsim::normalized_damerau_levenshtein(&misspelt.to_lowercase(), &name.to_lowercase());
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|name| likeness(name) >= LEAST_LIKENESS)
+}
+
+/// `None` if the account may not ask.
+async fn database_names(member: &Member, only_permitted: bool) -> Result<Option<BTreeSet<String>>> {
+    let list = async move |client: Client| {
+        refused(client.list_database_names().authorized_databases(only_permitted).await, &[UNAUTHORIZED])
+    };
+    Ok(member.call(member.patience(), list).await?.ok().map(BTreeSet::from_iter))
+}

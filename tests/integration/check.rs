@@ -1,0 +1,301 @@
+//! `optail check`.
+
+mod first_day;
+mod lookalikes;
+mod privileges;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use bson::doc;
+use xtask::Wait;
+use xtask::daemon::{Optail, Run};
+use xtask::records::{end_offsets, wait_for_records};
+use xtask::servers::{ClusterPlan, Port};
+
+use crate::fixtures::*;
+use crate::history::{roll_over, short_memory};
+
+/// What one check printed.
+struct Findings(String);
+
+/// Fails unless it exits with `code`, prints only findings, and has a failure exactly if `code` is not 0.
+fn check(optail: &Optail, flags: &[&str], code: i32) -> Result<Findings> {
+    findings_of(optail.check(flags)?, code)
+}
+
+fn findings_of(mut run: Run, code: i32) -> Result<Findings> {
+    let status = run.process.wait()?;
+    let findings = Findings(run.output()?);
+    ensure!(
+        status.code() == Some(code),
+        "expected exit code {code}, got {status}:\n{}{}",
+        findings.0,
+        run.log()?
+    );
+    let is_finding = |line: &str| {
+        line.starts_with("ok ")
+            || ["warning ", "failure "].iter().any(|it| line.starts_with(it)) && line.contains("; fix: ")
+    };
+    ensure!(findings.0.lines().all(is_finding), "a line is no finding:\n{}", findings.0);
+    ensure!((findings.count("failure") > 0) == (code != 0), "exit code {code} for:\n{}", findings.0);
+    ensure!(!(run.log()? + &findings.0).contains("sesame"), "a password is shown:\n{}", findings.0);
+    Ok(findings)
+}
+
+impl Findings {
+    /// Fails unless one line of this level has all these texts.
+    fn has(self, level: &str, texts: &[&str]) -> Result<Self> {
+        let matches = |line: &str| line.starts_with(level) && texts.iter().all(|text| line.contains(text));
+        ensure!(self.0.lines().any(matches), "expected {level} with {texts:?} in:\n{}", self.0);
+        Ok(self)
+    }
+
+    fn count(&self, level: &str) -> usize {
+        self.0.lines().filter(|line| line.starts_with(level)).count()
+    }
+}
+
+fn files_in(folder: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
+    let mut files = BTreeMap::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            files.extend(files_in(&path)?);
+        }
+        files.insert(path.clone(), if path.is_file() { fs::read(&path)? } else { Vec::new() });
+    }
+    Ok(files)
+}
+
+#[test]
+fn a_sound_stream_passes_and_nothing_changes_before_beside_or_after_its_daemon() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER).with(&["--delivery", "exactly-once"]);
+    let (optail, checkpoints) = (&stream.optail, format!("{}-checkpoints", stream.name));
+    stream.insert(0..1)?;
+
+    let (major, minor) = SET.series()?;
+    check(optail, &[], 0)?
+        .has("ok", &[&SET.members[0].address(), "the primary", &format!("version {major}.{minor}.")])?
+        .has("ok", &["the oplog can be read"])?
+        .has("ok", &["watches 1 collection", &stream.namespace()])?
+        .has("ok", &["the Kafka broker", &BROKER.address()])?
+        .has("ok", &[&checkpoints, "can be created"])?
+        .has("ok", &["can start transactions"])?;
+    assert!(files_in(optail.home())?.is_empty());
+    let is_its_own = |topic: &str| topic == checkpoints || topic.starts_with(&format!("{}.", stream.name));
+    assert!(!BROKER.topics()?.iter().any(|(topic, _)| is_its_own(topic)));
+
+    let run = optail.start(&[])?;
+    wait_for_records(&BROKER, &stream.topic(), 1)?;
+    check(optail, &[], 0)?.has("ok", &["running daemon"])?.has("ok", &["the checkpoint stands"])?;
+    check(&optail.on_another_host()?, &[], 0)?.has("ok", &["the checkpoint stands"])?;
+    check(optail, &["--name", "another"], 1)?
+        .has("failure", &["another optail is using the state folder"])?;
+    stream.insert(1..2)?;
+    assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 2)?), [0, 1]);
+    // A daemon that had been fenced would have started anew.
+    let log = run.stop()?.log()?;
+    assert_eq!(log.matches("INFO streaming ").count(), 1, "{log}");
+
+    let state = || {
+        anyhow::Ok((
+            files_in(optail.home())?,
+            end_offsets(&BROKER, &checkpoints)?,
+            end_offsets(&BROKER, &stream.topic())?,
+        ))
+    };
+    let before = state()?;
+    check(optail, &[], 0)?.has("ok", &["the state folder", "holds a checkpoint"])?;
+    assert!(state()? == before);
+    Ok(())
+}
+
+#[test]
+fn one_failure_does_not_hide_the_next() -> Result<()> {
+    let (optail, silent) = (optail()?, Port::reserve()?);
+    fs::write(optail.home().join("a\nfile"), "")?;
+    let uri = format!("mongodb://user:sesame@{}/?serverSelectionTimeoutMS=200", silent.address());
+    let flags = [
+        "--uri",
+        &uri,
+        "--state-dir",
+        "a\nfile/state",
+        "--kafka",
+        &BROKER.address(),
+        "--topic-option",
+        "retention=1",
+    ];
+    check(&optail, &flags, 1)?
+        .has("failure", &[r"cannot use the state folder a\nfile/state", "--state-dir"])?
+        .has("failure", &["cannot reach MongoDB at", &silent.address(), "host and port in --uri"])?
+        .has("ok", &["the Kafka broker"])?
+        .has("failure", &[r#"--topic-option "retention""#])?;
+    Ok(())
+}
+
+#[test]
+fn a_pattern_that_matches_nothing_gets_a_warning_and_a_suggestion() -> Result<()> {
+    let stream = Stream::new()?;
+    let database = format!("{}_warehouse", stream.name);
+    SET.command(&database, doc! { "create": "orders" })?;
+    SET.command(&database, doc! { "create": "summary", "viewOn": "orders" })?;
+    let [orders, typo, view, absent] =
+        ["orders", "ordres", "summary", "absent"].map(|it| format!("{database}.{it}"));
+    let (shouted, suggestion) = (database.to_uppercase(), format!("did you mean {orders:?}?"));
+
+    let flags = [
+        "--include",
+        &typo,
+        "--include",
+        &shouted,
+        "--include",
+        &view,
+        "--exclude",
+        &absent,
+        "--exclude",
+        "other",
+    ];
+    check(&stream.optail, &flags, 0)?
+        .has("warning", &["--include", &typo, "matches no collection", &suggestion])?
+        .has("warning", &[&shouted, &format!("did you mean \"{database}.*\"?")])?
+        .has("warning", &[&view, "only views"])?
+        .has("warning", &["--exclude", &absent])?
+        .has("warning", &["--exclude \"other.*\" matches nothing that is included"])?
+        .has("warning", &["would publish nothing"])?;
+    stream.optail.catch_up(&["--include", &typo])?.says(&["matches no collection", &suggestion])?;
+
+    assert_eq!(check(&stream.optail, &["--include", &orders], 0)?.count("warning"), 0);
+    assert!(!stream.optail.catch_up(&["--include", &orders])?.log()?.contains("matches no collection"));
+    Ok(())
+}
+
+#[test]
+fn pre_images_are_checked_where_the_settings_need_them() -> Result<()> {
+    let stream = Stream::new()?;
+    stream.insert(0..1)?;
+    keep_pre_images(&SET, &stream.name, "kept")?;
+    let (optail, items) = (&stream.optail, stream.namespace());
+
+    check(optail, &["--before"], 1)?
+        .has("failure", &["no pre-images are kept", &items, "changeStreamPreAndPostImages"])?
+        .has("ok", &["pre-images are kept", ".kept"])?;
+    check(optail, &["--full-document", "exact", "--on-missing-image", "omit"], 0)?
+        .has("warning", &["no pre-images"])?;
+    check(optail, &["--before", "--exclude", &items], 0)?;
+
+    let by_field =
+        stream.to(&BROKER).with_settings("[[rule]]\ncollection = 'DB'\npartition-by = 'owner'")?.optail;
+    check(&by_field, &[], 2)?.has("failure", &[&items, "cannot be partitioned by"])?;
+    by_field.spawn(&[])?.exits_with(2)?.says(&["cannot be partitioned by"])?;
+    Ok(())
+}
+
+#[test]
+fn topics_are_held_against_the_settings() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    stream.insert(0..1)?;
+    let (optail, topic, checkpoints) =
+        (&stream.optail, stream.topic(), format!("{}-checkpoints", stream.name));
+
+    check(optail, &["--topic-option", "max.message.bytes=5000"], 0)?
+        .has("warning", &[&topic, "can be created", "5000 bytes"])?;
+    check(optail, &["--topic-option", "max.message.bytes=20000000"], 0)?
+        .has("ok", &[&topic, "20000000 bytes"])?;
+    check(optail, &["--replication-factor", "3"], 1)?.has("failure", &[&topic, "--replication-factor"])?;
+    check(optail, &["--topic-option", "retention.ms=soon", "--topic-option", "flush.ms=9"], 1)?
+        .has("failure", &[&topic, r#"--topic-option "retention.ms""#])?;
+    check(optail, &["--create-topics", "false"], 1)?
+        .has("failure", &[&checkpoints, "does not exist"])?
+        .has("failure", &[&topic, "does not exist"])?;
+    check(optail, &["--kafka-option", "lingr.ms=1"], 2)?.has("failure", &["lingr.ms"])?;
+    check(optail, &["--delivery", "exactly-once", "--kafka-option", "transaction.timeout.ms=3600000"], 1)?
+        .has("failure", &["cannot start transactions", "transaction.max.timeout.ms"])?;
+
+    BROKER.create_topic(&topic, 1)?;
+    BROKER.set_topic_option(&topic, "max.message.bytes", "7000")?;
+    check(optail, &[], 0)?.has("warning", &[&topic, "can be used", "7000 bytes", "--dead-letter-topic"])?;
+    BROKER.set_topic_option(&topic, "cleanup.policy", "compact")?;
+    check(optail, &["--full-document", "lookup"], 0)?;
+    BROKER.create_topic(&checkpoints, 1)?;
+    check(optail, &[], 1)?
+        .has("failure", &[&checkpoints, "cleanup.policy=compact"])?
+        .has("failure", &[&topic, "is compacted", "--full-document"])?;
+    Ok(())
+}
+
+#[test]
+fn the_start_is_held_against_the_oplog() -> Result<()> {
+    let set = short_memory(1).start()?;
+    let stream = Stream::on(&set)?;
+    let optail = &stream.optail;
+    let mistyped = format!("{:08x}7fffffff-00000000-00000000", set.mark()?.time);
+    assert_eq!(
+        check(optail, &["--from", &mistyped], 2)?
+            .has("failure", &["--from names an event"])?
+            .count("failure"),
+        1
+    );
+    check(optail, &["--follow", "secondary"], 1)?.has("failure", &["no secondary answers"])?;
+    optail.catch_up(&[])?;
+    check(optail, &[], 0)?.has("ok", &["the checkpoint stands"])?;
+    check(optail, &["--uri", &SET.uri()], 3)?.has("failure", &["belongs to another deployment"])?;
+
+    roll_over(&set, &set.members[0])?;
+    check(optail, &[], 3)?
+        .has("warning", &["the oplog can be read, and holds", "replSetResizeOplog"])?
+        .has("failure", &["history is lost", "--on-history-lost snapshot"])?;
+    check(&optail.on_another_host()?, &[], 3)?.has("failure", &["history is lost"])?;
+    check(optail, &["--on-history-lost", "skip"], 0)?.has("warning", &["history is lost"])?;
+    Ok(())
+}
+
+#[test]
+fn each_shard_is_checked() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?;
+    stream.insert(0..1)?;
+    check(&stream.optail, &["--from", "snapshot"], 0)?
+        .has("ok", &["a snapshot can list and read its 1 collection"])?;
+    stream.optail.catch_up(&[])?;
+
+    let mut findings =
+        check(&stream.optail, &[], 0)?.has("ok", &["the mongos at", &CLUSTER.router.address()])?;
+    let places = [r#"shard "s0": "#, r#"shard "s1": "#, "the config server: "];
+    for (place, set) in places.into_iter().zip(CLUSTER.shards.iter().chain([&CLUSTER.config])) {
+        findings = findings
+            .has("ok", &[place, &set.members[0].address(), "version"])?
+            .has("ok", &[place, "the checkpoint stands"])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn idle_shards_are_not_nudged_and_one_that_is_down_hides_no_other() -> Result<()> {
+    let mut cluster = ClusterPlan::of(2).start()?;
+    let stream = Stream::through(&cluster, &cluster.uri())?;
+    stream.insert(0..1)?;
+    let nudges = || -> Result<u64> {
+        let nudge = doc! { "o.noop write for afterClusterTime read concern": { "$exists": true } };
+        let oplogs = cluster.shards.iter().map(|shard| shard.collection("local", "oplog.rs"));
+        oplogs.map(|oplog| Ok(oplog.count_documents(nudge.clone()).wait()?)).sum()
+    };
+    let before = nudges()?;
+    check(&stream.optail, &["--until", "now"], 0)?;
+    check(&stream.optail, &["--from", "snapshot", "--full-document", "lookup"], 0)?;
+    assert_eq!(nudges()?, before);
+    let mut run = stream.optail.start(&[])?;
+    run.wait_until("a run to nudge the idle shard", |_| {
+        stream.items.insert_one(doc! {}).wait()?;
+        Ok(nudges()? > before)
+    })?;
+    run.stop()?;
+
+    cluster.shards[0].members[0].kill();
+    let uri = format!("mongodb://{}/?serverSelectionTimeoutMS=1000", cluster.router.address());
+    check(&optail()?, &["--uri", &uri], 1)?
+        .has("failure", &[r#"shard "s0": cannot reach MongoDB"#, "must be reachable from here"])?
+        .has("ok", &[r#"shard "s1": the oplog can be read"#])?;
+    Ok(())
+}
