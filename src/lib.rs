@@ -23,6 +23,7 @@
 #![warn(missing_docs)]
 
 mod admin;
+mod check;
 mod checkpoint;
 mod cli;
 mod config;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::report::{counted, listed};
 use super::{Report, in_time};
 use crate::checkpoint::Checkpoint;
-use crate::config::{Delivery, KafkaSettings, Settings};
+use crate::config::{Delivery, KafkaSettings, Settings, Terms};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::pipeline::blocking;
@@ -73,6 +73,21 @@ impl Kafka {
             report.require(self.ask("reading the checkpoint topic", move |_| output.read_copy()).await)?;
         report.ok(&format!("topic {topic} holds {} checkpoint", if copy.is_some() { "a" } else { "no" }));
         Some(copy)
+    }
+
+    /// A pool's settings, and a pool that is running, can be known only from a checkpoint topic that exists.
+    pub async fn examine_pool(&self, settings: &Settings, has_run: bool, report: &mut Report) {
+        let (output, is_member) = (Arc::clone(&self.output), self.settings.pool.is_some());
+        let terms = Arc::new(Terms::of(settings));
+        let question = move |rehearsal: &Rehearsal| match (is_member, has_run) {
+            (true, true) => rehearsal.pool_topic().and(output.agreed_terms(&terms).map(drop)),
+            (true, false) => rehearsal.pool_topic(),
+            (false, true) => output.check_pool_has_left(),
+            (false, false) => Ok(()),
+        };
+        if report.require(self.ask("looking for a pool", question).await).is_some() && is_member {
+            report.ok("no running daemon of the pool has other settings");
+        }
     }
 
     pub async fn examine_transactions(&self, report: &mut Report) {

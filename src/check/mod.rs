@@ -19,7 +19,7 @@ pub use self::report::Report;
 use crate::checkpoint::Checkpoint;
 use crate::config::Settings;
 use crate::failure::{Failure, Result};
-use crate::pipeline::check_rules;
+use crate::pipeline::{check_key, check_rules};
 use crate::sink::Output;
 use crate::source::{Deployment, Inventory};
 
@@ -40,6 +40,7 @@ pub async fn examine(settings: &Settings, report: &mut Report) {
         report.require(
             in_time("checking the rules", check_rules(settings, &mongodb.deployment, &output)).await,
         );
+        report.require(in_time("checking the shard keys", check_key(settings, &mongodb.deployment)).await);
         inventory = take_inventory(settings, &mongodb.deployment, report).await;
         inventory.iter().for_each(|inventory| patterns::examine(settings, inventory, report));
     }
@@ -48,6 +49,7 @@ pub async fn examine(settings: &Settings, report: &mut Report) {
         Some(kafka) => kafka.examine_checkpoint_topic(report).await,
         None => settings.kafka.is_none().then_some(None),
     };
+    let has_run = matches!(copy, Some(Some(_)));
     let both_were_read = local.is_some() && copy.is_some();
     let checkpoint = Checkpoint::choose(local.flatten(), copy.flatten());
     // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
@@ -60,6 +62,7 @@ pub async fn examine(settings: &Settings, report: &mut Report) {
             .is_some()
     });
     if let Some(kafka) = &kafka {
+        kafka.examine_pool(settings, has_run, report).await;
         kafka.examine_transactions(report).await;
     }
     if let Some(mongodb) = &mongodb {

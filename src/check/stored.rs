@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use rustix::fs::{Access, access};
+use nix::unistd::{AccessFlags, access};
 
 use super::Report;
 use crate::admin::control;
@@ -72,7 +72,7 @@ fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
 fn check_writable(folder: &Path) -> io::Result<()> {
     for place in std::path::absolute(folder)?.ancestors() {
         match fs::metadata(place) {
-            Ok(found) if found.is_dir() => return Ok(access(place, Access::WRITE_OK | Access::EXEC_OK)?),
+            Ok(found) if found.is_dir() => return Ok(access(place, AccessFlags::W_OK | AccessFlags::X_OK)?),
             Ok(_) => return Err(io::ErrorKind::NotADirectory.into()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error),

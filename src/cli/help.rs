@@ -39,6 +39,11 @@ Examples:
   optail completions bash > ~/.local/share/bash-completion/completions/optail
   optail completions fish > ~/.config/fish/completions/optail.fish";
 
+pub const CHECK_EXAMPLES: &str = "\
+Examples:
+  optail check --uri mongodb://localhost:27017 --kafka localhost:9092
+  optail check --config optail.toml";
+
 pub const DRAIN_EXAMPLES: &str = "\
 Examples:
   optail drain --state-dir /var/lib/optail";

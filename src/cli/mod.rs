@@ -1,5 +1,6 @@
 //! The command line.
 
+mod check;
 mod checkpoint;
 mod completions;
 mod help;
@@ -34,6 +35,9 @@ enum Command {
     /// Stream changes, resuming from the checkpoint
     #[command(after_help = help::EXAMPLES)]
     Run(Flags),
+    /// Say whether `run` would work with these flags, and what to fix; changes nothing
+    #[command(after_help = help::CHECK_EXAMPLES)]
+    Check(Flags),
     /// Publish the changes in a dumped oplog; needs no server, and keeps no checkpoint
     #[command(mut_args = help::hide_server_flags, after_help = help::REPLAY_EXAMPLES)]
     Replay {
@@ -119,7 +123,8 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
         return completions::print(shell, Cli::command());
     }
     let flags = config::gather(matches, |key| std::env::var_os(key))?;
-    start_logging(flags.log_level.into());
+    let level = flags.log_level.into();
+    start_logging(if matches!(command, Command::Check(_)) { check::log_level(level) } else { level });
     let settings = if matches!(command, Command::Replay { .. }) {
         Settings::for_replay(flags)?
     } else {
@@ -134,6 +139,7 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
         match command {
             Command::Run(_) => run::run(settings).await,
             Command::Drain { .. } => run::drain(&settings).await,
+            Command::Check(_) => check::print_findings(&settings).await,
             Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
             Command::Snapshot { collections, .. } => snapshot::request(&settings, collections).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,

@@ -24,6 +24,7 @@ mod stop;
 
 pub use self::attempt::Stream;
 pub use self::copier::vet_request;
+pub use self::preflight::{check_key, check_rules};
 pub use self::replay::replay;
 pub use self::shutdown::{Shutdown, Stopper};
 

@@ -13,7 +13,7 @@ use crate::config::{Settings, Until};
 use crate::failure::{Result, Severity};
 use crate::retry::{Retries, retrying};
 use crate::sink::{Output, Post};
-use crate::source::Deployment;
+use crate::source::{Deployment, warn_of_idle_includes};
 
 /// An attempt that lasted this long, or delivered events, was healthy, so its failure starts a new series.
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
@@ -47,6 +47,7 @@ impl Stream {
         let output = output.await?;
         retrying(patient, || preflight::check_rules(&settings, &deployment, &output)).await?;
         retrying(patient, || preflight::check_key(&settings, &deployment)).await?;
+        warn_of_idle_includes(&deployment, &settings.decoder.filter).await;
         Ok(Self {
             output,
             settings: settings.into(),

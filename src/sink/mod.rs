@@ -6,7 +6,7 @@ mod stdout;
 
 use std::sync::Arc;
 
-pub use kafka::{Board, GroupEvent, KafkaOutput, PoolMember, Post, Tenure};
+pub use kafka::{Board, GroupEvent, KafkaOutput, PoolMember, Post, Rehearsal, Tenure, TopicFacts};
 pub use records::{Destination, Record, Records};
 
 use crate::admin::Progress;

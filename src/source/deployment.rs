@@ -19,7 +19,7 @@ const REMOVED_SHARD_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Deployment {
     /// The replica set, or a cluster's config server.
-    anchor: Shard,
+    pub anchor: Shard,
     router: Option<Router>,
     options: ClientOptions,
     shard_credential: Option<Credential>,
@@ -113,13 +113,13 @@ impl Deployment {
         }
     }
 
-    async fn shard(&self, address: ShardAddress) -> Result<Shard> {
+    pub async fn shard(&self, address: ShardAddress) -> Result<Shard> {
         let mut options = self.options.clone();
         options.credential = self.shard_credential.clone().or(options.credential);
         connect(&options, address).await
     }
 
-    fn with_shards(&self, mut shards: Vec<Shard>) -> Result<Topology> {
+    pub fn with_shards(&self, mut shards: Vec<Shard>) -> Result<Topology> {
         shards.push(self.anchor.clone());
         Topology::new(shards, self.router.clone())
     }

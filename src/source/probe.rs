@@ -30,7 +30,7 @@ impl Member {
     /// Opens the stream's own cursor, and has it prove its start.
     pub async fn try_oplog(&self, set: &SetIdentity, decoder: &Decoder, start: Position) -> Reach {
         // An end at the start lets every entry through, so that the server does not scan a backlog for a match.
-        let query = OplogQuery::new(decoder, Some(start.ts()), false);
+        let query = OplogQuery::new(decoder, Some(start.ts()), &[]);
         let (smallest, limit) = (Ration::among(usize::MAX), self.patience());
         let read = async {
             Cursor::open(self.clone(), set, &query, start, smallest, limit).await?.next(limit).await

@@ -7,22 +7,29 @@ use crate::fixtures::optail;
 
 #[test]
 fn every_kind_of_fault_leaves_kafka_equal_to_the_change_stream() -> Result<()> {
-    let report =
-        run(&optail()?, &Plan { seed: 1, faults: 16, sharded: false, save_checkpoint_early: false })?;
+    let report = run(&optail()?, &Plan { seed: 1, faults: 16, ..Plan::default() })?;
     assert!(report.faults.len() == 8 && report.rolled_back > 0 && report.changes > 100, "{report}");
     Ok(())
 }
 
 #[test]
 fn the_same_holds_on_a_sharded_cluster() -> Result<()> {
-    let report = run(&optail()?, &Plan { seed: 1, faults: 8, sharded: true, save_checkpoint_early: false })?;
+    let report = run(&optail()?, &Plan { seed: 1, faults: 8, sharded: true, ..Plan::default() })?;
     assert!(report.faults.len() == 8 && report.moved > 10, "{report}");
     Ok(())
 }
 
 #[test]
+fn and_for_a_pool_with_one_shard_far_behind() -> Result<()> {
+    let report =
+        run(&optail()?, &Plan { seed: 1, faults: 7, pool: Some("shards".into()), ..Plan::default() })?;
+    assert!(report.faults.len() == 7 && report.moved > 10 && report.chunk_moves > 10, "{report}");
+    Ok(())
+}
+
+#[test]
 fn the_check_fails_when_a_checkpoint_is_saved_early() -> Result<()> {
-    let outcome = run(&optail()?, &Plan { seed: 1, faults: 0, sharded: false, save_checkpoint_early: true });
+    let outcome = run(&optail()?, &Plan { seed: 1, save_checkpoint_early: true, ..Plan::default() });
     let error = outcome.err().expect("the check must fail");
     assert!(error.root_cause().to_string().starts_with("lost or out of order"), "{error:?}");
     Ok(())

@@ -21,13 +21,24 @@ pub struct Replica {
     truth: Documents,
     /// The keys that a consumer who began with nothing has.
     held: BTreeSet<String>,
-    highest_id: String,
+    /// Of the whole stream, under an empty key, or of each document.
+    highest_ids: BTreeMap<String, String>,
+    is_in_one_order: bool,
 }
 
 impl Replica {
     /// Nothing may write to the collection until the stream has begun.
     pub fn before_the_stream(collection: &Collection<Document>) -> Result<Self> {
-        Ok(Self { truth: read_all(collection)?, held: BTreeSet::new(), highest_id: String::new() })
+        Ok(Self {
+            truth: read_all(collection)?,
+            held: BTreeSet::new(),
+            highest_ids: BTreeMap::new(),
+            is_in_one_order: true,
+        })
+    }
+
+    pub fn in_order_per_document(self) -> Self {
+        Self { is_in_one_order: false, ..self }
     }
 
     /// Replays the events, which must add up to the collection as it is now.
@@ -47,13 +58,18 @@ impl Replica {
 
     fn apply(&mut self, event: ChangeEvent) -> Result<()> {
         let change = event.change();
-        if change.id <= self.highest_id && !change.snapshot {
+        let key = doc! { "_id": change.document_key.get("_id") }.to_string();
+        let highest = self
+            .highest_ids
+            .entry(if self.is_in_one_order { String::new() } else { key.clone() })
+            .or_default();
+        if change.id <= *highest && !change.snapshot {
+            ensure!(self.is_in_one_order, "it is repeated, or older than {highest}");
             return Ok(());
         }
         let time = |id: &str| id.split('-').next().map(str::to_owned);
-        ensure!(time(&change.id) >= time(&self.highest_id), "it is older than {}", self.highest_id);
-        self.highest_id = change.id.clone().max(std::mem::take(&mut self.highest_id));
-        let key = doc! { "_id": change.document_key.get("_id") }.to_string();
+        ensure!(time(&change.id) >= time(highest), "it is older than {highest}");
+        *highest = change.id.clone().max(std::mem::take(highest));
         match event {
             ChangeEvent::Insert(change) => {
                 let document = change.full_document.context("it has no document")?;

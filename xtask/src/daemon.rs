@@ -80,6 +80,16 @@ impl Optail {
         self.spawn(&[flags, &["--until", "now"]].concat())?.exits_with(0)
     }
 
+    /// Starts `optail check`.
+    pub fn check(&self, flags: &[&str]) -> Result<Run> {
+        self.launch(&["check"], flags, None)
+    }
+
+    /// Starts `optail drain`.
+    pub fn drain(&self) -> Result<Run> {
+        self.launch(&["drain"], &[], None)
+    }
+
     /// Starts `optail replay`.
     pub fn replay(&self, flags: &[&str]) -> Result<Run> {
         self.launch(&["replay"], flags, None)
@@ -212,7 +222,7 @@ impl Run {
         self.process.signal(Signal::SIGCONT)
     }
 
-    fn log_tail(&self) -> String {
+    pub(crate) fn log_tail(&self) -> String {
         format!("optail's log ends:\n{}", last_lines(&self.files.path().join("stderr")))
     }
 }

@@ -6,6 +6,7 @@ pub mod chaos;
 pub mod daemon;
 pub mod oracle;
 pub mod peers;
+pub mod pool;
 pub mod process;
 pub mod records;
 pub mod servers;

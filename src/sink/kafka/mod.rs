@@ -12,6 +12,7 @@ mod ledger;
 mod pool;
 mod publisher;
 mod refusal;
+mod rehearsal;
 mod sink;
 mod topics;
 mod wire;
@@ -25,6 +26,7 @@ use self::ledger::{Claim, Ledger};
 pub use self::pool::{Board, GroupEvent, PoolMember, Post, Tenure};
 use self::publisher::Publisher;
 use self::refusal::Refusals;
+pub use self::rehearsal::{Rehearsal, TopicFacts};
 use self::sink::KafkaSink;
 use self::topics::TopicAdmin;
 use crate::admin::Progress;
@@ -117,13 +119,9 @@ impl KafkaOutput {
 
     /// For `checkpoint set` and `reset`.
     pub fn write_copy(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let ledger = Ledger::new(&self.clients);
         self.admin()?.ensure_checkpoint_topic()?;
-        // One that cannot be read is being replaced.
-        if ledger.visible_checkpoint().is_ok_and(|latest| latest.pooled) {
-            self.check_pool_has_left()?;
-        }
-        ledger.overwrite(checkpoint)
+        self.check_pool_has_left()?;
+        Ledger::new(&self.clients).overwrite(checkpoint)
     }
 
     fn plain_sink(self: &Arc<Self>, admin: TopicAdmin) -> Result<KafkaSink> {

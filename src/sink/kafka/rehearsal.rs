@@ -73,13 +73,17 @@ impl Rehearsal {
         if self.clients.settings.delivery == Delivery::ExactlyOnce {
             return self.transactional_producer().map(drop);
         }
-        Publisher::new(&self.clients, false, self.clients.batch_bytes()).map(drop)
+        Publisher::new(&self.clients, None, self.clients.batch_bytes()).map(drop)
     }
 
     /// Returns whether it exists.
     pub fn checkpoint_topic(&self) -> Result<bool> {
         self.admin.ensure_checkpoint_topic()?;
         Ok(self.admin.partitions(&self.clients.settings.checkpoint_topic)?.is_some())
+    }
+
+    pub fn pool_topic(&self) -> Result<()> {
+        self.admin.ensure_pool_topic(1)
     }
 
     pub fn event_topic(&self, wanted: &str, gets_bare_diffs: bool) -> Result<TopicFacts> {

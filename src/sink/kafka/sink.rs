@@ -247,7 +247,7 @@ impl KafkaSink {
     }
 }
 
-fn compacted(topic: &str) -> Failure {
+pub(super) fn compacted(topic: &str) -> Failure {
     Failure::lasting(
         format!("topic {topic} is compacted, which would discard the document that a bare diff applies to"),
         "add --full-document lookup, or exact without --on-missing-image omit; or set cleanup.policy=delete on it",

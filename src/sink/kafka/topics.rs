@@ -24,11 +24,18 @@ pub struct TopicAdmin {
     clients: Clients,
     client: AdminClient<Feedback>,
     runtime: Handle,
+    /// The brokers then say whether they would create a topic, and create none.
+    pub validate_only: bool,
 }
 
 impl TopicAdmin {
     pub fn new(clients: &Clients, runtime: Handle) -> Result<Self> {
-        Ok(Self { clients: clients.clone(), client: clients.create(&clients.plain())?, runtime })
+        Ok(Self {
+            clients: clients.clone(),
+            client: clients.create(&clients.plain())?,
+            runtime,
+            validate_only: false,
+        })
     }
 
     pub fn ensure_checkpoint_topic(&self) -> Result<()> {
@@ -171,10 +178,12 @@ impl TopicAdmin {
         let replicas = self.clients.settings.replication_factor.map_or(BROKER_DEFAULT, i32::from);
         let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(replicas));
         topic.config.extend(settings);
-        let outcome = self.runtime.block_on(self.client.create_topics([&topic], &options()));
+        let options = options().validate_only(self.validate_only);
+        let outcome = self.runtime.block_on(self.client.create_topics([&topic], &options));
         match outcome.map_err(NotCreated::Refused)?.pop() {
             Some(Err((_, Code::TopicAlreadyExists))) => {}
             Some(Err((_, code))) => return Err(NotCreated::Refused(KafkaError::AdminOp(code))),
+            _ if self.validate_only => return Ok(()),
             _ => info!("created topic {name}"),
         }
         // The controller answers before every broker knows the topic.

@@ -77,7 +77,7 @@ impl Router {
         let ask = async |client: Client| {
             refused(client.database("admin").run_command(doc! { "getShardMap": 1 }).await, &[UNAUTHORIZED])
         };
-        let reply = self.member.call(self.member.patience(), ask).await?;
+        let reply = self.member.call_for_oplog(self.member.patience(), ask).await?;
         let reply = reply.map_err(|_| self.denial("ask where the config server is (getShardMap)"))?;
         let hosts = reply.get_document("map").and_then(|map| map.get_str(CONFIG_SHARD));
         let hosts = hosts.map_err(|error| self.member.unexpected_reply(error))?;

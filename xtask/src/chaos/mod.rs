@@ -3,6 +3,7 @@
 
 mod daemon;
 mod faults;
+mod pool;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -24,7 +25,7 @@ use crate::workload::{Writers, sharded};
 
 const DATABASE: &str = "chaos";
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Plan {
     /// Chooses the faults and the writes; their timing still varies
     #[arg(long)]
@@ -34,11 +35,15 @@ pub struct Plan {
     /// On two shards, with chunks that keep moving and shard keys that change
     #[arg(long)]
     pub sharded: bool,
+    /// A pool of three daemons on three shards, with faults of its own
+    #[arg(long, value_parser = ["standby", "shards"], conflicts_with_all = ["sharded", "save_checkpoint_early"])]
+    pub pool: Option<String>,
     /// Save one checkpoint ahead of what Kafka holds, to see the check fail
     #[arg(long)]
     pub save_checkpoint_early: bool,
 }
 
+#[derive(Default)]
 pub struct Report {
     pub faults: BTreeMap<String, usize>,
     /// Writes that a primary acknowledged and the set then undid, counting only those made for the purpose.
@@ -46,10 +51,16 @@ pub struct Report {
     pub changes: usize,
     /// Documents that changed shards with their key.
     pub moved: usize,
-    pub repeats_at_least_once: usize,
+    /// Counted only for a pool.
+    pub chunk_moves: u64,
+    /// `None` for a pool.
+    pub repeats_at_least_once: Option<usize>,
 }
 
 pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
+    if let Some(mode) = &plan.pool {
+        return pool::run(optail, plan, mode);
+    }
     let (election_timeout, mut rng) = (Duration::from_secs(3), StdRng::seed_from_u64(plan.seed));
     let mut cluster = plan
         .sharded
@@ -105,22 +116,22 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         rolled_back: world.rolled_back()?,
         changes: expected.len(),
         moved,
-        repeats_at_least_once,
+        chunk_moves: 0,
+        repeats_at_least_once: Some(repeats_at_least_once),
     })
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{} faults: {:?}", self.faults.values().sum::<usize>(), self.faults)?;
-        writeln!(out, "{} marked writes were rolled back, and none was published", self.rolled_back)?;
         writeln!(out, "{} changes; none lost, none out of order", self.changes)?;
         if self.moved > 0 {
-            writeln!(
-                out,
-                "{} documents changed shards with their key, each deleted before it was inserted",
-                self.moved
-            )?;
+            writeln!(out, "{} documents changed shards with their key", self.moved)?;
         }
-        write!(out, "repeats: {} at least once, none exactly once", self.repeats_at_least_once)
+        let Some(repeats) = self.repeats_at_least_once else {
+            return write!(out, "{} chunks moved; nothing was repeated", self.chunk_moves);
+        };
+        writeln!(out, "{} marked writes were rolled back, and none was published", self.rolled_back)?;
+        write!(out, "repeats: {repeats} at least once, none exactly once")
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bson::oid::ObjectId;
 use bson::{Bson, Document, Timestamp, doc};
 use futures_util::TryStreamExt;
-pub use order::{Comparison, ensure_same_per_document};
+pub use order::{Comparison, ensure_same_per_document, ensure_same_per_key};
 use serde_json::Value;
 
 use crate::Wait;

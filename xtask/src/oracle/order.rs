@@ -21,9 +21,24 @@ struct Change {
     event: String,
 }
 
-/// The events must be the server's, apart from the times of those that go with a move to another shard. Those must
-/// come in an order that suits a consumer who goes by `_id` alone.
+/// As [`ensure_same_per_key`], in an order that also suits a consumer who goes by `_id` alone.
 pub fn ensure_same_per_document(
+    published: &[Value],
+    expected: &[Value],
+    server: ServerTraits,
+    exactly_once: bool,
+) -> Result<Comparison> {
+    let comparison = ensure_same_per_key(published, expected, server, exactly_once)?;
+    let (mut seen, mut exists) = (HashSet::new(), HashMap::new());
+    for event in published.iter().filter(|event| seen.insert(event["_id"].to_string())) {
+        let existed = exists.insert(by_id(event), event["operationType"] != "delete");
+        ensure!(existed != Some(event["operationType"] == "insert"), "out of order for its _id: {event}");
+    }
+    Ok(comparison)
+}
+
+/// The events of each `documentKey` must be the server's, apart from the times of those that go with a move to another shard.
+pub fn ensure_same_per_key(
     published: &[Value],
     expected: &[Value],
     server: ServerTraits,
@@ -52,11 +67,6 @@ pub fn ensure_same_per_document(
         [published, expected].map(|events| events.iter().map(change).collect::<Result<Vec<_>>>());
     let repeats = check(&ours?, &theirs?, exactly_once)?;
 
-    let (mut seen, mut exists) = (HashSet::new(), HashMap::new());
-    for event in published.iter().filter(|event| seen.insert(event["_id"].to_string())) {
-        let existed = exists.insert(by_id(event), event["operationType"] != "delete");
-        ensure!(existed != Some(event["operationType"] == "insert"), "out of order for its _id: {event}");
-    }
     let timed: HashSet<_> = expected.iter().map(|event| comparable(event, server)).collect::<Result<_>>()?;
     let pulled_forward =
         published.iter().filter(|it| comparable(it, server).is_ok_and(|it| !timed.contains(&it))).count();

@@ -49,7 +49,7 @@ fn new_keys(rng: &mut StdRng) -> Document {
     doc! { "$set": { "k": rng.random_range(KEYS), "j": rng.random_range(KEYS) } }
 }
 
-fn single_write(accounts: &Collection<Document>, rng: &mut StdRng) -> Result<()> {
+pub fn single_write(accounts: &Collection<Document>, rng: &mut StdRng) -> Result<()> {
     match rng.random_range(0..10) {
         0 | 1 => drop(accounts.insert_one(account(rng)).wait()?),
         2 => accounts.delete_one(pick(accounts, rng)?).wait().map(drop)?,

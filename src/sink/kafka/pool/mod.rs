@@ -36,13 +36,23 @@ impl KafkaOutput {
         let (admin, ledger) = (self.admin()?, Ledger::new(&self.clients));
         admin.ensure_checkpoint_topic()?;
         admin.ensure_pool_topic(slots)?;
-        let stored = ledger.last_value(TERMS_KEY)?;
-        let offset = match stored.map(|(offset, stored)| (offset, terms.check_against(&stored))) {
-            Some((offset, Ok(()))) => offset,
-            Some((_, Err(refusal))) if !self.pool_members()?.is_empty() => return Err(refusal),
-            _ => ledger.append(TERMS_KEY, &terms.encode())?,
+        let offset = match self.agreed_terms(&terms)? {
+            Some(offset) => offset,
+            None => ledger.append(TERMS_KEY, &terms.encode())?,
         };
         Board::follow(&self.clients, terms, offset)
+    }
+
+    /// Where the same terms are stored, if they are. Fails if a pool runs on others.
+    pub fn agreed_terms(&self, terms: &Terms) -> Result<Option<i64>> {
+        let Some((offset, stored)) = Ledger::new(&self.clients).last_value(TERMS_KEY)? else {
+            return Ok(None);
+        };
+        match terms.check_against(&stored) {
+            Ok(()) => Ok(Some(offset)),
+            Err(_) if self.pool_members()?.is_empty() => Ok(None),
+            Err(refusal) => Err(refusal),
+        }
     }
 
     pub fn ensure_slots(&self, slots: i32) -> Result<()> {
@@ -116,7 +126,12 @@ impl KafkaOutput {
         })
     }
 
-    pub(super) fn check_pool_has_left(&self) -> Result<()> {
+    /// For whatever would take the stream, or move its checkpoint, from outside a pool.
+    pub fn check_pool_has_left(&self) -> Result<()> {
+        // A checkpoint that cannot be read is reported, or replaced, by the caller.
+        if !Ledger::new(&self.clients).visible_checkpoint().is_ok_and(|latest| latest.pooled) {
+            return Ok(());
+        }
         let mut daemons = Vec::from_iter(self.pool_members()?.into_iter().map(|member| member.daemon));
         daemons.sort_unstable();
         daemons.dedup();

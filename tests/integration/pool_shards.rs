@@ -1,0 +1,219 @@
+//! `--pool shards`.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use bson::{Document, doc};
+use serde_json::Value;
+use xtask::Wait;
+use xtask::pool::{Pool, hold_back};
+use xtask::records::{Record, read_topic, wait_for_records};
+use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
+use xtask::workload::{Writers, sharded};
+
+use crate::fixtures::*;
+use crate::replica::Replica;
+
+fn pool_on(cluster: &Cluster, stream: &Stream) -> Pool {
+    let optail = stream.optail.clone().with(&["--key", "id", "--partitions", "1"]);
+    Pool::new(&optail, &cluster.uri(), "shards").impatient()
+}
+
+fn events(stream: &Stream) -> Result<Vec<Value>> {
+    read_topic(&BROKER, &stream.topic())?.iter().map(Record::event).collect()
+}
+
+/// One document passes from shard to shard in every way there is, each time while the shard that it leaves is held back.
+fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
+    let stream = Stream::through(cluster, &cluster.uri())?.to(&BROKER);
+    let (name, namespace) = (&stream.name, stream.namespace());
+    cluster.admin(doc! { "enableSharding": name, "primaryShard": "s0" })?;
+    stream.items.insert_one(doc! { "_id": 0, "v": 0 }).wait()?;
+    let mut pool = pool_on(cluster, &stream);
+    pool.add(&[])?;
+    pool.add(&[])?;
+    pool.wait_for_spread(&[1, 1])?;
+
+    let mut version = 0;
+    let mut hand_over = |donor: usize, commands: &[Document]| {
+        let mut write = || {
+            version += 1;
+            stream.items.update_one(doc! { "_id": 0 }, doc! { "$set": { "v": version } }).wait()
+        };
+        pool.wait_until_past(cluster.mark()?)?;
+        let receiver = pool.owner(&format!("s{}", 1 - donor))?;
+        let waits =
+            |pool: &mut Pool| anyhow::Ok(pool.run(receiver)?.log()?.matches("holds this one up").count());
+        let (before, holder) = (waits(&mut pool)?, pool.owner(&format!("s{donor}"))?);
+        hold_back(&cluster.shards[donor], true)?;
+        // A request that is already waiting is still answered.
+        let failures = pool.run(holder)?.log()?.len();
+        cluster.shards[donor].mark()?;
+        pool.run(holder)?
+            .wait_until("the hold", |run| Ok(run.log()?[failures..].contains("MaxTimeMSExpired")))?;
+        write()?;
+        commands
+            .iter()
+            .try_for_each(|it| cluster.admin(it.clone()).map(drop).with_context(|| it.to_string()))?;
+        write()?;
+        let waiting = |run: &xtask::daemon::Run| Ok(run.log()?.matches("waiting for shard").count() > before);
+        pool.run(receiver)?.wait_until("the receiver to wait", waiting)?;
+        hold_back(&cluster.shards[donor], false)
+    };
+    hand_over(0, &[doc! { "movePrimary": name, "to": "s1" }])?;
+    cluster.admin(doc! { "shardCollection": &namespace, "key": { "_id": 1 } })?;
+    hand_over(1, &[doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "s0" }])?;
+    let all = doc! { "recipientShardId": "s1", "min": { "_id": bson::Bson::MinKey }, "max": { "_id": bson::Bson::MaxKey } };
+    hand_over(
+        0,
+        &[
+            doc! { "reshardCollection": &namespace, "key": { "_id": "hashed" }, "_presetReshardedChunks": [all] },
+        ],
+    )?;
+
+    pool.wait_until_past(cluster.mark()?)?;
+    let events = events(&stream)?;
+    let versions =
+        events.iter().filter_map(|event| event["updateDescription"]["updatedFields"]["v"].as_i64());
+    assert_eq!(Vec::from_iter(versions), numbers(1..7));
+    Ok(())
+}
+
+/// Every shard gives away chunks that it has yet to copy, and gets others, while its unit moves between daemons.
+fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -> Result<()> {
+    let stream = Stream::of_accounts(cluster, key, 2000)?.with_snapshot().to(&BROKER);
+    let stream = stream.with(&["--snapshot-scan", scan, "--snapshot-rate", "400"]);
+    let replica = Replica::before_the_stream(&stream.items)?;
+    let mut pool = pool_on(cluster, &stream);
+    let first = pool.add(&[])?;
+    pool.run(first)?.wait_for_log("dividing the stream")?;
+    let writers = Writers::start(&stream.items, &[sharded::single_write], seed()?);
+    let mover = Writers::start(&stream.items, &[sharded::move_a_chunk], seed()?);
+    wait_for_records(&BROKER, &stream.topic(), 400)?;
+    let second = pool.add(&[])?;
+    pool.wait_for_spread(&[1, 1])?;
+    pool.drain(first)?;
+    pool.run(second)?.wait_for_log("resuming the copy")?;
+    drop(mover);
+    pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    drop(writers);
+    pool.wait_until_past(cluster.mark()?)?;
+    replica.in_order_per_document().check(&events(&stream)?, &stream.items)
+}
+
+fn through_hand_overs_on(version: &'static str, key: Document, scan: &str) -> Result<()> {
+    let cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
+    a_document_keeps_its_order(&cluster)?;
+    a_snapshot_is_whole_and_exact(&cluster, key, scan)
+}
+
+#[test]
+fn through_hand_overs_on_6_0() -> Result<()> {
+    through_hand_overs_on(MONGODB_VERSIONS[1], doc! { "k": "hashed" }, "natural")
+}
+
+#[test]
+fn through_hand_overs_on_8_3() -> Result<()> {
+    through_hand_overs_on(MONGODB_VERSIONS[4], doc! { "k": 1 }, "ranges")
+}
+
+#[test]
+fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
+    let mut cluster = ClusterPlan::of(3).start()?;
+    let stream = Stream::through(&cluster, &cluster.uri())?.to(&BROKER);
+    cluster.shard_by_ranges(
+        &stream.namespace(),
+        doc! { "_id": 1 },
+        &[doc! { "_id": 10 }, doc! { "_id": 20 }],
+    )?;
+    let mut pool = pool_on(&cluster, &stream);
+    let light = pool.add(&[])?;
+    pool.wait_for_spread(&[3])?;
+    let heavy = pool.add(&["--pool-weight", "3"])?;
+    pool.wait_for_spread(&[1, 2])?;
+    cluster.add_shard()?;
+    pool.wait_for_spread(&[1, 3])?;
+    assert_eq!(pool.spread()?, [1, 3]);
+    let kept = pool.units(light)?.into_iter().find(|unit| unit.starts_with('s')).context("it has a shard")?;
+    let log = pool.run(light)?.log()?;
+    assert!(
+        !log.contains(&format!("{kept}\"}}: handed over")),
+        "only those that must move are paused: {log}"
+    );
+
+    stream.insert(0..30)?;
+    cluster.drain_shard("s1", "s3")?;
+    stream.items.update_many(doc! {}, doc! { "$set": { "v": 1 } }).wait()?;
+    cluster.remove_shard("s1")?;
+    pool.wait_until_past(cluster.mark()?)?;
+    let units = |pool: &Pool| anyhow::Ok(&pool.units(light)? | &pool.units(heavy)?);
+    pool.wait_for("the unit to retire", |pool| Ok((!units(pool)?.contains("s1")).then_some(())))?;
+    let checkpoints = read_topic(&BROKER, &format!("{}-checkpoints", stream.name))?;
+    let last =
+        checkpoints.iter().rfind(|record| record.key == "/shard/s1").context("it has a final checkpoint")?;
+    assert_eq!(
+        last.event()?["sets"].as_object().map(|sets| Vec::from_iter(sets.keys().cloned())),
+        Some(vec!["cfg".into()])
+    );
+
+    // The retired shard is not missed, and its slot is used again.
+    cluster.shards[1].members[0].kill();
+    cluster.add_shard()?;
+    cluster.move_chunk(&stream.namespace(), doc! { "_id": 10 }, "s4")?;
+    stream.items.delete_many(doc! {}).wait()?;
+    pool.wait_until_past(cluster.mark()?)?;
+    assert!(BROKER.topics()?.contains(&(format!("{}-pool", stream.name), 4)));
+    let events = events(&stream)?;
+    for id in 0..30 {
+        let own = Vec::from_iter(events.iter().filter(|event| event["documentKey"]["_id"] == id).cloned());
+        assert_eq!(operations(&own), ["insert", "update", "delete"], "{id}");
+    }
+    Ok(())
+}
+
+#[test]
+fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER);
+    CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 5 }])?;
+    stream.insert(0..10)?;
+    CLUSTER.collection(&stream.name, "loose").insert_one(doc! { "_id": 10 }).wait()?;
+    let optail = stream.optail.clone().with(&["--from", "now", "--topic", &stream.topic()]);
+    let mut pool = Pool::new(&optail, &CLUSTER.uri(), "shards");
+    pool.add(&[])?;
+    let second = pool.add(&[])?;
+    pool.wait_for_spread(&[1, 1])?;
+
+    pool.daemons[second].0.snapshot(&["no.such"])?.exits_with(2)?;
+    pool.daemons[second].0.snapshot(&[&stream.name])?.exits_with(0)?.says(&["collections: 2"])?;
+    pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    let mut copied = ids(&copies(&events(&stream)?));
+    copied.sort_unstable();
+    assert_eq!(copied, numbers(0..11));
+
+    // A standby pool makes the stream whole again, and copies nothing twice.
+    pool.stop()?;
+    stream.insert(11..12)?;
+    let standby = pool.add(&["--pool", "standby"])?;
+    pool.run(standby)?.wait_for_log(r#"streaming the shards ["s0", "s1"]"#)?;
+    pool.wait_until_past(CLUSTER.mark()?)?;
+    assert_eq!(ids(&events(&stream)?[11..]), [11]);
+    Ok(())
+}
+
+#[test]
+fn a_shard_key_other_than_id_needs_a_choice_of_record_key() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER).with(&["--pool", "shards"]);
+    let mut run = stream.optail.spawn(&[])?;
+    run.wait_for_log(r#"streaming shard "s0""#)?;
+    CLUSTER.shard(&stream.namespace(), doc! { "k": 1 })?;
+    let why = ["--pool shards needs a --key", &stream.namespace(), "in either order", "--key document-key"];
+    run.exits_with(2)?.says(&why)?;
+    stream.optail.spawn(&[])?.exits_with(2)?.says(&why)?;
+
+    stream.items.insert_one(doc! { "_id": 1, "k": 2 }).wait()?;
+    let _run = stream.optail.spawn(&["--key", "document-key"])?;
+    let keys =
+        BTreeSet::from_iter(wait_for_records(&BROKER, &stream.topic(), 1)?.into_iter().map(|it| it.key));
+    assert_eq!(keys, [r#"{"k":2,"_id":1}"#.to_owned()].into());
+    Ok(())
+}

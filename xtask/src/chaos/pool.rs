@@ -1,0 +1,181 @@
+//! Faults of a pool of three daemons on three shards. One shard's owner is held far behind throughout the first half.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bson::doc;
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
+
+use super::{DATABASE, Plan, Report};
+use crate::daemon::Optail;
+use crate::oracle::{ServerTraits, change_stream, ensure_same_per_key};
+use crate::pool::{Pool, ROOT, hold_back};
+use crate::records::read_topic;
+use crate::servers::{Broker, Cluster, ClusterPlan};
+use crate::workload::{Writers, sharded};
+
+const SHARDS: usize = 3;
+
+#[derive(Debug, Clone, Copy)]
+enum Fault {
+    KillOwner,
+    FreezeOwner,
+    DrainOwner,
+    KillPool,
+    RestartBroker,
+    RestartShard,
+    /// The pool stops, one daemon runs the stream alone, and the pool starts again.
+    RunAlone,
+}
+
+struct World {
+    cluster: Cluster,
+    broker: Broker,
+    pool: Pool,
+    rng: StdRng,
+    is_divided: bool,
+    is_holding: bool,
+}
+
+pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
+    let (cluster, broker) = (ClusterPlan::of(SHARDS).start()?, Broker::start()?);
+    let (accounts, mut rng) = (cluster.collection(DATABASE, "accounts"), StdRng::seed_from_u64(plan.seed));
+    sharded::open_accounts(&cluster, &accounts, doc! { "k": 1 }, 200, &mut rng)?;
+    let optail =
+        optail.clone().with(&["--kafka", &broker.address(), "--include", DATABASE, "--key", "document-key"]);
+    let optail = optail.with(&["--topic", "events", "--partitions", "6", "--json", "canonical"]);
+    let mut pool = Pool::new(&optail, &cluster.uri(), mode).impatient();
+    (0..3).try_for_each(|_| pool.add(&[]).map(drop))?;
+    let mut world = World { cluster, broker, pool, rng, is_divided: mode == "shards", is_holding: false };
+    world.catch_up()?;
+
+    let from = world.cluster.mark()?;
+    let writers =
+        Writers::start(&accounts, &[&sharded::WRITES[..], &[sharded::move_a_chunk]].concat(), plan.seed);
+    let faults = world.suffer(plan.faults)?;
+    // It stops under writes, so the last daemon finds each shard at a time of its own.
+    world.pool.stop()?;
+    drop(writers);
+    world.pool.outsider()?.catch_up(&["--pool", "off"])?;
+
+    let World { cluster, broker, .. } = &world;
+    let (server, expected) = (ServerTraits::of(cluster, false)?, change_stream(cluster, from, doc! {})?);
+    let published: Vec<_> =
+        read_topic(broker, "events")?.iter().map(|it| it.event()).collect::<Result<_>>()?;
+    let comparison = ensure_same_per_key(&published, &expected, server, true)?;
+    let moves = doc! { "what": "moveChunk.commit", "ns": accounts.namespace().to_string() };
+    let chunk_moves = crate::Wait::wait(cluster.collection("config", "changelog").count_documents(moves))?;
+    Ok(Report { faults, changes: expected.len(), moved: comparison.moved, chunk_moves, ..Report::default() })
+}
+
+impl World {
+    fn suffer(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
+        use Fault::*;
+        let mut tally = BTreeMap::new();
+        let mut deck = [KillOwner, FreezeOwner, DrainOwner, KillPool, RestartBroker, RestartShard, RunAlone];
+        for number in 0..count {
+            if number % deck.len() == 0 {
+                deck.shuffle(&mut self.rng);
+                self.hold(true)?;
+            }
+            if number % deck.len() == deck.len() / 2 + 1 {
+                self.hold(false)?;
+            }
+            let fault = deck[number % deck.len()];
+            eprintln!("fault {} of {count}: {fault:?}", number + 1);
+            self.inject(fault).with_context(|| format!("in {fault:?}"))?;
+            *tally.entry(format!("{fault:?}")).or_default() += 1;
+            self.let_time_pass();
+        }
+        self.hold(false)?;
+        self.catch_up().map(|()| tally)
+    }
+
+    fn hold(&mut self, is_held: bool) -> Result<()> {
+        self.is_holding = is_held;
+        hold_back(&self.cluster.shards[0], is_held)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        self.pool.wait_until_past(self.cluster.mark()?)
+    }
+
+    /// Not a wait for anything: it sets how long a fault, or the calm after it, lasts.
+    fn let_time_pass(&mut self) {
+        std::thread::sleep(Duration::from_millis(self.rng.random_range(0..2000)));
+    }
+
+    fn inject(&mut self, fault: Fault) -> Result<()> {
+        let shard = self.rng.random_range(..SHARDS);
+        // While a shard is held back, a stream that is whole may not get as far as to be divided.
+        let unit = if self.is_divided && !self.is_holding { format!("s{shard}") } else { self.any_unit()? };
+        let owner = self.pool.owner(&unit)?;
+        match fault {
+            Fault::KillOwner | Fault::DrainOwner => {
+                if matches!(fault, Fault::KillOwner) {
+                    self.pool.kill(owner)
+                } else {
+                    self.pool.drain(owner)
+                }?;
+                self.pool.owner(&unit)?;
+                self.let_time_pass();
+                self.pool.revive(owner)
+            }
+            Fault::FreezeOwner => {
+                self.pool.run(owner)?.freeze()?;
+                self.pool.owner_besides(&unit, owner)?;
+                self.let_time_pass();
+                self.pool.run(owner)?.thaw()
+            }
+            Fault::KillPool => {
+                (0..3).try_for_each(|daemon| self.pool.kill(daemon).map(drop))?;
+                (0..3).try_for_each(|daemon| self.pool.revive(daemon))
+            }
+            Fault::RestartBroker => {
+                self.broker.kill();
+                self.let_time_pass();
+                self.broker.revive()
+            }
+            Fault::RestartShard => {
+                // A restart would let go of the one that is held back.
+                let index = shard.max(1);
+                self.cluster.shards[index].members[0].kill();
+                self.let_time_pass();
+                self.cluster.shards[index].members[0].revive()?;
+                self.cluster.shards[index].primary().map(drop)
+            }
+            Fault::RunAlone => self.run_alone(),
+        }
+    }
+
+    fn any_unit(&mut self) -> Result<String> {
+        let mut units = vec![ROOT.to_owned()];
+        for daemon in 0..3 {
+            units.extend(self.pool.units(daemon)?);
+        }
+        Ok(units.swap_remove(self.rng.random_range(..units.len())))
+    }
+
+    /// The shard that is held back is let go only once the pool has stopped, so the shards stand far apart.
+    fn run_alone(&mut self) -> Result<()> {
+        (0..3).try_for_each(|daemon| self.pool.drain(daemon).map(drop))?;
+        hold_back(&self.cluster.shards[0], false)?;
+        let optail = self.pool.outsider()?.with(&["--pool", "off", "--delivery", "exactly-once"]);
+        // Members that were killed count as running until the group's timeout.
+        let mut alone = crate::wait_for("the group to be empty", || {
+            let mut run = optail.spawn(&[])?;
+            let started = run.wait_until_streaming();
+            ensure!(started.is_ok() || run.log()?.contains("a pool is running"), "{started:?}");
+            Ok(started.is_ok().then_some(run))
+        })?;
+        self.let_time_pass();
+        alone.wait_until_streaming()?;
+        alone.kill()?;
+        (0..3).try_for_each(|daemon| self.pool.revive(daemon))?;
+        self.catch_up()?;
+        self.hold(self.is_holding)
+    }
+}

@@ -1,0 +1,157 @@
+//! Several daemons with one name, each on a host of its own.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use bson::{Document, doc};
+
+use crate::daemon::{Optail, Run};
+use crate::servers::ReplicaSet;
+use crate::wait_for;
+
+/// The unit that is the whole stream or, once that is divided, the config server.
+pub const ROOT: &str = "root";
+
+/// Tells the daemons' own connections to a shard from those of `mongos` and of the writers.
+const APP_NAME: &str = "pool";
+
+pub struct Pool {
+    optail: Optail,
+    /// Each with its run, while it has one.
+    pub daemons: Vec<(Optail, Option<Run>)>,
+}
+
+impl Pool {
+    /// `uri` must have an `appName`, or else end in other options.
+    pub fn new(optail: &Optail, uri: &str, mode: &str) -> Self {
+        let uri = format!("{}&appName={APP_NAME}", uri.replace("appName=cluster", "retryReads=true"));
+        let optail = optail.clone().with_variable("OPTAIL_URI", &uri).with_variable("OPTAIL_POOL", mode);
+        Self { optail, daemons: Vec::new() }
+    }
+
+    /// So that a test need not wait ten seconds for each takeover.
+    pub fn impatient(self) -> Self {
+        Self { optail: self.optail.with(&["--kafka-option", "session.timeout.ms=4000"]), ..self }
+    }
+
+    /// The pool's settings, on a host that has no daemon.
+    pub fn outsider(&self) -> Result<Optail> {
+        self.optail.on_another_host()
+    }
+
+    /// Returns its number, once it has joined.
+    pub fn add(&mut self, flags: &[&str]) -> Result<usize> {
+        self.daemons.push((self.outsider()?.with(flags), None));
+        self.revive(self.daemons.len() - 1)?;
+        self.run(self.daemons.len() - 1)?.wait_for_log("joined the pool")?;
+        Ok(self.daemons.len() - 1)
+    }
+
+    pub fn revive(&mut self, daemon: usize) -> Result<()> {
+        let (optail, run) = &mut self.daemons[daemon];
+        *run = Some(optail.spawn(&[])?);
+        Ok(())
+    }
+
+    pub fn run(&mut self, daemon: usize) -> Result<&mut Run> {
+        self.daemons[daemon].1.as_mut().context("it is not running")
+    }
+
+    pub fn kill(&mut self, daemon: usize) -> Result<Run> {
+        self.daemons[daemon].1.take().context("it is not running")?.kill()
+    }
+
+    pub fn drain(&mut self, daemon: usize) -> Result<Run> {
+        let (optail, run) = &mut self.daemons[daemon];
+        let mut run = run.take().context("it is not running")?;
+        run.wait_for_log("joined the pool")?;
+        optail.drain()?.exits_with(0)?;
+        run.exits_with(0)
+    }
+
+    /// With SIGTERM.
+    pub fn stop(&mut self) -> Result<()> {
+        self.daemons.iter_mut().filter_map(|(_, run)| run.take()).try_for_each(|run| run.stop().map(drop))
+    }
+
+    /// The units that a daemon has, by its own log.
+    pub fn units(&self, daemon: usize) -> Result<BTreeSet<String>> {
+        let mut units = BTreeSet::new();
+        for line in self.daemons[daemon].1.iter().map(Run::log).collect::<Result<String>>()?.lines() {
+            let unit = line
+                .split_once(r#"shard{name=""#)
+                .and_then(|(_, rest)| rest.split('"').next())
+                .unwrap_or(ROOT);
+            if line.ends_with(" taking over") {
+                units.insert(unit.to_owned());
+            } else if line.ends_with(" handed over") {
+                units.remove(unit);
+            }
+        }
+        Ok(units)
+    }
+
+    pub fn owner(&mut self, unit: &str) -> Result<usize> {
+        self.owner_besides(unit, usize::MAX)
+    }
+
+    /// Waits until one of the others has it.
+    pub fn owner_besides(&mut self, unit: &str, former: usize) -> Result<usize> {
+        self.wait_for(&format!("an owner of {unit}"), |pool| {
+            let units =
+                (0..pool.daemons.len()).map(|daemon| pool.units(daemon)).collect::<Result<Vec<_>>>()?;
+            Ok((0..units.len()).find(|&daemon| daemon != former && units[daemon].contains(unit)))
+        })
+    }
+
+    /// Waits until each daemon has this many shards, in any order.
+    pub fn wait_for_spread(&mut self, expected: &[usize]) -> Result<()> {
+        self.wait_for(&format!("a spread of {expected:?}"), |pool| {
+            let mut spread = pool.spread()?;
+            spread.sort_unstable();
+            Ok((spread == expected).then_some(()))
+        })
+    }
+
+    /// How many shards each running daemon has.
+    pub fn spread(&self) -> Result<Vec<usize>> {
+        let running = (0..self.daemons.len()).filter(|&daemon| self.daemons[daemon].1.is_some());
+        running.map(|daemon| Ok(self.units(daemon)?.iter().filter(|&unit| unit != ROOT).count())).collect()
+    }
+
+    /// Waits until every shard's checkpoint has passed this cluster time.
+    pub fn wait_until_past(&mut self, time: bson::Timestamp) -> Result<()> {
+        let outsider = self.outsider()?;
+        self.wait_for("the pool to catch up", |_| {
+            Ok(outsider.has_passed(time).unwrap_or(false).then_some(()))
+        })
+    }
+
+    /// Fails at once if a daemon ends.
+    pub fn wait_for<T>(
+        &mut self,
+        what: &str,
+        mut probe: impl FnMut(&Self) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let waited = wait_for(what, || {
+            for run in self.daemons.iter_mut().flat_map(|(_, run)| run) {
+                anyhow::ensure!(run.process.exit_status()?.is_none(), "a daemon has ended before {what}");
+            }
+            probe(self)
+        });
+        waited.with_context(|| self.logs())
+    }
+
+    pub fn logs(&self) -> String {
+        Vec::from_iter(self.daemons.iter().flat_map(|(_, run)| run).map(Run::log_tail)).join("\n")
+    }
+}
+
+/// While it is held, no daemon of a pool can read this shard's oplog, so its owner falls behind and stays the owner.
+pub fn hold_back(shard: &ReplicaSet, is_held: bool) -> Result<()> {
+    let refusal: Document = doc! {
+        "failCommands": ["find", "getMore"], "namespace": "local.oplog.rs", "appName": APP_NAME, "errorCode": 50,
+    };
+    let switch = doc! { "configureFailPoint": "failCommand", "mode": if is_held { "alwaysOn" } else { "off" }, "data": refusal };
+    shard.members.iter().try_for_each(|member| member.admin(switch.clone()).map(drop))
+}
