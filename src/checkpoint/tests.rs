@@ -1,4 +1,5 @@
 use super::*;
+use crate::snapshot::Wanted;
 
 fn set(name: &str, id: Option<&str>) -> SetIdentity {
     SetIdentity { name: name.to_owned(), id: id.map(str::to_owned) }
@@ -60,4 +61,116 @@ fn the_copy_wins_unless_the_local_one_was_moved_by_hand() {
     let printed_since = reset.at(&at(set("rs", None), after(9)));
     assert_eq!(Checkpoint::choose(Some(reset.clone()), Some(ahead.clone())), Some(reset));
     assert_eq!(Checkpoint::choose(Some(printed_since), Some(ahead.clone())), Some(ahead));
+}
+
+fn shard(name: &str, seconds: u32) -> Standing {
+    let address = ShardAddress { name: name.to_owned(), hosts: format!("{name}-set/h:1") };
+    Standing::in_new_shard(address, Position::Time { ts: Timestamp::new(seconds, 0) })
+}
+
+/// As the root does with the shards that it stands in.
+fn shed(register: &mut Register, standings: &[Standing]) {
+    let fresh = Checkpoint { unit: Some(Unit::root("d".to_owned())), ..Checkpoint::default() };
+    let mut root = register.root.insert(register.root.clone().unwrap_or(fresh).at(standings)).clone();
+    let founded = register.shed(&mut root);
+    register.shards.extend(founded.into_iter().map(|it| (it.unit.clone().unwrap().shard, it)));
+    register.root = Some(root);
+}
+
+fn divided() -> Register {
+    let mut register = Register::default();
+    shed(&mut register, &[CONFIG_SHARD, "a", "b"].map(|name| shard(name, 10)));
+    register
+}
+
+fn advance(register: &mut Register, name: &str, standings: &[Standing]) {
+    let unit =
+        if name == CONFIG_SHARD { register.root.as_mut() } else { register.shards.get_mut(name) }.unwrap();
+    *unit = unit.at(standings);
+}
+
+fn slots(register: &Register) -> Vec<(&str, i32)> {
+    register.live_units().map(|(unit, _)| (unit.shard.as_str(), unit.slot)).collect()
+}
+
+#[test]
+fn version_2_keeps_its_form() {
+    let root = r#"{"version":2,"movedAt":0,"sets":{"config-set":{"replicaSetId":null,"position":{"kind":"time","ts":{"t":10,"i":0}},"shard":{"name":"config","hosts":"config-set/h:1"}}},"unit":{"division":"d","shard":"config","slot":0,"heard":0,"founded":["a","b"]}}"#;
+    assert_eq!(String::from_utf8(divided().root.unwrap().encode()).unwrap(), root);
+    let unit = r#"{"version":2,"movedAt":0,"sets":{},"snapshots":{"coverage":"notWanted","jobs":[{"number":1,"wanted":{"named":"a.b"},"after":"","since":{"t":1,"i":2}}],"copies":[],"numbered":1},"unit":{"division":"d","shard":"a","slot":3,"heard":7,"arrived":{"t":5,"i":6},"bequests":[{"at":{"t":5,"i":6},"heir":"b","wanted":{"named":"a.b"},"since":{"t":5,"i":5}}],"closed":true}}"#;
+    let whole = r#"{"version":2,"movedAt":0,"sets":{},"floors":{"rs":{"kind":"after","ts":{"t":5,"i":1}}}}"#;
+    for stored in [root, unit, whole] {
+        assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").unwrap().encode(), stored.as_bytes());
+    }
+}
+
+#[test]
+fn a_retired_shards_slot_is_used_again_and_a_live_unit_is_never_founded_twice() {
+    let mut register = divided();
+    assert_eq!(slots(&register), [(CONFIG_SHARD, 0), ("a", 0), ("b", 1)]);
+    advance(&mut register, "a", &[shard(CONFIG_SHARD, 20)]);
+    shed(&mut register, &[CONFIG_SHARD, "b", "c", "d"].map(|name| shard(name, 30)));
+    assert_eq!(slots(&register), [(CONFIG_SHARD, 0), ("b", 1), ("c", 0), ("d", 2)]);
+    assert_eq!(register.live_unit("b").unwrap().reached().seconds, 9);
+
+    assert_eq!(register.missing_unit(), None);
+    register.shards.remove("c");
+    assert_eq!(register.missing_unit(), Some("c"));
+}
+
+#[test]
+fn a_receiver_waits_for_its_donor_alone_and_for_the_root_to_vouch_for_one_without_a_unit() {
+    let (mut register, time) = (divided(), Timestamp::new(15, 1));
+    let awaited = |register: &Register| {
+        [Some("a"), Some("new"), None].map(|it| register.awaited(it, time).map(str::to_owned))
+    };
+    let named = |names: [&str; 3]| names.map(|name| (!name.is_empty()).then(|| name.to_owned()));
+    assert_eq!(awaited(&register), named(["a", CONFIG_SHARD, CONFIG_SHARD]));
+
+    register.shards.get_mut("a").unwrap().unit.as_mut().unwrap().arrived = Some(time);
+    advance(&mut register, CONFIG_SHARD, &[shard(CONFIG_SHARD, 20), shard("new", 20)]);
+    assert_eq!(awaited(&register), named(["", CONFIG_SHARD, CONFIG_SHARD]));
+    advance(&mut register, CONFIG_SHARD, &[shard(CONFIG_SHARD, 20)]);
+    assert_eq!(awaited(&register), named(["", "", "b"]));
+
+    advance(&mut register, "b", &[shard(CONFIG_SHARD, 10), shard("b", 20)]);
+    assert_eq!(register.awaited(None, time), Some("b"), "it has yet to read that far in the config server");
+}
+
+#[test]
+fn a_stream_made_whole_never_goes_back_behind_what_a_unit_published() {
+    let mut register = divided();
+    advance(&mut register, "a", &[shard(CONFIG_SHARD, 50), shard("a", 50)]);
+    let whole = register.whole().unwrap();
+    let seconds = |checkpoint: &Checkpoint| {
+        Vec::from_iter(checkpoint.standings().iter().map(|it| it.position.ts().seconds))
+    };
+    assert_eq!((seconds(&whole), &whole.unit), (vec![50, 10, 10], &None));
+
+    let further = whole.at(&[CONFIG_SHARD, "a", "b"].map(|name| shard(name, 60)));
+    assert_eq!(seconds(&further.clone().rewound_to(Cut::before(Timestamp::new(20, 0)))), [50, 20, 20]);
+    let open_since = |seconds| further.clone().with_prepared_since(Some(Timestamp::new(seconds, 0)));
+    assert!(open_since(40).divided_through().is_some());
+    assert!(open_since(55).encode().starts_with(br#"{"version":1,"#));
+}
+
+#[test]
+fn a_stream_made_whole_owes_all_that_any_unit_owed_or_had_yet_to_take_on() {
+    let mut register = divided();
+    let a = register.shards.get_mut("a").unwrap();
+    a.snapshots.add(Wanted::Named("db.begun".to_owned()));
+    a.snapshots.begin("db.begun".to_owned());
+    for (seconds, name) in [(5, "db.taken"), (20, "db.bequeathed")] {
+        let (at, wanted) = (Timestamp::new(seconds, 0), Wanted::Named(name.to_owned()));
+        a.unit.as_mut().unwrap().bequests.push(Bequest { at, heir: Some("b".to_owned()), wanted, since: at });
+    }
+    for (offset, division, name) in [(1, "d", "db.requested"), (2, "earlier", "db.stale")] {
+        register.requests.insert(
+            offset,
+            CopyRequest { division: division.to_owned(), patterns: vec![name.parse().unwrap()] },
+        );
+    }
+    let owed = register.whole().unwrap().snapshots;
+    let names = ["db.begun", "db.bequeathed", "db.requested", "db.taken", "db.stale"];
+    assert_eq!(names.map(|name| owed.owes(name)), [true, true, true, false, false]);
 }

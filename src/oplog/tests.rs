@@ -2,7 +2,7 @@ use bson::{Bson, Document, doc};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::{DecodeError, Decoder, Entry, Role};
+use super::{DecodeError, Decoder, Entry, Handover, Role};
 use crate::event::{Event, EventId, Images, Timestamp};
 use crate::format::debezium::{Envelope, Schemas};
 use crate::format::{Json, JsonMode, change_event, key};
@@ -192,4 +192,45 @@ proptest! {
             prop_assert!(serde_json::from_slice::<Value>(&line).is_ok(), "{}", line.escape_ascii());
         }
     }
+}
+
+fn handovers(entry: &Document) -> Result<Vec<Handover>, DecodeError> {
+    Entry::parse(raw::Document::new(&bytes(entry))?)?.handovers(&filter(&["a"], &[]))
+}
+
+#[test]
+fn of_the_chunks_in_an_entry_the_one_with_the_latest_history_has_moved() {
+    let chunk = |shards: &[&str], time: u32| {
+        let since = bson::Timestamp { time, increment: 1 };
+        let history = Vec::from_iter(shards.iter().map(|shard| doc! { "validAfter": since, "shard": shard }));
+        entry(
+            "u",
+            "config.chunks",
+            doc! { "_id": 1, "uuid": 1, "max": {}, "shard": shards[0], "history": history },
+        )
+    };
+    let moved =
+        entry("c", "admin.$cmd", doc! { "applyOps": [chunk(&["to", "from"], 9), chunk(&["from"], 2)] });
+    let [moved] = &handovers(&moved).unwrap()[..] else { panic!("expected one") };
+    assert_eq!((moved.donor(), moved.may_go_to("to")), (Some("from"), true));
+    assert_eq!(["from", "to", "other"].map(|shard| moved.concerns(shard)), [true, true, false]);
+    assert!(handovers(&chunk(&["to"], 9)).unwrap()[0].concerns("other"), "any shard may be its donor");
+
+    let set =
+        |fields: Document| handovers(&entry("u", "config.chunks", doc! { "$v": 2, "diff": { "u": fields } }));
+    assert_eq!(set(doc! { "lastmod": 1 }), Ok(Vec::new()));
+    assert!(set(doc! { "shard": "to" }).is_err(), "a move in an unknown form must not pass unnoticed");
+}
+
+#[test]
+fn only_a_change_of_place_of_what_is_watched_is_a_handover() {
+    let set = |collection: &str, name: &str, field: &str| {
+        let mut update = entry("u", collection, doc! { "$v": 2, "diff": { "u": { field: 1 } } });
+        update.insert("o2", doc! { "_id": name });
+        handovers(&update).unwrap().pop()
+    };
+    assert_eq!(set("config.collections", "a.b", "uuid"), Some(Handover::Collection("a.b".into())));
+    assert_eq!(set("config.databases", "a", "primary"), Some(Handover::Database("a".into())));
+    assert_eq!(set("config.collections", "a.b", "allowMigrations"), None);
+    assert_eq!(set("config.collections", "other.b", "uuid"), None);
 }

@@ -120,7 +120,15 @@ fn the_documented_acls_are_needed_and_enough() -> Result<()> {
     is_refused(&stream.optail, &[], "ACL")?;
     grant_documented_acls(&stream)?;
     publishes(&stream, &["--delivery", "exactly-once"])?;
-    publishes(&stream, &[])
+    publishes(&stream, &[])?;
+
+    // With one slot too few for the cluster's shards.
+    SECURE_BROKER.create_topic(&format!("{}-pool", stream.name), 1)?;
+    stream.optail.checkpoint(&["reset"])?.exits_with(0)?;
+    let mut member = stream.optail.spawn(&["--pool", "shards", "--uri", &CLUSTER.uri(), "--from", "now"])?;
+    member.wait_for_log(r#"streaming shard "s1""#)?;
+    assert!(!member.stop()?.log()?.contains("sesame"));
+    Ok(())
 }
 
 /// To the user `limited`.

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use serde_json::Value;
-use xtask::Wait;
-use xtask::pool::{Pool, hold_back};
+use xtask::pool::{Pool, ROOT, hold_back};
 use xtask::records::{Record, read_topic, wait_for_records};
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
 use xtask::workload::{Writers, sharded};
+use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
 use crate::replica::Replica;
@@ -35,47 +35,53 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     pool.wait_for_spread(&[1, 1])?;
 
     let mut version = 0;
-    let mut hand_over = |donor: usize, commands: &[Document]| {
+    let mut hand_over = |donor: usize, receiver: &str, command: Document| {
         let mut write = || {
             version += 1;
             stream.items.update_one(doc! { "_id": 0 }, doc! { "$set": { "v": version } }).wait()
         };
         pool.wait_until_past(cluster.mark()?)?;
-        let receiver = pool.owner(&format!("s{}", 1 - donor))?;
-        let waits =
-            |pool: &mut Pool| anyhow::Ok(pool.run(receiver)?.log()?.matches("holds this one up").count());
-        let (before, holder) = (waits(&mut pool)?, pool.owner(&format!("s{donor}"))?);
+        let (receiver, holder) = (pool.owner(receiver)?, pool.owner(&format!("s{donor}"))?);
+        let [received, held] = [pool.run(receiver)?.log()?.len(), pool.run(holder)?.log()?.len()];
         hold_back(&cluster.shards[donor], true)?;
         // A request that is already waiting is still answered.
-        let failures = pool.run(holder)?.log()?.len();
         cluster.shards[donor].mark()?;
         pool.run(holder)?
-            .wait_until("the hold", |run| Ok(run.log()?[failures..].contains("MaxTimeMSExpired")))?;
+            .wait_until("the hold", |run| Ok(run.log()?[held..].contains("MaxTimeMSExpired")))?;
         write()?;
-        commands
-            .iter()
-            .try_for_each(|it| cluster.admin(it.clone()).map(drop).with_context(|| it.to_string()))?;
+        cluster.admin(command.clone()).with_context(|| command.to_string())?;
         write()?;
-        let waiting = |run: &xtask::daemon::Run| Ok(run.log()?.matches("waiting for shard").count() > before);
-        pool.run(receiver)?.wait_until("the receiver to wait", waiting)?;
+        let waits = format!("waiting for shard \"s{donor}\" to reach the hand-over");
+        pool.run(receiver)?
+            .wait_until("the receiver to wait", |run| Ok(run.log()?[received..].contains(&waits)))?;
         hold_back(&cluster.shards[donor], false)
     };
-    hand_over(0, &[doc! { "movePrimary": name, "to": "s1" }])?;
+    hand_over(0, "s1", doc! { "movePrimary": name, "to": "s1" })?;
+    let is_recent = cluster.series()? >= (8, 0);
+    if is_recent {
+        hand_over(1, "s0", doc! { "moveCollection": &namespace, "toShard": "s0" })?;
+    }
     cluster.admin(doc! { "shardCollection": &namespace, "key": { "_id": 1 } })?;
-    hand_over(1, &[doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "s0" }])?;
-    let all = doc! { "recipientShardId": "s1", "min": { "_id": bson::Bson::MinKey }, "max": { "_id": bson::Bson::MaxKey } };
+    if !is_recent {
+        hand_over(1, "s0", doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "s0" })?;
+    }
+    let all =
+        doc! { "recipientShardId": "s1", "min": { "_id": Bson::MinKey }, "max": { "_id": Bson::MaxKey } };
     hand_over(
         0,
-        &[
-            doc! { "reshardCollection": &namespace, "key": { "_id": "hashed" }, "_presetReshardedChunks": [all] },
-        ],
+        "s1",
+        doc! { "reshardCollection": &namespace, "key": { "_id": "hashed" }, "_presetReshardedChunks": [all] },
     )?;
+    if is_recent {
+        cluster.admin(doc! { "transitionFromDedicatedConfigServer": 1 })?;
+        hand_over(1, ROOT, doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "config" })?;
+    }
 
     pool.wait_until_past(cluster.mark()?)?;
     let events = events(&stream)?;
     let versions =
         events.iter().filter_map(|event| event["updateDescription"]["updatedFields"]["v"].as_i64());
-    assert_eq!(Vec::from_iter(versions), numbers(1..7));
+    assert_eq!(Vec::from_iter(versions), numbers(1..version + 1));
     Ok(())
 }
 
@@ -101,10 +107,56 @@ fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -
     replica.in_order_per_document().check(&events(&stream)?, &stream.items)
 }
 
+/// A lone daemon pulls a moved document's delete forward, and a pool does not. Each must finish what the other began.
+fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<()> {
+    let stream = Stream::through(cluster, &cluster.uri())?.to(&BROKER).with(&["--partitions", "1"]);
+    cluster.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 0 }])?;
+    stream.items.insert_many([0, 1].map(|id| doc! { "_id": id, "k": -1 })).wait()?;
+    let hold_commit = |mode: &str| {
+        cluster.shards[0].admin(doc! { "configureFailPoint": "hangBeforeCommitingTxn", "mode": mode })
+    };
+    let mut pool = Pool::new(&stream.optail.clone().with(&["--key", "id"]), &cluster.uri(), "shards");
+    let mut publish = |is_pool: bool| {
+        if !is_pool {
+            return stream.optail.catch_up(&[]).map(drop);
+        }
+        pool.add(&[])?;
+        pool.wait_until_past(cluster.mark()?)?;
+        pool.stop()
+    };
+    for (id, is_pool_first) in [(0, true), (1, false)] {
+        hold_commit("alwaysOn")?;
+        let items = stream.items.clone();
+        let change = std::thread::spawn(move || {
+            items.update_one(doc! { "_id": id, "k": -1 }, doc! { "$set": { "k": 1 } }).wait()
+        });
+        let on_receiver = cluster.shards[1].collection(&stream.name, "items");
+        wait_until("the insert to commit", || {
+            Ok(on_receiver.find_one(doc! { "_id": id }).wait()?.is_some())
+        })?;
+        publish(is_pool_first)?;
+        hold_commit("off")?;
+        change.join().ok().context("the writer panicked")??;
+        wait_until("the delete to commit", || {
+            Ok(cluster.shards[0]
+                .collection(&stream.name, "items")
+                .find_one(doc! { "_id": id })
+                .wait()?
+                .is_none())
+        })?;
+        publish(!is_pool_first)?;
+    }
+    let events = events(&stream)?;
+    assert_eq!(operations(&events[2..]), ["insert", "delete", "delete", "insert"]);
+    assert_eq!(ids(&events), [0, 1, 0, 0, 1, 1]);
+    Ok(())
+}
+
 fn through_hand_overs_on(version: &'static str, key: Document, scan: &str) -> Result<()> {
     let cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
-    a_document_keeps_its_order(&cluster)?;
-    a_snapshot_is_whole_and_exact(&cluster, key, scan)
+    a_snapshot_is_whole_and_exact(&cluster, key, scan)?;
+    a_half_committed_move_outlasts_a_change_of_mode(&cluster)?;
+    a_document_keeps_its_order(&cluster)
 }
 
 #[test]
@@ -113,8 +165,8 @@ fn through_hand_overs_on_6_0() -> Result<()> {
 }
 
 #[test]
-fn through_hand_overs_on_8_3() -> Result<()> {
-    through_hand_overs_on(MONGODB_VERSIONS[4], doc! { "k": 1 }, "ranges")
+fn through_hand_overs_on_8_0() -> Result<()> {
+    through_hand_overs_on(MONGODB_VERSIONS[3], doc! { "k": 1 }, "ranges")
 }
 
 #[test]

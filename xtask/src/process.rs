@@ -4,9 +4,11 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
+use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
@@ -91,6 +93,11 @@ impl Process {
 
     pub fn wait(&mut self) -> Result<ExitStatus> {
         wait_for("a process to exit", || self.exit_status())
+    }
+
+    /// Of all its threads, in user and kernel mode.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        Ok(clock_getcpuclockid(Pid::from_raw(self.id().cast_signed()))?.now()?.into())
     }
 
     /// The most memory that it has held so far, in bytes. `None` once it has exited, and without Linux's `/proc`.

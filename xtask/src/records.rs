@@ -61,12 +61,7 @@ pub fn wait_for_records(broker: &Broker, topic: &str, count: usize) -> Result<Ve
 /// Like [`read_topic`], for more records than fit in memory.
 pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
     let mut unfinished = vec![true; partition_count(broker, topic)?];
-    let mut assignment = TopicPartitionList::new();
-    for partition in 0..i32::try_from(unfinished.len())? {
-        assignment.add_partition_offset(topic, partition, Offset::Beginning)?;
-    }
-    let consumer = consumer(broker)?;
-    consumer.assign(&assignment)?;
+    let consumer = assigned(broker, topic, unfinished.len())?;
     wait_until(&format!("the end of {topic}"), || {
         while unfinished.contains(&true) {
             match consumer.poll(Duration::from_millis(100)) {
@@ -80,6 +75,21 @@ pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -
         }
         Ok(true)
     })
+}
+
+/// A `read_committed` consumer of all its partitions, from their start.
+pub fn follow_topic(broker: &Broker, topic: &str) -> Result<BaseConsumer> {
+    assigned(broker, topic, partition_count(broker, topic)?)
+}
+
+fn assigned(broker: &Broker, topic: &str, partitions: usize) -> Result<BaseConsumer> {
+    let mut assignment = TopicPartitionList::new();
+    for partition in 0..i32::try_from(partitions)? {
+        assignment.add_partition_offset(topic, partition, Offset::Beginning)?;
+    }
+    let consumer = consumer(broker)?;
+    consumer.assign(&assignment)?;
+    Ok(consumer)
 }
 
 /// How far a topic has grown, counting uncommitted records and transaction markers.

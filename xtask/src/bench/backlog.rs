@@ -12,8 +12,8 @@ use xtask::workload::order;
 
 pub struct Backlog {
     pub changes: i64,
-    from: Timestamp,
-    until: Timestamp,
+    pub from: Timestamp,
+    pub until: Timestamp,
 }
 
 impl Backlog {

@@ -6,6 +6,7 @@ mod delay;
 mod freeze;
 mod memory;
 mod merge;
+mod pool;
 mod race;
 mod shards;
 mod snapshot;
@@ -42,6 +43,8 @@ enum Section {
     Shards,
     /// The merge alone, on simulated shards
     Merge,
+    /// A pool's spread, its pauses on a drain and on a kill, and its costs
+    Pool,
 }
 
 pub fn run(optail: &Optail, options: &Options) -> Result<()> {
@@ -67,6 +70,9 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
     }
     if chosen(Section::Merge) {
         merge::run(&mut targets)?;
+    }
+    if chosen(Section::Pool) {
+        pool::run(optail, options.thousands, &mut targets)?;
     }
     ensure!(targets.missed.is_empty(), "missed: {}", targets.missed.join("; "));
     Ok(())

@@ -1,15 +1,17 @@
-//! Faults of a pool of three daemons on three shards. One shard's owner is held far behind throughout the first half.
+//! Faults of a pool of three daemons on three shards. One shard's owner is held far behind for four faults in seven.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bson::doc;
+use bson::{Document, doc};
+use mongodb::Collection;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use super::{DATABASE, Plan, Report};
+use crate::Wait;
 use crate::daemon::Optail;
 use crate::oracle::{ServerTraits, change_stream, ensure_same_per_key};
 use crate::pool::{Pool, ROOT, hold_back};
@@ -42,8 +44,11 @@ struct World {
 
 pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     let (cluster, broker) = (ClusterPlan::of(SHARDS).start()?, Broker::start()?);
-    let (accounts, mut rng) = (cluster.collection(DATABASE, "accounts"), StdRng::seed_from_u64(plan.seed));
-    sharded::open_accounts(&cluster, &accounts, doc! { "k": 1 }, 200, &mut rng)?;
+    let [accounts, counters] = ["accounts", "counters"].map(|name| cluster.collection(DATABASE, name));
+    let mut rng = StdRng::seed_from_u64(plan.seed);
+    for collection in [&accounts, &counters] {
+        sharded::open_accounts(&cluster, collection, doc! { "k": 1 }, 200, &mut rng)?;
+    }
     let optail =
         optail.clone().with(&["--kafka", &broker.address(), "--include", DATABASE, "--key", "document-key"]);
     let optail = optail.with(&["--topic", "events", "--partitions", "6", "--json", "canonical"]);
@@ -53,8 +58,11 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     world.catch_up()?;
 
     let from = world.cluster.mark()?;
-    let writers =
-        Writers::start(&accounts, &[&sharded::WRITES[..], &[sharded::move_a_chunk]].concat(), plan.seed);
+    // A move and an open transaction can hold each other up for seconds, so most moves are of another collection.
+    let writers = [
+        Writers::start(&accounts, &[&sharded::WRITES[..], &[move_now_and_then]].concat(), plan.seed),
+        Writers::start(&counters, &[sharded::single_write, sharded::move_a_chunk], plan.seed),
+    ];
     let faults = world.suffer(plan.faults)?;
     // It stops under writes, so the last daemon finds each shard at a time of its own.
     world.pool.stop()?;
@@ -66,9 +74,13 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     let published: Vec<_> =
         read_topic(broker, "events")?.iter().map(|it| it.event()).collect::<Result<_>>()?;
     let comparison = ensure_same_per_key(&published, &expected, server, true)?;
-    let moves = doc! { "what": "moveChunk.commit", "ns": accounts.namespace().to_string() };
-    let chunk_moves = crate::Wait::wait(cluster.collection("config", "changelog").count_documents(moves))?;
+    let moves = doc! { "what": "moveChunk.commit" };
+    let chunk_moves = cluster.collection("config", "changelog").count_documents(moves).wait()?;
     Ok(Report { faults, changes: expected.len(), moved: comparison.moved, chunk_moves, ..Report::default() })
+}
+
+fn move_now_and_then(accounts: &Collection<Document>, rng: &mut StdRng) -> Result<()> {
+    if rng.random_ratio(1, 500) { sharded::move_a_chunk(accounts, rng) } else { Ok(()) }
 }
 
 impl World {
@@ -110,8 +122,7 @@ impl World {
 
     fn inject(&mut self, fault: Fault) -> Result<()> {
         let shard = self.rng.random_range(..SHARDS);
-        // While a shard is held back, a stream that is whole may not get as far as to be divided.
-        let unit = if self.is_divided && !self.is_holding { format!("s{shard}") } else { self.any_unit()? };
+        let unit = if self.is_divided { format!("s{shard}") } else { ROOT.to_owned() };
         let owner = self.pool.owner(&unit)?;
         match fault {
             Fault::KillOwner | Fault::DrainOwner => {
@@ -151,28 +162,19 @@ impl World {
         }
     }
 
-    fn any_unit(&mut self) -> Result<String> {
-        let mut units = vec![ROOT.to_owned()];
-        for daemon in 0..3 {
-            units.extend(self.pool.units(daemon)?);
-        }
-        Ok(units.swap_remove(self.rng.random_range(..units.len())))
-    }
-
     /// The shard that is held back is let go only once the pool has stopped, so the shards stand far apart.
     fn run_alone(&mut self) -> Result<()> {
         (0..3).try_for_each(|daemon| self.pool.drain(daemon).map(drop))?;
         hold_back(&self.cluster.shards[0], false)?;
         let optail = self.pool.outsider()?.with(&["--pool", "off", "--delivery", "exactly-once"]);
         // Members that were killed count as running until the group's timeout.
-        let mut alone = crate::wait_for("the group to be empty", || {
+        let alone = crate::wait_for("the group to be empty", || {
             let mut run = optail.spawn(&[])?;
             let started = run.wait_until_streaming();
             ensure!(started.is_ok() || run.log()?.contains("a pool is running"), "{started:?}");
             Ok(started.is_ok().then_some(run))
         })?;
         self.let_time_pass();
-        alone.wait_until_streaming()?;
         alone.kill()?;
         (0..3).try_for_each(|daemon| self.pool.revive(daemon))?;
         self.catch_up()?;
