@@ -124,6 +124,7 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
         pool.wait_until_past(cluster.mark()?)?;
         pool.stop()
     };
+    publish(false)?;
     for (id, is_pool_first) in [(0, true), (1, false)] {
         hold_commit("alwaysOn")?;
         let items = stream.items.clone();
