@@ -21,6 +21,7 @@ use super::Progress;
 use crate::checkpoint::Checkpoint;
 use crate::failure::{Failure, Result};
 use crate::route::Pattern;
+use crate::status::{Monitor, Status};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -33,6 +34,7 @@ enum Request {
     Checkpoint,
     Drain,
     Snapshot { patterns: Vec<Pattern> },
+    Status,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +53,7 @@ pub struct SnapshotRequest {
 struct Daemon {
     name: String,
     progress: Arc<Progress>,
+    monitor: Monitor,
     requests: mpsc::Sender<SnapshotRequest>,
     stop: Arc<dyn Fn() + Send + Sync>,
 }
@@ -60,11 +63,17 @@ pub fn serve(
     state_dir: &Path,
     name: &str,
     progress: &Arc<Progress>,
+    monitor: Monitor,
     stop: impl Fn() + Send + Sync + 'static,
 ) -> mpsc::Receiver<SnapshotRequest> {
     let (requests, receiver) = mpsc::channel(1);
-    let daemon =
-        Daemon { name: name.to_owned(), progress: Arc::clone(progress), requests, stop: Arc::new(stop) };
+    let daemon = Daemon {
+        name: name.to_owned(),
+        progress: Arc::clone(progress),
+        monitor,
+        requests,
+        stop: Arc::new(stop),
+    };
     let path = socket_path(state_dir);
     match listen(&path) {
         Ok(listener) => drop(tokio::spawn(async move {
@@ -82,6 +91,10 @@ pub fn serve(
 
 pub async fn ask_for_checkpoint(state_dir: &Path) -> io::Result<CheckpointReply> {
     timeout(PATIENCE, ask(state_dir, &Request::Checkpoint)).await?
+}
+
+pub async fn ask_for_status(state_dir: &Path) -> io::Result<Status> {
+    timeout(Monitor::PATIENCE + PATIENCE, ask(state_dir, &Request::Status)).await?
 }
 
 pub async fn ask_for_snapshot(state_dir: &Path, patterns: Vec<Pattern>) -> io::Result<Result<usize>> {
@@ -131,6 +144,7 @@ impl Daemon {
                 Ok(())
             }
             Request::Snapshot { patterns } => write_line(&mut stream, &self.pass_on(patterns).await).await,
+            Request::Status => write_line(&mut stream, &*self.monitor.fresh().await).await,
         }
     }
 

@@ -6,7 +6,9 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{
+    HumanDuration, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle,
+};
 use tracing::info;
 
 use super::Progress;
@@ -29,6 +31,10 @@ impl Write for AboveBars {
     fn flush(&mut self) -> io::Result<()> {
         io::stderr().flush()
     }
+}
+
+pub fn hide_bars() {
+    BARS.set_draw_target(ProgressDrawTarget::hidden());
 }
 
 pub async fn show_snapshots(progress: &Progress, prints_events: bool) -> Infallible {

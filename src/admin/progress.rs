@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::watch;
 
+use super::activity::{Activity, Overview};
 use crate::checkpoint::Checkpoint;
 
 #[derive(Debug, Default)]
@@ -24,6 +25,10 @@ impl Counter {
 #[derive(Debug, Default)]
 pub struct Totals {
     pub events: Counter,
+    pub bytes: Counter,
+    /// Those of the events that snapshots made.
+    pub copies: Counter,
+    pub retries: Counter,
     pub repaired_events: Counter,
     pub dead_letters: Counter,
     pub gaps: Counter,
@@ -31,9 +36,11 @@ pub struct Totals {
 }
 
 /// Of the stream, or of one unit of it.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Progress {
     pub totals: Arc<Totals>,
+    pub overview: Arc<Overview>,
+    pub activity: Activity,
     /// How often the pipeline has been built and has begun to stream.
     pub attempts: Counter,
     /// Its own part of the events.
@@ -43,7 +50,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn of_a_unit(&self) -> Self {
-        Self { totals: Arc::clone(&self.totals), ..Self::default() }
+        Self { totals: Arc::clone(&self.totals), overview: Arc::clone(&self.overview), ..Self::default() }
     }
 
     /// The last one saved.
@@ -52,7 +59,16 @@ impl Progress {
     }
 
     pub fn set_checkpoint(&self, checkpoint: Option<Checkpoint>) {
+        if *self.checkpoint.borrow() != checkpoint {
+            self.activity.note_movement();
+        }
         self.checkpoint.send_replace(checkpoint);
+    }
+
+    /// For a failure that ends an attempt, and may pass.
+    pub fn note_retry(&self, cause: &str) {
+        self.totals.retries.add(1);
+        self.activity.note_failure(cause);
     }
 
     /// Waits until the last checkpoint saved is such a one.

@@ -12,6 +12,8 @@ use crate::format::key::RecordKey;
 use crate::order::Follow;
 use crate::route::{Pattern, RecordValue, Rule, TopicTemplate, is_legal_topic};
 
+pub const DEFAULT_NAME: &str = "optail";
+
 /// Secrets are plain strings here and checked later, because clap repeats a value that it rejects.
 #[derive(Args)]
 pub struct Flags {
@@ -20,7 +22,7 @@ pub struct Flags {
     pub config: Option<PathBuf>,
 
     /// Names the stream: its topics and its checkpoint
-    #[arg(long, default_value = "optail", value_parser = stream_name)]
+    #[arg(long, default_value = DEFAULT_NAME, value_parser = stream_name)]
     pub name: String,
 
     /// Where the checkpoint is kept
@@ -30,6 +32,14 @@ pub struct Flags {
     /// How much to log on stderr
     #[arg(long, value_name = "LEVEL", value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
     pub log_level: LogLevel,
+
+    /// The form of all that goes to stderr
+    #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+
+    /// Serve /metrics, /healthz, /readyz and /status at this HOST:PORT, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    pub http: Option<String>,
 
     /// A replica set, any one of its members, or the mongos of a sharded cluster
     #[arg(long, help_heading = "MongoDB", default_value = "mongodb://localhost:27017")]
@@ -256,6 +266,12 @@ pub enum LogLevel {
     Trace,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
 impl From<LogLevel> for tracing::Level {
     fn from(level: LogLevel) -> Self {
         match level {
@@ -277,6 +293,16 @@ fn stream_name(name: &str) -> Result<String, &'static str> {
     } else {
         Err("use up to 100 ASCII letters, digits, `.`, `_` and `-`, starting with a letter or digit")
     }
+}
+
+fn listen_address(address: &str) -> Result<String, &'static str> {
+    let is_whole =
+        |(host, port): (&str, &str)| !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok();
+    address
+        .rsplit_once(':')
+        .is_some_and(is_whole)
+        .then(|| address.to_owned())
+        .ok_or("give HOST:PORT: 127.0.0.1:9464 for this host alone, or 0.0.0.0:9464 for every network")
 }
 
 fn topic_name(name: &str) -> Result<String, &'static str> {

@@ -1,0 +1,96 @@
+//! `--http`: read-only routes that answer from the latest status, and so never wait for MongoDB or Kafka.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::future::ready;
+use std::time::Duration;
+
+use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info};
+
+use crate::failure::{Failure, Result};
+use crate::status::{Monitor, Status, metrics, text};
+
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// For the request and its answer together.
+const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const ROUTES: &str = "optail serves /metrics, /healthz, /readyz and /status\n";
+
+pub async fn serve(address: &str, monitor: Monitor) -> Result<()> {
+    let unusable = |error| {
+        Failure::lasting(
+            format!("cannot listen on {address:?}: {error}"),
+            "give --http an address of this host, with a port that is free",
+        )
+    };
+    let listener = TcpListener::bind(address).await.map_err(unusable)?;
+    info!("serving status and metrics at http://{}", listener.local_addr().map_err(unusable)?);
+    tokio::spawn(accept(listener, monitor));
+    Ok(())
+}
+
+async fn accept(listener: TcpListener, monitor: Monitor) {
+    let mut connections = VecDeque::<JoinHandle<()>>::new();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                connections.retain(|connection| !connection.is_finished());
+                // The oldest gives way, or silent clients could keep a liveness probe out.
+                if connections.len() >= MAX_CONNECTIONS {
+                    connections.pop_front().iter().for_each(JoinHandle::abort);
+                }
+                connections.push_back(tokio::spawn(converse(stream, monitor.clone())));
+            }
+            Err(error) => {
+                debug!("cannot accept an HTTP connection: {error}");
+                sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            }
+        }
+    }
+}
+
+async fn converse(stream: TcpStream, monitor: Monitor) {
+    let service = service_fn(|request| ready(Ok::<_, Infallible>(answer(&request, &monitor.latest()))));
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(MAX_REQUEST_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    // A client that is slow, or makes no sense, has only itself to tell.
+    drop(timeout(CONNECTION_LIMIT, connection).await);
+}
+
+fn answer<B>(request: &Request<B>, status: &Status) -> Response<String> {
+    let (code, kind, body) = match request.uri().path() {
+        _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+            (StatusCode::METHOD_NOT_ALLOWED, TEXT, "only GET and HEAD are served\n".to_owned())
+        }
+        "/healthz" => (StatusCode::OK, TEXT, "ok\n".to_owned()),
+        "/readyz" if status.ready => (StatusCode::OK, TEXT, "ready\n".to_owned()),
+        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, TEXT, text::reasons(status)),
+        "/metrics" => (StatusCode::OK, metrics::CONTENT_TYPE, metrics::render(status)),
+        "/status" => (StatusCode::OK, "application/json", format!("{:#}\n", status.to_json())),
+        _ => (StatusCode::NOT_FOUND, TEXT, ROUTES.to_owned()),
+    };
+    let mut response = Response::new(body);
+    *response.status_mut() = code;
+    let headers = [
+        (CONTENT_TYPE, kind),
+        (ALLOW, "GET, HEAD"),
+        (CACHE_CONTROL, "no-store"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

@@ -1,0 +1,59 @@
+//! What goes to stderr, as text or as JSON.
+
+use std::io::{IsTerminal, Write};
+
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::admin::json_log::{self, JsonLines};
+use crate::admin::meter::{self, AboveBars};
+use crate::config::LogFormat;
+use crate::failure::Failure;
+
+/// Only optail's own messages are logged, at any level: a library's could hold a secret or a document.
+pub fn start(level: tracing::Level, format: LogFormat) {
+    let is_json = format == LogFormat::Json;
+    if is_json {
+        meter::hide_bars();
+        json_log::report_panics();
+    }
+    let colours = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(|| AboveBars).with_ansi(colours).with_target(false);
+    tracing_subscriber::registry()
+        .with((!is_json).then(|| lines.log_internal_errors(false)))
+        .with(is_json.then_some(JsonLines))
+        .with(Targets::new().with_target("optail", level))
+        .init();
+}
+
+/// For an error in the settings themselves: what the flag or the variable asks for, whatever else is wrong.
+pub fn early_format() -> LogFormat {
+    let words = Vec::from_iter(std::env::args_os().map(|word| word.to_string_lossy().into_owned()));
+    let flag =
+        words.iter().enumerate().find_map(|(place, word)| match word.strip_prefix("--log-format")? {
+            "" => words.get(place + 1).cloned(),
+            rest => rest.strip_prefix('=').map(str::to_owned),
+        });
+    let asked = flag.or_else(|| std::env::var("OPTAIL_LOG_FORMAT").ok());
+    if asked.is_some_and(|it| it.eq_ignore_ascii_case("json")) { LogFormat::Json } else { LogFormat::Text }
+}
+
+pub fn report(failure: &Failure, format: LogFormat) {
+    match format {
+        LogFormat::Json => json_log::write_error(&failure.cause, &failure.fix),
+        // If stderr is closed too, the exit code is all that is left.
+        LogFormat::Text => drop(writeln!(std::io::stderr(), "error: {failure}")),
+    }
+}
+
+/// clap also ends this way for `--help` and `--version`, which go to stdout.
+pub fn exit_with(error: &clap::Error, format: LogFormat) -> ! {
+    if format == LogFormat::Text || !error.use_stderr() {
+        error.exit()
+    }
+    let text = error.to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    json_log::write_error(cause.trim(), "see --help");
+    std::process::exit(error.exit_code())
+}

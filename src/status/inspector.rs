@@ -1,0 +1,110 @@
+//! Finds the status when no daemon runs in the state folder.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{fs, io};
+
+use super::model::{Kind, Problem, Status};
+use super::survey::{self, Surveyor};
+use crate::checkpoint::{Checkpoint, Register, Store};
+use crate::config::{KafkaSettings, PoolMode, Settings};
+use crate::failure::{Failure, Result};
+use crate::pipeline::blocking;
+use crate::sink::{Output, PoolMember};
+use crate::source::Deployment;
+
+pub struct Inspector<'a> {
+    settings: &'a Settings,
+    deployment: Option<Deployment>,
+    surveyor: Surveyor,
+}
+
+#[derive(Default)]
+struct InKafka {
+    register: Register,
+    /// Only for a pool.
+    roll: Option<Result<Vec<PoolMember>>>,
+}
+
+impl<'a> Inspector<'a> {
+    pub fn new(settings: &'a Settings) -> Self {
+        Self { settings, deployment: None, surveyor: Surveyor::new(settings) }
+    }
+
+    /// What cannot be reached is named in a warning.
+    pub async fn inspect(&mut self) -> Status {
+        let (settings, mut warnings) = (self.settings, Vec::new());
+        let mut warn = |kind, failure: Failure| warnings.push(Problem::new(kind, failure.cause));
+        let (kafka, is_pooled) = (settings.kafka.clone(), settings.pool_mode() != PoolMode::Off);
+        let in_kafka = blocking(move || read_kafka(kafka, is_pooled));
+        if self.deployment.is_none() {
+            let discovered = Deployment::discover(&settings.login).await;
+            self.deployment = discovered.map_err(|failure| warn(Kind::MongoDb, failure)).ok();
+        }
+        let local = read_state_folder(settings).map_err(|failure| warn(Kind::State, failure)).ok().flatten();
+        let InKafka { mut register, roll } =
+            in_kafka.await.map_err(|failure| warn(Kind::Kafka, failure)).unwrap_or_default();
+        let roll = roll.and_then(|roll| roll.map_err(|failure| warn(Kind::Kafka, failure)).ok());
+        if register.division().is_none() {
+            register.root = Checkpoint::choose(local, register.root);
+        }
+
+        // Another deployment's oplog says nothing of this checkpoint.
+        let deployment = self.deployment.as_ref().filter(|live| {
+            let vet = |root: &Checkpoint| {
+                root.check_belongs_to(live.identity(), live.is_cluster(), live.last_write())
+            };
+            register.root.iter().try_for_each(vet).map_err(|failure| warn(Kind::State, failure)).is_ok()
+        });
+        let parts = self.surveyor.survey(&register, deployment, &[]).await;
+        let roll = roll.or_else(|| is_pooled.then(Vec::new));
+        let mut status = survey::describe(&settings.name, &register, &parts, roll.as_deref(), |_| None);
+        status.warnings.extend(warnings.into_iter().chain(parts.into_iter().filter_map(|part| part.trouble)));
+        status
+    }
+}
+
+fn read_kafka(settings: Option<KafkaSettings>, is_pooled: bool) -> Result<InKafka> {
+    let Output::Kafka(kafka) = Output::reach(settings, Arc::default())? else {
+        return Ok(InKafka::default());
+    };
+    let register = kafka.read_register()?;
+    let roll = (is_pooled || register.division().is_some()).then(|| kafka.pool_members());
+    Ok(InKafka { register, roll })
+}
+
+/// From a copy: sled writes to what it opens, and the folder's lock would turn away a daemon that starts just then.
+fn read_state_folder(Settings { name, state_dir, .. }: &Settings) -> Result<Option<Checkpoint>> {
+    let unreadable = |reason: String| {
+        let cause = format!("cannot read the state folder {}: {reason}", state_dir.display());
+        Failure::lasting(cause, "run this as the daemon's user")
+    };
+    let sled = state_dir.join("sled");
+    if !sled.try_exists().map_err(|error| unreadable(error.to_string()))? {
+        return Ok(None);
+    }
+    let scratch = tempfile::tempdir().and_then(|it| copy_folder(&sled, &it.path().join("sled")).map(|()| it));
+    let scratch = scratch.map_err(|error| unreadable(error.to_string()))?;
+    let read = || {
+        let store = Store::open(scratch.path())?;
+        Ok((store.load(name)?, store.names()?))
+    };
+    match read().map_err(|failure: Failure| unreadable(failure.cause))? {
+        (None, names) if !names.is_empty() => {
+            let cause =
+                format!("the state folder has checkpoints only for {names:?}; choose one with --name");
+            Err(Failure::usage(cause, "give --name"))
+        }
+        (checkpoint, _) => Ok(checkpoint),
+    }
+}
+
+fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if entry.file_type()?.is_dir() { copy_folder(&from, &to) } else { fs::copy(from, to).map(drop) }?;
+    }
+    Ok(())
+}

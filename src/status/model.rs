@@ -1,0 +1,138 @@
+//! The status as it is published. Programs read these fields, so none may ever be renamed or removed.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use time::OffsetDateTime;
+
+use crate::event::Timestamp;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    pub name: String,
+    pub sampled_at: String,
+    /// The one that answered, if any runs in the state folder.
+    pub daemon: Option<Daemon>,
+    pub ready: bool,
+    /// Why that daemon is not ready.
+    pub problems: Vec<Problem>,
+    /// What else is wrong, or could not be found out.
+    pub warnings: Vec<Problem>,
+    #[serde(flatten)]
+    pub place: Place,
+    pub shards: Vec<Shard>,
+    /// Only for a pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub daemons: Option<Vec<PoolDaemon>>,
+    /// `None` unless something is still to be copied.
+    pub snapshot: Option<Snapshot>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Place {
+    pub position: Option<String>,
+    pub time: Option<String>,
+    pub lag_seconds: Option<u32>,
+    pub headroom_seconds: Option<i64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Daemon {
+    pub name: String,
+    pub version: String,
+    pub rates: Rates,
+    pub totals: Totals,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Rates {
+    pub events_per_second: f64,
+    pub bytes_per_second: f64,
+    pub copies_per_second: f64,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Totals {
+    pub events: u64,
+    pub bytes: u64,
+    pub copies: u64,
+    pub retries: u64,
+    pub dead_letters: u64,
+    pub gaps: u64,
+    pub missing_images: u64,
+    pub repaired_events: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Shard {
+    pub name: String,
+    pub owner: Option<String>,
+    #[serde(flatten)]
+    pub place: Place,
+    pub members: Vec<Member>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Member {
+    pub address: String,
+    pub role: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PoolDaemon {
+    pub name: String,
+    pub shards: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub copying: Vec<Copying>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Copying {
+    pub namespace: String,
+    pub copied: u64,
+    pub expected: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub kind: Kind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Starting,
+    MongoDb,
+    Majority,
+    Kafka,
+    Stalled,
+    /// Of the checkpoint, or the state folder.
+    State,
+}
+
+impl Problem {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}
+
+impl Status {
+    /// As of now, with nothing known yet.
+    pub fn of(name: &str) -> Self {
+        let now = u32::try_from(OffsetDateTime::now_utc().unix_timestamp()).unwrap_or(0);
+        Self { name: name.to_owned(), sampled_at: Timestamp::new(now, 0).date(), ..Self::default() }
+    }
+
+    pub fn to_json(&self) -> Value {
+        serde_json::to_value(self).expect("a status has only string keys")
+    }
+}

@@ -1,0 +1,221 @@
+//! Samples a running daemon's status in the background.
+//!
+//! Without `--http` it asks MongoDB and Kafka nothing until `optail status` does.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use futures_util::future::OptionFuture;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
+
+use super::model::{Daemon, Kind, Problem, Status, Totals};
+use super::rates::History;
+use super::readiness::{Verdict, Vitals};
+use super::roll::Roll;
+use super::survey::{self, Part, Surveyor};
+use crate::admin::{Duty, Progress};
+use crate::checkpoint::{Checkpoint, Register};
+use crate::config::{PoolMode, Settings};
+use crate::pool::daemon_name;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// How long the connections that `optail status` needed are kept for the next.
+const LINGER: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Monitor {
+    latest: watch::Receiver<Arc<Status>>,
+    requests: mpsc::Sender<oneshot::Sender<()>>,
+}
+
+impl Monitor {
+    pub const PATIENCE: Duration = Duration::from_secs(12);
+
+    pub fn start(settings: &Settings, progress: &Arc<Progress>) -> Self {
+        let sampler = Sampler {
+            stream_name: settings.name.clone(),
+            daemon: Daemon {
+                name: daemon_name(),
+                version: env!("CARGO_PKG_VERSION").to_owned(),
+                ..Daemon::default()
+            },
+            to_kafka: settings.kafka.is_some(),
+            is_pooled: settings.pool_mode() != PoolMode::Off,
+            progress: Arc::clone(progress),
+            surveyor: Surveyor::new(settings),
+            roll: Roll::default(),
+            duty_count: 0,
+        };
+        let first = Status {
+            daemon: Some(sampler.daemon.clone()),
+            problems: Vec::from_iter(sampler.start_up(&[])),
+            ..Status::of(&settings.name)
+        };
+        let ((publisher, latest), (requests, askers)) = (watch::channel(Arc::new(first)), mpsc::channel(16));
+        tokio::spawn(sampler.run(settings.http.is_some(), publisher, askers));
+        Self { latest, requests }
+    }
+
+    pub fn latest(&self) -> Arc<Status> {
+        Arc::clone(&self.latest.borrow())
+    }
+
+    /// Sampled after the call began, unless that takes too long.
+    pub async fn fresh(&self) -> Arc<Status> {
+        let (asker, sampled) = oneshot::channel();
+        let exchange = async {
+            self.requests.send(asker).await.ok()?;
+            sampled.await.ok()
+        };
+        timeout(Self::PATIENCE, exchange).await.ok();
+        self.latest()
+    }
+}
+
+struct Sampler {
+    stream_name: String,
+    daemon: Daemon,
+    to_kafka: bool,
+    is_pooled: bool,
+    progress: Arc<Progress>,
+    surveyor: Surveyor,
+    roll: Roll,
+    duty_count: usize,
+}
+
+impl Sampler {
+    async fn run(
+        mut self,
+        is_scraped: bool,
+        publisher: watch::Sender<Arc<Status>>,
+        mut requests: mpsc::Receiver<oneshot::Sender<()>>,
+    ) {
+        let (mut history, mut sampled_at, mut askers) = (History::default(), Instant::now(), Vec::new());
+        loop {
+            self.daemon.totals = totals(&self.progress);
+            self.daemon.rates = history.note(Instant::now(), self.daemon.totals);
+            if is_scraped || !askers.is_empty() {
+                publisher.send_replace(Arc::new(self.sample(!askers.is_empty()).await));
+                askers.drain(..).for_each(|asker: oneshot::Sender<()>| asker.send(()).unwrap_or(()));
+                sampled_at = Instant::now();
+            } else if sampled_at.elapsed() >= LINGER {
+                self.surveyor.disconnect();
+            }
+            if timeout(INTERVAL, requests.recv_many(&mut askers, usize::MAX)).await == Ok(0) {
+                return;
+            }
+        }
+    }
+
+    async fn sample(&mut self, is_asked: bool) -> Status {
+        let overview = Arc::clone(&self.progress.overview);
+        let duties = overview.duties();
+        let register = self.register(&duties);
+        let streamed = Vec::from_iter(duties.iter().flat_map(|duty| duty.progress.activity.shards()));
+
+        let work_has_moved = std::mem::replace(&mut self.duty_count, duties.len()) != duties.len();
+        let is_urgent = is_asked || work_has_moved || !self.roll.lists(&self.daemon.name);
+        let kafka = overview.kafka.get().and_then(Weak::upgrade).filter(|_| self.is_pooled);
+        let (parts, _) = tokio::join!(
+            self.surveyor.survey(&register, overview.deployment.get().map(Arc::as_ref), &streamed),
+            OptionFuture::from(kafka.map(|kafka| self.roll.refresh(kafka, is_urgent))),
+        );
+
+        let runs = |duty: &Duty, part: &Part| match &duty.shard {
+            Some(shard) => *shard == part.name,
+            None => register.division().is_none() || part.is_anchor(),
+        };
+        let runs_here = |part: &Part| duties.iter().any(|duty| runs(duty, part));
+        let roll = self.is_pooled.then_some(self.roll.members.as_slice());
+        let own = |part: &Part| runs_here(part).then(|| self.daemon.name.clone());
+        let mut status = survey::describe(&self.stream_name, &register, &parts, roll, own);
+
+        status.problems.extend(self.start_up(&duties));
+        for part in &parts {
+            let is_needed = part.is_anchor() || runs_here(part);
+            if is_needed { &mut status.problems } else { &mut status.warnings }.extend(part.trouble.clone());
+        }
+        // A daemon that is cut off from Kafka loses its units, and must not then pass for a healthy standby.
+        status.problems.extend(self.roll.failure.as_ref().map(|cause| Problem::new(Kind::Kafka, cause)));
+        if self.roll.is_overdue() && self.roll.failure.is_none() {
+            status
+                .warnings
+                .push(Problem::new(Kind::Kafka, "Kafka does not answer, so the owners may have changed"));
+        }
+        for duty in &duties {
+            let lags =
+                parts.iter().filter(|part| runs(duty, part)).filter_map(|part| part.reading.lag_seconds);
+            match self.judge(duty, lags.max().unwrap_or(0)) {
+                Verdict::Well => {}
+                Verdict::Hindered(warning) => status.warnings.push(warning),
+                Verdict::Stalled(problem) => status.problems.push(problem),
+            }
+        }
+        Status { daemon: Some(self.daemon.clone()), ready: status.problems.is_empty(), ..status }
+    }
+
+    fn register(&self, duties: &[Duty]) -> Register {
+        let Some(mut register) = self.progress.overview.board.get().and_then(|board| board.register().ok())
+        else {
+            return Register { root: self.progress.checkpoint(), ..Register::default() };
+        };
+        // Another daemon's open transaction can hide this one's commits from the board.
+        for duty in duties {
+            let listed = match &duty.shard {
+                Some(shard) => register.shards.get_mut(shard),
+                None => register.root.as_mut(),
+            };
+            let division =
+                |checkpoint: &Checkpoint| checkpoint.unit.as_ref().map(|unit| unit.division.clone());
+            if let Some((listed, own)) = listed.zip(duty.progress.checkpoint())
+                && division(listed) == division(&own)
+                && own.reached() > listed.reached()
+            {
+                *listed = own;
+            }
+        }
+        register
+    }
+
+    fn start_up(&self, duties: &[Duty]) -> Option<Problem> {
+        let overview = &self.progress.overview;
+        let step = if overview.deployment.get().is_none() {
+            "MongoDB has not been reached yet"
+        } else if self.to_kafka && overview.kafka.get().is_none() {
+            "Kafka has not been reached yet"
+        } else if self.is_pooled && duties.is_empty() && !self.roll.lists(&self.daemon.name) {
+            "it has not joined the pool yet"
+        } else if !self.is_pooled && self.progress.attempts.get() == 0 {
+            "it is not streaming yet"
+        } else {
+            return None;
+        };
+        Some(Problem::new(Kind::Starting, format!("starting: {step}")))
+    }
+
+    fn judge(&self, Duty { shard, progress }: &Duty, lag_seconds: u32) -> Verdict {
+        let vitals = Vitals {
+            lag: Duration::from_secs(lag_seconds.into()),
+            is_copying: progress.checkpoint().is_some_and(|checkpoint| checkpoint.snapshots.is_busy()),
+            stillness: progress.activity.stillness(),
+            output_wait: progress.activity.output_wait(),
+            failure: progress.activity.failure(),
+        };
+        let subject = shard.as_ref().map_or("the stream".to_owned(), |name| format!("shard {name:?}"));
+        vitals.judge(&subject, self.to_kafka)
+    }
+}
+
+fn totals(Progress { totals, .. }: &Progress) -> Totals {
+    Totals {
+        events: totals.events.get(),
+        bytes: totals.bytes.get(),
+        copies: totals.copies.get(),
+        retries: totals.retries.get(),
+        dead_letters: totals.dead_letters.get(),
+        gaps: totals.gaps.get(),
+        missing_images: totals.missing_images.get(),
+        repaired_events: totals.repaired_events.get(),
+    }
+}

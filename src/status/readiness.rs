@@ -1,0 +1,75 @@
+//! Tells a stalled stream from one that is quiet, or behind but moving.
+
+use std::time::Duration;
+
+use super::model::{Kind, Problem};
+
+const STALL: Duration = Duration::from_secs(10);
+
+/// Of the stream, or of one unit of it, in this daemon.
+#[derive(Default)]
+pub struct Vitals {
+    /// The most of any of its shards.
+    pub lag: Duration,
+    pub is_copying: bool,
+    /// Since its checkpoint last changed.
+    pub stillness: Duration,
+    pub output_wait: Duration,
+    pub failure: Option<String>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Well,
+    /// It could deliver nothing, but nothing is waiting.
+    Hindered(Problem),
+    Stalled(Problem),
+}
+
+impl Vitals {
+    /// `subject` names the stream or the unit.
+    pub fn judge(&self, subject: &str, to_kafka: bool) -> Verdict {
+        let obstacle = match &self.failure {
+            _ if self.output_wait >= STALL / 2 && to_kafka => Some("Kafka confirms nothing"),
+            _ if self.output_wait >= STALL / 2 => Some("the output is blocked"),
+            failure => failure.as_deref(),
+        };
+        // A copy may take long to plan, or be throttled, so it counts only with a known obstacle.
+        let has_work = self.lag >= STALL || (self.is_copying && obstacle.is_some());
+        if has_work && self.stillness >= STALL {
+            let why = obstacle.unwrap_or("it is waiting for MongoDB, or for another shard; see the log");
+            let seconds = self.stillness.as_secs();
+            let message =
+                format!("{subject} is stalled, with events waiting and no progress for {seconds} s: {why}");
+            return Verdict::Stalled(Problem::new(Kind::Stalled, message));
+        }
+        match obstacle {
+            Some(why) => {
+                Verdict::Hindered(Problem::new(Kind::Stalled, format!("{subject} is held up: {why}")))
+            }
+            None => Verdict::Well,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(3600);
+
+    #[test]
+    fn a_stall_takes_both_waiting_work_and_a_checkpoint_that_stands_still() {
+        let judge = |vitals: Vitals| vitals.judge("it", true);
+        let still = || Vitals { stillness: LONG, ..Vitals::default() };
+        assert_eq!(judge(still()), Verdict::Well);
+        assert_eq!(judge(Vitals { lag: LONG, ..Vitals::default() }), Verdict::Well);
+        assert_eq!(judge(Vitals { is_copying: true, ..still() }), Verdict::Well);
+        assert!(matches!(judge(Vitals { output_wait: LONG, ..still() }), Verdict::Hindered(_)));
+        assert!(matches!(judge(Vitals { lag: LONG, ..still() }), Verdict::Stalled(_)));
+        assert!(matches!(
+            judge(Vitals { is_copying: true, output_wait: LONG, ..still() }),
+            Verdict::Stalled(_)
+        ));
+    }
+}

@@ -1,0 +1,51 @@
+//! A running daemon's knowledge of who is in its pool. Each inquiry takes a connection, so they are rare.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::timeout;
+
+use crate::failure::Result;
+use crate::sink::{KafkaOutput, PoolMember};
+
+const INTERVAL: Duration = Duration::from_secs(10);
+/// A slower answer is left for a later sample.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Roll {
+    /// As of the last answer.
+    pub members: Vec<PoolMember>,
+    /// Why the last inquiry had none.
+    pub failure: Option<String>,
+    answered_at: Option<Instant>,
+    inquiry: Option<JoinHandle<Result<Vec<PoolMember>>>>,
+}
+
+impl Roll {
+    pub async fn refresh(&mut self, kafka: Arc<KafkaOutput>, is_urgent: bool) {
+        let is_due = is_urgent || self.answered_at.is_none_or(|at| at.elapsed() >= INTERVAL);
+        if self.inquiry.is_none() && !is_due {
+            return;
+        }
+        let inquiry = self.inquiry.get_or_insert_with(|| spawn_blocking(move || kafka.pool_members()));
+        let Ok(ended) = timeout(PATIENCE, inquiry).await else { return };
+        self.inquiry = None;
+        match ended {
+            Ok(Ok(members)) => {
+                (self.members, self.failure, self.answered_at) = (members, None, Some(Instant::now()))
+            }
+            Ok(Err(failure)) => self.failure = Some(failure.cause),
+            Err(ended) => self.failure = Some(format!("cannot ask Kafka who is in the pool: {ended}")),
+        }
+    }
+
+    pub fn lists(&self, daemon: &str) -> bool {
+        self.members.iter().any(|member| member.daemon == daemon)
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.inquiry.is_some()
+    }
+}
