@@ -106,7 +106,7 @@ fn a_stuck_output_makes_a_daemon_unready_only_while_events_wait() -> Result<()> 
 
     broker.freeze()?;
     busy.insert(0..1)?;
-    piped.insert_padded(0..100, 10_000)?;
+    piped.insert_padded(0..2000, 10_000)?;
     let without_kafka = status(&busy.optail.on_another_host()?)?;
     assert_eq!(without_kafka["warnings"][0]["kind"], "kafka");
     assert_eq!(without_kafka["shards"][0]["members"][0]["role"], "primary");
@@ -119,9 +119,12 @@ fn a_stuck_output_makes_a_daemon_unready_only_while_events_wait() -> Result<()> 
     assert_eq!((quiet_http.get("/readyz")?.0, quiet_http.metric("optail_lag_seconds")?), (200, 0));
 
     broker.thaw()?;
-    assert_eq!(read_events(&mut output, 100)?.len(), 100);
-    busy_http.wait_for(&mut busy_run, "/readyz", 200, "ready")?;
-    piped_http.wait_for(&mut piped_run, "/readyz", 200, "ready")
+    piped_run.wait_until("readiness while the output is read slowly", |_| {
+        read_events(&mut output, 2)?;
+        Ok(piped_http.get("/readyz")?.0 == 200)
+    })?;
+    assert!(piped_http.metric("optail_lag_seconds")? >= 10, "it is behind, but moving");
+    busy_http.wait_for(&mut busy_run, "/readyz", 200, "ready")
 }
 
 #[test]

@@ -108,7 +108,7 @@ fn a_quiet_cluster_has_no_lag_though_its_checkpoint_is_seconds_old() -> Result<(
     let second = |time: &Value| {
         Some(bson::DateTime::parse_rfc3339_str(time.as_str()?).ok()?.timestamp_millis() / 1000)
     };
-    let shown = watch_for(&stream.optail, "an old checkpoint, or a while of none", |it| {
+    let shown = watch_for(&stream.optail, "an old checkpoint", |it| {
         second(&it["sampledAt"]) >= second(&it["time"]).map(|time| time + 2)
     })?;
     assert_eq!(each(&shown, "shards", "name"), ["config", "s0", "s1"]);
