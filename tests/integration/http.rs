@@ -111,7 +111,7 @@ fn a_stuck_output_makes_a_daemon_unready_only_while_events_wait() -> Result<()> 
     assert_eq!(without_kafka["warnings"][0]["kind"], "kafka");
     assert_eq!(without_kafka["shards"][0]["members"][0]["role"], "primary");
 
-    busy_http.wait_for(&mut busy_run, "/readyz", 503, "Kafka confirms nothing")?;
+    busy_http.wait_for(&mut busy_run, "/readyz", 503, "stalled, with events waiting")?;
     piped_http.wait_for(&mut piped_run, "/readyz", 503, "the output is blocked")?;
     assert_eq!(busy_http.get("/healthz")?.0, 200);
     assert!(busy_http.metric("optail_lag_seconds")? >= 10);
