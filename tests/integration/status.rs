@@ -12,6 +12,7 @@ use xtask::process::run_tool;
 use xtask::{Wait, wait_for};
 
 use crate::fixtures::*;
+use crate::history::{roll_over, short_memory};
 use crate::http::Http;
 
 pub fn status(optail: &Optail) -> Result<Value> {
@@ -81,6 +82,22 @@ fn lag_counts_each_kind_of_watched_change_and_no_other() -> Result<()> {
         watch_for(&stream.optail, "lag", |it| it["lagSeconds"].as_u64() >= Some(1))?;
         assert_eq!(status(&stream.optail.clone().with(&["--exclude", "*.it*ms"]))?["lagSeconds"], 0);
     }
+    Ok(())
+}
+
+#[test]
+fn headroom_is_negative_once_history_is_lost_and_unknown_in_another_deployment() -> Result<()> {
+    let set = short_memory(1).start()?;
+    let stream = Stream::on(&set)?;
+    stream.optail.catch_up(&[])?;
+    roll_over(&set, &set.members[0])?;
+    let lost = status(&stream.optail)?;
+    assert!(lost["headroomSeconds"].as_i64().is_some_and(i64::is_negative), "{lost}");
+    assert!(lost["warnings"].to_string().contains("fallen off the oplog"), "{lost}");
+
+    let foreign = status(&stream.optail.with(&["--uri", &SET.uri()]))?;
+    assert!(foreign["warnings"].to_string().contains("another deployment"), "{foreign}");
+    assert_eq!(foreign["headroomSeconds"], Value::Null);
     Ok(())
 }
 
