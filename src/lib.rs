@@ -42,6 +42,7 @@ mod route;
 mod sink;
 mod snapshot;
 mod source;
+mod status;
 #[cfg(test)]
 mod testing;
 

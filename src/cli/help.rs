@@ -23,6 +23,14 @@ Examples:
   optail replay dump/local/oplog.rs.bson --include shop
   optail replay oplog.jsonl.gz --kafka localhost:9092";
 
+pub const STATUS_EXAMPLES: &str = "\
+A running daemon is found by --state-dir alone. When none runs there, give the settings of `optail run`.
+
+Examples:
+  optail status --state-dir /var/lib/optail
+  optail status --config optail.toml --watch
+  optail status --json | jq .lagSeconds";
+
 pub const SNAPSHOT_EXAMPLES: &str = "\
 Examples:
   optail snapshot shop.orders
@@ -57,8 +65,16 @@ pub fn show_only(ids: &'static [&str]) -> impl Fn(Arg) -> Arg {
 }
 
 pub fn hide_server_flags(arg: Arg) -> Arg {
-    let unused =
-        ["state_dir", "full_document", "before", "on_missing_image", "delivery", "pool", "pool_weight"];
+    let unused = [
+        "state_dir",
+        "http",
+        "full_document",
+        "before",
+        "on_missing_image",
+        "delivery",
+        "pool",
+        "pool_weight",
+    ];
     let hidden = matches!(arg.get_help_heading(), Some("MongoDB" | "Snapshots"))
         || unused.contains(&arg.get_id().as_str());
     arg.hide(hidden)

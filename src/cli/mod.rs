@@ -4,20 +4,18 @@ mod check;
 mod checkpoint;
 mod completions;
 mod help;
+mod logging;
 mod run;
 mod snapshot;
+mod status;
 
-use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use crate::admin::meter::AboveBars;
-use crate::config::{self, Flags, Settings, Start};
+use crate::config::{self, Flags, LogFormat, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline;
 use crate::route::Pattern;
@@ -44,6 +42,15 @@ enum Command {
         /// BSON from mongodump or Extended JSON lines, plain or gzipped; - for standard input
         #[arg(default_value = "-")]
         file: PathBuf,
+        #[command(flatten)]
+        _flags: Flags,
+    },
+    /// Show position, lag, oplog headroom, rates, members, shards and snapshots, with or without a daemon
+    #[command(after_help = help::STATUS_EXAMPLES, mut_args = status::adapt_flag)]
+    Status {
+        /// Show it anew every two seconds
+        #[arg(long)]
+        watch: bool,
         #[command(flatten)]
         _flags: Flags,
     },
@@ -96,12 +103,16 @@ struct StreamFlags {
 pub fn main() -> ExitCode {
     // Started by librdkafka, OpenSSL would free its state at exit, under threads that are still ending.
     openssl::init();
-    let matches = Cli::command().try_get_matches().unwrap_or_else(|error| without_stray_text(error).exit());
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let Err(failure) = execute(cli.command, innermost(&matches)) else { return ExitCode::SUCCESS };
+    let mut log_format = logging::early_format();
+    let matches = Cli::command()
+        .try_get_matches()
+        .unwrap_or_else(|error| logging::exit_with(&without_stray_text(error), log_format));
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| logging::exit_with(&error, log_format));
+    let Err(failure) = execute(cli.command, innermost(&matches), &mut log_format) else {
+        return ExitCode::SUCCESS;
+    };
     if failure.severity != Severity::OutputClosed {
-        // If stderr is closed too, the exit code is all that is left.
-        drop(writeln!(std::io::stderr(), "error: {failure}"));
+        logging::report(&failure, log_format);
     }
     ExitCode::from(failure.exit_code())
 }
@@ -118,13 +129,17 @@ fn without_stray_text(error: clap::Error) -> clap::Error {
     clap::Error::raw(ErrorKind::UnknownArgument, message)
 }
 
-fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
+fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -> Result<()> {
     if let Command::Completions { shell } = command {
         return completions::print(shell, Cli::command());
     }
     let flags = config::gather(matches, |key| std::env::var_os(key))?;
+    *log_format = flags.log_format;
     let level = flags.log_level.into();
-    start_logging(if matches!(command, Command::Check(_)) { check::log_level(level) } else { level });
+    logging::start(
+        if matches!(command, Command::Check(_)) { check::log_level(level) } else { level },
+        flags.log_format,
+    );
     let settings = if matches!(command, Command::Replay { .. }) {
         Settings::for_replay(flags)?
     } else {
@@ -138,6 +153,7 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Run(_) => run::run(settings).await,
+            Command::Status { watch, .. } => status::show(&settings, matches, watch).await,
             Command::Drain { .. } => run::drain(&settings).await,
             Command::Check(_) => check::print_findings(&settings).await,
             Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
@@ -157,15 +173,4 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<()> {
 
 fn innermost(matches: &ArgMatches) -> &ArgMatches {
     matches.subcommand().map_or(matches, |(_, inner)| innermost(inner))
-}
-
-/// Only optail's own messages are logged, at any level: a library's could hold a secret or a document.
-fn start_logging(level: tracing::Level) {
-    let colours = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(|| AboveBars).with_ansi(colours).with_target(false);
-    tracing_subscriber::registry()
-        .with(lines.log_internal_errors(false))
-        .with(Targets::new().with_target("optail", level))
-        .init();
 }

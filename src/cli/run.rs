@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use tracing::info;
 
-use crate::admin::{Progress, control};
+use crate::admin::{Progress, control, http};
 use crate::checkpoint::Store;
 use crate::config::Settings;
 use crate::failure::Result;
 use crate::pipeline::{Shutdown, Stream};
 use crate::pool;
 use crate::sink::Output;
+use crate::status::Monitor;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -20,7 +21,12 @@ pub async fn run(settings: Settings) -> Result<()> {
     let store = Store::open(&settings.state_dir)?;
     let progress = Arc::new(Progress::default());
     progress.set_checkpoint(store.load(&settings.name)?);
-    let requests = control::serve(&settings.state_dir, &settings.name, &progress, move || stopper.finish());
+    let monitor = Monitor::start(&settings, &progress);
+    if let Some(address) = &settings.http {
+        http::serve(address, monitor.clone()).await?;
+    }
+    let requests =
+        control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || stopper.finish());
 
     let connecting = Stream::connect(settings, store, Arc::clone(&progress), requests);
     let Some(stream) = shutdown.unless_requested(connecting).await.transpose()?.map(Arc::new) else {

@@ -18,7 +18,7 @@ use tracing::warn;
 
 #[cfg(test)]
 pub use flags::KafkaFlags;
-pub use flags::{Delivery, Flags, Format, OnHistoryLost, PoolMode};
+pub use flags::{DEFAULT_NAME, Delivery, Flags, Format, LogFormat, OnHistoryLost, PoolMode};
 pub use images::{FullDocument, ImageSettings, OnMissingImage};
 pub use kafka::KafkaSettings;
 pub use layers::gather;
@@ -41,6 +41,7 @@ const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 pub struct Settings {
     pub name: String,
     pub state_dir: PathBuf,
+    pub http: Option<String>,
     pub login: Login,
     pub follow: Follow,
     pub from: Option<Start>,
@@ -103,6 +104,7 @@ impl Settings {
             kafka,
             name: flags.name,
             state_dir: flags.state_dir,
+            http: flags.http,
             follow: flags.follow,
             from: flags.from,
             until: flags.until,

@@ -43,6 +43,7 @@ impl Stream {
         else {
             return Ok(());
         };
+        self.progress.activity.note_streaming(&topology.shards);
         let (sender, receiver) = queue::bounded();
         let stream = Arc::clone(self);
         let mut delivery = pin!(blocking(move || deliver::deliver(

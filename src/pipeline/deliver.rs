@@ -64,6 +64,7 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
         if batch.records.begin_with_large() || copies_sent + batch.records.copies > MAX_UNCOMMITTED_COPIES {
             self.commit()?;
         }
+        let _waiting = self.progress.activity.wait_for_output();
         if let Err(Unsent { failure, from }) = self.sink.send(&batch.records) {
             // Otherwise each restart would send again what came before a refused event. If the sink is too broken
             // for this commit, the first failure still says why.
@@ -73,6 +74,7 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
             }
             return Err(failure);
         }
+        self.progress.totals.bytes.add(batch.records.bytes.len() as u64);
         let now = Instant::now();
         let (mut events, mut copies) = (batch.records.events, batch.records.copies);
         let mut due = match events {
@@ -90,9 +92,13 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
     }
 
     fn commit(&mut self) -> Result<()> {
-        let Some(Uncommitted { checkpoint, events, .. }) = self.uncommitted.take() else { return Ok(()) };
+        let Some(Uncommitted { checkpoint, events, copies, .. }) = self.uncommitted.take() else {
+            return Ok(());
+        };
+        let _waiting = self.progress.activity.wait_for_output();
         (self.make_durable)(&mut *self.sink, checkpoint)?;
         self.progress.totals.events.add(events);
+        self.progress.totals.copies.add(copies);
         self.progress.delivered.add(events);
         Ok(())
     }

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::{Shutdown, Stream, blocking, preflight};
 use crate::admin::control::SnapshotRequest;
-use crate::admin::{Progress, meter};
+use crate::admin::{Duty, Progress, meter};
 use crate::checkpoint::Store;
 use crate::config::{Settings, Until};
 use crate::failure::{Result, Severity};
@@ -27,7 +27,8 @@ impl Stream {
         requests: mpsc::Receiver<SnapshotRequest>,
     ) -> Result<Self> {
         let patient = progress.checkpoint().is_some();
-        let deployment = retrying(patient, || Deployment::discover(&settings.login)).await?;
+        let deployment = Arc::new(retrying(patient, || Deployment::discover(&settings.login)).await?);
+        progress.overview.deployment.get_or_init(|| Arc::clone(&deployment));
         if !patient {
             retrying(false, || deployment.topology()).await?;
         }
@@ -45,6 +46,9 @@ impl Stream {
             blocking(move || Output::reach(kafka, progress))
         });
         let output = output.await?;
+        if let Output::Kafka(kafka) = &output {
+            progress.overview.kafka.get_or_init(|| Arc::downgrade(kafka));
+        }
         retrying(patient, || preflight::check_rules(&settings, &deployment, &output)).await?;
         retrying(patient, || preflight::check_key(&settings, &deployment)).await?;
         warn_of_idle_includes(&deployment, &settings.decoder.filter).await;
@@ -52,7 +56,7 @@ impl Stream {
             output,
             settings: settings.into(),
             store: store.into(),
-            deployment: deployment.into(),
+            deployment,
             until,
             progress,
             requests: requests.into(),
@@ -76,6 +80,8 @@ impl Stream {
 
     /// Returns at `--until`, on request, or with a failure that will not pass.
     pub async fn run(self: &Arc<Self>, shutdown: &Shutdown) -> Result<()> {
+        let shard = self.post.as_ref().and_then(|post| post.shard.clone());
+        let _listed = self.progress.overview.take_on(Duty { shard, progress: Arc::clone(&self.progress) });
         tokio::select! {
             ended = self.keep_trying(shutdown) => ended,
             never = meter::show_snapshots(&self.progress, self.settings.kafka.is_none()) => match never {},
@@ -94,6 +100,7 @@ impl Stream {
                 }
                 Err(failure) if failure.severity == Severity::Routine => {}
                 Err(failure) if failure.may_pass() => {
+                    self.progress.note_retry(&failure.cause);
                     if began.elapsed() >= HEALTHY_RUN || self.progress.delivered.get() > delivered {
                         retries = Retries::default();
                     }

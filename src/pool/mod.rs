@@ -32,6 +32,7 @@ pub async fn serve(
 ) -> Result<()> {
     let entering = retrying(true, || enter(&daemon, &kafka));
     let Some(board) = shutdown.unless_requested(entering).await.transpose()? else { return Ok(()) };
+    daemon.progress.overview.board.get_or_init(|| board.clone());
     let name = daemon_name();
     let (group, mut events) = kafka.join_group(&name, weight)?;
     info!("joined the pool as {name:?}, and waiting for work");
@@ -100,7 +101,7 @@ fn keep_copy(daemon: &Stream, board: &Board) -> Result<()> {
     }
 }
 
-fn daemon_name() -> String {
+pub fn daemon_name() -> String {
     let host = nix::unistd::gethostname().unwrap_or_default();
     format!("{}:{}", host.display(), std::process::id())
 }

@@ -56,6 +56,10 @@ impl Deployment {
         self.router.is_some()
     }
 
+    pub fn anchor(&self) -> &Shard {
+        &self.anchor
+    }
+
     pub fn identity(&self) -> &SetIdentity {
         &self.anchor.roster.identity
     }

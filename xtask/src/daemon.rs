@@ -100,6 +100,11 @@ impl Optail {
         self.launch(&[&["snapshot"], patterns].concat(), &[], None)
     }
 
+    /// Starts `optail status`.
+    pub fn status(&self, flags: &[&str]) -> Result<Run> {
+        self.launch(&["status"], flags, None)
+    }
+
     /// Starts `optail checkpoint`.
     pub fn checkpoint(&self, action: &[&str]) -> Result<Run> {
         self.launch(&[&["checkpoint"], action].concat(), &[], None)
