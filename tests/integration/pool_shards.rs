@@ -13,6 +13,7 @@ use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
 use crate::replica::Replica;
+use crate::status::status;
 
 fn pool_on(cluster: &Cluster, stream: &Stream) -> Pool {
     let optail = stream.optail.clone().with(&["--key", "id", "--partitions", "1"]);
@@ -54,6 +55,12 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
         let waits = format!("waiting for shard \"s{donor}\" to reach the hand-over");
         pool.run(receiver)?
             .wait_until("the receiver to wait", |run| Ok(run.log()?[received..].contains(&waits)))?;
+        // From outside, as the pool's own reads of that shard are refused.
+        let shown = status(&stream.optail.on_another_host()?.with(&["--pool", "shards"]))?;
+        let held = &shown["shards"][donor + 1];
+        let holder = format!(":{}", pool.run(holder)?.process.id());
+        assert!(held["owner"].as_str().is_some_and(|owner| owner.ends_with(&holder)), "{shown}");
+        assert!(held["lagSeconds"].as_u64() >= Some(4), "{shown}");
         hold_back(&cluster.shards[donor], false)
     };
     hand_over(0, "s1", doc! { "movePrimary": name, "to": "s1" })?;
