@@ -1,0 +1,70 @@
+//! `optail verify`.
+
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use serde_json::{Value, json};
+
+use crate::config::{Flags, Settings};
+use crate::failure::{Failure, Result};
+use crate::route::Pattern;
+use crate::verify::{self, Finding};
+
+const AFTER_HELP: &str = "\
+Give it the settings of the running stream: it takes every flag of `run`, and the same --config.
+It prints a line of JSON for each key that is missing, extra, differing or unverifiable,
+and exits 1 if any is missing, extra or differing.
+
+Examples:
+  optail verify --config optail.toml
+  optail verify --kafka localhost:9092 shop.orders 'crm.*'";
+
+#[derive(Args)]
+#[command(after_help = AFTER_HELP, mut_args = |arg| {
+    let matters = ["collections", "wait", "config", "name", "uri", "kafka", "kafka_option", "rate", "parallelism"];
+    let hidden = !matters.contains(&arg.get_id().as_str());
+    arg.hide(hidden)
+})]
+pub struct Arguments {
+    /// db or db.coll; * is a wildcard [default: every watched collection]
+    #[arg(value_name = "NS")]
+    collections: Vec<Pattern>,
+
+    /// Give up when the stream, MongoDB or Kafka makes no progress for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    wait: u32,
+
+    #[command(flatten)]
+    _flags: Flags,
+}
+
+pub async fn run(settings: &Settings, Arguments { collections, wait, .. }: Arguments) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout());
+    let print = |namespace: &str, key: &[u8], finding: Finding| {
+        // Another producer's key may be anything.
+        let key: Value = serde_json::from_slice(key).unwrap_or_else(|_| String::from_utf8_lossy(key).into());
+        let line = json!({ "finding": finding.name(), "namespace": namespace, "key": key });
+        written(writeln!(out, "{line}"))
+    };
+    let total = verify::verify(settings, collections, Duration::from_secs(wait.into()), print).await?;
+    written(out.flush())?;
+    if total.has_damage() {
+        return Err(Failure::lasting(
+            format!("Kafka does not match MongoDB; {total}"),
+            "check that these are the stream's own settings. `optail snapshot NS` then mends what is missing or \
+             differing; an extra key needs a tombstone, or a consumer that sweeps by --snapshot-markers",
+        ));
+    }
+    Ok(())
+}
+
+/// A reader that has gone, as `head` does, must not change the exit code.
+fn written(outcome: io::Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::lasting(format!("cannot write to stdout: {error}"), "make room, or redirect it"))
+        }
+        _ => Ok(()),
+    }
+}

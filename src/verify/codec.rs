@@ -1,0 +1,180 @@
+//! One collection's format, in both directions: what a document would be published as, and what a record says.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::content::{Content, Dialect, parse};
+use crate::config::Settings;
+use crate::consumer::{TruncatedArray, UpdateDescription};
+use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
+use crate::format::debezium::{Envelope, Schemas};
+use crate::format::key::{self, RecordKey};
+use crate::format::{Json, JsonMode};
+use crate::pipeline::Route;
+use crate::raw::{Document, DocumentBuf, Malformed};
+use crate::route::RecordValue;
+
+/// What a record does to its document.
+#[derive(Debug)]
+pub enum Effect {
+    Put(Content),
+    Update(UpdateDescription),
+    Delete,
+    /// It is no record of this format.
+    Garble,
+}
+
+pub struct Codec {
+    route: Rc<Route>,
+    mode: JsonMode,
+    key: RecordKey,
+    /// For Debezium's format. It leaves out the schemas, which say nothing about a document.
+    envelope: Option<Envelope>,
+}
+
+impl Codec {
+    pub fn new(settings: &Settings, namespace: Namespace<'_>, route: Rc<Route>) -> Self {
+        let bare = |_| Envelope::new(&settings.name, &route.destination.topic, namespace, Schemas::None);
+        Self { envelope: route.envelope.as_ref().map(bare), mode: settings.json, key: settings.key, route }
+    }
+
+    /// The record key, less any schema.
+    pub fn key(&self, key: DocumentKey<'_>) -> Result<Vec<u8>, Malformed> {
+        let mut bytes = Vec::new();
+        match &self.envelope {
+            Some(envelope) => envelope.write_key(&mut Json::new(&mut bytes, self.mode), key)?,
+            None => key::write(&mut bytes, &insert(key, Document::EMPTY), self.key)?,
+        }
+        Ok(bytes)
+    }
+
+    /// A key from the topic, less any schema.
+    pub fn bare_key<'a>(&self, key: &'a [u8]) -> Cow<'a, [u8]> {
+        #[derive(Deserialize)]
+        struct Wrapped {
+            payload: Value,
+        }
+        match self.envelope.as_ref().and_then(|_| parse(key)) {
+            Some(Wrapped { payload }) => payload.to_string().into_bytes().into(),
+            None => key.into(),
+        }
+    }
+
+    /// What a consumer would have of this document.
+    pub fn published(&self, key: DocumentKey<'_>, document: Document<'_>) -> Result<Content, Malformed> {
+        let redacted = self.route.plan.redaction.as_ref().map(|it| it.document(document)).transpose()?;
+        let document = redacted.as_ref().map_or(document, DocumentBuf::view);
+        let mut bytes = Vec::new();
+        let mut json = Json::new(&mut bytes, self.mode);
+        let effect = match &self.envelope {
+            Some(envelope) => {
+                envelope.write_value(&mut json, &insert(key, document), Images::default())?;
+                of_envelope(&bytes)
+            }
+            None => {
+                json.document(document)?;
+                of_document(&bytes)
+            }
+        };
+        if let Some(Effect::Put(content)) = effect { Ok(content) } else { Err(Malformed::Depth) }
+    }
+
+    pub fn effect(&self, value: &[u8]) -> Effect {
+        let effect = match (&self.envelope, self.route.plan.value) {
+            _ if value.is_empty() => Some(Effect::Delete),
+            (Some(_), _) => of_envelope(value),
+            (None, RecordValue::Event) => of_event(value),
+            (None, RecordValue::Document) => of_document(value),
+        };
+        effect.unwrap_or(Effect::Garble)
+    }
+}
+
+/// Only its key and its document matter.
+fn insert<'a>(key: DocumentKey<'a>, document: Document<'a>) -> Event<'a> {
+    Event {
+        id: EventId::of_change(Timestamp::ZERO, 0, 0),
+        commit: Commit { ts: Timestamp::ZERO, wall_millis: None, transaction: None },
+        namespace: Namespace::parse(b""),
+        change: Change::Insert { key, document },
+    }
+}
+
+fn of_document(value: &[u8]) -> Option<Effect> {
+    Content::new(parse(value)?, Dialect::Extended).map(Effect::Put)
+}
+
+/// The public `ChangeEvent` would not do: it takes users' fields such as `$date` for wrappers, and may refuse them.
+fn of_event(value: &[u8]) -> Option<Effect> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Fields {
+        operation_type: String,
+        full_document: Option<Value>,
+        update_description: Option<Value>,
+    }
+    let Fields { operation_type, full_document, update_description } = parse(value)?;
+    match (operation_type.as_str(), full_document) {
+        ("delete", _) => Some(Effect::Delete),
+        ("insert" | "replace" | "update", Some(document)) => {
+            Content::new(document, Dialect::Extended).map(Effect::Put)
+        }
+        ("update", None) => {
+            let mut description = update_description?;
+            let updated = std::mem::replace(description.get_mut("updatedFields")?, json!({}));
+            let updated_fields = Content::new(updated, Dialect::Extended)?.0;
+            Some(Effect::Update(UpdateDescription {
+                updated_fields,
+                ..serde_json::from_value(description).ok()?
+            }))
+        }
+        _ => None,
+    }
+}
+
+fn of_envelope(value: &[u8]) -> Option<Effect> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Fields {
+        /// With a schema, the other fields are in here.
+        payload: Option<Box<Fields>>,
+        op: Option<String>,
+        after: Option<String>,
+        update_description: Option<Description>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Description {
+        updated_fields: String,
+        removed_fields: Option<Vec<String>>,
+        truncated_arrays: Option<Vec<Truncation>>,
+    }
+    #[derive(Deserialize)]
+    struct Truncation {
+        field: String,
+        size: usize,
+    }
+    let content = |json: String| Content::new(parse(json.as_bytes())?, Dialect::Java);
+    let mut outer: Fields = parse(value)?;
+    let Fields { op, after, update_description, .. } = outer.payload.take().map_or(outer, |payload| *payload);
+    match (op?.as_str(), after) {
+        ("d", _) => Some(Effect::Delete),
+        ("c" | "r" | "u", Some(document)) => content(document).map(Effect::Put),
+        ("u", None) => {
+            let Description { updated_fields, removed_fields, truncated_arrays } = update_description?;
+            let truncations = truncated_arrays.into_iter().flatten();
+            Some(Effect::Update(UpdateDescription {
+                updated_fields: content(updated_fields)?.0,
+                removed_fields: removed_fields.unwrap_or_default(),
+                truncated_arrays: truncations
+                    .map(|it| TruncatedArray { field: it.field, new_size: it.size })
+                    .collect(),
+                ..UpdateDescription::default()
+            }))
+        }
+        _ => None,
+    }
+}

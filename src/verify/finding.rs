@@ -1,0 +1,51 @@
+//! What is found of one key, and the counts of that.
+
+use std::fmt;
+
+/// Where a key is judged more than once, the greatest stands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Finding {
+    Matching,
+    /// The topic never had, or no longer has, what the comparison needs.
+    Unverifiable,
+    Extra,
+    Missing,
+    Differing,
+}
+
+impl Finding {
+    const ALL: [Self; 5] = [Self::Matching, Self::Missing, Self::Extra, Self::Differing, Self::Unverifiable];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Matching => "matching",
+            Self::Unverifiable => "unverifiable",
+            Self::Extra => "extra",
+            Self::Missing => "missing",
+            Self::Differing => "differing",
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Tally([u64; Finding::ALL.len()]);
+
+impl Tally {
+    pub fn add(&mut self, finding: Finding) {
+        self.0[finding as usize] += 1;
+    }
+
+    pub fn count(&self, finding: Finding) -> u64 {
+        self.0[finding as usize]
+    }
+
+    pub fn has_damage(&self) -> bool {
+        Finding::ALL.into_iter().any(|finding| finding > Finding::Unverifiable && self.count(finding) > 0)
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Finding::ALL.map(|it| format!("{}: {}", it.name(), self.count(it))).join(", "))
+    }
+}

@@ -1,0 +1,75 @@
+//! Compares collections with their topics, while both go on changing.
+//!
+//! Each document is read as of some cluster time, and each record says when its change was made. Both are sorted by key
+//! on disk, so that one key at a time can be replayed to the time at which its document was read.
+
+mod codec;
+mod compare;
+mod content;
+mod finding;
+mod history;
+mod replay;
+mod scan;
+mod spill;
+mod subject;
+#[cfg(test)]
+mod tests;
+mod topics;
+mod wait;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use tracing::info;
+
+pub use self::finding::{Finding, Tally};
+use self::scan::Scans;
+use self::spill::Spill;
+use crate::config::{FullDocument, Settings};
+use crate::failure::{Failure, Result};
+use crate::retry::retrying;
+use crate::route::Pattern;
+use crate::sink::{Output, TopicReader};
+use crate::source::Deployment;
+
+/// No `patterns` stand for all that is watched. `patience` is how long anything may stand still. `report` gets the
+/// collection and the record key of each finding.
+pub async fn verify(
+    settings: &Settings,
+    patterns: Vec<Pattern>,
+    patience: Duration,
+    report: impl FnMut(&str, &[u8], Finding) -> Result<()>,
+) -> Result<Tally> {
+    let reach = async || block_in_place(|| Output::reach(settings.kafka.clone(), Arc::default()));
+    let (Output::Kafka(kafka), Some(kafka_settings)) = (retrying(false, reach).await?, &settings.kafka)
+    else {
+        return Err(Failure::usage(
+            "there is no --kafka, and so no topic to compare with",
+            "give the settings of a stream that publishes to Kafka, such as its --config",
+        ));
+    };
+    let mut spill = Spill::new()?;
+    let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
+    let topology = Arc::new(retrying(false, || deployment.topology()).await?);
+    let mut subjects = subject::choose(settings, &topology, patterns).await?;
+    let checkpoint = wait::checkpoint_of(&kafka, settings, &deployment).await?;
+
+    let mut scans = Scans::new(settings, Arc::clone(&topology), patience);
+    for subject in &mut subjects {
+        subject.scanned = scans.scan(subject, &mut spill).await?;
+    }
+    wait::until_delivered(&kafka, scans.now().await?, patience).await?;
+    if settings.images.full_document == FullDocument::Lookup {
+        // A document that was looked up on the way there may show a later change, and the topic must have that too.
+        wait::until_delivered(&kafka, scans.now().await?, patience).await?;
+    }
+
+    block_in_place(|| {
+        let reader = TopicReader::new(kafka_settings.clone(), patience)?;
+        topics::read(&reader, &mut subjects, &checkpoint, &mut spill)
+    })?;
+    history::spill_inserts(&topology, &subjects, &mut spill).await?;
+    info!("comparing");
+    block_in_place(|| compare::compare(&subjects, spill.sorted()?, report))
+}

@@ -1,0 +1,186 @@
+//! Reads collections a chunk at a time, each as of its own time, and notes a digest of every document.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use tracing::{debug, info, warn};
+
+use super::spill::{Entry, Reading, Spill};
+use super::subject::Subject;
+use crate::config::{Settings, Start};
+use crate::event::{DocumentKey, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::pipeline::{Effort, Pace};
+use crate::raw::{Document, Malformed, Value};
+use crate::retry::{Backoff, Reminder, retrying};
+use crate::snapshot::{Key, Scan, ScanChoice};
+use crate::source::snapshot::{Chunk, Members, Miss, Scanner, Wishes};
+use crate::source::{Topology, resolve_start};
+
+/// How often a scan that waits for `--snapshot-rate` looks again.
+const TICK: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub struct Scanned {
+    /// Every document that existed then, and did not change since, has been read.
+    pub began: Timestamp,
+    /// Its documents may show changes later than the time of their read.
+    pub is_inexact: bool,
+    pub shard_key: Option<Key>,
+}
+
+/// The scan of one collection, while it lasts.
+#[derive(Default)]
+struct Progress {
+    scanned: Scanned,
+    /// `None` until it is planned.
+    scan: Option<Scan>,
+    effort: Effort,
+    read: u64,
+    expected: u64,
+}
+
+pub struct Scans<'a> {
+    settings: &'a Settings,
+    topology: Arc<Topology>,
+    members: Members,
+    pace: Pace,
+    patience: Duration,
+}
+
+impl<'a> Scans<'a> {
+    pub fn new(settings: &'a Settings, topology: Arc<Topology>, patience: Duration) -> Self {
+        let members = Members::new(Arc::clone(&topology), settings.follow);
+        Self { settings, topology, members, pace: Pace::new(settings.snapshot.rate), patience }
+    }
+
+    /// The last write that a majority has, on any shard.
+    pub async fn now(&self) -> Result<Timestamp> {
+        Ok(retrying(false, || resolve_start(&self.topology, Start::Now)).await?.position.reached())
+    }
+
+    pub async fn scan(&mut self, subject: &Subject, spill: &mut Spill) -> Result<Scanned> {
+        let (namespace, mut progress) = (subject.namespace(), Progress::default());
+        let (mut moved_at, mut backoff, mut reminder) =
+            (Instant::now(), Backoff::default(), Reminder::default());
+        while !progress.scan.as_ref().is_some_and(Scan::is_complete) {
+            let scanner = self.members.best();
+            let outcome = match &scanner {
+                Some(scanner) => self.take_step(scanner, subject, &mut progress, spill).await,
+                None => {
+                    Err(Failure::passing("no member can be read", "bring one back, or change --follow")
+                        .into())
+                }
+            };
+            let failure = match outcome {
+                Ok(()) => {
+                    (moved_at, backoff) = (Instant::now(), Backoff::default());
+                    if reminder.is_due() {
+                        info!(
+                            "reading {namespace}; documents: {} of about {}",
+                            progress.read, progress.expected
+                        );
+                    }
+                    continue;
+                }
+                Err(Miss::Gone { .. }) => {
+                    warn!(
+                        "{namespace} was dropped or renamed meanwhile; only what had been read is compared"
+                    );
+                    progress.scanned.began = self.now().await?;
+                    break;
+                }
+                Err(Miss::Outdated) => {
+                    progress.scan = None;
+                    Failure::passing(format!("{namespace} is being sharded anew"), "try again afterwards")
+                }
+                Err(Miss::Failed(failure)) if !failure.may_pass() => return Err(failure),
+                Err(Miss::Failed(failure)) => {
+                    scanner.iter().for_each(|scanner| self.members.blame(scanner.address()));
+                    failure
+                }
+                Err(Miss::Expired | Miss::Unavailable | Miss::NoAnchor) => Failure::passing(
+                    format!("{namespace} cannot be read as of a time"),
+                    "try again, and check that minSnapshotHistoryWindowInSeconds is not near zero",
+                ),
+            };
+            if moved_at.elapsed() > self.patience {
+                return Err(failure);
+            }
+            debug!("a read of {namespace} will be tried again: {}", failure.cause);
+            tokio::time::sleep(backoff.next_pause()).await;
+        }
+        Ok(progress.scanned)
+    }
+
+    /// Plans the scan, or takes it further by one round of reads.
+    async fn take_step(
+        &mut self,
+        scanner: &Scanner,
+        subject: &Subject,
+        progress: &mut Progress,
+        spill: &mut Spill,
+    ) -> Result<(), Miss> {
+        while self.pace.allowance() == 0 {
+            tokio::time::sleep(TICK).await;
+        }
+        let (time, parallelism) = (self.now().await?, self.settings.snapshot.parallelism);
+        let Some(scan) = &mut progress.scan else {
+            // Any member can go on with a scan by ranges.
+            let (choice, ranges) = (ScanChoice::Ranges, parallelism.into());
+            let wishes = Wishes { choice, ranges, reads_set_the_pace: false, shards: None };
+            let plan = scanner.plan(&subject.name, time, wishes).await?;
+            progress.scanned = Scanned {
+                began: time,
+                is_inexact: matches!(plan.scan, Scan::Ranges { exact: false, .. }),
+                shard_key: match &plan.scan {
+                    Scan::Sharded(scan) => Some(scan.layout.sharding.key.clone()),
+                    _ => None,
+                },
+            };
+            (progress.scan, progress.read, progress.expected) = (Some(plan.scan), 0, plan.expected);
+            return Ok(());
+        };
+
+        let (mut steps, allowance) = (scan.steps(), self.pace.allowance());
+        steps.truncate(allowance.min(parallelism.into()) as usize);
+        let limit = progress.effort.limit().min(allowance / steps.len().max(1) as u32);
+        let reads = steps.into_iter().map(|step| scanner.read(&subject.name, step, time, limit));
+        for chunk in try_join_all(reads).await? {
+            note(subject, progress.scanned.shard_key.as_ref(), &chunk, time, spill)?;
+            scan.advance(&chunk.advance);
+            progress.effort.learn_from(&chunk);
+            progress.read += u64::from(chunk.count);
+            self.pace.spend(chunk.count);
+        }
+        Ok(())
+    }
+}
+
+fn note(
+    subject: &Subject,
+    shard_key: Option<&Key>,
+    chunk: &Chunk,
+    time: Timestamp,
+    spill: &mut Spill,
+) -> Result<()> {
+    let key_and_digest = |document: Document<'_>| {
+        let fields = shard_key.map(|key| key.document_key(document));
+        let key = match &fields {
+            Some(fields) => DocumentKey::Fields(fields.view()),
+            None => DocumentKey::Id(document.get("_id")?.unwrap_or(Value::NULL)),
+        };
+        Ok((subject.codec.key(key)?, subject.codec.published(key, document)?.digest()))
+    };
+    for document in chunk.documents() {
+        let (key, digest) = document.and_then(key_and_digest).map_err(|error: Malformed| {
+            Failure::lasting(
+                format!("{} has a document that cannot be published: {error}", subject.namespace()),
+                "mend it, or name only the other collections",
+            )
+        })?;
+        spill.add(subject.number, &key, &Entry::Reading(Reading { time, digest }))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,184 @@
+//! Sorts all that is known of each key together, in temporary files that have no name and so cannot be left behind.
+
+use std::borrow::Cow;
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::fs::File;
+
+use grenad::{CompressionType, MergeFunction, MergerIter, SortAlgorithm, Sorter};
+
+use crate::event::{EventId, Timestamp};
+use crate::failure::{Failure, Result};
+
+const MEMORY_BYTES: usize = 64 << 20;
+/// With this many, they are merged into one. It is well within the usual limit on open files.
+const MAX_FILES: usize = 512;
+/// With fewer, a file's index is in memory whole.
+const INDEX_LEVELS: u8 = 2;
+
+const READING: u8 = 0;
+const INSERT: u8 = 1;
+const DELIVERY: u8 = 2;
+
+/// The entries of one key come in this order, and then by their fields.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Entry {
+    Reading(Reading),
+    /// The oplog has an insert of this key at this time.
+    Insert(Timestamp),
+    Delivery(Delivery),
+}
+
+/// A document as MongoDB had it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Reading {
+    pub time: Timestamp,
+    pub digest: u128,
+}
+
+/// A record in the topic.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Delivery {
+    /// Records that are replayed together: those of one partition for a broadcast, and otherwise all.
+    pub lane: i32,
+    pub id: EventId,
+    /// The tombstone in a partition that the document has left.
+    pub is_farewell: bool,
+    pub partition: i32,
+    /// The latest repeat comes first.
+    pub offset: i64,
+    pub value: Vec<u8>,
+}
+
+pub struct Keyed {
+    pub subject: u32,
+    pub key: Vec<u8>,
+    pub entry: Entry,
+}
+
+pub struct Spill(Sorter<AnyOne>);
+
+impl Spill {
+    pub fn new() -> Result<Self> {
+        // Better found now than after the first chunks.
+        tempfile::tempfile().map_err(unusable)?;
+        Ok(Self::within(MEMORY_BYTES))
+    }
+
+    pub(super) fn within(bytes: usize) -> Self {
+        let mut builder = Sorter::builder(AnyOne);
+        builder
+            .dump_threshold(bytes)
+            .allow_realloc(false)
+            .max_nb_chunks(MAX_FILES)
+            .index_levels(INDEX_LEVELS)
+            .sort_algorithm(SortAlgorithm::Unstable)
+            .chunk_compression_type(CompressionType::Snappy);
+        Self(builder.build())
+    }
+
+    pub fn add(&mut self, subject: u32, key: &[u8], entry: &Entry) -> Result<()> {
+        let mut order = [&subject.to_be_bytes(), &(key.len() as u32).to_be_bytes(), key].concat();
+        let value: &[u8] = match entry {
+            Entry::Reading(Reading { time, digest }) => {
+                order.push(READING);
+                order.extend(time.to_bits().to_be_bytes());
+                order.extend(digest.to_be_bytes());
+                &[]
+            }
+            Entry::Insert(time) => {
+                order.push(INSERT);
+                order.extend(time.to_bits().to_be_bytes());
+                &[]
+            }
+            Entry::Delivery(Delivery { lane, id, is_farewell, partition, offset, value }) => {
+                order.push(DELIVERY);
+                order.extend(lane.to_be_bytes());
+                order.extend(&*id.text());
+                order.extend([0, u8::from(*is_farewell)]);
+                order.extend(partition.to_be_bytes());
+                order.extend((!offset).to_be_bytes());
+                value
+            }
+        };
+        self.0.insert(order, value).map_err(unusable)
+    }
+
+    pub fn sorted(self) -> Result<Sorted> {
+        let mut sorted = Sorted { rest: self.0.into_stream_merger_iter().map_err(unusable)?, next: None };
+        sorted.advance()?;
+        Ok(sorted)
+    }
+}
+
+pub struct Sorted {
+    rest: MergerIter<File, AnyOne>,
+    next: Option<Keyed>,
+}
+
+impl Sorted {
+    pub fn peek(&self) -> Option<&Keyed> {
+        self.next.as_ref()
+    }
+
+    pub fn next_if(&mut self, is_wanted: impl FnOnce(&Keyed) -> bool) -> Result<Option<Entry>> {
+        let Some(taken) = self.next.take_if(|next| is_wanted(next)) else { return Ok(None) };
+        self.advance()?;
+        Ok(Some(taken.entry))
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        let next = self.rest.next().map_err(unusable)?;
+        let decoded =
+            next.map(|(order, value)| decode(order, value).ok_or_else(|| unusable("one is damaged")));
+        self.next = decoded.transpose()?;
+        Ok(())
+    }
+}
+
+fn decode(mut order: &[u8], value: &[u8]) -> Option<Keyed> {
+    let rest = &mut order;
+    let subject = u32::from_be_bytes(take(rest)?);
+    let length = u32::from_be_bytes(take(rest)?);
+    let key = rest.split_off(..length as usize)?.to_vec();
+    let time = |rest: &mut &[u8]| Some(Timestamp::from_bits(u64::from_be_bytes(take(rest)?)));
+    let entry = match take(rest)? {
+        [READING] => Entry::Reading(Reading { time: time(rest)?, digest: u128::from_be_bytes(take(rest)?) }),
+        [INSERT] => Entry::Insert(time(rest)?),
+        _ => {
+            let lane = i32::from_be_bytes(take(rest)?);
+            let id = rest.split_off(..rest.iter().position(|&byte| byte == 0)?)?;
+            Entry::Delivery(Delivery {
+                lane,
+                id: EventId::parse(str::from_utf8(id).ok()?)?,
+                is_farewell: take(rest)? == [0, 1],
+                partition: i32::from_be_bytes(take(rest)?),
+                offset: !i64::from_be_bytes(take(rest)?),
+                value: value.to_vec(),
+            })
+        }
+    };
+    Some(Keyed { subject, key, entry })
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
+
+fn unusable(error: impl Display) -> Failure {
+    Failure::lasting(
+        format!("cannot use temporary files in {:?}: {error}", std::env::temp_dir()),
+        "set TMPDIR to a folder on a disk with room for the topics, or verify fewer collections at a time",
+    )
+}
+
+/// Entries that sort alike are the same.
+pub struct AnyOne;
+
+impl MergeFunction for AnyOne {
+    type Error = Infallible;
+
+    fn merge<'a>(&self, _: &[u8], values: &[Cow<'a, [u8]>]) -> Result<Cow<'a, [u8]>, Infallible> {
+        Ok(values.first().cloned().unwrap_or_default())
+    }
+}

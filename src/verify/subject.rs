@@ -1,0 +1,98 @@
+//! The collections to verify.
+
+use std::rc::Rc;
+
+use tracing::warn;
+
+use super::codec::Codec;
+use super::history::History;
+use super::scan::Scanned;
+use crate::config::{FullDocument, Settings};
+use crate::event::{Namespace, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::format::key::RecordKey;
+use crate::pipeline::{Route, Routes};
+use crate::retry::retrying;
+use crate::route::Pattern;
+use crate::snapshot::Wanted;
+use crate::source::Topology;
+use crate::source::snapshot::survey;
+
+pub const DOCUMENT_OPERATIONS: [&str; 4] = ["insert", "update", "replace", "delete"];
+
+/// A collection, and what has been learnt of it so far.
+pub struct Subject {
+    /// Its place among the subjects.
+    pub number: u32,
+    pub name: String,
+    pub route: Rc<Route>,
+    pub codec: Codec,
+    pub is_in_cluster: bool,
+    pub has_shard_key_in_key: bool,
+    pub is_looked_up: bool,
+    pub scanned: Scanned,
+    pub history: History,
+}
+
+impl Subject {
+    pub fn new(settings: &Settings, number: u32, name: String, is_in_cluster: bool) -> Self {
+        let namespace = Namespace::parse(name.as_bytes());
+        let route = Routes::new(settings).get(namespace);
+        Self {
+            codec: Codec::new(settings, namespace, Rc::clone(&route)),
+            has_shard_key_in_key: is_in_cluster && settings.key == RecordKey::DocumentKey,
+            is_looked_up: settings.images.full_document == FullDocument::Lookup,
+            scanned: Scanned::default(),
+            history: History::default(),
+            number,
+            name,
+            route,
+            is_in_cluster,
+        }
+    }
+
+    pub fn namespace(&self) -> Namespace<'_> {
+        Namespace::parse(self.name.as_bytes())
+    }
+
+    fn check_rules(&self) -> Result<()> {
+        match DOCUMENT_OPERATIONS.into_iter().find(|operation| !self.route.plan.keeps(operation)) {
+            None => Ok(()),
+            Some(operation) => Err(Failure::usage(
+                format!(
+                    "{} cannot be verified: a rule's `operations` leaves out {operation}, so its topic is not meant \
+                     to match it",
+                    self.namespace()
+                ),
+                "name only the other collections, as in `optail verify db.coll`",
+            )),
+        }
+    }
+}
+
+/// In order of name.
+pub async fn choose(
+    settings: &Settings,
+    topology: &Topology,
+    patterns: Vec<Pattern>,
+) -> Result<Vec<Subject>> {
+    let wanted = if patterns.is_empty() { Wanted::All } else { Wanted::Matching(patterns.clone()) };
+    let list = || survey(topology, &settings.decoder.filter, Some(&wanted), Timestamp::ZERO);
+    let mut subjects = Vec::new();
+    for collection in retrying(false, list).await?.collections {
+        if collection.holds_documents() {
+            let subject =
+                Subject::new(settings, subjects.len() as u32, collection.name, topology.is_cluster());
+            subjects.push_mut(subject).check_rules()?;
+        } else {
+            warn!("{} is not verified: a {} has no events", collection.namespace(), collection.kind);
+        }
+    }
+    let is_idle = |pattern: &&Pattern| !subjects.iter().any(|subject| pattern.matches(subject.namespace()));
+    let cause = match patterns.iter().find(is_idle) {
+        Some(pattern) => format!("{:?} matches no collection that is watched", pattern.as_str()),
+        None if subjects.is_empty() => "there is no collection that is watched".to_owned(),
+        None => return Ok(subjects),
+    };
+    Err(Failure::usage(cause, "check the name, --uri, --include and --exclude"))
+}

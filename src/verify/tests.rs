@@ -1,0 +1,177 @@
+//! The orders of records and reads that real servers give too rarely for a test to wait for.
+
+use bson::{Bson, Document, RawDocumentBuf, doc};
+use clap::{Args, Command, FromArgMatches};
+use serde_json::{Value, json};
+
+use super::Finding::{self, *};
+use super::codec::Effect;
+use super::compare::compare;
+use super::spill::{Delivery, Entry, Reading, Spill};
+use super::subject::Subject;
+use crate::config::{Flags, Settings};
+use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
+use crate::format::{Json, JsonMode};
+use crate::{oplog, raw};
+
+/// The scan begins, and reads the document, at this second.
+const READ_AT: u32 = 10;
+
+fn at(second: u32) -> Timestamp {
+    Timestamp::new(second, 1)
+}
+
+fn subject(flags: &str) -> Subject {
+    let matches = Flags::augment_args(Command::new("optail"))
+        .get_matches_from(format!("optail --kafka broker {flags}").split_whitespace());
+    let settings = Settings::new(Flags::from_arg_matches(&matches).unwrap()).unwrap();
+    let mut subject = Subject::new(&settings, 0, "db.items".to_owned(), false);
+    (subject.scanned.began, subject.history.is_whole) = (at(READ_AT), true);
+    subject
+}
+
+fn with_raw<T>(document: &Document, work: impl FnOnce(raw::Document<'_>) -> T) -> T {
+    work(raw::Document::new(RawDocumentBuf::try_from(document).unwrap().as_bytes()).unwrap())
+}
+
+fn digest(subject: &Subject, document: &Document) -> u128 {
+    with_raw(document, |raw| subject.codec.published(DocumentKey::Fields(raw), raw).unwrap().digest())
+}
+
+/// `records` are in the order of one partition, each with the second of its change.
+fn find(subject: &Subject, stored: Option<Document>, records: &[(u32, Value)]) -> Option<Finding> {
+    let mut spill = Spill::within(0);
+    let readings =
+        stored.map(|it| Entry::Reading(Reading { time: at(READ_AT), digest: digest(subject, &it) }));
+    let deliveries = records.iter().zip(0..).map(|((second, value), offset)| {
+        let (id, value) = (EventId::of_change(at(*second), 0, 0), value.to_string().into_bytes());
+        Entry::Delivery(Delivery { lane: 0, id, is_farewell: false, partition: 0, offset, value })
+    });
+    deliveries.chain(readings).for_each(|entry| spill.add(0, b"key", &entry).unwrap());
+    let tally = compare(std::slice::from_ref(subject), spill.sorted().unwrap(), |_, _, _| Ok(())).unwrap();
+    [Matching, Missing, Extra, Differing, Unverifiable].into_iter().find(|&it| tally.count(it) == 1)
+}
+
+fn insert(second: u32, a: i32) -> (u32, Value) {
+    (second, json!({ "operationType": "insert", "fullDocument": { "a": a } }))
+}
+
+fn set(second: u32, fields: Value) -> (u32, Value) {
+    let description = json!({ "updatedFields": fields, "removedFields": [] });
+    (second, json!({ "operationType": "update", "updateDescription": description }))
+}
+
+fn delete(second: u32) -> (u32, Value) {
+    (second, json!({ "operationType": "delete" }))
+}
+
+#[test]
+fn a_key_is_replayed_to_the_time_of_its_read_and_no_further() {
+    let records = [insert(1, 1), set(READ_AT, json!({ "a": 2 })), set(11, json!({ "a": 3 })), delete(12)];
+    let found = [1, 2, 3].map(|a| find(&subject(""), Some(doc! { "a": a }), &records));
+    assert_eq!(found, [Some(Differing), Some(Matching), Some(Differing)]);
+}
+
+#[test]
+fn a_key_that_the_scan_did_not_meet_is_extra_only_if_nothing_happened_to_it_since() {
+    let unmet = |records: &[_]| find(&subject(""), None, records);
+    assert_eq!(unmet(&[insert(1, 1)]), Some(Extra));
+    assert_eq!(unmet(&[insert(1, 1), delete(11)]), None);
+    assert_eq!(unmet(&[insert(11, 1)]), None);
+    assert_eq!(unmet(&[insert(1, 1), set(11, json!({ "shardKey": 2 }))]), Some(Unverifiable));
+}
+
+#[test]
+fn repeats_do_no_harm_but_a_change_that_overtook_another_does() {
+    let (first, second, third) = (insert(1, 1), set(2, json!({ "a": 2 })), set(3, json!({ "b": 3 })));
+    let found = |records: &[&(u32, Value)]| {
+        find(&subject(""), Some(doc! { "b": 3, "a": 2 }), &Vec::from_iter(records.iter().copied().cloned()))
+    };
+    assert_eq!(found(&[&first, &second, &third, &first, &second]), Some(Matching));
+    assert_eq!(found(&[&third, &first, &second, &third]), Some(Matching));
+    assert_eq!(found(&[&first, &third, &second]), Some(Differing));
+    assert_eq!(found(&[&second, &third]), Some(Missing));
+}
+
+#[test]
+fn a_record_that_a_later_one_may_have_displaced_or_shown_early_is_no_damage() {
+    let mut compacted = subject("--full-document exact");
+    assert_eq!(find(&compacted, Some(doc! { "a": 1 }), &[insert(11, 2)]), Some(Missing));
+    compacted.history.extent.may_be_compacted = true;
+    assert_eq!(find(&compacted, Some(doc! { "a": 1 }), &[insert(11, 2)]), Some(Unverifiable));
+    assert_eq!(find(&compacted, Some(doc! { "a": 1 }), &[]), Some(Missing));
+
+    let looked_up = subject("--full-document lookup");
+    assert_eq!(find(&looked_up, Some(doc! { "a": 1 }), &[insert(9, 2), insert(11, 2)]), Some(Unverifiable));
+    assert_eq!(find(&looked_up, Some(doc! { "a": 1 }), &[insert(9, 2)]), Some(Differing));
+}
+
+#[test]
+fn a_read_on_a_cluster_may_show_a_transaction_before_its_events() {
+    let on_cluster = Subject { is_in_cluster: true, ..subject("") };
+    let records = [insert(1, 1), delete(11), insert(12, 2)];
+    assert_eq!(find(&on_cluster, Some(doc! { "a": 2 }), &records), Some(Matching));
+    assert_eq!(find(&on_cluster, Some(doc! { "a": 3 }), &records), Some(Differing));
+}
+
+#[test]
+fn values_differ_just_where_their_json_does() {
+    let is_same = |flags, a: Bson, b: Bson| {
+        digest(&subject(flags), &doc! { "v": a }) == digest(&subject(flags), &doc! { "v": b })
+    };
+    assert!(is_same("", 1.into(), 1_i64.into()) && !is_same("--json canonical", 1.into(), 1_i64.into()));
+    assert!(is_same("", f64::NAN.into(), f64::NAN.into()) && !is_same("", 1.into(), 1.0.into()));
+    assert!(!is_same("", vec![1, 2].into(), vec![2, 1].into()));
+}
+
+#[test]
+fn debeziums_update_gives_the_values_that_its_document_has() {
+    let subject = subject("--format debezium");
+    let values = doc! {
+        "long": 5_i64,
+        "dates": [bson::DateTime::from_millis(1_700_000_000_120), bson::DateTime::from_millis(-1)],
+        "binary": bson::Uuid::from_bytes([7; 16]),
+        "regex": bson::Regex { pattern: "a".try_into().unwrap(), options: "i".try_into().unwrap() },
+    };
+    let mut record = Vec::new();
+    with_raw(&doc! { "$v": 2, "diff": { "i": &values } }, |logged| {
+        let description = oplog::describe(logged).unwrap();
+        let event = Event {
+            id: EventId::of_change(at(1), 0, 0),
+            commit: Commit { ts: at(1), wall_millis: None, transaction: None },
+            namespace: Namespace::parse(b"db.items"),
+            change: Change::Update { key: DocumentKey::Fields(logged), description, logged },
+        };
+        let (envelope, mut json) =
+            (subject.route.envelope.as_ref(), Json::new(&mut record, JsonMode::Relaxed));
+        envelope.unwrap().write_value(&mut json, &event, Images::default()).unwrap();
+    });
+    let Effect::Update(update) = subject.codec.effect(&record) else { panic!("it is no update") };
+    assert_eq!(
+        super::content::Content(doc! {}).updated(&update).unwrap().digest(),
+        digest(&subject, &values)
+    );
+}
+
+#[test]
+fn a_record_is_read_as_deep_as_mongodb_nests_but_not_without_end() {
+    let subject = subject("--value document --full-document lookup");
+    let nested =
+        |depth| subject.codec.effect((r#"{"a":"#.repeat(depth) + "1" + &"}".repeat(depth)).as_bytes());
+    assert!(matches!(nested(200), Effect::Put(_)));
+    assert!(matches!(nested(100_000), Effect::Garble));
+}
+
+#[test]
+fn more_than_fits_in_memory_comes_back_whole_and_in_order() {
+    let delivery = |number: u32| {
+        let (id, value) = (EventId::of_copy(at(number), 1, 2), vec![number as u8; 100_000]);
+        Entry::Delivery(Delivery { lane: 0, id, is_farewell: true, partition: 3, offset: 4, value })
+    };
+    // The sorter's least memory is 10 MiB.
+    let mut spill = Spill::within(0);
+    (0..300).for_each(|number| spill.add(0, b"key", &delivery(number * 7 % 300)).unwrap());
+    let mut sorted = spill.sorted().unwrap();
+    assert!((0..300).all(|number| sorted.next_if(|_| true).unwrap() == Some(delivery(number))));
+    assert!(sorted.peek().is_none());
+}

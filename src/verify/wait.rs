@@ -1,0 +1,78 @@
+//! Where the stream stands, by its checkpoint in Kafka.
+
+use std::time::{Duration, Instant};
+
+use tokio::task::block_in_place;
+use tracing::info;
+
+use crate::checkpoint::Checkpoint;
+use crate::config::Settings;
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result};
+use crate::retry::{Reminder, retrying};
+use crate::sink::KafkaOutput;
+use crate::source::Deployment;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Fails unless there is such a stream, and it follows this deployment.
+pub async fn checkpoint_of(
+    kafka: &KafkaOutput,
+    settings: &Settings,
+    live: &Deployment,
+) -> Result<Checkpoint> {
+    let copy = retrying(false, async || block_in_place(|| kafka.read_copy())).await?;
+    let checkpoint = copy.filter(|copy| copy.cut().is_some()).ok_or_else(|| {
+        Failure::usage(
+            format!("Kafka has no checkpoint of a stream named {:?}", settings.name),
+            "give the --name and --kafka of a running `optail run`",
+        )
+    })?;
+    checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write()).map_err(
+        |failure| Failure {
+            fix: "point --uri at the deployment that the stream follows".to_owned(),
+            ..failure
+        },
+    )?;
+    Ok(checkpoint)
+}
+
+/// Returns once Kafka has every change that a read as of `time` can show.
+pub async fn until_delivered(kafka: &KafkaOutput, time: Timestamp, patience: Duration) -> Result<()> {
+    let (mut furthest, mut moved_at, mut reminder) = (Timestamp::ZERO, Instant::now(), Reminder::default());
+    loop {
+        let trouble = match block_in_place(|| kafka.read_copy()).map(|copy| delivered_through(&copy?)) {
+            Ok(Some(through)) if through >= time => return Ok(()),
+            Ok(Some(through)) if through > furthest => {
+                (furthest, moved_at) = (through, Instant::now());
+                None
+            }
+            Ok(_) => None,
+            Err(failure) if failure.may_pass() => Some(failure),
+            Err(failure) => return Err(failure),
+        };
+        if moved_at.elapsed() > patience {
+            return Err(trouble.unwrap_or_else(|| stalled(furthest, time, patience)));
+        }
+        if reminder.is_due() {
+            info!("waiting for the stream to reach {time}; it has delivered up to {furthest}");
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// A read can show a cross-shard transaction from when it is prepared, so an open one holds this time back.
+fn delivered_through(checkpoint: &Checkpoint) -> Option<Timestamp> {
+    let reached = checkpoint.cut()?.position.reached();
+    Some(checkpoint.prepared_since.map_or(reached, |since| reached.min(since.previous())))
+}
+
+fn stalled(furthest: Timestamp, time: Timestamp, patience: Duration) -> Failure {
+    Failure::passing(
+        format!(
+            "no daemon is making progress: the stream has stood at {furthest} for {} s, and must reach {time}",
+            patience.as_secs()
+        ),
+        "keep `optail run` running with these settings, and look in its log; or raise --wait",
+    )
+}
