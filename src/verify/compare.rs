@@ -34,7 +34,7 @@ pub fn compare(
     Ok(total)
 }
 
-/// Takes all the entries of this key. `None` if neither side had the document when the scan began.
+/// Takes all the entries of this key. `None` if there was no document to compare.
 fn judge(subject: &Subject, key: &[u8], entries: &mut Sorted) -> Result<Option<Finding>> {
     let is_its_own = |next: &Keyed| next.subject == subject.number && next.key == key;
     let lane_of = |next: &Keyed| if let Entry::Delivery(it) = &next.entry { Some(it.lane) } else { None };

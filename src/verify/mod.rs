@@ -26,6 +26,7 @@ use tracing::info;
 pub use self::finding::{Finding, Tally};
 use self::scan::Scans;
 use self::spill::Spill;
+use self::wait::patiently;
 use crate::config::{FullDocument, Settings};
 use crate::failure::{Failure, Result};
 use crate::retry::retrying;
@@ -59,17 +60,18 @@ pub async fn verify(
     for subject in &mut subjects {
         subject.scanned = scans.scan(subject, &mut spill).await?;
     }
-    wait::until_delivered(&kafka, scans.now().await?, patience).await?;
+    let now = || patiently(patience, async || scans.now().await);
+    wait::until_delivered(&kafka, now().await?, patience).await?;
     if settings.images.full_document == FullDocument::Lookup {
         // A document that was looked up on the way there may show a later change, and the topic must have that too.
-        wait::until_delivered(&kafka, scans.now().await?, patience).await?;
+        wait::until_delivered(&kafka, now().await?, patience).await?;
     }
 
     block_in_place(|| {
         let reader = TopicReader::new(kafka_settings.clone(), patience)?;
         topics::read(&reader, &mut subjects, &checkpoint, &mut spill)
     })?;
-    history::spill_inserts(&topology, &subjects, &mut spill).await?;
+    patiently(patience, async || history::spill_inserts(&topology, &subjects, &mut spill).await).await?;
     info!("comparing");
     block_in_place(|| compare::compare(&subjects, spill.sorted()?, report))
 }

@@ -45,8 +45,8 @@ pub struct Replay<'a> {
     holders: BTreeSet<i32>,
     /// One for each reading whose time has been reached.
     findings: Vec<Finding>,
-    /// Whether the topic had the document when the scan began, once that time has been reached.
-    existed: Option<bool>,
+    /// From the first change after the scan began: whether the topic has had the document all along.
+    has_stayed: Option<bool>,
 }
 
 impl<'a> Replay<'a> {
@@ -58,7 +58,7 @@ impl<'a> Replay<'a> {
             first_delivery: None,
             holders: BTreeSet::new(),
             findings: Vec::new(),
-            existed: None,
+            has_stayed: None,
         }
     }
 
@@ -93,7 +93,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// `None` if neither side had the document when the scan began, or it was deleted before the scan came to it.
+    /// `None` if the scan did not meet the document, and the topic too lacked it at some time since the scan began.
     pub fn finish(mut self) -> Option<Finding> {
         self.apply_resets_before(None);
         while let Some(reading) = self.facts.readings.get(self.findings.len()) {
@@ -102,9 +102,9 @@ impl<'a> Replay<'a> {
         if !self.facts.readings.is_empty() {
             return self.findings.into_iter().max();
         }
-        match self.existed {
+        match self.has_stayed {
             // A change of its shard key can carry it past the scan.
-            Some(existed) => (existed && self.exists()).then_some(Finding::Unverifiable),
+            Some(has_stayed) => (has_stayed && self.exists()).then_some(Finding::Unverifiable),
             None if self.has_another_key() => Some(Finding::Unverifiable),
             None => (self.exists() || self.partitions_left_behind() > 0).then_some(Finding::Extra),
         }
@@ -139,8 +139,8 @@ impl<'a> Replay<'a> {
     /// Judges all that was read before a change at `time`.
     fn reach(&mut self, time: Timestamp) {
         let Subject { scanned, history, is_looked_up, .. } = self.facts.subject;
-        if time > scanned.began && self.existed.is_none() {
-            self.existed = Some(self.exists());
+        if time > scanned.began {
+            self.has_stayed = Some(self.has_stayed.unwrap_or(true) && self.exists());
         }
         // This change may have displaced the record that was right, or may show already on one side.
         let blurs = history.extent.may_be_compacted || *is_looked_up || scanned.is_inexact;

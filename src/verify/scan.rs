@@ -1,19 +1,20 @@
 //! Reads collections a chunk at a time, each as of its own time, and notes a digest of every document.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 use super::spill::{Entry, Reading, Spill};
 use super::subject::Subject;
+use super::wait::patiently;
 use crate::config::{Settings, Start};
 use crate::event::{DocumentKey, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::pipeline::{Effort, Pace};
 use crate::raw::{Document, Malformed, Value};
-use crate::retry::{Backoff, Reminder, retrying};
+use crate::retry::Reminder;
 use crate::snapshot::{Key, Scan, ScanChoice};
 use crate::source::snapshot::{Chunk, Members, Miss, Scanner, Wishes};
 use crate::source::{Topology, resolve_start};
@@ -57,61 +58,45 @@ impl<'a> Scans<'a> {
 
     /// The last write that a majority has, on any shard.
     pub async fn now(&self) -> Result<Timestamp> {
-        Ok(retrying(false, || resolve_start(&self.topology, Start::Now)).await?.position.reached())
+        Ok(resolve_start(&self.topology, Start::Now).await?.position.reached())
     }
 
     pub async fn scan(&mut self, subject: &Subject, spill: &mut Spill) -> Result<Scanned> {
-        let (namespace, mut progress) = (subject.namespace(), Progress::default());
-        let (mut moved_at, mut backoff, mut reminder) =
-            (Instant::now(), Backoff::default(), Reminder::default());
+        let (mut progress, mut reminder) = (Progress::default(), Reminder::default());
         while !progress.scan.as_ref().is_some_and(Scan::is_complete) {
-            let scanner = self.members.best();
-            let outcome = match &scanner {
-                Some(scanner) => self.take_step(scanner, subject, &mut progress, spill).await,
-                None => {
-                    Err(Failure::passing("no member can be read", "bring one back, or change --follow")
-                        .into())
-                }
-            };
-            let failure = match outcome {
-                Ok(()) => {
-                    (moved_at, backoff) = (Instant::now(), Backoff::default());
-                    if reminder.is_due() {
-                        info!(
-                            "reading {namespace}; documents: {} of about {}",
-                            progress.read, progress.expected
-                        );
-                    }
-                    continue;
-                }
-                Err(Miss::Gone { .. }) => {
-                    warn!(
-                        "{namespace} was dropped or renamed meanwhile; only what had been read is compared"
-                    );
-                    progress.scanned.began = self.now().await?;
-                    break;
-                }
-                Err(Miss::Outdated) => {
-                    progress.scan = None;
-                    Failure::passing(format!("{namespace} is being sharded anew"), "try again afterwards")
-                }
-                Err(Miss::Failed(failure)) if !failure.may_pass() => return Err(failure),
-                Err(Miss::Failed(failure)) => {
-                    scanner.iter().for_each(|scanner| self.members.blame(scanner.address()));
-                    failure
-                }
-                Err(Miss::Expired | Miss::Unavailable | Miss::NoAnchor) => Failure::passing(
-                    format!("{namespace} cannot be read as of a time"),
-                    "try again, and check that minSnapshotHistoryWindowInSeconds is not near zero",
-                ),
-            };
-            if moved_at.elapsed() > self.patience {
-                return Err(failure);
+            patiently(self.patience, async || self.go_on(subject, &mut progress, spill).await).await?;
+            if reminder.is_due() {
+                let Progress { read, expected, .. } = progress;
+                info!("reading {}; documents: {read} of about {expected}", subject.namespace());
             }
-            debug!("a read of {namespace} will be tried again: {}", failure.cause);
-            tokio::time::sleep(backoff.next_pause()).await;
         }
         Ok(progress.scanned)
+    }
+
+    /// One step, on the best member. After a failure that may pass, it can be tried again.
+    async fn go_on(&mut self, subject: &Subject, progress: &mut Progress, spill: &mut Spill) -> Result<()> {
+        let absent = || Failure::passing("no member can be read", "bring one back, or change --follow");
+        let (scanner, namespace) = (self.members.best().ok_or_else(absent)?, subject.namespace());
+        match self.take_step(&scanner, subject, progress, spill).await {
+            Ok(()) => Ok(()),
+            Err(Miss::Gone { .. }) => {
+                (progress.scanned.began, progress.scan) = (self.now().await?, Some(Scan::of_nothing()));
+                warn!("{namespace} was dropped or renamed meanwhile; only what had been read is compared");
+                Ok(())
+            }
+            Err(Miss::Outdated) => {
+                progress.scan = None;
+                Err(Failure::passing(format!("{namespace} is being sharded anew"), "try again afterwards"))
+            }
+            Err(Miss::Failed(failure)) => {
+                self.members.blame(scanner.address());
+                Err(failure)
+            }
+            Err(Miss::Expired | Miss::Unavailable | Miss::NoAnchor) => Err(Failure::passing(
+                format!("{namespace} cannot be read as of a time"),
+                "try again, and check that minSnapshotHistoryWindowInSeconds is not near zero",
+            )),
+        }
     }
 
     /// Plans the scan, or takes it further by one round of reads.

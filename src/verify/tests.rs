@@ -78,6 +78,7 @@ fn a_key_that_the_scan_did_not_meet_is_extra_only_if_nothing_happened_to_it_sinc
     assert_eq!(unmet(&[insert(1, 1)]), Some(Extra));
     assert_eq!(unmet(&[insert(1, 1), delete(11)]), None);
     assert_eq!(unmet(&[insert(11, 1)]), None);
+    assert_eq!(unmet(&[insert(1, 1), delete(11), insert(12, 1)]), None);
     assert_eq!(unmet(&[insert(1, 1), set(11, json!({ "shardKey": 2 }))]), Some(Unverifiable));
 }
 

@@ -1,19 +1,35 @@
-//! Where the stream stands, by its checkpoint in Kafka.
+//! Waits for the stream, by its checkpoint in Kafka, and for servers that are briefly away.
 
 use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
-use tracing::info;
+use tracing::{debug, info};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Settings;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
-use crate::retry::{Reminder, retrying};
+use crate::retry::{Backoff, Reminder, retrying};
 use crate::sink::KafkaOutput;
 use crate::source::Deployment;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Tries again after a failure that may pass, for `patience` from the first.
+pub async fn patiently<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let (mut failed_at, mut backoff) = (None, Backoff::default());
+    loop {
+        match attempt().await {
+            Err(failure)
+                if failure.may_pass() && failed_at.get_or_insert_with(Instant::now).elapsed() < patience =>
+            {
+                debug!("{}; trying again", failure.cause);
+                tokio::time::sleep(backoff.next_pause()).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
 
 /// Fails unless there is such a stream, and it follows this deployment.
 pub async fn checkpoint_of(

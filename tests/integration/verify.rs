@@ -55,7 +55,7 @@ fn findings(run: Run, exit_code: i32) -> Result<Vec<String>> {
     Ok(run.exits_with(exit_code)?.events()?.iter().map(|line| shown(line).expect("a finding")).collect())
 }
 
-/// Most documents match, and none is damaged.
+/// At least this many documents match, and none is damaged.
 fn is_sound(run: Run, at_least: u32) -> Result<()> {
     let run = run.exits_with(0)?;
     let log = run.log()?;
@@ -173,9 +173,10 @@ fn foreign_and_altered_records_are_damage_but_repeats_and_aborted_ones_are_not()
     aborting.init_transactions(TIMEOUT)?;
     aborting.begin_transaction()?;
     produce(&aborting, &topic, &records[1])?;
-    stream.optail.verify(&["--wait", "3"])?.exits_with(1)?.says(&["a transaction is still open"])?;
+    let mut run = stream.optail.verify(&[])?;
+    run.wait_for_log("a transaction is still open")?;
     aborting.abort_transaction(TIMEOUT)?;
-    is_sound(stream.optail.verify(&[])?, 5)?;
+    is_sound(run, 5)?;
 
     records[2].value.clear();
     records[3].value = "no JSON".to_owned();
@@ -251,7 +252,9 @@ fn a_sharded_collection_matches_while_documents_and_chunks_move_and_lost_changes
 
     let writers =
         Writers::start(accounts, &[&sharded::WRITES[..], &[sharded::move_a_chunk]].concat(), seed()?);
-    on_each(&streams, |optail| optail.verify(&["--snapshot-rate", "400"]), |run| is_sound(run, 150))?;
+    let runs = on_each(&streams, |optail| optail.verify(&["--snapshot-rate", "400"]), Ok)?;
+    // By `document-key`, each document whose shard key has changed is unverifiable.
+    runs.into_iter().zip([150, 2]).try_for_each(|(run, matching)| is_sound(run, matching))?;
     drop(writers);
 
     let _daemons = lose(&streams, daemons, || {

@@ -7,6 +7,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::{Message, Offset, TopicPartitionList};
+use tracing::info;
 
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use super::topics::TopicAdmin;
@@ -14,9 +15,12 @@ use super::wire::{ID_HEADER, NAMESPACE_HEADER, OPERATION_HEADER};
 use crate::config::KafkaSettings;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
+use crate::retry::Reminder;
 use crate::route::with_suffix;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Those of a daemon that is well end sooner.
+const LONG_TRANSACTION: Duration = Duration::from_secs(1);
 const PREFETCH_KILOBYTES: &str = "8192";
 const FETCH_BYTES: &str = "8388608";
 
@@ -119,7 +123,7 @@ impl TopicReader {
     /// Under the name that the sink would use.
     fn find(&self, wanted: &str) -> Result<Option<(String, i32)>> {
         for name in [wanted.to_owned(), with_suffix(wanted)] {
-            if let Some(partitions) = self.admin.partitions(&name)? {
+            if let Some(partitions) = self.patiently(|| self.admin.partitions(&name))? {
                 return Ok(Some((name, partitions)));
             }
         }
@@ -178,15 +182,17 @@ impl TopicReader {
 
     /// Where a partition now ends, once every transaction before that has ended: an open one hides all after it.
     fn settled_end(&self, topic: &str, partition: i32) -> Result<i64> {
-        let (began, (_, end)) = (Instant::now(), self.watermarks(&self.uncommitted, topic, partition)?);
+        let (_, end) = self.watermarks(&self.uncommitted, topic, partition)?;
+        let (began, mut reminder) = (Instant::now(), Reminder::default());
         while self.watermarks(&self.committed, topic, partition)?.1 < end {
+            let cause = format!("a transaction is still open in partition {partition} of topic {topic}");
             if began.elapsed() > self.patience {
-                return Err(Failure::passing(
-                    format!(
-                        "a transaction is still open in partition {partition} of topic {topic}, and hides what follows it"
-                    ),
-                    "wait for Kafka to time it out; if it stays, see `kafka-transactions.sh find-hanging`",
-                ));
+                let fix =
+                    "wait for Kafka to time it out; if it stays, see `kafka-transactions.sh find-hanging`";
+                return Err(Failure::passing(cause, fix));
+            }
+            if began.elapsed() > LONG_TRANSACTION && reminder.is_due() {
+                info!("{cause}; waiting for it to end");
             }
             std::thread::sleep(POLL_INTERVAL);
         }
@@ -194,9 +200,23 @@ impl TopicReader {
     }
 
     fn watermarks(&self, reader: &BaseConsumer<Feedback>, topic: &str, partition: i32) -> Result<(i64, i64)> {
-        reader
-            .fetch_watermarks(topic, partition, REQUEST_TIMEOUT)
-            .map_err(|error| self.cannot_read(reader, topic, &error))
+        self.patiently(|| {
+            let watermarks = reader.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
+            watermarks.map_err(|error| self.cannot_read(reader, topic, &error))
+        })
+    }
+
+    /// A change of leader must not undo hours of scanning.
+    fn patiently<T>(&self, request: impl Fn() -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            match request() {
+                Err(failure) if failure.may_pass() && began.elapsed() < self.patience => {
+                    std::thread::sleep(POLL_INTERVAL)
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     fn cannot_read(&self, reader: &BaseConsumer<Feedback>, topic: &str, error: &KafkaError) -> Failure {
