@@ -60,11 +60,11 @@ pub async fn verify(
     for subject in &mut subjects {
         subject.scanned = scans.scan(subject, &mut spill).await?;
     }
-    let now = || patiently(patience, async || scans.now().await);
-    wait::until_delivered(&kafka, now().await?, patience).await?;
-    if settings.images.full_document == FullDocument::Lookup {
-        // A document that was looked up on the way there may show a later change, and the topic must have that too.
-        wait::until_delivered(&kafka, now().await?, patience).await?;
+    // A document that was looked up during the first wait may show a later change, and the topic must have that too.
+    for _ in 0..if settings.images.full_document == FullDocument::Lookup { 2 } else { 1 } {
+        let now = patiently(patience, async || scans.now().await).await?;
+        let _nudgers = wait::nudge_shards(&topology, now);
+        wait::until_delivered(&kafka, now, patience).await?;
     }
 
     block_in_place(|| {

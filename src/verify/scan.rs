@@ -48,17 +48,26 @@ pub struct Scans<'a> {
     members: Members,
     pace: Pace,
     patience: Duration,
+    latest: Timestamp,
 }
 
 impl<'a> Scans<'a> {
     pub fn new(settings: &'a Settings, topology: Arc<Topology>, patience: Duration) -> Self {
         let members = Members::new(Arc::clone(&topology), settings.follow);
-        Self { settings, topology, members, pace: Pace::new(settings.snapshot.rate), patience }
+        Self {
+            settings,
+            topology,
+            members,
+            pace: Pace::new(settings.snapshot.rate),
+            patience,
+            latest: Timestamp::ZERO,
+        }
     }
 
-    /// The last write that a majority has, on any shard.
-    pub async fn now(&self) -> Result<Timestamp> {
-        Ok(resolve_start(&self.topology, Start::Now).await?.position.reached())
+    /// The last write that a majority has, on any shard. It never goes back, though a new primary may know less.
+    pub async fn now(&mut self) -> Result<Timestamp> {
+        self.latest = self.latest.max(resolve_start(&self.topology, Start::Now).await?.position.reached());
+        Ok(self.latest)
     }
 
     pub async fn scan(&mut self, subject: &Subject, spill: &mut Spill) -> Result<Scanned> {

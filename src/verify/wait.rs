@@ -11,7 +11,7 @@ use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::retry::{Backoff, Reminder, retrying};
 use crate::sink::KafkaOutput;
-use crate::source::Deployment;
+use crate::source::{Deployment, Nudger, Topology};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -51,6 +51,12 @@ pub async fn checkpoint_of(
         },
     )?;
     Ok(checkpoint)
+}
+
+/// The stream passes a time only once every shard has, which an idle one would do at its next periodic noop.
+pub fn nudge_shards(topology: &Topology, time: Timestamp) -> Vec<Nudger> {
+    let start = |router| topology.shards.iter().map(move |shard| Nudger::start(shard.roster.clone(), router));
+    topology.router.iter().flat_map(start).inspect(|nudger| nudger.aim_at(Some(time))).collect()
 }
 
 /// Returns once Kafka has every change that a read as of `time` can show.

@@ -262,9 +262,7 @@ fn a_sharded_collection_matches_while_documents_and_chunks_move_and_lost_changes
         accounts.delete_one(account(2)).wait()?;
         Ok(accounts.insert_one(account(3)).wait().map(drop)?)
     })?;
-    // Otherwise the stream waits for the idle shards' next noop.
-    let verify = || on_each(&streams, |optail| optail.verify(&[]), |run| findings(run, 1));
-    for mut found in while_repeating(|| CLUSTER.mark().map(drop), verify)? {
+    for mut found in on_each(&streams, |optail| optail.verify(&[]), |run| findings(run, 1))? {
         found.retain(|finding| !finding.starts_with("unverifiable"));
         assert_eq!(found, ["differing items 1", "extra items 2", "missing items 3"]);
     }
