@@ -62,9 +62,9 @@ pub async fn verify(
     }
     // A document that was looked up during the first wait may show a later change, and the topic must have that too.
     for _ in 0..if settings.images.full_document == FullDocument::Lookup { 2 } else { 1 } {
-        let now = patiently(patience, async || scans.now().await).await?;
-        let _nudgers = wait::nudge_shards(&topology, now);
-        wait::until_delivered(&kafka, now, patience).await?;
+        let horizon = patiently(patience, async || scans.horizon().await).await?;
+        let _nudgers = wait::nudge_shards(&topology, horizon);
+        wait::until_delivered(&kafka, horizon, patience).await?;
     }
 
     block_in_place(|| {

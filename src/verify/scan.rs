@@ -64,8 +64,14 @@ impl<'a> Scans<'a> {
         }
     }
 
+    /// No read so far shows a change later than this. The time of the last chunk would not do: a read shows a
+    /// cross-shard transaction whose commit entry comes later, and an inexact one anything.
+    pub async fn horizon(&self) -> Result<Timestamp> {
+        Ok(self.topology.fresh_last_write().await?.max(self.latest))
+    }
+
     /// The last write that a majority has, on any shard. It never goes back, though a new primary may know less.
-    pub async fn now(&mut self) -> Result<Timestamp> {
+    async fn now(&mut self) -> Result<Timestamp> {
         self.latest = self.latest.max(resolve_start(&self.topology, Start::Now).await?.position.reached());
         Ok(self.latest)
     }

@@ -59,11 +59,12 @@ pub fn nudge_shards(topology: &Topology, time: Timestamp) -> Vec<Nudger> {
     topology.router.iter().flat_map(start).inspect(|nudger| nudger.aim_at(Some(time))).collect()
 }
 
-/// Returns once Kafka has every change that a read as of `time` can show.
+/// Returns once Kafka has every change up to `time`, from every shard.
 pub async fn until_delivered(kafka: &KafkaOutput, time: Timestamp, patience: Duration) -> Result<()> {
     let (mut furthest, mut moved_at, mut reminder) = (Timestamp::ZERO, Instant::now(), Reminder::default());
     loop {
-        let trouble = match block_in_place(|| kafka.read_copy()).map(|copy| delivered_through(&copy?)) {
+        let copy = block_in_place(|| kafka.read_copy());
+        let trouble = match copy.map(|copy| Some(copy?.cut()?.position.reached())) {
             Ok(Some(through)) if through >= time => return Ok(()),
             Ok(Some(through)) if through > furthest => {
                 (furthest, moved_at) = (through, Instant::now());
@@ -81,12 +82,6 @@ pub async fn until_delivered(kafka: &KafkaOutput, time: Timestamp, patience: Dur
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
-}
-
-/// A read can show a cross-shard transaction from when it is prepared, so an open one holds this time back.
-fn delivered_through(checkpoint: &Checkpoint) -> Option<Timestamp> {
-    let reached = checkpoint.cut()?.position.reached();
-    Some(checkpoint.prepared_since.map_or(reached, |since| reached.min(since.previous())))
 }
 
 fn stalled(furthest: Timestamp, time: Timestamp, patience: Duration) -> Failure {
