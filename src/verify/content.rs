@@ -12,7 +12,7 @@ use crate::consumer::{UpdateDescription, apply_update};
 use crate::raw::MAX_DEPTH;
 
 /// Code with scope takes two levels of JSON for one of BSON, and an event and a wrapper add a few.
-const MAX_JSON_DEPTH: usize = 2 * MAX_DEPTH + 8;
+pub const MAX_JSON_DEPTH: usize = 2 * MAX_DEPTH + 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {

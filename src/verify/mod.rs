@@ -52,9 +52,9 @@ pub async fn verify(
     };
     let mut spill = Spill::new()?;
     let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
+    let checkpoint = wait::checkpoint_of(&kafka, settings, &deployment).await?;
     let topology = Arc::new(retrying(false, || deployment.topology()).await?);
     let mut subjects = subject::choose(settings, &topology, patterns).await?;
-    let checkpoint = wait::checkpoint_of(&kafka, settings, &deployment).await?;
 
     let mut scans = Scans::new(settings, Arc::clone(&topology), patience);
     for subject in &mut subjects {

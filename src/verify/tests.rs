@@ -7,11 +7,13 @@ use serde_json::{Value, json};
 use super::Finding::{self, *};
 use super::codec::Effect;
 use super::compare::compare;
+use super::content::{Content, MAX_JSON_DEPTH};
 use super::spill::{Delivery, Entry, Reading, Spill};
 use super::subject::Subject;
 use crate::config::{Flags, Settings};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
 use crate::format::{Json, JsonMode};
+use crate::route::{Rule, Spread};
 use crate::{oplog, raw};
 
 /// The scan begins, and reads the document, at this second.
@@ -22,11 +24,27 @@ fn at(second: u32) -> Timestamp {
 }
 
 fn subject(flags: &str) -> Subject {
+    spread_subject(flags, Spread::ByKey)
+}
+
+fn spread_subject(flags: &str, spread: Spread) -> Subject {
     let matches = Flags::augment_args(Command::new("optail"))
         .get_matches_from(format!("optail --kafka broker {flags}").split_whitespace());
-    let settings = Settings::new(Flags::from_arg_matches(&matches).unwrap()).unwrap();
-    let mut subject = Subject::new(&settings, 0, "db.items".to_owned(), false);
+    let rule = Rule {
+        collections: "db".parse().unwrap(),
+        spread: Some(spread),
+        topic: None,
+        operations: None,
+        keep: None,
+        drop: Vec::new(),
+        hash: Vec::new(),
+        tombstones: None,
+        value: None,
+    };
+    let settings = Settings::new(Flags { rules: vec![rule], ..Flags::from_arg_matches(&matches).unwrap() });
+    let mut subject = Subject::new(&settings.unwrap(), 0, "db.items".to_owned(), false);
     (subject.scanned.began, subject.history.is_whole) = (at(READ_AT), true);
+    subject.history.extent.partitions = 2;
     subject
 }
 
@@ -38,16 +56,27 @@ fn digest(subject: &Subject, document: &Document) -> u128 {
     with_raw(document, |raw| subject.codec.published(DocumentKey::Fields(raw), raw).unwrap().digest())
 }
 
+fn delivery((second, value): &(u32, Value), partition: i32, offset: i64) -> Delivery {
+    let (id, value) = (EventId::of_change(at(*second), 0, 0), value.to_string().into_bytes());
+    Delivery { lane: 0, id, is_farewell: false, partition, offset, value }
+}
+
 /// `records` are in the order of one partition, each with the second of its change.
 fn find(subject: &Subject, stored: Option<Document>, records: &[(u32, Value)]) -> Option<Finding> {
+    find_in(subject, stored, records.iter().zip(0..).map(|(record, offset)| delivery(record, 0, offset)))
+}
+
+fn find_in(
+    subject: &Subject,
+    stored: Option<Document>,
+    deliveries: impl IntoIterator<Item = Delivery>,
+) -> Option<Finding> {
     let mut spill = Spill::within(0);
-    let readings =
+    let reading =
         stored.map(|it| Entry::Reading(Reading { time: at(READ_AT), digest: digest(subject, &it) }));
-    let deliveries = records.iter().zip(0..).map(|((second, value), offset)| {
-        let (id, value) = (EventId::of_change(at(*second), 0, 0), value.to_string().into_bytes());
-        Entry::Delivery(Delivery { lane: 0, id, is_farewell: false, partition: 0, offset, value })
-    });
-    deliveries.chain(readings).for_each(|entry| spill.add(0, b"key", &entry).unwrap());
+    for entry in deliveries.into_iter().map(Entry::Delivery).chain(reading) {
+        spill.add(0, b"key", &entry).unwrap();
+    }
     let tally = compare(std::slice::from_ref(subject), spill.sorted().unwrap(), |_, _, _| Ok(())).unwrap();
     [Matching, Missing, Extra, Differing, Unverifiable].into_iter().find(|&it| tally.count(it) == 1)
 }
@@ -116,6 +145,26 @@ fn a_read_on_a_cluster_may_show_a_transaction_before_its_events() {
 }
 
 #[test]
+fn a_broadcast_must_be_in_every_partition() {
+    let subject = spread_subject("", Spread::Everywhere);
+    let found = |partitions| {
+        let deliveries = (0..partitions).map(|lane| Delivery { lane, ..delivery(&insert(1, 1), lane, 0) });
+        find_in(&subject, Some(doc! { "a": 1 }), deliveries)
+    };
+    assert_eq!([1, 2].map(found), [Some(Missing), Some(Matching)]);
+}
+
+#[test]
+fn a_document_is_extra_in_a_partition_that_it_left_without_a_tombstone() {
+    let subject = spread_subject("--tombstones", Spread::ByField("a".parse().unwrap()));
+    let change = set(2, json!({ "a": 2 }));
+    let farewell = Delivery { is_farewell: true, value: Vec::new(), ..delivery(&change, 1, 2) };
+    let records = [delivery(&insert(1, 1), 1, 0), delivery(&change, 1, 1), delivery(&change, 0, 0), farewell];
+    let found = |count: usize| find_in(&subject, Some(doc! { "a": 2 }), records[..count].to_vec());
+    assert_eq!([3, 4].map(found), [Some(Extra), Some(Matching)]);
+}
+
+#[test]
 fn values_differ_just_where_their_json_does() {
     let is_same = |flags, a: Bson, b: Bson| {
         digest(&subject(flags), &doc! { "v": a }) == digest(&subject(flags), &doc! { "v": b })
@@ -148,19 +197,22 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
         envelope.unwrap().write_value(&mut json, &event, Images::default()).unwrap();
     });
     let Effect::Update(update) = subject.codec.effect(&record) else { panic!("it is no update") };
-    assert_eq!(
-        super::content::Content(doc! {}).updated(&update).unwrap().digest(),
-        digest(&subject, &values)
-    );
+    assert_eq!(Content(doc! {}).updated(&update).unwrap().digest(), digest(&subject, &values));
 }
 
 #[test]
-fn a_record_is_read_as_deep_as_mongodb_nests_but_not_without_end() {
-    let subject = subject("--value document --full-document lookup");
-    let nested =
-        |depth| subject.codec.effect((r#"{"a":"#.repeat(depth) + "1" + &"}".repeat(depth)).as_bytes());
-    assert!(matches!(nested(200), Effect::Put(_)));
-    assert!(matches!(nested(100_000), Effect::Garble));
+fn a_record_is_read_as_deep_as_optail_writes_but_not_without_end() {
+    const MAIN_STACK_BYTES: usize = 8 << 20;
+    let digest_at = |depth| {
+        let nested = r#"{"a":"#.repeat(depth) + "1" + &"}".repeat(depth);
+        match subject("--value document --full-document lookup").codec.effect(nested.as_bytes()) {
+            Effect::Put(content) => Some(content.digest()),
+            _ => None,
+        }
+    };
+    let are_read = move || [MAX_JSON_DEPTH, 100_000].map(|depth| digest_at(depth).is_some());
+    let thread = std::thread::Builder::new().stack_size(MAIN_STACK_BYTES).spawn(are_read);
+    assert_eq!(thread.unwrap().join().unwrap(), [true, false]);
 }
 
 #[test]

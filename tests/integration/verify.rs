@@ -279,11 +279,13 @@ fn what_cannot_be_verified_is_refused_with_the_cause() -> Result<()> {
     refuses(&stream.optail, &[], 2, "there is no --kafka")?;
     let stream = stream.to(&BROKER);
     refuses(&stream.optail, &[], 2, "no checkpoint of a stream named")?;
-    refuses(&stream.optail, &[&stream.namespace(), "other.*"], 2, r#""other.*" matches no collection"#)?;
-    refuses(&variants(&stream, &[("", "operations = ['insert']")])?[0], &[], 2, "leaves out update")?;
-    refuses(&stream.optail.clone().with_variable("TMPDIR", "absent"), &[], 1, "set TMPDIR")?;
 
     stream.optail.catch_up(&[])?;
     stream.insert(1..2)?;
-    refuses(&stream.optail, &["--wait", "1"], 1, "no daemon is making progress")
+    refuses(&stream.optail, &["--wait", "1"], 1, "no daemon is making progress")?;
+    refuses(&stream.optail, &[&stream.namespace(), "other.*"], 2, r#""other.*" matches no collection"#)?;
+    refuses(&stream.optail, &["--uri", &CLUSTER.uri()], 3, "belongs to another deployment")?;
+    refuses(&stream.optail.clone().with_variable("TMPDIR", "absent"), &[], 1, "set TMPDIR")?;
+    let stream = stream.with_settings("[[rule]]\ncollection = 'DB'\noperations = ['insert']")?;
+    refuses(&stream.optail, &[], 2, "leaves out update")
 }
