@@ -45,6 +45,7 @@ mod source;
 mod status;
 #[cfg(test)]
 mod testing;
+mod verify;
 
 /// The version of `bson` whose types the events hold.
 pub use bson;

@@ -8,6 +8,7 @@ mod logging;
 mod run;
 mod snapshot;
 mod status;
+mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -69,6 +70,8 @@ enum Command {
         #[command(flatten)]
         _flags: Flags,
     },
+    /// Compare what is in Kafka with what is in MongoDB, while the stream goes on
+    Verify(verify::Arguments),
     /// Inspect or move the checkpoint
     #[command(subcommand, after_help = help::CHECKPOINT_EXAMPLES)]
     Checkpoint(CheckpointCommand),
@@ -158,6 +161,7 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
             Command::Check(_) => check::print_findings(&settings).await,
             Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
             Command::Snapshot { collections, .. } => snapshot::request(&settings, collections).await,
+            Command::Verify(arguments) => verify::run(&settings, arguments).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,
             Command::Checkpoint(CheckpointCommand::Set { position, .. }) => {
                 checkpoint::move_to(&settings, Some(position)).await

@@ -23,9 +23,10 @@ mod shutdown;
 mod stop;
 
 pub use self::attempt::Stream;
-pub use self::copier::vet_request;
+pub use self::copier::{Effort, Pace, vet_request};
 pub use self::preflight::{check_key, check_rules};
 pub use self::replay::replay;
+pub use self::routes::{Route, Routes};
 pub use self::shutdown::{Shutdown, Stopper};
 
 /// Starts `work` on a thread of its own at once. A panic there is a panic here.

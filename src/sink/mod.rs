@@ -6,6 +6,7 @@ mod stdout;
 
 use std::sync::Arc;
 
+pub use kafka::reader::{Consumed, Extent, TopicReader};
 pub use kafka::{Board, GroupEvent, KafkaOutput, PoolMember, Post, Rehearsal, Tenure, TopicFacts};
 pub use records::{Destination, Record, Records};
 

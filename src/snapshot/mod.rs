@@ -211,6 +211,12 @@ impl Snapshots {
         }
     }
 
+    /// Whether consumers have had a full snapshot that takes in this collection.
+    pub fn covers(&self, name: &str) -> bool {
+        let namespace = Namespace::parse(name.as_bytes());
+        matches!(&self.coverage, Coverage::Watched(filter) if filter.watches(namespace)) && !self.owes(name)
+    }
+
     pub fn owes(&self, name: &str) -> bool {
         self.copies.iter().any(|copy| copy.name == name) || self.jobs.iter().any(|job| job.wants(name))
     }

@@ -109,7 +109,7 @@ impl Scan {
         }
     }
 
-    pub(super) fn advance(&mut self, advance: &Advance) -> bool {
+    pub fn advance(&mut self, advance: &Advance) -> bool {
         match (self, advance) {
             (Self::Natural(natural), Advance::Natural(further)) => natural.clone_from(further),
             (Self::Ranges { ranges, .. }, Advance::Range { to, last }) => {

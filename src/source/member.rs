@@ -25,7 +25,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_CONNECTIONS: u32 = 100;
 
 /// For a scan that may have to go through the whole oplog.
-const SCAN_LIMIT: Duration = Duration::from_secs(3600);
+pub(super) const SCAN_LIMIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Member {

@@ -39,3 +39,4 @@ mod start_up;
 mod status;
 mod stored_state;
 mod values;
+mod verify;

@@ -95,7 +95,8 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
 /// Every shard gives away chunks that it has yet to copy, and gets others, while its unit moves between daemons.
 fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -> Result<()> {
     let stream = Stream::of_accounts(cluster, key, 2000)?.with_snapshot().to(&BROKER);
-    let stream = stream.with(&["--snapshot-scan", scan, "--snapshot-rate", "400"]);
+    let stream = stream.with(&["--snapshot-scan", scan]);
+    let stream = Stream { optail: stream.optail.with_variable("OPTAIL_SNAPSHOT_RATE", "400"), ..stream };
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut pool = pool_on(cluster, &stream);
     let first = pool.add(&[])?;
@@ -109,6 +110,7 @@ fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -
     pool.run(second)?.wait_for_log("resuming the copy")?;
     drop(mover);
     pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    assert_eq!(pool.outsider()?.verify(&["--snapshot-rate", "100000"])?.exits_with(0)?.output()?, "");
     drop(writers);
     pool.wait_until_past(cluster.mark()?)?;
     replica.in_order_per_document().check(&events(&stream)?, &stream.items)

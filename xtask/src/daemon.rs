@@ -105,6 +105,11 @@ impl Optail {
         self.launch(&["status"], flags, None)
     }
 
+    /// Starts `optail verify`.
+    pub fn verify(&self, arguments: &[&str]) -> Result<Run> {
+        self.launch(&[&["verify"], arguments].concat(), &[], None)
+    }
+
     /// Starts `optail checkpoint`.
     pub fn checkpoint(&self, action: &[&str]) -> Result<Run> {
         self.launch(&[&["checkpoint"], action].concat(), &[], None)

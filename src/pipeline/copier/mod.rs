@@ -17,7 +17,7 @@ use tracing::{debug, warn};
 
 use self::agenda::Agenda;
 pub use self::agenda::vet_request;
-use self::effort::{Effort, Pace};
+pub use self::effort::{Effort, Pace};
 use self::errands::Errands;
 use self::round::Answer;
 use super::attempt::Stream;

@@ -11,6 +11,7 @@ mod error;
 mod ledger;
 mod pool;
 mod publisher;
+pub mod reader;
 mod refusal;
 mod rehearsal;
 mod sink;

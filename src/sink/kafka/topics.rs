@@ -160,7 +160,7 @@ impl TopicAdmin {
     }
 
     /// `None` if it cannot be read, as when the principal lacks DescribeConfigs.
-    fn setting(&self, topic: &str, key: &str) -> Option<String> {
+    pub fn setting(&self, topic: &str, key: &str) -> Option<String> {
         let resources = [ResourceSpecifier::Topic(topic)];
         let described = self.client.describe_configs(&resources, &options());
         self.runtime.block_on(described).ok()?.pop()?.ok()?.get(key)?.value.clone()

@@ -5,6 +5,8 @@ use rdkafka::message::{Header, OwnedHeaders};
 use crate::sink::Record;
 
 pub const ID_HEADER: &str = "optail.id";
+pub const OPERATION_HEADER: &str = "optail.op";
+pub const NAMESPACE_HEADER: &str = "optail.ns";
 
 const BATCH_HEADER_BYTES: usize = 61;
 /// Attributes, the two deltas of a batch's first record, and the number of headers.
@@ -13,8 +15,8 @@ const FIXED_RECORD_BYTES: usize = 4;
 fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> [(&'static str, &'a [u8]); 3] {
     [
         (ID_HEADER, id),
-        ("optail.op", record.operation.as_bytes()),
-        ("optail.ns", record.destination.namespace.as_bytes()),
+        (OPERATION_HEADER, record.operation.as_bytes()),
+        (NAMESPACE_HEADER, record.destination.namespace.as_bytes()),
     ]
 }
 
