@@ -69,17 +69,16 @@ impl Register {
 
     /// A shard that has yet to arrive at the hand-over at `time`: `donor`, or if that is unknown, any.
     pub fn awaited(&self, donor: Option<&str>, time: Timestamp) -> Option<&str> {
-        self.first_to_fail(donor, |unit, checkpoint| {
-            checkpoint.reached() >= time || unit.arrived >= Some(time)
-        })
+        self.straggler(donor, |unit, checkpoint| checkpoint.reached() >= time || unit.arrived >= Some(time))
     }
 
     pub fn is_taken_up(&self, bequest: &Bequest) -> bool {
-        self.first_to_fail(bequest.heir.as_deref(), |_, heir| heir.reached() >= bequest.at).is_none()
+        self.straggler(bequest.heir.as_deref(), |_, heir| heir.reached() >= bequest.at).is_none()
     }
 
-    /// Only the root can say which shards there are. One that has no unit by then has nothing to publish.
-    fn first_to_fail(&self, shard: Option<&str>, test: impl Fn(&Unit, &Checkpoint) -> bool) -> Option<&str> {
+    /// A unit that has yet to pass `test`: that of `shard`, or with no shard, any. For a shard without a unit the
+    /// root is asked instead: once that has passed, the shard has either got one or has nothing more to publish.
+    fn straggler(&self, shard: Option<&str>, test: impl Fn(&Unit, &Checkpoint) -> bool) -> Option<&str> {
         let has_unit = shard.is_some_and(|shard| self.live_unit(shard).is_some());
         let mut asked = self.live_units().filter(|(unit, _)| match shard {
             Some(shard) if has_unit => unit.shard == shard,

@@ -97,7 +97,7 @@ fn slots(register: &Register) -> Vec<(&str, i32)> {
 fn version_2_keeps_its_form() {
     let root = r#"{"version":2,"movedAt":0,"sets":{"config-set":{"replicaSetId":null,"position":{"kind":"time","ts":{"t":10,"i":0}},"shard":{"name":"config","hosts":"config-set/h:1"}}},"unit":{"division":"d","shard":"config","slot":0,"heard":0,"founded":["a","b"]}}"#;
     assert_eq!(String::from_utf8(divided().root.unwrap().encode()).unwrap(), root);
-    let unit = r#"{"version":2,"movedAt":0,"sets":{},"snapshots":{"coverage":"notWanted","jobs":[{"number":1,"wanted":{"named":"a.b"},"after":"","since":{"t":1,"i":2}}],"copies":[],"numbered":1},"unit":{"division":"d","shard":"a","slot":3,"heard":7,"arrived":{"t":5,"i":6},"bequests":[{"at":{"t":5,"i":6},"heir":"b","wanted":{"named":"a.b"},"since":{"t":5,"i":5}}],"closed":true}}"#;
+    let unit = r#"{"version":2,"movedAt":0,"sets":{},"snapshots":{"coverage":"notWanted","jobs":[{"number":1,"wanted":{"named":"a.b"},"after":"","only":{"since":{"t":1,"i":2},"shardKey":"BQAAAAA=","strays":[]}}],"copies":[],"numbered":1},"unit":{"division":"d","shard":"a","slot":3,"heard":7,"arrived":{"t":5,"i":6},"bequests":[{"at":{"t":5,"i":6},"heir":"b","wanted":{"named":"a.b"},"only":null}],"closed":true}}"#;
     let whole = r#"{"version":2,"movedAt":0,"sets":{},"floors":{"rs":{"kind":"after","ts":{"t":5,"i":1}}}}"#;
     for stored in [root, unit, whole] {
         assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").unwrap().encode(), stored.as_bytes());
@@ -162,7 +162,12 @@ fn a_stream_made_whole_owes_all_that_any_unit_owed_or_had_yet_to_take_on() {
     a.snapshots.begin("db.begun".to_owned());
     for (seconds, name) in [(5, "db.taken"), (20, "db.bequeathed")] {
         let (at, wanted) = (Timestamp::new(seconds, 0), Wanted::Named(name.to_owned()));
-        a.unit.as_mut().unwrap().bequests.push(Bequest { at, heir: Some("b".to_owned()), wanted, since: at });
+        a.unit.as_mut().unwrap().bequests.push(Bequest {
+            at,
+            heir: Some("b".to_owned()),
+            wanted,
+            only: None,
+        });
     }
     for (offset, division, name) in [(1, "d", "db.requested"), (2, "earlier", "db.stale")] {
         register.requests.insert(

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::CONFIG_SHARD;
 use crate::event::Timestamp;
-use crate::snapshot::Wanted;
+use crate::snapshot::{Arrivals, Wanted};
 
 /// The slot of the root unit: the whole stream, or once that is divided, the config server.
 pub const ROOT_SLOT: i32 = 0;
@@ -41,8 +41,7 @@ pub struct Bequest {
     /// `None` for every shard.
     pub heir: Option<String>,
     pub wanted: Wanted,
-    /// It is for the chunks that the heir has had since this time.
-    pub since: Timestamp,
+    pub only: Option<Arrivals>,
 }
 
 impl Unit {

@@ -16,11 +16,11 @@ pub const PLACEMENT_NAMESPACES: [&str; 3] = [CHUNKS, COLLECTIONS, DATABASES];
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Handover {
     Chunk(ChunkMove),
-    /// It is sharded, resharded, refined, moved, or has got this name.
+    /// It is resharded or moved.
     Collection(String),
     /// It has another primary shard.
     Database(String),
-    /// No document moves, but a name is taken or given up, and its next use may be on another shard.
+    /// No document moves. But a name is taken, given up or sharded, so its next changes may be on another shard.
     Name,
 }
 
@@ -33,6 +33,7 @@ pub struct ChunkMove {
     pub receiver: String,
     pub since: Timestamp,
     pub max: DocumentBuf,
+    is_new: bool,
 }
 
 impl Handover {
@@ -54,15 +55,20 @@ impl Entry<'_> {
     /// Chunks are named by their collection's UUID, so those of unwatched collections are among them.
     pub fn handovers(&self, filter: &Filter) -> Result<Vec<Handover>, DecodeError> {
         let (mut handovers, mut chunks) = (Vec::new(), Vec::<ChunkMove>::new());
-        let mut operations = self.operations();
+        let (mut operations, mut is_merge) = (self.operations(), false);
         while let Some(operation) = operations.next()? {
             match str::from_utf8(operation.ns) {
+                Ok(CHUNKS) if operation.op == b"d" => is_merge = true,
                 Ok(CHUNKS) => chunks.extend(operation.chunk_move()?),
                 Ok(COLLECTIONS | DATABASES) => handovers.extend(operation.change_of_name(filter)?),
                 _ => {}
             }
         }
-        // A move also rewrites some chunks that stay, with their older history.
+        let is_split =
+            matches!(&chunks[..], [first, _, ..] if chunks.iter().all(|it| it.receiver == first.receiver));
+        // The chunks of a new collection come from nowhere.
+        chunks.retain(|chunk| !is_merge && !is_split && !chunk.is_new);
+        // A move also rewrites some chunks that stay on its donor, with their older history.
         let latest = chunks.iter().map(|chunk| chunk.since).max();
         handovers.extend(chunks.into_iter().filter(|chunk| Some(chunk.since) == latest).map(Handover::Chunk));
         Ok(handovers)
@@ -73,13 +79,14 @@ impl Operation<'_> {
     fn chunk_move(&self) -> Result<Option<ChunkMove>, DecodeError> {
         let chunk = self.o.ok_or(DecodeError::Field("o"))?;
         let field = |name: &'static str| chunk.get(name)?.ok_or(DecodeError::Field(name));
-        if self.op == b"d" || field("_id").is_err() {
+        if field("_id").is_err() {
             // No known server moves a chunk by a diff.
             return if self.sets("shard") { Err(DecodeError::Field("history")) } else { Ok(None) };
         }
         let history = chunk.get("history")?.and_then(Value::as_array).unwrap_or(Document::EMPTY);
         let since = chunk.get("onCurrentShardSince")?.or(history.at(b"0.validAfter"));
         Ok(Some(ChunkMove {
+            is_new: self.op == b"i" && history.at(b"1").is_none(),
             collection: DocumentBuf::of("uuid", field("uuid")?),
             donor: history.at(b"1.shard").and_then(text),
             receiver: text(field("shard")?).ok_or(DecodeError::Field("shard"))?,
@@ -94,13 +101,12 @@ impl Operation<'_> {
         let is_whole = self.o.is_some_and(|body| body.at(b"_id").is_some());
         Ok(match self.op {
             _ if !filter.watches(Namespace::parse(name.as_bytes())) => None,
-            b"d" => Some(Handover::Name),
-            b"i" if self.ns == DATABASES.as_bytes() => Some(Handover::Name),
+            b"i" | b"d" => Some(Handover::Name),
             _ if self.ns == DATABASES.as_bytes() => {
                 (is_whole || self.sets("primary")).then_some(Handover::Database(name))
             }
-            _ => (is_whole || self.sets("uuid") || self.sets("lastmodEpoch"))
-                .then_some(Handover::Collection(name)),
+            _ if is_whole || self.sets("uuid") => Some(Handover::Collection(name)),
+            _ => self.sets("lastmodEpoch").then_some(Handover::Name),
         })
     }
 

@@ -216,6 +216,13 @@ fn of_the_chunks_in_an_entry_the_one_with_the_latest_history_has_moved() {
     assert_eq!(["from", "to", "other"].map(|shard| moved.concerns(shard)), [true, true, false]);
     assert!(handovers(&chunk(&["to"], 9)).unwrap()[0].concerns("other"), "any shard may be its donor");
 
+    let mut new = chunk(&["to"], 9);
+    new.insert("op", "i");
+    let (stayer, deleted) = (chunk(&["to", "from"], 2), entry("d", "config.chunks", doc! { "_id": 2 }));
+    for no_move in [vec![stayer.clone(), stayer.clone()], vec![deleted, stayer], vec![new]] {
+        assert_eq!(handovers(&entry("c", "admin.$cmd", doc! { "applyOps": no_move })), Ok(Vec::new()));
+    }
+
     let set =
         |fields: Document| handovers(&entry("u", "config.chunks", doc! { "$v": 2, "diff": { "u": fields } }));
     assert_eq!(set(doc! { "lastmod": 1 }), Ok(Vec::new()));

@@ -66,7 +66,7 @@ impl Stream {
         tokio::select! {
             delivered = delivery => delivered.and(read),
             () = shutdown.out_of_patience() => {
-                warn!("stopping before the output has confirmed the last events; they will be sent again");
+                warn!("stopping before the output has confirmed the last events; the next run takes up those that it has not");
                 read
             }
         }

@@ -17,7 +17,7 @@ use crate::failure::Result;
 use crate::oplog::{ChunkMove, Handover};
 use crate::retry::Reminder;
 use crate::sink::Board;
-use crate::snapshot::{Key, Snapshots, Wanted};
+use crate::snapshot::{Arrivals, Key, Snapshots, Wanted};
 
 const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(5);
 
@@ -33,20 +33,28 @@ impl Peers<'_> {
     /// The stream stands just before `time`, and may go on when this returns.
     pub async fn pass(&self, time: Timestamp, handovers: &[Handover], outlet: &mut Outlet<'_>) -> Result<()> {
         // A request that is made from now on is carried out only beyond this time, by whoever has the documents then.
-        self.board.catch_up().await?;
-        self.tend(outlet)?;
-        for handover in handovers {
-            if matches!(handover, Handover::Collection(_)) {
-                preflight::check_key(&self.stream.settings, &self.stream.deployment).await?;
+        let mut reminder = Reminder::default();
+        while timeout(WAIT_WORTH_A_WARNING, self.board.catch_up()).await.ok().transpose()?.is_none() {
+            if reminder.is_due() {
+                warn!(
+                    "waiting at a hand-over for Kafka, or for the open transaction of a daemon that has died"
+                );
             }
-            let bequest = self.bequest(time, handover, &mut outlet.snapshots).await?;
-            let bequests = outlet.unit.iter_mut().map(|unit| &mut unit.bequests);
-            bequests
-                .zip(bequest)
-                .filter(|(made, it)| !made.contains(it))
-                .for_each(|(made, it)| made.push(it));
         }
-        outlet.unit.iter_mut().for_each(|unit| unit.arrived = Some(time));
+        self.tend(outlet)?;
+        if !handovers.iter().all(|handover| matches!(handover, Handover::Chunk(_))) {
+            preflight::check_key(&self.stream.settings, &self.stream.deployment).await?;
+        }
+        let mut bequests = Vec::new();
+        for handover in handovers {
+            bequests.extend(self.bequest(time, handover, &mut outlet.snapshots).await?);
+        }
+        if let Some(unit) = &mut outlet.unit {
+            // After a restart it may have been here before.
+            bequests.retain(|bequest| !unit.bequests.contains(bequest));
+            unit.bequests.extend(bequests);
+            unit.arrived = Some(time);
+        }
         outlet.commit().await;
 
         for handover in handovers.iter().filter(|handover| handover.may_go_to(&self.shard)) {
@@ -55,7 +63,7 @@ impl Peers<'_> {
         }
         self.board.look(|register| {
             for bequest in register.bequests().filter(|it| it.at == time && it.is_for(&self.shard)) {
-                outlet.snapshots.add_once(bequest.wanted.clone(), Some(bequest.since));
+                outlet.snapshots.add_once(bequest.wanted.clone(), bequest.only.clone());
             }
         })
     }
@@ -95,7 +103,7 @@ impl Peers<'_> {
         handover: &Handover,
         snapshots: &mut Snapshots,
     ) -> Result<Option<Bequest>> {
-        let to_all = |wanted, since| Bequest { at, heir: None, wanted, since };
+        let to_all = |wanted, only| Bequest { at, heir: None, wanted, only };
         Ok(match handover {
             _ if !snapshots.is_busy() => None,
             Handover::Chunk(chunk) if chunk.receiver != self.shard && handover.concerns(&self.shard) => {
@@ -103,10 +111,13 @@ impl Peers<'_> {
             }
             Handover::Collection(name) if snapshots.owes(name) => {
                 snapshots.note_drop(name);
-                Some(to_all(Wanted::Named(name.clone()), Timestamp::ZERO))
+                Some(to_all(Wanted::Named(name.clone()), None))
             }
             // Its sharded collections stay where they are, and so have no chunk from this time.
-            Handover::Database(name) => name.parse().ok().map(|all| to_all(Wanted::Matching(vec![all]), at)),
+            Handover::Database(name) => name
+                .parse()
+                .ok()
+                .map(|all| to_all(Wanted::Matching(vec![all]), Some(Arrivals::new(at, None)))),
             _ => None,
         })
     }
@@ -124,7 +135,7 @@ impl Peers<'_> {
             at,
             heir: Some(chunk.receiver.clone()),
             wanted: Wanted::Named(name),
-            since: chunk.since,
+            only: Some(Arrivals::new(chunk.since, Some(Key(chunk.max.clone())))),
         }))
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::blocking;
-use crate::config::{PoolMode, Settings};
+use crate::config::{Format, PoolMode, Settings};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::route::Spread;
@@ -46,13 +46,18 @@ pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<(
     let names = router.sharded_beyond_id().await?;
     let mut namespaces = names.iter().map(|name| Namespace::parse(name.as_bytes()));
     let Some(namespace) = namespaces.find(|&it| settings.decoder.filter.watches(it)) else { return Ok(()) };
+    let separate_keys = match settings.format {
+        Format::ChangeEvent => "give --key document-key, so that the two have different record keys; or ",
+        Format::Debezium => "",
+    };
     Err(Failure::usage(
         format!(
             "--pool shards needs a --key, as {namespace} is not sharded by _id alone: a change of shard key can be a \
              delete on one shard and an insert on another, and this mode may publish those in either order"
         ),
-        "give --key document-key, so that the two have different record keys; or --key id, if shard keys never change; \
-         or use --pool standby, which keeps them in order",
+        format!(
+            "{separate_keys}give --key id, if shard keys never change; or use --pool standby, which keeps them in order"
+        ),
     ))
 }
 

@@ -52,7 +52,7 @@ impl Crew {
         self.tenures.retain(|slot, _| !slots.contains(slot));
         if are_lost && !slots.is_empty() {
             warn!(
-                "the pool has not heard from this daemon in time, and has taken its work away; joining again"
+                "this daemon has lost its work, as Kafka's group did not hear from it in time or the pool's topic is gone; joining again"
             );
         }
         let patience = if are_lost { Duration::ZERO } else { PATIENCE_WITH_A_MOVE };
@@ -132,7 +132,7 @@ impl Worker {
         let run = move || {
             let unit = async {
                 info!("taking over");
-                stream.run(&shutdown).await.inspect(|()| info!("handed over"))
+                stream.run(&shutdown).await.inspect(|()| info!("released"))
             };
             Handle::current().block_on(unit.instrument(span))
         };

@@ -13,8 +13,9 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tracing::info;
 
 use self::crew::Crew;
+use crate::checkpoint::{Checkpoint, Register};
 use crate::config::{PoolMode, Terms};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::pipeline::{Shutdown, Stream, blocking};
 use crate::retry::retrying;
 use crate::sink::{Board, GroupEvent, KafkaOutput};
@@ -58,8 +59,28 @@ async fn enter(daemon: &Stream, kafka: &Arc<KafkaOutput>) -> Result<Board> {
     let (kafka, terms) = (Arc::clone(kafka), Terms::of(&daemon.settings));
     // A daemon of another deployment must not get as far as setting the terms.
     let reader = Arc::clone(&kafka);
-    daemon.vet(&blocking(move || reader.read_copy()).await?.unwrap_or_default())?;
-    blocking(move || kafka.enter_pool(terms, shards.max(1) as i32)).await
+    let copy = blocking(move || reader.read_copy()).await?;
+    let chosen = Checkpoint::choose(daemon.progress.checkpoint(), copy.clone());
+    daemon.vet(&chosen.clone().unwrap_or_default())?;
+    let moved_here = chosen.filter(|chosen| copy.is_some_and(|copy| copy != *chosen));
+    blocking(move || {
+        moved_here.iter().try_for_each(|moved| kafka.write_copy(moved).map_err(too_late_to_move))?;
+        kafka.enter_pool(terms, shards.max(1) as i32)
+    })
+    .await
+}
+
+fn too_late_to_move(failure: Failure) -> Failure {
+    if failure.may_pass() {
+        return failure;
+    }
+    Failure::lasting(
+        format!(
+            "the checkpoint was moved by hand in this state folder alone, and cannot be passed on: {}",
+            failure.cause
+        ),
+        "to keep the move, drain the pool and start this daemon first; to give it up, delete this state folder",
+    )
 }
 
 /// Returns only with a failure.
@@ -81,6 +102,14 @@ async fn work(
                     crew.revoke(&slots, are_lost).await?;
                     drop(released);
                 }
+                GroupEvent::TopicMissing => {
+                    let slots = board.look(Register::slots)?;
+                    let create = || {
+                        let kafka = Arc::clone(kafka);
+                        blocking(move || kafka.ensure_slots(slots))
+                    };
+                    retrying(true, create).await?;
+                }
                 GroupEvent::Failed(failure) => return Err(failure),
             },
             Some(request) = requests.recv() => {
@@ -95,7 +124,7 @@ async fn work(
 
 /// The pool does not need it. It serves `checkpoint show`, and limits the damage if the checkpoint topic is deleted.
 fn keep_copy(daemon: &Stream, board: &Board) -> Result<()> {
-    match board.look(|register| register.whole())? {
+    match board.look(Register::whole)? {
         Some(whole) if daemon.progress.checkpoint().as_ref() != Some(&whole) => daemon.save(whole),
         _ => Ok(()),
     }

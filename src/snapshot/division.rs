@@ -1,7 +1,35 @@
 //! Snapshots of a stream that is divided by shard. Each unit copies the documents that its shard has at the time.
 
-use super::{Coverage, Job, Key, Scan, Snapshots, Wanted};
-use crate::event::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Coverage, Job, Key, Scan, Snapshots, Strays, Wanted};
+use crate::event::{Change, Namespace, Timestamp};
+
+/// Limits a copy of a sharded collection to the chunks that have come to its shard since a time.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Arrivals {
+    pub since: Timestamp,
+    /// Any key with its fields. `None` if no chunk has come, so that only unsharded collections are copied.
+    shard_key: Option<Key>,
+    /// Until the scan begins, a change of key can carry a document from those chunks to an older one.
+    pub(super) strays: Strays,
+}
+
+impl Arrivals {
+    pub fn new(since: Timestamp, shard_key: Option<Key>) -> Self {
+        Self { since, shard_key, strays: Strays::default() }
+    }
+}
+
+/// With too many strays to keep, all is copied.
+pub(super) fn note_change(only: &mut Option<Arrivals>, change: &Change<'_>) {
+    if let Some(Arrivals { shard_key: Some(key), strays, .. }) = only
+        && !strays.note(change, key, key)
+    {
+        *only = None;
+    }
+}
 
 impl Snapshots {
     /// For a new unit.
@@ -25,7 +53,7 @@ impl Snapshots {
                 Some(known) => known.after = job.after.clone().min(known.after.clone()),
                 None => {
                     let number = whole.next_number();
-                    whole.jobs.push_back(Job { number, since: None, ..job.clone() });
+                    whole.jobs.push_back(Job { number, only: None, ..job.clone() });
                 }
             }
         }
@@ -38,14 +66,30 @@ impl Snapshots {
     }
 
     /// Widens a job that has yet to begin, if there is one for the same collections.
-    pub fn add_once(&mut self, wanted: Wanted, since: Option<Timestamp>) {
+    pub fn add_once(&mut self, wanted: Wanted, only: Option<Arrivals>) {
         // The first job may have been listed already, before a collection had its name.
         let mut waiting = self.jobs.iter_mut().skip(1);
         match waiting.find(|job| job.wanted == wanted && job.after.is_empty()) {
-            Some(job) => job.since = job.since.min(since),
+            Some(job) => {
+                let both = job.only.take().zip(only);
+                job.only = both.map(|(old, new)| Arrivals {
+                    since: old.since.min(new.since),
+                    strays: old.strays,
+                    ..new
+                });
+            }
             None => {
                 let number = self.next_number();
-                self.jobs.push_back(Job { since, ..Job::new(number, wanted) });
+                self.jobs.push_back(Job { only, ..Job::new(number, wanted) });
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_change_for_jobs(&mut self, namespace: Namespace<'_>, change: &Change<'_>) {
+        for Job { wanted, only, .. } in &mut self.jobs {
+            if matches!(wanted, Wanted::Named(name) if Namespace::parse(name.as_bytes()) == namespace) {
+                note_change(only, change);
             }
         }
     }

@@ -2,7 +2,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Namespace, Timestamp};
+use super::Arrivals;
+use crate::event::Namespace;
 use crate::route::{Filter, Pattern};
 
 /// Which of the watched collections.
@@ -50,14 +51,13 @@ pub struct Job {
     pub wanted: Wanted,
     /// The last collection that it has begun.
     pub(super) after: String,
-    /// In a unit of a pool: of a sharded collection, only the chunks that its shard has had since this time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) since: Option<Timestamp>,
+    pub(super) only: Option<Arrivals>,
 }
 
 impl Job {
     pub(super) fn new(number: u32, wanted: Wanted) -> Self {
-        Self { number, wanted, after: String::new(), since: None }
+        Self { number, wanted, after: String::new(), only: None }
     }
 
     pub fn wants(&self, name: &str) -> bool {

@@ -7,18 +7,21 @@ mod division;
 mod job;
 mod scan;
 mod sharded;
+mod strays;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
+pub use division::Arrivals;
 pub use job::{Job, Wanted};
 pub use scan::{Advance, Id, Natural, Range, Scan, ScanChoice, Step, is_scattered};
 use serde::{Deserialize, Serialize};
 pub use sharded::{Crowd, Key, KeyRange, Layout, Piece, Sharded, Sharding, Unmoved};
+use strays::Strays;
 use tracing::warn;
 
-use crate::event::{Change, Namespace, Timestamp};
+use crate::event::{Change, Namespace};
 use crate::route::Filter;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,9 +56,9 @@ pub struct CollectionCopy {
     pub scan: Option<Scan>,
     /// Its scan in natural order could not be finished.
     pub fell_back: bool,
-    /// Of its job.
+    /// Of its job, until the scan takes it over. A copy that starts again takes in all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub since: Option<Timestamp>,
+    pub only: Option<Arrivals>,
 }
 
 impl CollectionCopy {
@@ -141,9 +144,9 @@ impl Snapshots {
         if let Some(job) = self.jobs.front_mut() {
             job.pass(&name);
         }
-        let (number, since) = (self.next_number(), self.next_job().and_then(|job| job.since));
+        let (number, only) = (self.next_number(), self.next_job().and_then(|job| job.only.clone()));
         let copy =
-            CollectionCopy { number, name, copied: 0, expected: 0, scan: None, fell_back: false, since };
+            CollectionCopy { number, name, copied: 0, expected: 0, scan: None, fell_back: false, only };
         self.copies.push_mut(copy).clone()
     }
 
@@ -151,8 +154,11 @@ impl Snapshots {
         self.jobs.pop_front();
     }
 
-    pub fn plan(&mut self, number: u32, scan: Scan, expected: u64) {
+    pub fn plan(&mut self, number: u32, mut scan: Scan, expected: u64) {
         if let Some(copy) = self.copy_mut(number) {
+            if let Some((Scan::Sharded(scan), only)) = Some(&mut scan).zip(copy.only.take()) {
+                scan.limit_to(only);
+            }
             (copy.scan, copy.expected) = (Some(scan), expected);
         }
     }
@@ -179,7 +185,9 @@ impl Snapshots {
 
     #[inline]
     pub fn note_change(&mut self, namespace: Namespace<'_>, change: &Change<'_>) {
+        self.note_change_for_jobs(namespace, change);
         for copy in self.copies.iter_mut().filter(|copy| copy.namespace() == namespace) {
+            division::note_change(&mut copy.only, change);
             if let Some(Scan::Sharded(scan)) = &mut copy.scan
                 && !scan.note_change(change)
             {

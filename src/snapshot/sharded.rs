@@ -8,12 +8,9 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Natural};
-use crate::event::{Change, DocumentKey, Timestamp};
+use super::{Arrivals, Id, Natural, Strays};
+use crate::event::{Change, Timestamp};
 use crate::raw::{Document, DocumentBuf, Value};
-
-/// They are in every checkpoint.
-const MAX_STRAY_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sharded {
@@ -21,8 +18,7 @@ pub struct Sharded {
     /// Those that are not finished, by shard.
     direct: Vec<(String, Natural)>,
     ranges: Vec<KeyRange>,
-    /// A change of its key can carry a document from ahead of the scan to behind it. These are read one by one.
-    strays: Vec<Id>,
+    strays: Strays,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +29,7 @@ pub struct Layout {
     pub index: Key,
     /// For a direct scan.
     pub unmoved: Option<Unmoved>,
-    /// Of its copy.
+    /// In a unit of a pool, only the chunks that its shard has had since this time are read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,
 }
@@ -92,7 +88,16 @@ impl Sharded {
             greatest: None,
         };
         direct.retain(|(_, natural)| !natural.is_complete());
-        Self { layout, direct, ranges: bounds.array_windows().map(range).collect(), strays: Vec::new() }
+        Self {
+            layout,
+            direct,
+            ranges: bounds.array_windows().map(range).collect(),
+            strays: Strays::default(),
+        }
+    }
+
+    pub(super) fn limit_to(&mut self, Arrivals { since, strays, .. }: Arrivals) {
+        (self.layout.since, self.strays) = (Some(since), strays);
     }
 
     pub fn naturals(&self) -> impl Iterator<Item = &Natural> {
@@ -100,7 +105,7 @@ impl Sharded {
     }
 
     pub fn pieces(&self) -> Vec<Piece> {
-        let strays = (!self.strays.is_empty()).then(|| Piece::Strays(self.strays.clone()));
+        let strays = (!self.strays.0.is_empty()).then(|| Piece::Strays(self.strays.0.clone()));
         let direct = self.direct.iter().cloned().map(|(shard, natural)| Piece::Direct { shard, natural });
         // Only once every shard has been read is it known which chunks moved meanwhile.
         let ranges = self.ranges.iter().filter(|_| self.direct.is_empty()).cloned().map(Piece::Range);
@@ -108,7 +113,7 @@ impl Sharded {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.direct.is_empty() && self.ranges.is_empty() && self.strays.is_empty()
+        self.direct.is_empty() && self.ranges.is_empty() && self.strays.0.is_empty()
     }
 
     pub(super) fn advance(&mut self, read: &Piece) -> bool {
@@ -127,7 +132,7 @@ impl Sharded {
                 own.clone_from(further);
                 self.ranges.retain(|range| range.from != range.to || range.crowd.is_some());
             }
-            Piece::Strays(ids) => self.strays.retain(|id| !ids.contains(id)),
+            Piece::Strays(ids) => self.strays.0.retain(|id| !ids.contains(id)),
         }
         true
     }
@@ -142,35 +147,7 @@ impl Sharded {
 
     /// Returns false if there are too many strays to keep.
     pub(super) fn note_change(&mut self, change: &Change<'_>) -> bool {
-        let Some(id) =
-            change.key().and_then(DocumentKey::id).filter(|_| self.layout.may_be_reordered_by(change))
-        else {
-            return true;
-        };
-        if !self.strays.iter().any(|stray| stray.value() == id) {
-            self.strays.push(Id::new(id));
-        }
-        self.strays.iter().map(|stray| stray.document().bytes().len()).sum::<usize>() <= MAX_STRAY_BYTES
-    }
-}
-
-impl Layout {
-    fn may_be_reordered_by(&self, change: &Change<'_>) -> bool {
-        let within = |outer: &[u8], inner: &[u8]| {
-            inner.strip_prefix(outer).is_some_and(|rest| matches!(rest, [] | [b'.', ..]))
-        };
-        let is_indexed = |path| self.index.names().any(|name| within(name, path) || within(path, name));
-        match change {
-            Change::Update { description, .. } => {
-                description.updated().map(|(path, _)| path).chain(description.removed()).any(is_indexed)
-            }
-            // The old key has only the shard key's fields, and says nothing of any others in the index.
-            Change::Replace { key: DocumentKey::Fields(old), document } => {
-                self.index.document_key(*document).view() != *old
-                    || self.index.names().count() > self.sharding.key.names().count()
-            }
-            _ => false,
-        }
+        self.strays.note(change, &self.layout.index, &self.layout.sharding.key)
     }
 }
 

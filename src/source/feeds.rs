@@ -256,9 +256,12 @@ impl<'a> Feeds<'a> {
             if (is_silent || is_late) && self.reminder.is_due() {
                 let why =
                     if is_silent { "no member answers" } else { "it commits nothing, or is slow to be read" };
-                warn!(
-                    "{shard} holds up the stream at {horizon}: {why}; later events of all shards wait for it"
-                );
+                let others = if self.topology.unit.is_none() {
+                    "; later events of all shards wait for it"
+                } else {
+                    ""
+                };
+                warn!("{shard} holds up the stream at {horizon}: {why}{others}");
             }
         }
         Ok(())

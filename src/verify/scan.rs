@@ -129,7 +129,7 @@ impl<'a> Scans<'a> {
         let Some(scan) = &mut progress.scan else {
             // Any member can go on with a scan by ranges.
             let (choice, ranges) = (ScanChoice::Ranges, parallelism.into());
-            let wishes = Wishes { since: None, choice, ranges, reads_set_the_pace: false, shards: None };
+            let wishes = Wishes { choice, ranges, reads_set_the_pace: false, shards: None };
             let plan = scanner.plan(&subject.name, time, wishes).await?;
             progress.scanned = Scanned {
                 began: time,

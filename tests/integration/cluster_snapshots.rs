@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use bson::{Bson, Document, bson, doc};
 use futures_util::TryStreamExt;
 use serde_json::Value;
+use xtask::Wait;
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
 use xtask::workload::{Writers, sharded};
-use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
 use crate::replica::Replica;
@@ -33,9 +33,7 @@ fn move_half_a_chunk(cluster: &Cluster, stream: &Stream, from: &str) -> Result<(
         anyhow::Ok(bson!([chunk.get("min"), chunk.get("max")]))
     };
     cluster.admin(doc! { "split": stream.namespace(), "bounds": bounds()? })?;
-    // The server gives a move up if a document meanwhile changes its key to one on that shard.
-    let command = doc! { "moveChunk": stream.namespace(), "bounds": bounds()?, "to": "s2" };
-    wait_until("a chunk to move", || Ok(cluster.admin(command.clone()).is_ok()))
+    cluster.admin(doc! { "moveChunk": stream.namespace(), "bounds": bounds()?, "to": "s2" }).map(drop)
 }
 
 fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announcement: &str) -> Result<()> {
@@ -49,16 +47,21 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announc
 
     let replica = Replica::before_the_stream(&stream.items)?;
     let (mut run, mut events) = (stream.optail.start(&[])?, Vec::new());
-    let writers = Writers::start(&stream.items, &sharded::WRITES, seed()?);
+    let (plain, in_transactions) = sharded::WRITES.split_at(1);
+    let writers = Writers::start(&stream.items, plain, seed()?);
     run.wait_for_log(announcement)?;
-    for from in ["s1", "s0", "s1"] {
+    for (from, round) in ["s1", "s0", "s1"].into_iter().zip(1..) {
+        // They pause for each move, which they could otherwise hold up for minutes.
+        let transactions = Writers::start(&stream.items, in_transactions, seed()? + round);
         run.wait_until("more copies", |run| Ok(copied_so_far(run)? >= 500))?;
         events.extend(run.kill()?.events()?);
+        drop(transactions);
         move_half_a_chunk(cluster, &stream, from)?;
         run = stream.optail.start(&[])?;
     }
+    let transactions = Writers::start(&stream.items, in_transactions, seed()?);
     run.wait_for_log(SNAPSHOT_COMPLETE)?;
-    drop(writers);
+    drop((writers, transactions));
     events.extend(run.kill()?.events()?);
     events.extend(stream.optail.catch_up(&[])?.events()?);
     replica.check(&events, &stream.items).with_context(|| format!("copied {announcement}"))

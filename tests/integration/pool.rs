@@ -1,6 +1,6 @@
 //! `--pool standby`, and what both kinds of pool share.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xtask::pool::{Pool, ROOT};
 use xtask::records::{read_topic, wait_for_records};
 
@@ -27,7 +27,7 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
         assert!(pool.units(second)?.is_empty());
         pool.daemons[second].0.snapshot(&[&stream.name])?.exits_with(1)?.says(&["this daemon stands by"])?;
 
-        pool.drain(first)?.says(&["handed over", "left the pool"])?;
+        pool.drain(first)?.says(&["released", "left the pool"])?;
         wait_for_more(&stream)?;
         let third = pool.add(&[])?;
         pool.kill(second)?;
@@ -38,7 +38,7 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
         pool.run(third)?.freeze()?;
         pool.run(fourth)?.wait_until_streaming()?;
         pool.run(third)?.thaw()?;
-        pool.run(third)?.wait_for_log("handed over")?;
+        pool.run(third)?.wait_for_log("released")?;
         wait_for_more(&stream)?;
         let undisturbed = pool.drain(fourth)?.log()?;
         assert_eq!(undisturbed.matches("INFO streaming ").count(), 1, "it was never fenced: {undisturbed}");
@@ -103,6 +103,39 @@ fn other_settings_are_refused_until_the_pool_has_been_drained() -> Result<()> {
     pool.add(&["--json", "canonical"])?;
     let records = wait_for_records(&BROKER, &stream.topic(), 2)?;
     assert_eq!(Vec::from_iter(records.iter().map(|it| it.value.contains("$numberLong"))), [false, true]);
+    Ok(())
+}
+
+#[test]
+fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -> Result<()> {
+    let stream =
+        Stream::new()?.to(&BROKER).with(&["--kafka-option", "topic.metadata.propagation.max.ms=500"]);
+    let mut pool = standby(&stream);
+    let daemon = pool.add(&["--kafka-option", "transaction.timeout.ms=5000"])?;
+    pool.run(daemon)?.wait_until_streaming()?;
+    BROKER.delete_topic(&format!("{}-pool", stream.name))?;
+    let created = format!("created topic {}-pool", stream.name);
+    pool.run(daemon)?
+        .wait_until("the topic to be made again", |run| Ok(run.log()?.matches(&created).count() > 1))?;
+    stream.insert(0..1)?;
+    wait_for_records(&BROKER, &stream.topic(), 1)?;
+
+    pool.stop()?;
+    stream.insert(1..2)?;
+    let folder = pool.daemons[daemon].0.home().join("optail-state").display().to_string();
+    let without_kafka =
+        optail()?.with(&["--uri", &SET.uri(), "--name", &stream.name, "--state-dir", &folder]);
+    without_kafka.checkpoint(&["set", "now"])?.exits_with(0)?;
+    pool.revive(daemon)?;
+    stream.insert(2..3)?;
+    assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 2)?), [0, 2]);
+
+    BROKER.delete_topic(&format!("{}-checkpoints", stream.name))?;
+    stream.insert(3..4)?;
+    pool.daemons[daemon].1.take().context("it runs")?.exits_with(1)?.says(&["has been deleted"])?;
+    pool.revive(daemon)?;
+    pool.wait_until_past(SET.mark()?)?;
+    assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), [0, 2, 3]);
     Ok(())
 }
 

@@ -198,10 +198,7 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     assert_eq!(pool.spread()?, [1, 3]);
     let kept = pool.units(light)?.into_iter().find(|unit| unit.starts_with('s')).context("it has a shard")?;
     let log = pool.run(light)?.log()?;
-    assert!(
-        !log.contains(&format!("{kept}\"}}: handed over")),
-        "only those that must move are paused: {log}"
-    );
+    assert!(!log.contains(&format!("{kept}\"}}: released")), "only those that must move are paused: {log}");
 
     stream.insert(0..30)?;
     cluster.drain_shard("s1", "s3")?;
@@ -260,6 +257,29 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
     pool.wait_until_past(CLUSTER.mark()?)?;
     assert_eq!(ids(&events(&stream)?[11..]), [11]);
     Ok(())
+}
+
+#[test]
+fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_too() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot().to(&BROKER);
+    // s0 is busy with `items`, and s1 with `later`.
+    CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 1000 }])?;
+    CLUSTER.shard_by_ranges(&format!("{}.later", stream.name), doc! { "k": 1 }, &[doc! { "k": 0 }])?;
+    let documents = || (0..300).map(|id| doc! { "_id": id, "k": id });
+    stream.items.insert_many(documents()).wait()?;
+    CLUSTER.collection(&stream.name, "later").insert_many(documents()).wait()?;
+    let replica = Replica::before_the_stream(&stream.items)?;
+    let mut pool = pool_on(&CLUSTER, &stream);
+    let slow = pool.add(&["--snapshot-parallelism", "1", "--snapshot-rate", "1"])?;
+    pool.run(slow)?.wait_for_log(&format!("copying \"{}.later\"", stream.name))?;
+
+    CLUSTER.move_chunk(&stream.namespace(), doc! { "k": 0 }, "s1")?;
+    stream.items.update_one(doc! { "_id": 299, "k": 299 }, doc! { "$set": { "k": 2000 } }).wait()?;
+    pool.wait_until_past(CLUSTER.mark()?)?;
+    pool.stop()?;
+    let fast = pool.add(&[])?;
+    pool.run(fast)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    replica.in_order_per_document().check(&events(&stream)?, &stream.items)
 }
 
 #[test]

@@ -84,7 +84,7 @@ impl Pool {
                 .unwrap_or(ROOT);
             if line.ends_with(" taking over") {
                 units.insert(unit.to_owned());
-            } else if line.ends_with(" handed over") {
+            } else if line.ends_with(" released") {
                 units.remove(unit);
             }
         }

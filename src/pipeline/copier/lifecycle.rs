@@ -48,10 +48,10 @@ impl Copier {
                 && self.is_near_the_head(time)
             {
                 self.efforts.entry(copy.number).or_default().is_planning = true;
-                let choice = if copy.fell_back { ScanChoice::Ranges } else { settings.scan };
+                let choice =
+                    if copy.fell_back || copy.only.is_some() { ScanChoice::Ranges } else { settings.scan };
                 let wishes = Wishes {
                     choice,
-                    since: copy.since,
                     shards: (choice == ScanChoice::Natural).then(|| self.members.best_of_each_shard()),
                     ranges: settings.parallelism.into(),
                     reads_set_the_pace: self.stream.settings.kafka.is_none() && settings.rate.is_none(),
@@ -71,7 +71,10 @@ impl Copier {
             if let Some(plan) = self.unless_missed(answer, snapshots)?
                 && let Some(copy) = snapshots.copy(number)
             {
-                announce(copy.namespace(), &plan, &address);
+                // Most units of a pool have no part in most collections.
+                if plan.expected > 0 || self.topology.unit.is_none() {
+                    announce(copy.namespace(), &plan, &address);
+                }
                 snapshots.plan(number, plan.scan, plan.expected);
                 self.efforts.remove(&number);
             }
@@ -91,7 +94,9 @@ impl Copier {
             let awaits_commit =
                 copy.shard_key().is_some() && oldest_prepared.is_some() && oldest_prepared <= read_at;
             if copy.scan.as_ref().is_some_and(Scan::is_complete) && !awaits_commit {
-                info!("read all of {}; documents: {}", copy.namespace(), copy.copied);
+                if copy.copied > 0 || self.topology.unit.is_none() {
+                    info!("read all of {}; documents: {}", copy.namespace(), copy.copied);
+                }
             } else if self.efforts.get(&copy.number).is_some_and(|effort| effort.trouble.is_gone_at(time)) {
                 warn!("{} is not copied: there is no longer a collection of that name", copy.namespace());
             } else {

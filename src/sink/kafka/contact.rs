@@ -1,7 +1,8 @@
 //! Finds out within seconds whether the brokers can be used at all.
 
 use std::net::{TcpStream, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rdkafka::producer::{BaseProducer, Producer};
 
@@ -46,18 +47,19 @@ pub fn first_contact(clients: &Clients) -> Result<()> {
 pub fn advertised_brokers(clients: &Clients) -> Result<Vec<Advertised>> {
     let settings = &clients.settings;
     let probe: BaseProducer<_> = clients.create(&clients.plain())?;
-    let metadata = probe
-        .client()
-        .fetch_metadata(Some(&settings.checkpoint_topic), METADATA_TIMEOUT)
-        .map_err(|error| {
-            // Polling hands over the connection errors, which say more than the timeout does. Each call takes one
-            // event, and log lines are events too.
-            let deadline = Instant::now() + Duration::from_millis(100);
-            while Instant::now() < deadline {
-                probe.poll(Duration::from_millis(10));
+    // Polling hands over the connection errors, which say more than the timeout does. They queue behind log lines.
+    let is_asking = AtomicBool::new(true);
+    let metadata = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while is_asking.load(Ordering::Relaxed) {
+                probe.poll(Duration::from_millis(2));
             }
-            probe.context().explain(settings, "reach Kafka", &error)
-        })?;
+        });
+        let answer = probe.client().fetch_metadata(Some(&settings.checkpoint_topic), METADATA_TIMEOUT);
+        is_asking.store(false, Ordering::Relaxed);
+        answer
+    });
+    let metadata = metadata.map_err(|error| probe.context().explain(settings, "reach Kafka", &error))?;
     let brokers = metadata.brokers().iter();
     Ok(brokers.map(|it| Advertised { host: it.host().to_owned(), port: it.port() as u16 }).collect())
 }

@@ -58,6 +58,11 @@ pub fn explain(
             Severity::Lasting,
             "choose another --name: Kafka refuses a topic that differs from an existing one only in `.` and `_`".to_owned(),
         ),
+        // A transaction that timed out looks the same as a takeover. The claim, or a pool's group, tells them apart.
+        Code::Fenced | Code::ProducerFenced => (
+            Severity::Passing,
+            "look for another daemon of this --name, or for pauses longer than transaction.timeout.ms".to_owned(),
+        ),
         Code::SSL => (
             Severity::Passing,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),
@@ -99,8 +104,7 @@ fn is_client_churn(code: Code) -> bool {
     )
 }
 
-/// A new producer may do better. Being fenced is among these, because a transaction that timed out looks the
-/// same as a takeover; the claim in the checkpoint topic tells them apart before the new producer starts.
+/// A new producer may do better.
 fn may_pass(code: Code) -> bool {
     matches!(
         code,
@@ -109,7 +113,6 @@ fn may_pass(code: Code) -> bool {
             | Code::CoordinatorLoadInProgress
             | Code::CoordinatorNotAvailable
             | Code::Fatal
-            | Code::Fenced
             | Code::FencedLeaderEpoch
             | Code::FetchSessionIdNotFound
             | Code::GaplessGuarantee
@@ -135,7 +138,6 @@ fn may_pass(code: Code) -> bool {
             | Code::OffsetNotAvailable
             | Code::OutOfOrderSequenceNumber
             | Code::PreferredLeaderNotAvailable
-            | Code::ProducerFenced
             | Code::PurgeInflight
             | Code::PurgeQueue
             | Code::ReassignmentInProgress

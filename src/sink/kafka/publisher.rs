@@ -179,7 +179,9 @@ impl Publisher {
     }
 
     fn failure(&self) -> PublishError {
-        let undelivered = self.producer.context().news().undelivered.clone();
+        // The records of a producer that is fenced are merely purged, which would say nothing.
+        let is_fenced = self.producer.client().fatal_error().is_some_and(|(code, _)| code == Code::Fenced);
+        let undelivered = self.producer.context().news().undelivered.clone().filter(|_| !is_fenced);
         undelivered.map(|undelivered| PublishError::Undelivered(Box::new(undelivered))).unwrap_or_else(|| {
             let code = self.producer.client().fatal_error().map_or(Code::Fatal, |(code, _)| code);
             self.explain("write to Kafka", &KafkaError::MessageProduction(code)).into()

@@ -25,8 +25,6 @@ pub struct Wishes {
     pub reads_set_the_pace: bool,
     /// A member of each shard, if they are to be read directly.
     pub shards: Option<Vec<(String, Scanner)>>,
-    /// Of the copy.
-    pub since: Option<Timestamp>,
 }
 
 pub struct Plan {

@@ -157,6 +157,13 @@ impl Broker {
         wait_until("the new topic", || Ok(self.topics()?.iter().any(|(topic, _)| topic == name)))
     }
 
+    pub fn delete_topic(&self, name: &str) -> Result<()> {
+        for result in self.admin()?.delete_topics(&[name], &AdminOptions::new()).wait()? {
+            result.map_err(|(topic, code)| anyhow!("cannot delete {topic}: {code}"))?;
+        }
+        Ok(())
+    }
+
     pub fn grow_topic(&self, name: &str, partitions: usize) -> Result<()> {
         let growth = NewPartitions::new(name, partitions);
         for result in self.admin()?.create_partitions([&growth], &AdminOptions::new()).wait()? {

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::{Document, doc};
+use mongodb::error::ErrorKind;
 
 use super::{DEFAULT_MONGODB, Entrance, Mongod, ReplicaSet, SetPlan};
-use crate::{Wait, wait_until};
+use crate::{Wait, wait_for, wait_until};
 
 pub struct ClusterPlan {
     pub version: &'static str,
@@ -47,6 +48,12 @@ impl ClusterPlan {
             "--setParameter=disableLogicalSessionCacheRefresh=true",
         ];
         let config = SetPlan { options: options.map(str::to_owned).into(), ..self.set("cfg", 1) }.start()?;
+        // Servers that have this setting would wait 30 s in each resharding.
+        drop(
+            config.admin(
+                doc! { "setParameter": 1, "reshardingDelayBeforeRemainingOperationTimeQueryMillis": 0 },
+            ),
+        );
         let router = Mongod::start(self.version, vec![format!("--configdb={}", config.connection_string())])?;
         let entrance = Entrance::at(&uri_of(&router))?;
         let mut cluster = Cluster { router, shards: Vec::new(), config, entrance, plan: self };
@@ -97,6 +104,18 @@ impl Cluster {
         uri_of(&self.router)
     }
 
+    /// A shard takes part in one move at a time, and tests that share the cluster may be making another.
+    pub fn admin(&self, command: Document) -> Result<Document> {
+        let is_busy = |error: &anyhow::Error| {
+            let kind = error.downcast_ref::<mongodb::error::Error>().map(|error| &*error.kind);
+            matches!(kind, Some(ErrorKind::Command(reply)) if reply.code_name == "ConflictingOperationInProgress")
+        };
+        wait_for("the shards to be free", || match self.entrance.admin(command.clone()) {
+            Err(error) if is_busy(&error) => Ok(None),
+            outcome => outcome.map(Some),
+        })
+    }
+
     /// Returns its name.
     pub fn add_shard(&mut self) -> Result<String> {
         let name = format!("s{}", self.shards.len());
@@ -110,9 +129,12 @@ impl Cluster {
 
     /// Its servers keep running.
     pub fn remove_shard(&self, name: &str) -> Result<()> {
-        wait_until("a shard to be removed", || {
-            Ok(self.admin(doc! { "removeShard": name })?.get_str("state")? == "completed")
-        })
+        let mut reply = Document::new();
+        let removed = wait_until("a shard to be removed", || {
+            reply = self.admin(doc! { "removeShard": name })?;
+            Ok(reply.get_str("state")? == "completed")
+        });
+        removed.with_context(|| reply.to_string())
     }
 
     /// The first step of a removal: its chunks and databases move to `heir`.

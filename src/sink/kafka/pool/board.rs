@@ -62,10 +62,9 @@ impl Board {
                     Some(Err(_)) => {}
                     None => {
                         let position = position(&reader);
-                        sender.send_if_modified(|view| {
-                            position > view.through
-                                && std::mem::replace(&mut view.through, position) < position
-                        });
+                        if position > sender.borrow().through {
+                            sender.send_modify(|view| view.through = position);
+                        }
                     }
                 }
             }
@@ -150,7 +149,7 @@ fn position(reader: &BaseConsumer<Feedback>) -> i64 {
     if let Some(Offset::Offset(offset)) = offset { offset } else { 0 }
 }
 
-fn deleted(topic: &str) -> Failure {
+pub(super) fn deleted(topic: &str) -> Failure {
     Failure::lasting(
         format!("topic {topic} has been deleted or cut short, and the pool's checkpoints with it"),
         "restart every daemon with its state folder, which has a recent copy; the last events may come again",

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
@@ -12,12 +11,15 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tokio::sync::{mpsc, oneshot};
 
+use super::PoolMember;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
 use crate::sink::kafka::KafkaOutput;
 use crate::sink::kafka::client::Feedback;
 
-const POLL_TIME: Duration = Duration::from_millis(100);
+const POLL_TIME: Duration = Duration::from_secs(1);
+/// After this, the group's timeout will do.
+const TIME_TO_LEAVE: Duration = Duration::from_secs(10);
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("session.timeout.ms", "10000"),
@@ -35,6 +37,8 @@ pub enum GroupEvent {
         are_lost: bool,
         released: oneshot::Sender<()>,
     },
+    /// It holds no records, so it looks unused to whoever cleans up.
+    TopicMissing,
     Failed(Failure),
 }
 
@@ -47,8 +51,9 @@ pub struct Tenure {
 
 /// A daemon joins once for each unit of its weight.
 pub struct Group {
-    is_leaving: Arc<AtomicBool>,
-    members: Vec<JoinHandle<()>>,
+    output: Arc<KafkaOutput>,
+    daemon: String,
+    members: Vec<Arc<BaseConsumer<Listener>>>,
 }
 
 struct Listener {
@@ -62,7 +67,7 @@ struct Listener {
 impl KafkaOutput {
     /// The group shows each member under the name of its `daemon`.
     pub fn join_group(
-        &self,
+        self: &Arc<Self>,
         daemon: &str,
         weight: u8,
     ) -> Result<(Group, mpsc::UnboundedReceiver<GroupEvent>)> {
@@ -81,7 +86,7 @@ impl KafkaOutput {
             .remove("message.max.bytes");
 
         let (events, receiver) = mpsc::unbounded_channel();
-        let mut group = Group { is_leaving: Arc::default(), members: Vec::new() };
+        let mut group = Group { output: Arc::clone(self), daemon: daemon.to_owned(), members: Vec::new() };
         for _ in 0..weight {
             let listener = Listener {
                 settings: Arc::clone(settings),
@@ -93,31 +98,41 @@ impl KafkaOutput {
             let member: Arc<BaseConsumer<_>> = Arc::new(self.clients.create_with(&config, listener)?);
             member.context().member.get_or_init(|| Arc::downgrade(&member));
             member.subscribe(&[&settings.pool_name()]).map_err(|error| member.context().explain(&error))?;
-            let is_leaving = Arc::clone(&group.is_leaving);
-            group.members.push(std::thread::spawn(move || attend(&member, &is_leaving)));
+            group.members.push(Arc::clone(&member));
+            std::thread::spawn(move || attend(&member));
         }
         Ok((group, receiver))
     }
 }
 
 impl Group {
-    /// Returns once the group has been told.
+    /// A member that is closed during a rebalance does not say goodbye, and its slots would wait for the timeout. One
+    /// that unsubscribes does so when the rebalance is over.
     pub fn leave(self) {
-        self.is_leaving.store(true, Ordering::Release);
-        self.members.into_iter().for_each(|member| drop(member.join()));
+        self.members.iter().for_each(|member| member.unsubscribe());
+        let is_listed = |roll: Vec<PoolMember>| roll.iter().any(|member| member.daemon == self.daemon);
+        let began = Instant::now();
+        while self.output.pool_members().is_ok_and(is_listed) && began.elapsed() < TIME_TO_LEAVE {
+            std::thread::sleep(Duration::from_millis(50));
+        }
     }
 }
 
-fn attend(member: &BaseConsumer<Listener>, is_leaving: &AtomicBool) {
-    while !is_leaving.load(Ordering::Acquire) {
+/// Until the process ends.
+fn attend(member: &BaseConsumer<Listener>) {
+    loop {
         let Some(Err(error)) = member.poll(POLL_TIME) else { continue };
-        // The client gets over any other by itself.
-        if matches!(error, KafkaError::MessageConsumptionFatal(_))
-            || error.rdkafka_error_code().is_some_and(is_refusal)
-        {
-            let failure = member.context().explain(&error);
-            drop(member.context().events.send(GroupEvent::Failed(failure)));
-        }
+        let event = match error.rdkafka_error_code() {
+            Some(Code::UnknownTopicOrPartition) => GroupEvent::TopicMissing,
+            code if code.is_some_and(is_refusal)
+                || matches!(error, KafkaError::MessageConsumptionFatal(_)) =>
+            {
+                GroupEvent::Failed(member.context().explain(&error))
+            }
+            // The client gets over any other by itself.
+            _ => continue,
+        };
+        drop(member.context().events.send(event));
     }
 }
 

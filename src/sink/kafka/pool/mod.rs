@@ -70,6 +70,8 @@ impl KafkaOutput {
     ) -> Result<(KafkaSink, Option<Checkpoint>)> {
         let (ledger, visible) = (Ledger::new(&self.clients), post.board.register()?);
         vet(visible.root.clone())?;
+        let (admin, topic) = (self.admin()?, &self.clients.settings.checkpoint_topic);
+        admin.partitions(topic)?.ok_or_else(|| board::deleted(topic))?;
         let publisher = self.transactional_publisher(post.shard.as_deref())?;
         post.tenure.confirm()?;
         let wants_whole = |register: &Register| {
@@ -87,7 +89,7 @@ impl KafkaOutput {
         post.tenure.confirm()?;
 
         let register = self.runtime.block_on(post.board.settled())?;
-        let mut sink = KafkaSink::new(Arc::clone(self), publisher, self.admin()?);
+        let mut sink = KafkaSink::new(Arc::clone(self), publisher, admin);
         let checkpoint = match &post.shard {
             None if wants_whole(&register) => self.reunite(&mut sink, register)?,
             None => register.root,
@@ -107,7 +109,9 @@ impl KafkaOutput {
     /// The division is closed first. A unit that starts after that sees it, and one that started before is fenced.
     pub(super) fn reunite(&self, root: &mut KafkaSink, register: Register) -> Result<Option<Checkpoint>> {
         let mut closed = register.root.clone();
-        closed.iter_mut().flat_map(|root| &mut root.unit).for_each(|unit| unit.closed = true);
+        if let Some(Checkpoint { unit: Some(unit), .. }) = &mut closed {
+            unit.closed = true;
+        }
         root.commit(closed.as_slice())?;
         self.fence_units(&register)?;
         Ok(Ledger::new(&self.clients).settled_register()?.whole())

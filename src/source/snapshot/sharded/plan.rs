@@ -35,14 +35,14 @@ impl Scanner {
         let bounds = routing.even_bounds(&sharding, wishes.ranges.max(owners.len())).await?;
         let expected = (count * owners.len() as u64).checked_div(among).unwrap_or(0);
 
-        let shards = wishes.shards.as_ref().filter(|_| !is_clustered && wishes.since.is_none());
+        let shards = wishes.shards.as_ref().filter(|_| !is_clustered);
         let direct = match shards {
             Some(shards) => {
                 try_join_all(owners.into_iter().map(|name| self.plan_direct(target, name, shards))).await?
             }
             None => Vec::new(),
         };
-        let layout = Layout { sharding, index, unmoved: shards.map(|_| unmoved), since: wishes.since };
+        let layout = Layout { sharding, index, unmoved: shards.map(|_| unmoved), since: None };
         Ok(Some(Plan { scan: Scan::Sharded(Sharded::new(layout, direct, &bounds)), expected }))
     }
 
