@@ -102,6 +102,8 @@ fn version_2_keeps_its_form() {
     for stored in [root, unit, whole] {
         assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").unwrap().encode(), stored.as_bytes());
     }
+    let request = CopyRequest { division: "d".to_owned(), patterns: vec!["a".parse().unwrap()] };
+    assert_eq!(serde_json::to_string(&request).unwrap(), r#"{"division":"d","patterns":["a.*"]}"#);
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 use xtask::daemon::time_flag;
+use xtask::pool::Pool;
+use xtask::records::{Record, read_topic};
 use xtask::servers::{Cluster, ClusterPlan, ReplicaSet, SetPlan};
 use xtask::{Wait, wait_until};
 
@@ -182,6 +184,11 @@ fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<(
     let copying = stream.optail.on_another_host()?;
     stream.optail.catch_up(&[])?;
     copying.catch_up(&[])?;
+    let to_kafka = stream.optail.clone().with(&["--kafka", &BROKER.address(), "--key", "id"]);
+    let mut pool = Pool::new(&to_kafka, &cluster.uri(), "shards");
+    pool.add(&[])?;
+    pool.wait_for_spread(&[2])?;
+    pool.stop()?;
     insert(&stream, 0, -1)?;
     insert(&stream, 1, 1)?;
     roll_over(&cluster.shards[1], &cluster.shards[1].members[0])?;
@@ -192,6 +199,15 @@ fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<(
         distinct(ids(&copies(&copying.catch_up(&["--on-history-lost", "snapshot"])?.events()?))),
         [0, 1]
     );
+
+    // In a pool, only that shard is copied again.
+    pool.outsider()?.spawn(&[])?.exits_with(3)?.says(&["history is lost", r#"on shard "s1""#])?;
+    let daemon = pool.add(&["--on-history-lost", "snapshot"])?;
+    pool.run(daemon)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    pool.wait_until_past(cluster.mark()?)?;
+    let events =
+        read_topic(&BROKER, &stream.topic())?.iter().map(Record::event).collect::<Result<Vec<_>>>()?;
+    assert_eq!((events.len(), ids(&copies(&events))), (2, vec![1]));
     Ok(())
 }
 

@@ -279,7 +279,20 @@ fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_to
     pool.stop()?;
     let fast = pool.add(&[])?;
     pool.run(fast)?.wait_for_log(SNAPSHOT_COMPLETE)?;
-    replica.in_order_per_document().check(&events(&stream)?, &stream.items)
+    replica.in_order_per_document().check(&events(&stream)?, &stream.items)?;
+
+    // Only one shard tells of a rename, but each has its part to copy under the new name.
+    CLUSTER.move_chunk(&stream.namespace(), doc! { "k": 0 }, "s0")?;
+    CLUSTER
+        .admin(doc! { "renameCollection": stream.namespace(), "to": format!("{}.renamed", stream.name) })?;
+    let copied = || {
+        let records = read_topic(&BROKER, &stream.topic().replace("items", "renamed"))?;
+        anyhow::Ok(ids(&copies(&records.iter().map(Record::event).collect::<Result<Vec<_>>>()?)))
+    };
+    pool.wait_for("the copy", |_| Ok((distinct(copied()?) == numbers(0..300)).then_some(())))?;
+    pool.wait_until_past(CLUSTER.mark()?)?;
+    assert_eq!(copied()?.len(), 300);
+    Ok(())
 }
 
 #[test]
