@@ -41,6 +41,8 @@ impl Snapshots {
     pub fn joined<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
         let parts = Vec::from_iter(parts);
         let coverage = match parts.split_first() {
+            // A unit that has lost history copies its own part, which is no snapshot of the whole.
+            _ if parts.iter().any(|part| part.coverage == Coverage::NotWanted) => Coverage::NotWanted,
             Some((first, others)) if others.iter().all(|it| it.coverage == first.coverage) => {
                 first.coverage.clone()
             }
