@@ -12,7 +12,7 @@ data:
     name = "optail"
     uri = "mongodb://YOUR_MONGODB_HOST:27017"
     kafka = ["YOUR_KAFKA_HOST:9092"]
-    delivery = "exactly-once"
+    pool = "standby"
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -58,7 +58,6 @@ spec:
           args:
             - run
             - --config=/etc/optail/optail.toml
-            - --pool=standby
             - --http=0.0.0.0:9464
             - --log-format=json
           env:

@@ -62,13 +62,13 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
-    command:
-      - run
-      - --uri=mongodb://mongo1:27017,mongo2:27017,mongo3:27017/?replicaSet=rs0
-      - --from=snapshot
-      - --kafka=kafka:19092
-      - --delivery=exactly-once
-      - --http=0.0.0.0:9464
+    # Not flags, so that `check` and `verify` under `docker compose exec` have them too.
+    environment:
+      - OPTAIL_URI=mongodb://mongo1:27017,mongo2:27017,mongo3:27017/?replicaSet=rs0
+      - OPTAIL_FROM=snapshot
+      - OPTAIL_KAFKA=kafka:19092
+      - OPTAIL_DELIVERY=exactly-once
+      - OPTAIL_HTTP=0.0.0.0:9464
     ports: ["127.0.0.1:9464:9464"]
     volumes: ["optail:/var/lib/optail"]
     read_only: true

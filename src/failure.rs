@@ -1,6 +1,6 @@
 //! The one error type that reaches the operator: what went wrong, and what to do about it.
 
-use std::fmt;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +52,19 @@ impl Failure {
 
     pub fn usage(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::new(Severity::Usage, cause, fix)
+    }
+
+    pub fn of_stdout(error: io::Error) -> Self {
+        let severity = if error.kind() == io::ErrorKind::BrokenPipe {
+            Severity::OutputClosed
+        } else {
+            Severity::Lasting
+        };
+        Self::new(
+            severity,
+            format!("cannot write to stdout: {error}"),
+            "make room there and start again; nothing is lost",
+        )
     }
 
     pub fn may_pass(&self) -> bool {

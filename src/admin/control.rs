@@ -110,8 +110,10 @@ pub async fn drain(state_dir: &Path) -> io::Result<()> {
 }
 
 pub fn unanswered(state_dir: &Path, error: &io::Error) -> Failure {
+    // A relative path starts at the working directory, which is easily not the daemon's.
+    let folder = std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned());
     Failure::lasting(
-        format!("no daemon answers in the state folder {}: {error}", state_dir.display()),
+        format!("no daemon answers in the state folder {}: {error}", folder.display()),
         "give the --state-dir of a running `optail run`, as the user who runs it",
     )
 }
@@ -165,7 +167,9 @@ impl Daemon {
 
 async fn read_line<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
     let mut line = String::new();
-    BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line).await?;
+    if BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line).await? == 0 {
+        return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is stopping"));
+    }
     Ok(serde_json::from_str(&line)?)
 }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::ready;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
@@ -28,16 +29,20 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const ROUTES: &str = "optail serves /metrics, /healthz, /readyz and /status\n";
 
 pub async fn serve(address: &str, monitor: Monitor) -> Result<()> {
-    let unusable = |error| {
+    let (listener, address) = listen(address).await?;
+    info!("serving status and metrics at http://{address}");
+    tokio::spawn(accept(listener, monitor));
+    Ok(())
+}
+
+pub async fn listen(address: &str) -> Result<(TcpListener, SocketAddr)> {
+    let bound = TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
+    bound.map(|(address, listener)| (listener, address)).map_err(|error| {
         Failure::lasting(
             format!("cannot listen on {address:?}: {error}"),
             "give --http an address of this host, with a port that is free",
         )
-    };
-    let listener = TcpListener::bind(address).await.map_err(unusable)?;
-    info!("serving status and metrics at http://{}", listener.local_addr().map_err(unusable)?);
-    tokio::spawn(accept(listener, monitor));
-    Ok(())
+    })
 }
 
 async fn accept(listener: TcpListener, monitor: Monitor) {

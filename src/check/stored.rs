@@ -1,4 +1,4 @@
-//! The state folder, and the checkpoint in it.
+//! What a daemon needs of its host: the state folder, the checkpoint in it, and the address of `--http`.
 
 use std::path::Path;
 use std::{fs, io};
@@ -6,7 +6,7 @@ use std::{fs, io};
 use nix::unistd::{AccessFlags, access};
 
 use super::Report;
-use crate::admin::control;
+use crate::admin::{control, http};
 use crate::checkpoint::{Checkpoint, OpenError, Store};
 use crate::config::Settings;
 use crate::failure::{Failure, Result};
@@ -23,49 +23,26 @@ pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<
         (None, _) => "can be created",
     };
     report.ok(&format!("the state folder {} {state}", folder.display()));
+    // A running daemon has the address itself.
+    if let Some(address) = settings.http.as_ref().filter(|_| !has_daemon)
+        && report.require(http::listen(address).await).is_some()
+    {
+        report.ok(&format!("--http can listen on {address:?}"));
+    }
     Some(checkpoint)
 }
 
 /// Also returns whether it came from a running daemon.
 async fn local_checkpoint(Settings { name, state_dir, .. }: &Settings) -> Result<(Option<Checkpoint>, bool)> {
     match control::ask_for_checkpoint(state_dir).await {
-        Ok(reply) if reply.name == *name => return Ok((reply.checkpoint, true)),
-        Ok(_) => return Err(OpenError::InUse(state_dir.clone()).into()),
+        Ok(reply) if reply.name == *name => Ok((reply.checkpoint, true)),
+        Ok(_) => Err(OpenError::InUse(state_dir.clone()).into()),
         // A daemon that is frozen still holds the folder.
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-            return Err(OpenError::InUse(state_dir.clone()).into());
+            Err(OpenError::InUse(state_dir.clone()).into())
         }
-        Err(_) if !state_dir.join("sled").exists() => return Ok((None, false)),
-        Err(_) => {}
+        Err(_) => Ok((Store::peek(state_dir, name)?.0, false)),
     }
-    // To open the store would write to it, and its lock would keep out a daemon that is starting.
-    let copy = tempfile::tempdir()
-        .and_then(|copy| copy_folder(&state_dir.join("sled"), &copy.path().join("sled")).map(|()| copy));
-    let copy = copy.map_err(|error| {
-        Failure::lasting(
-            format!("cannot read a temporary copy of the state folder {}: {error}", state_dir.display()),
-            "run this check as the daemon's user, with TMPDIR naming a folder that it may write to",
-        )
-    })?;
-    let loaded = Store::open(copy.path()).map_err(Failure::from).and_then(|store| store.load(name));
-    let [copy, original] = [copy.path(), state_dir].map(|path| path.display().to_string());
-    loaded
-        .map(|checkpoint| (checkpoint, false))
-        .map_err(|failure| Failure { cause: failure.cause.replace(&copy, &original), ..failure })
-}
-
-fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
-    fs::create_dir(to)?;
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        let (from, to) = (entry.path(), to.join(entry.file_name()));
-        if entry.file_type()?.is_dir() {
-            copy_folder(&from, &to)?;
-        } else {
-            fs::copy(from, to)?;
-        }
-    }
-    Ok(())
 }
 
 /// Of the folder, or of the one in which it would be created.

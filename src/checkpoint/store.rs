@@ -55,6 +55,24 @@ impl Store {
         Ok(Self { db, folder: folder.to_owned(), _lock: lock })
     }
 
+    /// Reads a temporary copy: sled writes to what it opens, and the lock would turn away a daemon that is starting.
+    /// Returns the stream's checkpoint, and the names of all that have one.
+    pub fn peek(folder: &Path, name: &str) -> Result<(Option<Checkpoint>, Vec<String>)> {
+        let unreadable = |error: io::Error| {
+            Failure::lasting(
+                format!("cannot read a temporary copy of the state folder {}: {error}", folder.display()),
+                "run this as the daemon's user, with TMPDIR naming a folder that it may write to",
+            )
+        };
+        if !folder.join("sled").try_exists().map_err(unreadable)? {
+            return Ok((None, Vec::new()));
+        }
+        let copy = tempfile::tempdir().map_err(unreadable)?;
+        copy_folder(&folder.join("sled"), &copy.path().join("sled")).map_err(unreadable)?;
+        let store = Self { folder: folder.to_owned(), ..Self::open(copy.path())? };
+        Ok((store.load(name)?, store.names()?))
+    }
+
     pub fn load(&self, name: &str) -> Result<Option<Checkpoint>> {
         let stored =
             self.db.get(format!("{KEY_PREFIX}{name}")).map_err(|error| unusable(&self.folder, &error))?;
@@ -75,6 +93,16 @@ impl Store {
             self.db.scan_prefix(KEY_PREFIX).keys().map(|key| key.map(name)).collect();
         names.map_err(|error| unusable(&self.folder, &error))
     }
+}
+
+fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if entry.file_type()?.is_dir() { copy_folder(&from, &to) } else { fs::copy(from, to).map(drop) }?;
+    }
+    Ok(())
 }
 
 /// A kill while sled opens can leave two half-written files, each of which it would then take for damage.

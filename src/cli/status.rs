@@ -6,11 +6,12 @@ use std::time::Duration;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::info;
 
 use super::help;
 use crate::admin::control;
 use crate::config::{DEFAULT_NAME, Settings};
-use crate::failure::{Failure, Result, Severity};
+use crate::failure::{Failure, Result};
 use crate::status::{Inspector, Kind, Problem, Status, text};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
@@ -42,12 +43,12 @@ pub async fn show(settings: &Settings, matches: &ArgMatches, watches: bool) -> R
     let as_json = matches.value_source("json") == Some(ValueSource::CommandLine);
     let mut inspector = Inspector::new(settings);
     if !watches {
-        let status = look(settings, &mut inspector).await?;
+        let status = look(settings, &mut inspector, true).await?;
         return print(&if as_json { format!("{:#}\n", status.to_json()) } else { text::render(&status) });
     }
     let watch = async {
         loop {
-            let status = look(settings, &mut inspector).await?;
+            let status = look(settings, &mut inspector, false).await?;
             print(&match (as_json, std::io::stdout().is_terminal()) {
                 (true, _) => format!("{}\n", status.to_json()),
                 (false, true) => format!("{CLEAR_SCREEN}{}", text::render(&status)),
@@ -68,7 +69,7 @@ async fn arrival_of(kind: SignalKind) -> Option<()> {
     signal(kind).ok()?.recv().await
 }
 
-async fn look(settings: &Settings, inspector: &mut Inspector<'_>) -> Result<Status> {
+async fn look(settings: &Settings, inspector: &mut Inspector<'_>, gives_hints: bool) -> Result<Status> {
     let Settings { name, state_dir, .. } = settings;
     match control::ask_for_status(state_dir).await {
         Ok(status) if name == DEFAULT_NAME || *name == status.name => Ok(status),
@@ -78,8 +79,11 @@ async fn look(settings: &Settings, inspector: &mut Inspector<'_>) -> Result<Stat
         )),
         Err(error) => {
             let mut status = inspector.inspect().await;
+            let Failure { cause, fix, .. } = control::unanswered(state_dir, &error);
             if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) {
-                status.warnings.push(Problem::new(Kind::State, control::unanswered(state_dir, &error).cause));
+                status.warnings.push(Problem::new(Kind::State, cause));
+            } else if gives_hints {
+                info!("{cause}; for its rates and readiness, {fix}");
             }
             Ok(status)
         }
@@ -88,9 +92,5 @@ async fn look(settings: &Settings, inspector: &mut Inspector<'_>) -> Result<Stat
 
 fn print(text: &str) -> Result<()> {
     let mut stdout = std::io::stdout();
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(|error| {
-        let severity =
-            if error.kind() == ErrorKind::BrokenPipe { Severity::OutputClosed } else { Severity::Lasting };
-        Failure::new(severity, format!("cannot write to stdout: {error}"), "make room there")
-    })
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(Failure::of_stdout)
 }

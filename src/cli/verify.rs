@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, value_parser};
 use serde_json::{Value, json};
+use tracing::info;
 
 use crate::config::{Flags, Settings};
 use crate::failure::{Failure, Result};
@@ -14,7 +15,7 @@ use crate::verify::{self, Finding};
 const AFTER_HELP: &str = "\
 Give it the settings of the running stream: it takes every flag of `run`, and the same --config.
 It prints a line of JSON for each key that is missing, extra, differing or unverifiable,
-and exits 1 if any is missing, extra or differing.
+and exits 1 if any is missing, extra or differing, or if all are unverifiable.
 
 Examples:
   optail verify --config optail.toml
@@ -56,15 +57,21 @@ pub async fn run(settings: &Settings, Arguments { collections, wait, .. }: Argum
              differing; an extra key needs a tombstone, or a consumer that sweeps by --snapshot-markers",
         ));
     }
+    if total.count(Finding::Matching) == 0 && total.count(Finding::Unverifiable) > 0 {
+        return Err(Failure::lasting(
+            format!("not one key could be verified; {total}"),
+            "check that these are the stream's own settings, with its --topic. `optail snapshot NS` gives a topic the \
+             documents that it never had",
+        ));
+    }
+    info!("no damage was found; {total}");
     Ok(())
 }
 
 /// A reader that has gone, as `head` does, must not change the exit code.
 fn written(outcome: io::Result<()>) -> Result<()> {
     match outcome {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::lasting(format!("cannot write to stdout: {error}"), "make room, or redirect it"))
-        }
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Failure::of_stdout(error)),
         _ => Ok(()),
     }
 }

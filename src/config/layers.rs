@@ -116,6 +116,15 @@ impl Parser {
             let values = values.ok_or_else(|| {
                 Failure::usage(format!("{origin} has the wrong shape"), format!("give it {shape}"))
             })?;
+            let is_path = arg.get_value_names().is_some_and(|names| names[0] == "FILE" || names[0] == "DIR");
+            if is_path && values.iter().any(|path| path.contains(char::is_control)) {
+                return Err(Failure::usage(
+                    format!(
+                        "{origin} has a control character, which a backslash makes between double quotes"
+                    ),
+                    "write the path between single quotes, or with `/`",
+                ));
+            }
             let values: Vec<_> = values.into_iter().map(OsString::from).collect();
             self.check(&origin, &name, &values)?;
             if layer.insert(name, values).is_some() {
@@ -294,6 +303,7 @@ mod tests {
             refusal(&[("OPTAIL_PARTITIONS", "many")], "")
                 .starts_with("OPTAIL_PARTITIONS: invalid value 'many'")
         );
+        assert!(refusal(&[], r#"state-dir = "data\testing""#).contains("between single quotes"));
         assert!(refusal(&[], &"#".repeat(2 << 20)).contains("larger than 1 MiB"));
     }
 

@@ -1,11 +1,11 @@
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use super::{Records, Sink, Unsent};
 use crate::checkpoint::Checkpoint;
-use crate::failure::{Failure, Result, Severity};
+use crate::failure::{Failure, Result};
 
 /// Writes a whole batch at a time, past the line buffer of `std::io::Stdout`.
 pub struct StdoutSink {
@@ -16,10 +16,10 @@ pub struct StdoutSink {
 
 impl StdoutSink {
     pub fn open() -> Result<Self> {
-        let mut out = File::from(io::stdout().as_fd().try_clone_to_owned().map_err(explain)?);
-        let metadata = out.metadata().map_err(explain)?;
+        let mut out = File::from(io::stdout().as_fd().try_clone_to_owned().map_err(Failure::of_stdout)?);
+        let metadata = out.metadata().map_err(Failure::of_stdout)?;
         if metadata.is_file() && ends_mid_line(metadata.len()) {
-            out.write_all(b"\n").map_err(explain)?;
+            out.write_all(b"\n").map_err(Failure::of_stdout)?;
         }
         Ok(Self { out, is_file: metadata.is_file(), unsynced: false })
     }
@@ -28,11 +28,15 @@ impl StdoutSink {
 impl Sink for StdoutSink {
     fn send(&mut self, records: &Records) -> Result<(), Unsent> {
         self.unsynced |= self.is_file && !records.bytes.is_empty();
-        Ok(self.out.write_all(&records.bytes).map_err(explain)?)
+        Ok(self.out.write_all(&records.bytes).map_err(Failure::of_stdout)?)
     }
 
     fn commit(&mut self, _: &[Checkpoint]) -> Result<()> {
-        if std::mem::take(&mut self.unsynced) { self.out.sync_data().map_err(explain) } else { Ok(()) }
+        if std::mem::take(&mut self.unsynced) {
+            self.out.sync_data().map_err(Failure::of_stdout)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -42,14 +46,4 @@ fn ends_mid_line(length: u64) -> bool {
     // Our own handle is for writing only.
     let read = |at| File::open("/dev/stdout")?.read_exact_at(&mut last, at);
     length.checked_sub(1).map(read).is_some_and(|read| read.is_ok()) && last != *b"\n"
-}
-
-fn explain(error: io::Error) -> Failure {
-    let severity =
-        if error.kind() == ErrorKind::BrokenPipe { Severity::OutputClosed } else { Severity::Lasting };
-    Failure::new(
-        severity,
-        format!("cannot write to stdout: {error}"),
-        "make room there and restart; nothing is lost",
-    )
 }

@@ -1,8 +1,6 @@
 //! Finds the status when no daemon runs in the state folder.
 
-use std::path::Path;
 use std::sync::Arc;
-use std::{fs, io};
 
 use super::model::{Kind, Problem, Status};
 use super::survey::{self, Surveyor};
@@ -34,7 +32,9 @@ impl<'a> Inspector<'a> {
     /// What cannot be reached is named in a warning.
     pub async fn inspect(&mut self) -> Status {
         let (settings, mut warnings) = (self.settings, Vec::new());
-        let mut warn = |kind, failure: Failure| warnings.push(Problem::new(kind, failure.cause));
+        let mut warn = |kind, Failure { cause, fix, .. }| {
+            warnings.push(Problem::new(kind, format!("{cause}; fix: {fix}")))
+        };
         let (kafka, is_pooled) = (settings.kafka.clone(), settings.pool_mode() != PoolMode::Off);
         let in_kafka = blocking(move || read_kafka(kafka, is_pooled));
         if self.deployment.is_none() {
@@ -73,38 +73,12 @@ fn read_kafka(settings: Option<KafkaSettings>, is_pooled: bool) -> Result<InKafk
     Ok(InKafka { register, roll })
 }
 
-/// From a copy: sled writes to what it opens, and the folder's lock would turn away a daemon that starts just then.
 fn read_state_folder(Settings { name, state_dir, .. }: &Settings) -> Result<Option<Checkpoint>> {
-    let unreadable = |reason: String| {
-        let cause = format!("cannot read the state folder {}: {reason}", state_dir.display());
-        Failure::lasting(cause, "run this as the daemon's user")
-    };
-    let sled = state_dir.join("sled");
-    if !sled.try_exists().map_err(|error| unreadable(error.to_string()))? {
-        return Ok(None);
-    }
-    let scratch = tempfile::tempdir().and_then(|it| copy_folder(&sled, &it.path().join("sled")).map(|()| it));
-    let scratch = scratch.map_err(|error| unreadable(error.to_string()))?;
-    let read = || {
-        let store = Store::open(scratch.path())?;
-        Ok((store.load(name)?, store.names()?))
-    };
-    match read().map_err(|failure: Failure| unreadable(failure.cause))? {
-        (None, names) if !names.is_empty() => {
-            let cause =
-                format!("the state folder has checkpoints only for {names:?}; choose one with --name");
-            Err(Failure::usage(cause, "give --name"))
-        }
+    match Store::peek(state_dir, name)? {
+        (None, names) if !names.is_empty() => Err(Failure::usage(
+            format!("the state folder has checkpoints only for {names:?}"),
+            "choose one with --name",
+        )),
         (checkpoint, _) => Ok(checkpoint),
     }
-}
-
-fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
-    fs::create_dir(to)?;
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        let (from, to) = (entry.path(), to.join(entry.file_name()));
-        if entry.file_type()?.is_dir() { copy_folder(&from, &to) } else { fs::copy(from, to).map(drop) }?;
-    }
-    Ok(())
 }

@@ -82,7 +82,8 @@ impl<'a> Scans<'a> {
             patiently(self.patience, async || self.go_on(subject, &mut progress, spill).await).await?;
             if reminder.is_due() {
                 let Progress { read, expected, .. } = progress;
-                info!("reading {}; documents: {read} of about {expected}", subject.namespace());
+                let so_far = if read > 0 { format!(", of which {read} so far") } else { String::new() };
+                info!("reading {}; documents: about {expected}{so_far}", subject.namespace());
             }
         }
         Ok(progress.scanned)

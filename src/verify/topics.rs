@@ -36,7 +36,7 @@ pub fn read(
         let (mut count, mut reminder, mut latest) = (0_u64, Reminder::default(), HashMap::new());
         let extent = reader.read(&topic, |record| {
             if reminder.is_due() {
-                info!("reading topic {topic}; records so far: {count}");
+                info!("reading topic {topic}, at its record {}", count + 1);
             }
             count += 1;
             file(&record, latest.entry(record.partition).or_default(), &mut tenants, spill)

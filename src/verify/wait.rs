@@ -41,7 +41,7 @@ pub async fn checkpoint_of(
     let checkpoint = copy.filter(|copy| copy.cut().is_some()).ok_or_else(|| {
         Failure::usage(
             format!("Kafka has no checkpoint of a stream named {:?}", settings.name),
-            "give the --name and --kafka of a running `optail run`",
+            "give the --name and --kafka of a running `optail run`; if it has only just started, try again",
         )
     })?;
     checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write()).map_err(

@@ -54,7 +54,18 @@ fn assert_streams(arguments: &[&str], settings_file: &str) -> Result<()> {
 
 #[test]
 fn the_compose_files_settings_stream() -> Result<()> {
-    assert_streams(&yaml_list(include_str!("../../docker/compose.yaml"), "command:"), "")
+    let (_, service) =
+        include_str!("../../docker/compose.yaml").split_once("\n  optail:\n").context("no service")?;
+    let flag = |variable: &str| {
+        let (name, value) = variable.strip_prefix("OPTAIL_")?.split_once('=')?;
+        Some(format!("--{}={value}", name.to_lowercase()))
+    };
+    let flags = yaml_list(service, "environment:")
+        .into_iter()
+        .map(flag)
+        .collect::<Option<Vec<_>>>()
+        .context("not a setting")?;
+    assert_streams(&Vec::from_iter(["run"].into_iter().chain(flags.iter().map(String::as_str))), "")
 }
 
 #[test]

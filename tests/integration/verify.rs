@@ -208,6 +208,7 @@ fn what_the_topic_never_had_or_no_longer_has_is_unverifiable() -> Result<()> {
     let mut start = TopicPartitionList::new();
     start.add_partition_offset(&stream.topic(), 0, Offset::End)?;
     BROKER.client_config().create::<AdminClient<_>>()?.delete_records(&start, &AdminOptions::new()).wait()?;
+    streams[0].verify(&[])?.exits_with(1)?.says(&["not one key could be verified"])?;
     stream.items.replace_one(doc! { "_id": 5 }, doc! { "a": 1 }).wait()?;
     let run = streams[0].verify(&[])?.exits_with(0)?.says(&["matching: 1,", "Kafka has deleted"])?;
     assert_eq!(findings(run, 0)?, Vec::from_iter((0..5).map(|id| format!("unverifiable items {id}"))));

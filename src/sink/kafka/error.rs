@@ -63,6 +63,9 @@ pub fn explain(
             Severity::Passing,
             "look for another daemon of this --name, or for pauses longer than transaction.timeout.ms".to_owned(),
         ),
+        Code::UnsupportedFeature => {
+            (Severity::Lasting, "check that --kafka names a broker's listener, and not a controller's".to_owned())
+        }
         Code::SSL => (
             Severity::Passing,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),

@@ -229,6 +229,14 @@ impl KafkaSink {
                 "a checkpoint or dead letter is larger than the client's message.max.bytes",
                 "raise or remove --kafka-option message.max.bytes",
             ),
+            PublishError::Undelivered(undelivered)
+                if self.admin.partitions(&undelivered.topic) == Ok(None) =>
+            {
+                Failure::passing(
+                    format!("topic {} has been deleted, with the records that it had", undelivered.topic),
+                    "find what deletes it",
+                )
+            }
             PublishError::Undelivered(undelivered) => {
                 // A purged record is the victim of another's failure, so its topic says nothing.
                 let action = match undelivered.code {

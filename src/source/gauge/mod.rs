@@ -62,7 +62,7 @@ pub struct Gauge {
 struct Extent {
     oldest: Oldest,
     /// Until the oplog is full, at its average rate so far.
-    spare_seconds: i64,
+    spare_seconds: Option<i64>,
     read_at: Instant,
 }
 
@@ -119,7 +119,11 @@ impl Gauge {
             if is_lost { Some(reached) } else { self.waiting(member, reached, &head, watched).await? };
         Ok(Reading {
             lag_seconds: Some(waiting.map_or(0, |ts| head.age_of(ts))),
-            headroom_seconds: Some(if is_lost { margin.min(-1) } else { margin.max(0) + spare_seconds }),
+            headroom_seconds: if is_lost {
+                Some(margin.min(-1))
+            } else {
+                spare_seconds.map(|spare| margin.max(0) + spare)
+            },
             lacks_majority,
         })
     }
@@ -149,7 +153,9 @@ impl Gauge {
         }
         let (oldest, _) = start::oldest(roster).await?;
         let window = f64::from(head.age_of(oldest.ts).max(1));
-        let spare_seconds = fullness(member).await.map_or(0, |full| (window / full - window).max(0.0) as i64);
+        // An oplog that has lost its first entry is full, whether or not its size may be read.
+        let full = fullness(member).await.or((!oldest.starts_the_set).then_some(1.0));
+        let spare_seconds = full.map(|full| (window / full - window).max(0.0) as i64);
         Ok(*self.extent.insert(Extent { oldest, spare_seconds, read_at: Instant::now() }))
     }
 }
