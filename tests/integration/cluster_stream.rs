@@ -7,7 +7,7 @@ use bson::{Document, doc};
 use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run};
-use xtask::oracle::{ServerTraits, change_stream, ensure_same, ensure_same_per_document};
+use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document};
 use xtask::records::read_topic;
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
 use xtask::workload::{Transaction, Writers, sharded};
@@ -35,6 +35,8 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     let stream = Stream::of_accounts(cluster, doc! { "k": 1 }, 300)?.with(&["--json", "canonical"]);
     let (namespace, from) = (stream.namespace(), cluster.mark()?);
     let jobs = [&sharded::WRITES[..], &[sharded::move_a_chunk]].concat();
+    // Made later, it could get the shard that is being drained as its primary, and keep that from leaving.
+    cluster.admin(doc! { "enableSharding": END_DATABASE, "primaryShard": "s1" })?;
     cluster.admin(doc! { "balancerStart": 1 })?;
     let mut victim =
         Victim { run: stream.optail.start(&[])?, optail: stream.optail.clone(), events: Vec::new() };

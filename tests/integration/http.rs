@@ -98,7 +98,10 @@ fn the_routes_tell_of_the_stream_and_withstand_bad_clients() -> Result<()> {
 #[test]
 fn a_stuck_output_makes_a_daemon_unready_only_while_events_wait() -> Result<()> {
     let mut broker = Broker::start()?;
-    let (busy, quiet, piped) = (Stream::new()?.to(&broker), Stream::new()?.to(&broker), Stream::new()?);
+    // Another test's large transaction would count as lag.
+    let set = SetPlan::of(1).start()?;
+    let (busy, quiet, piped) =
+        (Stream::on(&set)?.to(&broker), Stream::on(&set)?.to(&broker), Stream::on(&set)?);
     let (busy_http, quiet_http, piped_http) = (Http::new()?, Http::new()?, Http::new()?);
     let mut busy_run = busy.optail.start(&[&busy_http.flag()])?;
     let mut quiet_run = quiet.optail.start(&[&quiet_http.flag()])?;

@@ -9,6 +9,7 @@ use bson::doc;
 use serde_json::{Value, json};
 use xtask::daemon::{Optail, Run};
 use xtask::process::run_tool;
+use xtask::servers::SetPlan;
 use xtask::{Wait, wait_for};
 
 use crate::fixtures::*;
@@ -42,12 +43,14 @@ fn it_asks_a_running_daemon_and_otherwise_looks_for_itself_and_changes_nothing()
 
     stream.insert(0..3)?;
     let run = stream.optail.start(&[])?;
-    let live = watch_for(&stream.optail, "3 events", |it| it["daemon"]["totals"]["events"] == 3)?;
+    let live = watch_for(&stream.optail, "3 events", |it| {
+        it["daemon"]["totals"]["events"] == 3 && it["lagSeconds"] == 0
+    })?;
     assert!(
         live["ready"] == true && live["daemon"]["rates"]["eventsPerSecond"].as_f64() > Some(0.0),
         "{live}"
     );
-    assert_eq!((&live["lagSeconds"], &live["shards"][0]["owner"]), (&json!(0), &live["daemon"]["name"]));
+    assert_eq!(live["shards"][0]["owner"], live["daemon"]["name"]);
     let mut bare = Command::new(env!("CARGO_BIN_EXE_optail"));
     let text = run_tool(bare.env_clear().args(["status", "--state-dir"]).arg(&state_dir))?;
     for expected in [&stream.name, ", ready", "3 events since", &SET.members[0].address(), "primary"] {
@@ -67,12 +70,14 @@ fn it_asks_a_running_daemon_and_otherwise_looks_for_itself_and_changes_nothing()
 
 #[test]
 fn lag_counts_each_kind_of_watched_change_and_no_other() -> Result<()> {
-    let streams = [Stream::new()?, Stream::new()?, Stream::new()?];
+    // Another test's large transaction would count as lag.
+    let set = SetPlan::of(1).start()?;
+    let streams = [Stream::on(&set)?, Stream::on(&set)?, Stream::on(&set)?];
     let [filtered, batched, dropped] = &streams;
     dropped.insert(0..1)?;
     streams.iter().try_for_each(|stream| stream.optail.catch_up(&[]).map(drop))?;
     filtered.insert(0..1)?;
-    let mut session = SET.client.start_session().wait()?;
+    let mut session = set.client.start_session().wait()?;
     session.start_transaction().wait()?;
     batched.items.insert_many([doc! {}, doc! {}]).session(&mut session).wait()?;
     session.commit_transaction().wait()?;
@@ -125,11 +130,11 @@ fn a_quiet_cluster_has_no_lag_though_its_checkpoint_is_seconds_old() -> Result<(
     let second = |time: &Value| {
         Some(bson::DateTime::parse_rfc3339_str(time.as_str()?).ok()?.timestamp_millis() / 1000)
     };
-    let shown = watch_for(&stream.optail, "an old checkpoint", |it| {
-        second(&it["sampledAt"]) >= second(&it["time"]).map(|time| time + 2)
+    let shown = watch_for(&stream.optail, "an old checkpoint and no lag", |it| {
+        second(&it["sampledAt"]) >= second(&it["time"]).map(|time| time + 2) && it["lagSeconds"] == 0
     })?;
     assert_eq!(each(&shown, "shards", "name"), ["config", "s0", "s1"]);
-    assert_eq!((&shown["lagSeconds"], &shown["ready"]), (&json!(0), &json!(true)), "{shown}");
+    assert_eq!(shown["ready"], true, "{shown}");
     Ok(())
 }
 
@@ -160,10 +165,11 @@ fn a_standby_is_ready_and_names_the_daemon_that_works() -> Result<()> {
     let standby = stream.optail.on_another_host()?;
     let mut run = standby.spawn(&[&http.flag()])?;
     http.wait_for(&mut run, "/readyz", 200, "ready")?;
-    let shown = watch_for(&standby, "an owner", |it| it["shards"][0]["owner"].is_string())?;
+    let shown =
+        watch_for(&standby, "an owner", |it| it["shards"][0]["owner"].is_string() && it["lagSeconds"] == 0)?;
     let owner = shown["shards"][0]["owner"].as_str().unwrap_or_default();
     assert!(owner.ends_with(&format!(":{}", active.process.id())), "{shown}");
-    assert_eq!((&shown["ready"], &shown["lagSeconds"]), (&json!(true), &json!(0)));
+    assert_eq!(shown["ready"], true);
     Ok(())
 }
 
