@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::Collection;
-use xtask::peers::SinkConnector;
+use xtask::peers::{Connect, Jvm, Properties};
 use xtask::process::run_tool;
 use xtask::workload::{Transaction, order};
 use xtask::{Wait, wait_until};
@@ -39,10 +39,20 @@ fn mongodbs_sink_connector_rebuilds_the_collection() -> Result<()> {
     stream.optail.catch_up(&["--json", "canonical", "--partitions", "3"])?;
 
     let copy = SET.collection(&format!("{}-copy", stream.name), "items");
-    let connector =
-        SinkConnector::start(&BROKER, &stream.topic(), &SET.uri(), &copy.namespace().db, copy.name())?;
+    let connector = Properties::default()
+        .with("connector.class", "com.mongodb.kafka.connect.MongoSinkConnector")
+        .with("topics", stream.topic())
+        .with("connection.uri", SET.uri())
+        .with("database", copy.namespace().db)
+        .with("collection", copy.name())
+        .with(
+            "change.data.capture.handler",
+            "com.mongodb.kafka.connect.sink.cdc.mongodb.ChangeStreamHandler",
+        );
+    let worker = Connect::with_mongodb_connectors(&BROKER, Jvm::QuickStart)?;
+    worker.add("copy", &connector)?;
     let expected = contents(items)?;
-    wait_until("an equal copy", || Ok(contents(&copy)? == expected)).with_context(|| connector.log_tail())
+    wait_until("an equal copy", || Ok(contents(&copy)? == expected)).with_context(|| worker.log_tail())
 }
 
 #[test]

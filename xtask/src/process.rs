@@ -2,7 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -66,7 +66,17 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Result<Self> {
-        command.process_group(JANITOR.group_leader.id().cast_signed()).stdin(Stdio::null());
+        Self::adopt(command.stdin(Stdio::null()))
+    }
+
+    pub fn spawn_with_input(command: &mut Command) -> Result<(Self, ChildStdin)> {
+        let mut process = Self::adopt(command.stdin(Stdio::piped()))?;
+        let input = process.child.stdin.take().context("stdin is piped")?;
+        Ok((process, input))
+    }
+
+    fn adopt(command: &mut Command) -> Result<Self> {
+        command.process_group(JANITOR.group_leader.id().cast_signed());
         let child = command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))?;
         Ok(Self { child })
     }
@@ -75,7 +85,7 @@ impl Process {
         self.child.id()
     }
 
-    pub fn take_stdout(&mut self) -> Option<std::process::ChildStdout> {
+    pub fn take_stdout(&mut self) -> Option<ChildStdout> {
         self.child.stdout.take()
     }
 

@@ -60,12 +60,20 @@ pub fn wait_for_records(broker: &Broker, topic: &str, count: usize) -> Result<Ve
 
 /// Like [`read_topic`], for more records than fit in memory.
 pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    visit_messages(broker, topic, |message| visit(Record::copy_of(message)?))
+}
+
+fn visit_messages(
+    broker: &Broker,
+    topic: &str,
+    mut visit: impl FnMut(&BorrowedMessage) -> Result<()>,
+) -> Result<()> {
     let mut unfinished = vec![true; partition_count(broker, topic)?];
     let consumer = assigned(broker, topic, unfinished.len())?;
     wait_until(&format!("the end of {topic}"), || {
         while unfinished.contains(&true) {
             match consumer.poll(Duration::from_millis(100)) {
-                Some(Ok(message)) => visit(Record::copy_of(&message)?)?,
+                Some(Ok(message)) => visit(&message)?,
                 Some(Err(KafkaError::PartitionEOF(partition))) => {
                     unfinished[usize::try_from(partition)?] = false
                 }
@@ -94,14 +102,28 @@ fn assigned(broker: &Broker, topic: &str, partitions: usize) -> Result<BaseConsu
 
 /// How far a topic has grown, counting uncommitted records and transaction markers.
 pub fn end_offsets(broker: &Broker, topic: &str) -> Result<i64> {
+    watch_end_offsets(broker, topic)?()
+}
+
+/// Like [`end_offsets`], for asking often.
+pub fn watch_end_offsets(broker: &Broker, topic: &str) -> Result<impl Fn() -> Result<i64>> {
     let consumer: BaseConsumer =
         broker.client_config().set("isolation.level", "read_uncommitted").create()?;
-    (0..i32::try_from(partition_count(broker, topic)?)?)
-        .map(|partition| {
-            let ends = || Ok(consumer.fetch_watermarks(topic, partition, Duration::from_secs(2)).ok());
-            Ok(wait_for("a partition's end", ends)?.1)
-        })
-        .sum()
+    let partitions = i32::try_from(partition_count(broker, topic)?)?;
+    Ok(move || {
+        let end = |partition| Ok(consumer.fetch_watermarks(topic, partition, Duration::from_secs(2)).ok());
+        (0..partitions).map(|partition| Ok(wait_for("a partition's end", || end(partition))?.1)).sum()
+    })
+}
+
+/// How many committed records a topic has.
+pub fn count_records(broker: &Broker, topic: &str) -> Result<i64> {
+    let mut count = 0;
+    visit_messages(broker, topic, |_| {
+        count += 1;
+        Ok(())
+    })?;
+    Ok(count)
 }
 
 fn partition_count(broker: &Broker, topic: &str) -> Result<usize> {

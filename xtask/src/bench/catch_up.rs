@@ -1,78 +1,147 @@
-//! How fast a backlog is delivered.
+//! How fast a backlog is delivered, and at what cost in memory and to the server.
 
-use anyhow::{Result, ensure};
+use std::process::Stdio;
+
+use anyhow::Result;
 use xtask::daemon::Optail;
-use xtask::records::end_offsets;
-use xtask::servers::{BrokerPlan, SetPlan};
+use xtask::peers::{Connect, Engine, Jvm, Properties};
+use xtask::servers::{ReplicaSet, SetPlan};
 
-use super::Targets;
 use super::backlog::Backlog;
-use super::race::{Sample, race};
+use super::bare::{self, FULL_BATCHES, Recording, SMALL_BATCHES};
+use super::mix::Mix;
+use super::race::race;
+use super::report::{LEEWAY, Report};
+use super::rivals;
+use super::topics::Topics;
 
-pub fn against_raw_read(optail: &Optail, thousands: i64, targets: &mut Targets) -> Result<()> {
+const MEGABYTES_TO_STDOUT: f64 = 64.0;
+const MEGABYTES_TO_KAFKA: f64 = 128.0;
+
+pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let set = SetPlan { cache_gigabytes: 4.0, ..SetPlan::of(1) }.start()?;
-    let backlog = Backlog::load(&set, thousands)?;
+    let backlog = Backlog::load(&set, Mix::ORDERS, changes)?;
     let optail = optail.clone().with(&["--uri", &set.uri()]);
-    let raw_read = |batch_size| Sample::of(|| backlog.read_raw(&set.members[0], batch_size));
-    let debezium = |mode| deliver(&optail, &backlog, &["--format", "debezium", "--full-document", mode]);
-    let [small_batches, full_batches, stdout, lookup, format, _] = race(
+    to_stdout(&optail, &set, backlog, report)?;
+    to_kafka(&optail, &set, backlog, report)
+}
+
+fn to_stdout(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
+    let engine = Engine::start(Stdio::null())?;
+    let in_debeziums_format = ["--format", "debezium", "--full-document", "off"];
+    let [raw_small, raw_full, stdout, lookups, format, stream_small, stream_full, debezium] = race(
         backlog.changes,
+        &set.members,
         [
-            ("raw oplog read, 4,096 entries a batch", &|_| raw_read(4096)),
-            ("raw oplog read, 16 MB a batch", &|_| raw_read(1 << 30)),
-            ("optail to stdout", &|_| deliver(&optail, &backlog, &[])),
-            ("optail to stdout, with lookups", &|_| {
-                deliver(&optail, &backlog, &["--full-document", "lookup"])
+            ("Raw oplog read, small batches", &|_| bare::read_oplog(set, backlog, SMALL_BATCHES)),
+            ("Raw oplog read, full batches", &|_| bare::read_oplog(set, backlog, FULL_BATCHES)),
+            ("optail", &|_| backlog.deliver(optail, &[])),
+            ("optail, lookups", &|_| backlog.deliver(optail, &["--full-document", "lookup"])),
+            ("optail, Debezium's format", &|_| backlog.deliver(optail, &in_debeziums_format)),
+            ("Raw change stream, small batches", &|round| {
+                bare::read_change_stream(set, backlog.in_round(round), SMALL_BATCHES)
             }),
-            ("optail to stdout, Debezium's format", &|_| debezium("off")),
-            ("optail to stdout, Debezium's format with lookups", &|_| debezium("lookup")),
+            ("Raw change stream, full batches", &|round| {
+                bare::read_change_stream(set, backlog.in_round(round), FULL_BATCHES)
+            }),
+            ("Debezium, embedded", &|round| {
+                let Backlog { from, changes, .. } = backlog.in_round(round);
+                rivals::embedded(&engine, &rivals::debezium(set, "bench", from), changes)
+            }),
         ],
     )?;
-
-    let broker = BrokerPlan { for_benchmark: true, ..BrokerPlan::default() }.start()?;
-    let to_kafka = |delivery: &str, round: usize| {
-        let name = format!("{delivery}-{round}");
-        let flags =
-            ["--kafka", &broker.address(), "--name", &name, "--delivery", delivery, "--partitions", "6"];
-        let sample = deliver(&optail, &backlog, &flags)?;
-        ensure!(
-            end_offsets(&broker, &format!("{name}.shop.orders"))? >= backlog.changes,
-            "records are missing"
-        );
-        Ok(sample)
-    };
-    race(
-        backlog.changes,
-        [
-            ("optail to Kafka", &|round| to_kafka("at-least-once", round)),
-            ("optail to Kafka, exactly once", &|round| to_kafka("exactly-once", round)),
-        ],
-    )?;
-
-    let raw = small_batches.per_second.max(full_batches.per_second);
-    targets.at_least("stdout against the faster raw read", stdout.per_second / raw, 0.5);
-    targets.at_most("stdout, peak RSS in MB", stdout.megabytes, 100.0);
-    targets.at_least("lookups against plain events", lookup.per_second / stdout.per_second, 0.25);
-    targets.at_least("Debezium's format against plain events", format.per_second / stdout.per_second, 0.5);
+    let (raw, stream) = (raw_small.or_if_faster(raw_full), stream_small.or_if_faster(stream_full));
+    report.at_least("stdout against the raw read", stdout.times(&raw), 0.65);
+    report.at_least("stdout against Debezium", stdout.times(&debezium), 20.0);
+    report.at_least("lookups against plain events", lookups.times(&stdout), 0.25);
+    report.at_least("Debezium's format against plain events", format.times(&stdout), 0.5);
+    let lighter = stream.server_micros.median / stdout.server_micros.median;
+    report.at_least("mongod's CPU for a change stream against that for optail", lighter, 8.0);
+    report.at_most("stdout, peak RSS in MB", stdout.megabytes.high, MEGABYTES_TO_STDOUT);
+    report.draw("Catch-up to stdout", [raw, stdout, stream, debezium]);
     Ok(())
 }
 
-pub fn on_three_members(optail: &Optail, thousands: i64, targets: &mut Targets) -> Result<()> {
+fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
+    let topics = Topics::start()?;
+    let broker = &topics.broker;
+    let recording = topics.fill(backlog.changes, |topic| {
+        backlog.deliver(&topics.aim(optail, topic), &[])?;
+        Recording::of(broker, &topic.name)
+    })?;
+    let debezium = Connect::with_debezium(broker, Jvm::FullSpeed)?;
+    let mongodb = Connect::with_mongodb_connectors(broker, Jvm::FullSpeed)?;
+    let on_connect = |worker, round, connector: &dyn Fn(&ReplicaSet, &str, _) -> Properties| {
+        let Backlog { from, changes, .. } = backlog.in_round(round);
+        topics.fill(changes, |topic| {
+            rivals::on_connect((worker, broker), &connector(set, &topic.prefix, from), &topic.name, changes)
+        })
+    };
+    let with_lookups = |set: &ReplicaSet, prefix: &str, from| {
+        rivals::debezium(set, prefix, from).with("capture.mode", "change_streams_update_full")
+    };
+    let [bare, plain, once, lookups, mongodb, debezium, debezium_lookups] = race(
+        backlog.changes,
+        &set.members,
+        [
+            ("Bare producer", &|_| {
+                topics.fill(backlog.changes, |topic| recording.produce(broker, &topic.name))
+            }),
+            ("optail", &|_| topics.deliver(backlog, optail, &[])),
+            ("optail, exactly once", &|_| topics.deliver(backlog, optail, &["--delivery", "exactly-once"])),
+            ("optail, Debezium's format, lookups", &|_| {
+                topics.deliver(backlog, optail, &["--format", "debezium", "--tombstones=false"])
+            }),
+            ("MongoDB's connector", &|round| on_connect(&mongodb, round, &rivals::mongodbs_connector)),
+            ("Debezium", &|round| on_connect(&debezium, round, &rivals::debezium)),
+            ("Debezium, lookups", &|round| on_connect(&debezium, round, &with_lookups)),
+        ],
+    )?;
+    report.at_least("Kafka against the bare producer", plain.times(&bare), 0.7);
+    report.at_least("Kafka against Debezium", plain.times(&debezium), 8.0);
+    report.at_least("and in its format, with lookups in both", lookups.times(&debezium_lookups), 8.0);
+    report.at_least("exactly once against at least once", once.times(&plain), 0.85);
+    let peak = plain.megabytes.high.max(once.megabytes.high);
+    report.at_most("Kafka, peak RSS in MB", peak, MEGABYTES_TO_KAFKA);
+    report.draw("Catch-up to Kafka", [bare, plain, once, lookups, mongodb, debezium, debezium_lookups]);
+    Ok(())
+}
+
+pub fn at_ten_times_the_size(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
+    let topics = Topics::start()?;
+    let peaks = |changes| {
+        let set = SetPlan { cache_gigabytes: 10.0, oplog_megabytes: 16_384, ..SetPlan::of(1) }.start()?;
+        let backlog = Backlog::load(&set, Mix::ORDERS, changes)?;
+        let optail = optail.clone().with(&["--uri", &set.uri()]);
+        let rows = race(
+            backlog.changes,
+            &[],
+            [
+                ("optail to stdout", &|round| backlog.in_round(round).deliver(&optail, &[])),
+                ("optail to Kafka", &|round| topics.deliver(backlog.in_round(round), &optail, &[])),
+            ],
+        );
+        rows.map(|rows| rows.map(|row| row.megabytes))
+    };
+    let limits = [("stdout", MEGABYTES_TO_STDOUT), ("Kafka", MEGABYTES_TO_KAFKA)];
+    for ((small, large), (sink, limit)) in peaks(changes)?.into_iter().zip(peaks(10 * changes)?).zip(limits) {
+        report.at_most(&format!("{sink}, peak RSS in MB at ten times the backlog"), large.high, limit);
+        report.at_most("and against that of the smaller one", large.median / small.median, LEEWAY);
+    }
+    Ok(())
+}
+
+pub fn on_three_members(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let set = SetPlan { cache_gigabytes: 3.0, ..SetPlan::of(3) }.start()?;
-    let backlog = Backlog::load(&set, thousands)?;
+    let backlog = Backlog::load(&set, Mix::ORDERS, changes)?;
     let [one, three] = race(
         backlog.changes,
+        &set.members,
         [
-            ("optail to stdout, from one member", &|_| {
-                deliver(optail, &backlog, &["--uri", &set.members[0].uri()])
-            }),
-            ("optail to stdout, from three members", &|_| deliver(optail, &backlog, &["--uri", &set.uri()])),
+            ("optail, from one member", &|_| backlog.deliver(optail, &["--uri", &set.members[0].uri()])),
+            ("optail, from three members", &|_| backlog.deliver(optail, &["--uri", &set.uri()])),
         ],
     )?;
-    targets.at_least("three members against one", three.per_second / one.per_second, 0.8);
+    report.at_least("three members against one", three.times(&one), 0.8);
     Ok(())
-}
-
-fn deliver(optail: &Optail, backlog: &Backlog, flags: &[&str]) -> Result<Sample> {
-    Sample::of_run(&backlog.reader(optail)?, flags, backlog.changes)
 }

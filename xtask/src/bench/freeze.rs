@@ -5,22 +5,23 @@ use bson::doc;
 use xtask::daemon::Optail;
 use xtask::servers::SetPlan;
 
-use super::Targets;
-use super::delay::Arrivals;
+use super::delay::{GENTLE_PACE, Probes};
+use super::report::Report;
 
-const WRITES: usize = 200;
+const WRITES: u32 = 200;
 
-pub fn run(optail: &Optail, targets: &mut Targets) -> Result<()> {
+pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
     let mut set = SetPlan::of(3).start()?;
-    let arrivals = Arrivals::of(optail, &["--uri", &set.uri()])?;
 
     for (frozen, role) in [(2, "one secondary"), (1, "the other secondary"), (0, "the primary")] {
-        set.members[frozen].freeze()?;
         let primary = usize::from(frozen == 0);
+        let probes = Probes::new(set.members[primary].client().clone(), doc! {});
+        let mut run = probes.spawn(&optail.on_another_host()?, &["--uri", &set.uri()])?;
+        run.wait_until_streaming()?;
+        set.members[frozen].freeze()?;
         set.elect(primary)?;
-        let client = set.members[primary].client();
-        let worst = arrivals.delays(client, WRITES, &doc! {})?[WRITES - 1];
-        targets.at_most(&format!("worst delay in ms with {role} frozen"), worst, 1000.0);
+        let worst = probes.delays(WRITES, GENTLE_PACE)?.percentile(100);
+        report.at_most(&format!("worst delay in ms with {role} frozen"), worst, 1000.0);
         set.members[frozen].thaw()?;
         set.mark_on_all()?;
     }

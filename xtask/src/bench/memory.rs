@@ -10,7 +10,8 @@ use xtask::daemon::{Optail, time_flag};
 use xtask::servers::{Broker, ReplicaSet, SetPlan};
 use xtask::workload::Transaction;
 
-use super::{Targets, watch_to_end};
+use super::race::watch_to_end;
+use super::report::Report;
 
 /// Several times what it would take to read the whole backlog into memory.
 const BLOCKED_FOR: Duration = Duration::from_secs(10);
@@ -19,7 +20,7 @@ const TARGET_MEGABYTES: f64 = 256.0;
 /// Writes a backlog, and returns its number of events.
 type Load = fn(&ReplicaSet) -> Result<i64>;
 
-pub fn run(optail: &Optail, targets: &mut Targets) -> Result<()> {
+pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
     let options = ["transactionTooLargeForCacheThreshold=1", "transactionLifetimeLimitSeconds=600"];
     let options = options.map(|parameter| format!("--setParameter={parameter}")).to_vec();
     // An open transaction must fit in a small part of the cache. Little of it is ever used.
@@ -44,7 +45,7 @@ pub fn run(optail: &Optail, targets: &mut Targets) -> Result<()> {
         let mut output = run.process.take_stdout().context("stdout is piped")?;
         std::thread::sleep(BLOCKED_FOR);
         std::thread::spawn(move || std::io::copy(&mut output, &mut std::io::sink()));
-        targets.at_most(
+        report.at_most(
             &format!("peak RSS in MB, {backlog}, stdout"),
             watch_to_end(run, events)?.1,
             TARGET_MEGABYTES,
@@ -58,7 +59,7 @@ pub fn run(optail: &Optail, targets: &mut Targets) -> Result<()> {
         broker.freeze()?;
         std::thread::sleep(BLOCKED_FOR);
         broker.thaw()?;
-        targets.at_most(
+        report.at_most(
             &format!("peak RSS in MB, {backlog}, Kafka"),
             watch_to_end(run, events)?.1,
             TARGET_MEGABYTES,

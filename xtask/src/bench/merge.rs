@@ -13,8 +13,9 @@ use rand::{Rng, SeedableRng};
 
 use self::order::{Merge, Run};
 use self::ration::Ration;
+use super::MEGABYTE;
 use super::race::{Sample, race};
-use super::{MEGABYTE, Targets};
+use super::report::Report;
 
 const ENTRIES: i64 = 20_000_000;
 /// Of each entry, for a million at a time. Every shard's entries grow or shrink at once, which is the worst case.
@@ -85,11 +86,11 @@ fn simulate(count: usize) -> Result<usize> {
     Ok(peak)
 }
 
-pub fn run(targets: &mut Targets) -> Result<()> {
+pub fn run(report: &mut Report) -> Result<()> {
     for count in [2, 100, 1000] {
         let name = format!("the merge of {count} simulated shards");
-        race(ENTRIES, [(&name, &|_| Sample::of(|| simulate(count).map(drop)))])?;
-        targets.at_most(
+        race(ENTRIES, &[], [(&name, &|_| Sample::of(|| simulate(count).map(drop)))])?;
+        report.at_most(
             "and the MB of replies that it holds",
             simulate(count)? as f64 / MEGABYTE,
             BUDGET_MEGABYTES,

@@ -1,20 +1,33 @@
 //! The benchmark. docs/performance.md has its method and its latest figures.
 
 mod backlog;
+mod bare;
 mod catch_up;
+mod chart;
 mod delay;
 mod freeze;
+mod idle;
+mod latency;
 mod memory;
 mod merge;
+mod mix;
 mod pool;
 mod race;
+mod report;
+mod rivals;
 mod shards;
 mod snapshot;
+mod spread;
+mod topics;
+mod workloads;
 
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use xtask::daemon::{Optail, Run};
+use clap::ValueEnum;
+use xtask::daemon::Optail;
+
+use self::report::Report;
 
 const MEGABYTE: f64 = 1e6;
 
@@ -22,23 +35,34 @@ const MEGABYTE: f64 = 1e6;
 pub struct Options {
     /// By default, all
     sections: Vec<Section>,
-    /// Thousands of changes in the backlog; a snapshot has half as many documents, and then ten times that
-    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(i64).range(1..))]
+    /// Thousands of changes in the backlog; the other sizes follow from it
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(i64).range(100..))]
     thousands: i64,
+    /// Draw the rates of catch-up and snapshot into this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, ValueEnum)]
 enum Section {
-    /// The raw oplog read, and optail to stdout and to Kafka
+    /// To stdout and to Kafka, beside the limits and the other connectors
     CatchUp,
+    /// A raw scan, optail and Debezium, and then ten times the documents
+    Snapshot,
+    /// The delay of an event at 2,000 writes a second
+    Latency,
+    /// CPU while nothing happens, and the time from a start to the first event
+    Idle,
+    /// Catch-up on small and large documents, and on transactions
+    Workloads,
+    /// Memory at ten times the backlog
+    Growth,
     /// Catch-up on three members against one
     Members,
     /// The delay of an event while a member is frozen
     Freeze,
     /// Memory while the sink is blocked
     Memory,
-    /// A raw scan and a snapshot, at two sizes
-    Snapshot,
     /// Two shards beside mongos's change stream, the delay with one idle, and the memory on several
     Shards,
     /// The merge alone, on simulated shards
@@ -48,69 +72,33 @@ enum Section {
 }
 
 pub fn run(optail: &Optail, options: &Options) -> Result<()> {
-    let mut targets = Targets::default();
-    let chosen = |section| options.sections.is_empty() || options.sections.contains(&section);
-    if chosen(Section::CatchUp) {
-        catch_up::against_raw_read(optail, options.thousands, &mut targets)?;
-    }
-    if chosen(Section::Members) {
-        catch_up::on_three_members(optail, options.thousands, &mut targets)?;
-    }
-    if chosen(Section::Freeze) {
-        freeze::run(optail, &mut targets)?;
-    }
-    if chosen(Section::Memory) {
-        memory::run(optail, &mut targets)?;
-    }
-    if chosen(Section::Snapshot) {
-        snapshot::run(optail, options.thousands, &mut targets)?;
-    }
-    if chosen(Section::Shards) {
-        shards::run(optail, options.thousands, &mut targets)?;
-    }
-    if chosen(Section::Merge) {
-        merge::run(&mut targets)?;
-    }
-    if chosen(Section::Pool) {
-        pool::run(optail, options.thousands, &mut targets)?;
-    }
-    ensure!(targets.missed.is_empty(), "missed: {}", targets.missed.join("; "));
-    Ok(())
-}
-
-#[derive(Default)]
-struct Targets {
-    missed: Vec<String>,
-}
-
-impl Targets {
-    fn at_least(&mut self, what: &str, measured: f64, target: f64) {
-        self.report(format!("{what}: {measured:.2} (target: at least {target})"), measured >= target);
-    }
-
-    fn at_most(&mut self, what: &str, measured: f64, target: f64) {
-        self.report(format!("{what}: {measured:.2} (target: at most {target})"), measured <= target);
-    }
-
-    fn report(&mut self, line: String, met: bool) {
-        println!("{line}{}", if met { "" } else { " MISSED" });
-        if !met {
-            self.missed.push(line);
+    let (report, changes) = (&mut Report::default(), options.thousands * 1000);
+    let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
+    for section in sections {
+        println!("== {section:?}");
+        let outcome = match section {
+            Section::CatchUp => catch_up::run(optail, changes, report),
+            Section::Snapshot => snapshot::run(optail, changes / 2, report),
+            Section::Latency => latency::run(optail, report),
+            Section::Idle => idle::run(optail, report),
+            Section::Workloads => workloads::run(optail, changes),
+            Section::Growth => catch_up::at_ten_times_the_size(optail, changes, report),
+            Section::Members => catch_up::on_three_members(optail, changes, report),
+            Section::Freeze => freeze::run(optail, report),
+            Section::Memory => memory::run(optail, report),
+            Section::Shards => shards::run(optail, changes, report),
+            Section::Merge => merge::run(report),
+            Section::Pool => pool::run(optail, changes, report),
+        };
+        // A run is long, so one section's failure should not cost the others.
+        if let Err(error) = outcome {
+            println!("FAILED: {error:#}");
+            report.missed.push(format!("all of {section:?}, which failed"));
+        }
+        if let Some(file) = &options.chart {
+            std::fs::write(file, chart::svg(&report.panels)?)?;
         }
     }
-}
-
-/// Follows a run to its end, which must come with this many events. Returns that moment, and its peak RSS in MB.
-fn watch_to_end(mut run: Run, events: i64) -> Result<(Instant, f64)> {
-    let deadline = Instant::now() + Duration::from_secs(600);
-    let mut peak = 0;
-    while run.process.exit_status()?.is_none() {
-        ensure!(Instant::now() < deadline, "optail does not finish:\n{}", run.log()?);
-        peak = run.process.peak_rss().unwrap_or(peak);
-        std::thread::sleep(Duration::from_millis(4));
-    }
-    let ended = Instant::now();
-    ensure!(peak > 0, "cannot read the memory of a process; the benchmark needs Linux");
-    run.exits_with(0)?.says(&[&format!("stopped; events: {events};")])?;
-    Ok((ended, peak as f64 / MEGABYTE))
+    ensure!(report.missed.is_empty(), "missed: {}", report.missed.join("; "));
+    Ok(())
 }

@@ -13,28 +13,30 @@ use rdkafka::message::Headers;
 use xtask::Wait;
 use xtask::daemon::{Optail, time_flag};
 use xtask::pool::{Pool, ROOT};
-use xtask::records::{follow_topic, visit_topic};
-use xtask::servers::{Broker, BrokerPlan, Cluster, ClusterPlan};
+use xtask::records::{count_records, follow_topic};
+use xtask::servers::{Broker, Cluster, ClusterPlan};
 use xtask::workload::Writers;
 
+use super::MEGABYTE;
 use super::backlog::Backlog;
-use super::{MEGABYTE, Targets};
+use super::race::ROUNDS;
+use super::report::Report;
+use super::spread::Spread;
 
 const SHARDS: usize = 8;
-const ROUNDS: usize = 5;
 const IDLE_TIME: Duration = Duration::from_secs(30);
 /// Long enough for a rebalance that is under way to show.
 const CALM: Duration = Duration::from_secs(3);
 
-pub fn run(optail: &Optail, thousands: i64, targets: &mut Targets) -> Result<()> {
+pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let cluster = ClusterPlan { cache_gigabytes: 1.0, ..ClusterPlan::of(SHARDS) }.start()?;
-    let broker = BrokerPlan { for_benchmark: true, ..BrokerPlan::default() }.start()?;
+    let broker = Broker::start_for_benchmark()?;
     let optail =
         optail.clone().with(&["--kafka", &broker.address(), "--topic", "{name}", "--partitions", "6"]);
-    let backlog = Backlog::load_sharded(&cluster, thousands)?;
+    let backlog = Backlog::load_sharded(&cluster, changes)?;
     costs(&optail, &cluster, &broker, &backlog)?;
     for mode in ["shards", "standby"] {
-        pauses(&optail, &cluster, &broker, mode, targets)?;
+        pauses(&optail, &cluster, &broker, mode, report)?;
     }
     Ok(())
 }
@@ -62,15 +64,11 @@ fn costs(optail: &Optail, cluster: &Cluster, broker: &Broker, backlog: &Backlog)
             println!("a daemon with {SHARDS} idle shards: {:.1}% of a core", share * 100.0);
         }
         pool.stop()?;
-        let mut records = 0;
-        visit_topic(broker, &name, |_| {
-            records += 1;
-            Ok(())
-        })?;
+        let records = count_records(broker, &name)?;
         ensure!(records == backlog.changes, "Kafka has {records} records");
     }
-    println!("a daemon with {SHARDS} shards, events a second: {}", summary(&mut rates));
-    println!("its CPU time for an event, in microseconds: {}", summary(&mut micros));
+    println!("a daemon with {SHARDS} shards, events a second: {}", Spread::from_iter(rates));
+    println!("its CPU time for an event, in microseconds: {:.2}", Spread::from_iter(micros));
     println!("its peak RSS: {:.0} MB", peak as f64 / MEGABYTE);
     Ok(())
 }
@@ -80,7 +78,7 @@ fn pauses(
     cluster: &Cluster,
     broker: &Broker,
     mode: &str,
-    targets: &mut Targets,
+    report: &mut Report,
 ) -> Result<()> {
     broker.create_topic(mode, 6)?;
     let mut pool = Pool::new(&optail.clone().with(&["--name", mode]), &cluster.uri(), mode);
@@ -124,12 +122,13 @@ fn pauses(
                 pool.run(owner)?.wait_for_log("joined the pool")?;
             }
         }
-        println!("--pool {mode}, longest pause of a shard on {how}, in seconds: {}", summary(&mut moved));
+        let moved = Spread::from_iter(moved);
+        println!("--pool {mode}, longest pause of a shard on {how}, in seconds: {moved:.2}");
         if !others.is_empty() {
-            println!("and of a shard that stays: {}", summary(&mut others));
+            println!("and of a shard that stays: {:.2}", Spread::from_iter(others));
         }
         if goal.is_finite() {
-            targets.at_most("the worst of those", moved[ROUNDS - 1], goal);
+            report.at_most("the worst of those", moved.high, goal);
         }
     }
     pool.stop()
@@ -161,10 +160,4 @@ fn longest_gaps(arrivals: impl Iterator<Item = (String, Instant)>) -> Result<Vec
         times.values().map(longest).collect::<Option<Vec<_>>>().context("a shard gave one event")?;
     gaps.sort_by(|a, b| b.cmp(a));
     Ok(gaps.iter().map(Duration::as_secs_f64).collect())
-}
-
-/// It sorts them.
-fn summary(samples: &mut [f64]) -> String {
-    samples.sort_by(f64::total_cmp);
-    format!("{:.2} ({:.2} to {:.2})", samples[samples.len() / 2], samples[0], samples[samples.len() - 1])
 }

@@ -1,26 +1,34 @@
 //! Times several ways of doing the same work, side by side.
 
 use std::process::Stdio;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use xtask::daemon::Optail;
+use anyhow::{Result, ensure};
+use xtask::daemon::{Optail, Run};
+use xtask::servers::Mongod;
 
-use super::watch_to_end;
+use super::MEGABYTE;
+use super::spread::Spread;
 
-const ROUNDS: usize = 5;
+/// After one to warm up.
+pub const ROUNDS: usize = 5;
+/// A longer round evens out its own noise, so such a contender runs only in the three odd ones.
+const LONG_ROUND_SECONDS: f64 = 5.0;
 
 pub struct Sample {
-    seconds: f64,
-    megabytes: Option<f64>,
+    pub seconds: f64,
+    pub megabytes: Option<f64>,
 }
 
 pub struct Row {
-    pub per_second: f64,
-    pub megabytes: f64,
+    pub name: String,
+    pub per_second: Spread,
+    pub megabytes: Spread,
+    /// The server's CPU time for an event.
+    pub server_micros: Spread,
 }
 
-/// A name, and what it does in a round with this number.
+/// A name, and what it does in a round with this number. Round 0 is not counted.
 pub type Contender<'a> = (&'a str, &'a dyn Fn(usize) -> Result<Sample>);
 
 impl Sample {
@@ -37,22 +45,62 @@ impl Sample {
     }
 }
 
-/// The contenders take turns, so that a noisy moment hits them alike. The first round only warms the servers.
-pub fn race<const N: usize>(events: i64, contenders: [Contender; N]) -> Result<[Row; N]> {
-    let mut samples = [const { Vec::new() }; N];
+impl Row {
+    pub fn times(&self, other: &Self) -> f64 {
+        self.per_second.median / other.per_second.median
+    }
+
+    pub fn or_if_faster(self, other: Self) -> Self {
+        if other.times(&self) > 1.0 { other } else { self }
+    }
+}
+
+/// The contenders take turns, so that a noisy moment hits them alike.
+pub fn race<const N: usize>(events: i64, servers: &[Mongod], contenders: [Contender; N]) -> Result<[Row; N]> {
+    let server_time = || servers.iter().map(Mongod::cpu_time).sum::<Result<Duration>>();
+    let mut samples = [const { Vec::<(Sample, Duration)>::new() }; N];
     for round in 0..=ROUNDS {
         for ((_, contend), samples) in contenders.iter().zip(&mut samples) {
-            samples.extend(Some(contend(round)?).filter(|_| round > 0));
+            if round % 2 == 0 && samples.first().is_some_and(|(first, _)| first.seconds > LONG_ROUND_SECONDS)
+            {
+                continue;
+            }
+            let before = server_time()?;
+            let sample = (contend(round)?, server_time()? - before);
+            samples.extend((round > 0).then_some(sample));
         }
     }
     Ok(std::array::from_fn(|index| {
-        let samples = &mut samples[index];
-        samples.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        let [slowest, median, fastest] =
-            [0, ROUNDS / 2, ROUNDS - 1].map(|at| events as f64 / samples[at].seconds);
-        let megabytes = samples.iter().filter_map(|sample| sample.megabytes).reduce(f64::max);
-        let memory = megabytes.map(|peak| format!(", {peak:.0} MB")).unwrap_or_default();
-        println!("{}: {median:.0} events/s ({slowest:.0} to {fastest:.0}){memory}", contenders[index].0);
-        Row { per_second: median, megabytes: megabytes.unwrap_or_default() }
+        let (samples, events) = (|| samples[index].iter(), events as f64);
+        let row = Row {
+            name: contenders[index].0.to_owned(),
+            per_second: samples().map(|(sample, _)| events / sample.seconds).collect(),
+            megabytes: samples().filter_map(|(sample, _)| sample.megabytes).collect(),
+            server_micros: samples().map(|(_, time)| time.as_secs_f64() * 1e6 / events).collect(),
+        };
+        print!("{}: {} events/s", row.name, row.per_second);
+        if row.megabytes.high > 0.0 {
+            print!(", {} MB", row.megabytes);
+        }
+        if !servers.is_empty() {
+            print!(", {:.2} µs of mongod's CPU each", row.server_micros);
+        }
+        println!();
+        row
     }))
+}
+
+/// Follows a run to its end, which must come with this many events. Returns that moment, and its peak RSS in MB.
+pub fn watch_to_end(mut run: Run, events: i64) -> Result<(Instant, f64)> {
+    let deadline = Instant::now() + Duration::from_secs(600);
+    let mut peak = 0;
+    while run.process.exit_status()?.is_none() {
+        ensure!(Instant::now() < deadline, "optail does not finish:\n{}", run.log()?);
+        peak = run.process.peak_rss().unwrap_or(peak);
+        std::thread::sleep(Duration::from_millis(4));
+    }
+    let ended = Instant::now();
+    ensure!(peak > 0, "cannot read the memory of a process; the benchmark needs Linux");
+    run.exits_with(0)?.says(&[&format!("stopped; events: {events};")])?;
+    Ok((ended, peak as f64 / MEGABYTE))
 }

@@ -1,7 +1,7 @@
 //! Debezium's MongoDB connector in its embedded engine.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::daemon::{last_lines, whole_lines};
 use crate::process::{Process, run_tool, scratch_dir};
 use crate::servers::ReplicaSet;
-use crate::servers::install::{self, Artifact};
+use crate::servers::install::{self, Artifact, Jvm};
 use crate::{Wait, wait_for, wait_until};
 
 const VERSION: &str = "3.6.1.Final";
@@ -39,26 +39,14 @@ impl Debezium {
     /// Returns once it streams. All that `properties` does not set is Debezium's default, but for the snapshot.
     pub fn start(set: &ReplicaSet, prefix: &str, properties: &str) -> Result<Self> {
         let (dir, uri) = (scratch_dir()?, set.uri());
-        let libs = install::from_maven(&format!("debezium-{VERSION}"), &ARTIFACTS)?;
-        let class_path = format!("{}/*:{}", libs.display(), dir.path().display());
-        fs::write(dir.path().join("RunDebezium.java"), include_str!("RunDebezium.java"))?;
-        let mut compile = Command::new(install::jdk_tool("javac")?);
-        compile.current_dir(&dir).args([
-            "-Xlint:all,-path,-classfile",
-            "-Werror",
-            "-proc:none",
-            "-cp",
-            &class_path,
-        ]);
-        run_tool(compile.arg("RunDebezium.java"))?;
-
+        let class_path = compile(dir.path(), "RunDebezium", include_str!("RunDebezium.java"))?;
         let settings = format!(
             "name={prefix}\ntopic.prefix={prefix}\nmongodb.connection.string={uri}\n\
              connector.class=io.debezium.connector.mongodb.MongoDbConnector\nsnapshot.mode=no_data\n\
              offset.storage.file.filename=offsets\noffset.flush.interval.ms=0\nrecord.processing.order=ORDERED\n{properties}"
         );
         fs::write(dir.path().join("settings"), settings)?;
-        let mut java = install::java(&class_path, "RunDebezium")?;
+        let mut java = Jvm::QuickStart.command(&class_path, "RunDebezium")?;
         java.current_dir(&dir).args(["run", "settings"]);
         java.stdout(File::create(dir.path().join("records"))?).stderr(File::create(dir.path().join("log"))?);
         let mut debezium = Self { process: Process::spawn(&mut java)?, class_path, dir };
@@ -85,7 +73,7 @@ impl Debezium {
         // Frozen first, and thawed again if that caught it in the middle of rewriting the file.
         let offset = wait_for("a stored offset", || {
             self.process.signal(crate::Signal::SIGSTOP)?;
-            let mut java = install::java(&self.class_path, "RunDebezium")?;
+            let mut java = Jvm::QuickStart.command(&self.class_path, "RunDebezium")?;
             let offset =
                 run_tool(java.arg("offset").arg(self.file("offsets"))).ok().filter(|it| !it.is_empty());
             if offset.is_none() {
@@ -106,6 +94,23 @@ impl Debezium {
     fn file(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
+}
+
+/// The embedded engine brings Kafka Connect's runtime with it.
+pub(super) fn libs() -> Result<PathBuf> {
+    install::from_maven(&format!("debezium-{VERSION}"), &ARTIFACTS)
+}
+
+/// Compiles a class into `folder`, and returns the class path that runs it.
+pub(super) fn compile(folder: &Path, class: &str, source: &str) -> Result<String> {
+    let class_path = format!("{}/*:{}", libs()?.display(), folder.display());
+    let file = folder.join(class).with_extension("java");
+    fs::write(&file, source)?;
+    let mut javac = Command::new(install::jdk_tool("javac")?);
+    run_tool(
+        javac.args(["-Xlint:all,-path,-classfile", "-Werror", "-proc:none", "-cp", &class_path]).arg(file),
+    )?;
+    Ok(class_path)
 }
 
 fn parse_records(output: &str) -> Result<Vec<PeerRecord>> {

@@ -1,7 +1,13 @@
 //! The programs that optail must be able to stand in for, or to feed.
 
+mod connect;
 mod debezium;
-mod sink_connector;
+mod engine;
+mod properties;
 
+pub use connect::Connect;
 pub use debezium::{Debezium, PeerRecord};
-pub use sink_connector::SinkConnector;
+pub use engine::Engine;
+pub use properties::Properties;
+
+pub use crate::servers::install::Jvm;

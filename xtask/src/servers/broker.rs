@@ -14,7 +14,8 @@ use rdkafka::admin::{
 use rdkafka::client::DefaultClientContext;
 use tempfile::TempDir;
 
-use super::{Port, install, wait_until_listening};
+use super::install::{self, Jvm};
+use super::{Port, wait_until_listening};
 use crate::process::{Process, run_tool, scratch_dir};
 use crate::{Wait, wait_for, wait_until};
 
@@ -44,8 +45,7 @@ pub struct BrokerPlan {
     pub properties: String,
     /// For `kafka-storage format`.
     pub format_options: Vec<String>,
-    /// Lets the JVM optimise fully, which slows its start.
-    pub for_benchmark: bool,
+    pub jvm: Jvm,
 }
 
 impl BrokerPlan {
@@ -55,7 +55,7 @@ impl BrokerPlan {
         let mut broker = Broker {
             process: None,
             listeners: listeners.collect::<Result<_>>()?,
-            for_benchmark: self.for_benchmark,
+            jvm: self.jvm,
             dir: scratch_dir()?,
         };
         fs::write(broker.properties_path(), broker.properties(self.misadvertised) + &self.properties)?;
@@ -79,13 +79,19 @@ struct Listener {
 pub struct Broker {
     process: Option<Process>,
     listeners: Vec<Listener>,
-    for_benchmark: bool,
+    jvm: Jvm,
     dir: TempDir,
 }
 
 impl Broker {
     pub fn start() -> Result<Self> {
         BrokerPlan::default().start()
+    }
+
+    /// It frees a deleted topic's disk at once.
+    pub fn start_for_benchmark() -> Result<Self> {
+        let properties = "log.segment.delete.delay.ms=0\n".to_owned();
+        BrokerPlan { jvm: Jvm::FullSpeed, properties, ..BrokerPlan::default() }.start()
     }
 
     /// Starts it again on its data, after [`kill`](Self::kill) or [`shut_down`](Self::shut_down).
@@ -196,13 +202,7 @@ impl Broker {
     }
 
     fn java(&self, main_class: &str) -> Result<Command> {
-        let mut java = Command::new(install::jdk_tool("java")?);
-        if !self.for_benchmark {
-            java.args(install::QUICK_START);
-        }
-        java.args(["-Xmx1g", "-XX:-UsePerfData", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
-        java.arg("-cp").arg(install::kafka_libs()?.join("*")).arg(main_class);
-        Ok(java)
+        self.jvm.command(&format!("{}/*", install::kafka_libs()?.display()), main_class)
     }
 
     fn properties_path(&self) -> PathBuf {

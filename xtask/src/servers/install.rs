@@ -14,7 +14,6 @@ pub const DEFAULT_MONGODB: &str = "8.0.23";
 /// Later ones can lose a transaction's commit marker when they are killed; see docs/guarantees.md.
 const KAFKA_VERSION: &str = "4.2.2";
 const OLDEST_JAVA: u32 = 17;
-pub(super) const QUICK_START: [&str; 2] = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"];
 
 pub fn install_all() -> Result<()> {
     for version in MONGODB_VERSIONS {
@@ -98,11 +97,26 @@ pub(crate) fn from_maven(name: &str, artifacts: &[Artifact]) -> Result<PathBuf> 
     Ok(home?.join("libs"))
 }
 
-/// A JVM that starts quickly, at some cost in speed.
-pub(crate) fn java(class_path: &str, main_class: &str) -> Result<Command> {
-    let mut java = Command::new(jdk_tool("java")?);
-    java.args(QUICK_START).args(["-cp", class_path, main_class]);
-    Ok(java)
+#[derive(Clone, Copy, Default)]
+pub enum Jvm {
+    /// At some cost in speed.
+    #[default]
+    QuickStart,
+    /// For the benchmark.
+    FullSpeed,
+}
+
+impl Jvm {
+    pub(crate) fn command(self, class_path: &str, main_class: &str) -> Result<Command> {
+        let mut java = Command::new(jdk_tool("java")?);
+        java.args(match self {
+            Self::QuickStart => ["-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"].as_slice(),
+            Self::FullSpeed => &["-Xmx3g", "-XX:+UseParallelGC"],
+        });
+        java.args(["-XX:-UsePerfData", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]);
+        java.args(["-cp", class_path, main_class]);
+        Ok(java)
+    }
 }
 
 pub(crate) fn jdk_tool(name: &str) -> Result<PathBuf> {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::{Document, doc};
@@ -82,6 +83,10 @@ impl Mongod {
 
     fn signal(&mut self, signal: Signal) -> Result<()> {
         self.process.as_mut().context("it is not running")?.signal(signal)
+    }
+
+    pub fn cpu_time(&self) -> Result<Duration> {
+        self.process.as_ref().context("it is not running")?.cpu_time()
     }
 
     pub fn address(&self) -> String {

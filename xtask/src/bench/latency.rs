@@ -1,0 +1,135 @@
+//! The delay of an event under 2,000 writes a second.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use bson::Timestamp;
+use mongodb::Client;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use xtask::Wait;
+use xtask::daemon::{Optail, time_flag};
+use xtask::peers::{Connect, Engine, Jvm};
+use xtask::servers::{ReplicaSet, SetPlan};
+use xtask::workload::order;
+
+use super::backlog::Backlog;
+use super::bare::{self, FULL_BATCHES};
+use super::delay::{Delays, Probes};
+use super::mix::Mix;
+use super::race::ROUNDS;
+use super::report::Report;
+use super::rivals;
+use super::spread::Spread;
+use super::topics::Topics;
+
+const INTERVAL: Duration = Duration::from_micros(500);
+const WRITES: u32 = 6000;
+/// One write shows that a contender has started, and these let it settle.
+const SETTLING_WRITES: u32 = 1000;
+const EVENTS_A_ROUND: i64 = (1 + SETTLING_WRITES + WRITES) as i64;
+/// A backlog that gives each JVM time to compile.
+const WARM_UP_CHANGES: i64 = 200_000;
+
+/// A name, and what it does in a round that begins at this time.
+type Contender<'a> = (&'a str, &'a dyn Fn(Timestamp) -> Result<Delays>);
+
+pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
+    let set = SetPlan { cache_gigabytes: 2.0, ..SetPlan::of(1) }.start()?;
+    let topics = Topics::start()?;
+    let (broker, topic) = (&topics.broker, topics.create()?);
+    let writers = Client::with_uri_str(format!("{}&maxPoolSize=100", set.uri())).wait()?;
+    let probes = Probes::new(writers, order(&mut StdRng::seed_from_u64(1), 0));
+    let (mut engine, worker) =
+        (Engine::start(Stdio::piped())?, Connect::with_debezium(broker, Jvm::FullSpeed)?);
+    probes.watch_lines(engine.take_stdout().context("stdout is piped")?);
+    probes.watch_topic(broker, &topic.name)?;
+
+    let Backlog { from, changes, .. } = Backlog::load(&set, Mix::ORDERS, WARM_UP_CHANGES)?;
+    rivals::embedded(&engine, &rivals::debezium(&set, "warm", from), changes)?;
+    topics.fill(changes, |topic| {
+        rivals::on_connect(
+            (&worker, broker),
+            &rivals::debezium(&set, &topic.prefix, from),
+            &topic.name,
+            changes,
+        )
+    })?;
+
+    let measure = || {
+        probes.delays(1, INTERVAL)?;
+        probes.delays(SETTLING_WRITES, INTERVAL)?;
+        let (began, acknowledged) = (Instant::now(), probes.write(WRITES, INTERVAL)?);
+        ensure!(began.elapsed() < INTERVAL * WRITES * 11 / 10, "the writes cannot keep their pace");
+        probes.delays_since(acknowledged)
+    };
+    let of_optail = |from, flags: &[&str]| {
+        let optail = optail.on_another_host()?.with(&["--uri", &set.uri(), "--from", &time_flag(from)]);
+        let _running = probes.spawn(&optail, flags)?;
+        measure()
+    };
+    let name = |from: Timestamp| format!("at{}-{}", from.time, from.increment);
+    let to_kafka = |from, delivery| {
+        let (address, name) = (broker.address(), name(from));
+        of_optail(
+            from,
+            &["--kafka", &address, "--name", &name, "--topic", &topic.name, "--delivery", delivery],
+        )
+    };
+    let eager_debezium = |from| rivals::debezium(&set, &topic.prefix, from).with("poll.interval.ms", 1);
+    let [stream, stdout, embedded, kafka, _, connect] = take_turns(
+        &set,
+        [
+            ("Bare change stream", &|from| {
+                let (set, lookout) = (&set, probes.lookout());
+                std::thread::scope(|scope| {
+                    let see = move |batch: &[u8]| _ = lookout.see(batch);
+                    scope.spawn(move || {
+                        bare::follow_change_stream(set, from, EVENTS_A_ROUND, FULL_BATCHES, see)
+                    });
+                    measure()
+                })
+            }),
+            ("optail to stdout", &|from| of_optail(from, &[])),
+            ("Debezium, embedded", &|from| {
+                let job = engine.begin(&eager_debezium(from), EVENTS_A_ROUND)?;
+                let delays = measure()?;
+                engine.finish(job).and(Ok(delays))
+            }),
+            ("optail to Kafka", &|from| to_kafka(from, "at-least-once")),
+            ("optail to Kafka, exactly once", &|from| to_kafka(from, "exactly-once")),
+            ("Debezium to Kafka", &|from| {
+                worker.add(&name(from), &eager_debezium(from))?;
+                let delays = measure()?;
+                worker.remove(&name(from)).and(Ok(delays))
+            }),
+        ],
+    )?;
+    for (index, percentile) in ["p50", "p99"].into_iter().enumerate() {
+        for (what, ours, theirs) in [
+            ("stdout against a bare change stream", stdout, stream),
+            ("stdout against Debezium", stdout, embedded),
+            ("Kafka against Debezium", kafka, connect),
+        ] {
+            report.at_most(&format!("{percentile} in ms, {what}"), ours[index].median, theirs[index].median);
+        }
+    }
+    Ok(())
+}
+
+/// Returns each contender's 50th and 99th percentile.
+fn take_turns<const N: usize>(set: &ReplicaSet, contenders: [Contender; N]) -> Result<[[Spread; 2]; N]> {
+    let mut rounds = [const { Vec::new() }; N];
+    for _ in 0..ROUNDS {
+        for ((_, contend), rounds) in contenders.iter().zip(&mut rounds) {
+            rounds.push(contend(set.mark()?)?);
+        }
+    }
+    Ok(std::array::from_fn(|index| {
+        let [p50, p99] =
+            [50, 99].map(|percent| rounds[index].iter().map(|it| it.percentile(percent)).collect());
+        println!("{}: p50 {p50:.2} ms, p99 {p99:.2} ms", contenders[index].0);
+        [p50, p99]
+    }))
+}

@@ -1,0 +1,95 @@
+//! The other connectors: how they are tuned, and how they are timed.
+//!
+//! A rate runs from the first record to the last, in a JVM that earlier rounds have warmed.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use bson::{Bson, Timestamp};
+use xtask::peers::{Connect, Engine, Properties};
+use xtask::process::Process;
+use xtask::records::watch_end_offsets;
+use xtask::servers::{Broker, ReplicaSet};
+use xtask::wait_for;
+
+use super::MEGABYTE;
+use super::race::Sample;
+
+const BATCH_RECORDS: usize = 8192;
+
+/// Debezium with JSON that has no schemas, one record for each change, and no lookups.
+pub fn debezium(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
+    let json = "org.apache.kafka.connect.json.JsonConverter";
+    like_optails_producer()
+        .with("connector.class", "io.debezium.connector.mongodb.MongoDbConnector")
+        .with("mongodb.connection.string", set.uri())
+        .with("topic.prefix", prefix)
+        .with("snapshot.mode", "no_data")
+        .with("capture.start.op.time", u64::from(from.time) << 32 | u64::from(from.increment))
+        .with("capture.mode", "change_streams")
+        .with("tombstones.on.delete", false)
+        .with("extended.headers.enabled", false)
+        .with("key.converter", json)
+        .with("value.converter", json)
+        .with("key.converter.schemas.enable", false)
+        .with("value.converter.schemas.enable", false)
+        .with("max.batch.size", BATCH_RECORDS)
+        .with("max.queue.size", 4 * BATCH_RECORDS)
+        .with("max.queue.size.in.bytes", 128 << 20)
+        .with("query.fetch.size", BATCH_RECORDS)
+        .with("snapshot.fetch.size", BATCH_RECORDS)
+        .with("poll.interval.ms", 5)
+}
+
+pub fn mongodbs_connector(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
+    like_optails_producer()
+        .with("connector.class", "com.mongodb.kafka.connect.MongoSourceConnector")
+        .with("connection.uri", set.uri())
+        .with("topic.prefix", prefix)
+        .with("startup.mode", "timestamp")
+        .with("startup.mode.timestamp.start.at.operation.time", Bson::from(from).into_relaxed_extjson())
+        .with("output.json.formatter", "com.mongodb.kafka.connect.source.json.formatter.SimplifiedJson")
+        .with("batch.size", BATCH_RECORDS)
+        .with("poll.max.batch.size", BATCH_RECORDS)
+}
+
+/// The embedded engine ignores these.
+fn like_optails_producer() -> Properties {
+    Properties::default()
+        .with("producer.override.acks", "all")
+        .with("producer.override.compression.type", "none")
+        .with("producer.override.enable.idempotence", true)
+        .with("producer.override.max.in.flight.requests.per.connection", 5)
+        .with("producer.override.linger.ms", 5)
+        .with("producer.override.batch.size", 512 << 10)
+        .with("producer.override.buffer.memory", 128 << 20)
+}
+
+pub fn embedded(engine: &Engine, connector: &Properties, events: i64) -> Result<Sample> {
+    Ok(sample(events, engine.finish(engine.begin(connector, events)?)?, engine.process()))
+}
+
+/// The connector is named after `topic`, which must be empty.
+pub fn on_connect(
+    (worker, broker): (&Connect, &Broker),
+    connector: &Properties,
+    topic: &str,
+    events: i64,
+) -> Result<Sample> {
+    let count = watch_end_offsets(broker, topic)?;
+    let reach = |records| {
+        let reached = || Ok(Some((count()?, Instant::now())).filter(|&(count, _)| count >= records));
+        wait_for(&format!("{records} records in {topic}"), reached).with_context(|| worker.log_tail())
+    };
+    worker.add(topic, connector)?;
+    let ((first, began), (last, ended)) = (reach(1)?, reach(events)?);
+    worker.remove(topic)?;
+    Ok(sample(events, (last - first) as f64 / (ended - began).as_secs_f64(), worker.process()))
+}
+
+fn sample(events: i64, per_second: f64, jvm: &Process) -> Sample {
+    Sample {
+        seconds: events as f64 / per_second,
+        megabytes: jvm.peak_rss().map(|bytes| bytes as f64 / MEGABYTE),
+    }
+}
