@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::route::Filter;
+use crate::event::Filter;
 
 /// The same cases on every run.
 pub fn seeded(cases: u32) -> ProptestConfig {

@@ -19,8 +19,8 @@ use tracing::warn;
 
 use super::Progress;
 use crate::checkpoint::Checkpoint;
+use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::route::Pattern;
 use crate::status::{Monitor, Status};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;

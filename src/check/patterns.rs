@@ -3,8 +3,7 @@
 use super::Report;
 use super::report::{counted, listed};
 use crate::config::Settings;
-use crate::event::Namespace;
-use crate::route::Filter;
+use crate::event::{Filter, Namespace};
 use crate::source::Inventory;
 
 pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) {

@@ -9,8 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Bequest, CONFIG_SHARD, Checkpoint, Standing, Unit};
-use crate::event::{Position, Timestamp};
-use crate::route::Pattern;
+use crate::event::{Pattern, Position, Timestamp};
 use crate::snapshot::{Snapshots, Wanted};
 
 /// For every unit of a division to copy its part of these collections.

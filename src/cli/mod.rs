@@ -17,9 +17,9 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::{self, Flags, LogFormat, Settings, Start};
+use crate::event::Pattern;
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline;
-use crate::route::Pattern;
 
 /// Change data capture for MongoDB: follows the oplog and publishes change events to Kafka or stdout
 #[derive(Parser)]

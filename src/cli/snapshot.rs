@@ -4,8 +4,8 @@ use tracing::info;
 
 use crate::admin::control;
 use crate::config::Settings;
+use crate::event::Pattern;
 use crate::failure::Result;
-use crate::route::Pattern;
 
 pub async fn request(settings: &Settings, patterns: Vec<Pattern>) -> Result<()> {
     let unreachable = |error| control::unanswered(&settings.state_dir, &error);

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use crate::config::{Flags, Settings};
+use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::route::Pattern;
 use crate::verify::{self, Finding};
 
 const AFTER_HELP: &str = "\

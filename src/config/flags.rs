@@ -6,11 +6,12 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 
 use super::{FullDocument, OnMissingImage, SnapshotSettings, Start, Until};
+use crate::event::Pattern;
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
 use crate::format::key::RecordKey;
 use crate::order::Follow;
-use crate::route::{Pattern, RecordValue, Rule, TopicTemplate, is_legal_topic};
+use crate::route::{RecordValue, Rule, TopicTemplate, is_legal_topic};
 
 pub const DEFAULT_NAME: &str = "optail";
 

@@ -27,13 +27,14 @@ pub use snapshot::SnapshotSettings;
 pub use terms::Terms;
 pub use uri::Login;
 
+use crate::event::Filter;
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
 use crate::format::key::RecordKey;
 use crate::oplog::Decoder;
 use crate::order::Follow;
-use crate::route::{Filter, HashKey, RecordValue, Rules, Topics};
+use crate::route::{HashKey, RecordValue, Rules, Topics};
 
 const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 

@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::Settings;
+use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::route::{FieldPath, HashKey, Pattern, Rule, Spread};
+use crate::route::{FieldPath, HashKey, Rule, Spread};
 
 pub struct Terms(BTreeMap<&'static str, String>);
 

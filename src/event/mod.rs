@@ -1,6 +1,7 @@
 //! The vocabulary: change events that borrow raw BSON, and the places in the stream where they stand.
 
 mod cut;
+mod filter;
 mod id;
 mod namespace;
 mod position;
@@ -8,6 +9,7 @@ mod timestamp;
 mod update;
 
 pub use cut::{Cut, NO_SHARD, shard_number};
+pub use filter::{Filter, Pattern};
 pub use id::EventId;
 pub use namespace::Namespace;
 pub use position::Position;

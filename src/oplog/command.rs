@@ -2,9 +2,8 @@
 
 use super::decode::Decoded;
 use super::{DecodeError, Decoder, Operation, excerpt};
-use crate::event::{Change, CollectionKind, Namespace};
+use crate::event::{Change, CollectionKind, Filter, Namespace};
 use crate::raw::{Document, DocumentBuf, Value};
-use crate::route::Filter;
 
 /// Commands that change no document, and for which a change stream has no event.
 const BOOKKEEPING: &[&[u8]] = &[

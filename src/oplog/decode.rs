@@ -1,7 +1,6 @@
 use super::{DecodeError, Operation, cluster, command, excerpt, update};
-use crate::event::{Change, DocumentKey, Namespace};
+use crate::event::{Change, DocumentKey, Filter, Namespace};
 use crate::raw::Document;
-use crate::route::Filter;
 
 pub(super) type Decoded<'a> = Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError>;
 

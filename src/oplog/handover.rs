@@ -4,9 +4,8 @@
 //! that. So the entry's time lies between the last change on the one and the first on the other.
 
 use super::{DecodeError, Entry, Operation};
-use crate::event::{Namespace, Timestamp};
+use crate::event::{Filter, Namespace, Timestamp};
 use crate::raw::{Document, DocumentBuf, Value};
-use crate::route::Filter;
 
 const CHUNKS: &str = "config.chunks";
 const COLLECTIONS: &str = "config.collections";

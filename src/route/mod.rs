@@ -1,7 +1,6 @@
-//! Which events are wanted, what is taken out of them, and where they go.
+//! Which of the watched events are published, what is taken out of them, and where they go.
 
 mod field;
-mod filter;
 mod partition;
 mod redact;
 mod redacted;
@@ -11,7 +10,6 @@ mod tests;
 mod topic;
 
 pub use field::FieldPath;
-pub use filter::{Filter, Pattern};
 pub use partition::{KeyHash, Placement, place};
 pub use redact::{HashKey, Redaction};
 pub use redacted::Redacted;

@@ -1,8 +1,8 @@
 //! Rules per collection, and what they add up to for one namespace.
 
 use super::redact::{HashKey, Redaction};
-use super::{FieldPath, Pattern, TopicTemplate};
-use crate::event::Namespace;
+use super::{FieldPath, TopicTemplate};
+use crate::event::{Namespace, Pattern};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum RecordValue {

@@ -3,8 +3,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::Arrivals;
-use crate::event::Namespace;
-use crate::route::{Filter, Pattern};
+use crate::event::{Filter, Namespace, Pattern};
 
 /// Which of the watched collections.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -21,8 +21,7 @@ pub use sharded::{Crowd, Key, KeyRange, Layout, Piece, Sharded, Sharding, Unmove
 use strays::Strays;
 use tracing::warn;
 
-use crate::event::{Change, Namespace};
-use crate::route::Filter;
+use crate::event::{Change, Filter, Namespace};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshots {

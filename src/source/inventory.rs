@@ -11,9 +11,8 @@ use tracing::warn;
 use super::error::{UNAUTHORIZED, refused};
 use super::member::Member;
 use super::{Collection, Deployment};
-use crate::event::Namespace;
+use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::{Filter, Pattern};
 
 const LISTINGS_AT_ONCE: usize = 8;
 

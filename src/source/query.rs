@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use bson::{Document, doc};
 
-use crate::event::Timestamp;
+use crate::event::{Pattern, Timestamp};
 use crate::oplog::Decoder;
-use crate::route::Pattern;
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
 /// Other shards' events wait to hear that this one has only unwatched writes, which do not end the wait.

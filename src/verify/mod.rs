@@ -28,9 +28,9 @@ use self::scan::Scans;
 use self::spill::Spill;
 use self::wait::patiently;
 use crate::config::{FullDocument, Settings};
+use crate::event::Pattern;
 use crate::failure::{Failure, Result};
 use crate::retry::retrying;
-use crate::route::Pattern;
 use crate::sink::{Output, TopicReader};
 use crate::source::Deployment;
 

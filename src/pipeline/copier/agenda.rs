@@ -7,11 +7,10 @@ use tracing::{info, warn};
 
 use super::errands::Errands;
 use crate::admin::control::SnapshotRequest;
-use crate::event::{Namespace, Timestamp};
+use crate::event::{Namespace, Pattern, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::pipeline::attempt::Stream;
 use crate::retry::retrying;
-use crate::route::Pattern;
 use crate::snapshot::{Snapshots, Wanted};
 use crate::source::snapshot::{Survey, glance, survey};
 use crate::source::{Collection, Topology};

@@ -1,11 +1,10 @@
 //! What a stream must act on in the config server's oplog.
 
 use crate::checkpoint::CONFIG_SHARD;
-use crate::event::Timestamp;
+use crate::event::{Filter, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Entry, Handover, PLACEMENT_NAMESPACES, SHARDS_NAMESPACE, ShardChange};
 use crate::raw::Document;
-use crate::route::Filter;
 use crate::source::Topology;
 
 pub enum News {

@@ -4,7 +4,7 @@
 
 use bson::{Document, doc};
 
-use crate::route::{Filter, Pattern};
+use crate::event::{Filter, Pattern};
 
 const INTERNAL: &str = r"(?:admin|config|local)\..*|[^.]*\.system\..*";
 

@@ -6,9 +6,8 @@ use bson::doc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mongodb::Client;
 
-use crate::event::{Namespace, Timestamp};
+use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::route::Filter;
 use crate::snapshot::Wanted;
 use crate::source::error::{UNAUTHORIZED, may_not_read, refused};
 use crate::source::member::Member;

@@ -1,9 +1,11 @@
+//! Which namespaces are watched.
+
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
 
-use crate::event::Namespace;
+use super::Namespace;
 
 /// `*` is the only wildcard: a name may hold `?`, and never a NUL.
 type Glob = WildMatchPattern<'*', '\0'>;
