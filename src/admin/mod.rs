@@ -1,11 +1,7 @@
-//! What a running daemon tells about itself.
+//! What a stream counts and tells of itself as it runs.
 
 mod activity;
-pub mod control;
-pub mod http;
-pub mod json_log;
 pub mod meter;
 mod progress;
 
-pub use activity::Duty;
 pub use progress::Progress;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::watch;
 
-use super::activity::{Activity, Overview};
+use super::activity::Activity;
 use crate::checkpoint::Checkpoint;
 
 #[derive(Debug, Default)]
@@ -39,7 +39,6 @@ pub struct Totals {
 #[derive(Default)]
 pub struct Progress {
     pub totals: Arc<Totals>,
-    pub overview: Arc<Overview>,
     pub activity: Activity,
     /// How often the pipeline has been built and has begun to stream.
     pub attempts: Counter,
@@ -50,7 +49,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn of_a_unit(&self) -> Self {
-        Self { totals: Arc::clone(&self.totals), overview: Arc::clone(&self.overview), ..Self::default() }
+        Self { totals: Arc::clone(&self.totals), ..Self::default() }
     }
 
     /// The last one saved.

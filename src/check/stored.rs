@@ -6,10 +6,11 @@ use std::{fs, io};
 use nix::unistd::{AccessFlags, access};
 
 use super::Report;
-use crate::admin::{control, http};
 use crate::checkpoint::{Checkpoint, OpenError, Store};
 use crate::config::Settings;
+use crate::control;
 use crate::failure::{Failure, Result};
+use crate::status::http;
 
 /// Returns what it holds, if it can be read.
 pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<Option<Checkpoint>> {

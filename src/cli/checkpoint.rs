@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use crate::admin::control;
 use crate::checkpoint::{Checkpoint, OpenError, Resumption, SetIdentity, Standing, Store};
 use crate::config::{Settings, Start};
+use crate::control;
 use crate::event::Cut;
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::blocking;

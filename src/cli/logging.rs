@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::admin::json_log::{self, JsonLines};
+use super::json_log::{self, JsonLines};
 use crate::admin::meter::{self, AboveBars};
 use crate::config::LogFormat;
 use crate::failure::Failure;

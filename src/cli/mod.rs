@@ -4,6 +4,7 @@ mod check;
 mod checkpoint;
 mod completions;
 mod help;
+mod json_log;
 mod logging;
 mod run;
 mod snapshot;

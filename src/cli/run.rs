@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use tracing::info;
 
-use crate::admin::{Progress, control, http};
+use crate::admin::Progress;
 use crate::checkpoint::Store;
 use crate::config::Settings;
 use crate::failure::Result;
+use crate::overview::Overview;
 use crate::pipeline::{Shutdown, Stream};
-use crate::pool;
 use crate::sink::Output;
-use crate::status::Monitor;
+use crate::status::{Monitor, http};
+use crate::{control, pool};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -21,14 +22,15 @@ pub async fn run(settings: Settings) -> Result<()> {
     let store = Store::open(&settings.state_dir)?;
     let progress = Arc::new(Progress::default());
     progress.set_checkpoint(store.load(&settings.name)?);
-    let monitor = Monitor::start(&settings, &progress);
+    let overview = Arc::new(Overview::default());
+    let monitor = Monitor::start(&settings, &progress, &overview);
     if let Some(address) = &settings.http {
         http::serve(address, monitor.clone()).await?;
     }
     let requests =
         control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || stopper.finish());
 
-    let connecting = Stream::connect(settings, store, Arc::clone(&progress), requests);
+    let connecting = Stream::connect(settings, store, Arc::clone(&progress), overview, requests);
     let Some(stream) = shutdown.unless_requested(connecting).await.transpose()?.map(Arc::new) else {
         return Ok(());
     };

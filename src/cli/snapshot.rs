@@ -2,8 +2,8 @@
 
 use tracing::info;
 
-use crate::admin::control;
 use crate::config::Settings;
+use crate::control;
 use crate::event::Pattern;
 use crate::failure::Result;
 

@@ -9,8 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
 use super::help;
-use crate::admin::control;
 use crate::config::{DEFAULT_NAME, Settings};
+use crate::control;
 use crate::failure::{Failure, Result};
 use crate::status::{Inspector, Kind, Problem, Status, text};
 

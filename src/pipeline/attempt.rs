@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, mpsc, oneshot};
 use tracing::{info, warn};
 
 use super::copier::Copier;
@@ -15,11 +15,11 @@ use super::recovery::Recovered;
 use super::shutdown::Shutdown;
 use super::{blocking, deliver, queue};
 use crate::admin::Progress;
-use crate::admin::control::SnapshotRequest;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{PoolMode, Settings};
-use crate::event::Timestamp;
+use crate::event::{Pattern, Timestamp};
 use crate::failure::Result;
+use crate::overview::Overview;
 use crate::sink::{Output, Post, Sink};
 use crate::source::{Deployment, Feeds};
 
@@ -31,9 +31,16 @@ pub struct Stream {
     pub output: Output,
     pub until: Option<Timestamp>,
     pub progress: Arc<Progress>,
+    pub overview: Arc<Overview>,
     pub requests: Mutex<mpsc::Receiver<SnapshotRequest>>,
     /// For a unit of a pool.
     pub post: Option<Post>,
+}
+
+pub struct SnapshotRequest {
+    pub patterns: Vec<Pattern>,
+    /// Takes the number of collections that will be copied.
+    pub reply: oneshot::Sender<Result<usize>>,
 }
 
 impl Stream {

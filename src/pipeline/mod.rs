@@ -22,7 +22,7 @@ mod run;
 mod shutdown;
 mod stop;
 
-pub use self::attempt::Stream;
+pub use self::attempt::{SnapshotRequest, Stream};
 pub use self::copier::{Effort, Pace, vet_request};
 pub use self::preflight::{check_key, check_rules};
 pub use self::replay::replay;

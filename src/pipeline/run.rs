@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::{Shutdown, Stream, blocking, preflight};
-use crate::admin::control::SnapshotRequest;
-use crate::admin::{Duty, Progress, meter};
+use super::{Shutdown, SnapshotRequest, Stream, blocking, preflight};
+use crate::admin::{Progress, meter};
 use crate::checkpoint::Store;
 use crate::config::{Settings, Until};
 use crate::failure::{Result, Severity};
+use crate::overview::{Duty, Overview};
 use crate::retry::{Retries, retrying};
 use crate::sink::{Output, Post};
 use crate::source::{Deployment, warn_of_idle_includes};
@@ -24,11 +24,12 @@ impl Stream {
         settings: Settings,
         store: Store,
         progress: Arc<Progress>,
+        overview: Arc<Overview>,
         requests: mpsc::Receiver<SnapshotRequest>,
     ) -> Result<Self> {
         let patient = progress.checkpoint().is_some();
         let deployment = Arc::new(retrying(patient, || Deployment::discover(&settings.login)).await?);
-        progress.overview.deployment.get_or_init(|| Arc::clone(&deployment));
+        overview.deployment.get_or_init(|| Arc::clone(&deployment));
         if !patient {
             retrying(false, || deployment.topology()).await?;
         }
@@ -47,7 +48,7 @@ impl Stream {
         });
         let output = output.await?;
         if let Output::Kafka(kafka) = &output {
-            progress.overview.kafka.get_or_init(|| Arc::downgrade(kafka));
+            overview.kafka.get_or_init(|| Arc::clone(kafka));
         }
         retrying(patient, || preflight::check_rules(&settings, &deployment, &output)).await?;
         retrying(patient, || preflight::check_key(&settings, &deployment)).await?;
@@ -59,6 +60,7 @@ impl Stream {
             deployment,
             until,
             progress,
+            overview,
             requests: requests.into(),
             post: None,
         })
@@ -73,6 +75,7 @@ impl Stream {
             output: self.output.clone(),
             until: None,
             progress: Arc::new(self.progress.of_a_unit()),
+            overview: Arc::clone(&self.overview),
             requests: requests.into(),
             post: Some(post),
         }
@@ -81,7 +84,7 @@ impl Stream {
     /// Returns at `--until`, on request, or with a failure that will not pass.
     pub async fn run(self: &Arc<Self>, shutdown: &Shutdown) -> Result<()> {
         let shard = self.post.as_ref().and_then(|post| post.shard.clone());
-        let _listed = self.progress.overview.take_on(Duty { shard, progress: Arc::clone(&self.progress) });
+        let _listed = self.overview.take_on(Duty { shard, progress: Arc::clone(&self.progress) });
         tokio::select! {
             ended = self.keep_trying(shutdown) => ended,
             never = meter::show_snapshots(&self.progress, self.settings.kafka.is_none()) => match never {},

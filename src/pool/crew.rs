@@ -9,10 +9,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tracing::{Instrument, Span, error_span, info, warn};
 
-use crate::admin::control::SnapshotRequest;
 use crate::checkpoint::ROOT_SLOT;
 use crate::failure::Result;
-use crate::pipeline::{Shutdown, Stopper, Stream};
+use crate::pipeline::{Shutdown, SnapshotRequest, Stopper, Stream};
 use crate::sink::{Board, Post, Tenure};
 
 /// Other daemons wait for a unit that moves, and they can do without its last commit.

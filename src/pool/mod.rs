@@ -33,7 +33,7 @@ pub async fn serve(
 ) -> Result<()> {
     let entering = retrying(true, || enter(&daemon, &kafka));
     let Some(board) = shutdown.unless_requested(entering).await.transpose()? else { return Ok(()) };
-    daemon.progress.overview.board.get_or_init(|| board.clone());
+    daemon.overview.board.get_or_init(|| board.clone());
     let name = daemon_name();
     let (group, mut events) = kafka.join_group(&name, weight)?;
     info!("joined the pool as {name:?}, and waiting for work");

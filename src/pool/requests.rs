@@ -5,10 +5,9 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tracing::info;
 
-use crate::admin::control::SnapshotRequest;
 use crate::checkpoint::CopyRequest;
 use crate::failure::{Failure, Result};
-use crate::pipeline::{Stream, blocking, vet_request};
+use crate::pipeline::{SnapshotRequest, Stream, blocking, vet_request};
 use crate::sink::{Board, KafkaOutput};
 
 /// While the stream is whole, only the daemon that runs its `root` can take a request.

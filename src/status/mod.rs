@@ -1,7 +1,8 @@
 //! One account of a stream, for `optail status`, `/status`, `/readyz` and the metrics.
 
+pub mod http;
 mod inspector;
-pub mod metrics;
+mod metrics;
 mod model;
 mod monitor;
 mod rates;

@@ -2,7 +2,7 @@
 //!
 //! Without `--http` it asks MongoDB and Kafka nothing until `optail status` does.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
@@ -14,9 +14,10 @@ use super::rates::History;
 use super::readiness::{Verdict, Vitals};
 use super::roll::Roll;
 use super::survey::{self, Part, Surveyor};
-use crate::admin::{Duty, Progress};
+use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, Register};
 use crate::config::{PoolMode, Settings};
+use crate::overview::{Duty, Overview};
 use crate::pool::daemon_name;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -32,7 +33,7 @@ pub struct Monitor {
 impl Monitor {
     pub const PATIENCE: Duration = Duration::from_secs(12);
 
-    pub fn start(settings: &Settings, progress: &Arc<Progress>) -> Self {
+    pub fn start(settings: &Settings, progress: &Arc<Progress>, overview: &Arc<Overview>) -> Self {
         let sampler = Sampler {
             stream_name: settings.name.clone(),
             daemon: Daemon {
@@ -43,6 +44,7 @@ impl Monitor {
             to_kafka: settings.kafka.is_some(),
             is_pooled: settings.pool_mode() != PoolMode::Off,
             progress: Arc::clone(progress),
+            overview: Arc::clone(overview),
             surveyor: Surveyor::new(settings),
             roll: Roll::default(),
             duty_count: 0,
@@ -79,6 +81,7 @@ struct Sampler {
     to_kafka: bool,
     is_pooled: bool,
     progress: Arc<Progress>,
+    overview: Arc<Overview>,
     surveyor: Surveyor,
     roll: Roll,
     duty_count: usize,
@@ -109,14 +112,14 @@ impl Sampler {
     }
 
     async fn sample(&mut self, is_asked: bool) -> Status {
-        let overview = Arc::clone(&self.progress.overview);
+        let overview = Arc::clone(&self.overview);
         let duties = overview.duties();
         let register = self.register(&duties);
         let streamed = Vec::from_iter(duties.iter().flat_map(|duty| duty.progress.activity.shards()));
 
         let work_has_moved = std::mem::replace(&mut self.duty_count, duties.len()) != duties.len();
         let is_urgent = is_asked || work_has_moved || !self.roll.lists(&self.daemon.name);
-        let kafka = overview.kafka.get().and_then(Weak::upgrade).filter(|_| self.is_pooled);
+        let kafka = overview.kafka.get().filter(|_| self.is_pooled).cloned();
         let (parts, _) = tokio::join!(
             self.surveyor.survey(&register, overview.deployment.get().map(Arc::as_ref), &streamed),
             OptionFuture::from(kafka.map(|kafka| self.roll.refresh(kafka, is_urgent))),
@@ -156,8 +159,7 @@ impl Sampler {
     }
 
     fn register(&self, duties: &[Duty]) -> Register {
-        let Some(mut register) = self.progress.overview.board.get().and_then(|board| board.register().ok())
-        else {
+        let Some(mut register) = self.overview.board.get().and_then(|board| board.register().ok()) else {
             return Register { root: self.progress.checkpoint(), ..Register::default() };
         };
         // Another daemon's open transaction can hide this one's commits from the board.
@@ -179,7 +181,7 @@ impl Sampler {
     }
 
     fn start_up(&self, duties: &[Duty]) -> Option<Problem> {
-        let overview = &self.progress.overview;
+        let overview = &self.overview;
         let step = if overview.deployment.get().is_none() {
             "MongoDB has not been reached yet"
         } else if self.to_kafka && overview.kafka.get().is_none() {

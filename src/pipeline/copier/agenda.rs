@@ -6,10 +6,9 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::errands::Errands;
-use crate::admin::control::SnapshotRequest;
 use crate::event::{Namespace, Pattern, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::pipeline::attempt::Stream;
+use crate::pipeline::attempt::{SnapshotRequest, Stream};
 use crate::retry::retrying;
 use crate::snapshot::{Snapshots, Wanted};
 use crate::source::snapshot::{Survey, glance, survey};

@@ -16,8 +16,8 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
+use super::{Monitor, Status, metrics, text};
 use crate::failure::{Failure, Result};
-use crate::status::{Monitor, Status, metrics, text};
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;

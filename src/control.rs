@@ -17,10 +17,11 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::Progress;
+use crate::admin::Progress;
 use crate::checkpoint::Checkpoint;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
+use crate::pipeline::SnapshotRequest;
 use crate::status::{Monitor, Status};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -41,12 +42,6 @@ enum Request {
 pub struct CheckpointReply {
     pub name: String,
     pub checkpoint: Option<Checkpoint>,
-}
-
-pub struct SnapshotRequest {
-    pub patterns: Vec<Pattern>,
-    /// Takes the number of collections that will be copied.
-    pub reply: oneshot::Sender<Result<usize>>,
 }
 
 #[derive(Clone)]
