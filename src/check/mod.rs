@@ -55,12 +55,8 @@ pub async fn examine(settings: &Settings, report: &mut Report) {
     // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
     let start_is_known = both_were_read || checkpoint.is_some();
     let checkpoint = checkpoint.unwrap_or_default();
-    let belongs = mongodb.as_ref().is_some_and(|mongodb| {
-        let live = &mongodb.deployment;
-        report
-            .require(checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write()))
-            .is_some()
-    });
+    let belongs =
+        mongodb.as_ref().is_some_and(|mongodb| report.require(mongodb.deployment.vet(&checkpoint)).is_some());
     if let Some(kafka) = &kafka {
         kafka.examine_pool(settings, has_run, report).await;
         kafka.examine_transactions(report).await;

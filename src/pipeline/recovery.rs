@@ -28,7 +28,7 @@ impl Stream {
         let (stream, vetted) = (Arc::clone(self), local.clone());
         let open = move || {
             stream.output.open(stream.post.as_ref(), |copy| {
-                stream.vet(&Checkpoint::choose(vetted, copy).unwrap_or_default())
+                stream.deployment.vet(&Checkpoint::choose(vetted, copy).unwrap_or_default())
             })
         };
         let (mut sink, copy) = blocking(open).await?;
@@ -36,7 +36,7 @@ impl Stream {
         // A unit's checkpoint is of a part of the stream, so none on disk can take its place.
         let local = local.filter(|_| copy.as_ref().is_none_or(|copy| copy.unit.is_none()));
         let mut stored = Checkpoint::choose(local, copy).unwrap_or_default();
-        self.vet(&stored)?;
+        self.deployment.vet(&stored)?;
         let founded = self.shed(&mut stored).await?;
         let (resumption, mut snapshots) = (stored.resumption(), stored.snapshots.clone());
         if self.settings.from.is_some()
@@ -81,11 +81,6 @@ impl Stream {
         let slots = founded.iter().flat_map(|it| &it.unit).map(|unit| unit.slot + 1).fold(slots, i32::max);
         let kafka = Arc::clone(kafka);
         blocking(move || kafka.ensure_slots(slots)).await.map(|()| founded)
-    }
-
-    pub fn vet(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let live = &self.deployment;
-        checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write())
     }
 
     async fn resume(

@@ -8,9 +8,8 @@ use mongodb::options::{ClientOptions, Credential, ServerAddress};
 
 use super::cluster::Router;
 use super::{Roster, Shard, Topology};
-use crate::checkpoint::{SetIdentity, ShardAddress, Standing};
+use crate::checkpoint::{Checkpoint, SetIdentity, ShardAddress, Standing};
 use crate::config::Login;
-use crate::event::Timestamp;
 use crate::failure::{Failure, Result, Severity};
 use crate::retry::Retries;
 
@@ -19,7 +18,7 @@ const REMOVED_SHARD_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Deployment {
     /// The replica set, or a cluster's config server.
-    pub anchor: Shard,
+    anchor: Shard,
     router: Option<Router>,
     options: ClientOptions,
     shard_credential: Option<Credential>,
@@ -64,9 +63,9 @@ impl Deployment {
         &self.anchor.roster.identity
     }
 
-    /// Of the replica set, or the config server.
-    pub fn last_write(&self) -> Timestamp {
-        self.anchor.roster.last_write()
+    /// Fails if the checkpoint is another deployment's.
+    pub fn vet(&self, checkpoint: &Checkpoint) -> Result<()> {
+        checkpoint.check_belongs_to(self.identity(), self.is_cluster(), self.anchor.roster.last_write())
     }
 
     pub async fn visible_collections(&self) -> Result<Vec<super::Collection>> {

@@ -69,7 +69,7 @@ impl Deployment {
     pub async fn entrance(&self) -> Result<Member> {
         match self.router() {
             Some(router) => Ok(router.unsynchronised().clone()),
-            None => Ok(freshest(&self.anchor.roster).await?.member),
+            None => Ok(freshest(&self.anchor().roster).await?.member),
         }
     }
 }

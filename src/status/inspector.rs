@@ -51,10 +51,8 @@ impl<'a> Inspector<'a> {
 
         // Another deployment's oplog says nothing of this checkpoint.
         let deployment = self.deployment.as_ref().filter(|live| {
-            let vet = |root: &Checkpoint| {
-                root.check_belongs_to(live.identity(), live.is_cluster(), live.last_write())
-            };
-            register.root.iter().try_for_each(vet).map_err(|failure| warn(Kind::State, failure)).is_ok()
+            let vetted = register.root.iter().try_for_each(|root| live.vet(root));
+            vetted.map_err(|failure| warn(Kind::State, failure)).is_ok()
         });
         let parts = self.surveyor.survey(&register, deployment, &[]).await;
         let roll = roll.or_else(|| is_pooled.then(Vec::new));

@@ -44,12 +44,10 @@ pub async fn checkpoint_of(
             "give the --name and --kafka of a running `optail run`; if it has only just started, try again",
         )
     })?;
-    checkpoint.check_belongs_to(live.identity(), live.is_cluster(), live.last_write()).map_err(
-        |failure| Failure {
-            fix: "point --uri at the deployment that the stream follows".to_owned(),
-            ..failure
-        },
-    )?;
+    live.vet(&checkpoint).map_err(|failure| Failure {
+        fix: "point --uri at the deployment that the stream follows".to_owned(),
+        ..failure
+    })?;
     Ok(checkpoint)
 }
 
