@@ -3,7 +3,7 @@
 use crate::event::Timestamp;
 
 /// An idle set writes only every 10 seconds, so a healthy secondary can briefly seem that far behind.
-const MAX_LAG_SECONDS: u32 = 15;
+pub const MAX_LAG_SECONDS: u32 = 15;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Follow {

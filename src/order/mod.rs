@@ -8,7 +8,7 @@ mod ration;
 #[cfg(test)]
 mod tests;
 
-pub use choice::{Candidate, Follow, Role, choose};
+pub use choice::{Candidate, Follow, MAX_LAG_SECONDS, Role, choose};
 pub use merge::{Merge, Run};
 pub use moves::{Effect, Moves, Write, moves};
 pub use race::{Offer, Race};

@@ -33,6 +33,10 @@ pub struct Seat {
 }
 
 impl Seat {
+    pub fn is_readable(&self) -> bool {
+        self.role.is_some_and(|role| role != Role::Unavailable)
+    }
+
     pub fn last_write(&self) -> Timestamp {
         self.pulse.map_or(Timestamp::ZERO, |pulse| pulse.last_write)
     }
@@ -171,12 +175,9 @@ impl Monitor {
                     let identity = sighting.identity.clone();
                     self.note(&address, Ok(sighting));
                     // Seeds that have already failed get their next turn too.
-                    self.endpoints
-                        .keys()
-                        .cloned()
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .for_each(|seed| self.probe(seed, PROBE_INTERVAL));
+                    for seed in Vec::from_iter(self.endpoints.keys().cloned()) {
+                        self.probe(seed, PROBE_INTERVAL);
+                    }
                     return Ok(identity);
                 }
                 Err(failure) => failures.push(failure),

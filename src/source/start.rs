@@ -77,7 +77,7 @@ pub(super) async fn freshest(roster: &Roster) -> Result<Seat> {
     };
     while !settled(&roster.seats()) && timeout_at(deadline, roster.changed()).await.is_ok() {}
     let seats = roster.seats();
-    let readable = seats.iter().filter(|seat| seat.role.is_some_and(|role| role != Role::Unavailable));
+    let readable = seats.iter().filter(|seat| seat.is_readable());
     readable
         .max_by_key(|seat| (seat.role == Some(Role::Primary), seat.last_write()))
         .cloned()

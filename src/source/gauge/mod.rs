@@ -15,7 +15,7 @@ use tokio::time::timeout;
 pub use self::watched::watched_entries;
 use super::error::{CHECK_ADDRESS, refused};
 use super::member::{Member, Oldest};
-use super::{Roster, start};
+use super::{Roster, Seat, start};
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::order::Role;
@@ -77,22 +77,16 @@ struct Head {
 impl Gauge {
     /// Fails only if no member can be read.
     pub async fn read(&mut self, roster: &Roster, mark: Option<Mark>, watched: &Document) -> Result<Reading> {
-        let mut roster = roster.clone();
-        let first_words = async {
-            while roster.seats().iter().any(|seat| seat.role.is_none()) {
-                roster.changed().await;
-            }
-        };
-        timeout(FIRST_WORD_WAIT, first_words).await.ok();
+        timeout(FIRST_WORD_WAIT, roster.roll_call()).await.ok();
 
         let mut seats = roster.seats().to_vec();
         let addresses = Vec::from_iter(seats.iter().map(|seat| seat.member.address()));
         let cause = format!("cannot reach MongoDB: no member of {addresses:?} can be read");
         let mut outcome = Err(Failure::passing(cause, CHECK_ADDRESS));
-        seats.retain(|seat| seat.role.is_some_and(|role| role != Role::Unavailable));
+        seats.retain(Seat::is_readable);
         seats.sort_by_key(|seat| Reverse((seat.role == Some(Role::Primary), seat.last_write())));
         for seat in seats {
-            outcome = self.read_from(&seat.member, &roster, mark, watched).await;
+            outcome = self.read_from(&seat.member, roster, mark, watched).await;
             if outcome.is_ok() {
                 break;
             }

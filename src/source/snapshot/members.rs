@@ -5,15 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Scanner;
-use crate::order::{Follow, Role};
+use crate::order::{Follow, MAX_LAG_SECONDS, Role};
 use crate::source::roster::Seat;
 use crate::source::{Shard, Topology};
 
 /// For this long after a failed read, any other member is preferred.
 const TIME_AVOIDED: Duration = Duration::from_secs(30);
-
-/// An idle set writes only every 10 seconds, so a healthy secondary can briefly seem that far behind.
-const MAX_LAG_SECONDS: u32 = 15;
 
 pub struct Members {
     topology: Arc<Topology>,
@@ -93,7 +90,6 @@ impl Members {
     /// The stream waits for each read, so a member that has failed must first be heard from again.
     fn is_ready(&self, seat: &Seat) -> bool {
         let failed_at = self.failed_at.get(seat.member.address()).copied();
-        seat.role.is_some_and(|role| role != Role::Unavailable)
-            && seat.pulse.map(|it| it.asked_at) > failed_at
+        seat.is_readable() && seat.pulse.map(|it| it.asked_at) > failed_at
     }
 }
