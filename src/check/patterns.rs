@@ -3,12 +3,12 @@
 use super::Report;
 use super::report::{counted, listed};
 use crate::config::Settings;
-use crate::event::{Filter, Namespace};
+use crate::event::Namespace;
 use crate::source::Inventory;
 
 pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) {
     let filter = &settings.decoder.filter;
-    let included = Filter { include: filter.include.clone(), exclude: Vec::new() };
+    let included = filter.without_excludes();
     let includes = filter.include.iter().map(|pattern| ("--include", pattern));
     let excludes = filter.exclude.iter().map(|pattern| ("--exclude", pattern));
     let rules = settings.rules.list.iter().map(|rule| ("the rule for", &rule.collections));

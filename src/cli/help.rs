@@ -36,6 +36,15 @@ Examples:
   optail snapshot shop.orders
   optail snapshot 'shop.log_*' crm --state-dir /var/lib/optail";
 
+pub const VERIFY_EXAMPLES: &str = "\
+Give it the settings of the running stream: it takes every flag of `run`, and the same --config.
+It prints a line of JSON for each key that is missing, extra, differing or unverifiable,
+and exits 1 if any is missing, extra or differing, or if all are unverifiable.
+
+Examples:
+  optail verify --config optail.toml
+  optail verify --kafka localhost:9092 shop.orders 'crm.*'";
+
 pub const CHECKPOINT_EXAMPLES: &str = "\
 Examples:
   optail checkpoint show --config optail.toml

@@ -7,26 +7,16 @@ use clap::{Args, value_parser};
 use serde_json::{Value, json};
 use tracing::info;
 
+use super::help;
 use crate::config::{Flags, Settings};
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
 use crate::verify::{self, Finding};
 
-const AFTER_HELP: &str = "\
-Give it the settings of the running stream: it takes every flag of `run`, and the same --config.
-It prints a line of JSON for each key that is missing, extra, differing or unverifiable,
-and exits 1 if any is missing, extra or differing, or if all are unverifiable.
-
-Examples:
-  optail verify --config optail.toml
-  optail verify --kafka localhost:9092 shop.orders 'crm.*'";
-
 #[derive(Args)]
-#[command(after_help = AFTER_HELP, mut_args = |arg| {
-    let matters = ["collections", "wait", "config", "name", "uri", "kafka", "kafka_option", "rate", "parallelism"];
-    let hidden = !matters.contains(&arg.get_id().as_str());
-    arg.hide(hidden)
-})]
+#[command(after_help = help::VERIFY_EXAMPLES, mut_args = help::show_only(&[
+    "collections", "wait", "config", "name", "uri", "kafka", "kafka_option", "rate", "parallelism",
+]))]
 pub struct Arguments {
     /// db or db.coll; * is a wildcard [default: every watched collection]
     #[arg(value_name = "NS")]

@@ -102,6 +102,10 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub fn without_excludes(&self) -> Self {
+        Self { include: self.include.clone(), exclude: Vec::new() }
+    }
+
     /// A database is watched if any collection in it could be.
     #[inline]
     pub fn watches(&self, namespace: Namespace<'_>) -> bool {

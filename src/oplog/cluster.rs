@@ -1,7 +1,7 @@
 //! What entries say of a sharded cluster: its shards, its transactions, and how its collections are sharded.
 
 use super::decode::Decoded;
-use super::{DecodeError, Decoder, Entry, Operation, Role};
+use super::{DecodeError, Decoder, Entry, Operation, Role, owned_text};
 use crate::event::{Change, Namespace};
 use crate::order::Effect;
 use crate::raw::{Document, DocumentBuf, Value};
@@ -28,8 +28,8 @@ impl Entry<'_> {
         let mut operations = self.operations();
         while let Some(operation) = operations.next()? {
             let text = |name| {
-                let text = operation.o.unwrap_or(Document::EMPTY).get(name)?.and_then(Value::as_text);
-                text.map(|text| String::from_utf8_lossy(text).into_owned()).ok_or(DecodeError::Field(name))
+                let value = operation.o.unwrap_or(Document::EMPTY).get(name)?;
+                value.and_then(owned_text).ok_or(DecodeError::Field(name))
             };
             match operation.op {
                 _ if operation.ns != SHARDS_NAMESPACE.as_bytes() => {}

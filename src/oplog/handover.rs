@@ -3,7 +3,7 @@
 //! The donor stops writing before the config server logs the hand-over, and the receiver starts only once it has read
 //! that. So the entry's time lies between the last change on the one and the first on the other.
 
-use super::{DecodeError, Entry, Operation};
+use super::{DecodeError, Entry, Operation, owned_text};
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::raw::{Document, DocumentBuf, Value};
 
@@ -87,15 +87,15 @@ impl Operation<'_> {
         Ok(Some(ChunkMove {
             is_new: self.op == b"i" && history.at(b"1").is_none(),
             collection: DocumentBuf::of("uuid", field("uuid")?),
-            donor: history.at(b"1.shard").and_then(text),
-            receiver: text(field("shard")?).ok_or(DecodeError::Field("shard"))?,
+            donor: history.at(b"1.shard").and_then(owned_text),
+            receiver: owned_text(field("shard")?).ok_or(DecodeError::Field("shard"))?,
             since: since.and_then(Value::as_timestamp).map(Timestamp::from_bits).unwrap_or_default(),
             max: field("max")?.as_document().ok_or(DecodeError::Field("max"))?.into(),
         }))
     }
 
     fn change_of_name(&self, filter: &Filter) -> Result<Option<Handover>, DecodeError> {
-        let name = self.o2.or(self.o).and_then(|key| key.at(b"_id")).and_then(text);
+        let name = self.o2.or(self.o).and_then(|key| key.at(b"_id")).and_then(owned_text);
         let name = name.ok_or(DecodeError::Field("_id"))?;
         let is_whole = self.o.is_some_and(|body| body.at(b"_id").is_some());
         Ok(match self.op {
@@ -113,8 +113,4 @@ impl Operation<'_> {
         let paths = ["diff.u", "diff.i", "$set"].map(|section| format!("{section}.{field}"));
         self.o.is_some_and(|update| paths.iter().any(|path| update.at(path.as_bytes()).is_some()))
     }
-}
-
-fn text(value: Value<'_>) -> Option<String> {
-    value.as_text().map(|text| String::from_utf8_lossy(text).into_owned())
 }

@@ -21,7 +21,7 @@ pub use entry::{Entry, Operation, Role};
 pub use handover::{ChunkMove, Handover, PLACEMENT_NAMESPACES};
 pub use update::{describe, is_array_diff};
 
-use crate::raw::Malformed;
+use crate::raw::{Malformed, Value};
 
 /// Why an entry was not understood. It never holds a document's contents.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -45,4 +45,8 @@ pub enum DecodeError {
 /// The start of a name, for an error message.
 fn excerpt(name: &[u8]) -> String {
     String::from_utf8_lossy(&name[..name.len().min(40)]).into_owned()
+}
+
+fn owned_text(value: Value<'_>) -> Option<String> {
+    value.as_text().map(|text| String::from_utf8_lossy(text).into_owned())
 }

@@ -49,7 +49,7 @@ impl Inventory {
     pub async fn take(member: &Member, filter: &Filter) -> Result<Self> {
         let permitted = database_names(member, true).await?.unwrap_or_default();
         let databases = database_names(member, false).await?;
-        let included = Filter { include: filter.include.clone(), exclude: Vec::new() };
+        let included = filter.without_excludes();
         let mut wanted = databases.clone().unwrap_or_else(|| permitted.clone());
         wanted.retain(|database| included.watches(Namespace::parse(database.as_bytes())));
         if databases.is_none() {

@@ -69,7 +69,7 @@ impl TopicReader {
         let consumer = |isolation| {
             let mut config = clients.plain();
             config
-                .set("group.id", format!("{}-pool", settings.stream_name()))
+                .set("group.id", settings.pool_name())
                 .set("enable.auto.commit", "false")
                 .set("enable.partition.eof", "true")
                 .set("auto.offset.reset", "error")
