@@ -67,7 +67,7 @@ impl Stream {
     }
 
     /// One unit of this stream, in a pool.
-    pub fn at(&self, post: Post, requests: mpsc::Receiver<SnapshotRequest>) -> Self {
+    pub fn unit_at(&self, post: Post, requests: mpsc::Receiver<SnapshotRequest>) -> Self {
         Self {
             settings: Arc::clone(&self.settings),
             store: Arc::clone(&self.store),

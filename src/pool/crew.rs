@@ -18,13 +18,13 @@ use crate::sink::{Board, Post, Tenure};
 const PATIENCE_WITH_A_MOVE: Duration = Duration::from_secs(3);
 
 /// A slot, and a shard or else the root.
-type Duty = (i32, Option<String>);
+type Assignment = (i32, Option<String>);
 
 pub struct Crew {
     daemon: Arc<Stream>,
     board: Board,
     tenures: BTreeMap<i32, Arc<Tenure>>,
-    workers: BTreeMap<Duty, Worker>,
+    workers: BTreeMap<Assignment, Worker>,
 }
 
 struct Worker {
@@ -64,23 +64,26 @@ impl Crew {
 
     /// Starts what should run here and stops what should not. Fails if a unit has failed.
     pub async fn muster(&mut self) -> Result<()> {
-        let mut duties = vec![(ROOT_SLOT, None)];
+        let mut assignments = vec![(ROOT_SLOT, None)];
         self.board.look(|register| {
             let is_open =
                 self.daemon.is_shared_by_shard() && register.division().is_some_and(|root| !root.closed);
             let shards = register.live_units().filter(|(unit, _)| is_open && !unit.is_root());
-            duties.extend(shards.map(|(unit, _)| (unit.slot, Some(unit.shard.clone()))));
+            assignments.extend(shards.map(|(unit, _)| (unit.slot, Some(unit.shard.clone()))));
         })?;
         let ended = Vec::from_iter(
-            self.workers.iter().filter(|(_, it)| it.thread.is_finished()).map(|(duty, _)| duty.clone()),
+            self.workers
+                .iter()
+                .filter(|(_, it)| it.thread.is_finished())
+                .map(|(assignment, _)| assignment.clone()),
         );
         self.dismiss(
-            |duty| ended.contains(duty) || !duties.contains(duty),
+            |assignment| ended.contains(assignment) || !assignments.contains(assignment),
             tokio::time::sleep(PATIENCE_WITH_A_MOVE),
         )
         .await?;
 
-        for (slot, shard) in duties {
+        for (slot, shard) in assignments {
             if let Some(tenure) = self.tenures.get(&slot) {
                 let post =
                     || Post { shard: shard.clone(), tenure: Arc::clone(tenure), board: self.board.clone() };
@@ -95,11 +98,11 @@ impl Crew {
     /// Each may commit what it has in hand, until `patience` ends. Nothing is lost if the call is dropped.
     async fn dismiss(
         &mut self,
-        is_due: impl Fn(&Duty) -> bool,
+        is_due: impl Fn(&Assignment) -> bool,
         patience: impl Future<Output = ()>,
     ) -> Result<()> {
-        let due = Vec::from_iter(self.workers.keys().filter(|duty| is_due(duty)).cloned());
-        let stoppers = Vec::from_iter(due.iter().map(|duty| self.workers[duty].stopper.clone()));
+        let due = Vec::from_iter(self.workers.keys().filter(|assignment| is_due(assignment)).cloned());
+        let stoppers = Vec::from_iter(due.iter().map(|assignment| self.workers[assignment].stopper.clone()));
         stoppers.iter().for_each(Stopper::finish);
         let hurry = async {
             patience.await;
@@ -108,10 +111,10 @@ impl Crew {
         };
         let ends = async {
             let mut outcome = Ok(());
-            for duty in &due {
-                if let Some(worker) = self.workers.get_mut(duty) {
+            for assignment in &due {
+                if let Some(worker) = self.workers.get_mut(assignment) {
                     let ended = (&mut worker.thread).await;
-                    self.workers.remove(duty);
+                    self.workers.remove(assignment);
                     outcome = outcome
                         .and(ended.unwrap_or_else(|ended| std::panic::resume_unwind(ended.into_panic())));
                 }
@@ -127,7 +130,8 @@ impl Worker {
         // At the highest level, so that it labels the lines of every `--log-level`.
         let span = post.shard.as_ref().map_or_else(Span::none, |name| error_span!("shard", name));
         let (requests, receiver) = mpsc::channel(1);
-        let (stream, (stopper, shutdown)) = (Arc::new(daemon.at(post, receiver)), Shutdown::on_request());
+        let (stream, (stopper, shutdown)) =
+            (Arc::new(daemon.unit_at(post, receiver)), Shutdown::on_request());
         let run = move || {
             let unit = async {
                 info!("taking over");

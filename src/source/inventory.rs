@@ -24,7 +24,7 @@ const LEAST_LIKENESS: f64 = 0.7;
 
 pub struct Inventory {
     /// In the included databases, whether or not they are watched. Views and time series are among them.
-    pub collections: Vec<Collection>,
+    collections: Vec<Collection>,
     /// Those in which the account has some privilege.
     permitted: BTreeSet<String>,
     /// `None` if the account may not list them.

@@ -1,4 +1,4 @@
-//! Says so when the stream is quiet because the set cannot commit or does not replicate, which otherwise looks like an idle set.
+//! Warns when the set cannot commit or does not replicate, which would otherwise look like an idle set.
 
 use std::time::{Duration, Instant};
 

@@ -27,7 +27,7 @@ pub struct Part {
     slot: i32,
     cut: Option<Cut>,
     prepared_since: Option<Timestamp>,
-    pub members: Vec<Member>,
+    members: Vec<Member>,
     pub reading: Reading,
     pub trouble: Option<Problem>,
 }
