@@ -23,6 +23,8 @@
 #![warn(missing_docs)]
 
 mod admin;
+#[cfg(test)]
+mod architecture;
 mod check;
 mod checkpoint;
 mod cli;
