@@ -106,6 +106,7 @@ fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()
         updates += usize::from(is_right);
         disambiguated += usize::from(is_right && !update.disambiguated_paths.is_empty());
     }
+    // With any seed, a round has over 50 updates that apply, and 6 of them have odd names.
     assert!(updates > 100 && disambiguated > 10, "{updates} updates, {disambiguated} with odd names");
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `optail replay`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::process::Command;
@@ -52,14 +53,20 @@ fn as_lines(entries: &[Document]) -> String {
 fn a_dump_in_any_form_gives_the_events_of_the_live_stream() -> Result<()> {
     let set = SetPlan::of(1).start()?;
     workload::run(&set, seed()?, 1)?;
-    let live = optail()?.catch_up(&["--uri", &set.uri(), "--from", "earliest", "--ddl"])?.output()?;
+    let live = optail()?.catch_up(&["--uri", &set.uri(), "--from", "earliest", "--ddl"])?;
     // mongodump writes the entries one after another, as they are stored.
     let oplog = set.collection("local", "oplog.rs").clone_with_type::<RawDocumentBuf>();
     let entries: Vec<_> = oplog.find(doc! {}).wait()?.try_collect().wait()?;
     let dump = Vec::from_iter(entries.iter().map(|entry| entry.as_bytes())).concat();
     let lines = as_lines(&entries.into_iter().map(Document::try_from).collect::<Result<Vec<_>, _>>()?);
 
-    assert!(live.lines().count() > 400);
+    let (events, live) = (live.events()?, live.output()?);
+    assert!(events.len() >= workload::LEAST_EVENTS_A_ROUND, "only {} events", events.len());
+    let kinds = Vec::from_iter(BTreeSet::from_iter(operations(&events))).join(" ");
+    assert_eq!(
+        kinds,
+        "create createIndexes delete drop dropDatabase dropIndexes insert modify rename replace update"
+    );
     for form in [&gzipped(&dump)?, &dump, lines.as_bytes()] {
         assert!(replay(form, &["--ddl"])?.exits_with(0)?.output()? == live);
     }

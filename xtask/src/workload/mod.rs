@@ -25,6 +25,10 @@ pub const DATABASE: &str = "load";
 /// Those that take most of the writes.
 pub const COLLECTIONS: [&str; 3] = ["orders", "people", "a.dotted name"];
 
+/// A round gives at least this many events, with any seed and on any server. The seed sets the size of each batch of
+/// new documents, and which random edits change anything; this counts two to a batch, and no random edit or command.
+pub const LEAST_EVENTS_A_ROUND: usize = 250;
+
 /// A name, the first server series that has it, and the write.
 type Form = (&'static str, (i32, i32), fn(&mut Workload) -> Result<()>);
 const ANY: (i32, i32) = (5, 0);

@@ -5,7 +5,7 @@ use bson::{Bson, Document, bson, doc};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-use super::{ANY, Form, Workload, values};
+use super::{ANY, COLLECTIONS, DATABASE, Form, Workload, values};
 use crate::Wait;
 
 pub(super) const FORMS: &[Form] = &[
@@ -88,6 +88,13 @@ fn odd_names(load: &mut Workload) -> Result<()> {
     for after in [version(2, &[1]), version(1, &[1, 3, 4]), emptied] {
         let (collection, key) = load.stored(version(1, &[1, 2]))?;
         collection.update_one(key, vec![replace_with(after)]).wait()?;
+    }
+
+    // Random edits give such paths too, but how many depends on the seed.
+    let (collection, id) = (load.set.collection(DATABASE, COLLECTIONS[0]), load.unused_name());
+    collection.insert_one(doc! { "_id": &id, "nested": { "0": { "k": 0 } } }).wait()?;
+    for k in 1..=3 {
+        collection.update_one(doc! { "_id": &id }, doc! { "$set": { "nested.0.k": k } }).wait()?;
     }
     Ok(())
 }
