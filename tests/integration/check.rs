@@ -302,11 +302,11 @@ fn idle_shards_are_not_nudged_and_one_that_is_down_hides_no_other() -> Result<()
 
 #[test]
 fn an_http_address_in_use_fails_unless_the_streams_own_daemon_has_it() -> Result<()> {
-    let (stream, port) = (Stream::new()?, xtask::servers::Port::reserve()?);
+    let (stream, port) = (Stream::new()?, Port::reserve()?);
     let optail = stream.optail.with(&["--http", &port.address()]);
-    assert!(optail.check(&[])?.exits_with(0)?.output()?.contains("--http can listen"));
+    check(&optail, &[], 0)?.has("ok", &["--http can listen"])?;
     let _daemon = optail.start(&[])?;
-    optail.check(&[])?.exits_with(0)?;
-    assert!(optail.on_another_host()?.check(&[])?.exits_with(1)?.output()?.contains("a port that is free"));
+    check(&optail, &[], 0)?;
+    check(&optail.on_another_host()?, &[], 1)?.has("failure", &["a port that is free"])?;
     Ok(())
 }

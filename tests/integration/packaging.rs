@@ -155,6 +155,6 @@ fn every_commands_help_has_examples_that_parse() -> Result<()> {
         }
         seen += 1;
     }
-    assert!(seen >= 9, "only {seen} commands were found");
+    assert!(seen >= 13, "only {seen} commands were found");
     Ok(())
 }

@@ -68,8 +68,8 @@ fn no_hidden_value_appears_in_any_format_image_or_path() -> Result<()> {
             &["--format", "debezium", "--before"],
         ] {
             let run = stream.optail.on_another_host()?.with(&["--log-level", "trace"]).catch_up(flags)?;
+            assert!(run.events()?.len() == 16 && run.output()?.contains("kind"));
             let output = run.output()? + &run.log()?;
-            assert!(run.events()?.len() == 16 && output.contains("kind"));
             assert!(!output.contains("secret") && !output.contains("digits"), "{flags:?}: {output}");
         }
     }

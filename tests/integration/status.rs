@@ -131,7 +131,8 @@ fn a_quiet_cluster_has_no_lag_though_its_checkpoint_is_seconds_old() -> Result<(
         Some(bson::DateTime::parse_rfc3339_str(time.as_str()?).ok()?.timestamp_millis() / 1000)
     };
     let shown = watch_for(&stream.optail, "an old checkpoint and no lag", |it| {
-        second(&it["sampledAt"]) >= second(&it["time"]).map(|time| time + 2) && it["lagSeconds"] == 0
+        let age = second(&it["sampledAt"]).zip(second(&it["time"])).map(|(now, time)| now - time);
+        age >= Some(2) && it["lagSeconds"] == 0
     })?;
     assert_eq!(each(&shown, "shards", "name"), ["config", "s0", "s1"]);
     assert_eq!(shown["ready"], true, "{shown}");
