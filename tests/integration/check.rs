@@ -16,7 +16,7 @@ use xtask::records::{end_offsets, wait_for_records};
 use xtask::servers::{ClusterPlan, Port};
 
 use crate::fixtures::*;
-use crate::history::{roll_over, short_memory};
+use crate::short_oplog::{roll_over, short_memory};
 
 /// What one check printed.
 struct Findings(String);
@@ -73,7 +73,7 @@ fn files_in(folder: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
 #[test]
 fn a_sound_stream_passes_and_nothing_changes_before_beside_or_after_its_daemon() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with(&["--delivery", "exactly-once"]);
-    let (optail, checkpoints) = (&stream.optail, format!("{}-checkpoints", stream.name));
+    let (optail, checkpoints) = (&stream.optail, stream.checkpoint_topic());
     stream.insert(0..1)?;
 
     let (major, minor) = SET.series()?;
@@ -197,8 +197,7 @@ fn pre_images_are_checked_where_the_settings_need_them() -> Result<()> {
 fn topics_are_held_against_the_settings() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     stream.insert(0..1)?;
-    let (optail, topic, checkpoints) =
-        (&stream.optail, stream.topic(), format!("{}-checkpoints", stream.name));
+    let (optail, topic, checkpoints) = (&stream.optail, stream.topic(), stream.checkpoint_topic());
 
     check(optail, &["--topic-option", "max.message.bytes=5000"], 0)?
         .has("warning", &[&topic, "can be created", "5000 bytes"])?;

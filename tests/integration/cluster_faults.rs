@@ -4,12 +4,11 @@ use anyhow::{Context, Result};
 use bson::{Document, doc};
 use xtask::daemon::time_flag;
 use xtask::pool::Pool;
-use xtask::records::{Record, read_topic};
 use xtask::servers::{Cluster, ClusterPlan, ReplicaSet, SetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
-use crate::history::{roll_over, short_memory};
+use crate::short_oplog::{roll_over, short_memory};
 
 /// Negative keys are on `s0`, and the others on `s1`.
 fn on_two_shards(plan: ClusterPlan) -> Result<(Cluster, Stream)> {
@@ -149,7 +148,7 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
 
     let run = stream.optail.catch_up(&[])?.says(&[r#""s2" was added"#, r#""s1" was removed"#])?;
     assert_eq!(ids(&run.events()?), [0, 1]);
-    let shown: serde_json::Value = stream.optail.checkpoint(&["show"])?.exits_with(0)?.output()?.parse()?;
+    let shown = shown_checkpoint(&stream.optail)?;
     assert_eq!(
         Vec::from_iter((0..4).filter_map(|set| shown["sets"][set]["shard"].as_str())),
         ["config", "s0", "s2"]
@@ -205,8 +204,7 @@ fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<(
     let daemon = pool.add(&["--on-history-lost", "snapshot"])?;
     pool.run(daemon)?.wait_for_log(SNAPSHOT_COMPLETE)?;
     pool.wait_until_past(cluster.mark()?)?;
-    let events =
-        read_topic(&BROKER, &stream.topic())?.iter().map(Record::event).collect::<Result<Vec<_>>>()?;
+    let events = topic_events(&stream.topic())?;
     assert_eq!((events.len(), ids(&copies(&events))), (2, vec![1]));
     Ok(())
 }

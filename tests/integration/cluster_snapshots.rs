@@ -16,10 +16,6 @@ use crate::replica::Replica;
 const BY_KEY: &str = "by ranges of its shard key";
 const DIRECTLY: &str = "in natural order from each of its shards";
 
-fn copied_so_far(run: &xtask::daemon::Run) -> Result<usize> {
-    Ok(run.output()?.matches(r#""snapshot":true"#).count())
-}
-
 /// Its documents stay behind as orphans. It goes to `s2`, where no orphan can have the `_id` of one.
 fn move_half_a_chunk(cluster: &Cluster, stream: &Stream, from: &str) -> Result<()> {
     let find = |collection, filter| {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use bson::doc;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use xtask::process::run_tool;
 use xtask::records::{end_offsets, read_topic};
 use xtask::workload::Transaction;
 
@@ -163,6 +164,6 @@ fn openssl_is_not_torn_down_at_exit() -> Result<()> {
     let optail = Stream::new()?.to(&BROKER).optail;
     std::fs::write(optail.home().join("witness.c"), WITNESS)?;
     let compile = ["-shared", "-fPIC", "witness.c", "-lcrypto", "-o", "witness.so"];
-    assert!(Command::new("cc").args(compile).current_dir(optail.home()).status()?.success());
+    run_tool(Command::new("cc").args(compile).current_dir(optail.home()))?;
     optail.with_variable("LD_PRELOAD", "./witness.so").catch_up(&[])?.says(&["OpenSSL is whole"]).map(drop)
 }

@@ -72,7 +72,7 @@ fn what_is_not_watched_stays_on_the_server() -> Result<()> {
 fn a_rename_into_or_out_of_a_watched_collection_is_published() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..1)?;
-    let (items, aside) = (format!("{}.items", stream.name), format!("{}.aside", stream.name));
+    let (items, aside) = (stream.namespace(), format!("{}.aside", stream.name));
     SET.admin(doc! { "renameCollection": &items, "to": &aside })?;
     SET.admin(doc! { "renameCollection": &aside, "to": &items })?;
     SET.command(&stream.name, doc! { "dropDatabase": 1 })?;

@@ -16,7 +16,7 @@ use rand::rngs::StdRng;
 use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run, parse_event, time_flag};
-use xtask::records::Record;
+use xtask::records::{Record, read_topic};
 use xtask::servers::{Broker, Cluster, ClusterPlan, Entrance, ReplicaSet, SetPlan};
 use xtask::workload::sharded;
 
@@ -44,6 +44,14 @@ pub fn keep_pre_images(set: &Entrance, database: &str, collection: &str) -> Resu
 
 pub fn optail() -> Result<Optail> {
     Optail::new(env!("CARGO_BIN_EXE_optail"))
+}
+
+pub fn status(optail: &Optail) -> Result<Value> {
+    Ok(serde_json::from_str(&optail.status(&["--json"])?.exits_with(0)?.output()?)?)
+}
+
+pub fn shown_checkpoint(optail: &Optail) -> Result<Value> {
+    Ok(serde_json::from_str(&optail.checkpoint(&["show"])?.exits_with(0)?.output()?)?)
 }
 
 /// A database of one test's own, and an optail of the same name that watches it from now on.
@@ -109,6 +117,10 @@ impl Stream {
         format!("{0}.{0}.items", self.name)
     }
 
+    pub fn checkpoint_topic(&self) -> String {
+        format!("{}-checkpoints", self.name)
+    }
+
     pub fn insert(&self, ids: Range<i64>) -> Result<()> {
         Ok(self.items.insert_many(ids.map(|id| doc! { "_id": id })).wait().map(drop)?)
     }
@@ -117,6 +129,11 @@ impl Stream {
         let documents = ids.map(|id| doc! { "_id": id, "padding": "x".repeat(bytes) });
         Ok(self.items.insert_many(documents).wait().map(drop)?)
     }
+}
+
+/// The committed events in a topic of the shared broker.
+pub fn topic_events(topic: &str) -> Result<Vec<Value>> {
+    read_topic(&BROKER, topic)?.iter().map(Record::event).collect()
 }
 
 /// The numeric document ids of these events.
@@ -153,6 +170,10 @@ pub fn copies(events: &[Value]) -> Vec<Value> {
         .collect()
 }
 
+pub fn copied_so_far(run: &Run) -> Result<usize> {
+    Ok(run.output()?.matches(r#""snapshot":true"#).count())
+}
+
 pub fn operations(events: &[Value]) -> Vec<&str> {
     events.iter().filter_map(|event| event["operationType"].as_str()).collect()
 }
@@ -173,6 +194,15 @@ pub fn read_events(output: &mut impl BufRead, most: usize) -> Result<Vec<Value>>
         events.push(parse_event(&std::mem::take(&mut line))?);
     }
     Ok(events)
+}
+
+/// Inserts the next document, and waits until the run has published it and each one before it once.
+pub fn publishes_next(stream: &Stream, run: &mut Run) -> Result<()> {
+    let next = run.events()?.len();
+    let id = i64::try_from(next)?;
+    stream.insert(id..id + 1)?;
+    assert_eq!(ids(&run.wait_for_events(next + 1)?), numbers(0..id + 1));
+    Ok(())
 }
 
 /// Inserts numbered documents while `meanwhile` runs. Returns how many, with its result.

@@ -15,7 +15,6 @@ use xtask::servers::{Broker, Port, SetPlan};
 use xtask::{Wait, wait_for};
 
 use crate::fixtures::*;
-use crate::status::status;
 
 /// Where a daemon is told to listen.
 pub struct Http(Port);

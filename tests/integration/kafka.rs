@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use rand::{RngCore, SeedableRng};
 use serde_json::json;
 use xtask::Wait;
-use xtask::records::{Record, read_topic, wait_for_records};
+use xtask::records::{read_topic, wait_for_records};
 
 use crate::fixtures::*;
 
@@ -42,13 +42,13 @@ fn records_carry_the_event_its_key_and_headers_in_the_partition_that_java_would_
         let event = record.event()?;
         assert_eq!(record.key, event["documentKey"].to_string());
         assert_eq!(record.partition, java_partition(record.key.as_bytes(), 7));
-        let namespace = format!("{}.items", stream.name);
+        let namespace = stream.namespace();
         let headers =
             json!({ "optail.id": event["_id"], "optail.op": event["operationType"], "optail.ns": namespace });
         assert_eq!(json!(record.headers), headers);
     }
     assert_eq!(BROKER.topic_option(&stream.topic(), "retention.ms")?.as_deref(), Some("86400000"));
-    let checkpoints = format!("{}-checkpoints", stream.name);
+    let checkpoints = stream.checkpoint_topic();
     assert_eq!(BROKER.topic_option(&checkpoints, "cleanup.policy")?.as_deref(), Some("compact"));
     Ok(())
 }
@@ -119,7 +119,7 @@ fn renames_and_drops_reach_every_partition_in_order() -> Result<()> {
     let (name, other) = (&stream.name, SET.collection(&stream.name, "other"));
     stream.insert(0..1)?;
     other.insert_one(doc! { "_id": 0 }).wait()?;
-    let (from, to) = (stream.items.namespace().to_string(), other.namespace().to_string());
+    let (from, to) = (stream.namespace(), other.namespace().to_string());
     SET.admin(doc! { "renameCollection": &from, "to": to, "dropTarget": true })?;
     stream.insert(0..1)?;
     SET.command(name, doc! { "createIndexes": "items", "indexes": [{ "key": { "a": 1 }, "name": "a" }] })?;
@@ -223,7 +223,7 @@ fn a_dead_letter_stands_in_for_a_refused_record() -> Result<()> {
         assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 2]);
         let [record] = &read_topic(&BROKER, &dead_letters)?[..] else { panic!("expected one dead letter") };
         let letter = record.event()?;
-        assert_eq!(letter["namespace"], format!("{}.items", stream.name));
+        assert_eq!(letter["namespace"], stream.namespace());
         assert_eq!((&letter["key"], &letter["position"]), (&json!(r#"{"_id":1}"#), &json!(record.key)));
         assert!(letter["size"].as_u64() > Some(8_000_000) && letter["reason"].is_string(), "{letter}");
         assert!(record.value.len() < 1000);
@@ -243,8 +243,7 @@ fn the_limit_of_a_topic_is_met_to_the_byte() -> Result<()> {
         let (dead_letters, limit) = (format!("{}-dead", stream.name), format!("max.message.bytes={LIMIT}"));
         stream.optail.catch_up(&["--topic-option", &limit, "--dead-letter-topic", &dead_letters])?;
 
-        let letters: Vec<_> =
-            read_topic(&BROKER, &dead_letters)?.iter().map(Record::event).collect::<Result<_>>()?;
+        let letters = topic_events(&dead_letters)?;
         let noted: Vec<_> = letters.iter().map(|letter| key_id(letter["key"].as_str().unwrap())).collect();
         let delivered = record_ids(&read_topic(&BROKER, &stream.topic())?);
         assert_eq!(distinct([&delivered[..], &noted].concat()), numbers(100..999));

@@ -31,6 +31,7 @@ mod redaction;
 mod replay;
 mod replica;
 mod routing;
+mod short_oplog;
 mod snapshot_faults;
 mod snapshot_output;
 mod snapshot_scans;

@@ -2,20 +2,11 @@
 
 use anyhow::Result;
 use bson::{Document, doc};
-use xtask::daemon::Run;
 use xtask::servers::{MONGODB_VERSIONS, Mongod, SetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
-
-/// Inserts the next document, and waits until the run has published it and each one before it once.
-pub fn publishes_next(stream: &Stream, run: &mut Run) -> Result<()> {
-    let next = run.events()?.len();
-    let id = i64::try_from(next)?;
-    stream.insert(id..id + 1)?;
-    assert_eq!(ids(&run.wait_for_events(next + 1)?), numbers(0..id + 1));
-    Ok(())
-}
+use crate::membership::wait_for_readers;
 
 /// A write that is on this member's disk, and waits for no other.
 fn insert_alone(member: &Mongod, stream: &Stream, id: i64) -> Result<()> {
@@ -114,7 +105,7 @@ fn a_member_that_resyncs_from_nothing_delays_nothing_and_is_read_again() -> Resu
     publishes_next(&stream, &mut run)?;
     set.wait_until_all_joined()?;
     publishes_next(&stream, &mut run)?;
-    crate::membership::wait_for_readers(&set, &[0, 1, 2], || publishes_next(&stream, &mut run))
+    wait_for_readers(&set, &[0, 1, 2], || publishes_next(&stream, &mut run))
 }
 
 #[test]

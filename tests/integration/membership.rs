@@ -7,7 +7,6 @@ use xtask::servers::{Mongod, ReplicaSet, SetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
-use crate::member_faults::publishes_next;
 
 fn is_being_read(member: &Mongod) -> Result<bool> {
     let waiting_cursors =

@@ -142,7 +142,7 @@ fn the_documented_role_is_enough_and_so_is_read_on_local() -> Result<()> {
         assert_eq!(run.log()?.contains(&hidden), sees_config, "{}", run.log()?);
         stream.items.insert_one(doc! { "_id": 4 }).wait()?;
         assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [4]);
-        assert!(crate::status::status(&stream.optail)?["headroomSeconds"].is_i64(), "{user}");
+        assert!(status(&stream.optail)?["headroomSeconds"].is_i64(), "{user}");
     }
     Ok(())
 }

@@ -130,7 +130,7 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
     stream.insert(2..3)?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 2)?), [0, 2]);
 
-    BROKER.delete_topic(&format!("{}-checkpoints", stream.name))?;
+    BROKER.delete_topic(&stream.checkpoint_topic())?;
     stream.insert(3..4)?;
     pool.daemons[daemon].1.take().context("it runs")?.exits_with(1)?.says(&["has been deleted"])?;
     pool.revive(daemon)?;

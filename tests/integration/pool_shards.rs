@@ -4,24 +4,18 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use bson::{Bson, Document, doc};
-use serde_json::Value;
 use xtask::pool::{Pool, ROOT, hold_back};
-use xtask::records::{Record, read_topic, wait_for_records};
+use xtask::records::{read_topic, wait_for_records};
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
 use xtask::workload::{Writers, sharded};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
 use crate::replica::Replica;
-use crate::status::status;
 
 fn pool_on(cluster: &Cluster, stream: &Stream) -> Pool {
     let optail = stream.optail.clone().with(&["--key", "id", "--partitions", "1"]);
     Pool::new(&optail, &cluster.uri(), "shards").impatient()
-}
-
-fn events(stream: &Stream) -> Result<Vec<Value>> {
-    read_topic(&BROKER, &stream.topic())?.iter().map(Record::event).collect()
 }
 
 /// One document passes from shard to shard in every way there is, each time while the shard that it leaves is held back.
@@ -85,7 +79,7 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     }
 
     pool.wait_until_past(cluster.mark()?)?;
-    let events = events(&stream)?;
+    let events = topic_events(&stream.topic())?;
     let versions =
         events.iter().filter_map(|event| event["updateDescription"]["updatedFields"]["v"].as_i64());
     assert_eq!(Vec::from_iter(versions), numbers(1..version + 1));
@@ -113,7 +107,7 @@ fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -
     assert_eq!(pool.outsider()?.verify(&["--snapshot-rate", "100000"])?.exits_with(0)?.output()?, "");
     drop(writers);
     pool.wait_until_past(cluster.mark()?)?;
-    replica.in_order_per_document().check(&events(&stream)?, &stream.items)
+    replica.in_order_per_document().check(&topic_events(&stream.topic())?, &stream.items)
 }
 
 /// A lone daemon pulls a moved document's delete forward, and a pool does not. Each must finish what the other began.
@@ -156,7 +150,7 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
         })?;
         publish(!is_pool_first)?;
     }
-    let events = events(&stream)?;
+    let events = topic_events(&stream.topic())?;
     assert_eq!(operations(&events[2..]), ["insert", "delete", "delete", "insert"]);
     assert_eq!(ids(&events), [0, 1, 0, 0, 1, 1]);
     Ok(())
@@ -207,7 +201,7 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     pool.wait_until_past(cluster.mark()?)?;
     let units = |pool: &Pool| anyhow::Ok(&pool.units(light)? | &pool.units(heavy)?);
     pool.wait_for("the unit to retire", |pool| Ok((!units(pool)?.contains("s1")).then_some(())))?;
-    let checkpoints = read_topic(&BROKER, &format!("{}-checkpoints", stream.name))?;
+    let checkpoints = read_topic(&BROKER, &stream.checkpoint_topic())?;
     let last =
         checkpoints.iter().rfind(|record| record.key == "/shard/s1").context("it has a final checkpoint")?;
     assert_eq!(
@@ -222,7 +216,7 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     stream.items.delete_many(doc! {}).wait()?;
     pool.wait_until_past(cluster.mark()?)?;
     assert!(BROKER.topics()?.contains(&(format!("{}-pool", stream.name), 4)));
-    let events = events(&stream)?;
+    let events = topic_events(&stream.topic())?;
     for id in 0..30 {
         let own = Vec::from_iter(events.iter().filter(|event| event["documentKey"]["_id"] == id).cloned());
         assert_eq!(operations(&own), ["insert", "update", "delete"], "{id}");
@@ -245,7 +239,7 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
     pool.daemons[second].0.snapshot(&["no.such"])?.exits_with(2)?;
     pool.daemons[second].0.snapshot(&[&stream.name])?.exits_with(0)?.says(&["collections: 2"])?;
     pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
-    let mut copied = ids(&copies(&events(&stream)?));
+    let mut copied = ids(&copies(&topic_events(&stream.topic())?));
     copied.sort_unstable();
     assert_eq!(copied, numbers(0..11));
 
@@ -255,7 +249,7 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
     let standby = pool.add(&["--pool", "standby"])?;
     pool.run(standby)?.wait_for_log(r#"streaming the shards ["s0", "s1"]"#)?;
     pool.wait_until_past(CLUSTER.mark()?)?;
-    assert_eq!(ids(&events(&stream)?[11..]), [11]);
+    assert_eq!(ids(&topic_events(&stream.topic())?[11..]), [11]);
     Ok(())
 }
 
@@ -279,16 +273,14 @@ fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_to
     pool.stop()?;
     let fast = pool.add(&[])?;
     pool.run(fast)?.wait_for_log(SNAPSHOT_COMPLETE)?;
-    replica.in_order_per_document().check(&events(&stream)?, &stream.items)?;
+    replica.in_order_per_document().check(&topic_events(&stream.topic())?, &stream.items)?;
 
     // Only one shard tells of a rename, but each has its part to copy under the new name.
     CLUSTER.move_chunk(&stream.namespace(), doc! { "k": 0 }, "s0")?;
     CLUSTER
         .admin(doc! { "renameCollection": stream.namespace(), "to": format!("{}.renamed", stream.name) })?;
-    let copied = || {
-        let records = read_topic(&BROKER, &stream.topic().replace("items", "renamed"))?;
-        anyhow::Ok(ids(&copies(&records.iter().map(Record::event).collect::<Result<Vec<_>>>()?)))
-    };
+    let renamed = stream.topic().replace("items", "renamed");
+    let copied = || topic_events(&renamed).map(|events| ids(&copies(&events)));
     pool.wait_for("the copy", |_| Ok((distinct(copied()?) == numbers(0..300)).then_some(())))?;
     pool.wait_until_past(CLUSTER.mark()?)?;
     assert_eq!(copied()?.len(), 300);

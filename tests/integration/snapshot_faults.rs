@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use bson::{Document, doc};
-use serde_json::Value;
 use xtask::daemon::Run;
 use xtask::records::{Record, read_topic, wait_for_records};
 use xtask::servers::{MONGODB_VERSIONS, Mongod, SetPlan};
@@ -14,7 +13,7 @@ use crate::fixtures::*;
 use crate::replica::{Replica, load};
 
 fn fail_reads(member: &Mongod, stream: &Stream, times: i32, mut how: Document) -> Result<()> {
-    how.extend(doc! { "failCommands": ["find"], "namespace": format!("{}.items", stream.name) });
+    how.extend(doc! { "failCommands": ["find"], "namespace": stream.namespace() });
     member
         .admin(doc! { "configureFailPoint": "failCommand", "mode": { "times": times }, "data": how })
         .map(drop)
@@ -71,8 +70,7 @@ fn exactly_once_repeats_no_chunk_even_without_the_state_folder() -> Result<()> {
         })?;
         stream.optail.on_another_host()?.catch_up(&[])?;
 
-        let events: Vec<Value> =
-            read_topic(&BROKER, &stream.topic())?.iter().map(Record::event).collect::<Result<_>>()?;
+        let events = topic_events(&stream.topic())?;
         let copied = ids(&copies(&events));
         assert_eq!(distinct(copied.clone()).len(), copied.len());
         assert_eq!(BTreeSet::from_iter(events.iter().map(|event| event["_id"].as_str())).len(), events.len());

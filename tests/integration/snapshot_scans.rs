@@ -21,9 +21,7 @@ fn through_writes_and_kills(set: &ReplicaSet, scan: &str, announcement: &str) ->
         run.wait_for_log(announcement)?;
         let mut events = Vec::new();
         for _ in 0..4 {
-            run.wait_until("more copies", |run| {
-                Ok(run.output()?.matches(r#""snapshot":true"#).count() >= 500)
-            })?;
+            run.wait_until("more copies", |run| Ok(copied_so_far(run)? >= 500))?;
             events.extend(run.kill()?.events()?);
             run = stream.optail.start(&[])?;
         }

@@ -125,14 +125,14 @@ fn a_request_is_durable_once_it_is_confirmed() -> Result<()> {
     let mut events = run.kill()?.events()?;
 
     run = optail.start(&["--snapshot-rate", "1"])?;
-    let shown =
-        || Ok(serde_json::from_str::<Value>(&optail.checkpoint(&["show"])?.exits_with(0)?.output()?)?);
-    run.wait_until("progress", |_| shown().map(|shown| shown["snapshot"]["copying"][0]["expected"] == 1000))?;
+    run.wait_until("progress", |_| {
+        Ok(shown_checkpoint(&optail)?["snapshot"]["copying"][0]["expected"] == 1000)
+    })?;
     events.extend(run.stop()?.events()?);
     events.extend(optail.catch_up(&[])?.events()?);
     assert!(events.iter().all(|event| event["ns"]["coll"] == "wanted"));
     assert_eq!(distinct(ids(&events)), numbers(0..1000));
-    assert!(shown()?.get("snapshot").is_none());
+    assert!(shown_checkpoint(&optail)?.get("snapshot").is_none());
     Ok(())
 }
 

@@ -10,15 +10,12 @@ use serde_json::{Value, json};
 use xtask::daemon::{Optail, Run};
 use xtask::process::run_tool;
 use xtask::servers::SetPlan;
+use xtask::workload::Transaction;
 use xtask::{Wait, wait_for};
 
 use crate::fixtures::*;
-use crate::history::{roll_over, short_memory};
 use crate::http::Http;
-
-pub fn status(optail: &Optail) -> Result<Value> {
-    Ok(serde_json::from_str(&optail.status(&["--json"])?.exits_with(0)?.output()?)?)
-}
+use crate::short_oplog::{roll_over, short_memory};
 
 /// The first status in `--watch` that is such a one.
 fn watch_for(optail: &Optail, what: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
@@ -77,10 +74,9 @@ fn lag_counts_each_kind_of_watched_change_and_no_other() -> Result<()> {
     dropped.insert(0..1)?;
     streams.iter().try_for_each(|stream| stream.optail.catch_up(&[]).map(drop))?;
     filtered.insert(0..1)?;
-    let mut session = set.client.start_session().wait()?;
-    session.start_transaction().wait()?;
-    batched.items.insert_many([doc! {}, doc! {}]).session(&mut session).wait()?;
-    session.commit_transaction().wait()?;
+    let mut transaction = Transaction::start(&set.client)?;
+    transaction.insert(&batched.items, [doc! {}, doc! {}])?;
+    transaction.commit()?;
     dropped.items.drop().wait()?;
 
     for stream in [dropped, batched, filtered] {

@@ -114,16 +114,12 @@ fn assert_includes(now: &Value, then: &Value) {
     }
 }
 
-fn shown(optail: &Optail) -> Result<Value> {
-    Ok(serde_json::from_str(&optail.checkpoint(&["show"])?.exits_with(0)?.output()?)?)
-}
-
 #[test]
 fn state_folders_of_each_release_show_the_same_positions() -> Result<()> {
     for release in RELEASES {
         for (deployment, sets) in [("replica-set", 1), ("cluster", 3)] {
             for scan in SCANS {
-                let now = shown(&release.unpack(deployment, scan)?)?;
+                let now = shown_checkpoint(&release.unpack(deployment, scan)?)?;
                 assert_includes(&now, &release.facts()?[deployment][scan]["shown"]);
                 assert_eq!(now["sets"].as_array().map(Vec::len), Some(sets));
             }
@@ -159,7 +155,7 @@ fn a_kafka_record_of_each_release_resumes_its_stream() -> Result<()> {
         let record: CheckpointRecord = serde_json::from_slice(&fs::read(release.file("kafka-record.json"))?)?;
         record.publish()?;
         let optail = optail()?.with(&["--name", &record.key, "--kafka", &BROKER.address()]);
-        assert_includes(&shown(&optail)?, &release.facts()?["kafka-record"]);
+        assert_includes(&shown_checkpoint(&optail)?, &release.facts()?["kafka-record"]);
 
         let server = release.restore_replica_set()?;
         optail.catch_up(&["--uri", &server.uri(), "--delivery", "exactly-once"])?;
@@ -199,7 +195,7 @@ fn a_state_folder_of_a_newer_version_is_refused_and_kept() -> Result<()> {
 
     let stored: Vec<_> = in_sled(&stream.optail, |db| db.iter().collect())?;
     assert_eq!(stored, [(key.as_str().into(), FROM_THE_FUTURE.into())]);
-    assert_eq!(end_offsets(&BROKER, &format!("{}-checkpoints", stream.name))?, 0);
+    assert_eq!(end_offsets(&BROKER, &stream.checkpoint_topic())?, 0);
     assert_eq!(end_offsets(&BROKER, &stream.topic())?, 0);
     Ok(())
 }
