@@ -22,7 +22,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `uri` must have an `appName`, or else end in other options.
+    /// `uri` must have a `?` already. A cluster's own `appName` gives way to the pool's.
     pub fn new(optail: &Optail, uri: &str, mode: &str) -> Self {
         let uri = format!("{}&appName={APP_NAME}", uri.replace("appName=cluster", "retryReads=true"));
         let optail = optail.clone().with_variable("OPTAIL_URI", &uri).with_variable("OPTAIL_POOL", mode);

@@ -1,7 +1,6 @@
 //! The faults. MongoDB, the broker and the daemons can each have one at a time, so they overlap.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::doc;
@@ -10,8 +9,8 @@ use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 
-use super::DATABASE;
 use super::daemon::Daemon;
+use super::{DATABASE, let_time_pass};
 use crate::daemon::Run;
 use crate::servers::{Broker, ReplicaSet};
 use crate::{Wait, wait_until};
@@ -80,21 +79,16 @@ impl World {
                     active.push((earlier, cure));
                 } else {
                     cure(self)?;
-                    self.let_time_pass();
+                    let_time_pass(&mut self.rng);
                 }
             }
             eprintln!("fault {} of {count}: {fault:?}", number + 1);
             active.push((fault, self.inject(fault).with_context(|| format!("in {fault:?}"))?));
             *tally.entry(format!("{fault:?}")).or_default() += 1;
-            self.let_time_pass();
+            let_time_pass(&mut self.rng);
         }
         active.into_iter().try_for_each(|(_, cure)| cure(self))?;
         Ok(tally)
-    }
-
-    /// Not a wait for anything: it sets how long a fault, or the calm after it, lasts.
-    fn let_time_pass(&mut self) {
-        std::thread::sleep(Duration::from_millis(self.rng.random_range(0..2000)));
     }
 
     fn inject(&mut self, fault: Fault) -> Result<Cure> {
@@ -160,7 +154,7 @@ impl World {
         if self.sets[0].members[primary].client().database(DATABASE).run_command(insert).wait().is_ok() {
             self.doomed.push(id);
         }
-        self.let_time_pass();
+        let_time_pass(&mut self.rng);
         let cure = self.kill_member(0, primary);
         set_others_replicating(&self.sets[0], true)?;
         self.sets[0].primary()?;

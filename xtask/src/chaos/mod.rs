@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::doc;
-use rand::SeedableRng;
 use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use self::daemon::Daemon;
 use self::faults::World;
@@ -119,6 +119,11 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         chunk_moves: 0,
         repeats_at_least_once: Some(repeats_at_least_once),
     })
+}
+
+/// Not a wait for anything: it sets how long a fault, or the calm after it, lasts.
+fn let_time_pass(rng: &mut StdRng) {
+    std::thread::sleep(Duration::from_millis(rng.random_range(0..2000)));
 }
 
 impl fmt::Display for Report {

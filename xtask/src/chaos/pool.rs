@@ -1,7 +1,6 @@
 //! Faults of a pool of three daemons on three shards. One shard's owner is held far behind for four faults in seven.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bson::{Document, doc};
@@ -10,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use super::{DATABASE, Plan, Report};
+use super::{DATABASE, Plan, Report, let_time_pass};
 use crate::Wait;
 use crate::daemon::Optail;
 use crate::oracle::{ServerTraits, change_stream, ensure_same_per_key};
@@ -20,6 +19,7 @@ use crate::servers::{Broker, Cluster, ClusterPlan};
 use crate::workload::{Writers, sharded};
 
 const SHARDS: usize = 3;
+const DAEMONS: usize = 3;
 
 #[derive(Debug, Clone, Copy)]
 enum Fault {
@@ -53,7 +53,7 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
         optail.clone().with(&["--kafka", &broker.address(), "--include", DATABASE, "--key", "document-key"]);
     let optail = optail.with(&["--topic", "events", "--partitions", "6", "--json", "canonical"]);
     let mut pool = Pool::new(&optail, &cluster.uri(), mode).impatient();
-    (0..3).try_for_each(|_| pool.add(&[]).map(drop))?;
+    (0..DAEMONS).try_for_each(|_| pool.add(&[]).map(drop))?;
     let mut world = World { cluster, broker, pool, rng, is_divided: mode == "shards", is_holding: false };
     world.catch_up()?;
 
@@ -100,7 +100,7 @@ impl World {
             eprintln!("fault {} of {count}: {fault:?}", number + 1);
             self.inject(fault).with_context(|| format!("in {fault:?}"))?;
             *tally.entry(format!("{fault:?}")).or_default() += 1;
-            self.let_time_pass();
+            let_time_pass(&mut self.rng);
         }
         self.hold(false)?;
         self.catch_up().map(|()| tally)
@@ -115,11 +115,6 @@ impl World {
         self.pool.wait_until_past(self.cluster.mark()?)
     }
 
-    /// Not a wait for anything: it sets how long a fault, or the calm after it, lasts.
-    fn let_time_pass(&mut self) {
-        std::thread::sleep(Duration::from_millis(self.rng.random_range(0..2000)));
-    }
-
     fn inject(&mut self, fault: Fault) -> Result<()> {
         let shard = self.rng.random_range(..SHARDS);
         let unit = if self.is_divided { format!("s{shard}") } else { ROOT.to_owned() };
@@ -132,29 +127,29 @@ impl World {
                     self.pool.drain(owner)
                 }?;
                 self.pool.owner(&unit)?;
-                self.let_time_pass();
+                let_time_pass(&mut self.rng);
                 self.pool.revive(owner)
             }
             Fault::FreezeOwner => {
                 self.pool.run(owner)?.freeze()?;
                 self.pool.owner_besides(&unit, owner)?;
-                self.let_time_pass();
+                let_time_pass(&mut self.rng);
                 self.pool.run(owner)?.thaw()
             }
             Fault::KillPool => {
-                (0..3).try_for_each(|daemon| self.pool.kill(daemon).map(drop))?;
-                (0..3).try_for_each(|daemon| self.pool.revive(daemon))
+                (0..DAEMONS).try_for_each(|daemon| self.pool.kill(daemon).map(drop))?;
+                (0..DAEMONS).try_for_each(|daemon| self.pool.revive(daemon))
             }
             Fault::RestartBroker => {
                 self.broker.kill();
-                self.let_time_pass();
+                let_time_pass(&mut self.rng);
                 self.broker.revive()
             }
             Fault::RestartShard => {
                 // A restart would let go of the one that is held back.
                 let index = shard.max(1);
                 self.cluster.shards[index].members[0].kill();
-                self.let_time_pass();
+                let_time_pass(&mut self.rng);
                 self.cluster.shards[index].members[0].revive()?;
                 self.cluster.shards[index].primary().map(drop)
             }
@@ -164,7 +159,7 @@ impl World {
 
     /// The shard that is held back is let go only once the pool has stopped, so the shards stand far apart.
     fn run_alone(&mut self) -> Result<()> {
-        (0..3).try_for_each(|daemon| self.pool.drain(daemon).map(drop))?;
+        (0..DAEMONS).try_for_each(|daemon| self.pool.drain(daemon).map(drop))?;
         hold_back(&self.cluster.shards[0], false)?;
         let optail = self.pool.outsider()?.with(&["--pool", "off", "--delivery", "exactly-once"]);
         // Members that were killed count as running until the group's timeout.
@@ -174,9 +169,9 @@ impl World {
             ensure!(started.is_ok() || run.log()?.contains("a pool is running"), "{started:?}");
             Ok(started.is_ok().then_some(run))
         })?;
-        self.let_time_pass();
+        let_time_pass(&mut self.rng);
         alone.kill()?;
-        (0..3).try_for_each(|daemon| self.pool.revive(daemon))?;
+        (0..DAEMONS).try_for_each(|daemon| self.pool.revive(daemon))?;
         self.catch_up()?;
         self.hold(self.is_holding)
     }
