@@ -6,6 +6,8 @@
 //!
 //! Each line of input is a query, and the answer lists the keys of the documents that have all its words. The
 //! index lives in memory, so it is built from the start of the topic, and needs no `--full-document`.
+//!
+//! It tells a repeat by its `_id`, so it does not suit a stream with `--pool shards`, whose ids do not ascend.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::mpsc::{self, TryRecvError};
@@ -15,6 +17,7 @@ use anyhow::{Context, Result};
 use optail::bson::{Bson, Document};
 use optail::{ChangeEvent, apply_update};
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::message::Headers;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use serde::de::DeserializeOwned;
 
@@ -53,6 +56,16 @@ impl Index {
             _ => {}
         }
         self.last_event = id;
+        Ok(())
+    }
+
+    /// The document is deleted, or has moved to another partition.
+    fn apply_tombstone(&mut self, record: &impl Message) -> Result<()> {
+        let id = record.headers().and_then(|all| all.iter().find(|header| header.key == "optail.id")?.value);
+        // It has the id of the change before it. An older one is a repeat, and the document may be back since.
+        if id.is_none_or(|id| id >= self.last_event.as_bytes()) {
+            self.remove(&parse::<Document>(record.key().unwrap_or_default())?.to_string());
+        }
         Ok(())
     }
 
@@ -136,10 +149,7 @@ fn main() -> Result<()> {
                 let index = indexes.entry(record.partition()).or_default();
                 match record.payload() {
                     Some(value) => index.apply(parse(value)?)?,
-                    // A tombstone: the document is deleted, or has moved to another partition.
-                    None => {
-                        drop(index.remove(&parse::<Document>(record.key().unwrap_or_default())?.to_string()))
-                    }
+                    None => index.apply_tombstone(&record)?,
                 }
             }
             Some(Err(error)) => eprintln!("{error}"),
