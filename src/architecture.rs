@@ -15,20 +15,13 @@ const PURE_PATHS: &str = "
     std::{ops, rc, slice, str, io::Write, sync::Arc, time::Duration},
     bson::{Bson, DateTime, Decimal128, Document, Timestamp},
     time::{Duration, OffsetDateTime, UtcDateTime, format_description},
-    base64, clap::ValueEnum, crc32fast, hex, hmac, itoa, serde, serde_json, sha2, thiserror, unicode_properties,
-    wildmatch, xxhash_rust, zmij
+    base64, clap::ValueEnum, crc32fast, hex, hmac, itoa, serde, serde_json, sha2, simdutf8, thiserror,
+    unicode_properties, wildmatch, xxhash_rust, zmij
 ";
 /// The types of dates above can also read the clock.
 const CLOCK_READERS: [&str; 3] = ["now", "now_local", "now_utc"];
 /// They need no import.
 const PRINTING_MACROS: [&str; 5] = ["dbg", "eprint", "eprintln", "print", "println"];
-/// What is yet to be moved out of a pure module. One that is no longer found fails the test too.
-const EXCEPTIONS: [&str; 4] = [
-    "format/debezium/mod.rs: SystemTime::now",
-    "format/debezium/mod.rs: std::time::SystemTime",
-    "format/debezium/mod.rs: std::time::UNIX_EPOCH",
-    "snapshot/mod.rs: tracing::warn",
-];
 const KEYWORDS_BEFORE_A_PATH: [&str; 12] =
     ["as", "break", "dyn", "else", "for", "if", "impl", "in", "match", "mut", "return", "while"];
 
@@ -75,10 +68,10 @@ fn pure_modules_do_no_io() {
         });
         found.extend(paths.chain(macros).map(|name| format!("{}: {name}", source.file.display())));
     }
-    let exceptions = BTreeSet::from(EXCEPTIONS.map(str::to_owned));
-    let (new, mended) = (Vec::from_iter(&found - &exceptions), Vec::from_iter(&exceptions - &found));
-    assert!(new.is_empty(), "leave the I/O to the caller, or if there is none, extend PURE_PATHS: {new:#?}");
-    assert!(mended.is_empty(), "remove from EXCEPTIONS: {mended:#?}");
+    assert!(
+        found.is_empty(),
+        "leave the I/O to the caller, or if there is none, extend PURE_PATHS: {found:#?}"
+    );
 }
 
 #[test]

@@ -22,9 +22,11 @@ use crate::checkpoint::Checkpoint;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
 use crate::pipeline::SnapshotRequest;
+use crate::retry::until_accepted;
 use crate::status::{Monitor, Status};
 
-const MAX_LINE_BYTES: u64 = 1 << 20;
+/// A checkpoint with many copies under way can take megabytes.
+const MAX_LINE_BYTES: u64 = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The daemon lists the collections, and saves a checkpoint, before it confirms a snapshot. To stop may take as long.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
@@ -72,7 +74,8 @@ pub fn serve(
     let path = socket_path(state_dir);
     match listen(&path) {
         Ok(listener) => drop(tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
+            loop {
+                let (stream, _) = until_accepted(|| listener.accept()).await;
                 tokio::spawn(daemon.clone().answer(stream));
             }
         })),

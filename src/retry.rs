@@ -14,6 +14,17 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// A wrong address takes longer than this to fail. What fails sooner may be a mere hiccup.
 const HICCUP: Duration = Duration::from_millis(500);
 
+/// A listener's failure, such as a lack of file descriptors, is no reason to stop listening.
+pub async fn until_accepted<T, F: Future<Output = std::io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(connection) => return connection,
+            Err(error) => debug!("cannot accept a connection: {error}"),
+        }
+        tokio::time::sleep(FIRST_PAUSE).await;
+    }
+}
+
 /// Tries again after a failure that may pass: for ever if `patient`, and otherwise only for a moment.
 pub async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {
     let (began, mut retries) = (Instant::now(), Retries::default());
@@ -97,6 +108,16 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_listener_outlives_a_failure_to_accept() {
+        let tries = Cell::new(0);
+        let accept = async || match tries.replace(tries.get() + 1) {
+            0 => Err(std::io::Error::from(nix::errno::Errno::EMFILE)),
+            earlier => Ok(earlier),
+        };
+        assert_eq!(until_accepted(accept).await, 1);
+    }
 
     #[tokio::test]
     async fn even_a_first_start_gets_over_a_hiccup_but_not_over_an_outage() {

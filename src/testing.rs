@@ -17,7 +17,7 @@ pub fn seeded(cases: u32) -> ProptestConfig {
 
 /// Entries are decoded on the main thread, whose stack is larger than a test's.
 pub fn on_main_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let thread = std::thread::Builder::new().stack_size(8 << 20);
+    let thread = std::thread::Builder::new().stack_size(crate::raw::STACK_BYTES);
     std::thread::scope(|scope| thread.spawn_scoped(scope, work).unwrap().join().unwrap())
 }
 

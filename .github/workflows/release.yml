@@ -29,6 +29,9 @@ jobs:
         with:
           persist-credentials: false
       - run: cargo install --locked --path . --root installed
+        env:
+          # jemalloc refuses to start on pages larger than it was built for, and ARM kernels use up to 64 KB.
+          JEMALLOC_SYS_WITH_LG_PAGE: ${{ runner.arch == 'ARM64' && 16 || 12 }}
       - name: The tag is the crate's version
         if: github.ref_type == 'tag'
         run: test "$(installed/bin/optail --version)" = "optail ${GITHUB_REF_NAME#v}"

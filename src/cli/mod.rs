@@ -87,7 +87,7 @@ enum CheckpointCommand {
     Show(StreamFlags),
     /// Resume from here at the next run
     Set {
-        /// now, snapshot, earliest, an RFC 3339 time, SECONDS:INCREMENT, a resume token, or after an event's _id
+        /// now, snapshot, earliest, an RFC 3339 time, SECONDS:INCREMENT, a resume token or offset, or after an event's _id
         position: Start,
         #[command(flatten)]
         flags: StreamFlags,
@@ -149,8 +149,9 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
     } else {
         Settings::new(flags)?
     };
-    // The workers only move bytes off the network. Formatting runs on this thread, and the sink on its own.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    // The workers only move bytes off the network. Decoding runs on this thread, and the sink on its own.
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(2).thread_stack_size(crate::raw::STACK_BYTES).enable_all().build();
     let runtime = runtime.map_err(|error| {
         Failure::lasting(format!("cannot start: {error}"), "check the limits on threads and files")
     })?;

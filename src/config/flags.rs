@@ -76,7 +76,7 @@ pub struct Flags {
     pub follow: Follow,
 
     /// Where to start if there is no checkpoint: now, snapshot (existing documents too), earliest, an RFC 3339
-    /// time, SECONDS:INCREMENT, a resume token, or after an event's _id [default: now]
+    /// time, SECONDS:INCREMENT, a resume token or offset, or after an event's _id [default: now]
     #[arg(long, help_heading = "Events", value_name = "POSITION")]
     pub from: Option<Start>,
 

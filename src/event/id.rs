@@ -85,12 +85,15 @@ impl EventId {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn write_hex(bytes: &[u8], digits: &mut [u8]) {
+    bytes.iter().zip(digits.as_chunks_mut().0).for_each(|(&byte, pair)| *pair = hex_pair(byte));
+}
+
+#[inline(always)]
+pub fn hex_pair(byte: u8) -> [u8; 2] {
     const DIGITS: &[u8; 16] = b"0123456789abcdef";
-    for (byte, pair) in bytes.iter().zip(digits.as_chunks_mut().0) {
-        *pair = [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 0xf)]];
-    }
+    [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 0xf)]]
 }
 
 impl Deref for IdText {

@@ -10,7 +10,7 @@ mod update;
 
 pub use cut::{Cut, NO_SHARD, shard_number};
 pub use filter::{Filter, Pattern};
-pub use id::EventId;
+pub use id::{EventId, hex_pair};
 pub use namespace::Namespace;
 pub use position::Position;
 pub use timestamp::Timestamp;

@@ -2,10 +2,8 @@
 
 use time::UtcDateTime;
 
-use super::text::{
-    hex_pair, name_of_non_finite, sorted_flags, write_base64, write_iso_seconds, write_quoted,
-};
-use crate::event::Timestamp;
+use super::text::{name_of_non_finite, sorted_flags, write_base64, write_iso_seconds, write_quoted};
+use crate::event::{Timestamp, hex_pair};
 use crate::raw::{Decoded, Document, MAX_DEPTH, Malformed, Value};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]

@@ -2,6 +2,7 @@ use bson::spec::BinarySubtype;
 use bson::{Bson, doc};
 use proptest::prelude::*;
 
+use super::text::{write_if_plain, write_quoted};
 use super::{Json, JsonMode};
 use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed};
 use crate::testing::{bytes, damaged, on_main_stack, seeded};
@@ -44,10 +45,16 @@ fn canonical_json_reads_back_as_the_same_bytes() {
 fn a_byte_that_is_not_plain_is_found_at_any_place_in_text_of_any_length() {
     for length in 1..50 {
         for (place, byte) in (0..length).flat_map(|place| (0..=u8::MAX).map(move |byte| (place, byte))) {
-            let mut text = vec![b'a'; length];
+            let mut text = Vec::from_iter((b'#'..).take(length));
             text[place] = byte;
             let expected = matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\');
-            assert_eq!(super::text::is_plain(&text), expected, "{byte} at {place} of {length}");
+            let mut out = Vec::new();
+            assert_eq!(write_if_plain(&mut out, &text), expected, "{byte} at {place} of {length}");
+            assert_eq!(out, if expected { text.as_slice() } else { &[] });
+
+            out.clear();
+            assert_eq!(write_quoted(&mut out, &text), byte.is_ascii());
+            assert_eq!(serde_json::from_slice::<String>(&out).unwrap(), String::from_utf8_lossy(&text));
         }
     }
 }

@@ -1,51 +1,82 @@
 //! The text inside JSON strings: bytes that ought to be UTF-8, and the spellings of other values.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use time::UtcDateTime;
+
+use crate::event::hex_pair;
 
 /// Writes `text` in quotes. Returns false if it was not UTF-8, and so got replacement characters.
 #[inline(always)]
 pub fn write_quoted(out: &mut Vec<u8>, text: &[u8]) -> bool {
     out.push(b'"');
-    let valid = if is_plain(text) {
-        out.extend_from_slice(text);
-        true
-    } else {
-        write_escaped(out, text)
-    };
+    let valid = write_if_plain(out, text) || write_escaped(out, text);
     out.push(b'"');
     valid
 }
 
-/// Printable ASCII that needs no escape. Most text is too short to pay for a vector loop, so a table is faster.
+/// Writes `text` if it is printable ASCII that needs no escape, and says whether it did.
 #[inline(always)]
-pub fn is_plain(text: &[u8]) -> bool {
-    match text.last_chunk::<16>() {
-        Some(last) => text.as_chunks().0.iter().all(is_plain_block) && is_plain_block(last),
-        None => text.iter().all(|&byte| PLAIN[usize::from(byte)]),
+pub fn write_if_plain(out: &mut Vec<u8>, text: &[u8]) -> bool {
+    match text.len() {
+        0 => true,
+        1 => write_by_ends::<1>(out, text),
+        2..4 => write_by_ends::<2>(out, text),
+        4..8 => write_by_ends::<4>(out, text),
+        8..16 => write_by_ends::<8>(out, text),
+        _ => {
+            let is_plain = text.as_chunks().0.iter().all(is_plain_block)
+                && text.last_chunk().is_some_and(is_plain_block);
+            is_plain.then(|| out.extend_from_slice(text)).is_some()
+        }
     }
+}
+
+/// Short text is its first and its last `N` bytes, which overlap. Fixed sizes need no loop and no call to `memcpy`.
+#[inline(always)]
+fn write_by_ends<const N: usize>(out: &mut Vec<u8>, text: &[u8]) -> bool {
+    let (Some(&head), Some(&tail)) = (text.first_chunk::<N>(), text.last_chunk::<N>()) else { return false };
+    let widened = |end: [u8; N]| {
+        let mut word = [b' '; 8];
+        word[..N].copy_from_slice(&end);
+        u64::from_le_bytes(word)
+    };
+    let words = if N == 8 {
+        [widened(head), widened(tail)]
+    } else {
+        [widened(head) << 32 | widened(tail) & 0xffff_ffff; 2]
+    };
+    if !(is_plain_word(words[0]) & is_plain_word(words[1])) {
+        return false;
+    }
+    let start = out.len();
+    out.extend_from_slice(&head);
+    out.truncate(start + text.len() - N);
+    out.extend_from_slice(&tail);
+    true
+}
+
+/// All eight bytes at once: each sum or difference sets the top bit of a byte that is out of its range.
+#[inline(always)]
+fn is_plain_word(word: u64) -> bool {
+    let each = |byte| u64::from_ne_bytes([byte; 8]);
+    let has = |byte| (word ^ each(byte)).wrapping_sub(each(1));
+    (word | word.wrapping_add(each(1)) | word.wrapping_sub(each(b' ')) | has(b'"') | has(b'\\')) & each(0x80)
+        == 0
 }
 
 /// Without an early exit the compiler takes all 16 bytes at once.
 #[inline(always)]
 fn is_plain_block(block: &[u8; 16]) -> bool {
-    block.iter().fold(true, |all, &byte| all & is_plain_byte(byte))
+    block.iter().fold(true, |all, &byte| all & is_plain(byte))
 }
 
 #[inline(always)]
-const fn is_plain_byte(byte: u8) -> bool {
+pub const fn is_plain(byte: u8) -> bool {
     !needs_escape(byte) & (byte < 0x7f)
 }
-
-const PLAIN: [bool; 256] = {
-    let (mut table, mut byte) = ([false; 256], 0);
-    while byte < table.len() {
-        table[byte] = is_plain_byte(byte as u8);
-        byte += 1;
-    }
-    table
-};
 
 #[inline(always)]
 const fn needs_escape(byte: u8) -> bool {
@@ -53,9 +84,9 @@ const fn needs_escape(byte: u8) -> bool {
 }
 
 fn write_escaped(out: &mut Vec<u8>, text: &[u8]) -> bool {
-    let repaired = String::from_utf8_lossy(text);
+    let repaired = repaired(text);
     let mut rest = repaired.as_bytes();
-    while let Some(at) = rest.iter().position(|&byte| needs_escape(byte)) {
+    while let Some(at) = find(rest, needs_escape) {
         out.extend_from_slice(&rest[..at]);
         match rest[at] {
             b'"' => out.extend_from_slice(br#"\""#),
@@ -71,13 +102,20 @@ fn write_escaped(out: &mut Vec<u8>, text: &[u8]) -> bool {
         rest = &rest[at + 1..];
     }
     out.extend_from_slice(rest);
-    matches!(repaired, std::borrow::Cow::Borrowed(_))
+    matches!(repaired, Cow::Borrowed(_))
 }
 
+/// Like `String::from_utf8_lossy`, and many times faster on text that is valid.
+pub fn repaired(text: &[u8]) -> Cow<'_, str> {
+    simdutf8::basic::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text), Cow::Borrowed)
+}
+
+/// Like `position`, but it passes over 16 bytes at a time.
 #[inline(always)]
-pub fn hex_pair(byte: u8) -> [u8; 2] {
-    const DIGITS: &[u8; 16] = b"0123456789abcdef";
-    [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 0xf)]]
+pub fn find(text: &[u8], is_wanted: impl Fn(u8) -> bool) -> Option<usize> {
+    let has_none = |block: &&[u8; 16]| !block.iter().fold(false, |any, &byte| any | is_wanted(byte));
+    let passed = 16 * text.as_chunks().0.iter().take_while(has_none).count();
+    text[passed..].iter().position(|&byte| is_wanted(byte)).map(|at| passed + at)
 }
 
 pub fn write_base64(out: &mut Vec<u8>, bytes: &[u8]) {

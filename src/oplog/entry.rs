@@ -60,7 +60,7 @@ impl<'a> Operation<'a> {
     }
 
     /// A command's name and argument, which are the first field of `o`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn command(&self) -> Result<Option<(&'a [u8], Value<'a>)>, DecodeError> {
         if self.op != b"c" {
             return Ok(None);
@@ -136,6 +136,7 @@ impl<'a> Entry<'a> {
     }
 
     /// The operations that this entry holds, with `applyOps` opened up.
+    #[inline]
     pub fn operations(&self) -> Operations<'a> {
         Operations { own: Some(self.operation), lists: Vec::new() }
     }
@@ -169,7 +170,7 @@ pub struct Operations<'a> {
 }
 
 impl<'a> Operations<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Operation<'a>>, DecodeError> {
         while let Some(operation) = self.next_listed()? {
             let Some((b"applyOps", list)) = operation.command()? else { return Ok(Some(operation)) };
@@ -182,7 +183,7 @@ impl<'a> Operations<'a> {
         Ok(None)
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_listed(&mut self) -> Result<Option<Operation<'a>>, DecodeError> {
         while let Some((list, from_migrate)) = self.lists.last_mut() {
             if let Some(element) = list.next() {

@@ -48,7 +48,7 @@ fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
         change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default())?;
         let envelope = Envelope::new("name", "topic", namespace, Schemas::None);
         let mut value = Vec::new();
-        envelope.write_value(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default())?;
+        envelope.write_value(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default(), 0)?;
         assert!(serde_json::from_slice::<Value>(&value).is_ok(), "Debezium's format must be JSON too");
         key::write(&mut Vec::new(), &event, key::RecordKey::Id)?;
         lines.push(line);

@@ -7,7 +7,7 @@ use super::queue::Batch;
 use crate::admin::Progress;
 use crate::checkpoint::Checkpoint;
 use crate::failure::Result;
-use crate::sink::{Sink, Unsent};
+use crate::sink::{Records, Sink, Unsent};
 
 /// The most that a crash repeats, besides what the sink has yet to confirm.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
@@ -61,11 +61,14 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
 
     fn send(&mut self, batch: Batch) -> Result<()> {
         let copies_sent = self.uncommitted.as_ref().map_or(0, |uncommitted| uncommitted.copies);
-        if batch.records.begin_with_large() || copies_sent + batch.records.copies > MAX_UNCOMMITTED_COPIES {
+        let (mut events, mut copies) = (batch.total(|it| it.events), batch.total(|it| it.copies));
+        if batch.parts.first().is_some_and(Records::begin_with_large)
+            || copies_sent + copies > MAX_UNCOMMITTED_COPIES
+        {
             self.commit()?;
         }
         let _waiting = self.progress.activity.wait_for_output();
-        if let Err(Unsent { failure, from }) = self.sink.send(&batch.records) {
+        if let Err(Unsent { failure, from }) = batch.parts.iter().try_for_each(|part| self.sink.send(part)) {
             // Otherwise each restart would send again what came before a refused event. If the sink is too broken
             // for this commit, the first failure still says why.
             if let Some(refused) = from {
@@ -74,9 +77,8 @@ impl<C: Fn(&mut dyn Sink, Checkpoint) -> Result<()>> Delivery<'_, C> {
             }
             return Err(failure);
         }
-        self.progress.totals.bytes.add(batch.records.bytes.len() as u64);
+        self.progress.totals.bytes.add(batch.total(|it| it.bytes.len() as u64));
         let now = Instant::now();
-        let (mut events, mut copies) = (batch.records.events, batch.records.copies);
         let mut due = match events {
             _ if batch.is_awaited => now,
             0 => now + IDLE_COMMIT_INTERVAL,

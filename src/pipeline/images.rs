@@ -7,16 +7,17 @@ use futures_util::future::try_join;
 use futures_util::{StreamExt, stream};
 use tracing::warn;
 
+use super::encode::Publication;
 use super::outlet::Outlet;
 use super::routes::Route;
-use super::stop::not_understood;
+use super::stop::{Stopped, not_understood};
 use crate::admin::Progress;
 use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
-use crate::event::{Change, Event, EventId, Images};
+use crate::event::{Change, Event, Images};
 use crate::failure::{Failure, Result};
 use crate::format::key::{self, RecordKey};
 use crate::oplog;
-use crate::raw::{DocumentBuf, Value};
+use crate::raw::{Document, DocumentBuf, Value};
 use crate::retry::Reminder;
 use crate::source::{Archive, Origin};
 
@@ -35,9 +36,6 @@ pub struct Held<'a> {
     /// With the shard that logged it.
     pub origin: (usize, Origin),
 }
-
-/// The event that could not be published, and why. All before it have been.
-pub type Stopped = (EventId, Failure);
 
 type Image = Option<Rc<DocumentBuf>>;
 
@@ -85,16 +83,12 @@ impl<'a> ImageReader<'a> {
                     self.events_a_request = (needs / 4).max(1);
                     break;
                 };
-                let size = |image: &Image| image.as_ref().map_or(0, |image| image.view().bytes().len());
+                let size = |image: &Image| view(image).map_or(0, |image| image.bytes().len());
                 let bytes: usize = images.iter().map(|(before, current)| size(before) + size(current)).sum();
                 if needs == full && bytes < SMALL_ANSWER_BYTES {
                     self.events_a_request = (2 * full).min(MAX_EVENTS_A_REQUEST);
                 }
-                for (held, (before, current)) in asked.iter().zip(images) {
-                    self.publish(held, before, current, outlet)
-                        .await
-                        .map_err(|failure| (held.event.id, failure))?;
-                }
+                self.publish(asked, &images, outlet).await?;
                 events = &events[asked.len()..];
             }
         }
@@ -119,34 +113,44 @@ impl<'a> ImageReader<'a> {
 
     async fn publish(
         &mut self,
-        held: &Held<'_>,
-        before: Image,
-        current: Image,
+        events: &[Held<'_>],
+        images: &[(Image, Image)],
         outlet: &mut Outlet<'_>,
-    ) -> Result<()> {
+    ) -> Result<(), Stopped> {
+        let mut afters = Vec::with_capacity(events.len());
+        let derived = events.iter().zip(images).try_for_each(|(held, (before, _))| {
+            afters.push(self.exact_after(held, view(before)).map_err(|failure| (held.event.id, failure))?);
+            Ok(())
+        });
+        let wants_exact = self.settings.full_document == FullDocument::Exact;
+        let publications =
+            events.iter().zip(images).zip(&afters).map(|((held, (before, current)), after)| {
+                let exact = Images { before: view(before), after: after.as_ref().map(DocumentBuf::view) };
+                let images = Images {
+                    before: exact.before.filter(|_| self.settings.before),
+                    after: if wants_exact { exact.after } else { view(current) },
+                };
+                Publication { images, exact, ..Publication::new(&held.event, &held.route) }
+            });
+        outlet.publish(publications.collect()).await.and(derived)
+    }
+
+    /// The document as an update left it, if that is needed.
+    fn exact_after(&mut self, held: &Held<'_>, before: Option<Document<'_>>) -> Result<Option<DocumentBuf>> {
         let Held { event, route, .. } = held;
         if before.is_none() && needs_pre_image(self.settings, held) {
             self.do_without_pre_image(held)?;
         }
-        let before = before.as_deref().map(DocumentBuf::view);
-        let wants_exact = self.settings.full_document == FullDocument::Exact;
-        let after = match (&event.change, before) {
+        match (&event.change, before) {
             (Change::Update { logged, .. }, Some(before))
-                if wants_exact || route.plan.partition_field_in_images().is_some() =>
+                if self.settings.full_document == FullDocument::Exact
+                    || route.plan.partition_field_in_images().is_some() =>
             {
-                Some(
-                    oplog::apply(before, *logged)
-                        .map_err(|error| not_understood(event.id, event.namespace, &error))?,
-                )
+                let after = oplog::apply(before, *logged);
+                after.map(Some).map_err(|error| not_understood(event.id, event.namespace, &error))
             }
-            _ => None,
-        };
-        let exact = Images { before, after: after.as_ref().map(DocumentBuf::view) };
-        let published = Images {
-            before: before.filter(|_| self.settings.before),
-            after: if wants_exact { exact.after } else { current.as_deref().map(DocumentBuf::view) },
-        };
-        outlet.publish(event, published, exact, route).await
+            _ => Ok(None),
+        }
     }
 
     fn do_without_pre_image(&mut self, Held { event, route, .. }: &Held<'_>) -> Result<()> {
@@ -193,6 +197,10 @@ fn needs_pre_image(settings: ImageSettings, held: &Held<'_>) -> bool {
         Change::Replace { .. } | Change::Delete { .. } => for_any(),
         _ => false,
     }
+}
+
+fn view(image: &Image) -> Option<Document<'_>> {
+    image.as_deref().map(DocumentBuf::view)
 }
 
 fn id_of<'a>(held: &Held<'a>) -> Value<'a> {

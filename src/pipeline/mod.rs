@@ -21,6 +21,7 @@ mod routes;
 mod run;
 mod shutdown;
 mod stop;
+mod waves;
 
 pub use self::attempt::{SnapshotRequest, Stream};
 pub use self::copier::{Effort, Pace, vet_request};

@@ -1,4 +1,4 @@
-//! Where decoded events leave the reader: each is placed, redacted, formatted and queued.
+//! Where decoded events leave the reader: each is routed, encoded and queued with its checkpoint.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,21 +8,24 @@ use tracing::warn;
 use super::encode::{Encoded, Encoder, Publication};
 use super::queue::Sender;
 use super::routes::{Route, Routes};
-use super::stop::not_understood;
+use super::stop::Stopped;
+use super::waves::{self, RUN_BYTES};
 use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, Standing, Unit};
 use crate::config::Settings;
-use crate::event::{Change, Cut, DocumentKey, Event, Images, Namespace, Timestamp};
-use crate::failure::{Failure, Result};
-use crate::oplog::DecodeError;
-use crate::route::{RecordValue, Redacted, Redaction, place};
-use crate::sink::Destination;
+use crate::event::{Change, Cut, Event, Namespace, Timestamp};
+use crate::format::key;
+use crate::route::RecordValue;
+use crate::sink::{Destination, Records};
 use crate::snapshot::Snapshots;
 
 pub struct Outlet<'a> {
     settings: &'a Settings,
     routes: Routes<'a>,
-    encoder: Encoder<'a>,
+    progress: &'a Progress,
+    encoder: Encoder,
+    /// The next batch. Only a chunk of a snapshot, which has one checkpoint, gives it several parts.
+    unqueued: Vec<Records>,
     queue: Sender,
     queued: Checkpoint,
     /// These four are the checkpoint that holds once all that has been published is durable.
@@ -43,7 +46,9 @@ impl<'a> Outlet<'a> {
         Self {
             settings,
             routes: Routes::new(settings),
-            encoder: Encoder::new(settings, progress),
+            progress,
+            encoder: Encoder::new(settings),
+            unqueued: Vec::new(),
             queue,
             standings,
             prepared_since: queued.prepared_since,
@@ -91,45 +96,43 @@ impl<'a> Outlet<'a> {
             .filter(|route| self.settings.decoder.filter.watches(end) && takes(route, rename))
     }
 
-    /// `exact` are the images that pre-images give, whether or not they are among the published `images`.
-    #[inline]
-    pub async fn publish(
-        &mut self,
-        event: &Event<'_>,
-        images: Images<'_>,
-        exact: Images<'_>,
-        route: &Route,
-    ) -> Result<()> {
-        let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
-        let (placement, left) =
-            place(event, exact, &route.plan.spread).map_err(|error| unreadable(error.into()))?;
-        if route.plan.value == RecordValue::Document
-            && matches!(event.change, Change::Update { .. })
-            && images.after.is_none()
-            && left.is_none()
-        {
-            // The document is gone, and the event that says so is still to come, but not to a partition that it left.
-            return Ok(());
-        }
-        let also_to = self.other_end(event, route);
-        let mut publication = Publication { event, images, route, placement, left, also_to };
-
-        let (redacted, redacted_event);
-        if let Some(redaction) = &route.plan.redaction {
-            check_key(redaction, event)?;
-            redacted = Redacted::new(redaction, event, images).map_err(|error| unreadable(error.into()))?;
-            redacted_event = redacted.event(event).map_err(unreadable)?;
-            publication.event = redacted_event.as_ref().unwrap_or(event);
-            publication.images = redacted.images();
-        }
-        while self.encoder.encode(&publication).map_err(|error| unreadable(error.into()))?
-            == Encoded::NeedsNewBatch
-        {
-            self.enqueue(self.checkpoint().rewound_to(event.id.before())).await;
+    /// The standings may already be beyond these events.
+    pub async fn publish(&mut self, mut events: Vec<Publication<'_>>) -> Result<(), Stopped> {
+        events.iter_mut().for_each(|it| it.also_to = self.other_end(it.event, it.route));
+        let mut rest = events.as_slice();
+        while !rest.is_empty() {
+            let open = self.unqueued.pop_if(|last| last.bytes.len() < RUN_BYTES / 2).unwrap_or_default();
+            for Encoded { parts, repaired, stopped } in waves::encode_next(&self.encoder, &mut rest, open) {
+                repaired.into_iter().for_each(|event| self.report_repair(event));
+                for part in parts {
+                    self.add(part).await;
+                }
+                stopped.map_or(Ok(()), Err)?;
+            }
         }
         Ok(())
     }
 
+    async fn add(&mut self, part: Records) {
+        let Some(first) = part.first else { return };
+        if !first.is_of_snapshot() && !self.unqueued.is_empty() {
+            self.enqueue(self.checkpoint().rewound_to(first.before())).await;
+        }
+        self.unqueued.push(part);
+    }
+
+    #[cold]
+    fn report_repair(&self, event: &Event<'_>) {
+        let total = self.progress.totals.repaired_events.add(1);
+        warn!(
+            "invalid UTF-8 in {} of {} was replaced with U+FFFD (event {}; such events so far: {total})",
+            key::shown(event),
+            event.namespace,
+            event.id
+        );
+    }
+
+    #[inline]
     fn other_end(&mut self, event: &Event<'_>, route: &Route) -> Option<Arc<Destination>> {
         let Change::Rename { to, .. } = event.change else { return None };
         let target =
@@ -140,12 +143,8 @@ impl<'a> Outlet<'a> {
         }))
     }
 
-    pub fn reserve(&mut self, bytes: usize) {
-        self.encoder.move_into(self.queue.buffer(bytes));
-    }
-
     pub fn unflushed_bytes(&self) -> usize {
-        self.encoder.bytes()
+        self.unqueued.iter().map(|part| part.bytes.len()).sum()
     }
 
     /// Queues what has been published. All before the standings must have been. Returns whether anything was new.
@@ -156,7 +155,7 @@ impl<'a> Outlet<'a> {
     /// Like [`flush`](Self::flush), for a checkpoint that others wait for.
     pub async fn commit(&mut self) {
         self.queued = self.checkpoint();
-        self.queue.send(self.encoder.take(), self.queued.clone(), true).await;
+        self.queue.send(std::mem::take(&mut self.unqueued), self.queued.clone(), true).await;
     }
 
     /// For events that will not be published after all.
@@ -178,7 +177,7 @@ impl<'a> Outlet<'a> {
         let is_new = checkpoint != self.queued;
         if is_new {
             self.queued = checkpoint.clone();
-            self.queue.send(self.encoder.take(), checkpoint, false).await;
+            self.queue.send(std::mem::take(&mut self.unqueued), checkpoint, false).await;
         }
         is_new
     }
@@ -188,18 +187,4 @@ impl<'a> Outlet<'a> {
 fn takes(route: &Route, event: &Event<'_>) -> bool {
     let only_documents = route.envelope.is_some() || route.plan.value == RecordValue::Document;
     route.plan.keeps(event.change.operation()) && (!only_documents || event.change.key().is_some())
-}
-
-/// Rules on `_id` are refused at start. A shard key is known only from the entries.
-fn check_key(redaction: &Redaction, event: &Event<'_>) -> Result<()> {
-    match event.change.key() {
-        Some(DocumentKey::Fields(key)) if redaction.touches(key).unwrap_or(true) => Err(Failure::lasting(
-            format!(
-                "a rule for {} would change its document key, which has a shard key in it",
-                event.namespace
-            ),
-            "keep the shard key's fields, and neither drop nor hash them; nothing is lost",
-        )),
-        _ => Ok(()),
-    }
 }

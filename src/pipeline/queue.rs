@@ -13,59 +13,45 @@ const CAPACITY_BYTES: usize = 8 << 20;
 const MIN_BATCH_BYTES: usize = 4 << 10;
 
 pub struct Batch {
-    pub records: Records,
+    /// No commit may come between them.
+    pub parts: Vec<Records>,
     /// It holds once these records, and all before them, are durable.
     checkpoint: Checkpoint,
     /// Another unit of a pool may be waiting for its commit.
     pub is_awaited: bool,
     _room: OwnedSemaphorePermit,
-    spares: mpsc::SyncSender<Vec<u8>>,
-}
-
-impl Batch {
-    /// Frees its room in the queue.
-    pub fn into_checkpoint(self) -> Checkpoint {
-        if self.records.copies > 0 && self.records.bytes.capacity() <= CAPACITY_BYTES {
-            self.spares.try_send(self.records.bytes).ok();
-        }
-        self.checkpoint
-    }
 }
 
 pub struct Sender {
     batches: mpsc::Sender<Batch>,
     room: Arc<Semaphore>,
-    /// A chunk's buffer is large enough for the allocator to return it to the system, and new pages are slow.
-    spares: (mpsc::SyncSender<Vec<u8>>, mpsc::Receiver<Vec<u8>>),
 }
 
 pub fn bounded() -> (Sender, mpsc::Receiver<Batch>) {
     let (batches, receiver) = mpsc::channel();
-    (
-        Sender { batches, room: Arc::new(Semaphore::new(CAPACITY_BYTES)), spares: mpsc::sync_channel(1) },
-        receiver,
-    )
+    (Sender { batches, room: Arc::new(Semaphore::new(CAPACITY_BYTES)) }, receiver)
+}
+
+impl Batch {
+    pub fn total(&self, of: impl Fn(&Records) -> u64) -> u64 {
+        self.parts.iter().map(of).sum()
+    }
+
+    /// Frees its room in the queue.
+    pub fn into_checkpoint(self) -> Checkpoint {
+        self.checkpoint
+    }
 }
 
 impl Sender {
-    /// An empty buffer for a chunk of about this size.
-    pub fn buffer(&self, bytes: usize) -> Vec<u8> {
-        let mut buffer = self.spares.1.try_recv().unwrap_or_default();
-        buffer.clear();
-        buffer.shrink_to(2 * bytes);
-        buffer.reserve_exact(bytes.min(CAPACITY_BYTES));
-        buffer
-    }
-
     /// Waits for room. A batch larger than the queue waits for all of it. If the sink has stopped this never
     /// returns: the sink's own error is what ends the attempt.
-    pub async fn send(&self, records: Records, checkpoint: Checkpoint, is_awaited: bool) {
-        let bytes = records.bytes.capacity().clamp(MIN_BATCH_BYTES, CAPACITY_BYTES);
+    pub async fn send(&self, parts: Vec<Records>, checkpoint: Checkpoint, is_awaited: bool) {
+        let bytes: usize = parts.iter().map(|records| records.bytes.capacity()).sum();
+        let bytes = bytes.clamp(MIN_BATCH_BYTES, CAPACITY_BYTES);
         let room = Arc::clone(&self.room).acquire_many_owned(bytes as u32).await;
-        let spares = self.spares.0.clone();
-        if !room.is_ok_and(|_room| {
-            self.batches.send(Batch { records, checkpoint, is_awaited, _room, spares }).is_ok()
-        }) {
+        if !room.is_ok_and(|_room| self.batches.send(Batch { parts, checkpoint, is_awaited, _room }).is_ok())
+        {
             std::future::pending().await
         }
     }

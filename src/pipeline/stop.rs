@@ -4,6 +4,9 @@ use crate::event::{Cut, EventId, Namespace, Position, Timestamp};
 use crate::failure::Failure;
 use crate::oplog::DecodeError;
 
+/// The event that could not be published, and why. All before it have been.
+pub type Stopped = (EventId, Failure);
+
 #[cold]
 pub fn not_understood(id: EventId, namespace: Namespace<'_>, error: &DecodeError) -> Failure {
     if id.is_of_snapshot() {

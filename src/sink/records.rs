@@ -11,6 +11,8 @@ pub struct Records {
     pub bytes: Vec<u8>,
     /// Empty for stdout.
     pub index: Vec<Record>,
+    /// Of its first event.
+    pub first: Option<EventId>,
     pub events: u64,
     /// How many of the events come from a snapshot.
     pub copies: u64,
@@ -52,6 +54,15 @@ impl Record {
 }
 
 impl Records {
+    /// Takes away all from this byte and this record on, which is not counted yet.
+    pub fn split_off(&mut self, byte: usize, record: usize) -> Self {
+        let mut index = self.index.split_off(record);
+        for range in index.iter_mut().flat_map(|record| [&mut record.key, &mut record.value]) {
+            *range = range.start.saturating_sub(byte)..range.end.saturating_sub(byte);
+        }
+        Self { bytes: self.bytes.split_off(byte), index, ..Self::default() }
+    }
+
     pub fn begin_with_large(&self) -> bool {
         self.index.first().is_some_and(|record| record.size() >= Record::LARGE)
     }

@@ -19,7 +19,6 @@ pub use scan::{Advance, Id, Natural, Range, Scan, ScanChoice, Step, is_scattered
 use serde::{Deserialize, Serialize};
 pub use sharded::{Crowd, Key, KeyRange, Layout, Piece, Sharded, Sharding, Unmoved};
 use strays::Strays;
-use tracing::warn;
 
 use crate::event::{Change, Filter, Namespace};
 
@@ -182,18 +181,21 @@ impl Snapshots {
         self.copy_mut(number).into_iter().for_each(CollectionCopy::start_again);
     }
 
+    /// Returns whether a copy has to start again.
     #[inline]
-    pub fn note_change(&mut self, namespace: Namespace<'_>, change: &Change<'_>) {
+    pub fn note_change(&mut self, namespace: Namespace<'_>, change: &Change<'_>) -> bool {
         self.note_change_for_jobs(namespace, change);
+        let mut starts_again = false;
         for copy in self.copies.iter_mut().filter(|copy| copy.namespace() == namespace) {
             division::note_change(&mut copy.only, change);
             if let Some(Scan::Sharded(scan)) = &mut copy.scan
                 && !scan.note_change(change)
             {
-                warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
                 copy.start_again();
+                starts_again = true;
             }
         }
+        starts_again
     }
 
     pub fn end(&mut self, number: u32) {

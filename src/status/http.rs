@@ -13,17 +13,17 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
-use tokio::time::{sleep, timeout};
-use tracing::{debug, info};
+use tokio::time::timeout;
+use tracing::info;
 
 use super::{Monitor, Status, metrics, text};
 use crate::failure::{Failure, Result};
+use crate::retry::until_accepted;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// For the request and its answer together.
 const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
-const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const ROUTES: &str = "optail serves /metrics, /healthz, /readyz and /status\n";
@@ -48,20 +48,13 @@ pub async fn listen(address: &str) -> Result<(TcpListener, SocketAddr)> {
 async fn accept(listener: TcpListener, monitor: Monitor) {
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                connections.retain(|connection| !connection.is_finished());
-                // The oldest gives way, or silent clients could keep a liveness probe out.
-                if connections.len() >= MAX_CONNECTIONS {
-                    connections.pop_front().iter().for_each(JoinHandle::abort);
-                }
-                connections.push_back(tokio::spawn(converse(stream, monitor.clone())));
-            }
-            Err(error) => {
-                debug!("cannot accept an HTTP connection: {error}");
-                sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
-            }
+        let (stream, _) = until_accepted(|| listener.accept()).await;
+        connections.retain(|connection| !connection.is_finished());
+        // The oldest gives way, or silent clients could keep a liveness probe out.
+        if connections.len() >= MAX_CONNECTIONS {
+            connections.pop_front().iter().for_each(JoinHandle::abort);
         }
+        connections.push_back(tokio::spawn(converse(stream, monitor.clone())));
     }
 }
 

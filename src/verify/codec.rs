@@ -71,7 +71,7 @@ impl Codec {
         let mut json = Json::new(&mut bytes, self.mode);
         let effect = match &self.envelope {
             Some(envelope) => {
-                envelope.write_value(&mut json, &insert(key, document), Images::default())?;
+                envelope.write_value(&mut json, &insert(key, document), Images::default(), 0)?;
                 of_envelope(&bytes)
             }
             None => {

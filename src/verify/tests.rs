@@ -194,7 +194,7 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
         };
         let (envelope, mut json) =
             (subject.route.envelope.as_ref(), Json::new(&mut record, JsonMode::Relaxed));
-        envelope.unwrap().write_value(&mut json, &event, Images::default()).unwrap();
+        envelope.unwrap().write_value(&mut json, &event, Images::default(), 0).unwrap();
     });
     let Effect::Update(update) = subject.codec.effect(&record) else { panic!("it is no update") };
     assert_eq!(Content(doc! {}).updated(&update).unwrap().digest(), digest(&subject, &values));
@@ -202,7 +202,6 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
 
 #[test]
 fn a_record_is_read_as_deep_as_optail_writes_but_not_without_end() {
-    const MAIN_STACK_BYTES: usize = 8 << 20;
     let digest_at = |depth| {
         let nested = r#"{"a":"#.repeat(depth) + "1" + &"}".repeat(depth);
         match subject("--value document --full-document lookup").codec.effect(nested.as_bytes()) {
@@ -211,7 +210,7 @@ fn a_record_is_read_as_deep_as_optail_writes_but_not_without_end() {
         }
     };
     let are_read = move || [MAX_JSON_DEPTH, 100_000].map(|depth| digest_at(depth).is_some());
-    let thread = std::thread::Builder::new().stack_size(MAIN_STACK_BYTES).spawn(are_read);
+    let thread = std::thread::Builder::new().stack_size(crate::raw::STACK_BYTES).spawn(are_read);
     assert_eq!(thread.unwrap().join().unwrap(), [true, false]);
 }
 

@@ -223,3 +223,32 @@ fn a_rule_that_would_change_a_shard_key_stops_the_stream() -> Result<()> {
     );
     Ok(())
 }
+
+/// Threads encode a backlog side by side, so those with later events may finish first, or fail first.
+#[test]
+fn a_backlog_keeps_its_order_and_stops_exactly_at_its_first_fault() -> Result<()> {
+    const MARK: &[u8] = b"\x0aspoilt\0";
+    let entries = Vec::from_iter((1..=20_000).map(|id| {
+        let padding = "x".repeat(if id % 997 == 0 { 300_000 } else { id as usize % 500 });
+        entry(
+            id,
+            doc! { "op": "i", "ns": "shop.items", "o": { "_id": id, "padding": padding, "spoilt": null } },
+        )
+    }));
+    let whole = replay(&as_bson(&entries), &[])?.exits_with(0)?;
+    assert_eq!(ids(&whole.events()?), Vec::from_iter(1..=20_000));
+    let whole = whole.output()?;
+
+    for first_fault in [0, 1234, 11_111] {
+        let mut dump = Vec::from_iter(entries.iter().map(|entry| entry.to_vec().unwrap()));
+        for bytes in dump[first_fault..].iter_mut().step_by(300) {
+            // No such type exists, which only the encoder is there to see.
+            let type_byte = bytes.windows(MARK.len()).rposition(|field| field == MARK).unwrap();
+            bytes[type_byte] = 0x42;
+        }
+        let run = replay(&dump.concat(), &[])?.exits_with(1)?;
+        let run = run.says(&[&format!("1400000000:{} ", first_fault + 1), "unknown type 0x42"])?;
+        assert!(run.output()?.lines().eq(whole.lines().take(first_fault)), "with a fault at {first_fault}");
+    }
+    Ok(())
+}

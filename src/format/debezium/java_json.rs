@@ -7,9 +7,10 @@ use std::io::Write;
 use time::UtcDateTime;
 use unicode_properties::{GeneralCategory, GeneralCategoryGroup, UnicodeGeneralCategory};
 
-use crate::event::Timestamp;
+use crate::event::{Timestamp, hex_pair};
 use crate::format::text::{
-    hex_pair, is_plain, name_of_non_finite, sorted_flags, write_base64, write_iso_seconds,
+    find, is_plain, name_of_non_finite, repaired, sorted_flags, write_base64, write_if_plain,
+    write_iso_seconds,
 };
 use crate::raw::{Decoded, Document, MAX_DEPTH, Malformed, Value};
 
@@ -66,8 +67,9 @@ impl<'a> JavaJson<'a> {
         }
         self.depth += 1;
         self.out.push(brackets[0]);
-        for (index, item) in items.enumerate() {
-            if index > 0 {
+        let mut is_first = true;
+        for item in items {
+            if !std::mem::take(&mut is_first) {
                 self.comma();
             }
             write(self, item)?;
@@ -81,19 +83,24 @@ impl<'a> JavaJson<'a> {
         &mut self,
         fields: impl Iterator<Item = Result<(&'f [u8], Value<'f>), Malformed>>,
     ) -> Result<(), Malformed> {
-        self.list(b"{}", fields, |json, field| {
-            let (name, value) = field?;
-            json.text(name);
-            json.raw(": ");
-            json.value(value)
-        })
+        self.list(
+            b"{}",
+            fields,
+            #[inline(always)]
+            |json, field| {
+                let (name, value) = field?;
+                json.text(name);
+                json.raw(": ");
+                json.value(value)
+            },
+        )
     }
 
     fn array(&mut self, array: Document<'_>) -> Result<(), Malformed> {
         self.list(b"[]", array.fields(), |json, element| json.value(element?.1))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value(&mut self, value: Value<'_>) -> Result<(), Malformed> {
         let strict = self.style == Style::Document;
         match value.decode()? {
@@ -245,18 +252,23 @@ impl<'a> JavaJson<'a> {
     #[inline(always)]
     fn text(&mut self, text: &[u8]) {
         self.raw(r#"\""#);
-        if is_plain(text) {
-            self.raw(text)
-        } else {
+        if !write_if_plain(self.out, text) {
             self.escaped(text)
         }
         self.raw(r#"\""#);
     }
 
     fn escaped(&mut self, text: &[u8]) {
-        let repaired = String::from_utf8_lossy(text);
+        let repaired = repaired(text);
         self.repaired_text |= matches!(repaired, std::borrow::Cow::Owned(_));
-        for character in repaired.chars() {
+        let mut rest = repaired.chars();
+        loop {
+            let text = rest.as_str();
+            let (plain, others) =
+                text.split_at(find(text.as_bytes(), |byte| !is_plain(byte)).unwrap_or(text.len()));
+            self.raw(plain);
+            rest = others.chars();
+            let Some(character) = rest.next() else { break };
             match character {
                 '"' => self.raw(r#"\\\""#),
                 '\\' => self.raw(r"\\\\"),

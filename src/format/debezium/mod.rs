@@ -3,8 +3,6 @@
 mod java_json;
 mod schema;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use serde_json::json;
 
 use self::java_json::{JavaJson, Style};
@@ -55,6 +53,12 @@ impl Envelope {
         self.key_wrapper.len()
     }
 
+    /// What it adds to each record, beyond the fields of any event.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.key_wrapper.len() + self.value_wrapper.len() + self.before_time.len() + self.after_times.len()
+    }
+
     pub fn write_key(&self, json: &mut Json<'_>, key: DocumentKey<'_>) -> Result<(), Malformed> {
         wrapped(json, &self.key_wrapper, |json| {
             json.raw(r#"{"id":"#);
@@ -70,6 +74,7 @@ impl Envelope {
         json: &mut Json<'_>,
         event: &Event<'_>,
         images: Images<'_>,
+        now_millis: u64,
     ) -> Result<(), Malformed> {
         wrapped(json, &self.value_wrapper, |json| {
             json.raw(r#"{"before":"#);
@@ -88,9 +93,7 @@ impl Envelope {
                 Change::Delete { .. } => r#","op":"d","ts_ms":"#,
                 _ => r#","op":"u","ts_ms":"#,
             });
-            json.number(
-                SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64),
-            );
+            json.number(now_millis);
             json.raw(r#","transaction":null}"#);
             Ok(())
         })

@@ -2,8 +2,9 @@
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Timestamp};
+use crate::event::{Change, Commit, DocumentKey, Event, EventId, Namespace, Timestamp};
 use crate::failure::Result;
+use crate::pipeline::encode::Publication;
 use crate::pipeline::outlet::Outlet;
 use crate::pipeline::stop::not_understood;
 use crate::raw::{Document, Malformed, Value};
@@ -16,23 +17,21 @@ pub async fn publish_chunk(
     time: Timestamp,
     chunk: &Chunk,
 ) -> Result<()> {
-    let route = outlet.route_of(copy.namespace());
-    let seed = xxh3_64(copy.name.as_bytes());
+    let documents = chunk.documents().map(with_id).collect::<Result<Vec<_>, _>>().map_err(|error| {
+        not_understood(EventId::of_copy(time, copy.number, 0), copy.namespace(), &error.into())
+    })?;
     let shard_key = copy.shard_key().filter(|key| !key.names().eq([b"_id"]));
-    for document in chunk.documents() {
-        let (id, document) = with_id(document).map_err(|error| {
-            not_understood(EventId::of_copy(time, copy.number, 0), copy.namespace(), &error.into())
-        })?;
-        let fields = shard_key.map(|key| key.document_key(document));
-        let (key, named_by) = match &fields {
+    let keys = Vec::from_iter(documents.iter().filter_map(|&(_, it)| Some(shard_key?.document_key(it))));
+    let (seed, namespace) = (xxh3_64(copy.name.as_bytes()), copy.namespace());
+    let events = documents.iter().enumerate().map(|(place, &(id, document))| {
+        let (key, named_by) = match keys.get(place) {
             Some(fields) => (DocumentKey::Fields(fields.view()), fields.view().into()),
             None => (DocumentKey::Id(id), id),
         };
         let hash = xxh3_128_with_seed(named_by.bytes(), seed ^ named_by.kind() as u64);
-        let event = event(copy, time, hash, Change::Insert { key, document });
-        outlet.publish(&event, Images::default(), Images::default(), &route).await?;
-    }
-    Ok(())
+        event(EventId::of_copy(time, copy.number, hash), namespace, Change::Insert { key, document })
+    });
+    publish(outlet, copy, &Vec::from_iter(events)).await
 }
 
 /// At one time, a copy's markers sort on either side of its documents.
@@ -43,8 +42,13 @@ pub async fn publish_marker(
     marker: Change<'_>,
 ) -> Result<()> {
     let hash = if matches!(marker, Change::SnapshotBegin) { 0 } else { u128::MAX };
+    publish(outlet, copy, &[event(EventId::of_copy(time, copy.number, hash), copy.namespace(), marker)]).await
+}
+
+async fn publish(outlet: &mut Outlet<'_>, copy: &CollectionCopy, events: &[Event<'_>]) -> Result<()> {
     let route = outlet.route_of(copy.namespace());
-    outlet.publish(&event(copy, time, hash, marker), Images::default(), Images::default(), &route).await
+    let publications = events.iter().map(|event| Publication::new(event, &route)).collect();
+    outlet.publish(publications).await.map_err(|(_, failure)| failure)
 }
 
 #[inline]
@@ -53,7 +57,7 @@ fn with_id(document: Result<Document<'_>, Malformed>) -> Result<(Value<'_>, Docu
 }
 
 #[inline]
-fn event<'a>(copy: &'a CollectionCopy, ts: Timestamp, hash: u128, change: Change<'a>) -> Event<'a> {
-    let commit = Commit { ts, wall_millis: Some(i64::from(ts.seconds) * 1000), transaction: None };
-    Event { id: EventId::of_copy(ts, copy.number, hash), commit, namespace: copy.namespace(), change }
+fn event<'a>(id: EventId, namespace: Namespace<'a>, change: Change<'a>) -> Event<'a> {
+    let commit = Commit { ts: id.ts, wall_millis: Some(i64::from(id.ts.seconds) * 1000), transaction: None };
+    Event { id, commit, namespace, change }
 }

@@ -118,7 +118,6 @@ impl Copier {
             let applies = outlet.snapshots.advance(number, &chunk.advance, chunk.count.into());
             let Some(copy) = outlet.snapshots.copy(number).filter(|_| applies).cloned() else { continue };
             let bytes_each = &mut self.efforts.entry(number).or_default().formatted_bytes_each;
-            outlet.reserve(chunk.count as usize * *bytes_each * 9 / 8);
             events::publish_chunk(outlet, &copy, time, &chunk).await?;
             *bytes_each = outlet.unflushed_bytes().checked_div(chunk.count as usize).unwrap_or(*bytes_each);
             drop(chunk);

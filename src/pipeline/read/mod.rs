@@ -7,16 +7,17 @@ mod transaction;
 
 use std::ops::ControlFlow;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use self::prepared::Prepared;
+use super::encode::Publication;
 use super::images::{Held, ImageReader};
 use super::membership::GapPolicy;
 use super::outlet::Outlet;
 use super::stop::{not_understood, unreadable_entry, unreadable_next};
 use crate::admin::Progress;
 use crate::config::Settings;
-use crate::event::{Change, Commit, Event, EventId, Images, Position, Timestamp};
+use crate::event::{Change, Commit, Event, EventId, Position, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Entry, Operation, Role};
 use crate::raw::Document;
@@ -34,11 +35,26 @@ pub struct Sources<'a, C> {
     pub archive: Option<&'a Archive<'a>>,
 }
 
-/// Events that wait for images, and those behind them. They borrow from the entries being read.
+/// Events that are gathered, to get their images and be encoded together. They borrow from the entries being read.
 #[derive(Default)]
 struct Waiting<'e> {
     events: Vec<Held<'e>>,
     path_bytes: usize,
+}
+
+impl<'e> Waiting<'e> {
+    #[inline]
+    fn add(&mut self, held: Held<'e>) {
+        if let Change::Update { description, .. } = &held.event.change {
+            self.path_bytes += description.path_bytes();
+        }
+        self.events.push(held);
+    }
+
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.events.len() >= MAX_HELD_EVENTS || self.path_bytes >= MAX_HELD_PATH_BYTES
+    }
 }
 
 pub struct Reader<'a> {
@@ -46,7 +62,7 @@ pub struct Reader<'a> {
     progress: &'a Progress,
     until: Option<Timestamp>,
     images: ImageReader<'a>,
-    /// All before its standings is in it, or waiting for images.
+    /// All before its standings is in it, or waiting.
     outlet: Outlet<'a>,
     /// Between two reads, all up to this time is in the outlet.
     reached: Timestamp,
@@ -174,16 +190,10 @@ impl<'a> Reader<'a> {
                 {
                     let id = EventId::of_change(ts, self.outlet.standings[shard].number, index);
                     let origin = (shard, Origin { entry: ts, index });
-                    self.read_operation(
-                        shard,
-                        id,
-                        entry.commit,
-                        &operation,
-                        origin,
-                        waiting,
-                        sources.archive,
-                    )
-                    .await?;
+                    self.read_operation(shard, id, entry.commit, &operation, origin, waiting)?;
+                    if waiting.is_full() {
+                        self.release(waiting, sources.archive).await?;
+                    }
                     index += 1;
                 }
             }
@@ -212,8 +222,7 @@ impl<'a> Reader<'a> {
 
     /// `origin` begins with the shard that logged it, which need not be the one whose commit publishes it.
     #[inline]
-    #[expect(clippy::too_many_arguments, reason = "all but two vary with each operation")]
-    async fn read_operation<'e>(
+    fn read_operation<'e>(
         &mut self,
         shard: usize,
         id: EventId,
@@ -221,7 +230,6 @@ impl<'a> Reader<'a> {
         operation: &Operation<'e>,
         origin: (usize, Origin),
         waiting: &mut Waiting<'e>,
-        archive: Option<&Archive<'_>>,
     ) -> Result<()> {
         if self.position(shard).first_pending(id.ts).is_none_or(|first| id.index < first) {
             return Ok(());
@@ -234,11 +242,16 @@ impl<'a> Reader<'a> {
             let event = Event { id, commit, namespace, change };
             match &event.change {
                 Change::Drop | Change::Rename { .. } => self.redirect_snapshots(&event),
-                change => self.outlet.snapshots.note_change(namespace, change),
+                change => {
+                    if self.outlet.snapshots.note_change(namespace, change) {
+                        warn!(
+                            "too many shard keys in {namespace} have changed under its copy, which starts again"
+                        );
+                    }
+                }
             }
             if let Some(route) = self.outlet.route(&event) {
-                self.offer(Held { event, route, collection: operation.collection, origin }, waiting, archive)
-                    .await?;
+                waiting.add(Held { event, route, collection: operation.collection, origin });
             }
         } else if self.outlet.unit.is_some() {
             self.note_silent_rename(operation);
@@ -252,36 +265,23 @@ impl<'a> Reader<'a> {
         unreadable_entry(ts, Some(self.outlet.standings[shard].number), error)
     }
 
-    #[inline]
-    async fn offer<'e>(
-        &mut self,
-        held: Held<'e>,
-        waiting: &mut Waiting<'e>,
-        archive: Option<&Archive<'_>>,
-    ) -> Result<()> {
-        if waiting.events.is_empty() && !self.images.must_wait(&held) {
-            return self.outlet.publish(&held.event, Images::default(), Images::default(), &held.route).await;
-        }
-        if let Change::Update { description, .. } = &held.event.change {
-            waiting.path_bytes += description.path_bytes();
-        }
-        waiting.events.push(held);
-        if waiting.events.len() >= MAX_HELD_EVENTS || waiting.path_bytes >= MAX_HELD_PATH_BYTES {
-            self.release(waiting, archive).await?;
-        }
-        Ok(())
-    }
-
     async fn release(&mut self, waiting: &mut Waiting<'_>, archive: Option<&Archive<'_>>) -> Result<()> {
         let events = std::mem::take(waiting).events;
-        if events.is_empty() {
-            return Ok(());
-        }
-        // The settings are checked rule by rule, and several rules can add up to a need.
-        let archive = archive.ok_or_else(|| {
-            Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by")
-        })?;
-        Box::pin(self.images.release(&events, archive, &mut self.outlet)).await.map_err(|(id, failure)| {
+        let (plain, others) =
+            events.split_at(events.iter().take_while(|it| !self.images.must_wait(it)).count());
+        let publications = plain.iter().map(|held| Publication::new(&held.event, &held.route));
+        let published = match (self.outlet.publish(publications.collect()).await, others, archive) {
+            (Ok(()), [_, ..], Some(archive)) => {
+                Box::pin(self.images.release(others, archive, &mut self.outlet)).await
+            }
+            // The settings are checked rule by rule, and several rules can add up to a need.
+            (Ok(()), [first, ..], None) => Err((
+                first.event.id,
+                Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by"),
+            )),
+            (published, ..) => published,
+        };
+        published.map_err(|(id, failure)| {
             self.outlet.rewind_to(id.before());
             failure
         })

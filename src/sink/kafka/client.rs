@@ -20,7 +20,7 @@ use crate::failure::{Failure, Result};
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Unconfirmed records are held up to this size. A sender that reaches it waits until half is confirmed.
-pub const WINDOW_BYTES: usize = 16 << 20;
+pub const WINDOW_BYTES: usize = 8 << 20;
 
 const DEFAULT_BATCH_BYTES: usize = 1_000_000;
 
@@ -30,6 +30,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("allow.auto.create.topics", "false"),
     // The topic's own limit is then the only one to raise.
     ("message.max.bytes", "1000000000"),
+    // Half of it is also the pause between a client's first two connections.
+    ("reconnect.backoff.ms", "20"),
     ("reconnect.backoff.max.ms", "2000"),
     ("socket.keepalive.enable", "true"),
 ];

@@ -13,6 +13,7 @@ use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
+use super::brief::Brief;
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use super::contents::{
     Contents, POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, checkpoint_in, has_header,
@@ -24,6 +25,8 @@ use crate::failure::{Failure, Result};
 pub const PARTITION: i32 = 0;
 const CLAIM_KEY: &str = "/claim";
 pub const TERMS_KEY: &str = "/terms";
+
+pub type Reader = Brief<BaseConsumer<Feedback>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
@@ -137,8 +140,8 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn settled_reader(&self) -> Result<BaseConsumer<Feedback>> {
-        let (_, end) = self.watermarks(&self.reader(Isolation::Uncommitted)?)?;
+    fn settled_reader(&self) -> Result<Reader> {
+        let (_, end) = self.watermarks(&*self.reader(Isolation::Uncommitted)?)?;
         let reader = self.reader(Isolation::Committed)?;
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         while self.watermarks(&reader)?.1 < end {
@@ -150,14 +153,14 @@ impl<'a> Ledger<'a> {
         Ok(reader)
     }
 
-    fn register(&self, reader: &BaseConsumer<Feedback>) -> Result<Register> {
+    fn register(&self, reader: &Reader) -> Result<Register> {
         let mut contents = Contents::default();
         self.read(reader, Offset::Beginning, |record| contents.absorb(&self.clients.settings, record))?;
         contents.register().cloned()
     }
 
     /// Reads ever longer stretches before the end, so that a topic that is compacted late costs no time.
-    fn last_checkpoint(&self, reader: &BaseConsumer<Feedback>) -> Result<Latest> {
+    fn last_checkpoint(&self, reader: &Reader) -> Result<Latest> {
         let (start, end) = self.watermarks(reader)?;
         let (mut from, mut reach) = (end, 256_i64);
         while from > start {
@@ -177,12 +180,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// The last record with this key from `offset` on.
-    fn last_record(
-        &self,
-        reader: &BaseConsumer<Feedback>,
-        key: &str,
-        offset: Offset,
-    ) -> Result<Option<OwnedMessage>> {
+    fn last_record(&self, reader: &Reader, key: &str, offset: Offset) -> Result<Option<OwnedMessage>> {
         let mut last = None;
         self.read(reader, offset, |record| {
             if record.key() == Some(key.as_bytes()) {
@@ -199,12 +197,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// To the end that the topic had at the call, as a busy pool keeps moving it.
-    fn read(
-        &self,
-        reader: &BaseConsumer<Feedback>,
-        from: Offset,
-        mut visit: impl FnMut(&BorrowedMessage<'_>),
-    ) -> Result<()> {
+    fn read(&self, reader: &Reader, from: Offset, mut visit: impl FnMut(&BorrowedMessage<'_>)) -> Result<()> {
         let (_, end) = self.watermarks(reader)?;
         self.assign(reader, from)?;
         loop {
@@ -229,8 +222,8 @@ impl<'a> Ledger<'a> {
             .map_err(|error| self.cannot_read(reader, &error))
     }
 
-    pub fn reader(&self, isolation: Isolation) -> Result<BaseConsumer<Feedback>> {
-        self.clients.create(&self.reader_config(isolation))
+    pub fn reader(&self, isolation: Isolation) -> Result<Reader> {
+        self.clients.create(&self.reader_config(isolation)).map(Brief::new)
     }
 
     fn reader_config(&self, isolation: Isolation) -> ClientConfig {
@@ -256,7 +249,7 @@ impl<'a> Ledger<'a> {
             .set("acks", "all")
             .set("linger.ms", "0")
             .set("message.timeout.ms", REQUEST_TIMEOUT.as_millis().to_string());
-        let producer: FutureProducer<Feedback> = self.clients.create(&config)?;
+        let producer = Brief::<FutureProducer<Feedback>>::new(self.clients.create(&config)?);
         let record = FutureRecord::to(self.topic).partition(PARTITION).key(key).payload(value);
         let delivery = tokio::runtime::Handle::current().block_on(producer.send(record, Duration::ZERO));
         let action = format!("write to topic {}", self.topic);

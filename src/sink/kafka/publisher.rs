@@ -7,6 +7,7 @@ use rdkafka::message::OwnedHeaders;
 use rdkafka::producer::{BaseRecord, Producer, ThreadedProducer};
 use tracing::{info, warn};
 
+use super::brief::Brief;
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT, WINDOW_BYTES};
 use super::refusal::Undelivered;
 use crate::failure::{Failure, Result};
@@ -39,9 +40,11 @@ impl From<Failure> for PublishError {
 
 pub struct Publisher {
     clients: Clients,
-    producer: ThreadedProducer<Feedback>,
+    producer: Brief<ThreadedProducer<Feedback>>,
     transactional: bool,
     in_transaction: bool,
+    /// Nothing has been asked of it since a commit that went well.
+    is_committed: bool,
 }
 
 impl Publisher {
@@ -56,13 +59,17 @@ impl Publisher {
             config.set("message.timeout.ms", "0").set("enable.gapless.guarantee", "true");
         }
         let producer: ThreadedProducer<_> = clients.create(&config)?;
-        // With no connection yet, librdkafka would wait half a second before it asks for a producer id.
-        drop(producer.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), REQUEST_TIMEOUT));
+        // librdkafka asks for a producer id every half second, or at an answer from a broker that it has learnt of.
+        // The first answer is only from the address that it was given.
+        let ask =
+            || producer.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), REQUEST_TIMEOUT);
+        drop(ask().and_then(|_| ask()));
         Ok(Self {
             clients: clients.clone(),
-            producer,
+            producer: Brief::new(producer),
             transactional: transactional_id.is_some(),
             in_transaction: false,
+            is_committed: false,
         })
     }
 
@@ -78,6 +85,7 @@ impl Publisher {
     }
 
     pub fn send(&mut self, outgoing: Outgoing<'_>) -> Result<(), PublishError> {
+        self.is_committed = false;
         if self.transactional && !self.in_transaction {
             self.producer.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))?;
             self.in_transaction = true;
@@ -137,6 +145,7 @@ impl Publisher {
             let committed = self.producer.commit_transaction(3 * REQUEST_TIMEOUT);
             committed.map_err(|error| self.explain("commit a transaction", &error))?;
         }
+        self.is_committed = true;
         Ok(())
     }
 
@@ -190,10 +199,14 @@ impl Publisher {
 }
 
 impl Drop for Publisher {
-    /// An open transaction would hold up every `read_committed` consumer until it timed out.
     fn drop(&mut self) {
+        // An open transaction would hold up every `read_committed` consumer until it timed out.
         if self.in_transaction {
             drop(self.producer.abort_transaction(Duration::from_secs(2)));
+        }
+        // What it still sent could land after the records of the next producer.
+        if !self.is_committed {
+            self.producer.close_now();
         }
     }
 }

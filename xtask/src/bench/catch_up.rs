@@ -28,7 +28,7 @@ pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
 
 fn to_stdout(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
     let engine = Engine::start(Stdio::null())?;
-    let in_debeziums_format = ["--format", "debezium", "--full-document", "off"];
+    let in_debeziums_format = ["--format", "debezium", "--schemas", "none", "--full-document", "off"];
     let [raw_small, raw_full, stdout, lookups, format, stream_small, stream_full, debezium] = race(
         backlog.changes,
         &set.members,
@@ -90,7 +90,11 @@ fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Re
             ("optail", &|_| topics.deliver(backlog, optail, &[])),
             ("optail, exactly once", &|_| topics.deliver(backlog, optail, &["--delivery", "exactly-once"])),
             ("optail, Debezium's format, lookups", &|_| {
-                topics.deliver(backlog, optail, &["--format", "debezium", "--tombstones=false"])
+                topics.deliver(
+                    backlog,
+                    optail,
+                    &["--format", "debezium", "--schemas", "none", "--tombstones=false"],
+                )
             }),
             ("MongoDB's connector", &|round| on_connect(&mongodb, round, &rivals::mongodbs_connector)),
             ("Debezium", &|round| on_connect(&debezium, round, &rivals::debezium)),

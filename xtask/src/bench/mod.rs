@@ -82,7 +82,7 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
             Section::Latency => latency::run(optail, report),
             Section::Idle => idle::run(optail, report),
             Section::Workloads => workloads::run(optail, changes),
-            Section::Growth => catch_up::at_ten_times_the_size(optail, changes, report),
+            Section::Growth => catch_up::at_ten_times_the_size(optail, changes / 2, report),
             Section::Members => catch_up::on_three_members(optail, changes, report),
             Section::Freeze => freeze::run(optail, report),
             Section::Memory => memory::run(optail, report),

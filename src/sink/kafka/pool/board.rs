@@ -12,7 +12,7 @@ use crate::config::Terms;
 use crate::failure::{Failure, Result};
 use crate::sink::kafka::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use crate::sink::kafka::contents::Contents;
-use crate::sink::kafka::ledger::{Isolation, Ledger, TERMS_KEY};
+use crate::sink::kafka::ledger::{Isolation, Ledger, Reader, TERMS_KEY};
 
 /// A transaction's marker moves the position but is never delivered, so it is noticed only between polls.
 const POLL_TIME: Duration = Duration::from_millis(25);
@@ -22,7 +22,7 @@ pub struct Board {
     clients: Clients,
     view: watch::Receiver<View>,
     /// Only it can tell where the topic ends while a transaction is open.
-    uncommitted: Arc<BaseConsumer<Feedback>>,
+    uncommitted: Arc<Reader>,
 }
 
 #[derive(Default)]

@@ -1,0 +1,32 @@
+use std::ops::Deref;
+
+/// A client that is closed on a thread of its own. rdkafka takes up to 100 ms to close one, and a start uses several.
+///
+/// It outlives its owner for that long, so it must have nothing left to send.
+pub struct Brief<T: Send + 'static>(Option<T>);
+
+impl<T: Send> Brief<T> {
+    pub fn new(client: T) -> Self {
+        Self(Some(client))
+    }
+
+    /// For a client that may still send something. It must be the last use.
+    pub fn close_now(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl<T: Send> Deref for Brief<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("a closed client is not used")
+    }
+}
+
+impl<T: Send> Drop for Brief<T> {
+    fn drop(&mut self) {
+        // If no thread can be had, the client is dropped here.
+        drop(self.0.take().map(|client| std::thread::Builder::new().spawn(move || drop(client))));
+    }
+}
