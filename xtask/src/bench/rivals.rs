@@ -15,12 +15,12 @@ use xtask::wait_for;
 use super::MEGABYTE;
 use super::race::Sample;
 
-const BATCH_RECORDS: usize = 8192;
+pub const BATCH_RECORDS: usize = 8192;
 
 /// Debezium with JSON that has no schemas, one record for each change, and no lookups.
 pub fn debezium(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
     let json = "org.apache.kafka.connect.json.JsonConverter";
-    like_optails_producer()
+    let settings = like_optails_producer()
         .with("connector.class", "io.debezium.connector.mongodb.MongoDbConnector")
         .with("mongodb.connection.string", set.uri())
         .with("topic.prefix", prefix)
@@ -33,12 +33,17 @@ pub fn debezium(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
         .with("value.converter", json)
         .with("key.converter.schemas.enable", false)
         .with("value.converter.schemas.enable", false)
-        .with("max.batch.size", BATCH_RECORDS)
-        .with("max.queue.size", 4 * BATCH_RECORDS)
-        .with("max.queue.size.in.bytes", 128 << 20)
-        .with("query.fetch.size", BATCH_RECORDS)
-        .with("snapshot.fetch.size", BATCH_RECORDS)
-        .with("poll.interval.ms", 5)
+        .with("record.processing.threads", 1)
+        .with("poll.interval.ms", 5);
+    in_batches_of(BATCH_RECORDS, settings)
+}
+
+pub fn in_batches_of(records: usize, debezium: Properties) -> Properties {
+    debezium
+        .with("max.batch.size", records)
+        .with("max.queue.size", 4 * records)
+        .with("query.fetch.size", records)
+        .with("snapshot.fetch.size", records)
 }
 
 pub fn mongodbs_connector(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {

@@ -11,21 +11,23 @@ use super::backlog::Backlog;
 use super::bare::{self, FULL_BATCHES, SMALL_BATCHES};
 use super::mix::Mix;
 use super::race::race;
-use super::rivals;
+use super::rivals::{self, BATCH_RECORDS};
 use super::topics::Topics;
 
 pub fn run(optail: &Optail, changes: i64) -> Result<()> {
     let (engine, topics) = (Engine::start(Stdio::null())?, Topics::start()?);
     let worker = Connect::with_debezium(&topics.broker, Jvm::FullSpeed)?;
-    for (name, mix, changes) in [
-        ("100-byte documents", Mix::SMALL, changes / 2),
-        ("100 KB documents", Mix::LARGE, changes / 100),
-        ("Transactions of 10 changes", Mix::transactions_of(10), changes * 3 / 10),
-        ("Transactions of 100,000 changes", Mix::transactions_of(100_000), changes * 3 / 10),
+    for (name, mix, changes, batch) in [
+        ("100-byte documents", Mix::SMALL, changes / 2, BATCH_RECORDS),
+        ("100 KB documents", Mix::LARGE, changes / 100, 128),
+        ("Transactions of 10 changes", Mix::transactions_of(10), changes * 3 / 10, BATCH_RECORDS),
+        ("Transactions of 100,000 changes", Mix::transactions_of(100_000), changes * 3 / 10, BATCH_RECORDS),
     ] {
         let set = SetPlan { cache_gigabytes: 8.0, ..SetPlan::of(1) }.start()?;
         let backlog = Backlog::load(&set, mix, changes)?;
         let optail = optail.clone().with(&["--uri", &set.uri()]);
+        let debezium =
+            |prefix: &str, from| rivals::in_batches_of(batch, rivals::debezium(&set, prefix, from));
         println!("{name}:");
         race(
             backlog.changes,
@@ -37,12 +39,12 @@ pub fn run(optail: &Optail, changes: i64) -> Result<()> {
                 ("optail to Kafka", &|_| topics.deliver(backlog, &optail, &[])),
                 ("Debezium, embedded", &|round| {
                     let Backlog { from, changes, .. } = backlog.in_round(round);
-                    rivals::embedded(&engine, &rivals::debezium(&set, "bench", from), changes)
+                    rivals::embedded(&engine, &debezium("bench", from), changes)
                 }),
                 ("Debezium to Kafka", &|round| {
                     let Backlog { from, changes, .. } = backlog.in_round(round);
                     topics.fill(changes, |topic| {
-                        let connector = rivals::debezium(&set, &topic.prefix, from);
+                        let connector = debezium(&topic.prefix, from);
                         rivals::on_connect((&worker, &topics.broker), &connector, &topic.name, changes)
                     })
                 }),
