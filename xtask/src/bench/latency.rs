@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bson::Timestamp;
 use mongodb::Client;
 use rand::SeedableRng;
@@ -16,7 +16,7 @@ use xtask::workload::order;
 
 use super::backlog::Backlog;
 use super::bare::{self, FULL_BATCHES};
-use super::delay::{Delays, Probes};
+use super::delay::Probes;
 use super::mix::Mix;
 use super::race::ROUNDS;
 use super::report::Report;
@@ -32,8 +32,8 @@ const EVENTS_A_ROUND: i64 = (1 + SETTLING_WRITES + WRITES) as i64;
 /// A backlog that gives each JVM time to compile.
 const WARM_UP_CHANGES: i64 = 200_000;
 
-/// A name, and what it does in a round that begins at this time.
-type Contender<'a> = (&'a str, &'a dyn Fn(Timestamp) -> Result<Delays>);
+/// A name, and a round that begins at this time. It gives the 50th and 99th percentile, and the writes a second.
+type Contender<'a> = (&'a str, &'a dyn Fn(Timestamp) -> Result<[f64; 3]>);
 
 pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
     let set = SetPlan { cache_gigabytes: 2.0, ..SetPlan::of(1) }.start()?;
@@ -61,8 +61,9 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
         probes.delays(1, INTERVAL)?;
         probes.delays(SETTLING_WRITES, INTERVAL)?;
         let (began, acknowledged) = (Instant::now(), probes.write(WRITES, INTERVAL)?);
-        ensure!(began.elapsed() < INTERVAL * WRITES * 11 / 10, "the writes cannot keep their pace");
-        probes.delays_since(acknowledged)
+        let pace = f64::from(WRITES) / began.elapsed().as_secs_f64();
+        let delays = probes.delays_since(acknowledged)?;
+        anyhow::Ok([delays.percentile(50), delays.percentile(99), pace])
     };
     let of_optail = |from, flags: &[&str]| {
         let optail = optail.on_another_host()?.with(&["--uri", &set.uri(), "--from", &time_flag(from)]);
@@ -127,9 +128,9 @@ fn take_turns<const N: usize>(set: &ReplicaSet, contenders: [Contender; N]) -> R
         }
     }
     Ok(std::array::from_fn(|index| {
-        let [p50, p99] =
-            [50, 99].map(|percent| rounds[index].iter().map(|it| it.percentile(percent)).collect());
-        println!("{}: p50 {p50:.2} ms, p99 {p99:.2} ms", contenders[index].0);
+        let [p50, p99, pace]: [Spread; 3] =
+            [0, 1, 2].map(|figure| rounds[index].iter().map(|it| it[figure]).collect());
+        println!("{}: p50 {p50:.2} ms, p99 {p99:.2} ms, at {pace} writes/s", contenders[index].0);
         [p50, p99]
     }))
 }

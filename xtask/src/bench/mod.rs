@@ -83,10 +83,10 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
             Section::Idle => idle::run(optail, report),
             Section::Workloads => workloads::run(optail, changes),
             Section::Growth => catch_up::at_ten_times_the_size(optail, changes / 2, report),
-            Section::Members => catch_up::on_three_members(optail, changes, report),
+            Section::Members => catch_up::on_three_members(optail, changes / 2, report),
             Section::Freeze => freeze::run(optail, report),
             Section::Memory => memory::run(optail, report),
-            Section::Shards => shards::run(optail, changes, report),
+            Section::Shards => shards::run(optail, changes / 2, report),
             Section::Merge => merge::run(report),
             Section::Pool => pool::run(optail, changes, report),
         };

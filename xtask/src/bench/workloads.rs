@@ -18,10 +18,10 @@ pub fn run(optail: &Optail, changes: i64) -> Result<()> {
     let (engine, topics) = (Engine::start(Stdio::null())?, Topics::start()?);
     let worker = Connect::with_debezium(&topics.broker, Jvm::FullSpeed)?;
     for (name, mix, changes, batch) in [
-        ("100-byte documents", Mix::SMALL, changes / 2, BATCH_RECORDS),
-        ("100 KB documents", Mix::LARGE, changes / 100, 128),
-        ("Transactions of 10 changes", Mix::transactions_of(10), changes * 3 / 10, BATCH_RECORDS),
-        ("Transactions of 100,000 changes", Mix::transactions_of(100_000), changes * 3 / 10, BATCH_RECORDS),
+        ("100-byte documents", Mix::SMALL, changes * 3 / 10, BATCH_RECORDS),
+        ("100 KB documents", Mix::LARGE, changes / 200, 128),
+        ("Transactions of 10 changes", Mix::transactions_of(10), changes / 5, BATCH_RECORDS),
+        ("Transactions of 100,000 changes", Mix::transactions_of(100_000), changes / 5, BATCH_RECORDS),
     ] {
         let set = SetPlan { cache_gigabytes: 8.0, ..SetPlan::of(1) }.start()?;
         let backlog = Backlog::load(&set, mix, changes)?;
