@@ -3,9 +3,11 @@
 FROM rust:1.95-trixie AS build
 WORKDIR /source
 COPY . .
+# jemalloc refuses to start on pages larger than it was built for, and ARM kernels use up to 64 KB.
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/source/target \
-    cargo install --locked --path . --root /out \
+    if [ "$(uname -m)" = aarch64 ]; then export JEMALLOC_SYS_WITH_LG_PAGE=16; fi \
+    && cargo install --locked --path . --root /out \
     && strip /out/bin/optail \
     && cp --dereference /usr/lib/*-linux-gnu/libz.so.1 /out/ \
     && mkdir /out/state

@@ -18,7 +18,8 @@ pub fn write_quoted(out: &mut Vec<u8>, text: &[u8]) -> bool {
 }
 
 /// Writes `text` if it is printable ASCII that needs no escape, and says whether it did.
-#[inline(always)]
+// Unoptimised, inlining would swell the frames of a deep document past the stack.
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub fn write_if_plain(out: &mut Vec<u8>, text: &[u8]) -> bool {
     match text.len() {
         0 => true,
@@ -26,11 +27,13 @@ pub fn write_if_plain(out: &mut Vec<u8>, text: &[u8]) -> bool {
         2..4 => write_by_ends::<2>(out, text),
         4..8 => write_by_ends::<4>(out, text),
         8..16 => write_by_ends::<8>(out, text),
-        _ => {
-            let is_plain = text.as_chunks().0.iter().all(is_plain_block)
-                && text.last_chunk().is_some_and(is_plain_block);
-            is_plain.then(|| out.extend_from_slice(text)).is_some()
+        _ if text.as_chunks().0.iter().all(is_plain_block)
+            && text.last_chunk().is_some_and(is_plain_block) =>
+        {
+            out.extend_from_slice(text);
+            true
         }
+        _ => false,
     }
 }
 
@@ -43,6 +46,7 @@ fn write_by_ends<const N: usize>(out: &mut Vec<u8>, text: &[u8]) -> bool {
         word[..N].copy_from_slice(&end);
         u64::from_le_bytes(word)
     };
+    // Ends of up to four bytes share one word, padded with spaces.
     let words = if N == 8 {
         [widened(head), widened(tail)]
     } else {

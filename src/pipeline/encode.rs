@@ -64,8 +64,20 @@ impl<'a> Publication<'a> {
             Change::Update { description, logged, .. } => description.path_bytes() + logged.bytes().len(),
             change => change.document().map_or(0, |document| document.bytes().len()),
         };
-        let images = [self.images.before, self.images.after].map(|it| it.map_or(0, |it| it.bytes().len()));
-        EVENT_BYTES + self.route.envelope.as_ref().map_or(0, Envelope::bytes) + body + images[0] + images[1]
+        let key = match self.event.change.key() {
+            Some(DocumentKey::Fields(fields)) => fields.bytes().len(),
+            Some(DocumentKey::Id(id)) => id.size(),
+            None => 0,
+        };
+        let [before, after] =
+            [self.images.before, self.images.after].map(|it| it.map_or(0, |it| it.bytes().len()));
+        // A Kafka record has the key twice.
+        EVENT_BYTES
+            + self.route.envelope.as_ref().map_or(0, Envelope::bytes)
+            + 2 * key
+            + body
+            + before
+            + after
     }
 }
 

@@ -62,3 +62,36 @@ fn next_run<'s, 'a>(events: &mut &'s [Publication<'a>]) -> (&'s [Publication<'a>
     (run, *events) = events.split_at(count);
     (run, bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use bson::doc;
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+    use crate::config::{Flags, Settings};
+    use crate::event::{Change, Commit, DocumentKey, Event, EventId, Namespace, Timestamp};
+    use crate::pipeline::Routes;
+    use crate::raw::Document;
+    use crate::testing::bytes;
+
+    #[test]
+    fn a_wave_is_bounded_even_if_the_events_are_all_key() {
+        let matches = Flags::augment_args(Command::new("optail")).get_matches_from(["optail"]);
+        let settings = Settings::new(Flags::from_arg_matches(&matches).unwrap()).unwrap();
+        let (key, namespace) = (bytes(&doc! { "_id": "k".repeat(20_000) }), Namespace::parse(b"db.items"));
+        let event = Event {
+            id: EventId::of_change(Timestamp::ZERO, 0, 0),
+            commit: Commit { ts: Timestamp::ZERO, wall_millis: None, transaction: None },
+            namespace,
+            change: Change::Delete { key: DocumentKey::Fields(Document::new(&key).unwrap()) },
+        };
+        let route = Routes::new(&settings).get(namespace);
+        let events = Vec::from_iter((0..1000).map(|_| Publication::new(&event, &route)));
+        let mut rest = events.as_slice();
+        let wave = encode_next(&Encoder::new(&settings), &mut rest, Records::default());
+        let parts = || wave.iter().flat_map(|run| &run.parts);
+        assert!(parts().map(|part| part.bytes.len()).sum::<usize>() <= WAVE_BYTES);
+        assert_eq!(parts().map(|part| part.events).sum::<u64>(), (events.len() - rest.len()) as u64);
+    }
+}

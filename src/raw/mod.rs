@@ -107,7 +107,7 @@ fn split_at_nul(bytes: &[u8]) -> Result<(&[u8], &[u8]), Malformed> {
 }
 
 /// A word at a time, and inline: most names are too short to pay for a call to `memchr`.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn find_nul(bytes: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
     let mut rest = bytes;

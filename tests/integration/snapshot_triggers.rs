@@ -7,6 +7,8 @@ use anyhow::Result;
 use bson::doc;
 use serde_json::Value;
 use xtask::Wait;
+use xtask::daemon::time_flag;
+use xtask::records::read_topic;
 
 use crate::fixtures::*;
 
@@ -177,4 +179,26 @@ fn a_copy_is_given_up_when_its_collection_is_excluded() -> Result<()> {
         .exits_with(2)?
         .says(&["no place to go on from"])?;
     stream.optail.replay(&[])?.exits_with(2)?.says(&["a snapshot needs a server"]).map(drop)
+}
+
+#[test]
+fn a_drop_ends_a_copy_only_once_the_events_before_it_are_delivered() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER).with_snapshot().with(&["--delivery", "exactly-once"]);
+    fill(&stream, "items", 2000)?;
+    let mut run = stream.optail.spawn(&["--snapshot-rate", "20"])?;
+    run.wait_until("a first copy", |_| Ok(!read_topic(&BROKER, &stream.topic())?.is_empty()))?;
+    run.stop()?;
+    let documents = [doc! {}, doc! { "too large": "x".repeat(1_100_000) }, doc! {}];
+    SET.collection(&stream.name, "others").insert_many(documents).wait()?;
+    let before_the_drop = time_flag(SET.mark()?);
+    stream.items.drop().wait()?;
+
+    let refused =
+        stream.optail.spawn(&["--until", &before_the_drop])?.exits_with(1)?.says(&["Kafka refuses"])?;
+    assert!(!refused.log()?.contains("the snapshot is complete"), "{}", refused.log()?);
+    let flags = ["--until", &before_the_drop, "--dead-letter-topic", &format!("{}-dead", stream.name)];
+    stream.optail.spawn(&flags)?.exits_with(0)?;
+    let last = read_topic(&BROKER, &stream.topic())?.pop().unwrap();
+    assert_eq!(last.event()?["operationType"], "drop");
+    Ok(())
 }

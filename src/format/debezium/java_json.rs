@@ -100,7 +100,7 @@ impl<'a> JavaJson<'a> {
         self.list(b"[]", array.fields(), |json, element| json.value(element?.1))
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn value(&mut self, value: Value<'_>) -> Result<(), Malformed> {
         let strict = self.style == Style::Document;
         match value.decode()? {

@@ -1,4 +1,4 @@
-//! Where a pool may divide the stream by shard, and what one shard's reader must notice by itself afterwards.
+//! Where a pool may divide the stream by shard.
 
 use bson::oid::ObjectId;
 use tracing::info;
@@ -6,7 +6,6 @@ use tracing::info;
 use super::Reader;
 use crate::checkpoint::Unit;
 use crate::event::{Position, Timestamp};
-use crate::oplog::Operation;
 
 impl Reader<'_> {
     /// The stream cannot be divided before this time.
@@ -27,16 +26,5 @@ impl Reader<'_> {
             self.outlet.unit = Some(Unit::root(ObjectId::new().to_hex()));
         }
         is_possible
-    }
-
-    /// Every shard renames its part of a collection, but only one of them gives the event.
-    pub(super) fn note_silent_rename(&mut self, operation: &Operation<'_>) {
-        if let Some([from, to]) = operation.silent_rename() {
-            self.outlet.snapshots.note_rename(
-                &from.full_name(),
-                &to.full_name(),
-                &self.settings.decoder.filter,
-            );
-        }
     }
 }

@@ -14,10 +14,10 @@ use super::encode::Publication;
 use super::images::{Held, ImageReader};
 use super::membership::GapPolicy;
 use super::outlet::Outlet;
-use super::stop::{not_understood, unreadable_entry, unreadable_next};
+use super::stop::{Stopped, not_understood, unreadable_entry, unreadable_next};
 use crate::admin::Progress;
 use crate::config::Settings;
-use crate::event::{Change, Commit, Event, EventId, Position, Timestamp};
+use crate::event::{Change, Commit, Event, EventId, Namespace, Position, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Entry, Operation, Role};
 use crate::raw::Document;
@@ -190,10 +190,16 @@ impl<'a> Reader<'a> {
                 {
                     let id = EventId::of_change(ts, self.outlet.standings[shard].number, index);
                     let origin = (shard, Origin { entry: ts, index });
-                    self.read_operation(shard, id, entry.commit, &operation, origin, waiting)?;
-                    if waiting.is_full() {
-                        self.release(waiting, sources.archive).await?;
-                    }
+                    self.read_operation(
+                        shard,
+                        id,
+                        entry.commit,
+                        &operation,
+                        origin,
+                        waiting,
+                        sources.archive,
+                    )
+                    .await?;
                     index += 1;
                 }
             }
@@ -222,7 +228,8 @@ impl<'a> Reader<'a> {
 
     /// `origin` begins with the shard that logged it, which need not be the one whose commit publishes it.
     #[inline]
-    fn read_operation<'e>(
+    #[expect(clippy::too_many_arguments, reason = "all but two vary with each operation")]
+    async fn read_operation<'e>(
         &mut self,
         shard: usize,
         id: EventId,
@@ -230,6 +237,7 @@ impl<'a> Reader<'a> {
         operation: &Operation<'e>,
         origin: (usize, Origin),
         waiting: &mut Waiting<'e>,
+        archive: Option<&Archive<'_>>,
     ) -> Result<()> {
         if self.position(shard).first_pending(id.ts).is_none_or(|first| id.index < first) {
             return Ok(());
@@ -240,23 +248,26 @@ impl<'a> Reader<'a> {
             decoded.map_err(|error| not_understood(id, operation.namespace(), &error))?
         {
             let event = Event { id, commit, namespace, change };
-            match &event.change {
-                Change::Drop | Change::Rename { .. } => self.redirect_snapshots(&event),
-                change => {
-                    if self.outlet.snapshots.note_change(namespace, change) {
-                        warn!(
-                            "too many shard keys in {namespace} have changed under its copy, which starts again"
-                        );
-                    }
-                }
+            if matches!(event.change, Change::Drop | Change::Rename { .. }) {
+                Box::pin(self.queue_all(waiting, archive)).await?;
+                self.redirect_snapshots(&event);
+            } else if self.outlet.snapshots.note_change(namespace, &event.change) {
+                warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
             }
             if let Some(route) = self.outlet.route(&event) {
                 waiting.add(Held { event, route, collection: operation.collection, origin });
             }
-        } else if self.outlet.unit.is_some() {
-            self.note_silent_rename(operation);
+        } else if self.outlet.unit.is_some()
+            && let Some(ends) = operation.silent_rename()
+        {
+            // Every shard renames its part of a collection, but only one of them gives the event.
+            Box::pin(self.queue_all(waiting, archive)).await?;
+            self.note_rename(ends);
         }
         *self.position(shard) = id.after().position;
+        if waiting.is_full() {
+            Box::pin(self.release(waiting, archive)).await?;
+        }
         Ok(())
     }
 
@@ -265,26 +276,36 @@ impl<'a> Reader<'a> {
         unreadable_entry(ts, Some(self.outlet.standings[shard].number), error)
     }
 
+    /// Publishes the events that wait. After a failure, the standings are back at the first that was not.
     async fn release(&mut self, waiting: &mut Waiting<'_>, archive: Option<&Archive<'_>>) -> Result<()> {
-        let events = std::mem::take(waiting).events;
-        let (plain, others) =
-            events.split_at(events.iter().take_while(|it| !self.images.must_wait(it)).count());
-        let publications = plain.iter().map(|held| Publication::new(&held.event, &held.route));
-        let published = match (self.outlet.publish(publications.collect()).await, others, archive) {
-            (Ok(()), [_, ..], Some(archive)) => {
-                Box::pin(self.images.release(others, archive, &mut self.outlet)).await
-            }
-            // The settings are checked rule by rule, and several rules can add up to a need.
-            (Ok(()), [first, ..], None) => Err((
-                first.event.id,
-                Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by"),
-            )),
-            (published, ..) => published,
-        };
-        published.map_err(|(id, failure)| {
+        self.publish(&std::mem::take(waiting).events, archive).await.map_err(|(id, failure)| {
             self.outlet.rewind_to(id.before());
             failure
         })
+    }
+
+    async fn publish(&mut self, events: &[Held<'_>], archive: Option<&Archive<'_>>) -> Result<(), Stopped> {
+        let (ready, others) =
+            events.split_at(events.iter().take_while(|it| !self.images.must_wait(it)).count());
+        self.outlet
+            .publish(ready.iter().map(|held| Publication::new(&held.event, &held.route)).collect())
+            .await?;
+        let Some(first) = others.first() else { return Ok(()) };
+        // The settings are checked rule by rule, and several rules can add up to a need.
+        let archive = archive.ok_or_else(|| {
+            (
+                first.event.id,
+                Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by"),
+            )
+        })?;
+        Box::pin(self.images.release(others, archive, &mut self.outlet)).await
+    }
+
+    /// Before a change to what snapshots owe. A checkpoint's positions can be rewound, but not that.
+    async fn queue_all(&mut self, waiting: &mut Waiting<'_>, archive: Option<&Archive<'_>>) -> Result<()> {
+        self.release(waiting, archive).await?;
+        self.outlet.flush().await;
+        Ok(())
     }
 
     /// A checkpoint may hold this before it holds the event. That is safe: no copy goes on until the stream is here again.
@@ -295,11 +316,14 @@ impl<'a> Reader<'a> {
             info!("the copy of {namespace} ends with its {}", change.operation());
         }
         match change {
-            Change::Rename { to, .. } => {
-                snapshots.note_rename(&name, &to.full_name(), &self.settings.decoder.filter)
-            }
-            _ if self.doubts_drops => snapshots.note_rename(&name, &name, &self.settings.decoder.filter),
+            Change::Rename { to, .. } => self.note_rename([*namespace, *to]),
+            _ if self.doubts_drops => self.note_rename([*namespace; 2]),
             _ => snapshots.note_drop(&name),
         }
+    }
+
+    fn note_rename(&mut self, ends: [Namespace<'_>; 2]) {
+        let [from, to] = ends.map(Namespace::full_name);
+        self.outlet.snapshots.note_rename(&from, &to, &self.settings.decoder.filter);
     }
 }

@@ -118,10 +118,7 @@ impl Reader<'_> {
             let own = (!detours.taken.contains(&walk.ordinal)).then_some((own, (shard, origin)));
             for (operation, origin) in turn.into_iter().chain(own) {
                 let id = EventId::of_change(commit.ts, number, walk.index);
-                self.read_operation(shard, id, commit, &operation, origin, waiting)?;
-                if waiting.is_full() {
-                    self.release(waiting, archive).await?;
-                }
+                self.read_operation(shard, id, commit, &operation, origin, waiting, archive).await?;
                 walk.index += 1;
             }
             walk.ordinal += 1;

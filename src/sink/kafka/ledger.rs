@@ -13,8 +13,8 @@ use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use super::brief::Brief;
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
+use super::closing::ClosedAside;
 use super::contents::{
     Contents, POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, checkpoint_in, has_header,
 };
@@ -26,7 +26,7 @@ pub const PARTITION: i32 = 0;
 const CLAIM_KEY: &str = "/claim";
 pub const TERMS_KEY: &str = "/terms";
 
-pub type Reader = Brief<BaseConsumer<Feedback>>;
+pub type Reader = ClosedAside<BaseConsumer<Feedback>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
@@ -223,7 +223,7 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn reader(&self, isolation: Isolation) -> Result<Reader> {
-        self.clients.create(&self.reader_config(isolation)).map(Brief::new)
+        self.clients.create(&self.reader_config(isolation)).map(ClosedAside::new)
     }
 
     fn reader_config(&self, isolation: Isolation) -> ClientConfig {
@@ -249,7 +249,7 @@ impl<'a> Ledger<'a> {
             .set("acks", "all")
             .set("linger.ms", "0")
             .set("message.timeout.ms", REQUEST_TIMEOUT.as_millis().to_string());
-        let producer = Brief::<FutureProducer<Feedback>>::new(self.clients.create(&config)?);
+        let producer = ClosedAside::<FutureProducer<Feedback>>::new(self.clients.create(&config)?);
         let record = FutureRecord::to(self.topic).partition(PARTITION).key(key).payload(value);
         let delivery = tokio::runtime::Handle::current().block_on(producer.send(record, Duration::ZERO));
         let action = format!("write to topic {}", self.topic);

@@ -4,8 +4,8 @@
 //! refused, so each partition holds a prefix of the stream. The checkpoint follows its records into a compacted
 //! topic: after they are confirmed, or for exactly-once delivery in the same transaction.
 
-mod brief;
 mod client;
+mod closing;
 mod contact;
 mod contents;
 mod error;

@@ -7,8 +7,8 @@ use rdkafka::message::OwnedHeaders;
 use rdkafka::producer::{BaseRecord, Producer, ThreadedProducer};
 use tracing::{info, warn};
 
-use super::brief::Brief;
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT, WINDOW_BYTES};
+use super::closing::ClosedAside;
 use super::refusal::Undelivered;
 use crate::failure::{Failure, Result};
 use crate::retry::Reminder;
@@ -40,7 +40,7 @@ impl From<Failure> for PublishError {
 
 pub struct Publisher {
     clients: Clients,
-    producer: Brief<ThreadedProducer<Feedback>>,
+    producer: ClosedAside<ThreadedProducer<Feedback>>,
     transactional: bool,
     in_transaction: bool,
     /// Nothing has been asked of it since a commit that went well.
@@ -66,7 +66,7 @@ impl Publisher {
         drop(ask().and_then(|_| ask()));
         Ok(Self {
             clients: clients.clone(),
-            producer: Brief::new(producer),
+            producer: ClosedAside::new(producer),
             transactional: transactional_id.is_some(),
             in_transaction: false,
             is_committed: false,

@@ -9,8 +9,8 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tokio::runtime::Handle;
 use tracing::{info, warn};
 
-use super::brief::Brief;
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
+use super::closing::ClosedAside;
 use crate::failure::{Failure, Result};
 use crate::route::with_suffix;
 
@@ -23,7 +23,7 @@ const BROKER_DEFAULT: i32 = -1;
 
 pub struct TopicAdmin {
     clients: Clients,
-    client: Brief<AdminClient<Feedback>>,
+    client: ClosedAside<AdminClient<Feedback>>,
     runtime: Handle,
     /// The brokers then say whether they would create a topic, and create none.
     pub validate_only: bool,
@@ -33,7 +33,7 @@ impl TopicAdmin {
     pub fn new(clients: &Clients, runtime: Handle) -> Result<Self> {
         Ok(Self {
             clients: clients.clone(),
-            client: Brief::new(clients.create(&clients.plain())?),
+            client: ClosedAside::new(clients.create(&clients.plain())?),
             runtime,
             validate_only: false,
         })

@@ -69,9 +69,9 @@ impl Backlog {
     }
 
     /// Has a new stream deliver exactly this backlog.
-    pub fn deliver(self, optail: &Optail, flags: &[&str]) -> Result<Sample> {
+    pub fn deliver(self, optail: &Optail, round: usize, flags: &[&str]) -> Result<Sample> {
         let ends = ["--from", &time_flag(self.from), "--until", &time_flag(self.until)];
-        Sample::of_run(&optail.on_another_host()?.with(&ends), flags, self.changes)
+        Sample::of_run(&optail.on_another_host()?.with(&ends), round, flags, self.changes)
     }
 }
 

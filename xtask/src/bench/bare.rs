@@ -20,6 +20,9 @@ use super::race::Sample;
 /// A limit is the faster of its reads with these two sizes of batch.
 pub const SMALL_BATCHES: u32 = 4096;
 pub const FULL_BATCHES: u32 = 1 << 30;
+/// Likewise for a producer: as much as optail leaves unconfirmed, and librdkafka's default.
+pub const SHORT_QUEUE: u32 = 8 << 10;
+pub const LONG_QUEUE: u32 = 1 << 20;
 
 const HEADERS: [&str; 3] = ["optail.id", "optail.op", "optail.ns"];
 
@@ -113,6 +116,7 @@ impl Recording {
             Ok(())
         })?;
         records.sort_unstable();
+        ensure!(records.array_windows().all(|[one, next]| one[0] != next[0]), "an event came twice");
         Ok(Self {
             text: records.iter().flatten().map(String::as_str).collect(),
             lengths: records.iter().map(|parts| parts.each_ref().map(String::len)).collect(),
@@ -120,11 +124,15 @@ impl Recording {
     }
 
     /// With the guarantees that optail asks for. The time runs from the first record to the last confirmation.
-    pub fn produce(&self, broker: &Broker, topic: &str) -> Result<Sample> {
+    pub fn produce(&self, broker: &Broker, topic: &str, queue_kilobytes: u32) -> Result<Sample> {
         let mut config = broker.client_config();
         config.set("enable.idempotence", "true").set("acks", "all").set("partitioner", "murmur2_random");
+        config.set("queue.buffering.max.kbytes", queue_kilobytes.to_string());
         let producer: ThreadedProducer<DefaultProducerContext> = config.create()?;
-        producer.client().fetch_metadata(Some(topic), Duration::from_secs(10))?;
+        // The second answer has it ask for its producer id.
+        for _ in 0..2 {
+            producer.client().fetch_metadata(Some(topic), Duration::from_secs(10))?;
+        }
         Sample::of(|| {
             let mut rest = self.text.as_str();
             for lengths in &self.lengths {
@@ -140,7 +148,7 @@ impl Recording {
                     if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {
                         bail!(error);
                     }
-                    std::thread::sleep(Duration::from_millis(5));
+                    std::thread::sleep(Duration::from_millis(2));
                     record = returned;
                 }
             }

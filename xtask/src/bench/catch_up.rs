@@ -8,7 +8,7 @@ use xtask::peers::{Connect, Engine, Jvm, Properties};
 use xtask::servers::{ReplicaSet, SetPlan};
 
 use super::backlog::Backlog;
-use super::bare::{self, FULL_BATCHES, Recording, SMALL_BATCHES};
+use super::bare::{self, FULL_BATCHES, LONG_QUEUE, Recording, SHORT_QUEUE, SMALL_BATCHES};
 use super::mix::Mix;
 use super::race::race;
 use super::report::{LEEWAY, Report};
@@ -35,9 +35,9 @@ fn to_stdout(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut R
         [
             ("Raw oplog read, small batches", &|_| bare::read_oplog(set, backlog, SMALL_BATCHES)),
             ("Raw oplog read, full batches", &|_| bare::read_oplog(set, backlog, FULL_BATCHES)),
-            ("optail", &|_| backlog.deliver(optail, &[])),
-            ("optail, lookups", &|_| backlog.deliver(optail, &["--full-document", "lookup"])),
-            ("optail, Debezium's format", &|_| backlog.deliver(optail, &in_debeziums_format)),
+            ("optail", &|round| backlog.deliver(optail, round, &[])),
+            ("optail, lookups", &|round| backlog.deliver(optail, round, &["--full-document", "lookup"])),
+            ("optail, Debezium's format", &|round| backlog.deliver(optail, round, &in_debeziums_format)),
             ("Raw change stream, small batches", &|round| {
                 bare::read_change_stream(set, backlog.in_round(round), SMALL_BATCHES)
             }),
@@ -57,7 +57,8 @@ fn to_stdout(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut R
     report.at_least("Debezium's format against plain events", format.times(&stdout), 0.5);
     let lighter = stream.server_micros.median / stdout.server_micros.median;
     report.at_least("mongod's CPU for a change stream against that for optail", lighter, 8.0);
-    report.at_most("stdout, peak RSS in MB", stdout.megabytes.high, MEGABYTES_TO_STDOUT);
+    let peak = [&stdout, &lookups, &format].map(|row| row.megabytes.high).into_iter().fold(0.0, f64::max);
+    report.at_most("stdout, peak RSS in MB", peak, MEGABYTES_TO_STDOUT);
     report.draw("Catch-up to stdout", [raw, stdout, stream, debezium]);
     Ok(())
 }
@@ -66,7 +67,7 @@ fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Re
     let topics = Topics::start()?;
     let broker = &topics.broker;
     let recording = topics.fill(backlog.changes, |topic| {
-        backlog.deliver(&topics.aim(optail, topic), &[])?;
+        topics.deliver_to(topic, backlog, optail, &[])?;
         Recording::of(broker, &topic.name)
     })?;
     let debezium = Connect::with_debezium(broker, Jvm::FullSpeed)?;
@@ -80,13 +81,13 @@ fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Re
     let with_lookups = |set: &ReplicaSet, prefix: &str, from| {
         rivals::debezium(set, prefix, from).with("capture.mode", "change_streams_update_full")
     };
-    let [bare, plain, once, lookups, mongodb, debezium, debezium_lookups] = race(
+    let produce = |queue| topics.fill(backlog.changes, |topic| recording.produce(broker, &topic.name, queue));
+    let [short_queue, long_queue, plain, once, lookups, mongodb, debezium, debezium_lookups] = race(
         backlog.changes,
         &set.members,
         [
-            ("Bare producer", &|_| {
-                topics.fill(backlog.changes, |topic| recording.produce(broker, &topic.name))
-            }),
+            ("Bare producer, short queue", &|_| produce(SHORT_QUEUE)),
+            ("Bare producer, long queue", &|_| produce(LONG_QUEUE)),
             ("optail", &|_| topics.deliver(backlog, optail, &[])),
             ("optail, exactly once", &|_| topics.deliver(backlog, optail, &["--delivery", "exactly-once"])),
             ("optail, Debezium's format, lookups", &|_| {
@@ -101,11 +102,12 @@ fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Re
             ("Debezium, lookups", &|round| on_connect(&debezium, round, &with_lookups)),
         ],
     )?;
+    let bare = short_queue.or_if_faster(long_queue);
     report.at_least("Kafka against the bare producer", plain.times(&bare), 0.7);
     report.at_least("Kafka against Debezium", plain.times(&debezium), 8.0);
     report.at_least("and in its format, with lookups in both", lookups.times(&debezium_lookups), 8.0);
     report.at_least("exactly once against at least once", once.times(&plain), 0.85);
-    let peak = plain.megabytes.high.max(once.megabytes.high);
+    let peak = plain.megabytes.high.max(once.megabytes.high).max(lookups.megabytes.high);
     report.at_most("Kafka, peak RSS in MB", peak, MEGABYTES_TO_KAFKA);
     report.draw("Catch-up to Kafka", [bare, plain, once, lookups, mongodb, debezium, debezium_lookups]);
     Ok(())
@@ -121,7 +123,7 @@ pub fn at_ten_times_the_size(optail: &Optail, changes: i64, report: &mut Report)
             backlog.changes,
             &[],
             [
-                ("optail to stdout", &|round| backlog.in_round(round).deliver(&optail, &[])),
+                ("optail to stdout", &|round| backlog.in_round(round).deliver(&optail, round, &[])),
                 ("optail to Kafka", &|round| topics.deliver(backlog.in_round(round), &optail, &[])),
             ],
         );
@@ -142,8 +144,10 @@ pub fn on_three_members(optail: &Optail, changes: i64, report: &mut Report) -> R
         backlog.changes,
         &set.members,
         [
-            ("optail, from one member", &|_| backlog.deliver(optail, &["--uri", &set.members[0].uri()])),
-            ("optail, from three members", &|_| backlog.deliver(optail, &["--uri", &set.uri()])),
+            ("optail, from one member", &|round| {
+                backlog.deliver(optail, round, &["--uri", &set.members[0].uri()])
+            }),
+            ("optail, from three members", &|round| backlog.deliver(optail, round, &["--uri", &set.uri()])),
         ],
     )?;
     report.at_least("three members against one", three.times(&one), 0.8);

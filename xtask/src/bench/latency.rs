@@ -11,7 +11,7 @@ use rand::rngs::StdRng;
 use xtask::Wait;
 use xtask::daemon::{Optail, time_flag};
 use xtask::peers::{Connect, Engine, Jvm};
-use xtask::servers::{ReplicaSet, SetPlan};
+use xtask::servers::{Entrance, ReplicaSet, SetPlan};
 use xtask::workload::order;
 
 use super::backlog::Backlog;
@@ -83,14 +83,12 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
         &set,
         [
             ("Bare change stream", &|from| {
-                let (set, lookout) = (&set, probes.lookout());
-                std::thread::scope(|scope| {
-                    let see = move |batch: &[u8]| _ = lookout.see(batch);
-                    scope.spawn(move || {
-                        bare::follow_change_stream(set, from, EVENTS_A_ROUND, FULL_BATCHES, see)
-                    });
-                    measure()
-                })
+                let (entrance, lookout) = (Entrance { client: set.client.clone() }, probes.lookout());
+                let see = move |batch: &[u8]| _ = lookout.see(batch);
+                let follow =
+                    move || bare::follow_change_stream(&entrance, from, EVENTS_A_ROUND, FULL_BATCHES, see);
+                let (follower, figures) = (std::thread::spawn(follow), measure()?);
+                follower.join().expect("the follower does not panic").and(Ok(figures))
             }),
             ("optail to stdout", &|from| of_optail(from, &[])),
             ("Debezium, embedded", &|from| {

@@ -63,9 +63,9 @@ impl Mix {
 fn small(rng: &mut StdRng, id: i64) -> Document {
     doc! {
         "_id": id,
-        "status": "pending",
+        "status": "paid",
         "placedAt": DateTime::from_millis(1_700_000_000_000 + id * 37),
-        "items": [{ "sku": format!("SKU-{:03}", rng.random_range(0..1000)), "quantity": 1 }],
+        "items": [{ "sku": rng.random_range(100..1000).to_string(), "quantity": 1 }],
     }
 }
 

@@ -1,5 +1,6 @@
 //! Times several ways of doing the same work, side by side.
 
+use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -37,10 +38,18 @@ impl Sample {
         work().map(|()| Self { seconds: started.elapsed().as_secs_f64(), megabytes: None })
     }
 
-    /// From the start of the process to its exit, which must come with this many events.
-    pub fn of_run(optail: &Optail, flags: &[&str], events: i64) -> Result<Self> {
+    /// From the start of the process to its exit, which must come with this many events. In round 0 they are counted
+    /// on its stdout too.
+    pub fn of_run(optail: &Optail, round: usize, flags: &[&str], events: i64) -> Result<Self> {
         let started = Instant::now();
-        let (ended, megabytes) = watch_to_end(optail.spawn_into(Stdio::null(), flags)?, events)?;
+        let mut run = optail.spawn_into(if round == 0 { Stdio::piped() } else { Stdio::null() }, flags)?;
+        let lines = run.process.take_stdout().map(|output| BufReader::new(output).split(b'\n'));
+        let counter =
+            lines.map(|lines| std::thread::spawn(|| lines.map_while(Result::ok).map(|_| 1).sum::<i64>()));
+        let (ended, megabytes) = watch_to_end(run, events)?;
+        if let Some(lines) = counter.map(|counter| counter.join().expect("counting does not panic")) {
+            ensure!(lines == events, "optail printed {lines} events, not {events}");
+        }
         Ok(Self { seconds: (ended - started).as_secs_f64(), megabytes: Some(megabytes) })
     }
 }

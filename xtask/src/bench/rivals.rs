@@ -7,12 +7,10 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use bson::{Bson, Timestamp};
 use xtask::peers::{Connect, Engine, Properties};
-use xtask::process::Process;
 use xtask::records::watch_end_offsets;
 use xtask::servers::{Broker, ReplicaSet};
 use xtask::wait_for;
 
-use super::MEGABYTE;
 use super::race::Sample;
 
 pub const BATCH_RECORDS: usize = 8192;
@@ -20,6 +18,8 @@ pub const BATCH_RECORDS: usize = 8192;
 /// Debezium with JSON that has no schemas, one record for each change, and no lookups.
 pub fn debezium(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
     let json = "org.apache.kafka.connect.json.JsonConverter";
+    // Its one thread that reads is the slowest stage, and gains from a core of its own.
+    let converters = std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
     let settings = like_optails_producer()
         .with("connector.class", "io.debezium.connector.mongodb.MongoDbConnector")
         .with("mongodb.connection.string", set.uri())
@@ -33,7 +33,7 @@ pub fn debezium(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
         .with("value.converter", json)
         .with("key.converter.schemas.enable", false)
         .with("value.converter.schemas.enable", false)
-        .with("record.processing.threads", 1)
+        .with("record.processing.threads", converters)
         .with("poll.interval.ms", 5);
     in_batches_of(BATCH_RECORDS, settings)
 }
@@ -71,7 +71,7 @@ fn like_optails_producer() -> Properties {
 }
 
 pub fn embedded(engine: &Engine, connector: &Properties, events: i64) -> Result<Sample> {
-    Ok(sample(events, engine.finish(engine.begin(connector, events)?)?, engine.process()))
+    Ok(sample(events, engine.finish(engine.begin(connector, events)?)?))
 }
 
 /// The connector is named after `topic`, which must be empty.
@@ -89,12 +89,9 @@ pub fn on_connect(
     worker.add(topic, connector)?;
     let ((first, began), (last, ended)) = (reach(1)?, reach(events)?);
     worker.remove(topic)?;
-    Ok(sample(events, (last - first) as f64 / (ended - began).as_secs_f64(), worker.process()))
+    Ok(sample(events, (last - first) as f64 / (ended - began).as_secs_f64()))
 }
 
-fn sample(events: i64, per_second: f64, jvm: &Process) -> Sample {
-    Sample {
-        seconds: events as f64 / per_second,
-        megabytes: jvm.peak_rss().map(|bytes| bytes as f64 / MEGABYTE),
-    }
+fn sample(events: i64, per_second: f64) -> Sample {
+    Sample { seconds: events as f64 / per_second, megabytes: None }
 }

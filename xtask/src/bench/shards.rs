@@ -29,24 +29,26 @@ fn beside_the_change_stream(optail: &Optail, changes: i64, report: &mut Report) 
         [
             ("mongos's raw change stream, small batches", &|round| change_stream(round, SMALL_BATCHES)),
             ("mongos's raw change stream, full batches", &|round| change_stream(round, FULL_BATCHES)),
-            ("optail to stdout, from two shards", &|_| backlog.deliver(optail, &["--uri", &cluster.uri()])),
+            ("optail to stdout, from two shards", &|round| {
+                backlog.deliver(optail, round, &["--uri", &cluster.uri()])
+            }),
         ],
     )?;
     let stream = small_batches.or_if_faster(full_batches);
     report.at_least("two shards against the faster change stream", stdout.times(&stream), 4.0);
 
     let documents = backlog.changes / 2;
-    let copy = |scan| {
+    let copy = |round, scan| {
         let flags =
             ["--uri", &cluster.uri(), "--from", "snapshot", "--until", "now", "--snapshot-scan", scan];
-        Sample::of_run(&optail.on_another_host()?, &flags, documents)
+        Sample::of_run(&optail.on_another_host()?, round, &flags, documents)
     };
     race(
         documents,
         &[],
         [
-            ("a snapshot of two shards, by hashed ranges", &|_| copy("ranges")),
-            ("and in natural order", &|_| copy("natural")),
+            ("a snapshot of two shards, by hashed ranges", &|round| copy(round, "ranges")),
+            ("and in natural order", &|round| copy(round, "natural")),
         ],
     )?;
     Ok(())
@@ -70,7 +72,7 @@ fn with_a_shard_idle(optail: &Optail, report: &mut Report) -> Result<()> {
 fn on_many_shards(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let cluster = ClusterPlan { cache_gigabytes: 1.0, ..ClusterPlan::of(12) }.start()?;
     let backlog = Backlog::load_sharded(&cluster, changes)?;
-    let deliver = |_| backlog.deliver(optail, &["--uri", &cluster.uri()]);
+    let deliver = |round| backlog.deliver(optail, round, &["--uri", &cluster.uri()]);
     let [stdout] = race(backlog.changes, &[], [("optail to stdout, from twelve shards", &deliver)])?;
     report.at_most("twelve shards, peak RSS in MB", stdout.megabytes.high, 150.0);
     Ok(())

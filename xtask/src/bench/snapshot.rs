@@ -22,8 +22,9 @@ const TARGET_MEGABYTES: f64 = 150.0;
 pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
     let set = SetPlan { cache_gigabytes: 8.0, ..SetPlan::of(1) }.start()?;
     let optail = optail.clone().with(&["--uri", &set.uri(), "--from", "snapshot", "--until", "now"]);
-    let copy =
-        |scan, documents| Sample::of_run(&optail.on_another_host()?, &["--snapshot-scan", scan], documents);
+    let copy = |round, scan, documents| {
+        Sample::of_run(&optail.on_another_host()?, round, &["--snapshot-scan", scan], documents)
+    };
 
     load(&set, 0..documents)?;
     let engine = Engine::start(Stdio::null())?;
@@ -34,8 +35,8 @@ pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
         [
             ("Raw scan, small batches", &|_| bare::scan(&set, documents, SMALL_BATCHES)),
             ("Raw scan, full batches", &|_| bare::scan(&set, documents, FULL_BATCHES)),
-            ("optail", &|_| copy("auto", documents)),
-            ("optail, by ranges", &|_| copy("ranges", documents)),
+            ("optail", &|round| copy(round, "auto", documents)),
+            ("optail, by ranges", &|round| copy(round, "ranges", documents)),
             ("Debezium, embedded", &|_| rivals::embedded(&engine, &copying, documents)),
         ],
     )?;
@@ -47,7 +48,8 @@ pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
 
     let more = 10 * documents;
     load(&set, documents..more)?;
-    let [larger] = race(more, &set.members, [("optail, at ten times the size", &|_| copy("auto", more))])?;
+    let [larger] =
+        race(more, &set.members, [("optail, at ten times the size", &|round| copy(round, "auto", more))])?;
     report.at_most("time a document, against the smaller size", auto.times(&larger), LEEWAY);
     report.at_most("and peak RSS", larger.megabytes.median / auto.megabytes.median, LEEWAY);
     report.draw("Snapshot to stdout", [raw, auto, debezium]);

@@ -4,13 +4,13 @@ use std::cell::Cell;
 
 use anyhow::{Result, ensure};
 use xtask::daemon::Optail;
-use xtask::records::{count_records, end_offsets};
+use xtask::records::count_records;
 use xtask::servers::Broker;
 
 use super::backlog::Backlog;
 use super::race::Sample;
 
-pub const PARTITIONS: i32 = 6;
+const PARTITIONS: i32 = 6;
 
 pub struct Topics {
     pub broker: Broker,
@@ -39,17 +39,25 @@ impl Topics {
     pub fn fill<T>(&self, records: i64, write: impl FnOnce(&Topic) -> Result<T>) -> Result<T> {
         let topic = self.create()?;
         let written = write(&topic)?;
-        // The markers of transactions have offsets too.
-        if end_offsets(&self.broker, &topic.name)? != records {
-            let found = count_records(&self.broker, &topic.name)?;
-            ensure!(found == records, "{} has {found} records, not {records}", topic.name);
-        }
+        let found = count_records(&self.broker, &topic.name)?;
+        ensure!(found == records, "{} has {found} records, not {records}", topic.name);
         self.broker.delete_topic(&topic.name)?;
         Ok(written)
     }
 
     pub fn deliver(&self, backlog: Backlog, optail: &Optail, flags: &[&str]) -> Result<Sample> {
-        self.fill(backlog.changes, |topic| backlog.deliver(&self.aim(optail, topic), flags))
+        self.fill(backlog.changes, |topic| self.deliver_to(topic, backlog, optail, flags))
+    }
+
+    pub fn deliver_to(
+        &self,
+        topic: &Topic,
+        backlog: Backlog,
+        optail: &Optail,
+        flags: &[&str],
+    ) -> Result<Sample> {
+        // As in any round but the first, nothing is expected on stdout.
+        backlog.deliver(&self.aim(optail, topic), 1, flags)
     }
 
     pub fn aim(&self, optail: &Optail, topic: &Topic) -> Optail {

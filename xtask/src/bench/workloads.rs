@@ -35,7 +35,7 @@ pub fn run(optail: &Optail, changes: i64) -> Result<()> {
             [
                 ("Raw oplog read, small batches", &|_| bare::read_oplog(&set, backlog, SMALL_BATCHES)),
                 ("Raw oplog read, full batches", &|_| bare::read_oplog(&set, backlog, FULL_BATCHES)),
-                ("optail to stdout", &|_| backlog.deliver(&optail, &[])),
+                ("optail to stdout", &|round| backlog.deliver(&optail, round, &[])),
                 ("optail to Kafka", &|_| topics.deliver(backlog, &optail, &[])),
                 ("Debezium, embedded", &|round| {
                     let Backlog { from, changes, .. } = backlog.in_round(round);

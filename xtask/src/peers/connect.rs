@@ -19,7 +19,7 @@ const MONGODB_ARTIFACTS: [Artifact; 2] = [
 ];
 
 pub struct Connect {
-    process: Process,
+    _process: Process,
     rest_port: Port,
     dir: TempDir,
 }
@@ -49,7 +49,7 @@ impl Connect {
         let mut java = jvm.command(&class_path, "org.apache.kafka.connect.cli.ConnectStandalone")?;
         let log = File::create(dir.path().join("log"))?;
         java.current_dir(&dir).arg("worker.properties").stdout(log.try_clone()?).stderr(log);
-        let worker = Self { process: Process::spawn(&mut java)?, rest_port, dir };
+        let worker = Self { _process: Process::spawn(&mut java)?, rest_port, dir };
         wait_until("Kafka Connect to answer", || Ok(agent().get(worker.url("health")).call().is_ok()))
             .with_context(|| worker.log_tail())?;
         Ok(worker)
@@ -62,10 +62,6 @@ impl Connect {
 
     pub fn remove(&self, name: &str) -> Result<()> {
         Ok(agent().delete(self.url(&format!("connectors/{name}"))).call().map(drop)?)
-    }
-
-    pub fn process(&self) -> &Process {
-        &self.process
     }
 
     pub fn log_tail(&self) -> String {

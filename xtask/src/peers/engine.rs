@@ -63,8 +63,4 @@ impl Engine {
         ensure!(records.parse() == Ok(job.records), "Debezium gave {records} records, not {}", job.records);
         Ok(rate.parse()?)
     }
-
-    pub fn process(&self) -> &Process {
-        &self.process
-    }
 }

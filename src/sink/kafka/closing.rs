@@ -1,11 +1,12 @@
+//! rdkafka takes up to 100 ms to close a client, and a start uses several.
+
 use std::ops::Deref;
 
-/// A client that is closed on a thread of its own. rdkafka takes up to 100 ms to close one, and a start uses several.
-///
-/// It outlives its owner for that long, so it must have nothing left to send.
-pub struct Brief<T: Send + 'static>(Option<T>);
+/// A client that is closed on a thread of its own.
+/// It outlives its owner a little, so it must have nothing left to send.
+pub struct ClosedAside<T: Send + 'static>(Option<T>);
 
-impl<T: Send> Brief<T> {
+impl<T: Send> ClosedAside<T> {
     pub fn new(client: T) -> Self {
         Self(Some(client))
     }
@@ -16,7 +17,7 @@ impl<T: Send> Brief<T> {
     }
 }
 
-impl<T: Send> Deref for Brief<T> {
+impl<T: Send> Deref for ClosedAside<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -24,7 +25,7 @@ impl<T: Send> Deref for Brief<T> {
     }
 }
 
-impl<T: Send> Drop for Brief<T> {
+impl<T: Send> Drop for ClosedAside<T> {
     fn drop(&mut self) {
         // If no thread can be had, the client is dropped here.
         drop(self.0.take().map(|client| std::thread::Builder::new().spawn(move || drop(client))));
