@@ -1,15 +1,19 @@
 //! Programs that consume optail's topics.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Lines, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::Collection;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use xtask::peers::{Connect, Jvm, Properties};
 use xtask::process::run_tool;
+use xtask::records::read_topic;
 use xtask::workload::{Transaction, order};
 use xtask::{Wait, wait_until};
 
@@ -55,13 +59,44 @@ fn mongodbs_sink_connector_rebuilds_the_collection() -> Result<()> {
     wait_until("an equal copy", || Ok(contents(&copy)? == expected)).with_context(|| worker.log_tail())
 }
 
+/// The example program, following a stream's topic.
+struct SearchIndex {
+    process: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+}
+
+impl SearchIndex {
+    fn start(stream: &Stream) -> Result<Self> {
+        let example = Path::new(env!("CARGO_BIN_EXE_optail")).with_file_name("examples").join("search_index");
+        // `cargo test` builds it, but not when it is given one test program.
+        if !example.exists() {
+            run_tool(Command::new(env!("CARGO")).args(["build", "--examples"]))?;
+        }
+        let mut process = Command::new(example)
+            .args([BROKER.address(), stream.topic()])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        Ok(Self { answers: BufReader::new(process.stdout.take().unwrap()).lines(), process })
+    }
+
+    fn finds(&mut self, query: &str, ids: &[i32]) -> Result<()> {
+        let expected = Vec::from_iter(ids.iter().map(|id| doc! { "_id": id }.to_string())).join(" ");
+        wait_until(&format!("{query:?} to find {ids:?}"), || {
+            writeln!(self.process.stdin.as_ref().unwrap(), "{query}")?;
+            Ok(self.answers.next().context("the example ended")?? == expected)
+        })
+    }
+
+    /// Waiting closes its input, which ends it.
+    fn stop(mut self) -> Result<()> {
+        assert!(self.process.wait()?.success());
+        Ok(())
+    }
+}
+
 #[test]
 fn the_example_keeps_a_search_index_up_to_date() -> Result<()> {
-    let example = Path::new(env!("CARGO_BIN_EXE_optail")).with_file_name("examples").join("search_index");
-    // `cargo test` builds it, but not when it is given one test program.
-    if !example.exists() {
-        run_tool(Command::new(env!("CARGO")).args(["build", "--examples"]))?;
-    }
     let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "3", "--tombstones"]);
     let items = &stream.items;
     items
@@ -74,33 +109,43 @@ fn the_example_keeps_a_search_index_up_to_date() -> Result<()> {
     stream.optail.catch_up(&[])?;
     let _daemon = stream.optail.start(&[])?;
 
-    let mut index = Command::new(example)
-        .args([BROKER.address(), stream.topic()])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let (mut queries, mut answers) =
-        (index.stdin.take().unwrap(), BufReader::new(index.stdout.take().unwrap()).lines());
-    let mut finds = |query: &str, ids: &[i32]| {
-        let expected = Vec::from_iter(ids.iter().map(|id| doc! { "_id": id }.to_string())).join(" ");
-        wait_until(&format!("{query:?} to find {ids:?}"), || {
-            writeln!(queries, "{query}")?;
-            Ok(answers.next().context("the example ended")?? == expected)
-        })
-    };
-    finds("red", &[1, 2])?;
-    finds("deep", &[3])?;
+    let mut index = SearchIndex::start(&stream)?;
+    index.finds("red", &[1, 2])?;
+    index.finds("deep", &[3])?;
     items
         .update_one(doc! { "_id": 1 }, doc! { "$set": { "name": "Blue kettle", "tags.0": "copper" } })
         .wait()?;
-    finds("copper KETTLE", &[1])?;
-    finds("red", &[2])?;
+    index.finds("copper KETTLE", &[1])?;
+    index.finds("red", &[2])?;
     items.delete_one(doc! { "_id": 2 }).wait()?;
-    finds("red", &[])?;
+    index.finds("red", &[])?;
     items.drop().wait()?;
-    finds("kettle", &[])?;
+    index.finds("kettle", &[])?;
+    index.stop()
+}
 
-    drop(queries);
-    assert!(index.wait()?.success());
-    Ok(())
+#[test]
+fn the_example_keeps_a_document_that_came_back_when_its_old_tombstone_is_repeated() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "1", "--tombstones"]);
+    let items = &stream.items;
+    items.insert_one(doc! { "_id": 1, "name": "Red kettle" }).wait()?;
+    items.delete_one(doc! { "_id": 1 }).wait()?;
+    items.insert_one(doc! { "_id": 1, "name": "Blue kettle" }).wait()?;
+    stream.optail.catch_up(&[])?;
+
+    // As after a crash before the checkpoint.
+    let (producer, topic): (BaseProducer, _) = (BROKER.client_config().create()?, stream.topic());
+    for record in read_topic(&BROKER, &topic)? {
+        let id = Header { key: "optail.id", value: Some(&record.headers["optail.id"]) };
+        let mut repeat = BaseRecord::to(&topic).key(&record.key).headers(OwnedHeaders::new().insert(id));
+        repeat.payload = Some(&record.value).filter(|value| !value.is_empty());
+        producer.send(repeat).map_err(|(error, _)| error)?;
+    }
+    producer.flush(Duration::from_secs(60))?;
+    items.insert_one(doc! { "_id": 2, "name": "Blue cup" }).wait()?;
+    stream.optail.catch_up(&[])?;
+
+    let mut index = SearchIndex::start(&stream)?;
+    index.finds("blue", &[1, 2])?;
+    index.stop()
 }
