@@ -36,7 +36,7 @@ const WARM_UP_CHANGES: i64 = 200_000;
 type Contender<'a> = (&'a str, &'a dyn Fn(Timestamp) -> Result<[f64; 3]>);
 
 pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
-    let set = SetPlan { cache_gigabytes: 2.0, ..SetPlan::of(1) }.start()?;
+    let set = SetPlan::of(1).start()?;
     let topics = Topics::start()?;
     let (broker, topic) = (&topics.broker, topics.create()?);
     let writers = Client::with_uri_str(format!("{}&maxPoolSize=100", set.uri())).wait()?;

@@ -26,13 +26,13 @@ pub struct ClusterPlan {
 
 impl ClusterPlan {
     pub fn of(shards: usize) -> Self {
-        let SetPlan { election_timeout, oplog_megabytes, .. } = SetPlan::of(1);
+        let SetPlan { election_timeout, cache_gigabytes, oplog_megabytes, .. } = SetPlan::of(1);
         Self {
             version: DEFAULT_MONGODB,
             shards,
             members: 1,
             election_timeout,
-            cache_gigabytes: 0.5,
+            cache_gigabytes,
             oplog_megabytes,
             orphan_seconds: 0,
             options: Vec::new(),

@@ -28,7 +28,8 @@ impl SetPlan {
             members: vec![Document::new(); members],
             // Never by accident, however busy the machine is.
             election_timeout: Duration::from_secs(3600),
-            cache_gigabytes: 0.5,
+            // Only a ceiling. A server aborts a transaction that dirties much of its cache, as 40 MB do at 0.5 GB.
+            cache_gigabytes: 2.0,
             oplog_megabytes: 4096,
             options: Vec::new(),
         }
