@@ -132,7 +132,7 @@ fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
                 doc! { "create": name, "collation": { "locale": "en", "strength": 1 } },
             )?;
         }
-        CLUSTER.collection(&stream.name, name).insert_many(&others).wait()?;
+        CLUSTER.load(&CLUSTER.collection(&stream.name, name), others.clone())?;
         let index = doc! { "key": index, "name": "key", "collation": &simple };
         CLUSTER.command(&stream.name, doc! { "createIndexes": name, "indexes": [index] })?;
         CLUSTER.admin(doc! { "shardCollection": &namespace, "key": key, "collation": &simple })?;

@@ -72,7 +72,8 @@ impl Stream {
 
     pub fn through(set: &Entrance, uri: &str) -> Result<Self> {
         static STREAMS: AtomicU32 = AtomicU32::new(0);
-        let name = format!("test{}", STREAMS.fetch_add(1, Ordering::Relaxed));
+        // Of one width, as an ACL for a name also covers each name that begins with it.
+        let name = format!("test{:04}", STREAMS.fetch_add(1, Ordering::Relaxed));
         let optail = optail()?
             .with_variable("OPTAIL_URI", uri)
             .with_variable("OPTAIL_NAME", &name)

@@ -190,8 +190,16 @@ impl Run {
         self.wait_until(&format!("the log line {text:?}"), |run| Ok(run.log()?.contains(text)))
     }
 
+    /// Each event renews the deadline, as the writers of a busy machine may be slow.
     pub fn wait_for_events(&mut self, count: usize) -> Result<Vec<Value>> {
-        self.wait_until(&format!("{count} events"), |run| Ok(run.output()?.lines().count() >= count))?;
+        let mut seen = 0;
+        while seen < count {
+            let before = seen;
+            self.wait_until(&format!("{count} events, of which {seen} came"), |run| {
+                seen = run.output()?.lines().count();
+                Ok(seen > before)
+            })?;
+        }
         self.events()
     }
 

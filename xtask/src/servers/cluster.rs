@@ -44,6 +44,8 @@ impl ClusterPlan {
         let options = [
             "--configsvr",
             "--setParameter=reshardingMinimumOperationDurationMillis=0",
+            // On a busy machine the default of 5 s passes, and the resharding is given up.
+            "--setParameter=reshardingCriticalSectionTimeoutMillis=180000",
             // Otherwise the balancer spreads the server's own collection of sessions over a thousand chunks.
             "--setParameter=disableLogicalSessionCacheRefresh=true",
         ];

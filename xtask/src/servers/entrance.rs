@@ -1,6 +1,6 @@
 //! What an application sees of a replica set or a cluster.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bson::{Document, Timestamp, doc};
 use mongodb::{Client, Collection};
 
@@ -27,6 +27,22 @@ impl Entrance {
 
     pub fn collection(&self, database: &str, name: &str) -> Collection<Document> {
         self.client.database(database).collection(name)
+    }
+
+    /// Not a retryable write, whose history a chunk would take along: one slow write for each document.
+    pub fn load(
+        &self,
+        to: &Collection<Document>,
+        documents: impl IntoIterator<Item = Document>,
+    ) -> Result<()> {
+        let insert = doc! {
+            "insert": to.name(),
+            "documents": Vec::from_iter(documents),
+            "writeConcern": { "w": "majority" },
+        };
+        let reply = self.command(&to.namespace().db, insert)?;
+        ensure!(!reply.contains_key("writeErrors"), "writes failed: {reply}");
+        Ok(())
     }
 
     /// The server's major and minor version.

@@ -31,7 +31,7 @@ pub fn open_accounts(
     let cuts = Vec::from_iter(cuts.filter(|_| key.get_str("k").is_err()));
     cluster.shard_by_ranges(&accounts.namespace().to_string(), key, &cuts)?;
     accounts.create_index(IndexModel::builder().keys(doc! { "k": 1 }).build()).wait()?;
-    Ok(accounts.insert_many((0..count).map(|_| account(rng))).wait().map(drop)?)
+    cluster.load(accounts, (0..count).map(|_| account(rng)))
 }
 
 fn account(rng: &mut StdRng) -> Document {
