@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::Arrivals;
-use crate::event::{Filter, Namespace, Pattern};
+use crate::event::{Filter, Namespace, Pattern, Timestamp};
 
 /// Which of the watched collections.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,11 +52,21 @@ pub struct Job {
     pub(super) after: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) only: Option<Arrivals>,
+    /// What gave its collection that name. Other shards may have yet to follow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rename: Option<Rename>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rename {
+    pub from: String,
+    /// When one shard logged it.
+    pub at: Timestamp,
 }
 
 impl Job {
     pub(super) fn new(number: u32, wanted: Wanted) -> Self {
-        Self { number, wanted, after: String::new(), only: None }
+        Self { number, wanted, after: String::new(), only: None, rename: None }
     }
 
     pub fn wants(&self, name: &str) -> bool {

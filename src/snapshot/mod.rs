@@ -14,13 +14,13 @@ mod tests;
 use std::collections::VecDeque;
 
 pub use division::Arrivals;
-pub use job::{Job, Wanted};
+pub use job::{Job, Rename, Wanted};
 pub use scan::{Advance, Id, Natural, Range, Scan, ScanChoice, Step, is_scattered};
 use serde::{Deserialize, Serialize};
 pub use sharded::{Crowd, Key, KeyRange, Layout, Piece, Sharded, Sharding, Unmoved};
 use strays::Strays;
 
-use crate::event::{Change, Filter, Namespace};
+use crate::event::{Change, Filter, Namespace, Timestamp};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshots {
@@ -207,7 +207,7 @@ impl Snapshots {
     }
 
     /// Consumers of `to` lack its new documents, unless the stream owes them none.
-    pub fn note_rename(&mut self, from: &str, to: &str, filter: &Filter) {
+    pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp, filter: &Filter) {
         let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
         let was_owed = [from, to].into_iter().any(|name| is_watched(name) && self.owes(name));
         self.note_drop(from);
@@ -216,7 +216,9 @@ impl Snapshots {
             let wanted = Wanted::Named(to.to_owned());
             // An earlier job for this name may have been listed while no collection had it.
             self.jobs.retain(|job| job.wanted != wanted);
-            self.add(wanted);
+            let (number, rename) =
+                (self.next_number(), (from != to).then(|| Rename { from: from.to_owned(), at }));
+            self.jobs.push_back(Job { rename, ..Job::new(number, wanted) });
         }
     }
 

@@ -75,7 +75,7 @@ fn only_a_stream_that_began_with_a_snapshot_copies_what_its_filter_gains() {
     let names = ["a.x", "b.x"];
     let mut plain = Snapshots::default();
     plain.watch(&filter(&["a", "b"], &[]));
-    plain.note_rename("c.x", "a.x", &filter(&["a"], &[]));
+    plain.note_rename("c.x", "a.x", Timestamp::ZERO, &filter(&["a"], &[]));
     assert!(plain.is_unused());
 
     let mut snapshots = Snapshots::of_everything();
@@ -84,7 +84,7 @@ fn only_a_stream_that_began_with_a_snapshot_copies_what_its_filter_gains() {
         assert_eq!(owed(&snapshots, &names), expected);
         snapshots.close_job();
     }
-    snapshots.note_rename("c.x", "a.x", &filter(&["a"], &[]));
+    snapshots.note_rename("c.x", "a.x", Timestamp::ZERO, &filter(&["a"], &[]));
     assert_eq!(owed(&snapshots, &names), ["a.x"]);
 }
 
@@ -94,8 +94,8 @@ fn a_requested_copy_follows_a_rename_and_ends_with_a_drop() {
     let mut snapshots = Snapshots::default();
     snapshots.add(Wanted::Matching(vec!["a".parse().unwrap()]));
     let first = snapshots.begin("a.1".to_owned()).number;
-    snapshots.note_rename("a.1", "b.1", &all);
-    snapshots.note_rename("a.2", "b.2", &all);
+    snapshots.note_rename("a.1", "b.1", Timestamp::ZERO, &all);
+    snapshots.note_rename("a.2", "b.2", Timestamp::ZERO, &all);
     assert_eq!((snapshots.copy(first), owed(&snapshots, &names)), (None, vec!["a.2", "b.1", "b.2"]));
 
     let second = snapshots.begin("a.2".to_owned()).number;
@@ -108,7 +108,7 @@ fn a_requested_copy_follows_a_rename_and_ends_with_a_drop() {
 fn each_rename_to_a_name_replaces_its_job_so_that_it_is_listed_again() {
     let (mut snapshots, all) = (Snapshots::of_everything(), filter(&[], &[]));
     let numbers = [(); 2].map(|()| {
-        snapshots.note_rename("a.tmp", "a.x", &all);
+        snapshots.note_rename("a.tmp", "a.x", Timestamp::ZERO, &all);
         Vec::from_iter(snapshots.jobs.iter().map(|job| job.number))
     });
     assert_eq!(numbers, [[1], [2]]);

@@ -7,6 +7,7 @@ mod chaos;
 mod check;
 mod checkpoints;
 mod cluster_faults;
+mod cluster_renames;
 mod cluster_security;
 mod cluster_snapshots;
 mod cluster_stream;

@@ -11,7 +11,7 @@ use crate::failure::{Failure, Result};
 use crate::pipeline::attempt::{SnapshotRequest, Stream};
 use crate::retry::retrying;
 use crate::snapshot::{Snapshots, Wanted};
-use crate::source::snapshot::{Survey, glance, survey};
+use crate::source::snapshot::{Survey, await_rename, glance, survey};
 use crate::source::{Collection, Topology};
 
 pub struct Agenda {
@@ -86,7 +86,13 @@ impl Agenda {
                 (Arc::clone(&self.stream), Arc::clone(&self.topology), unlisted.cloned());
             self.errands.spawn(async move {
                 let (filter, wanted) = (&stream.settings.decoder.filter, job.as_ref().map(|job| &job.wanted));
-                let outcome = retrying(true, || survey(&topology, filter, wanted, position)).await;
+                let outcome = retrying(true, || async {
+                    if let Some(rename) = job.as_ref().and_then(|job| job.rename.as_ref()) {
+                        await_rename(&topology, rename).await?;
+                    }
+                    survey(&topology, filter, wanted, position).await
+                })
+                .await;
                 News::Surveyed { job: job.map(|job| job.number), outcome }
             });
         }

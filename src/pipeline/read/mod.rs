@@ -262,7 +262,7 @@ impl<'a> Reader<'a> {
         {
             // Every shard renames its part of a collection, but only one of them gives the event.
             Box::pin(self.queue_all(waiting, archive)).await?;
-            self.note_rename(ends);
+            self.note_rename(ends, id.ts);
         }
         *self.position(shard) = id.after().position;
         if waiting.is_full() {
@@ -310,20 +310,20 @@ impl<'a> Reader<'a> {
 
     /// A checkpoint may hold this before it holds the event. That is safe: no copy goes on until the stream is here again.
     #[cold]
-    fn redirect_snapshots(&mut self, Event { namespace, change, .. }: &Event<'_>) {
+    fn redirect_snapshots(&mut self, Event { id, namespace, change, .. }: &Event<'_>) {
         let (snapshots, name) = (&mut self.outlet.snapshots, namespace.full_name());
         if snapshots.copies().iter().any(|copy| copy.name == name) {
             info!("the copy of {namespace} ends with its {}", change.operation());
         }
         match change {
-            Change::Rename { to, .. } => self.note_rename([*namespace, *to]),
-            _ if self.doubts_drops => self.note_rename([*namespace; 2]),
+            Change::Rename { to, .. } => self.note_rename([*namespace, *to], id.ts),
+            _ if self.doubts_drops => self.note_rename([*namespace; 2], id.ts),
             _ => snapshots.note_drop(&name),
         }
     }
 
-    fn note_rename(&mut self, ends: [Namespace<'_>; 2]) {
+    fn note_rename(&mut self, ends: [Namespace<'_>; 2], at: Timestamp) {
         let [from, to] = ends.map(Namespace::full_name);
-        self.outlet.snapshots.note_rename(&from, &to, &self.settings.decoder.filter);
+        self.outlet.snapshots.note_rename(&from, &to, at, &self.settings.decoder.filter);
     }
 }

@@ -132,6 +132,13 @@ impl Router {
         Ok(found.first().and_then(name))
     }
 
+    /// Whether the config server still has this name as it was given before `time`. A rename ends that, once every
+    /// shard has done its part.
+    pub async fn has_name_from_before(&self, name: &str, time: Timestamp) -> Result<bool> {
+        let filter = rawdoc! { "_id": name, "timestamp": { "$lt": bson::Timestamp::from(time) } };
+        Ok(!self.current_collections(filter).await?.is_empty())
+    }
+
     async fn current_collections(&self, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
         let find =
             rawdoc! { "find": "collections", "filter": filter, "readConcern": { "level": "majority" } };

@@ -13,4 +13,4 @@ pub use chunk::Chunk;
 pub use members::{Absence, Members};
 pub use plan::{Plan, Wishes};
 pub use scanner::{Miss, Scanner};
-pub use survey::{Survey, glance, survey};
+pub use survey::{Survey, await_rename, glance, survey};

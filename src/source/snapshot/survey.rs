@@ -1,6 +1,6 @@
 //! Finds the collections that a job is to copy.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bson::doc;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -8,7 +8,7 @@ use mongodb::Client;
 
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::snapshot::Wanted;
+use crate::snapshot::{Rename, Wanted};
 use crate::source::error::{UNAUTHORIZED, may_not_read, refused};
 use crate::source::member::Member;
 use crate::source::start::freshest;
@@ -16,6 +16,8 @@ use crate::source::{Collection, Roster, Topology};
 
 const COUNTS_AT_ONCE: usize = 8;
 const COMMIT_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+const RENAME_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const RENAME_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Survey {
     /// In order of name, views included. The account may read each that holds documents.
@@ -49,6 +51,22 @@ pub async fn survey(
     let time = member.pulse().await?.last_write;
     await_commit(&topology.shards[0].roster, &member, before.last_write_term, time).await?;
     Ok(Survey { collections, time })
+}
+
+/// Shards rename their parts one by one. Until the last has, a listing may lack the new name.
+pub async fn await_rename(topology: &Topology, Rename { from, at }: &Rename) -> Result<()> {
+    let (Some(router), began) = (&topology.router, Instant::now()) else { return Ok(()) };
+    while router.has_name_from_before(from, *at).await? {
+        if began.elapsed() > RENAME_PATIENCE {
+            let from = Namespace::parse(from.as_bytes());
+            return Err(Failure::passing(
+                format!("the cluster has yet to finish the rename of {from}, so its copy cannot begin"),
+                "check that every shard has a primary",
+            ));
+        }
+        tokio::time::sleep(RENAME_CHECK_INTERVAL).await;
+    }
+    Ok(())
 }
 
 /// What matches at this moment, which a rollback may yet change.
