@@ -119,6 +119,11 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
         cluster.shards[0].admin(doc! { "configureFailPoint": "hangBeforeCommitingTxn", "mode": mode })
     };
     let mut pool = Pool::new(&stream.optail.clone().with(&["--key", "id"]), &cluster.uri(), "shards");
+    // Until a pool has divided the stream, it orders a move as a lone daemon does.
+    let first = pool.add(&[])?;
+    pool.run(first)?.wait_for_log(r#"streaming shard "s1""#)?;
+    pool.wait_until_past(cluster.mark()?)?;
+    pool.stop()?;
     let mut publish = |is_pool: bool| {
         if !is_pool {
             return stream.optail.catch_up(&[]).map(drop);
@@ -127,7 +132,6 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
         pool.wait_until_past(cluster.mark()?)?;
         pool.stop()
     };
-    publish(false)?;
     for (id, is_pool_first) in [(0, true), (1, false)] {
         hold_commit("alwaysOn")?;
         let items = stream.items.clone();
