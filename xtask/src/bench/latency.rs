@@ -78,7 +78,8 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
             &["--kafka", &address, "--name", &name, "--topic", &topic.name, "--delivery", delivery],
         )
     };
-    let eager_debezium = |from| rivals::debezium(&set, &topic.prefix, from).with("poll.interval.ms", 1);
+    // It sleeps this long when it has nothing to hand on, and accepts nothing shorter.
+    let eager_debezium = |from| rivals::debezium(&set, &topic.prefix, from).with("poll.interval.ms", 2);
     let [stream, stdout, embedded, kafka, _, connect] = take_turns(
         &set,
         [
@@ -121,8 +122,8 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
 fn take_turns<const N: usize>(set: &ReplicaSet, contenders: [Contender; N]) -> Result<[[Spread; 2]; N]> {
     let mut rounds = [const { Vec::new() }; N];
     for _ in 0..ROUNDS {
-        for ((_, contend), rounds) in contenders.iter().zip(&mut rounds) {
-            rounds.push(contend(set.mark()?)?);
+        for ((name, contend), rounds) in contenders.iter().zip(&mut rounds) {
+            rounds.push(contend(set.mark()?).with_context(|| name.to_string())?);
         }
     }
     Ok(std::array::from_fn(|index| {

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xtask::daemon::{Optail, Run};
 use xtask::servers::Mongod;
 
@@ -69,13 +69,13 @@ pub fn race<const N: usize>(events: i64, servers: &[Mongod], contenders: [Conten
     let server_time = || servers.iter().map(Mongod::cpu_time).sum::<Result<Duration>>();
     let mut samples = [const { Vec::<(Sample, Duration)>::new() }; N];
     for round in 0..=ROUNDS {
-        for ((_, contend), samples) in contenders.iter().zip(&mut samples) {
+        for ((name, contend), samples) in contenders.iter().zip(&mut samples) {
             if round % 2 == 0 && samples.first().is_some_and(|(first, _)| first.seconds > LONG_ROUND_SECONDS)
             {
                 continue;
             }
             let before = server_time()?;
-            let sample = (contend(round)?, server_time()? - before);
+            let sample = (contend(round).with_context(|| name.to_string())?, server_time()? - before);
             samples.extend((round > 0).then_some(sample));
         }
     }
