@@ -1,6 +1,8 @@
 //! The real binary against real servers. One test program, so that it links once and its tests share servers.
 
+mod bounds;
 mod broker_outages;
+mod broker_rules;
 mod certificates;
 mod change_stream;
 mod chaos;
@@ -14,6 +16,7 @@ mod cluster_stream;
 mod crashes;
 mod debezium;
 mod downstream;
+mod entry_forms;
 mod exactly_once;
 mod filters;
 mod fixtures;
@@ -26,8 +29,10 @@ mod member_faults;
 mod membership;
 mod mongodb_security;
 mod packaging;
+mod passing_faults;
 mod pool;
 mod pool_shards;
+mod positions;
 mod redaction;
 mod replay;
 mod replica;
@@ -40,5 +45,7 @@ mod snapshot_triggers;
 mod start_up;
 mod status;
 mod stored_state;
+mod temporary_collections;
+mod user_input;
 mod values;
 mod verify;

@@ -6,6 +6,7 @@ mod entrance;
 pub(crate) mod install;
 mod mongod;
 mod port;
+pub mod proxy;
 mod replica_set;
 
 use std::net::TcpStream;
@@ -18,6 +19,7 @@ pub use entrance::Entrance;
 pub use install::{DEFAULT_MONGODB, MONGODB_VERSIONS, install_all};
 pub use mongod::Mongod;
 pub use port::Port;
+pub use proxy::Proxy;
 pub use replica_set::{ReplicaSet, SetPlan};
 
 use crate::process::Process;

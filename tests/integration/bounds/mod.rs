@@ -1,0 +1,1 @@
+//! Nothing grows without bound.

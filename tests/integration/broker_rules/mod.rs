@@ -1,0 +1,1 @@
+//! Brokers with rules, limits and faults of their own.

@@ -1,0 +1,1 @@
+//! Forms of oplog entries: each is known, or stops the stream.

@@ -1,0 +1,1 @@
+//! A checkpoint is trusted only as far as it covers the stream.

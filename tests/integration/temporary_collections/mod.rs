@@ -1,0 +1,1 @@
+//! The collections that the server makes for itself.

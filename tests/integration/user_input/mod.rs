@@ -1,0 +1,1 @@
+//! Settings, rules and files as users really write them.
