@@ -36,6 +36,11 @@ pub enum Action {
     Delay(Duration),
     /// Loses this message alone.
     Drop,
+    /// Sets one byte of the message, as a faulty network or another make of server would.
+    Patch {
+        at: usize,
+        byte: u8,
+    },
     /// Closes the connection after this many bytes of the message.
     CutAfter(usize),
     /// The connection stays open, and carries nothing from now on, not even the other side's close.
@@ -151,6 +156,7 @@ impl Shared {
                     Action::Pass => {}
                     Action::Delay(delay) => due += delay,
                     Action::CutAfter(length) => bytes.truncate(length),
+                    Action::Patch { at, byte } => bytes[at] = byte,
                     Action::Drop => continue,
                     Action::BlackHole => {
                         connection.is_black_holed.store(true, Ordering::SeqCst);
