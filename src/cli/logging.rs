@@ -1,6 +1,7 @@
 //! What goes to stderr, as text or as JSON.
 
 use std::io::{IsTerminal, Write};
+use std::sync::Arc;
 
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -25,6 +26,23 @@ pub fn start(level: tracing::Level, format: LogFormat) {
         .with(is_json.then_some(JsonLines))
         .with(Targets::new().with_target("optail", level))
         .init();
+}
+
+/// Until the result is dropped, a panic on any thread is reported and ends the process, as one on the main thread does.
+///
+/// The runtime would otherwise end only that task, and whatever waits for it would hang. The next run resumes from the
+/// checkpoint, as after any crash. Drop it before the runtime, whose shutdown makes some waiting threads panic.
+pub fn exit_on_panic() -> Arc<()> {
+    const EXIT_CODE_OF_A_PANIC: i32 = 101;
+    let guard = Arc::new(());
+    let (armed, report) = (Arc::downgrade(&guard), std::panic::take_hook());
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        if armed.strong_count() > 0 {
+            std::process::exit(EXIT_CODE_OF_A_PANIC);
+        }
+    }));
+    guard
 }
 
 /// For an error in the settings themselves: what the flag or the variable asks for, whatever else is wrong.
@@ -56,4 +74,22 @@ pub fn exit_with(error: &clap::Error, format: LogFormat) -> ! {
     let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
     json_log::write_error(cause.trim(), "see --help");
     std::process::exit(error.exit_code())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    #[tokio::test]
+    async fn a_panic_in_a_task_that_nobody_joins_ends_the_process() {
+        const IS_CHILD: &str = "PANIC_IN_A_TASK";
+        if std::env::var_os(IS_CHILD).is_some() {
+            let _guard = super::exit_on_panic();
+            return drop(tokio::spawn(async { panic!("on purpose") }).await);
+        }
+        let mut this_test = Command::new(std::env::current_exe().unwrap());
+        let child = this_test.args(["a_panic_in_a_task", "--nocapture"]).env(IS_CHILD, "1").output().unwrap();
+        assert_eq!(child.status.code(), Some(101));
+        assert!(String::from_utf8_lossy(&child.stderr).contains("on purpose"));
+    }
 }
