@@ -1,5 +1,6 @@
 //! Pauses between attempts. The `backoff` crate is unmaintained, so it is used here and nowhere else.
 
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use backoff::backoff::Backoff as _;
@@ -47,7 +48,7 @@ pub struct Retries {
 
 impl Retries {
     pub async fn pause_after(&mut self, failure: &Failure) {
-        if self.reminder.is_due() {
+        if self.reminder.is_due_for(&failure.cause) {
             warn!("{}; will keep trying, from the checkpoint. If it lasts: {}", failure.cause, failure.fix);
         } else {
             debug!("{}", failure.cause);
@@ -83,16 +84,30 @@ impl Backoff {
 #[derive(Debug, Default)]
 pub struct Reminder {
     last: Option<Instant>,
+    /// Those that have been reported since then.
+    causes: Vec<String>,
 }
 
 impl Reminder {
     const INTERVAL: Duration = Duration::from_secs(30);
+    const CAUSES_AN_INTERVAL: usize = 4;
 
     /// True the first time, and then once in a while.
     pub fn is_due(&mut self) -> bool {
         let due = self.last.is_none_or(|last| last.elapsed() >= Self::INTERVAL);
         if due {
             self.last = Some(Instant::now());
+            self.causes.clear();
+        }
+        due
+    }
+
+    /// Also true for a cause that is new, so that the first does not hide the one that lasts.
+    pub fn is_due_for(&mut self, cause: &str) -> bool {
+        let due = self.is_due()
+            || (self.causes.len() < Self::CAUSES_AN_INTERVAL && self.causes.iter().all(|told| told != cause));
+        if due {
+            self.causes.push(cause.to_owned());
         }
         due
     }
@@ -103,11 +118,46 @@ impl Reminder {
     }
 }
 
+/// The failures that are being retried within a running pipeline. The daemon is not ready while there is one.
+#[derive(Clone, Default)]
+pub struct Faults(Arc<Mutex<Vec<Weak<str>>>>);
+
+/// The failure counts until this is dropped.
+#[must_use]
+pub struct Fault {
+    _cause: Arc<str>,
+}
+
+impl Faults {
+    pub fn report(&self, cause: &str) -> Fault {
+        let cause = Arc::from(cause);
+        let mut causes = self.causes();
+        causes.retain(|cause| cause.strong_count() > 0);
+        causes.push(Arc::downgrade(&cause));
+        Fault { _cause: cause }
+    }
+
+    pub fn oldest(&self) -> Option<String> {
+        self.causes().iter().find_map(Weak::upgrade).map(|cause| cause.to_string())
+    }
+
+    fn causes(&self) -> MutexGuard<'_, Vec<Weak<str>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
 
     use super::*;
+
+    #[test]
+    fn each_new_cause_is_reported_but_only_so_many() {
+        let mut reminder = Reminder::default();
+        let due = ["a", "a", "b", "a", "c", "d", "e"].map(|cause| reminder.is_due_for(cause));
+        assert_eq!(due, [true, false, true, false, true, true, false]);
+    }
 
     #[tokio::test]
     async fn a_listener_outlives_a_failure_to_accept() {

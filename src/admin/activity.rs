@@ -3,16 +3,25 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::retry::Faults;
 use crate::source::Shard;
+
+/// An attempt that has streamed for this long is over the last one's failure, even if it has had nothing to commit.
+const RECOVERY: Duration = Duration::from_secs(15);
 
 /// Of the stream, or of one unit of it.
 #[derive(Default)]
-pub struct Activity(Mutex<State>);
+pub struct Activity {
+    state: Mutex<State>,
+    pub faults: Faults,
+}
 
 #[derive(Default)]
 struct State {
     shards: Vec<Shard>,
+    /// Why the last attempt ended, until the checkpoint moves again.
     failure: Option<String>,
+    streaming_since: Option<Instant>,
     moved_at: Option<Instant>,
     in_output_since: Option<Instant>,
 }
@@ -20,15 +29,17 @@ struct State {
 impl Activity {
     pub fn note_streaming(&self, shards: &[Shard]) {
         let mut state = self.state();
-        (state.shards, state.failure) = (shards.to_vec(), None);
+        (state.shards, state.streaming_since) = (shards.to_vec(), Some(Instant::now()));
     }
 
     pub fn note_failure(&self, cause: &str) {
-        self.state().failure = Some(cause.to_owned());
+        let mut state = self.state();
+        (state.failure, state.streaming_since) = (Some(cause.to_owned()), None);
     }
 
     pub fn note_movement(&self) {
-        self.state().moved_at = Some(Instant::now());
+        let mut state = self.state();
+        (state.moved_at, state.failure) = (Some(Instant::now()), None);
     }
 
     /// The output is waited for until the result is dropped.
@@ -42,9 +53,11 @@ impl Activity {
         self.state().shards.clone()
     }
 
-    /// Why the last attempt ended, until another streams.
+    /// The failure that is being retried, by a new attempt or within one.
     pub fn failure(&self) -> Option<String> {
-        self.state().failure.clone()
+        let state = self.state();
+        let is_recovered = state.streaming_since.is_some_and(|since| since.elapsed() >= RECOVERY);
+        self.faults.oldest().or_else(|| state.failure.clone().filter(|_| !is_recovered))
     }
 
     /// Since the checkpoint last changed.
@@ -57,7 +70,7 @@ impl Activity {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::config::{OnHistoryLost, Settings};
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::order::Role;
-use crate::source::{LostHistory, Oldest, Reach, Shard};
+use crate::source::{LostHistory, Oldest, Reach, RolledBack, Shard};
 
 const HOUR: u32 = 3600;
 
@@ -27,6 +27,7 @@ pub struct Trial {
     /// Of any member.
     oldest: Option<Oldest>,
     foreign: Option<String>,
+    rolled_back: Option<RolledBack>,
     /// With whether the stream would stop at it, though other members serve.
     failures: Vec<(Failure, bool)>,
     unheard: Vec<String>,
@@ -52,6 +53,7 @@ impl Trial {
             match reach {
                 Reach::Whole => trial.has_start = true,
                 Reach::Lacks => {}
+                Reach::RolledBack(rolled_back) => trial.rolled_back = Some(rolled_back),
                 Reach::Foreign(reason) => trial.foreign = Some(reason),
                 Reach::Failed(failure) if failure.may_pass() => {
                     trial.unheard.push(seat.member.address().to_owned());
@@ -105,7 +107,8 @@ impl Trial {
                 WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
             )));
         } else {
-            let mut lost = shard.explain(LostHistory { needed, oldest: oldest.ts }.into());
+            let fallen_off = || LostHistory { needed, oldest: oldest.ts }.into();
+            let mut lost = shard.explain(self.rolled_back.map_or_else(fallen_off, Failure::from));
             let stops = settings.on_history_lost == OnHistoryLost::Stop;
             if !stops {
                 "none is needed, as --on-history-lost accepts the gap; a larger oplog (replSetResizeOplog) prevents \

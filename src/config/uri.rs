@@ -1,18 +1,26 @@
 //! The MongoDB URI and credentials, read so that no mistake in it can put a password into a message.
 
-use mongodb::options::{ConnectionString, Credential};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+mod options;
+mod password_file;
 
+use mongodb::options::{ConnectionString, Credential, Tls, TlsOptions};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use tracing::warn;
+
+use self::options::Options;
+use self::password_file::PasswordFile;
 use super::{Flags, secret};
 use crate::failure::{Failure, Result};
 
 const FORM: &str =
     "write it as mongodb://[USER@]HOST[:PORT][,HOST...]/[?OPTIONS] or mongodb+srv://[USER@]NAME/";
 
+#[derive(Clone)]
 pub struct Login {
     pub uri: ConnectionString,
-    /// For the shards, in place of the URI's.
-    pub shard_credential: Option<Credential>,
+    password_file: Option<PasswordFile>,
+    /// The same with the shards' own account, if they have one.
+    pub for_shards: Option<Box<Login>>,
 }
 
 impl Login {
@@ -23,6 +31,8 @@ impl Login {
             flags.shard_password.as_deref(),
             flags.shard_password_file.as_deref(),
         )?;
+        let shard_password_file =
+            PasswordFile::of("shard-password", flags.shard_password_file.as_ref(), shard_password.as_ref());
         let shard_credential = match (flags.shard_username.clone(), shard_password) {
             (Some(user), Some(password)) => {
                 Some(Credential::builder().username(user).password(password).build())
@@ -35,7 +45,23 @@ impl Login {
                 ));
             }
         };
-        Ok(Self { uri: parse(&flags.uri, flags.username.as_deref(), password.as_deref())?, shard_credential })
+        let uri = parse(&flags.uri, flags.username.as_deref(), password.as_deref())?;
+        let for_shards = shard_credential.map(|credential| {
+            let mut uri = uri.clone();
+            uri.credential = Some(credential);
+            Box::new(Self { uri, password_file: shard_password_file, for_shards: None })
+        });
+        let password_file = PasswordFile::of("password", flags.password_file.as_ref(), password.as_ref());
+        Ok(Self { uri, password_file, for_shards })
+    }
+
+    /// As it was last read. `uri` keeps the password that the process started with.
+    pub fn password_in_file(&self) -> Option<String> {
+        self.password_file.as_ref().map(PasswordFile::password)
+    }
+
+    pub fn reload_password(&self) {
+        self.password_file.iter().for_each(PasswordFile::reload);
     }
 }
 
@@ -49,25 +75,36 @@ fn parse(uri: &str, username: Option<&str>, password: Option<&str>) -> Result<Co
         None => (None, rest),
     };
     // A `/` or `?` in a password makes its first half look like a host, which later messages would name.
-    let (before_options, options) = location.split_once('?').unwrap_or((location, ""));
-    if before_options.contains('@') {
+    let (before_options, query) = location.split_once('?').unwrap_or((location, ""));
+    if before_options.contains('@') || Options::hold_credentials(query) {
         return Err(unescaped_credentials());
     }
     let user_info = credentials(user_info, username, password)?;
+    let options = Options::sort(query)?;
 
     let with = |user_info: Option<&str>| {
         let user_info = user_info.map(|text| format!("{text}@")).unwrap_or_default();
-        ConnectionString::parse(format!("{scheme}://{user_info}{location}"))
+        ConnectionString::parse(format!("{scheme}://{user_info}{before_options}?{}", options.query()))
     };
-    with(user_info.as_deref()).map_err(|_| {
+    let mut parsed = with(user_info.as_deref()).map_err(|_| {
         let harmless = user_info.map(|text| if text.contains(':') { "user:password" } else { "user" });
         match with(harmless) {
-            Err(error) if !options.contains('@') => {
+            Err(error) if !query.contains('@') => {
                 Failure::usage(format!("--uri is not valid: {}", error.kind), FORM)
             }
             _ => unescaped_credentials(),
         }
-    })
+    })?;
+    // Like the driver's own TLS options, this one turns TLS on unless the URI turns it off.
+    if let Some(allowed) = options.allow_invalid_hostnames
+        && let Tls::Enabled(tls) = parsed.tls.get_or_insert_with(|| Tls::Enabled(TlsOptions::default()))
+    {
+        tls.allow_invalid_hostnames = Some(allowed);
+    }
+    if !options.ignored.is_empty() {
+        warn!("ignoring options of --uri that mean nothing to optail: {}", options.ignored.join(", "));
+    }
+    Ok(parsed)
 }
 
 /// Those given apart from the URI are put into it, so that the driver applies its usual defaults to them.
@@ -116,7 +153,7 @@ mod tests {
 
     #[test]
     fn no_part_of_an_unescaped_password_is_repeated() {
-        for special in ["/", "?", "@", ":", "%", "#", "/?", "?a=", "@x/", "@x?"] {
+        for special in ["/", "?", "@", ":", "%", "#", "/?", "?a=", "?a=b&c=", "@x/", "@x?"] {
             for password in [format!("hunter{special}sesame"), format!("4711{special}sesame")] {
                 let Err(failure) = parse(&format!("mongodb://user:{password}@host/"), None, None) else {
                     panic!("{password} was accepted");
@@ -130,10 +167,7 @@ mod tests {
     #[test]
     fn other_mistakes_are_named() {
         let message = parse("mongodb://user:hunter@host/?replicaSett=a", None, None).unwrap_err().to_string();
-        assert!(
-            message.contains("similar name exists: replicaset") && !message.contains("hunter"),
-            "{message}"
-        );
+        assert!(message.contains("write replicaSet") && !message.contains("hunter"), "{message}");
         assert!(
             parse("localhost:27017", None, None)
                 .unwrap_err()

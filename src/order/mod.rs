@@ -11,5 +11,5 @@ mod tests;
 pub use choice::{Candidate, Follow, MAX_LAG_SECONDS, Role, choose};
 pub use merge::{Merge, Run};
 pub use moves::{Effect, Moves, Write, moves};
-pub use race::{Offer, Race};
+pub use race::{Lineage, Offer, Race};
 pub use ration::Ration;

@@ -3,6 +3,12 @@
 //! A cursor opens at the frontier and then reads without gaps, and the frontier only advances. So whatever a
 //! member offers begins at or before the frontier, and taking the part beyond it can skip nothing.
 //!
+//! That holds while the members share one history. A forced reconfiguration can make a primary of a member that lacks
+//! committed entries, and its cursor would then pass the frontier without having read it. But each primary has its own
+//! election term, and the entries of one term are one line of history. So an offer that ends in the frontier's term
+//! includes the frontier. One that ends in another term is taken only from a cursor that stood exactly at the
+//! frontier. Any other cursor is opened there again, and so has to prove that its member has that entry.
+//!
 //! At the head of the oplog every member is read, which is what hides a frozen one. A backlog would be shipped
 //! once per member, so there one member, the shipper, keeps its cursor and the others wait until it has caught
 //! up, failed or stalled.
@@ -21,6 +27,15 @@ pub struct Offer {
     pub backlog: bool,
 }
 
+/// What ties a reply to the entries before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Lineage {
+    /// Where its cursor stood before it.
+    pub from: Position,
+    /// The election term in which it ends, once the cursor has read an entry.
+    pub term: Option<i64>,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Verdict {
     /// It reaches beyond the frontier.
@@ -31,12 +46,14 @@ pub struct Verdict {
 #[derive(Debug)]
 pub struct Race<M> {
     frontier: Position,
+    /// The election term at the frontier.
+    term: Option<i64>,
     shipper: Option<M>,
 }
 
 impl<M: PartialEq + Clone> Race<M> {
     pub fn new(start: Position) -> Self {
-        Self { frontier: start, shipper: None }
+        Self { frontier: start, term: None, shipper: None }
     }
 
     pub fn frontier(&self) -> Position {
@@ -51,8 +68,15 @@ impl<M: PartialEq + Clone> Race<M> {
         self.shipper.as_ref().is_none_or(|shipper| shipper == member)
     }
 
-    pub fn offer(&mut self, member: &M, offer: Offer) -> Verdict {
+    pub fn offer(&mut self, member: &M, offer: Offer, lineage: Lineage) -> Verdict {
         let fresh = !self.frontier.has_passed(offer.through);
+        if fresh {
+            if lineage.term != self.term && lineage.from != self.frontier {
+                self.withdraw(member);
+                return Verdict { fresh: false, keep_cursor: false };
+            }
+            self.term = lineage.term;
+        }
         self.frontier.pass(offer.through);
         if offer.backlog && fresh && self.may_open(member) {
             self.shipper = Some(member.clone());
@@ -85,6 +109,10 @@ mod tests {
 
     const FULL: u32 = 10;
 
+    fn lineage(increment: u32, term: i64) -> Lineage {
+        Lineage { from: Position::After { ts: Timestamp::new(1, increment) }, term: Some(term) }
+    }
+
     /// Three members over one oplog, whose entries are numbered from 1.
     struct Simulation {
         race: Race<usize>,
@@ -106,7 +134,8 @@ mod tests {
             let through = head.clamp(after, after + FULL);
             self.shipped += through - after;
             let offer = Offer { through: Timestamp::new(1, through), backlog: through - after == FULL };
-            let verdict = self.race.offer(&member, offer);
+            // There is an election after every 70 entries.
+            let verdict = self.race.offer(&member, offer, lineage(after, (through / 70).into()));
             if verdict.fresh {
                 self.published.extend((after + 1..=through).filter(|&entry| entry > frontier));
             }
@@ -153,9 +182,20 @@ mod tests {
     }
 
     #[test]
+    fn a_new_term_is_taken_only_from_a_cursor_at_the_frontier() {
+        let mut race = Race::new(lineage(0, 1).from);
+        let mut offer =
+            |through, tie| race.offer(&0, Offer { through: Timestamp::new(1, through), backlog: false }, tie);
+        assert!(offer(5, lineage(0, 1)).fresh && offer(7, lineage(3, 1)).fresh);
+        assert_eq!(offer(9, lineage(3, 2)), Verdict { fresh: false, keep_cursor: false });
+        assert!(offer(9, lineage(7, 2)).fresh);
+        assert!(!offer(11, lineage(7, 1)).fresh, "the old primary's entries are another history");
+    }
+
+    #[test]
     fn a_member_far_behind_loses_its_cursor() {
         let mut race = Race::new(Position::After { ts: Timestamp::new(100, 1) });
-        let mut kept = |through| race.offer(&0, Offer { through, backlog: false }).keep_cursor;
+        let mut kept = |through| race.offer(&0, Offer { through, backlog: false }, lineage(0, 1)).keep_cursor;
         assert!(kept(Timestamp::new(95, 1)) && kept(Timestamp::ZERO) && !kept(Timestamp::new(80, 1)));
     }
 }

@@ -5,15 +5,17 @@
 //! the stretch is in hand, so the server reads the next chunks while the last ones, and the stretch, are formatted.
 
 use futures_util::future::OptionFuture;
+use tracing::warn;
 
 use super::attempt::Stream;
 use super::copier::Copier;
 use super::handover::Peers;
 use super::membership;
 use super::read::{Reader, Sources};
+use crate::config::OnHistoryLost;
 use crate::failure::{Failure, Result, Severity};
 use crate::oplog::ShardChange;
-use crate::source::{Feeds, News, Turn};
+use crate::source::{Feeds, LostHistory, News, Turn};
 
 /// Returns at `--until`, or with a failure after queueing all that came before it.
 pub async fn follow(
@@ -39,7 +41,7 @@ pub async fn follow(
         let goal = goal.max(is_to_be_divided.then(|| reader.began_through()));
         let next = tokio::select! {
             biased;
-            next = feeds.next(goal) => Some(next),
+            next = feeds.next(goal, &stream.progress.activity.faults) => Some(next),
             () = copier.has_work(is_copying) => None,
             Some(()) = OptionFuture::from(peers.as_ref().map(|peers| peers.has_request(reader.outlet()))) => None,
         };
@@ -78,6 +80,18 @@ pub async fn follow(
                 break;
             }
             Some(Turn::Lost { shard, lost }) => {
+                stream.gap_policy().skip(&stream.deployment, (shard, lost), outlet).await?;
+                outlet.prepared_since = None;
+                break;
+            }
+            Some(Turn::RolledBack { shard, rolled_back }) => {
+                let mut loss = Failure::from(rolled_back);
+                loss.cause.extend(outlet.standings[shard].shard.iter().map(|shard| format!(" on {shard}")));
+                if stream.settings.on_history_lost == OnHistoryLost::Stop {
+                    return Err(loss);
+                }
+                warn!("{}", loss.cause);
+                let lost = LostHistory { needed: rolled_back.missing, oldest: rolled_back.next };
                 stream.gap_policy().skip(&stream.deployment, (shard, lost), outlet).await?;
                 outlet.prepared_since = None;
                 break;

@@ -9,13 +9,13 @@ use bson::doc;
 use futures_util::StreamExt;
 use mongodb::raw_batch_cursor::RawBatchCursor;
 
-use super::OplogQuery;
 use super::member::{Member, Oldest};
 use super::span::Span;
+use super::{OplogQuery, RolledBack};
 use crate::checkpoint::SetIdentity;
 use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
-use crate::order::{Ration, Run};
+use crate::order::{Lineage, Ration, Run};
 
 /// Why a member gives no entries.
 #[derive(Debug, Clone)]
@@ -25,7 +25,9 @@ pub enum Setback {
     Lacks {
         oldest: Timestamp,
     },
-    /// It has another history.
+    /// It is in the right set and goes back far enough, but does not have the entry at the position.
+    RolledBack(RolledBack),
+    /// It is in another set.
     Foreign(String),
 }
 
@@ -40,6 +42,8 @@ pub struct Cursor {
     replies: RawBatchCursor,
     /// Where it started, until that is proved.
     unproved: Option<Position>,
+    /// Where it stands, and in which term.
+    lineage: Lineage,
     ration: Ration,
 }
 
@@ -63,21 +67,23 @@ impl Cursor {
         // This proves nothing, as the oplog may roll on. It spares a member that lacks the start a full reply.
         check_reach(member.oldest().await?, start)?;
         let (entries, wait) = (ration.entries as u32, query.idle_wait);
-        let command = query.command(start.ts(), entries);
+        let command = query.command(start.ts(), entries, limit);
         let replies = member.call(limit, |client| async move {
             let local = client.database("local");
             local.run_cursor_command(command).batch_size(entries).max_time(wait).batch().await
         });
-        Ok(Self { replies: replies.await?, member, unproved: Some(start), ration })
+        let lineage = Lineage { from: start, term: None };
+        Ok(Self { replies: replies.await?, member, unproved: Some(start), lineage, ration })
     }
 
     /// The cursor comes back unless it has to be opened anew, with the span's ration.
     pub async fn next(self, limit: Duration) -> Result<(Option<Self>, Span), Setback> {
-        let Self { member, mut replies, mut unproved, ration } = self;
+        let Self { member, mut replies, mut unproved, lineage, ration } = self;
         let fetched = member.call(limit, |_| async move { Ok((replies.next().await.transpose()?, replies)) });
         let (reply, replies) = fetched.await?;
         let reply = reply.ok_or_else(|| reopen(&member))?;
-        let mut span = Span::new(reply, unproved, ration).map_err(|error| member.unexpected_reply(error))?;
+        let mut span =
+            Span::new(reply, unproved, lineage, ration).map_err(|error| member.unexpected_reply(error))?;
         match unproved {
             Some(start) if span.offer.through < start.ts() => span.offer.through = Timestamp::ZERO,
             Some(start) => {
@@ -86,8 +92,10 @@ impl Cursor {
             }
             None => {}
         }
+        let mut lineage = span.lineage;
+        lineage.from.pass(span.offer.through);
         let goes_on = span.ration == ration && !span.is_cut_short();
-        Ok((goes_on.then_some(Self { member, replies, unproved, ration }), span))
+        Ok((goes_on.then_some(Self { member, replies, unproved, lineage, ration }), span))
     }
 }
 
@@ -102,9 +110,10 @@ async fn prove(member: &Member, start: Position, first: Option<Timestamp>) -> Re
     if member.find_entry(member.patience(), find).await?.is_some() {
         return Err(reopen(member).into());
     }
-    let oldest = member.oldest().await?;
-    check_reach(oldest, start)?;
-    Err(Setback::Foreign(format!("has no entry at that time, though its oplog goes back to {}", oldest.ts)))
+    let next = member.entry_after(start.ts()).await?.ok_or_else(|| reopen(member))?;
+    // This comes last, as the oplog may have rolled over meanwhile.
+    check_reach(member.oldest().await?, start)?;
+    Err(Setback::RolledBack(RolledBack { missing: start.ts(), next }))
 }
 
 fn check_reach(oldest: Oldest, start: Position) -> Result<(), Setback> {

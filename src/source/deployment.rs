@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use mongodb::error::ErrorKind;
-use mongodb::options::{ClientOptions, Credential, ServerAddress};
+use mongodb::options::{ClientOptions, ServerAddress};
 
+use super::client::ClientSettings;
 use super::cluster::Router;
 use super::{Roster, Shard, Topology};
 use crate::checkpoint::{Checkpoint, SetIdentity, ShardAddress, Standing};
@@ -20,8 +21,7 @@ pub struct Deployment {
     /// The replica set, or a cluster's config server.
     anchor: Shard,
     router: Option<Router>,
-    options: ClientOptions,
-    shard_credential: Option<Credential>,
+    shard_settings: ClientSettings,
 }
 
 impl Deployment {
@@ -35,16 +35,21 @@ impl Deployment {
                 "check the name and its DNS SRV record",
             ),
         })?;
-        let (anchor, router) = match Roster::discover(options.clone()).await {
+        let mut settings = ClientSettings { options, login: login.clone() };
+        let (anchor, router) = match Roster::discover(settings.clone()).await {
             Ok(roster) => (Shard::new(None, roster), None),
             // Something answered, but as no member.
             Err(failure) if failure.severity == Severity::Lasting => {
-                let router = Router::find(&options).await?.ok_or(failure)?;
-                (connect(&options, router.config_server().await?).await?, Some(router))
+                let router = Router::find(&settings).await?.ok_or(failure)?;
+                (connect(&settings, router.config_server().await?).await?, Some(router))
             }
             Err(failure) => return Err(failure),
         };
-        Ok(Self { anchor, router, options, shard_credential: login.shard_credential.clone() })
+        if let Some(login) = &login.for_shards {
+            settings.options.credential.clone_from(&login.uri.credential);
+            settings.login.clone_from(login);
+        }
+        Ok(Self { anchor, router, shard_settings: settings })
     }
 
     pub fn router(&self) -> Option<&Router> {
@@ -117,9 +122,7 @@ impl Deployment {
     }
 
     pub async fn shard(&self, address: ShardAddress) -> Result<Shard> {
-        let mut options = self.options.clone();
-        options.credential = self.shard_credential.clone().or(options.credential);
-        connect(&options, address).await
+        connect(&self.shard_settings, address).await
     }
 
     pub fn with_shards(&self, mut shards: Vec<Shard>) -> Result<Topology> {
@@ -128,13 +131,14 @@ impl Deployment {
     }
 }
 
-/// It inherits TLS, credentials and compression from `options`.
-async fn connect(options: &ClientOptions, address: ShardAddress) -> Result<Shard> {
-    let mut options = options.clone();
+/// It inherits TLS, credentials and compression from `settings`.
+async fn connect(settings: &ClientSettings, address: ShardAddress) -> Result<Shard> {
+    let mut settings = settings.clone();
+    let options = &mut settings.options;
     let hosts = address.hosts.rsplit('/').next().unwrap_or_default().split(',');
     options.hosts = hosts.filter_map(|host| ServerAddress::parse(host).ok()).collect();
     (options.direct_connection, options.load_balanced, options.repl_set_name) = (None, None, None);
-    match Roster::discover(options).await {
+    match Roster::discover(settings).await {
         Ok(roster) => Ok(Shard::new(Some(address), roster)),
         Err(failure) => Err(super::error::of_shard(&address, failure)),
     }

@@ -1,6 +1,12 @@
 //! What a MongoDB error means for the stream, and what to tell the operator.
+//!
+//! An error may pass unless it is known to be permanent. Each release of MongoDB adds codes for overload and for
+//! changes of state, and a stream that retries loses nothing, while one that exits may outlast the oplog.
 
-use mongodb::error::{Error, ErrorKind};
+use mongodb::error::{
+    CommandError, Error, ErrorKind, RESUMABLE_CHANGE_STREAM_ERROR, RETRYABLE_ERROR, SYSTEM_OVERLOADED_ERROR,
+    TRANSIENT_TRANSACTION_ERROR,
+};
 
 use crate::checkpoint::ShardAddress;
 use crate::event::{Namespace, Timestamp};
@@ -9,52 +15,45 @@ use crate::failure::{Failure, Severity};
 pub const UNAUTHORIZED: i32 = 13;
 /// How a member that has not heard of a time yet refuses to wait for it.
 pub const INVALID_OPTIONS: i32 = 72;
+/// What tells that refusal from the others with its code, in every version.
+const TIME_UNHEARD_OF: &str = "must not be greater than the current clusterTime";
 /// How a view refuses an option that only a collection takes.
 pub const INVALID_PIPELINE_OPERATOR: i32 = 168;
 pub const SNAPSHOT_TOO_OLD: i32 = 239;
 pub const SNAPSHOT_UNAVAILABLE: i32 = 246;
 
-/// Server errors that elections, restarts, rollbacks, resyncs, moving chunks and overload cause.
-const PASSING_CODES: &[i32] = &[
-    6,     // HostUnreachable
-    7,     // HostNotFound
-    24,    // LockTimeout
-    26,    // NamespaceNotFound
-    43,    // CursorNotFound
-    46,    // LockBusy
-    50,    // MaxTimeMSExpired
-    63,    // StaleShardVersion
-    70,    // ShardNotFound
-    89,    // NetworkTimeout
-    91,    // ShutdownInProgress
-    93,    // InvalidReplicaSetConfig
-    94,    // NotYetInitialized
-    112,   // WriteConflict
-    117,   // ConflictingOperationInProgress
-    133,   // FailedToSatisfyReadPreference
-    134,   // ReadConcernMajorityNotAvailableYet
-    136,   // CappedPositionLost
-    150,   // StaleEpoch
-    175,   // QueryPlanKilled
-    189,   // PrimarySteppedDown
-    202,   // NetworkInterfaceExceededTimeLimit
-    211,   // KeyNotFound
-    237,   // CursorKilled
-    239,   // SnapshotTooOld
-    246,   // SnapshotUnavailable
-    249,   // StaleDbVersion
-    262,   // ExceededTimeLimit
-    279,   // ClientDisconnect
-    365,   // TemporarilyUnavailable
-    462,   // IngressRequestRateLimitExceeded
-    9001,  // SocketException
-    10107, // NotWritablePrimary
-    11600, // InterruptedAtShutdown
-    11601, // Interrupted
-    11602, // InterruptedDueToReplStateChange
-    13388, // StaleConfig
-    13435, // NotPrimaryNoSecondaryOk
-    13436, // NotPrimaryOrSecondary
+/// Labels by which the server, or the driver, says that another try may succeed.
+const RETRYABLE_LABELS: [&str; 4] =
+    [RETRYABLE_ERROR, SYSTEM_OVERLOADED_ERROR, RESUMABLE_CHANGE_STREAM_ERROR, TRANSIENT_TRANSACTION_ERROR];
+
+/// The server does not take the request itself, so it will answer the same every time.
+const PERMANENT_CODES: [i32; 19] = [
+    2,     // BadValue
+    9,     // FailedToParse
+    14,    // TypeMismatch
+    59,    // CommandNotFound
+    73,    // InvalidNamespace
+    76,    // NoReplicationEnabled
+    115,   // CommandNotSupported
+    148,   // ReadConcernMajorityNotEnabled
+    166,   // CommandNotSupportedOnView
+    168,   // InvalidPipelineOperator
+    238,   // NotImplemented
+    303,   // DocumentDB's "Feature not supported"
+    322,   // APIVersionError
+    323,   // APIStrictError
+    334,   // MechanismUnavailable
+    8000,  // AtlasError
+    10334, // BSONObjectTooLarge
+    40414, // IDLFailedToParse
+    40415, // IDLUnknownField
+];
+
+/// How a server says that the account, its password or its mechanism is wrong.
+const SIGN_IN_REFUSALS: [i32; 3] = [
+    11, // UserNotFound
+    UNAUTHORIZED,
+    18, // AuthenticationFailed
 ];
 
 pub const CHECK_ADDRESS: &str = "check the host and port in --uri, that mongod runs there, and that tls=true is set \
@@ -75,10 +74,13 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
         @ (ErrorKind::Io(_) | ErrorKind::ConnectionPoolCleared { .. } | ErrorKind::DnsResolve { .. }) => {
             Failure::passing(format!("cannot reach MongoDB at {address}: {kind}"), CHECK_ADDRESS)
         }
-        ErrorKind::Authentication { message, .. } => Failure::denied(
-            format!("MongoDB at {address} refused the credentials: {message}"),
-            "check the user name and password, and that authSource in --uri names the user's database",
-        ),
+        ErrorKind::Authentication { message, .. } => match interruption_of_sign_in(error) {
+            Some(interruption) => explain(address, interruption, last_heartbeat),
+            None => Failure::denied(
+                format!("MongoDB at {address} refused the credentials: {message}"),
+                "check the user name and password, and that authSource in --uri names the user's database",
+            ),
+        },
         ErrorKind::InvalidTlsConfig { message, .. } => Failure::usage(
             format!("the TLS settings in --uri cannot be used: {message}"),
             "check that tlsCAFile and tlsCertificateKeyFile name readable PEM files, and the key's password",
@@ -88,24 +90,42 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
             "give the --username and password of a user who has `find` on local.oplog.rs, as the role `read` on \
              `local` does",
         ),
-        ErrorKind::Command(reply) => {
-            let cause = format!(
+        ErrorKind::Command(reply) => Failure::new(
+            if is_permanent(error) { Severity::Lasting } else { Severity::Passing },
+            format!(
                 "MongoDB at {address} answered {} ({}): {:?}",
                 reply.code_name, reply.code, reply.message
-            );
-            let severity =
-                if PASSING_CODES.contains(&reply.code) { Severity::Passing } else { Severity::Lasting };
-            Failure::new(
-                severity,
-                cause,
-                "look at that member's state and log; optail needs to read its oplog",
+            ),
+            "look at that member's state and log; optail needs to read its oplog",
+        ),
+        kind @ (ErrorKind::IncompatibleServer { .. } | ErrorKind::InvalidArgument { .. }) => {
+            Failure::lasting(
+                format!("MongoDB at {address}: {kind}"),
+                "check that --uri leads to a replica set of MongoDB 5.0 or later",
             )
         }
-        other => Failure::lasting(
-            format!("MongoDB at {address}: {other}"),
-            "check that --uri leads to a replica set of MongoDB 5.0 or later",
+        // The driver reports a connection that closes in the middle of a reply as malformed BSON.
+        other => Failure::passing(
+            format!("MongoDB at {address} gave no whole reply: {other}"),
+            "check the network to that member and any proxy on the way, and look in the member's log",
         ),
     }
+}
+
+fn is_permanent(error: &Error) -> bool {
+    matches!(&*error.kind, ErrorKind::Command(reply) if PERMANENT_CODES.contains(&reply.code))
+        && !RETRYABLE_LABELS.iter().any(|label| error.contains_label(label))
+}
+
+/// The driver reports any error during a sign-in as a failure to authenticate, with the server's own as its source.
+fn interruption_of_sign_in(error: &Error) -> Option<&Error> {
+    let source: &Error = std::error::Error::source(error)?.downcast_ref::<Box<Error>>()?;
+    let is_refusal = matches!(&*source.kind, ErrorKind::Command(it) if SIGN_IN_REFUSALS.contains(&it.code));
+    (!is_refusal && !is_permanent(source)).then_some(source)
+}
+
+pub fn is_refused_sign_in(error: &Error) -> bool {
+    matches!(*error.kind, ErrorKind::Authentication { .. }) && interruption_of_sign_in(error).is_none()
 }
 
 /// Names the shard. optail connects to it directly, so advice on `--uri` would mislead.
@@ -127,8 +147,12 @@ pub fn of_shard(shard: &ShardAddress, Failure { severity, cause, mut fix }: Fail
 
 /// Sets the server's refusals with these codes apart from its failures.
 pub fn refused<T>(outcome: Result<T, Error>, codes: &[i32]) -> Result<Result<T, i32>, Error> {
+    let is_expected = |reply: &CommandError| {
+        codes.contains(&reply.code)
+            && (reply.code != INVALID_OPTIONS || reply.message.contains(TIME_UNHEARD_OF))
+    };
     outcome.map(Ok).or_else(|error| match &*error.kind {
-        ErrorKind::Command(reply) if codes.contains(&reply.code) => Ok(Err(reply.code)),
+        ErrorKind::Command(reply) if is_expected(reply) => Ok(Err(reply.code)),
         _ => Err(error),
     })
 }
@@ -158,6 +182,29 @@ impl From<LostHistory> for Failure {
             "the changes in between are gone. To copy the collections again, run with --on-history-lost snapshot. To \
              go on without them, run with --on-history-lost skip, or move with `optail checkpoint set earliest` (or \
              `now`, or a later --from). A larger oplog (replSetResizeOplog) prevents this",
+        )
+    }
+}
+
+/// The set no longer has an entry that the stream has passed, though its oplog goes back further.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RolledBack {
+    pub missing: Timestamp,
+    /// The first entry that the set has after that time.
+    pub next: Timestamp,
+}
+
+impl From<RolledBack> for Failure {
+    fn from(RolledBack { missing, next }: RolledBack) -> Self {
+        Self::new(
+            Severity::Gap,
+            format!(
+                "history is lost: the stream has read the oplog up to {missing}, but the set has no entry at that time, \
+                 and goes on at {next}. It was restored from a backup or reconfigured by force, so the output may \
+                 hold changes that MongoDB has lost"
+            ),
+            "check that --uri names the right deployment. To copy the collections again, run with --on-history-lost \
+             snapshot. To go on and leave the output as it is, run with --on-history-lost skip",
         )
     }
 }

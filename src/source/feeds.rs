@@ -12,15 +12,15 @@ use tracing::{info, warn};
 
 use super::cluster::{News, Nudger};
 use super::span::Span;
-use super::tail::Tail;
-use super::{Archive, LostHistory, OplogQuery, Panel, Shard, TailError, Topology};
+use super::tail::{DeadEnd, Tail};
+use super::{Archive, LostHistory, OplogQuery, Panel, RolledBack, Shard, Topology};
 use crate::checkpoint::Standing;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Decoder};
 use crate::order::{Follow, Merge, Ration, Run};
 use crate::raw::Document;
-use crate::retry::Reminder;
+use crate::retry::{Faults, Reminder};
 
 const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(5);
 /// After this long, a shard with no member that answers is looked for anew: it may have moved, or been removed.
@@ -38,6 +38,10 @@ pub enum Turn {
         shard: usize,
         lost: LostHistory,
     },
+    RolledBack {
+        shard: usize,
+        rolled_back: RolledBack,
+    },
 }
 
 /// Up to a time that every shard has reached.
@@ -49,7 +53,7 @@ pub struct Stretch {
 }
 
 /// From the tail of this shard.
-type Answer = (usize, Tail, Result<Span, TailError>);
+type Answer = (usize, Tail, Result<Span, DeadEnd>);
 
 struct Feed {
     /// While it is not being asked.
@@ -114,7 +118,7 @@ impl<'a> Feeds<'a> {
     }
 
     /// Idle shards are brought to `goal` once any shard is there. Nothing is lost if the call is dropped.
-    pub async fn next(&mut self, goal: Option<Timestamp>) -> Result<Turn> {
+    pub async fn next(&mut self, goal: Option<Timestamp>, faults: &Faults) -> Result<Turn> {
         loop {
             let horizon = self.merge.horizon();
             let through = self.news.front().map_or(horizon, |(ts, _)| horizon.min(ts.previous()));
@@ -127,14 +131,15 @@ impl<'a> Feeds<'a> {
             if let Some((ts, news)) = self.news.pop_front_if(|(ts, _)| *ts <= horizon) {
                 return Ok(Turn::News(ts, news));
             }
-            self.ask_for_more();
+            self.ask_for_more(faults);
             self.explain_wait(self.nudge_towards(goal))?;
             tokio::select! {
                 biased;
                 Some((shard, tail, outcome)) = self.asked.next() => match outcome {
                     Ok(span) => self.take(shard, tail, span)?,
-                    Err(TailError::Lost(lost)) => return Ok(Turn::Lost { shard, lost }),
-                    Err(TailError::Failed(failure)) => return Err(self.topology.shards[shard].explain(failure)),
+                    Err(DeadEnd::Lost(lost)) => return Ok(Turn::Lost { shard, lost }),
+                    Err(DeadEnd::RolledBack(rolled_back)) => return Ok(Turn::RolledBack { shard, rolled_back }),
+                    Err(DeadEnd::Failed(failure)) => return Err(self.topology.shards[shard].explain(failure)),
                 },
                 () = sleep(WAIT_WORTH_A_WARNING / 5) => {}
             }
@@ -181,13 +186,14 @@ impl<'a> Feeds<'a> {
         }
     }
 
-    fn ask_for_more(&mut self) {
+    fn ask_for_more(&mut self, faults: &Faults) {
         let horizon = self.merge.horizon();
         for (shard, feed) in self.feeds.iter_mut().enumerate() {
             let has_room = self.ration.has_room_beside(self.merge.bytes_in_hand(shard));
             if let Some(mut tail) = feed.tail.take_if(|_| has_room || self.merge.through(shard) == horizon) {
+                let faults = faults.clone();
                 let ask = async move {
-                    let outcome = tail.next().await;
+                    let outcome = tail.next(&faults).await;
                     (shard, tail, outcome)
                 };
                 self.asked.push(ask.boxed_local());

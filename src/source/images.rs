@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use mongodb::action::Action;
 
 use super::error::{INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, UNAUTHORIZED, may_not_read, refused};
-use super::member::Member;
+use super::member::{Member, max_time_ms};
 use super::reply::first_batch;
 use super::{Archive, Panel};
 use crate::event::{DocumentKey, Namespace, Timestamp};
@@ -114,12 +114,7 @@ impl Panel {
         filter: &DocumentBuf,
         time: Timestamp,
     ) -> Result<(Member, Reply)> {
-        self.ask(async |member| member.find(namespace, filter, time, REPLY_LIMIT).await).await.map_err(
-            |failures| {
-                let gravest = failures.into_iter().min_by_key(Failure::may_pass);
-                gravest.unwrap_or_else(|| Failure::passing("no member holds data", "try again"))
-            },
-        )
+        self.answer(async |member| member.find(namespace, filter, time, REPLY_LIMIT).await).await
     }
 }
 
@@ -215,7 +210,7 @@ impl Member {
             "filter": filter.map_err(|error| self.unexpected_reply(error))?,
             "batchSize": i32::MAX,
             "readConcern": { "level": "majority", "afterClusterTime": bson::Timestamp::from(time) },
-            "maxTimeMS": limit.as_millis() as i64,
+            "maxTimeMS": max_time_ms(limit),
         };
         command.append(self.view_guard(), true);
         let preference = self.read_preference();

@@ -39,6 +39,8 @@ pub async fn logged_inserts(
             { "$match": &insert },
         ],
         "cursor": {},
+        // This is no limit, not even the cluster's default. Each batch has its own deadline.
+        "maxTimeMS": 0,
         "readConcern": { "level": "majority" },
     };
     for shard in &topology.shards {

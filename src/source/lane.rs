@@ -12,21 +12,24 @@ use crate::failure::Failure;
 use crate::order::{Candidate, Role};
 use crate::retry::{Backoff, Reminder};
 
-/// A connection can hang while the member still answers on others. But a filtered scan of a long backlog is
-/// silent too, so the limit doubles each time it is reached.
-const FIRST_REPLY_LIMIT: Duration = Duration::from_secs(30);
+/// A connection can hang while the member still answers on others. But a filtered scan of a long backlog is silent
+/// too, so the limit doubles each time it is reached, and after a reply it follows the time which that reply took.
+const SHORTEST_REPLY_LIMIT: Duration = Duration::from_secs(10);
+const REPLY_LIMIT_IN_REPLY_TIMES: u32 = 4;
 
 /// A member that is starting or stopping can refuse for a moment in ways that look final.
 const REFUSALS_TO_BELIEVE: u32 = 3;
 
 pub struct Lane {
     pub seat: Seat,
-    /// The number of the fetch that is under way, and when it began. The results of others are dropped.
-    pub fetch: Option<(u64, Instant)>,
+    /// The number of the fetch that is under way. The results of others are dropped.
+    pub fetch: Option<u64>,
     pub setback: Option<Setback>,
     pub rests_until: Instant,
     pub reply_limit: Duration,
     failures: u32,
+    /// Whether its setback is more than a cursor that has to be opened again.
+    is_in_trouble: bool,
     refusals: u32,
     backoff: Backoff,
     reminder: Reminder,
@@ -39,8 +42,9 @@ impl Lane {
             fetch: None,
             setback: None,
             rests_until: Instant::now(),
-            reply_limit: FIRST_REPLY_LIMIT,
+            reply_limit: SHORTEST_REPLY_LIMIT,
             failures: 0,
+            is_in_trouble: false,
             refusals: 0,
             backoff: Backoff::default(),
             reminder: Reminder::default(),
@@ -51,8 +55,9 @@ impl Lane {
         self.seat.member.address()
     }
 
-    pub fn succeeded(&mut self) {
-        self.setback = None;
+    pub fn succeeded(&mut self, took: Duration) {
+        (self.fetch, self.setback, self.is_in_trouble) = (None, None, false);
+        self.reply_limit = SHORTEST_REPLY_LIMIT.max(REPLY_LIMIT_IN_REPLY_TIMES * took);
         if self.failures > 0 {
             (self.failures, self.refusals, self.backoff) = (0, 0, Backoff::default());
         }
@@ -61,23 +66,28 @@ impl Lane {
         }
     }
 
-    pub fn failed(&mut self, setback: Setback) {
-        if self.fetch.take().is_some_and(|(_, began)| began.elapsed() >= self.reply_limit) {
+    pub fn failed(&mut self, setback: Setback, took: Duration) {
+        let has_timed_out = took >= self.reply_limit;
+        if has_timed_out {
             self.reply_limit *= 2;
         }
+        self.fetch = None;
         self.failures += 1;
-        self.refusals =
-            if matches!(&setback, Setback::Failed(f) if !f.may_pass()) { self.refusals + 1 } else { 0 };
+        // A cursor that opens again at the first try is routine, unless it has kept the stream waiting.
+        self.is_in_trouble = self.failures > 1 || has_timed_out;
+        self.refusals += u32::from(matches!(&setback, Setback::Failed(failure) if !failure.may_pass()));
         self.rests_until = Instant::now() + self.backoff.next_pause();
         let cause = match &setback {
             Setback::Failed(failure) => failure.cause.clone(),
             Setback::Lacks { oldest } => {
                 format!("the oplog of {} goes back only to {oldest}", self.address())
             }
+            Setback::RolledBack(it) => {
+                format!("the oplog of {} has no entry at {}", self.address(), it.missing)
+            }
             Setback::Foreign(reason) => format!("{} {reason}", self.address()),
         };
-        // A cursor that opens again at the first try is routine.
-        if self.failures > 1 && self.reminder.is_due() {
+        if self.is_in_trouble && self.reminder.is_due_for(&cause) {
             warn!("{cause}; will keep trying");
         } else {
             debug!("{cause}");
@@ -92,12 +102,22 @@ impl Lane {
     }
 
     pub fn lacks_history(&self) -> bool {
-        matches!(self.setback, Some(Setback::Lacks { .. } | Setback::Foreign(_)))
+        matches!(self.setback, Some(Setback::Lacks { .. } | Setback::RolledBack(_) | Setback::Foreign(_)))
     }
 
     pub fn refusal(&self) -> Option<&Failure> {
         match &self.setback {
-            Some(Setback::Failed(failure)) if self.refusals >= REFUSALS_TO_BELIEVE => Some(failure),
+            Some(Setback::Failed(failure)) if !failure.may_pass() && self.refusals >= REFUSALS_TO_BELIEVE => {
+                Some(failure)
+            }
+            _ => None,
+        }
+    }
+
+    /// The failure that it is being retried after.
+    pub fn trouble(&self) -> Option<&Failure> {
+        match &self.setback {
+            Some(Setback::Failed(failure)) if self.is_in_trouble => Some(failure),
             _ => None,
         }
     }

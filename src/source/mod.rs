@@ -3,6 +3,7 @@
 mod archive;
 mod catalog;
 mod chain;
+mod client;
 mod cluster;
 mod cursor;
 mod deployment;
@@ -34,7 +35,7 @@ pub use chain::Chain;
 pub use cluster::start::last_removal;
 pub use cluster::{News, Nudger};
 pub use deployment::Deployment;
-pub use error::{LostHistory, TailError};
+pub use error::{LostHistory, RolledBack, TailError};
 pub use feeds::{Feeds, Turn};
 pub use gauge::{Gauge, Mark, Reading, watched_entries};
 pub use images::Origin;

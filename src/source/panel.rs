@@ -8,6 +8,7 @@ use futures_util::stream::FuturesUnordered;
 
 use super::Roster;
 use super::member::Member;
+use crate::failure::{Failure, Result};
 use crate::order::{Follow, Role};
 
 pub struct Panel {
@@ -45,6 +46,24 @@ impl Panel {
                 Err(_) => {}
             }
         }
+    }
+
+    /// Like [`ask`](Self::ask), with one failure for the whole set. A member that is syncing may lack the account or
+    /// its roles, so a refusal is final only if it is the primary's, or every member's.
+    pub(super) async fn answer<T>(
+        &self,
+        question: impl AsyncFn(&Member) -> Result<T>,
+    ) -> Result<(Member, T)> {
+        let seats = self.roster.seats();
+        let primary =
+            seats.iter().find(|seat| seat.role == Some(Role::Primary)).map(|it| it.member.address());
+        let asked = self.ask(async |member| {
+            question(member).await.map_err(|failure| (Some(member.address()) != primary, failure))
+        });
+        asked.await.map_err(|failures| {
+            let deciding = failures.into_iter().min_by_key(|(is_other, it)| (*is_other, !it.may_pass()));
+            deciding.map_or_else(|| Failure::passing("no member holds data", "try again"), |(_, it)| it)
+        })
     }
 
     /// The members besides this one that are likely to answer at once.

@@ -7,9 +7,9 @@ use mongodb::Client;
 
 use super::cursor::{Cursor, Setback};
 use super::error::{UNAUTHORIZED, may_not_read, refused};
-use super::member::Member;
+use super::member::{Member, max_time_ms};
 use super::start::freshest;
-use super::{Deployment, OplogQuery, Shard};
+use super::{Deployment, OplogQuery, RolledBack, Shard};
 use crate::checkpoint::SetIdentity;
 use crate::event::{Namespace, Position};
 use crate::failure::{Failure, Result};
@@ -21,6 +21,7 @@ pub enum Reach {
     Whole,
     /// Its oplog begins later.
     Lacks,
+    RolledBack(RolledBack),
     /// It has another history.
     Foreign(String),
     Failed(Failure),
@@ -39,6 +40,7 @@ impl Member {
             Ok(_) => Reach::Whole,
             Err(Setback::Lacks { .. }) => Reach::Lacks,
             Err(Setback::Foreign(reason)) => Reach::Foreign(format!("{} {reason}", self.address())),
+            Err(Setback::RolledBack(rolled_back)) => Reach::RolledBack(rolled_back),
             Err(Setback::Failed(failure)) => Reach::Failed(failure),
         }
     }
@@ -47,8 +49,10 @@ impl Member {
     pub async fn try_find(&self, name: &str) -> Result<()> {
         let (database, collection) = name.split_once('.').unwrap_or_default();
         let database = database.to_owned();
-        let command =
-            doc! { "find": collection, "filter": { "_id": Bson::MinKey }, "limit": 1, "singleBatch": true };
+        let command = doc! {
+            "find": collection, "filter": { "_id": Bson::MinKey }, "limit": 1, "singleBatch": true,
+            "maxTimeMS": max_time_ms(self.patience()),
+        };
         let find = async move |client: Client| {
             refused(client.database(&database).run_command(command).as_raw().await, &[UNAUTHORIZED])
         };

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bson::{Document, doc};
 
+use super::member::max_time_ms;
 use crate::event::{Pattern, Timestamp};
 use crate::oplog::Decoder;
 
@@ -28,7 +29,12 @@ impl OplogQuery {
         let is_cluster = !also.is_empty();
         let wanted = writes(decoder).map(|mut write| {
             // A noop moves the merge on, and may tell of a change of sharding.
-            let mut wanted = Vec::from_iter((is_cluster || decoder.ddl).then(|| doc! { "op": "n" }));
+            let mut noops = doc! { "op": "n" };
+            if !is_cluster && !decoder.ddl {
+                // The tail needs the first entry of each election term, to tell which term a cursor is in.
+                noops.insert("o.msg", "new primary");
+            }
+            let mut wanted = vec![noops];
             if is_cluster {
                 write = doc! { "$or": [write, { "ns": { "$in": also } }] };
                 // Every part of a transaction counts for the ids of the others, whatever is watched.
@@ -51,7 +57,7 @@ impl OplogQuery {
         Self { wanted: Some(wanted), idle_wait: IDLE_WAIT_OF_A_FILTERED_SHARD }
     }
 
-    pub(super) fn command(&self, from: Timestamp, batch_size: u32) -> Document {
+    pub(super) fn command(&self, from: Timestamp, batch_size: u32, limit: Duration) -> Document {
         // The server seeks only by a condition on `ts` at the top level.
         let mut filter = doc! { "ts": { "$gte": from } };
         if let Some(wanted) = &self.wanted {
@@ -64,6 +70,7 @@ impl OplogQuery {
             "tailable": true,
             "awaitData": true,
             "batchSize": batch_size,
+            "maxTimeMS": max_time_ms(limit),
             "readConcern": { "level": "majority" },
             // These two make each reply say how far it scanned, even when nothing matched.
             "hint": { "$natural": 1 },
@@ -96,6 +103,8 @@ fn commands(write: Document) -> Document {
         "op": "c",
         "$or": [
             { "o.applyOps": { "$exists": false } },
+            // A client's own `applyOps` before 7.0. Its operations go by `ui`, whatever their `ns` says.
+            { "o.$db": { "$exists": true } },
             { "prevOpTime.ts": { "$gt": Timestamp::ZERO }, "multiOpType": { "$ne": 1 } },
             { "o.applyOps": { "$elemMatch": { "$or": [{ "op": "c" }, write] } } },
         ],

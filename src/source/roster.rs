@@ -4,18 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mongodb::options::{ClientOptions, ServerAddress};
+use mongodb::options::ServerAddress;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{debug, info, warn};
 
+use super::client::ClientSettings;
 use super::error::{CHECK_ADDRESS, CHECK_ADVERTISED};
 use super::majority::MajorityWatch;
 use super::member::Member;
 use super::sighting::{Pulse, Sighting};
 use crate::checkpoint::SetIdentity;
 use crate::event::Timestamp;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::order::Role;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -50,8 +51,8 @@ pub struct Roster {
 
 impl Roster {
     /// Returns as soon as one address in the URI answers as a member, so a frozen one costs no time.
-    pub async fn discover(options: ClientOptions) -> Result<Self> {
-        let mut monitor = Monitor::new(options)?;
+    pub async fn discover(settings: ClientSettings) -> Result<Self> {
+        let mut monitor = Monitor::new(settings)?;
         let identity = monitor.first_sighting().await?;
         let (publisher, seats) = watch::channel(monitor.seats());
         tokio::spawn(monitor.run(publisher));
@@ -65,6 +66,16 @@ impl Roster {
     /// The latest that any member has told of, which may be a second or so old.
     pub fn last_write(&self) -> Timestamp {
         self.seats.borrow().iter().map(Seat::last_write).max().unwrap_or_default()
+    }
+
+    /// A refusal of the credentials, if most members give one and none can be read. Those that refuse cannot say
+    /// which is the primary, and a few may only be syncing the users.
+    pub fn denial(&self) -> Option<Failure> {
+        let seats = self.seats.borrow();
+        let troubles = seats.iter().filter_map(|seat| seat.trouble.as_deref());
+        let mut denials = troubles.filter(|failure| failure.severity == Severity::Denied);
+        let is_final = 2 * denials.clone().count() > seats.len() && !seats.iter().any(Seat::is_readable);
+        denials.next().filter(|_| is_final).cloned()
     }
 
     /// The members, once each has answered or failed to.
@@ -115,7 +126,7 @@ impl Endpoint {
 }
 
 struct Monitor {
-    options: ClientOptions,
+    settings: ClientSettings,
     /// The view of the member with the newest configuration.
     view: Option<Sighting>,
     endpoints: BTreeMap<String, Endpoint>,
@@ -126,10 +137,10 @@ struct Monitor {
 }
 
 impl Monitor {
-    fn new(options: ClientOptions) -> Result<Self> {
-        let seeds = options.hosts.clone();
+    fn new(settings: ClientSettings) -> Result<Self> {
+        let seeds = settings.options.hosts.clone();
         let mut monitor = Self {
-            options,
+            settings,
             view: None,
             endpoints: BTreeMap::new(),
             probes: JoinSet::new(),
@@ -141,7 +152,7 @@ impl Monitor {
     }
 
     fn add(&mut self, address: &ServerAddress, is_seed: bool) -> Result<()> {
-        let member = Member::new(&self.options, address)?;
+        let member = Member::new(&self.settings, address)?;
         let address = member.address().to_owned();
         self.endpoints
             .insert(address.clone(), Endpoint { member, is_seed, name: None, sighting: None, trouble: None });
@@ -204,12 +215,12 @@ impl Monitor {
     }
 
     fn is_direct(&self) -> bool {
-        self.options.direct_connection == Some(true)
+        self.settings.options.direct_connection == Some(true)
     }
 
     fn vet(&self, sighting: Sighting) -> Result<Sighting> {
         let (name, found) = (&sighting.name, &sighting.identity);
-        match (&self.view, &self.options.repl_set_name) {
+        match (&self.view, &self.settings.options.repl_set_name) {
             (Some(view), _) if !view.identity.is_same_as(found) => Err(Failure::lasting(
                 format!("{name:?} is in {found}, not {}", view.identity),
                 "check its address",

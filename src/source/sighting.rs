@@ -1,5 +1,6 @@
 //! What a member says of itself and of its set.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bson::oid::ObjectId;
@@ -107,12 +108,28 @@ struct ConfigMember {
     host: String,
     #[serde(default)]
     arbiter_only: bool,
+    /// Its other addresses, by the name of the network that each is for.
+    #[serde(default)]
+    horizons: HashMap<String, String>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ConfigSettings {
     replica_set_id: Option<ObjectId>,
+}
+
+impl Config {
+    /// With split horizons, each member has an address in each of several networks. `hello` answers with those of the
+    /// network that the connection came through, so `me`, the member's own address there, tells which one this is.
+    fn data_members(&self, me: &str) -> Vec<String> {
+        let mut addresses = self.members.iter().flat_map(|member| &member.horizons);
+        let horizon = addresses.find(|(_, address)| address.eq_ignore_ascii_case(me)).map(|(name, _)| name);
+        let address = |member: &ConfigMember| {
+            horizon.and_then(|name| member.horizons.get(name)).unwrap_or(&member.host).clone()
+        };
+        self.members.iter().filter(|member| !member.arbiter_only).map(address).collect()
+    }
 }
 
 impl Member {
@@ -125,13 +142,10 @@ impl Member {
                 (known.identity.id.clone(), known.data_members.clone())
             }
             _ => match self.config().await? {
-                Some(config) => {
-                    let hosts = config.members.into_iter().filter(|member| !member.arbiter_only);
-                    (
-                        config.settings.replica_set_id.map(ObjectId::to_hex),
-                        hosts.map(|member| member.host).collect(),
-                    )
-                }
+                Some(config) => (
+                    config.settings.replica_set_id.map(ObjectId::to_hex),
+                    config.data_members(hello.me.as_deref().unwrap_or_default()),
+                ),
                 None => (None, [hello.hosts.as_slice(), &hello.passives].concat()),
             },
         };
@@ -255,7 +269,17 @@ pub fn untested(version: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::untested;
+    use super::*;
+
+    #[test]
+    fn members_are_named_as_in_the_horizon_that_the_connection_came_through() {
+        let member =
+            |name| doc! { "host": format!("{name}:1"), "horizons": { "out": format!("{name}.out:2") } };
+        let config = doc! { "members": [member("a"), member("b")], "settings": {} };
+        let config: Config = bson::deserialize_from_document(config).unwrap();
+        assert_eq!(config.data_members("b.out:2"), ["a.out:2", "b.out:2"]);
+        assert_eq!(config.data_members("b:1"), ["a:1", "b:1"]);
+    }
 
     #[test]
     fn only_versions_outside_the_tested_range_get_a_warning() {

@@ -6,7 +6,7 @@ use mongodb::raw_batch_cursor::RawBatch;
 use super::reply::resume_token;
 use crate::event::{Position, Timestamp};
 use crate::oplog::{DecodeError, Entry};
-use crate::order::{Offer, Ration, Run};
+use crate::order::{Lineage, Offer, Ration, Run};
 use crate::raw::{Document, Value};
 
 const BACKLOG_BYTES: usize = 1 << 20;
@@ -19,6 +19,7 @@ pub struct Span {
     starts: Vec<usize>,
     ends: Vec<usize>,
     pub(super) offer: Offer,
+    pub(super) lineage: Lineage,
     /// The member's clock, signed so that others will take it.
     pub(super) clock: Option<ClusterTime>,
     /// For the next reply.
@@ -31,8 +32,13 @@ enum Held {
 }
 
 impl Span {
-    /// `start` is where the cursor was opened, if this is the reply that has to prove it.
-    pub(super) fn new(reply: RawBatch, start: Option<Position>, ration: Ration) -> Result<Self, DecodeError> {
+    /// `start` is where the cursor was opened, if this is the reply that has to prove it. `lineage` is the cursor's.
+    pub(super) fn new(
+        reply: RawBatch,
+        start: Option<Position>,
+        mut lineage: Lineage,
+        ration: Ration,
+    ) -> Result<Self, DecodeError> {
         let whole = Document::new(reply.as_raw_document().as_bytes())?;
         let batch = reply.doc_slices().map_err(|_| DecodeError::Field("cursor"))?;
         let (mut times, mut starts, mut ends) = (Vec::new(), Vec::new(), Vec::new());
@@ -54,6 +60,10 @@ impl Span {
             backlog: times.len() >= ration.entries || bytes >= BACKLOG_BYTES,
         };
         let (kept, next_ration) = (ration.keeps(&ends), ration.after(&ends));
+        if let Some(last) = kept.min(times.len()).checked_sub(1) {
+            let term = Document::new(&whole.bytes()[starts[last]..ends[last]])?.get("t")?;
+            lineage.term = term.and_then(Value::as_integer).or(lineage.term);
+        }
         let reply = if kept < times.len() {
             times.truncate(kept);
             offer = Offer { through: times[kept - 1], backlog: true };
@@ -61,7 +71,7 @@ impl Span {
         } else {
             Held::Whole(reply)
         };
-        Ok(Self { reply, times, starts, ends, offer, clock, ration: next_ration })
+        Ok(Self { reply, times, starts, ends, offer, lineage, clock, ration: next_ration })
     }
 
     /// Its cursor has then gone further than it does.

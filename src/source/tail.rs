@@ -14,12 +14,12 @@ use tracing::{debug, info, warn};
 use super::cursor::{Cursor, Setback};
 use super::lane::Lane;
 use super::span::Span;
-use super::{LostHistory, OplogQuery, Roster, TailError};
+use super::{LostHistory, OplogQuery, RolledBack, Roster};
 use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
 use crate::event::Position;
 use crate::failure::{Failure, Severity};
 use crate::order::{self, Follow, Race, Ration, Role};
-use crate::retry::Reminder;
+use crate::retry::{Fault, Faults, Reminder};
 
 /// How long the stream waits for the one member that ships a backlog before it asks the others.
 const SHIPPER_PATIENCE: Duration = Duration::from_millis(300);
@@ -27,9 +27,17 @@ const SILENCE_WORTH_A_WARNING: Duration = Duration::from_secs(5);
 
 type Address = Arc<str>;
 
+/// Why no member can go on from the frontier.
+pub enum DeadEnd {
+    Lost(LostHistory),
+    RolledBack(RolledBack),
+    Failed(Failure),
+}
+
 struct Fetched {
     address: Address,
     number: u64,
+    took: Duration,
     outcome: Result<(Option<Cursor>, Span), Setback>,
 }
 
@@ -46,6 +54,8 @@ pub struct Tail {
     /// When the next span was first asked for.
     asked: Option<Instant>,
     reminder: Reminder,
+    /// Held while no member can be read.
+    fault: Option<Fault>,
 }
 
 impl Tail {
@@ -68,6 +78,7 @@ impl Tail {
             last_supplier: None,
             asked: None,
             reminder: Reminder::default(),
+            fault: None,
         }
     }
 
@@ -78,18 +89,19 @@ impl Tail {
 
     /// The next span that reaches beyond all before it. It may begin with entries that were already given.
     /// Nothing is lost if the call is dropped.
-    pub async fn next(&mut self) -> Result<Span, TailError> {
+    pub async fn next(&mut self, faults: &Faults) -> Result<Span, DeadEnd> {
         let asked = *self.asked.get_or_insert_with(Instant::now);
         loop {
             self.open_cursors();
             self.check_for_dead_end(asked)?;
+            self.fault = self.trouble().map(|failure| faults.report(&failure.cause));
             let now = Instant::now();
             let rested = self.lanes.values().map(|lane| lane.rests_until).filter(|&until| until > now).min();
             tokio::select! {
                 biased;
                 Some(Ok(fetched)) = self.fetches.join_next() => {
                     if let Some(span) = self.take(fetched) {
-                        self.asked = None;
+                        (self.asked, self.fault) = (None, None);
                         return Ok(span);
                     }
                 }
@@ -100,23 +112,19 @@ impl Tail {
         }
     }
 
-    fn take(&mut self, Fetched { address, number, outcome }: Fetched) -> Option<Span> {
-        let lane = self
-            .lanes
-            .get_mut(&address)
-            .filter(|lane| lane.fetch.is_some_and(|(current, _)| current == number))?;
+    fn take(&mut self, Fetched { address, number, took, outcome }: Fetched) -> Option<Span> {
+        let lane = self.lanes.get_mut(&address).filter(|lane| lane.fetch == Some(number))?;
         let (cursor, span) = match outcome {
             Ok(reply) => reply,
             Err(setback) => {
-                lane.failed(setback);
+                lane.failed(setback, took);
                 self.race.withdraw(&address);
                 return None;
             }
         };
-        lane.succeeded();
-        lane.fetch = None;
+        lane.succeeded(took);
         let limit = lane.reply_limit;
-        let verdict = self.race.offer(&address, span.offer);
+        let verdict = self.race.offer(&address, span.offer, span.lineage);
         match cursor {
             Some(cursor) if verdict.keep_cursor => self.begin_fetch(&address, cursor.next(limit)),
             Some(_) => {}
@@ -140,9 +148,13 @@ impl Tail {
         self.fetches_begun += 1;
         let (address, number) = (Arc::clone(address), self.fetches_begun);
         if let Some(lane) = self.lanes.get_mut(&address) {
-            lane.fetch = Some((number, Instant::now()));
+            lane.fetch = Some(number);
         }
-        self.fetches.spawn(async move { Fetched { address, number, outcome: fetch.await } });
+        self.fetches.spawn(async move {
+            let began = Instant::now();
+            let outcome = fetch.await;
+            Fetched { address, number, took: began.elapsed(), outcome }
+        });
     }
 
     /// Brings the lanes in line with the roster, and gives a cursor to each that should have one.
@@ -192,15 +204,17 @@ impl Tail {
     }
 
     /// History is lost only when every member has said that it lacks it: one that is down may still have it.
-    fn check_for_dead_end(&mut self, asked: Instant) -> Result<(), TailError> {
+    fn check_for_dead_end(&mut self, asked: Instant) -> Result<(), DeadEnd> {
         let lanes = || self.lanes.values();
         let frontier = self.race.frontier();
         let all_have_answered = lanes().all(|lane| lane.lacks_history() || lane.refusal().is_some());
         let role = self.wanted_role();
         let deciding =
             lanes().filter(|lane| all_have_answered || lane.role() == role.unwrap_or(Role::Primary));
-        if let Some(refusal) = deciding.filter_map(Lane::refusal).next() {
-            return Err(refusal.clone().into());
+        if let Some(refusal) =
+            deciding.filter_map(Lane::refusal).next().cloned().or_else(|| self.roster.denial())
+        {
+            return Err(DeadEnd::Failed(refusal));
         }
         let oldest = lanes().filter_map(|lane| match lane.setback {
             Some(Setback::Lacks { oldest }) => Some(oldest),
@@ -210,11 +224,16 @@ impl Tail {
             Some(Setback::Foreign(reason)) => Some(format!("{} {reason}", lane.address())),
             _ => None,
         });
-        match (oldest.min(), foreign) {
-            (Some(oldest), None) if all_have_answered => {
-                Err(TailError::Lost(LostHistory { needed: frontier.ts(), oldest }))
+        let rolled_back = lanes().filter_map(|lane| match lane.setback {
+            Some(Setback::RolledBack(rolled_back)) => Some(rolled_back),
+            _ => None,
+        });
+        match (oldest.min(), rolled_back.min_by_key(|it| it.next), foreign) {
+            (_, Some(rolled_back), None) if all_have_answered => Err(DeadEnd::RolledBack(rolled_back)),
+            (Some(oldest), None, None) if all_have_answered => {
+                Err(DeadEnd::Lost(LostHistory { needed: frontier.ts(), oldest }))
             }
-            (_, Some(foreign)) if all_have_answered => Err(TailError::Failed(Failure::new(
+            (_, _, Some(foreign)) if all_have_answered => Err(DeadEnd::Failed(Failure::new(
                 Severity::Gap,
                 format!(
                     "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {frontier}, but {foreign}"
@@ -229,11 +248,20 @@ impl Tail {
         }
     }
 
+    fn is_being_served(&self) -> bool {
+        self.lanes.values().any(|lane| lane.fetch.is_some() && lane.setback.is_none())
+    }
+
+    /// What keeps the stream waiting, if that is a failure.
+    fn trouble(&self) -> Option<&Failure> {
+        self.lanes.values().find_map(Lane::trouble).filter(|_| !self.is_being_served())
+    }
+
     fn explain_silence(&mut self) {
-        let lanes = || self.lanes.values();
-        if lanes().any(|lane| lane.fetch.is_some() && lane.setback.is_none()) {
+        if self.is_being_served() {
             return;
         }
+        let lanes = || self.lanes.values();
         if lanes().any(Lane::lacks_history) && self.reminder.is_due() {
             let unheard: Vec<_> = lanes().filter(|lane| !lane.lacks_history()).map(Lane::address).collect();
             warn!(

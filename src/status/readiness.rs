@@ -15,6 +15,7 @@ pub struct Vitals {
     /// Since its checkpoint last changed.
     pub stillness: Duration,
     pub output_wait: Duration,
+    /// One that is being retried.
     pub failure: Option<String>,
 }
 
@@ -29,11 +30,9 @@ pub enum Verdict {
 impl Vitals {
     /// `subject` names the stream or the unit.
     pub fn judge(&self, subject: &str, to_kafka: bool) -> Verdict {
-        let obstacle = match &self.failure {
-            _ if self.output_wait >= STALL / 2 && to_kafka => Some("Kafka confirms nothing"),
-            _ if self.output_wait >= STALL / 2 => Some("the output is blocked"),
-            failure => failure.as_deref(),
-        };
+        let is_output_stuck = self.output_wait >= STALL / 2;
+        let stuck_output = if to_kafka { "Kafka confirms nothing" } else { "the output is blocked" };
+        let obstacle = if is_output_stuck { Some(stuck_output) } else { self.failure.as_deref() };
         // A copy may take long to plan, or be throttled, so it counts only with a known obstacle.
         let has_work = self.lag >= STALL || (self.is_copying && obstacle.is_some());
         if has_work && self.stillness >= STALL {
@@ -43,10 +42,10 @@ impl Vitals {
                 format!("{subject} is stalled, with events waiting and no progress for {seconds} s: {why}");
             return Verdict::Stalled(Problem::new(Kind::Stalled, message));
         }
+        let held_up = |why| Problem::new(Kind::Stalled, format!("{subject} is held up: {why}"));
         match obstacle {
-            Some(why) => {
-                Verdict::Hindered(Problem::new(Kind::Stalled, format!("{subject} is held up: {why}")))
-            }
+            Some(why) if is_output_stuck => Verdict::Hindered(held_up(why)),
+            Some(why) => Verdict::Stalled(held_up(why)),
             None => Verdict::Well,
         }
     }
@@ -66,6 +65,7 @@ mod tests {
         assert_eq!(judge(Vitals { lag: LONG, ..Vitals::default() }), Verdict::Well);
         assert_eq!(judge(Vitals { is_copying: true, ..still() }), Verdict::Well);
         assert!(matches!(judge(Vitals { output_wait: LONG, ..still() }), Verdict::Hindered(_)));
+        assert!(matches!(judge(Vitals { failure: Some(String::new()), ..still() }), Verdict::Stalled(_)));
         assert!(matches!(judge(Vitals { lag: LONG, ..still() }), Verdict::Stalled(_)));
         assert!(matches!(
             judge(Vitals { is_copying: true, output_wait: LONG, ..still() }),

@@ -58,7 +58,6 @@ async fn nudge(roster: &Roster, clock: &Clock, goal: Timestamp) -> Result<()> {
     let find = doc! {
         "projection": { "ts": 1 },
         "readConcern": { "level": "majority", "afterClusterTime": goal },
-        "maxTimeMS": member.patience().as_millis() as i64,
     };
     member.find_entry(member.patience(), find).await.map(drop)
 }

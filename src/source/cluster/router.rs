@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::TryStreamExt;
-use mongodb::options::ClientOptions;
 use mongodb::{Client, ClusterTime};
 use tokio::sync::Mutex;
 
@@ -13,8 +12,9 @@ use crate::checkpoint::{CONFIG_SHARD, ShardAddress};
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::raw::DocumentBuf;
+use crate::source::client::ClientSettings;
 use crate::source::error::{INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, refused};
-use crate::source::member::Member;
+use crate::source::member::{Member, max_time_ms};
 
 /// MongoDB 6.0. Before it, an insert's entry does not say what its shard key is.
 const OLDEST_WIRE_VERSION: i32 = 17;
@@ -32,8 +32,8 @@ pub struct Router {
 
 impl Router {
     /// `None` unless the URI leads to a `mongos`.
-    pub async fn find(options: &ClientOptions) -> Result<Option<Self>> {
-        let member = Member::router(options)?;
+    pub async fn find(settings: &ClientSettings) -> Result<Option<Self>> {
+        let member = Member::router(settings)?;
         let hello = member.admin_command(doc! { "hello": 1 }).await?;
         if !hello.get_str("msg").is_ok_and(|message| message == "isdbgrid") {
             return Ok(None);
@@ -149,8 +149,10 @@ impl Router {
     /// All that a `find` or an `aggregate` gives, or `None` if it cannot be had as of the time that it asks for.
     pub(in crate::source) async fn read_config(
         &self,
-        command: RawDocumentBuf,
+        mut command: RawDocumentBuf,
     ) -> Result<Option<Vec<RawDocumentBuf>>> {
+        let limit = 10 * self.member.patience();
+        command.append(bson::cstr!("maxTimeMS"), max_time_ms(limit));
         let read = async move |client: Client| {
             let all = async {
                 client
@@ -163,7 +165,7 @@ impl Router {
             };
             refused(all.await, &[UNAUTHORIZED, INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE])
         };
-        match self.member().await?.call(10 * self.member.patience(), read).await? {
+        match self.member().await?.call(limit, read).await? {
             Err(UNAUTHORIZED) => Err(self.denial("read config.shards, config.collections and config.chunks")),
             read => Ok(read.ok()),
         }

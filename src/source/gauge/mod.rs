@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 pub use self::watched::watched_entries;
 use super::error::{CHECK_ADDRESS, refused};
-use super::member::{Member, Oldest};
+use super::member::{Member, Oldest, max_time_ms};
 use super::{Roster, Seat, start};
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
@@ -216,7 +216,7 @@ async fn first_entry(
 async fn fullness(member: &Member) -> Option<f64> {
     let sizes = doc! { "size": { "$toDouble": "$storageStats.size" }, "limit": { "$toDouble": "$storageStats.maxSize" } };
     let command = doc! {
-        "aggregate": "oplog.rs", "cursor": {},
+        "aggregate": "oplog.rs", "cursor": {}, "maxTimeMS": max_time_ms(member.patience()),
         "pipeline": [{ "$collStats": { "storageStats": {} } }, { "$project": sizes }],
     };
     let ask = |client: Client| async move { client.database("local").run_command(command).await };

@@ -1,0 +1,60 @@
+//! A set that loses committed writes, as after a forced reconfiguration or a restore from a backup.
+
+use anyhow::Result;
+use bson::doc;
+use xtask::servers::{Entrance, SetPlan};
+use xtask::{Wait, wait_until};
+
+use crate::fixtures::*;
+
+#[test]
+fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy() -> Result<()> {
+    let mut set = SetPlan::of(3).start()?;
+    let stream = Stream::on(&set)?;
+    let with_policy =
+        |policy| anyhow::Ok(stream.optail.on_another_host()?.with(&["--on-history-lost", policy]));
+    let (stopped, unfiltered) = (with_policy("snapshot")?, with_policy("stop")?.with(&["--include", "*"]));
+    let daemons = [with_policy("stop")?, unfiltered, with_policy("skip")?, with_policy("snapshot")?];
+    let mut runs = daemons.iter().map(|optail| optail.start(&[])).collect::<Result<Vec<_>>>()?;
+    stream.insert(0..1)?;
+    set.mark_on_all()?;
+    wait_until("each daemon to have a cursor on the member that is left", || {
+        let cursors = doc! { "currentOp": 1, "appName": "optail", "op": "getmore" };
+        Ok(set.members[2].admin(cursors)?.get_array("inprog")?.len() == runs.len())
+    })?;
+
+    set.members[2].set_replicating(false)?;
+    stream.insert(1..2)?;
+    runs.iter_mut().try_for_each(|run| run.wait_for_events(2).map(drop))?;
+    assert_eq!(ids(&stopped.catch_up(&[])?.events()?), [0, 1]);
+    set.members[..2].iter_mut().for_each(|member| member.kill());
+
+    let survivor = &set.members[2];
+    let mut config = survivor.admin(doc! { "replSetGetConfig": 1 })?.get_document("config")?.clone();
+    config.get_array_mut("members")?.drain(..2);
+    survivor.admin(doc! { "replSetReconfig": config, "force": true })?;
+    survivor.set_replicating(true)?;
+    set.elect(2)?;
+    let items = Entrance::at(&survivor.uri())?.collection(&stream.name, "items");
+    items.insert_one(doc! { "_id": 2 }).wait()?;
+    assert_eq!(items.distinct("_id", doc! {}).wait()?, [0_i64.into(), 2.into()]);
+
+    let cause = ["history is lost", "reconfigured by force"];
+    for mut run in runs.drain(..2) {
+        run.wait_until("an error or an event", |run| {
+            Ok(run.log()?.contains("error: ") || run.events()?.len() > 2)
+        })?;
+        assert_eq!(ids(&run.events()?), [0, 1]);
+        run.exits_with(3)?.says(&cause)?;
+    }
+    assert_eq!(ids(&runs[0].wait_for_events(3)?), [0, 1, 2]);
+    runs[1].wait_for_log(SNAPSHOT_COMPLETE)?;
+    assert_eq!(ids(&copies(&runs[1].events()?)), [0, 2]);
+    runs.into_iter().try_for_each(|run| run.says(&cause).map(drop))?;
+
+    // A daemon that was stopped meanwhile meets the set as it would meet one that was restored.
+    stopped.check(&[])?.exits_with(0)?;
+    daemons[0].check(&[])?.exits_with(3)?;
+    assert_eq!(ids(&copies(&stopped.catch_up(&[])?.says(&cause)?.events()?)), [0, 2]);
+    Ok(())
+}

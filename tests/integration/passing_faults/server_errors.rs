@@ -1,0 +1,85 @@
+//! Errors that a fail point makes the server give.
+
+use anyhow::Result;
+use bson::{Bson, Document, doc};
+use xtask::Wait;
+use xtask::daemon::Run;
+use xtask::servers::{Entrance, SetPlan};
+
+use crate::fixtures::*;
+use crate::http::Http;
+
+/// Overload and changes of state, and at the end a code that no release has yet.
+const PASSING_CODES: [i32; 10] = [90, 234, 261, 402, 407, 433, 449, 453, 10045600, 99999999];
+const BAD_VALUE: i32 = 2;
+
+/// Only optail's commands fail.
+pub fn fail_commands(set: &Entrance, mode: impl Into<Bson>, mut how: Document) -> Result<()> {
+    how.insert("appName", "optail");
+    set.admin(doc! { "configureFailPoint": "failCommand", "mode": mode.into(), "data": how }).map(drop)
+}
+
+fn reads_of(namespace: &str, code: i32) -> Document {
+    doc! { "failCommands": ["find", "getMore"], "namespace": namespace, "errorCode": code }
+}
+
+fn update(stream: &Stream) -> Result<()> {
+    Ok(stream.items.update_one(doc! {}, doc! { "$inc": { "n": 1 } }).wait().map(drop)?)
+}
+
+/// The event after the one copy and `n - 1` updates must show the document as it is now.
+fn wait_for_lookup(run: &mut Run, n: usize) -> Result<()> {
+    assert_eq!(run.wait_for_events(n + 1)?[n]["fullDocument"]["n"], n);
+    Ok(())
+}
+
+#[test]
+fn an_error_is_retried_unless_it_is_known_to_be_permanent() -> Result<()> {
+    let set = SetPlan::of(1).start()?;
+    let stream = Stream::on(&set)?.with_snapshot().with(&["--full-document", "lookup"]);
+    stream.insert(0..1)?;
+    fail_commands(&set, doc! { "times": 1 }, reads_of(&stream.namespace(), 402))?;
+    let mut run = stream.optail.spawn(&[])?;
+    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+
+    let mut labelled = reads_of(&stream.namespace(), BAD_VALUE);
+    labelled.insert("errorLabels", ["RetryableError"].to_vec());
+    let errors = PASSING_CODES.map(|code| reads_of(&stream.namespace(), code));
+    for (error, n) in errors.into_iter().chain([labelled]).zip(1..) {
+        let code = error.get_i32("errorCode")?;
+        fail_commands(&set, doc! { "times": 1 }, error)?;
+        update(&stream)?;
+        wait_for_lookup(&mut run, n)?;
+        run.wait_for_log(&format!("({code}): "))?;
+    }
+
+    fail_commands(&set, "alwaysOn", reads_of(&stream.namespace(), BAD_VALUE))?;
+    update(&stream)?;
+    run.exits_with(1)?.says(&["error: ", "BadValue (2)"]).map(drop)
+}
+
+#[test]
+fn while_an_error_lasts_its_true_cause_is_in_the_log_and_fails_readiness() -> Result<()> {
+    let set = SetPlan::of(1).start()?;
+    let (stream, http) = (Stream::on(&set)?.with_snapshot(), Http::new()?);
+    stream.insert(0..1)?;
+    let mut run = stream.optail.spawn(&["--full-document", "lookup", &http.flag()])?;
+    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+
+    // InvalidOptions is also how a member refuses a time that it has not heard of.
+    let errors = [(stream.namespace(), 72), ("local.oplog.rs".to_owned(), 402)];
+    for ((namespace, code), n) in errors.into_iter().zip(1..) {
+        fail_commands(&set, "alwaysOn", reads_of(&namespace, code))?;
+        update(&stream)?;
+        run.wait_for_log(&format!("({code}): "))?;
+        run.wait_until("the cause at /readyz", |_| {
+            let (status, reasons) = http.get("/readyz")?;
+            let names_it = |line: &str| line.contains("is held up") && line.contains(&format!("({code})"));
+            Ok(status == 503 && reasons.lines().any(names_it))
+        })?;
+        fail_commands(&set, "off", doc! {})?;
+        wait_for_lookup(&mut run, n)?;
+        http.wait_for(&mut run, "/readyz", 200, "ready")?;
+    }
+    Ok(())
+}
