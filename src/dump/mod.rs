@@ -1,5 +1,7 @@
-//! Reads a dumped oplog: BSON as `mongodump` writes it, or Extended JSON lines, plain or gzipped.
+//! Reads a dumped oplog: BSON as `mongodump` writes it, or Extended JSON as `mongoexport` does, plain or gzipped.
 
+mod extended_json;
+mod json;
 mod spool;
 
 use std::fs::File;
@@ -9,6 +11,7 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 pub use spool::Spool;
 
+use self::json::JsonEntries;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::oplog::Entry;
@@ -16,23 +19,22 @@ use crate::raw::Document;
 
 /// A document of 16 MiB, and what the server adds to it.
 const MAX_ENTRY_BYTES: usize = 17 << 20;
-const MAX_LINE_BYTES: u64 = 128 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
 
 const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
 const ARCHIVE_MAGIC: [u8; 4] = 0x8199_e26d_u32.to_le_bytes();
-const FIX: &str = "give the oplog.bson or oplog.rs.bson that mongodump wrote, or one entry of Extended JSON a line in \
-     UTF-8, whole and in oplog order; the events before this place are delivered";
+const FIX: &str = "give the oplog.bson or oplog.rs.bson that mongodump wrote, or the Extended JSON that mongoexport \
+     wrote, in UTF-8, whole and in oplog order; the events before this place are delivered";
 
 type Input = Box<dyn Read>;
 
 pub struct Dump {
     name: String,
     input: BufReader<Input>,
-    is_bson: bool,
+    /// `None` for BSON.
+    json: Option<JsonEntries>,
     /// Of the next entry, in the bytes after any gzip.
     offset: u64,
-    line: u64,
     latest: Option<Timestamp>,
     /// It is reported once the entries before it have been taken.
     failure: Option<Failure>,
@@ -66,7 +68,8 @@ impl Dump {
         // Text has no control byte where BSON has the top of its length.
         let is_bson = head.get(3).is_some_and(|byte| !byte.is_ascii_whitespace() && byte.is_ascii_control());
         let input = BufReader::with_capacity(BUFFER_BYTES, input);
-        Ok(Self { name, input, is_bson, offset: 0, line: 0, latest: None, failure: None })
+        let json = (!is_bson).then(JsonEntries::default);
+        Ok(Self { name, input, json, offset: 0, latest: None, failure: None })
     }
 
     /// Entries with their times: those that have arrived, and at least one. None at the end.
@@ -78,15 +81,24 @@ impl Dump {
                 Ok(None) => break,
                 Err(failure) => self.failure = Some(failure),
             }
-            if self.input.buffer().is_empty() || self.offset - start >= BUFFER_BYTES as u64 {
+            if !self.has_begun_another() || self.offset - start >= BUFFER_BYTES as u64 {
                 break;
             }
         }
         self.failure.take_if(|_| batch.is_empty()).map_or(Ok(batch), Err)
     }
 
+    /// A pipe may stay silent for long, and the entries that have arrived should not wait for the next.
+    fn has_begun_another(&self) -> bool {
+        let arrived = self.input.buffer();
+        if self.json.is_some() { arrived.contains(&b'{') } else { !arrived.is_empty() }
+    }
+
     fn next_entry(&mut self) -> Result<Option<(Timestamp, Vec<u8>)>> {
-        let read = if self.is_bson { self.read_bson() } else { self.read_json() };
+        let read = match &mut self.json {
+            Some(json) => json.read(&mut self.input, &mut self.offset),
+            None => self.read_bson(),
+        };
         let checked = read.and_then(|read| {
             let Some((bytes, consumed)) = read else { return Ok(None) };
             let entry = Document::new(&bytes).map_err(|error| format!("is damaged: {error}"))?;
@@ -98,7 +110,7 @@ impl Dump {
             Ok(Some((ts, bytes)))
         });
         checked.map_err(|problem| {
-            let line = if self.is_bson { String::new() } else { format!(" (line {})", self.line) };
+            let line = self.json.as_ref().map(|json| format!(" (line {})", json.line())).unwrap_or_default();
             Failure::lasting(
                 format!("{}: the entry at offset {}{line} {problem}", self.name, self.offset),
                 FIX,
@@ -124,23 +136,6 @@ impl Dump {
         self.input.read_exact(&mut bytes[4..]).map_err(unreadable)?;
         Ok(Some((bytes, length as u64)))
     }
-
-    fn read_json(&mut self) -> Result<Option<(Vec<u8>, u64)>, String> {
-        loop {
-            let mut line = String::new();
-            self.line += 1;
-            let consumed =
-                (&mut self.input).take(MAX_LINE_BYTES + 1).read_line(&mut line).map_err(unreadable)? as u64;
-            match line.trim_start_matches('\u{feff}').trim() {
-                _ if consumed == 0 => return Ok(None),
-                _ if consumed > MAX_LINE_BYTES => {
-                    return Err(format!("is longer than {} MiB", MAX_LINE_BYTES >> 20));
-                }
-                "" => self.offset += consumed,
-                text => return Ok(Some((to_bson(text)?, consumed))),
-            }
-        }
-    }
 }
 
 /// The first bytes, and the input with those put back.
@@ -154,22 +149,5 @@ fn unreadable(error: io::Error) -> String {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => "is cut off, or this is neither BSON nor UTF-8".to_owned(),
         _ => format!("cannot be read: {error}"),
-    }
-}
-
-/// The libraries' own messages are left out where they would quote a document.
-fn to_bson(text: &str) -> Result<Vec<u8>, String> {
-    let fields = match serde_json::from_str(text) {
-        Ok(serde_json::Value::Object(fields)) => fields,
-        Ok(_) => return Err("is JSON, but not an object".to_owned()),
-        Err(error) if error.is_eof() => return Err("is cut off, or spread over several lines".to_owned()),
-        Err(error) => return Err(format!("is not JSON: {error}")),
-    };
-    let document = bson::Document::try_from(fields).and_then(|document| document.to_vec());
-    match document.map_err(|_| "is not valid Extended JSON v2, which mongoexport writes since 4.2")? {
-        bytes if bytes.len() > MAX_ENTRY_BYTES => {
-            Err(format!("is larger than {MAX_ENTRY_BYTES} bytes as BSON"))
-        }
-        bytes => Ok(bytes),
     }
 }
