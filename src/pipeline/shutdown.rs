@@ -17,6 +17,7 @@ enum Stage {
 }
 
 /// SIGTERM or Ctrl-C finishes what is in flight. A second one, or an output that stays blocked, cuts that short.
+/// SIGHUP stops nothing.
 pub struct Shutdown(watch::Receiver<Stage>);
 
 /// Asks for what the signals ask for.
@@ -46,6 +47,14 @@ impl Shutdown {
         };
         let (mut terminate, mut interrupt) =
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let mut hangup = listen(SignalKind::hangup())?;
+        // Log rotation and `systemctl reload` send it, and so does a terminal that closes. If the events went to that
+        // terminal, the next write fails and stops the daemon before the checkpoint moves.
+        tokio::spawn(async move {
+            while hangup.recv().await.is_some() {
+                info!("SIGHUP is ignored: settings are read only at start, and SIGTERM stops the daemon");
+            }
+        });
         let (stopper, shutdown) = Self::on_request();
         let (stages, own) = (stopper.clone(), Self(shutdown.0.clone()));
         tokio::spawn(async move {
