@@ -107,6 +107,15 @@ fn offset_time(text: &str) -> Result<Timestamp, &'static str> {
     if [&offset["initsync"], &offset["copy"]].into_iter().any(|flag| flag == true || flag == "true") {
         return Err("that connector had not finished its snapshot; let it finish, and take its offset again");
     }
+    // Debezium streams during an incremental snapshot, and lists here the collections that it has yet to copy.
+    let uncopied = &offset["incremental_snapshot_collections"];
+    if !(uncopied.is_null() || uncopied == "" || uncopied == "[]") {
+        return Err(
+            "that connector had not finished an incremental snapshot; let it finish, and take its offset \
+                    again. Or give the offset's resume_token alone, and then run `optail snapshot NS` for each \
+                    collection in its incremental_snapshot_collections",
+        );
+    }
     let number = |name: &str| u32::try_from(offset[name].as_u64()?).ok();
     match ["resume_token", "_data", "_id"].into_iter().find_map(|name| offset[name].as_str()) {
         Some(token) if token.starts_with('{') => offset_time(token),
