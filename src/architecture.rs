@@ -15,8 +15,8 @@ const PURE_PATHS: &str = "
     std::{ops, rc, slice, str, io::Write, sync::Arc, time::Duration},
     bson::{Bson, DateTime, Decimal128, Document, Timestamp},
     time::{Duration, OffsetDateTime, UtcDateTime, format_description},
-    base64, clap::ValueEnum, crc32fast, hex, hmac, itoa, serde, serde_json, sha2, simdutf8, thiserror,
-    unicode_properties, wildmatch, xxhash_rust, zmij
+    base64, clap::ValueEnum, crc32fast, hex, hmac, itoa, serde, serde_json, sha2, simdutf8, strsim,
+    thiserror, unicode_properties, wildmatch, xxhash_rust, zmij
 ";
 /// The types of dates above can also read the clock.
 const CLOCK_READERS: [&str; 3] = ["now", "now_local", "now_utc"];

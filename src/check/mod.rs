@@ -9,6 +9,7 @@ mod oplog;
 mod patterns;
 mod reads;
 mod report;
+mod rules;
 mod start;
 mod stored;
 
@@ -21,12 +22,13 @@ use crate::config::Settings;
 use crate::failure::{Failure, Result};
 use crate::pipeline::{check_key, check_rules};
 use crate::sink::Output;
-use crate::source::{Deployment, Inventory};
 
 /// A little more than the longest that one request takes to fail by itself, with a better message.
 const STEP_LIMIT: Duration = Duration::from_secs(12);
 
-pub async fn examine(settings: &Settings, report: &mut Report) {
+const LISTING: &str = "listing the collections";
+
+pub async fn examine(settings: &mut Settings, report: &mut Report) {
     let local = stored::examine_folder(settings, report).await;
     // Each takes seconds to find that nothing answers.
     let reaching_kafka = Kafka::reach(settings.kafka.clone());
@@ -36,13 +38,19 @@ pub async fn examine(settings: &Settings, report: &mut Report) {
 
     let mut inventory = None;
     if let Some(mongodb) = &mongodb {
+        report.require(in_time(LISTING, mongodb.deployment.resolve_names(settings, false)).await);
         let output = kafka.as_ref().map_or(Output::Stdout, Kafka::output);
         report.require(
             in_time("checking the rules", check_rules(settings, &mongodb.deployment, &output)).await,
         );
         report.require(in_time("checking the shard keys", check_key(settings, &mongodb.deployment)).await);
-        inventory = take_inventory(settings, &mongodb.deployment, report).await;
-        inventory.iter().for_each(|inventory| patterns::examine(settings, inventory, report));
+        // Without it, patterns, pre-images and topics would go unchecked, and the check must not pass.
+        inventory =
+            report.require(in_time(LISTING, mongodb.deployment.inventory(&settings.decoder.filter)).await);
+        if let Some(inventory) = &inventory {
+            patterns::examine(settings, inventory, report);
+            rules::examine(settings, mongodb, inventory, report).await;
+        }
     }
 
     let copy = match &kafka {
@@ -68,21 +76,6 @@ pub async fn examine(settings: &Settings, report: &mut Report) {
     if let Some(kafka) = &kafka {
         kafka.examine_topics(settings, inventory.as_ref(), report).await;
     }
-}
-
-/// A stream needs no list of collections, so to lack one is no failure.
-async fn take_inventory(
-    settings: &Settings,
-    deployment: &Deployment,
-    report: &mut Report,
-) -> Option<Inventory> {
-    let take = async { Inventory::take(&deployment.entrance().await?, &settings.decoder.filter).await };
-    let unchecked = |failure: Failure| {
-        let cause =
-            format!("patterns, pre-images and the collections' topics are not checked: {}", failure.cause);
-        report.warn(&cause, "run this check again once the collections can be listed");
-    };
-    in_time("listing the collections", take).await.map_err(unchecked).ok()
 }
 
 async fn in_time<T>(step: &str, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -80,6 +80,10 @@ impl Trial {
         if let Some((failure, is_decisive)) = self.failures.into_iter().next() {
             report.fail_if(is_decisive || !self.has_start, shard.explain(failure));
         }
+        if self.oldest.is_none() && !has_failed {
+            let cause = format!("the oplog could not be tried, as none of {:?} answers", self.unheard);
+            return report.fail(shard.explain(Failure::passing(cause, "bring those back")));
+        }
         let Some(oldest) = self.oldest.filter(|_| self.has_start || !has_failed) else { return };
         report_window(shard, oldest, newest, report);
         let Some((what, start)) = start else { return };

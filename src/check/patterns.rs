@@ -1,4 +1,4 @@
-//! Patterns that match nothing. None is a failure, since the collection may be yet to come.
+//! Patterns that match nothing, and time series. None is a failure, since the collection may be yet to come.
 
 use super::Report;
 use super::report::{counted, listed};
@@ -21,6 +21,10 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
         } else if let Some(doubt) = inventory.doubt(setting, pattern) {
             report.warn(&doubt.cause, &doubt.fix);
         }
+    }
+
+    if let Some(left_out) = inventory.left_out_time_series(filter) {
+        report.warn(&left_out.cause, &left_out.fix);
     }
 
     let watched = Vec::from_iter(inventory.watched(filter).map(|collection| collection.name.as_str()));

@@ -82,7 +82,7 @@ async fn examine_snapshots(
     };
     match in_time("trying the snapshot's collections", try_copies).await {
         Ok(count) => report.ok(&format!("a snapshot can list and read its {}", counted(count, "collection"))),
-        Err(failure) if is_due => report.fail(failure),
+        Err(failure) if is_due || failure.may_pass() => report.fail(failure),
         Err(Failure { cause, fix, .. }) => {
             report.warn(&format!("--on-history-lost snapshot would fail: {cause}"), &fix)
         }
@@ -132,7 +132,8 @@ async fn try_lookups(settings: &Settings, mongodb: &MongoDb, inventory: &Invento
     let stand_ins = filter.include.iter().filter(|pattern| {
         pattern.database().is_some_and(|database| {
             let asks_too_much = pattern.as_str().contains('*') && inventory.has_privileges_in(database);
-            !inventory.covers(Some(pattern)) && !asks_too_much
+            let may_be_a_list = pattern.as_str().contains(',');
+            !inventory.covers(Some(pattern)) && !asks_too_much && !may_be_a_list
         })
     });
     names.extend(stand_ins.map(|pattern| pattern.as_str()));

@@ -8,10 +8,10 @@ use crate::check::{self, Report};
 use crate::config::Settings;
 use crate::failure::Result;
 
-pub async fn print_findings(settings: &Settings) -> Result<()> {
+pub async fn print_findings(mut settings: Settings) -> Result<()> {
     // If the reader has gone, the exit code still tells.
     let mut report = Report::new(|line| drop(writeln!(std::io::stdout(), "{line}")));
-    check::examine(settings, &mut report).await;
+    check::examine(&mut settings, &mut report).await;
     report.verdict()
 }
 

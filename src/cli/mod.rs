@@ -17,8 +17,7 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::config::{self, Flags, LogFormat, Settings, Start};
-use crate::event::Pattern;
+use crate::config::{self, Flags, LogFormat, PatternList, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline;
 
@@ -41,7 +40,7 @@ enum Command {
     /// Publish the changes in a dumped oplog; needs no server, and keeps no checkpoint
     #[command(mut_args = help::hide_server_flags, after_help = help::REPLAY_EXAMPLES)]
     Replay {
-        /// BSON from mongodump or Extended JSON lines, plain or gzipped; - for standard input
+        /// BSON from mongodump or Extended JSON from mongoexport, plain or gzipped; - for standard input
         #[arg(default_value = "-")]
         file: PathBuf,
         #[command(flatten)]
@@ -61,7 +60,7 @@ enum Command {
     Snapshot {
         /// db or db.coll; * is a wildcard
         #[arg(value_name = "NS", required = true)]
-        collections: Vec<Pattern>,
+        collections: Vec<PatternList>,
         #[command(flatten)]
         _flags: Flags,
     },
@@ -160,10 +159,10 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
             Command::Run(_) => run::run(settings).await,
             Command::Status { watch, .. } => status::show(&settings, matches, watch).await,
             Command::Drain { .. } => run::drain(&settings).await,
-            Command::Check(_) => check::print_findings(&settings).await,
+            Command::Check(_) => check::print_findings(settings).await,
             Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
-            Command::Snapshot { collections, .. } => snapshot::request(&settings, collections).await,
-            Command::Verify(arguments) => verify::run(&settings, arguments).await,
+            Command::Snapshot { collections, .. } => snapshot::request(&settings, &collections).await,
+            Command::Verify(arguments) => verify::run(settings, arguments).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,
             Command::Checkpoint(CheckpointCommand::Set { position, .. }) => {
                 checkpoint::move_to(&settings, Some(position)).await

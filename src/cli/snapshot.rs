@@ -2,15 +2,23 @@
 
 use tracing::info;
 
-use crate::config::Settings;
+use crate::config::{PatternList, Settings};
 use crate::control;
-use crate::event::Pattern;
 use crate::failure::Result;
 
-pub async fn request(settings: &Settings, patterns: Vec<Pattern>) -> Result<()> {
-    let unreachable = |error| control::unanswered(&settings.state_dir, &error);
-    let collections =
-        control::ask_for_snapshot(&settings.state_dir, patterns).await.map_err(unreachable)??;
+pub async fn request(settings: &Settings, lists: &[PatternList]) -> Result<()> {
+    let ask = async |patterns| {
+        let asked = control::ask_for_snapshot(&settings.state_dir, patterns).await;
+        asked.map_err(|error| control::unanswered(&settings.state_dir, &error))
+    };
+    let names = Vec::from_iter(lists.iter().flat_map(PatternList::literally).cloned());
+    let items = Vec::from_iter(lists.iter().flat_map(PatternList::items).cloned());
+    let has_commas = names != items;
+    // The daemon refuses a whole request if a name in it matches nothing, so it can tell a name from a list.
+    let collections = match ask(names).await? {
+        Err(refusal) if has_commas && !refusal.may_pass() => ask(items).await??,
+        answer => answer?,
+    };
     info!(
         "the daemon has taken on the snapshot; collections: {collections}. Its log tells how far it has come"
     );

@@ -8,9 +8,11 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::help;
-use crate::config::{Flags, Settings};
-use crate::event::Pattern;
+use crate::config::{Flags, PatternList, Settings};
+use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
+use crate::retry::retrying;
+use crate::source::Deployment;
 use crate::verify::{self, Finding};
 
 #[derive(Args)]
@@ -20,7 +22,7 @@ use crate::verify::{self, Finding};
 pub struct Arguments {
     /// db or db.coll; * is a wildcard [default: every watched collection]
     #[arg(value_name = "NS")]
-    collections: Vec<Pattern>,
+    collections: Vec<PatternList>,
 
     /// Give up when the stream, MongoDB or Kafka makes no progress for this long
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
@@ -30,7 +32,8 @@ pub struct Arguments {
     _flags: Flags,
 }
 
-pub async fn run(settings: &Settings, Arguments { collections, wait, .. }: Arguments) -> Result<()> {
+pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Arguments) -> Result<()> {
+    let collections = resolve_names(&mut settings, &collections).await?;
     let mut out = BufWriter::new(io::stdout());
     let print = |namespace: &str, key: &[u8], finding: Finding| {
         // Another producer's key may be anything.
@@ -38,7 +41,7 @@ pub async fn run(settings: &Settings, Arguments { collections, wait, .. }: Argum
         let line = json!({ "finding": finding.name(), "namespace": namespace, "key": key });
         written(writeln!(out, "{line}"))
     };
-    let total = verify::verify(settings, collections, Duration::from_secs(wait.into()), print).await?;
+    let total = verify::verify(&settings, collections, Duration::from_secs(wait.into()), print).await?;
     written(out.flush())?;
     if total.has_damage() {
         return Err(Failure::lasting(
@@ -56,6 +59,21 @@ pub async fn run(settings: &Settings, Arguments { collections, wait, .. }: Argum
     }
     info!("no damage was found; {total}");
     Ok(())
+}
+
+/// Reads the settings' patterns as the stream does, and `lists` likewise.
+async fn resolve_names(settings: &mut Settings, lists: &[PatternList]) -> Result<Vec<Pattern>> {
+    let mut include = settings.patterns_in_question();
+    include.extend(lists.iter().flat_map(PatternList::in_question));
+    if include.is_empty() {
+        return Ok(lists.iter().flat_map(PatternList::items).cloned().collect());
+    }
+    let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
+    let in_question = Filter { include, exclude: Vec::new() };
+    let inventory = retrying(false, || deployment.inventory(&in_question)).await?;
+    let exists = |pattern: &Pattern| inventory.has_match(pattern);
+    settings.resolve_names(&exists)?;
+    Ok(lists.iter().flat_map(|list| list.resolve(&exists)).collect())
 }
 
 /// A reader that has gone, as `head` does, must not change the exit code.

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 
-use super::{FullDocument, OnMissingImage, SnapshotSettings, Start, Until};
-use crate::event::Pattern;
+use super::{FullDocument, OnMissingImage, PatternList, SnapshotSettings, Start, Until};
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
 use crate::format::key::RecordKey;
@@ -89,13 +88,13 @@ pub struct Flags {
     #[arg(default_value_t = OnHistoryLost::Stop)]
     pub on_history_lost: OnHistoryLost,
 
-    /// Watch only this db or db.coll; * is a wildcard. Repeatable
+    /// Watch only this db or db.coll; * is a wildcard. Repeatable, or separated by commas
     #[arg(long, help_heading = "Events", value_name = "NS")]
-    pub include: Vec<Pattern>,
+    pub include: Vec<PatternList>,
 
-    /// Leave out this db or db.coll; * is a wildcard. Repeatable
+    /// Leave out this db or db.coll; * is a wildcard. Repeatable, or separated by commas
     #[arg(long, help_heading = "Events", value_name = "NS")]
-    pub exclude: Vec<Pattern>,
+    pub exclude: Vec<PatternList>,
 
     /// Also publish create, index, collMod and sharding events
     #[arg(long, help_heading = "Events", value_name = "BOOL", action = ArgAction::Set, default_value_t = false)]

@@ -4,7 +4,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
@@ -13,8 +12,6 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use super::Flags;
 use crate::failure::{Failure, Result};
 use crate::route::Rule;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Lists of `K=V` add up across the layers, the stronger layer winning key by key.
 const KEYED_LISTS: [&str; 2] = ["kafka-option", "topic-option"];
@@ -32,6 +29,8 @@ pub fn gather(command_line: &ArgMatches, variable: impl Fn(&str) -> Option<OsStr
         None => Default::default(),
     };
 
+    let [includes_by_variable, excludes_by_variable] =
+        ["include", "exclude"].map(|name| variables.contains_key(name) && !flags.contains_key(name));
     let mut merged = Layer::new();
     for (name, values) in file.into_iter().chain(variables).chain(flags) {
         let keeps_weaker = KEYED_LISTS.contains(&name.as_str());
@@ -44,7 +43,10 @@ pub fn gather(command_line: &ArgMatches, variable: impl Fn(&str) -> Option<OsStr
     let arguments = merged.iter().flat_map(|(name, values)| as_arguments(name, values));
     let flags =
         parser.0.try_get_matches_from(arguments).and_then(|matches| Flags::from_arg_matches(&matches));
-    Ok(Flags { rules, ..flags.map_err(|error| rejected("the settings", &error))? })
+    let mut flags = Flags { rules, ..flags.map_err(|error| rejected("the settings", &error))? };
+    flags.include.iter_mut().for_each(|list| list.is_from_variable = includes_by_variable);
+    flags.exclude.iter_mut().for_each(|list| list.is_from_variable = excludes_by_variable);
+    Ok(flags)
 }
 
 struct Parser(Command);
@@ -75,7 +77,9 @@ impl Parser {
             let key = format!("OPTAIL_{}", name.to_uppercase().replace('-', "_"));
             let Some(value) = variable(&key).filter(|value| !value.is_empty()) else { continue };
             let values = match value.to_str() {
-                Some(list) if is_list(arg) => split_list(list, KEYED_LISTS.contains(&name)),
+                Some(list) if KEYED_LISTS.contains(&name) => split_pairs(list),
+                // A list of patterns sees to its own commas.
+                Some(list) if is_list(arg) => pieces(list, &['\n']).map(OsString::from).collect(),
                 _ => vec![value],
             };
             self.check(&key, name, &values)?;
@@ -174,12 +178,16 @@ fn rejected(origin: &str, error: &clap::Error) -> Failure {
     )
 }
 
-/// Items are separated by commas. In a list of `K=V`, a piece with no `=` is the rest of the value before it.
-fn split_list(list: &str, keyed: bool) -> Vec<OsString> {
+fn pieces<'a>(list: &'a str, separators: &'a [char]) -> impl Iterator<Item = &'a str> {
+    list.split(separators).map(str::trim).filter(|piece| !piece.is_empty())
+}
+
+/// Each `K=V` ends at a comma. A piece with no `=` is the rest of the value before it.
+fn split_pairs(list: &str) -> Vec<OsString> {
     let mut items: Vec<String> = Vec::new();
-    for piece in list.split([',', '\n']).map(str::trim).filter(|piece| !piece.is_empty()) {
+    for piece in pieces(list, &[',', '\n']) {
         match items.last_mut() {
-            Some(last) if keyed && !piece.contains('=') => *last += &format!(",{piece}"),
+            Some(last) if !piece.contains('=') => *last += &format!(",{piece}"),
             _ => items.push(piece.to_owned()),
         }
     }
@@ -188,21 +196,12 @@ fn split_list(list: &str, keyed: bool) -> Vec<OsString> {
 
 fn read_table(path: &Path) -> Result<toml::Table> {
     let shown = path.display();
-    let mut text = String::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
-        .map_err(|error| {
-            Failure::usage(
-                format!("cannot read {shown}: {error}"),
-                "give --config a readable TOML file, saved as UTF-8",
-            )
-        })?;
-    if text.len() as u64 > MAX_FILE_BYTES {
-        return Err(Failure::usage(
-            format!("{shown} is larger than 1 MiB"),
-            "give --config the settings file",
-        ));
-    }
+    let text = super::file::read_small(path).map_err(|error| {
+        Failure::usage(
+            format!("cannot read {shown}: {error}"),
+            "give --config a readable TOML file, saved as UTF-8",
+        )
+    })?;
     // The error's own text quotes the line, which may hold a password.
     text.parse().map_err(|error: toml::de::Error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
@@ -238,7 +237,7 @@ fn key_value_pairs(prefix: &str, table: toml::Table) -> Option<Vec<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Start;
+    use crate::config::{Settings, Start};
     use crate::event::{Cut, Timestamp};
     use crate::format::JsonMode;
 
@@ -267,7 +266,9 @@ mod tests {
         let flags = layered(&["--name", "flag", "--ddl=false"], &variables, file).unwrap();
         assert_eq!((flags.name.as_str(), flags.uri.as_str()), ("flag", "var"));
         assert_eq!((flags.json, flags.ddl), (JsonMode::Canonical, false));
-        assert_eq!(flags.include.iter().map(|pattern| pattern.as_str()).collect::<Vec<_>>(), ["a.*", "b.c"]);
+        let included =
+            Settings::new(Flags { uri: "mongodb://h".into(), ..flags }).unwrap().decoder.filter.include;
+        assert_eq!(included.iter().map(|pattern| pattern.as_str()).collect::<Vec<_>>(), ["a.*", "b.c"]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Settings: gathered from flags, variables and a file, and checked before anything connects.
 
 mod conflicts;
+mod file;
 mod flags;
 mod images;
 mod kafka;
@@ -8,13 +9,12 @@ mod layers;
 mod moment;
 mod rules;
 mod secret;
+mod selection;
 mod snapshot;
 mod terms;
 mod uri;
 
 use std::path::PathBuf;
-
-use tracing::warn;
 
 #[cfg(test)]
 pub use flags::KafkaFlags;
@@ -23,11 +23,13 @@ pub use images::{FullDocument, ImageSettings, OnMissingImage};
 pub use kafka::KafkaSettings;
 pub use layers::gather;
 pub use moment::{Start, Until};
+pub use selection::{Exists, PatternList, Selection};
 pub use snapshot::SnapshotSettings;
 pub use terms::Terms;
 pub use uri::Login;
 
-use crate::event::Filter;
+use self::selection::check_is_no_regex;
+use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
@@ -48,6 +50,8 @@ pub struct Settings {
     pub from: Option<Start>,
     pub until: Option<Until>,
     pub on_history_lost: OnHistoryLost,
+    pub selection: Selection,
+    /// Its filter is the `selection`, which is final only after [`resolve_names`](Self::resolve_names).
     pub decoder: Decoder,
     pub images: ImageSettings,
     pub snapshot: SnapshotSettings,
@@ -72,14 +76,13 @@ impl Settings {
             (flags.kafka.tombstones, flags.kafka.value, flags.kafka.topic.clone());
         let key = flags.kafka.key;
         let kafka = KafkaSettings::new(&flags.name, flags.kafka)?;
+        let selection = Selection { include: flags.include, exclude: flags.exclude };
         let settings = Self {
             login,
             key: key.unwrap_or(RecordKey::Id),
             key_is_chosen: key.is_some(),
-            decoder: Decoder {
-                filter: checked(Filter { include: flags.include, exclude: flags.exclude })?,
-                ddl: flags.ddl,
-            },
+            decoder: Decoder { filter: checked(selection.filter(&|_| None))?, ddl: flags.ddl },
+            selection,
             images: ImageSettings {
                 full_document: flags.full_document.unwrap_or(if debezium {
                     FullDocument::Lookup
@@ -91,6 +94,7 @@ impl Settings {
             },
             rules: Rules {
                 list: flags.rules,
+                unmatched: Vec::new(),
                 hash_key: hash_key.as_deref().filter(|key| !key.is_empty()).map(HashKey::new),
                 tombstones: tombstones.unwrap_or(debezium),
                 value: value.unwrap_or(RecordValue::Event),
@@ -125,8 +129,34 @@ impl Settings {
     /// There is no server, so no format looks documents up by default.
     pub fn for_replay(mut flags: Flags) -> Result<Self> {
         flags.full_document.get_or_insert(FullDocument::Off);
-        let settings = Self::new(flags)?;
-        settings.check_for_replay().map(|()| settings)
+        let mut settings = Self::new(flags)?;
+        settings.check_for_replay()?;
+        settings.resolve_patterns(&|_| None).map(|()| settings)
+    }
+
+    /// The patterns whose collections must be listed for [`resolve_names`](Self::resolve_names). Often there are none.
+    pub fn patterns_in_question(&self) -> Vec<Pattern> {
+        self.selection.in_question().chain(self.redacted_patterns().cloned()).collect()
+    }
+
+    /// Settles what depends on the collections that exist: which commas make lists, and which rules match nothing.
+    pub fn resolve_names(&mut self, exists: Exists<'_>) -> Result<()> {
+        self.resolve_patterns(exists)?;
+        let unmatched = self.redacted_patterns().filter(|pattern| exists(pattern) != Some(true));
+        self.rules.unmatched = unmatched.cloned().collect();
+        Ok(())
+    }
+
+    fn resolve_patterns(&mut self, exists: Exists<'_>) -> Result<()> {
+        self.decoder.filter = self.selection.filter(exists);
+        let Filter { include, exclude } = &self.decoder.filter;
+        include.iter().try_for_each(|pattern| check_is_no_regex("--include", pattern, exists))?;
+        exclude.iter().try_for_each(|pattern| check_is_no_regex("--exclude", pattern, exists))?;
+        self.redacted_patterns().try_for_each(|pattern| check_is_no_regex("the rule for", pattern, exists))
+    }
+
+    fn redacted_patterns(&self) -> impl Iterator<Item = &Pattern> {
+        self.rules.list.iter().filter(|rule| rule.redacts()).map(|rule| &rule.collections)
     }
 }
 
@@ -134,16 +164,8 @@ fn checked(filter: Filter) -> Result<Filter> {
     if let Some(pattern) = filter.include.iter().find(|pattern| pattern.is_internal()) {
         return Err(Failure::usage(
             format!("--include {:?} can match nothing that is published", pattern.as_str()),
-            "name user data: like a change stream, optail leaves out admin, config, local and system.* collections",
+            "name user data: optail leaves out admin, config, local, system.* and the server's temporary collections",
         ));
-    }
-    for pattern in
-        filter.include.iter().chain(&filter.exclude).filter(|pattern| pattern.as_str().contains(','))
-    {
-        warn!(
-            "{:?} is one pattern, for a name with a comma in it; repeat the flag to give several",
-            pattern.as_str()
-        );
     }
     Ok(filter)
 }

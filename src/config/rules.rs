@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use toml::{Table, Value};
 
 use super::layers::{normalised, suggestion};
+use super::selection;
 use crate::event::Change;
 use crate::failure::{Failure, Result};
 use crate::route::{FieldPath, RecordValue, Rule, Spread};
@@ -62,7 +63,7 @@ impl Fields {
     }
 
     fn rule(&self) -> Result<Rule> {
-        let collections = self.one("collection", |text| one_plain_name(text)?.parse())?;
+        let collections = self.one("collection", |text| selection::pattern(one_plain_name(text)?))?;
         let spread = match (self.one("partition-by", parsed)?, self.switch("broadcast")?) {
             (Some(_), Some(true)) => {
                 return Err(self.refuse("broadcast", "is set beside partition-by", "keep one"));
@@ -125,7 +126,7 @@ fn parsed(text: &str) -> Result<FieldPath, String> {
 fn one_plain_name(text: &str) -> Result<&str, String> {
     if text.contains([',', '\\']) || text.trim() != text {
         return Err(
-            "write one name, with no comma, backslash or space around it. Several fields are a list, \
+            "write one name, with no comma, backslash or space around it: it is no regular expression. Several fields are a list, \
                     [\"a\", \"b\"], and several collections take a rule each, or a *"
                 .into(),
         );
@@ -135,7 +136,7 @@ fn one_plain_name(text: &str) -> Result<&str, String> {
 
 fn outside_the_key(text: &str) -> Result<FieldPath, String> {
     match parsed(text)? {
-        path if path.is_in_id() => {
+        path if path.hides_id() => {
             Err("remove it: that is in the document key, by which consumers tell documents apart".into())
         }
         path => Ok(path),

@@ -12,7 +12,7 @@ pub fn read(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Opti
         let fix = "give a readable UTF-8 file that holds the secret and nothing else";
         Failure::usage(format!("--{flag}-file {}: {problem}", path.display()), fix)
     };
-    let text = std::fs::read_to_string(path).map_err(|error| refuse(error.to_string()))?;
+    let text = super::file::read_small(path).map_err(|error| refuse(error.to_string()))?;
     match text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']) {
         "" => Err(refuse("it is empty".to_owned())),
         secret => Ok(Some(secret.to_owned())),

@@ -7,29 +7,29 @@ use tracing::warn;
 
 use super::blocking;
 use crate::config::{Format, PoolMode, Settings};
-use crate::event::Namespace;
+use crate::event::{Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::Spread;
+use crate::route::{Plan, Spread};
 use crate::sink::Output;
 use crate::source::{Collection, Deployment};
 
-/// What the account may not list is left to the checks at its first change.
+/// A listing that fails is a failure here. What the account may not list, and what is created later, meets the same
+/// checks at its first change.
 pub async fn check_rules(settings: &Settings, deployment: &Deployment, output: &Output) -> Result<()> {
-    if !settings
-        .rules
-        .list
-        .iter()
-        .any(|rule| rule.redacts() || matches!(rule.spread, Some(Spread::ByField(_))))
-    {
+    let (rules, filter) = (&settings.rules, &settings.decoder.filter);
+    if !rules.list.iter().any(|rule| rule.redacts() || matches!(rule.spread, Some(Spread::ByField(_)))) {
         return Ok(());
     }
-    let mut collections = deployment.visible_collections().await?;
-    collections.retain(|it| it.holds_documents() && settings.decoder.filter.watches(it.namespace()));
+    let inventory = deployment.inventory(filter).await?;
+    let collections = Vec::from_iter(inventory.watched(filter));
+    for namespace in collections.iter().map(|it| it.namespace()) {
+        rules.misspelt_for(namespace).map_or(Ok(()), |pattern| Err(misspelt_rule(pattern, namespace)))?;
+    }
     warn_of_idle_redaction(settings, &collections);
     collections.iter().try_for_each(|collection| check_partition_field(settings, collection))?;
 
     let Output::Kafka(kafka) = output else { return Ok(()) };
-    let topic_by_field = |collection: &Collection| {
+    let topic_by_field = |collection: &&Collection| {
         let plan = settings.rules.plan(collection.namespace());
         matches!(plan.spread, Spread::ByField(_))
             .then(|| settings.topics.topic(collection.namespace(), plan.topic.as_ref()))
@@ -62,7 +62,7 @@ pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<(
 }
 
 /// A misspelt name would leave in what the rule was meant to take out.
-fn warn_of_idle_redaction(settings: &Settings, collections: &[Collection]) {
+fn warn_of_idle_redaction(settings: &Settings, collections: &[&Collection]) {
     for rule in settings.rules.list.iter().filter(|rule| rule.redacts() && !collections.is_empty()) {
         if !collections.iter().any(|collection| rule.collections.matches(collection.namespace())) {
             warn!(
@@ -71,6 +71,26 @@ fn warn_of_idle_redaction(settings: &Settings, collections: &[Collection]) {
             );
         }
     }
+}
+
+/// For each event, as its collection may have been out of sight at start.
+#[inline]
+pub fn check_spelling(plan: &Plan, namespace: Namespace<'_>) -> Result<()> {
+    plan.misspelt_rule.as_ref().map_or(Ok(()), |pattern| Err(misspelt_rule(pattern, namespace)))
+}
+
+fn misspelt_rule(pattern: &Pattern, namespace: Namespace<'_>) -> Failure {
+    Failure::usage(
+        format!(
+            "the rule for {:?} hides fields, but no such collection was found at start, and {namespace} would be \
+             published without that rule",
+            pattern.as_str()
+        ),
+        format!(
+            "did you mean {namespace}? If not, --exclude it, or publish it as it is by adding a [[rule]] with \
+             nothing but collection = {namespace}"
+        ),
+    )
 }
 
 /// An update or a delete shows the field only in its pre-image, and would stop the stream without one.

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::spelling::fold_case;
 use crate::raw::{Document, Value};
 
 const MAX_NAMES: usize = 200;
@@ -31,12 +32,21 @@ fn is_array_step(name: &str) -> bool {
 }
 
 impl FieldPath {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.split('.')
     }
 
     pub fn is_in_id(&self) -> bool {
         self.names().next() == Some("_id")
+    }
+
+    /// Whether `drop` or `hash` would reach into `_id` by it, as they ignore letter case.
+    pub fn hides_id(&self) -> bool {
+        self.names().next().is_some_and(|first| *fold_case(first.as_bytes()) == *b"_id")
     }
 
     /// `None` if it is absent, or behind an array.
@@ -48,5 +58,25 @@ impl FieldPath {
 impl fmt::Display for FieldPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}", self.0)
+    }
+}
+
+/// What a rule does with a field. It is shown as a verb.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FieldUse {
+    Keep,
+    Drop,
+    Hash,
+    Partition,
+}
+
+impl fmt::Display for FieldUse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Keep => "keeps",
+            Self::Drop => "drops",
+            Self::Hash => "hashes",
+            Self::Partition => "partitions by",
+        })
     }
 }

@@ -1,15 +1,18 @@
 //! Which of the watched events are published, what is taken out of them, and where they go.
 
 mod field;
+mod field_counts;
 mod partition;
 mod redact;
 mod redacted;
 mod rules;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod topic;
 
-pub use field::FieldPath;
+pub use field::{FieldPath, FieldUse};
+pub use field_counts::FieldCounts;
 pub use partition::{KeyHash, Placement, place};
 pub use redact::{HashKey, Redaction};
 pub use redacted::Redacted;

@@ -2,6 +2,8 @@
 //!
 //! An update is redacted as the oplog has it, before it is described, because there every name is still exact.
 //! A hash replaces each scalar and leaves the shape, so a redacted diff still applies to a redacted document.
+//!
+//! `drop` and `hash` ignore letter case, and `keep` does not: a difference in case never publishes a value.
 
 use std::collections::HashMap;
 
@@ -9,6 +11,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::FieldPath;
+use super::spelling::fold_case;
 use crate::format::{Json, JsonMode};
 use crate::oplog::is_array_diff;
 use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed, Value};
@@ -47,8 +50,8 @@ struct Node {
 }
 
 impl Node {
-    fn insert(&mut self, path: &FieldPath, keep: bool) -> &mut Self {
-        let end = path.names().fold(self, |node, name| {
+    fn insert(&mut self, path: &[u8], keep: bool) -> &mut Self {
+        let end = path.split(|&byte| byte == b'.').fold(self, |node, name| {
             node.leads_to_kept |= keep;
             node.children.entry(name.into()).or_default()
         });
@@ -58,7 +61,10 @@ impl Node {
 }
 
 pub struct Redaction {
-    root: Node,
+    /// The paths of `keep`, as they are written.
+    exact: Node,
+    /// The paths of `drop` and `hash`, with their letter case folded.
+    folded: Node,
     key: Option<HashKey>,
 }
 
@@ -70,16 +76,22 @@ impl Redaction {
         hash: impl Iterator<Item = &'a FieldPath>,
         key: Option<&HashKey>,
     ) -> Option<Self> {
-        let mut root = Node { kept: keep.is_none(), ..Node::default() };
+        let mut exact = Node { kept: keep.is_none(), ..Node::default() };
         if let Some(paths) = keep {
-            root.children.insert(b"_id".into(), Node { kept: true, ..Node::default() });
+            exact.insert(b"_id", true);
             for path in paths {
-                root.insert(path, true);
+                exact.insert(path.as_str().as_bytes(), true);
             }
         }
-        drop.for_each(|path| root.insert(path, false).dropped = true);
-        hash.for_each(|path| root.insert(path, true).hashed = true);
-        (!root.children.is_empty()).then(|| Self { root, key: key.cloned() })
+        let mut folded = Node::default();
+        drop.for_each(|path| folded.insert(&fold_case(path.as_str().as_bytes()), false).dropped = true);
+        hash.for_each(|path| folded.insert(&fold_case(path.as_str().as_bytes()), true).hashed = true);
+        (keep.is_some() || !folded.children.is_empty()).then(|| Self { exact, folded, key: key.cloned() })
+    }
+
+    /// Whether a scalar at this dotted path is published as it is.
+    pub fn shows(&self, path: &str) -> bool {
+        self.top().field(path.as_bytes()).is_some_and(|place| place.kept && !place.hashed)
     }
 
     pub fn document(&self, document: Document<'_>) -> Result<DocumentBuf, Malformed> {
@@ -112,8 +124,9 @@ impl Redaction {
 
     fn top(&self) -> Place<'_> {
         Place {
-            node: Some(&self.root),
-            kept: self.root.kept,
+            exact: Some(&self.exact),
+            folded: Some(&self.folded),
+            kept: self.exact.kept,
             hashed: false,
             depth: 0,
             key: self.key.as_ref(),
@@ -124,14 +137,19 @@ impl Redaction {
 /// A place in a document, and what the rules say there. An array's elements share the array's place.
 #[derive(Clone, Copy)]
 struct Place<'r> {
-    node: Option<&'r Node>,
+    exact: Option<&'r Node>,
+    folded: Option<&'r Node>,
     kept: bool,
     hashed: bool,
     depth: usize,
     key: Option<&'r HashKey>,
 }
 
-impl Place<'_> {
+impl<'r> Place<'r> {
+    fn nodes(self) -> impl Iterator<Item = &'r Node> {
+        self.exact.into_iter().chain(self.folded)
+    }
+
     /// `None` if nothing of that field is published. A name with dots counts as the path that it spells, less any
     /// array indexes, which also covers the paths of `$set`.
     fn field(mut self, name: &[u8]) -> Option<Self> {
@@ -139,14 +157,16 @@ impl Place<'_> {
             if at > 0 && !step.is_empty() && step.iter().all(u8::is_ascii_digit) {
                 continue;
             }
-            self.node = self.node.and_then(|node| node.children.get(step));
-            match self.node {
-                Some(Node { dropped: true, .. }) => return None,
-                Some(node) => (self.kept, self.hashed) = (self.kept || node.kept, self.hashed || node.hashed),
-                None => {}
+            self.exact = self.exact.and_then(|node| node.children.get(step));
+            self.folded = self.folded.and_then(|node| node.children.get(&*fold_case(step)));
+            for node in self.nodes() {
+                if node.dropped {
+                    return None;
+                }
+                (self.kept, self.hashed) = (self.kept || node.kept, self.hashed || node.hashed);
             }
         }
-        (self.kept || self.node.is_some_and(|node| node.leads_to_kept)).then_some(self)
+        (self.kept || self.nodes().any(|node| node.leads_to_kept)).then_some(self)
     }
 
     fn deeper(self) -> Result<Self, Malformed> {
@@ -159,7 +179,7 @@ impl Place<'_> {
 
     /// Returns false, and pushes nothing, for a scalar where only fields within it are kept.
     fn push(self, out: &mut DocumentBuf, name: &[u8], value: Value<'_>) -> Result<bool, Malformed> {
-        if self.kept && !self.hashed && self.node.is_none_or(|node| node.children.is_empty()) {
+        if self.kept && !self.hashed && self.folded.is_none_or(|node| node.children.is_empty()) {
             out.push(name, value);
         } else if let Some(document) = value.as_document() {
             out.push(name, self.deeper()?.document(document)?.view().into());

@@ -1,7 +1,8 @@
 //! Rules per collection, and what they add up to for one namespace.
 
 use super::redact::{HashKey, Redaction};
-use super::{FieldPath, TopicTemplate};
+use super::spelling::nearly_matches;
+use super::{FieldPath, FieldUse, TopicTemplate};
 use crate::event::{Namespace, Pattern};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -37,6 +38,8 @@ pub struct Rule {
 #[derive(Clone)]
 pub struct Rules {
     pub list: Vec<Rule>,
+    /// The patterns of the rules that hide fields, but for which no collection was found at start.
+    pub unmatched: Vec<Pattern>,
     /// There is one if any rule hashes.
     pub hash_key: Option<HashKey>,
     pub tombstones: bool,
@@ -48,6 +51,8 @@ pub struct Plan {
     pub topic: Option<TopicTemplate>,
     operations: Option<Vec<&'static str>>,
     pub redaction: Option<Redaction>,
+    /// The pattern of a rule that seems to have been meant for this collection. Nothing may then be published.
+    pub misspelt_rule: Option<Pattern>,
     pub spread: Spread,
     pub tombstones: bool,
     pub value: RecordValue,
@@ -56,6 +61,28 @@ pub struct Plan {
 impl Rule {
     pub fn redacts(&self) -> bool {
         self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty()
+    }
+
+    /// Each field that it names, with what it does to that field.
+    pub fn fields(&self) -> impl Iterator<Item = (FieldUse, &FieldPath)> {
+        let partition = match &self.spread {
+            Some(Spread::ByField(field)) => std::slice::from_ref(field),
+            _ => &[],
+        };
+        let lists = [
+            (FieldUse::Keep, self.keep.as_deref().unwrap_or_default()),
+            (FieldUse::Drop, &self.drop[..]),
+            (FieldUse::Hash, &self.hash[..]),
+            (FieldUse::Partition, partition),
+        ];
+        lists.into_iter().flat_map(|(field_use, paths)| paths.iter().map(move |path| (field_use, path)))
+    }
+
+    /// A rule with nothing but its `collection` says that those collections are meant to be published as they are.
+    fn is_bare(&self) -> bool {
+        let Self { topic, operations, spread, tombstones, value, .. } = self;
+        !self.redacts()
+            && matches!((topic, operations, spread, tombstones, value), (None, None, None, None, None))
     }
 
     /// Whether it partitions changes by a field that only their pre-images show.
@@ -77,16 +104,39 @@ impl Rules {
             topic: latest().find_map(|rule| rule.topic.clone()),
             operations: latest().find_map(|rule| rule.operations.clone()),
             redaction: Redaction::new(keep, drop, hash, self.hash_key.as_ref()),
+            misspelt_rule: self.misspelt_for(namespace).cloned(),
             spread: latest().find_map(|rule| rule.spread.clone()).unwrap_or(Spread::ByKey),
             tombstones: latest().find_map(|rule| rule.tombstones).unwrap_or(self.tombstones),
             value: latest().find_map(|rule| rule.value).unwrap_or(self.value),
         }
+    }
+
+    /// An unmatched pattern that nearly names this collection, unless the collection has a rule of its own. A broader
+    /// rule, such as one for its whole database, does not count: the unmatched rule was meant to hide more than that.
+    pub fn misspelt_for(&self, namespace: Namespace<'_>) -> Option<&Pattern> {
+        let breadth = |pattern: &Pattern| pattern.as_str().matches('*').count();
+        self.unmatched.iter().filter(|pattern| nearly_matches(pattern, namespace)).find(|&pattern| {
+            let is_own = |rule: &Rule| {
+                rule.is_bare() || (rule.redacts() && breadth(&rule.collections) <= breadth(pattern))
+            };
+            !self.list.iter().any(|rule| rule.collections.matches(namespace) && is_own(rule))
+        })
     }
 }
 
 impl Plan {
     pub fn keeps(&self, operation: &str) -> bool {
         self.operations.as_ref().is_none_or(|kept| kept.contains(&operation))
+    }
+
+    /// Whether the field at this dotted path already gets what `field_use` is for.
+    pub fn treats_as(&self, field_use: FieldUse, path: &str) -> bool {
+        let is_shown = self.redaction.as_ref().is_none_or(|redaction| redaction.shows(path));
+        match field_use {
+            FieldUse::Keep => is_shown,
+            FieldUse::Drop | FieldUse::Hash => !is_shown,
+            FieldUse::Partition => false,
+        }
     }
 
     /// The field that picks the partition, if it takes a pre-image to know it for some event that is kept.

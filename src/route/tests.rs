@@ -58,6 +58,17 @@ fn set_and_unset_are_redacted_above_at_and_below_the_field() {
 }
 
 #[test]
+fn drop_and_hash_ignore_letter_case_and_keep_does_not() {
+    let rules = redaction(Some(&["card", "name"]), &["CARD.Number"], &["Почта"]);
+    let input =
+        doc! { "card": { "NUMBER": 1, "number": 2, "kind": 3 }, "Card": 4, "Name": 5, "ПОЧТА": "alice" };
+    assert_eq!(through(|it| rules.document(it), input), doc! { "card": { "kind": 3 }, "ПОЧТА": ALICE });
+
+    let update = doc! { "$set": { "card.0.nUmber": 1, "почта.1": "alice" } };
+    assert_eq!(through(|it| rules.update(it), update), doc! { "$set": { "почта.1": ALICE } });
+}
+
+#[test]
 fn a_path_that_could_match_nothing_is_refused() {
     for path in ["", "a..b", "a. b", "items.0.price", "items.*.price", "items.$.price", "items[].price"] {
         assert!(path.parse::<FieldPath>().is_err(), "{path}");

@@ -1,5 +1,7 @@
 //! What the server says of its collections.
 
+use std::collections::BTreeSet;
+
 use bson::{Document, Utf8Lossy, doc};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
@@ -11,8 +13,11 @@ use super::{Panel, Roster};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::order::Follow;
+use crate::raw::{self, DocumentBuf};
 
 const INVALID_NAMESPACE: i32 = 73;
+
+const SAMPLE_FROM_EACH_END: i32 = 100;
 
 #[derive(Debug, Clone)]
 pub struct Collection {
@@ -47,6 +52,10 @@ impl Collection {
 
     pub fn holds_documents(&self) -> bool {
         self.kind == "collection"
+    }
+
+    pub fn is_time_series(&self) -> bool {
+        self.kind == "timeseries"
     }
 }
 
@@ -85,20 +94,55 @@ impl Member {
     }
 
     pub async fn collections(&self, database: &str, filter: Document) -> Result<Vec<Collection>> {
-        let name = database.to_owned();
-        let list = async move |client| {
-            refused(list(&client, &name, filter).await, &[UNAUTHORIZED, INVALID_NAMESPACE])
-        };
-        match self.call(10 * self.patience(), list).await? {
-            Err(UNAUTHORIZED) => Err(Failure::lasting(
+        self.collections_if_permitted(database, filter).await?.ok_or_else(|| {
+            Failure::lasting(
                 format!(
                     "MongoDB at {} does not let this account list the collections of {database:?}",
                     self.address()
                 ),
                 "grant it `listCollections` and `find` there, as the role `read` does, or --exclude that database",
-            )),
-            listed => Ok(listed.unwrap_or_default()),
+            )
+        })
+    }
+
+    /// `None` only if the server says that the account lacks the privilege.
+    pub(super) async fn collections_if_permitted(
+        &self,
+        database: &str,
+        filter: Document,
+    ) -> Result<Option<Vec<Collection>>> {
+        let name = database.to_owned();
+        let list = async move |client| {
+            refused(list(&client, &name, filter).await, &[UNAUTHORIZED, INVALID_NAMESPACE])
+        };
+        Ok(match self.call(10 * self.patience(), list).await? {
+            Err(UNAUTHORIZED) => None,
+            listed => Some(listed.unwrap_or_default()),
+        })
+    }
+
+    /// The first and the last documents on disk, which show both old and new shapes. `None` if the account may not
+    /// read them.
+    pub async fn sample(&self, collection: &Collection) -> Result<Option<Vec<DocumentBuf>>> {
+        let (database, name) = collection.name.split_once('.').unwrap_or_default();
+        let mut documents = BTreeSet::new();
+        for direction in [1, -1] {
+            let database = database.to_owned();
+            let command = doc! {
+                "find": name, "hint": { "$natural": direction }, "limit": SAMPLE_FROM_EACH_END, "singleBatch": true,
+            };
+            let find = async move |client: mongodb::Client| {
+                refused(client.database(&database).run_command(command).as_raw().await, &[UNAUTHORIZED])
+            };
+            let Ok(reply) = self.call(2 * self.patience(), find).await? else { return Ok(None) };
+            let batch = raw::Document::new(reply.as_bytes()).ok().and_then(|it| it.at(b"cursor.firstBatch"));
+            let batch =
+                batch.and_then(raw::Value::as_array).ok_or_else(|| self.unexpected_reply("no batch"))?;
+            documents.extend(batch.fields().flatten().map(|(_, document)| document.bytes().to_vec()));
         }
+        Ok(Some(
+            documents.iter().flat_map(|bytes| raw::Document::new(bytes)).map(DocumentBuf::from).collect(),
+        ))
     }
 }
 

@@ -11,12 +11,14 @@ use tracing::warn;
 use super::error::{UNAUTHORIZED, refused};
 use super::member::Member;
 use super::{Collection, Deployment};
+use crate::config::Settings;
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
+use crate::retry::retrying;
 
 const LISTINGS_AT_ONCE: usize = 8;
 
-/// A warning is not worth holding up a start for longer.
+/// A warning is not worth holding up a start for longer. It then comes while the stream runs.
 const START_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Of a name that is offered in place of a misspelt one, from 0 to 1.
@@ -33,20 +35,42 @@ pub struct Inventory {
     unlisted: BTreeSet<String>,
 }
 
-/// A misspelt `--include` looks just like an idle database.
+/// A misspelt `--include` looks just like an idle database, and so does a time series.
 pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
-    if filter.include.is_empty() {
-        return;
+    let (entrance, filter) = (deployment.entrance().await, filter.clone());
+    let warn = tokio::spawn(async move {
+        match async { Inventory::take(&entrance?, &filter).await }.await {
+            Ok(inventory) => {
+                let includes = filter.include.iter().filter_map(|it| inventory.doubt("--include", it));
+                for idle in includes.chain(inventory.left_out_time_series(&filter)) {
+                    warn!("{}; {}", idle.cause, idle.fix);
+                }
+            }
+            Err(failure) => warn!("cannot look for misspelt patterns and for time series: {}", failure.cause),
+        }
+    });
+    drop(tokio::time::timeout(START_PATIENCE, warn).await);
+}
+
+impl Deployment {
+    /// Of the databases that `filter` includes.
+    pub async fn inventory(&self, filter: &Filter) -> Result<Inventory> {
+        Inventory::take(&self.entrance().await?, filter).await
     }
-    let take = async { Inventory::take(&deployment.entrance().await?, filter).await };
-    let Ok(Ok(inventory)) = tokio::time::timeout(START_PATIENCE, take).await else { return };
-    for idle in filter.include.iter().filter_map(|pattern| inventory.doubt("--include", pattern)) {
-        warn!("{}; {}", idle.cause, idle.fix);
+
+    /// See [`Settings::resolve_names`]. If `patient`, it waits out an outage.
+    pub async fn resolve_names(&self, settings: &mut Settings, patient: bool) -> Result<()> {
+        let in_question = Filter { include: settings.patterns_in_question(), exclude: Vec::new() };
+        if in_question.include.is_empty() {
+            return Ok(());
+        }
+        let inventory = retrying(patient, || self.inventory(&in_question)).await?;
+        settings.resolve_names(&|pattern| inventory.has_match(pattern))
     }
 }
 
 impl Inventory {
-    pub async fn take(member: &Member, filter: &Filter) -> Result<Self> {
+    async fn take(member: &Member, filter: &Filter) -> Result<Self> {
         let permitted = database_names(member, true).await?.unwrap_or_default();
         let databases = database_names(member, false).await?;
         let included = filter.without_excludes();
@@ -56,14 +80,15 @@ impl Inventory {
             wanted.extend(filter.include.iter().filter_map(Pattern::database).map(str::to_owned));
         }
 
-        let list = async |database: String| (member.collections(&database, doc! {}).await, database);
+        let list = |database: String| async move {
+            (member.collections_if_permitted(&database, doc! {}).await, database)
+        };
         let mut listings = stream::iter(wanted).map(list).buffered(LISTINGS_AT_ONCE);
         let (mut collections, mut unlisted) = (Vec::new(), BTreeSet::new());
         while let Some((listing, database)) = listings.next().await {
-            match listing {
-                Ok(listed) => collections.extend(listed),
-                Err(failure) if failure.may_pass() => return Err(failure),
-                Err(_) => drop(unlisted.insert(database)),
+            match listing? {
+                Some(listed) => collections.extend(listed),
+                None => drop(unlisted.insert(database)),
             }
         }
         collections.retain(|collection| Filter::default().watches(collection.namespace()));
@@ -74,6 +99,31 @@ impl Inventory {
     /// Those whose changes `filter` would publish.
     pub fn watched<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Collection> {
         self.collections.iter().filter(|it| it.holds_documents() && filter.watches(it.namespace()))
+    }
+
+    /// Names those that `filter` would watch, if they were ordinary collections.
+    pub fn left_out_time_series(&self, filter: &Filter) -> Option<Failure> {
+        let left_out =
+            self.collections.iter().filter(|it| it.is_time_series() && filter.watches(it.namespace()));
+        let names = Vec::from_iter(left_out.map(|it| it.namespace().to_string()));
+        (!names.is_empty()).then(|| {
+            Failure::usage(
+                format!("time series have no change events, so these are left out: {}", names.join(", ")),
+                "copy their measurements in another way; --exclude them to end this warning",
+            )
+        })
+    }
+
+    /// Whether `pattern` matches a collection that exists, or `None` if the account may not see.
+    pub fn has_match(&self, pattern: &Pattern) -> Option<bool> {
+        if self.collections.iter().any(|it| it.holds_documents() && pattern.matches(it.namespace())) {
+            return Some(true);
+        }
+        // An account that was set up for the database `shop` shows that `shop,crm` is not the name of another.
+        let is_list_of_permitted = pattern.database().is_some_and(|name| {
+            !self.has_privileges_in(name) && name.split(',').any(|item| self.has_privileges_in(item.trim()))
+        });
+        (self.covers(Some(pattern)) || is_list_of_permitted).then_some(false)
     }
 
     /// Whether it holds every included collection that `pattern` can match. `None` stands for all.

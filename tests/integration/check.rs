@@ -19,10 +19,10 @@ use crate::fixtures::*;
 use crate::short_oplog::{roll_over, short_memory};
 
 /// What one check printed.
-struct Findings(String);
+pub struct Findings(pub String);
 
 /// Fails unless it exits with `code`, prints only findings, and has a failure exactly if `code` is not 0.
-fn check(optail: &Optail, flags: &[&str], code: i32) -> Result<Findings> {
+pub fn check(optail: &Optail, flags: &[&str], code: i32) -> Result<Findings> {
     findings_of(optail.check(flags)?, code)
 }
 
@@ -47,13 +47,13 @@ fn findings_of(mut run: Run, code: i32) -> Result<Findings> {
 
 impl Findings {
     /// Fails unless one line of this level has all these texts.
-    fn has(self, level: &str, texts: &[&str]) -> Result<Self> {
+    pub fn has(self, level: &str, texts: &[&str]) -> Result<Self> {
         let matches = |line: &str| line.starts_with(level) && texts.iter().all(|text| line.contains(text));
         ensure!(self.0.lines().any(matches), "expected {level} with {texts:?} in:\n{}", self.0);
         Ok(self)
     }
 
-    fn count(&self, level: &str) -> usize {
+    pub fn count(&self, level: &str) -> usize {
         self.0.lines().filter(|line| line.starts_with(level)).count()
     }
 }

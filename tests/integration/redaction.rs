@@ -113,6 +113,7 @@ fn a_hash_depends_on_the_value_and_the_key_alone() -> Result<()> {
 #[test]
 fn a_dead_letter_holds_no_field() -> Result<()> {
     let stream = Stream::new()?.with_settings(DROP_AND_HASH)?.to(&BROKER);
+    let stream = stream.with(&["--topic-option", "max.message.bytes=1048588"]);
     stream
         .items
         .insert_one(doc! { "_id": 1, "card": { "number": "secret" }, "bulk": "x".repeat(2 << 20) })

@@ -20,7 +20,7 @@ use xtask::workload;
 
 use crate::fixtures::*;
 
-fn replay(bytes: &[u8], flags: &[&str]) -> Result<Run> {
+pub fn replay(bytes: &[u8], flags: &[&str]) -> Result<Run> {
     let optail = optail()?;
     fs::write(optail.home().join("dump"), bytes)?;
     optail.replay(&[&["dump"], flags].concat())
@@ -32,20 +32,20 @@ fn gzipped(bytes: &[u8]) -> Result<Vec<u8>> {
     Ok(encoder.finish()?)
 }
 
-fn entry(increment: u32, mut fields: Document) -> Document {
+pub fn entry(increment: u32, mut fields: Document) -> Document {
     fields.insert("ts", Timestamp { time: 1_400_000_000, increment });
     fields
 }
 
-fn insert(id: u32) -> Document {
+pub fn insert(id: u32) -> Document {
     entry(id, doc! { "op": "i", "ns": "shop.items", "o": { "_id": id } })
 }
 
-fn as_bson(entries: &[Document]) -> Vec<u8> {
+pub fn as_bson(entries: &[Document]) -> Vec<u8> {
     entries.iter().flat_map(|entry| entry.to_vec().unwrap()).collect()
 }
 
-fn as_lines(entries: &[Document]) -> String {
+pub fn as_lines(entries: &[Document]) -> String {
     entries.iter().map(|entry| format!("{}\n", Bson::from(entry).into_canonical_extjson())).collect()
 }
 

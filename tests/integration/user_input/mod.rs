@@ -1,1 +1,6 @@
 //! Settings, rules and files as users really write them.
+
+mod files;
+mod patterns;
+mod rules;
+mod signals;

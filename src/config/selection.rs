@@ -1,0 +1,197 @@
+//! `--include` and `--exclude` as users write them: also as lists with commas, or as regular expressions.
+//!
+//! A collection's name may have a comma in it, and most signs of a regular expression. So such a text is read as a name
+//! if a collection has that very name, which only the server can tell.
+
+use std::str::FromStr;
+
+use tracing::info;
+
+use crate::event::{Filter, Pattern};
+use crate::failure::{Failure, Result};
+
+const NO_REGEX: &str = "a pattern is no regular expression: write `db` or `db.collection`, with `*` for any run of \
+     characters (or for an odd one in a name), and commas between patterns";
+
+/// Far more likely in a regular expression, or in a shell's pattern, than in a name.
+const REGEX_SIGNS: [&str; 9] = ["\\", "|", "^", "[", "{", ".+", ".?", "(.*", "(?"];
+
+/// Whether a pattern matches a collection that exists. `None` if that cannot be told.
+pub type Exists<'a> = &'a dyn Fn(&Pattern) -> Option<bool>;
+
+/// One argument: a pattern, or several with commas between them.
+#[derive(Debug, Clone)]
+pub struct PatternList {
+    items: Vec<Pattern>,
+    /// The whole text as one pattern, if it has a comma.
+    literal: Option<Pattern>,
+    /// A variable cannot be repeated as a flag can, so there a list is the rule and a name with a comma the exception.
+    pub(super) is_from_variable: bool,
+}
+
+impl FromStr for PatternList {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !text.contains(',') {
+            return Ok(Self { items: vec![pattern(text)?], literal: None, is_from_variable: false });
+        }
+        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        match items.map(pattern).collect::<Result<Vec<_>, _>>()? {
+            items if items.is_empty() => Err("write a pattern between the commas".to_owned()),
+            items => Ok(Self { items, literal: text.parse().ok(), is_from_variable: false }),
+        }
+    }
+}
+
+/// Refuses the regular expressions that MongoDB would refuse as names, which takes no server.
+pub(super) fn pattern(text: &str) -> Result<Pattern, String> {
+    let (db, coll) = text.split_once('.').unwrap_or((text, ""));
+    if text.starts_with(".*") || text.ends_with('$') || db.contains('\\') || coll.starts_with('.') {
+        return Err(NO_REGEX.to_owned());
+    }
+    text.parse()
+}
+
+impl PatternList {
+    pub fn items(&self) -> &[Pattern] {
+        &self.items
+    }
+
+    /// With any commas taken as part of a name.
+    pub fn literally(&self) -> &[Pattern] {
+        self.literal.as_ref().map_or(&self.items, std::slice::from_ref)
+    }
+
+    /// Where `exists` cannot tell, it matches both the name and the items.
+    pub fn resolve(&self, exists: Exists<'_>) -> Vec<Pattern> {
+        let Some(literal) = &self.literal else { return self.items.clone() };
+        match exists(literal) {
+            Some(true) => {
+                info!("{:?} is read as one pattern, since a collection has such a name", literal.as_str());
+                vec![literal.clone()]
+            }
+            None if !self.is_from_variable => self.both_readings(),
+            _ => self.items.clone(),
+        }
+    }
+
+    /// A collection that someone creates with the name of a whole list must not lay open the collections in the list.
+    fn resolve_exclusion(&self, exists: Exists<'_>) -> Vec<Pattern> {
+        let is_found = |pattern| exists(pattern) == Some(true);
+        match &self.literal {
+            Some(literal) if is_found(literal) && self.items.iter().all(is_found) => self.both_readings(),
+            _ => self.resolve(exists),
+        }
+    }
+
+    fn both_readings(&self) -> Vec<Pattern> {
+        self.items.iter().chain(&self.literal).cloned().collect()
+    }
+
+    /// The patterns that [`resolve`](Self::resolve) and [`check_is_no_regex`] may ask about.
+    pub fn in_question(&self) -> Vec<Pattern> {
+        let is_in_question = self.literal.is_some() || self.items.iter().any(looks_like_regex);
+        if is_in_question { self.both_readings() } else { Vec::new() }
+    }
+}
+
+pub struct Selection {
+    pub(super) include: Vec<PatternList>,
+    pub(super) exclude: Vec<PatternList>,
+}
+
+impl Selection {
+    pub(super) fn filter(&self, exists: Exists<'_>) -> Filter {
+        Filter {
+            include: self.include.iter().flat_map(|list| list.resolve(exists)).collect(),
+            exclude: self.exclude.iter().flat_map(|list| list.resolve_exclusion(exists)).collect(),
+        }
+    }
+
+    /// One pattern for each flag, and one for each item of a variable. It does not depend on what exists, so the
+    /// daemons of a pool can compare it.
+    pub fn as_written(&self) -> Filter {
+        let written = |lists: &[PatternList]| {
+            let each =
+                lists.iter().flat_map(|it| if it.is_from_variable { it.items() } else { it.literally() });
+            each.cloned().collect()
+        };
+        Filter { include: written(&self.include), exclude: written(&self.exclude) }
+    }
+
+    pub(super) fn in_question(&self) -> impl Iterator<Item = Pattern> {
+        self.include.iter().chain(&self.exclude).flat_map(PatternList::in_question)
+    }
+}
+
+fn looks_like_regex(pattern: &Pattern) -> bool {
+    REGEX_SIGNS.iter().any(|sign| pattern.as_str().contains(sign))
+}
+
+/// As a pattern it would match nothing, and so publish nothing or hide nothing. `setting` says where it was given.
+pub(super) fn check_is_no_regex(setting: &str, pattern: &Pattern, exists: Exists<'_>) -> Result<()> {
+    if !looks_like_regex(pattern) || exists(pattern) == Some(true) {
+        return Ok(());
+    }
+    Err(Failure::usage(
+        format!(
+            "{setting} {:?} looks like a regular expression, and no collection is known to have such a name",
+            pattern.as_str()
+        ),
+        NO_REGEX,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::Namespace;
+
+    fn texts(patterns: &[Pattern]) -> Vec<&str> {
+        patterns.iter().map(Pattern::as_str).collect()
+    }
+
+    fn among(names: &[&str]) -> impl Fn(&Pattern) -> Option<bool> {
+        |pattern| Some(names.iter().any(|name| pattern.matches(Namespace::parse(name.as_bytes()))))
+    }
+
+    #[test]
+    fn commas_make_a_list_unless_a_collection_has_that_name() {
+        let list: PatternList = "shop.a, crm,".parse().unwrap();
+        assert_eq!(texts(&list.resolve(&among(&["shop.a"]))), ["shop.a", "crm.*"]);
+        assert_eq!(texts(&list.resolve(&among(&["shop.a", "shop.a, crm,"]))), ["shop.a, crm,"]);
+        assert_eq!(texts(&list.resolve(&|_| None)), ["shop.a", "crm.*", "shop.a, crm,"]);
+        assert!(" , ".parse::<PatternList>().is_err());
+    }
+
+    #[test]
+    fn an_exclusion_that_can_be_read_both_ways_excludes_both() {
+        let list: PatternList = "s.a,s.b".parse().unwrap();
+        assert_eq!(
+            texts(&list.resolve_exclusion(&among(&["s.a", "s.b", "s.a,s.b"]))),
+            ["s.a", "s.b", "s.a,s.b"]
+        );
+    }
+
+    #[test]
+    fn what_a_pool_compares_is_split_only_in_a_variable() {
+        let flag: PatternList = "s.a,b".parse().unwrap();
+        let variable = PatternList { is_from_variable: true, ..flag.clone() };
+        let written = Selection { include: vec![flag], exclude: vec![variable] }.as_written();
+        assert_eq!((texts(&written.include), texts(&written.exclude)), (vec!["s.a,b"], vec!["s.a", "b.*"]));
+    }
+
+    #[test]
+    fn a_regular_expression_is_refused_unless_it_is_a_name() {
+        for text in [r"shop\..*", r"a.b,shop\.c", "shop..*", ".*", "^shop.orders$"] {
+            assert_eq!(text.parse::<PatternList>().unwrap_err(), NO_REGEX, "{text}");
+        }
+        for text in ["shop.(a|b)", "^shop", "shop[.]a", r"shop.log_\d+", "shop.log.+"] {
+            let pattern = pattern(text).unwrap();
+            assert!(check_is_no_regex("it", &pattern, &among(&["shop.a"])).is_err(), "{text}");
+            assert_eq!(check_is_no_regex("it", &pattern, &|_| Some(true)), Ok(()));
+        }
+        assert_eq!(check_is_no_regex("it", &pattern("shop.a+b (c).*").unwrap(), &|_| None), Ok(()));
+    }
+}

@@ -1,0 +1,120 @@
+//! Compares names as people write them: in any letter case, and with slips.
+
+use std::borrow::Cow;
+
+use wildmatch::WildMatchPattern;
+
+use crate::event::{Namespace, Pattern};
+
+const COMBINING_DOT_ABOVE: char = '\u{307}';
+
+/// Equal for names that differ only in letter case, in any script. Bytes that are not UTF-8 stay as they are.
+pub fn fold_case(name: &[u8]) -> Cow<'_, [u8]> {
+    if name.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        return name.into();
+    }
+    if name.is_ascii() {
+        return name.to_ascii_lowercase().into();
+    }
+    let mut folded = Vec::with_capacity(name.len());
+    for chunk in name.utf8_chunks() {
+        folded.extend_from_slice(fold_text(chunk.valid()).as_bytes());
+        folded.extend_from_slice(chunk.invalid());
+    }
+    folded.into()
+}
+
+/// Lower case alone would keep `ß` from `SS`, and `ς` from `Σ`. The way through upper case joins them.
+fn fold_text(text: &str) -> String {
+    let letters = text.chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase);
+    let mut folded = String::with_capacity(text.len());
+    for letter in letters.flat_map(char::to_lowercase) {
+        // Unicode lowers `İ` to `i` and a separate dot, where Turkish has a plain `i`.
+        if letter != COMBINING_DOT_ABOVE || !folded.ends_with('i') {
+            folded.push(letter);
+        }
+    }
+    folded
+}
+
+/// Whether one name could be a slip for the other: in letter case, separators, a plural, or a letter or two.
+pub fn resembles(one: &str, other: &str) -> bool {
+    let [one, other] = [one, other].map(|name| fold_text(name).replace(['_', '-', ' ', '.'], ""));
+    let lengths = [&one, &other].map(|name| name.chars().count());
+    let slips = match lengths[0].max(lengths[1]) {
+        0..4 => 0,
+        4..9 => 1,
+        _ => 2,
+    };
+    is_plural_of(&one, &other)
+        || is_plural_of(&other, &one)
+        || (lengths[0].abs_diff(lengths[1]) <= slips && strsim::osa_distance(&one, &other) <= slips)
+}
+
+fn is_plural_of(plural: &str, singular: &str) -> bool {
+    matches!(plural.strip_prefix(singular), Some("s" | "es"))
+        || plural.strip_suffix("ies").is_some_and(|stem| singular.strip_suffix('y') == Some(stem))
+}
+
+/// Whether `pattern` could have been meant for this collection.
+pub fn nearly_matches(pattern: &Pattern, namespace: Namespace<'_>) -> bool {
+    let (Some((db_pattern, coll_pattern)), Some(coll)) = (pattern.as_str().split_once('.'), namespace.coll)
+    else {
+        return false;
+    };
+    let is_near = |pattern: &str, name: &[u8]| {
+        let name = String::from_utf8_lossy(name);
+        match pattern.contains('*') {
+            true => WildMatchPattern::<'*', '\0'>::new(&fold_text(pattern)).matches(&fold_text(&name)),
+            false => resembles(pattern, &name),
+        }
+    };
+    // A collection's name without its database is read as the name of a database.
+    let lacks_database = coll_pattern == "*" && is_near(db_pattern, coll);
+    lacks_database || (is_near(db_pattern, namespace.db) && is_near(coll_pattern, coll))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_letter_folds_as_its_other_cases_do() {
+        for letter in
+            (char::MIN..='\u{1ffff}').filter(|letter| letter.is_lowercase() || letter.is_uppercase())
+        {
+            let forms =
+                [letter.to_string(), letter.to_lowercase().collect(), letter.to_uppercase().collect()];
+            assert!(forms.iter().all(|form| fold_case(form.as_bytes()) == fold_case(forms[0].as_bytes())));
+        }
+        for (one, other) in [("Straße", "STRASSE"), ("ΟΔΟΣ", "οδος"), ("KİMLİK", "kimlik"), ("adı", "ADI")]
+        {
+            assert_eq!(fold_case(one.as_bytes()), fold_case(other.as_bytes()), "{one}");
+        }
+        assert_eq!(*fold_case(b"A\xffB"), *b"a\xffb");
+        assert_ne!(fold_case("é".as_bytes()), fold_case(b"e"));
+    }
+
+    #[test]
+    fn a_slip_is_told_from_another_name() {
+        let is_near = |pattern: &str, name: &str| {
+            nearly_matches(&pattern.parse().unwrap(), Namespace::parse(name.as_bytes()))
+        };
+        for slip in [
+            "shop.customer",
+            "Shop.Customers",
+            "shop.cusotmers",
+            "shops",
+            "customers",
+            "*.customer",
+            "shop.Cust*",
+        ] {
+            assert!(is_near(slip, "shop.customers"), "{slip}");
+        }
+        assert!(is_near("crm.company", "crm.companies") && is_near("crm.line_items", "crm.lineItems"));
+        for other in ["shop.consumers", "crm.customers", "shop.customers_archive", "shop.log_*", "crm"] {
+            assert!(!is_near(other, "shop.customers"), "{other}");
+        }
+        assert!(!is_near("shop.products", "shop.projects") && !is_near("a.x", "a.y"));
+    }
+}

@@ -1,0 +1,105 @@
+//! Lists and regular expressions in patterns, and what a pattern leaves out.
+
+use anyhow::Result;
+use bson::doc;
+use xtask::Wait;
+use xtask::daemon::Optail;
+use xtask::servers::SetPlan;
+
+use crate::check::check;
+use crate::fixtures::*;
+
+/// A stream whose database has one document in each of these collections.
+fn stream_of(collections: &[&str]) -> Result<Stream> {
+    let stream = Stream::new()?;
+    for name in collections {
+        SET.collection(&stream.name, name).insert_one(doc! { "_id": 1 }).wait()?;
+    }
+    Ok(stream)
+}
+
+/// The collections of all that a first run publishes, in order of name.
+fn published(optail: &Optail, flags: &[&str]) -> Result<Vec<String>> {
+    let events = optail.on_another_host()?.catch_up(flags)?.events()?;
+    let mut names =
+        Vec::from_iter(events.iter().filter_map(|it| it["ns"]["coll"].as_str()).map(str::to_owned));
+    names.sort();
+    Ok(names)
+}
+
+#[test]
+fn commas_make_a_list_in_a_flag_a_variable_and_the_file() -> Result<()> {
+    let stream = stream_of(&["orders", "products", "secrets"])?;
+    let (optail, list) = (&stream.optail, format!("{0}.orders, {0}.products", stream.name));
+    assert_eq!(published(optail, &["--include", &list])?, ["orders", "products"]);
+    assert_eq!(published(optail, &["--include", &list, "--from", "snapshot"])?, ["orders", "products"]);
+    assert_eq!(published(optail, &["--exclude", &list])?, ["secrets"]);
+    assert_eq!(published(&optail.clone().with_variable("OPTAIL_EXCLUDE", &list), &[])?, ["secrets"]);
+    assert_eq!(
+        check(optail, &["--include", &list], 0)?.has("ok", &["watches 2 collections"])?.count("warning"),
+        0
+    );
+
+    let stream = stream.with_settings("exclude = 'DB.orders,DB.products'")?;
+    assert_eq!(published(&stream.optail, &[])?, ["secrets"]);
+    Ok(())
+}
+
+#[test]
+fn a_collection_with_that_very_name_is_no_list() -> Result<()> {
+    let stream = stream_of(&["a", "a,b", "x|y"])?;
+    let (optail, name) = (&stream.optail, format!("{}.a,b", stream.name));
+    assert_eq!(published(optail, &["--include", &name])?, ["a,b"]);
+    assert_eq!(published(optail, &["--exclude", &name])?, ["a", "x|y"]);
+    assert_eq!(published(&optail.clone().with_variable("OPTAIL_EXCLUDE", &name), &[])?, ["a", "x|y"]);
+    assert_eq!(published(optail, &["--include", &format!("{}.x|y", stream.name)])?, ["x|y"]);
+    Ok(())
+}
+
+#[test]
+fn snapshot_and_verify_take_a_list_or_a_name_with_a_comma() -> Result<()> {
+    let stream = stream_of(&["a", "b", "a,b"])?.to(&BROKER);
+    let _daemon = stream.optail.start(&[])?;
+    let list = format!("{0}.a,{0}.b", stream.name);
+    stream.optail.verify(&[&list])?.exits_with(0)?.says(&["matching: 2"])?;
+    stream.optail.snapshot(&[&list])?.exits_with(0)?.says(&["collections: 2"])?;
+    stream.optail.snapshot(&[&format!("{}.a,b", stream.name)])?.exits_with(0)?.says(&["collections: 1"])?;
+    Ok(())
+}
+
+#[test]
+fn a_regular_expression_is_refused_wherever_a_pattern_stands() -> Result<()> {
+    let stream = stream_of(&["orders", "products"])?;
+    for expression in [r"DB\..*", "DB..*", "^DB.orders$", "DB.(orders|products)", "DB[.]orders"] {
+        for flag in ["--include", "--exclude"] {
+            let flags = [flag, &expression.replace("DB", &stream.name), "--until", "now"];
+            let run = stream.optail.spawn(&flags)?.exits_with(2)?.says(&["no regular expression"])?;
+            assert_eq!(run.output()?, "");
+        }
+    }
+    stream.optail.snapshot(&[r"shop\..*"])?.exits_with(2)?.says(&["no regular expression"])?;
+    stream.optail.replay(&["--exclude", "shop.(a|b)"])?.exits_with(2)?.says(&["no regular expression"])?;
+    let stream = stream.with_settings("[[rule]]\ncollection = 'DB.(orders|products)'\ndrop = 'a'")?;
+    check(&stream.optail, &[], 2)?.has("failure", &["the rule for", "no regular expression"])?;
+    Ok(())
+}
+
+#[test]
+fn check_and_run_name_the_time_series_that_are_left_out() -> Result<()> {
+    let options = vec!["--setParameter=featureFlagCreateViewlessTimeseriesCollections=true".to_owned()];
+    let viewless = SetPlan { version: "8.3.7", options, ..SetPlan::of(1) }.start()?;
+    // The second stream has no --include.
+    for (set, is_filtered) in [(&*SET, true), (&viewless, false)] {
+        let stream = Stream::on(set)?;
+        stream.insert(0..1)?;
+        set.command(&stream.name, doc! { "create": "readings", "timeseries": { "timeField": "at" } })?;
+        let readings = format!("{}.readings", stream.name);
+        let optail =
+            if is_filtered { stream.optail } else { stream.optail.with_variable("OPTAIL_INCLUDE", "") };
+
+        check(&optail, &[], 0)?.has("warning", &["time series", "left out", &readings])?;
+        assert_eq!(check(&optail, &["--exclude", &readings], 0)?.count("warning"), 0);
+        optail.spawn(&[])?.wait_for_log(&format!("these are left out: {readings:?}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! Rules whose names are not quite those of the data.
+
+use std::fs;
+
+use anyhow::Result;
+use bson::doc;
+use serde_json::json;
+use xtask::Wait;
+use xtask::servers::proxy::{Action, Protocol};
+use xtask::servers::{Port, Proxy};
+
+use crate::check::check;
+use crate::fixtures::*;
+use crate::replay::{as_bson, entry};
+
+/// `printf alice | openssl dgst -sha256 -hmac secret`
+const ALICE: &str = "4360c67bc81025114044578d7c4e8e0f02fd0cae99f22d603390e8f9dc9888f8";
+
+const MISSPELT: &str = "[[rule]]\ncollection = 'DB.item'\ndrop = 'ssn'\n";
+
+#[test]
+fn drop_and_hash_ignore_letter_case_in_documents_diffs_images_and_snapshots() -> Result<()> {
+    let rules =
+        "hash-key = 'secret'\n[[rule]]\ncollection = 'DB'\ndrop = ['SSN', 'Card.STRASSE']\nhash = 'Почта'";
+    let stream = Stream::new()?.with_settings(rules)?;
+    keep_pre_images(&SET, &stream.name, "items")?;
+    let card = doc! { "straße": "hidden", "Kind": "x".repeat(500) };
+    stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden", "card": [card], "ПОЧТА": "hidden" }).wait()?;
+    let changes = doc! { "Ssn": "hidden", "card.0.straße": "hidden too", "card.0.Kind": 2, "ПОЧТА": "alice" };
+    stream.items.update_one(doc! {}, doc! { "$set": changes }).wait()?;
+    let expected = json!({ "_id": 1, "card": [{ "Kind": 2 }], "ПОЧТА": ALICE });
+
+    for flags in [&["--full-document", "exact", "--before"][..], &["--from", "snapshot"]] {
+        let run = stream.optail.on_another_host()?.catch_up(flags)?;
+        assert!(!run.output()?.contains("hidden"), "{}", run.output()?);
+        assert_eq!(run.events()?.last().map(|event| &event["fullDocument"]), Some(&expected));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_guards_of_the_key_ignore_letter_case_too() -> Result<()> {
+    let optail = optail()?;
+    let delete = entry(1, doc! { "op": "d", "ns": "shop.items", "o": { "email": "hidden", "_id": 1 } });
+    fs::write(optail.home().join("dump"), as_bson(&[delete]))?;
+    for (field, code) in [("EMAIL", 1), ("_ID", 2)] {
+        fs::write(optail.home().join("rules"), format!("[[rule]]\ncollection = 'shop'\ndrop = '{field}'"))?;
+        let run = optail.replay(&["dump", "--config", "rules"])?.exits_with(code)?.says(&["document key"])?;
+        assert_eq!(run.output()?, "");
+    }
+    Ok(())
+}
+
+#[test]
+fn check_shows_what_each_rule_matches_and_names_the_near_miss() -> Result<()> {
+    let rules = "hash-key = 'k'\n[[rule]]\ncollection = 'DB.items'\n\
+                 drop = ['SSN', 'card.number', 'phone', 'nowhere']\nhash = ['email', 'e_mail']";
+    for stream in [Stream::new()?, Stream::through(&CLUSTER, &CLUSTER.uri())?] {
+        let stream = stream.with_settings(rules)?;
+        let old = (0..300).map(|_| doc! { "ssn": "sesame", "cards": [{ "number": 1 }, { "number": 2 }] });
+        let new = doc! { "email": "sesame", "contact": { "phone": "sesame" } };
+        stream.items.insert_many(old.chain([new])).wait()?;
+        check(&stream.optail, &[], 0)?
+            .has("ok", &["applies to 1 collection", &stream.namespace()])?
+            .has("ok", &[r#"drops "SSN", which matches "ssn" in 199 of 200 sampled documents"#])?
+            .has("ok", &[r#"hashes "email", which matches "email" in 1 of 200"#])?
+            .has("warning", &[r#"drops "card.number""#, r#"did you mean "cards.number"?"#])?
+            .has("warning", &[r#"drops "phone""#, r#"did you mean "contact.phone"?"#])?
+            .has("warning", &[r#"drops "nowhere", which matches nothing in 200"#])?
+            .has("warning", &[r#"hashes "e_mail", which matches nothing in 200"#])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_rule_that_misses_a_collection_by_a_slip_is_refused_at_start() -> Result<()> {
+    let stream_with = |rules: &str| {
+        let stream = Stream::new()?.with_settings(rules)?;
+        stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
+        anyhow::Ok(stream)
+    };
+    let for_the_database = format!("{MISSPELT}[[rule]]\ncollection = 'DB'\ndrop = 'other'");
+    for rules in [MISSPELT, &for_the_database, &MISSPELT.replace("DB.item", "items")] {
+        let stream = stream_with(rules)?;
+        let hint = format!("did you mean {:?}?", stream.namespace());
+        let run = stream.optail.spawn(&["--until", "now"])?.exits_with(2)?.says(&[&hint])?;
+        assert!(run.output()?.is_empty() && !run.log()?.contains("INFO streaming"));
+        check(&stream.optail, &[], 2)?.has("failure", &[&hint])?;
+    }
+
+    let with_a_bare_rule = stream_with(&format!("{MISSPELT}[[rule]]\ncollection = 'DB.items'"))?;
+    assert_eq!(ids(&with_a_bare_rule.optail.catch_up(&[])?.events()?), [1]);
+    let with_both = stream_with(MISSPELT)?;
+    SET.command(&with_both.name, doc! { "create": "item" })?;
+    assert_eq!(ids(&with_both.optail.catch_up(&["--include", &with_both.namespace()])?.events()?), [1]);
+    Ok(())
+}
+
+#[test]
+fn a_slip_stops_the_stream_also_when_the_collection_is_created_later() -> Result<()> {
+    let stream = Stream::new()?.with_settings(MISSPELT)?;
+    let mut run = stream.optail.start(&[])?;
+    stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
+    run.wait_until("an error or an event", |run| {
+        Ok(run.log()?.contains("did you mean") || !run.output()?.is_empty())
+    })?;
+    assert_eq!(run.output()?, "");
+    run.exits_with(2)?;
+
+    let stream = stream.with_settings_replaced(&MISSPELT.replace("DB.item", "DB.items"))?;
+    assert_eq!(stream.optail.catch_up(&[])?.events()?[0]["fullDocument"], json!({ "_id": 1 }));
+    Ok(())
+}
+
+#[test]
+fn a_listing_or_a_sample_that_fails_is_not_taken_for_a_pass() -> Result<()> {
+    let proxy = Proxy::start(Port::reserve()?, &SET.members[0].address(), Protocol::MongoDb)?;
+    let cut_requests_with = |text: &'static str| {
+        proxy.set_rule(
+            move |it| if it.is_request && it.contains(text) { Action::CutAfter(0) } else { Action::Pass },
+        );
+    };
+    let stream = Stream::through(&SET, &format!("mongodb://{}/?directConnection=true", proxy.address()))?;
+    stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
+
+    cut_requests_with("listCollections");
+    check(&stream.optail, &["--before"], 1)?.has("failure", &["MongoDB at", &proxy.address()])?;
+    let stream = stream.with_settings(MISSPELT)?;
+    assert_eq!(stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.output()?, "");
+
+    cut_requests_with("items");
+    let stream = stream.with_settings_replaced("[[rule]]\ncollection = 'DB'\ndrop = 'ssn'")?;
+    check(&stream.optail, &[], 1)?.has("failure", &["MongoDB at", &proxy.address()])?;
+    Ok(())
+}
+
+impl Stream {
+    /// For a stream that has a settings file already.
+    fn with_settings_replaced(self, toml: &str) -> Result<Self> {
+        fs::write(self.optail.home().join("optail.toml"), toml.replace("DB", &self.name))?;
+        Ok(self)
+    }
+}
