@@ -104,6 +104,7 @@ impl<'a> Scans<'a> {
                 progress.scan = None;
                 Err(Failure::passing(format!("{namespace} is being sharded anew"), "try again afterwards"))
             }
+            Err(Miss::NoRouting(failure)) => Err(failure),
             Err(Miss::Failed(failure)) => {
                 self.members.blame(scanner.address());
                 Err(failure)

@@ -1,6 +1,7 @@
 //! Copies of a sharded collection are whole and exact while its chunks and documents move.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bson::{Bson, Document, bson, doc};
@@ -261,5 +262,30 @@ fn a_read_goes_to_one_shard_and_takes_no_further_batch() -> Result<()> {
     assert!(count(0, reads_of_the_first_chunk.clone())? >= 3);
     assert_eq!([count(1, reads_of_the_first_chunk.clone())?, count(2, reads_of_the_first_chunk)?], [1, 0]);
     assert_eq!(count(0, doc! { "op": "getmore" })?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_natural_scan_goes_on_after_an_outage_of_the_config_server() -> Result<()> {
+    // This is well beyond the wait for a member that is being read.
+    const OUTAGE: Duration = Duration::from_secs(25);
+    let mut cluster = ClusterPlan::of(1).start()?;
+    let stream =
+        Stream::through(&cluster, &cluster.uri())?.with_snapshot().with(&["--snapshot-scan", "natural"]);
+    cluster.shard(&stream.namespace(), doc! { "_id": "hashed" })?;
+    stream.insert(0..1000)?;
+    let mut run = stream.optail.spawn(&["--snapshot-rate", "100", "--log-level", "debug"])?;
+    run.wait_for_events(1)?;
+
+    cluster.config.members[0].kill();
+    let killed = Instant::now();
+    run.wait_until("reads to fail, and the outage to end", |run| {
+        Ok(killed.elapsed() > OUTAGE && run.log()?.matches("will be tried again").count() >= 2)
+    })?;
+    cluster.config.members[0].revive()?;
+    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    let run = run.stop()?;
+    assert!(!run.log()?.contains("copying it again"), "{}", run.log()?);
+    assert_eq!(ids(&run.events()?), numbers(0..1000));
     Ok(())
 }

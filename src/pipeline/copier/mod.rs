@@ -133,8 +133,13 @@ impl Copier {
                 }
                 return Ok(None);
             }
-            Err(Miss::Failed(failure)) if !failure.may_pass() => return Err(failure),
+            Err(Miss::Failed(failure) | Miss::NoRouting(failure)) if !failure.may_pass() => {
+                return Err(failure);
+            }
             Err(Miss::Failed(failure)) => (failure.cause, true),
+            Err(Miss::NoRouting(failure)) => {
+                (format!("its chunks cannot be looked up on the config server: {}", failure.cause), false)
+            }
             Err(Miss::Expired) => (
                 format!(
                     "{address} no longer has the data as of the stream's position (see minSnapshotHistoryWindowInSeconds)"

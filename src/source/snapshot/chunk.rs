@@ -41,8 +41,7 @@ impl Scanner {
         let target = Target { name, time, exact: true };
         let (reply, advance) = match step {
             Step::Natural(natural) => {
-                let read = self.read_natural(target, natural, None, limit);
-                let (reply, further) = self.supervised(time, NATURAL_LAG_LIMIT, read).await?;
+                let (reply, further) = self.read_natural(target, natural, None, limit).await?;
                 (reply, Advance::Natural(further))
             }
             Step::Range { range, exact } => {
@@ -57,8 +56,7 @@ impl Scanner {
             Step::Sharded(layout, piece) => {
                 self.confirm_sharding(target, Some(&layout.sharding)).await?;
                 let router = self.router.as_ref().ok_or(Miss::Outdated)?;
-                let read = self.read_piece(router, target, (&layout, piece), limit);
-                let (reply, further) = self.supervised(time, NATURAL_LAG_LIMIT, read).await?;
+                let (reply, further) = self.read_piece(router, target, (&layout, piece), limit).await?;
                 (reply, Advance::Sharded(further))
             }
         };
@@ -84,10 +82,13 @@ impl Scanner {
         if let Some(anchor) = natural.anchor() {
             find.append(cstr!("$_resumeAfter"), rawdoc! { "$recordId": anchor });
         }
-        let answer = self.query(target, find).await;
-        // Before 8.0 another process would take the record id without complaint.
-        self.confirm_process(&natural.process).await?;
-        Ok(match answer {
+        let read = async {
+            let answer = self.query(target, find).await;
+            // Before 8.0 another process would take the record id without complaint.
+            self.confirm_process(&natural.process).await?;
+            answer
+        };
+        Ok(match self.supervised(target.time, NATURAL_LAG_LIMIT, read).await {
             Err(Miss::NoAnchor) if natural.anchor().is_some() => (None, natural.without_anchor()),
             Err(miss) => return Err(miss),
             Ok(reply) if natural.is_seeking() => (None, natural.sought(&self.each(&reply, record_id)?)),

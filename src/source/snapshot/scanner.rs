@@ -72,6 +72,8 @@ pub enum Miss {
     NoAnchor,
     /// The collection is no longer sharded as it was when the scan was planned.
     Outdated,
+    /// `mongos` or the config server could not say where the chunks are. The member that is read has no part in that.
+    NoRouting(Failure),
     Failed(Failure),
 }
 

@@ -135,7 +135,8 @@ impl Routing<'_> {
             "cursor": {},
             "readConcern": { "level": "snapshot", "atClusterTime": bson::Timestamp::from(self.target.time) },
         };
-        let found = self.router.read_config(command).await?.ok_or(Miss::Unavailable)?;
+        let found =
+            self.router.read_config(command).await.map_err(Miss::NoRouting)?.ok_or(Miss::Unavailable)?;
         let read = found.iter().map(|found| read(Document::new(found.as_bytes()).ok()?));
         read.collect::<Option<_>>().ok_or_else(|| {
             let cause = format!("config.{collection} has a document that is not understood");
