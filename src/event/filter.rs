@@ -127,6 +127,7 @@ impl Filter {
 fn is_internal(namespace: Namespace<'_>) -> bool {
     matches!(namespace.db, b"" | b"admin" | b"config" | b"local")
         || namespace.coll.is_some_and(|coll| coll.starts_with(b"system.") || coll.starts_with(b"$"))
+        || namespace.is_temporary()
 }
 
 #[cfg(test)]

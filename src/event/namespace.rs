@@ -25,6 +25,24 @@ impl<'a> Namespace<'a> {
         Self { coll: Some(coll), ..self }
     }
 
+    /// Whether the name has the exact form of a collection that the server makes for the length of one command. The
+    /// name has to decide, because a stream can start after the `create`, which is not always marked `temp` either.
+    #[inline]
+    pub fn is_temporary(self) -> bool {
+        let coll = self.coll.unwrap_or_default();
+        // `$out`, and `mapReduce`, which runs as one.
+        if let Some(suffix) = coll.strip_prefix(b"tmp.agg_out.") {
+            return is_uuid(suffix);
+        }
+        // `renameCollection` across databases, and `convertToCapped`.
+        if let Some((random, suffix)) = coll.strip_prefix(b"tmp").and_then(|rest| rest.split_at_checked(5)) {
+            return random.iter().all(u8::is_ascii_alphanumeric)
+                && (suffix == b".renameCollection" || suffix.starts_with(b".convertToCapped."));
+        }
+        // The compaction and the cleanup of Queryable Encryption.
+        coll.starts_with(b"enxcol_.") && coll.ends_with(b".ecoc.compact")
+    }
+
     pub fn write_full_name(self, out: &mut Vec<u8>) {
         out.extend_from_slice(self.db);
         if let Some(coll) = self.coll {
@@ -40,9 +58,49 @@ impl<'a> Namespace<'a> {
     }
 }
 
+fn is_uuid(text: &[u8]) -> bool {
+    let groups = text.split(|&byte| byte == b'-');
+    groups.clone().map(<[u8]>::len).eq([8, 4, 4, 4, 12])
+        && groups.flatten().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
 /// Quoted and escaped, so that a name cannot pose as another line of a log.
 impl fmt::Display for Namespace<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}", self.full_name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_servers_own_forms_of_name_are_temporary() {
+        let is_temporary = |coll: &str| Namespace::parse(format!("db.{coll}").as_bytes()).is_temporary();
+        let uuid = "b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5";
+        for coll in [
+            &format!("tmp.agg_out.{uuid}"),
+            "tmpWr8tw.renameCollection",
+            "tmpp4coL.convertToCapped.a.b",
+            "enxcol_.patients.ecoc.compact",
+        ] {
+            assert!(is_temporary(coll), "{coll}");
+        }
+        for coll in [
+            &format!("tmp.agg_out.{uuid}.kept"),
+            &format!("my.tmp.agg_out.{uuid}"),
+            &format!("tmp.agg_out.{}", uuid.replace('b', "x")),
+            "tmp.agg_out.2026",
+            "tmp",
+            "tmp.mr.results",
+            "tmp.renameCollection",
+            "tmp_2026.renameCollection",
+            "tmpWr8tw.renameCollections",
+            "tmpp4coL.convertToCapped",
+            "enxcol_.patients.ecoc",
+        ] {
+            assert!(!is_temporary(coll), "{coll}");
+        }
     }
 }

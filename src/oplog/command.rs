@@ -85,7 +85,12 @@ impl<'a> Operation<'a> {
             self.command().ok()?.filter(|&(name, _)| self.from_migrate && name == b"renameCollection")?;
         let names = [from.as_text()?, self.o?.at(b"to")?.as_text()?].map(Namespace::parse);
         // The last step of a resharding is a rename too.
-        Some(names).filter(|[from, _]| Filter::default().watches(*from))
+        Some(names).filter(|[from, _]| from.is_temporary() || Filter::default().watches(*from))
+    }
+
+    /// The collection of an insert that the server made for a copy of its own, and that so gives no event.
+    pub fn silent_insert(&self) -> Option<Namespace<'a>> {
+        (self.from_migrate && self.op == b"i").then(|| self.namespace())
     }
 }
 

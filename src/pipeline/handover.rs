@@ -21,6 +21,9 @@ use crate::snapshot::{Arrivals, Key, Snapshots, Wanted};
 
 const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(5);
 
+/// They are all in the checkpoint, which must not grow for as long as an heir is stuck.
+const MAX_OPEN_BEQUESTS: usize = 128;
+
 /// One unit's view of the others.
 pub struct Peers<'a> {
     pub stream: &'a Stream,
@@ -32,6 +35,7 @@ pub struct Peers<'a> {
 impl Peers<'_> {
     /// The stream stands just before `time`, and may go on when this returns.
     pub async fn pass(&self, time: Timestamp, handovers: &[Handover], outlet: &mut Outlet<'_>) -> Result<()> {
+        self.await_room_for_bequests(time, outlet).await?;
         // A request that is made from now on is carried out only beyond this time, by whoever has the documents then.
         let mut reminder = Reminder::default();
         while timeout(WAIT_WORTH_A_WARNING, self.board.catch_up()).await.ok().transpose()?.is_none() {
@@ -94,6 +98,21 @@ impl Peers<'_> {
                 unit.heard = offset + 1;
             }
         })
+    }
+
+    /// Only earlier hand-overs are waited for, and an heir can pass those without any more help from this unit.
+    async fn await_room_for_bequests(&self, time: Timestamp, outlet: &Outlet<'_>) -> Result<()> {
+        let bequests = outlet.unit.as_ref().map_or(&[][..], |unit| &unit.bequests);
+        let Some(oldest) = bequests.first().filter(|it| bequests.len() >= MAX_OPEN_BEQUESTS && it.at < time)
+        else {
+            return Ok(());
+        };
+        let purpose = format!("to take on the copies that were handed over at {}", oldest.at);
+        // An heir that has yet to take it up has not arrived here either, which gives its name for the log.
+        self.wait(&purpose, |register| {
+            register.awaited(oldest.heir.as_deref(), time).filter(|_| !register.is_taken_up(oldest))
+        })
+        .await
     }
 
     /// What the receiver must copy because this unit no longer can.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Coverage, Job, Key, Scan, Snapshots, Strays, Wanted};
+use super::{Coverage, Job, Key, Scan, Snapshots, Strays, Wanted, strays};
 use crate::event::{Change, Namespace, Timestamp};
 
 /// Limits a copy of a sharded collection to the chunks that have come to its shard since a time.
@@ -18,7 +18,7 @@ pub struct Arrivals {
 
 impl Arrivals {
     pub fn new(since: Timestamp, shard_key: Option<Key>) -> Self {
-        Self { since, shard_key, strays: Strays::default() }
+        Self { since, shard_key: shard_key.as_ref().map(Key::without_values), strays: Strays::default() }
     }
 }
 
@@ -55,7 +55,7 @@ impl Snapshots {
                 Some(known) => known.after = job.after.clone().min(known.after.clone()),
                 None => {
                     let number = whole.next_number();
-                    whole.jobs.push_back(Job { number, only: None, ..job.clone() });
+                    whole.push_job(Job { number, only: None, ..job.clone() });
                 }
             }
         }
@@ -82,17 +82,21 @@ impl Snapshots {
             }
             None => {
                 let number = self.next_number();
-                self.jobs.push_back(Job { only, ..Job::new(number, wanted) });
+                self.push_job(Job { only, ..Job::new(number, wanted) });
             }
         }
     }
 
+    /// The jobs share the room for strays that each copy has to itself, since there can be many more of them.
     #[inline]
     pub(super) fn note_change_for_jobs(&mut self, namespace: Namespace<'_>, change: &Change<'_>) {
-        for Job { wanted, only, .. } in &mut self.jobs {
-            if matches!(wanted, Wanted::Named(name) if Namespace::parse(name.as_bytes()) == namespace) {
+        let mut room = strays::MAX_BYTES;
+        for Job { wanted, only, .. } in self.jobs.iter_mut().filter(|job| job.only.is_some()) {
+            if wanted.name().is_some_and(|name| Namespace::parse(name.as_bytes()) == namespace) {
                 note_change(only, change);
             }
+            only.take_if(|only| only.strays.bytes() > room);
+            room -= only.as_ref().map_or(0, |only| only.strays.bytes());
         }
     }
 

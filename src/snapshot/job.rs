@@ -14,16 +14,23 @@ pub enum Wanted {
     Matching(Vec<Pattern>),
     /// A name may have a `*` in it, so it is no pattern.
     Named(String),
+    /// The collection of this name, if it is capped.
+    Capped(String),
 }
 
 impl Wanted {
+    /// The collection, if only one is wanted.
+    pub fn name(&self) -> Option<&str> {
+        if let Self::Named(name) | Self::Capped(name) = self { Some(name) } else { None }
+    }
+
     pub fn includes(&self, name: &str) -> bool {
         let namespace = Namespace::parse(name.as_bytes());
         match self {
             Self::All => true,
             Self::AllBut(covered) => !covered.watches(namespace),
             Self::Matching(patterns) => patterns.iter().any(|pattern| pattern.matches(namespace)),
-            Self::Named(only) => only == name,
+            Self::Named(only) | Self::Capped(only) => only == name,
         }
     }
 
@@ -37,7 +44,7 @@ impl Wanted {
                 .filter(|all| !all.is_empty())
         };
         match self {
-            Self::Named(name) => Some(name.split('.').take(1).collect()),
+            Self::Named(name) | Self::Capped(name) => Some(name.split('.').take(1).collect()),
             Self::Matching(patterns) => named(patterns).or_else(|| named(&filter.include)),
             _ => named(&filter.include),
         }

@@ -1,8 +1,9 @@
 //! What is still to be copied, as the checkpoint holds it.
 //!
 //! A job names collections by pattern and works through them in order of name. So this state grows with the copies
-//! under way, and not with the number of collections.
+//! under way, and not with the number of collections. `bounds` holds it to one size in all other cases.
 
+mod bounds;
 mod division;
 mod job;
 mod scan;
@@ -23,6 +24,7 @@ use strays::Strays;
 use crate::event::{Change, Filter, Namespace, Timestamp};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "bounds::Stored")]
 pub struct Snapshots {
     coverage: Coverage,
     jobs: VecDeque<Job>,
@@ -84,6 +86,11 @@ impl Snapshots {
         *self == Self::default()
     }
 
+    /// Whether the stream keeps consumers supplied with whole collections, as it began with a snapshot.
+    pub fn is_wanted(&self) -> bool {
+        self.coverage != Coverage::NotWanted
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.jobs.is_empty() || !self.copies.is_empty() || self.coverage == Coverage::Nothing
     }
@@ -133,7 +140,7 @@ impl Snapshots {
     /// Returns the job's number.
     pub fn add(&mut self, wanted: Wanted) -> u32 {
         let number = self.next_number();
-        self.jobs.push_back(Job::new(number, wanted));
+        self.push_job(Job::new(number, wanted));
         number
     }
 
@@ -204,22 +211,28 @@ impl Snapshots {
 
     pub fn note_drop(&mut self, name: &str) {
         self.copies.retain(|copy| copy.name != name);
+        // Such a job may have been listed while no collection had the name, so it cannot serve the next one that does.
+        self.jobs.retain(|job| job.wanted.name() != Some(name));
     }
 
-    /// Consumers of `to` lack its new documents, unless the stream owes them none.
+    /// Consumers of `to` lack its new documents, unless the stream owes them none. It always owes those of a temporary
+    /// collection, since they are what a command has just written, and their inserts were left out.
     pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp, filter: &Filter) {
         let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
         let was_owed = [from, to].into_iter().any(|name| is_watched(name) && self.owes(name));
         self.note_drop(from);
         self.note_drop(to);
-        if is_watched(to) && (was_owed || self.coverage != Coverage::NotWanted) {
-            let wanted = Wanted::Named(to.to_owned());
-            // An earlier job for this name may have been listed while no collection had it.
-            self.jobs.retain(|job| job.wanted != wanted);
+        let was_temporary = Namespace::parse(from.as_bytes()).is_temporary();
+        if is_watched(to) && (was_owed || was_temporary || self.is_wanted()) {
             let (number, rename) =
                 (self.next_number(), (from != to).then(|| Rename { from: from.to_owned(), at }));
-            self.jobs.push_back(Job { rename, ..Job::new(number, wanted) });
+            self.push_job(Job { rename, ..Job::new(number, Wanted::Named(to.to_owned())) });
         }
+    }
+
+    /// Whether a copy that has yet to begin will show what `cloneCollectionAsCapped` has put in this collection.
+    pub fn awaits_clone(&self, name: &str) -> bool {
+        self.jobs.iter().any(|job| matches!(job.wanted, Wanted::Capped(_)) && job.wants(name))
     }
 
     /// Whether consumers have had a full snapshot that takes in this collection.

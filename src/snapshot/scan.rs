@@ -3,6 +3,8 @@
 //! A scan ends at the last document that existed when it was planned. Later ones come as inserts, and to chase them
 //! could take for ever.
 
+use std::cmp::Ordering;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
@@ -219,8 +221,25 @@ impl Id {
         self.0.view()
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        self.document().bytes()
+    }
+
     pub fn value(&self) -> Value<'_> {
         self.document().get("_id").ok().flatten().unwrap_or(Value::NULL)
+    }
+}
+
+/// By their bytes, which serves for a set. It is not the server's order.
+impl Ord for Id {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.bytes().cmp(other.bytes())
+    }
+}
+
+impl PartialOrd for Id {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -235,6 +254,6 @@ impl TryFrom<String> for Id {
 
 impl From<Id> for String {
     fn from(id: Id) -> Self {
-        BASE64.encode(id.document().bytes())
+        BASE64.encode(id.bytes())
     }
 }

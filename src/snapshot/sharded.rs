@@ -105,7 +105,8 @@ impl Sharded {
     }
 
     pub fn pieces(&self) -> Vec<Piece> {
-        let strays = (!self.strays.0.is_empty()).then(|| Piece::Strays(self.strays.0.clone()));
+        let strays = self.strays.ids();
+        let strays = (!strays.is_empty()).then(|| Piece::Strays(strays.iter().cloned().collect()));
         let direct = self.direct.iter().cloned().map(|(shard, natural)| Piece::Direct { shard, natural });
         // Only once every shard has been read is it known which chunks moved meanwhile.
         let ranges = self.ranges.iter().filter(|_| self.direct.is_empty()).cloned().map(Piece::Range);
@@ -113,7 +114,7 @@ impl Sharded {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.direct.is_empty() && self.ranges.is_empty() && self.strays.0.is_empty()
+        self.direct.is_empty() && self.ranges.is_empty() && self.strays.ids().is_empty()
     }
 
     pub(super) fn advance(&mut self, read: &Piece) -> bool {
@@ -132,7 +133,7 @@ impl Sharded {
                 own.clone_from(further);
                 self.ranges.retain(|range| range.from != range.to || range.crowd.is_some());
             }
-            Piece::Strays(ids) => self.strays.0.retain(|id| !ids.contains(id)),
+            Piece::Strays(ids) => self.strays.remove(ids),
         }
         true
     }
@@ -163,6 +164,13 @@ impl Key {
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {
         self.fields().map(|(name, _)| name)
+    }
+
+    /// Its names alone, since a value can be of any size.
+    pub(super) fn without_values(&self) -> Self {
+        let mut names = DocumentBuf::default();
+        self.names().for_each(|name| names.push(name, Value::NULL));
+        Self(names)
     }
 
     /// The end of all keys. The last chunk includes it, though no range of an index can.

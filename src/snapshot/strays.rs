@@ -1,28 +1,58 @@
 //! A change of its shard key can carry a document from ahead of a scan to behind it. Such documents are read one by one.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Id, Key};
 use crate::event::{Change, DocumentKey};
 
-/// They are in every checkpoint.
-const MAX_BYTES: usize = 256 << 10;
+/// Of the ids of one copy. With more, it is as well to copy the collection again.
+pub(super) const MAX_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Strays(pub Vec<Id>);
+#[serde(from = "BTreeSet<Id>", into = "BTreeSet<Id>")]
+pub(super) struct Strays {
+    /// Each batch has a checkpoint of its own, and they share this until it changes.
+    ids: Arc<BTreeSet<Id>>,
+    bytes: usize,
+}
 
 impl Strays {
     /// `index` is that of the scan, and begins with `shard_key`. Returns false if there are too many to keep.
     pub fn note(&mut self, change: &Change<'_>, index: &Key, shard_key: &Key) -> bool {
-        let Some(id) =
-            change.key().and_then(DocumentKey::id).filter(|_| may_reorder(change, index, shard_key))
-        else {
-            return true;
-        };
-        if !self.0.iter().any(|stray| stray.value() == id) {
-            self.0.push(Id::new(id));
+        let id = change.key().and_then(DocumentKey::id).filter(|_| may_reorder(change, index, shard_key));
+        if let Some(id) = id.map(Id::new).filter(|id| !self.ids.contains(id)) {
+            self.bytes += id.bytes().len();
+            Arc::make_mut(&mut self.ids).insert(id);
         }
-        self.0.iter().map(|stray| stray.document().bytes().len()).sum::<usize>() <= MAX_BYTES
+        self.bytes <= MAX_BYTES
+    }
+
+    pub fn remove(&mut self, copied: &[Id]) {
+        let ids = Arc::make_mut(&mut self.ids);
+        self.bytes -= copied.iter().filter(|id| ids.remove(id)).map(|id| id.bytes().len()).sum::<usize>();
+    }
+
+    pub fn ids(&self) -> &BTreeSet<Id> {
+        &self.ids
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl From<BTreeSet<Id>> for Strays {
+    fn from(ids: BTreeSet<Id>) -> Self {
+        Self { bytes: ids.iter().map(|id| id.bytes().len()).sum(), ids: Arc::new(ids) }
+    }
+}
+
+impl From<Strays> for BTreeSet<Id> {
+    fn from(strays: Strays) -> Self {
+        Arc::unwrap_or_clone(strays.ids)
     }
 }
 

@@ -167,3 +167,77 @@ fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
     assert_eq!(serde_json::to_string(&scan).unwrap(), stored);
     assert_eq!(serde_json::from_str::<Scan>(stored).unwrap(), scan);
 }
+
+#[test]
+fn what_a_command_wrote_to_a_temporary_collection_is_owed_to_a_watched_target_by_any_stream() {
+    let (mut snapshots, watched) = (Snapshots::default(), filter(&["a"], &[]));
+    for to in ["a.x", "b.x"] {
+        snapshots.note_rename("a.tmpWr8tw.renameCollection", to, Timestamp::ZERO, &watched);
+    }
+    assert_eq!(owed(&snapshots, &["a.x", "a.y", "b.x"]), ["a.x"]);
+    snapshots.note_drop("a.x");
+    assert!(!snapshots.is_busy());
+}
+
+fn after_a_restart(snapshots: &Snapshots) -> Snapshots {
+    let stored = serde_json::to_vec(snapshots).unwrap();
+    assert!(stored.len() <= 512 << 10, "{} bytes", stored.len());
+    serde_json::from_slice(&stored).unwrap()
+}
+
+#[test]
+fn only_the_largest_scans_lose_their_progress_in_a_restart() {
+    let mut snapshots = Snapshots::default();
+    for bytes in [10, 150_000, 3_000_000, 100_000] {
+        let number = snapshots.begin(format!("a.{bytes}")).number;
+        snapshots.plan(number, Scan::by_ranges(vec![id("x".repeat(bytes))], 1, true), 1);
+    }
+    let restarted = after_a_restart(&snapshots);
+    let is_whole = restarted.copies.iter().zip(&snapshots.copies).map(|(stored, running)| stored == running);
+    assert_eq!(Vec::from_iter(is_whole), [true, false, false, true]);
+    assert!(restarted.copies[1..3].iter().all(|copy| copy.scan.is_none()));
+}
+
+#[test]
+fn too_many_jobs_are_merged_into_no_more_than_is_needed_to_owe_them_all() {
+    let long = |n: usize| format!("{n:0>200}");
+    let in_one_database = |n| format!("a.{}", long(n));
+    let in_many = |n| format!("{}.x", long(n));
+    for (names, others_owed) in [
+        (Vec::from_iter((0..900).map(|n| format!("a.{n:0>100}"))), &[][..]),
+        ((0..1100).map(in_one_database).collect(), &["a.other"]),
+        ((0..1100).map(in_many).collect(), &["a.other", "b.other"]),
+    ] {
+        // A released optail may have stored any number.
+        let rename = Some(Rename { from: long(0), at: Timestamp::ZERO });
+        let job = |(name, number): (&String, _)| Job {
+            rename: rename.clone(),
+            ..Job::new(number, Wanted::Named(name.clone()))
+        };
+        let jobs = names.iter().zip(1..).map(job).collect();
+        let mut snapshots = Snapshots { jobs, numbered: 2000, ..Snapshots::default() };
+        let restarted = after_a_restart(&snapshots);
+        snapshots.add(Wanted::Named("c.x".to_owned()));
+        for merged in [restarted, snapshots] {
+            assert!(merged.jobs.len() < names.len() && names.iter().step_by(7).all(|name| merged.owes(name)));
+            assert_eq!(owed(&merged, &["a.other", "b.other"]), others_owed);
+        }
+    }
+}
+
+#[test]
+fn strays_are_counted_once_and_their_room_is_freed_as_they_are_copied() {
+    let (mut strays, key) = (Strays::default(), Key(Document::new(&bytes(&doc! { "k": 1 })).unwrap().into()));
+    let note = |strays: &mut Strays, n: usize| {
+        let old = id(n as i32);
+        let replace = Change::Replace {
+            key: crate::event::DocumentKey::Fields(old.document()),
+            document: key.0.view(),
+        };
+        strays.note(&replace, &key, &key)
+    };
+    let most = strays::MAX_BYTES / id(0).bytes().len();
+    assert!((0..most).chain(0..most).all(|n| note(&mut strays, n)));
+    strays.remove(&[id(0), id(-1)]);
+    assert_eq!([note(&mut strays, most), note(&mut strays, most + 1)], [true, false]);
+}

@@ -247,6 +247,7 @@ fn a_copy_that_kafka_refuses_stops_the_stream_or_gets_a_dead_letter() -> Result<
         let compression = format!("compression.type={compression}");
         let flags = ["--delivery", delivery, "--kafka-option", &compression, "--snapshot-scan", "natural"];
         let stream = Stream::new()?.with_snapshot().to(&BROKER).with(&flags);
+        let stream = stream.with(&["--topic-option", "max.message.bytes=1048588"]);
         let noise: String = (0..1_500_000).map(|_| format!("{:02x}", rand::random::<u8>())).collect();
         stream.insert(0..2)?;
         stream.items.insert_one(doc! { "_id": 2, "noise": noise }).wait()?;

@@ -67,7 +67,8 @@ fn what_comes_to_be_watched_is_copied_if_the_stream_began_with_a_snapshot() -> R
     assert_eq!(tally(&copying.catch_up(&narrow)?.events()?), counts([("first", 2)]));
     assert_eq!(tally(&copying.catch_up(&wide)?.events()?), counts([("second", 3)]));
 
-    SET.collection(&stream.name, "second").aggregate([doc! { "$out": "result" }]).wait()?;
+    fill(&stream, "unwatched", 3)?;
+    rename(&stream, "unwatched", "result")?;
     let events = copying.catch_up(&wide)?.events()?;
     assert_eq!((operations(&events)[0], tally(&events)), ("rename", counts([("result", 3)]).to_vec()));
     assert_eq!(operations(&plain.catch_up(&wide)?.events()?), ["rename"]);
@@ -184,6 +185,7 @@ fn a_copy_is_given_up_when_its_collection_is_excluded() -> Result<()> {
 #[test]
 fn a_drop_ends_a_copy_only_once_the_events_before_it_are_delivered() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with_snapshot().with(&["--delivery", "exactly-once"]);
+    let stream = stream.with(&["--topic-option", "max.message.bytes=1048588"]);
     fill(&stream, "items", 2000)?;
     let mut run = stream.optail.spawn(&["--snapshot-rate", "20"])?;
     run.wait_until("a first copy", |_| Ok(!read_topic(&BROKER, &stream.topic())?.is_empty()))?;

@@ -93,6 +93,7 @@ impl Agenda {
                     survey(&topology, filter, wanted, position).await
                 })
                 .await;
+                let outcome = outcome.map_err(|failure| naming_the_copy(wanted, failure));
                 News::Surveyed { job: job.map(|job| job.number), outcome }
             });
         }
@@ -142,6 +143,19 @@ impl Agenda {
             drop(request.reply.send(matches));
             News::Replied
         });
+    }
+}
+
+/// Nobody asked for such a copy, and the account may never have needed to read a collection before.
+fn naming_the_copy(wanted: Option<&Wanted>, failure: Failure) -> Failure {
+    let Some(name) = wanted.and_then(Wanted::name) else { return failure };
+    let namespace = Namespace::parse(name.as_bytes());
+    Failure {
+        cause: format!(
+            "{namespace} has documents that only a snapshot can publish, as after $out or a rename, but {}",
+            failure.cause
+        ),
+        ..failure
     }
 }
 

@@ -3,11 +3,12 @@
 mod division;
 mod links;
 mod prepared;
+mod snapshots;
 mod transaction;
 
 use std::ops::ControlFlow;
 
-use tracing::{info, warn};
+use tracing::warn;
 
 use self::prepared::Prepared;
 use super::encode::Publication;
@@ -17,7 +18,7 @@ use super::outlet::Outlet;
 use super::stop::{Stopped, not_understood, unreadable_entry, unreadable_next};
 use crate::admin::Progress;
 use crate::config::Settings;
-use crate::event::{Change, Commit, Event, EventId, Namespace, Position, Timestamp};
+use crate::event::{Change, Commit, Event, EventId, Position, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Entry, Operation, Role};
 use crate::raw::Document;
@@ -250,7 +251,7 @@ impl<'a> Reader<'a> {
             let event = Event { id, commit, namespace, change };
             if matches!(event.change, Change::Drop | Change::Rename { .. }) {
                 Box::pin(self.queue_all(waiting, archive)).await?;
-                self.redirect_snapshots(&event);
+                self.redirect_snapshots(&event, archive.is_none());
             } else if self.outlet.snapshots.note_change(namespace, &event.change) {
                 warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
             }
@@ -263,6 +264,11 @@ impl<'a> Reader<'a> {
             // Every shard renames its part of a collection, but only one of them gives the event.
             Box::pin(self.queue_all(waiting, archive)).await?;
             self.note_rename(ends, id.ts);
+        } else if archive.is_some()
+            && let Some(clone) = self.clone_to_copy(shard, operation)
+        {
+            Box::pin(self.queue_all(waiting, archive)).await?;
+            self.outlet.snapshots.add(clone);
         }
         *self.position(shard) = id.after().position;
         if waiting.is_full() {
@@ -306,24 +312,5 @@ impl<'a> Reader<'a> {
         self.release(waiting, archive).await?;
         self.outlet.flush().await;
         Ok(())
-    }
-
-    /// A checkpoint may hold this before it holds the event. That is safe: no copy goes on until the stream is here again.
-    #[cold]
-    fn redirect_snapshots(&mut self, Event { id, namespace, change, .. }: &Event<'_>) {
-        let (snapshots, name) = (&mut self.outlet.snapshots, namespace.full_name());
-        if snapshots.copies().iter().any(|copy| copy.name == name) {
-            info!("the copy of {namespace} ends with its {}", change.operation());
-        }
-        match change {
-            Change::Rename { to, .. } => self.note_rename([*namespace, *to], id.ts),
-            _ if self.doubts_drops => self.note_rename([*namespace; 2], id.ts),
-            _ => snapshots.note_drop(&name),
-        }
-    }
-
-    fn note_rename(&mut self, ends: [Namespace<'_>; 2], at: Timestamp) {
-        let [from, to] = ends.map(Namespace::full_name);
-        self.outlet.snapshots.note_rename(&from, &to, at, &self.settings.decoder.filter);
     }
 }

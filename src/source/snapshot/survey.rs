@@ -112,6 +112,7 @@ async fn list(member: &Member, filter: &Filter, wanted: &Wanted) -> Result<Vec<C
                 .extend(listed.filter(|it| filter.watches(it.namespace()) && wanted.includes(&it.name)));
         }
     }
+    collections.retain(|it| it.is_capped || !matches!(wanted, Wanted::Capped(_)));
     collections.sort_by(|a, b| a.name.cmp(&b.name));
 
     // A missing privilege is better found now than hours into the copy.

@@ -1,1 +1,3 @@
 //! Nothing grows without bound.
+
+mod snapshots;

@@ -1,4 +1,7 @@
 //! Commands on collections, indexes, views and databases.
+//!
+//! Those that work through a temporary collection, such as `$out`, are not here: optail departs from the change stream
+//! for them, and they have tests of their own.
 
 use anyhow::Result;
 use bson::doc;
@@ -11,9 +14,7 @@ pub(super) const FORMS: &[Form] = &[
     ("indexes", ANY, indexes),
     ("view", ANY, view),
     ("rename", ANY, rename),
-    ("rename across databases, and dropDatabase", ANY, across_databases),
-    ("$out", ANY, aggregate_out),
-    ("convertToCapped", ANY, convert_to_capped),
+    ("dropDatabase", ANY, drop_database),
 ];
 
 fn filled_collection(load: &mut Workload) -> Result<String> {
@@ -61,19 +62,8 @@ fn rename(load: &mut Workload) -> Result<()> {
     load.set.admin(doc! { "renameCollection": free, "to": taken, "dropTarget": true }).map(drop)
 }
 
-fn across_databases(load: &mut Workload) -> Result<()> {
-    let source = format!("{DATABASE}.{}", filled_collection(load)?);
-    load.set.admin(doc! { "renameCollection": source, "to": "elsewhere.moved" })?;
-    load.set.command("elsewhere", doc! { "create": "view", "viewOn": "moved", "pipeline": [] })?;
+fn drop_database(load: &mut Workload) -> Result<()> {
+    load.set.collection("elsewhere", "filled").insert_many(load.new_documents()).wait()?;
+    load.set.command("elsewhere", doc! { "create": "view", "viewOn": "filled", "pipeline": [] })?;
     load.set.command("elsewhere", doc! { "dropDatabase": 1 }).map(drop)
-}
-
-fn aggregate_out(load: &mut Workload) -> Result<()> {
-    let source = filled_collection(load)?;
-    load.command(doc! { "aggregate": source, "pipeline": [{ "$out": "report" }], "cursor": {} })
-}
-
-fn convert_to_capped(load: &mut Workload) -> Result<()> {
-    let name = filled_collection(load)?;
-    load.command(doc! { "convertToCapped": name, "size": 1 << 20 })
 }

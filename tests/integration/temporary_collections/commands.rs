@@ -1,0 +1,122 @@
+//! Each command that works through a temporary collection, on each version.
+
+use anyhow::Result;
+use bson::{Bson, doc};
+use serde_json::Value;
+use xtask::daemon::time_flag;
+use xtask::oracle::{ServerTraits, change_stream, ensure_same};
+use xtask::servers::{Entrance, MONGODB_VERSIONS, SetPlan};
+
+use super::{HIDE_PINS, PIN, aggregate_out, elsewhere, fill, held, stored};
+use crate::fixtures::*;
+
+const TARGETS: [&str; 5] = ["target_out", "target_reduced", "target_moved", "target_capped", "target_cloned"];
+
+/// Users may have collections of these names.
+const LOOKALIKES: [&str; 4] =
+    ["tmp.agg_out.mine", "tmp.mr.totals", "tmp_2026.renameCollection", "tmpAb3dE.convertToCapped"];
+
+/// Writes the [`TARGETS`], and some collections that give no events.
+fn run_commands(server: &Entrance, stream: &Stream) -> Result<()> {
+    let (database, elsewhere) = (&stream.name, elsewhere(stream));
+    aggregate_out(server, stream, "target_out")?;
+    aggregate_out(server, stream, "excluded")?;
+    server.command(
+        &elsewhere,
+        doc! {
+            "mapReduce": "source",
+            "map": Bson::JavaScriptCode("function() { emit('total', 1) }".to_owned()),
+            "reduce": Bson::JavaScriptCode("function(key, counts) { return Array.sum(counts) }".to_owned()),
+            "out": { "replace": "target_reduced", "db": database },
+        },
+    )?;
+    server.command(database, doc! { "convertToCapped": "target_capped", "size": 1 << 20 })?;
+    server.command(
+        database,
+        doc! { "cloneCollectionAsCapped": "excluded", "toCollection": "target_cloned", "size": 1 << 20 },
+    )?;
+    if server.series()? >= (7, 0) {
+        let out = doc! { "db": database, "coll": "measurements", "timeseries": { "timeField": "at" } };
+        server.command(
+            &elsewhere,
+            doc! { "aggregate": "source", "pipeline": [{ "$out": out }], "cursor": {} },
+        )?;
+        server.command(database, doc! { "create": "enxcol_.encrypted.esc" })?;
+        server.command(database, doc! { "create": "enxcol_.encrypted.ecoc" })?;
+        server.command(database, doc! { "create": "encrypted", "encryptedFields": { "fields": [] } })?;
+        server.command(
+            database,
+            doc! { "compactStructuredEncryptionData": "encrypted", "compactionTokens": {} },
+        )?;
+    }
+    let [from, to] = [format!("{elsewhere}.source"), format!("{database}.target_moved")];
+    server.admin(doc! { "renameCollection": from, "to": to })?;
+    server.mark().map(drop)
+}
+
+fn is_in_a_temporary_collection(event: &Value) -> bool {
+    let name = event["ns"]["coll"].as_str().unwrap_or_default();
+    (name.starts_with("tmp") || name.ends_with(".compact")) && !LOOKALIKES.contains(&name)
+}
+
+fn hidden_on(version: &'static str) -> Result<()> {
+    let set = SetPlan { version, ..SetPlan::of(1) }.start()?;
+    let stream = Stream::on(&set)?.with_settings(HIDE_PINS)?;
+    let stream = stream.with(&["--exclude", "*.excluded", "--json", "canonical"]);
+    fill(&set, &elsewhere(&stream), "source")?;
+    fill(&set, &stream.name, "target_capped")?;
+    let from = set.mark()?;
+    for name in LOOKALIKES {
+        set.load(&set.collection(&stream.name, name), [doc! { "_id": 1 }])?;
+    }
+    run_commands(&set, &stream)?;
+    let expected = stored(&set, &stream, &[&TARGETS[..], &LOOKALIKES].concat())?;
+
+    let ddl = set.series()? >= (6, 0);
+    let flags = ["--from", &time_flag(from), &format!("--ddl={ddl}")];
+    let run = stream.optail.catch_up(&flags)?;
+    assert!(!run.output()?.contains(PIN), "{}", run.output()?);
+    assert_eq!(held(&run.events()?)?, expected);
+
+    // Besides the copies, the events are the change stream's, less all of a temporary collection's but its rename.
+    let changes = Vec::from_iter(run.events()?.into_iter().filter(|event| event["snapshot"] != true));
+    let options = bson::Document::from_iter(ddl.then(|| ("showExpandedEvents".to_owned(), true.into())));
+    let mut of_the_server = change_stream(&set, from, options)?;
+    of_the_server.retain(|event| {
+        let is_watched =
+            |field: &str| event[field]["db"] == *stream.name && event[field]["coll"] != "excluded";
+        is_watched("to") || (is_watched("ns") && !is_in_a_temporary_collection(event))
+    });
+    ensure_same(&changes, &of_the_server, ServerTraits::of(&set, ddl)?)?;
+
+    // This is what a snapshot finds while a `$out` is under way, or after one has failed.
+    fill(&set, &stream.name, "tmp.agg_out.b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5")?;
+    let copied = stream.optail.on_another_host()?.catch_up(&["--from", "snapshot"])?.events()?;
+    assert_eq!(held(&copied)?, expected);
+    Ok(())
+}
+
+#[test]
+fn hidden_on_5_0() -> Result<()> {
+    hidden_on(MONGODB_VERSIONS[0])
+}
+
+#[test]
+fn hidden_on_6_0() -> Result<()> {
+    hidden_on(MONGODB_VERSIONS[1])
+}
+
+#[test]
+fn hidden_on_7_0() -> Result<()> {
+    hidden_on(MONGODB_VERSIONS[2])
+}
+
+#[test]
+fn hidden_on_8_0() -> Result<()> {
+    hidden_on(MONGODB_VERSIONS[3])
+}
+
+#[test]
+fn hidden_on_8_3() -> Result<()> {
+    hidden_on(MONGODB_VERSIONS[4])
+}

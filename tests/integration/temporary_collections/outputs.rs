@@ -1,0 +1,117 @@
+//! What becomes of a temporary collection in Kafka, in a pool, in a replay, and for an account that cannot read.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use bson::{Timestamp, doc};
+use xtask::pool::Pool;
+
+use super::{HIDE_PINS, PIN, aggregate_out, elsewhere, fill, held, stored};
+use crate::fixtures::*;
+use crate::mongodb_security::{ESCAPED_PASSWORD, PASSWORD, SECURE_SET, uri};
+
+/// The collections of the stream's database that have a topic.
+fn collections_with_topics(stream: &Stream) -> Result<BTreeSet<String>> {
+    let prefix = format!("{0}.{0}.", stream.name);
+    Ok(BROKER
+        .topics()?
+        .iter()
+        .filter_map(|(topic, _)| Some(topic.strip_prefix(&prefix)?.to_owned()))
+        .collect())
+}
+
+#[test]
+fn each_out_gives_a_rename_and_copies_in_the_topic_of_its_target_and_no_other_topic() -> Result<()> {
+    let stream = Stream::new()?.with_settings(HIDE_PINS)?.to(&BROKER).with(&["--partitions", "1"]);
+    fill(&SET, &elsewhere(&stream), "source")?;
+    for _ in 0..2 {
+        aggregate_out(&SET, &stream, "target_out")?;
+        stream.optail.catch_up(&[])?;
+    }
+    assert_eq!(Vec::from_iter(collections_with_topics(&stream)?), ["target_out"]);
+    let events = topic_events(&stream.topic().replace("items", "target_out"))?;
+    assert_eq!(operations(&events), [&["rename"][..], &["insert"; 10]].concat().repeat(2));
+    assert_eq!(held(&events)?, stored(&SET, &stream, &["target_out"])?);
+    Ok(())
+}
+
+#[test]
+fn on_a_cluster_the_targets_are_copied_by_a_lone_daemon_and_by_a_pool() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_settings(HIDE_PINS)?;
+    let (database, elsewhere) = (&stream.name, elsewhere(&stream));
+    for name in [database, &elsewhere] {
+        CLUSTER.admin(doc! { "enableSharding": name, "primaryShard": "s0" })?;
+    }
+    fill(&CLUSTER, &elsewhere, "source")?;
+    fill(&CLUSTER, database, "target_capped")?;
+    // Both its own shard and its database's primary shard then convert it, and each logs a rename.
+    CLUSTER.admin(doc! { "moveCollection": format!("{database}.target_capped"), "toShard": "s1" })?;
+    let mut lone = stream.optail.start(&["--from", "now"])?;
+    let to_kafka = stream.optail.clone().with(&["--kafka", &BROKER.address(), "--partitions", "1"]);
+    let mut pool = Pool::new(&to_kafka, &CLUSTER.uri(), "shards");
+    let member = pool.add(&[])?;
+    pool.owner("s1")?;
+
+    aggregate_out(&CLUSTER, &stream, "target_out")?;
+    CLUSTER.command(database, doc! { "convertToCapped": "target_capped", "size": 1 << 20 })?;
+    let [from, to] = [format!("{elsewhere}.source"), format!("{database}.target_moved")];
+    CLUSTER.admin(doc! { "renameCollection": from, "to": to })?;
+
+    let targets = ["target_capped", "target_moved", "target_out"];
+    let expected = stored(&CLUSTER, &stream, &targets)?;
+    lone.wait_until(
+        "the copies",
+        |run| Ok(run.output()?.contains(PIN) || held(&run.events()?)? == expected),
+    )?;
+    assert!(!lone.stop()?.output()?.contains(PIN));
+    pool.wait_until_past(CLUSTER.mark()?)?;
+    pool.wait_for("the copies", |_| {
+        let topics = targets.map(|name| topic_events(&stream.topic().replace("items", name)));
+        Ok((held(&topics.into_iter().collect::<Result<Vec<_>>>()?.concat())? == expected).then_some(()))
+    })?;
+    pool.kill(member)?;
+    assert_eq!(Vec::from_iter(collections_with_topics(&stream)?), targets);
+    Ok(())
+}
+
+#[test]
+fn an_account_that_may_not_read_the_target_stops_until_it_is_granted_that() -> Result<()> {
+    SECURE_SET.admin(doc! { "createUser": "tailer", "pwd": PASSWORD, "roles": ["optail"] })?;
+    let stream = Stream::through(&SECURE_SET, &uri(&format!("tailer:{ESCAPED_PASSWORD}@"), ""))?
+        .with_settings("[[rule]]\ncollection = 'DB.log'\noperations = ['rename']")?;
+    fill(&SECURE_SET, &elsewhere(&stream), "source")?;
+    aggregate_out(&SECURE_SET, &stream, "log")?;
+    assert_eq!(operations(&stream.optail.catch_up(&[])?.events()?), ["rename"], "no copy is owed of it");
+
+    aggregate_out(&SECURE_SET, &stream, "items")?;
+    for _ in 0..2 {
+        let stopped = stream.optail.spawn(&["--until", "now"])?.exits_with(1)?;
+        stopped.says(&[&stream.namespace(), "`find`", "`listCollections`"])?;
+    }
+    SECURE_SET
+        .admin(doc! { "grantRolesToUser": "tailer", "roles": [{ "role": "read", "db": &stream.name }] })?;
+    SECURE_SET.mark_on_all()?;
+    assert_eq!(ids(&copies(&stream.optail.catch_up(&[])?.events()?)), numbers(0..10));
+    Ok(())
+}
+
+#[test]
+fn a_replay_gives_only_the_rename_and_says_what_it_cannot_copy() -> Result<()> {
+    let temporary = "club.tmp.agg_out.b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5";
+    let entries = [
+        doc! { "op": "i", "ns": temporary, "o": { "_id": 1, "pin": PIN } },
+        doc! { "op": "c", "ns": "club.$cmd", "o": { "renameCollection": temporary, "to": "club.members" } },
+        doc! { "op": "i", "ns": "club.members", "o": { "_id": 2 } },
+        doc! { "op": "i", "ns": "club.members", "o": { "_id": 3 } },
+    ];
+    let mut dump = Vec::new();
+    for (mut entry, increment) in entries.into_iter().zip(1..) {
+        entry.insert("ts", Timestamp { time: 1_700_000_000, increment });
+        dump.extend(entry.to_vec()?);
+    }
+    let optail = optail()?;
+    std::fs::write(optail.home().join("dump"), dump)?;
+    let run = optail.replay(&["dump", "--until", "1700000000:3"])?.exits_with(0)?;
+    assert_eq!(operations(&run.events()?), ["rename", "insert"]);
+    run.says(&[r#"replaced "club.members""#, "optail snapshot"]).map(drop)
+}
