@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use super::preflight::check_spelling;
 use super::routes::Route;
 use super::stop::{Stopped, not_understood};
 use crate::config::Settings;
@@ -125,6 +126,7 @@ impl Encoder {
         now_millis: u64,
     ) -> Result<Option<bool>> {
         let Publication { event, route, images, exact, .. } = *publication;
+        check_spelling(&route.plan, event.namespace)?;
         let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
         let places = place(event, exact, &route.plan.spread).map_err(|error| unreadable(error.into()))?;
         if route.plan.value == RecordValue::Document

@@ -9,8 +9,8 @@ use super::errands::Errands;
 use crate::event::{Namespace, Pattern, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::pipeline::attempt::{SnapshotRequest, Stream};
-use crate::retry::retrying;
-use crate::snapshot::{Snapshots, Wanted};
+use crate::retry::Retries;
+use crate::snapshot::{Job, Snapshots, Wanted};
 use crate::source::snapshot::{Survey, await_rename, glance, survey};
 use crate::source::{Collection, Topology};
 
@@ -85,15 +85,7 @@ impl Agenda {
             let (stream, topology, job) =
                 (Arc::clone(&self.stream), Arc::clone(&self.topology), unlisted.cloned());
             self.errands.spawn(async move {
-                let (filter, wanted) = (&stream.settings.decoder.filter, job.as_ref().map(|job| &job.wanted));
-                let outcome = retrying(true, || async {
-                    if let Some(rename) = job.as_ref().and_then(|job| job.rename.as_ref()) {
-                        await_rename(&topology, rename).await?;
-                    }
-                    survey(&topology, filter, wanted, position).await
-                })
-                .await;
-                let outcome = outcome.map_err(|failure| naming_the_copy(wanted, failure));
+                let outcome = survey_patiently(&stream, &topology, job.as_ref(), position).await;
                 News::Surveyed { job: job.map(|job| job.number), outcome }
             });
         }
@@ -143,6 +135,32 @@ impl Agenda {
             drop(request.reply.send(matches));
             News::Replied
         });
+    }
+}
+
+/// Tries until it succeeds or fails for good. The daemon is not ready meanwhile.
+async fn survey_patiently(
+    stream: &Stream,
+    topology: &Topology,
+    job: Option<&Job>,
+    position: Timestamp,
+) -> Result<Survey> {
+    let wanted = job.map(|job| &job.wanted);
+    let attempt = async || {
+        if let Some(rename) = job.and_then(|job| job.rename.as_ref()) {
+            await_rename(topology, rename).await?;
+        }
+        survey(topology, &stream.settings.decoder.filter, wanted, position).await
+    };
+    let (mut retries, mut _fault) = (Retries::default(), None);
+    loop {
+        match attempt().await {
+            Err(failure) if failure.may_pass() => {
+                _fault = Some(stream.progress.activity.faults.report(&failure.cause));
+                retries.pause_after(&failure).await;
+            }
+            outcome => return outcome.map_err(|failure| naming_the_copy(wanted, failure)),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::event::Timestamp;
-use crate::retry::{Backoff, Reminder};
+use crate::retry::{Backoff, Fault, Reminder};
 use crate::source::snapshot::Chunk;
 
 /// A chunk is one batch. This bounds it both as read and as formatted.
@@ -39,6 +39,8 @@ pub struct Effort {
 pub struct Trouble {
     pub misses: u32,
     pub reminder: Reminder,
+    /// Keeps the daemon from being ready, once the misses are more than a hiccup.
+    pub fault: Option<Fault>,
     backoff: Backoff,
     rests_until: Option<Instant>,
     /// When the member of a natural scan was first and last found absent.

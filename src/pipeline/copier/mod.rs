@@ -159,7 +159,9 @@ impl Copier {
                 self.members.avoid(&address);
             }
         }
-        if trouble.misses >= MISSES_WORTH_A_WARNING && trouble.reminder.is_due() {
+        let is_held_up = trouble.misses >= MISSES_WORTH_A_WARNING;
+        trouble.fault = is_held_up.then(|| self.stream.progress.activity.faults.report(&cause));
+        if is_held_up && trouble.reminder.is_due_for(&cause) {
             warn!("the copy of {namespace} is held up: {cause}; will keep trying");
         } else {
             debug!("a read of {namespace} will be tried again: {cause}");

@@ -10,7 +10,7 @@ use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::snapshot::{Rename, Wanted};
 use crate::source::error::{UNAUTHORIZED, may_not_read, refused};
-use crate::source::member::Member;
+use crate::source::member::{Member, max_time_ms};
 use crate::source::start::freshest;
 use crate::source::{Collection, Roster, Topology};
 
@@ -104,10 +104,12 @@ async fn list(member: &Member, filter: &Filter, wanted: &Wanted) -> Result<Vec<C
         Some(named) => named.into_iter().map(str::to_owned).collect(),
         None => member.databases().await?,
     };
+    let only = wanted.name().and_then(|name| name.split_once('.'));
+    let only = only.map_or(doc! {}, |(_, collection)| doc! { "name": collection });
     let mut collections = Vec::new();
     for database in databases {
         if filter.watches(Namespace::parse(database.as_bytes())) {
-            let listed = member.collections(&database, doc! {}).await?.into_iter();
+            let listed = member.collections(&database, only.clone()).await?.into_iter();
             collections
                 .extend(listed.filter(|it| filter.watches(it.namespace()) && wanted.includes(&it.name)));
         }
@@ -126,11 +128,13 @@ impl Member {
     /// From the collection's metadata, so it is quick and may be a little off.
     pub(super) async fn count(&self, name: &str) -> Result<u64> {
         let (database, collection) = name.split_once('.').unwrap_or_default();
-        let (database, command) = (database.to_owned(), doc! { "count": collection });
+        let limit = 10 * self.patience();
+        let (database, command) =
+            (database.to_owned(), doc! { "count": collection, "maxTimeMS": max_time_ms(limit) });
         let count = async move |client: Client| {
             refused(client.database(&database).run_command(command).await, &[UNAUTHORIZED])
         };
-        let reply = self.call(10 * self.patience(), count).await?;
+        let reply = self.call(limit, count).await?;
         let reply = reply.map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))?;
         let count = reply.get_i64("n").or_else(|_| reply.get_i32("n").map(i64::from));
         Ok(count.map_err(|error| self.unexpected_reply(error))?.try_into().unwrap_or(0))
