@@ -13,10 +13,10 @@ pub async fn request(settings: &Settings, lists: &[PatternList]) -> Result<()> {
     };
     let names = Vec::from_iter(lists.iter().flat_map(PatternList::literally).cloned());
     let items = Vec::from_iter(lists.iter().flat_map(PatternList::items).cloned());
-    let has_commas = names != items;
+    let may_be_lists = names != items;
     // The daemon refuses a whole request if a name in it matches nothing, so it can tell a name from a list.
     let collections = match ask(names).await? {
-        Err(refusal) if has_commas && !refusal.may_pass() => ask(items).await??,
+        Err(refusal) if may_be_lists && !refusal.may_pass() => ask(items).await??,
         answer => answer?,
     };
     info!(

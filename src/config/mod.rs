@@ -131,7 +131,7 @@ impl Settings {
         flags.full_document.get_or_insert(FullDocument::Off);
         let mut settings = Self::new(flags)?;
         settings.check_for_replay()?;
-        settings.resolve_patterns(&|_| None).map(|()| settings)
+        settings.resolve_names(&|_| None).map(|()| settings)
     }
 
     /// The patterns whose collections must be listed for [`resolve_names`](Self::resolve_names). Often there are none.
@@ -141,18 +141,15 @@ impl Settings {
 
     /// Settles what depends on the collections that exist: which commas make lists, and which rules match nothing.
     pub fn resolve_names(&mut self, exists: Exists<'_>) -> Result<()> {
-        self.resolve_patterns(exists)?;
-        let unmatched = self.redacted_patterns().filter(|pattern| exists(pattern) != Some(true));
-        self.rules.unmatched = unmatched.cloned().collect();
-        Ok(())
-    }
-
-    fn resolve_patterns(&mut self, exists: Exists<'_>) -> Result<()> {
         self.decoder.filter = self.selection.filter(exists);
         let Filter { include, exclude } = &self.decoder.filter;
         include.iter().try_for_each(|pattern| check_is_no_regex("--include", pattern, exists))?;
         exclude.iter().try_for_each(|pattern| check_is_no_regex("--exclude", pattern, exists))?;
-        self.redacted_patterns().try_for_each(|pattern| check_is_no_regex("the rule for", pattern, exists))
+        self.redacted_patterns()
+            .try_for_each(|pattern| check_is_no_regex("the rule for", pattern, exists))?;
+        let unmatched = self.redacted_patterns().filter(|pattern| exists(pattern) != Some(true));
+        self.rules.unmatched = unmatched.cloned().collect();
+        Ok(())
     }
 
     fn redacted_patterns(&self) -> impl Iterator<Item = &Pattern> {

@@ -23,7 +23,7 @@ pub type Exists<'a> = &'a dyn Fn(&Pattern) -> Option<bool>;
 #[derive(Debug, Clone)]
 pub struct PatternList {
     items: Vec<Pattern>,
-    /// The whole text as one pattern, if it has a comma.
+    /// The whole text as one pattern, if it has a comma or space around it.
     literal: Option<Pattern>,
     /// A variable cannot be repeated as a flag can, so there a list is the rule and a name with a comma the exception.
     pub(super) is_from_variable: bool,
@@ -33,12 +33,12 @@ impl FromStr for PatternList {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if !text.contains(',') {
+        if !text.contains(',') && text.trim() == text {
             return Ok(Self { items: vec![pattern(text)?], literal: None, is_from_variable: false });
         }
         let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
         match items.map(pattern).collect::<Result<Vec<_>, _>>()? {
-            items if items.is_empty() => Err("write a pattern between the commas".to_owned()),
+            items if items.is_empty() => Err("write `db` or `db.collection`".to_owned()),
             items => Ok(Self { items, literal: text.parse().ok(), is_from_variable: false }),
         }
     }
@@ -162,6 +162,7 @@ mod tests {
         assert_eq!(texts(&list.resolve(&among(&["shop.a"]))), ["shop.a", "crm.*"]);
         assert_eq!(texts(&list.resolve(&among(&["shop.a", "shop.a, crm,"]))), ["shop.a, crm,"]);
         assert_eq!(texts(&list.resolve(&|_| None)), ["shop.a", "crm.*", "shop.a, crm,"]);
+        assert_eq!(texts(&"shop.a ".parse::<PatternList>().unwrap().resolve(&among(&[]))), ["shop.a"]);
         assert!(" , ".parse::<PatternList>().is_err());
     }
 

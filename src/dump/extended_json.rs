@@ -50,8 +50,8 @@ enum Refusal {
     TooLarge,
     #[error("is not JSON: recursion limit exceeded, at {MAX_DEPTH} levels of nesting")]
     TooDeep,
-    #[error("is not valid Extended JSON v2, which mongoexport writes since 4.2")]
-    Invalid,
+    #[error("is not valid Extended JSON v2, which mongoexport writes since 4.2: the fault is in {0}")]
+    Invalid(&'static str),
 }
 
 /// Reads one object, and no byte beyond it.
@@ -64,7 +64,7 @@ pub fn read_document(input: impl Read) -> Result<Vec<u8>, String> {
     let refusal = match writer.deserialize(&mut parser) {
         Ok(ElementType::EmbeddedDocument) if writer.out.len() <= MAX_ENTRY_BYTES => return Ok(writer.out),
         Ok(ElementType::EmbeddedDocument) => Refusal::TooLarge,
-        Ok(_) => Refusal::Invalid,
+        Ok(_) => Refusal::Invalid("its top level"),
         Err(error) => match writer.refusal {
             Some(refusal) => refusal,
             None if token_bytes.get() > MAX_TOKEN_BYTES => Refusal::TooLarge,
@@ -206,24 +206,24 @@ impl<'de> Visitor<'de> for &mut Writer<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<ElementType, A::Error> {
-        let (start, values_before, mut is_wrapper) = (self.open()?, self.values, false);
+        let (start, values_before, mut wrapper_key) = (self.open()?, self.values, None);
         while let Some(name) = fields.next_key::<String>()? {
             if name.contains('\0') {
-                return Err(self.refuse(Refusal::Invalid));
+                return Err(self.refuse(Refusal::Invalid("a name with a NUL")));
             }
-            is_wrapper |= name.starts_with('$') && WRAPPER_KEYS.contains(&name.as_str());
+            if name.starts_with('$') {
+                wrapper_key = wrapper_key.or_else(|| WRAPPER_KEYS.into_iter().find(|&key| key == name));
+            }
             let type_at = self.begin_element(&name)?;
             drop(name);
             self.out[type_at] = fields.next_value_seed(&mut *self)? as u8;
         }
         self.close(start)?;
-        if !is_wrapper {
-            return Ok(ElementType::EmbeddedDocument);
-        }
+        let Some(wrapper_key) = wrapper_key else { return Ok(ElementType::EmbeddedDocument) };
         let wrapper = self.out.split_off(start);
         let is_small = self.values - values_before <= MAX_VALUES_IN_WRAPPER;
         let value = code_with_scope(&wrapper).or_else(|| is_small.then(|| wrapped_value(&wrapper))?);
-        let (kind, bytes) = value.ok_or_else(|| self.refuse(Refusal::Invalid))?;
+        let (kind, bytes) = value.ok_or_else(|| self.refuse(Refusal::Invalid(wrapper_key)))?;
         self.append(&bytes).map(|()| kind)
     }
 }
@@ -274,9 +274,13 @@ mod tests {
 
     #[test]
     fn a_wrapper_that_is_not_quite_one_is_refused() {
-        for value in [r#"{"$type":"00","$binary":"AA=="}"#, r#"{"$date":[1,2,3,4,5]}"#, r#"{"a\u0000":1}"#] {
+        for (value, fault) in [
+            (r#"{"$type":"00","$binary":"AA=="}"#, "$binary"),
+            (r#"{"$date":[1,2,3,4,5]}"#, "$date"),
+            (r#"{"a\u0000":1}"#, "a name with a NUL"),
+        ] {
             let refusal = read_document(format!(r#"{{"a":{value}}}"#).as_bytes());
-            assert_eq!(refusal, Err(Refusal::Invalid.to_string()), "{value}");
+            assert_eq!(refusal, Err(Refusal::Invalid(fault).to_string()), "{value}");
         }
     }
 

@@ -1,4 +1,4 @@
-//! Holds the rules against the collections and topics that exist, before any event is read.
+//! Holds the rules and exclusions against the collections and topics that exist, before any event is read.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use tracing::warn;
 
 use super::blocking;
 use crate::config::{Format, PoolMode, Settings};
-use crate::event::{Namespace, Pattern};
+use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::{Plan, Spread};
+use crate::route::{Plan, Rule, Spread, nearly_matches};
 use crate::sink::Output;
 use crate::source::{Collection, Deployment};
 
@@ -17,7 +17,8 @@ use crate::source::{Collection, Deployment};
 /// checks at its first change.
 pub async fn check_rules(settings: &Settings, deployment: &Deployment, output: &Output) -> Result<()> {
     let (rules, filter) = (&settings.rules, &settings.decoder.filter);
-    if !rules.list.iter().any(|rule| rule.redacts() || matches!(rule.spread, Some(Spread::ByField(_)))) {
+    let names_fields = |rule: &Rule| rule.redacts() || matches!(rule.spread, Some(Spread::ByField(_)));
+    if filter.exclude.is_empty() && !rules.list.iter().any(names_fields) {
         return Ok(());
     }
     let inventory = deployment.inventory(filter).await?;
@@ -25,6 +26,7 @@ pub async fn check_rules(settings: &Settings, deployment: &Deployment, output: &
     for namespace in collections.iter().map(|it| it.namespace()) {
         rules.misspelt_for(namespace).map_or(Ok(()), |pattern| Err(misspelt_rule(pattern, namespace)))?;
     }
+    check_exclusions(settings, deployment, &collections).await?;
     warn_of_idle_redaction(settings, &collections);
     collections.iter().try_for_each(|collection| check_partition_field(settings, collection))?;
 
@@ -61,6 +63,37 @@ pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<(
     ))
 }
 
+/// An exclusion often stands for what does not exist, so only one that nearly names a watched collection is doubted.
+async fn check_exclusions(
+    settings: &Settings,
+    deployment: &Deployment,
+    watched: &[&Collection],
+) -> Result<()> {
+    let (rules, filter) = (&settings.rules.list, &settings.decoder.filter);
+    let is_named = |collection: &Collection| {
+        let mut patterns = filter.include.iter().chain(rules.iter().map(|rule| &rule.collections));
+        patterns.any(|pattern| pattern.as_str() == collection.name)
+    };
+    for pattern in filter.exclude.iter().filter(|pattern| !pattern.is_internal()) {
+        let mut near = watched.iter().filter(|it| nearly_matches(pattern, it.namespace()));
+        let Some(meant) = near.find(|it| !is_named(it)) else { continue };
+        let excluded = Filter { include: vec![pattern.clone()], exclude: Vec::new() };
+        if deployment.inventory(&excluded).await?.rules_out(pattern) {
+            let meant = meant.namespace();
+            return Err(Failure::usage(
+                format!(
+                    "--exclude {:?} matches nothing that exists, and {meant} would be published",
+                    pattern.as_str()
+                ),
+                format!(
+                    "did you mean {meant}? If not, remove that exclusion, or add a [[rule]] with collection = {meant}"
+                ),
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// A misspelt name would leave in what the rule was meant to take out.
 fn warn_of_idle_redaction(settings: &Settings, collections: &[&Collection]) {
     for rule in settings.rules.list.iter().filter(|rule| rule.redacts() && !collections.is_empty()) {
@@ -82,7 +115,7 @@ pub fn check_spelling(plan: &Plan, namespace: Namespace<'_>) -> Result<()> {
 fn misspelt_rule(pattern: &Pattern, namespace: Namespace<'_>) -> Failure {
     Failure::usage(
         format!(
-            "the rule for {:?} hides fields, but no such collection was found at start, and {namespace} would be \
+            "the rule for {:?} hides fields, but no such collection is known, and {namespace} would be \
              published without that rule",
             pattern.as_str()
         ),

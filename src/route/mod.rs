@@ -17,4 +17,5 @@ pub use partition::{KeyHash, Placement, place};
 pub use redact::{HashKey, Redaction};
 pub use redacted::Redacted;
 pub use rules::{Plan, RecordValue, Rule, Rules, Spread};
+pub use spelling::nearly_matches;
 pub use topic::{TopicTemplate, Topics, is_legal_topic, with_suffix};

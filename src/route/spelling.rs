@@ -38,7 +38,11 @@ fn fold_text(text: &str) -> String {
 }
 
 /// Whether one name could be a slip for the other: in letter case, separators, a plural, or a letter or two.
+/// Names with other numbers in them, such as those of two years or two tenants, are meant to differ.
 pub fn resembles(one: &str, other: &str) -> bool {
+    if !one.matches(char::is_numeric).eq(other.matches(char::is_numeric)) {
+        return false;
+    }
     let [one, other] = [one, other].map(|name| fold_text(name).replace(['_', '-', ' ', '.'], ""));
     let lengths = [&one, &other].map(|name| name.chars().count());
     let slips = match lengths[0].max(lengths[1]) {
@@ -116,5 +120,6 @@ mod tests {
             assert!(!is_near(other, "shop.customers"), "{other}");
         }
         assert!(!is_near("shop.products", "shop.projects") && !is_near("a.x", "a.y"));
+        assert!(!is_near("tenant2", "tenant1.users") && !is_near("shop.orders2", "shop.orders"));
     }
 }

@@ -39,7 +39,8 @@ pub struct Inventory {
 pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
     let (entrance, filter) = (deployment.entrance().await, filter.clone());
     let warn = tokio::spawn(async move {
-        match async { Inventory::take(&entrance?, &filter).await }.await {
+        let take = async { Inventory::take(&entrance?, &filter).await };
+        match take.await {
             Ok(inventory) => {
                 let includes = filter.include.iter().filter_map(|it| inventory.doubt("--include", it));
                 for idle in includes.chain(inventory.left_out_time_series(&filter)) {
@@ -126,6 +127,11 @@ impl Inventory {
         (self.covers(Some(pattern)) || is_list_of_permitted).then_some(false)
     }
 
+    /// Whether it is known that `pattern` matches nothing, not even a view or a time series.
+    pub fn rules_out(&self, pattern: &Pattern) -> bool {
+        self.covers(Some(pattern)) && !self.collections.iter().any(|it| pattern.matches(it.namespace()))
+    }
+
     /// Whether it holds every included collection that `pattern` can match. `None` stands for all.
     pub fn covers(&self, pattern: Option<&Pattern>) -> bool {
         let filter = Filter { include: Vec::from_iter(pattern.cloned()), exclude: Vec::new() };
@@ -141,7 +147,8 @@ impl Inventory {
     pub fn doubt(&self, setting: &str, pattern: &Pattern) -> Option<Failure> {
         let text = pattern.as_str();
         let matching = || self.collections.iter().filter(|it| pattern.matches(it.namespace()));
-        if matching().any(Collection::holds_documents) {
+        // A time series is excluded to end the warning that it is left out.
+        if matching().any(|it| it.holds_documents() || (it.is_time_series() && setting == "--exclude")) {
             return None;
         }
         if self.covers(Some(pattern)) && matching().next().is_some() {

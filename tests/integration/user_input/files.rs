@@ -41,7 +41,8 @@ fn json_as_an_array_or_over_many_lines_gives_the_same_events() -> Result<()> {
 #[test]
 fn an_array_is_replayed_as_it_arrives_and_must_have_an_end() -> Result<()> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_optail"));
-    let (mut process, mut input) = Process::spawn_with_input(command.arg("replay").stdout(Stdio::piped()))?;
+    let (mut process, mut input) =
+        Process::spawn_with_input(command.arg("replay").stdout(Stdio::piped()).stderr(Stdio::null()))?;
     let mut output = BufReader::new(process.take_stdout().expect("stdout is piped"));
     for (id, opening) in [(1, "["), (2, "")] {
         input.write_all(format!("{opening}{},\n", as_lines(&[insert(id)])).as_bytes())?;

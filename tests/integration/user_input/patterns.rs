@@ -8,6 +8,7 @@ use xtask::servers::SetPlan;
 
 use crate::check::check;
 use crate::fixtures::*;
+use crate::mongodb_security::{ESCAPED_PASSWORD, SECURE_SET, uri};
 
 /// A stream whose database has one document in each of these collections.
 fn stream_of(collections: &[&str]) -> Result<Stream> {
@@ -81,6 +82,32 @@ fn a_regular_expression_is_refused_wherever_a_pattern_stands() -> Result<()> {
     stream.optail.replay(&["--exclude", "shop.(a|b)"])?.exits_with(2)?.says(&["no regular expression"])?;
     let stream = stream.with_settings("[[rule]]\ncollection = 'DB.(orders|products)'\ndrop = 'a'")?;
     check(&stream.optail, &[], 2)?.has("failure", &["the rule for", "no regular expression"])?;
+    Ok(())
+}
+
+#[test]
+fn an_exclusion_that_misses_a_collection_by_a_slip_is_refused() -> Result<()> {
+    let stream = stream_of(&["secrets", "log_2025", "config"])?;
+    let (optail, secrets) = (&stream.optail, format!("{}.secrets", stream.name));
+    for slip in ["DB.secret", "DB.Secrets", "secrets"].map(|it| it.replace("DB", &stream.name)) {
+        let run = optail.spawn(&["--exclude", &slip, "--until", "now"])?.exits_with(2)?;
+        assert_eq!(run.says(&[&format!("did you mean {secrets:?}?")])?.output()?, "");
+    }
+    let no_slips = format!("{secrets},{0}.log_2026,{0}.absent,config", stream.name);
+    assert_eq!(published(optail, &["--exclude", &no_slips])?, ["config", "log_2025"]);
+    assert_eq!(published(optail, &["--exclude", &format!(" {secrets} ")])?, ["config", "log_2025"]);
+    Ok(())
+}
+
+#[test]
+fn an_account_that_may_not_list_gets_both_readings_of_a_list() -> Result<()> {
+    let stream = Stream::through(&SECURE_SET, &uri(&format!("optail:{ESCAPED_PASSWORD}@"), ""))?;
+    for name in ["a", "b", "c", "c,d"] {
+        SECURE_SET.collection(&stream.name, name).insert_one(doc! {}).wait()?;
+    }
+    let [list, name] = ["DB.a,DB.b", "DB.c,d"].map(|it| it.replace("DB", &stream.name));
+    assert_eq!(published(&stream.optail, &["--include", &list])?, ["a", "b"]);
+    assert_eq!(published(&stream.optail, &["--exclude", &name])?, ["a", "b"]);
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use xtask::servers::{Port, Proxy};
 
 use crate::check::check;
 use crate::fixtures::*;
-use crate::replay::{as_bson, entry};
+use crate::replay::{as_bson, entry, insert};
 
 /// `printf alice | openssl dgst -sha256 -hmac secret`
 const ALICE: &str = "4360c67bc81025114044578d7c4e8e0f02fd0cae99f22d603390e8f9dc9888f8";
@@ -107,8 +107,18 @@ fn a_slip_stops_the_stream_also_when_the_collection_is_created_later() -> Result
     assert_eq!(run.output()?, "");
     run.exits_with(2)?;
 
-    let stream = stream.with_settings_replaced(&MISSPELT.replace("DB.item", "DB.items"))?;
+    replace_settings(&stream, &MISSPELT.replace("DB.item", "DB.items"))?;
     assert_eq!(stream.optail.catch_up(&[])?.events()?[0]["fullDocument"], json!({ "_id": 1 }));
+    Ok(())
+}
+
+#[test]
+fn a_slip_stops_a_replay() -> Result<()> {
+    let optail = optail()?;
+    fs::write(optail.home().join("dump"), as_bson(&[insert(1)]))?;
+    fs::write(optail.home().join("rules"), MISSPELT.replace("DB", "shop"))?;
+    let run = optail.replay(&["dump", "--config", "rules"])?.exits_with(2)?;
+    assert_eq!(run.says(&[r#"did you mean "shop.items"?"#])?.output()?, "");
     Ok(())
 }
 
@@ -129,15 +139,12 @@ fn a_listing_or_a_sample_that_fails_is_not_taken_for_a_pass() -> Result<()> {
     assert_eq!(stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.output()?, "");
 
     cut_requests_with("items");
-    let stream = stream.with_settings_replaced("[[rule]]\ncollection = 'DB'\ndrop = 'ssn'")?;
+    replace_settings(&stream, "[[rule]]\ncollection = 'DB'\ndrop = 'ssn'")?;
     check(&stream.optail, &[], 1)?.has("failure", &["MongoDB at", &proxy.address()])?;
     Ok(())
 }
 
-impl Stream {
-    /// For a stream that has a settings file already.
-    fn with_settings_replaced(self, toml: &str) -> Result<Self> {
-        fs::write(self.optail.home().join("optail.toml"), toml.replace("DB", &self.name))?;
-        Ok(self)
-    }
+/// For a stream that has a settings file already.
+fn replace_settings(stream: &Stream, toml: &str) -> Result<()> {
+    Ok(fs::write(stream.optail.home().join("optail.toml"), toml.replace("DB", &stream.name))?)
 }
