@@ -27,6 +27,7 @@ use crate::status::{Monitor, Status};
 
 /// A checkpoint with many copies under way can take megabytes.
 const MAX_LINE_BYTES: u64 = 64 << 20;
+const REBIND_INTERVAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The daemon lists the collections, and saves a checkpoint, before it confirms a snapshot. To stop may take as long.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
@@ -73,12 +74,7 @@ pub fn serve(
     };
     let path = socket_path(state_dir);
     match listen(&path) {
-        Ok(listener) => drop(tokio::spawn(async move {
-            loop {
-                let (stream, _) = until_accepted(|| listener.accept()).await;
-                tokio::spawn(daemon.clone().answer(stream));
-            }
-        })),
+        Ok(listener) => drop(tokio::spawn(daemon.keep_answering(listener, path))),
         Err(error) => warn!(
             "cannot listen on {}: {error}; the commands that ask a running daemon will not work during this run",
             path.display()
@@ -130,6 +126,17 @@ async fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> io::Re
 }
 
 impl Daemon {
+    async fn keep_answering(self, mut listener: UnixListener, path: PathBuf) {
+        loop {
+            match timeout(REBIND_INTERVAL, until_accepted(|| listener.accept())).await {
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().answer(stream))),
+                // The state folder was deleted. This fails until the store has made it again.
+                Err(_) if !path.exists() => listener = listen(&path).unwrap_or(listener),
+                Err(_) => {}
+            }
+        }
+    }
+
     async fn answer(self, mut stream: UnixStream) -> io::Result<()> {
         match timeout(PATIENCE, read_line(&mut stream)).await?? {
             Request::Checkpoint => {

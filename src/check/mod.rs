@@ -58,8 +58,11 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         None => settings.kafka.is_none().then_some(None),
     };
     let has_run = matches!(copy, Some(Some(_)));
+    let local = local
+        .and_then(|local| report.require(Checkpoint::unless_damaged(local, copy.iter().flatten().next())));
     let both_were_read = local.is_some() && copy.is_some();
-    let checkpoint = Checkpoint::choose(local.flatten(), copy.flatten());
+    let local = local.flatten();
+    let checkpoint = Checkpoint::choose(local.clone(), copy.flatten());
     // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
     let start_is_known = both_were_read || checkpoint.is_some();
     let checkpoint = checkpoint.unwrap_or_default();
@@ -69,6 +72,11 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         kafka.examine_pool(settings, has_run, report).await;
         kafka.examine_transactions(report).await;
     }
+    let output = kafka.as_ref().map(Kafka::output).or(settings.kafka.is_none().then_some(Output::Stdout));
+    let checkpoint = match output {
+        Some(output) => start::in_scope(settings, output, checkpoint, has_run, local.as_ref(), report).await,
+        None => checkpoint,
+    };
     if let Some(mongodb) = &mongodb {
         start::examine(settings, mongodb, (belongs && start_is_known).then_some(&checkpoint), report).await;
         reads::examine(settings, mongodb, inventory.as_ref(), &checkpoint, report).await;

@@ -7,9 +7,44 @@ use super::oplog::Trial;
 use super::{Report, in_time};
 use crate::checkpoint::{Checkpoint, Resumption, Standing};
 use crate::config::{OnHistoryLost, Settings, Start};
-use crate::event::{Cut, Position};
+use crate::event::{Cut, Pattern, Position};
 use crate::failure::{Failure, Severity};
+use crate::pipeline::{blocking, fresh_start, scope_of};
+use crate::sink::Output;
 use crate::source::{self, Shard};
+
+/// The checkpoint as `run` would take it, which is none at all if that would start from `--from`.
+pub async fn in_scope(
+    settings: &Settings,
+    output: Output,
+    mut checkpoint: Checkpoint,
+    is_from_kafka: bool,
+    local: Option<&Checkpoint>,
+    report: &mut Report,
+) -> Checkpoint {
+    if checkpoint.scope().is_none() {
+        return checkpoint;
+    }
+    let cluster = blocking(move || Ok(output.cluster()?.map(str::to_owned))).await;
+    let Some(cluster) = report.require(cluster) else { return checkpoint };
+    if let Some(cluster) = cluster.as_ref().filter(|_| is_from_kafka) {
+        checkpoint = checkpoint.found_in(cluster);
+    }
+    let Some(change) = checkpoint.enter_scope(scope_of(settings, cluster.as_deref()), local) else {
+        return checkpoint;
+    };
+    if fresh_start(settings, &checkpoint, &change).is_some() {
+        report.ok("the stream's checkpoint is of another output or other collections, and would not be used");
+        return Checkpoint::default();
+    }
+    if let Some(returning) = change.returning {
+        let shown = Vec::from_iter(returning.patterns.iter().map(Pattern::as_str));
+        report.ok(&format!(
+            "{shown:?} would get the events that it has missed since it was last watched, or a snapshot"
+        ));
+    }
+    checkpoint
+}
 
 /// With no `checkpoint`, the start is unknown, and the oplogs are only tried.
 pub async fn examine(

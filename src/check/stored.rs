@@ -9,14 +9,19 @@ use super::Report;
 use crate::checkpoint::{Checkpoint, OpenError, Store};
 use crate::config::Settings;
 use crate::control;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::status::http;
 
-/// Returns what it holds, if it can be read.
-pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<Option<Checkpoint>> {
+/// Returns what it holds, if it can be read. Damage is left to the caller if Kafka may have a copy.
+pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<Result<Option<Checkpoint>>> {
     let folder = &settings.state_dir;
     report.require(check_writable(folder).map_err(|error| unusable(folder, &error)))?;
-    let (checkpoint, has_daemon) = report.require(local_checkpoint(settings).await)?;
+    let (checkpoint, has_daemon) = match local_checkpoint(settings).await {
+        Err(damage) if damage.severity == Severity::Damage && settings.kafka.is_some() => {
+            return Some(Err(damage));
+        }
+        found => report.require(found)?,
+    };
     let state = match (&checkpoint, has_daemon) {
         (_, true) => "is in use by this stream's running daemon",
         (Some(_), _) => "holds a checkpoint of this stream",
@@ -30,7 +35,7 @@ pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<
     {
         report.ok(&format!("--http can listen on {address:?}"));
     }
-    Some(checkpoint)
+    Some(Ok(checkpoint))
 }
 
 /// Also returns whether it came from a running daemon.

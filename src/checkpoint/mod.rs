@@ -1,6 +1,7 @@
-//! How far the stream has safely come, and in which deployment.
+//! How far the stream has safely come, in which deployment, and for which output and collections.
 
 mod register;
+mod scope;
 mod standing;
 mod store;
 #[cfg(test)]
@@ -12,8 +13,11 @@ use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 pub use register::{CopyRequest, Register};
+use scope::Scopes;
+pub use scope::{OutputName, Returning, Scope, ScopeChange};
 pub use standing::{CONFIG_SHARD, SetIdentity, ShardAddress, Standing};
 pub use store::{OpenError, Store};
 pub use unit::{Bequest, ROOT_SLOT, Unit};
@@ -60,6 +64,8 @@ pub struct Checkpoint {
     /// How far each set had come when the stream was made whole again. They are kept until all have come further.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     floors: BTreeMap<String, Position>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    scopes: Option<Scopes>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,6 +127,17 @@ impl Checkpoint {
                 Some(if as_moved && local.moved_at > copy.moved_at { local } else { copy })
             }
             (local, copy) => local.or(copy),
+        }
+    }
+
+    /// What was loaded from the state folder. Damage there does no harm if Kafka has a copy.
+    pub fn unless_damaged(local: Result<Option<Self>>, copy: Option<&Self>) -> Result<Option<Self>> {
+        match local {
+            Err(damage) if damage.severity == Severity::Damage && copy.is_some() => {
+                warn!("{}; Kafka's copy takes its place", damage.cause);
+                Ok(None)
+            }
+            local => local,
         }
     }
 

@@ -99,6 +99,15 @@ impl Register {
         requests.filter(|(_, request)| self.division().is_some_and(|root| root.division == request.division))
     }
 
+    /// Whether every unit has taken on the request at this offset, or its division is over.
+    pub fn has_served(&self, request: i64) -> bool {
+        self.requests_from(self.heard_by_all()).all(|(pending, _)| pending != request)
+    }
+
+    fn heard_by_all(&self) -> i64 {
+        self.live_units().map(|(unit, _)| unit.heard).min().unwrap_or_default()
+    }
+
     /// Takes the shards out of the root's checkpoint. Returns the first checkpoint of each that has no unit yet.
     pub fn shed(&self, root: &mut Checkpoint) -> Vec<Checkpoint> {
         let Some(mut root_unit) = root.unit.clone() else { return Vec::new() };
@@ -146,11 +155,16 @@ impl Register {
 
         let parts = || self.live_units().map(|(_, checkpoint)| checkpoint);
         let mut snapshots = Snapshots::joined(parts().map(|part| &part.snapshots));
-        let heard = self.live_units().map(|(unit, _)| unit.heard).min().unwrap_or_default();
-        let requested =
-            self.requests_from(heard).map(|(_, request)| Wanted::Matching(request.patterns.clone()));
+        let requested = self
+            .requests_from(self.heard_by_all())
+            .map(|(_, request)| Wanted::Matching(request.patterns.clone()));
         let bequeathed = self.bequests().filter(|it| !self.is_taken_up(it)).map(|it| it.wanted.clone());
         requested.chain(bequeathed).for_each(|wanted| snapshots.add_once(wanted, None));
+        // After a change of settings, some units may have yet to run with the new scope.
+        let mut root = root.clone();
+        for scope in parts().filter_map(Checkpoint::scope) {
+            root.enter_scope(scope.clone(), None);
+        }
         Some(Checkpoint {
             unit: None,
             floors: standings.iter().map(|standing| (standing.set.name.clone(), standing.position)).collect(),

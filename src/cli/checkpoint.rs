@@ -18,10 +18,10 @@ use crate::snapshot::Snapshots;
 use crate::source::{self, Deployment};
 
 pub async fn show(settings: &Settings) -> Result<()> {
-    let local = local_checkpoint(settings).await?;
+    let local = local_checkpoint(settings).await;
     let copy = match with_kafka(settings, KafkaOutput::read_copy).await {
         // An outage is just when an operator asks.
-        Err(failure) if failure.may_pass() && local.is_some() => {
+        Err(failure) if failure.may_pass() && matches!(local, Ok(Some(_))) => {
             warn!(
                 "{}; showing the state folder's checkpoint, though Kafka may hold a later one",
                 failure.cause
@@ -30,6 +30,7 @@ pub async fn show(settings: &Settings) -> Result<()> {
         }
         copy => copy?.flatten(),
     };
+    let local = Checkpoint::unless_damaged(local, copy.as_ref())?;
     let checkpoint = Checkpoint::choose(local, copy).unwrap_or_default();
     let sets = describe_sets(&checkpoint);
     if sets.is_empty() {
@@ -92,6 +93,7 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     let copy = moved.clone();
     with_kafka(settings, move |kafka| kafka.write_copy(&copy)).await?;
     store.save(&settings.name, &moved)?;
+    store.sync()?;
     if let Some(cut) = before.cut() {
         info!(
             "the checkpoint was {}; `optail checkpoint set {}` goes back there",
@@ -134,7 +136,7 @@ async fn local_checkpoint(settings: &Settings) -> Result<Option<Checkpoint>> {
     }
     match Store::open(state_dir) {
         Ok(store) => {
-            let (checkpoint, names) = (store.load(name)?, store.names()?);
+            let (checkpoint, names) = (store.load(name)?, store.names());
             if checkpoint.is_none() && !names.is_empty() {
                 info!("the folder has checkpoints for {names:?}; choose one with --name");
             }

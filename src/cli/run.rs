@@ -3,25 +3,33 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::admin::Progress;
 use crate::checkpoint::Store;
 use crate::config::Settings;
-use crate::failure::Result;
+use crate::failure::{Failure, Result, Severity};
 use crate::overview::Overview;
-use crate::pipeline::{Shutdown, Stream};
+use crate::pipeline::{Shutdown, Stream, blocking};
 use crate::sink::Output;
 use crate::status::{Monitor, http};
 use crate::{control, pool};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
+/// The most that a power cut, or damage to the database, sets the checkpoint in the state folder back.
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(settings: Settings) -> Result<()> {
     let (stopper, shutdown) = Shutdown::on_signals()?;
-    let store = Store::open(&settings.state_dir)?;
+    let store = Arc::new(Store::open(&settings.state_dir)?);
+    // Only from here on, as a panic of sled at a damaged database has been caught and overcome.
+    let _exit_on_panic = super::logging::exit_on_panic();
     let progress = Arc::new(Progress::default());
-    progress.set_checkpoint(store.load(&settings.name)?);
+    match store.load(&settings.name) {
+        // Kafka may have a copy.
+        Err(failure) if failure.severity == Severity::Damage && settings.kafka.is_some() => {}
+        loaded => progress.set_checkpoint(loaded?),
+    }
     let overview = Arc::new(Overview::default());
     let monitor = Monitor::start(&settings, &progress, &overview);
     if let Some(address) = &settings.http {
@@ -30,19 +38,45 @@ pub async fn run(settings: Settings) -> Result<()> {
     let requests =
         control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || stopper.finish());
 
-    let connecting = Stream::connect(settings, store, Arc::clone(&progress), overview, requests);
-    let Some(stream) = shutdown.unless_requested(connecting).await.transpose()?.map(Arc::new) else {
-        return Ok(());
+    let streaming = async {
+        let connecting =
+            Stream::connect(settings, Arc::clone(&store), Arc::clone(&progress), overview, requests);
+        match shutdown.unless_requested(connecting).await.transpose()? {
+            Some(stream) => serve(Arc::new(stream), &shutdown).await,
+            None => Ok(()),
+        }
     };
-    tokio::spawn(log_progress(Arc::clone(&progress)));
+    let ended = tokio::select! {
+        ended = streaming => ended,
+        failure = keep_syncing(&store) => Err(failure),
+    };
+    let synced = store.sync();
+    if let (Err(_), Some(cut)) = (&synced, progress.checkpoint().and_then(|it| it.cut())) {
+        warn!("the checkpoint may be lost; `optail checkpoint set {}` restores its position", cut.argument());
+    }
+    ended.and(synced)
+}
+
+async fn serve(stream: Arc<Stream>, shutdown: &Shutdown) -> Result<()> {
+    tokio::spawn(log_progress(Arc::clone(&stream.progress)));
     match (&stream.output, stream.settings.kafka.as_ref().and_then(|kafka| kafka.pool)) {
         (Output::Kafka(kafka), Some(pool)) => {
-            pool::serve(Arc::clone(&stream), Arc::clone(kafka), pool.weight, &shutdown).await?
+            pool::serve(Arc::clone(&stream), Arc::clone(kafka), pool.weight, shutdown).await?
         }
-        _ => stream.run(&shutdown).await?,
+        _ => stream.run(shutdown).await?,
     }
-    info!("stopped; {progress}");
+    info!("stopped; {}", stream.progress);
     Ok(())
+}
+
+async fn keep_syncing(store: &Arc<Store>) -> Failure {
+    loop {
+        tokio::time::sleep(SYNC_INTERVAL).await;
+        let store = Arc::clone(store);
+        if let Err(failure) = blocking(move || store.sync()).await {
+            return failure;
+        }
+    }
 }
 
 pub async fn drain(settings: &Settings) -> Result<()> {

@@ -21,10 +21,11 @@ impl Terms {
         let Settings { decoder, images, rules, kafka, .. } = settings;
         let digest = |text: &str| format!("a digest of {}", hex::encode(&Sha256::digest(text)[..6]));
         let hashes = rules.list.iter().any(|rule| !rule.hash.is_empty());
+        let written = settings.selection.as_written();
         Self(BTreeMap::from([
             ("pool", kafka.iter().flat_map(|kafka| kafka.pool).map(|pool| name(pool.mode)).collect()),
-            ("include", sorted(&decoder.filter.include)),
-            ("exclude", sorted(&decoder.filter.exclude)),
+            ("include", sorted(&written.include)),
+            ("exclude", sorted(&written.exclude)),
             ("ddl", decoder.ddl.to_string()),
             ("format", name(settings.format)),
             ("json", name(settings.json)),

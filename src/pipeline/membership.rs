@@ -63,25 +63,26 @@ impl GapPolicy<'_> {
         let (mut loss, address) = (Failure::from(lost), standings[shard].shard.clone());
         let place = address.as_ref().map(|shard| format!(" on {shard}")).unwrap_or_default();
         loss.cause += &place;
+        let from = first_skipped(lost, &standings[shard..=shard]);
         // A unit must not jump past its hand-overs: at each, it bequeaths what it has yet to copy.
         if self.settings.on_history_lost == OnHistoryLost::Snapshot && unit.is_none() {
             let topology = deployment.topology().await?;
             let now = source::resolve_start(&topology, Start::Now).await?;
             self.accept(
                 loss,
-                &format!("all changes from {} to {}", lost.needed, now.position.ts()),
+                &format!("all changes from {} to {}", first_skipped(lost, standings), now.position.ts()),
                 snapshots,
             )?;
             *standings = topology.standings_at(now);
             return Ok(());
         }
-        self.accept(loss, &format!("all changes{place} from {} to {}", lost.needed, lost.oldest), snapshots)?;
+        self.accept(loss, &format!("all changes{place} from {from} to {}", lost.oldest), snapshots)?;
         standings[shard].position = Position::Within { ts: lost.oldest, index: 0 };
         if standings[shard].is_anchor() && unit.as_ref().is_none_or(Unit::is_root) {
             // The gap may hide that a shard was added.
             let mut listed = deployment.listed_shards().await?;
             listed.retain(|shard| !standings.iter().any(|standing| standing.is_in(&shard.name)));
-            let start = Position::Time { ts: lost.needed };
+            let start = Position::Time { ts: from };
             standings.extend(listed.into_iter().map(|shard| Standing::in_new_shard(shard, start)));
         }
         Ok(())
@@ -101,5 +102,26 @@ impl GapPolicy<'_> {
             &format!("the changes {position} and later on {which}, which has left the cluster"),
             snapshots,
         )
+    }
+}
+
+/// A shard's oplog is fetched ahead of the merged stream. What was fetched and not yet published is skipped too.
+fn first_skipped(lost: LostHistory, moved: &[Standing]) -> Timestamp {
+    moved.iter().map(|standing| standing.position.ts()).fold(lost.needed, Timestamp::min)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_begins_where_the_stream_stands_and_not_where_the_fetching_had_come_to() {
+        let [slowest, published, needed, oldest] = [1, 2, 3, 4].map(|seconds| Timestamp::new(seconds, 1));
+        let standings = [("a", published), ("b", slowest)].map(|(name, ts)| {
+            let shard = ShardAddress { name: name.to_owned(), hosts: format!("{name}/h:1") };
+            Standing::in_new_shard(shard, Position::After { ts })
+        });
+        assert_eq!(first_skipped(LostHistory { needed, oldest }, &standings[..1]), published);
+        assert_eq!(first_skipped(LostHistory { needed, oldest }, &standings), slowest);
     }
 }

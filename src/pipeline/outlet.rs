@@ -58,16 +58,18 @@ impl<'a> Outlet<'a> {
         }
     }
 
-    /// `None` if the rules or the format leave this event out.
+    /// `None` if the rules or the format leave this event out, or the output has had it.
     #[inline]
     pub fn route(&mut self, event: &Event<'_>) -> Option<Rc<Route>> {
+        let is_repeat = self.queued.is_repeat(event.id, event.namespace);
         let route = match event.change {
             Change::Rename { to, .. } => {
                 self.route_at(event, event.namespace).or_else(|| self.route_at(event, to))
             }
+            _ if is_repeat => None,
             _ => Some(self.routes.get(event.namespace)).filter(|route| takes(route, event)),
         };
-        if route.is_none() && matches!(event.change, Change::Drop | Change::Rename { .. }) {
+        if route.is_none() && !is_repeat && matches!(event.change, Change::Drop | Change::Rename { .. }) {
             self.warn_if_formless(event);
         }
         route
@@ -92,8 +94,8 @@ impl<'a> Outlet<'a> {
 
     /// A rename empties one collection and replaces another, so the topic of each that is watched gets it.
     fn route_at(&mut self, rename: &Event<'_>, end: Namespace<'_>) -> Option<Rc<Route>> {
-        Some(self.routes.get(end))
-            .filter(|route| self.settings.decoder.filter.watches(end) && takes(route, rename))
+        let is_owed = self.settings.decoder.filter.watches(end) && !self.queued.is_repeat(rename.id, end);
+        Some(self.routes.get(end)).filter(|route| is_owed && takes(route, rename))
     }
 
     /// The standings may already be beyond these events.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::attempt::Stream;
-use super::blocking;
-use crate::checkpoint::{Checkpoint, Resumption, Standing};
+use super::{blocking, fresh_start, scope_of};
+use crate::checkpoint::{Checkpoint, Resumption, ScopeChange, Standing};
 use crate::config::{OnHistoryLost, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::sink::{Output, Sink};
@@ -24,21 +24,59 @@ pub struct Recovered {
 impl Stream {
     /// Opens the sink, and makes the start position durable before any event is read.
     pub(super) async fn recover(self: &Arc<Self>) -> Result<Recovered> {
-        let local = self.store.load(&self.settings.name)?;
-        let (stream, vetted) = (Arc::clone(self), local.clone());
+        let (sink, mut stored, local) = self.open_sink().await?;
+        self.deployment.vet(&stored)?;
+        let scope = scope_of(&self.settings, self.output.cluster()?);
+        let was_own = local.as_ref().is_some_and(|local| local.scope() == Some(&scope));
+        let founded = self.shed(&mut stored).await?;
+        let change = stored.enter_scope(scope, local.as_ref());
+        let mut snapshots = stored.snapshots.clone();
+        let (mut topology, standings) = self.find_start(&mut stored, change, was_own, &mut snapshots).await?;
+        topology.unit = stored.unit.as_ref().map(|unit| unit.shard.clone());
+        self.follow_filter(&mut snapshots);
+        let checkpoint = stored.at(&standings).owing(snapshots).with_scopes_pruned();
+        let sink = self.commit_start(sink, founded, checkpoint.clone()).await?;
+        if checkpoint.is_retired() {
+            return Err(Failure::new(Severity::Routine, "the shard is gone", "stop"));
+        }
+        self.announce(&topology, &checkpoint);
+        Ok(Recovered { sink, checkpoint, topology, standings })
+    }
+
+    /// Also returns the checkpoint to go on from, and the one in the state folder.
+    async fn open_sink(self: &Arc<Self>) -> Result<(Box<dyn Sink>, Checkpoint, Option<Checkpoint>)> {
+        let (stream, loaded) = (Arc::clone(self), self.store.load(&self.settings.name));
+        // Damage is judged once Kafka's copy is known, but no other failure need wait for that.
+        let local =
+            loaded.clone().or_else(|it| if it.severity == Severity::Damage { Ok(None) } else { Err(it) })?;
+        let vetted = local.clone();
         let open = move || {
             stream.output.open(stream.post.as_ref(), |copy| {
                 stream.deployment.vet(&Checkpoint::choose(vetted, copy).unwrap_or_default())
             })
         };
-        let (mut sink, copy) = blocking(open).await?;
-
+        let (sink, copy) = blocking(open).await?;
+        Checkpoint::unless_damaged(loaded, copy.as_ref())?;
         // A unit's checkpoint is of a part of the stream, so none on disk can take its place.
-        let local = local.filter(|_| copy.as_ref().is_none_or(|copy| copy.unit.is_none()));
-        let mut stored = Checkpoint::choose(local, copy).unwrap_or_default();
-        self.deployment.vet(&stored)?;
-        let founded = self.shed(&mut stored).await?;
-        let (resumption, mut snapshots) = (stored.resumption(), stored.snapshots.clone());
+        let eligible = local.clone().filter(|_| copy.as_ref().is_none_or(|copy| copy.unit.is_none()));
+        Ok((sink, Checkpoint::choose(eligible, copy).unwrap_or_default(), local))
+    }
+
+    async fn find_start(
+        &self,
+        stored: &mut Checkpoint,
+        change: Option<ScopeChange>,
+        was_own: bool,
+        snapshots: &mut Snapshots,
+    ) -> Result<(Topology, Vec<Standing>)> {
+        if let Some(from) = change.as_ref().and_then(|change| fresh_start(&self.settings, stored, change)) {
+            info!("the checkpoint was reached with another output or other collections, so --from applies");
+            *snapshots = from.snapshots();
+            let (topology, standings) = self.begin(from, true, snapshots).await?;
+            stored.begin_scope_at(&standings);
+            return Ok((topology, standings));
+        }
+        let mut resumption = stored.resumption();
         if self.settings.from.is_some()
             && resumption != Resumption::Nowhere
             && self.progress.attempts.get() == 0
@@ -46,28 +84,35 @@ impl Stream {
         {
             info!("--from is ignored because there is a checkpoint; `optail checkpoint set` moves it");
         }
-        let (mut topology, standings) = match resumption {
-            Resumption::From(standings) => self.resume(&standings, &mut snapshots).await?,
-            Resumption::At(cut) => self.begin(Start::At(cut), false, &mut snapshots).await?,
+        if let Some(change) = change
+            && let Some(earlier) = self.make_good(stored, change, was_own, snapshots).await?
+        {
+            resumption = Resumption::At(earlier);
+        }
+        match resumption {
+            Resumption::From(standings) => self.resume(&standings, snapshots).await,
+            Resumption::At(cut) => self.begin(Start::At(cut), false, snapshots).await,
             Resumption::Nowhere => {
-                self.warn_of_other_streams()?;
+                self.warn_of_other_streams();
                 let from = self.settings.from.unwrap_or(Start::Now);
-                snapshots = from.snapshots();
-                self.begin(from, true, &mut snapshots).await?
+                *snapshots = from.snapshots();
+                self.begin(from, true, snapshots).await
             }
-        };
-        topology.unit = stored.unit.as_ref().map(|unit| unit.shard.clone());
-        for copy in snapshots.watch(&self.settings.decoder.filter) {
-            warn!("the copy of {} is given up, as it is no longer watched", copy.namespace());
         }
-        let checkpoint = stored.at(&standings).owing(snapshots);
-        let (stream, saved) = (Arc::clone(self), checkpoint.clone());
-        let sink = blocking(move || stream.commit(&mut *sink, founded, saved).map(|()| sink)).await?;
-        if checkpoint.is_retired() {
-            return Err(Failure::new(Severity::Routine, "the shard is gone", "stop"));
-        }
-        self.announce(&topology, &checkpoint);
-        Ok(Recovered { sink, checkpoint, topology, standings })
+    }
+
+    async fn commit_start(
+        self: &Arc<Self>,
+        mut sink: Box<dyn Sink>,
+        founded: Vec<Checkpoint>,
+        checkpoint: Checkpoint,
+    ) -> Result<Box<dyn Sink>> {
+        let stream = Arc::clone(self);
+        blocking(move || {
+            stream.commit(&mut *sink, founded, checkpoint)?;
+            stream.store.sync().map(|()| sink)
+        })
+        .await
     }
 
     /// For the root of a divided stream. Returns the first checkpoints of new units, whose slots then exist.
@@ -125,13 +170,12 @@ impl Stream {
         Ok((topology, standings))
     }
 
-    fn warn_of_other_streams(&self) -> Result<()> {
+    fn warn_of_other_streams(&self) {
         let name = &self.settings.name;
-        let others: Vec<_> = self.store.names()?.into_iter().filter(|other| other != name).collect();
+        let others: Vec<_> = self.store.names().into_iter().filter(|other| other != name).collect();
         if !others.is_empty() {
             warn!("starting the new stream {name:?} in a state folder that has checkpoints for {others:?}");
         }
-        Ok(())
     }
 
     fn announce(&self, topology: &Topology, checkpoint: &Checkpoint) {

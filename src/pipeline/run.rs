@@ -21,18 +21,28 @@ const HEALTHY_RUN: Duration = Duration::from_secs(60);
 impl Stream {
     /// At first start, silence most likely means a wrong address. A stream that has run before waits out an outage.
     pub async fn connect(
-        settings: Settings,
-        store: Store,
+        mut settings: Settings,
+        store: Arc<Store>,
         progress: Arc<Progress>,
         overview: Arc<Overview>,
         requests: mpsc::Receiver<SnapshotRequest>,
     ) -> Result<Self> {
-        let patient = progress.checkpoint().is_some();
-        let deployment = Arc::new(retrying(patient, || Deployment::discover(&settings.login)).await?);
+        let kafka = settings.kafka.clone();
+        let reach_output = || {
+            let (kafka, progress) = (kafka.clone(), Arc::clone(&progress));
+            blocking(move || Output::reach(kafka, progress))
+        };
+        let mut patient = store.load(&settings.name) != Ok(None);
+        let deployment = match discover(&settings, patient).await {
+            // On a new host, only Kafka knows that the stream has run before.
+            Err(outage) if outage.may_pass() && has_copy(reach_output().await).await => {
+                patient = true;
+                discover(&settings, patient).await?
+            }
+            discovered => discovered?,
+        };
         overview.deployment.get_or_init(|| Arc::clone(&deployment));
-        if !patient {
-            retrying(false, || deployment.topology()).await?;
-        }
+        deployment.resolve_names(&mut settings, patient).await?;
 
         let until = match settings.until {
             Some(Until::Now) => {
@@ -42,11 +52,7 @@ impl Stream {
             Some(Until::At(ts)) => Some(ts),
             None => None,
         };
-        let output = retrying(patient, || {
-            let (kafka, progress) = (settings.kafka.clone(), Arc::clone(&progress));
-            blocking(move || Output::reach(kafka, progress))
-        });
-        let output = output.await?;
+        let output = retrying(patient, reach_output).await?;
         if let Output::Kafka(kafka) = &output {
             overview.kafka.get_or_init(|| Arc::clone(kafka));
         }
@@ -56,7 +62,7 @@ impl Stream {
         Ok(Self {
             output,
             settings: settings.into(),
-            store: store.into(),
+            store,
             deployment,
             until,
             progress,
@@ -115,4 +121,17 @@ impl Stream {
             }
         }
     }
+}
+
+async fn discover(settings: &Settings, patient: bool) -> Result<Arc<Deployment>> {
+    let deployment = retrying(patient, || Deployment::discover(&settings.login)).await?;
+    if !patient {
+        retrying(false, || deployment.topology()).await?;
+    }
+    Ok(Arc::new(deployment))
+}
+
+async fn has_copy(output: Result<Output>) -> bool {
+    let Ok(Output::Kafka(kafka)) = output else { return false };
+    blocking(move || kafka.read_copy()).await.is_ok_and(|copy| copy.is_some())
 }

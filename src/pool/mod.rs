@@ -6,6 +6,7 @@
 mod crew;
 mod requests;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -94,6 +95,7 @@ async fn work(
     let (mut roster, mut copies) =
         (tokio::time::interval(ROSTER_INTERVAL), tokio::time::interval(COPY_INTERVAL));
     let mut requests = daemon.requests.lock().await;
+    let mut removing = pin!(requests::keep_removing_served(kafka, board));
     loop {
         tokio::select! {
             Some(event) = events.recv() => match event {
@@ -117,6 +119,7 @@ async fn work(
             }
             _ = copies.tick() => keep_copy(daemon, board)?,
             _ = roster.tick() => {}
+            never = &mut removing => match never {},
         }
         crew.muster().await?;
     }

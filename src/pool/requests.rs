@@ -1,14 +1,18 @@
 //! `optail snapshot` in a pool.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
-use tracing::info;
+use tracing::{debug, info};
 
 use crate::checkpoint::CopyRequest;
 use crate::failure::{Failure, Result};
 use crate::pipeline::{SnapshotRequest, Stream, blocking, vet_request};
 use crate::sink::{Board, KafkaOutput};
+
+const REMOVAL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// While the stream is whole, only the daemon that runs its `root` can take a request.
 pub async fn answer(
@@ -31,6 +35,17 @@ pub async fn answer(
         )),
     };
     drop(request.reply.send(outcome));
+}
+
+/// Any daemon may do it, and two at once do no harm.
+pub async fn keep_removing_served(kafka: &Arc<KafkaOutput>, board: &Board) -> Infallible {
+    loop {
+        tokio::time::sleep(REMOVAL_INTERVAL).await;
+        let (kafka, served) = (Arc::clone(kafka), board.served_requests());
+        if let Err(failure) = blocking(move || kafka.remove_requests(&served)).await {
+            debug!("snapshot requests that have been served are kept for now: {}", failure.cause);
+        }
+    }
 }
 
 /// Every unit finds it in the checkpoint topic.

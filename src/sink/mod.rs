@@ -61,6 +61,14 @@ impl Output {
         })
     }
 
+    /// See [`KafkaOutput::cluster`]. It waits for Kafka only before the first sink has been opened.
+    pub fn cluster(&self) -> Result<Option<&str>> {
+        match self {
+            Self::Stdout => Ok(None),
+            Self::Kafka(output) => output.cluster().map(Some),
+        }
+    }
+
     /// For a replay, which must not disturb a daemon of the same name.
     pub fn open_without_checkpoint(&self) -> Result<Box<dyn Sink>> {
         Ok(match self {
@@ -80,10 +88,13 @@ impl Output {
             Self::Stdout => (Box::new(stdout::StdoutSink::open()?), None),
             Self::Kafka(output) => {
                 let (sink, copy) = match post {
-                    Some(post) => output.open_at(post, vet)?,
+                    Some(post) => {
+                        output.open_at(post, vet).map(|(sink, copy)| (Box::new(sink) as _, copy))?
+                    }
                     None => output.open(vet)?,
                 };
-                (Box::new(sink), copy)
+                let cluster = output.cluster()?;
+                (sink, copy.map(|copy| copy.found_in(cluster)))
             }
         })
     }

@@ -246,6 +246,13 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
     let mut copied = ids(&copies(&topic_events(&stream.topic())?));
     copied.sort_unstable();
     assert_eq!(copied, numbers(0..11));
+    wait_until("the request to be removed from the checkpoint topic", || {
+        let records = read_topic(&BROKER, &stream.checkpoint_topic())?;
+        Ok(records
+            .iter()
+            .rfind(|record| record.key.starts_with("/snapshot/"))
+            .is_some_and(|it| it.value.is_empty()))
+    })?;
 
     // A standby pool makes the stream whole again, and copies nothing twice.
     pool.stop()?;

@@ -45,6 +45,8 @@ pub struct Contents {
     pub register: Register,
     /// Whether a pool wrote the root's checkpoint.
     pub is_pooled: bool,
+    /// The offsets of the snapshot requests, by key.
+    request_keys: BTreeMap<String, i64>,
     /// By key, the latest records that cannot be read.
     faults: BTreeMap<String, Failure>,
 }
@@ -53,8 +55,7 @@ impl Contents {
     pub fn absorb(&mut self, settings: &KafkaSettings, record: &impl Message) {
         let key = String::from_utf8_lossy(record.key().unwrap_or_default());
         if key.starts_with(REQUEST_PREFIX) {
-            let request = record.payload().and_then(|bytes| serde_json::from_slice(bytes).ok());
-            return self.register.requests.extend(request.map(|request| (record.offset(), request)));
+            return self.absorb_request(key.into_owned(), record);
         }
         let shard = key.strip_prefix(SHARD_PREFIX);
         if shard.is_none() && key != settings.stream_name() {
@@ -75,6 +76,23 @@ impl Contents {
             }
             (Ok(None), Some(shard)) => drop(self.register.shards.remove(shard)),
         }
+    }
+
+    fn absorb_request(&mut self, key: String, record: &impl Message) {
+        if let Some(offset) = self.request_keys.remove(&key) {
+            self.register.requests.remove(&offset);
+        }
+        if let Some(request) = record.payload().and_then(|bytes| serde_json::from_slice(bytes).ok()) {
+            self.request_keys.insert(key, record.offset());
+            self.register.requests.insert(record.offset(), request);
+        }
+    }
+
+    /// None while a checkpoint is missing or damaged, as its unit may have yet to take them on.
+    pub fn served_requests(&self) -> Vec<String> {
+        let Ok(register) = self.register() else { return Vec::new() };
+        let served = self.request_keys.iter().filter(|&(_, &offset)| register.has_served(offset));
+        served.map(|(key, _)| key.clone()).collect()
     }
 
     pub fn register(&self) -> Result<&Register> {

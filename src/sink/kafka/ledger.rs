@@ -1,8 +1,4 @@
 //! The checkpoint topic. Its first partition holds the checkpoint, the claim of the newest daemon, and what a pool adds.
-//!
-//! Kafka fences by who started a producer last, and a producer must start anew after an outage. A daemon that
-//! woke from a long freeze would so fence its successor. The claim prevents that: a daemon writes it once,
-//! outside any transaction and before it first fences, and starts no further producer once another has.
 
 use std::time::{Duration, Instant};
 
@@ -23,7 +19,6 @@ use crate::checkpoint::{Checkpoint, CopyRequest, Register};
 use crate::failure::{Failure, Result};
 
 pub const PARTITION: i32 = 0;
-const CLAIM_KEY: &str = "/claim";
 pub const TERMS_KEY: &str = "/terms";
 
 pub type Reader = ClosedAside<BaseConsumer<Feedback>>;
@@ -32,11 +27,6 @@ pub type Reader = ClosedAside<BaseConsumer<Feedback>>;
 pub enum Isolation {
     Committed,
     Uncommitted,
-}
-
-pub struct Claim {
-    token: String,
-    offset: i64,
 }
 
 /// The latest record of the checkpoint.
@@ -116,28 +106,16 @@ impl<'a> Ledger<'a> {
         self.append(self.clients.settings.stream_name(), &checkpoint.encode()).map(drop)
     }
 
-    pub fn claim(&self) -> Result<Claim> {
-        let token = ObjectId::new().to_hex();
-        Ok(Claim { offset: self.append(CLAIM_KEY, token.as_bytes())?, token })
+    pub fn remove(&self, key: &str) -> Result<()> {
+        self.write(FutureRecord::to(self.topic).key(key)).map(drop)
     }
 
-    pub fn check_still_held(&self, claim: &Claim) -> Result<()> {
-        match self.last_record(
-            &self.reader(Isolation::Uncommitted)?,
-            CLAIM_KEY,
-            Offset::Offset(claim.offset),
-        )? {
-            Some(last) if last.payload().is_some_and(|token| token != claim.token.as_bytes()) => {
-                Err(Failure::lasting(
-                    format!(
-                        "fenced: a newer optail has taken over the stream {:?}",
-                        self.clients.settings.stream_name()
-                    ),
-                    "leave this one stopped; run only one daemon for each --name",
-                ))
-            }
-            _ => Ok(()),
-        }
+    /// Empty for a service that gives none.
+    pub fn cluster_id(&self) -> Result<String> {
+        let reader = self.reader(Isolation::Uncommitted)?;
+        let metadata = reader.fetch_metadata(Some(self.topic), REQUEST_TIMEOUT);
+        metadata.map_err(|error| self.cannot_read(&reader, &error))?;
+        Ok(reader.client().fetch_cluster_id(REQUEST_TIMEOUT).unwrap_or_default())
     }
 
     fn settled_reader(&self) -> Result<Reader> {
@@ -180,7 +158,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// The last record with this key from `offset` on.
-    fn last_record(&self, reader: &Reader, key: &str, offset: Offset) -> Result<Option<OwnedMessage>> {
+    pub fn last_record(&self, reader: &Reader, key: &str, offset: Offset) -> Result<Option<OwnedMessage>> {
         let mut last = None;
         self.read(reader, offset, |record| {
             if record.key() == Some(key.as_bytes()) {
@@ -244,13 +222,17 @@ impl<'a> Ledger<'a> {
 
     /// Writes one record outside any transaction, and returns its offset.
     pub fn append(&self, key: &str, value: &[u8]) -> Result<i64> {
+        self.write(FutureRecord::to(self.topic).key(key).payload(value))
+    }
+
+    fn write(&self, record: FutureRecord<'_, str, [u8]>) -> Result<i64> {
         let mut config = self.clients.plain();
         config
             .set("acks", "all")
             .set("linger.ms", "0")
             .set("message.timeout.ms", REQUEST_TIMEOUT.as_millis().to_string());
         let producer = ClosedAside::<FutureProducer<Feedback>>::new(self.clients.create(&config)?);
-        let record = FutureRecord::to(self.topic).partition(PARTITION).key(key).payload(value);
+        let record = record.partition(PARTITION);
         let delivery = tokio::runtime::Handle::current().block_on(producer.send(record, Duration::ZERO));
         let action = format!("write to topic {}", self.topic);
         delivery

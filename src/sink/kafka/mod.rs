@@ -4,6 +4,7 @@
 //! refused, so each partition holds a prefix of the stream. The checkpoint follows its records into a compacted
 //! topic: after they are confirmed, or for exactly-once delivery in the same transaction.
 
+mod claim;
 mod client;
 mod closing;
 mod contact;
@@ -23,8 +24,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tokio::runtime::Handle;
 
+use self::claim::{Claim, ClaimedSink};
 use self::client::Clients;
-use self::ledger::{Claim, Ledger};
+use self::ledger::Ledger;
 pub use self::pool::{Board, GroupEvent, PoolMember, Post, Tenure};
 use self::publisher::Publisher;
 use self::refusal::Refusals;
@@ -35,6 +37,7 @@ use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, Register};
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::Result;
+use crate::sink::Sink;
 
 pub struct KafkaOutput {
     clients: Clients,
@@ -42,6 +45,7 @@ pub struct KafkaOutput {
     runtime: Handle,
     refusals: Mutex<Refusals>,
     claim: Mutex<Option<Claim>>,
+    cluster: OnceLock<String>,
     /// The first topic known to be partitioned by a field. The others must have as many partitions.
     first_by_field: OnceLock<String>,
 }
@@ -57,6 +61,7 @@ impl KafkaOutput {
             runtime: Handle::current(),
             refusals,
             claim: Mutex::default(),
+            cluster: OnceLock::new(),
             first_by_field: OnceLock::new(),
         })
     }
@@ -64,21 +69,27 @@ impl KafkaOutput {
     pub(super) fn open(
         self: &Arc<Self>,
         vet: impl FnOnce(Option<Checkpoint>) -> Result<()>,
-    ) -> Result<(KafkaSink, Option<Checkpoint>)> {
+    ) -> Result<(Box<dyn Sink>, Option<Checkpoint>)> {
         let (admin, ledger) = (self.admin()?, Ledger::new(&self.clients));
         admin.ensure_checkpoint_topic()?;
         let transactional = self.clients.settings.delivery == Delivery::ExactlyOnce;
         let latest = ledger.visible_checkpoint()?;
         // After a switch of modes, the last transactional daemon must be shut out too.
-        if !transactional && !latest.transactional {
-            return Ok((self.plain_sink(admin)?, ledger.settled_checkpoint()?.checkpoint));
-        }
-        let publisher = self.transactional_publisher(None)?;
+        let publisher = (transactional || latest.transactional).then(|| self.transactional_publisher(None));
+        let publisher = publisher.transpose()?;
         vet(latest.checkpoint.clone())?;
         if latest.pooled {
             self.check_pool_has_left()?;
         }
-        self.hold_claim(&ledger)?;
+        let claim = self.hold_claim(&ledger)?;
+        let at_least_once = |admin| -> Result<Box<dyn Sink>> {
+            let sink = ClaimedSink::new(self.plain_sink(admin)?, claim, &self.clients, self.runtime.clone());
+            Ok(Box::new(sink))
+        };
+        let Some(publisher) = publisher else {
+            let copy = ledger.settled_checkpoint()?.checkpoint;
+            return Ok((at_least_once(admin)?, copy));
+        };
         publisher.fence_others()?;
         if latest.is_divided() {
             self.fence_units(&ledger.visible_register()?)?;
@@ -88,7 +99,16 @@ impl KafkaOutput {
             divided if divided.is_divided() => self.reunite(&mut sink, ledger.settled_register()?)?,
             whole => whole.checkpoint,
         };
-        Ok((if transactional { sink } else { self.plain_sink(self.admin()?)? }, copy))
+        Ok((if transactional { Box::new(sink) } else { at_least_once(self.admin()?)? }, copy))
+    }
+
+    /// What tells this cluster from others. The id alone does not, as some container images give all the same one.
+    pub fn cluster(&self) -> Result<&str> {
+        if let Some(known) = self.cluster.get() {
+            return Ok(known);
+        }
+        let id = Ledger::new(&self.clients).cluster_id()?;
+        Ok(self.cluster.get_or_init(|| format!("{id}@{}", self.clients.settings.brokers)))
     }
 
     pub(super) fn open_without_checkpoint(self: &Arc<Self>) -> Result<KafkaSink> {
@@ -138,13 +158,12 @@ impl KafkaOutput {
         Publisher::new(&self.clients, Some(&id), batch_bytes)
     }
 
-    fn hold_claim(&self, ledger: &Ledger<'_>) -> Result<()> {
-        let mut claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
-        match &*claim {
-            Some(claim) => ledger.check_still_held(claim)?,
-            None => *claim = Some(ledger.claim()?),
+    fn hold_claim(&self, ledger: &Ledger<'_>) -> Result<Claim> {
+        let mut held = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
+        match &mut *held {
+            Some(claim) => claim.check_still_held(&self.clients).map(|()| claim.clone()),
+            None => Ok(held.insert(Claim::write(ledger)?).clone()),
         }
-        Ok(())
     }
 
     fn admin(&self) -> Result<TopicAdmin> {

@@ -83,6 +83,11 @@ impl Board {
         self.view.borrow().register().map(at)
     }
 
+    /// The keys of the snapshot requests that no unit will read again.
+    pub fn served_requests(&self) -> Vec<String> {
+        self.view.borrow().contents.served_requests()
+    }
+
     pub(super) fn is_pooled(&self) -> bool {
         self.view.borrow().contents.is_pooled
     }

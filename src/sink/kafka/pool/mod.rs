@@ -14,11 +14,12 @@ pub use self::board::Board;
 pub use self::group::{GroupEvent, Tenure};
 pub use self::roll::PoolMember;
 use super::KafkaOutput;
+use super::claim::Claim;
 use super::ledger::{Ledger, TERMS_KEY};
 use super::sink::KafkaSink;
 use crate::checkpoint::{Checkpoint, CopyRequest, Register};
 use crate::config::{PoolMode, Terms};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::sink::Sink;
 
 /// A daemon's right to run one unit.
@@ -63,6 +64,11 @@ impl KafkaOutput {
         Ledger::new(&self.clients).append_request(request)
     }
 
+    /// Each request has a key of its own, so compaction would otherwise keep them all for ever.
+    pub fn remove_requests(&self, keys: &[String]) -> Result<()> {
+        keys.iter().try_for_each(|key| Ledger::new(&self.clients).remove(key))
+    }
+
     pub(in crate::sink) fn open_at(
         self: &Arc<Self>,
         post: &Post,
@@ -80,7 +86,7 @@ impl KafkaOutput {
         };
         if post.shard.is_none() && !post.board.is_pooled() {
             // A daemon that has run the stream alone then stops for good.
-            ledger.claim()?;
+            Claim::write(&ledger)?;
         }
         publisher.fence_others()?;
         if wants_whole(&visible) {
@@ -132,9 +138,11 @@ impl KafkaOutput {
 
     /// For whatever would take the stream, or move its checkpoint, from outside a pool.
     pub fn check_pool_has_left(&self) -> Result<()> {
-        // A checkpoint that cannot be read is reported, or replaced, by the caller.
-        if !Ledger::new(&self.clients).visible_checkpoint().is_ok_and(|latest| latest.pooled) {
-            return Ok(());
+        match Ledger::new(&self.clients).visible_checkpoint() {
+            Ok(latest) if latest.pooled => {}
+            Err(failure) if failure.severity != Severity::Damage => return Err(failure),
+            // A damaged checkpoint stops a pool too, and the caller reports or replaces it.
+            _ => return Ok(()),
         }
         let mut daemons = Vec::from_iter(self.pool_members()?.into_iter().map(|member| member.daemon));
         daemons.sort_unstable();

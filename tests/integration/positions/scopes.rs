@@ -1,0 +1,133 @@
+//! A checkpoint that was reached with other collections or another output.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use bson::doc;
+use xtask::Wait;
+use xtask::daemon::Optail;
+use xtask::records::read_topic;
+use xtask::servers::{Broker, Entrance};
+
+use crate::fixtures::*;
+use crate::short_oplog::{roll_over, short_memory};
+
+fn insert(set: &Entrance, stream: &Stream, collection: &str, ids: Range<i64>) -> Result<()> {
+    Ok(set
+        .collection(&stream.name, collection)
+        .insert_many(ids.map(|id| doc! { "_id": id }))
+        .wait()
+        .map(drop)?)
+}
+
+fn watching(stream: &Stream, optail: &Optail, collections: &[&str]) -> Optail {
+    let include = |optail: Optail, name| optail.with(&["--include", &format!("{}.{name}", stream.name)]);
+    collections.iter().fold(optail.clone(), include)
+}
+
+fn published(stream: &Stream, collection: &str) -> Result<Vec<i64>> {
+    Ok(record_ids(&read_topic(&BROKER, &format!("{0}.{0}.{collection}", stream.name))?))
+}
+
+#[test]
+fn two_streams_that_share_a_name_by_mistake_each_get_all_of_their_events() -> Result<()> {
+    for (delivery, keeps_its_disk) in [("at-least-once", true), ("exactly-once", false)] {
+        let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
+        let shop = watching(&stream, &stream.optail, &["shop"]);
+        let crm = watching(&stream, &stream.optail.on_another_host()?, &["crm"]);
+        for round in 0..3 {
+            for optail in [&shop, &crm] {
+                let first = 20 * round + 10 * i64::from(std::ptr::eq(optail, &crm));
+                insert(&SET, &stream, "shop", first..first + 10)?;
+                insert(&SET, &stream, "crm", first..first + 10)?;
+                if keeps_its_disk { optail.clone() } else { optail.on_another_host()? }.catch_up(&[])?;
+            }
+        }
+        assert_eq!(published(&stream, "shop")?, numbers(0..50));
+        assert_eq!(published(&stream, "crm")?, numbers(0..60));
+    }
+    Ok(())
+}
+
+#[test]
+fn on_a_cluster_a_collection_that_is_watched_again_misses_nothing_and_the_others_repeat_nothing() -> Result<()>
+{
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER);
+    CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 15 }])?;
+    let stream = stream.with(&["--delivery", "exactly-once"]);
+    let turns: [&[&str]; 3] = [&["items", "notes"], &["items"], &["items", "notes", "new"]];
+    for (first, collections) in (0..).step_by(10).zip(turns) {
+        for collection in ["notes", "items", "new"] {
+            insert(&CLUSTER, &stream, collection, first..first + 10)?;
+        }
+        watching(&stream, &stream.optail.on_another_host()?, collections).catch_up(&[])?;
+    }
+    let mut items = published(&stream, "items")?;
+    items.sort_unstable();
+    assert_eq!(items, numbers(0..30));
+    assert_eq!(published(&stream, "notes")?, numbers(0..30));
+    assert_eq!(published(&stream, "new")?, numbers(20..30));
+    Ok(())
+}
+
+#[test]
+fn what_was_written_while_a_collection_was_excluded_is_never_published() -> Result<()> {
+    let stream = Stream::new()?;
+    stream.insert(0..1)?;
+    assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
+    stream.insert(1..2)?;
+    assert!(stream.optail.catch_up(&["--exclude", &stream.namespace()])?.events()?.is_empty());
+    stream.insert(2..3)?;
+    assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [2]);
+    Ok(())
+}
+
+#[test]
+fn once_the_missed_events_are_gone_a_collection_is_copied_or_its_own_daemon_stops() -> Result<()> {
+    let set = short_memory(1).start()?;
+    let stream = Stream::on(&set)?.to(&BROKER);
+    let shop = watching(&stream, &stream.optail, &["shop"]);
+    shop.catch_up(&[])?;
+    insert(&set, &stream, "shop", 0..10)?;
+    let crm = watching(&stream, &stream.optail.on_another_host()?, &["crm"]);
+    crm.catch_up(&[])?;
+    roll_over(&set, &set.members[0])?;
+    crm.catch_up(&["--on-history-lost", "skip"])?;
+
+    shop.spawn(&[])?.exits_with(3)?.says(&["another daemon has used the name", "history is lost"])?;
+    shop.on_another_host()?.catch_up(&[])?.says(&["is copied in place of the events that it has missed"])?;
+    assert_eq!(published(&stream, "shop")?, numbers(0..10));
+    Ok(())
+}
+
+#[test]
+fn kafka_gets_the_snapshot_that_was_tried_on_stdout_and_stdout_misses_nothing_afterwards() -> Result<()> {
+    let stream = Stream::new()?.with_snapshot();
+    stream.insert(0..100)?;
+    assert_eq!(stream.optail.catch_up(&[])?.events()?.len(), 100);
+    stream.insert(100..101)?;
+
+    let to_kafka = stream.optail.clone().with(&["--kafka", &BROKER.address()]);
+    let checked = to_kafka.check(&[])?.exits_with(0)?.output()?;
+    assert!(checked.contains("would start with --from snapshot"), "{checked}");
+    to_kafka.catch_up(&[])?;
+    assert_eq!(distinct(published(&stream, "items")?), numbers(0..101));
+    assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [100]);
+    Ok(())
+}
+
+#[test]
+fn other_topics_and_another_cluster_get_a_snapshot_of_their_own() -> Result<()> {
+    let stream = Stream::new()?.with_snapshot();
+    stream.insert(0..5)?;
+    stream.optail.catch_up(&["--kafka", &BROKER.address()])?;
+    // Without a --from, only the checkpoint says that consumers expect whole collections.
+    let optail = stream.optail.with(&["--from", "now", "--topic", "{name}.second"]);
+    let other = Broker::start()?;
+    for broker in [&*BROKER, &other] {
+        optail.catch_up(&["--kafka", &broker.address()])?;
+        optail.catch_up(&["--kafka", &broker.address()])?;
+        assert_eq!(record_ids(&read_topic(broker, &format!("{}.second", stream.name))?), numbers(0..5));
+    }
+    Ok(())
+}
