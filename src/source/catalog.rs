@@ -6,13 +6,10 @@ use bson::{Document, Utf8Lossy, doc};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 
-use super::cluster::Router;
 use super::error::{UNAUTHORIZED, refused};
 use super::member::Member;
-use super::{Panel, Roster};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
-use crate::order::Follow;
 use crate::raw::{self, DocumentBuf};
 
 const INVALID_NAMESPACE: i32 = 73;
@@ -57,24 +54,6 @@ impl Collection {
     pub fn is_time_series(&self) -> bool {
         self.kind == "timeseries"
     }
-}
-
-/// The collections that this account may list, which may be none.
-pub async fn visible_collections(roster: &Roster, router: Option<&Router>) -> Result<Vec<Collection>> {
-    let list = async |client: mongodb::Client| {
-        let mut collections = Vec::new();
-        for database in client.list_database_names().authorized_databases(true).await? {
-            collections.extend(list(&client, &database, doc! {}).await.unwrap_or_default());
-        }
-        Ok(collections)
-    };
-    if let Some(router) = router {
-        let member = router.member().await?;
-        return member.call(10 * member.patience(), list).await;
-    }
-    let panel = Panel::new(roster.clone(), Follow::Primary, None);
-    let listed = panel.ask(async |member| member.call(10 * member.patience(), list).await).await;
-    listed.map(|(_, names)| names).or_else(|failures| failures.into_iter().next().map_or(Ok(Vec::new()), Err))
 }
 
 impl Member {

@@ -69,8 +69,8 @@ async fn fetch(
             Some(&first) if failures.len() == misses.len() && !failures.iter().any(|it| it.may_pass()) => {
                 return Err(first.clone().into());
             }
-            first if reminder.is_due() => {
-                let why = first.map(|failure| format!(" ({})", failure.cause)).unwrap_or_default();
+            _ if reminder.is_due() => {
+                let why = String::from_iter(failures.iter().flat_map(|failure| ["; ", &failure.cause]));
                 warn!("waiting for a member that has the transaction entry at {ts}{why}");
             }
             _ => {}

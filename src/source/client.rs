@@ -66,15 +66,18 @@ impl RenewableClient {
         self.lock().client.clone()
     }
 
-    /// A separate client, with the secrets that the files hold now.
-    pub fn spare(&self) -> Result<Client> {
+    /// Takes effect in the clients that are built afterwards.
+    pub fn reload_password(&self) {
         self.settings.login.reload_password();
+    }
+
+    /// A new client, which takes no other's place.
+    pub fn spare(&self) -> Result<Client> {
         self.settings.build()
     }
 
-    /// Later calls use the secrets that the files hold now.
+    /// Later calls use a new client, which loads the TLS files again.
     pub fn renew(&self) {
-        self.settings.login.reload_password();
         match Built::from(&self.settings) {
             Ok(built) => *self.lock() = built,
             Err(error) => warn!("the TLS files in --uri cannot be loaded again: {}", error.kind),

@@ -73,10 +73,6 @@ impl Deployment {
         checkpoint.check_belongs_to(self.identity(), self.is_cluster(), self.anchor.roster.last_write())
     }
 
-    pub async fn visible_collections(&self) -> Result<Vec<super::Collection>> {
-        super::catalog::visible_collections(&self.anchor.roster, self.router.as_ref()).await
-    }
-
     /// The shards besides the config server. A replica set has none.
     pub async fn listed_shards(&self) -> Result<Vec<ShardAddress>> {
         let Some(router) = &self.router else { return Ok(Vec::new()) };

@@ -1,7 +1,7 @@
 //! A connection to one member, or to the `mongos` of a cluster, and the small questions that are put to it.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bson::{Document, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
@@ -10,6 +10,7 @@ use mongodb::error::{Error, ErrorKind};
 use mongodb::event::EventHandler;
 use mongodb::event::sdam::SdamEvent;
 use mongodb::options::{SelectionCriteria, ServerAddress};
+use tracing::warn;
 
 use super::client::{ClientSettings, RenewableClient};
 use super::error::{CHECK_ADDRESS, explain, is_refused_sign_in};
@@ -31,6 +32,7 @@ const SIGN_IN_PAUSE: Duration = Duration::from_millis(500);
 
 /// For a scan that may have to go through the whole oplog.
 pub(super) const SCAN_LIMIT: Duration = Duration::from_secs(3600);
+const FIRST_SCAN_LIMIT: Duration = Duration::from_secs(10);
 
 /// Every read sets its own `maxTimeMS`. From MongoDB 8.0, one that sets none gets the cluster's `defaultMaxTimeMS`,
 /// which is meant for applications' queries, and would end a long scan of the oplog at the same place every time.
@@ -171,6 +173,7 @@ impl Member {
     /// After a refusal, a client calls the server unreachable until its next heartbeat. So the client is replaced even
     /// if the secrets are the same, and the second try is made with a spare one.
     async fn sign_in_again(&self) -> Failure {
+        self.client.reload_password();
         self.client.renew();
         tokio::time::sleep(SIGN_IN_PAUSE).await;
         let spare = self.client.spare();
@@ -209,16 +212,27 @@ impl Member {
         Ok(first.and_then(|entry| entry.as_document()).map(ToOwned::to_owned))
     }
 
-    /// Every committed entry that matches.
+    /// Every committed entry that matches. A long scan is as silent as a connection that hangs, so the time that it is
+    /// given starts short and grows.
     pub async fn scan_oplog(&self, filter: Document, projection: Document) -> Result<Vec<RawDocumentBuf>> {
-        let find = doc! {
-            "find": "oplog.rs", "filter": filter, "projection": projection, "readConcern": { "level": "majority" },
-            "maxTimeMS": max_time_ms(SCAN_LIMIT),
-        };
-        let scan = async |client: Client| {
-            client.database("local").run_cursor_command(find).await?.with_type().try_collect().await
-        };
-        self.call(SCAN_LIMIT, scan).await
+        let mut limit = FIRST_SCAN_LIMIT;
+        loop {
+            let find = doc! {
+                "find": "oplog.rs", "filter": &filter, "projection": &projection,
+                "readConcern": { "level": "majority" }, "maxTimeMS": max_time_ms(limit),
+            };
+            let scan = async |client: Client| {
+                client.database("local").run_cursor_command(find).await?.with_type().try_collect().await
+            };
+            let began = Instant::now();
+            match self.call(limit, scan).await {
+                Err(failure) if began.elapsed() >= limit && limit < SCAN_LIMIT => {
+                    warn!("{}; searching its oplog again, with more time", failure.cause);
+                    limit = SCAN_LIMIT.min(4 * limit);
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     /// The time of the first committed entry after `ts`.

@@ -272,8 +272,10 @@ impl Tail {
         } else if let Some(role) = self.wanted_role().filter(|&role| lanes().all(|lane| lane.role() != role))
             && self.reminder.is_due()
         {
+            let troubles = lanes().filter_map(|lane| lane.seat.trouble.as_deref());
+            let why = String::from_iter(troubles.flat_map(|failure| ["; ", &failure.cause]));
             warn!(
-                "waiting for a member in the role {role:?}, as --follow asks; --follow all reads any member"
+                "waiting for a member in the role {role:?}, as --follow asks; --follow all reads any member{why}"
             );
         }
     }

@@ -33,6 +33,16 @@ fn wait_for_lookup(run: &mut Run, n: usize) -> Result<()> {
     Ok(())
 }
 
+fn wait_until_held_up(run: &mut Run, http: &Http, code: i32) -> Result<()> {
+    let cause = format!("({code}): ");
+    run.wait_for_log(&cause)?;
+    run.wait_until("the cause at /readyz", |_| {
+        let (status, reasons) = http.get("/readyz")?;
+        Ok(status == 503
+            && reasons.lines().any(|line| line.starts_with("the stream is") && line.contains(&cause)))
+    })
+}
+
 #[test]
 fn an_error_is_retried_unless_it_is_known_to_be_permanent() -> Result<()> {
     let set = SetPlan::of(1).start()?;
@@ -63,7 +73,10 @@ fn while_an_error_lasts_its_true_cause_is_in_the_log_and_fails_readiness() -> Re
     let set = SetPlan::of(1).start()?;
     let (stream, http) = (Stream::on(&set)?.with_snapshot(), Http::new()?);
     stream.insert(0..1)?;
+    fail_commands(&set, "alwaysOn", reads_of(&stream.namespace(), 433))?;
     let mut run = stream.optail.spawn(&["--full-document", "lookup", &http.flag()])?;
+    wait_until_held_up(&mut run, &http, 433)?;
+    fail_commands(&set, "off", doc! {})?;
     run.wait_for_log(SNAPSHOT_COMPLETE)?;
 
     // InvalidOptions is also how a member refuses a time that it has not heard of.
@@ -71,12 +84,7 @@ fn while_an_error_lasts_its_true_cause_is_in_the_log_and_fails_readiness() -> Re
     for ((namespace, code), n) in errors.into_iter().zip(1..) {
         fail_commands(&set, "alwaysOn", reads_of(&namespace, code))?;
         update(&stream)?;
-        run.wait_for_log(&format!("({code}): "))?;
-        run.wait_until("the cause at /readyz", |_| {
-            let (status, reasons) = http.get("/readyz")?;
-            let names_it = |line: &str| line.contains("is held up") && line.contains(&format!("({code})"));
-            Ok(status == 503 && reasons.lines().any(names_it))
-        })?;
+        wait_until_held_up(&mut run, &http, code)?;
         fail_commands(&set, "off", doc! {})?;
         wait_for_lookup(&mut run, n)?;
         http.wait_for(&mut run, "/readyz", 200, "ready")?;
