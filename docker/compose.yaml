@@ -34,7 +34,7 @@ services:
       mongo3: { condition: service_healthy }
 
   kafka:
-    # 4.3.0 and 4.4.0 can lose a transaction's commit marker; see docs/guarantees.md.
+    # All of 4.3.x, and 4.4.0, can lose a transaction's commit marker; see docs/guarantees.md.
     image: apache/kafka:4.2.2
     ports: ["127.0.0.1:9092:9092"]
     volumes: ["kafka:/var/lib/kafka/data"]

@@ -10,9 +10,9 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{Delivery, KafkaSettings, Settings, Terms};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
-use crate::pipeline::blocking;
+use crate::pipeline::{Routes, blocking};
 use crate::retry::retrying;
-use crate::sink::{KafkaOutput, Output, Rehearsal, TopicFacts};
+use crate::sink::{Destination, KafkaOutput, Output, Rehearsal, TopicFacts};
 use crate::source::Inventory;
 
 const LARGEST_DOCUMENT: usize = 16 << 20;
@@ -105,22 +105,30 @@ impl Kafka {
         report: &mut Report,
     ) {
         let existing = inventory.iter().flat_map(|it| it.watched(&settings.decoder.filter));
-        let mut wanted = topics_of(settings, existing.map(|collection| collection.name.as_str()));
+        let mut wanted = destinations_of(settings, existing.map(|collection| collection.name.as_str()));
         // The options for new topics are worth trying before there is any collection.
         let sample = (wanted.is_empty() && self.settings.create_topics).then(|| sample_topic(settings));
-        wanted
-            .extend(sample.iter().chain(&self.settings.dead_letter_topic).map(|name| (name.clone(), false)));
+        wanted.extend(sample.iter().chain(&self.settings.dead_letter_topic).map(|topic| Destination {
+            topic: topic.clone(),
+            contested: None,
+            namespace: String::new(),
+            gets_bare_diffs: false,
+            key_schema_bytes: 0,
+        }));
 
         let (began, mut topics, mut failures) = (Instant::now(), Vec::new(), Vec::<(String, Failure)>::new());
-        for (done, (name, &gets_bare_diffs)) in wanted.iter().enumerate() {
+        for (done, destination) in wanted.iter().enumerate() {
             if began.elapsed() > TIME_FOR_TOPICS {
                 let cause =
                     format!("there was time to check only {done} of {}", counted(wanted.len(), "topic"));
                 report.warn(&cause, "check the rest with a narrower --include");
                 break;
             }
-            let topic = name.clone();
-            match self.ask("trying a topic", move |it| it.event_topic(&topic, gets_bare_diffs)).await {
+            let (name, destination) = (&destination.topic, destination.clone());
+            let question = move |it: &Rehearsal| {
+                it.event_topic(&it.topic_of(&destination)?, destination.gets_bare_diffs)
+            };
+            match self.ask("trying a topic", question).await {
                 Ok(facts) => topics.push(facts),
                 Err(failure) => failures.push((name.clone(), failure)),
             }
@@ -135,27 +143,40 @@ impl Kafka {
 
     fn report_topics(&self, topics: &[TopicFacts], report: &mut Report) {
         let mut alike = BTreeMap::<_, Vec<&str>>::new();
-        topics.iter().for_each(|it| alike.entry((!it.exists, it.limit)).or_default().push(&it.name));
+        topics.iter().for_each(|it| {
+            alike.entry((!it.exists, it.limit, it.may_be_compacted)).or_default().push(&it.name)
+        });
         let client_limit =
             self.settings.client_options.get("message.max.bytes").and_then(|it| it.parse().ok());
-        for ((is_missing, limit), names) in alike {
+        for ((is_missing, limit, may_be_compacted), names) in alike {
             let which = match names[..] {
                 [ANY_NEW_TOPIC] => "new topics".to_owned(),
                 [name] => format!("topic {name:?}"),
                 _ => format!("the topics {}", listed(&names)),
             };
-            let fact = format!("{which} can be {}", if is_missing { "created" } else { "used" });
-            let (limit, fix) = match (limit, client_limit) {
-                (_, Some(own)) if limit.is_none_or(|limit| own < limit) => {
-                    (own, "raise --kafka-option message.max.bytes")
-                }
-                (Some(limit), _) if is_missing => (limit, "add --topic-option max.message.bytes=N"),
-                (Some(limit), _) => (limit, "raise the topic's max.message.bytes"),
-                (None, _) => {
-                    report.ok(&format!("{fact}; the limit on a record's size could not be read"));
-                    continue;
-                }
+            let fact = match (is_missing, may_be_compacted) {
+                (true, true) => format!(
+                    "{which} can be created (the brokers' log.cleanup.policy could not be read, and must not be compact)"
+                ),
+                (true, false) => format!("{which} can be created"),
+                (false, _) => format!("{which} can be used"),
             };
+            let Some(limit) = limit.or(client_limit) else {
+                report.ok(&format!("{fact}; the limit on a record's size could not be read"));
+                continue;
+            };
+            let raise_topic = if is_missing {
+                "add --topic-option max.message.bytes=N"
+            } else {
+                "raise the topic's max.message.bytes"
+            };
+            let others = [
+                (client_limit, "raise --kafka-option message.max.bytes"),
+                (self.rehearsal.request_limit(), "raise the brokers' socket.request.max.bytes"),
+            ];
+            let (limit, fix) = others.into_iter().fold((limit, raise_topic), |lowest, (other, fix)| {
+                other.filter(|&other| other <= lowest.0).map_or(lowest, |other| (other, fix))
+            });
             let fact = format!("{fact}, for records of up to {limit} bytes");
             if limit < LARGEST_DOCUMENT && self.settings.dead_letter_topic.is_none() {
                 report.warn(
@@ -181,23 +202,23 @@ impl Kafka {
     }
 }
 
-/// With whether each would get updates that lack their document.
-fn topics_of<'a>(settings: &Settings, collections: impl Iterator<Item = &'a str>) -> BTreeMap<String, bool> {
-    let mut topics = BTreeMap::new();
+/// One for each topic. It gets bare diffs if any collection of that topic has them.
+fn destinations_of<'a>(settings: &Settings, collections: impl Iterator<Item = &'a str>) -> Vec<Destination> {
+    let (mut routes, mut destinations) = (Routes::new(settings), BTreeMap::new());
     for name in collections {
-        let namespace = Namespace::parse(name.as_bytes());
-        let plan = settings.rules.plan(namespace);
-        *topics.entry(settings.topics.topic(namespace, plan.topic.as_ref())).or_default() |=
-            plan.keeps("update") && settings.images.leaves_bare_diffs();
+        let destination = &routes.get(Namespace::parse(name.as_bytes())).destination;
+        let known = destinations.entry(destination.unique_name().to_owned());
+        known.or_insert_with(|| Destination::clone(destination)).gets_bare_diffs |=
+            destination.gets_bare_diffs;
     }
-    topics
+    destinations.into_values().collect()
 }
 
 /// That of a collection which would be watched, so that it falls under the same ACLs.
 fn sample_topic(settings: &Settings) -> String {
     let pattern = settings.decoder.filter.include.first().map_or("*.*", |pattern| pattern.as_str());
     let name = pattern.replace('*', "any");
-    topics_of(settings, [name.as_str()].into_iter()).into_keys().next().unwrap_or(name)
+    Routes::new(settings).get(Namespace::parse(name.as_bytes())).destination.topic.clone()
 }
 
 /// One line for the topics that have the same fix.

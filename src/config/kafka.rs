@@ -1,4 +1,6 @@
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::flags::KafkaFlags;
 use super::{Delivery, PoolMode, secret};
@@ -46,6 +48,9 @@ pub struct Pool {
 pub struct KafkaSettings {
     pub brokers: String,
     pub client_options: BTreeMap<String, String>,
+    /// Shared by all clones, so that every client gets a password that one of them has read again.
+    password: Arc<Mutex<Option<String>>>,
+    password_file: Option<PathBuf>,
     pub delivery: Delivery,
     pub pool: Option<Pool>,
     stream_name: String,
@@ -83,8 +88,8 @@ impl KafkaSettings {
             "kafka-password",
             flags.kafka_password.as_deref(),
             flags.kafka_password_file.as_deref(),
-        );
-        client_options.extend(password?.map(|password| ("sasl.password".to_owned(), password)));
+        )?
+        .or(client_options.remove("sasl.password"));
 
         let pool = flags.pool.map(|mode| Pool { mode, weight: flags.pool_weight.unwrap_or(1) });
         if pool.is_some() {
@@ -102,6 +107,8 @@ impl KafkaSettings {
             pool,
             brokers,
             client_options,
+            password: Arc::new(Mutex::new(password)),
+            password_file: flags.kafka_password_file,
             delivery: pool
                 .and(Some(Delivery::ExactlyOnce))
                 .or(flags.delivery)
@@ -114,6 +121,22 @@ impl KafkaSettings {
             replication_factor: flags.replication_factor,
             topic_options: pairs("topic-option", &flags.topic_option)?,
         }))
+    }
+
+    /// The SASL password, as it was last read.
+    pub fn password(&self) -> Option<String> {
+        self.password.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Takes up what `--kafka-password-file` now holds, and returns it. A pipe can be read only once, so it is left
+    /// alone.
+    pub fn read_password_again(&self) -> Result<Option<String>> {
+        let file = self.password_file.as_deref().filter(|file| file.is_file());
+        let password = secret::read("kafka-password", None, file)?;
+        if password.is_some() {
+            self.password.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&password);
+        }
+        Ok(password)
     }
 
     pub fn stream_name(&self) -> &str {

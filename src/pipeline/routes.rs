@@ -58,6 +58,7 @@ fn route(settings: &Settings, namespace: Namespace<'_>) -> Route {
     let envelope = (settings.format == Format::Debezium)
         .then(|| Envelope::new(&settings.name, &topic, namespace, settings.schemas));
     let destination = Destination {
+        contested: settings.topics.contested(namespace, plan.topic.as_ref()),
         topic,
         namespace: namespace.full_name(),
         gets_bare_diffs: namespace.coll.is_some()

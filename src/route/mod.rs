@@ -18,4 +18,4 @@ pub use redact::{HashKey, Redaction};
 pub use redacted::Redacted;
 pub use rules::{Plan, RecordValue, Rule, Rules, Spread};
 pub use spelling::nearly_matches;
-pub use topic::{TopicTemplate, Topics, is_legal_topic, with_suffix};
+pub use topic::{Contested, TopicTemplate, Topics, is_legal_topic, with_suffix};

@@ -1,6 +1,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use crate::event::Namespace;
 
 const MAX_TOPIC_LENGTH: usize = 249;
@@ -15,6 +17,14 @@ enum Piece {
     Name,
     Db,
     Coll,
+}
+
+impl TopicTemplate {
+    /// A database's name has no dot, so only a dot shows where it ends and the collection's begins.
+    fn joins_db_and_coll(&self) -> bool {
+        let mut between_dots = self.0.split(|piece| *piece == Piece::Literal('.'));
+        between_dots.any(|pieces| pieces.contains(&Piece::Db) && pieces.contains(&Piece::Coll))
+    }
 }
 
 impl fmt::Display for TopicTemplate {
@@ -51,14 +61,35 @@ impl FromStr for TopicTemplate {
     }
 }
 
-/// Gives every namespace a legal topic of its own, the same on every run.
+/// A topic name that several collections can arrive at, though the template tells them apart. The first to use the name
+/// keeps it, and each other takes its own alternative.
+#[derive(Debug, Clone)]
+pub struct Contested {
+    /// It is unique to the collection, or to those that the template does not tell apart. So it also stands for them.
+    pub alternative: String,
+    topic: String,
+    uses_db: bool,
+    uses_coll: bool,
+}
+
+impl Contested {
+    /// The alternative of any collection that arrives at the same name in the same way.
+    pub fn alternative_of(&self, namespace: Namespace<'_>) -> String {
+        let db = if self.uses_db { namespace.db } else { b"" };
+        let coll = namespace.coll.filter(|_| self.uses_coll).unwrap_or_default();
+        let suffix = format!("-{:016x}", xxh3_64(&[self.topic.as_bytes(), db, coll].join(&0)));
+        self.topic.chars().take(MAX_TOPIC_LENGTH - suffix.len()).chain(suffix.chars()).collect()
+    }
+}
+
+/// Gives every namespace a legal topic, the same on every run.
 #[derive(Debug, Clone)]
 pub struct Topics {
     pub stream_name: String,
     pub template: TopicTemplate,
     /// Topics that have another use, and must never receive events.
     pub reserved: Vec<String>,
-    /// Debezium adds no checksum to a name that it has to change, so two collections can share a topic.
+    /// Debezium adds no checksum to a name that it has to change, so two collections can arrive at one name.
     pub like_debezium: bool,
 }
 
@@ -77,6 +108,26 @@ impl Topics {
         } else {
             with_suffix(&wanted)
         }
+    }
+
+    /// `None` if no other collection can arrive at this one's [`topic`](Self::topic) unless the template says so.
+    pub fn contested(&self, namespace: Namespace<'_>, template: Option<&TopicTemplate>) -> Option<Contested> {
+        let (topic, template) = (self.topic(namespace, template), template.unwrap_or(&self.template));
+        let (uses_db, uses_coll) = (template.0.contains(&Piece::Db), template.0.contains(&Piece::Coll));
+        let used = Vec::from_iter(
+            [(uses_db, namespace.db), (uses_coll, namespace.coll?)]
+                .into_iter()
+                .filter_map(|(is_used, name)| is_used.then_some(name)),
+        );
+        let may_be_replaced = |&byte: &u8| byte == b'_' || !is_legal_character(byte.into());
+        let may_be_altered = self.like_debezium
+            && (topic.len() == MAX_TOPIC_LENGTH || used.iter().copied().flatten().any(may_be_replaced));
+        if used.is_empty() || !(may_be_altered || template.joins_db_and_coll() || ends_like_checksum(&topic))
+        {
+            return None;
+        }
+        let contested = Contested { alternative: String::new(), topic, uses_db, uses_coll };
+        Some(Contested { alternative: contested.alternative_of(namespace), ..contested })
     }
 
     fn render(&self, namespace: Namespace<'_>, template: &TopicTemplate) -> String {
@@ -102,6 +153,13 @@ pub fn with_suffix(wanted: &str) -> String {
     legal.take(MAX_TOPIC_LENGTH - suffix.len()).chain(suffix.chars()).collect()
 }
 
+/// Two names can have one checksum, and a collection can be named after another's topic.
+fn ends_like_checksum(topic: &str) -> bool {
+    topic
+        .rsplit_once('-')
+        .is_some_and(|(_, end)| end.len() == 8 && end.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
 pub fn is_legal_topic(name: &str) -> bool {
     !matches!(name, "" | "." | "..") && name.len() <= MAX_TOPIC_LENGTH && name.chars().all(is_legal_character)
 }
@@ -117,14 +175,43 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
+    fn topics(template: &str, like_debezium: bool) -> Topics {
+        let (template, reserved) = (template.parse().unwrap(), vec!["cdc-checkpoints".into()]);
+        Topics { stream_name: "cdc".into(), template, reserved, like_debezium }
+    }
+
     fn topic(template: &str, namespace: &str) -> String {
-        let topics = Topics {
-            stream_name: "cdc".into(),
-            template: template.parse().unwrap(),
-            reserved: vec!["cdc-checkpoints".into()],
-            like_debezium: false,
-        };
-        topics.topic(Namespace::parse(namespace.as_bytes()), None)
+        topics(template, false).topic(Namespace::parse(namespace.as_bytes()), None)
+    }
+
+    fn alternative(topics: &Topics, namespace: &str) -> Option<String> {
+        topics.contested(Namespace::parse(namespace.as_bytes()), None).map(|it| it.alternative)
+    }
+
+    #[test]
+    fn collections_that_arrive_at_one_name_by_accident_have_different_alternatives() {
+        let long = |end| format!("a.{}{end}", "x".repeat(250));
+        for (template, like_debezium, one, other) in [
+            ("{db}.{coll}", true, "a.что", "a.где"),
+            ("{db}.{coll}", true, "a.b c", "a.b_c"),
+            ("{db}.{coll}", true, &long(1), &long(2)),
+            ("{db}-{coll}", false, "a-b.c", "a.b-c"),
+            ("{coll}", false, "shop.a b", "shop.a_b-806c5cd3"),
+        ] {
+            let topics = topics(template, like_debezium);
+            let [one, other] = [one, other].map(|name| {
+                (topics.topic(Namespace::parse(name.as_bytes()), None), alternative(&topics, name).unwrap())
+            });
+            assert!(one.0 == other.0 && one.1 != other.1 && is_legal_topic(&one.1), "{one:?} {other:?}");
+        }
+    }
+
+    #[test]
+    fn a_topic_that_the_template_shares_stays_shared() {
+        let by_collection = topics("{coll}", true);
+        assert_eq!(alternative(&by_collection, "a.b_c"), alternative(&by_collection, "z.b_c"));
+        assert_eq!(alternative(&topics("all_events", true), "a.что"), None);
+        assert_eq!(alternative(&topics("{db}.{coll}", false), "a.b_c"), None);
     }
 
     #[test]

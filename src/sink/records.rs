@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::event::EventId;
-use crate::route::Placement;
+use crate::route::{Contested, Placement};
 
 /// Formatted events, end to end in one buffer.
 #[derive(Debug, Default)]
@@ -32,11 +32,20 @@ pub struct Record {
 #[derive(Debug, Clone)]
 pub struct Destination {
     pub topic: String,
+    /// Set if another collection may have that topic already.
+    pub contested: Option<Contested>,
     pub namespace: String,
     /// Updates may come without their document, which a compacted topic cannot serve.
     pub gets_bare_diffs: bool,
     /// How much of each key is a schema, and of no use in a message.
     pub key_schema_bytes: usize,
+}
+
+impl Destination {
+    /// Equal for two destinations only if they are meant to share a topic.
+    pub fn unique_name(&self) -> &str {
+        self.contested.as_ref().map_or(&self.topic, |contested| &contested.alternative)
+    }
 }
 
 impl Record {

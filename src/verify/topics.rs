@@ -29,7 +29,7 @@ pub fn read(
 ) -> Result<()> {
     let mut topics = BTreeMap::<_, Tenants<'_>>::new();
     for subject in subjects {
-        let tenants = topics.entry(subject.route.destination.topic.clone()).or_default();
+        let tenants = topics.entry(reader.topic_of(&subject.route.destination)?).or_default();
         tenants.insert(subject.name.clone().into_bytes(), subject);
     }
     for (topic, mut tenants) in topics {

@@ -162,9 +162,14 @@ fn with_creation_off_a_missing_topic_stops_the_stream() -> Result<()> {
     Ok(())
 }
 
-/// Documents 0 and 2 are small, and 1 is incompressible.
+/// Its topic has Kafka's default limit.
 fn stream_with_large_document(delivery: &str, bytes: usize) -> Result<Stream> {
-    let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
+    let flags = ["--delivery", delivery, "--topic-option", "max.message.bytes=1048588"];
+    with_large_document(Stream::new()?.to(&BROKER).with(&flags), bytes)
+}
+
+/// Documents 0 and 2 are small, and 1 is incompressible.
+pub fn with_large_document(stream: Stream, bytes: usize) -> Result<Stream> {
     let mut noise = vec![0; bytes];
     StdRng::seed_from_u64(1).fill_bytes(&mut noise);
     stream.insert(0..1)?;

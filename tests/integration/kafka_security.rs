@@ -131,6 +131,56 @@ fn the_documented_acls_are_needed_and_enough() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_guard_that_may_not_read_a_topics_settings_stops_the_stream() -> Result<()> {
+    let stream = sasl_stream("PLAIN", "limited")?.with(&["--kafka-password", PASSWORD]);
+    let (topic, checkpoints) = (stream.topic(), stream.checkpoint_topic());
+    let allow = |operations: &str, topics: &str| {
+        let rule =
+            format!("--add --allow-principal User:limited --resource-pattern-type prefixed --topic {topics}");
+        let operations = operations.split(' ').flat_map(|operation| ["--operation", operation]);
+        SECURE_BROKER.acls(rule.split(' ').chain(operations))
+    };
+    let is_stopped_by = |topic: &str| {
+        let fix = format!("allows DescribeConfigs on topic {topic}");
+        assert!(stream.optail.check(&[])?.exits_with(1)?.output()?.contains(&fix));
+        stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.says(&[&fix]).map(drop)
+    };
+    SECURE_BROKER.create_topic(&checkpoints, 1)?;
+    SECURE_BROKER.create_topic(&topic, 1)?;
+    allow("Write Read", &stream.name)?;
+    is_stopped_by(&checkpoints)?;
+
+    SECURE_BROKER.set_topic_option(&checkpoints, "cleanup.policy", "compact")?;
+    allow("DescribeConfigs", &checkpoints)?;
+    is_stopped_by(&topic)?;
+    // Compaction would do these events no harm.
+    publishes(&stream, &["--full-document", "lookup"])
+}
+
+#[test]
+fn a_pool_that_may_not_be_described_is_not_taken_for_one_that_has_left() -> Result<()> {
+    let stream = sasl_stream("PLAIN", "optail")?.with(&["--kafka-password", PASSWORD]);
+    let _member = stream.optail.start(&["--pool", "standby"])?;
+    let rule =
+        format!("--add --allow-principal User:limited --operation All --topic {}", stream.checkpoint_topic());
+    SECURE_BROKER.acls(rule.split(' '))?;
+    let outsider = stream.optail.on_another_host()?.with(&["--kafka-option", "sasl.username=limited"]);
+    outsider.checkpoint(&["set", "now"])?.exits_with(1)?.says(&["Describe on the group"]).map(drop)
+}
+
+#[test]
+fn the_brokers_reason_for_refusing_a_topic_is_shown_with_every_kind_of_sign_in() -> Result<()> {
+    let certificate = format!("ssl.certificate.location={}", certificates::path("client.crt"));
+    let key = format!("ssl.key.location={}", certificates::path("client.key"));
+    let mut streams = vec![secure_stream("MUTUAL", &["security.protocol=SSL", &certificate, &key])?];
+    for mechanism in ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] {
+        streams.push(sasl_stream(mechanism, "optail")?.with(&["--kafka-password", PASSWORD]));
+    }
+    let flags = ["--topic-option", "retention.ms=soon"];
+    streams.iter().try_for_each(|it| is_refused(&it.optail, &flags, "Invalid value soon for configuration"))
+}
+
 /// To the user `limited`.
 pub fn grant_documented_acls(stream: &Stream) -> Result<()> {
     let page = include_str!("../../docs/security.md").replace("\\\n", "");

@@ -4,16 +4,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use rdkafka::client::Client;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
-use rdkafka::{ClientConfig, ClientContext, Message};
+use rdkafka::{ClientConfig, ClientContext};
 use tracing::debug;
 
-use super::error;
+use super::error::{self, ConnectionError};
+use super::produce_retries::ProduceRetries;
 use super::refusal::Undelivered;
 use crate::config::KafkaSettings;
+use crate::event::EventId;
 use crate::failure::{Failure, Result};
 
 /// The longest wait for one request outside the stream of records. After it the caller tries again.
@@ -23,6 +26,8 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub const WINDOW_BYTES: usize = 8 << 20;
 
 const DEFAULT_BATCH_BYTES: usize = 1_000_000;
+
+const PASSWORD: &str = "sasl.password";
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("client.id", "optail"),
@@ -53,9 +58,20 @@ impl Clients {
             config.set(key, value);
         }
         config.set("bootstrap.servers", &self.settings.brokers);
-        let wants_debug = self.settings.client_options.contains_key("debug");
-        config.set_log_level(if wants_debug { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Error });
+        if let Some(password) = self.settings.password() {
+            config.set(PASSWORD, password);
+        }
+        config.set_log_level(if self.debug_contexts().is_some() {
+            RDKafkaLogLevel::Debug
+        } else {
+            RDKafkaLogLevel::Error
+        });
         config
+    }
+
+    /// The parts of librdkafka's debug log that the user has asked for.
+    pub fn debug_contexts(&self) -> Option<&str> {
+        self.settings.client_options.get("debug").map(String::as_str)
     }
 
     pub fn batch_bytes(&self) -> usize {
@@ -73,7 +89,9 @@ impl Clients {
     }
 
     pub fn create<T: FromClientConfigAndContext<Feedback>>(&self, config: &ClientConfig) -> Result<T> {
-        self.create_with(config, Feedback::default())
+        let (password, shows_debug) =
+            (config.get(PASSWORD).map(str::to_owned), self.debug_contexts().is_some());
+        self.create_with(config, Feedback { password, hides_debug: !shows_debug, ..Feedback::default() })
     }
 
     pub fn create_with<C: ClientContext, T: FromClientConfigAndContext<C>>(
@@ -99,9 +117,24 @@ impl Clients {
     }
 }
 
+/// For a client that lasts as long as the process, after an error. Its next connection uses the password that
+/// `--kafka-password-file` now holds.
+pub fn renew_password(settings: &KafkaSettings, client: &Client<impl ClientContext>) {
+    if let (Some(user), Ok(Some(password))) =
+        (settings.client_options.get("sasl.username"), settings.read_password_again())
+    {
+        // That fails only for a password with a NUL in it, and the client then keeps the old one.
+        drop(client.sasl_set_credentials(user, &password));
+    }
+}
+
 /// What librdkafka's threads report.
 #[derive(Default)]
 pub struct Feedback {
+    /// The one that its client was made with.
+    password: Option<String>,
+    /// A producer's debug log is always on, but is shown only if the user has asked for it.
+    hides_debug: bool,
     unconfirmed_bytes: AtomicUsize,
     news: Mutex<News>,
     changed: Condvar,
@@ -112,7 +145,10 @@ pub struct News {
     /// The failed record that best explains why the producer stopped.
     pub undelivered: Option<Undelivered>,
     /// The latest error of a connection.
-    pub trouble: Option<(RDKafkaErrorCode, String)>,
+    pub trouble: Option<ConnectionError>,
+    /// The events whose records the broker has called invalid.
+    pub invalid: Vec<EventId>,
+    pub retries: ProduceRetries,
 }
 
 impl Feedback {
@@ -142,14 +178,33 @@ impl Feedback {
         drop(self.changed.wait_timeout_while(self.news(), timeout, |_| self.unconfirmed_bytes() > bytes));
     }
 
+    /// A password that is refused may have been replaced in its file, and then deserves another attempt.
     pub fn explain(&self, settings: &KafkaSettings, action: &str, error: &KafkaError) -> Failure {
-        error::explain(settings, action, error, self.news().trouble.clone())
+        let trouble = self.news().trouble.clone();
+        let is_refused = trouble.as_ref().is_some_and(|it| it.explains(error) && it.refuses_sign_in());
+        let failure = error::explain(settings, action, error, trouble);
+        match is_refused.then(|| settings.read_password_again()) {
+            Some(Ok(Some(password))) if Some(&password) != self.password.as_ref() => Failure::passing(
+                format!("{}; --kafka-password-file now holds another password", failure.cause),
+                failure.fix,
+            ),
+            Some(Err(unread)) => Failure::lasting(format!("{}; {}", failure.cause, unread.cause), unread.fix),
+            _ => failure,
+        }
     }
 }
 
 impl ClientContext for Feedback {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        debug!("librdkafka: {facility} {message:?}");
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        if facility == ProduceRetries::LOG_FACILITY {
+            let mut news = self.news();
+            if news.retries.note(message) {
+                news.trouble = None;
+            }
+        }
+        if !(self.hides_debug && matches!(level, RDKafkaLogLevel::Debug)) {
+            debug!("librdkafka: {facility} {message:?}");
+        }
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
@@ -158,7 +213,7 @@ impl ClientContext for Feedback {
         if let Some(code) =
             error.rdkafka_error_code().filter(|&code| code != RDKafkaErrorCode::AllBrokersDown)
         {
-            self.news().trouble = Some((code, reason.to_owned()));
+            self.news().trouble = Some(ConnectionError::new(code, reason));
         }
     }
 
@@ -175,9 +230,10 @@ impl ProducerContext for Feedback {
         // A failure is noted before its bytes are settled, so whoever sees them settled also sees the failure.
         if let Err((error, message)) = result {
             let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
-            let mut news = self.news();
-            if news.undelivered.as_ref().is_none_or(|known| known.is_outranked_by(code, bytes)) {
-                news.undelivered = Some(Undelivered::new(code, bytes, message.topic(), message));
+            let (undelivered, mut news) = (Undelivered::new(code, bytes, message), self.news());
+            news.invalid.extend(undelivered.id.filter(|_| code == RDKafkaErrorCode::InvalidRecord));
+            if news.undelivered.as_ref().is_none_or(|known| undelivered.outranks(known)) {
+                news.undelivered = Some(undelivered);
             }
         }
         self.settle(bytes);

@@ -4,6 +4,7 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rdkafka::metadata::{Metadata, MetadataBroker};
 use rdkafka::producer::{BaseProducer, Producer};
 
 use super::client::Clients;
@@ -17,8 +18,14 @@ pub const CHECK_LISTENERS: &str =
 
 /// All later requests go to the addresses that the brokers advertise, which in a container are often wrong.
 pub struct Advertised {
-    host: String,
+    pub host: String,
     port: u16,
+}
+
+impl From<&MetadataBroker> for Advertised {
+    fn from(broker: &MetadataBroker) -> Self {
+        Self { host: broker.host().to_owned(), port: broker.port() as u16 }
+    }
 }
 
 impl Advertised {
@@ -26,9 +33,13 @@ impl Advertised {
         format!("{}:{}", self.host, self.port)
     }
 
+    pub fn connect(&self) -> Option<TcpStream> {
+        let mut addresses = (self.host.as_str(), self.port).to_socket_addrs().ok()?;
+        addresses.find_map(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).ok())
+    }
+
     pub fn answers(&self) -> bool {
-        let mut addresses = (self.host.as_str(), self.port).to_socket_addrs().into_iter().flatten();
-        addresses.any(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).is_ok())
+        self.connect().is_some()
     }
 }
 
@@ -45,6 +56,11 @@ pub fn first_contact(clients: &Clients) -> Result<()> {
 }
 
 pub fn advertised_brokers(clients: &Clients) -> Result<Vec<Advertised>> {
+    Ok(probe(clients, "reach Kafka")?.brokers().iter().map(Advertised::from).collect())
+}
+
+/// Signs in on a new connection. If that fails, the failure has the connection's own error.
+pub fn probe(clients: &Clients, action: &str) -> Result<Metadata> {
     let settings = &clients.settings;
     let probe: BaseProducer<_> = clients.create(&clients.plain())?;
     // Polling hands over the connection errors, which say more than the timeout does. They queue behind log lines.
@@ -59,7 +75,5 @@ pub fn advertised_brokers(clients: &Clients) -> Result<Vec<Advertised>> {
         is_asking.store(false, Ordering::Relaxed);
         answer
     });
-    let metadata = metadata.map_err(|error| probe.context().explain(settings, "reach Kafka", &error))?;
-    let brokers = metadata.brokers().iter();
-    Ok(brokers.map(|it| Advertised { host: it.host().to_owned(), port: it.port() as u16 }).collect())
+    metadata.map_err(|error| probe.context().explain(settings, action, &error))
 }

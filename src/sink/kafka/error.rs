@@ -8,27 +8,53 @@ use crate::failure::{Failure, Severity};
 const CHECK_BROKERS: &str = "check the address in --kafka, that the broker runs and advertises a name that resolves \
      here, and that --kafka-option security.protocol matches its listener";
 
-/// `trouble` is the latest error of a connection, which is often the reason behind a timeout.
+/// librdkafka reports any failure of the SASL handshake as one of authentication. With this text, the connection was
+/// lost before the broker had judged anything.
+const HANDSHAKE_NOT_ANSWERED: &str = "mechanism handshake failed: Local: ";
+
+/// An error of a connection, with librdkafka's account of it.
+#[derive(Clone)]
+pub struct ConnectionError {
+    code: Code,
+    pub reason: String,
+}
+
+impl ConnectionError {
+    pub fn new(code: Code, reason: &str) -> Self {
+        let is_lost = code == Code::Authentication && reason.contains(HANDSHAKE_NOT_ANSWERED);
+        Self { code: if is_lost { Code::BrokerTransportFailure } else { code }, reason: reason.to_owned() }
+    }
+
+    pub fn refuses_sign_in(&self) -> bool {
+        refuses_sign_in(self.code)
+    }
+
+    /// Whether this is the likely reason behind `error`, which says little by itself.
+    pub fn explains(&self, error: &KafkaError) -> bool {
+        is_silence(error) || code_of(error) == Code::Authentication
+    }
+}
+
+/// An error may pass unless it is known to be permanent. `trouble` is the latest error of a connection.
 pub fn explain(
     settings: &KafkaSettings,
     action: &str,
     error: &KafkaError,
-    trouble: Option<(Code, String)>,
+    trouble: Option<ConnectionError>,
 ) -> Failure {
-    let (code, detail, says_retry) = match error {
-        KafkaError::Transaction(inner) => {
-            (inner.code(), inner.string(), inner.is_retriable() || inner.txn_requires_abort())
+    let (code, detail) = match (trouble.filter(|trouble| trouble.explains(error)), error) {
+        (Some(ConnectionError { code, reason }), _) => (code, reason),
+        (None, KafkaError::Transaction(inner)) => (inner.code(), inner.string()),
+        (None, _) if error.rdkafka_error_code().is_none() && code_of(error) == Code::Unknown => {
+            (Code::Unknown, error.to_string())
         }
-        KafkaError::AdminOp(code) => (*code, code.to_string(), false),
-        other => {
-            let code = other.rdkafka_error_code().unwrap_or(Code::Unknown);
-            (code, if code == Code::Unknown { other.to_string() } else { code.to_string() }, false)
-        }
+        (None, _) => (code_of(error), code_of(error).to_string()),
     };
-    let (code, detail) = trouble.filter(|_| is_silence(code)).unwrap_or((code, detail));
+    let says_retry =
+        matches!(error, KafkaError::Transaction(inner) if inner.is_retriable() || inner.txn_requires_abort());
     let name = settings.stream_name();
     let (severity, fix) = match code {
-        Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism => (
+        _ if refuses_sign_in(code) => (
             Severity::Lasting,
             "check --kafka-option sasl.mechanism and sasl.username, and the Kafka password".to_owned(),
         ),
@@ -50,7 +76,12 @@ pub fn explain(
         Code::InconsistentGroupProtocol => {
             (Severity::Lasting, format!("stop the other program that uses the group {name}-pool, or choose another --name"))
         }
-        Code::InvalidReplicationFactor | Code::InvalidPartitions | Code::InvalidConfig | Code::PolicyViolation => (
+        // With ZooKeeper only the brokers that are up count, so a rolling restart brings this about.
+        Code::InvalidReplicationFactor => (
+            Severity::Passing,
+            "correct --replication-factor, start the brokers that are down, or create the topic yourself".to_owned(),
+        ),
+        Code::InvalidPartitions | Code::InvalidConfig | Code::PolicyViolation => (
             Severity::Lasting,
             "correct --replication-factor, --partitions or --topic-option, or create the topic yourself".to_owned(),
         ),
@@ -70,15 +101,19 @@ pub fn explain(
             Severity::Passing,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),
         ),
-        _ if says_retry || is_silence(code) || is_client_churn(code) || may_pass(code) => (Severity::Passing, CHECK_BROKERS.to_owned()),
-        _ => (Severity::Lasting, "look in the broker's log, mend the cause and restart; nothing is lost".to_owned()),
+        _ if is_permanent(code) && !says_retry => {
+            (Severity::Lasting, "look in the broker's log, mend the cause and restart; nothing is lost".to_owned())
+        }
+        _ if is_silence(error) => (Severity::Passing, CHECK_BROKERS.to_owned()),
+        _ => (Severity::Passing, "check that the brokers are well, and look in their logs".to_owned()),
     };
     Failure::new(severity, format!("cannot {action} at {}: {detail}", settings.brokers), fix)
 }
 
-fn is_silence(code: Code) -> bool {
+/// Whether no answer came at all.
+pub fn is_silence(error: &KafkaError) -> bool {
     matches!(
-        code,
+        code_of(error),
         Code::BrokerTransportFailure
             | Code::AllBrokersDown
             | Code::OperationTimedOut
@@ -87,77 +122,39 @@ fn is_silence(code: Code) -> bool {
     )
 }
 
-/// The client replaces its connections and metadata as it learns of the cluster, and fails the requests that were on
-/// their way. That can happen at any start, with no outage.
-fn is_client_churn(code: Code) -> bool {
-    matches!(
-        code,
-        Code::BrokerDestroy
-            | Code::DestroyBroker
-            | Code::InProgress
-            | Code::Interrupted
-            | Code::NodeUpdate
-            | Code::Outdated
-            | Code::Partial
-            | Code::PreviousInProgress
-            | Code::RebootstrapRequired
-            | Code::Retry
-            | Code::UnknownBroker
-            | Code::WaitCache
-    )
+fn code_of(error: &KafkaError) -> Code {
+    match error {
+        KafkaError::AdminOp(code) => *code,
+        other => other.rdkafka_error_code().unwrap_or(Code::Unknown),
+    }
 }
 
-/// A new producer may do better.
-fn may_pass(code: Code) -> bool {
+fn refuses_sign_in(code: Code) -> bool {
+    matches!(code, Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism)
+}
+
+/// The same request would get the same answer until somebody changes a setting.
+fn is_permanent(code: Code) -> bool {
     matches!(
         code,
-        Code::BrokerNotAvailable
-            | Code::ConcurrentTransactions
-            | Code::CoordinatorLoadInProgress
-            | Code::CoordinatorNotAvailable
-            | Code::Fatal
-            | Code::FencedLeaderEpoch
-            | Code::FetchSessionIdNotFound
-            | Code::GaplessGuarantee
-            | Code::Inconsistent
-            | Code::InconsistentTopicId
-            | Code::InvalidDifferentRecord
-            | Code::InvalidFetchSessionEpoch
-            | Code::InvalidProducerEpoch
-            | Code::InvalidProducerIdMapping
-            | Code::InvalidTransactionalState
-            | Code::ISRInsufficient
-            | Code::KafkaStorageError
-            | Code::LeaderNotAvailable
-            | Code::ListenerNotFound
-            | Code::LogTruncation
-            | Code::MessageTimedOut
-            | Code::NetworkException
-            | Code::NotController
-            | Code::NotCoordinator
-            | Code::NotEnoughReplicas
-            | Code::NotEnoughReplicasAfterAppend
-            | Code::NotLeaderForPartition
-            | Code::OffsetNotAvailable
-            | Code::OutOfOrderSequenceNumber
-            | Code::PreferredLeaderNotAvailable
-            | Code::PurgeInflight
-            | Code::PurgeQueue
-            | Code::ReassignmentInProgress
-            | Code::ReplicaNotAvailable
-            | Code::RequestTimedOut
-            | Code::StaleBrokerEpoch
-            | Code::State
-            | Code::ThrottlingQuotaExceeded
-            | Code::TransactionAbortable
-            | Code::TransactionCoordinatorFenced
-            | Code::UnknownLeaderEpoch
-            | Code::UnknownPartition
-            | Code::UnknownProducerId
-            | Code::UnknownTopic
-            | Code::UnknownTopicId
-            | Code::UnknownTopicOrPartition
-            | Code::WaitingForCoordinator
+        Code::GroupMaxSizeReached
+            | Code::InvalidArgument
+            | Code::InvalidGroupId
+            | Code::InvalidRecord
+            | Code::InvalidReplicaAssignment
+            | Code::InvalidRequest
+            | Code::InvalidRequiredAcks
+            | Code::InvalidTransactionTimeout
+            | Code::MessageBatchTooLarge
+            | Code::MessageSizeTooLarge
+            | Code::MismatchedEndpointType
+            | Code::NotConfigured
+            | Code::NotImplemented
+            | Code::SecurityDisabled
+            | Code::UnsupportedCompressionType
+            | Code::UnsupportedEndpointType
+            | Code::UnsupportedForMessageFormat
+            | Code::UnsupportedVersion
     )
 }
 
@@ -166,14 +163,30 @@ mod tests {
     use super::*;
     use crate::config::KafkaFlags;
 
-    #[test]
-    fn a_request_lost_as_the_client_changes_brokers_is_tried_again() {
+    fn severity(code: Code, trouble: Option<ConnectionError>) -> Severity {
         let flags = KafkaFlags { kafka: Some("broker:9092".to_owned()), ..KafkaFlags::default() };
         let settings = KafkaSettings::new("test", flags).unwrap().unwrap();
-        let severity = |code| explain(&settings, "read", &KafkaError::MetadataFetch(code), None).severity;
-        for code in [Code::DestroyBroker, Code::Outdated, Code::RebootstrapRequired, Code::ListenerNotFound] {
-            assert_eq!(severity(code), Severity::Passing, "{code}");
+        explain(&settings, "read", &KafkaError::MetadataFetch(code), trouble).severity
+    }
+
+    #[test]
+    fn an_error_is_tried_again_unless_it_is_known_to_be_permanent() {
+        for code in [Code::DestroyBroker, Code::RebootstrapRequired, Code::InvalidMessage, Code::Unknown] {
+            assert_eq!(severity(code, None), Severity::Passing, "{code}");
         }
-        assert_eq!(severity(Code::UnsupportedVersion), Severity::Lasting);
+        for code in [Code::UnsupportedVersion, Code::TopicAuthorizationFailed, Code::PolicyViolation] {
+            assert_eq!(severity(code, None), Severity::Lasting, "{code}");
+        }
+    }
+
+    #[test]
+    fn a_sasl_handshake_fails_for_good_only_if_the_broker_answered_it() {
+        let after = |outcome| {
+            let reason =
+                format!("SASL PLAIN mechanism handshake failed: {outcome}: broker's supported mechanisms");
+            severity(Code::OperationTimedOut, Some(ConnectionError::new(Code::Authentication, &reason)))
+        };
+        assert_eq!(after("Local: Broker transport failure"), Severity::Passing);
+        assert_eq!(after("Broker: Unsupported SASL mechanism"), Severity::Lasting);
     }
 }

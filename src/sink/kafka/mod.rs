@@ -4,19 +4,24 @@
 //! refused, so each partition holds a prefix of the stream. The checkpoint follows its records into a compacted
 //! topic: after they are confirmed, or for exactly-once delivery in the same transaction.
 
+mod broker_reason;
 mod claim;
 mod client;
 mod closing;
 mod contact;
 mod contents;
+mod creation;
 mod error;
 mod ledger;
 mod pool;
+mod produce_retries;
 mod publisher;
 pub mod reader;
 mod refusal;
 mod rehearsal;
 mod sink;
+mod topic_cache;
+mod topic_owners;
 mod topics;
 mod wire;
 

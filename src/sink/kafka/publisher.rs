@@ -2,14 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::OwnedHeaders;
-use rdkafka::producer::{BaseRecord, Producer, ThreadedProducer};
+use rdkafka::producer::{BaseRecord, Producer, PurgeConfig, ThreadedProducer};
 use tracing::{info, warn};
 
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT, WINDOW_BYTES};
 use super::closing::ClosedAside;
-use super::refusal::Undelivered;
+use super::error::ConnectionError;
+use super::produce_retries::ProduceRetries;
+use super::refusal::{LEAST_REQUEST_LIMIT, Undelivered};
+use crate::event::EventId;
 use crate::failure::{Failure, Result};
 use crate::retry::Reminder;
 
@@ -41,6 +45,7 @@ impl From<Failure> for PublishError {
 pub struct Publisher {
     clients: Clients,
     producer: ClosedAside<ThreadedProducer<Feedback>>,
+    batch_bytes: usize,
     transactional: bool,
     in_transaction: bool,
     /// Nothing has been asked of it since a commit that went well.
@@ -52,6 +57,9 @@ impl Publisher {
         let mut config = clients.plain();
         config.set("enable.idempotence", "true").set("acks", "all").set("partitioner", "murmur2_random");
         config.set("batch.size", batch_bytes.to_string());
+        let debug_contexts =
+            Vec::from_iter(clients.debug_contexts().into_iter().chain([ProduceRetries::DEBUG_CONTEXT]));
+        config.set("debug", debug_contexts.join(",")).set_log_level(RDKafkaLogLevel::Debug);
         if let Some(id) = transactional_id {
             config.set("transactional.id", id);
         } else {
@@ -67,10 +75,21 @@ impl Publisher {
         Ok(Self {
             clients: clients.clone(),
             producer: ClosedAside::new(producer),
+            batch_bytes,
             transactional: transactional_id.is_some(),
             in_transaction: false,
             is_committed: false,
         })
+    }
+
+    /// A record at least this large travels alone.
+    pub fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
+    /// The events whose records the broker has called invalid.
+    pub fn invalid_events(&self) -> Vec<EventId> {
+        self.producer.context().news().invalid.clone()
     }
 
     pub fn is_transactional(&self) -> bool {
@@ -173,18 +192,53 @@ impl Publisher {
                 }
                 return Ok(());
             }
-            if began.elapsed() >= STALL_WORTH_A_WARNING && reminder.is_due() {
-                let trouble = feedback
-                    .news()
-                    .trouble
-                    .clone()
-                    .map(|(_, reason)| format!(" ({reason})"))
-                    .unwrap_or_default();
-                warn!(
-                    "waiting for Kafka to confirm records{trouble}; the checkpoint stands still and nothing is lost"
-                );
+            if !failed && self.may_exceed_request_limit() {
+                return Err(self.give_up_on_largest());
+            }
+            if began.elapsed() >= STALL_WORTH_A_WARNING {
+                self.check_signed_in()?;
+                if reminder.is_due() {
+                    let cause = self.cause_of_stall().map(|cause| format!(" ({cause})")).unwrap_or_default();
+                    warn!(
+                        "waiting for Kafka to confirm records{cause}; the checkpoint stands still and nothing is lost"
+                    );
+                }
             }
         }
+    }
+
+    /// A broker answers a request above its limit by closing the connection, and librdkafka would resend it for ever.
+    fn may_exceed_request_limit(&self) -> bool {
+        let feedback = self.producer.context();
+        feedback.unconfirmed_bytes() > LEAST_REQUEST_LIMIT
+            && feedback.news().retries.keeps_losing_connection()
+    }
+
+    /// Purging reports every unconfirmed record, and the largest of them outranks the others.
+    fn give_up_on_largest(&self) -> PublishError {
+        self.producer.purge(PurgeConfig::default().queue().inflight());
+        self.producer.context().wait_until_at_most(0, REQUEST_TIMEOUT);
+        let mut error = self.failure();
+        if let PublishError::Undelivered(largest) = &mut error
+            && largest.is_purged()
+        {
+            largest.code = Code::BrokerTransportFailure;
+        }
+        error
+    }
+
+    /// librdkafka would offer a refused password for ever. The next attempt finds out whether the refusal lasts.
+    fn check_signed_in(&self) -> Result<()> {
+        if !self.producer.context().news().trouble.as_ref().is_some_and(ConnectionError::refuses_sign_in) {
+            return Ok(());
+        }
+        let failure = self.explain("write to Kafka", &KafkaError::Global(Code::Authentication));
+        Err(Failure::passing(failure.cause, failure.fix))
+    }
+
+    fn cause_of_stall(&self) -> Option<String> {
+        let news = self.producer.context().news();
+        news.trouble.as_ref().map(|trouble| trouble.reason.clone()).or_else(|| news.retries.cause())
     }
 
     fn failure(&self) -> PublishError {

@@ -1,5 +1,6 @@
 //! Reads a topic of events back, as a `read_committed` consumer does. It joins no group and stores no offset.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -10,13 +11,14 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use tracing::info;
 
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
+use super::topic_owners::TopicOwners;
 use super::topics::TopicAdmin;
 use super::wire::{ID_HEADER, NAMESPACE_HEADER, OPERATION_HEADER};
 use crate::config::KafkaSettings;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
 use crate::retry::Reminder;
-use crate::route::with_suffix;
+use crate::sink::Destination;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Those of a daemon that is well end sooner.
@@ -56,6 +58,7 @@ pub struct Extent {
 pub struct TopicReader {
     settings: KafkaSettings,
     admin: TopicAdmin,
+    owners: RefCell<TopicOwners>,
     committed: BaseConsumer<Feedback>,
     /// Only it sees past an open transaction.
     uncommitted: BaseConsumer<Feedback>,
@@ -84,6 +87,7 @@ impl TopicReader {
         };
         Ok(Self {
             admin: TopicAdmin::new(&clients, tokio::runtime::Handle::current())?,
+            owners: RefCell::new(TopicOwners::read_only()),
             committed: consumer("read_committed")?,
             uncommitted: consumer("read_uncommitted")?,
             settings,
@@ -91,12 +95,19 @@ impl TopicReader {
         })
     }
 
+    /// The name that the sink would ask for.
+    pub fn topic_of(&self, destination: &Destination) -> Result<String> {
+        self.patiently(|| self.owners.borrow_mut().topic_of(&self.admin, destination))
+    }
+
     /// Visits at least every record that was committed before this call, in order within each partition.
-    /// `wanted` is the name that routing gives.
+    /// `wanted` is from [`topic_of`](Self::topic_of).
     pub fn read(&self, wanted: &str, mut visit: impl FnMut(Consumed<'_>) -> Result<()>) -> Result<Extent> {
-        let Some((topic, partitions)) = self.find(wanted)? else { return Ok(Extent::default()) };
-        let policy = self.admin.setting(&topic, "cleanup.policy");
-        let may_be_compacted = policy.is_none_or(|policy| policy.contains("compact"));
+        let Some((topic, partitions)) = self.patiently(|| self.admin.find(wanted))? else {
+            return Ok(Extent::default());
+        };
+        let config = self.patiently(|| self.admin.config(&topic))?;
+        let may_be_compacted = config.is_none_or(|config| config.is_compacted());
         let mut next = BTreeMap::new();
         for partition in 0..partitions {
             next.insert(partition, self.watermarks(&self.uncommitted, &topic, partition)?.0);
@@ -118,16 +129,6 @@ impl TopicReader {
         }
         let trimmed_until_millis = first_published.into_values().map(|first| first.unwrap_or(i64::MAX)).max();
         Ok(Extent { partitions, may_be_compacted, trimmed_until_millis })
-    }
-
-    /// Under the name that the sink would use.
-    fn find(&self, wanted: &str) -> Result<Option<(String, i32)>> {
-        for name in [wanted.to_owned(), with_suffix(wanted)] {
-            if let Some(partitions) = self.patiently(|| self.admin.partitions(&name))? {
-                return Ok(Some((name, partitions)));
-            }
-        }
-        Ok(None)
     }
 
     /// From the `next` offset of each partition to where it now ends.
@@ -224,7 +225,7 @@ impl TopicReader {
     }
 }
 
-fn consumed<'a>(message: &'a BorrowedMessage<'_>) -> Consumed<'a> {
+pub(super) fn consumed<'a>(message: &'a BorrowedMessage<'_>) -> Consumed<'a> {
     let header = |name| message.headers()?.iter().find(|header| header.key == name)?.value;
     Consumed {
         partition: message.partition(),

@@ -1,9 +1,10 @@
 //! Records that Kafka will not take.
 //!
 //! A broker refuses a whole batch, and the producer stops. What is learnt then outlives the producer: when the
-//! stream is replayed from its checkpoint, the record at fault is known before it is sent again.
+//! stream is replayed from its checkpoint, the record at fault is known before it is sent again. A record is found to be
+//! at fault only if it was refused in a batch of its own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use rdkafka::Message;
 use rdkafka::error::RDKafkaErrorCode as Code;
@@ -15,31 +16,40 @@ use crate::failure::Failure;
 use crate::format::key::abridged;
 use crate::sink::Record;
 
+/// No broker is taken to have a lower limit on requests, so a connection that is lost with less on it is an outage.
+pub const LEAST_REQUEST_LIMIT: usize = 64 << 10;
+
 #[derive(Debug, Clone)]
 pub struct Undelivered {
     pub code: Code,
     pub topic: String,
-    bytes: usize,
+    /// Of its key and value.
+    pub bytes: usize,
     /// `None` for a checkpoint or a dead letter.
-    id: Option<EventId>,
+    pub id: Option<EventId>,
 }
 
 impl Undelivered {
-    pub fn new(code: Code, bytes: usize, topic: &str, message: &impl Message) -> Self {
+    pub fn new(code: Code, bytes: usize, message: &impl Message) -> Self {
         let header =
             message.headers().and_then(|headers| headers.iter().find(|header| header.key == ID_HEADER));
         let id = header.and_then(|header| str::from_utf8(header.value?).ok()).and_then(EventId::parse);
-        Self { code, topic: topic.to_owned(), bytes, id }
+        Self { code, topic: message.topic().to_owned(), bytes, id }
+    }
+
+    /// Whether the producer gave it up without any answer from a broker.
+    pub fn is_purged(&self) -> bool {
+        matches!(self.code, Code::PurgeQueue | Code::PurgeInflight)
     }
 
     /// One refusal fails many records. The largest of those refused outright is the likeliest cause.
-    pub fn is_outranked_by(&self, code: Code, bytes: usize) -> bool {
+    pub fn outranks(&self, other: &Self) -> bool {
         let rank = |code| match code {
             Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord => 2,
             Code::PurgeQueue | Code::PurgeInflight | Code::InvalidDifferentRecord => 0,
             _ => 1,
         };
-        (rank(code), bytes) > (rank(self.code), self.bytes)
+        (rank(self.code), self.bytes) > (rank(other.code), other.bytes)
     }
 }
 
@@ -47,56 +57,114 @@ impl Undelivered {
 pub enum Reason {
     TooLargeForClient,
     TooLargeForTopic { limit: Option<usize> },
+    TooLargeForRequest { limit: Option<usize> },
     Invalid,
 }
 
+/// How the producer that failed had sent its records.
+pub struct Circumstances {
+    /// Its own, as another task of a pool may have lowered that of later producers.
+    pub batch_bytes: usize,
+    /// Whether the undelivered record was a suspect, and so the only one on its way.
+    pub was_suspect: bool,
+    /// The events whose records the broker called invalid.
+    pub invalid: Vec<EventId>,
+}
+
+/// What earlier attempts have found out about single events. Each is filed under its id on any attempt.
+#[derive(Debug, Clone, Default)]
+pub struct Findings {
+    /// These may be at fault, and are sent alone to find out.
+    suspects: HashSet<EventId>,
+    refused: HashMap<EventId, Vec<(Undelivered, Reason)>>,
+}
+
+impl Findings {
+    pub fn suspects(&self, record: &Record) -> bool {
+        self.suspects.contains(&record.id.on_any_attempt())
+    }
+
+    /// A smaller record of the same event is not refused: it is a tombstone, or a copy of a document that has changed.
+    pub fn reason_to_refuse(&self, record: &Record, topic: &str) -> Option<Reason> {
+        let mut refusals = self.refused.get(&record.id.on_any_attempt())?.iter();
+        refusals
+            .find(|(known, _)| known.topic == topic && known.bytes <= record.size())
+            .map(|&(_, reason)| reason)
+    }
+}
+
+/// A pool's tasks share it, so each forgets only the events that it has dealt with itself.
 #[derive(Debug)]
 pub struct Refusals {
     batch_bytes: usize,
-    refused: HashMap<EventId, Reason>,
+    findings: Findings,
 }
 
 impl Refusals {
     pub fn new(batch_bytes: usize) -> Self {
-        Self { batch_bytes, refused: HashMap::new() }
+        Self { batch_bytes, findings: Findings::default() }
     }
 
-    /// The size of the producer's batches. A record at least this large travels alone.
+    /// The size of the next producer's batches.
     pub fn batch_bytes(&self) -> usize {
         self.batch_bytes
     }
 
-    /// Returns whether the batches were too large for a topic with this limit.
-    pub fn fit_batches_to(&mut self, limit: usize) -> bool {
-        let shrunk = limit < self.batch_bytes;
+    pub fn fit_batches_to(&mut self, limit: usize) {
         self.batch_bytes = self.batch_bytes.min(limit.max(1));
-        shrunk
     }
 
     /// Returns whether another attempt will fare differently.
-    pub fn learn(&mut self, undelivered: &Undelivered) -> bool {
+    pub fn learn(&mut self, undelivered: &Undelivered, sent: Circumstances) -> bool {
+        let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batch_bytes;
         let reason = match undelivered.code {
-            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge
-                if undelivered.bytes < self.batch_bytes =>
-            {
-                return self.fit_batches_to(self.batch_bytes / 4);
-            }
-            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge if had_own_batch => {
                 Reason::TooLargeForTopic { limit: None }
             }
-            Code::InvalidRecord => Reason::Invalid,
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
+                self.fit_batches_to(sent.batch_bytes / 4);
+                return true;
+            }
+            Code::InvalidRecord if had_own_batch => Reason::Invalid,
+            // Not every broker says which record of a batch is the invalid one.
+            Code::InvalidRecord => return self.suspect(sent.invalid),
+            Code::BrokerTransportFailure if sent.was_suspect && undelivered.bytes > LEAST_REQUEST_LIMIT => {
+                Reason::TooLargeForRequest { limit: None }
+            }
+            // An outage looks the same. But the next attempt commits a checkpoint before it sends the suspect, and so
+            // shows that smaller requests get through.
+            Code::BrokerTransportFailure if had_own_batch => return self.suspect(undelivered.id),
+            Code::BrokerTransportFailure => {
+                self.fit_batches_to((sent.batch_bytes / 4).max(LEAST_REQUEST_LIMIT));
+                return true;
+            }
             _ => return false,
         };
-        undelivered.id.is_some_and(|id| self.refused.insert(id.on_any_attempt(), reason).is_none())
+        let Some(id) = undelivered.id else { return false };
+        self.findings.refused.entry(id.on_any_attempt()).or_default().push((undelivered.clone(), reason));
+        true
     }
 
-    pub fn known(&self) -> HashMap<EventId, Reason> {
-        self.refused.clone()
+    pub fn findings(&self) -> Findings {
+        self.findings.clone()
     }
 
-    /// Events up to `id` are committed, and will not be replayed.
-    pub fn forget_through(&mut self, id: EventId) {
-        self.refused.retain(|refused, _| *refused > id);
+    /// For an event that Kafka has taken.
+    pub fn clear_suspect(&mut self, id: EventId) {
+        self.findings.suspects.remove(&id.on_any_attempt());
+    }
+
+    /// For an event whose dead letter is committed, so that it will not be replayed.
+    pub fn forget(&mut self, id: EventId) {
+        self.clear_suspect(id);
+        self.findings.refused.remove(&id.on_any_attempt());
+    }
+
+    /// Returns whether there were any.
+    fn suspect(&mut self, ids: impl IntoIterator<Item = EventId>) -> bool {
+        let ids = Vec::from_iter(ids.into_iter().map(EventId::on_any_attempt));
+        self.findings.suspects.extend(&ids);
+        !ids.is_empty()
     }
 }
 
@@ -115,6 +183,12 @@ impl Refused<'_> {
                 format!("it is larger than the topic's limit of {limit} bytes")
             }
             Reason::TooLargeForTopic { limit: None } => "it is larger than the topic's limit".to_owned(),
+            Reason::TooLargeForRequest { limit: Some(limit) } => {
+                format!("it is larger than the broker's limit of {limit} bytes for a request")
+            }
+            Reason::TooLargeForRequest { limit: None } => {
+                "the broker closes the connection each time it is sent, as it does for a request above its limit".to_owned()
+            }
             Reason::Invalid => "the broker found it invalid".to_owned(),
         }
     }
@@ -143,6 +217,10 @@ impl Refused<'_> {
                  max.message.bytes=N)",
                 self.topic
             ),
+            Reason::TooLargeForRequest { .. } => format!(
+                "raise socket.request.max.bytes on the brokers to at least {}",
+                needed + wire::REQUEST_OVERHEAD
+            ),
             Reason::Invalid => "find the rule that it breaks in the broker's log, relax that".to_owned(),
         };
         Failure::lasting(
@@ -164,5 +242,80 @@ impl Refused<'_> {
             "reason": self.reason(),
         });
         letter.to_string().into_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::event::Timestamp;
+    use crate::route::Placement;
+    use crate::sink::Destination;
+
+    const BATCH_BYTES: usize = 1_000_000;
+
+    fn record(seconds: u32, bytes: usize) -> Record {
+        let destination = Destination {
+            topic: "t".to_owned(),
+            contested: None,
+            namespace: "a.b".to_owned(),
+            gets_bare_diffs: false,
+            key_schema_bytes: 0,
+        };
+        Record {
+            id: EventId::of_change(Timestamp::new(seconds, 0), seconds, 0),
+            operation: "insert",
+            destination: Arc::new(destination),
+            placement: Placement::ByKey,
+            key: 0..0,
+            value: 0..bytes,
+        }
+    }
+
+    fn fail(refusals: &mut Refusals, record: &Record, code: Code) {
+        let undelivered =
+            Undelivered { code, topic: "t".to_owned(), bytes: record.size(), id: Some(record.id) };
+        let was_suspect = refusals.findings.suspects(record);
+        assert!(
+            refusals.learn(
+                &undelivered,
+                Circumstances { batch_bytes: BATCH_BYTES, was_suspect, invalid: vec![] }
+            )
+        );
+    }
+
+    #[test]
+    fn one_tasks_dead_letter_leaves_the_refusal_of_a_task_that_is_behind() {
+        let (mut refusals, behind, ahead) =
+            (Refusals::new(BATCH_BYTES), record(1, 2_000_000), record(2, 2_000_000));
+        fail(&mut refusals, &behind, Code::MessageSizeTooLarge);
+        fail(&mut refusals, &ahead, Code::MessageSizeTooLarge);
+        refusals.forget(ahead.id);
+        assert_eq!(refusals.findings.reason_to_refuse(&ahead, "t"), None);
+        assert!(refusals.findings.reason_to_refuse(&behind, "t").is_some());
+        assert_eq!(refusals.findings.reason_to_refuse(&behind, "another"), None);
+        assert_eq!(refusals.findings.reason_to_refuse(&behind.tombstone(), "t"), None);
+    }
+
+    #[test]
+    fn a_record_is_not_blamed_for_its_batch_because_another_task_has_lowered_the_batch_size() {
+        let (mut refusals, innocent) = (Refusals::new(BATCH_BYTES), record(1, 300_000));
+        refusals.fit_batches_to(100_000);
+        fail(&mut refusals, &innocent, Code::MessageSizeTooLarge);
+        assert_eq!(refusals.findings.reason_to_refuse(&innocent, "t"), None);
+    }
+
+    #[test]
+    fn a_lost_connection_is_blamed_only_on_a_large_record_and_only_the_second_time() {
+        let (mut refusals, small, large) =
+            (Refusals::new(BATCH_BYTES), record(1, 1000), record(2, 2_000_000));
+        for expected in [None, Some(Reason::TooLargeForRequest { limit: None })] {
+            fail(&mut refusals, &small, Code::BrokerTransportFailure);
+            fail(&mut refusals, &large, Code::BrokerTransportFailure);
+            assert_eq!(refusals.findings.reason_to_refuse(&small, "t"), None);
+            assert_eq!(refusals.findings.reason_to_refuse(&large, "t"), expected);
+        }
     }
 }

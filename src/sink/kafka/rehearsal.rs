@@ -1,9 +1,9 @@
 //! Asks the brokers whether they would do what a stream needs, with no topic created, no record written and no
 //! daemon fenced.
 
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
 
-use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
+use rdkafka::admin::ConfigResource;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::producer::{BaseProducer, Producer};
 use tokio::runtime::Handle;
@@ -12,13 +12,13 @@ use super::KafkaOutput;
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use super::contact::{CHECK_LISTENERS, advertised_brokers};
 use super::publisher::Publisher;
-use super::sink::compacted;
-use super::topics::TopicAdmin;
+use super::topic_owners::TopicOwners;
+use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig};
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::{Failure, Result};
+use crate::sink::Destination;
 
 const TRANSACTION_LOG: &str = "__transaction_state";
-const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const CHECK_TRANSACTION_LOG: &str = "on the brokers, set transaction.state.log.replication.factor and \
      transaction.state.log.min.isr to no more than their number; or use --delivery at-least-once";
@@ -27,6 +27,7 @@ const CHECK_TRANSACTION_LOG: &str = "on the brokers, set transaction.state.log.r
 pub struct Rehearsal {
     clients: Clients,
     admin: TopicAdmin,
+    owners: Mutex<TopicOwners>,
     /// Each one's address, or why it is out of reach.
     pub brokers: Vec<Result<String>>,
     /// `None` if the principal may not read it.
@@ -39,6 +40,8 @@ pub struct TopicFacts {
     pub exists: bool,
     /// The size of the largest record, if it can be read.
     pub limit: Option<usize>,
+    /// It would get bare diffs, and only creating it would show whether it is compacted.
+    pub may_be_compacted: bool,
 }
 
 impl KafkaOutput {
@@ -58,12 +61,8 @@ impl KafkaOutput {
                 Vec::from_iter(advertised.iter().map(|it| (it.address(), scope.spawn(|| it.answers()))));
             calls.into_iter().map(|(address, call)| reach(address, call.join().unwrap_or(false))).collect()
         });
-        Ok(Rehearsal {
-            admin: validator(&clients)?,
-            broker_config: broker_config(&clients),
-            clients,
-            brokers,
-        })
+        let (admin, owners) = (validator(&clients)?, Mutex::new(TopicOwners::read_only()));
+        Ok(Rehearsal { broker_config: admin.broker_config()?, admin, owners, clients, brokers })
     }
 }
 
@@ -86,31 +85,37 @@ impl Rehearsal {
         self.admin.ensure_pool_topic(1)
     }
 
+    pub fn topic_of(&self, destination: &Destination) -> Result<String> {
+        self.owners.lock().unwrap_or_else(PoisonError::into_inner).topic_of(&self.admin, destination)
+    }
+
+    /// `None` if the principal may not read it.
+    pub fn request_limit(&self) -> Option<usize> {
+        self.broker_setting(REQUEST_LIMIT)?.parse().ok()
+    }
+
     pub fn event_topic(&self, wanted: &str, gets_bare_diffs: bool) -> Result<TopicFacts> {
-        let name =
-            self.admin.ensure_event_topic(wanted).map_err(|failure| self.blame_option(wanted, failure))?;
-        let exists = self.admin.partitions(&name)?.is_some();
-        let (limit, is_compacted) = if exists {
-            (self.admin.record_limit(&name), self.admin.is_compacted(&name))
-        } else {
-            let setting = |own: &str, inherited| {
-                self.clients
-                    .settings
-                    .topic_options
-                    .get(own)
-                    .map(String::as_str)
-                    .or(self.broker_setting(inherited))
+        if let Some((name, _)) = self.admin.find(wanted)? {
+            let config = match gets_bare_diffs {
+                true => Some(self.admin.config_for_bare_diffs(&name)?),
+                false => self.admin.config(&name)?,
             };
-            (
-                setting("max.message.bytes", "message.max.bytes").and_then(|bytes| bytes.parse().ok()),
-                setting("cleanup.policy", "log.cleanup.policy")
-                    .is_some_and(|policy| policy.contains("compact")),
-            )
-        };
-        if is_compacted && gets_bare_diffs {
-            return Err(compacted(&name));
+            let limit = config.and_then(|config| config.record_limit);
+            return Ok(TopicFacts { name, exists: true, limit, may_be_compacted: false });
         }
-        Ok(TopicFacts { name, exists, limit })
+        let topic =
+            self.admin.create_event_topic(wanted).map_err(|failure| self.blame_option(wanted, failure))?;
+        let setting = |own: &str, inherited| {
+            topic.config.get(own).map(String::as_str).or(self.broker_setting(inherited))
+        };
+        let limit = setting("max.message.bytes", "message.max.bytes").and_then(|bytes| bytes.parse().ok());
+        let policy = setting("cleanup.policy", "log.cleanup.policy");
+        if gets_bare_diffs && let Some(policy) = policy {
+            TopicConfig { cleanup_policy: policy.to_owned(), record_limit: limit }
+                .check_takes_bare_diffs(&topic.name)?;
+        }
+        let may_be_compacted = gets_bare_diffs && policy.is_none();
+        Ok(TopicFacts { name: topic.name, exists: false, limit, may_be_compacted })
     }
 
     /// Starts a producer as `NAME-check`. The stream's own id would fence its daemon.
@@ -159,14 +164,16 @@ impl Rehearsal {
         self.clients.create(&config)
     }
 
-    /// The client passes on only the code of a refusal, so the options are tried one at a time.
+    /// A refusal need not name the option at fault, so the options are tried one at a time.
     fn blame_option(&self, topic: &str, failure: Failure) -> Failure {
         let settings = &self.clients.settings;
         let is_refused_with = |option: Option<&String>| {
             let mut alone = KafkaSettings::clone(settings);
             alone.topic_options.retain(|key, _| Some(key) == option);
             let clients = Clients::new(alone);
-            validator(&clients).and_then(|admin| admin.ensure_event_topic(topic)).as_ref() == Err(&failure)
+            validator(&clients)
+                .and_then(|admin| admin.create_event_topic(topic))
+                .is_err_and(|it| !it.may_pass())
         };
         if failure.may_pass() || settings.topic_options.is_empty() || is_refused_with(None) {
             return failure;
@@ -188,13 +195,4 @@ fn validator(clients: &Clients) -> Result<TopicAdmin> {
     let mut admin = TopicAdmin::new(clients, Handle::current())?;
     admin.validate_only = true;
     Ok(admin)
-}
-
-fn broker_config(clients: &Clients) -> Option<ConfigResource> {
-    let admin: AdminClient<_> = clients.create(&clients.plain()).ok()?;
-    let metadata =
-        admin.inner().fetch_metadata(Some(&clients.settings.checkpoint_topic), DESCRIBE_TIMEOUT).ok()?;
-    let broker = [ResourceSpecifier::Broker(metadata.brokers().first()?.id())];
-    let options = AdminOptions::new().request_timeout(Some(DESCRIBE_TIMEOUT));
-    Handle::current().block_on(admin.describe_configs(&broker, &options)).ok()?.pop()?.ok()
 }

@@ -1,7 +1,5 @@
-use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tracing::{debug, warn};
@@ -10,7 +8,8 @@ use super::KafkaOutput;
 use super::contents::{checkpoint_headers, checkpoint_key};
 use super::ledger;
 use super::publisher::{Outgoing, PublishError, Publisher};
-use super::refusal::{Reason, Refused};
+use super::refusal::{Circumstances, Findings, Reason, Refused, Undelivered};
+use super::topic_cache::{Topic, TopicCache};
 use super::topics::TopicAdmin;
 use super::wire;
 use crate::checkpoint::Checkpoint;
@@ -19,30 +18,16 @@ use crate::failure::{Failure, Result, Severity};
 use crate::route::Placement;
 use crate::sink::{Record, Records, Sink, Unsent};
 
-/// What is known of a topic is read again at this age if a record depends on it, so that a raised limit or added
-/// partitions take effect.
-const FRESHNESS: Duration = Duration::from_secs(2);
-
-const MAX_KNOWN_TOPICS: usize = 10_000;
-
-struct Topic {
-    name: String,
-    /// `None` if it cannot be read, or if compression makes a record's size unknown until the broker has it.
-    limit: Option<usize>,
-    partitions: i32,
-    is_compacted: bool,
-    checked: Instant,
-}
-
 pub struct KafkaSink {
     output: Arc<KafkaOutput>,
     publisher: Publisher,
-    admin: TopicAdmin,
-    /// By the name that routing asked for.
-    topics: HashMap<String, Arc<Topic>>,
-    batch_bytes: usize,
-    refused: HashMap<EventId, Reason>,
-    last_dead_letter: Option<EventId>,
+    topics: TopicCache,
+    compresses: bool,
+    findings: Findings,
+    /// While it is set, that suspect is the only record on its way.
+    is_trying_suspect: bool,
+    /// The events that have had a dead letter since the last commit.
+    dead_letters: Vec<EventId>,
 }
 
 impl Sink for KafkaSink {
@@ -61,8 +46,8 @@ impl Sink for KafkaSink {
 
     fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()> {
         self.commit_with(checkpoints).map_err(|error| self.explain(error))?;
-        if let Some(id) = self.last_dead_letter.take() {
-            self.output.refusals().forget_through(id);
+        for id in self.dead_letters.drain(..) {
+            self.output.refusals().forget(id);
         }
         Ok(())
     }
@@ -74,18 +59,16 @@ impl Sink for KafkaSink {
 
 impl KafkaSink {
     pub(super) fn new(output: Arc<KafkaOutput>, publisher: Publisher, admin: TopicAdmin) -> Self {
-        let (batch_bytes, refused) = {
-            let refusals = output.refusals();
-            (refusals.batch_bytes(), refusals.known())
-        };
+        let (findings, topics) = (output.refusals().findings(), TopicCache::new(admin));
+        let compresses = output.clients.compresses();
         Self {
             output,
             publisher,
-            admin,
-            topics: HashMap::new(),
-            batch_bytes,
-            refused,
-            last_dead_letter: None,
+            topics,
+            compresses,
+            findings,
+            is_trying_suspect: false,
+            dead_letters: Vec::new(),
         }
     }
 
@@ -109,23 +92,25 @@ impl KafkaSink {
 
     fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<(), PublishError> {
         let (key, value) = (&bytes[record.key.clone()], &bytes[record.value.clone()]);
-        let size = wire::size(record);
-        let needs_fresh = |topic: &Topic| {
-            record.placement != Placement::ByKey || topic.limit.is_some_and(|limit| size > limit)
-        };
-        let topic = self.topic(&record.destination.topic, needs_fresh)?;
-        if topic.is_compacted && record.destination.gets_bare_diffs {
-            return Err(compacted(&topic.name).into());
-        }
+        // Compression leaves a record's size unknown until the broker has it.
+        let size = (!self.compresses).then(|| wire::size(record));
+        let topic = self.topics.for_record(record, size)?;
+        self.fit_batches_to(topic.record_limit)?;
         let Some(partitions) = self.partitions(record.placement, &topic)? else { return Ok(()) };
         let shown_key = &key[record.destination.key_schema_bytes..];
         let refused = |reason| Refused { record, key: shown_key, topic: &topic.name, reason };
-        if let Some(&reason) = self.refused.get(&record.id.on_any_attempt()).filter(|_| !value.is_empty()) {
+        if let Some(reason) = self.reason_to_refuse(record, size, &topic) {
             return self.refuse(&refused(reason));
         }
-        if topic.limit.is_some_and(|limit| size > limit) {
-            return self.refuse(&refused(Reason::TooLargeForTopic { limit: topic.limit }));
+
+        // The broker may refuse such a record. Nothing must overtake it meanwhile, or be taken for the cause.
+        let is_suspect = self.findings.suspects(record);
+        let is_unchecked = size.is_none() || topic.record_limit.is_none();
+        let goes_alone = is_suspect || (is_unchecked && record.size() >= self.publisher.batch_bytes());
+        if goes_alone {
+            self.publisher.drain()?;
         }
+        self.is_trying_suspect = is_suspect;
         for partition in partitions {
             let partition = (record.placement != Placement::ByKey).then_some(partition);
             match self.publisher.send(Outgoing {
@@ -136,24 +121,46 @@ impl KafkaSink {
                 headers: Some(wire::headers(record)),
             }) {
                 Err(PublishError::TooLargeForClient) => {
+                    self.is_trying_suspect = false;
                     return self.refuse(&refused(Reason::TooLargeForClient));
                 }
                 sent => sent?,
             }
         }
-        // The broker may refuse this one, and nothing must overtake it meanwhile.
-        if size >= self.batch_bytes && topic.limit.is_none() {
+        if goes_alone {
             self.publisher.drain()?;
+        }
+        if std::mem::take(&mut self.is_trying_suspect) {
+            self.output.refusals().clear_suspect(record.id);
         }
         Ok(())
     }
 
+    /// `size` is `None` if only the broker can tell it.
+    fn reason_to_refuse(&mut self, record: &Record, size: Option<usize>, topic: &Topic) -> Option<Reason> {
+        if let Some(reason) = self.findings.reason_to_refuse(record, &topic.name) {
+            return Some(reason);
+        }
+        let size = size?;
+        if topic.record_limit.is_some_and(|limit| size > limit) {
+            return Some(Reason::TooLargeForTopic { limit: topic.record_limit });
+        }
+        let limit = (size >= self.publisher.batch_bytes()).then(|| self.topics.request_limit(size)).flatten();
+        limit.is_some_and(|limit| size > limit).then_some(Reason::TooLargeForRequest { limit })
+    }
+
+    /// A producer's batch size is fixed, so a lower one takes another attempt.
+    fn fit_batches_to(&self, limit: Option<usize>) -> Result<()> {
+        let Some(limit) = limit.filter(|&limit| limit.max(1) < self.publisher.batch_bytes()) else {
+            return Ok(());
+        };
+        debug!("a topic takes only batches of up to {limit} bytes");
+        self.output.refusals().fit_batches_to(limit);
+        Err(Failure::new(Severity::Routine, "the producer needs other settings", "try again"))
+    }
+
     /// `None` if the record is not needed. For one that the producer places, a range of one.
-    fn partitions(
-        &mut self,
-        placement: Placement,
-        topic: &Arc<Topic>,
-    ) -> Result<Option<RangeInclusive<i32>>> {
+    fn partitions(&mut self, placement: Placement, topic: &Topic) -> Result<Option<RangeInclusive<i32>>> {
         let hash = match placement {
             Placement::ByKey => return Ok(Some(0..=0)),
             Placement::Everywhere => return Ok(Some(0..=topic.partitions - 1)),
@@ -164,12 +171,10 @@ impl KafkaSink {
             }
             Placement::ByHash(hash) | Placement::LeftBehind { from: hash, .. } => hash,
         };
-        let output = Arc::clone(&self.output);
-        let first = self.topic(output.first_by_field.get_or_init(|| topic.name.clone()), |_| true)?;
+        let first = self.topics.named(self.output.first_by_field.get_or_init(|| topic.name.clone()))?;
         if first.partitions != topic.partitions {
             // One of the two counts may be stale.
-            self.topics.clear();
-            self.admin.check_partitioned_alike([first.name.clone(), topic.name.clone()])?;
+            self.topics.admin.check_partitioned_alike([first.name.clone(), topic.name.clone()])?;
             return Err(Failure::new(Severity::Routine, "partitions were added", "try again"));
         }
         let partition = hash.partition(topic.partitions);
@@ -177,14 +182,15 @@ impl KafkaSink {
     }
 
     fn refuse(&mut self, refused: &Refused<'_>) -> Result<(), PublishError> {
-        let Some(wanted) = self.output.clients.settings.dead_letter_topic.clone() else {
+        let Some(wanted) = &self.output.clients.settings.dead_letter_topic else {
             return Err(refused.stop().into());
         };
         // An event can have several records.
-        if self.last_dead_letter == Some(refused.record.id) {
+        if self.dead_letters.last() == Some(&refused.record.id) {
             return Ok(());
         }
-        let topic = self.topic(&wanted, |_| false)?;
+        let topic = self.topics.named(wanted)?;
+        self.fit_batches_to(topic.record_limit)?;
         let (id, letter) = (refused.record.id, refused.dead_letter());
         self.publisher.send(Outgoing {
             topic: &topic.name,
@@ -193,33 +199,10 @@ impl KafkaSink {
             value: &letter,
             headers: None,
         })?;
-        self.last_dead_letter = Some(id);
+        self.dead_letters.push(id);
         let total = self.output.progress.totals.dead_letters.add(1);
         warn!("{}; noted in {} (dead letters so far: {total})", refused.cause(), topic.name);
         Ok(())
-    }
-
-    /// Creates the topic if it is missing.
-    fn topic(&mut self, wanted: &str, needs_fresh: impl Fn(&Topic) -> bool) -> Result<Arc<Topic>> {
-        let usable = |topic: &&Arc<Topic>| !needs_fresh(topic) || topic.checked.elapsed() < FRESHNESS;
-        if let Some(topic) = self.topics.get(wanted).filter(usable) {
-            return Ok(Arc::clone(topic));
-        }
-        let name = self.admin.ensure_event_topic(wanted)?;
-        let limit = self.admin.record_limit(&name);
-        if limit.is_some_and(|limit| self.output.refusals().fit_batches_to(limit)) {
-            debug!("topic {name} takes only smaller batches");
-            return Err(Failure::new(Severity::Routine, "the producer needs other settings", "try again"));
-        }
-        let limit = limit.filter(|_| !self.output.clients.compresses());
-        let (partitions, is_compacted) =
-            (self.admin.current_partitions(&name)?, self.admin.is_compacted(&name));
-        let topic = Arc::new(Topic { name, limit, partitions, is_compacted, checked: Instant::now() });
-        if self.topics.len() >= MAX_KNOWN_TOPICS {
-            self.topics.clear();
-        }
-        self.topics.insert(wanted.to_owned(), Arc::clone(&topic));
-        Ok(topic)
     }
 
     fn explain(&self, error: PublishError) -> Failure {
@@ -230,34 +213,55 @@ impl KafkaSink {
                 "raise or remove --kafka-option message.max.bytes",
             ),
             PublishError::Undelivered(undelivered)
-                if self.admin.partitions(&undelivered.topic) == Ok(None) =>
+                if self.topics.admin.partitions(&undelivered.topic) == Ok(None) =>
             {
                 Failure::passing(
                     format!("topic {} has been deleted, with the records that it had", undelivered.topic),
                     "find what deletes it",
                 )
             }
+            PublishError::Undelivered(undelivered) if undelivered.code == Code::BrokerTransportFailure => {
+                self.explain_lost_connections(&undelivered)
+            }
             PublishError::Undelivered(undelivered) => {
                 // A purged record is the victim of another's failure, so its topic says nothing.
-                let action = match undelivered.code {
-                    Code::PurgeQueue | Code::PurgeInflight => "write to Kafka".to_owned(),
-                    _ => format!("write to topic {}", undelivered.topic),
+                let action = match undelivered.is_purged() {
+                    true => "write to Kafka".to_owned(),
+                    false => format!("write to topic {}", undelivered.topic),
                 };
                 let failure =
                     self.publisher.explain(&action, &KafkaError::MessageProduction(undelivered.code));
-                if self.output.refusals().learn(&undelivered) {
-                    Failure::passing(failure.cause, failure.fix)
-                } else {
-                    failure
-                }
+                if self.learn(&undelivered) { Failure::passing(failure.cause, failure.fix) } else { failure }
             }
         }
     }
-}
 
-pub(super) fn compacted(topic: &str) -> Failure {
-    Failure::lasting(
-        format!("topic {topic} is compacted, which would discard the document that a bare diff applies to"),
-        "add --full-document lookup, or exact without --on-missing-image omit; or set cleanup.policy=delete on it",
-    )
+    /// `largest` is the largest of the records that were on their way each time.
+    fn explain_lost_connections(&self, largest: &Undelivered) -> Failure {
+        let most_bytes = largest.bytes.max(self.publisher.batch_bytes());
+        // Smaller batches do no harm. But no record is blamed where the broker says that its limit is higher.
+        let limit = self.topics.admin.request_limit().ok().flatten();
+        if largest.bytes < most_bytes
+            || limit.is_none_or(|limit| largest.bytes + wire::REQUEST_OVERHEAD > limit)
+        {
+            self.learn(largest);
+        }
+        Failure::passing(
+            format!(
+                "Kafka at {} closes the connection each time it is sent a request of up to {most_bytes} bytes for topic {}",
+                self.output.clients.settings.brokers, largest.topic
+            ),
+            "raise socket.request.max.bytes on the brokers, and look for a proxy with a limit of its own",
+        )
+    }
+
+    /// Returns whether another attempt will fare differently.
+    fn learn(&self, undelivered: &Undelivered) -> bool {
+        let sent = Circumstances {
+            batch_bytes: self.publisher.batch_bytes(),
+            was_suspect: self.is_trying_suspect,
+            invalid: self.publisher.invalid_events(),
+        };
+        self.output.refusals().learn(undelivered, sent)
+    }
 }

@@ -1,32 +1,66 @@
-//! Finding topics, and creating those that are missing.
+//! Finding topics, and reading their settings. A request that fails is an error, never a missing topic or setting.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use rdkafka::admin::{
-    AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
-};
+use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::metadata::Metadata;
 use tokio::runtime::Handle;
-use tracing::{info, warn};
 
 use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use super::closing::ClosedAside;
+use super::creation::Allowances;
+use super::{contact, error};
 use crate::failure::{Failure, Result};
 use crate::route::with_suffix;
 
-/// Small segments let compaction keep the topic short.
-const CHECKPOINT_TOPIC_OPTIONS: [(&str, &str); 2] =
-    [("cleanup.policy", "compact"), ("segment.bytes", "4194304")];
+pub const REQUEST_LIMIT: &str = "socket.request.max.bytes";
 
-/// In a request to create a topic.
-const BROKER_DEFAULT: i32 = -1;
+/// A broker can know of a new topic a little later than another does.
+const TIME_TO_LEARN_OF_A_TOPIC: Duration = Duration::from_secs(3);
+const PAUSE_BETWEEN_QUESTIONS: Duration = Duration::from_millis(100);
 
 pub struct TopicAdmin {
-    clients: Clients,
-    client: ClosedAside<AdminClient<Feedback>>,
-    runtime: Handle,
+    pub(super) clients: Clients,
+    pub(super) client: ClosedAside<AdminClient<Feedback>>,
+    pub(super) runtime: Handle,
+    pub(super) allowances: Allowances,
     /// The brokers then say whether they would create a topic, and create none.
     pub validate_only: bool,
+}
+
+#[derive(Clone)]
+pub struct TopicConfig {
+    pub cleanup_policy: String,
+    /// `None` if the broker does not show it.
+    pub record_limit: Option<usize>,
+}
+
+impl TopicConfig {
+    fn of(resource: &ConfigResource) -> Option<Self> {
+        let setting = |key| resource.get(key)?.value.as_deref();
+        Some(Self {
+            cleanup_policy: setting("cleanup.policy")?.to_owned(),
+            record_limit: setting("max.message.bytes").and_then(|bytes| bytes.parse().ok()),
+        })
+    }
+
+    pub fn is_compacted(&self) -> bool {
+        self.cleanup_policy.contains("compact")
+    }
+
+    pub fn check_takes_bare_diffs(&self, topic: &str) -> Result<()> {
+        if !self.is_compacted() {
+            return Ok(());
+        }
+        Err(Failure::lasting(
+            format!(
+                "topic {topic} is compacted, which would discard the document that a bare diff applies to"
+            ),
+            "add --full-document lookup, or exact without --on-missing-image omit; or set cleanup.policy=delete on it",
+        ))
+    }
 }
 
 impl TopicAdmin {
@@ -35,99 +69,41 @@ impl TopicAdmin {
             clients: clients.clone(),
             client: ClosedAside::new(clients.create(&clients.plain())?),
             runtime,
+            allowances: Allowances::default(),
             validate_only: false,
         })
     }
 
-    pub fn ensure_checkpoint_topic(&self) -> Result<()> {
-        let topic = &self.clients.settings.checkpoint_topic;
-        if self.partitions(topic)?.is_none() {
-            return self
-                .create(topic, 1, CHECKPOINT_TOPIC_OPTIONS)
-                .map_err(|error| self.cannot_create(topic, error));
-        }
-        match self.setting(topic, "cleanup.policy") {
-            Some(policy) if policy != "compact" => Err(Failure::lasting(
-                format!(
-                    "topic {topic} has cleanup.policy={policy}, so Kafka would in time delete the checkpoint"
-                ),
-                format!("set cleanup.policy=compact on {topic}"),
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    /// With at least this many partitions.
-    pub fn ensure_pool_topic(&self, slots: i32) -> Result<()> {
-        let topic = &self.clients.settings.pool_name();
-        match self.partitions(topic)? {
-            None => self.create(topic, slots, []).map_err(|error| self.cannot_create(topic, error)),
-            Some(partitions) if partitions >= slots => Ok(()),
-            Some(_) => {
-                let growth = [NewPartitions::new(topic, slots as usize)];
-                let cannot = |error| {
-                    self.explain(
-                        &format!("give topic {topic} {slots} partitions, one for each shard"),
-                        &error,
-                    )
-                };
-                match self
-                    .runtime
-                    .block_on(self.client.create_partitions(&growth, &options()))
-                    .map_err(cannot)?
-                    .pop()
-                {
-                    // That is the answer if another daemon has just added them.
-                    Some(Err((_, code))) if code != Code::InvalidPartitions => {
-                        Err(cannot(KafkaError::AdminOp(code)))
-                    }
-                    _ => Ok(()),
-                }
+    /// The name under which `wanted` exists, and its number of partitions. Kafka refuses a topic that differs from
+    /// another only in `.` against `_`, so the later of two such names has a suffix.
+    pub fn find(&self, wanted: &str) -> Result<Option<(String, i32)>> {
+        for name in [wanted.to_owned(), with_suffix(wanted)] {
+            if let Some(partitions) = self.partitions(&name)? {
+                return Ok(Some((name, partitions)));
             }
         }
-    }
-
-    /// The name under which `wanted` exists. Kafka refuses a topic that differs from another only in `.` against
-    /// `_`, so the later of two such names gets a suffix.
-    pub fn ensure_event_topic(&self, wanted: &str) -> Result<String> {
-        let stand_in = with_suffix(wanted);
-        for name in [wanted, &stand_in] {
-            if self.partitions(name)?.is_some() {
-                return Ok(name.to_owned());
-            }
-        }
-        let settings = &self.clients.settings;
-        let options = || settings.topic_options.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        let create = |name| self.create(name, settings.partitions.unwrap_or(BROKER_DEFAULT), options());
-        match create(wanted) {
-            Ok(()) => Ok(wanted.to_owned()),
-            Err(NotCreated::Refused(KafkaError::AdminOp(Code::InvalidTopic))) => {
-                warn!(
-                    "Kafka takes topic {wanted} for another that differs only in `.` and `_`; using {stand_in}"
-                );
-                create(&stand_in).map_err(|error| self.cannot_create(&stand_in, error))?;
-                Ok(stand_in)
-            }
-            Err(error) => Err(self.cannot_create(wanted, error)),
-        }
+        Ok(None)
     }
 
     /// `None` if there is no such topic.
     pub fn partitions(&self, topic: &str) -> Result<Option<i32>> {
-        let explain = |error| self.explain(&format!("look up topic {topic}"), &error);
-        let metadata = self.client.inner().fetch_metadata(Some(topic), REQUEST_TIMEOUT).map_err(explain)?;
-        let Some(found) = metadata.topics().first() else { return Ok(None) };
-        match found.error().map(Code::from) {
-            None => Ok(Some(found.partitions().len() as i32)),
-            Some(Code::UnknownTopicOrPartition) => Ok(None),
-            Some(code) => Err(explain(KafkaError::MetadataFetch(code))),
-        }
+        let metadata = self.metadata(Some(topic))?;
+        let code =
+            match metadata.topics().first().map(|it| (it.error().map(Code::from), it.partitions().len())) {
+                Some((None, partitions @ 1..)) => return Ok(Some(partitions as i32)),
+                Some((Some(Code::UnknownTopicOrPartition), _)) => return Ok(None),
+                Some((Some(code), _)) => code,
+                Some((None, 0)) | None => Code::Partial,
+            };
+        Err(self.explain(&format!("look up topic {topic}"), &KafkaError::MetadataFetch(code)))
     }
 
-    /// Asked anew each time, because partitions can be added.
-    pub fn current_partitions(&self, topic: &str) -> Result<i32> {
-        let partitions = self.partitions(topic)?.filter(|&partitions| partitions > 0);
-        partitions.ok_or_else(|| Failure::passing(format!("topic {topic} is gone"), "try again"))
+    /// In one request, which can name one topic or else asks for all. A topic that is not well is left out.
+    pub fn partition_counts(&self, only: Option<&str>) -> Result<HashMap<String, i32>> {
+        let metadata = self.metadata(only)?;
+        let topics =
+            metadata.topics().iter().filter(|it| it.error().is_none() && !it.partitions().is_empty());
+        Ok(topics.map(|it| (it.name().to_owned(), it.partitions().len() as i32)).collect())
     }
 
     /// Returns the first of these topics that exists.
@@ -137,7 +113,7 @@ impl TopicAdmin {
     ) -> Result<Option<String>> {
         let mut first = None;
         for topic in topics {
-            let Some(count) = self.partitions(&topic)? else { continue };
+            let Some((topic, count)) = self.find(&topic)? else { continue };
             let (other, expected) = first.get_or_insert_with(|| (topic.clone(), count));
             if count != *expected {
                 return Err(Failure::lasting(
@@ -152,81 +128,93 @@ impl TopicAdmin {
         Ok(first.map(|(topic, _)| topic))
     }
 
-    pub fn is_compacted(&self, topic: &str) -> bool {
-        self.setting(topic, "cleanup.policy").is_some_and(|policy| policy.contains("compact"))
+    /// In one request, and in the order of `topics`. rdkafka drops the error of a single topic, so `None` stands for any:
+    /// most often the principal lacks DescribeConfigs, or the broker has yet to learn of the topic.
+    pub fn configs(&self, topics: &[&str]) -> Result<Vec<Option<TopicConfig>>> {
+        let resources = Vec::from_iter(topics.iter().map(|topic| ResourceSpecifier::Topic(topic)));
+        let action = format!("read the settings of topic {}", topics.first().unwrap_or(&""));
+        let mut described = self.describe(&resources, &action)?.into_iter();
+        Ok(topics.iter().map(|_| TopicConfig::of(&described.next()??)).collect())
     }
 
-    pub fn record_limit(&self, topic: &str) -> Option<usize> {
-        self.setting(topic, "max.message.bytes")?.parse().ok()
+    pub fn config(&self, topic: &str) -> Result<Option<TopicConfig>> {
+        Ok(self.configs(&[topic])?.pop().flatten())
     }
 
-    /// `None` if it cannot be read, as when the principal lacks DescribeConfigs.
-    pub fn setting(&self, topic: &str, key: &str) -> Option<String> {
-        let resources = [ResourceSpecifier::Topic(topic)];
-        let described = self.client.describe_configs(&resources, &options());
-        self.runtime.block_on(described).ok()?.pop()?.ok()?.get(key)?.value.clone()
+    /// Fails unless the topic is known not to be compacted.
+    pub fn config_for_bare_diffs(&self, topic: &str) -> Result<TopicConfig> {
+        let config =
+            self.required_config(topic, "compaction would discard the document that a bare diff applies to")?;
+        config.check_takes_bare_diffs(topic).map(|()| config)
     }
 
-    fn create<'a>(
-        &self,
-        name: &'a str,
-        partitions: i32,
-        settings: impl IntoIterator<Item = (&'a str, &'a str)>,
-    ) -> Result<(), NotCreated> {
-        if !self.clients.settings.create_topics {
-            return Err(NotCreated::TurnedOff);
-        }
-        let replicas = self.clients.settings.replication_factor.map_or(BROKER_DEFAULT, i32::from);
-        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(replicas));
-        topic.config.extend(settings);
-        let options = options().validate_only(self.validate_only);
-        let outcome = self.runtime.block_on(self.client.create_topics([&topic], &options));
-        match outcome.map_err(NotCreated::Refused)?.pop() {
-            Some(Err((_, Code::TopicAlreadyExists))) => {}
-            Some(Err((_, code))) => return Err(NotCreated::Refused(KafkaError::AdminOp(code))),
-            _ if self.validate_only => return Ok(()),
-            _ => info!("created topic {name}"),
-        }
-        // The controller answers before every broker knows the topic.
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
-        while self.current_partitions(name).is_err() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        Ok(())
-    }
-
-    fn cannot_create(&self, topic: &str, error: NotCreated) -> Failure {
-        match error {
-            NotCreated::Refused(error) => self.explain(&format!("create topic {topic}"), &error),
-            NotCreated::TurnedOff => {
-                let settings = &self.clients.settings;
-                let how = match topic {
-                    _ if topic == settings.checkpoint_topic => {
-                        " with one partition and cleanup.policy=compact"
-                    }
-                    _ if topic == settings.pool_name() => {
-                        " with one partition, or for --pool shards one for each shard,"
-                    }
-                    _ => "",
-                };
-                Failure::lasting(
-                    format!("topic {topic} does not exist, and --create-topics is off"),
-                    format!("create it{how} and restart; nothing is lost"),
-                )
+    /// For a guard, which must not pass unless it has seen the settings. `danger` is what it guards against.
+    pub(super) fn required_config(&self, topic: &str, danger: &str) -> Result<TopicConfig> {
+        let deadline = Instant::now() + TIME_TO_LEARN_OF_A_TOPIC;
+        loop {
+            match self.config(topic)? {
+                Some(config) => return Ok(config),
+                None if Instant::now() < deadline => std::thread::sleep(PAUSE_BETWEEN_QUESTIONS),
+                None => break,
             }
         }
+        self.partitions(topic)?.ok_or_else(|| gone(topic))?;
+        Err(Failure::lasting(
+            format!(
+                "Kafka does not show the cleanup.policy of topic {topic}, so optail cannot tell whether {danger}"
+            ),
+            format!("add an ACL that allows DescribeConfigs on topic {topic}, and restart; nothing is lost"),
+        ))
     }
 
-    fn explain(&self, action: &str, error: &KafkaError) -> Failure {
-        self.client.inner().context().explain(&self.clients.settings, action, error)
+    /// The settings of one broker. `None` if the principal may not read them, as is usual.
+    pub fn broker_config(&self) -> Result<Option<ConfigResource>> {
+        let metadata = self.metadata(Some(&self.clients.settings.checkpoint_topic))?;
+        // The broker that answered is known to be up.
+        let broker = Some(metadata.orig_broker_id()).filter(|&id| id >= 0);
+        let Some(broker) = broker.or(metadata.brokers().first().map(|it| it.id())) else { return Ok(None) };
+        match self.describe(&[ResourceSpecifier::Broker(broker)], "read the settings of a broker") {
+            // A managed service may refuse the whole request.
+            Err(failure) if !failure.may_pass() => Ok(None),
+            described => Ok(described?.pop().flatten()),
+        }
+    }
+
+    /// The size of the largest request that the brokers take, if they show it.
+    pub fn request_limit(&self) -> Result<Option<usize>> {
+        Ok(self.broker_config()?.and_then(|config| config.get(REQUEST_LIMIT)?.value.as_ref()?.parse().ok()))
+    }
+
+    /// Of one topic, or else of all.
+    pub(super) fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
+        self.client.inner().fetch_metadata(topic, REQUEST_TIMEOUT).map_err(|error| {
+            self.explain(
+                &topic.map_or("list the topics".to_owned(), |topic| format!("look up topic {topic}")),
+                &error,
+            )
+        })
+    }
+
+    fn describe(
+        &self,
+        resources: &[ResourceSpecifier<'_>],
+        action: &str,
+    ) -> Result<Vec<Option<ConfigResource>>> {
+        let described = self.runtime.block_on(self.client.describe_configs(resources, &options()));
+        Ok(described.map_err(|error| self.explain(action, &error))?.into_iter().map(Result::ok).collect())
+    }
+
+    /// An admin client is never told why its connections fail, so after silence another client finds that out.
+    pub(super) fn explain(&self, action: &str, error: &KafkaError) -> Failure {
+        let found = error::is_silence(error).then(|| contact::probe(&self.clients, action).err()).flatten();
+        found.unwrap_or_else(|| error::explain(&self.clients.settings, action, error, None))
     }
 }
 
-enum NotCreated {
-    TurnedOff,
-    Refused(KafkaError),
+pub fn gone(topic: &str) -> Failure {
+    Failure::passing(format!("topic {topic} is gone"), "find what deletes it")
 }
 
-fn options() -> AdminOptions {
+pub fn options() -> AdminOptions {
     AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT))
 }

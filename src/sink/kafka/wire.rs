@@ -8,6 +8,9 @@ pub const ID_HEADER: &str = "optail.id";
 pub const OPERATION_HEADER: &str = "optail.op";
 pub const NAMESPACE_HEADER: &str = "optail.ns";
 
+/// At most what a request adds to its one batch: the names of the client, the transaction and the topic.
+pub const REQUEST_OVERHEAD: usize = 1024;
+
 const BATCH_HEADER_BYTES: usize = 61;
 /// Attributes, the two deltas of a batch's first record, and the number of headers.
 const FIXED_RECORD_BYTES: usize = 4;

@@ -45,6 +45,8 @@ pub struct BrokerPlan {
     pub properties: String,
     /// For `kafka-storage format`.
     pub format_options: Vec<String>,
+    /// The name and the Java source of a class that `properties` refers to.
+    pub plugin: Option<(&'static str, &'static str)>,
     pub jvm: Jvm,
 }
 
@@ -59,6 +61,9 @@ impl BrokerPlan {
             dir: scratch_dir()?,
         };
         fs::write(broker.properties_path(), broker.properties(self.misadvertised) + &self.properties)?;
+        if let Some((class, source)) = self.plugin {
+            broker.compile(class, source)?;
+        }
 
         let mut format = broker.java("kafka.tools.StorageTool")?;
         format
@@ -197,12 +202,30 @@ impl Broker {
         run_tool(command.args(["--bootstrap-server", &self.address()]).args(arguments)).map(drop)
     }
 
+    pub fn set_scram_password(&self, user: &str, password: &str) -> Result<()> {
+        let mut command = self.java("kafka.admin.ConfigCommand")?;
+        command.args(["--bootstrap-server", &self.address(), "--alter", "--entity-type", "users"]);
+        let credential = format!("SCRAM-SHA-256=[password={password}]");
+        run_tool(command.args(["--entity-name", user, "--add-config", &credential])).map(drop)
+    }
+
     fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
         Ok(self.client_config().create()?)
     }
 
     fn java(&self, main_class: &str) -> Result<Command> {
-        self.jvm.command(&format!("{}/*", install::kafka_libs()?.display()), main_class)
+        self.jvm.command(&self.class_path()?, main_class)
+    }
+
+    fn compile(&self, class: &str, source: &str) -> Result<()> {
+        let file = self.dir.path().join(class).with_extension("java");
+        fs::write(&file, source)?;
+        let mut javac = Command::new(install::jdk_tool("javac")?);
+        run_tool(javac.args(["-proc:none", "-cp", &self.class_path()?]).arg(file)).map(drop)
+    }
+
+    fn class_path(&self) -> Result<String> {
+        Ok(format!("{}/*:{}", install::kafka_libs()?.display(), self.dir.path().display()))
     }
 
     fn properties_path(&self) -> PathBuf {

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Message, Offset};
 use tokio::sync::watch;
 
 use crate::checkpoint::Register;
 use crate::config::Terms;
 use crate::failure::{Failure, Result};
-use crate::sink::kafka::client::{Clients, Feedback, REQUEST_TIMEOUT};
+use crate::sink::kafka::client::{Clients, Feedback, REQUEST_TIMEOUT, renew_password};
 use crate::sink::kafka::contents::Contents;
 use crate::sink::kafka::ledger::{Isolation, Ledger, Reader, TERMS_KEY};
 
@@ -58,6 +59,9 @@ impl Board {
                         view.contents.absorb(&settings, &record);
                         view.through = record.offset() + 1;
                     }),
+                    Some(Err(KafkaError::MessageConsumption(Code::Authentication))) => {
+                        renew_password(&settings, reader.client())
+                    }
                     // The client keeps trying, and a unit that waits for it says so.
                     Some(Err(_)) => {}
                     None => {
@@ -128,8 +132,11 @@ impl Board {
 
     async fn end(&self) -> Result<i64> {
         let (board, read) = (self.clone(), self.view.borrow().through);
-        let asked =
-            tokio::task::spawn_blocking(move || Ledger::new(&board.clients).watermarks(&board.uncommitted));
+        let asked = tokio::task::spawn_blocking(move || {
+            // This reader is never polled, so it does not hear why it fails.
+            let watermarks = Ledger::new(&board.clients).watermarks(&board.uncommitted);
+            watermarks.inspect_err(|_| renew_password(&board.clients.settings, board.uncommitted.client()))
+        });
         match asked.await.unwrap_or_else(|ended| std::panic::resume_unwind(ended.into_panic()))? {
             (_, end) if end < read => Err(deleted(&self.clients.settings.checkpoint_topic)),
             (_, end) => Ok(end),

@@ -15,7 +15,7 @@ use super::PoolMember;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
 use crate::sink::kafka::KafkaOutput;
-use crate::sink::kafka::client::Feedback;
+use crate::sink::kafka::client::{Feedback, renew_password};
 
 const POLL_TIME: Duration = Duration::from_secs(1);
 /// After this, the group's timeout will do.
@@ -124,6 +124,10 @@ fn attend(member: &BaseConsumer<Listener>) {
         let Some(Err(error)) = member.poll(POLL_TIME) else { continue };
         let event = match error.rdkafka_error_code() {
             Some(Code::UnknownTopicOrPartition) => GroupEvent::TopicMissing,
+            Some(Code::Authentication) => {
+                renew_password(&member.context().settings, member.client());
+                continue;
+            }
             code if code.is_some_and(is_refusal)
                 || matches!(error, KafkaError::MessageConsumptionFatal(_)) =>
             {

@@ -1,10 +1,13 @@
 //! Who is in the pool, as the group's coordinator has it.
 
+use rdkafka::TopicPartitionList;
+use rdkafka::consumer::Consumer;
 use rdkafka::producer::{BaseProducer, Producer};
 
 use crate::failure::Result;
 use crate::sink::kafka::KafkaOutput;
 use crate::sink::kafka::client::REQUEST_TIMEOUT;
+use crate::sink::kafka::ledger::{Isolation, Ledger, PARTITION};
 
 /// A daemon is as many of these as its weight.
 pub struct PoolMember {
@@ -14,7 +17,25 @@ pub struct PoolMember {
 }
 
 impl KafkaOutput {
+    /// Brokers silently leave out a group that the principal may not describe, or whose coordinator is away. So an
+    /// empty list is believed only once the coordinator has answered a question about the group.
     pub fn pool_members(&self) -> Result<Vec<PoolMember>> {
+        match self.list_group()? {
+            members if members.is_empty() => self.reach_coordinator().and_then(|()| self.list_group()),
+            members => Ok(members),
+        }
+    }
+
+    fn reach_coordinator(&self) -> Result<()> {
+        let (settings, mut any_partition) = (&self.clients.settings, TopicPartitionList::new());
+        any_partition.add_partition(&settings.checkpoint_topic, PARTITION);
+        let reader = Ledger::new(&self.clients).reader(Isolation::Uncommitted)?;
+        reader.committed_offsets(any_partition, REQUEST_TIMEOUT).map(drop).map_err(|error| {
+            reader.context().explain(settings, &format!("describe group {}", settings.pool_name()), &error)
+        })
+    }
+
+    fn list_group(&self) -> Result<Vec<PoolMember>> {
         let (settings, name) = (&self.clients.settings, self.clients.settings.pool_name());
         let probe: BaseProducer<_> = self.clients.create(&self.clients.plain())?;
         let listed = probe.client().fetch_group_list(Some(&name), REQUEST_TIMEOUT);

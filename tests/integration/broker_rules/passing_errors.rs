@@ -1,0 +1,118 @@
+//! Errors that look permanent, and pass.
+
+use anyhow::Result;
+use bson::doc;
+use xtask::Wait;
+use xtask::daemon::Run;
+use xtask::records::read_topic;
+use xtask::servers::proxy::{Action, Message};
+
+use super::managed::{MANAGED, PRODUCE, SASL_HANDSHAKE};
+use crate::fixtures::*;
+
+const POISON: &str = "poison";
+
+fn delivered(stream: &Stream) -> Result<Vec<i64>> {
+    Ok(distinct(record_ids(&read_topic(&MANAGED.broker, &stream.topic())?)))
+}
+
+fn position_of(message: &Message<'_>, part: &[u8]) -> Option<usize> {
+    message.bytes.windows(part.len()).position(|window| window == part)
+}
+
+/// The batch then fails its checksum, and the broker answers CORRUPT_MESSAGE.
+fn corrupt_poison(message: &Message<'_>) -> Option<Action> {
+    let at = position_of(message, POISON.as_bytes()).filter(|_| message.kafka_api_key() == PRODUCE)?;
+    Some(Action::Patch { at, byte: b'P' })
+}
+
+#[test]
+fn a_connection_closed_at_the_sasl_handshake_is_made_again() -> Result<()> {
+    let stream = MANAGED.stream()?;
+    stream.optail.catch_up(&[])?;
+    stream.insert(0..1)?;
+    MANAGED.cut_at(&stream, |message| message.kafka_api_key() == SASL_HANDSHAKE);
+    let mut run = stream.optail.spawn(&["--until", "now"])?;
+    run.wait_for_log("will keep trying")?;
+    MANAGED.pass_all(&stream);
+    assert!(!run.exits_with(0)?.log()?.contains("password"));
+    assert_eq!(delivered(&stream)?, [0]);
+    Ok(())
+}
+
+#[test]
+fn a_refused_password_is_read_again_and_stops_the_stream_only_if_that_is_refused_too() -> Result<()> {
+    let stream = MANAGED.stream_as("lone")?;
+    let run = outlives_a_change_of_password(&stream, "lone")?;
+    MANAGED.change_password(&stream, "lone", "third")?;
+    stream.insert(1..2)?;
+    run.exits_with(1)?.says(&["now holds another password", "invalid credentials"]).map(drop)
+}
+
+#[test]
+fn a_daemon_of_a_pool_takes_up_a_new_password_too() -> Result<()> {
+    let stream = MANAGED.stream_as("pooled")?.with(&["--pool", "standby"]);
+    outlives_a_change_of_password(&stream, "pooled").map(drop)
+}
+
+fn outlives_a_change_of_password(stream: &Stream, user: &str) -> Result<Run> {
+    let mut run = stream.optail.start(&[])?;
+    std::fs::write(stream.optail.home().join("password"), "second")?;
+    MANAGED.change_password(stream, user, "second")?;
+    stream.insert(0..1)?;
+    run.wait_until("the record", |_| Ok(delivered(stream)? == [0]))?;
+    Ok(run)
+}
+
+#[test]
+fn too_few_brokers_for_a_new_topic_are_waited_for_once_the_stream_has_run() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    stream.optail.catch_up(&[])?;
+    stream.insert(0..1)?;
+    let mut run = stream.optail.spawn(&["--replication-factor", "2", "--until", "now"])?;
+    run.wait_for_log("will keep trying")?;
+    BROKER.create_topic(&stream.topic(), 1)?;
+    run.exits_with(0)?.says(&["only 1 broker(s) are registered"])?;
+    assert_eq!(ids(&topic_events(&stream.topic())?), [0]);
+    Ok(())
+}
+
+#[test]
+fn a_batch_that_is_corrupted_on_its_way_is_sent_again_with_the_cause_in_the_log() -> Result<()> {
+    let stream = MANAGED.stream()?;
+    stream.items.insert_one(doc! { "_id": 0, "note": POISON }).wait()?;
+    MANAGED.set_rule(&stream, |message| corrupt_poison(message).unwrap_or(Action::Pass));
+    let mut run = stream.optail.spawn(&["--until", "now"])?;
+    run.wait_for_log("waiting for Kafka to confirm records")?;
+    MANAGED.pass_all(&stream);
+    run.exits_with(0)?.says(&[&format!("topic {} [0]: Broker: Invalid message", stream.topic())])?;
+    assert_eq!(delivered(&stream)?, [0]);
+    Ok(())
+}
+
+#[test]
+fn of_a_batch_that_is_called_invalid_only_the_record_at_fault_gets_a_dead_letter() -> Result<()> {
+    /// In a reply: the error code 2, and then no offset.
+    const CORRUPT_MESSAGE: [u8; 10] = [0, 2, 255, 255, 255, 255, 255, 255, 255, 255];
+    const INVALID_RECORD: u8 = 87;
+    let stream = MANAGED.stream()?.with(&["--kafka-option", "linger.ms=200"]);
+    let documents =
+        [doc! { "_id": 0, "note": "x".repeat(1000) }, doc! { "_id": 1, "note": POISON }, doc! { "_id": 2 }];
+    stream.items.insert_many(documents).wait()?;
+    // As a broker that validates records, and does not say which of a batch it means.
+    MANAGED.set_rule(&stream, |message| {
+        let code = position_of(message, &CORRUPT_MESSAGE)
+            .filter(|_| !message.is_request && message.contains(".items"));
+        let invalid = code.map(|at| Action::Patch { at: at + 1, byte: INVALID_RECORD });
+        invalid.or_else(|| corrupt_poison(message)).unwrap_or(Action::Pass)
+    });
+    let dead_letters = format!("{}-dead", stream.name);
+    stream.optail.catch_up(&["--dead-letter-topic", &dead_letters])?;
+
+    assert_eq!(delivered(&stream)?, [0, 2]);
+    let [letter] = &read_topic(&MANAGED.broker, &dead_letters)?[..] else {
+        panic!("expected one dead letter")
+    };
+    assert_eq!(letter.event()?["key"], r#"{"_id":1}"#);
+    Ok(())
+}
