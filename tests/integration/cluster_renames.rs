@@ -57,7 +57,15 @@ fn copied_whole_on(version: &'static str) -> Result<()> {
         Ok((distinct(ids(&copies(&topic_events(&renamed)?))) == numbers(0..10)).then_some(()))
     })?;
     lone.wait_until("the copy", |run| Ok(copied_so_far(run)? == 20))?;
-    lone.stop()?;
+
+    // `$out` ends with such a rename too, from a collection that is never published.
+    cluster.collection(&stream.name, "renamed").aggregate([doc! { "$out": "report" }]).wait()?;
+    let report = stream.topic().replace("items", "report");
+    pool.wait_for("the copy of the output", |_| {
+        Ok((distinct(ids(&copies(&topic_events(&report)?))) == numbers(0..10)).then_some(()))
+    })?;
+    lone.wait_until("the copy of the output", |run| Ok(copied_so_far(run)? == 30))?;
+    assert_eq!(lone.stop()?.output()?.matches("tmp.agg_out").count(), 1, "only the rename names it");
 
     // The old name is there again by the time that the first of these is read.
     rename(&cluster, &stream, "renamed", "away")?;

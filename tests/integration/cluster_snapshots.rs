@@ -279,8 +279,8 @@ fn a_natural_scan_goes_on_after_an_outage_of_the_config_server() -> Result<()> {
 
     cluster.config.members[0].kill();
     let killed = Instant::now();
-    run.wait_until("reads to fail, and the outage to end", |run| {
-        Ok(killed.elapsed() > OUTAGE && run.log()?.contains("will be tried again"))
+    run.wait_until("two reads to fail, and the outage to end", |run| {
+        Ok(killed.elapsed() > OUTAGE && run.log()?.matches("will be tried again").count() >= 2)
     })?;
     cluster.config.members[0].revive()?;
     run.wait_for_log(SNAPSHOT_COMPLETE)?;
