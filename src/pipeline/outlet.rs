@@ -137,8 +137,9 @@ impl<'a> Outlet<'a> {
     #[inline]
     fn other_end(&mut self, event: &Event<'_>, route: &Route) -> Option<Arc<Destination>> {
         let Change::Rename { to, .. } = event.change else { return None };
-        let target =
-            self.route_at(event, to).filter(|target| target.destination.topic != route.destination.topic)?;
+        let target = self
+            .route_at(event, to)
+            .filter(|target| target.destination.unique_name() != route.destination.unique_name())?;
         Some(Arc::new(Destination {
             namespace: event.namespace.full_name(),
             ..Destination::clone(&target.destination)
