@@ -24,8 +24,10 @@ pub struct Recovered {
 impl Stream {
     /// Opens the sink, and makes the start position durable before any event is read.
     pub(super) async fn recover(self: &Arc<Self>) -> Result<Recovered> {
-        let (sink, mut stored, local) = self.open_sink().await?;
-        self.deployment.vet(&stored)?;
+        let (sink, mut stored, mut local) = self.open_sink().await?;
+        if let Some(loss) = self.deployment.vet_for_run(&stored, self.settings.on_history_lost)? {
+            (stored, local) = (self.move_to_restored_set(stored, loss).await?, None);
+        }
         let scope = scope_of(&self.settings, self.output.cluster()?);
         let was_own = local.as_ref().is_some_and(|local| local.scope() == Some(&scope));
         let founded = self.shed(&mut stored).await?;
@@ -52,7 +54,8 @@ impl Stream {
         let vetted = local.clone();
         let open = move || {
             stream.output.open(stream.post.as_ref(), |copy| {
-                stream.deployment.vet(&Checkpoint::choose(vetted, copy).unwrap_or_default())
+                let chosen = Checkpoint::choose(vetted, copy).unwrap_or_default();
+                stream.deployment.vet_for_run(&chosen, stream.settings.on_history_lost).map(drop)
             })
         };
         let (sink, copy) = blocking(open).await?;
@@ -60,6 +63,21 @@ impl Stream {
         // A unit's checkpoint is of a part of the stream, so none on disk can take its place.
         let eligible = local.clone().filter(|_| copy.as_ref().is_none_or(|copy| copy.unit.is_none()));
         Ok((sink, Checkpoint::choose(eligible, copy).unwrap_or_default(), local))
+    }
+
+    /// No position in the former set means anything in the new one, so this does what `checkpoint set` would.
+    async fn move_to_restored_set(&self, mut stored: Checkpoint, loss: Failure) -> Result<Checkpoint> {
+        let copies = self.settings.on_history_lost == OnHistoryLost::Snapshot;
+        let start = if copies { Start::Now } else { Start::Earliest };
+        let cut = source::resolve_start(&self.deployment.topology().await?, start).await?;
+        warn!("{}", loss.cause);
+        let what = format!(
+            "all changes from {} to {}, in a set that was restored",
+            stored.reached(),
+            cut.position.ts()
+        );
+        self.gap_policy().accept(loss, &what, &mut stored.snapshots)?;
+        Ok(stored.moved_by_hand(Some(cut)))
     }
 
     async fn find_start(

@@ -10,6 +10,7 @@ use futures_util::StreamExt;
 use mongodb::raw_batch_cursor::RawBatchCursor;
 
 use super::member::{Member, Oldest};
+use super::restore::{has_replaced, initiated_anew};
 use super::span::Span;
 use super::{OplogQuery, RolledBack};
 use crate::checkpoint::SetIdentity;
@@ -25,7 +26,7 @@ pub enum Setback {
     Lacks {
         oldest: Timestamp,
     },
-    /// It is in the right set and goes back far enough, but does not have the entry at the position.
+    /// It does not have the entry at the position, though it has dropped none from that time.
     RolledBack(RolledBack),
     /// It is in another set.
     Foreign(String),
@@ -58,6 +59,9 @@ impl Cursor {
         limit: Duration,
     ) -> Result<Self, Setback> {
         let found = member.sight(None).await?.identity;
+        if has_replaced(&found, set, 0) {
+            return Err(initiated_anew(&found).into());
+        }
         if !found.is_same_as(set) {
             let oldest = member.oldest().await?.ts;
             return Err(Setback::Foreign(format!(
@@ -121,7 +125,7 @@ fn check_reach(oldest: Oldest, start: Position) -> Result<(), Setback> {
         _ if oldest.ts <= start.ts() => Ok(()),
         Oldest { starts_the_set: true, .. } if !start.names_entry() => Ok(()),
         Oldest { starts_the_set: true, ts } => {
-            Err(Setback::Foreign(format!("is in a set that was created at {ts}")))
+            Err(Setback::RolledBack(RolledBack { missing: start.ts(), next: ts }))
         }
         Oldest { ts, .. } => Err(Setback::Lacks { oldest: ts }),
     }

@@ -8,9 +8,10 @@ use mongodb::options::{ClientOptions, ServerAddress};
 
 use super::client::ClientSettings;
 use super::cluster::Router;
+use super::restore::has_replaced;
 use super::{Roster, Shard, Topology};
 use crate::checkpoint::{Checkpoint, SetIdentity, ShardAddress, Standing};
-use crate::config::Login;
+use crate::config::{Login, OnHistoryLost};
 use crate::failure::{Failure, Result, Severity};
 use crate::retry::Retries;
 
@@ -64,13 +65,34 @@ impl Deployment {
         &self.anchor
     }
 
-    pub fn identity(&self) -> &SetIdentity {
-        &self.anchor.roster.identity
+    pub fn identity(&self) -> SetIdentity {
+        self.anchor.roster.latest_identity()
     }
 
     /// Fails if the checkpoint is another deployment's.
     pub fn vet(&self, checkpoint: &Checkpoint) -> Result<()> {
-        checkpoint.check_belongs_to(self.identity(), self.is_cluster(), self.anchor.roster.last_write())
+        checkpoint.check_belongs_to(&self.identity(), self.is_cluster(), self.anchor.roster.last_write())
+    }
+
+    /// Like [`vet`](Self::vet), but a deployment that was restored passes if `policy` allows a gap. The failure that
+    /// the policy is to overrule is then returned. A divided stream has other checkpoints, which would stay behind.
+    pub fn vet_for_run(&self, checkpoint: &Checkpoint, policy: OnHistoryLost) -> Result<Option<Failure>> {
+        let Err(mut mismatch) = self.vet(checkpoint) else { return Ok(None) };
+        let is_restored = |stored: &Standing| {
+            stored.is_anchor()
+                && stored.shard.is_some() == self.is_cluster()
+                && has_replaced(&self.identity(), &stored.set, stored.position.ts().seconds)
+        };
+        if checkpoint.unit.is_some() || !checkpoint.standings().iter().any(is_restored) {
+            return Err(mismatch);
+        }
+        if policy != OnHistoryLost::Stop {
+            return Ok(Some(mismatch));
+        }
+        mismatch
+            .fix
+            .insert_str(0, "if the set was restored, run with --on-history-lost snapshot. Otherwise ");
+        Err(mismatch)
     }
 
     /// The shards besides the config server. A replica set has none.
@@ -122,7 +144,9 @@ impl Deployment {
     }
 
     pub fn with_shards(&self, mut shards: Vec<Shard>) -> Result<Topology> {
-        shards.push(self.anchor.clone());
+        let mut anchor = self.anchor.clone();
+        anchor.roster.identity = self.identity();
+        shards.push(anchor);
         Topology::new(shards, self.router.clone())
     }
 }

@@ -186,7 +186,7 @@ impl From<LostHistory> for Failure {
     }
 }
 
-/// The set no longer has an entry that the stream has passed, though its oplog goes back further.
+/// The set no longer has an entry that the stream has passed, though its oplog has not rolled over since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RolledBack {
     pub missing: Timestamp,

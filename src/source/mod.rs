@@ -21,6 +21,7 @@ mod panel;
 mod probe;
 mod query;
 mod reply;
+mod restore;
 mod roster;
 mod sighting;
 pub mod snapshot;

@@ -13,6 +13,7 @@ use super::client::ClientSettings;
 use super::error::{CHECK_ADDRESS, CHECK_ADVERTISED};
 use super::majority::MajorityWatch;
 use super::member::Member;
+use super::restore::has_replaced;
 use super::sighting::{Pulse, Sighting};
 use crate::checkpoint::SetIdentity;
 use crate::event::Timestamp;
@@ -45,7 +46,10 @@ impl Seat {
 
 #[derive(Clone)]
 pub struct Roster {
+    /// The set that its holder is reading.
     pub identity: SetIdentity,
+    /// It differs once the members have been initiated as a new set.
+    latest_identity: watch::Receiver<SetIdentity>,
     seats: watch::Receiver<Arc<[Seat]>>,
 }
 
@@ -55,8 +59,17 @@ impl Roster {
         let mut monitor = Monitor::new(settings)?;
         let identity = monitor.first_sighting().await?;
         let (publisher, seats) = watch::channel(monitor.seats());
-        tokio::spawn(monitor.run(publisher));
-        Ok(Self { identity, seats })
+        let (announcer, latest_identity) = watch::channel(identity.clone());
+        tokio::spawn(monitor.run(publisher, announcer));
+        Ok(Self { identity, latest_identity, seats })
+    }
+
+    pub fn latest_identity(&self) -> SetIdentity {
+        self.latest_identity.borrow().clone()
+    }
+
+    pub fn is_of_a_replaced_set(&self) -> bool {
+        *self.latest_identity.borrow() != self.identity
     }
 
     pub fn seats(&self) -> Arc<[Seat]> {
@@ -175,7 +188,8 @@ impl Monitor {
     async fn next_probe(&mut self) -> Option<(String, Result<Sighting>)> {
         let (address, outcome) = self.probes.join_next().await?.ok()?;
         self.probing.retain(|other| *other != address);
-        Some((address, outcome.and_then(|sighting| self.vet(sighting))))
+        let outcome = outcome.and_then(|sighting| self.vet(&address, sighting));
+        Some((address, outcome))
     }
 
     async fn first_sighting(&mut self) -> Result<SetIdentity> {
@@ -201,8 +215,12 @@ impl Monitor {
             .unwrap_or_else(|| Failure::usage("--uri names no host", "add one")))
     }
 
-    async fn run(mut self, publisher: watch::Sender<Arc<[Seat]>>) {
+    async fn run(mut self, publisher: watch::Sender<Arc<[Seat]>>, announcer: watch::Sender<SetIdentity>) {
         while let Some((address, outcome)) = self.next_probe().await {
+            if let Some(first) = outcome.as_ref().ok().filter(|it| self.is_of_a_replacement(&address, it)) {
+                (self.view, self.majority) = (None, MajorityWatch::default());
+                announcer.send_replace(first.identity.clone());
+            }
             self.note(&address, outcome);
             self.probe(address, PROBE_INTERVAL);
             let sightings: Vec<_> =
@@ -218,13 +236,23 @@ impl Monitor {
         self.settings.options.direct_connection == Some(true)
     }
 
-    fn vet(&self, sighting: Sighting) -> Result<Sighting> {
+    /// While any member of the former set answers, the newer set is a stranger.
+    fn is_of_a_replacement(&self, address: &str, sighting: &Sighting) -> bool {
+        self.view.as_ref().is_some_and(|view| has_replaced(&sighting.identity, &view.identity, 0))
+            && self.endpoints.iter().all(|(other, endpoint)| other == address || endpoint.sighting.is_none())
+    }
+
+    fn vet(&self, address: &str, sighting: Sighting) -> Result<Sighting> {
         let (name, found) = (&sighting.name, &sighting.identity);
         match (&self.view, &self.settings.options.repl_set_name) {
-            (Some(view), _) if !view.identity.is_same_as(found) => Err(Failure::lasting(
-                format!("{name:?} is in {found}, not {}", view.identity),
-                "check its address",
-            )),
+            (Some(view), _)
+                if !view.identity.is_same_as(found) && !self.is_of_a_replacement(address, &sighting) =>
+            {
+                Err(Failure::lasting(
+                    format!("{name:?} is in {found}, not {}", view.identity),
+                    "check its address",
+                ))
+            }
             (None, Some(wanted)) if *wanted != found.name => Err(Failure::usage(
                 format!("--uri asks for replica set {wanted:?}, but {name:?} is in {:?}", found.name),
                 "correct or remove replicaSet in --uri",

@@ -133,12 +133,14 @@ impl Config {
 }
 
 impl Member {
-    /// The configuration is read again only if it has changed since `previous`.
+    /// The configuration is read again only if it has changed since `previous`, or the member has restarted.
     pub async fn sight(&self, previous: Option<&Sighting>) -> Result<Sighting> {
         let (hello, pulse) = self.hello().await?;
         let Some(set_name) = hello.set_name.clone() else { return Err(self.not_a_member(&hello)) };
         let (id, data_members) = match previous {
-            Some(known) if known.config_version == hello.set_version => {
+            Some(known)
+                if known.config_version == hello.set_version && known.pulse.process == pulse.process =>
+            {
                 (known.identity.id.clone(), known.data_members.clone())
             }
             _ => match self.config().await? {

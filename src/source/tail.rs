@@ -13,6 +13,7 @@ use tracing::{debug, info, warn};
 
 use super::cursor::{Cursor, Setback};
 use super::lane::Lane;
+use super::restore::initiated_anew;
 use super::span::Span;
 use super::{LostHistory, OplogQuery, RolledBack, Roster};
 use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
@@ -205,6 +206,9 @@ impl Tail {
 
     /// History is lost only when every member has said that it lacks it: one that is down may still have it.
     fn check_for_dead_end(&mut self, asked: Instant) -> Result<(), DeadEnd> {
+        if self.roster.is_of_a_replaced_set() {
+            return Err(DeadEnd::Failed(initiated_anew(&self.roster.latest_identity())));
+        }
         let lanes = || self.lanes.values();
         let frontier = self.race.frontier();
         let all_have_answered = lanes().all(|lane| lane.lacks_history() || lane.refusal().is_some());

@@ -58,3 +58,37 @@ fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy(
     assert_eq!(ids(&copies(&stopped.catch_up(&[])?.says(&cause)?.events()?)), [0, 2]);
     Ok(())
 }
+
+#[test]
+fn the_policy_also_applies_to_a_set_that_was_initiated_anew_but_never_to_an_older_one() -> Result<()> {
+    let stranger = SET.uri();
+    let mut set = SetPlan::of(1).start()?;
+    let mut stream = Stream::on(&set)?;
+    stream.optail = stream.optail.with_variable("OPTAIL_ON_HISTORY_LOST", "snapshot");
+    let stopped = stream.optail.on_another_host()?;
+    let mut copying = stream.optail.start(&[])?;
+    let mut skipping = stream.optail.on_another_host()?.start(&["--on-history-lost", "skip"])?;
+    // Ids tell the time only to the second, and the stranger must be older than the checkpoint.
+    let next_second = SET.mark()?.time + 1;
+    wait_until("the next second", || Ok(set.mark()?.time >= next_second))?;
+    stream.insert(0..2)?;
+    stopped.catch_up(&[])?;
+    copying.wait_for_events(2)?;
+    skipping.wait_for_events(2)?;
+    stopped.spawn(&["--uri", &stranger])?.exits_with(3)?.says(&["belongs to another deployment"])?;
+
+    set.members[0].wipe()?;
+    set.members[0].revive()?;
+    set.initiate(doc! { "members": [{ "_id": 0, "host": set.members[0].address() }] })?;
+    copying.wait_for_log(SNAPSHOT_COMPLETE)?;
+    let items = Entrance::at(&set.members[0].uri())?.collection(&stream.name, "items");
+    items.insert_one(doc! { "_id": 7 }).wait()?;
+    for mut run in [copying, skipping] {
+        assert_eq!(ids(&run.wait_for_events(3)?), [0, 1, 7]);
+        run.says(&["history is lost", "a set that was restored"])?;
+    }
+
+    stopped.spawn(&["--on-history-lost", "stop"])?.exits_with(3)?.says(&["if the set was restored"])?;
+    assert_eq!(ids(&copies(&stopped.catch_up(&[])?.events()?)), [7]);
+    Ok(())
+}
