@@ -40,7 +40,7 @@ jobs:
           name="$(installed/bin/optail --version | tr ' ' -)-$(uname -m)-linux"
           mkdir -p "$name/completions" dist
           install --strip installed/bin/optail "$name"
-          cp -r LICENSE README.md config docs "$name"
+          cp -r CHANGELOG.md LICENSE README.md config docs "$name"
           "$name/optail" completions bash > "$name/completions/optail.bash"
           "$name/optail" completions zsh > "$name/completions/_optail"
           "$name/optail" completions fish > "$name/completions/optail.fish"

@@ -117,6 +117,7 @@ fn owe(snapshots: &mut Snapshots, returning: &Returning) {
 fn copy_anew(snapshots: &mut Snapshots) {
     for copy in snapshots.copies().to_vec() {
         snapshots.end(copy.number);
-        snapshots.add(Wanted::Named(copy.name));
+        // It would also end a job that names the collection. A name with a `*` only makes the pattern match more.
+        snapshots.add(copy.name.parse().map_or(Wanted::All, |name| Wanted::Matching(vec![name])));
     }
 }
