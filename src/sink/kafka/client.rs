@@ -209,10 +209,14 @@ impl ClientContext for Feedback {
 
     fn error(&self, error: KafkaError, reason: &str) {
         debug!("librdkafka: {reason:?}");
-        // "All brokers down" follows the error that says why.
-        if let Some(code) =
-            error.rdkafka_error_code().filter(|&code| code != RDKafkaErrorCode::AllBrokersDown)
-        {
+        // "All brokers down" follows the error that says why. The other two are routine for a reader that joins no
+        // group, and must not be taken for the cause of a later timeout.
+        let says_nothing = [
+            RDKafkaErrorCode::AllBrokersDown,
+            RDKafkaErrorCode::PartitionEOF,
+            RDKafkaErrorCode::GroupAuthorizationFailed,
+        ];
+        if let Some(code) = error.rdkafka_error_code().filter(|code| !says_nothing.contains(code)) {
             self.news().trouble = Some(ConnectionError::new(code, reason));
         }
     }
@@ -237,5 +241,20 @@ impl ProducerContext for Feedback {
             }
         }
         self.settle(bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::KafkaFlags;
+
+    #[test]
+    fn a_readers_timeout_is_not_blamed_on_the_group_that_it_never_joins() {
+        let flags = KafkaFlags { kafka: Some("broker:9092".to_owned()), ..KafkaFlags::default() };
+        let (settings, feedback) = (KafkaSettings::new("test", flags).unwrap().unwrap(), Feedback::default());
+        feedback.error(KafkaError::Global(RDKafkaErrorCode::GroupAuthorizationFailed), "no ACL");
+        let timeout = KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut);
+        assert!(feedback.explain(&settings, "read", &timeout).may_pass());
     }
 }

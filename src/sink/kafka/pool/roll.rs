@@ -1,5 +1,7 @@
 //! Who is in the pool, as the group's coordinator has it.
 
+use std::time::Duration;
+
 use rdkafka::TopicPartitionList;
 use rdkafka::consumer::Consumer;
 use rdkafka::producer::{BaseProducer, Producer};
@@ -8,6 +10,8 @@ use crate::failure::Result;
 use crate::sink::kafka::KafkaOutput;
 use crate::sink::kafka::client::REQUEST_TIMEOUT;
 use crate::sink::kafka::ledger::{Isolation, Ledger, PARTITION};
+
+const TIME_TO_HEAR_WHY: Duration = Duration::from_millis(500);
 
 /// A daemon is as many of these as its weight.
 pub struct PoolMember {
@@ -30,9 +34,10 @@ impl KafkaOutput {
         let (settings, mut any_partition) = (&self.clients.settings, TopicPartitionList::new());
         any_partition.add_partition(&settings.checkpoint_topic, PARTITION);
         let reader = Ledger::new(&self.clients).reader(Isolation::Uncommitted)?;
-        reader.committed_offsets(any_partition, REQUEST_TIMEOUT).map(drop).map_err(|error| {
-            reader.context().explain(settings, &format!("describe group {}", settings.pool_name()), &error)
-        })
+        let Err(error) = reader.committed_offsets(any_partition, REQUEST_TIMEOUT) else { return Ok(()) };
+        // The request itself merely times out. A refusal of the group is handed over by a poll.
+        let error = reader.poll(TIME_TO_HEAR_WHY).and_then(Result::err).unwrap_or(error);
+        Err(reader.context().explain(settings, &format!("describe group {}", settings.pool_name()), &error))
     }
 
     fn list_group(&self) -> Result<Vec<PoolMember>> {
