@@ -17,8 +17,7 @@ pub struct ApplyError {
 /// Turns a document as it was before an update into the document after it.
 ///
 /// Values come out as on the server, and with `--json canonical` so do the types of numbers. The order of fields may
-/// not, since an event does not say when a field moved. An event also cannot tell apart two paths that read alike,
-/// such as `b` within `a` and a field named `a.b`; if one update changes both, use `--full-document exact`.
+/// not, since an event does not say when a field moved.
 ///
 /// # Errors
 ///

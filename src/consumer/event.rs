@@ -87,6 +87,7 @@ pub struct UpdateDescription {
     #[serde(default)]
     pub truncated_arrays: Vec<TruncatedArray>,
     /// The steps of each path that has a dotted or numeric name: a string is a name, and a number an index.
+    /// Where two paths of an update would read alike, the dots within its names are escaped, as in `net\.port`.
     #[serde(default)]
     pub disambiguated_paths: BTreeMap<String, Vec<Bson>>,
 }

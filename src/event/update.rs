@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::ops::Range;
 
 use crate::raw::Value;
@@ -21,11 +21,17 @@ pub struct UpdateDescription<'a> {
     ambiguous: Vec<(Range<usize>, Vec<Segment<'a>>)>,
     /// Made from `$set` and `$unset`, whose paths come already joined and which never truncate.
     from_operators: bool,
+    escapes_names: bool,
 }
 
 impl<'a> UpdateDescription<'a> {
     pub fn from_operators() -> Self {
         Self { from_operators: true, ..Self::default() }
+    }
+
+    /// Puts a backslash before each dot and backslash in a name, so that no two paths read alike.
+    pub fn with_escaped_names() -> Self {
+        Self { escapes_names: true, ..Self::default() }
     }
 
     pub fn update(&mut self, path: &[Segment<'a>], value: Value<'a>) {
@@ -43,12 +49,17 @@ impl<'a> UpdateDescription<'a> {
         self.truncated.push((path, length));
     }
 
-    /// Names with dots can make two paths read alike. As on the server, the later one wins.
-    pub fn merge_equal_paths(&mut self) {
-        if !self.ambiguous.is_empty() {
-            self.updated = last_wins(&self.paths, std::mem::take(&mut self.updated));
-            self.ambiguous = last_wins(&self.paths, std::mem::take(&mut self.ambiguous));
+    /// Names with dots can make two paths read alike. A consumer would then lose one of the changes, or apply it in
+    /// the other's place.
+    #[inline]
+    pub fn has_equal_paths(&self) -> bool {
+        if self.ambiguous.is_empty() {
+            return false;
         }
+        let mut seen = HashSet::new();
+        let updated = self.updated.iter().map(|(path, _)| path);
+        let truncated = self.truncated.iter().map(|(path, _)| path);
+        !updated.chain(&self.removed).chain(truncated).all(|path| seen.insert(&self.paths[path.clone()]))
     }
 
     /// The memory that the paths take, which can far exceed the entry that they came from.
@@ -84,6 +95,13 @@ impl<'a> UpdateDescription<'a> {
                 self.paths.push(b'.');
             }
             match *segment {
+                Segment::Name(name) if self.escapes_names && name.iter().any(needs_escape) => {
+                    ambiguous = true;
+                    for byte in name {
+                        self.paths.extend(needs_escape(byte).then_some(b'\\'));
+                        self.paths.push(*byte);
+                    }
+                }
                 Segment::Name(name) => {
                     ambiguous |= name.contains(&b'.') || (depth > 0 && reads_as_index(name));
                     self.paths.extend_from_slice(name);
@@ -101,19 +119,10 @@ impl<'a> UpdateDescription<'a> {
     }
 }
 
-fn reads_as_index(name: &[u8]) -> bool {
-    matches!(name, [b'0'] | [b'1'..=b'9', ..]) && name.iter().all(u8::is_ascii_digit)
+fn needs_escape(byte: &u8) -> bool {
+    matches!(byte, b'.' | b'\\')
 }
 
-fn last_wins<T>(paths: &[u8], fields: Vec<(Range<usize>, T)>) -> Vec<(Range<usize>, T)> {
-    let mut places = HashMap::new();
-    let mut merged = Vec::with_capacity(fields.len());
-    for field in fields {
-        let place = *places.entry(&paths[field.0.clone()]).or_insert(merged.len());
-        match merged.get_mut(place) {
-            Some(earlier) => *earlier = field,
-            None => merged.push(field),
-        }
-    }
-    merged
+fn reads_as_index(name: &[u8]) -> bool {
+    matches!(name, [b'0'] | [b'1'..=b'9', ..]) && name.iter().all(u8::is_ascii_digit)
 }

@@ -44,10 +44,17 @@ fn describe_diff(update: Document<'_>) -> Result<UpdateDescription<'_>, DecodeEr
             (other, _) => return Err(unknown(other)),
         }
     }
-    let mut walk = DiffWalk { description: UpdateDescription::default(), path: Vec::with_capacity(4) };
-    walk.object(diff.ok_or(DecodeError::Field("diff"))?)?;
-    walk.description.merge_equal_paths();
-    Ok(walk.description)
+    let diff = diff.ok_or(DecodeError::Field("diff"))?;
+    let walk = |description| {
+        let mut walk = DiffWalk { description, path: Vec::with_capacity(4) };
+        walk.object(diff).map(|()| walk.description)
+    };
+    let description = walk(UpdateDescription::default())?;
+    if description.has_equal_paths() {
+        walk(UpdateDescription::with_escaped_names())
+    } else {
+        Ok(description)
+    }
 }
 
 struct DiffWalk<'a> {

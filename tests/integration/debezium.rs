@@ -1,6 +1,7 @@
 //! `--format debezium`, beside the real connector.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use anyhow::Result;
 use bson::spec::BinarySubtype;
@@ -34,6 +35,20 @@ fn comparable(value: &str) -> Result<String> {
     Ok(text)
 }
 
+/// Of two paths that read alike Debezium loses one, and optail escapes the dots in the names.
+fn has_escaped_path(record: &str) -> bool {
+    update_description(record).is_some_and(|range| record[range].contains(r"\\."))
+}
+
+fn without_update_description(mut record: String) -> String {
+    record.replace_range(update_description(&record).unwrap_or_default(), "");
+    record
+}
+
+fn update_description(record: &str) -> Option<Range<usize>> {
+    Some(record.rfind(r#""updateDescription":{"#)?..record.rfind(r#""source":{"#)?)
+}
+
 /// optail's records must be Debezium's, in order within each topic, and their keys byte for byte.
 fn ensure_same_records(name: &str, expected: &[PeerRecord]) -> Result<()> {
     let topics: BTreeSet<_> = expected.iter().map(|record| record.topic.clone()).collect();
@@ -48,7 +63,10 @@ fn ensure_same_records(name: &str, expected: &[PeerRecord]) -> Result<()> {
             (read_topic(&BROKER, &topic)?, Vec::from_iter(expected.iter().filter(|it| it.topic == topic)));
         for (ours, theirs) in ours.iter().zip(&theirs) {
             assert_eq!(ours.key, theirs.key);
-            let (ours, theirs) = (comparable(&ours.value)?, comparable(&theirs.value)?);
+            let (mut ours, mut theirs) = (comparable(&ours.value)?, comparable(&theirs.value)?);
+            if has_escaped_path(&ours) {
+                [ours, theirs] = [ours, theirs].map(without_update_description);
+            }
             let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
             let near = |text: &str| String::from_iter(text.chars().skip(same.saturating_sub(100)).take(300));
             assert!(ours == theirs, "in {topic}\n  optail: {}\nDebezium: {}", near(&ours), near(&theirs));

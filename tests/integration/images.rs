@@ -1,9 +1,7 @@
 //! `--full-document`, `--before`, and the library that applies updates.
 
-use std::collections::HashSet;
-
 use anyhow::Result;
-use bson::{Bson, Document, doc};
+use bson::{Document, doc};
 use mongodb::options::WriteConcern;
 use optail::{ChangeEvent, apply_update};
 use serde_json::{Value, json};
@@ -72,19 +70,6 @@ fn images_equal_those_of_the_change_stream_on_other_versions() -> Result<()> {
     Ok(())
 }
 
-/// Two paths that read alike are the limit that `apply_update` documents.
-fn has_paths_alike(value: &Bson, path: &str, seen: &mut HashSet<String>) -> bool {
-    let children: Vec<_> = match value {
-        Bson::Document(fields) => fields.iter().map(|(name, child)| (name.clone(), child)).collect(),
-        Bson::Array(items) => {
-            items.iter().enumerate().map(|(index, child)| (index.to_string(), child)).collect()
-        }
-        _ => Vec::new(),
-    };
-    !seen.insert(path.to_owned())
-        || children.into_iter().any(|(step, child)| has_paths_alike(child, &format!("{path}.{step}"), seen))
-}
-
 #[test]
 fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()> {
     let (mut updates, mut disambiguated) = (0, 0);
@@ -98,15 +83,12 @@ fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()
         let ChangeEvent::Update(change, update) = event else { continue };
         let mut document = change.full_document_before_change.expect("a pre-image");
         let after = change.full_document.expect("a post-image");
-        let may_collide =
-            [&document, &after].into_iter().any(|it| has_paths_alike(&it.into(), "", &mut HashSet::new()));
-        let applied = apply_update(&mut document, &update).map(|()| in_any_order(document));
-        let is_right = applied == Ok(in_any_order(after));
-        assert!(is_right || may_collide, "{update:?}");
-        updates += usize::from(is_right);
-        disambiguated += usize::from(is_right && !update.disambiguated_paths.is_empty());
+        apply_update(&mut document, &update)?;
+        assert!(in_any_order(document) == in_any_order(after), "{update:?}");
+        updates += 1;
+        disambiguated += usize::from(!update.disambiguated_paths.is_empty());
     }
-    // With any seed, a round has over 50 updates that apply, and 6 of them have odd names.
+    // With any seed, a round has over 50 updates, and 6 of them have odd names.
     assert!(updates > 100 && disambiguated > 10, "{updates} updates, {disambiguated} with odd names");
     Ok(())
 }

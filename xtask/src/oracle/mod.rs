@@ -7,7 +7,7 @@ use bson::oid::ObjectId;
 use bson::{Bson, Document, Timestamp, doc};
 use futures_util::TryStreamExt;
 pub use order::{Comparison, ensure_same_per_document, ensure_same_per_key};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::Wait;
 use crate::servers::Entrance;
@@ -55,6 +55,7 @@ pub fn comparable(event: &Value, server: ServerTraits) -> Result<String> {
         fields.remove("nsType");
     }
     if let Some(Value::Object(update)) = fields.get_mut("updateDescription") {
+        unescape_paths(update);
         let mut paths = update.remove("disambiguatedPaths");
         // It is a lookup table, so its order means nothing.
         paths.iter_mut().for_each(Value::sort_all_objects);
@@ -67,6 +68,32 @@ pub fn comparable(event: &Value, server: ServerTraits) -> Result<String> {
     }
     fields.sort_keys();
     Ok(Value::Object(fields).to_string())
+}
+
+/// Where two paths would read alike, optail escapes their names. The server does not, and keeps the later one.
+fn unescape_paths(update: &mut Map<String, Value>) {
+    let table = update.get("disambiguatedPaths").cloned().unwrap_or_default();
+    let unescaped = |path: &str| match table[path].as_array() {
+        Some(steps) => {
+            Vec::from_iter(steps.iter().filter_map(|step| step.as_str().or(step["$numberInt"].as_str())))
+                .join(".")
+        }
+        None => path.to_owned(),
+    };
+    for section in update.values_mut() {
+        match section {
+            Value::Object(by_path) => {
+                *by_path = by_path.iter().map(|(path, value)| (unescaped(path), value.clone())).collect();
+            }
+            Value::Array(items) => {
+                for item in items {
+                    let path = if item.is_object() { &mut item["field"] } else { item };
+                    *path = path.as_str().map(unescaped).into();
+                }
+            }
+            _ => {}
+        }
+    }
 }
 
 /// Which of the fields that optail always gives are in this server's stream.
