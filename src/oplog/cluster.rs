@@ -55,7 +55,8 @@ impl<'a> Operation<'a> {
     /// What it does to a document, and that document's `_id`.
     pub fn effect(&self) -> Option<(Effect, Value<'a>)> {
         let (effect, holder) = match self.op {
-            _ if self.from_migrate => return None,
+            // It is never published, in its own place or another.
+            _ if self.from_migrate || self.is_timeseries || self.unknown_field.is_some() => return None,
             b"i" => (Effect::Insert, self.o),
             b"u" => (Effect::Change, self.o2),
             b"d" => (Effect::Delete, self.o),
@@ -74,7 +75,7 @@ impl Decoder {
             while entry.role == Role::Whole
                 && let Some(operation) = operations.next()?
             {
-                if self.decode(&operation)?.is_some() {
+                if operation.client_target().is_some() || self.decode(&operation)?.is_some() {
                     return Ok(true);
                 }
             }

@@ -1,24 +1,10 @@
 //! Changes to collections, indexes, views and databases.
 
 use super::decode::Decoded;
+use super::known::Command;
 use super::{DecodeError, Decoder, Operation, excerpt};
 use crate::event::{Change, CollectionKind, Filter, Namespace};
 use crate::raw::{Document, DocumentBuf, Value};
-
-/// Commands that change no document, and for which a change stream has no event.
-const BOOKKEEPING: &[&[u8]] = &[
-    b"abortIndexBuild",
-    b"abortTransaction",
-    b"commitTransaction",
-    b"createDatabaseMetadata",
-    b"dbCheck",
-    b"dropDatabaseMetadata",
-    b"dropIdent",
-    b"invalidateCollectionMetadata",
-    b"modifyCollectionShardingIndexCatalog",
-    b"setMultikeyMetadata",
-    b"startIndexBuild",
-];
 
 pub fn decode<'a>(
     decoder: &Decoder,
@@ -26,45 +12,64 @@ pub fn decode<'a>(
     name: &[u8],
     argument: Value<'a>,
 ) -> Decoded<'a> {
-    let command = operation.o.unwrap_or(Document::EMPTY);
-    if name == b"renameCollection" {
+    let (command, kind) = (operation.o.unwrap_or(Document::EMPTY), Command::named(name));
+    if kind == Some(Command::Rename) {
         return rename(decoder, command, argument);
     }
-    let database = operation.namespace().database();
-    let namespace = argument.as_text().map_or(database, |coll| database.collection(coll));
-    if BOOKKEEPING.contains(&name) || !decoder.filter.watches(namespace) {
-        return Ok(None);
-    }
-    let change = match name {
-        b"drop" => Change::Drop,
-        b"dropDatabase" => Change::DropDatabase,
-        b"create" | b"createIndexes" | b"commitIndexBuild" | b"dropIndexes" | b"deleteIndexes"
-        | b"collMod"
-            if !decoder.ddl =>
-        {
-            return Ok(None);
-        }
-        b"create" => Change::Create {
-            kind: CollectionKind::Collection,
+    let Some(namespace) = watched_target(decoder, operation, name, argument) else { return Ok(None) };
+    let change = match kind {
+        Some(Command::Drop) => Change::Drop,
+        Some(Command::DropDatabase) => Change::DropDatabase,
+        None | Some(Command::BulkChange) if operation.is_timeseries => return Ok(None),
+        None => return Err(DecodeError::UnknownCommand(excerpt(name))),
+        Some(Command::BulkChange) if command.get("dryRun")?.is_some_and(Value::is_true) => return Ok(None),
+        Some(Command::BulkChange) => return Err(DecodeError::UnnamedDocuments(excerpt(name))),
+        Some(Command::Bookkeeping | Command::Rename) => return Ok(None),
+        Some(_) if !decoder.ddl => return Ok(None),
+        Some(Command::Create) => Change::Create {
+            kind: command
+                .get("timeseries")?
+                .map_or(CollectionKind::Collection, |_| CollectionKind::TimeSeries),
             description: DocumentBuf::without(command, &["create"])?,
         },
-        b"createIndexes" => Change::CreateIndexes {
+        Some(Command::CreateIndexes) => Change::CreateIndexes {
             description: one_index(DocumentBuf::without(command, &["createIndexes"])?.view()),
         },
-        b"commitIndexBuild" => {
+        Some(Command::CommitIndexBuild) => {
             let indexes = command.get("indexes")?.ok_or(DecodeError::Field("indexes"))?;
             Change::CreateIndexes { description: DocumentBuf::of("indexes", indexes) }
         }
-        b"dropIndexes" => {
+        Some(Command::DropIndexes) => {
             Change::DropIndexes { description: one_index(operation.o2.ok_or(DecodeError::Field("o2"))?) }
         }
-        b"collMod" => Change::Modify {
+        Some(Command::CollMod) => Change::Modify {
             description: DocumentBuf::without(command, &["collMod"])?,
             state_before: operation.o2.map(state_before).transpose()?,
         },
-        unknown => return Err(DecodeError::UnknownCommand(excerpt(unknown))),
     };
     Ok(Some((namespace, change)))
+}
+
+/// The collection that the command names, or else its database, if that is watched.
+///
+/// The commands that give events name a collection within their database, and most others give a full namespace.
+/// An unknown command may do either, so it counts as watched if either reading is.
+pub fn watched_target<'a>(
+    decoder: &Decoder,
+    operation: &Operation<'a>,
+    name: &[u8],
+    argument: Value<'a>,
+) -> Option<Namespace<'a>> {
+    let database = operation.namespace().database();
+    let within = argument.as_text().map_or(database, |coll| database.collection(coll));
+    let full = argument.as_text().map(Namespace::parse);
+    let full = full.filter(|full| full.coll.is_some() && (full.db == database.db || database.db == b"admin"));
+    let readings = match Command::named(name) {
+        None => [full, Some(within)],
+        Some(Command::Rename | Command::BulkChange | Command::Bookkeeping) => [full.or(Some(within)), None],
+        Some(_) => [Some(within), None],
+    };
+    readings.into_iter().flatten().find(|&namespace| decoder.filter.watches(namespace))
 }
 
 /// A rename matters to those who watch its source and to those who watch its target.
@@ -90,7 +95,7 @@ impl<'a> Operation<'a> {
 
     /// The collection of an insert that the server made for a copy of its own, and that so gives no event.
     pub fn silent_insert(&self) -> Option<Namespace<'a>> {
-        (self.from_migrate && self.op == b"i").then(|| self.namespace())
+        (self.from_migrate && !self.is_timeseries && self.op == b"i").then(|| self.namespace())
     }
 }
 

@@ -1,4 +1,4 @@
-use super::{DecodeError, Operation, cluster, command, excerpt, update};
+use super::{DecodeError, Operation, cluster, command, excerpt, known, update};
 use crate::event::{Change, DocumentKey, Filter, Namespace};
 use crate::raw::Document;
 
@@ -16,6 +16,30 @@ impl Decoder {
     /// The body of an operation that is not watched is never read, so nothing in it can stop the stream.
     #[inline]
     pub fn decode<'a>(&self, operation: &Operation<'a>) -> Decoded<'a> {
+        match operation.unknown_field {
+            Some(name) if self.is_affected_by(operation) => Err(DecodeError::UnknownField(excerpt(name))),
+            _ => self.decode_known(operation),
+        }
+    }
+
+    /// The collection or database that the operation is about, for an operator who may want to exclude it.
+    #[cold]
+    pub fn subject<'a>(&self, operation: &Operation<'a>) -> Namespace<'a> {
+        let command = operation.command().ok().flatten();
+        command
+            .and_then(|(name, argument)| command::watched_target(self, operation, name, argument))
+            .unwrap_or_else(|| operation.namespace())
+    }
+
+    #[cold]
+    fn is_affected_by(&self, operation: &Operation<'_>) -> bool {
+        let is_hidden = operation.from_migrate || operation.is_timeseries;
+        !is_hidden && self.filter.watches(self.subject(operation))
+            || !matches!(self.decode_known(operation), Ok(None))
+    }
+
+    #[inline]
+    fn decode_known<'a>(&self, operation: &Operation<'a>) -> Decoded<'a> {
         if operation.from_migrate {
             return Ok(None);
         }
@@ -24,6 +48,9 @@ impl Decoder {
         }
         if let Some((name, argument)) = operation.command()? {
             return command::decode(self, operation, name, argument);
+        }
+        if operation.is_timeseries || known::is_op_without_document(operation.op) {
+            return Ok(None);
         }
         let namespace = operation.namespace();
         if self.filter.watches(namespace) {

@@ -1,4 +1,5 @@
 use super::DecodeError;
+use super::known::{self, APPLIED_ATOMICALLY, APPLIED_SEPARATELY};
 use crate::event::{Commit, Namespace, Timestamp, Transaction};
 use crate::raw::{Document, DocumentBuf, Fields, MAX_DEPTH, Malformed, Value};
 
@@ -13,11 +14,22 @@ pub struct Operation<'a> {
     pub collection: Option<Value<'a>>,
     /// The server is moving data, not changing it.
     pub(super) from_migrate: bool,
+    /// It writes the buckets of a time series. From MongoDB 9.0 they have the name of the time series itself.
+    pub(super) is_timeseries: bool,
+    /// It is logged as a client sent it in `applyOps`; see [`client_ops`](super::client_ops).
+    pub(super) is_from_client: bool,
+    /// The first field that is not [`known`], here or in an entry that holds or commits it.
+    pub(super) unknown_field: Option<&'a [u8]>,
 }
 
 impl<'a> Operation<'a> {
     pub fn namespace(&self) -> Namespace<'a> {
         Namespace::parse(self.ns)
+    }
+
+    #[inline]
+    pub fn is_command(&self) -> bool {
+        self.op == b"c"
     }
 
     /// A copy that outlives its entry, for [`read`](Self::read).
@@ -51,18 +63,51 @@ impl<'a> Operation<'a> {
                 b"o2" => parsed.o2 = value.as_document(),
                 b"ui" => parsed.collection = Some(value),
                 b"fromMigrate" => parsed.from_migrate = value.is_true(),
-                _ => other(name, value),
+                b"isTimeseries" => parsed.is_timeseries = value.is_true(),
+                _ if known::is_field(name, value) => other(name, value),
+                _ => parsed.unknown_field = parsed.unknown_field.or(Some(name)),
             }
         }
         parsed.op = op.ok_or(DecodeError::Field("op"))?;
-        parsed.ns = if parsed.op == b"n" { b"" } else { ns.ok_or(DecodeError::Field("ns"))? };
+        parsed.ns = match (parsed.op, ns) {
+            (b"n", _) => b"",
+            (_, Some(ns)) => ns,
+            (b"i" | b"u" | b"d" | b"c", None) => return Err(DecodeError::Field("ns")),
+            (_, None) if parsed.collection.is_some() => return Err(DecodeError::Field("ns")),
+            // It is about no collection, as a rotation of the server's keys is.
+            (_, None) => b"",
+        };
         Ok(parsed)
+    }
+
+    /// What an `applyOps` says of itself holds for each operation in it.
+    #[inline(always)]
+    fn inherit(&mut self, outer: &Self) {
+        self.from_migrate |= outer.from_migrate;
+        self.is_timeseries |= outer.is_timeseries;
+        self.is_from_client |= outer.is_from_client;
+        self.unknown_field = self.unknown_field.or(outer.unknown_field);
+    }
+
+    /// Notes what the `applyOps` command has besides its list.
+    fn read_apply_ops_options(&mut self) -> Result<(), Malformed> {
+        let mut unknown = None;
+        for field in self.o.unwrap_or(Document::EMPTY).fields() {
+            match field?.0 {
+                b"$db" => self.is_from_client = true,
+                name if known::is_field_of_apply_ops(name) => {}
+                name => unknown = unknown.or(Some(name)),
+            }
+        }
+        // A client's command comes with whatever its driver adds, such as a session and a read preference.
+        self.unknown_field = self.unknown_field.or(unknown.filter(|_| !self.is_from_client));
+        Ok(())
     }
 
     /// A command's name and argument, which are the first field of `o`.
     #[inline(always)]
     pub(super) fn command(&self) -> Result<Option<(&'a [u8], Value<'a>)>, DecodeError> {
-        if self.op != b"c" {
+        if !self.is_command() {
             return Ok(None);
         }
         let first = self.o.and_then(|o| o.fields().next()).ok_or(DecodeError::Field("o"))?;
@@ -78,7 +123,11 @@ pub enum Role {
     /// It holds operations that a later entry may commit.
     Part,
     /// It commits the entries that lead back from `previous`, and then its own operations.
-    Last { previous: Timestamp },
+    Last {
+        previous: Timestamp,
+        /// How many operations those entries hold, if the links lead on beyond them to the session's earlier writes.
+        earlier_operations: Option<usize>,
+    },
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -87,9 +136,6 @@ pub struct Entry<'a> {
     pub role: Role,
     pub(super) operation: Operation<'a>,
 }
-
-/// `multiOpType` of a retryable bulk write. It is logged like a transaction, but each entry stands alone.
-const APPLIED_SEPARATELY: i64 = 1;
 
 impl<'a> Entry<'a> {
     pub fn parse(raw: Document<'a>) -> Result<Self, DecodeError> {
@@ -111,13 +157,21 @@ impl<'a> Entry<'a> {
         if let Some((name @ (b"applyOps" | b"commitTransaction" | b"abortTransaction"), _)) =
             operation.command()?
             && multi_op_type != Some(APPLIED_SEPARATELY)
+            // How such an entry links to others is not known, so it is judged by its own operations.
+            && operation.unknown_field != Some(b"multiOpType")
         {
-            entry.commit.transaction =
-                session.zip(number).map(|(session, number)| Transaction { session, number });
+            let (command, is_retryable) =
+                (operation.o.unwrap_or(Document::EMPTY), multi_op_type == Some(APPLIED_ATOMICALLY));
+            let transaction = session.zip(number).map(|(session, number)| Transaction { session, number });
+            entry.commit.transaction = transaction.filter(|_| !is_retryable);
             entry.role = match link(previous, ts)? {
                 _ if name == b"abortTransaction" => Role::Whole,
-                _ if awaits_commit(operation.o.unwrap_or(Document::EMPTY))? => Role::Part,
-                Some(previous) => Role::Last { previous },
+                _ if awaits_commit(command)? => Role::Part,
+                Some(previous) if is_retryable => match earlier_operations(command)? {
+                    0 => Role::Whole,
+                    count => Role::Last { previous, earlier_operations: Some(count) },
+                },
+                Some(previous) => Role::Last { previous, earlier_operations: None },
                 None if name == b"commitTransaction" => return Err(DecodeError::Field("prevOpTime")),
                 None => Role::Whole,
             };
@@ -140,6 +194,32 @@ impl<'a> Entry<'a> {
     pub fn operations(&self) -> Operations<'a> {
         Operations { own: Some(self.operation), lists: Vec::new() }
     }
+
+    /// The same for a part of a transaction, which is understood only if its commit is.
+    pub fn operations_committed_by(&self, last: &Self) -> Result<Operations<'a>, DecodeError> {
+        let mut commit = last.operation;
+        if let Some((b"applyOps", _)) = commit.command()? {
+            commit.read_apply_ops_options()?;
+        }
+        let unknown_field = self.operation.unknown_field.or(commit.unknown_field);
+        Ok(Operations { own: Some(Operation { unknown_field, ..self.operation }), lists: Vec::new() })
+    }
+
+    /// The length of its `applyOps`.
+    pub fn operation_count(&self) -> usize {
+        listed_operations(self.operation.o.unwrap_or(Document::EMPTY))
+    }
+}
+
+fn listed_operations(command: Document<'_>) -> usize {
+    command.at(b"applyOps").and_then(Value::as_array).map_or(0, |list| list.fields().count())
+}
+
+/// `count` is of all the entries of a write, and is left out if there is only one.
+fn earlier_operations(command: Document<'_>) -> Result<usize, DecodeError> {
+    let Some(count) = command.get("count")? else { return Ok(0) };
+    let count = count.as_integer().and_then(|count| usize::try_from(count).ok());
+    count.and_then(|count| count.checked_sub(listed_operations(command))).ok_or(DecodeError::Field("count"))
 }
 
 fn awaits_commit(command: Document<'_>) -> Result<bool, Malformed> {
@@ -165,31 +245,32 @@ fn link(previous: Option<Value<'_>>, from: Timestamp) -> Result<Option<Timestamp
 
 pub struct Operations<'a> {
     own: Option<Operation<'a>>,
-    /// The `applyOps` arrays being read, innermost last, each with its `fromMigrate`.
-    lists: Vec<(Fields<'a>, bool)>,
+    /// The `applyOps` arrays being read, innermost last, each with the command that it is in.
+    lists: Vec<(Fields<'a>, Operation<'a>)>,
 }
 
 impl<'a> Operations<'a> {
     #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Operation<'a>>, DecodeError> {
-        while let Some(operation) = self.next_listed()? {
+        while let Some(mut operation) = self.next_listed()? {
             let Some((b"applyOps", list)) = operation.command()? else { return Ok(Some(operation)) };
             if self.lists.len() == MAX_DEPTH {
                 return Err(Malformed::Depth.into());
             }
             let list = list.as_array().ok_or(DecodeError::Field("applyOps"))?;
-            self.lists.push((list.fields(), operation.from_migrate));
+            operation.read_apply_ops_options()?;
+            self.lists.push((list.fields(), operation));
         }
         Ok(None)
     }
 
     #[inline(always)]
     fn next_listed(&mut self) -> Result<Option<Operation<'a>>, DecodeError> {
-        while let Some((list, from_migrate)) = self.lists.last_mut() {
+        while let Some((list, outer)) = self.lists.last_mut() {
             if let Some(element) = list.next() {
                 let raw = element?.1.as_document().ok_or(DecodeError::Field("applyOps"))?;
                 let mut operation = Operation::read(raw)?;
-                operation.from_migrate |= *from_migrate;
+                operation.inherit(outer);
                 return Ok(Some(operation));
             }
             self.lists.pop();

@@ -5,11 +5,13 @@
 //! reads them back one at a time.
 
 mod apply;
+mod client_ops;
 mod cluster;
 mod command;
 mod decode;
 mod entry;
 mod handover;
+mod known;
 #[cfg(test)]
 mod tests;
 mod update;
@@ -30,10 +32,14 @@ pub enum DecodeError {
     Malformed(#[from] Malformed),
     #[error("its `{0}` is missing or has an unexpected type")]
     Field(&'static str),
+    #[error("it has the field {0:?}, which is unknown or has an unknown value")]
+    UnknownField(String),
     #[error("it has the unknown op type {0:?}")]
     UnknownOp(String),
     #[error("it has the unknown command {0:?}")]
     UnknownCommand(String),
+    #[error("its command {0:?} adds or removes documents without naming them")]
+    UnnamedDocuments(String),
     #[error("its update has an unknown form, at {0:?}")]
     UnknownUpdate(String),
     #[error("the paths that it updates add up to more than {} MiB", update::MAX_PATH_BYTES >> 20)]

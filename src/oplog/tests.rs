@@ -85,6 +85,21 @@ fn a_diff_becomes_dotted_paths() {
 }
 
 #[test]
+fn names_are_escaped_only_where_two_paths_would_read_alike() {
+    let dotted = doc! { "d": { "a.b": false }, "u": { r"c\": 1 } };
+    assert_eq!(description(&diff(dotted.clone()))["removedFields"], json!(["a.b"]));
+    assert_eq!(
+        description(&diff(with(dotted, doc! { "sa": { "sb": { "a": true, "l": 1 } } }))),
+        json!({
+            "updatedFields": { r"c\\": 1 },
+            "removedFields": [r"a\.b"],
+            "truncatedArrays": [{ "field": "a.b", "newSize": 1 }],
+            "disambiguatedPaths": { r"a\.b": ["a.b"], r"c\\": [r"c\"] },
+        })
+    );
+}
+
+#[test]
 fn the_older_operators_keep_their_paths() {
     assert_eq!(
         description(&update(doc! { "$v": 1, "$set": { "m.k": 1 }, "$unset": { "r.1": true } })),
@@ -105,6 +120,12 @@ fn an_unknown_form_is_an_error_only_where_it_is_watched() {
         (
             entry("c", "a.$cmd", doc! { "emptycapped": "b" }),
             DecodeError::UnknownCommand("emptycapped".into()),
+        ),
+        (with(entry("i", "a.b", doc! {}), doc! { "new": 1 }), DecodeError::UnknownField("new".into())),
+        (with(entry("d", "a.b", doc! {}), doc! { "v": 3 }), DecodeError::UnknownField("v".into())),
+        (
+            with(entry("c", "a.$cmd", doc! { "drop": "b" }), doc! { "new": 1 }),
+            DecodeError::UnknownField("new".into()),
         ),
         (diff(doc! { "b": { "f": { "o": 14 } } }), DecodeError::UnknownUpdate("b".into())),
         (diff(doc! { "sq": { "a": true, "uX": 1 } }), DecodeError::UnknownUpdate("uX".into())),
@@ -132,7 +153,7 @@ fn moved_data_gives_no_event_whichever_level_says_so() {
 
 #[test]
 fn each_entry_of_a_transaction_knows_its_part() {
-    let last = Ok(Role::Last { previous: EARLIER });
+    let last = Ok(Role::Last { previous: EARLIER, earlier_operations: None });
     assert_eq!(role(&in_session(doc! { "applyOps": [] }, Timestamp::ZERO)), Ok(Role::Whole));
     assert_eq!(role(&in_session(doc! { "applyOps": [], "partialTxn": true }, EARLIER)), Ok(Role::Part));
     assert_eq!(role(&in_session(doc! { "applyOps": [], "prepare": true }, Timestamp::ZERO)), Ok(Role::Part));

@@ -1,5 +1,6 @@
 //! Everything that talks to MongoDB.
 
+mod apply_ops;
 mod archive;
 mod catalog;
 mod chain;

@@ -53,6 +53,18 @@ impl<'c, C: Chain> Links<'c, C> {
         Ok(Self { chain, times })
     }
 
+    /// Only as far back as it takes to have this many operations.
+    pub async fn holding(mut operations: usize, last: Timestamp, chain: &'c C) -> Result<Self, TailError> {
+        let (mut times, mut next) = (Vec::new(), Some(last));
+        while let Some(ts) = next.filter(|_| operations > 0) {
+            times.push(ts);
+            let (raw, unreadable) = (chain.entry(ts).await?, |error| unreadable_entry(ts, None, &error));
+            operations = operations.saturating_sub(parse_part(&raw).map_err(unreadable)?.operation_count());
+            next = chain.previous(ts).await?;
+        }
+        Ok(Self { chain, times })
+    }
+
     pub async fn next(&mut self) -> Result<Option<(Timestamp, Vec<u8>)>, TailError> {
         let Some(ts) = self.times.pop() else { return Ok(None) };
         Ok(Some((ts, self.chain.entry(ts).await?)))

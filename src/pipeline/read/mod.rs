@@ -1,5 +1,6 @@
 //! Walks the oplog, commit by commit, and queues what it finds with the position reached.
 
+mod client_ops;
 mod division;
 mod links;
 mod prepared;
@@ -10,6 +11,7 @@ use std::ops::ControlFlow;
 
 use tracing::warn;
 
+use self::client_ops::ClientOps;
 use self::prepared::Prepared;
 use super::encode::Publication;
 use super::images::{Held, ImageReader};
@@ -71,6 +73,7 @@ pub struct Reader<'a> {
     began_through: Timestamp,
     /// Only on a cluster.
     prepared: Option<Prepared>,
+    client_ops: ClientOps,
     /// A `drop` may only mean that the collection has moved to another shard.
     pub doubts_drops: bool,
 }
@@ -91,6 +94,7 @@ impl<'a> Reader<'a> {
             began_through: outlet.standings.iter().map(|it| it.position.touched()).max().unwrap_or_default(),
             outlet,
             prepared: None,
+            client_ops: ClientOps::default(),
             doubts_drops: false,
         }
     }
@@ -147,6 +151,12 @@ impl<'a> Reader<'a> {
         &mut self.outlet.standings[shard].position
     }
 
+    /// False for what an earlier run has published.
+    #[inline]
+    fn is_pending(&mut self, shard: usize, id: EventId) -> bool {
+        self.position(shard).first_pending(id.ts).is_some_and(|first| first <= id.index)
+    }
+
     async fn walk<'e>(
         &mut self,
         entries: impl Iterator<Item = (usize, Result<Document<'e>, DecodeError>)>,
@@ -191,23 +201,24 @@ impl<'a> Reader<'a> {
                 {
                     let id = EventId::of_change(ts, self.outlet.standings[shard].number, index);
                     let origin = (shard, Origin { entry: ts, index });
-                    self.read_operation(
-                        shard,
-                        id,
-                        entry.commit,
-                        &operation,
-                        origin,
-                        waiting,
-                        sources.archive,
-                    )
-                    .await?;
+                    let (commit, archive) = (entry.commit, sources.archive);
+                    // A replay has no server to ask, so there a client's operations are taken at their word.
+                    if let Some((uuid, archive)) = operation.client_target().zip(archive) {
+                        Box::pin(self.release(waiting, Some(archive))).await?;
+                        Box::pin(self.read_client_operation(id, commit, (&operation, uuid), origin, archive))
+                            .await?;
+                    } else {
+                        self.read_operation(shard, id, commit, &operation, origin, waiting, archive).await?;
+                    }
                     index += 1;
                 }
             }
             Role::Part => {}
-            Role::Last { previous } => {
+            Role::Last { previous, earlier_operations } => {
                 self.release(waiting, sources.archive).await?;
-                match Box::pin(self.read_transaction(shard, &entry, previous, sources)).await {
+                match Box::pin(self.read_transaction(shard, &entry, previous, earlier_operations, sources))
+                    .await
+                {
                     Ok(()) => {}
                     Err(TailError::Lost(lost)) => {
                         GapPolicy { settings: self.settings, progress: self.progress }.accept(
@@ -240,13 +251,16 @@ impl<'a> Reader<'a> {
         waiting: &mut Waiting<'e>,
         archive: Option<&Archive<'_>>,
     ) -> Result<()> {
-        if self.position(shard).first_pending(id.ts).is_none_or(|first| id.index < first) {
+        if !self.is_pending(shard, id) {
             return Ok(());
         }
         *self.position(shard) = id.before().position;
+        if operation.is_command() {
+            self.client_ops.forget_names();
+        }
         let decoded = self.settings.decoder.decode(operation);
         if let Some((namespace, change)) =
-            decoded.map_err(|error| not_understood(id, operation.namespace(), &error))?
+            decoded.map_err(|error| not_understood(id, self.settings.decoder.subject(operation), &error))?
         {
             let event = Event { id, commit, namespace, change };
             if matches!(event.change, Change::Drop | Change::Rename { .. }) {

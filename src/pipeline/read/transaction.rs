@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::links::{Links, parse_part};
 use super::prepared::{Detours, Prepared};
 use super::{Reader, Sources, Waiting};
-use crate::event::{Commit, EventId, Timestamp};
+use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
 use crate::oplog::{Entry, Operation};
 use crate::pipeline::stop::unreadable_entry;
@@ -18,7 +18,7 @@ const FIRST_LOOK_BACK_SECONDS: u32 = 15;
 /// How far the reading of one shard's part has come.
 struct Walk<'t> {
     shard: usize,
-    commit: Commit<'t>,
+    last: Entry<'t>,
     detours: &'t Detours,
     /// Of the next operation that this shard logged.
     ordinal: u32,
@@ -64,6 +64,7 @@ impl Reader<'_> {
         shard: usize,
         last: &Entry<'_>,
         previous: Timestamp,
+        earlier_operations: Option<usize>,
         sources: &Sources<'_, impl Chain>,
     ) -> Result<(), TailError> {
         let (commit, mut none) = (last.commit, Default::default());
@@ -75,8 +76,11 @@ impl Reader<'_> {
             // The events before it need not wait for its entries.
             self.outlet.flush().await;
         }
-        let mut walk = Walk { shard, commit, detours: &detours, ordinal: 0, index: 0 };
-        let mut links = Links::up_to(previous, &shelf).await?;
+        let mut walk = Walk { shard, last: *last, detours: &detours, ordinal: 0, index: 0 };
+        let mut links = match earlier_operations {
+            Some(count) => Links::holding(count, previous, &shelf).await?,
+            None => Links::up_to(previous, &shelf).await?,
+        };
         while let Some((_, raw)) = links.next().await? {
             let part = parse_part(&raw).map_err(|error| self.unreadable(shard, commit.ts, &error))?;
             self.read_part(&part, &mut walk, sources.archive).await?;
@@ -102,10 +106,10 @@ impl Reader<'_> {
         waiting: &mut Waiting<'e>,
         archive: Option<&Archive<'_>>,
     ) -> Result<()> {
-        let Walk { shard, commit, detours, ordinal: first, .. } = *walk;
-        let number = self.outlet.standings[shard].number;
+        let Walk { shard, last, detours, ordinal: first, .. } = *walk;
+        let (commit, number) = (last.commit, self.outlet.standings[shard].number);
         let unreadable = |error| unreadable_entry(commit.ts, Some(number), &error);
-        let mut operations = part.operations();
+        let mut operations = part.operations_committed_by(&last).map_err(unreadable)?;
         while let Some(own) = operations.next().map_err(unreadable)? {
             let mut turn = Vec::new();
             for pulled in detours.pulled.get(&walk.ordinal).into_iter().flatten() {
