@@ -7,15 +7,15 @@ use crate::fixtures::optail;
 
 #[test]
 fn every_kind_of_fault_leaves_kafka_equal_to_the_change_stream() -> Result<()> {
-    let report = run(&optail()?, &Plan { seed: 1, faults: 16, ..Plan::default() })?;
-    assert!(report.faults.len() == 8 && report.rolled_back > 0 && report.changes > 100, "{report}");
+    let report = run(&optail()?, &Plan { seed: 1, faults: 14, ..Plan::default() })?;
+    assert!(report.faults.len() == 14 && report.rolled_back > 0 && report.changes > 100, "{report}");
     Ok(())
 }
 
 #[test]
 fn the_same_holds_on_a_sharded_cluster() -> Result<()> {
-    let report = run(&optail()?, &Plan { seed: 1, faults: 8, sharded: true, ..Plan::default() })?;
-    assert!(report.faults.len() == 8 && report.moved > 10, "{report}");
+    let report = run(&optail()?, &Plan { seed: 1, faults: 16, sharded: true, ..Plan::default() })?;
+    assert!(report.faults.len() == 16 && report.moved > 10, "{report}");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The faults. MongoDB, the broker and the daemons can each have one at a time, so they overlap.
+//! The faults. MongoDB, the broker, the network and the daemons can each have one at a time, so they overlap.
 
 use std::collections::BTreeMap;
 
@@ -10,9 +10,11 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 
 use super::daemon::Daemon;
+use super::network::{Network, Trouble};
 use super::{DATABASE, let_time_pass};
 use crate::daemon::Run;
-use crate::servers::{Broker, ReplicaSet};
+use crate::servers::proxy::Protocol;
+use crate::servers::{Broker, Cluster, ReplicaSet};
 use crate::{Wait, wait_until};
 
 #[derive(Debug, Clone, Copy)]
@@ -25,10 +27,13 @@ enum Fault {
     KillOptail,
     FreezeOptail,
     MoveOptail,
+    Network(Protocol, Trouble),
+    KillRouter,
+    KillConfigServer,
 }
 
 impl Fault {
-    const ALL: [Self; 8] = [
+    const OF_ANY_DEPLOYMENT: [Self; 14] = [
         Self::KillMember,
         Self::FreezeMember,
         Self::StepDown,
@@ -37,17 +42,29 @@ impl Fault {
         Self::KillOptail,
         Self::FreezeOptail,
         Self::MoveOptail,
+        Self::Network(Protocol::MongoDb, Trouble::Cut),
+        Self::Network(Protocol::MongoDb, Trouble::BlackHole),
+        Self::Network(Protocol::MongoDb, Trouble::Delay),
+        Self::Network(Protocol::Kafka, Trouble::Cut),
+        Self::Network(Protocol::Kafka, Trouble::BlackHole),
+        Self::Network(Protocol::Kafka, Trouble::Delay),
     ];
+    const OF_A_CLUSTER: [Self; 2] = [Self::KillRouter, Self::KillConfigServer];
 
-    fn can_overlap(self, other: Self) -> bool {
+    fn can_outlast_start_of(self, later: Self) -> bool {
         let target = |fault| match fault {
-            Self::KillMember | Self::FreezeMember | Self::StepDown | Self::Rollback => Some("set"),
+            Self::KillMember | Self::FreezeMember | Self::StepDown | Self::Rollback => Some("MongoDB"),
+            // Neither a shard nor `mongos` can start while the config server is down.
+            Self::KillRouter | Self::KillConfigServer => Some("MongoDB"),
             Self::RestartBroker => Some("broker"),
             Self::KillOptail | Self::FreezeOptail => Some("daemons"),
+            Self::Network(..) => Some("network"),
             // Without a checkpoint on its disk, a daemon takes an outage for a wrong address.
             Self::MoveOptail => None,
         };
-        target(self).zip(target(other)).is_some_and(|(one, another)| one != another)
+        // A fault of the network waits for a message to hit, which another fault may keep from being sent.
+        !matches!(later, Self::Network(..))
+            && target(self).zip(target(later)).is_some_and(|(one, another)| one != another)
     }
 }
 
@@ -56,7 +73,10 @@ type Cure = Box<dyn FnOnce(&mut World) -> Result<()>>;
 pub struct World {
     /// The replica set, or the shards. The first has the collection `receipts`.
     pub sets: Vec<ReplicaSet>,
+    /// Without its shards.
+    pub cluster: Option<Cluster>,
     pub broker: Broker,
+    pub network: Network,
     pub daemons: [Daemon; 2],
     pub rng: StdRng,
     /// Inserts that were made to be rolled back.
@@ -68,14 +88,15 @@ impl World {
     pub fn suffer(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
         let mut tally = BTreeMap::new();
         let mut active: Vec<(Fault, Cure)> = Vec::new();
-        let mut deck = Fault::ALL;
+        let mut deck = Fault::OF_ANY_DEPLOYMENT.to_vec();
+        deck.extend(self.cluster.iter().flat_map(|_| Fault::OF_A_CLUSTER));
         for number in 0..count {
             if number % deck.len() == 0 {
                 deck.shuffle(&mut self.rng);
             }
             let fault = deck[number % deck.len()];
             for (earlier, cure) in std::mem::take(&mut active) {
-                if earlier.can_overlap(fault) && self.rng.random_bool(0.6) {
+                if earlier.can_outlast_start_of(fault) && self.rng.random_bool(0.6) {
                     active.push((earlier, cure));
                 } else {
                     cure(self)?;
@@ -125,7 +146,30 @@ impl World {
                 self.daemons.iter_mut().try_for_each(Daemon::move_to_another_host)?;
                 Box::new(|_| Ok(()))
             }
+            Fault::Network(protocol, trouble) => {
+                self.network.disturb(protocol, trouble, &mut self.rng)?;
+                Box::new(move |world| {
+                    world.network.mend(protocol, trouble);
+                    Ok(())
+                })
+            }
+            Fault::KillRouter => {
+                self.cluster()?.router.kill();
+                Box::new(|world| world.cluster()?.router.revive())
+            }
+            Fault::KillConfigServer => {
+                self.cluster()?.config.members[0].kill();
+                Box::new(|world| {
+                    let config = &mut world.cluster()?.config;
+                    config.members[0].revive()?;
+                    config.primary().map(drop)
+                })
+            }
         })
+    }
+
+    fn cluster(&mut self) -> Result<&mut Cluster> {
+        self.cluster.as_mut().context("there is no cluster")
     }
 
     fn runs(&mut self) -> impl Iterator<Item = &mut Run> {

@@ -3,6 +3,7 @@
 
 mod daemon;
 mod faults;
+mod network;
 mod pool;
 mod writes;
 
@@ -17,11 +18,13 @@ use rand::{Rng, SeedableRng};
 
 use self::daemon::Daemon;
 use self::faults::World;
+use self::network::Network;
 use crate::daemon::Optail;
 use crate::oracle::{ServerTraits, change_stream, ensure_same_per_document};
 use crate::records::read_topic;
-use crate::servers::{Broker, ClusterPlan, Entrance, SetPlan};
+use crate::servers::{Cluster, ClusterPlan, Entrance, SetPlan};
 use crate::workload::{Writers, sharded};
+use crate::{Wait, wait_until};
 
 const DATABASE: &str = "chaos";
 
@@ -30,7 +33,7 @@ pub struct Plan {
     /// Chooses the faults and the writes; their timing still varies
     #[arg(long)]
     pub seed: u64,
-    #[arg(long, default_value_t = 24)]
+    #[arg(long, default_value_t = 32)]
     pub faults: usize,
     /// On two shards, with chunks that keep moving and shard keys that change
     #[arg(long)]
@@ -66,8 +69,10 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         .sharded
         .then(|| ClusterPlan { members: 3, election_timeout, ..ClusterPlan::of(2) }.start())
         .transpose()?;
-    let (uri, sets, jobs) = match &mut cluster {
+    let (mut network, broker) = Network::with_broker()?;
+    let (uri, proxied_uri, sets, jobs) = match &mut cluster {
         Some(cluster) => {
+            let router = put_behind_proxies(cluster, &mut network)?;
             sharded::open_accounts(
                 cluster,
                 &cluster.collection(DATABASE, "accounts"),
@@ -79,22 +84,24 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
             cluster.admin(doc! { "balancerStart": 1 })?;
             (
                 cluster.uri(),
+                format!("mongodb://{router}"),
                 std::mem::take(&mut cluster.shards),
                 [&sharded::WRITES[..], &[sharded::move_a_chunk]].concat(),
             )
         }
         None => {
             let set = SetPlan { election_timeout, ..SetPlan::of(3) }.start()?;
-            (set.uri(), vec![set], writes::WRITES.to_vec())
+            let uri = format!("mongodb://{}/?replicaSet={}", network.add_set(&set)?.join(","), set.name);
+            (uri.clone(), uri, vec![set], writes::WRITES.to_vec())
         }
     };
-    let (entrance, broker) = (Entrance::at(&uri)?, Broker::start()?);
-    let optail = optail.clone().with(&["--uri", &uri, "--kafka", &broker.address(), "--include", DATABASE]);
+    let (entrance, kafka) = (Entrance::at(&uri)?, network.kafka_address());
+    let optail = optail.clone().with(&["--uri", &proxied_uri, "--kafka", &kafka, "--include", DATABASE]);
     let optail = optail.with(&["--topic", "{name}.events", "--partitions", "6", "--json", "canonical"]);
     let daemons = [Daemon::start(&optail, false)?, Daemon::start(&optail, true)?];
     let from = entrance.mark()?;
     let writers = Writers::start(&entrance.collection(DATABASE, "accounts"), &jobs, plan.seed);
-    let mut world = World { sets, broker, daemons, rng, doomed: Vec::new() };
+    let mut world = World { sets, cluster, broker, network, daemons, rng, doomed: Vec::new() };
 
     if plan.save_checkpoint_early {
         world.save_checkpoints_early()?;
@@ -119,6 +126,22 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         chunk_moves: 0,
         repeats_at_least_once: Some(repeats_at_least_once),
     })
+}
+
+/// Returns the address of the proxy of `mongos`.
+fn put_behind_proxies(cluster: &Cluster, network: &mut Network) -> Result<String> {
+    let (config_hosts, mut hosts) = (network.add_set(&cluster.config)?, Vec::new());
+    for shard in &cluster.shards {
+        hosts.extend(network.add_set(shard)?);
+    }
+    wait_until("the cluster to know its members by their proxies", || {
+        let map = cluster.admin(doc! { "getShardMap": 1 })?.get_document("map")?.to_string();
+        let stored =
+            format!("{:?}", cluster.collection("config", "shards").distinct("host", doc! {}).wait()?);
+        Ok(config_hosts.iter().all(|host| map.contains(host))
+            && hosts.iter().all(|host| stored.contains(host)))
+    })?;
+    network.add_server(&cluster.router.address())
 }
 
 /// Not a wait for anything: it sets how long a fault, or the calm after it, lasts.
