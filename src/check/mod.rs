@@ -66,8 +66,13 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
     // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
     let start_is_known = both_were_read || checkpoint.is_some();
     let checkpoint = checkpoint.unwrap_or_default();
-    let belongs =
-        mongodb.as_ref().is_some_and(|mongodb| report.require(mongodb.deployment.vet(&checkpoint)).is_some());
+    let belongs = mongodb.as_ref().is_some_and(|mongodb| {
+        let vetted = report.require(mongodb.deployment.vet_for_run(&checkpoint, settings.on_history_lost));
+        if let Some(Some(loss)) = &vetted {
+            report.warn(&loss.cause, "none is needed, as --on-history-lost accepts the gap");
+        }
+        vetted == Some(None)
+    });
     if let Some(kafka) = &kafka {
         kafka.examine_pool(settings, has_run, report).await;
         kafka.examine_transactions(report).await;

@@ -62,7 +62,7 @@ async fn enter(daemon: &Stream, kafka: &Arc<KafkaOutput>) -> Result<Board> {
     let reader = Arc::clone(&kafka);
     let copy = blocking(move || reader.read_copy()).await?;
     let chosen = Checkpoint::choose(daemon.progress.checkpoint(), copy.clone());
-    daemon.deployment.vet(&chosen.clone().unwrap_or_default())?;
+    daemon.deployment.vet_for_run(&chosen.clone().unwrap_or_default(), daemon.settings.on_history_lost)?;
     let moved_here = chosen.filter(|chosen| copy.is_some_and(|copy| copy != *chosen));
     blocking(move || {
         moved_here.iter().try_for_each(|moved| kafka.write_copy(moved).map_err(too_late_to_move))?;

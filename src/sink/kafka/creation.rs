@@ -48,7 +48,7 @@ pub struct Allowances(Mutex<HashMap<&'static str, u32>>);
 
 enum NotCreated {
     TurnedOff,
-    Refused(TopicSpec, KafkaError),
+    Refused(Box<TopicSpec>, KafkaError),
 }
 
 impl TopicAdmin {
@@ -143,7 +143,7 @@ impl TopicAdmin {
         }
         let create = |spec: TopicSpec| match self.request(&spec, self.validate_only) {
             Ok(()) => Ok(spec),
-            Err(error) => Err(NotCreated::Refused(spec, error)),
+            Err(error) => Err(NotCreated::Refused(spec.into(), error)),
         };
         let Some(preference) = preference.filter(|it| !required.config.contains_key(it.key)) else {
             return create(required);
@@ -163,7 +163,7 @@ impl TopicAdmin {
                 create(required.with(preference.key, value))
             }
             Ok(None) => create(required),
-            Err(error) => Err(NotCreated::Refused(required, error)),
+            Err(error) => Err(NotCreated::Refused(required.into(), error)),
         }
     }
 
