@@ -18,6 +18,7 @@ pub struct MongoDb {
 }
 
 pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb> {
+    settings.login.ignored_options.iter().for_each(|warning| report.warn(warning, "none is needed"));
     let deployment = report.require(retrying(false, || Deployment::discover(&settings.login)).await)?;
     match deployment.router() {
         Some(router) => report.ok(&format!("the mongos at {} leads to a sharded cluster", router.address())),

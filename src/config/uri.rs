@@ -18,6 +18,8 @@ const FORM: &str =
 #[derive(Clone)]
 pub struct Login {
     pub uri: ConnectionString,
+    /// A warning that names the options of `--uri` that were left out, if any were.
+    pub ignored_options: Option<String>,
     password_file: Option<PasswordFile>,
     /// The same with the shards' own account, if they have one.
     pub for_shards: Option<Box<Login>>,
@@ -45,14 +47,23 @@ impl Login {
                 ));
             }
         };
-        let uri = parse(&flags.uri, flags.username.as_deref(), password.as_deref())?;
+        let (uri, ignored) = parse(&flags.uri, flags.username.as_deref(), password.as_deref())?;
+        let ignored_options = (!ignored.is_empty()).then(|| {
+            format!("ignoring options of --uri that mean nothing to optail: {}", ignored.join(", "))
+        });
+        ignored_options.iter().for_each(|warning| warn!("{warning}"));
         let for_shards = shard_credential.map(|credential| {
             let mut uri = uri.clone();
             uri.credential = Some(credential);
-            Box::new(Self { uri, password_file: shard_password_file, for_shards: None })
+            Box::new(Self {
+                uri,
+                ignored_options: None,
+                password_file: shard_password_file,
+                for_shards: None,
+            })
         });
         let password_file = PasswordFile::of("password", flags.password_file.as_ref(), password.as_ref());
-        Ok(Self { uri, password_file, for_shards })
+        Ok(Self { uri, ignored_options, password_file, for_shards })
     }
 
     /// As it was last read. `uri` keeps the password that the process started with.
@@ -65,7 +76,12 @@ impl Login {
     }
 }
 
-fn parse(uri: &str, username: Option<&str>, password: Option<&str>) -> Result<ConnectionString> {
+/// Also returns the names of the options that it has left out.
+fn parse(
+    uri: &str,
+    username: Option<&str>,
+    password: Option<&str>,
+) -> Result<(ConnectionString, Vec<String>)> {
     let Some((scheme @ ("mongodb" | "mongodb+srv"), rest)) = uri.trim().split_once("://") else {
         return Err(Failure::usage("--uri does not start with mongodb:// or mongodb+srv://", FORM));
     };
@@ -101,10 +117,7 @@ fn parse(uri: &str, username: Option<&str>, password: Option<&str>) -> Result<Co
     {
         tls.allow_invalid_hostnames = Some(allowed);
     }
-    if !options.ignored.is_empty() {
-        warn!("ignoring options of --uri that mean nothing to optail: {}", options.ignored.join(", "));
-    }
-    Ok(parsed)
+    Ok((parsed, options.ignored.iter().map(ToString::to_string).collect()))
 }
 
 /// Those given apart from the URI are put into it, so that the driver applies its usual defaults to them.
@@ -144,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_password_given_apart_needs_no_escaping() {
-        let uri = parse("mongodb://h/?authSource=app", Some("a@b"), Some("%+/?#@: é")).unwrap();
+        let (uri, _) = parse("mongodb://h/?authSource=app", Some("a@b"), Some("%+/?#@: é")).unwrap();
         let credential = uri.credential.unwrap();
         assert_eq!(credential.username.as_deref(), Some("a@b"));
         assert_eq!(credential.password.as_deref(), Some("%+/?#@: é"));

@@ -14,6 +14,8 @@ fn options_that_mean_nothing_here_are_ignored_by_name() -> Result<()> {
     let warning =
         format!("WARN ignoring options of --uri that mean nothing to optail: {}\n", names.join(", "));
     assert_eq!(ids(&stream.optail.catch_up(&[])?.says(&[&warning])?.events()?), [0]);
+    let findings = stream.optail.check(&[])?.exits_with(0)?.output()?;
+    assert!(findings.contains(&names.join(", ")), "{findings}");
     Ok(())
 }
 
