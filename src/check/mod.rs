@@ -20,7 +20,7 @@ pub use self::report::Report;
 use crate::checkpoint::Checkpoint;
 use crate::config::Settings;
 use crate::failure::{Failure, Result};
-use crate::pipeline::{check_key, check_rules};
+use crate::pipeline::{check_key, check_rules, checkpoint_to_resume};
 use crate::sink::Output;
 
 /// A little more than the longest that one request takes to fail by itself, with a better message.
@@ -62,10 +62,13 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         .and_then(|local| report.require(Checkpoint::unless_damaged(local, copy.iter().flatten().next())));
     let both_were_read = local.is_some() && copy.is_some();
     let local = local.flatten();
-    let checkpoint = Checkpoint::choose(local.clone(), copy.flatten());
     // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
-    let start_is_known = both_were_read || checkpoint.is_some();
-    let checkpoint = checkpoint.unwrap_or_default();
+    let start_is_known = both_were_read || has_run || local.is_some();
+    // With Kafka out of reach, it is unknown whether the state folder's checkpoint is the only one.
+    let checkpoint = match copy {
+        Some(copy) => checkpoint_to_resume(settings, local.clone(), copy),
+        None => local.clone().unwrap_or_default(),
+    };
     let belongs = mongodb.as_ref().is_some_and(|mongodb| {
         let vetted = report.require(mongodb.deployment.vet_for_run(&checkpoint, settings.on_history_lost));
         if let Some(Some(loss)) = &vetted {

@@ -22,7 +22,7 @@ pub async fn in_scope(
     local: Option<&Checkpoint>,
     report: &mut Report,
 ) -> Checkpoint {
-    if checkpoint.scope().is_none() {
+    if checkpoint.scope().is_none() || checkpoint.resumption() == Resumption::Nowhere {
         return checkpoint;
     }
     let cluster = blocking(move || Ok(output.cluster()?.map(str::to_owned))).await;

@@ -17,7 +17,7 @@ use tracing::warn;
 
 pub use register::{CopyRequest, Register};
 use scope::Scopes;
-pub use scope::{OutputName, Returning, Scope, ScopeChange};
+pub use scope::{OutputName, Scope, ScopeChange};
 pub use standing::{CONFIG_SHARD, SetIdentity, ShardAddress, Standing};
 pub use store::{OpenError, Store};
 pub use unit::{Bequest, ROOT_SLOT, Unit};
@@ -152,6 +152,7 @@ impl Checkpoint {
             moved_at: now.max(self.moved_at + 1),
             sets: set.into_iter().collect(),
             snapshots: cut.map(|_| self.snapshots.clone()).unwrap_or_default(),
+            scopes: self.scope().cloned().map(Scopes::new),
             ..Self::default()
         }
     }

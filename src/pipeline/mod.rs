@@ -29,7 +29,7 @@ pub use self::copier::{Effort, Pace, vet_request};
 pub use self::preflight::{check_key, check_rules};
 pub use self::replay::replay;
 pub use self::routes::{Route, Routes};
-pub use self::scope_change::{fresh_start, scope_of};
+pub use self::scope_change::{checkpoint_to_resume, fresh_start, scope_of};
 pub use self::shutdown::{Shutdown, Stopper};
 
 /// Starts `work` on a thread of its own at once. A panic there is a panic here.

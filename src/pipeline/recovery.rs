@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::attempt::Stream;
-use super::{blocking, fresh_start, scope_of};
+use super::{blocking, checkpoint_to_resume, fresh_start, scope_of};
 use crate::checkpoint::{Checkpoint, Resumption, ScopeChange, Standing};
 use crate::config::{OnHistoryLost, Start};
 use crate::failure::{Failure, Result, Severity};
@@ -60,9 +60,7 @@ impl Stream {
         };
         let (sink, copy) = blocking(open).await?;
         Checkpoint::unless_damaged(loaded, copy.as_ref())?;
-        // A unit's checkpoint is of a part of the stream, so none on disk can take its place.
-        let eligible = local.clone().filter(|_| copy.as_ref().is_none_or(|copy| copy.unit.is_none()));
-        Ok((sink, Checkpoint::choose(eligible, copy).unwrap_or_default(), local))
+        Ok((sink, checkpoint_to_resume(&self.settings, local.clone(), copy), local))
     }
 
     /// No position in the former set means anything in the new one, so this does what `checkpoint set` would.
@@ -90,9 +88,8 @@ impl Stream {
         if let Some(from) = change.as_ref().and_then(|change| fresh_start(&self.settings, stored, change)) {
             info!("the checkpoint was reached with another output or other collections, so --from applies");
             *snapshots = from.snapshots();
-            let (topology, standings) = self.begin(from, true, snapshots).await?;
-            stored.begin_scope_at(&standings);
-            return Ok((topology, standings));
+            stored.prepare_jump(None);
+            return self.begin(from, true, snapshots).await;
         }
         let mut resumption = stored.resumption();
         if self.settings.from.is_some()

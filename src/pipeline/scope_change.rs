@@ -3,20 +3,47 @@
 use tracing::{info, warn};
 
 use super::attempt::Stream;
-use crate::checkpoint::{Checkpoint, OutputName, Returning, Scope, ScopeChange};
+use crate::checkpoint::{Checkpoint, OutputName, Scope, ScopeChange};
 use crate::config::{Settings, Start};
 use crate::event::{Cut, Pattern, Timestamp};
 use crate::failure::{Failure, Result, Severity};
+use crate::route::{Rule, TopicTemplate};
 use crate::snapshot::{Snapshots, Wanted};
 use crate::source;
 
-/// `cluster` is that of the Kafka output.
+/// `cluster` is that of the Kafka output. The order of the patterns makes no difference.
 pub fn scope_of(settings: &Settings, cluster: Option<&str>) -> Scope {
+    let spelt = |template: &TopicTemplate| template.to_string().replace("{name}", &settings.name);
+    let routed = |rule: &Rule| Some((rule.collections.clone(), spelt(rule.topic.as_ref()?)));
     let output = cluster.map_or(OutputName::Stdout, |cluster| OutputName::Kafka {
         cluster: cluster.to_owned(),
-        topic: settings.topics.template.to_string().replace("{name}", &settings.name),
+        topic: spelt(&settings.topics.template),
+        rules: settings.rules.list.iter().filter_map(routed).collect(),
     });
-    Scope { output, filter: settings.decoder.filter.clone() }
+    let mut filter = settings.decoder.filter.clone();
+    for patterns in [&mut filter.include, &mut filter.exclude] {
+        patterns.sort_by(|one, another| one.as_str().cmp(another.as_str()));
+        patterns.dedup();
+    }
+    Scope { output, filter }
+}
+
+/// The checkpoint to go on from, of the one in the state folder and Kafka's `copy`.
+pub fn checkpoint_to_resume(
+    settings: &Settings,
+    local: Option<Checkpoint>,
+    copy: Option<Checkpoint>,
+) -> Checkpoint {
+    let Some(copy) = copy else {
+        let mut local = local.unwrap_or_default();
+        // It is of a release that kept no scope. Had that run gone to this Kafka, there would be a copy.
+        if local.scope().is_none() {
+            local.enter_scope(scope_of(settings, None), None);
+        }
+        return local;
+    };
+    // A unit's checkpoint is of a part of the stream, so none on disk can take its place.
+    Checkpoint::choose(local.filter(|_| copy.unit.is_none()), Some(copy)).unwrap_or_default()
 }
 
 /// The `--from` that holds in spite of the checkpoint, as that has nothing to do with this daemon's events.
@@ -35,10 +62,17 @@ impl Stream {
         snapshots: &mut Snapshots,
     ) -> Result<Option<Cut>> {
         let (settings, filter) = (&self.settings, &self.settings.decoder.filter);
-        let wants_first_snapshot = settings.from == Some(Start::Snapshot) && !snapshots.is_wanted();
-        if wants_first_snapshot || (change.misses_snapshots && snapshots.is_wanted()) {
-            info!("this output has had no snapshot from the stream {:?}, so it gets one now", settings.name);
+        if settings.from == Some(Start::Snapshot) && !snapshots.is_wanted() {
+            info!("the stream {:?} has had no snapshot, so --from snapshot applies", settings.name);
             snapshots.start_over(filter);
+        } else if snapshots.is_wanted() && !change.rerouted.is_empty() {
+            info!("{:?} goes to another output or topic now, and is copied there", shown(&change.rerouted));
+            snapshots.add(Wanted::Matching(change.rerouted));
+        }
+        self.follow_filter(snapshots);
+        if !change.readmitted.is_empty() {
+            info!("{:?} is no longer excluded, and is copied", shown(&change.readmitted));
+            owe(snapshots, &change.readmitted);
         }
         let Some(returning) = change.returning else { return Ok(None) };
         if was_own {
@@ -48,15 +82,14 @@ impl Stream {
                 settings.name
             );
         }
-        self.follow_filter(snapshots);
-        let shown = Vec::from_iter(returning.patterns.iter().map(Pattern::as_str));
+        let shown = shown(&returning.patterns);
         match self.start_of_missed_events(returning.since).await {
             Ok(start) => {
                 info!("{shown:?} is watched again, and gets the events that it has missed");
-                checkpoint.prepare_return(&returning);
+                checkpoint.prepare_jump(Some(&returning));
                 copy_anew(snapshots);
                 if returning.was_copying {
-                    owe(snapshots, &returning);
+                    owe(snapshots, &returning.patterns);
                 }
                 Ok(Some(start))
             }
@@ -73,7 +106,7 @@ impl Stream {
                     "{shown:?} is watched again, and is copied in place of the events that it has missed: {}",
                     loss.cause
                 );
-                owe(snapshots, &returning);
+                owe(snapshots, &returning.patterns);
                 Ok(None)
             }
             Err(failure) => Err(failure),
@@ -107,9 +140,13 @@ impl Stream {
     }
 }
 
-fn owe(snapshots: &mut Snapshots, returning: &Returning) {
-    if !returning.patterns.iter().all(|pattern| snapshots.owes(pattern.as_str())) {
-        snapshots.add(Wanted::Matching(returning.patterns.clone()));
+fn shown(patterns: &[Pattern]) -> Vec<&str> {
+    patterns.iter().map(Pattern::as_str).collect()
+}
+
+fn owe(snapshots: &mut Snapshots, patterns: &[Pattern]) {
+    if !patterns.iter().all(|pattern| snapshots.owes(pattern.as_str())) {
+        snapshots.add(Wanted::Matching(patterns.to_vec()));
     }
 }
 

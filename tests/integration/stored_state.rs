@@ -150,6 +150,18 @@ fn a_state_folder_of_each_release_resumes_its_stream_and_its_snapshot() -> Resul
 }
 
 #[test]
+fn a_snapshot_that_a_release_sent_to_stdout_is_not_taken_for_one_in_kafka() -> Result<()> {
+    for release in RELEASES {
+        let server = release.restore_replica_set()?;
+        let topic = format!("trial-{}", release.0);
+        let flags = ["--uri", &server.uri(), "--kafka", &BROKER.address(), "--topic", &topic];
+        release.unpack("replica-set", "ranges")?.catch_up(&flags)?;
+        assert_eq!(distinct(record_ids(&read_topic(&BROKER, &topic)?)), numbers(0..23));
+    }
+    Ok(())
+}
+
+#[test]
 fn a_kafka_record_of_each_release_resumes_its_stream() -> Result<()> {
     for release in RELEASES {
         let record: CheckpointRecord = serde_json::from_slice(&fs::read(release.file("kafka-record.json"))?)?;

@@ -7,19 +7,27 @@ use std::collections::BTreeSet;
 
 use crate::event::{Filter, Namespace, Pattern};
 
-/// Patterns for the collections that both filters watch, and none of `others` does. None if there can be no such one.
-pub fn watched_by_both(one: &Filter, another: &Filter, others: &[&Filter]) -> Vec<Pattern> {
-    let mut names = intersections(&included(one), &included(another));
-    // A collection can slip through one of the others by its includes, or through any number of their excludes.
-    for other in others {
-        let excluded = other.exclude.iter().map(|pattern| pattern.as_str().to_owned()).collect();
-        names.extend(intersections(&names, &excluded));
+/// Patterns for the collections that both filters watch and that pass `test`. None if there can be no such collection.
+///
+/// To pass, a name may have to match one pattern from each of the lists in `boundaries`, and to avoid any others.
+pub fn watched_by_both<'a>(
+    one: &Filter,
+    another: &Filter,
+    boundaries: impl Iterator<Item = Vec<&'a Pattern>>,
+    test: impl Fn(Namespace<'_>) -> bool,
+) -> Vec<Pattern> {
+    let are_watched = |mut names: BTreeSet<String>| {
+        names.retain(|name| [one, another].iter().all(|it| it.watches(Namespace::parse(name.as_bytes()))));
+        names
+    };
+    let mut names = are_watched(intersections(&included(one), &included(another)));
+    let texts =
+        |patterns: Vec<&Pattern>| BTreeSet::from_iter(patterns.iter().map(|it| it.as_str().to_owned()));
+    for patterns in BTreeSet::from_iter(boundaries.map(texts)) {
+        names.extend(are_watched(intersections(&names, &patterns)));
     }
-    names.retain(|name| {
-        let watches = |filter: &&Filter| filter.watches(Namespace::parse(name.as_bytes()));
-        [one, another].iter().all(watches) && !others.iter().any(watches)
-    });
-    names.iter().filter_map(|name| name.parse().ok()).collect()
+    let passing = names.iter().filter(|name| test(Namespace::parse(name.as_bytes())));
+    passing.filter_map(|name| name.parse().ok()).collect()
 }
 
 fn included(filter: &Filter) -> BTreeSet<String> {

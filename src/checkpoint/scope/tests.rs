@@ -1,8 +1,9 @@
 use proptest::prelude::*;
 
+use super::ends::MAX_ENDS_BYTES;
 use super::*;
-use crate::checkpoint::SetIdentity;
-use crate::event::NO_SHARD;
+use crate::checkpoint::{SetIdentity, Standing};
+use crate::event::{Cut, NO_SHARD, Position};
 use crate::testing::{filter, seeded};
 
 fn on_stdout(include: &[&str], exclude: &[&str]) -> Scope {
@@ -24,9 +25,12 @@ fn run(
     names: &[&'static str],
     until: u32,
 ) -> Vec<(&'static str, u32)> {
-    let returning = checkpoint.enter_scope(scope.clone(), None).and_then(|change| change.returning);
-    if let Some(ts) = returning.and_then(|returning| returning.since) {
-        *checkpoint = moved(checkpoint, Position::Time { ts });
+    let own_folder = checkpoint.clone();
+    if let Some(returning) =
+        checkpoint.enter_scope(scope.clone(), Some(&own_folder)).and_then(|it| it.returning)
+    {
+        checkpoint.prepare_jump(Some(&returning));
+        *checkpoint = moved(checkpoint, Position::Time { ts: returning.since.unwrap() });
     }
     *checkpoint = Checkpoint::decode(&checkpoint.clone().with_scopes_pruned().encode(), "a test").unwrap();
     let start = checkpoint.cut().map_or(Position::Time { ts: time(1) }, |cut| cut.position);
@@ -48,27 +52,69 @@ fn a_collection_that_returns_gets_what_it_missed_and_a_new_one_starts_where_the_
     assert_eq!(run(&mut checkpoint, on_stdout(&["a"], &[]), &names, 2), [("a.x", 2)]);
     let widened = run(&mut checkpoint, on_stdout(&[], &[]), &names, 3);
     assert_eq!(widened, [("b.x", 2), ("a.x", 3), ("b.x", 3), ("c.x", 3)]);
-    assert_eq!(checkpoint.with_scopes_pruned().scopes.unwrap().ends, []);
+    assert_eq!(checkpoint.with_scopes_pruned().scopes, Some(Scopes::new(on_stdout(&[], &[]))));
 }
 
 #[test]
 fn what_an_exclude_hid_stays_hidden() {
     let (mut checkpoint, names) = (Checkpoint::default(), ["a.open", "a.secret"]);
     run(&mut checkpoint, on_stdout(&["a"], &[]), &names, 1);
-    assert_eq!(run(&mut checkpoint, on_stdout(&["a"], &["a.secret"]), &names, 2), [("a.open", 2)]);
+    assert_eq!(run(&mut checkpoint, on_stdout(&["a", "c"], &["a.secret"]), &names, 2), [("a.open", 2)]);
     assert_eq!(run(&mut checkpoint, on_stdout(&["b"], &[]), &names, 3), []);
     let again = run(&mut checkpoint, on_stdout(&["a"], &[]), &names, 4);
     assert_eq!(again, [("a.open", 3), ("a.open", 4), ("a.secret", 4)]);
 }
 
 #[test]
-fn the_state_folder_shows_that_an_exclude_was_another_daemons() {
+fn after_another_daemons_exclude_the_own_state_folder_gets_the_missed_events_and_any_other_a_copy() {
     let mut local = Checkpoint::default();
     run(&mut local, on_stdout(&[], &[]), &[], 1);
     let mut copy = local.clone();
-    run(&mut copy, on_stdout(&[], &["a"]), &[], 5);
-    let returning = copy.enter_scope(on_stdout(&[], &[]), Some(&local)).unwrap().returning.unwrap();
-    assert_eq!((returning.patterns, returning.since), (filter(&["a"], &[]).include, Some(time(1))));
+    copy.enter_scope(on_stdout(&[], &["a"]), None);
+    let (copy, a) = (moved(&copy, Position::After { ts: time(5) }), filter(&["a"], &[]).include);
+
+    let returning = copy.clone().enter_scope(on_stdout(&[], &[]), Some(&local)).unwrap().returning.unwrap();
+    assert_eq!((&returning.patterns, returning.since), (&a, Some(time(1))));
+    let change = copy.clone().enter_scope(on_stdout(&[], &[]), None).unwrap();
+    assert_eq!((change.readmitted, change.returning), (a, None));
+}
+
+#[test]
+fn a_position_that_was_set_for_another_scope_does_not_move_this_one() {
+    let mut local = Checkpoint::default();
+    run(&mut local, on_stdout(&["a"], &[]), &[], 1);
+    let mut copy = local.clone();
+    let set = |checkpoint: &Checkpoint| checkpoint.moved_by_hand(Some(Cut::before(time(9))));
+    run(&mut copy, on_stdout(&["b"], &[]), &[], 2);
+    for (mut moved, reached) in [(set(&copy), time(1)), (set(&local), time(9).previous())] {
+        moved.enter_scope(on_stdout(&["a"], &[]), Some(&local));
+        assert_eq!(moved.reached(), reached);
+    }
+}
+
+#[test]
+fn a_state_folder_that_is_ahead_with_other_collections_hides_none_of_these() {
+    let (mut copy, mut local) = (Checkpoint::default(), Checkpoint::default());
+    run(&mut copy, on_stdout(&["a"], &[]), &[], 1);
+    run(&mut local, on_stdout(&["b"], &[]), &[], 5);
+    assert_eq!(copy.enter_scope(on_stdout(&["a"], &[]), Some(&local)), None);
+    assert!(!copy.is_repeat(EventId::of_change(time(3), NO_SHARD, 0), Namespace::parse(b"a.x")));
+}
+
+#[test]
+fn a_rule_that_names_another_topic_reroutes_only_its_collections() {
+    let to_kafka = |rules| Scope {
+        output: OutputName::Kafka { cluster: "c".to_owned(), topic: "t".to_owned(), rules },
+        filter: filter(&["a"], &[]),
+    };
+    let (mut checkpoint, names) = (Checkpoint::default(), ["a.x", "a.y"]);
+    let routed = to_kafka(vec![("*.x".parse().unwrap(), "other".to_owned())]);
+    run(&mut checkpoint, to_kafka(Vec::new()), &names, 1);
+    let change = checkpoint.clone().enter_scope(routed.clone(), None).unwrap();
+    assert_eq!((change.is_unrelated, change.rerouted), (false, filter(&["a.x"], &[]).include));
+
+    assert_eq!(run(&mut checkpoint, routed, &names, 2), [("a.x", 2), ("a.y", 2)]);
+    assert_eq!(run(&mut checkpoint, to_kafka(Vec::new()), &names, 3), [("a.x", 2), ("a.x", 3), ("a.y", 3)]);
 }
 
 #[test]
@@ -111,10 +157,11 @@ proptest! {
         filters in prop::collection::vec((patterns(), patterns()), 2..5),
     ) {
         let filters = Vec::from_iter(filters.iter().map(|(include, exclude)| filter(include, exclude)));
-        let found = overlap::watched_by_both(&filters[0], &filters[1], &Vec::from_iter(&filters[2..]));
+        let is_unwatched = |namespace: Namespace<'_>| !filters[2..].iter().any(|it| it.watches(namespace));
+        let excludes = filters.iter().map(|it| it.exclude.iter().collect());
+        let found = overlap::watched_by_both(&filters[0], &filters[1], excludes, is_unwatched);
         for namespace in NAMES.map(|name| Namespace::parse(name.as_bytes())) {
-            let watches = |filter: &Filter| filter.watches(namespace);
-            if filters[..2].iter().all(watches) && !filters[2..].iter().any(watches) {
+            if filters[..2].iter().all(|it| it.watches(namespace)) && is_unwatched(namespace) {
                 prop_assert!(!found.is_empty(), "{}", namespace);
             }
         }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{Entries, is_still_at};
 
 pub const FOLDER: &str = "sled";
+const DAMAGED_FOLDER: &str = "sled.damaged";
 const KEY_PREFIX: &str = "checkpoint/";
 
 pub struct Database {
@@ -19,7 +20,7 @@ impl Database {
     /// With all of its checkpoints. `None` if it is missing or damaged.
     pub fn open(state_folder: &Path) -> io::Result<Option<(Self, Entries)>> {
         let folder = state_folder.join(FOLDER);
-        if !folder.join("db").try_exists()? {
+        if !folder.is_dir() || !folder.join("db").try_exists()? {
             return Ok(None);
         }
         remove_unfinished_snapshots(&folder)?;
@@ -39,11 +40,14 @@ impl Database {
         }
     }
 
-    /// A new database with these checkpoints, in place of whatever is there.
+    /// A new database with these checkpoints, in place of whatever is there. The first that is replaced is kept for
+    /// whoever wants to search it, since a folder without backups has no other trace of its checkpoint.
     pub fn replace(state_folder: &Path, entries: &Entries) -> io::Result<Self> {
-        let folder = state_folder.join(FOLDER);
-        if folder.try_exists()? {
-            fs::remove_dir_all(&folder)?;
+        let (folder, kept) = (state_folder.join(FOLDER), state_folder.join(DAMAGED_FOLDER));
+        match (folder.try_exists()?, kept.try_exists()?) {
+            (false, _) => {}
+            (true, false) => fs::rename(&folder, kept)?,
+            (true, true) => fs::remove_dir_all(&folder)?,
         }
         let database = Self::create(&folder)?;
         entries.iter().try_for_each(|(name, bytes)| database.save(name, bytes))?;
@@ -68,8 +72,11 @@ impl Database {
 
 /// Whether it is a fault such as a full disk or a missing permission, which says nothing of the files' contents.
 fn is_of_the_system(error: &io::Error) -> bool {
-    use io::ErrorKind::{InvalidData, InvalidInput, NotFound, UnexpectedEof};
-    !matches!(error.kind(), InvalidData | InvalidInput | NotFound | UnexpectedEof)
+    use io::ErrorKind::{InvalidData, InvalidInput, IsADirectory, NotADirectory, NotFound, UnexpectedEof};
+    !matches!(
+        error.kind(),
+        InvalidData | InvalidInput | IsADirectory | NotADirectory | NotFound | UnexpectedEof
+    )
 }
 
 /// A kill while sled opens can leave half of a snapshot, which it would then take for damage.

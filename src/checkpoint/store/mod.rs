@@ -1,8 +1,8 @@
 //! The state folder: a sled database and a backup of each checkpoint in it, used by one process at a time.
 //!
 //! sled takes a damaged log for one that ends there, and says nothing. So its answer that a stream has no checkpoint
-//! is believed only if the stream has no backup file either. Any checkpoint that was once saved is safe to resume
-//! from, as to fall behind only repeats events.
+//! is believed only if the folder's list of streams is whole, and lacks that stream too. Any checkpoint that was once
+//! saved is safe to resume from, as to fall behind only repeats events.
 
 mod backup;
 mod database;
@@ -33,7 +33,8 @@ pub struct Store {
     state: Mutex<State>,
     /// It has a lock of its own, so that no save waits for a sync to disk.
     backups: Mutex<Backups>,
-    lost: Lost,
+    /// The streams that had a checkpoint here before. `None` if damage has left no sign of which did.
+    known: Option<BTreeSet<String>>,
 }
 
 struct State {
@@ -41,13 +42,6 @@ struct State {
     database: Database,
     /// Taken before sled is touched, because opening may repair files. The system frees it however we end.
     lock: File,
-}
-
-/// The streams whose checkpoint was here, and cannot be read.
-enum Lost {
-    These(BTreeSet<String>),
-    /// The folder has been used, and holds neither a checkpoint nor the folder of backups.
-    Any,
 }
 
 #[derive(Debug)]
@@ -78,13 +72,12 @@ impl Store {
         let unusable = |error: io::Error| OpenError::Unusable(unusable(folder, &error));
         create_folder(place).map_err(unusable)?;
         let mut backups = Backups::in_folder(place);
-        if !place.join(LOCK_FILE).try_exists().map_err(unusable)? && !place.join(database::FOLDER).exists() {
-            backups.create_folder().map_err(unusable)?;
+        if present_parts(place).map_err(unusable)?.is_empty() {
+            backups.begin_list().map_err(unusable)?;
         }
         let lock = lock(place)?;
 
-        let has_backups = backups.has_folder().map_err(unusable)?;
-        let damaged_backups = backups.read().map_err(unusable)?;
+        let listed = backups.read().map_err(unusable)?;
         let (database, mut entries) = Database::open(place).map_err(unusable)?.unzip();
         let entries = entries.get_or_insert_default();
         let mut restored = backups.entries().clone();
@@ -95,13 +88,15 @@ impl Store {
                 folder.display()
             );
         }
-        let database = database.filter(|_| restored.is_empty() && !entries.is_empty());
+        let is_unused = listed.as_ref().is_some_and(BTreeSet::is_empty);
+        let database = database.filter(|_| restored.is_empty() && (is_unused || !entries.is_empty()));
         entries.extend(restored);
         let database = database.map_or_else(|| Database::replace(place, entries), Ok).map_err(unusable)?;
         backups.write(entries).map_err(unusable)?;
         Ok(Self {
             folder: folder.to_owned(),
-            lost: if has_backups || !entries.is_empty() { Lost::These(damaged_backups) } else { Lost::Any },
+            // A folder of a release that kept no list is believed if sled has any checkpoint.
+            known: listed.or_else(|| (!entries.is_empty()).then(BTreeSet::new)),
             state: Mutex::new(State { entries: std::mem::take(entries), database, lock }),
             backups: Mutex::new(backups),
         })
@@ -116,10 +111,7 @@ impl Store {
                 "run this as the daemon's user, with TMPDIR naming a folder that it may write to",
             )
         };
-        let mut parts = Vec::new();
-        for part in [LOCK_FILE, database::FOLDER, backup::FOLDER] {
-            parts.extend(folder.join(part).try_exists().map_err(unreadable)?.then_some(part));
-        }
+        let parts = present_parts(folder).map_err(unreadable)?;
         if parts.is_empty() {
             return Ok((None, Vec::new()));
         }
@@ -134,9 +126,9 @@ impl Store {
     /// `None` only if the stream has never had a checkpoint here. One that is lost fails with [`Severity::Damage`].
     pub fn load(&self, name: &str) -> Result<Option<Checkpoint>> {
         let folder = self.folder.display().to_string();
-        match (held(&self.state).entries.get(name), &self.lost) {
+        match (held(&self.state).entries.get(name), &self.known) {
             (Some(bytes), _) => Checkpoint::decode(bytes, &folder).map(Some),
-            (None, Lost::These(names)) if !names.contains(name) => Ok(None),
+            (None, Some(names)) if !names.contains(name) => Ok(None),
             (None, _) => Err(Failure::new(
                 Severity::Damage,
                 format!(
@@ -204,6 +196,14 @@ fn is_behind(stored: &[u8], backup: &[u8]) -> bool {
         [Err(failure), _] => failure.severity == Severity::Damage && stored != backup,
         [Ok(_), Err(_)] => false,
     }
+}
+
+fn present_parts(folder: &Path) -> io::Result<Vec<&'static str>> {
+    let mut parts = Vec::new();
+    for part in [LOCK_FILE, database::FOLDER, backup::FOLDER, backup::LIST_FILE] {
+        parts.extend(folder.join(part).try_exists()?.then_some(part));
+    }
+    Ok(parts)
 }
 
 fn create_folder(folder: &Path) -> io::Result<()> {

@@ -72,14 +72,26 @@ fn a_checkpoint_too_large_for_sleds_log_outlasts_the_loss_of_its_blob() {
 }
 
 #[test]
-fn a_folder_without_backups_that_has_lost_its_database_is_damaged_at_every_start() {
-    let mut folder = after_runs(1);
-    fs::remove_dir_all(folder.path().join(backup::FOLDER)).unwrap();
-    fs::write(folder.path().join("sled/db"), "").unwrap();
-    for _ in 0..2 {
-        assert_eq!(Store::open(folder.path()).unwrap().load("s").unwrap_err().severity, Severity::Damage);
-        folder = copy_of(folder.path());
+fn a_folder_that_has_lost_both_copies_is_damaged_at_every_start() {
+    let backup = "backup/s.checkpoint";
+    // Without `streams`, the folder is as a cleaner of old files leaves it, or as one of the first release.
+    for deleted in [&["sled/db", backup][..], &["sled/db", backup, "streams", "lock"]] {
+        let mut folder = after_runs(1);
+        deleted.iter().for_each(|file| fs::remove_file(folder.path().join(file)).unwrap());
+        for _ in 0..2 {
+            assert_eq!(Store::open(folder.path()).unwrap().load("s").unwrap_err().severity, Severity::Damage);
+            folder = copy_of(folder.path());
+        }
+        assert!(folder.path().join("sled.damaged/conf").exists());
     }
+}
+
+#[test]
+fn a_folder_in_place_of_sleds_log_is_damage_like_any_other() {
+    let folder = after_runs(1);
+    let log = folder.path().join("sled/db");
+    fs::remove_file(&log).and_then(|()| fs::create_dir(&log)).unwrap();
+    assert_eq!(Store::open(folder.path()).unwrap().load("s"), Ok(Some(after(1))));
 }
 
 #[test]

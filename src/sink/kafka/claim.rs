@@ -67,33 +67,29 @@ impl Claim {
 /// The sink of at-least-once delivery, which takes nothing more once a newer daemon has claimed the stream.
 pub struct ClaimedSink {
     sink: KafkaSink,
-    stream_name: String,
     looks: watch::Receiver<Look>,
     runtime: Handle,
 }
 
-#[derive(Clone, Copy)]
 struct Look {
     began: Instant,
-    is_superseded: bool,
+    /// Why this daemon must stop.
+    verdict: Result<()>,
 }
 
 impl ClaimedSink {
     pub fn new(sink: KafkaSink, claim: Claim, clients: &Clients, runtime: Handle) -> Self {
-        let (sender, looks) = watch::channel(Look { began: Instant::now(), is_superseded: false });
-        let (stream_name, clients) = (clients.settings.stream_name().to_owned(), clients.clone());
+        let (sender, looks) = watch::channel(Look { began: Instant::now(), verdict: Ok(()) });
+        let clients = clients.clone();
         std::thread::spawn(move || keep_looking(claim, &clients, &sender));
-        Self { sink, stream_name, looks, runtime }
+        Self { sink, looks, runtime }
     }
 
     fn check_claim(&mut self) -> Result<()> {
         let now = Instant::now();
-        let is_recent = |look: &Look| look.is_superseded || look.began + MAX_TIME_UNSEEN >= now;
+        let is_recent = |look: &Look| look.verdict.is_err() || look.began + MAX_TIME_UNSEEN >= now;
         let look = self.runtime.block_on(self.looks.wait_for(is_recent));
-        match look.expect("the thread that looks ends only after it has found a later claim").is_superseded {
-            true => Err(superseded(&self.stream_name)),
-            false => Ok(()),
-        }
+        look.expect("the thread that looks ends only after a verdict").verdict.clone()
     }
 }
 
@@ -109,14 +105,14 @@ impl Sink for ClaimedSink {
     }
 }
 
-/// A look that fails holds nothing up. If Kafka is away, the sink finds that out and reports it, and to send while
-/// another daemon does only repeats events.
+/// A look that fails in an outage gives no verdict. The checkpoint goes to the same partition, so the sink is then
+/// held up too, and says why.
 fn keep_looking(mut claim: Claim, clients: &Clients, looks: &watch::Sender<Look>) {
     let (ledger, mut reader) = (Ledger::new(clients), None);
     loop {
         std::thread::sleep(LOOK_INTERVAL);
         let began = Instant::now();
-        let mut look = || {
+        let mut look = || -> Result<bool> {
             // One that has failed is not kept, as it may have a long queue of old errors.
             let current = reader.take().map_or_else(|| ledger.reader(Isolation::Uncommitted), Ok)?;
             let is_superseded = claim.is_superseded(&ledger, &current)?;
@@ -124,11 +120,17 @@ fn keep_looking(mut claim: Claim, clients: &Clients, looks: &watch::Sender<Look>
             reader = current.unassign().ok().map(|()| current);
             Ok(is_superseded)
         };
-        let is_superseded = look().unwrap_or_else(|failure: Failure| {
-            debug!("cannot look for the claim of a newer daemon: {}", failure.cause);
-            false
-        });
-        if looks.send(Look { began, is_superseded }).is_err() || is_superseded {
+        let verdict = match look() {
+            Ok(true) => Err(superseded(clients.settings.stream_name())),
+            Ok(false) => Ok(()),
+            Err(failure) if failure.may_pass() => {
+                debug!("cannot look for the claim of a newer daemon: {}", failure.cause);
+                Ok(())
+            }
+            Err(failure) => Err(failure),
+        };
+        let is_final = verdict.is_err();
+        if looks.send(Look { began, verdict }).is_err() || is_final {
             return;
         }
     }

@@ -97,6 +97,10 @@ pub fn explain(
         Code::UnsupportedFeature => {
             (Severity::Lasting, "check that --kafka names a broker's listener, and not a controller's".to_owned())
         }
+        Code::InvalidTimestamp => (
+            Severity::Passing,
+            "set this host's clock right, or raise message.timestamp.before.max.ms or .after.max.ms of the topic".to_owned(),
+        ),
         Code::SSL => (
             Severity::Passing,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),

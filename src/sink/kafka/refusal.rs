@@ -57,6 +57,7 @@ impl Undelivered {
 pub enum Reason {
     TooLargeForClient,
     TooLargeForTopic { limit: Option<usize> },
+    TooLargeForSegment,
     TooLargeForRequest { limit: Option<usize> },
     Invalid,
 }
@@ -118,9 +119,8 @@ impl Refusals {
     pub fn learn(&mut self, undelivered: &Undelivered, sent: Circumstances) -> bool {
         let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batch_bytes;
         let reason = match undelivered.code {
-            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge if had_own_batch => {
-                Reason::TooLargeForTopic { limit: None }
-            }
+            Code::MessageSizeTooLarge if had_own_batch => Reason::TooLargeForTopic { limit: None },
+            Code::MessageBatchTooLarge if had_own_batch => Reason::TooLargeForSegment,
             Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
                 self.fit_batches_to(sent.batch_bytes / 4);
                 return true;
@@ -183,6 +183,7 @@ impl Refused<'_> {
                 format!("it is larger than the topic's limit of {limit} bytes")
             }
             Reason::TooLargeForTopic { limit: None } => "it is larger than the topic's limit".to_owned(),
+            Reason::TooLargeForSegment => "it is larger than a segment of the topic's log".to_owned(),
             Reason::TooLargeForRequest { limit: Some(limit) } => {
                 format!("it is larger than the broker's limit of {limit} bytes for a request")
             }
@@ -217,6 +218,9 @@ impl Refused<'_> {
                  max.message.bytes=N)",
                 self.topic
             ),
+            Reason::TooLargeForSegment => {
+                format!("raise segment.bytes of topic {} to at least {needed}", self.topic)
+            }
             Reason::TooLargeForRequest { .. } => format!(
                 "raise socket.request.max.bytes on the brokers to at least {}",
                 needed + wire::REQUEST_OVERHEAD

@@ -76,7 +76,8 @@ fn what_was_written_while_a_collection_was_excluded_is_never_published() -> Resu
     stream.insert(0..1)?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
     stream.insert(1..2)?;
-    assert!(stream.optail.catch_up(&["--exclude", &stream.namespace()])?.events()?.is_empty());
+    let narrower = ["--include", &format!("{}.*s", stream.name), "--exclude", &stream.namespace()];
+    assert!(stream.optail.catch_up(&narrower)?.events()?.is_empty());
     stream.insert(2..3)?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [2]);
     Ok(())
@@ -129,5 +130,34 @@ fn other_topics_and_another_cluster_get_a_snapshot_of_their_own() -> Result<()> 
         optail.catch_up(&["--kafka", &broker.address()])?;
         assert_eq!(record_ids(&read_topic(broker, &format!("{}.second", stream.name))?), numbers(0..5));
     }
+    Ok(())
+}
+
+#[test]
+fn two_streams_that_differ_only_in_the_topic_of_a_rule_each_get_all_of_their_events() -> Result<()> {
+    let stream = Stream::new()?.with_snapshot().to(&BROKER);
+    let (plain, topics) =
+        (stream.optail.on_another_host()?, [stream.topic(), format!("{}.other", stream.name)]);
+    let stream = stream.with_settings("[[rule]]\ncollection = 'DB.items'\ntopic = 'DB.other'")?;
+    for (id, optail) in (0..4).zip([&plain, &stream.optail].into_iter().cycle()) {
+        stream.insert(id..id + 1)?;
+        optail.catch_up(&[])?;
+    }
+    assert_eq!(record_ids(&read_topic(&BROKER, &topics[0])?), numbers(0..3));
+    // The second began where the first had stopped, so it got one insert before its copy.
+    assert_eq!(record_ids(&read_topic(&BROKER, &topics[1])?), [1, 0, 1, 2, 3]);
+    Ok(())
+}
+
+#[test]
+fn a_collection_that_another_host_has_excluded_is_copied_when_it_returns() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    stream.insert(0..1)?;
+    stream.optail.on_another_host()?.catch_up(&[])?;
+    stream.insert(1..3)?;
+    stream.items.delete_one(doc! { "_id": 2 }).wait()?;
+    stream.optail.on_another_host()?.catch_up(&["--exclude", &stream.namespace()])?;
+    stream.optail.on_another_host()?.catch_up(&[])?;
+    assert_eq!(published(&stream, "items")?, [0, 0, 1]);
     Ok(())
 }
