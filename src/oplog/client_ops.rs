@@ -4,8 +4,8 @@
 //! the `ns` says, an update may create its document or use any operator, and a key may have fields that it ignores.
 //! The caller finds out the collection and the document, and the operation is then written as a later server logs it.
 
-use super::{DecodeError, Operation};
-use crate::event::Filter;
+use super::{DecodeError, Operation, known, update};
+use crate::event::{Filter, Namespace, UpdateDescription};
 use crate::raw::{Document, DocumentBuf, Value};
 
 impl<'a> Operation<'a> {
@@ -18,6 +18,24 @@ impl<'a> Operation<'a> {
                 // A config server moves chunks with this command.
                 && Filter::default().watches(self.namespace().database())
         })
+    }
+
+    /// For an `applyOps` outside any session. One that a client nests in another is logged alone, without the `$db` that
+    /// marks a client's command, and so looks like one of the batches that later servers make. Those update a user's
+    /// document only together with the tables of an index that is being built.
+    pub(super) fn is_nested_in_client_command(&self) -> bool {
+        let Some(list) = self.o.and_then(|o| o.at(b"applyOps")?.as_array()) else { return false };
+        let listed = || list.fields().filter_map(|element| element.ok()?.1.as_document());
+        let text = |operation: Document<'a>, name: &[u8]| operation.at(name).and_then(Value::as_text);
+        let updates_a_document = |operation| {
+            text(operation, b"op") == Some(b"u")
+                && operation.at(b"isTimeseries").is_none()
+                && text(operation, b"ns").is_some_and(|ns| Filter::default().watches(Namespace::parse(ns)))
+        };
+        !self.from_migrate
+            && !self.is_timeseries
+            && listed().any(updates_a_document)
+            && !listed().any(|operation| text(operation, b"op").is_some_and(known::is_op_without_document))
     }
 
     /// The document's `_id`, if this is an update that does not hold its result.
@@ -39,4 +57,31 @@ impl<'a> Operation<'a> {
         let (o, o2) = if self.op == b"d" { (key.view(), None) } else { (body, Some(key.view())) };
         Ok(Operation { ns: namespace.as_bytes(), o: Some(o), o2, ..*self }.copy())
     }
+
+    /// Like [`as_applied`](Self::as_applied), for consumers that are given updates but no replacements. The update stays
+    /// one if it can be described, and `result` shows that the document was there before. Otherwise it is an insert.
+    pub fn as_update_or_insert(
+        &self,
+        namespace: &str,
+        result: Document<'_>,
+        keeps_inserts: bool,
+    ) -> Result<DocumentBuf, DecodeError> {
+        let sent = self.o.ok_or(DecodeError::Field("o"))?;
+        if !sent.fields().flatten().any(|(name, _)| name.starts_with(b"$")) {
+            // The client did send a replacement, though one without an `_id`.
+            return self.as_applied(namespace, Some(result));
+        }
+        let had_document = update::describe(sent).is_ok_and(|update| has_older_field(result, &update));
+        let (op, o) = if had_document || !keeps_inserts { (b"u", sent) } else { (b"i", result) };
+        let key = DocumentBuf::of("_id", result.get("_id")?.ok_or(DecodeError::Field("_id"))?);
+        Ok(Operation { op, ns: namespace.as_bytes(), o: Some(o), o2: Some(key.view()), ..*self }.copy())
+    }
+}
+
+/// Whether the document has a field that this update cannot have given it.
+fn has_older_field(document: Document<'_>, update: &UpdateDescription<'_>) -> bool {
+    let is_set = |name: &[u8]| {
+        update.updated().any(|(path, _)| matches!(path.strip_prefix(name), Some([] | [b'.', ..])))
+    };
+    document.fields().flatten().any(|(name, _)| name != b"_id" && !is_set(name))
 }

@@ -163,6 +163,10 @@ impl<'a> Entry<'a> {
             let (command, is_retryable) =
                 (operation.o.unwrap_or(Document::EMPTY), multi_op_type == Some(APPLIED_ATOMICALLY));
             let transaction = session.zip(number).map(|(session, number)| Transaction { session, number });
+            entry.operation.is_from_client = session.is_none()
+                && previous.is_none()
+                && multi_op_type.is_none()
+                && operation.is_nested_in_client_command();
             entry.commit.transaction = transaction.filter(|_| !is_retryable);
             entry.role = match link(previous, ts)? {
                 _ if name == b"abortTransaction" => Role::Whole,

@@ -139,6 +139,29 @@ fn an_unknown_form_is_an_error_only_where_it_is_watched() {
 }
 
 #[test]
+fn a_nested_command_of_a_client_is_told_from_a_batch_of_the_server() {
+    let write = |op: &str, ns: &str| doc! { "op": op, "ns": ns, "ui": 1, "o": {} };
+    let list = |operations: &[Document]| doc! { "applyOps": operations };
+    let alone = |operations: &[Document]| entry("c", "admin.$cmd", list(operations));
+    let is_from_client = |entry: &Document| {
+        let raw = entry.to_vec().unwrap();
+        let entry = Entry::parse(raw::Document::new(&raw).unwrap()).unwrap();
+        entry.operations().next().unwrap().unwrap().client_target().is_some()
+    };
+    assert!(is_from_client(&alone(&[write("i", "a.b"), write("u", "a.b")])));
+    for of_the_server in [
+        alone(&[write("i", "a.b"), write("d", "a.b")]),
+        alone(&[write("u", "a.b"), write("ci", "a.b")]),
+        alone(&[write("u", "a.system.buckets.b")]),
+        alone(&[with(write("u", "a.b"), doc! { "isTimeseries": true })]),
+        with(alone(&[write("u", "a.b")]), doc! { "fromMigrate": true }),
+        in_session(list(&[write("u", "a.b")]), Timestamp::ZERO),
+    ] {
+        assert!(!is_from_client(&of_the_server), "{of_the_server}");
+    }
+}
+
+#[test]
 fn moved_data_gives_no_event_whichever_level_says_so() {
     let moved = doc! { "fromMigrate": true };
     let batch = entry(

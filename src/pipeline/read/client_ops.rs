@@ -86,6 +86,13 @@ impl Reader<'_> {
                 return Ok(None);
             }
         }
-        operation.as_applied(name, result.as_ref().map(DocumentBuf::view)).map(Some).map_err(unreadable)
+        let plan = &self.outlet.route_of(namespace).plan;
+        let applied = match result.as_ref().map(DocumentBuf::view) {
+            Some(result) if plan.keeps("update") && !plan.keeps("replace") => {
+                operation.as_update_or_insert(name, result, plan.keeps("insert"))
+            }
+            result => operation.as_applied(name, result),
+        };
+        applied.map(Some).map_err(unreadable)
     }
 }

@@ -82,8 +82,28 @@ fn updates_that_create_their_document(set: &ReplicaSet) -> Result<()> {
         set,
         &[doc! { "op": "i", "ns": &ns, "o": { "_id": 6 }, "o2": { "_id": 7 }, "fromMigrate": true }],
     )?;
+    let nested = |operation| doc! { "op": "c", "ns": "admin.$cmd", "o": { "applyOps": [operation] } };
+    apply_ops(set, &[nested(update(8, diff())), nested(nested(update(9, doc! { "$inc": { "n": 1 } })))])?;
 
     assert_eq!(consume(&stream.optail.catch_up(&[])?.output()?)?, stored(set, &stream.name)?);
+    Ok(())
+}
+
+fn updates_under_a_rule_without_replacements(set: &ReplicaSet) -> Result<()> {
+    let stream = Stream::on(set)?
+        .with_settings("[[rule]]\ncollection = 'DB.items'\noperations = ['insert', 'update', 'delete']")?;
+    let ns = stream.namespace();
+    let update = |id: i32, change| doc! { "op": "u", "ns": &ns, "o2": { "_id": id }, "o": change };
+    let diff = || doc! { "$v": 2, "diff": { "u": { "k": 9 } } };
+    stream.items.insert_one(doc! { "_id": 0, "k": 1, "kept": true }).wait()?;
+    for operation in [update(0, diff()), update(1, diff()), update(0, doc! { "$inc": { "k": 1 } })] {
+        apply_ops(set, &[operation])?;
+    }
+
+    let run = stream.optail.catch_up(&[])?;
+    assert_eq!(operations(&run.events()?), ["insert", "update", "insert", "insert"]);
+    assert_eq!(run.events()?[1]["updateDescription"]["updatedFields"], serde_json::json!({ "k": 9 }));
+    assert_eq!(consume(&run.output()?)?, stored(set, &stream.name)?);
     Ok(())
 }
 
@@ -127,7 +147,9 @@ fn writes_whose_uuid_is_of_another_collection(set: &ReplicaSet) -> Result<()> {
 #[test]
 fn the_consumer_gets_what_an_update_stored() -> Result<()> {
     MONGODB_VERSIONS[..2].iter().try_for_each(|version| {
-        updates_that_create_their_document(&SetPlan { version, ..SetPlan::of(1) }.start()?)
+        let set = SetPlan { version, ..SetPlan::of(1) }.start()?;
+        updates_that_create_their_document(&set)?;
+        updates_under_a_rule_without_replacements(&set)
     })
 }
 
