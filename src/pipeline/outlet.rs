@@ -79,6 +79,11 @@ impl<'a> Outlet<'a> {
         self.routes.get(namespace)
     }
 
+    /// Otherwise no copy of it is owed, and the account need not be able to read it.
+    pub fn publishes_inserts(&mut self, namespace: Namespace<'_>) -> bool {
+        self.settings.decoder.filter.watches(namespace) && self.routes.get(namespace).plan.keeps("insert")
+    }
+
     #[cold]
     fn warn_if_formless(&mut self, event: &Event<'_>) {
         let Event { id, namespace, change, .. } = event;

@@ -1,6 +1,6 @@
-//! What to tell the operator when the stream stops at something that it does not understand.
+//! What to tell the operator when the stream stops at something that it does not understand, or must not publish.
 
-use crate::event::{Cut, EventId, Namespace, Position, Timestamp};
+use crate::event::{Cut, EventId, Namespace, Pattern, Position, Timestamp};
 use crate::failure::Failure;
 use crate::oplog::DecodeError;
 
@@ -38,6 +38,22 @@ pub fn unreadable_next(position: Position, error: &DecodeError) -> Failure {
     Failure::lasting(
         format!("the oplog entry that comes next, {position}, is not understood: {error}"),
         "check that the server is MongoDB itself, and a version that this optail supports",
+    )
+}
+
+/// `rule` hides fields under the old name.
+#[cold]
+pub fn rename_escapes_rule([from, to]: [Namespace<'_>; 2], at: Timestamp, rule: &Pattern) -> Failure {
+    Failure::usage(
+        format!(
+            "{from} was renamed to {to} at {at}, and would be copied under that name with the fields that the rule \
+             for {:?} hides",
+            rule.as_str()
+        ),
+        format!(
+            "give {to} a [[rule]] that hides them, or --exclude it, or publish it as it is by adding a [[rule]] with \
+             nothing but collection = {to}; all that came before the rename is delivered"
+        ),
     )
 }
 

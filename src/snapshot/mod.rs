@@ -217,13 +217,17 @@ impl Snapshots {
 
     /// Consumers of `to` lack its new documents, unless the stream owes them none. It always owes those of a temporary
     /// collection, since they are what a command has just written, and their inserts were left out.
-    pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp, filter: &Filter) {
+    pub fn would_copy_after_rename(&self, from: &str, to: &str, filter: &Filter) -> bool {
         let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
-        let was_owed = [from, to].into_iter().any(|name| is_watched(name) && self.owes(name));
+        let is_owed = [from, to].into_iter().any(|name| is_watched(name) && self.owes(name));
+        is_watched(to) && (is_owed || Namespace::parse(from.as_bytes()).is_temporary() || self.is_wanted())
+    }
+
+    pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp, filter: &Filter) {
+        let starts_a_copy = self.would_copy_after_rename(from, to, filter);
         self.note_drop(from);
         self.note_drop(to);
-        let was_temporary = Namespace::parse(from.as_bytes()).is_temporary();
-        if is_watched(to) && (was_owed || was_temporary || self.is_wanted()) {
+        if starts_a_copy {
             let (number, rename) =
                 (self.next_number(), (from != to).then(|| Rename { from: from.to_owned(), at }));
             self.push_job(Job { rename, ..Job::new(number, Wanted::Named(to.to_owned())) });

@@ -19,8 +19,8 @@ pub struct Agenda {
     topology: Arc<Topology>,
     errands: Errands<News>,
     is_surveying: bool,
-    /// The job that was last surveyed, and the collections that it has yet to begin.
-    listing: Option<(u32, VecDeque<Collection>)>,
+    /// The job that was last surveyed, and the collections that it has yet to begin, or why it cannot.
+    listing: Option<(u32, Result<VecDeque<Collection>>)>,
     /// No copy goes on until the stream has come this far. An earlier attempt may have published changes up to here,
     /// which a copy must not undo; and a name in the listing may stand for another collection before then.
     horizon: Option<Timestamp>,
@@ -32,6 +32,13 @@ enum News {
     Surveyed {
         job: Option<u32>,
         outcome: Result<Survey>,
+    },
+    /// The job's one collection cannot be listed or read. That stops the stream only if the job is still owed at `time`,
+    /// since the oplog may already hold the drop that ends it.
+    Refused {
+        job: u32,
+        failure: Failure,
+        time: Timestamp,
     },
     Replied,
 }
@@ -72,7 +79,12 @@ impl Agenda {
                 News::Surveyed { job, outcome } => {
                     let Survey { collections, time } = outcome?;
                     self.horizon = self.horizon.max(Some(time));
-                    self.listing = job.map(|job| (job, collections.into()));
+                    self.listing = job.map(|job| (job, Ok(collections.into())));
+                    self.is_surveying = false;
+                }
+                News::Refused { job, failure, time } => {
+                    self.horizon = self.horizon.max(Some(time));
+                    self.listing = Some((job, Err(failure)));
                     self.is_surveying = false;
                 }
                 News::Replied => {}
@@ -84,32 +96,30 @@ impl Agenda {
             self.is_surveying = true;
             let (stream, topology, job) =
                 (Arc::clone(&self.stream), Arc::clone(&self.topology), unlisted.cloned());
-            self.errands.spawn(async move {
-                let outcome = survey_patiently(&stream, &topology, job.as_ref(), position).await;
-                News::Surveyed { job: job.map(|job| job.number), outcome }
-            });
+            self.errands.spawn(async move { survey_job(&stream, &topology, job, position).await });
         }
         Ok(())
     }
 
     /// The next collection to begin. One that is being copied already must finish first.
-    pub fn next_collection(&mut self, snapshots: &mut Snapshots) -> Option<String> {
-        let (number, collections) = self.listing.as_mut()?;
-        let job = snapshots.next_job().filter(|job| job.number == *number)?;
+    pub fn next_collection(&mut self, snapshots: &mut Snapshots) -> Result<Option<String>> {
+        let Some((number, collections)) = &mut self.listing else { return Ok(None) };
+        let Some(job) = snapshots.next_job().filter(|job| job.number == *number) else { return Ok(None) };
+        let collections = collections.as_mut().map_err(|failure| failure.clone())?;
         while let Some(collection) = collections.front() {
             if job.wants(&collection.name) {
                 match reason_to_pass_over(&self.stream, collection) {
                     Some(reason) => warn!("{} is not copied: {reason}", collection.namespace()),
                     None if snapshots.copies().iter().any(|copy| copy.name == collection.name) => {
-                        return None;
+                        return Ok(None);
                     }
-                    None => return collections.pop_front().map(|collection| collection.name),
+                    None => return Ok(collections.pop_front().map(|collection| collection.name)),
                 }
             }
             collections.pop_front();
         }
         snapshots.close_job();
-        None
+        Ok(None)
     }
 
     fn await_request(&mut self) {
@@ -138,6 +148,17 @@ impl Agenda {
     }
 }
 
+async fn survey_job(stream: &Stream, topology: &Topology, job: Option<Job>, position: Timestamp) -> News {
+    let outcome = survey_patiently(stream, topology, job.as_ref(), position).await;
+    if let (Some(job), Err(failure)) = (&job, &outcome)
+        && let Some(name) = job.wanted.name()
+        && let Ok(Survey { time, .. }) = survey_patiently(stream, topology, None, position).await
+    {
+        return News::Refused { job: job.number, failure: naming_the_copy(name, failure), time };
+    }
+    News::Surveyed { job: job.map(|job| job.number), outcome }
+}
+
 /// Tries until it succeeds or fails for good. The daemon is not ready meanwhile.
 async fn survey_patiently(
     stream: &Stream,
@@ -159,21 +180,24 @@ async fn survey_patiently(
                 _fault = Some(stream.progress.activity.faults.report(&failure.cause));
                 retries.pause_after(&failure).await;
             }
-            outcome => return outcome.map_err(|failure| naming_the_copy(wanted, failure)),
+            outcome => return outcome,
         }
     }
 }
 
 /// Nobody asked for such a copy, and the account may never have needed to read a collection before.
-fn naming_the_copy(wanted: Option<&Wanted>, failure: Failure) -> Failure {
-    let Some(name) = wanted.and_then(Wanted::name) else { return failure };
+fn naming_the_copy(name: &str, failure: &Failure) -> Failure {
     let namespace = Namespace::parse(name.as_bytes());
     Failure {
         cause: format!(
             "{namespace} has documents that only a snapshot can publish, as after $out or a rename, but {}",
             failure.cause
         ),
-        ..failure
+        fix: format!(
+            "{}. To go on without the copy, --exclude {namespace}, leave out its inserts with a rule, or drop it",
+            failure.fix
+        ),
+        severity: failure.severity,
     }
 }
 

@@ -16,7 +16,7 @@ impl Copier {
     /// The marker comes before the plan, so whatever the scan leaves out is inserted after the marker.
     pub(super) async fn begin_copies(&mut self, outlet: &mut Outlet<'_>, time: Timestamp) -> Result<()> {
         while outlet.snapshots.copies().len() < self.stream.settings.snapshot.parallelism.into()
-            && let Some(name) = self.agenda.next_collection(&mut outlet.snapshots)
+            && let Some(name) = self.agenda.next_collection(&mut outlet.snapshots)?
         {
             let copy = outlet.snapshots.begin(name);
             self.mark(outlet, &copy, time, Change::SnapshotBegin).await?;
@@ -132,6 +132,25 @@ impl Copier {
             Ok(())
         }
     }
+}
+
+/// A copy may have become owed under other settings. It goes before it is listed, which the account may not be allowed.
+pub(super) fn give_up_unpublished(outlet: &mut Outlet<'_>) {
+    let gives_up = |outlet: &mut Outlet<'_>, name: &str| {
+        let namespace = Namespace::parse(name.as_bytes());
+        let is_unpublished = !outlet.publishes_inserts(namespace);
+        if is_unpublished {
+            warn!("the copy of {namespace} is given up, as its inserts are no longer published");
+            outlet.snapshots.note_drop(name);
+        }
+        is_unpublished
+    };
+    for name in Vec::from_iter(outlet.snapshots.copies().iter().map(|copy| copy.name.clone())) {
+        gives_up(outlet, &name);
+    }
+    while let Some(name) = outlet.snapshots.next_job().and_then(|job| job.wanted.name()).map(str::to_owned)
+        && gives_up(outlet, &name)
+    {}
 }
 
 fn announce(namespace: Namespace<'_>, Plan { scan, expected }: &Plan, address: &str) {

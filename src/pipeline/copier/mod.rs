@@ -88,6 +88,7 @@ impl Copier {
     pub async fn publish_and_tend(&mut self, reader: &mut Reader<'_>) -> Result<()> {
         let (time, oldest_prepared, outlet) = (reader.reached(), reader.oldest_prepared(), reader.outlet());
         self.publish_chunks(outlet, time).await?;
+        lifecycle::give_up_unpublished(outlet);
         self.agenda.tend(&mut outlet.snapshots, time)?;
         self.take_plans(&mut outlet.snapshots)?;
         if self.agenda.allows_copies_at(time) {

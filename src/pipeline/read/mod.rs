@@ -265,7 +265,7 @@ impl<'a> Reader<'a> {
             let event = Event { id, commit, namespace, change };
             if matches!(event.change, Change::Drop | Change::Rename { .. }) {
                 Box::pin(self.queue_all(waiting, archive)).await?;
-                self.redirect_snapshots(&event, archive.is_none());
+                self.redirect_snapshots(&event, archive.is_none())?;
             } else if self.outlet.snapshots.note_change(namespace, &event.change) {
                 warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
             }
@@ -277,7 +277,7 @@ impl<'a> Reader<'a> {
         {
             // Every shard renames its part of a collection, but only one of them gives the event.
             Box::pin(self.queue_all(waiting, archive)).await?;
-            self.note_rename(ends, id.ts);
+            self.note_rename(ends, id.ts)?;
         } else if archive.is_some()
             && let Some(clone) = self.clone_to_copy(shard, operation)
         {

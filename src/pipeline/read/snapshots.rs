@@ -7,50 +7,75 @@ use tracing::{info, warn};
 
 use super::Reader;
 use crate::event::{Change, Event, Namespace, Timestamp};
+use crate::failure::Result;
 use crate::oplog::Operation;
+use crate::pipeline::stop::rename_escapes_rule;
+use crate::route::Rule;
 use crate::snapshot::Wanted;
 
 impl Reader<'_> {
     /// For a drop or a rename.
     #[cold]
-    pub(super) fn redirect_snapshots(&mut self, event: &Event<'_>, is_replay: bool) {
+    pub(super) fn redirect_snapshots(&mut self, event: &Event<'_>, is_replay: bool) -> Result<()> {
         let Event { id, namespace, change, .. } = event;
-        let (snapshots, name) = (&mut self.outlet.snapshots, namespace.full_name());
-        if snapshots.copies().iter().any(|copy| copy.name == name) {
-            info!("the copy of {namespace} ends with its {}", change.operation());
-        }
+        let name = namespace.full_name();
+        let was_being_copied = self.outlet.snapshots.copies().iter().any(|copy| copy.name == name);
         match change {
             Change::Rename { to, .. } if is_replay && namespace.is_temporary() => warn!(
                 "a command such as $out replaced {to} (event {id}), and a replay cannot publish its new documents; \
                  copy them from the server with `optail snapshot`"
             ),
-            Change::Rename { to, .. } => self.note_rename([*namespace, *to], id.ts),
-            _ if self.doubts_drops => self.note_rename([*namespace; 2], id.ts),
-            _ => snapshots.note_drop(&name),
+            Change::Rename { to, .. } => self.note_rename([*namespace, *to], id.ts)?,
+            _ if self.doubts_drops => self.note_rename([*namespace; 2], id.ts)?,
+            _ => self.outlet.snapshots.note_drop(&name),
         }
+        if was_being_copied {
+            info!("the copy of {namespace} ends with its {}", change.operation());
+        }
+        Ok(())
     }
 
-    pub(super) fn note_rename(&mut self, ends @ [_, target]: [Namespace<'_>; 2], at: Timestamp) {
+    /// A failure leaves what is owed as it was, so the next run comes to the same decision unless its settings differ.
+    pub(super) fn note_rename(
+        &mut self,
+        ends @ [_, target]: [Namespace<'_>; 2],
+        at: Timestamp,
+    ) -> Result<()> {
         let [from, to] = ends.map(Namespace::full_name);
-        if self.publishes_inserts(target) {
-            self.outlet.snapshots.note_rename(&from, &to, at, &self.settings.decoder.filter);
+        if self.outlet.publishes_inserts(target) {
+            let filter = &self.settings.decoder.filter;
+            if let Some(rule) = rule_left_behind(&self.settings.rules.list, ends)
+                && self.outlet.snapshots.would_copy_after_rename(&from, &to, filter)
+            {
+                return Err(rename_escapes_rule(ends, at, &rule.collections));
+            }
+            self.outlet.snapshots.note_rename(&from, &to, at, filter);
         } else {
             self.outlet.snapshots.note_drop(&from);
             self.outlet.snapshots.note_drop(&to);
         }
+        Ok(())
     }
 
     /// `cloneCollectionAsCapped` fills its target with inserts that are marked as a migration, and so give no events.
     /// A cluster does not have that command, and there the mark means that documents are only moving between shards.
     pub(super) fn clone_to_copy(&mut self, shard: usize, operation: &Operation<'_>) -> Option<Wanted> {
         let target = operation.silent_insert().filter(|_| self.outlet.standings[shard].shard.is_none())?;
-        let name = self.publishes_inserts(target).then(|| target.full_name())?;
+        let name = self.outlet.publishes_inserts(target).then(|| target.full_name())?;
         (!self.outlet.snapshots.awaits_clone(&name)).then_some(Wanted::Capped(name))
     }
+}
 
-    /// Otherwise no copy is owed, and the account need not be able to read the collection.
-    fn publishes_inserts(&mut self, namespace: Namespace<'_>) -> bool {
-        self.settings.decoder.filter.watches(namespace)
-            && self.outlet.route_of(namespace).plan.keeps("insert")
-    }
+/// The rule that hides fields under the old name, unless the new name has such a rule too, or a bare one.
+fn rule_left_behind<'r>(rules: &'r [Rule], [from, to]: [Namespace<'_>; 2]) -> Option<&'r Rule> {
+    let of = |namespace| rules.iter().filter(move |rule| rule.collections.matches(namespace));
+    // A pattern matches the name of a temporary collection only by chance.
+    let hiding = of(from).find(|rule| rule.redacts() && !from.is_temporary())?;
+    (!of(to).any(|rule| rule.redacts() || is_bare(rule))).then_some(hiding)
+}
+
+fn is_bare(rule: &Rule) -> bool {
+    let Rule { topic, operations, spread, tombstones, value, .. } = rule;
+    !rule.redacts()
+        && matches!((topic, operations, spread, tombstones, value), (None, None, None, None, None))
 }

@@ -100,6 +100,9 @@ async fn await_commit(roster: &Roster, member: &Member, term: i64, time: Timesta
 }
 
 async fn list(member: &Member, filter: &Filter, wanted: &Wanted) -> Result<Vec<Collection>> {
+    if wanted.name().is_some_and(|name| !filter.watches(Namespace::parse(name.as_bytes()))) {
+        return Ok(Vec::new());
+    }
     let databases = match wanted.databases(filter) {
         Some(named) => named.into_iter().map(str::to_owned).collect(),
         None => member.databases().await?,

@@ -3,6 +3,7 @@
 
 mod commands;
 mod outputs;
+mod renames;
 
 use std::collections::BTreeMap;
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use bson::{Timestamp, doc};
+use xtask::Wait;
 use xtask::pool::Pool;
 
 use super::{HIDE_PINS, PIN, aggregate_out, elsewhere, fill, held, stored};
@@ -92,6 +93,40 @@ fn an_account_that_may_not_read_the_target_stops_until_it_is_granted_that() -> R
         .admin(doc! { "grantRolesToUser": "tailer", "roles": [{ "role": "read", "db": &stream.name }] })?;
     SECURE_SET.mark_on_all()?;
     assert_eq!(ids(&copies(&stream.optail.catch_up(&[])?.events()?)), numbers(0..10));
+    Ok(())
+}
+
+#[test]
+fn each_way_to_go_on_without_the_copy_of_an_unreadable_target_works() -> Result<()> {
+    SECURE_SET.admin(doc! { "createUser": "follower", "pwd": PASSWORD, "roles": ["optail"] })?;
+    for way in ["exclude", "include", "rule", "drop"] {
+        let stream = Stream::through(&SECURE_SET, &uri(&format!("follower:{ESCAPED_PASSWORD}@"), ""))?;
+        let target = format!("{}.target_out", stream.name);
+        fill(&SECURE_SET, &elsewhere(&stream), "source")?;
+        aggregate_out(&SECURE_SET, &stream, "target_out")?;
+        stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.says(&[&target, "or drop it"])?;
+
+        let items = stream.namespace();
+        let stream = match way {
+            "exclude" => stream.with(&["--exclude", &target]),
+            "include" => stream.with(&["--include", &items]),
+            "rule" => stream
+                .with_settings("[[rule]]\ncollection = 'DB.target_out'\noperations = ['update', 'delete']")?,
+            _ => {
+                SECURE_SET.collection(&stream.name, "target_out").drop().wait()?;
+                stream
+            }
+        };
+        stream.insert(0..1)?;
+        SECURE_SET.mark_on_all()?;
+        let mut events = stream.optail.catch_up(&[])?.events()?;
+        events.retain(|event| event["operationType"] == "insert");
+        assert_eq!(ids(&events), [0], "{way}");
+        assert!(
+            !stream.optail.checkpoint(&["show"])?.exits_with(0)?.output()?.contains(r#""snapshot""#),
+            "{way}"
+        );
+    }
     Ok(())
 }
 
