@@ -7,7 +7,7 @@ use mongodb::options::{ConnectionString, Credential, Tls, TlsOptions};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tracing::warn;
 
-use self::options::Options;
+use self::options::{Options, hides_an_essential_option};
 use self::password_file::PasswordFile;
 use super::{Flags, secret};
 use crate::failure::{Failure, Result};
@@ -96,6 +96,9 @@ fn parse(
         return Err(unescaped_credentials());
     }
     let user_info = credentials(user_info, username, password)?;
+    if hides_an_essential_option(before_options) {
+        return Err(Failure::usage("--uri is not valid: it has an option before its ?", FORM));
+    }
     let options = Options::sort(query)?;
 
     let with = |user_info: Option<&str>| {
@@ -112,9 +115,10 @@ fn parse(
         }
     })?;
     // Like the driver's own TLS options, this one turns TLS on unless the URI turns it off.
-    if let Some(allowed) = options.allow_invalid_hostnames
-        && let Tls::Enabled(tls) = parsed.tls.get_or_insert_with(|| Tls::Enabled(TlsOptions::default()))
-    {
+    if options.allow_invalid_hostnames == Some(true) {
+        parsed.tls.get_or_insert_with(|| Tls::Enabled(TlsOptions::default()));
+    }
+    if let (Some(allowed), Some(Tls::Enabled(tls))) = (options.allow_invalid_hostnames, &mut parsed.tls) {
         tls.allow_invalid_hostnames = Some(allowed);
     }
     Ok((parsed, options.ignored.iter().map(ToString::to_string).collect()))

@@ -4,6 +4,8 @@
 //! refuses it. So the options are sorted here first. One that may have been meant to secure the connection or to
 //! choose the server is never ignored, since optail would then connect in a way that the user did not intend.
 
+use std::time::Duration;
+
 use mongodb::options::ConnectionString;
 
 use crate::failure::{Failure, Result};
@@ -65,7 +67,19 @@ const ALLOW_INVALID_HOSTNAMES: [&str; 2] = ["tlsAllowInvalidHostnames", "sslInva
 const REVOCATION_CHECKS: [&str; 2] = ["tlsDisableCertificateRevocationCheck", "tlsDisableOCSPEndpointCheck"];
 
 /// An unknown name that starts like this is about TLS, signing in, or the way to the server.
-const SECURITY_PREFIXES: [&str; 8] = ["tls", "ssl", "tsl", "auth", "cert", "user", "pass", "proxy"];
+const SECURITY_PREFIXES: [&str; 6] = ["tsl", "auth", "cert", "user", "pass", "proxy"];
+
+/// So is one that has any of these in it, such as `useSSL`.
+const ENCRYPTION_WORDS: [&str; 4] = ["tls", "ssl", "encrypt", "secur"];
+
+/// Studio 3T keeps notes of its own in a URI, beside the real options.
+const STUDIO_3T_PREFIX: &str = "3t.";
+
+/// They loosen the checks of TLS, and so mean nothing without it.
+const RELAXATIONS: [&str; 2] = ["tlsAllowInvalidCertificates", "tlsInsecure"];
+
+/// The driver refuses to send heartbeats more often.
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub struct Options<'a> {
@@ -88,20 +102,25 @@ impl<'a> Options<'a> {
     pub fn sort(query: &'a str) -> Result<Self> {
         let mut options = Self::default();
         for (pair, number) in query.split('&').zip(1..).filter(|(pair, _)| !pair.is_empty()) {
-            let is_name =
-                |name: &str| name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
             let malformed =
                 || refusal(&format!("its option number {number} is not one NAME=VALUE"), SEPARATE);
             let (name, value) =
                 pair.split_once('=').filter(|(name, _)| is_name(name)).ok_or_else(malformed)?;
+            if hides_an_essential_option(value) {
+                return Err(malformed());
+            }
             if !options.take(name, value)? {
-                // In `a=1;tls=true`, the second option would be ignored with the first.
+                // In `a=1;w=2`, the second option would be ignored with the first, and not be named.
                 if value.contains('=') && value.contains([';', '?', ',', ' ']) {
                     return Err(malformed());
                 }
                 check_harmless(name)?;
                 options.ignored.push(name);
             }
+        }
+        if options.kept.iter().any(|(name, value)| is_in(&["tls", "ssl"], name) && value == "false") {
+            let idle = options.kept.extract_if(.., |(name, _)| is_in(&RELAXATIONS, name));
+            options.ignored.extend(idle.map(|(name, _)| name));
         }
         Ok(options)
     }
@@ -141,16 +160,30 @@ impl<'a> Options<'a> {
     }
 }
 
-const SEPARATE: &str = "separate the options with &, and percent-encode any & within a value";
+const SEPARATE: &str = "separate the options with &, and percent-encode any & or = within a value";
+
+/// In `w=majority;tls=true`, the driver would take all after the first `=` for one value, and connect without TLS.
+pub fn hides_an_essential_option(text: &str) -> bool {
+    let later_parts = text.split(|sign: char| ";?,#|/&".contains(sign) || sign.is_whitespace()).skip(1);
+    let mut names = later_parts.filter_map(|part| Some(part.split_once('=')?.0));
+    names.any(|name| is_name(name) && check_harmless(name).is_err())
+}
+
+fn is_name(text: &str) -> bool {
+    text.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
+}
 
 fn is_understood(name: &str, value: &str) -> bool {
     // To other drivers, a pool size of 0 means no limit.
-    ConnectionString::parse(format!("mongodb://host/?{name}={value}"))
-        .is_ok_and(|it| it.max_pool_size != Some(0))
+    ConnectionString::parse(format!("mongodb://host/?{name}={value}")).is_ok_and(|it| {
+        it.max_pool_size != Some(0)
+            && it.max_connecting != Some(0)
+            && it.heartbeat_frequency.is_none_or(|pause| pause >= SHORTEST_HEARTBEAT)
+    })
 }
 
 fn check_harmless(name: &str) -> Result<()> {
-    if is_in(&TUNING, name) || is_in(&REVOCATION_CHECKS, name) {
+    if is_in(&TUNING, name) || is_in(&REVOCATION_CHECKS, name) || name.starts_with(STUDIO_3T_PREFIX) {
         return Ok(());
     }
     let lower = name.to_ascii_lowercase();
@@ -158,7 +191,8 @@ fn check_harmless(name: &str) -> Result<()> {
     let nearest = ESSENTIAL.into_iter().chain(ALLOW_INVALID_HOSTNAMES).min_by_key(|known| distance(known));
     let fix = match nearest.filter(|known| distance(known) <= (known.len() / 3).min(2)) {
         Some(meant) => format!("write {meant}, or remove it"),
-        None if SECURITY_PREFIXES.iter().any(|prefix| lower.starts_with(prefix)) => {
+        None if SECURITY_PREFIXES.iter().any(|prefix| lower.starts_with(prefix))
+ || ENCRYPTION_WORDS.iter().any(|word| lower.contains(word)) => {
             "it seems to be about TLS, signing in or a proxy, so it is not ignored. Remove it, or use an option that \
              docs/security.md lists"
                 .to_owned()

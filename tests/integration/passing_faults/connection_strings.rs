@@ -27,3 +27,43 @@ fn a_misspelt_tls_or_authentication_option_is_refused_by_name() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_uri_that_asks_for_tls_in_a_wrong_way_never_connects_in_plaintext() -> Result<()> {
+    let stream = Stream::new()?;
+    for wish in [
+        "?w=majority;tls=true",
+        "?w=majority,ssl=true",
+        "?appName=x;tls=true",
+        "?retryWrites=true&w=majority?tls=true",
+        "?authSource=admin tls=true",
+        "?useSSL=true",
+        "?requireTLS=true",
+        "?enableTls=true",
+        "app&tls=true",
+        "tls=true",
+    ] {
+        let uri = format!("mongodb://{}/{wish}", SET.members[0].address());
+        stream
+            .optail
+            .spawn(&["--uri", &uri, "--until", "now"])?
+            .exits_with(2)?
+            .says(&["--uri is not valid"])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn options_that_do_not_ask_for_tls_connect_without_it() -> Result<()> {
+    for options in [
+        "tlsAllowInvalidHostnames=false",
+        "tls=false&tlsInsecure=false",
+        "tlsAllowInvalidCertificates=false&ssl=false",
+        "heartbeatFrequencyMS=100&maxConnecting=0&appName=team;env=prod",
+    ] {
+        let stream = Stream::through(&SET, &format!("{}&{options}", SET.uri()))?;
+        stream.insert(0..1)?;
+        assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0], "{options}");
+    }
+    Ok(())
+}
