@@ -1,5 +1,7 @@
 //! Which shards and members answer, and in what state and version.
 
+use std::sync::Arc;
+
 use futures_util::future::join_all;
 
 use super::{Report, in_time};
@@ -10,7 +12,7 @@ use crate::retry::retrying;
 use crate::source::{Deployment, Seat, Shard, Topology, untested};
 
 pub struct MongoDb {
-    pub deployment: Deployment,
+    pub deployment: Arc<Deployment>,
     /// The shards that answer.
     pub topology: Topology,
     /// The names of those that do not, or `None` if the shards could not be listed.
@@ -37,7 +39,7 @@ pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb
     for shard in &topology.shards {
         examine_set(shard, settings.follow, report).await;
     }
-    Some(MongoDb { deployment, topology, absent: listed.map(|_| absent) })
+    Some(MongoDb { deployment: Arc::new(deployment), topology, absent: listed.map(|_| absent) })
 }
 
 /// For the start of a line about this shard.

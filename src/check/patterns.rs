@@ -23,6 +23,17 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
         }
     }
 
+    for doubt in settings.rules.unmatched.doubts(|doubt| !inventory.covers(Some(&doubt.pattern))) {
+        report.warn(
+            &format!(
+                "optail cannot list collections to confirm {doubt}, so the stream stops at a collection with nearly \
+                 that name, unless the oplog still shows one that the pattern matches"
+            ),
+            "grant `listCollections` (and `listDatabases` for a * in a database's name), or give each such \
+             collection a [[rule]] with nothing but its `collection`",
+        );
+    }
+
     if let Some(left_out) = inventory.left_out_time_series(filter) {
         report.warn(&left_out.cause, &left_out.fix);
     }

@@ -36,7 +36,7 @@ use crate::format::debezium::Schemas;
 use crate::format::key::RecordKey;
 use crate::oplog::Decoder;
 use crate::order::Follow;
-use crate::route::{HashKey, RecordValue, Rules, Topics};
+use crate::route::{Doubt, HashKey, Purpose, RecordValue, Rules, Topics, Unmatched};
 
 const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 
@@ -94,7 +94,8 @@ impl Settings {
             },
             rules: Rules {
                 list: flags.rules,
-                unmatched: Vec::new(),
+                unmatched: Unmatched::default(),
+                included: Vec::new(),
                 hash_key: hash_key.as_deref().filter(|key| !key.is_empty()).map(HashKey::new),
                 tombstones: tombstones.unwrap_or(debezium),
                 value: value.unwrap_or(RecordValue::Event),
@@ -139,7 +140,7 @@ impl Settings {
         self.selection.in_question().chain(self.redacted_patterns().cloned()).collect()
     }
 
-    /// Settles what depends on the collections that exist: which commas make lists, and which rules match nothing.
+    /// Settles what depends on the collections that exist: which commas make lists, and which patterns match nothing.
     pub fn resolve_names(&mut self, exists: Exists<'_>) -> Result<()> {
         self.decoder.filter = self.selection.filter(exists);
         let Filter { include, exclude } = &self.decoder.filter;
@@ -147,8 +148,21 @@ impl Settings {
         exclude.iter().try_for_each(|pattern| check_is_no_regex("--exclude", pattern, exists))?;
         self.redacted_patterns()
             .try_for_each(|pattern| check_is_no_regex("the rule for", pattern, exists))?;
-        let unmatched = self.redacted_patterns().filter(|pattern| exists(pattern) != Some(true));
-        self.rules.unmatched = unmatched.cloned().collect();
+
+        let redactions = self.rules.list.iter().filter(|rule| rule.redacts());
+        let redactions =
+            redactions.map(|rule| (Purpose::Redaction, (&rule.collections, rule.other_readings())));
+        let exclusions =
+            self.selection.exclude_readings().filter(|(it, _)| exclude.contains(it) && !it.is_internal());
+        let doubts = redactions.chain(exclusions.map(|readings| (Purpose::Exclusion, readings))).map(
+            |(purpose, (pattern, other_readings))| Doubt {
+                purpose,
+                pattern: pattern.clone(),
+                other_readings,
+            },
+        );
+        self.rules.unmatched = Unmatched::new(doubts.filter(|doubt| exists(&doubt.pattern) != Some(true)));
+        self.rules.included.clone_from(include);
         Ok(())
     }
 

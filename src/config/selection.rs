@@ -9,9 +9,7 @@ use tracing::info;
 
 use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
-
-const NO_REGEX: &str = "a pattern is no regular expression: write `db` or `db.collection`, with `*` for any run of \
-     characters (or for an odd one in a name), and commas between patterns";
+use crate::route::{NO_REGEX, other_readings};
 
 /// Far more likely in a regular expression, or in a shell's pattern, than in a name.
 const REGEX_SIGNS: [&str; 9] = ["\\", "|", "^", "[", "{", ".+", ".?", "(.*", "(?"];
@@ -23,6 +21,8 @@ pub type Exists<'a> = &'a dyn Fn(&Pattern) -> Option<bool>;
 #[derive(Debug, Clone)]
 pub struct PatternList {
     items: Vec<Pattern>,
+    /// The items as they were written, since a pattern does not tell `db` from `db.*`.
+    texts: Vec<String>,
     /// The whole text as one pattern, if it has a comma or space around it.
     literal: Option<Pattern>,
     /// A variable cannot be repeated as a flag can, so there a list is the rule and a name with a comma the exception.
@@ -34,12 +34,14 @@ impl FromStr for PatternList {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if !text.contains(',') && text.trim() == text {
-            return Ok(Self { items: vec![pattern(text)?], literal: None, is_from_variable: false });
+            let (items, texts) = (vec![pattern(text)?], vec![text.to_owned()]);
+            return Ok(Self { items, texts, literal: None, is_from_variable: false });
         }
-        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
-        match items.map(pattern).collect::<Result<Vec<_>, _>>()? {
+        let texts =
+            Vec::from_iter(text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned));
+        match texts.iter().map(|item| pattern(item)).collect::<Result<Vec<_>, _>>()? {
             items if items.is_empty() => Err("write `db` or `db.collection`".to_owned()),
-            items => Ok(Self { items, literal: text.parse().ok(), is_from_variable: false }),
+            items => Ok(Self { items, texts, literal: text.parse().ok(), is_from_variable: false }),
         }
     }
 }
@@ -85,6 +87,11 @@ impl PatternList {
         }
     }
 
+    /// Each item, with its [`other_readings`].
+    fn readings(&self) -> impl Iterator<Item = (&Pattern, Vec<Pattern>)> {
+        self.items.iter().zip(self.texts.iter().map(|text| other_readings(text)))
+    }
+
     fn both_readings(&self) -> Vec<Pattern> {
         self.items.iter().chain(&self.literal).cloned().collect()
     }
@@ -118,6 +125,14 @@ impl Selection {
             each.cloned().collect()
         };
         Filter { include: written(&self.include), exclude: written(&self.exclude) }
+    }
+
+    pub fn include_readings(&self) -> impl Iterator<Item = (&Pattern, Vec<Pattern>)> {
+        self.include.iter().flat_map(PatternList::readings)
+    }
+
+    pub(super) fn exclude_readings(&self) -> impl Iterator<Item = (&Pattern, Vec<Pattern>)> {
+        self.exclude.iter().flat_map(PatternList::readings)
     }
 
     pub(super) fn in_question(&self) -> impl Iterator<Item = Pattern> {

@@ -16,7 +16,7 @@ use crate::format::key::RecordKey;
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::oplog::DecodeError;
 use crate::raw::Malformed;
-use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, place};
+use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, Rules, place};
 use crate::sink::{Destination, Record, Records};
 
 /// Roughly what an event's own fields take.
@@ -47,6 +47,7 @@ pub struct Encoder {
     mode: JsonMode,
     key: RecordKey,
     for_kafka: bool,
+    rules: Rules,
 }
 
 /// Where a document goes, and what it was partitioned by before this change, if that differs.
@@ -84,7 +85,12 @@ impl<'a> Publication<'a> {
 
 impl Encoder {
     pub fn new(settings: &Settings) -> Self {
-        Self { mode: settings.json, key: settings.key, for_kafka: settings.kafka.is_some() }
+        Self {
+            mode: settings.json,
+            key: settings.key,
+            for_kafka: settings.kafka.is_some(),
+            rules: settings.rules.clone(),
+        }
     }
 
     /// Adds the events to `records`, up to the first that fails. Of that one, no part is kept.
@@ -126,7 +132,7 @@ impl Encoder {
         now_millis: u64,
     ) -> Result<Option<bool>> {
         let Publication { event, route, images, exact, .. } = *publication;
-        check_spelling(&route.plan, event.namespace)?;
+        check_spelling(&self.rules, route)?;
         let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
         let places = place(event, exact, &route.plan.spread).map_err(|error| unreadable(error.into()))?;
         if route.plan.value == RecordValue::Document

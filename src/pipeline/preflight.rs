@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use tracing::warn;
 
-use super::blocking;
+use super::{Route, blocking};
 use crate::config::{Format, PoolMode, Settings};
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::{Plan, Rule, Spread, nearly_matches};
+use crate::route::{Finding, NO_REGEX, Rule, Rules, Spread};
 use crate::sink::Output;
 use crate::source::{Collection, Deployment};
 
@@ -17,16 +17,23 @@ use crate::source::{Collection, Deployment};
 /// checks at its first change.
 pub async fn check_rules(settings: &Settings, deployment: &Deployment, output: &Output) -> Result<()> {
     let (rules, filter) = (&settings.rules, &settings.decoder.filter);
+    check_readings(settings, deployment).await?;
     let names_fields = |rule: &Rule| rule.redacts() || matches!(rule.spread, Some(Spread::ByField(_)));
     if filter.exclude.is_empty() && !rules.list.iter().any(names_fields) {
         return Ok(());
     }
     let inventory = deployment.inventory(filter).await?;
     let collections = Vec::from_iter(inventory.watched(filter));
-    for namespace in collections.iter().map(|it| it.namespace()) {
-        rules.misspelt_for(namespace).map_or(Ok(()), |pattern| Err(misspelt_rule(pattern, namespace)))?;
+    for doubt in rules.unmatched.doubts(|doubt| inventory.confirms(doubt)) {
+        rules.unmatched.settle(&doubt, Ok(Finding::Exists));
     }
-    check_exclusions(settings, deployment, &collections).await?;
+    for namespace in collections.iter().map(|it| it.namespace()) {
+        for doubt in rules.doubts_about(namespace) {
+            let finding = deployment.search_for(&doubt).await?;
+            doubt.judge(finding, namespace)?;
+            rules.unmatched.settle(&doubt, Ok(finding));
+        }
+    }
     warn_of_idle_redaction(settings, &collections);
     collections.iter().try_for_each(|collection| check_partition_field(settings, collection))?;
 
@@ -63,35 +70,51 @@ pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<(
     ))
 }
 
-/// An exclusion often stands for what does not exist, so only one that nearly names a watched collection is doubted.
-async fn check_exclusions(
-    settings: &Settings,
-    deployment: &Deployment,
-    watched: &[&Collection],
-) -> Result<()> {
-    let (rules, filter) = (&settings.rules.list, &settings.decoder.filter);
-    let is_named = |collection: &Collection| {
-        let mut patterns = filter.include.iter().chain(rules.iter().map(|rule| &rule.collections));
-        patterns.any(|pattern| pattern.as_str() == collection.name)
-    };
-    for pattern in filter.exclude.iter().filter(|pattern| !pattern.is_internal()) {
-        let mut near = watched.iter().filter(|it| nearly_matches(pattern, it.namespace()));
-        let Some(meant) = near.find(|it| !is_named(it)) else { continue };
-        let excluded = Filter { include: vec![pattern.clone()], exclude: Vec::new() };
-        if deployment.inventory(&excluded).await?.rules_out(pattern) {
-            let meant = meant.namespace();
-            return Err(Failure::usage(
-                format!(
-                    "--exclude {:?} matches nothing that exists, and {meant} would be published",
-                    pattern.as_str()
-                ),
-                format!(
-                    "did you mean {meant}? If not, remove that exclusion, or add a [[rule]] with collection = {meant}"
-                ),
-            ));
-        }
+/// Refuses an `--include`, or a rule that hides nothing, that would match only as a regular expression or as a list.
+/// Neither can leak data, so neither is checked again while the stream runs.
+async fn check_readings(settings: &Settings, deployment: &Deployment) -> Result<()> {
+    let (rules, filter) = (&settings.rules, &settings.decoder.filter);
+    let unless_excluded = Filter { include: Vec::new(), exclude: filter.exclude.clone() };
+    for (pattern, readings) in
+        settings.selection.include_readings().filter(|(it, _)| filter.include.contains(it))
+    {
+        let is_missed = |it: Namespace<'_>| unless_excluded.watches(it) && !filter.watches(it);
+        check_reading(deployment, "--include", pattern, readings, is_missed).await?;
+    }
+    for rule in rules.list.iter().filter(|rule| !rule.redacts()) {
+        let is_missed = |it: Namespace<'_>| filter.watches(it) && !rules.is_named(it);
+        check_reading(deployment, "the rule for", &rule.collections, rule.other_readings(), is_missed)
+            .await?;
     }
     Ok(())
+}
+
+async fn check_reading(
+    deployment: &Deployment,
+    setting: &str,
+    pattern: &Pattern,
+    readings: Vec<Pattern>,
+    is_missed: impl Fn(Namespace<'_>) -> bool,
+) -> Result<()> {
+    let [as_it_is, read_otherwise] =
+        [vec![pattern.clone()], readings].map(|include| Filter { include, exclude: Vec::new() });
+    if read_otherwise.include.is_empty() || !deployment.inventory(&as_it_is).await?.rules_out(pattern) {
+        return Ok(());
+    }
+    let inventory = deployment.inventory(&read_otherwise).await?;
+    let missed = inventory.watched(&read_otherwise).map(Collection::namespace).find(|&it| is_missed(it));
+    missed.map_or(Ok(()), |missed| {
+        Err(Failure::usage(
+            format!(
+                "{setting} {:?} matches no collection that exists, but seems to be meant for {missed}",
+                pattern.as_str()
+            ),
+            format!(
+                "{NO_REGEX}. For what is yet to be created, write the name of the database or collection \
+                 alone"
+            ),
+        ))
+    })
 }
 
 /// A misspelt name would leave in what the rule was meant to take out.
@@ -108,22 +131,12 @@ fn warn_of_idle_redaction(settings: &Settings, collections: &[&Collection]) {
 
 /// For each event, as its collection may have been out of sight at start.
 #[inline]
-pub fn check_spelling(plan: &Plan, namespace: Namespace<'_>) -> Result<()> {
-    plan.misspelt_rule.as_ref().map_or(Ok(()), |pattern| Err(misspelt_rule(pattern, namespace)))
-}
-
-fn misspelt_rule(pattern: &Pattern, namespace: Namespace<'_>) -> Failure {
-    Failure::usage(
-        format!(
-            "the rule for {:?} hides fields, but no such collection is known, and {namespace} would be \
-             published without that rule",
-            pattern.as_str()
-        ),
-        format!(
-            "did you mean {namespace}? If not, --exclude it, or publish it as it is by adding a [[rule]] with \
-             nothing but collection = {namespace}"
-        ),
-    )
+pub fn check_spelling(rules: &Rules, route: &Route) -> Result<()> {
+    if route.plan.misspelt_rule.is_none() {
+        return Ok(());
+    }
+    let namespace = Namespace::parse(route.destination.namespace.as_bytes());
+    rules.doubts_about(namespace).iter().try_for_each(|doubt| rules.unmatched.hold_back(doubt, namespace))
 }
 
 /// An update or a delete shows the field only in its pre-image, and would stop the stream without one.

@@ -1,5 +1,6 @@
 //! The same pipeline over a dumped oplog. It reads no server, and keeps no checkpoint.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,9 +13,9 @@ use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, SetIdentity, Standing};
 use crate::config::{Settings, Start, Until};
 use crate::dump::{Dump, Spool};
-use crate::event::{Position, Timestamp};
+use crate::event::{Namespace, Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
-use crate::raw::Document;
+use crate::raw::{Document, Value};
 use crate::sink::Output;
 
 pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
@@ -42,15 +43,21 @@ pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
         vec![Standing::new(unnamed, None, start)],
         Checkpoint::default(),
     );
+    let (census, reader) = (Census::new(&settings, file), Reader::new(&settings, &progress, outlet, until));
     tokio::select! {
-        read = read_all(dump, start, Reader::new(&settings, &progress, outlet, until)) => delivery.await.and(read).map_err(without_a_server)?,
+        read = read_all(dump, start, census, reader) => delivery.await.and(read).map_err(without_a_server)?,
         delivered = &mut delivery => delivered?,
     }
     info!("replayed; {progress}");
     Ok(())
 }
 
-async fn read_all(mut dump: Dump, start: Position, mut reader: Reader<'_>) -> Result<()> {
+async fn read_all(
+    mut dump: Dump,
+    start: Position,
+    mut census: Census<'_>,
+    mut reader: Reader<'_>,
+) -> Result<()> {
     let mut spool = Spool::default();
     let mut from = Some(start.ts()).filter(|&from| from != Timestamp::ZERO);
     while !reader.is_done() {
@@ -59,12 +66,75 @@ async fn read_all(mut dump: Dump, start: Position, mut reader: Reader<'_>) -> Re
         if let Some(from) = from.take().filter(|&from| from < batch[0].0) {
             warn!("--from is {from}, but the dump begins only at {}", batch[0].0);
         }
+        census.note(&batch);
         let entries = || batch.iter().map(|(_, bytes)| Ok(Document::new(bytes)?));
         entries().flatten().try_for_each(|entry| spool.keep_if_part(entry))?;
         let sources = Sources { chains: std::slice::from_ref(&spool), archive: None };
         reader.read(entries().map(|entry| (0, entry)), through, [(0, through)], &sources).await?;
     }
     Ok(())
+}
+
+/// Takes the place of a listing: it shows which rules and exclusions match a collection in the dump.
+struct Census<'a> {
+    settings: &'a Settings,
+    /// The dump, until it has been read ahead. A pipe cannot be.
+    file: Option<&'a Path>,
+    seen: HashSet<Vec<u8>>,
+}
+
+impl<'a> Census<'a> {
+    fn new(settings: &'a Settings, file: &'a Path) -> Self {
+        Self {
+            settings,
+            file: Some(file).filter(|file| *file != Path::new("-") && file.is_file()),
+            seen: HashSet::new(),
+        }
+    }
+
+    /// Reads the whole dump ahead only if an event of this batch could otherwise stop the replay.
+    fn note(&mut self, batch: &[(Timestamp, Vec<u8>)]) {
+        let Settings { rules, decoder, .. } = self.settings;
+        let is_doubted = |name: &Vec<u8>| {
+            let namespace = Namespace::parse(name);
+            decoder.filter.watches(namespace) && !rules.doubts_about(namespace).is_empty()
+        };
+        let has_doubts = self.note_names(batch).iter().any(is_doubted);
+        // Damage ends the reading ahead. The replay reports it, after it has published what comes before.
+        let Some(Ok(mut dump)) = self.file.take_if(|_| has_doubts).map(Dump::open) else { return };
+        while !rules.unmatched.is_empty()
+            && let Some(batch) = dump.next_batch().ok().filter(|batch| !batch.is_empty())
+        {
+            self.note_names(&batch);
+        }
+    }
+
+    /// Returns those that are new.
+    fn note_names(&mut self, batch: &[(Timestamp, Vec<u8>)]) -> Vec<Vec<u8>> {
+        let (unmatched, mut new) = (&self.settings.rules.unmatched, Vec::new());
+        if unmatched.is_empty() {
+            return new;
+        }
+        for entry in batch.iter().flat_map(|(_, bytes)| Document::new(bytes)) {
+            let parts = entry.at(b"o.applyOps").and_then(Value::as_array);
+            let parts = parts.into_iter().flat_map(|parts| parts.fields().flatten());
+            let operations = parts.filter_map(|(_, part)| part.as_document()).chain([entry]);
+            new.extend(operations.filter_map(collection_of).filter(|name| self.seen.insert(name.clone())));
+        }
+        for name in &new {
+            unmatched.note(Namespace::parse(name));
+        }
+        new
+    }
+}
+
+/// The full name of the collection that an operation writes to, creates, or gives a new name.
+fn collection_of(operation: Document<'_>) -> Option<Vec<u8>> {
+    let text = |path: &[u8]| operation.at(path).and_then(Value::as_text);
+    let namespace = text(b"ns")?;
+    let Some(database) = namespace.strip_suffix(b".$cmd") else { return Some(namespace.to_vec()) };
+    let created = text(b"o.create").map(|name| [database, b".", name].concat());
+    created.or_else(|| text(b"o.to").map(<[u8]>::to_vec))
 }
 
 /// The usual ways out of lost history need a server and a checkpoint.

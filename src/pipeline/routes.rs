@@ -43,7 +43,11 @@ impl<'a> Routes<'a> {
     }
 
     fn switch_to(&mut self, namespace: Namespace<'_>) -> Rc<Route> {
-        if self.known.len() >= MAX_KNOWN_NAMESPACES {
+        let is_new = !self.known.contains_key(&self.name);
+        // The known plans may doubt a pattern that this collection shows to be right.
+        if is_new
+            && (self.settings.rules.unmatched.note(namespace) || self.known.len() >= MAX_KNOWN_NAMESPACES)
+        {
             self.known.clear();
         }
         let route =

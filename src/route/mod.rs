@@ -10,6 +10,7 @@ mod spelling;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod unmatched;
 
 pub use field::{FieldPath, FieldUse};
 pub use field_counts::FieldCounts;
@@ -17,5 +18,6 @@ pub use partition::{KeyHash, Placement, place};
 pub use redact::{HashKey, Redaction};
 pub use redacted::Redacted;
 pub use rules::{Plan, RecordValue, Rule, Rules, Spread};
-pub use spelling::nearly_matches;
+pub use spelling::other_readings;
 pub use topic::{Contested, TopicTemplate, Topics, is_legal_topic, with_suffix};
+pub use unmatched::{Doubt, Finding, NO_REGEX, Purpose, Unmatched};

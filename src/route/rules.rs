@@ -1,8 +1,7 @@
 //! Rules per collection, and what they add up to for one namespace.
 
 use super::redact::{HashKey, Redaction};
-use super::spelling::nearly_matches;
-use super::{FieldPath, FieldUse, TopicTemplate};
+use super::{Doubt, FieldPath, FieldUse, Purpose, TopicTemplate, Unmatched, other_readings};
 use crate::event::{Namespace, Pattern};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -38,8 +37,9 @@ pub struct Rule {
 #[derive(Clone)]
 pub struct Rules {
     pub list: Vec<Rule>,
-    /// The patterns of the rules that hide fields, but for which no collection was found at start.
-    pub unmatched: Vec<Pattern>,
+    pub unmatched: Unmatched,
+    /// The patterns of `--include`. A collection that one of them names in full is surely not meant to be excluded.
+    pub included: Vec<Pattern>,
     /// There is one if any rule hashes.
     pub hash_key: Option<HashKey>,
     pub tombstones: bool,
@@ -51,7 +51,7 @@ pub struct Plan {
     pub topic: Option<TopicTemplate>,
     operations: Option<Vec<&'static str>>,
     pub redaction: Option<Redaction>,
-    /// The pattern of a rule that seems to have been meant for this collection. Nothing may then be published.
+    /// The pattern of a rule or an exclusion that may have been meant for this collection, when the plan was made.
     pub misspelt_rule: Option<Pattern>,
     pub spread: Spread,
     pub tombstones: bool,
@@ -61,6 +61,15 @@ pub struct Plan {
 impl Rule {
     pub fn redacts(&self) -> bool {
         self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty()
+    }
+
+    /// See [`other_readings`]. A pattern does not tell `db` from `db.*`, which is doubted only where a field
+    /// could leak.
+    pub fn other_readings(&self) -> Vec<Pattern> {
+        if is_database(&self.collections) && !self.redacts() {
+            return Vec::new();
+        }
+        other_readings(self.collections.as_str())
     }
 
     /// Each field that it names, with what it does to that field.
@@ -104,24 +113,47 @@ impl Rules {
             topic: latest().find_map(|rule| rule.topic.clone()),
             operations: latest().find_map(|rule| rule.operations.clone()),
             redaction: Redaction::new(keep, drop, hash, self.hash_key.as_ref()),
-            misspelt_rule: self.misspelt_for(namespace).cloned(),
+            misspelt_rule: self.doubts_about(namespace).pop().map(|doubt| doubt.pattern),
             spread: latest().find_map(|rule| rule.spread.clone()).unwrap_or(Spread::ByKey),
             tombstones: latest().find_map(|rule| rule.tombstones).unwrap_or(self.tombstones),
             value: latest().find_map(|rule| rule.value).unwrap_or(self.value),
         }
     }
 
-    /// An unmatched pattern that nearly names this collection, unless the collection has a rule of its own. A broader
-    /// rule, such as one for its whole database, does not count: the unmatched rule was meant to hide more than that.
-    pub fn misspelt_for(&self, namespace: Namespace<'_>) -> Option<&Pattern> {
-        let breadth = |pattern: &Pattern| pattern.as_str().matches('*').count();
-        self.unmatched.iter().filter(|pattern| nearly_matches(pattern, namespace)).find(|&pattern| {
-            let is_own = |rule: &Rule| {
-                rule.is_bare() || (rule.redacts() && breadth(&rule.collections) <= breadth(pattern))
-            };
-            !self.list.iter().any(|rule| rule.collections.matches(namespace) && is_own(rule))
+    /// The unmatched patterns that may have been meant for this collection.
+    pub fn doubts_about(&self, namespace: Namespace<'_>) -> Vec<Doubt> {
+        self.unmatched.doubts(|doubt| {
+            doubt.is_near(namespace)
+                && !match doubt.purpose {
+                    Purpose::Redaction => self.has_own_rule(namespace, &doubt.pattern),
+                    Purpose::Exclusion => self.is_named(namespace),
+                }
         })
     }
+
+    /// Whether a rule or an `--include` names this collection in full, or a bare rule matches it.
+    pub fn is_named(&self, namespace: Namespace<'_>) -> bool {
+        let name = namespace.full_name();
+        let mut patterns = self.included.iter().chain(self.list.iter().map(|rule| &rule.collections));
+        patterns.any(|pattern| pattern.as_str() == name)
+            || self.list.iter().any(|rule| rule.is_bare() && rule.collections.matches(namespace))
+    }
+
+    /// A rule that is broader than `unmatched`, such as one for the whole database, does not count: the unmatched rule
+    /// was meant to hide more than that.
+    fn has_own_rule(&self, namespace: Namespace<'_>, unmatched: &Pattern) -> bool {
+        let breadth = |pattern: &Pattern| pattern.as_str().matches('*').count();
+        let is_narrow = |pattern: &Pattern| {
+            breadth(pattern) <= breadth(unmatched) && (!is_database(pattern) || is_database(unmatched))
+        };
+        let is_own = |rule: &Rule| rule.is_bare() || (rule.redacts() && is_narrow(&rule.collections));
+        self.list.iter().any(|rule| rule.collections.matches(namespace) && is_own(rule))
+    }
+}
+
+/// Whether it stands for every collection of its databases.
+fn is_database(pattern: &Pattern) -> bool {
+    matches!(pattern.as_str().split_once('.'), Some((_, "*")))
 }
 
 impl Plan {

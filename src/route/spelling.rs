@@ -1,6 +1,7 @@
 //! Compares names as people write them: in any letter case, and with slips.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use wildmatch::WildMatchPattern;
 
@@ -78,9 +79,39 @@ pub fn nearly_matches(pattern: &Pattern, namespace: Namespace<'_>) -> bool {
     lacks_database || (is_near(db_pattern, namespace.db) && is_near(coll_pattern, coll))
 }
 
+/// What the text of a pattern means to someone who takes it for a regular expression, for a list with other separators
+/// than commas, or for something to put in quotes. Most texts have no such reading.
+pub fn other_readings(text: &str) -> Vec<Pattern> {
+    let with_stars = |text: &str| text.replace(".*", "*").replace(".+", "*").replace('?', "*");
+    let unquoted = text.replace(['"', '\'', '(', ')'], "");
+    let mut readings = BTreeSet::new();
+    for item in unquoted.split(|sign: char| sign == ';' || sign.is_whitespace()) {
+        // The first dot may be the one after the database, or part of the expression.
+        readings.extend(item.split_once('.').map(|(db, coll)| format!("{db}.{}", with_stars(coll))));
+        readings.insert(with_stars(item));
+    }
+    readings.iter().filter(|reading| *reading != text).filter_map(|reading| reading.parse().ok()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_an_odd_text_has_other_readings() {
+        let readings = |text| Vec::from_iter(other_readings(text).into_iter().map(String::from)).join(" ");
+        for (text, expected) in [
+            ("s.log_.*", "s.log_*"),
+            ("tenant.*", "tenant*.*"),
+            ("s.a s.b;t", "s.a s.b t.*"),
+            ("'s.a'", "s.a"),
+            ("s.log_*", ""),
+            ("s.fs.files", ""),
+            ("shop", ""),
+        ] {
+            assert_eq!(readings(text), expected, "{text}");
+        }
+    }
 
     #[test]
     fn every_letter_folds_as_its_other_cases_do() {

@@ -1,20 +1,24 @@
 //! What exists where `--include` points, as far as the account may see, and so which patterns match nothing.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use bson::doc;
+use bson::{Document, doc};
 use futures_util::{StreamExt, stream};
 use mongodb::Client;
+use tokio::sync::mpsc;
 use tracing::warn;
 
 use super::error::{UNAUTHORIZED, refused};
-use super::member::Member;
+use super::member::{Member, SCAN_LIMIT};
+use super::start::freshest;
 use super::{Collection, Deployment};
 use crate::config::Settings;
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
 use crate::retry::retrying;
+use crate::route::{Doubt, Finding, Purpose, Unmatched};
 
 const LISTINGS_AT_ONCE: usize = 8;
 
@@ -60,13 +64,55 @@ impl Deployment {
     }
 
     /// See [`Settings::resolve_names`]. If `patient`, it waits out an outage.
-    pub async fn resolve_names(&self, settings: &mut Settings, patient: bool) -> Result<()> {
+    pub async fn resolve_names(self: &Arc<Self>, settings: &mut Settings, patient: bool) -> Result<()> {
         let in_question = Filter { include: settings.patterns_in_question(), exclude: Vec::new() };
         if in_question.include.is_empty() {
-            return Ok(());
+            settings.resolve_names(&|_| None)?;
+        } else {
+            let inventory = retrying(patient, || self.inventory(&in_question)).await?;
+            settings.resolve_names(&|pattern| inventory.has_match(pattern))?;
         }
-        let inventory = retrying(patient, || self.inventory(&in_question)).await?;
-        settings.resolve_names(&|pattern| inventory.has_match(pattern))
+        Arc::clone(self).search_on_request(&mut settings.rules.unmatched);
+        Ok(())
+    }
+
+    /// The task ends when the settings are dropped.
+    fn search_on_request(self: Arc<Self>, unmatched: &mut Unmatched) {
+        let (shared, (searcher, mut requests)) = (unmatched.clone(), mpsc::unbounded_channel());
+        unmatched.searcher = Some(searcher);
+        tokio::spawn(async move {
+            while let Some(doubt) = requests.recv().await {
+                shared.settle(&doubt, retrying(true, || self.search_for(&doubt)).await);
+            }
+        });
+    }
+
+    /// Whether the pattern matches a collection now, as far as the account can tell. A whole listing has the last word,
+    /// since the oplog also shows names that have been changed since.
+    pub async fn search_for(&self, doubt: &Doubt) -> Result<Finding> {
+        let (pattern, entrance) = (&doubt.pattern, self.entrance().await?);
+        let only_this = Filter { include: vec![pattern.clone()], exclude: Vec::new() };
+        let inventory = Inventory::take(&entrance, &only_this).await?;
+        if inventory.confirms(doubt) {
+            return Ok(Finding::Exists);
+        }
+        if inventory.covers(Some(pattern)) {
+            return Ok(Finding::NotListed);
+        }
+        for database in &inventory.unlisted {
+            let names = permitted_collections(&entrance, database).await?;
+            let database = Namespace::parse(database.as_bytes());
+            if names.iter().any(|name| pattern.matches(database.collection(name.as_bytes()))) {
+                return Ok(Finding::Exists);
+            }
+        }
+        for shard in &self.topology().await?.shards {
+            let search = async { has_logged(&freshest(&shard.roster).await?.member, pattern).await };
+            if search.await.map_err(|failure| shard.explain(failure))? {
+                return Ok(Finding::Exists);
+            }
+        }
+        Ok(Finding::NotInOplog)
     }
 }
 
@@ -125,6 +171,12 @@ impl Inventory {
             !self.has_privileges_in(name) && name.split(',').any(|item| self.has_privileges_in(item.trim()))
         });
         (self.covers(Some(pattern)) || is_list_of_permitted).then_some(false)
+    }
+
+    /// Whether the pattern matches something that it can be meant for. A rule for a view would hide nothing.
+    pub fn confirms(&self, Doubt { purpose, pattern, .. }: &Doubt) -> bool {
+        let mut matching = self.collections.iter().filter(|it| pattern.matches(it.namespace()));
+        matching.any(|it| it.holds_documents() || *purpose == Purpose::Exclusion)
     }
 
     /// Whether it is known that `pattern` matches nothing, not even a view or a time series.
@@ -198,4 +250,55 @@ async fn database_names(member: &Member, only_permitted: bool) -> Result<Option<
         refused(client.list_database_names().authorized_databases(only_permitted).await, &[UNAUTHORIZED])
     };
     Ok(member.call(member.patience(), list).await?.ok().map(BTreeSet::from_iter))
+}
+
+/// An account that may not list a database's collections may still ask for those that it has some privilege on.
+async fn permitted_collections(member: &Member, database: &str) -> Result<Vec<String>> {
+    let database = database.to_owned();
+    let list = async move |client: Client| {
+        let database = client.database(&database);
+        let names = database.list_collection_names().filter(doc! { "type": "collection" });
+        refused(names.authorized_collections(true).await, &[UNAUTHORIZED])
+    };
+    Ok(member.call(10 * member.patience(), list).await?.unwrap_or_default())
+}
+
+/// Whether the oplog names a collection that `pattern` matches. The search starts at the newest entry, so it is long
+/// only for a collection that is absent or idle. It is then as silent as a connection that hangs, so its time grows.
+async fn has_logged(member: &Member, pattern: &Pattern) -> Result<bool> {
+    let operation = operations_on(pattern);
+    let find = doc! {
+        "filter": { "$or": [&operation, { "o.applyOps": { "$elemMatch": &operation }, "op": "c" }] },
+        "sort": { "$natural": -1 },
+        "projection": { "ts": 1 },
+    };
+    let mut limit = 2 * member.patience();
+    loop {
+        let began = Instant::now();
+        match member.find_entry(limit, find.clone()).await {
+            Err(_) if began.elapsed() >= limit && limit < SCAN_LIMIT => limit = SCAN_LIMIT.min(4 * limit),
+            found => return Ok(found?.is_some()),
+        }
+    }
+}
+
+/// A condition for the writes to a collection that `pattern` matches, and for the commands that give it its name.
+fn operations_on(pattern: &Pattern) -> Document {
+    let expression = |glob: &str, star: &str| {
+        String::from_iter(glob.chars().map(|sign| match sign {
+            '*' => star.to_owned(),
+            _ if sign.is_ascii_punctuation() => format!("\\{sign}"),
+            _ => sign.to_string(),
+        }))
+    };
+    let (db, coll) = pattern.as_str().split_once('.').unwrap_or_default();
+    let (db, coll) =
+        (format!(r"(?!(?:admin|config|local)\.){}", expression(db, "[^.]*")), expression(coll, ".*"));
+    let whole = |expression: &str| doc! { "$regex": format!(r"^{expression}\z"), "$options": "s" };
+    let name = whole(&format!(r"{db}\.{coll}"));
+    doc! { "$or": [
+        { "op": { "$ne": "c" }, "ns": &name },
+        { "op": "c", "o.to": &name },
+        { "op": "c", "o.create": whole(&coll), "ns": whole(&format!(r"{db}\.\$cmd")) },
+    ] }
 }

@@ -4,3 +4,4 @@ mod files;
 mod patterns;
 mod rules;
 mod signals;
+mod similar_names;

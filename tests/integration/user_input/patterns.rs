@@ -86,6 +86,33 @@ fn a_regular_expression_is_refused_wherever_a_pattern_stands() -> Result<()> {
 }
 
 #[test]
+fn a_pattern_that_matches_only_as_a_regular_expression_or_as_a_list_is_refused() -> Result<()> {
+    let stream = stream_of(&["orders", "products", "log_1", "fs.files", "fsck"])?;
+    let refuses = |optail: &Optail, flags: &[&str]| {
+        let run = optail.spawn(&[flags, &["--until", "now"]].concat())?.exits_with(2)?;
+        assert_eq!(run.says(&["no regular expression"])?.output()?, "");
+        anyhow::Ok(())
+    };
+    for text in ["DB.log_.*", "DB.ord.*", "DB.orders DB.products", "DB.orders;DB.products", "tes.*"] {
+        let text = text.replace("DB", &stream.name);
+        refuses(&stream.optail, &["--exclude", &text])?;
+        refuses(&stream.optail, &["--include", &text])?;
+    }
+    for setting in ["drop = 'a'", "operations = 'insert'"] {
+        let rule = format!("[[rule]]\ncollection = 'DB.ord.*'\n{setting}");
+        refuses(&stream_of(&["orders"])?.with_settings(&rule)?.optail, &[])?;
+    }
+
+    let meant = "DB.fs.*,DB.orders,DB.orders.*".replace("DB", &stream.name);
+    assert_eq!(published(&stream.optail, &["--include", &meant])?, ["fs.files", "orders"]);
+    assert_eq!(
+        published(&stream.optail, &["--exclude", &format!("{meant},tes")])?,
+        ["fsck", "log_1", "products"]
+    );
+    Ok(())
+}
+
+#[test]
 fn an_exclusion_that_misses_a_collection_by_a_slip_is_refused() -> Result<()> {
     let stream = stream_of(&["secrets", "log_2025", "config"])?;
     let (optail, secrets) = (&stream.optail, format!("{}.secrets", stream.name));
