@@ -10,6 +10,7 @@ use super::report::{counted, listed};
 use super::{Report, in_time};
 use crate::checkpoint::{Checkpoint, Resumption};
 use crate::config::{FullDocument, OnHistoryLost, OnMissingImage, Settings, Start};
+use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::route::{Plan, Rule};
 use crate::snapshot::{ScanChoice, Wanted};
@@ -61,6 +62,13 @@ async fn examine_snapshots(
         _ => checkpoint.snapshots.clone(),
     };
     snapshots.watch(filter);
+    // `run` gives up the copy of a collection whose inserts it does not publish.
+    let is_published = |it: Namespace<'_>| filter.watches(it) && settings.rules.plan(it).keeps("insert");
+    while let Some(name) = snapshots.next_job().and_then(|job| job.wanted.name()).map(str::to_owned)
+        && !is_published(Namespace::parse(name.as_bytes()))
+    {
+        snapshots.note_drop(&name);
+    }
     let is_due = snapshots.is_busy();
     let wanted = match (snapshots.next_job(), snapshots.copies().first()) {
         (Some(job), _) => job.wanted.clone(),

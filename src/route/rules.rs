@@ -88,7 +88,7 @@ impl Rule {
     }
 
     /// A rule with nothing but its `collection` says that those collections are meant to be published as they are.
-    fn is_bare(&self) -> bool {
+    pub fn is_bare(&self) -> bool {
         let Self { topic, operations, spread, tombstones, value, .. } = self;
         !self.redacts()
             && matches!((topic, operations, spread, tombstones, value), (None, None, None, None, None))

@@ -71,11 +71,5 @@ fn rule_left_behind<'r>(rules: &'r [Rule], [from, to]: [Namespace<'_>; 2]) -> Op
     let of = |namespace| rules.iter().filter(move |rule| rule.collections.matches(namespace));
     // A pattern matches the name of a temporary collection only by chance.
     let hiding = of(from).find(|rule| rule.redacts() && !from.is_temporary())?;
-    (!of(to).any(|rule| rule.redacts() || is_bare(rule))).then_some(hiding)
-}
-
-fn is_bare(rule: &Rule) -> bool {
-    let Rule { topic, operations, spread, tombstones, value, .. } = rule;
-    !rule.redacts()
-        && matches!((topic, operations, spread, tombstones, value), (None, None, None, None, None))
+    (!of(to).any(|rule| rule.redacts() || rule.is_bare())).then_some(hiding)
 }

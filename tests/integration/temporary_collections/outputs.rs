@@ -117,6 +117,10 @@ fn each_way_to_go_on_without_the_copy_of_an_unreadable_target_works() -> Result<
                 stream
             }
         };
+        // Only a run reads the oplog, and so learns of the drop.
+        if way != "drop" {
+            stream.optail.check(&[])?.exits_with(0)?;
+        }
         stream.insert(0..1)?;
         SECURE_SET.mark_on_all()?;
         let mut events = stream.optail.catch_up(&[])?.events()?;
