@@ -23,7 +23,7 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
         }
     }
 
-    for doubt in settings.rules.unmatched.doubts(|doubt| !inventory.covers(Some(&doubt.pattern))) {
+    for doubt in settings.unmatched.doubts(|doubt| !inventory.covers(Some(&doubt.pattern))) {
         report.warn(
             &format!(
                 "optail cannot list collections to confirm {doubt}, so the stream stops at a collection with nearly \

@@ -12,6 +12,7 @@ mod secret;
 mod selection;
 mod snapshot;
 mod terms;
+mod unmatched;
 mod uri;
 
 use std::path::PathBuf;
@@ -26,6 +27,7 @@ pub use moment::{Start, Until};
 pub use selection::{Exists, PatternList, Selection};
 pub use snapshot::SnapshotSettings;
 pub use terms::Terms;
+pub use unmatched::{Finding, Unmatched};
 pub use uri::Login;
 
 use self::selection::check_is_no_regex;
@@ -36,7 +38,7 @@ use crate::format::debezium::Schemas;
 use crate::format::key::RecordKey;
 use crate::oplog::Decoder;
 use crate::order::Follow;
-use crate::route::{Doubt, HashKey, Purpose, RecordValue, Rules, Topics, Unmatched};
+use crate::route::{Doubt, HashKey, Purpose, RecordValue, Rules, Topics};
 
 const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 
@@ -56,6 +58,7 @@ pub struct Settings {
     pub images: ImageSettings,
     pub snapshot: SnapshotSettings,
     pub rules: Rules,
+    pub unmatched: Unmatched,
     pub format: Format,
     pub json: JsonMode,
     pub schemas: Schemas,
@@ -92,9 +95,9 @@ impl Settings {
                 before: flags.before,
                 on_missing: flags.on_missing_image,
             },
+            unmatched: Unmatched::default(),
             rules: Rules {
                 list: flags.rules,
-                unmatched: Unmatched::default(),
                 included: Vec::new(),
                 hash_key: hash_key.as_deref().filter(|key| !key.is_empty()).map(HashKey::new),
                 tombstones: tombstones.unwrap_or(debezium),
@@ -161,7 +164,7 @@ impl Settings {
                 other_readings,
             },
         );
-        self.rules.unmatched = Unmatched::new(doubts.filter(|doubt| exists(&doubt.pattern) != Some(true)));
+        self.unmatched = Unmatched::new(doubts.filter(|doubt| exists(&doubt.pattern) != Some(true)));
         self.rules.included.clone_from(include);
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use super::preflight::check_spelling;
 use super::routes::Route;
 use super::stop::{Stopped, not_understood};
-use crate::config::Settings;
+use crate::config::{Settings, Unmatched};
 use crate::event::{Change, DocumentKey, Event, Images};
 use crate::failure::{Failure, Result};
 use crate::format::debezium::Envelope;
@@ -16,7 +16,7 @@ use crate::format::key::RecordKey;
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::oplog::DecodeError;
 use crate::raw::Malformed;
-use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, Rules, place};
+use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, place};
 use crate::sink::{Destination, Record, Records};
 
 /// Roughly what an event's own fields take.
@@ -47,7 +47,7 @@ pub struct Encoder {
     mode: JsonMode,
     key: RecordKey,
     for_kafka: bool,
-    rules: Rules,
+    unmatched: Unmatched,
 }
 
 /// Where a document goes, and what it was partitioned by before this change, if that differs.
@@ -89,7 +89,7 @@ impl Encoder {
             mode: settings.json,
             key: settings.key,
             for_kafka: settings.kafka.is_some(),
-            rules: settings.rules.clone(),
+            unmatched: settings.unmatched.clone(),
         }
     }
 
@@ -132,7 +132,7 @@ impl Encoder {
         now_millis: u64,
     ) -> Result<Option<bool>> {
         let Publication { event, route, images, exact, .. } = *publication;
-        check_spelling(&self.rules, route)?;
+        check_spelling(&self.unmatched, route)?;
         let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
         let places = place(event, exact, &route.plan.spread).map_err(|error| unreadable(error.into()))?;
         if route.plan.value == RecordValue::Document

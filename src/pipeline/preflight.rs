@@ -6,10 +6,10 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::{Route, blocking};
-use crate::config::{Format, PoolMode, Settings};
+use crate::config::{Finding, Format, PoolMode, Settings, Unmatched};
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::{Finding, NO_REGEX, Rule, Rules, Spread};
+use crate::route::{NO_REGEX, Rule, Spread};
 use crate::sink::Output;
 use crate::source::{Collection, Deployment};
 
@@ -24,14 +24,14 @@ pub async fn check_rules(settings: &Settings, deployment: &Deployment, output: &
     }
     let inventory = deployment.inventory(filter).await?;
     let collections = Vec::from_iter(inventory.watched(filter));
-    for doubt in rules.unmatched.doubts(|doubt| inventory.confirms(doubt)) {
-        rules.unmatched.settle(&doubt, Ok(Finding::Exists));
+    for doubt in settings.unmatched.doubts(|doubt| inventory.confirms(doubt)) {
+        settings.unmatched.settle(&doubt, Ok(Finding::Exists));
     }
     for namespace in collections.iter().map(|it| it.namespace()) {
-        for doubt in rules.doubts_about(namespace) {
+        for doubt in settings.unmatched.doubts_about(namespace, rules) {
             let finding = deployment.search_for(&doubt).await?;
-            doubt.judge(finding, namespace)?;
-            rules.unmatched.settle(&doubt, Ok(finding));
+            finding.judge(&doubt, namespace)?;
+            settings.unmatched.settle(&doubt, Ok(finding));
         }
     }
     warn_of_idle_redaction(settings, &collections);
@@ -131,12 +131,9 @@ fn warn_of_idle_redaction(settings: &Settings, collections: &[&Collection]) {
 
 /// For each event, as its collection may have been out of sight at start.
 #[inline]
-pub fn check_spelling(rules: &Rules, route: &Route) -> Result<()> {
-    if route.plan.misspelt_rule.is_none() {
-        return Ok(());
-    }
-    let namespace = Namespace::parse(route.destination.namespace.as_bytes());
-    rules.doubts_about(namespace).iter().try_for_each(|doubt| rules.unmatched.hold_back(doubt, namespace))
+pub fn check_spelling(unmatched: &Unmatched, route: &Route) -> Result<()> {
+    let namespace = || Namespace::parse(route.destination.namespace.as_bytes());
+    route.doubts.iter().try_for_each(|doubt| unmatched.hold_back(doubt, namespace()))
 }
 
 /// An update or a delete shows the field only in its pre-image, and would stop the stream without one.

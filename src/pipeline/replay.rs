@@ -94,15 +94,15 @@ impl<'a> Census<'a> {
 
     /// Reads the whole dump ahead only if an event of this batch could otherwise stop the replay.
     fn note(&mut self, batch: &[(Timestamp, Vec<u8>)]) {
-        let Settings { rules, decoder, .. } = self.settings;
+        let Settings { rules, unmatched, decoder, .. } = self.settings;
         let is_doubted = |name: &Vec<u8>| {
             let namespace = Namespace::parse(name);
-            decoder.filter.watches(namespace) && !rules.doubts_about(namespace).is_empty()
+            decoder.filter.watches(namespace) && !unmatched.doubts_about(namespace, rules).is_empty()
         };
         let has_doubts = self.note_names(batch).iter().any(is_doubted);
         // Damage ends the reading ahead. The replay reports it, after it has published what comes before.
         let Some(Ok(mut dump)) = self.file.take_if(|_| has_doubts).map(Dump::open) else { return };
-        while !rules.unmatched.is_empty()
+        while !unmatched.is_empty()
             && let Some(batch) = dump.next_batch().ok().filter(|batch| !batch.is_empty())
         {
             self.note_names(&batch);
@@ -111,7 +111,7 @@ impl<'a> Census<'a> {
 
     /// Returns those that are new.
     fn note_names(&mut self, batch: &[(Timestamp, Vec<u8>)]) -> Vec<Vec<u8>> {
-        let (unmatched, mut new) = (&self.settings.rules.unmatched, Vec::new());
+        let (unmatched, mut new) = (&self.settings.unmatched, Vec::new());
         if unmatched.is_empty() {
             return new;
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::config::{Format, Settings};
 use crate::event::Namespace;
 use crate::format::debezium::Envelope;
-use crate::route::Plan;
+use crate::route::{Doubt, Plan};
 use crate::sink::Destination;
 
 const MAX_KNOWN_NAMESPACES: usize = 10_000;
@@ -17,6 +17,8 @@ pub struct Route {
     pub destination: Arc<Destination>,
     /// For the Debezium format.
     pub envelope: Option<Envelope>,
+    /// The patterns that may have been meant for this collection, when the route was made.
+    pub doubts: Vec<Doubt>,
 }
 
 pub struct Routes<'a> {
@@ -44,10 +46,8 @@ impl<'a> Routes<'a> {
 
     fn switch_to(&mut self, namespace: Namespace<'_>) -> Rc<Route> {
         let is_new = !self.known.contains_key(&self.name);
-        // The known plans may doubt a pattern that this collection shows to be right.
-        if is_new
-            && (self.settings.rules.unmatched.note(namespace) || self.known.len() >= MAX_KNOWN_NAMESPACES)
-        {
+        // The known routes may doubt a pattern that this collection shows to be right.
+        if is_new && (self.settings.unmatched.note(namespace) || self.known.len() >= MAX_KNOWN_NAMESPACES) {
             self.known.clear();
         }
         let route =
@@ -70,5 +70,6 @@ fn route(settings: &Settings, namespace: Namespace<'_>) -> Route {
             && settings.images.leaves_bare_diffs(),
         key_schema_bytes: envelope.as_ref().map_or(0, Envelope::key_schema_bytes),
     };
-    Route { plan, destination: Arc::new(destination), envelope }
+    let doubts = settings.unmatched.doubts_about(namespace, &settings.rules);
+    Route { plan, destination: Arc::new(destination), envelope, doubts }
 }

@@ -1,5 +1,6 @@
 //! Which of the watched events are published, what is taken out of them, and where they go.
 
+mod doubt;
 mod field;
 mod field_counts;
 mod partition;
@@ -10,8 +11,8 @@ mod spelling;
 #[cfg(test)]
 mod tests;
 mod topic;
-mod unmatched;
 
+pub use doubt::{Doubt, NO_REGEX, Purpose};
 pub use field::{FieldPath, FieldUse};
 pub use field_counts::FieldCounts;
 pub use partition::{KeyHash, Placement, place};
@@ -20,4 +21,3 @@ pub use redacted::Redacted;
 pub use rules::{Plan, RecordValue, Rule, Rules, Spread};
 pub use spelling::other_readings;
 pub use topic::{Contested, TopicTemplate, Topics, is_legal_topic, with_suffix};
-pub use unmatched::{Doubt, Finding, NO_REGEX, Purpose, Unmatched};

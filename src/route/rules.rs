@@ -1,7 +1,7 @@
 //! Rules per collection, and what they add up to for one namespace.
 
 use super::redact::{HashKey, Redaction};
-use super::{Doubt, FieldPath, FieldUse, Purpose, TopicTemplate, Unmatched, other_readings};
+use super::{Doubt, FieldPath, FieldUse, Purpose, TopicTemplate, other_readings};
 use crate::event::{Namespace, Pattern};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -37,7 +37,6 @@ pub struct Rule {
 #[derive(Clone)]
 pub struct Rules {
     pub list: Vec<Rule>,
-    pub unmatched: Unmatched,
     /// The patterns of `--include`. A collection that one of them names in full is surely not meant to be excluded.
     pub included: Vec<Pattern>,
     /// There is one if any rule hashes.
@@ -51,8 +50,6 @@ pub struct Plan {
     pub topic: Option<TopicTemplate>,
     operations: Option<Vec<&'static str>>,
     pub redaction: Option<Redaction>,
-    /// The pattern of a rule or an exclusion that may have been meant for this collection, when the plan was made.
-    pub misspelt_rule: Option<Pattern>,
     pub spread: Spread,
     pub tombstones: bool,
     pub value: RecordValue,
@@ -113,22 +110,19 @@ impl Rules {
             topic: latest().find_map(|rule| rule.topic.clone()),
             operations: latest().find_map(|rule| rule.operations.clone()),
             redaction: Redaction::new(keep, drop, hash, self.hash_key.as_ref()),
-            misspelt_rule: self.doubts_about(namespace).pop().map(|doubt| doubt.pattern),
             spread: latest().find_map(|rule| rule.spread.clone()).unwrap_or(Spread::ByKey),
             tombstones: latest().find_map(|rule| rule.tombstones).unwrap_or(self.tombstones),
             value: latest().find_map(|rule| rule.value).unwrap_or(self.value),
         }
     }
 
-    /// The unmatched patterns that may have been meant for this collection.
-    pub fn doubts_about(&self, namespace: Namespace<'_>) -> Vec<Doubt> {
-        self.unmatched.doubts(|doubt| {
-            doubt.is_near(namespace)
-                && !match doubt.purpose {
-                    Purpose::Redaction => self.has_own_rule(namespace, &doubt.pattern),
-                    Purpose::Exclusion => self.is_named(namespace),
-                }
-        })
+    /// Whether the pattern nearly matches this collection, and nothing else in the settings speaks for the collection.
+    pub fn may_be_meant_for(&self, doubt: &Doubt, namespace: Namespace<'_>) -> bool {
+        doubt.is_near(namespace)
+            && !match doubt.purpose {
+                Purpose::Redaction => self.has_own_rule(namespace, &doubt.pattern),
+                Purpose::Exclusion => self.is_named(namespace),
+            }
     }
 
     /// Whether a rule or an `--include` names this collection in full, or a bare rule matches it.

@@ -14,11 +14,11 @@ use super::error::{UNAUTHORIZED, refused};
 use super::member::{Member, SCAN_LIMIT};
 use super::start::freshest;
 use super::{Collection, Deployment};
-use crate::config::Settings;
+use crate::config::{Finding, Settings, Unmatched};
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
 use crate::retry::retrying;
-use crate::route::{Doubt, Finding, Purpose, Unmatched};
+use crate::route::{Doubt, Purpose};
 
 const LISTINGS_AT_ONCE: usize = 8;
 
@@ -72,7 +72,7 @@ impl Deployment {
             let inventory = retrying(patient, || self.inventory(&in_question)).await?;
             settings.resolve_names(&|pattern| inventory.has_match(pattern))?;
         }
-        Arc::clone(self).search_on_request(&mut settings.rules.unmatched);
+        Arc::clone(self).search_on_request(&mut settings.unmatched);
         Ok(())
     }
 

@@ -3,32 +3,13 @@
 //! Events are encoded where nothing can wait for a server. So an event that such a pattern nearly matches only asks for
 //! a search. The stream is retried from its checkpoint until that search has ended.
 
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::spelling::nearly_matches;
-use crate::event::{Namespace, Pattern};
+use crate::event::Namespace;
 use crate::failure::{Failure, Result};
-
-pub const NO_REGEX: &str = "a pattern is no regular expression: write `db` or `db.collection`, with `*` for any run of \
-     characters (or for an odd one in a name), and commas between patterns";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Redaction,
-    Exclusion,
-}
-
-/// A pattern that keeps data from being published, but only if it is spelt right.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Doubt {
-    pub purpose: Purpose,
-    pub pattern: Pattern,
-    /// See [`other_readings`](super::other_readings).
-    pub other_readings: Vec<Pattern>,
-}
+use crate::route::{Doubt, NO_REGEX, Purpose, Rules};
 
 /// What a search for a pattern's collections has shown.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,6 +46,11 @@ impl Unmatched {
         self.lock().iter().map(|(doubt, _)| doubt).filter(|doubt| is_wanted(doubt)).cloned().collect()
     }
 
+    /// Those that may have been meant for this collection.
+    pub fn doubts_about(&self, namespace: Namespace<'_>, rules: &Rules) -> Vec<Doubt> {
+        self.doubts(|doubt| rules.may_be_meant_for(doubt, namespace))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.lock().is_empty()
     }
@@ -86,9 +72,9 @@ impl Unmatched {
     pub fn hold_back(&self, doubt: &Doubt, namespace: Namespace<'_>) -> Result<()> {
         let mut doubts = self.lock();
         let Some((_, search)) = doubts.iter_mut().find(|(other, _)| other == doubt) else { return Ok(()) };
-        let Some(searcher) = &self.searcher else { return doubt.judge(Finding::NotInDump, namespace) };
+        let Some(searcher) = &self.searcher else { return Finding::NotInDump.judge(doubt, namespace) };
         match search {
-            Search::Ended(finding) => return doubt.judge(finding.clone()?, namespace),
+            Search::Ended(finding) => return finding.clone()?.judge(doubt, namespace),
             Search::UnderWay => {}
             Search::NotBegun => {
                 if searcher.send(doubt.clone()).is_ok() {
@@ -107,20 +93,10 @@ impl Unmatched {
     }
 }
 
-impl Doubt {
-    /// Whether it could have been meant for this collection.
-    pub fn is_near(&self, namespace: Namespace<'_>) -> bool {
-        !self.pattern.matches(namespace)
-            && (nearly_matches(&self.pattern, namespace) || self.matches_if_read_otherwise(namespace))
-    }
-
-    fn matches_if_read_otherwise(&self, namespace: Namespace<'_>) -> bool {
-        namespace.coll.is_some() && self.other_readings.iter().any(|reading| reading.matches(namespace))
-    }
-
-    /// Whether `namespace`, which it nearly matches, may be published.
-    pub fn judge(&self, finding: Finding, namespace: Namespace<'_>) -> Result<()> {
-        let (problem, grant) = match finding {
+impl Finding {
+    /// Whether `namespace`, which `doubt` nearly matches, may be published.
+    pub fn judge(self, doubt: &Doubt, namespace: Namespace<'_>) -> Result<()> {
+        let (problem, grant) = match self {
             Finding::Exists => return Ok(()),
             Finding::NotListed => ("matches no collection that exists", ""),
             Finding::NotInOplog => (
@@ -134,30 +110,21 @@ impl Doubt {
                 "",
             ),
         };
-        let danger = match self.purpose {
+        let danger = match doubt.purpose {
             Purpose::Redaction => "would be published without that rule",
             Purpose::Exclusion => "would be published",
         };
-        let hint = if self.matches_if_read_otherwise(namespace) {
+        let hint = if doubt.matches_if_read_otherwise(namespace) {
             format!("Note that {NO_REGEX}. ")
         } else {
             String::new()
         };
         Err(Failure::usage(
-            format!("{self} {problem}, and {namespace} {danger}"),
+            format!("{doubt} {problem}, and {namespace} {danger}"),
             format!(
                 "did you mean {namespace}? {hint}If the pattern is right, publish that collection by adding a [[rule]] \
                  with nothing but collection = {namespace}, or --exclude it{grant}"
             ),
         ))
-    }
-}
-
-impl fmt::Display for Doubt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.purpose {
-            Purpose::Redaction => write!(f, "the rule for {:?}", self.pattern.as_str()),
-            Purpose::Exclusion => write!(f, "--exclude {:?}", self.pattern.as_str()),
-        }
     }
 }
