@@ -23,7 +23,7 @@ pub fn on_main_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 
 pub fn filter(include: &[&str], exclude: &[&str]) -> Filter {
     let parse = |patterns: &[&str]| patterns.iter().map(|pattern| pattern.parse().unwrap()).collect();
-    Filter { include: parse(include), exclude: parse(exclude) }
+    Filter { include: parse(include), exclude: parse(exclude), ..Filter::default() }
 }
 
 pub fn bytes(document: &bson::Document) -> Vec<u8> {

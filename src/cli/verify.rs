@@ -69,7 +69,7 @@ async fn resolve_names(settings: &mut Settings, lists: &[PatternList]) -> Result
         return Ok(lists.iter().flat_map(PatternList::items).cloned().collect());
     }
     let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
-    let in_question = Filter { include, exclude: Vec::new() };
+    let in_question = Filter { include, ..Filter::default() };
     let inventory = retrying(false, || deployment.inventory(&in_question)).await?;
     let exists = |pattern: &Pattern| inventory.has_match(pattern);
     settings.resolve_names(&exists)?;

@@ -146,7 +146,7 @@ impl Settings {
     /// Settles what depends on the collections that exist: which commas make lists, and which patterns match nothing.
     pub fn resolve_names(&mut self, exists: Exists<'_>) -> Result<()> {
         self.decoder.filter = self.selection.filter(exists);
-        let Filter { include, exclude } = &self.decoder.filter;
+        let Filter { include, exclude, .. } = &self.decoder.filter;
         include.iter().try_for_each(|pattern| check_is_no_regex("--include", pattern, exists))?;
         exclude.iter().try_for_each(|pattern| check_is_no_regex("--exclude", pattern, exists))?;
         self.redacted_patterns()

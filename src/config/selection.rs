@@ -113,6 +113,7 @@ impl Selection {
         Filter {
             include: self.include.iter().flat_map(|list| list.resolve(exists)).collect(),
             exclude: self.exclude.iter().flat_map(|list| list.resolve_exclusion(exists)).collect(),
+            ..Filter::default()
         }
     }
 
@@ -124,7 +125,7 @@ impl Selection {
                 lists.iter().flat_map(|it| if it.is_from_variable { it.items() } else { it.literally() });
             each.cloned().collect()
         };
-        Filter { include: written(&self.include), exclude: written(&self.exclude) }
+        Filter { include: written(&self.include), exclude: written(&self.exclude), ..Filter::default() }
     }
 
     pub fn include_readings(&self) -> impl Iterator<Item = (&Pattern, Vec<Pattern>)> {

@@ -3,6 +3,7 @@
 mod extended_json;
 mod json;
 mod spool;
+mod temporary;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
@@ -10,6 +11,7 @@ use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 pub use spool::Spool;
+pub use temporary::{Arrival, Contents, TemporaryCollections};
 
 use self::json::JsonEntries;
 use crate::event::Timestamp;

@@ -99,17 +99,26 @@ pub struct Filter {
     /// Empty for all user data.
     pub include: Vec<Pattern>,
     pub exclude: Vec<Pattern>,
+    /// The entries are those of a server before 4.4, which only a replay reads.
+    #[serde(skip)]
+    pub is_before_4_4: bool,
 }
 
 impl Filter {
     pub fn without_excludes(&self) -> Self {
-        Self { include: self.include.clone(), exclude: Vec::new() }
+        Self { exclude: Vec::new(), ..self.clone() }
+    }
+
+    /// Whether it is a collection that the server makes for the length of one command.
+    #[inline]
+    pub fn is_temporary(&self, namespace: Namespace<'_>) -> bool {
+        namespace.is_temporary() || (self.is_before_4_4 && namespace.is_temporary_before_4_4())
     }
 
     /// A database is watched if any collection in it could be.
     #[inline]
     pub fn watches(&self, namespace: Namespace<'_>) -> bool {
-        if is_internal(namespace) {
+        if is_internal(namespace) || (self.is_before_4_4 && namespace.is_temporary_before_4_4()) {
             return false;
         }
         if self.include.is_empty() && self.exclude.is_empty() {

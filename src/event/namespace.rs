@@ -43,6 +43,14 @@ impl<'a> Namespace<'a> {
         coll.starts_with(b"enxcol_.") && coll.ends_with(b".ecoc.compact")
     }
 
+    /// The same for servers before 4.4, which number these collections. On a later one, such a name is a user's.
+    pub fn is_temporary_before_4_4(self) -> bool {
+        let coll = self.coll.unwrap_or_default();
+        let stem = &coll[..coll.iter().rposition(|byte| !byte.is_ascii_digit()).map_or(0, |last| last + 1)];
+        let is_of_map_reduce = stem.starts_with(b"tmp.mr.") || stem.starts_with(b"tmp.mrs.");
+        stem != coll && (stem == b"tmp.agg_out." || (is_of_map_reduce && stem.ends_with(b"_")))
+    }
+
     pub fn write_full_name(self, out: &mut Vec<u8>) {
         out.extend_from_slice(self.db);
         if let Some(coll) = self.coll {

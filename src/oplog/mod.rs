@@ -10,6 +10,7 @@ mod cluster;
 mod command;
 mod decode;
 mod entry;
+mod fill;
 mod handover;
 mod known;
 #[cfg(test)]
@@ -20,6 +21,7 @@ pub use apply::apply;
 pub use cluster::{Phase, SHARDS_NAMESPACE, ShardChange};
 pub use decode::Decoder;
 pub use entry::{Entry, Operation, Role};
+pub use fill::FillStep;
 pub use handover::{ChunkMove, Handover, PLACEMENT_NAMESPACES};
 pub use update::{describe, is_array_diff};
 

@@ -74,7 +74,7 @@ pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<(
 /// Neither can leak data, so neither is checked again while the stream runs.
 async fn check_readings(settings: &Settings, deployment: &Deployment) -> Result<()> {
     let (rules, filter) = (&settings.rules, &settings.decoder.filter);
-    let unless_excluded = Filter { include: Vec::new(), exclude: filter.exclude.clone() };
+    let unless_excluded = Filter { exclude: filter.exclude.clone(), ..Filter::default() };
     for (pattern, readings) in
         settings.selection.include_readings().filter(|(it, _)| filter.include.contains(it))
     {
@@ -97,7 +97,7 @@ async fn check_reading(
     is_missed: impl Fn(Namespace<'_>) -> bool,
 ) -> Result<()> {
     let [as_it_is, read_otherwise] =
-        [vec![pattern.clone()], readings].map(|include| Filter { include, exclude: Vec::new() });
+        [vec![pattern.clone()], readings].map(|include| Filter { include, ..Filter::default() });
     if read_otherwise.include.is_empty() || !deployment.inventory(&as_it_is).await?.rules_out(pattern) {
         return Ok(());
     }

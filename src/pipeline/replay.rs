@@ -12,17 +12,21 @@ use super::{blocking, deliver, queue};
 use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, SetIdentity, Standing};
 use crate::config::{Settings, Start, Until};
-use crate::dump::{Dump, Spool};
+use crate::dump::{Dump, Spool, TemporaryCollections};
 use crate::event::{Namespace, Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::raw::{Document, Value};
 use crate::sink::Output;
 
-pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
-    let dump = Dump::open(file)?;
+pub async fn replay(mut settings: Settings, file: &Path) -> Result<()> {
+    let mut dump = Dump::open(file)?;
     let progress = Arc::new(Progress::default());
     let (kafka, counters) = (settings.kafka.clone(), Arc::clone(&progress));
     let sink = blocking(move || Output::reach(kafka, counters)?.open_without_checkpoint()).await?;
+    let first = dump.next_batch()?;
+    // Servers logged the hash `h` in every entry until 4.4.
+    let has_hash = |(_, bytes): &(_, Vec<u8>)| Document::new(bytes).is_ok_and(|it| it.at(b"h").is_some());
+    settings.decoder.filter.is_before_4_4 = first.first().is_some_and(has_hash);
     let (sender, receiver) = queue::bounded();
     let counters = Arc::clone(&progress);
     let mut delivery =
@@ -43,9 +47,11 @@ pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
         vec![Standing::new(unnamed, None, start)],
         Checkpoint::default(),
     );
-    let (census, reader) = (Census::new(&settings, file), Reader::new(&settings, &progress, outlet, until));
+    let (census, mut reader) =
+        (Census::new(&settings, file), Reader::new(&settings, &progress, outlet, until));
+    reader.temporary = Some(TemporaryCollections::default());
     tokio::select! {
-        read = read_all(dump, start, census, reader) => delivery.await.and(read).map_err(without_a_server)?,
+        read = read_all(dump, first, start, census, reader) => delivery.await.and(read).map_err(without_a_server)?,
         delivered = &mut delivery => delivered?,
     }
     info!("replayed; {progress}");
@@ -54,14 +60,15 @@ pub async fn replay(settings: Settings, file: &Path) -> Result<()> {
 
 async fn read_all(
     mut dump: Dump,
+    first: Vec<(Timestamp, Vec<u8>)>,
     start: Position,
     mut census: Census<'_>,
     mut reader: Reader<'_>,
 ) -> Result<()> {
-    let mut spool = Spool::default();
+    let (mut spool, mut first) = (Spool::default(), Some(first));
     let mut from = Some(start.ts()).filter(|&from| from != Timestamp::ZERO);
     while !reader.is_done() {
-        let batch = dump.next_batch()?;
+        let batch = first.take().map_or_else(|| dump.next_batch(), Ok)?;
         let Some(&(through, _)) = batch.last() else { break };
         if let Some(from) = from.take().filter(|&from| from < batch[0].0) {
             warn!("--from is {from}, but the dump begins only at {}", batch[0].0);
@@ -139,6 +146,6 @@ fn collection_of(operation: Document<'_>) -> Option<Vec<u8>> {
 
 /// The usual ways out of lost history need a server and a checkpoint.
 fn without_a_server(failure: Failure) -> Failure {
-    let fix = "give a dump that begins earlier, or leave that transaction out with --on-history-lost skip";
+    let fix = "give a dump that begins earlier, or go on without those changes with --on-history-lost skip";
     if failure.severity == Severity::Gap { Failure { fix: fix.to_owned(), ..failure } } else { failure }
 }

@@ -62,6 +62,10 @@ pub struct CollectionCopy {
 }
 
 impl CollectionCopy {
+    pub fn unplanned(number: u32, name: String) -> Self {
+        Self { number, name, copied: 0, expected: 0, scan: None, fell_back: false, only: None }
+    }
+
     pub fn namespace(&self) -> Namespace<'_> {
         Namespace::parse(self.name.as_bytes())
     }
@@ -150,8 +154,7 @@ impl Snapshots {
             job.pass(&name);
         }
         let (number, only) = (self.next_number(), self.next_job().and_then(|job| job.only.clone()));
-        let copy =
-            CollectionCopy { number, name, copied: 0, expected: 0, scan: None, fell_back: false, only };
+        let copy = CollectionCopy { only, ..CollectionCopy::unplanned(number, name) };
         self.copies.push_mut(copy).clone()
     }
 

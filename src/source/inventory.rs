@@ -65,7 +65,7 @@ impl Deployment {
 
     /// See [`Settings::resolve_names`]. If `patient`, it waits out an outage.
     pub async fn resolve_names(self: &Arc<Self>, settings: &mut Settings, patient: bool) -> Result<()> {
-        let in_question = Filter { include: settings.patterns_in_question(), exclude: Vec::new() };
+        let in_question = Filter { include: settings.patterns_in_question(), ..Filter::default() };
         if in_question.include.is_empty() {
             settings.resolve_names(&|_| None)?;
         } else {
@@ -91,7 +91,7 @@ impl Deployment {
     /// since the oplog also shows names that have been changed since.
     pub async fn search_for(&self, doubt: &Doubt) -> Result<Finding> {
         let (pattern, entrance) = (&doubt.pattern, self.entrance().await?);
-        let only_this = Filter { include: vec![pattern.clone()], exclude: Vec::new() };
+        let only_this = Filter { include: vec![pattern.clone()], ..Filter::default() };
         let inventory = Inventory::take(&entrance, &only_this).await?;
         if inventory.confirms(doubt) {
             return Ok(Finding::Exists);
@@ -186,7 +186,7 @@ impl Inventory {
 
     /// Whether it holds every included collection that `pattern` can match. `None` stands for all.
     pub fn covers(&self, pattern: Option<&Pattern>) -> bool {
-        let filter = Filter { include: Vec::from_iter(pattern.cloned()), exclude: Vec::new() };
+        let filter = Filter { include: Vec::from_iter(pattern.cloned()), ..Filter::default() };
         (self.databases.is_some() || pattern.is_some_and(|pattern| pattern.database().is_some()))
             && !self.unlisted.iter().any(|database| filter.watches(Namespace::parse(database.as_bytes())))
     }

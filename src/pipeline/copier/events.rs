@@ -9,15 +9,14 @@ use crate::pipeline::outlet::Outlet;
 use crate::pipeline::stop::not_understood;
 use crate::raw::{Document, Malformed, Value};
 use crate::snapshot::CollectionCopy;
-use crate::source::snapshot::Chunk;
 
-pub async fn publish_chunk(
+pub async fn publish_documents<'d>(
     outlet: &mut Outlet<'_>,
     copy: &CollectionCopy,
     time: Timestamp,
-    chunk: &Chunk,
+    documents: impl Iterator<Item = Result<Document<'d>, Malformed>>,
 ) -> Result<()> {
-    let documents = chunk.documents().map(with_id).collect::<Result<Vec<_>, _>>().map_err(|error| {
+    let documents = documents.map(with_id).collect::<Result<Vec<_>, _>>().map_err(|error| {
         not_understood(EventId::of_copy(time, copy.number, 0), copy.namespace(), &error.into())
     })?;
     let shard_key = copy.shard_key().filter(|key| !key.names().eq([b"_id"]));

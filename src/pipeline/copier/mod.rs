@@ -5,7 +5,7 @@
 mod agenda;
 mod effort;
 mod errands;
-mod events;
+pub(super) mod events;
 mod lifecycle;
 mod round;
 

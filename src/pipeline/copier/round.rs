@@ -118,7 +118,7 @@ impl Copier {
             let applies = outlet.snapshots.advance(number, &chunk.advance, chunk.count.into());
             let Some(copy) = outlet.snapshots.copy(number).filter(|_| applies).cloned() else { continue };
             let bytes_each = &mut self.efforts.entry(number).or_default().formatted_bytes_each;
-            events::publish_chunk(outlet, &copy, time, &chunk).await?;
+            events::publish_documents(outlet, &copy, time, chunk.documents()).await?;
             *bytes_each = outlet.unflushed_bytes().checked_div(chunk.count as usize).unwrap_or(*bytes_each);
             drop(chunk);
             outlet.flush().await;

@@ -2,6 +2,7 @@
 
 mod client_ops;
 mod division;
+mod dumped;
 mod links;
 mod prepared;
 mod snapshots;
@@ -20,6 +21,7 @@ use super::outlet::Outlet;
 use super::stop::{Stopped, not_understood, unreadable_entry, unreadable_next};
 use crate::admin::Progress;
 use crate::config::Settings;
+use crate::dump::{Arrival, TemporaryCollections};
 use crate::event::{Change, Commit, Event, EventId, Position, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Entry, Operation, Role};
@@ -74,6 +76,8 @@ pub struct Reader<'a> {
     /// Only on a cluster.
     prepared: Option<Prepared>,
     client_ops: ClientOps,
+    /// Only in a replay.
+    pub temporary: Option<TemporaryCollections>,
     /// A `drop` may only mean that the collection has moved to another shard.
     pub doubts_drops: bool,
 }
@@ -95,6 +99,7 @@ impl<'a> Reader<'a> {
             outlet,
             prepared: None,
             client_ops: ClientOps::default(),
+            temporary: None,
             doubts_drops: false,
         }
     }
@@ -184,6 +189,7 @@ impl<'a> Reader<'a> {
         let ts = parsed.as_ref().map(|entry| entry.commit.ts).or_else(|_| Entry::ts_of(raw));
         let ts = ts.map_err(|error| unreadable_next(*self.position(shard), &error))?;
         if self.position(shard).has_passed(ts) {
+            parsed.iter().try_for_each(|entry| self.note_passed(entry))?;
             return Ok(ControlFlow::Continue(()));
         }
         if let Some(until) = self.until().filter(|&until| ts > until) {
@@ -251,10 +257,24 @@ impl<'a> Reader<'a> {
         waiting: &mut Waiting<'e>,
         archive: Option<&Archive<'_>>,
     ) -> Result<()> {
+        let arrival = self.note_dumped(operation)?;
         if !self.is_pending(shard, id) {
             return Ok(());
         }
         *self.position(shard) = id.before().position;
+        let (mut operation, mut copies) = (operation, None);
+        let cloned;
+        match arrival {
+            Some(Arrival::Cloned) => {
+                cloned = operation.unmarked();
+                operation = &cloned;
+            }
+            Some(Arrival::Renamed { to, contents }) if self.outlet.publishes_inserts(to) => match contents {
+                Some(contents) => copies = Some((to, contents)),
+                None => self.accept_unknown_contents(id, to)?,
+            },
+            _ => {}
+        }
         if operation.is_command() {
             self.client_ops.forget_names();
         }
@@ -265,7 +285,7 @@ impl<'a> Reader<'a> {
             let event = Event { id, commit, namespace, change };
             if matches!(event.change, Change::Drop | Change::Rename { .. }) {
                 Box::pin(self.queue_all(waiting, archive)).await?;
-                self.redirect_snapshots(&event, archive.is_none())?;
+                self.redirect_snapshots(&event)?;
             } else if self.outlet.snapshots.note_change(namespace, &event.change) {
                 warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
             }
@@ -285,7 +305,10 @@ impl<'a> Reader<'a> {
             self.outlet.snapshots.add(clone);
         }
         *self.position(shard) = id.after().position;
-        if waiting.is_full() {
+        if let Some((target, contents)) = copies {
+            Box::pin(self.queue_all(waiting, archive)).await?;
+            Box::pin(self.publish_contents(id, target, contents)).await?;
+        } else if waiting.is_full() {
             Box::pin(self.release(waiting, archive)).await?;
         }
         Ok(())

@@ -3,7 +3,7 @@
 //! A checkpoint may hold such a change before it holds the operation. That is safe, because no copy goes on until the
 //! stream has come that far again.
 
-use tracing::{info, warn};
+use tracing::info;
 
 use super::Reader;
 use crate::event::{Change, Event, Namespace, Timestamp};
@@ -16,15 +16,13 @@ use crate::snapshot::Wanted;
 impl Reader<'_> {
     /// For a drop or a rename.
     #[cold]
-    pub(super) fn redirect_snapshots(&mut self, event: &Event<'_>, is_replay: bool) -> Result<()> {
+    pub(super) fn redirect_snapshots(&mut self, event: &Event<'_>) -> Result<()> {
         let Event { id, namespace, change, .. } = event;
         let name = namespace.full_name();
         let was_being_copied = self.outlet.snapshots.copies().iter().any(|copy| copy.name == name);
         match change {
-            Change::Rename { to, .. } if is_replay && namespace.is_temporary() => warn!(
-                "a command such as $out replaced {to} (event {id}), and a replay cannot publish its new documents; \
-                 copy them from the server with `optail snapshot`"
-            ),
+            // A replay owes no copy: it finds the documents in its dump.
+            Change::Rename { .. } if self.temporary.is_some() => {}
             Change::Rename { to, .. } => self.note_rename([*namespace, *to], id.ts)?,
             _ if self.doubts_drops => self.note_rename([*namespace; 2], id.ts)?,
             _ => self.outlet.snapshots.note_drop(&name),

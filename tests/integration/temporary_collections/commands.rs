@@ -7,6 +7,7 @@ use xtask::daemon::time_flag;
 use xtask::oracle::{ServerTraits, change_stream, ensure_same};
 use xtask::servers::{Entrance, MONGODB_VERSIONS, SetPlan};
 
+use super::replays::replay_oplog;
 use super::{HIDE_PINS, PIN, aggregate_out, elsewhere, fill, held, stored};
 use crate::fixtures::*;
 
@@ -88,6 +89,10 @@ fn hidden_on(version: &'static str) -> Result<()> {
         is_watched("to") || (is_watched("ns") && !is_in_a_temporary_collection(event))
     });
     ensure_same(&changes, &of_the_server, ServerTraits::of(&set, ddl)?)?;
+
+    let replayed = replay_oplog(&set, &stream, &["--from", &time_flag(from)])?;
+    assert!(!replayed.output()?.contains(PIN), "{}", replayed.output()?);
+    assert_eq!(held(&replayed.events()?)?, expected);
 
     // This is what a snapshot finds while a `$out` is under way, or after one has failed.
     fill(&set, &stream.name, "tmp.agg_out.b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5")?;

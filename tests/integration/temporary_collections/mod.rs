@@ -4,6 +4,7 @@
 mod commands;
 mod outputs;
 mod renames;
+mod replays;
 
 use std::collections::BTreeMap;
 

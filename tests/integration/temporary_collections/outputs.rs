@@ -1,9 +1,9 @@
-//! What becomes of a temporary collection in Kafka, in a pool, in a replay, and for an account that cannot read.
+//! What becomes of a temporary collection in Kafka, in a pool, and for an account that cannot read.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use bson::{Timestamp, doc};
+use bson::doc;
 use xtask::Wait;
 use xtask::pool::Pool;
 
@@ -132,25 +132,4 @@ fn each_way_to_go_on_without_the_copy_of_an_unreadable_target_works() -> Result<
         );
     }
     Ok(())
-}
-
-#[test]
-fn a_replay_gives_only_the_rename_and_says_what_it_cannot_copy() -> Result<()> {
-    let temporary = "club.tmp.agg_out.b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5";
-    let entries = [
-        doc! { "op": "i", "ns": temporary, "o": { "_id": 1, "pin": PIN } },
-        doc! { "op": "c", "ns": "club.$cmd", "o": { "renameCollection": temporary, "to": "club.members" } },
-        doc! { "op": "i", "ns": "club.members", "o": { "_id": 2 } },
-        doc! { "op": "i", "ns": "club.members", "o": { "_id": 3 } },
-    ];
-    let mut dump = Vec::new();
-    for (mut entry, increment) in entries.into_iter().zip(1..) {
-        entry.insert("ts", Timestamp { time: 1_700_000_000, increment });
-        dump.extend(entry.to_vec()?);
-    }
-    let optail = optail()?;
-    std::fs::write(optail.home().join("dump"), dump)?;
-    let run = optail.replay(&["dump", "--until", "1700000000:3"])?.exits_with(0)?;
-    assert_eq!(operations(&run.events()?), ["rename", "insert"]);
-    run.says(&[r#"replaced "club.members""#, "optail snapshot"]).map(drop)
 }
