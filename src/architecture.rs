@@ -30,7 +30,8 @@ type Segments = Vec<String>;
 /// Something that the code names.
 enum Mention {
     Path(Segments),
-    Macro(String),
+    /// Its name and its arguments.
+    Macro(String, TokenStream),
 }
 
 /// A file of the product, less its tests.
@@ -63,7 +64,7 @@ fn pure_modules_do_no_io() {
     for source in &sources {
         let paths = source.paths().filter(|path| !is_pure(path)).map(|path| path.join("::"));
         let macros = source.mentions.iter().filter_map(|mention| match mention {
-            Mention::Macro(name) if PRINTING_MACROS.contains(&name.as_str()) => Some(format!("{name}!")),
+            Mention::Macro(name, _) if PRINTING_MACROS.contains(&name.as_str()) => Some(format!("{name}!")),
             _ => None,
         });
         found.extend(paths.chain(macros).map(|name| format!("{}: {name}", source.file.display())));
@@ -90,6 +91,22 @@ fn modules_depend_one_way() {
         needs.remove(&module.clone());
     }
     assert!(needs.is_empty(), "there is a cycle among {:?}", needs.keys());
+}
+
+#[test]
+fn every_line_of_the_log_has_a_code() {
+    let mut found = Vec::new();
+    for source in sources() {
+        for mention in &source.mentions {
+            if let Mention::Macro(name, arguments) = mention
+                && ["info", "warn", "error"].contains(&name.as_str())
+                && !arguments.to_string().replace(char::is_whitespace, "").starts_with("code=%")
+            {
+                found.push(format!("{}: {name}!({arguments})", source.file.display()));
+            }
+        }
+    }
+    assert!(found.is_empty(), "open each with `code = %Code::..`: {found:#?}");
 }
 
 impl Source {
@@ -150,10 +167,12 @@ fn gather(mut rest: &[TokenTree], mentions: &mut Vec<Mention>) {
                     is(first, "use") || (is(first, "crate") && matches!(after, [TokenTree::Ident(_), ..]));
                 rest = if is_import { after } else { rest };
                 let paths = use_tree(&mut rest, &[]);
-                if let Some(([bang, TokenTree::Group(_)], path)) = rest.first_chunk().zip(paths.first())
+                if let Some(([bang, TokenTree::Group(arguments)], path)) =
+                    rest.first_chunk().zip(paths.first())
                     && is(bang, "!")
                 {
-                    mentions.extend(path.last().cloned().map(Mention::Macro));
+                    mentions
+                        .extend(path.last().cloned().map(|name| Mention::Macro(name, arguments.stream())));
                 }
                 // Outside an import, a lone name is a variable or was itself imported.
                 mentions.extend(paths.into_iter().filter(|it| is_import || it.len() > 1).map(Mention::Path));

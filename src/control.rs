@@ -19,6 +19,7 @@ use tracing::warn;
 
 use crate::admin::Progress;
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
 use crate::pipeline::SnapshotRequest;
@@ -76,6 +77,7 @@ pub fn serve(
     match listen(&path) {
         Ok(listener) => drop(tokio::spawn(daemon.keep_answering(listener, path))),
         Err(error) => warn!(
+            code = %Code::ControlSocketFailed,
             "cannot listen on {}: {error}; the commands that ask a running daemon will not work during this run",
             path.display()
         ),
@@ -106,7 +108,8 @@ pub async fn drain(state_dir: &Path) -> io::Result<()> {
 pub fn unanswered(state_dir: &Path, error: &io::Error) -> Failure {
     // A relative path starts at the working directory, which is easily not the daemon's.
     let folder = std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned());
-    Failure::lasting(
+    Failure::fatal(
+        Code::DaemonUnreachable,
         format!("no daemon answers in the state folder {}: {error}", folder.display()),
         "give the --state-dir of a running `optail run`, as the user who runs it",
     )
@@ -162,7 +165,8 @@ impl Daemon {
             outcome.await.ok()
         };
         timeout(LONG_PATIENCE, exchange).await.ok().flatten().unwrap_or_else(|| {
-            Err(Failure::passing(
+            Err(Failure::transient(
+                Code::DaemonBusy,
                 "the daemon has not confirmed the request: it is waiting for its output or for MongoDB",
                 "see its log; ask again unless that says `asked to copy`",
             ))

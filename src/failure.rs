@@ -4,20 +4,27 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::code::Code;
+
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// What follows from a failure. It is decided once, where the cause is known.
+///
+/// A daemon sends failures to commands that may be of another version, so the serialized names must not change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Severity {
     /// It may pass: try again from the durable checkpoint.
-    Passing,
+    #[serde(rename = "Passing")]
+    Transient,
     /// Nothing is wrong, but the pipeline must be built again.
     Routine,
-    Lasting,
+    #[serde(rename = "Lasting")]
+    Fatal,
     /// MongoDB does not know the account, or it lacks a privilege.
     Denied,
     /// A stored checkpoint cannot be read. Setting one by hand replaces it.
-    Damage,
+    #[serde(rename = "Damage")]
+    Corrupt,
     /// The command line or the settings are wrong.
     Usage,
     /// The stream cannot go on without a gap: its history is gone, or is another deployment's.
@@ -28,57 +35,84 @@ pub enum Severity {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
+    #[serde(default = "Code::of_another_version")]
+    pub code: Code,
     pub severity: Severity,
     pub cause: String,
     pub fix: String,
+    /// It is boxed to keep every `Result` small.
+    pub subject: Option<Box<Subject>>,
+}
+
+/// What a failure is about, for the fields of the JSON log.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subject {
+    ns: Option<String>,
+    topic: Option<String>,
 }
 
 impl Failure {
-    pub fn new(severity: Severity, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { severity, cause: cause.into(), fix: fix.into() }
+    pub fn new(code: Code, severity: Severity, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { code, severity, cause: cause.into(), fix: fix.into(), subject: None }
     }
 
-    pub fn passing(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(Severity::Passing, cause, fix)
+    pub fn transient(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(code, Severity::Transient, cause, fix)
     }
 
-    pub fn lasting(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(Severity::Lasting, cause, fix)
+    pub fn fatal(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(code, Severity::Fatal, cause, fix)
     }
 
-    pub fn denied(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(Severity::Denied, cause, fix)
+    pub fn denied(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(code, Severity::Denied, cause, fix)
     }
 
-    pub fn usage(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(Severity::Usage, cause, fix)
+    pub fn usage(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(code, Severity::Usage, cause, fix)
     }
 
     pub fn of_stdout(error: io::Error) -> Self {
-        let severity = if error.kind() == io::ErrorKind::BrokenPipe {
-            Severity::OutputClosed
-        } else {
-            Severity::Lasting
-        };
+        let severity =
+            if error.kind() == io::ErrorKind::BrokenPipe { Severity::OutputClosed } else { Severity::Fatal };
         Self::new(
+            Code::StdoutFailed,
             severity,
             format!("cannot write to stdout: {error}"),
             "make room there and start again; nothing is lost",
         )
     }
 
-    pub fn may_pass(&self) -> bool {
-        matches!(self.severity, Severity::Passing | Severity::Routine)
+    pub fn with_ns(mut self, ns: impl Into<String>) -> Self {
+        self.subject.get_or_insert_default().ns = Some(ns.into());
+        self
+    }
+
+    pub fn with_topic(mut self, topic: impl Into<String>) -> Self {
+        self.subject.get_or_insert_default().topic = Some(topic.into());
+        self
+    }
+
+    pub fn ns(&self) -> Option<&str> {
+        self.subject.as_ref()?.ns.as_deref()
+    }
+
+    pub fn topic(&self) -> Option<&str> {
+        self.subject.as_ref()?.topic.as_deref()
+    }
+
+    pub fn is_transient(&self) -> bool {
+        matches!(self.severity, Severity::Transient | Severity::Routine)
     }
 
     pub fn exit_code(&self) -> u8 {
         match self.severity {
             Severity::OutputClosed => 0,
-            Severity::Passing
+            Severity::Transient
             | Severity::Routine
-            | Severity::Lasting
+            | Severity::Fatal
             | Severity::Denied
-            | Severity::Damage => 1,
+            | Severity::Corrupt => 1,
             Severity::Usage => 2,
             Severity::Gap => 3,
         }
@@ -92,3 +126,23 @@ impl fmt::Display for Failure {
 }
 
 impl std::error::Error for Failure {}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json, to_value};
+
+    use super::*;
+
+    #[test]
+    fn a_failure_passes_between_versions() {
+        let failure = Failure::fatal(Code::TopicMissing, "cause", "fix").with_topic("orders");
+        let mut sent = to_value(&failure).unwrap();
+        assert_eq!((&sent["severity"], &sent["code"]), (&json!("Lasting"), &json!("topic-missing")));
+        assert_eq!(from_value::<Failure>(sent.clone()).unwrap(), failure);
+
+        sent["code"] = json!("yet-to-come");
+        for other in [sent, json!({ "severity": "Lasting", "cause": "cause", "fix": "fix" })] {
+            assert_eq!(from_value::<Failure>(other).unwrap().code, Code::RequestRejected);
+        }
+    }
+}

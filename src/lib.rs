@@ -28,6 +28,7 @@ mod architecture;
 mod check;
 mod checkpoint;
 mod cli;
+mod code;
 mod config;
 mod consumer;
 mod control;

@@ -31,8 +31,8 @@ pub async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: 
     let (began, mut retries) = (Instant::now(), Retries::default());
     loop {
         match attempt().await {
-            Err(failure) if failure.may_pass() && patient => retries.pause_after(&failure).await,
-            Err(failure) if failure.may_pass() && began.elapsed() < HICCUP => {
+            Err(failure) if failure.is_transient() && patient => retries.pause_after(&failure).await,
+            Err(failure) if failure.is_transient() && began.elapsed() < HICCUP => {
                 tokio::time::sleep(FIRST_PAUSE).await
             }
             outcome => return outcome,
@@ -43,13 +43,20 @@ pub async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: 
 #[derive(Default)]
 pub struct Retries {
     backoff: Backoff,
-    reminder: Reminder,
+    reminder: LogThrottle,
 }
 
 impl Retries {
     pub async fn pause_after(&mut self, failure: &Failure) {
         if self.reminder.is_due_for(&failure.cause) {
-            warn!("{}; will keep trying, from the checkpoint. If it lasts: {}", failure.cause, failure.fix);
+            warn!(
+                code = %failure.code,
+                ns = failure.ns(),
+                topic = failure.topic(),
+                "{}; will keep trying, from the checkpoint. If it lasts: {}",
+                failure.cause,
+                failure.fix
+            );
         } else {
             debug!("{}", failure.cause);
         }
@@ -82,13 +89,13 @@ impl Backoff {
 
 /// Keeps a lasting trouble in the log without flooding it.
 #[derive(Debug, Default)]
-pub struct Reminder {
+pub struct LogThrottle {
     last: Option<Instant>,
     /// Those that have been reported since then.
     causes: Vec<String>,
 }
 
-impl Reminder {
+impl LogThrottle {
     const INTERVAL: Duration = Duration::from_secs(30);
     const CAUSES_AN_INTERVAL: usize = 4;
 
@@ -151,10 +158,11 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+    use crate::code::Code;
 
     #[test]
     fn each_new_cause_is_reported_but_only_so_many() {
-        let mut reminder = Reminder::default();
+        let mut reminder = LogThrottle::default();
         let due = ["a", "a", "b", "a", "c", "d", "e"].map(|cause| reminder.is_due_for(cause));
         assert_eq!(due, [true, false, true, false, true, true, false]);
     }
@@ -173,7 +181,9 @@ mod tests {
     async fn even_a_first_start_gets_over_a_hiccup_but_not_over_an_outage() {
         let tries = Cell::new(0);
         let fails_until = async |good_try| match tries.replace(tries.get() + 1) {
-            earlier if earlier < good_try => Err(Failure::passing("cause", "fix")),
+            earlier if earlier < good_try => {
+                Err(Failure::transient(Code::MongodbUnreachable, "cause", "fix"))
+            }
             _ => Ok(()),
         };
         assert!(retrying(false, || fails_until(1)).await.is_ok());

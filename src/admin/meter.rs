@@ -12,6 +12,7 @@ use indicatif::{
 use tracing::info;
 
 use super::Progress;
+use crate::code::Code;
 use crate::snapshot::CollectionCopy;
 
 const REFRESH_INTERVAL: Duration = Duration::from_millis(200);
@@ -82,6 +83,10 @@ impl Meter {
         if bar.is_hidden() && self.logged_at.elapsed() >= LOG_INTERVAL {
             self.logged_at = Instant::now();
             info!(
+                code = %Code::SnapshotProgress,
+                ns = copy.namespace().full_name(),
+                documents = copy.copied,
+                expected,
                 "copied {} of about {expected} documents of {}; {}",
                 copy.copied,
                 copy.namespace(),

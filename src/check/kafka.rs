@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::report::{counted, listed};
 use super::{Report, in_time};
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings, Settings, Terms};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
@@ -53,7 +54,7 @@ impl Kafka {
         for broker in &self.rehearsal.brokers {
             match broker {
                 Ok(address) => report.ok(&format!("the Kafka broker {address} answers")),
-                Err(failure) => report.warn(&failure.cause, &failure.fix),
+                Err(failure) => report.warn(failure.code, &failure.cause, &failure.fix),
             }
         }
     }
@@ -121,7 +122,7 @@ impl Kafka {
             if began.elapsed() > TIME_FOR_TOPICS {
                 let cause =
                     format!("there was time to check only {done} of {}", counted(wanted.len(), "topic"));
-                report.warn(&cause, "check the rest with a narrower --include");
+                report.warn(Code::CheckTimedOut, &cause, "check the rest with a narrower --include");
                 break;
             }
             let (name, destination) = (&destination.topic, destination.clone());
@@ -180,6 +181,7 @@ impl Kafka {
             let fact = format!("{fact}, for records of up to {limit} bytes");
             if limit < LARGEST_DOCUMENT && self.settings.dead_letter_topic.is_none() {
                 report.warn(
+                    Code::RecordLimitLow,
                     &format!("{fact}: a larger one would stop the stream"),
                     &format!("if documents can be that large, {fix}, or give --dead-letter-topic"),
                 );

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::{Report, in_time};
+use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::Failure;
 use crate::order::{Follow, Role};
@@ -20,7 +21,11 @@ pub struct MongoDb {
 }
 
 pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb> {
-    settings.login.ignored_options.iter().for_each(|warning| report.warn(warning, "none is needed"));
+    settings
+        .login
+        .ignored_options
+        .iter()
+        .for_each(|warning| report.warn(Code::UriOptionIgnored, warning, "none is needed"));
     let deployment = report.require(retrying(false, || Deployment::discover(&settings.login)).await)?;
     match deployment.router() {
         Some(router) => report.ok(&format!("the mongos at {} leads to a sharded cluster", router.address())),
@@ -55,8 +60,8 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
         let (version, has_primary) = match answer {
             Ok(answer) => answer,
             // The stream reads the other members meanwhile.
-            Err(Failure { cause, fix, .. }) => {
-                report.warn(&format!("{place}{cause}"), &fix);
+            Err(Failure { code, cause, fix, .. }) => {
+                report.warn(code, &format!("{place}{cause}"), &fix);
                 continue;
             }
         };
@@ -68,20 +73,28 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
             Some(Role::Unavailable) | None => {
                 let cause =
                     format!("{place}MongoDB at {address} answers, but is neither primary nor secondary");
-                report.warn(&cause, "let it finish starting or syncing; rs.status() shows its state");
+                report.warn(
+                    Code::MemberNotReady,
+                    &cause,
+                    "let it finish starting or syncing; rs.status() shows its state",
+                );
                 continue;
             }
         };
         report.ok(&format!("{place}{address} is {role}, version {version}"));
         if let Some(warning) = untested(&version) {
-            report.warn(&format!("{place}MongoDB at {address} {warning}"), "try the stream on a copy first");
+            report.warn(
+                Code::MongodbVersionUntested,
+                &format!("{place}MongoDB at {address} {warning}"),
+                "try the stream on a copy first",
+            );
         }
     }
 
     if !knows_a_primary {
         let cause =
             format!("{place}the set has no primary, and only majority-committed writes are published");
-        report.warn(&cause, "bring the missing members back");
+        report.warn(Code::NoMajority, &cause, "bring the missing members back");
     }
     let lacks = |role| seats.iter().all(|seat| seat.role != Some(role));
     let missing = match follow {
@@ -90,13 +103,15 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
         _ => None,
     };
     if let Some(role) = missing {
-        report.fail(Failure::passing(
+        report.fail(Failure::transient(
+            Code::NoEligibleMember,
             format!("{place}no {role} answers, so --follow {role} would wait and publish nothing"),
             "bring one up, or use --follow all",
         ));
     }
     if shard.roster.identity.id.is_none() {
         report.warn(
+            Code::MongodbUnauthorized,
             &format!(
                 "{place}this account may not read the set's configuration, so optail cannot find hidden members, and \
                  tells a rebuilt set only by its oplog"

@@ -18,6 +18,7 @@ use std::time::Duration;
 use self::kafka::Kafka;
 pub use self::report::Report;
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::{Failure, Result};
 use crate::pipeline::{check_key, check_rules, checkpoint_to_resume};
@@ -72,7 +73,7 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
     let belongs = mongodb.as_ref().is_some_and(|mongodb| {
         let vetted = report.require(mongodb.deployment.vet_for_run(&checkpoint, settings.on_history_lost));
         if let Some(Some(loss)) = &vetted {
-            report.warn(&loss.cause, "none is needed, as --on-history-lost accepts the gap");
+            report.warn(loss.code, &loss.cause, "none is needed, as --on-history-lost accepts the gap");
         }
         vetted == Some(None)
     });
@@ -96,7 +97,8 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
 
 async fn in_time<T>(step: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(STEP_LIMIT, work).await.unwrap_or_else(|_| {
-        Err(Failure::passing(
+        Err(Failure::transient(
+            Code::CheckTimedOut,
             format!("{step} took more than {} s", STEP_LIMIT.as_secs()),
             "look for a server that is frozen or overloaded, and try again",
         ))

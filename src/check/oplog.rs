@@ -6,6 +6,7 @@ use super::Report;
 use super::members::place;
 use super::report::counted;
 use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
+use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings};
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
@@ -55,7 +56,7 @@ impl Trial {
                 Reach::Lacks => {}
                 Reach::RolledBack(rolled_back) => trial.rolled_back = Some(rolled_back),
                 Reach::Foreign(reason) => trial.foreign = Some(reason),
-                Reach::Failed(failure) if failure.may_pass() => {
+                Reach::Failed(failure) if failure.is_transient() => {
                     trial.unheard.push(seat.member.address().to_owned());
                     trial.failures.push((failure, false));
                 }
@@ -75,14 +76,18 @@ impl Trial {
     ) {
         let newest = shard.roster.last_write();
         // Members tend to fail alike, so only the gravest is told.
-        self.failures.sort_by_key(|(failure, is_decisive)| (!is_decisive, failure.may_pass()));
+        self.failures.sort_by_key(|(failure, is_decisive)| (!is_decisive, failure.is_transient()));
         let has_failed = !self.failures.is_empty();
         if let Some((failure, is_decisive)) = self.failures.into_iter().next() {
             report.fail_if(is_decisive || !self.has_start, shard.explain(failure));
         }
         if self.oldest.is_none() && !has_failed {
             let cause = format!("the oplog could not be tried, as none of {:?} answers", self.unheard);
-            return report.fail(shard.explain(Failure::passing(cause, "bring those back")));
+            return report.fail(shard.explain(Failure::transient(
+                Code::MongodbUnreachable,
+                cause,
+                "bring those back",
+            )));
         }
         let Some(oldest) = self.oldest.filter(|_| self.has_start || !has_failed) else { return };
         report_window(shard, oldest, newest, report);
@@ -97,7 +102,8 @@ impl Trial {
                 report,
             );
         } else if !self.unheard.is_empty() {
-            report.fail(shard.explain(Failure::passing(
+            report.fail(shard.explain(Failure::transient(
+                Code::OplogUnavailable,
                 format!(
                     "no member that answers has the oplog from {needed}, so the stream would wait for {:?}",
                     self.unheard
@@ -106,6 +112,7 @@ impl Trial {
             )));
         } else if let Some(foreign) = self.foreign {
             report.fail(shard.explain(Failure::new(
+                Code::DeploymentMismatch,
                 Severity::Gap,
                 format!("{what} belongs to another deployment, or the set was rebuilt: it stands {start}, but {foreign}"),
                 WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
@@ -131,6 +138,7 @@ fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut 
         report.ok(&format!("{fact}, all since the set was created"));
     } else if window < SHORT_WINDOW {
         report.warn(
+            Code::OplogWindowShort,
             &format!("{fact}: a longer outage of optail or of its output would lose changes"),
             "enlarge it with replSetResizeOplog, or set its minRetentionHours",
         );
@@ -142,7 +150,7 @@ fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut 
 fn report_headroom(stands: &str, start: Timestamp, oldest: Oldest, newest: Timestamp, report: &mut Report) {
     if start.seconds > newest.seconds.saturating_add(IDLE_SECONDS) {
         let cause = format!("{stands}, later than the last write, {newest}; nothing is published until then");
-        return report.warn(&cause, "check the time and its zone");
+        return report.warn(Code::StartInFuture, &cause, "check the time and its zone");
     }
     let behind = newest.seconds.saturating_sub(start.seconds);
     let headroom = start.seconds.saturating_sub(oldest.ts.seconds);
@@ -153,6 +161,7 @@ fn report_headroom(stands: &str, start: Timestamp, oldest: Oldest, newest: Times
     );
     if !oldest.starts_the_set && headroom < behind / 3 {
         report.warn(
+            Code::OplogHeadroomLow,
             &format!("{fact}, in the quarter of the oplog that is lost next"),
             "start the stream soon, or enlarge the oplog with replSetResizeOplog",
         );

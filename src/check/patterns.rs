@@ -2,6 +2,7 @@
 
 use super::Report;
 use super::report::{counted, listed};
+use crate::code::Code;
 use crate::config::Settings;
 use crate::event::Namespace;
 use crate::source::Inventory;
@@ -17,14 +18,15 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
         if pattern.database().is_some_and(|database| !included.watches(Namespace::parse(database.as_bytes())))
         {
             let cause = format!("{setting} {:?} matches nothing that is included", pattern.as_str());
-            report.warn(&cause, "check its spelling and case, or remove it");
+            report.warn(Code::PatternUnmatched, &cause, "check its spelling and case, or remove it");
         } else if let Some(doubt) = inventory.doubt(setting, pattern) {
-            report.warn(&doubt.cause, &doubt.fix);
+            report.warn(doubt.code, &doubt.cause, &doubt.fix);
         }
     }
 
     for doubt in settings.unmatched.doubts(|doubt| !inventory.covers(Some(&doubt.pattern))) {
         report.warn(
+            Code::PatternUnconfirmed,
             &format!(
                 "optail cannot list collections to confirm {doubt}, so the stream stops at a collection with nearly \
                  that name, unless the oplog still shows one that the pattern matches"
@@ -35,7 +37,7 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
     }
 
     if let Some(left_out) = inventory.left_out_time_series(filter) {
-        report.warn(&left_out.cause, &left_out.fix);
+        report.warn(left_out.code, &left_out.cause, &left_out.fix);
     }
 
     let watched = Vec::from_iter(inventory.watched(filter).map(|collection| collection.name.as_str()));
@@ -52,12 +54,14 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
     }
     if !is_whole {
         report.warn(
+            Code::MongodbUnauthorized,
             "this account may not list all that is watched, so patterns, pre-images and topics are checked only in part",
             "none is needed to stream; for a full check, grant it `listCollections`, and `listDatabases` unless every \
              --include names its database",
         );
     } else if watched.is_empty() {
         report.warn(
+            Code::NothingWatched,
             "the stream watches no collection that exists, so it would publish nothing yet",
             "check --uri, --include and --exclude",
         );

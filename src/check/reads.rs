@@ -9,6 +9,7 @@ use super::members::MongoDb;
 use super::report::{counted, listed};
 use super::{Report, in_time};
 use crate::checkpoint::{Checkpoint, Resumption};
+use crate::code::Code;
 use crate::config::{FullDocument, OnHistoryLost, OnMissingImage, Settings, Start};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
@@ -90,9 +91,9 @@ async fn examine_snapshots(
     };
     match in_time("trying the snapshot's collections", try_copies).await {
         Ok(count) => report.ok(&format!("a snapshot can list and read its {}", counted(count, "collection"))),
-        Err(failure) if is_due || failure.may_pass() => report.fail(failure),
-        Err(Failure { cause, fix, .. }) => {
-            report.warn(&format!("--on-history-lost snapshot would fail: {cause}"), &fix)
+        Err(failure) if is_due || failure.is_transient() => report.fail(failure),
+        Err(Failure { code, cause, fix, .. }) => {
+            report.warn(code, &format!("--on-history-lost snapshot would fail: {cause}"), &fix)
         }
     }
 }
@@ -123,7 +124,8 @@ fn examine_pre_images(settings: &Settings, inventory: &Inventory, report: &mut R
         ),
         false => ("their events would go without", ""),
     };
-    let failure = Failure::lasting(
+    let failure = Failure::fatal(
+        Code::PreImagesDisabled,
         format!("no pre-images are kept for {}, so {effect}", names(&lacking)),
         format!("turn on changeStreamPreAndPostImages with collMod (MongoDB 6.0 or later){other_way}"),
     );

@@ -1,5 +1,6 @@
 //! Findings, one to a line, and what they add up to.
 
+use crate::code::Code;
 use crate::failure::{Failure, Result, Severity};
 
 const NAMES_SHOWN: usize = 5;
@@ -18,6 +19,7 @@ impl Report {
     pub fn verdict(self) -> Result<()> {
         let Some(first) = self.failures.first() else { return Ok(()) };
         Err(Failure::new(
+            Code::CheckFailed,
             first.severity,
             format!("`optail run` would not work: {}", counted(self.failures.len(), "failure")),
             "mend each line that starts with `failure`, from the top",
@@ -28,14 +30,14 @@ impl Report {
         self.line("ok", fact);
     }
 
-    pub(super) fn warn(&mut self, cause: &str, fix: &str) {
-        self.line("warning", &format!("{cause}; fix: {fix}"));
+    pub(super) fn warn(&mut self, code: Code, cause: &str, fix: &str) {
+        self.line("warning", &format!("{cause}; fix: {fix}; code: {code}"));
     }
 
     /// Several steps can meet the same failure. It is told once.
     pub(super) fn fail(&mut self, failure: Failure) {
         if !self.failures.contains(&failure) {
-            self.line("failure", &format!("{}; fix: {}", failure.cause, failure.fix));
+            self.line("failure", &format!("{}; fix: {}; code: {}", failure.cause, failure.fix, failure.code));
             self.failures.push(failure);
         }
     }
@@ -46,7 +48,7 @@ impl Report {
 
     /// For what stops the stream only under some settings.
     pub(super) fn fail_if(&mut self, stops: bool, failure: Failure) {
-        if stops { self.fail(failure) } else { self.warn(&failure.cause, &failure.fix) }
+        if stops { self.fail(failure) } else { self.warn(failure.code, &failure.cause, &failure.fix) }
     }
 
     pub(super) fn has_failed_with(&self, severity: Severity) -> bool {

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::members::MongoDb;
 use super::report::{counted, listed};
 use super::{Report, in_time};
+use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::Result;
 use crate::route::{FieldCounts, FieldPath, FieldUse, Plan, Rule};
@@ -71,6 +72,7 @@ async fn take_samples<'a>(
     }
     if !unreadable.is_empty() {
         report.warn(
+            Code::MongodbUnauthorized,
             &format!(
                 "this account may not read {}, so the rules' fields are not checked there",
                 listed(&unreadable)
@@ -109,11 +111,13 @@ fn report_field(
     if !near_misses.is_empty() {
         let collections = Vec::from_iter(BTreeSet::from_iter(near_misses.values().map(|name| ***name)));
         report.warn(
+            Code::RuleFieldUnmatched,
             &format!("{claim}, which matches nothing in the sample of {}", listed(&collections)),
             &format!("did you mean {}?", listed(&Vec::from_iter(near_misses.keys()))),
         );
     } else if found.is_empty() {
         report.warn(
+            Code::RuleFieldUnmatched,
             &format!("{claim}, which matches nothing in {total}"),
             "check its spelling, unless the field is rare or yet to come",
         );

@@ -6,6 +6,7 @@ use super::members::MongoDb;
 use super::oplog::Trial;
 use super::{Report, in_time};
 use crate::checkpoint::{Checkpoint, Resumption, Standing};
+use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::event::{Cut, Pattern, Position};
 use crate::failure::{Failure, Severity};
@@ -115,7 +116,7 @@ async fn examine_cut(settings: &Settings, mongodb: &MongoDb, cut: Cut, is_flag: 
         Ok(Some(removal)) => {
             report.fail_if(stops, shard_gone(&format!("a shard that was removed at {removal}"), cut.position))
         }
-        Err(failure) => report.fail_if(!failure.may_pass(), failure),
+        Err(failure) => report.fail_if(!failure.is_transient(), failure),
     }
 }
 
@@ -147,6 +148,7 @@ async fn removed_shards(
 
 fn shard_gone(which: &str, position: Position) -> Failure {
     Failure::new(
+        Code::HistoryLost,
         Severity::Gap,
         format!("history is lost: {which} has left the cluster, and its oplog cannot be read {position}"),
         "start its servers until optail has read it to its end, if the checkpoint names it; or accept the gap with \

@@ -7,6 +7,7 @@ use nix::unistd::{AccessFlags, access};
 
 use super::Report;
 use crate::checkpoint::{Checkpoint, OpenError, Store};
+use crate::code::Code;
 use crate::config::Settings;
 use crate::control;
 use crate::failure::{Failure, Result, Severity};
@@ -17,7 +18,7 @@ pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<
     let folder = &settings.state_dir;
     report.require(check_writable(folder).map_err(|error| unusable(folder, &error)))?;
     let (checkpoint, has_daemon) = match local_checkpoint(settings).await {
-        Err(damage) if damage.severity == Severity::Damage && settings.kafka.is_some() => {
+        Err(damage) if damage.severity == Severity::Corrupt && settings.kafka.is_some() => {
             return Some(Err(damage));
         }
         found => report.require(found)?,
@@ -65,7 +66,8 @@ fn check_writable(folder: &Path) -> io::Result<()> {
 }
 
 fn unusable(folder: &Path, error: &io::Error) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::StateDirectoryUnusable,
         format!("cannot use the state folder {}: {error}", folder.display()),
         "give --state-dir a folder that optail may write to",
     )

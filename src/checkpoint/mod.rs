@@ -22,6 +22,7 @@ pub use standing::{CONFIG_SHARD, SetIdentity, ShardAddress, Standing};
 pub use store::{OpenError, Store};
 pub use unit::{Bequest, ROOT_SLOT, Unit};
 
+use crate::code::Code;
 use crate::event::{Cut, NO_SHARD, Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::snapshot::Snapshots;
@@ -102,14 +103,16 @@ impl Checkpoint {
         }
         let damaged = |error: serde_json::Error| {
             Failure::new(
-                Severity::Damage,
+                Code::CheckpointCorrupt,
+                Severity::Corrupt,
                 format!("the checkpoint in {place} cannot be read: {error}"),
                 "restore it, or replace it with `optail checkpoint set POSITION`",
             )
         };
         match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.version {
             PLAIN_VERSION | DIVIDED_VERSION => serde_json::from_slice(bytes).map_err(damaged),
-            other => Err(Failure::lasting(
+            other => Err(Failure::fatal(
+                Code::CheckpointTooNew,
                 format!(
                     "the checkpoint in {place} has format version {other}, and this optail knows up to {DIVIDED_VERSION}"
                 ),
@@ -133,8 +136,8 @@ impl Checkpoint {
     /// What was loaded from the state folder. Damage there does no harm if Kafka has a copy.
     pub fn unless_damaged(local: Result<Option<Self>>, copy: Option<&Self>) -> Result<Option<Self>> {
         match local {
-            Err(damage) if damage.severity == Severity::Damage && copy.is_some() => {
-                warn!("{}; Kafka's copy takes its place", damage.cause);
+            Err(damage) if damage.severity == Severity::Corrupt && copy.is_some() => {
+                warn!(code = %Code::CheckpointRestored, "{}; Kafka's copy takes its place", damage.cause);
                 Ok(None)
             }
             local => local,
@@ -225,6 +228,7 @@ impl Checkpoint {
                 if !set.is_same_as(live) || shard.is_some() != is_cluster =>
             {
                 Err(Failure::new(
+                    Code::DeploymentMismatch,
                     Severity::Gap,
                     format!(
                         "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {position} \

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::checkpoint::{Checkpoint, OpenError, Resumption, SetIdentity, Standing, Store};
+use crate::code::Code;
 use crate::config::{Settings, Start};
 use crate::control;
 use crate::event::Cut;
@@ -21,8 +22,9 @@ pub async fn show(settings: &Settings) -> Result<()> {
     let local = local_checkpoint(settings).await;
     let copy = match with_kafka(settings, KafkaOutput::read_copy).await {
         // An outage is just when an operator asks.
-        Err(failure) if failure.may_pass() && matches!(local, Ok(Some(_))) => {
+        Err(failure) if failure.is_transient() && matches!(local, Ok(Some(_))) => {
             warn!(
+                code = %failure.code,
                 "{}; showing the state folder's checkpoint, though Kafka may hold a later one",
                 failure.cause
             );
@@ -34,7 +36,13 @@ pub async fn show(settings: &Settings) -> Result<()> {
     let checkpoint = Checkpoint::choose(local, copy).unwrap_or_default();
     let sets = describe_sets(&checkpoint);
     if sets.is_empty() {
-        info!("the stream {:?} has no checkpoint in {}", settings.name, settings.state_dir.display());
+        info!(
+            code = %Code::CheckpointMissing,
+            stream = settings.name,
+            "the stream {:?} has no checkpoint in {}",
+            settings.name,
+            settings.state_dir.display()
+        );
     }
     let mut shown = json!({ "name": settings.name, "sets": sets });
     if let Some(cut) = checkpoint.cut() {
@@ -96,24 +104,40 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     store.sync()?;
     if let Some(cut) = before.cut() {
         info!(
+            code = %Code::CheckpointPrevious,
             "the checkpoint was {}; `optail checkpoint set {}` goes back there",
             cut.position,
             cut.argument()
         );
     }
     match cut {
-        Some(cut) => info!("the stream {:?} will resume {}", settings.name, cut.position),
-        None => info!("the stream {:?} will start from --from", settings.name),
+        Some(cut) => {
+            info!(
+                code = %Code::CheckpointSet,
+                stream = settings.name,
+                "the stream {:?} will resume {}",
+                settings.name,
+                cut.position
+            )
+        }
+        None => {
+            info!(
+                code = %Code::CheckpointReset,
+                stream = settings.name,
+                "the stream {:?} will start from --from",
+                settings.name
+            )
+        }
     }
     Ok(())
 }
 
 fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
     loaded.or_else(|failure| {
-        if failure.severity != Severity::Damage {
+        if failure.severity != Severity::Corrupt {
             return Err(failure);
         }
-        warn!("{}; replacing it", failure.cause);
+        warn!(code = %failure.code, "{}; replacing it", failure.cause);
         Ok(None)
     })
 }
@@ -138,13 +162,17 @@ async fn local_checkpoint(settings: &Settings) -> Result<Option<Checkpoint>> {
         Ok(store) => {
             let (checkpoint, names) = (store.load(name)?, store.names());
             if checkpoint.is_none() && !names.is_empty() {
-                info!("the folder has checkpoints for {names:?}; choose one with --name");
+                info!(
+                    code = %Code::StateDirectoryShared,
+                    "the folder has checkpoints for {names:?}; choose one with --name"
+                );
             }
             Ok(checkpoint)
         }
         Err(in_use @ OpenError::InUse(_)) => match control::ask_for_checkpoint(state_dir).await {
             Ok(reply) if reply.name == *name => Ok(reply.checkpoint),
             Ok(reply) => Err(Failure::usage(
+                Code::StreamNameMismatch,
                 format!("the daemon in {} runs the stream {:?}", state_dir.display(), reply.name),
                 format!("add --name {}", reply.name),
             )),

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::Write;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 use tracing::field::{Field, Visit};
@@ -12,40 +12,67 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::code::Code;
+use crate::failure::Failure;
+
 pub struct JsonLines;
 
-/// The value of the field with this name.
-struct Text(&'static str, String);
+/// The fields of an event or a span. Numbers and booleans keep their types, and all else becomes a string.
+#[derive(Default)]
+struct Fields(Map<String, Value>);
 
-impl Visit for Text {
+impl Fields {
+    fn set(&mut self, field: &Field, value: impl Into<Value>) {
+        self.0.insert(field.name().to_owned(), value.into());
+    }
+}
+
+impl Visit for Fields {
+    fn record_i64(&mut self, field: &Field, value: i64) {
+        self.set(field, value);
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.set(field, value);
+    }
+
+    fn record_f64(&mut self, field: &Field, value: f64) {
+        self.set(field, value);
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.set(field, value);
+    }
+
     fn record_str(&mut self, field: &Field, value: &str) {
-        self.record_debug(field, &format_args!("{value}"));
+        self.set(field, value);
     }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        if field.name() == self.0 {
-            self.1 = format!("{value:?}");
-        }
+        self.set(field, format!("{value:?}"));
     }
 }
 
 /// A span such as `shard{name=..}` becomes a key of the lines within it.
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for JsonLines {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        let mut name = Text("name", String::new());
-        attributes.record(&mut name);
+        let mut fields = Fields::default();
+        attributes.record(&mut fields);
         if let Some(span) = context.span(id) {
-            span.extensions_mut().insert(name);
+            span.extensions_mut().insert(fields);
         }
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let mut message = Text("message", String::new());
-        event.record(&mut message);
-        let mut line = line(*event.metadata().level(), &message.1);
+        let mut fields = Fields::default();
+        event.record(&mut fields);
+        let mut line = line(*event.metadata().level(), "");
+        for (key, value) in fields.0 {
+            line[key] = value;
+        }
         for span in context.event_scope(event).into_iter().flatten() {
-            if let Some(Text(_, name)) = span.extensions().get() {
-                line[span.name()] = name.as_str().into();
+            if let Some(name) = span.extensions().get().and_then(|Fields(fields)| fields.get("name")) {
+                line[span.name()] = name.clone();
             }
         }
         write(&line);
@@ -53,14 +80,22 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for JsonLines {
 }
 
 /// For what ends the process, whether or not logging has started.
-pub fn write_error(cause: &str, fix: &str) {
-    let mut line = line(Level::ERROR, cause);
-    line["fix"] = fix.into();
+pub fn write_error(failure: &Failure) {
+    let mut line = line(Level::ERROR, &failure.cause);
+    line["fix"] = failure.fix.as_str().into();
+    line["code"] = failure.code.as_str().into();
+    for (key, value) in [("ns", failure.ns()), ("topic", failure.topic())] {
+        if let Some(value) = value {
+            line[key] = value.into();
+        }
+    }
     write(&line);
 }
 
 pub fn report_panics() {
-    std::panic::set_hook(Box::new(|panic| write_error(&panic.to_string(), "report this bug")));
+    std::panic::set_hook(Box::new(|panic| {
+        write_error(&Failure::fatal(Code::Panic, panic.to_string(), "report this bug"))
+    }));
 }
 
 fn line(level: Level, message: &str) -> Value {
@@ -70,5 +105,32 @@ fn line(level: Level, message: &str) -> Value {
 
 /// In one call, so that the lines of two threads do not mix. A closed stderr leaves nobody to tell.
 fn write(line: &Value) {
-    drop(std::io::stderr().write_all(format!("{line}\n").as_bytes()));
+    drop(std::io::stderr().write_all(escaped(line).as_bytes()));
+}
+
+/// JSON lets a string hold some characters that a terminal acts on, or that end a line. A field such as `ns` holds a
+/// user's text as it is, so all that is not printable is escaped here.
+fn escaped(line: &Value) -> String {
+    let mut text = String::new();
+    for character in line.to_string().chars() {
+        if matches!(character, ' '..='~') || character.escape_debug().len() == 1 {
+            text.push(character);
+        } else {
+            text.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    text + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_keeps_its_value_but_cannot_steer_a_terminal() {
+        let line = json!({ "ns": "é\n\u{9b}\u{2028}\u{e0001}" });
+        let text = escaped(&line);
+        assert_eq!(text.trim_end(), r#"{"ns":"é\n\u009b\u2028\udb40\udc01"}"#);
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), line);
+    }
 }

@@ -17,6 +17,7 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::code::Code;
 use crate::config::{self, Flags, LogFormat, PatternList, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline;
@@ -152,7 +153,11 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(2).thread_stack_size(crate::raw::STACK_BYTES).enable_all().build();
     let runtime = runtime.map_err(|error| {
-        Failure::lasting(format!("cannot start: {error}"), "check the limits on threads and files")
+        Failure::fatal(
+            Code::StartupFailed,
+            format!("cannot start: {error}"),
+            "check the limits on threads and files",
+        )
     })?;
     let outcome = runtime.block_on(async {
         match command {

@@ -7,6 +7,7 @@ use tracing::{info, warn};
 
 use crate::admin::Progress;
 use crate::checkpoint::Store;
+use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::{Failure, Result, Severity};
 use crate::overview::Overview;
@@ -27,7 +28,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     let progress = Arc::new(Progress::default());
     match store.load(&settings.name) {
         // Kafka may have a copy.
-        Err(failure) if failure.severity == Severity::Damage && settings.kafka.is_some() => {}
+        Err(failure) if failure.severity == Severity::Corrupt && settings.kafka.is_some() => {}
         loaded => progress.set_checkpoint(loaded?),
     }
     let overview = Arc::new(Overview::default());
@@ -52,7 +53,11 @@ pub async fn run(settings: Settings) -> Result<()> {
     };
     let synced = store.sync();
     if let (Err(_), Some(cut)) = (&synced, progress.checkpoint().and_then(|it| it.cut())) {
-        warn!("the checkpoint may be lost; `optail checkpoint set {}` restores its position", cut.argument());
+        warn!(
+            code = %Code::CheckpointNotSaved,
+            "the checkpoint may be lost; `optail checkpoint set {}` restores its position",
+            cut.argument()
+        );
     }
     ended.and(synced)
 }
@@ -65,7 +70,7 @@ async fn serve(stream: Arc<Stream>, shutdown: &Shutdown) -> Result<()> {
         }
         _ => stream.run(shutdown).await?,
     }
-    info!("stopped; {}", stream.progress);
+    info!(code = %Code::Stopped, "stopped; {}", stream.progress);
     Ok(())
 }
 
@@ -83,7 +88,7 @@ pub async fn drain(settings: &Settings) -> Result<()> {
     control::drain(&settings.state_dir)
         .await
         .map_err(|error| control::unanswered(&settings.state_dir, &error))?;
-    info!("the daemon has stopped");
+    info!(code = %Code::Stopped, "the daemon has stopped");
     Ok(())
 }
 
@@ -92,7 +97,7 @@ async fn log_progress(progress: Arc<Progress>) {
     loop {
         tokio::time::sleep(PROGRESS_INTERVAL).await;
         if std::mem::replace(&mut reported, progress.totals.events.get()) != reported {
-            info!("{progress}");
+            info!(code = %Code::StreamProgress, "{progress}");
         }
     }
 }

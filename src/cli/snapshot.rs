@@ -2,6 +2,7 @@
 
 use tracing::info;
 
+use crate::code::Code;
 use crate::config::{PatternList, Settings};
 use crate::control;
 use crate::failure::Result;
@@ -16,10 +17,12 @@ pub async fn request(settings: &Settings, lists: &[PatternList]) -> Result<()> {
     let may_be_lists = names != items;
     // The daemon refuses a whole request if a name in it matches nothing, so it can tell a name from a list.
     let collections = match ask(names).await? {
-        Err(refusal) if may_be_lists && !refusal.may_pass() => ask(items).await??,
+        Err(refusal) if may_be_lists && !refusal.is_transient() => ask(items).await??,
         answer => answer?,
     };
     info!(
+        code = %Code::SnapshotRequested,
+        collections,
         "the daemon has taken on the snapshot; collections: {collections}. Its log tells how far it has come"
     );
     Ok(())

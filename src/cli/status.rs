@@ -9,6 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
 use super::help;
+use crate::code::Code;
 use crate::config::{DEFAULT_NAME, Settings};
 use crate::control;
 use crate::failure::{Failure, Result};
@@ -74,6 +75,7 @@ async fn look(settings: &Settings, inspector: &mut Inspector<'_>, gives_hints: b
     match control::ask_for_status(state_dir).await {
         Ok(status) if name == DEFAULT_NAME || *name == status.name => Ok(status),
         Ok(status) => Err(Failure::usage(
+            Code::StreamNameMismatch,
             format!("the daemon in {} runs the stream {:?}", state_dir.display(), status.name),
             format!("give the --state-dir of {name:?}, or --name {}", status.name),
         )),
@@ -83,7 +85,7 @@ async fn look(settings: &Settings, inspector: &mut Inspector<'_>, gives_hints: b
             if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) {
                 status.warnings.push(Problem::new(Kind::State, cause));
             } else if gives_hints {
-                info!("{cause}; for its rates and readiness, {fix}");
+                info!(code = %Code::DaemonUnreachable, "{cause}; for its rates and readiness, {fix}");
             }
             Ok(status)
         }

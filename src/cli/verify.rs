@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::help;
+use crate::code::Code;
 use crate::config::{Flags, PatternList, Settings};
 use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
@@ -44,20 +45,22 @@ pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Ar
     let total = verify::verify(&settings, collections, Duration::from_secs(wait.into()), print).await?;
     written(out.flush())?;
     if total.has_damage() {
-        return Err(Failure::lasting(
+        return Err(Failure::fatal(
+            Code::VerifyMismatch,
             format!("Kafka does not match MongoDB; {total}"),
             "check that these are the stream's own settings. `optail snapshot NS` then mends what is missing or \
              differing; an extra key needs a tombstone, or a consumer that sweeps by --snapshot-markers",
         ));
     }
     if total.count(Finding::Matching) == 0 && total.count(Finding::Unverifiable) > 0 {
-        return Err(Failure::lasting(
+        return Err(Failure::fatal(
+            Code::VerifyInconclusive,
             format!("not one key could be verified; {total}"),
             "check that these are the stream's own settings, with its --topic. `optail snapshot NS` gives a topic the \
              documents that it never had",
         ));
     }
-    info!("no damage was found; {total}");
+    info!(code = %Code::VerifyPassed, "no damage was found; {total}");
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Settings that make sense alone, but not together.
 
 use super::{Delivery, Format, FullDocument, OnHistoryLost, PoolMode, Settings, Start, Until};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
 use crate::route::{RecordValue, Rule};
@@ -9,11 +10,11 @@ const ADD_DOCUMENTS: &str = "add --full-document lookup, or --full-document exac
      A replay has neither: there, publish whole events to a topic that is not compacted";
 
 /// Each is whether it applies, its cause and its fix.
-fn first_of<const N: usize>(conflicts: [(bool, &str, &str); N]) -> Result<()> {
+fn first_of<const N: usize>(code: Code, conflicts: [(bool, &str, &str); N]) -> Result<()> {
     conflicts
         .into_iter()
         .find(|&(applies, ..)| applies)
-        .map_or(Ok(()), |(_, cause, fix)| Err(Failure::usage(cause, fix)))
+        .map_or(Ok(()), |(_, cause, fix)| Err(Failure::usage(code, cause, fix)))
 }
 
 impl Settings {
@@ -30,88 +31,94 @@ impl Settings {
         let needs_kafka = rules.iter().any(|rule| {
             rule.topic.is_some() || rule.spread.is_some() || rule.tombstones.is_some() || rule.value.is_some()
         });
-        first_of([
-            (
-                self.kafka.is_none() && needs_kafka,
-                "a rule has a Kafka setting, such as topic or partition-by, but there is no --kafka",
-                "add --kafka HOST:PORT, or remove those keys to print to stdout",
-            ),
-            (
-                self.rules.hash_key.is_none() && rules.iter().any(|rule| !rule.hash.is_empty()),
-                "a rule hashes fields, but there is no key",
-                "give a long random secret in --hash-key-file or OPTAIL_HASH_KEY",
-            ),
-            (
-                debezium && self.decoder.ddl,
-                "--format debezium has no form for the events of --ddl",
-                "remove one",
-            ),
-            (
-                debezium && self.key == RecordKey::DocumentKey,
-                "--format debezium has a key of its own, which holds _id alone",
-                "remove it, or --key document-key",
-            ),
-            (
-                debezium && documents_alone,
-                "--format debezium has its envelope as the value, not the document",
-                "remove one",
-            ),
-            (
-                self.snapshot.markers && (debezium || documents_alone),
-                "--snapshot-markers has no form in Debezium's format, or where the value is the document",
-                "remove one",
-            ),
-            (
-                self.snapshot.markers && self.pool_mode() == PoolMode::Shards,
-                "--snapshot-markers enclose a whole copy, and with --pool shards each shard is copied at its own pace",
-                "remove it, or use --pool standby",
-            ),
-            (
-                self.until.is_some() && self.pool_mode() != PoolMode::Off,
-                "--until ends one daemon, and its pool would go on",
-                "drain the pool, and run one daemon with --pool off",
-            ),
-            (
-                bare_diffs && documents_alone,
-                "the value is to be the document, but an update would have none",
-                ADD_DOCUMENTS,
-            ),
-            (
-                bare_diffs && compacts_updates,
-                "topics are to be compacted, which would discard the document that a bare diff applies to",
-                ADD_DOCUMENTS,
-            ),
-        ])
+        first_of(
+            Code::SettingsConflict,
+            [
+                (
+                    self.kafka.is_none() && needs_kafka,
+                    "a rule has a Kafka setting, such as topic or partition-by, but there is no --kafka",
+                    "add --kafka HOST:PORT, or remove those keys to print to stdout",
+                ),
+                (
+                    self.rules.hash_key.is_none() && rules.iter().any(|rule| !rule.hash.is_empty()),
+                    "a rule hashes fields, but there is no key",
+                    "give a long random secret in --hash-key-file or OPTAIL_HASH_KEY",
+                ),
+                (
+                    debezium && self.decoder.ddl,
+                    "--format debezium has no form for the events of --ddl",
+                    "remove one",
+                ),
+                (
+                    debezium && self.key == RecordKey::DocumentKey,
+                    "--format debezium has a key of its own, which holds _id alone",
+                    "remove it, or --key document-key",
+                ),
+                (
+                    debezium && documents_alone,
+                    "--format debezium has its envelope as the value, not the document",
+                    "remove one",
+                ),
+                (
+                    self.snapshot.markers && (debezium || documents_alone),
+                    "--snapshot-markers has no form in Debezium's format, or where the value is the document",
+                    "remove one",
+                ),
+                (
+                    self.snapshot.markers && self.pool_mode() == PoolMode::Shards,
+                    "--snapshot-markers enclose a whole copy, and with --pool shards each shard is copied at its own pace",
+                    "remove it, or use --pool standby",
+                ),
+                (
+                    self.until.is_some() && self.pool_mode() != PoolMode::Off,
+                    "--until ends one daemon, and its pool would go on",
+                    "drain the pool, and run one daemon with --pool off",
+                ),
+                (
+                    bare_diffs && documents_alone,
+                    "the value is to be the document, but an update would have none",
+                    ADD_DOCUMENTS,
+                ),
+                (
+                    bare_diffs && compacts_updates,
+                    "topics are to be compacted, which would discard the document that a bare diff applies to",
+                    ADD_DOCUMENTS,
+                ),
+            ],
+        )
     }
 
     pub(super) fn check_for_replay(&self) -> Result<()> {
-        first_of([
-            (
-                self.images.before || self.images.full_document != FullDocument::Off,
-                "--full-document and --before need a server, and a replay has none",
-                "remove them, or give --full-document off and --before false",
-            ),
-            (
-                self.rules.list.iter().any(Rule::needs_pre_images),
-                "partition-by a field outside _id needs pre-images, and a replay has none",
-                "remove it from the rule",
-            ),
-            (self.pool_mode() != PoolMode::Off, "a replay cannot be shared by a pool", "give --pool off"),
-            (
-                self.kafka.as_ref().is_some_and(|kafka| kafka.delivery == Delivery::ExactlyOnce),
-                "exactly-once delivery needs a checkpoint, and a replay keeps none",
-                "give --delivery at-least-once",
-            ),
-            (
-                self.from == Some(Start::Snapshot) || self.on_history_lost == OnHistoryLost::Snapshot,
-                "a snapshot needs a server, and a replay has none",
-                "give --from earliest, and --on-history-lost stop or skip",
-            ),
-            (
-                self.from == Some(Start::Now) || self.until == Some(Until::Now),
-                "`now` has no meaning in a replay",
-                "give --from and --until a time, or leave them out to replay the whole file",
-            ),
-        ])
+        first_of(
+            Code::ReplayUnsupported,
+            [
+                (
+                    self.images.before || self.images.full_document != FullDocument::Off,
+                    "--full-document and --before need a server, and a replay has none",
+                    "remove them, or give --full-document off and --before false",
+                ),
+                (
+                    self.rules.list.iter().any(Rule::needs_pre_images),
+                    "partition-by a field outside _id needs pre-images, and a replay has none",
+                    "remove it from the rule",
+                ),
+                (self.pool_mode() != PoolMode::Off, "a replay cannot be shared by a pool", "give --pool off"),
+                (
+                    self.kafka.as_ref().is_some_and(|kafka| kafka.delivery == Delivery::ExactlyOnce),
+                    "exactly-once delivery needs a checkpoint, and a replay keeps none",
+                    "give --delivery at-least-once",
+                ),
+                (
+                    self.from == Some(Start::Snapshot) || self.on_history_lost == OnHistoryLost::Snapshot,
+                    "a snapshot needs a server, and a replay has none",
+                    "give --from earliest, and --on-history-lost stop or skip",
+                ),
+                (
+                    self.from == Some(Start::Now) || self.until == Some(Until::Now),
+                    "`now` has no meaning in a replay",
+                    "give --from and --until a time, or leave them out to replay the whole file",
+                ),
+            ],
+        )
     }
 }

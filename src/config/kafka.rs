@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::flags::KafkaFlags;
 use super::{Delivery, PoolMode, secret};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 /// librdkafka settings that a promise rests on, under all their names: the values allowed, and the reason.
@@ -71,12 +72,14 @@ impl KafkaSettings {
                 return Ok(None);
             }
             return Err(Failure::usage(
+                Code::KafkaRequired,
                 "a Kafka setting, such as --topic, --delivery or --pool, is given without --kafka",
                 "add --kafka HOST:PORT, or remove the Kafka settings to print to stdout",
             ));
         };
         if brokers.trim().is_empty() {
             return Err(Failure::usage(
+                Code::SettingInvalid,
                 "--kafka names no broker",
                 "give HOST:PORT, or several separated by commas",
             ));
@@ -99,6 +102,7 @@ impl KafkaSettings {
         let checkpoint_topic = format!("{name}-checkpoints");
         if flags.dead_letter_topic.as_ref() == Some(&checkpoint_topic) {
             return Err(Failure::usage(
+                Code::SettingsConflict,
                 "--dead-letter-topic names the checkpoint topic",
                 "choose another topic",
             ));
@@ -163,14 +167,17 @@ impl KafkaSettings {
 fn check_for_pool(flags: &KafkaFlags, client_options: &BTreeMap<String, String>) -> Result<()> {
     if flags.delivery == Some(Delivery::AtLeastOnce) {
         return Err(Failure::usage(
+            Code::SettingsConflict,
             "--pool cannot deliver at least once: it is transactions that shut out a daemon that has been replaced",
             "remove --delivery",
         ));
     }
     match OF_THE_GROUP.into_iter().find(|&key| client_options.contains_key(key)) {
-        Some(key) => {
-            Err(Failure::usage(format!("--kafka-option {key} cannot be changed in a pool"), "remove it"))
-        }
+        Some(key) => Err(Failure::usage(
+            Code::KafkaOptionInvalid,
+            format!("--kafka-option {key} cannot be changed in a pool"),
+            "remove it",
+        )),
         None => Ok(()),
     }
 }
@@ -178,7 +185,11 @@ fn check_for_pool(flags: &KafkaFlags, client_options: &BTreeMap<String, String>)
 fn pairs(flag: &str, options: &[String]) -> Result<BTreeMap<String, String>> {
     let pair = |option: &String| match option.split_once('=') {
         Some((key, value)) => Ok((key.trim().to_lowercase(), value.to_owned())),
-        None => Err(Failure::usage(format!("a --{flag} has no `=`"), "write each as KEY=VALUE")),
+        None => Err(Failure::usage(
+            Code::SettingInvalid,
+            format!("a --{flag} has no `=`"),
+            "write each as KEY=VALUE",
+        )),
     };
     options.iter().map(pair).collect()
 }
@@ -188,7 +199,11 @@ fn check_guarded(key: &str, value: &str) -> Result<()> {
     let bare = key.strip_prefix("topic.").unwrap_or(key);
     match GUARDED.iter().find(|(names, ..)| names.contains(&bare)) {
         Some((_, allowed, reason)) if !allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(value)) => {
-            Err(Failure::usage(format!("--kafka-option {key} cannot be changed: {reason}"), "remove it"))
+            Err(Failure::usage(
+                Code::KafkaOptionInvalid,
+                format!("--kafka-option {key} cannot be changed: {reason}"),
+                "remove it",
+            ))
         }
         _ => Ok(()),
     }

@@ -10,6 +10,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::Flags;
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::route::Rule;
 
@@ -93,8 +94,13 @@ impl Parser {
         for (key, value) in read_table(path)? {
             let origin = format!("{key:?} in {}", path.display());
             let name = normalised(&key);
-            let set_twice =
-                || Failure::usage(format!("{origin} is set twice, in two spellings"), "remove one");
+            let set_twice = || {
+                Failure::usage(
+                    Code::SettingDuplicated,
+                    format!("{origin} is set twice, in two spellings"),
+                    "remove one",
+                )
+            };
             if name == "rule" {
                 match rules.replace(super::rules::parse(value, &path.display().to_string())?) {
                     Some(_) => return Err(set_twice()),
@@ -102,7 +108,11 @@ impl Parser {
                 }
             }
             let Some((_, arg)) = self.flags().find(|&(known, _)| known == name && name != "config") else {
-                return Err(Failure::usage(format!("{origin} is not a setting"), self.suggest(&name)));
+                return Err(Failure::usage(
+                    Code::SettingUnknown,
+                    format!("{origin} is not a setting"),
+                    self.suggest(&name),
+                ));
             };
             let values = match value {
                 toml::Value::Table(table) if KEYED_LISTS.contains(&name.as_str()) => {
@@ -118,11 +128,16 @@ impl Parser {
             };
             let shape = if is_list(arg) { "a list of strings" } else { "a single value" };
             let values = values.ok_or_else(|| {
-                Failure::usage(format!("{origin} has the wrong shape"), format!("give it {shape}"))
+                Failure::usage(
+                    Code::SettingInvalid,
+                    format!("{origin} has the wrong shape"),
+                    format!("give it {shape}"),
+                )
             })?;
             let is_path = arg.get_value_names().is_some_and(|names| names[0] == "FILE" || names[0] == "DIR");
             if is_path && values.iter().any(|path| path.contains(char::is_control)) {
                 return Err(Failure::usage(
+                    Code::SettingInvalid,
                     format!(
                         "{origin} has a control character, which a backslash makes between double quotes"
                     ),
@@ -173,6 +188,7 @@ fn rejected(origin: &str, error: &clap::Error) -> Failure {
     let first_paragraph = rendered.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
     let reason = first_paragraph.map(str::trim).collect::<Vec<_>>().join(" ");
     Failure::usage(
+        Code::SettingInvalid,
         format!("{origin}: {reason}"),
         "correct it; `optail run --help` says what each setting takes",
     )
@@ -198,6 +214,7 @@ fn read_table(path: &Path) -> Result<toml::Table> {
     let shown = path.display();
     let text = super::file::read_small(path).map_err(|error| {
         Failure::usage(
+            Code::ConfigFileUnreadable,
             format!("cannot read {shown}: {error}"),
             "give --config a readable TOML file, saved as UTF-8",
         )
@@ -207,6 +224,7 @@ fn read_table(path: &Path) -> Result<toml::Table> {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
         Failure::usage(
+            Code::ConfigFileUnreadable,
             format!("{shown}, line {line}: {}", error.message()),
             "write valid TOML, such as: key = \"text\" (or 'text', if it has backslashes)",
         )

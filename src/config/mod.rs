@@ -31,6 +31,7 @@ pub use unmatched::{Finding, Unmatched};
 pub use uri::Login;
 
 use self::selection::check_is_no_regex;
+use crate::code::Code;
 use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
@@ -177,6 +178,7 @@ impl Settings {
 fn checked(filter: Filter) -> Result<Filter> {
     if let Some(pattern) = filter.include.iter().find(|pattern| pattern.is_internal()) {
         return Err(Failure::usage(
+            Code::PatternUnpublishable,
             format!("--include {:?} can match nothing that is published", pattern.as_str()),
             "name user data: optail leaves out admin, config, local, system.* and the server's temporary collections",
         ));

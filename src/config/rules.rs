@@ -7,6 +7,7 @@ use toml::{Table, Value};
 
 use super::layers::{normalised, suggestion};
 use super::selection;
+use crate::code::Code;
 use crate::event::Change;
 use crate::failure::{Failure, Result};
 use crate::route::{FieldPath, RecordValue, Rule, Spread};
@@ -27,6 +28,7 @@ const KEYS: [&str; 10] = [
 pub fn parse(tables: Value, file: &str) -> Result<Vec<Rule>> {
     let tables: Vec<Table> = tables.try_into().map_err(|_| {
         Failure::usage(
+            Code::RuleInvalid,
             format!("\"rule\" in {file} has the wrong shape"),
             "start each rule with a line [[rule]]",
         )
@@ -50,10 +52,15 @@ impl Fields {
                     format!("a rule takes {}; other settings stand above the first [[rule]]", KEYS.join(", "))
                 };
                 let fix = suggestion(&name, KEYS.into_iter()).unwrap_or_else(otherwise);
-                return Err(Failure::usage(format!("{key:?} of {origin} is not a setting"), fix));
+                return Err(Failure::usage(
+                    Code::SettingUnknown,
+                    format!("{key:?} of {origin} is not a setting"),
+                    fix,
+                ));
             }
             if table.insert(name, value).is_some() {
                 return Err(Failure::usage(
+                    Code::SettingDuplicated,
                     format!("{key:?} of {origin} is set twice, in two spellings"),
                     "remove one",
                 ));
@@ -114,7 +121,7 @@ impl Fields {
     }
 
     fn refuse(&self, key: &str, problem: &str, fix: &str) -> Failure {
-        Failure::usage(format!("{key:?} of {} {problem}", self.origin), fix)
+        Failure::usage(Code::RuleInvalid, format!("{key:?} of {} {problem}", self.origin), fix)
     }
 }
 

@@ -1,16 +1,25 @@
 use std::path::Path;
 
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 /// The secret given as `--<flag>` or in the file `--<flag>-file`. What an editor adds to a file is not part of it.
 pub fn read(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
     let Some(path) = file else { return Ok(given.map(str::to_owned)) };
     if given.is_some() {
-        return Err(Failure::usage(format!("both --{flag} and --{flag}-file are set"), "keep one of them"));
+        return Err(Failure::usage(
+            Code::SettingDuplicated,
+            format!("both --{flag} and --{flag}-file are set"),
+            "keep one of them",
+        ));
     }
     let refuse = |problem: String| {
         let fix = "give a readable UTF-8 file that holds the secret and nothing else";
-        Failure::usage(format!("--{flag}-file {}: {problem}", path.display()), fix)
+        Failure::usage(
+            Code::SecretFileUnreadable,
+            format!("--{flag}-file {}: {problem}", path.display()),
+            fix,
+        )
     };
     let text = super::file::read_small(path).map_err(|error| refuse(error.to_string()))?;
     match text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']) {

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use tracing::info;
 
+use crate::code::Code;
 use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
 use crate::route::{NO_REGEX, other_readings};
@@ -70,7 +71,12 @@ impl PatternList {
         let Some(literal) = &self.literal else { return self.items.clone() };
         match exists(literal) {
             Some(true) => {
-                info!("{:?} is read as one pattern, since a collection has such a name", literal.as_str());
+                info!(
+                    code = %Code::PatternLiteral,
+                    pattern = literal.as_str(),
+                    "{:?} is read as one pattern, since a collection has such a name",
+                    literal.as_str()
+                );
                 vec![literal.clone()]
             }
             None if !self.is_from_variable => self.both_readings(),
@@ -151,6 +157,7 @@ pub(super) fn check_is_no_regex(setting: &str, pattern: &Pattern, exists: Exists
         return Ok(());
     }
     Err(Failure::usage(
+        Code::PatternIsRegex,
         format!(
             "{setting} {:?} looks like a regular expression, and no collection is known to have such a name",
             pattern.as_str()

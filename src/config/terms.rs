@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::Settings;
+use crate::code::Code;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
 use crate::route::{FieldPath, HashKey, Rule, Spread};
@@ -63,6 +64,7 @@ impl Terms {
             return Ok(());
         }
         Err(Failure::usage(
+            Code::PoolSettingsDiffer,
             format!("this daemon's settings differ from its pool's: {}", differences.join("; ")),
             "give it the same settings. To change the pool's, drain all its daemons, and then start them with the new ones",
         ))

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::code::Code;
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::route::{Doubt, NO_REGEX, Purpose, Rules};
@@ -82,10 +83,12 @@ impl Unmatched {
                 }
             }
         }
-        Err(Failure::passing(
+        Err(Failure::transient(
+            Code::PatternUnconfirmed,
             format!("{namespace} waits while optail makes sure that {doubt} is not a misspelling of it"),
             "grant the account `listCollections`, so that the oplog need not be searched",
-        ))
+        )
+        .with_ns(namespace.full_name()))
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<(Doubt, Search)>> {
@@ -120,11 +123,12 @@ impl Finding {
             String::new()
         };
         Err(Failure::usage(
+            Code::PatternMisspelt,
             format!("{doubt} {problem}, and {namespace} {danger}"),
             format!(
                 "did you mean {namespace}? {hint}If the pattern is right, publish that collection by adding a [[rule]] \
                  with nothing but collection = {namespace}, or --exclude it{grant}"
             ),
-        ))
+        ).with_ns(namespace.full_name()))
     }
 }

@@ -10,6 +10,7 @@ use tracing::warn;
 use self::options::{Options, hides_an_essential_option};
 use self::password_file::PasswordFile;
 use super::{Flags, secret};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 const FORM: &str =
@@ -42,6 +43,7 @@ impl Login {
             (None, None) => None,
             _ => {
                 return Err(Failure::usage(
+                    Code::CredentialsIncomplete,
                     "the user for the shards has only one of a name and a password",
                     "give --shard-username, with --shard-password-file or OPTAIL_SHARD_PASSWORD",
                 ));
@@ -51,7 +53,7 @@ impl Login {
         let ignored_options = (!ignored.is_empty()).then(|| {
             format!("ignoring options of --uri that mean nothing to optail: {}", ignored.join(", "))
         });
-        ignored_options.iter().for_each(|warning| warn!("{warning}"));
+        ignored_options.iter().for_each(|warning| warn!(code = %Code::UriOptionIgnored, "{warning}"));
         let for_shards = shard_credential.map(|credential| {
             let mut uri = uri.clone();
             uri.credential = Some(credential);
@@ -83,7 +85,11 @@ fn parse(
     password: Option<&str>,
 ) -> Result<(ConnectionString, Vec<String>)> {
     let Some((scheme @ ("mongodb" | "mongodb+srv"), rest)) = uri.trim().split_once("://") else {
-        return Err(Failure::usage("--uri does not start with mongodb:// or mongodb+srv://", FORM));
+        return Err(Failure::usage(
+            Code::UriInvalid,
+            "--uri does not start with mongodb:// or mongodb+srv://",
+            FORM,
+        ));
     };
     let hosts_end = rest.find(['/', '?']).unwrap_or(rest.len());
     let (user_info, location) = match rest[..hosts_end].rfind('@') {
@@ -97,7 +103,11 @@ fn parse(
     }
     let user_info = credentials(user_info, username, password)?;
     if hides_an_essential_option(before_options) {
-        return Err(Failure::usage("--uri is not valid: it has an option before its ?", FORM));
+        return Err(Failure::usage(
+            Code::UriInvalid,
+            "--uri is not valid: it has an option before its ?",
+            FORM,
+        ));
     }
     let options = Options::sort(query)?;
 
@@ -109,7 +119,7 @@ fn parse(
         let harmless = user_info.map(|text| if text.contains(':') { "user:password" } else { "user" });
         match with(harmless) {
             Err(error) if !query.contains('@') => {
-                Failure::usage(format!("--uri is not valid: {}", error.kind), FORM)
+                Failure::usage(Code::UriInvalid, format!("--uri is not valid: {}", error.kind), FORM)
             }
             _ => unescaped_credentials(),
         }
@@ -135,21 +145,28 @@ fn credentials(
         None => (in_uri, None),
     };
     let one_of = |what: &str, in_uri: Option<&str>, apart: Option<&str>| match (in_uri, apart) {
-        (Some(_), Some(_)) => {
-            Err(Failure::usage(format!("the {what} is given both in --uri and apart"), "keep one"))
-        }
+        (Some(_), Some(_)) => Err(Failure::usage(
+            Code::SettingDuplicated,
+            format!("the {what} is given both in --uri and apart"),
+            "keep one",
+        )),
         (_, Some(text)) => Ok(Some(utf8_percent_encode(text, NON_ALPHANUMERIC).to_string())),
         (text, None) => Ok(text.map(str::to_owned)),
     };
     match (one_of("user name", uri_user, username)?, one_of("password", uri_password, password)?) {
         (Some(user), Some(password)) => Ok(Some(format!("{user}:{password}"))),
-        (None, Some(_)) => Err(Failure::usage("there is a password but no user name", "add --username")),
+        (None, Some(_)) => Err(Failure::usage(
+            Code::CredentialsIncomplete,
+            "there is a password but no user name",
+            "add --username",
+        )),
         (user, None) => Ok(user),
     }
 }
 
 fn unescaped_credentials() -> Failure {
     Failure::usage(
+        Code::UriInvalid,
         "--uri is not valid; most likely its user name or password has one of : / ? # [ ] @ % unescaped",
         "percent-encode them, or take them out of the URI and use --username with --password-file or OPTAIL_PASSWORD",
     )

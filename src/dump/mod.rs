@@ -14,6 +14,7 @@ pub use spool::Spool;
 pub use temporary::{Arrival, Contents, TemporaryCollections};
 
 use self::json::JsonEntries;
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::oplog::Entry;
@@ -56,13 +57,15 @@ impl Dump {
             io::Result::Ok((head, input))
         })();
         let (head, input) = opened.map_err(|error| {
-            Failure::lasting(
+            Failure::fatal(
+                Code::DumpUnreadable,
                 format!("cannot read {name}: {error}"),
                 "give a readable oplog dump, or - for standard input",
             )
         })?;
         if head.starts_with(&ARCHIVE_MAGIC) {
-            return Err(Failure::lasting(
+            return Err(Failure::fatal(
+                Code::DumpInvalid,
                 format!("{name} is a mongodump archive"),
                 "dump to a folder instead, and give its oplog.bson",
             ));
@@ -113,7 +116,8 @@ impl Dump {
         });
         checked.map_err(|problem| {
             let line = self.json.as_ref().map(|json| format!(" (line {})", json.line())).unwrap_or_default();
-            Failure::lasting(
+            Failure::fatal(
+                Code::DumpInvalid,
                 format!("{}: the entry at offset {}{line} {problem}", self.name, self.offset),
                 FIX,
             )

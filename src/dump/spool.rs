@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::oplog::{Entry, Role};
@@ -68,7 +69,8 @@ impl Chain for Spool {
 }
 
 fn explain(error: io::Error) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::TemporaryFileFailed,
         format!("cannot keep a transaction in a temporary file: {error}"),
         "set TMPDIR to a folder with room for the dump's large transactions",
     )

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 
 use super::BUFFER_BYTES;
+use crate::code::Code;
 use crate::event::{Filter, Namespace};
 use crate::failure::{Failure, Result};
 use crate::oplog::{FillStep, Operation};
@@ -117,7 +118,8 @@ fn read_document(file: &mut impl Read) -> io::Result<Vec<u8>> {
 }
 
 fn explain(error: io::Error) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::TemporaryFileFailed,
         format!("cannot keep the output of a command such as $out in a temporary file: {error}"),
         "set TMPDIR to a folder with room for it",
     )

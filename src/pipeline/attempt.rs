@@ -16,6 +16,7 @@ use super::shutdown::Shutdown;
 use super::{blocking, deliver, queue};
 use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, Store};
+use crate::code::Code;
 use crate::config::{PoolMode, Settings};
 use crate::event::{Pattern, Timestamp};
 use crate::failure::Result;
@@ -73,7 +74,10 @@ impl Stream {
         tokio::select! {
             delivered = delivery => delivered.and(read),
             () = shutdown.out_of_patience() => {
-                warn!("stopping before the output has confirmed the last events; the next run takes up those that it has not");
+                warn!(
+                    code = %Code::StopUnconfirmed,
+                    "stopping before the output has confirmed the last events; the next run takes up those that it has not"
+                );
                 read
             }
         }
@@ -104,7 +108,7 @@ impl Stream {
             .checkpoint()
             .is_some_and(|earlier| checkpoint.snapshots.is_completed_since(&earlier.snapshots))
         {
-            info!("the snapshot is complete");
+            info!(code = %Code::SnapshotComplete, "the snapshot is complete");
         }
         self.progress.set_checkpoint(Some(checkpoint));
         Ok(())

@@ -8,6 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use super::preflight::check_spelling;
 use super::routes::Route;
 use super::stop::{Stopped, not_understood};
+use crate::code::Code;
 use crate::config::{Settings, Unmatched};
 use crate::event::{Change, DocumentKey, Event, Images};
 use crate::failure::{Failure, Result};
@@ -227,13 +228,15 @@ fn push_copies(
 /// Rules on `_id` are refused at start. A shard key is known only from the entries.
 fn check_key(redaction: &Redaction, event: &Event<'_>) -> Result<()> {
     match event.change.key() {
-        Some(DocumentKey::Fields(key)) if redaction.touches(key).unwrap_or(true) => Err(Failure::lasting(
+        Some(DocumentKey::Fields(key)) if redaction.touches(key).unwrap_or(true) => Err(Failure::fatal(
+            Code::RuleChangesKey,
             format!(
                 "a rule for {} would change its document key, which has a shard key in it",
                 event.namespace
             ),
             "keep the shard key's fields, and neither drop nor hash them; nothing is lost",
-        )),
+        )
+        .with_ns(event.namespace.full_name())),
         _ => Ok(()),
     }
 }

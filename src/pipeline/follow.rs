@@ -12,6 +12,7 @@ use super::copier::Copier;
 use super::handover::Peers;
 use super::membership;
 use super::read::{Reader, Sources};
+use crate::code::Code;
 use crate::config::OnHistoryLost;
 use crate::failure::{Failure, Result, Severity};
 use crate::oplog::ShardChange;
@@ -90,7 +91,12 @@ pub async fn follow(
                 if stream.settings.on_history_lost == OnHistoryLost::Stop {
                     return Err(loss);
                 }
-                warn!("{}", loss.cause);
+                warn!(
+                    code = %loss.code,
+                    shard = outlet.standings[shard].shard.as_ref().map(|shard| &shard.name),
+                    "{}",
+                    loss.cause
+                );
                 let lost = LostHistory { needed: rolled_back.missing, oldest: rolled_back.next };
                 stream.gap_policy().skip(&stream.deployment, (shard, lost), outlet).await?;
                 outlet.prepared_since = None;
@@ -105,6 +111,6 @@ pub async fn follow(
     if reader.is_done() {
         Ok(())
     } else {
-        Err(Failure::new(Severity::Routine, "the checkpoint has jumped", "go on"))
+        Err(Failure::new(Code::Restart, Severity::Routine, "the checkpoint has jumped", "go on"))
     }
 }

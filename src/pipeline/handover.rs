@@ -12,10 +12,11 @@ use super::attempt::Stream;
 use super::outlet::Outlet;
 use super::preflight;
 use crate::checkpoint::{Bequest, Register};
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::Result;
 use crate::oplog::{ChunkMove, Handover};
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 use crate::sink::Board;
 use crate::snapshot::{Arrivals, Key, Snapshots, Wanted};
 
@@ -37,10 +38,11 @@ impl Peers<'_> {
     pub async fn pass(&self, time: Timestamp, handovers: &[Handover], outlet: &mut Outlet<'_>) -> Result<()> {
         self.await_room_for_bequests(time, outlet).await?;
         // A request that is made from now on is carried out only beyond this time, by whoever has the documents then.
-        let mut reminder = Reminder::default();
+        let mut reminder = LogThrottle::default();
         while timeout(WAIT_WORTH_A_WARNING, self.board.catch_up()).await.ok().transpose()?.is_none() {
             if reminder.is_due() {
                 warn!(
+                    code = %Code::TaskWaitsForKafka,
                     "waiting at a hand-over for Kafka, or for the open transaction of a daemon that has died"
                 );
             }
@@ -159,19 +161,20 @@ impl Peers<'_> {
     }
 
     async fn wait(&self, purpose: &str, awaited: impl Fn(&Register) -> Option<&str>) -> Result<()> {
-        let mut reminder = Reminder::default();
+        let mut reminder = LogThrottle::default();
         loop {
             match timeout(WAIT_WORTH_A_WARNING, self.board.wait_for(|register| awaited(register).is_none()))
                 .await
             {
                 Ok(waited) => {
                     if reminder.clear() {
-                        info!("no other shard holds this one up any more");
+                        info!(code = %Code::ShardRecovered, "no other shard holds this one up any more");
                     }
                     return waited;
                 }
                 Err(_) if reminder.is_due() => self.board.look(|register| {
                     warn!(
+                        code = %Code::TaskWaitsForShard,
                         "waiting for shard {:?} {purpose}; `optail status` shows its owner",
                         awaited(register).unwrap_or_default()
                     );

@@ -12,13 +12,14 @@ use super::outlet::Outlet;
 use super::routes::Route;
 use super::stop::{Stopped, not_understood};
 use crate::admin::Progress;
+use crate::code::Code;
 use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
 use crate::event::{Change, Event, Images};
 use crate::failure::{Failure, Result};
 use crate::format::key::{self, RecordKey};
 use crate::oplog;
 use crate::raw::{Document, DocumentBuf, Value};
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 use crate::source::{Archive, Origin};
 
 const REQUESTS_IN_FLIGHT: usize = 4;
@@ -45,7 +46,7 @@ pub struct ImageReader<'a> {
     progress: &'a Progress,
     /// Of those that need an image. It follows the size of the documents, which is what bounds memory.
     events_a_request: usize,
-    reminder: Reminder,
+    reminder: LogThrottle,
 }
 
 impl<'a> ImageReader<'a> {
@@ -55,7 +56,7 @@ impl<'a> ImageReader<'a> {
             key: settings.key,
             progress,
             events_a_request: 8,
-            reminder: Reminder::default(),
+            reminder: LogThrottle::default(),
         }
     }
 
@@ -167,20 +168,28 @@ impl<'a> ImageReader<'a> {
             (None, OnMissingImage::Omit) => {
                 let total = self.progress.totals.missing_images.add(1);
                 if self.reminder.is_due() {
-                    warn!("{}; leaving it out, as --on-missing-image allows (so far: {total})", cause());
+                    warn!(
+                        code = %Code::PreImageMissing,
+                        ns = event.namespace.full_name(),
+                        event = %event.id,
+                        total,
+                        "{}; leaving it out, as --on-missing-image allows (so far: {total})",
+                        cause()
+                    );
                 }
                 return Ok(());
             }
             (None, OnMissingImage::Stop) => "run with --on-missing-image omit".to_owned(),
             (Some(field), _) => format!("run without partition-by {field}, which cannot do without it"),
         };
-        Err(Failure::lasting(
+        Err(Failure::fatal(
+            Code::PreImageMissing,
             format!("{}: the collection kept none then, or it has expired", cause()),
             format!(
                 "turn on changeStreamPreAndPostImages with collMod (MongoDB 6.0 or later), and keep pre-images for \
                  longer than optail can fall behind. To get past the changes that have none, {way_past}"
             ),
-        ))
+        ).with_ns(event.namespace.full_name()))
     }
 }
 

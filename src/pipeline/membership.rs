@@ -6,6 +6,7 @@ use tracing::{info, warn};
 use super::outlet::Outlet;
 use crate::admin::Progress;
 use crate::checkpoint::{ShardAddress, Standing, Unit};
+use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
@@ -18,11 +19,19 @@ pub fn apply(change: ShardChange, ts: Timestamp, standings: &mut Vec<Standing>) 
     match change {
         ShardChange::Added { name, hosts } => {
             let shard = ShardAddress { name, hosts };
-            info!("{shard} was added at {ts}; following it from there");
+            info!(
+                code = %Code::ShardAdded,
+                shard = shard.name,
+                "{shard} was added at {ts}; following it from there"
+            );
             standings.push(Standing::in_new_shard(shard, Position::Time { ts }));
         }
         ShardChange::Removed { name } => {
-            info!("shard {name:?} was removed at {ts}, and has been read to its end");
+            info!(
+                code = %Code::ShardRemoved,
+                shard = name,
+                "shard {name:?} was removed at {ts}, and has been read to its end"
+            );
             standings.retain(|standing| !standing.is_in(&name));
         }
     }
@@ -48,7 +57,11 @@ impl GapPolicy<'_> {
             }
         };
         let total = self.progress.totals.gaps.add(1);
-        warn!("history is lost: skipping {what}{remedy}, as --on-history-lost allows (gaps so far: {total})");
+        warn!(
+            code = %Code::GapSkipped,
+            total,
+            "history is lost: skipping {what}{remedy}, as --on-history-lost allows (gaps so far: {total})"
+        );
         Ok(())
     }
 
@@ -91,6 +104,7 @@ impl GapPolicy<'_> {
     /// For a shard that was removed, and cannot be read from where the stream stands in it.
     pub fn give_up(self, which: &str, position: Position, snapshots: &mut Snapshots) -> Result<()> {
         let loss = Failure::new(
+            Code::HistoryLost,
             Severity::Gap,
             format!("history is lost: {which} has left the cluster, and its oplog cannot be read {position}"),
             "if the checkpoint names that shard and its servers still exist, start them until optail has read it \

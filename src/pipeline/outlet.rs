@@ -12,6 +12,7 @@ use super::stop::Stopped;
 use super::waves::{self, RUN_BYTES};
 use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, Standing, Unit};
+use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{Change, Cut, Event, Namespace, Timestamp};
 use crate::format::key;
@@ -91,6 +92,9 @@ impl<'a> Outlet<'a> {
             let target =
                 if let Change::Rename { to, .. } = change { format!(" to {to}") } else { String::new() };
             warn!(
+                code = %Code::EventNotRepresentable,
+                ns = namespace.full_name(),
+                event = %id,
                 "the {} of {namespace}{target} (event {id}) has no record in this format, so consumers will not learn of it",
                 change.operation()
             );
@@ -132,6 +136,10 @@ impl<'a> Outlet<'a> {
     fn report_repair(&self, event: &Event<'_>) {
         let total = self.progress.totals.repaired_events.add(1);
         warn!(
+            code = %Code::InvalidUtf8,
+            ns = event.namespace.full_name(),
+            event = %event.id,
+            total,
             "invalid UTF-8 in {} of {} was replaced with U+FFFD (event {}; such events so far: {total})",
             key::shown(event),
             event.namespace,

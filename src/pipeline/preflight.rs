@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::{Route, blocking};
+use crate::code::Code;
 use crate::config::{Finding, Format, PoolMode, Settings, Unmatched};
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
@@ -60,6 +61,7 @@ pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<(
         Format::Debezium => "",
     };
     Err(Failure::usage(
+        Code::PoolKeyRequired,
         format!(
             "--pool shards needs a --key, as {namespace} is not sharded by _id alone: a change of shard key can be a \
              delete on one shard and an insert on another, and this mode may publish those in either order"
@@ -67,7 +69,7 @@ pub async fn check_key(settings: &Settings, deployment: &Deployment) -> Result<(
         format!(
             "{separate_keys}give --key id, if shard keys never change; or use --pool standby, which keeps them in order"
         ),
-    ))
+    ).with_ns(namespace.full_name()))
 }
 
 /// Refuses an `--include`, or a rule that hides nothing, that would match only as a regular expression or as a list.
@@ -105,6 +107,7 @@ async fn check_reading(
     let missed = inventory.watched(&read_otherwise).map(Collection::namespace).find(|&it| is_missed(it));
     missed.map_or(Ok(()), |missed| {
         Err(Failure::usage(
+            Code::PatternIsRegex,
             format!(
                 "{setting} {:?} matches no collection that exists, but seems to be meant for {missed}",
                 pattern.as_str()
@@ -122,6 +125,8 @@ fn warn_of_idle_redaction(settings: &Settings, collections: &[&Collection]) {
     for rule in settings.rules.list.iter().filter(|rule| rule.redacts() && !collections.is_empty()) {
         if !collections.iter().any(|collection| rule.collections.matches(collection.namespace())) {
             warn!(
+                code = %Code::PatternUnmatched,
+                pattern = rule.collections.as_str(),
                 "the rule for {:?} matches no watched collection that exists, so it hides nothing yet; write db.coll",
                 rule.collections.as_str()
             );
@@ -141,13 +146,14 @@ fn check_partition_field(settings: &Settings, collection: &Collection) -> Result
     let namespace = collection.namespace();
     match settings.rules.plan(namespace).partition_field_in_images() {
         Some(field) if !collection.keeps_pre_images => Err(Failure::usage(
+            Code::PreImagesDisabled,
             format!(
                 "{namespace} cannot be partitioned by {field}: its updates and deletes do not carry that field, and \
                  it keeps no pre-images"
             ),
             "turn on changeStreamPreAndPostImages with collMod (MongoDB 6.0 or later), partition by a field in _id, or \
              keep only inserts with operations = [\"insert\"]",
-        )),
+        ).with_ns(namespace.full_name())),
         _ => Ok(()),
     }
 }

@@ -7,6 +7,7 @@ use tracing::{info, warn};
 use super::attempt::Stream;
 use super::{blocking, checkpoint_to_resume, fresh_start, scope_of};
 use crate::checkpoint::{Checkpoint, Resumption, ScopeChange, Standing};
+use crate::code::Code;
 use crate::config::{OnHistoryLost, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::sink::{Output, Sink};
@@ -39,7 +40,7 @@ impl Stream {
         let checkpoint = stored.at(&standings).owing(snapshots).with_scopes_pruned();
         let sink = self.commit_start(sink, founded, checkpoint.clone()).await?;
         if checkpoint.is_retired() {
-            return Err(Failure::new(Severity::Routine, "the shard is gone", "stop"));
+            return Err(Failure::new(Code::Restart, Severity::Routine, "the shard is gone", "stop"));
         }
         self.announce(&topology, &checkpoint);
         Ok(Recovered { sink, checkpoint, topology, standings })
@@ -50,7 +51,7 @@ impl Stream {
         let (stream, loaded) = (Arc::clone(self), self.store.load(&self.settings.name));
         // Damage is judged once Kafka's copy is known, but no other failure need wait for that.
         let local =
-            loaded.clone().or_else(|it| if it.severity == Severity::Damage { Ok(None) } else { Err(it) })?;
+            loaded.clone().or_else(|it| if it.severity == Severity::Corrupt { Ok(None) } else { Err(it) })?;
         let vetted = local.clone();
         let open = move || {
             stream.output.open(stream.post.as_ref(), |copy| {
@@ -68,7 +69,7 @@ impl Stream {
         let copies = self.settings.on_history_lost == OnHistoryLost::Snapshot;
         let start = if copies { Start::Now } else { Start::Earliest };
         let cut = source::resolve_start(&self.deployment.topology().await?, start).await?;
-        warn!("{}", loss.cause);
+        warn!(code = %loss.code, "{}", loss.cause);
         let what = format!(
             "all changes from {} to {}, in a set that was restored",
             stored.reached(),
@@ -86,7 +87,10 @@ impl Stream {
         snapshots: &mut Snapshots,
     ) -> Result<(Topology, Vec<Standing>)> {
         if let Some(from) = change.as_ref().and_then(|change| fresh_start(&self.settings, stored, change)) {
-            info!("the checkpoint was reached with another output or other collections, so --from applies");
+            info!(
+                code = %Code::CheckpointNotApplicable,
+                "the checkpoint was reached with another output or other collections, so --from applies"
+            );
             *snapshots = from.snapshots();
             stored.prepare_jump(None);
             return self.begin(from, true, snapshots).await;
@@ -97,7 +101,10 @@ impl Stream {
             && self.progress.attempts.get() == 0
             && self.post.is_none()
         {
-            info!("--from is ignored because there is a checkpoint; `optail checkpoint set` moves it");
+            info!(
+                code = %Code::FromIgnored,
+                "--from is ignored because there is a checkpoint; `optail checkpoint set` moves it"
+            );
         }
         if let Some(change) = change
             && let Some(earlier) = self.make_good(stored, change, was_own, snapshots).await?
@@ -189,23 +196,40 @@ impl Stream {
         let name = &self.settings.name;
         let others: Vec<_> = self.store.names().into_iter().filter(|other| other != name).collect();
         if !others.is_empty() {
-            warn!("starting the new stream {name:?} in a state folder that has checkpoints for {others:?}");
+            warn!(
+                code = %Code::StateDirectoryShared,
+                stream = name,
+                "starting the new stream {name:?} in a state folder that has checkpoints for {others:?}"
+            );
         }
     }
 
     fn announce(&self, topology: &Topology, checkpoint: &Checkpoint) {
         let Some(start) = checkpoint.cut().map(|cut| cut.position) else { return };
-        info!("streaming {topology} {start}");
+        info!(code = %Code::StreamStarted, "streaming {topology} {start}");
         self.progress.attempts.add(1);
         for copy in checkpoint.snapshots.copies() {
-            info!("resuming the copy of {}; documents so far: {}", copy.namespace(), copy.copied);
+            info!(
+                code = %Code::SnapshotCollectionResumed,
+                ns = copy.namespace().full_name(),
+                documents = copy.copied,
+                "resuming the copy of {}; documents so far: {}",
+                copy.namespace(),
+                copy.copied
+            );
         }
         if self.until.is_some_and(|until| start.reached() > until) && !checkpoint.snapshots.is_busy() {
-            warn!("that is already past --until, so there is nothing to deliver");
+            warn!(
+                code = %Code::StartPastUntil,
+                "that is already past --until, so there is nothing to deliver"
+            );
         }
         let last_write = topology.last_write();
         if start.ts().seconds > last_write.seconds.saturating_add(60) {
-            warn!("that is later than the set's last write, {last_write}; nothing is published until then");
+            warn!(
+                code = %Code::StartInFuture,
+                "that is later than the set's last write, {last_write}; nothing is published until then"
+            );
         }
     }
 }

@@ -11,6 +11,7 @@ use super::read::{Reader, Sources};
 use super::{blocking, deliver, queue};
 use crate::admin::Progress;
 use crate::checkpoint::{Checkpoint, SetIdentity, Standing};
+use crate::code::Code;
 use crate::config::{Settings, Start, Until};
 use crate::dump::{Dump, Spool, TemporaryCollections};
 use crate::event::{Namespace, Position, Timestamp};
@@ -54,7 +55,7 @@ pub async fn replay(mut settings: Settings, file: &Path) -> Result<()> {
         read = read_all(dump, first, start, census, reader) => delivery.await.and(read).map_err(without_a_server)?,
         delivered = &mut delivery => delivered?,
     }
-    info!("replayed; {progress}");
+    info!(code = %Code::ReplayComplete, "replayed; {progress}");
     Ok(())
 }
 
@@ -71,7 +72,11 @@ async fn read_all(
         let batch = first.take().map_or_else(|| dump.next_batch(), Ok)?;
         let Some(&(through, _)) = batch.last() else { break };
         if let Some(from) = from.take().filter(|&from| from < batch[0].0) {
-            warn!("--from is {from}, but the dump begins only at {}", batch[0].0);
+            warn!(
+                code = %Code::DumpStartsLate,
+                "--from is {from}, but the dump begins only at {}",
+                batch[0].0
+            );
         }
         census.note(&batch);
         let entries = || batch.iter().map(|(_, bytes)| Ok(Document::new(bytes)?));

@@ -35,7 +35,7 @@ impl Stream {
         let mut patient = store.load(&settings.name) != Ok(None);
         let deployment = match discover(&settings, patient).await {
             // On a new host, only Kafka knows that the stream has run before.
-            Err(outage) if outage.may_pass() && has_copy(reach_output().await).await => {
+            Err(outage) if outage.is_transient() && has_copy(reach_output().await).await => {
                 patient = true;
                 discover(&settings, patient).await?
             }
@@ -108,7 +108,7 @@ impl Stream {
                     return Ok(());
                 }
                 Err(failure) if failure.severity == Severity::Routine => {}
-                Err(failure) if failure.may_pass() => {
+                Err(failure) if failure.is_transient() => {
                     self.progress.note_retry(&failure.cause);
                     if began.elapsed() >= HEALTHY_RUN || self.progress.delivered.get() > delivered {
                         retries = Retries::default();

@@ -4,6 +4,7 @@ use tracing::{info, warn};
 
 use super::attempt::Stream;
 use crate::checkpoint::{Checkpoint, OutputName, Scope, ScopeChange};
+use crate::code::Code;
 use crate::config::{Settings, Start};
 use crate::event::{Cut, Pattern, Timestamp};
 use crate::failure::{Failure, Result, Severity};
@@ -63,20 +64,35 @@ impl Stream {
     ) -> Result<Option<Cut>> {
         let (settings, filter) = (&self.settings, &self.settings.decoder.filter);
         if settings.from == Some(Start::Snapshot) && !snapshots.is_wanted() {
-            info!("the stream {:?} has had no snapshot, so --from snapshot applies", settings.name);
+            info!(
+                code = %Code::SnapshotScheduled,
+                stream = settings.name,
+                "the stream {:?} has had no snapshot, so --from snapshot applies",
+                settings.name
+            );
             snapshots.start_over(filter);
         } else if snapshots.is_wanted() && !change.rerouted.is_empty() {
-            info!("{:?} goes to another output or topic now, and is copied there", shown(&change.rerouted));
+            info!(
+                code = %Code::SnapshotScheduled,
+                "{:?} goes to another output or topic now, and is copied there",
+                shown(&change.rerouted)
+            );
             snapshots.add(Wanted::Matching(change.rerouted));
         }
         self.follow_filter(snapshots);
         if !change.readmitted.is_empty() {
-            info!("{:?} is no longer excluded, and is copied", shown(&change.readmitted));
+            info!(
+                code = %Code::SnapshotScheduled,
+                "{:?} is no longer excluded, and is copied",
+                shown(&change.readmitted)
+            );
             owe(snapshots, &change.readmitted);
         }
         let Some(returning) = change.returning else { return Ok(None) };
         if was_own {
             warn!(
+                code = %Code::StreamNameReused,
+                stream = settings.name,
                 "another daemon has used the name {:?} with other collections or topics; if that is a second \
                  stream, give it a --name of its own",
                 settings.name
@@ -85,7 +101,10 @@ impl Stream {
         let shown = shown(&returning.patterns);
         match self.start_of_missed_events(returning.since).await {
             Ok(start) => {
-                info!("{shown:?} is watched again, and gets the events that it has missed");
+                info!(
+                    code = %Code::CollectionCatchingUp,
+                    "{shown:?} is watched again, and gets the events that it has missed"
+                );
                 checkpoint.prepare_jump(Some(&returning));
                 copy_anew(snapshots);
                 if returning.was_copying {
@@ -103,6 +122,7 @@ impl Stream {
             }
             Err(loss) if loss.severity == Severity::Gap => {
                 warn!(
+                    code = %loss.code,
                     "{shown:?} is watched again, and is copied in place of the events that it has missed: {}",
                     loss.cause
                 );
@@ -115,7 +135,12 @@ impl Stream {
 
     pub(super) fn follow_filter(&self, snapshots: &mut Snapshots) {
         for copy in snapshots.watch(&self.settings.decoder.filter) {
-            warn!("the copy of {} is given up, as it is no longer watched", copy.namespace());
+            warn!(
+                code = %Code::SnapshotAbandoned,
+                ns = copy.namespace().full_name(),
+                "the copy of {} is given up, as it is no longer watched",
+                copy.namespace()
+            );
         }
     }
 
@@ -125,6 +150,7 @@ impl Stream {
             let fix = "copy the collections again with --on-history-lost snapshot, or go on without their \
                        changes with --on-history-lost skip";
             Failure::new(
+                Code::HistoryLost,
                 Severity::Gap,
                 format!("history is lost for collections that were left out: {cause}"),
                 fix,

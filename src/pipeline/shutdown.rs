@@ -4,6 +4,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tracing::info;
 
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 /// Within the 30 seconds that Kubernetes allows by default.
@@ -42,8 +43,13 @@ impl Shutdown {
 
     pub fn on_signals() -> Result<(Stopper, Self)> {
         let listen = |kind| {
-            signal(kind)
-                .map_err(|error| Failure::lasting(format!("cannot listen for signals: {error}"), "try again"))
+            signal(kind).map_err(|error| {
+                Failure::fatal(
+                    Code::StartupFailed,
+                    format!("cannot listen for signals: {error}"),
+                    "try again",
+                )
+            })
         };
         let (mut terminate, mut interrupt) =
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
@@ -52,14 +58,17 @@ impl Shutdown {
         // terminal, the next write fails and stops the daemon before the checkpoint moves.
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
-                info!("SIGHUP is ignored: settings are read only at start, and SIGTERM stops the daemon");
+                info!(
+                    code = %Code::SighupIgnored,
+                    "SIGHUP is ignored: settings are read only at start, and SIGTERM stops the daemon"
+                );
             }
         });
         let (stopper, shutdown) = Self::on_request();
         let (stages, own) = (stopper.clone(), Self(shutdown.0.clone()));
         tokio::spawn(async move {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = own.reached(Stage::Finishing) => {} }
-            info!("stopping: finishing what is in flight");
+            info!(code = %Code::Stopping, "stopping: finishing what is in flight");
             stages.finish();
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = tokio::time::sleep(GRACE) => {} }
             stages.cut_short();

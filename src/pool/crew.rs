@@ -10,6 +10,7 @@ use tokio::task::JoinHandle;
 use tracing::{Instrument, Span, error_span, info, warn};
 
 use crate::checkpoint::ROOT_SLOT;
+use crate::code::Code;
 use crate::failure::Result;
 use crate::pipeline::{Shutdown, SnapshotRequest, Stopper, Stream};
 use crate::sink::{Board, Post, Tenure};
@@ -51,6 +52,7 @@ impl Crew {
         self.tenures.retain(|slot, _| !slots.contains(slot));
         if are_lost && !slots.is_empty() {
             warn!(
+                code = %Code::TaskLost,
                 "this daemon has lost its work, as Kafka's group did not hear from it in time or the pool's topic is gone; joining again"
             );
         }
@@ -134,8 +136,8 @@ impl Worker {
             (Arc::new(daemon.unit_at(post, receiver)), Shutdown::on_request());
         let run = move || {
             let unit = async {
-                info!("taking over");
-                stream.run(&shutdown).await.inspect(|()| info!("released"))
+                info!(code = %Code::TaskAssigned, "taking over");
+                stream.run(&shutdown).await.inspect(|()| info!(code = %Code::TaskReleased, "released"))
             };
             Handle::current().block_on(unit.instrument(span))
         };

@@ -15,6 +15,7 @@ use tracing::info;
 
 use self::crew::Crew;
 use crate::checkpoint::{Checkpoint, Register};
+use crate::code::Code;
 use crate::config::{PoolMode, Terms};
 use crate::failure::{Failure, Result};
 use crate::pipeline::{Shutdown, Stream, blocking};
@@ -37,7 +38,7 @@ pub async fn serve(
     daemon.overview.board.get_or_init(|| board.clone());
     let name = daemon_name();
     let (group, mut events) = kafka.join_group(&name, weight)?;
-    info!("joined the pool as {name:?}, and waiting for work");
+    info!(code = %Code::PoolJoined, "joined the pool as {name:?}, and waiting for work");
 
     let mut crew = Crew::new(Arc::clone(&daemon), board.clone());
     let worked = shutdown.unless_requested(work(&daemon, &kafka, &board, &mut crew, &mut events)).await;
@@ -45,7 +46,7 @@ pub async fn serve(
     let dismissed = crew.dismiss_all(shutdown).await;
     drop(events);
     tokio::select! {
-        () = blocking(move || group.leave()) => info!("left the pool"),
+        () = blocking(move || group.leave()) => info!(code = %Code::PoolLeft, "left the pool"),
         () = shutdown.out_of_patience() => {}
     }
     worked.unwrap_or(Ok(())).and(dismissed).and_then(|()| keep_copy(&daemon, &board))
@@ -72,10 +73,11 @@ async fn enter(daemon: &Stream, kafka: &Arc<KafkaOutput>) -> Result<Board> {
 }
 
 fn too_late_to_move(failure: Failure) -> Failure {
-    if failure.may_pass() {
+    if failure.is_transient() {
         return failure;
     }
-    Failure::lasting(
+    Failure::fatal(
+        Code::CheckpointMoveConflict,
         format!(
             "the checkpoint was moved by hand in this state folder alone, and cannot be passed on: {}",
             failure.cause

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tracing::{debug, info};
 
 use crate::checkpoint::CopyRequest;
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::pipeline::{SnapshotRequest, Stream, blocking, vet_request};
 use crate::sink::{Board, KafkaOutput};
@@ -29,7 +30,8 @@ pub async fn answer(
             post(CopyRequest { division, patterns: request.patterns }, &daemon, kafka).await
         }
         (Ok(None), Some(root)) => return drop(root.send(request).await),
-        (Ok(None), None) => Err(Failure::lasting(
+        (Ok(None), None) => Err(Failure::fatal(
+            Code::PoolStandby,
             "this daemon stands by, and another of its pool runs the stream",
             "ask that one; `optail status` names it",
         )),
@@ -54,6 +56,6 @@ async fn post(request: CopyRequest, daemon: &Stream, kafka: Arc<KafkaOutput>) ->
     let collections = vet_request(daemon, &config_server, &request.patterns).await?;
     let patterns = Vec::from_iter(request.patterns.iter().map(|pattern| pattern.as_str().to_owned()));
     blocking(move || kafka.post_request(&request)).await?;
-    info!("asked to copy {patterns:?}");
+    info!(code = %Code::SnapshotRequested, "asked to copy {patterns:?}");
     Ok(collections)
 }

@@ -12,6 +12,7 @@ use super::error::{
 };
 use super::member::{Member, SCAN_LIMIT, max_time_ms};
 use super::reply::first_batch;
+use crate::code::Code;
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::{DocumentBuf, Value};
@@ -83,7 +84,11 @@ impl Archive<'_> {
             let current = doc! { "level": "majority", "afterClusterTime": time };
             let document = member.find_by_id(name, id, current).await?;
             if member.listing(&database, &uuid).await? != listing {
-                return Err(Failure::passing(format!("{name} was renamed while it was read"), "try again"));
+                return Err(Failure::transient(
+                    Code::CollectionChanged,
+                    format!("{name} was renamed while it was read"),
+                    "try again",
+                ));
             }
             Ok(document)
         })
@@ -92,8 +97,10 @@ impl Archive<'_> {
 
     async fn ask_shard<T>(&self, shard: usize, question: impl AsyncFn(&Member) -> Result<T>) -> Result<T> {
         let answer = self.panels[shard].ask(question).await.map_err(|failures| {
-            let gravest = failures.into_iter().min_by_key(Failure::may_pass);
-            gravest.unwrap_or_else(|| Failure::passing("no member holds data", "try again"))
+            let gravest = failures.into_iter().min_by_key(Failure::is_transient);
+            gravest.unwrap_or_else(|| {
+                Failure::transient(Code::NoEligibleMember, "no member holds data", "try again")
+            })
         });
         answer.map(|(_, answer)| answer).map_err(|failure| self.topology.shards[shard].explain(failure))
     }
@@ -102,7 +109,11 @@ impl Archive<'_> {
 impl Member {
     async fn ensure_reached(&self, time: Timestamp) -> Result<()> {
         if self.newest_committed().await? < time {
-            return Err(Failure::passing(format!("{} has yet to reach {time}", self.address()), "try again"));
+            return Err(Failure::transient(
+                Code::MemberBehind,
+                format!("{} has yet to reach {time}", self.address()),
+                "try again",
+            ));
         }
         Ok(())
     }
@@ -193,6 +204,7 @@ impl Member {
 
 fn may_not_list(member: &Member, claimed: Namespace<'_>, time: Timestamp) -> Failure {
     Failure::denied(
+        Code::MongodbUnauthorized,
         format!(
             "the applyOps command at {time} names {claimed} but goes by a UUID, and MongoDB at {} does not let \
              this account list the collection that has it",
@@ -200,5 +212,5 @@ fn may_not_list(member: &Member, claimed: Namespace<'_>, time: Timestamp) -> Fai
         ),
         "grant it `listCollections` and `find` on the databases that applyOps writes to, as the role `read` does; \
          nothing is lost",
-    )
+    ).with_ns(claimed.full_name())
 }

@@ -4,6 +4,7 @@ use bson::{RawDocumentBuf, doc};
 
 use super::{Panel, Topology};
 use crate::checkpoint::Standing;
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::source::start::freshest;
@@ -37,7 +38,8 @@ impl Archive<'_> {
             if standing.is_some_and(|it| it.position.names_entry())
                 && member.newest_committed().await? < through
             {
-                return Err(Failure::passing(
+                return Err(Failure::transient(
+                    Code::MemberBehind,
                     format!("{} has yet to reach {through}", member.address()),
                     "try again",
                 ));

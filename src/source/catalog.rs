@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::error::{UNAUTHORIZED, refused};
 use super::member::Member;
+use crate::code::Code;
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::raw::{self, DocumentBuf};
@@ -62,7 +63,8 @@ impl Member {
             refused(client.list_database_names().authorized_databases(false).await, &[UNAUTHORIZED])
         };
         self.call(10 * self.patience(), list).await?.map_err(|_| {
-            Failure::lasting(
+            Failure::fatal(
+                Code::MongodbUnauthorized,
                 format!(
                     "MongoDB at {} does not let this account list its databases, as a snapshot must",
                     self.address()
@@ -74,7 +76,8 @@ impl Member {
 
     pub async fn collections(&self, database: &str, filter: Document) -> Result<Vec<Collection>> {
         self.collections_if_permitted(database, filter).await?.ok_or_else(|| {
-            Failure::lasting(
+            Failure::fatal(
+                Code::MongodbUnauthorized,
                 format!(
                     "MongoDB at {} does not let this account list the collections of {database:?}",
                     self.address()

@@ -10,11 +10,12 @@ use tracing::warn;
 
 use super::member::Member;
 use super::{LostHistory, Panel, TailError};
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::Failure;
 use crate::oplog::Entry;
 use crate::raw::Document;
-use crate::retry::{Backoff, Reminder};
+use crate::retry::{Backoff, LogThrottle};
 
 /// An entry can be 16 MB.
 const REPLY_LIMIT: Duration = Duration::from_secs(60);
@@ -50,7 +51,7 @@ async fn fetch(
     ts: Timestamp,
     projection: &bson::Document,
 ) -> Result<(Member, RawDocumentBuf), TailError> {
-    let (mut backoff, mut reminder) = (Backoff::default(), Reminder::default());
+    let (mut backoff, mut reminder) = (Backoff::default(), LogThrottle::default());
     loop {
         let misses = match panel.ask(async |member| ask(member, ts, projection).await).await {
             Ok(found) => return Ok(found),
@@ -66,12 +67,17 @@ async fn fetch(
             .filter_map(|miss| if let Miss::Failed(failure) = miss { Some(failure) } else { None })
             .collect();
         match failures.first() {
-            Some(&first) if failures.len() == misses.len() && !failures.iter().any(|it| it.may_pass()) => {
+            Some(&first)
+                if failures.len() == misses.len() && !failures.iter().any(|it| it.is_transient()) =>
+            {
                 return Err(first.clone().into());
             }
             _ if reminder.is_due() => {
                 let why = String::from_iter(failures.iter().flat_map(|failure| ["; ", &failure.cause]));
-                warn!("waiting for a member that has the transaction entry at {ts}{why}");
+                warn!(
+                    code = %Code::OplogUnavailable,
+                    "waiting for a member that has the transaction entry at {ts}{why}"
+                );
             }
             _ => {}
         }

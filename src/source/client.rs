@@ -9,6 +9,7 @@ use mongodb::error::Result;
 use mongodb::options::{ClientOptions, Tls};
 use tracing::warn;
 
+use crate::code::Code;
 use crate::config::Login;
 
 /// All that a client is built from.
@@ -80,7 +81,13 @@ impl RenewableClient {
     pub fn renew(&self) {
         match Built::from(&self.settings) {
             Ok(built) => *self.lock() = built,
-            Err(error) => warn!("the TLS files in --uri cannot be loaded again: {}", error.kind),
+            Err(error) => {
+                warn!(
+                    code = %Code::MongodbTlsInvalid,
+                    "the TLS files in --uri cannot be loaded again: {}",
+                    error.kind
+                )
+            }
         }
     }
 

@@ -14,6 +14,7 @@ use super::restore::{has_replaced, initiated_anew};
 use super::span::Span;
 use super::{OplogQuery, RolledBack};
 use crate::checkpoint::SetIdentity;
+use crate::code::Code;
 use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
 use crate::order::{Lineage, Ration, Run};
@@ -132,5 +133,9 @@ fn check_reach(oldest: Oldest, start: Position) -> Result<(), Setback> {
 }
 
 fn reopen(member: &Member) -> Failure {
-    Failure::passing(format!("the oplog cursor on {} has to be opened again", member.address()), "try again")
+    Failure::transient(
+        Code::OplogCursorLost,
+        format!("the oplog cursor on {} has to be opened again", member.address()),
+        "try again",
+    )
 }

@@ -11,6 +11,7 @@ use super::cluster::Router;
 use super::restore::has_replaced;
 use super::{Roster, Shard, Topology};
 use crate::checkpoint::{Checkpoint, SetIdentity, ShardAddress, Standing};
+use crate::code::Code;
 use crate::config::{Login, OnHistoryLost};
 use crate::failure::{Failure, Result, Severity};
 use crate::retry::Retries;
@@ -29,9 +30,10 @@ impl Deployment {
     pub async fn discover(login: &Login) -> Result<Self> {
         let options = ClientOptions::parse(login.uri.clone()).await.map_err(|error| match &*error.kind {
             kind @ ErrorKind::InvalidArgument { .. } => {
-                Failure::usage(format!("--uri is not valid: {kind}"), "correct its options")
+                Failure::usage(Code::UriInvalid, format!("--uri is not valid: {kind}"), "correct its options")
             }
-            kind => Failure::passing(
+            kind => Failure::transient(
+                Code::MongodbDnsFailed,
                 format!("cannot resolve --uri: {kind}"),
                 "check the name and its DNS SRV record",
             ),
@@ -40,7 +42,7 @@ impl Deployment {
         let (anchor, router) = match Roster::discover(settings.clone()).await {
             Ok(roster) => (Shard::new(None, roster), None),
             // Something answered, but as no member.
-            Err(failure) if failure.severity == Severity::Lasting => {
+            Err(failure) if failure.severity == Severity::Fatal => {
                 let router = Router::find(&settings).await?.ok_or(failure)?;
                 (connect(&settings, router.config_server().await?).await?, Some(router))
             }
@@ -132,7 +134,7 @@ impl Deployment {
                 }
                 Err(failure) if failure.severity == Severity::Denied => return Err(failure),
                 Err(_) if is_removed && began.elapsed() >= REMOVED_SHARD_PATIENCE => return Ok(None),
-                Err(failure) if is_removed || failure.may_pass() => retries.pause_after(&failure).await,
+                Err(failure) if is_removed || failure.is_transient() => retries.pause_after(&failure).await,
                 Err(failure) => return Err(failure),
             }
             listed = self.listed_shards().await?;

@@ -9,6 +9,7 @@ use mongodb::error::{
 };
 
 use crate::checkpoint::ShardAddress;
+use crate::code::Code;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Severity};
 
@@ -68,44 +69,56 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
     match &*error.kind {
         ErrorKind::ServerSelection { .. } => {
             let reason = last_heartbeat.unwrap_or_else(|| "it does not answer".to_owned());
-            Failure::passing(format!("cannot reach MongoDB at {address}: {reason}"), CHECK_ADDRESS)
+            Failure::transient(
+                Code::MongodbUnreachable,
+                format!("cannot reach MongoDB at {address}: {reason}"),
+                CHECK_ADDRESS,
+            )
         }
         kind
         @ (ErrorKind::Io(_) | ErrorKind::ConnectionPoolCleared { .. } | ErrorKind::DnsResolve { .. }) => {
-            Failure::passing(format!("cannot reach MongoDB at {address}: {kind}"), CHECK_ADDRESS)
+            Failure::transient(
+                Code::MongodbUnreachable,
+                format!("cannot reach MongoDB at {address}: {kind}"),
+                CHECK_ADDRESS,
+            )
         }
         ErrorKind::Authentication { message, .. } => match interruption_of_sign_in(error) {
             Some(interruption) => explain(address, interruption, last_heartbeat),
             None => Failure::denied(
+                Code::MongodbAuthFailed,
                 format!("MongoDB at {address} refused the credentials: {message}"),
                 "check the user name and password, and that authSource in --uri names the user's database",
             ),
         },
         ErrorKind::InvalidTlsConfig { message, .. } => Failure::usage(
+            Code::MongodbTlsInvalid,
             format!("the TLS settings in --uri cannot be used: {message}"),
             "check that tlsCAFile and tlsCertificateKeyFile name readable PEM files, and the key's password",
         ),
         ErrorKind::Command(reply) if reply.code == UNAUTHORIZED => Failure::denied(
+            Code::MongodbUnauthorized,
             format!("MongoDB at {address} does not let this account read local.oplog.rs"),
             "give the --username and password of a user who has `find` on local.oplog.rs, as the role `read` on \
              `local` does",
         ),
         ErrorKind::Command(reply) => Failure::new(
-            if is_permanent(error) { Severity::Lasting } else { Severity::Passing },
+            Code::MongodbCommandFailed,
+            if is_permanent(error) { Severity::Fatal } else { Severity::Transient },
             format!(
                 "MongoDB at {address} answered {} ({}): {:?}",
                 reply.code_name, reply.code, reply.message
             ),
             "look at that member's state and log; optail needs to read its oplog",
         ),
-        kind @ (ErrorKind::IncompatibleServer { .. } | ErrorKind::InvalidArgument { .. }) => {
-            Failure::lasting(
-                format!("MongoDB at {address}: {kind}"),
-                "check that --uri leads to a replica set of MongoDB 5.0 or later",
-            )
-        }
+        kind @ (ErrorKind::IncompatibleServer { .. } | ErrorKind::InvalidArgument { .. }) => Failure::fatal(
+            Code::MongodbUnsupported,
+            format!("MongoDB at {address}: {kind}"),
+            "check that --uri leads to a replica set of MongoDB 5.0 or later",
+        ),
         // The driver reports a connection that closes in the middle of a reply as malformed BSON.
-        other => Failure::passing(
+        other => Failure::transient(
+            Code::MongodbInterrupted,
             format!("MongoDB at {address} gave no whole reply: {other}"),
             "check the network to that member and any proxy on the way, and look in the member's log",
         ),
@@ -129,7 +142,8 @@ pub fn is_refused_sign_in(error: &Error) -> bool {
 }
 
 /// Names the shard. optail connects to it directly, so advice on `--uri` would mislead.
-pub fn of_shard(shard: &ShardAddress, Failure { severity, cause, mut fix }: Failure) -> Failure {
+pub fn of_shard(shard: &ShardAddress, failure: Failure) -> Failure {
+    let Failure { severity, cause, mut fix, .. } = failure;
     if fix == CHECK_ADDRESS {
         fix = format!(
             "optail reads each member itself, so one of {:?} must be reachable from here",
@@ -142,7 +156,7 @@ pub fn of_shard(shard: &ShardAddress, Failure { severity, cause, mut fix }: Fail
                `directShardOperations`"
             .to_owned();
     }
-    Failure { severity, cause: format!("{shard}: {cause}"), fix }
+    Failure { cause: format!("{shard}: {cause}"), fix, ..failure }
 }
 
 /// Sets the server's refusals with these codes apart from its failures.
@@ -159,9 +173,11 @@ pub fn refused<T>(outcome: Result<T, Error>, codes: &[i32]) -> Result<Result<T, 
 
 pub fn may_not_read(address: &str, namespace: Namespace<'_>) -> Failure {
     Failure::denied(
+        Code::MongodbUnauthorized,
         format!("MongoDB at {address} does not let this account read {namespace}"),
         "grant it `find` on that collection; nothing is lost",
     )
+    .with_ns(namespace.full_name())
 }
 
 /// No member has the entries from `needed` on.
@@ -175,6 +191,7 @@ pub struct LostHistory {
 impl From<LostHistory> for Failure {
     fn from(LostHistory { needed, oldest }: LostHistory) -> Self {
         Self::new(
+            Code::HistoryLost,
             Severity::Gap,
             format!(
                 "history is lost: the stream needs the oplog from {needed}, but its oldest entry is {oldest}"
@@ -197,6 +214,7 @@ pub struct RolledBack {
 impl From<RolledBack> for Failure {
     fn from(RolledBack { missing, next }: RolledBack) -> Self {
         Self::new(
+            Code::HistoryRolledBack,
             Severity::Gap,
             format!(
                 "history is lost: the stream has read the oplog up to {missing}, but the set has no entry at that time, \

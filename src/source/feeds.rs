@@ -15,12 +15,13 @@ use super::span::Span;
 use super::tail::{DeadEnd, Tail};
 use super::{Archive, LostHistory, OplogQuery, Panel, RolledBack, Shard, Topology};
 use crate::checkpoint::Standing;
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Decoder};
 use crate::order::{Follow, Merge, Ration, Run};
 use crate::raw::Document;
-use crate::retry::{Faults, Reminder};
+use crate::retry::{Faults, LogThrottle};
 
 const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(5);
 /// After this long, a shard with no member that answers is looked for anew: it may have moved, or been removed.
@@ -77,7 +78,7 @@ pub struct Feeds<'a> {
     released_at: Instant,
     /// The latest entry so far that should not have to wait for an idle shard.
     urgent: Timestamp,
-    reminder: Reminder,
+    reminder: LogThrottle,
 }
 
 impl<'a> Feeds<'a> {
@@ -113,7 +114,7 @@ impl<'a> Feeds<'a> {
             merge,
             news: VecDeque::new(),
             urgent: Timestamp::ZERO,
-            reminder: Reminder::default(),
+            reminder: LogThrottle::default(),
         }
     }
 
@@ -167,7 +168,7 @@ impl<'a> Feeds<'a> {
         self.merge.release(stretch.through);
         (self.released, self.released_at) = (stretch.through, Instant::now());
         if self.reminder.clear() {
-            info!("no shard holds up the stream any more");
+            info!(code = %Code::ShardRecovered, "no shard holds up the stream any more");
         }
     }
 
@@ -252,7 +253,8 @@ impl<'a> Feeds<'a> {
             };
             let is_silent = roster.seats().iter().all(|seat| seat.role.is_some() && seat.pulse.is_none());
             if is_silent && waited >= SILENCE_WORTH_A_SEARCH && !shard.is_config() {
-                return Err(Failure::passing(
+                return Err(Failure::transient(
+                    Code::ShardStalled,
                     format!("{shard} holds up the stream: no member answers"),
                     "bring it back",
                 ));
@@ -267,7 +269,11 @@ impl<'a> Feeds<'a> {
                 } else {
                     ""
                 };
-                warn!("{shard} holds up the stream at {horizon}: {why}{others}");
+                warn!(
+                    code = %Code::ShardStalled,
+                    shard = shard.name,
+                    "{shard} holds up the stream at {horizon}: {why}{others}"
+                );
             }
         }
         Ok(())

@@ -16,6 +16,7 @@ use super::error::{INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, UNAUTHORIZED, may
 use super::member::{Member, max_time_ms};
 use super::reply::first_batch;
 use super::{Archive, Panel};
+use crate::code::Code;
 use crate::event::{DocumentKey, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::{Document, DocumentBuf, Malformed, Value};
@@ -239,9 +240,11 @@ impl Member {
             }
             Err(INVALID_PIPELINE_OPERATOR) => Ok(Reply { documents: Vec::new(), has_more: false }),
             Err(UNAUTHORIZED) => Err(may_not_read(self.address(), namespace)),
-            Err(_) => {
-                Err(Failure::passing(format!("{} has yet to reach {time}", self.address()), "try again"))
-            }
+            Err(_) => Err(Failure::transient(
+                Code::MemberBehind,
+                format!("{} has yet to reach {time}", self.address()),
+                "try again",
+            )),
         }
     }
 }

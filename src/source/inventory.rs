@@ -14,6 +14,7 @@ use super::error::{UNAUTHORIZED, refused};
 use super::member::{Member, SCAN_LIMIT};
 use super::start::freshest;
 use super::{Collection, Deployment};
+use crate::code::Code;
 use crate::config::{Finding, Settings, Unmatched};
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
@@ -48,10 +49,16 @@ pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
             Ok(inventory) => {
                 let includes = filter.include.iter().filter_map(|it| inventory.doubt("--include", it));
                 for idle in includes.chain(inventory.left_out_time_series(&filter)) {
-                    warn!("{}; {}", idle.cause, idle.fix);
+                    warn!(code = %idle.code, "{}; {}", idle.cause, idle.fix);
                 }
             }
-            Err(failure) => warn!("cannot look for misspelt patterns and for time series: {}", failure.cause),
+            Err(failure) => {
+                warn!(
+                    code = %Code::PatternUnconfirmed,
+                    "cannot look for misspelt patterns and for time series: {}",
+                    failure.cause
+                )
+            }
         }
     });
     drop(tokio::time::timeout(START_PATIENCE, warn).await);
@@ -155,6 +162,7 @@ impl Inventory {
         let names = Vec::from_iter(left_out.map(|it| it.namespace().to_string()));
         (!names.is_empty()).then(|| {
             Failure::usage(
+                Code::TimeSeriesSkipped,
                 format!("time series have no change events, so these are left out: {}", names.join(", ")),
                 "copy their measurements in another way; --exclude them to end this warning",
             )
@@ -205,6 +213,7 @@ impl Inventory {
         }
         if self.covers(Some(pattern)) && matching().next().is_some() {
             return Some(Failure::usage(
+                Code::PatternUnpublishable,
                 format!("{setting} {text:?} matches only views or time series, which have no change events"),
                 "name an ordinary collection",
             ));
@@ -216,6 +225,7 @@ impl Inventory {
             (false, None) => return None,
         };
         Some(Failure::usage(
+            Code::PatternUnmatched,
             format!("{setting} {text:?} matches no collection that {which}"),
             hint.unwrap_or_else(|| {
                 "check its spelling and case, unless the collection is yet to come".to_owned()

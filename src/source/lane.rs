@@ -7,10 +7,11 @@ use tracing::{debug, info, warn};
 
 use super::cursor::Setback;
 use super::roster::Seat;
+use crate::code::Code;
 use crate::event::Position;
 use crate::failure::Failure;
 use crate::order::{Candidate, Role};
-use crate::retry::{Backoff, Reminder};
+use crate::retry::{Backoff, LogThrottle};
 
 /// A connection can hang while the member still answers on others. But a filtered scan of a long backlog is silent
 /// too, so the limit doubles each time it is reached, and after a reply it follows the time which that reply took.
@@ -32,7 +33,7 @@ pub struct Lane {
     is_in_trouble: bool,
     refusals: u32,
     backoff: Backoff,
-    reminder: Reminder,
+    reminder: LogThrottle,
 }
 
 impl Lane {
@@ -47,7 +48,7 @@ impl Lane {
             is_in_trouble: false,
             refusals: 0,
             backoff: Backoff::default(),
-            reminder: Reminder::default(),
+            reminder: LogThrottle::default(),
         }
     }
 
@@ -62,7 +63,7 @@ impl Lane {
             (self.failures, self.refusals, self.backoff) = (0, 0, Backoff::default());
         }
         if self.reminder.clear() {
-            info!("reading {} again", self.address());
+            info!(code = %Code::MemberRecovered, member = self.address(), "reading {} again", self.address());
         }
     }
 
@@ -75,20 +76,22 @@ impl Lane {
         self.failures += 1;
         // A cursor that opens again at the first try is routine, unless it has kept the stream waiting.
         self.is_in_trouble = self.failures > 1 || has_timed_out;
-        self.refusals += u32::from(matches!(&setback, Setback::Failed(failure) if !failure.may_pass()));
+        self.refusals += u32::from(matches!(&setback, Setback::Failed(failure) if !failure.is_transient()));
         self.rests_until = Instant::now() + self.backoff.next_pause();
-        let cause = match &setback {
-            Setback::Failed(failure) => failure.cause.clone(),
-            Setback::Lacks { oldest } => {
-                format!("the oplog of {} goes back only to {oldest}", self.address())
-            }
-            Setback::RolledBack(it) => {
-                format!("the oplog of {} has no entry at {}", self.address(), it.missing)
-            }
-            Setback::Foreign(reason) => format!("{} {reason}", self.address()),
+        let (code, cause) = match &setback {
+            Setback::Failed(failure) => (failure.code, failure.cause.clone()),
+            Setback::Lacks { oldest } => (
+                Code::OplogUnavailable,
+                format!("the oplog of {} goes back only to {oldest}", self.address()),
+            ),
+            Setback::RolledBack(it) => (
+                Code::MemberDiverged,
+                format!("the oplog of {} has no entry at {}", self.address(), it.missing),
+            ),
+            Setback::Foreign(reason) => (Code::MemberDiverged, format!("{} {reason}", self.address())),
         };
         if self.is_in_trouble && self.reminder.is_due_for(&cause) {
-            warn!("{cause}; will keep trying");
+            warn!(code = %code, member = self.address(), "{cause}; will keep trying");
         } else {
             debug!("{cause}");
         }
@@ -107,7 +110,9 @@ impl Lane {
 
     pub fn refusal(&self) -> Option<&Failure> {
         match &self.setback {
-            Some(Setback::Failed(failure)) if !failure.may_pass() && self.refusals >= REFUSALS_TO_BELIEVE => {
+            Some(Setback::Failed(failure))
+                if !failure.is_transient() && self.refusals >= REFUSALS_TO_BELIEVE =>
+            {
                 Some(failure)
             }
             _ => None,

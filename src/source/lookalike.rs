@@ -9,6 +9,7 @@ use mongodb::error::ErrorKind;
 use mongodb::options::ServerAddress;
 
 use super::member::Member;
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 const DOMAINS: [(&str, &str); 4] = [
@@ -74,7 +75,8 @@ impl Member {
 }
 
 fn no_oplog(address: &str, sign: &str) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::MongodbUnsupported,
         format!("the service at {address} offers no oplog: {sign}"),
         "point --uri at MongoDB itself, self-hosted or a dedicated Atlas cluster. Amazon DocumentDB, Azure Cosmos DB \
          and the like only speak its protocol; there, use a tool that reads their change streams",

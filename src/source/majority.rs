@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use tracing::{info, warn};
 
 use super::sighting::Sighting;
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::order::Role;
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -19,7 +20,7 @@ pub struct MajorityWatch {
     committed: Timestamp,
     advanced_at: Option<Instant>,
     stuck_since: Option<Instant>,
-    reminder: Reminder,
+    reminder: LogThrottle,
 }
 
 impl MajorityWatch {
@@ -47,12 +48,13 @@ impl MajorityWatch {
         } else {
             self.stuck_since = None;
             if self.reminder.clear() {
-                info!("the set has a majority again: {set:?}");
+                info!(code = %Code::MajorityRestored, "the set has a majority again: {set:?}");
             }
             return;
         };
         if self.stuck_since.get_or_insert_with(Instant::now).elapsed() >= GRACE && self.reminder.is_due() {
             warn!(
+                code = %Code::NoMajority,
                 "waiting for a majority: {trouble}, and only majority-committed writes are published; the last \
                  committed is {}. Bring the missing members of {set:?} back",
                 self.committed

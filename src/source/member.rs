@@ -15,6 +15,7 @@ use tracing::warn;
 use super::client::{ClientSettings, RenewableClient};
 use super::error::{CHECK_ADDRESS, explain, is_refused_sign_in};
 use super::lookalike;
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 
@@ -160,11 +161,13 @@ impl Member {
             Ok(Ok(outcome)) => Ok(outcome),
             Ok(Err(_)) => {
                 let cause = format!("MongoDB at {address} did not answer within {} s", limit.as_secs());
-                Err(Failure::passing(cause, CHECK_ADDRESS))
+                Err(Failure::transient(Code::MongodbUnreachable, cause, CHECK_ADDRESS))
             }
-            Err(ended) => {
-                Err(Failure::passing(format!("a call to MongoDB at {address} ended: {ended}"), "try again"))
-            }
+            Err(ended) => Err(Failure::transient(
+                Code::MongodbInterrupted,
+                format!("a call to MongoDB at {address} ended: {ended}"),
+                "try again",
+            )),
         }
     }
 
@@ -179,7 +182,8 @@ impl Member {
         let spare = self.client.spare();
         let ping = async move { spare?.database("admin").run_command(doc! { "ping": 1 }).await };
         match self.within(self.patience, ping).await {
-            Ok(Ok(_)) => Failure::passing(
+            Ok(Ok(_)) => Failure::transient(
+                Code::MongodbAuthFailed,
                 format!("MongoDB at {} refused one sign-in, and accepted the next", self.address),
                 "look in that member's log",
             ),
@@ -193,7 +197,8 @@ impl Member {
     }
 
     pub fn unexpected_reply(&self, problem: impl std::fmt::Display) -> Failure {
-        Failure::lasting(
+        Failure::fatal(
+            Code::MongodbReplyInvalid,
             format!("MongoDB at {} sent a reply that is not understood: {problem}", self.address),
             "check that it is MongoDB itself, and a version that this optail supports",
         )
@@ -227,7 +232,12 @@ impl Member {
             let began = Instant::now();
             match self.call(limit, scan).await {
                 Err(failure) if began.elapsed() >= limit && limit < SCAN_LIMIT => {
-                    warn!("{}; searching its oplog again, with more time", failure.cause);
+                    warn!(
+                        code = %Code::OplogSearchSlow,
+                        member = self.address(),
+                        "{}; searching its oplog again, with more time",
+                        failure.cause
+                    );
                     limit = SCAN_LIMIT.min(4 * limit);
                 }
                 outcome => return outcome,
@@ -265,7 +275,8 @@ impl Member {
         };
         let Some(entry) = self.find_entry(self.patience, find).await? else {
             self.check_has_oplog().await?;
-            return Err(Failure::passing(
+            return Err(Failure::transient(
+                Code::MemberNotReady,
                 format!("MongoDB at {} has no oplog entries yet", self.address),
                 "let it finish starting",
             ));

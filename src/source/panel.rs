@@ -8,6 +8,7 @@ use futures_util::stream::FuturesUnordered;
 
 use super::Roster;
 use super::member::Member;
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::order::{Follow, Role};
 
@@ -61,8 +62,11 @@ impl Panel {
             question(member).await.map_err(|failure| (Some(member.address()) != primary, failure))
         });
         asked.await.map_err(|failures| {
-            let deciding = failures.into_iter().min_by_key(|(is_other, it)| (*is_other, !it.may_pass()));
-            deciding.map_or_else(|| Failure::passing("no member holds data", "try again"), |(_, it)| it)
+            let deciding = failures.into_iter().min_by_key(|(is_other, it)| (*is_other, !it.is_transient()));
+            deciding.map_or_else(
+                || Failure::transient(Code::NoEligibleMember, "no member holds data", "try again"),
+                |(_, it)| it,
+            )
         })
     }
 

@@ -7,6 +7,7 @@
 use bson::oid::ObjectId;
 
 use crate::checkpoint::SetIdentity;
+use crate::code::Code;
 use crate::failure::Failure;
 
 /// Whether `live` has the name of `former`, and was initiated after it, and not before the second `since`.
@@ -22,7 +23,8 @@ pub fn has_replaced(live: &SetIdentity, former: &SetIdentity, since: u32) -> boo
 
 /// It ends the attempt. The next one compares the checkpoint with the new set, as a restart would.
 pub fn initiated_anew(live: &SetIdentity) -> Failure {
-    Failure::passing(
+    Failure::transient(
+        Code::ReplicaSetReinitiated,
         format!("the members have been initiated anew, as {live}"),
         "stop any member of the former set",
     )

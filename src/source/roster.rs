@@ -16,6 +16,7 @@ use super::member::Member;
 use super::restore::has_replaced;
 use super::sighting::{Pulse, Sighting};
 use crate::checkpoint::SetIdentity;
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result, Severity};
 use crate::order::Role;
@@ -130,7 +131,7 @@ impl Endpoint {
         }
         // The tail reports the failures that matter to it, but cannot tell a name that has never worked.
         if is_out_of_reach && self.name.is_none() && self.trouble.is_none() {
-            warn!("{}; {}", failure.cause, failure.fix);
+            warn!(code = %failure.code, "{}; {}", failure.cause, failure.fix);
         } else {
             debug!("{}", failure.cause);
         }
@@ -211,8 +212,8 @@ impl Monitor {
         // A refusal says more than a silence.
         Err(failures
             .into_iter()
-            .min_by_key(Failure::may_pass)
-            .unwrap_or_else(|| Failure::usage("--uri names no host", "add one")))
+            .min_by_key(Failure::is_transient)
+            .unwrap_or_else(|| Failure::usage(Code::UriInvalid, "--uri names no host", "add one")))
     }
 
     async fn run(mut self, publisher: watch::Sender<Arc<[Seat]>>, announcer: watch::Sender<SetIdentity>) {
@@ -248,16 +249,19 @@ impl Monitor {
             (Some(view), _)
                 if !view.identity.is_same_as(found) && !self.is_of_a_replacement(address, &sighting) =>
             {
-                Err(Failure::lasting(
+                Err(Failure::fatal(
+                    Code::ReplicaSetMismatch,
                     format!("{name:?} is in {found}, not {}", view.identity),
                     "check its address",
                 ))
             }
             (None, Some(wanted)) if *wanted != found.name => Err(Failure::usage(
+                Code::ReplicaSetMismatch,
                 format!("--uri asks for replica set {wanted:?}, but {name:?} is in {:?}", found.name),
                 "correct or remove replicaSet in --uri",
             )),
             _ if sighting.is_arbiter && self.is_direct() => Err(Failure::usage(
+                Code::NotAReplicaSet,
                 format!("{name:?} is an arbiter, which has no oplog"),
                 "point --uri at a member that holds data, or remove directConnection=true",
             )),
@@ -283,7 +287,11 @@ impl Monitor {
         if let Some(view) = self.view.as_ref().filter(|view| view.config_version < sighting.config_version)
             && view.data_members != sighting.data_members
         {
-            info!("the members that hold data are now {:?}", sighting.data_members);
+            info!(
+                code = %Code::MembersChanged,
+                "the members that hold data are now {:?}",
+                sighting.data_members
+            );
         }
         if self.view.as_ref().is_none_or(|view| view.config_version < sighting.config_version) {
             self.view = Some(sighting);
@@ -305,7 +313,7 @@ impl Monitor {
             if !self.endpoints.contains_key(&address.to_string())
                 && let Err(failure) = self.add(&address, false)
             {
-                warn!("{failure}");
+                warn!(code = %failure.code, member = %address, "{failure}");
             }
         }
     }

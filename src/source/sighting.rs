@@ -12,6 +12,7 @@ use tracing::warn;
 use super::error::UNAUTHORIZED;
 use super::member::Member;
 use crate::checkpoint::SetIdentity;
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::order::Role;
@@ -198,7 +199,12 @@ impl Member {
 
     pub async fn warn_if_untested(&self) {
         if let Some(warning) = self.version().await.ok().and_then(|version| untested(&version)) {
-            warn!("MongoDB at {} {warning}", self.address());
+            warn!(
+                code = %Code::MongodbVersionUntested,
+                member = self.address(),
+                "MongoDB at {} {warning}",
+                self.address()
+            );
         }
     }
 
@@ -227,17 +233,20 @@ impl Member {
     fn not_a_member(&self, hello: &Hello) -> Failure {
         let address = self.address();
         if hello.msg.as_deref() == Some("isdbgrid") {
-            Failure::lasting(
+            Failure::fatal(
+                Code::NotAReplicaSet,
                 format!("{address} is a mongos, where a member of a replica set was expected"),
                 "name only members of one set in --uri, or only mongos",
             )
         } else if hello.isreplicaset {
-            Failure::passing(
+            Failure::transient(
+                Code::MemberNotReady,
                 format!("MongoDB at {address} is not yet, or no longer, a member of a replica set"),
                 "run rs.initiate() on it, or point --uri at a current member",
             )
         } else {
-            Failure::lasting(
+            Failure::fatal(
+                Code::NotAReplicaSet,
                 format!("MongoDB at {address} is a standalone server, which has no oplog"),
                 "restart it with `--replSet rs0` and run rs.initiate() once; a set of one member is enough",
             )

@@ -11,6 +11,7 @@ use super::error::CHECK_ADDRESS;
 use super::member::Oldest;
 use super::roster::Seat;
 use super::{LostHistory, Roster, Topology, cluster};
+use crate::code::Code;
 use crate::config::Start;
 use crate::event::{Cut, NO_SHARD, Position, Timestamp};
 use crate::failure::{Failure, Result};
@@ -38,6 +39,7 @@ pub async fn resolve_start(topology: &Topology, start: Start) -> Result<Cut> {
 pub async fn check_history(topology: &Topology, cut: Cut) -> Result<()> {
     if cut.position.names_entry() && !topology.shards.iter().any(|shard| shard.number == cut.shard) {
         return Err(Failure::usage(
+            Code::StartNotFound,
             "--from names an event of a shard or replica set that is not in this deployment",
             "check the _id; or give a time",
         ));
@@ -62,6 +64,7 @@ async fn check_entry(roster: &Roster, ts: Timestamp) -> Result<()> {
         return Ok(());
     }
     Err(Failure::usage(
+        Code::StartNotFound,
         format!("--from names an event at {ts}, but the oplog has no entry at that time"),
         "check the _id, and that it came from this deployment; or give a time",
     ))
@@ -106,10 +109,10 @@ pub(super) async fn oldest(roster: &Roster) -> Result<(Oldest, bool)> {
     }
     match answers.iter().min_by_key(|answer| answer.ts) {
         Some(&oldest) => Ok((oldest, answers.len() == seats.len())),
-        None => Err(failures.into_iter().min_by_key(Failure::may_pass).unwrap_or_else(no_member)),
+        None => Err(failures.into_iter().min_by_key(Failure::is_transient).unwrap_or_else(no_member)),
     }
 }
 
 fn no_member() -> Failure {
-    Failure::passing("no member of the set can be read yet", CHECK_ADDRESS)
+    Failure::transient(Code::MongodbUnreachable, "no member of the set can be read yet", CHECK_ADDRESS)
 }

@@ -17,10 +17,11 @@ use super::restore::initiated_anew;
 use super::span::Span;
 use super::{LostHistory, OplogQuery, RolledBack, Roster};
 use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
+use crate::code::Code;
 use crate::event::Position;
 use crate::failure::{Failure, Severity};
 use crate::order::{self, Follow, Race, Ration, Role};
-use crate::retry::{Fault, Faults, Reminder};
+use crate::retry::{Fault, Faults, LogThrottle};
 
 /// How long the stream waits for the one member that ships a backlog before it asks the others.
 const SHIPPER_PATIENCE: Duration = Duration::from_millis(300);
@@ -54,7 +55,7 @@ pub struct Tail {
     last_supplier: Option<Address>,
     /// When the next span was first asked for.
     asked: Option<Instant>,
-    reminder: Reminder,
+    reminder: LogThrottle,
     /// Held while no member can be read.
     fault: Option<Fault>,
 }
@@ -78,7 +79,7 @@ impl Tail {
             fetches_begun: 0,
             last_supplier: None,
             asked: None,
-            reminder: Reminder::default(),
+            reminder: LogThrottle::default(),
             fault: None,
         }
     }
@@ -134,7 +135,7 @@ impl Tail {
         verdict.fresh.then(|| {
             self.reminder.clear();
             if self.follow != Follow::All && self.last_supplier.as_ref() != Some(&address) {
-                info!("following {address}");
+                info!(code = %Code::MemberFollowed, member = %address, "following {address}");
             }
             self.last_supplier = Some(address);
             span
@@ -238,6 +239,7 @@ impl Tail {
                 Err(DeadEnd::Lost(LostHistory { needed: frontier.ts(), oldest }))
             }
             (_, _, Some(foreign)) if all_have_answered => Err(DeadEnd::Failed(Failure::new(
+                Code::DeploymentMismatch,
                 Severity::Gap,
                 format!(
                     "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {frontier}, but {foreign}"
@@ -269,6 +271,7 @@ impl Tail {
         if lanes().any(Lane::lacks_history) && self.reminder.is_due() {
             let unheard: Vec<_> = lanes().filter(|lane| !lane.lacks_history()).map(Lane::address).collect();
             warn!(
+                code = %Code::OplogUnavailable,
                 "no member that answers has the oplog from {}; waiting for {unheard:?}, which may. If they will not \
                  come back, remove them from the set, or name one member in --uri with directConnection=true",
                 self.race.frontier().ts()
@@ -279,6 +282,7 @@ impl Tail {
             let troubles = lanes().filter_map(|lane| lane.seat.trouble.as_deref());
             let why = String::from_iter(troubles.flat_map(|failure| ["; ", &failure.cause]));
             warn!(
+                code = %Code::NoEligibleMember,
                 "waiting for a member in the role {role:?}, as --follow asks; --follow all reads any member{why}"
             );
         }

@@ -9,6 +9,7 @@ use super::cluster::Router;
 use super::error::of_shard;
 use super::start::freshest;
 use crate::checkpoint::{ShardAddress, Standing, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
+use crate::code::Code;
 use crate::event::{Cut, NO_SHARD, Position, Timestamp, shard_number};
 use crate::failure::{Failure, Result, Severity};
 
@@ -49,7 +50,12 @@ impl Shard {
         }
         let cause =
             format!("the set was rebuilt: the checkpoint stands {position} in {set}, but it is now {live}");
-        Err(self.explain(Failure::new(Severity::Gap, cause, WAYS_OUT_OF_ANOTHER_DEPLOYMENT)))
+        Err(self.explain(Failure::new(
+            Code::DeploymentMismatch,
+            Severity::Gap,
+            cause,
+            WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
+        )))
     }
 
     /// Says which shard it is about.
@@ -74,7 +80,8 @@ impl Topology {
         shards.sort_by_key(|shard| shard.number);
         if let Some([one, other]) = shards.array_windows().find(|[one, other]| one.number == other.number) {
             let names = [one, other].map(|shard| shard.name().unwrap_or_default());
-            return Err(Failure::lasting(
+            return Err(Failure::fatal(
+                Code::ShardNameCollision,
                 format!(
                     "the shards {names:?} have names with the same hash, so their events' ids would clash"
                 ),

@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use tracing::info;
 
 use super::{Monitor, Status, metrics, text};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::retry::until_accepted;
 
@@ -30,7 +31,7 @@ const ROUTES: &str = "optail serves /metrics, /healthz, /readyz and /status\n";
 
 pub async fn serve(address: &str, monitor: Monitor) -> Result<()> {
     let (listener, address) = listen(address).await?;
-    info!("serving status and metrics at http://{address}");
+    info!(code = %Code::HttpListening, address = %address, "serving status and metrics at http://{address}");
     tokio::spawn(accept(listener, monitor));
     Ok(())
 }
@@ -38,7 +39,8 @@ pub async fn serve(address: &str, monitor: Monitor) -> Result<()> {
 pub async fn listen(address: &str) -> Result<(TcpListener, SocketAddr)> {
     let bound = TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
     bound.map(|(address, listener)| (listener, address)).map_err(|error| {
-        Failure::lasting(
+        Failure::fatal(
+            Code::HttpListenFailed,
             format!("cannot listen on {address:?}: {error}"),
             "give --http an address of this host, with a port that is free",
         )

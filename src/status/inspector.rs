@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::model::{Kind, Problem, Status};
 use super::survey::{self, Surveyor};
 use crate::checkpoint::{Checkpoint, Register, Store};
+use crate::code::Code;
 use crate::config::{KafkaSettings, PoolMode, Settings};
 use crate::failure::{Failure, Result};
 use crate::pipeline::blocking;
@@ -74,6 +75,7 @@ fn read_kafka(settings: Option<KafkaSettings>, is_pooled: bool) -> Result<InKafk
 fn read_state_folder(Settings { name, state_dir, .. }: &Settings) -> Result<Option<Checkpoint>> {
     match Store::peek(state_dir, name)? {
         (None, names) if !names.is_empty() => Err(Failure::usage(
+            Code::StreamNameMismatch,
             format!("the state folder has checkpoints only for {names:?}"),
             "choose one with --name",
         )),

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::model::{self, Copying, Kind, Member, Place, PoolDaemon, Problem, Snapshot, Status};
 use crate::checkpoint::{Checkpoint, ROOT_SLOT, Register, Resumption, ShardAddress, Standing};
+use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{Cut, Timestamp};
 use crate::failure::{Failure, Result};
@@ -156,7 +157,11 @@ impl Station {
             self.gauge.read(&shard.roster, part.mark(), watched).await
         };
         let outcome = timeout(SHARD_LIMIT, reading).await.unwrap_or_else(|_| {
-            Err(Failure::passing("cannot reach MongoDB: no member answers in time", "check the members"))
+            Err(Failure::transient(
+                Code::MongodbUnreachable,
+                "cannot reach MongoDB: no member answers in time",
+                "check the members",
+            ))
         });
         // One that fails is looked for anew, as it may have moved.
         self.shard = shard.clone().filter(|_| shared.is_none() && outcome.is_ok());

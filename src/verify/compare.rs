@@ -6,6 +6,7 @@ use super::finding::{Finding, Tally};
 use super::replay::{Facts, Replay};
 use super::spill::{Entry, Keyed, Sorted};
 use super::subject::Subject;
+use crate::code::Code;
 use crate::failure::Result;
 use crate::route::Spread;
 
@@ -26,9 +27,20 @@ pub fn compare(
                 report(&subject.name, &key, finding)?;
             }
         }
-        info!("compared {}; {tally}", subject.namespace());
+        info!(
+            code = %Code::VerifyCompared,
+            ns = subject.namespace().full_name(),
+            "compared {}; {tally}",
+            subject.namespace()
+        );
         if tally.count(Finding::Unverifiable) > 0 {
-            warn!("some keys of {} are unverifiable: {}", subject.namespace(), why_unverifiable(subject));
+            warn!(
+                code = %Code::VerifyKeysUnverifiable,
+                ns = subject.namespace().full_name(),
+                "some keys of {} are unverifiable: {}",
+                subject.namespace(),
+                why_unverifiable(subject)
+            );
         }
     }
     Ok(total)

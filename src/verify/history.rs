@@ -11,6 +11,7 @@ use tracing::{info, warn};
 use super::spill::{Entry, Spill};
 use super::subject::Subject;
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
 use crate::sink::Extent;
@@ -68,7 +69,11 @@ impl History {
         let passed = checkpoint.cut().map_or(Timestamp::ZERO, |cut| cut.position.reached());
         let is_owed = checkpoint.snapshots.owes(name);
         if is_owed {
-            warn!("a snapshot of {name:?} was not finished: verify it again afterwards");
+            warn!(
+                code = %Code::VerifySnapshotUnfinished,
+                ns = name,
+                "a snapshot of {name:?} was not finished: verify it again afterwards"
+            );
         }
         let copied = self.copies.values().copied().filter(|_| !is_owed);
         let covered = checkpoint.snapshots.covers(name).then_some(Timestamp::ZERO);
@@ -89,7 +94,7 @@ pub async fn spill_inserts(topology: &Topology, subjects: &[Subject], spill: &mu
     let partial = partial.filter_map(|it| Some((it.name.as_str(), (it, it.history.owes_inserts_from?))));
     let partial: HashMap<_, _> = partial.collect();
     let Some(since) = partial.values().map(|&(_, from)| from).min() else { return Ok(()) };
-    info!("looking in the oplog for the inserts that the topics ought to have");
+    info!(code = %Code::VerifyProgress, "looking in the oplog for the inserts that the topics ought to have");
     logged_inserts(topology, &Vec::from_iter(partial.keys().copied()), since, |name, key, time| {
         let owed = partial.get(&*String::from_utf8_lossy(name)).filter(|&&(_, from)| from <= time);
         // A key that cannot be written names no document that was read.

@@ -27,6 +27,7 @@ pub use self::finding::{Finding, Tally};
 use self::scan::Scans;
 use self::spill::Spill;
 use self::wait::patiently;
+use crate::code::Code;
 use crate::config::{FullDocument, Settings};
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
@@ -46,6 +47,7 @@ pub async fn verify(
     let (Output::Kafka(kafka), Some(kafka_settings)) = (retrying(false, reach).await?, &settings.kafka)
     else {
         return Err(Failure::usage(
+            Code::KafkaRequired,
             "there is no --kafka, and so no topic to compare with",
             "give the settings of a stream that publishes to Kafka, such as its --config",
         ));
@@ -72,6 +74,6 @@ pub async fn verify(
         topics::read(&reader, &mut subjects, &checkpoint, &mut spill)
     })?;
     patiently(patience, async || history::spill_inserts(&topology, &subjects, &mut spill).await).await?;
-    info!("comparing");
+    info!(code = %Code::VerifyProgress, "comparing");
     block_in_place(|| compare::compare(&subjects, spill.sorted()?, report))
 }

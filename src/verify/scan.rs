@@ -9,12 +9,13 @@ use tracing::{info, warn};
 use super::spill::{Entry, Reading, Spill};
 use super::subject::Subject;
 use super::wait::patiently;
+use crate::code::Code;
 use crate::config::{Settings, Start};
 use crate::event::{DocumentKey, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::pipeline::{Effort, Pace};
 use crate::raw::{Document, Malformed, Value};
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 use crate::snapshot::{Key, Scan, ScanChoice};
 use crate::source::snapshot::{Chunk, Members, Miss, Scanner, Wishes};
 use crate::source::{Topology, resolve_start};
@@ -77,13 +78,19 @@ impl<'a> Scans<'a> {
     }
 
     pub async fn scan(&mut self, subject: &Subject, spill: &mut Spill) -> Result<Scanned> {
-        let (mut progress, mut reminder) = (Progress::default(), Reminder::default());
+        let (mut progress, mut reminder) = (Progress::default(), LogThrottle::default());
         while !progress.scan.as_ref().is_some_and(Scan::is_complete) {
             patiently(self.patience, async || self.go_on(subject, &mut progress, spill).await).await?;
             if reminder.is_due() {
                 let Progress { read, expected, .. } = progress;
                 let so_far = if read > 0 { format!(", of which {read} so far") } else { String::new() };
-                info!("reading {}; documents: about {expected}{so_far}", subject.namespace());
+                info!(
+                    code = %Code::VerifyProgress,
+                    ns = subject.namespace().full_name(),
+                    expected,
+                    "reading {}; documents: about {expected}{so_far}",
+                    subject.namespace()
+                );
             }
         }
         Ok(progress.scanned)
@@ -91,28 +98,45 @@ impl<'a> Scans<'a> {
 
     /// One step, on the best member. After a failure that may pass, it can be tried again.
     async fn go_on(&mut self, subject: &Subject, progress: &mut Progress, spill: &mut Spill) -> Result<()> {
-        let absent = || Failure::passing("no member can be read", "bring one back, or change --follow");
+        let absent = || {
+            Failure::transient(
+                Code::NoEligibleMember,
+                "no member can be read",
+                "bring one back, or change --follow",
+            )
+        };
         let (scanner, namespace) = (self.members.best().ok_or_else(absent)?, subject.namespace());
         match self.take_step(&scanner, subject, progress, spill).await {
             Ok(()) => Ok(()),
             Err(Miss::Gone { .. }) => {
                 (progress.scanned.began, progress.scan) = (self.now().await?, Some(Scan::of_nothing()));
-                warn!("{namespace} was dropped or renamed meanwhile; only what had been read is compared");
+                warn!(
+                    code = %Code::CollectionChanged,
+                    ns = namespace.full_name(),
+                    "{namespace} was dropped or renamed meanwhile; only what had been read is compared"
+                );
                 Ok(())
             }
             Err(Miss::Outdated) => {
                 progress.scan = None;
-                Err(Failure::passing(format!("{namespace} is being sharded anew"), "try again afterwards"))
+                Err(Failure::transient(
+                    Code::CollectionChanged,
+                    format!("{namespace} is being sharded anew"),
+                    "try again afterwards",
+                )
+                .with_ns(namespace.full_name()))
             }
             Err(Miss::NoRouting(failure)) => Err(failure),
             Err(Miss::Failed(failure)) => {
                 self.members.blame(scanner.address());
                 Err(failure)
             }
-            Err(Miss::Expired | Miss::Unavailable | Miss::NoAnchor) => Err(Failure::passing(
+            Err(Miss::Expired | Miss::Unavailable | Miss::NoAnchor) => Err(Failure::transient(
+                Code::SnapshotReadFailed,
                 format!("{namespace} cannot be read as of a time"),
                 "try again, and check that minSnapshotHistoryWindowInSeconds is not near zero",
-            )),
+            )
+            .with_ns(namespace.full_name())),
         }
     }
 
@@ -177,10 +201,12 @@ fn note(
     };
     for document in chunk.documents() {
         let (key, digest) = document.and_then(key_and_digest).map_err(|error: Malformed| {
-            Failure::lasting(
+            Failure::fatal(
+                Code::DocumentInvalid,
                 format!("{} has a document that cannot be published: {error}", subject.namespace()),
                 "mend it, or name only the other collections",
             )
+            .with_ns(subject.namespace().full_name())
         })?;
         spill.add(subject.number, &key, &Entry::Reading(Reading { time, digest }))?;
     }

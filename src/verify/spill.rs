@@ -7,6 +7,7 @@ use std::fs::File;
 
 use grenad::{CompressionType, MergeFunction, MergerIter, SortAlgorithm, Sorter};
 
+use crate::code::Code;
 use crate::event::{EventId, Timestamp};
 use crate::failure::{Failure, Result};
 
@@ -166,7 +167,8 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 }
 
 fn unusable(error: impl Display) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::TemporaryFileFailed,
         format!("cannot use temporary files in {:?}: {error}", std::env::temp_dir()),
         "set TMPDIR to a folder on a disk with room for the topics, or verify fewer collections at a time",
     )

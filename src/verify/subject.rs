@@ -7,6 +7,7 @@ use tracing::warn;
 use super::codec::Codec;
 use super::history::History;
 use super::scan::Scanned;
+use crate::code::Code;
 use crate::config::{FullDocument, Settings};
 use crate::event::{Namespace, Pattern, Timestamp};
 use crate::failure::{Failure, Result};
@@ -58,13 +59,14 @@ impl Subject {
         match DOCUMENT_OPERATIONS.into_iter().find(|operation| !self.route.plan.keeps(operation)) {
             None => Ok(()),
             Some(operation) => Err(Failure::usage(
+                Code::VerifyUnsupported,
                 format!(
                     "{} cannot be verified: a rule's `operations` leaves out {operation}, so its topic is not meant \
                      to match it",
                     self.namespace()
                 ),
                 "name only the other collections, as in `optail verify db.coll`",
-            )),
+            ).with_ns(self.namespace().full_name())),
         }
     }
 }
@@ -84,7 +86,13 @@ pub async fn choose(
                 Subject::new(settings, subjects.len() as u32, collection.name, topology.is_cluster());
             subjects.push_mut(subject).check_rules()?;
         } else {
-            warn!("{} is not verified: a {} has no events", collection.namespace(), collection.kind);
+            warn!(
+                code = %Code::VerifyUnsupported,
+                ns = collection.namespace().full_name(),
+                "{} is not verified: a {} has no events",
+                collection.namespace(),
+                collection.kind
+            );
         }
     }
     let is_idle = |pattern: &&Pattern| !subjects.iter().any(|subject| pattern.matches(subject.namespace()));
@@ -93,5 +101,5 @@ pub async fn choose(
         None if subjects.is_empty() => "there is no collection that is watched".to_owned(),
         None => return Ok(subjects),
     };
-    Err(Failure::usage(cause, "check the name, --uri, --include and --exclude"))
+    Err(Failure::usage(Code::PatternUnmatched, cause, "check the name, --uri, --include and --exclude"))
 }

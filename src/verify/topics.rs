@@ -10,10 +10,11 @@ use super::history::Reset;
 use super::spill::{Delivery, Entry, Spill};
 use super::subject::{DOCUMENT_OPERATIONS, Subject};
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::consumer::Namespace;
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 use crate::route::Spread;
 use crate::sink::{Consumed, TopicReader};
 
@@ -33,16 +34,23 @@ pub fn read(
         tenants.insert(subject.name.clone().into_bytes(), subject);
     }
     for (topic, mut tenants) in topics {
-        let (mut count, mut reminder, mut latest) = (0_u64, Reminder::default(), HashMap::new());
+        let (mut count, mut reminder, mut latest) = (0_u64, LogThrottle::default(), HashMap::new());
         let extent = reader.read(&topic, |record| {
             if reminder.is_due() {
-                info!("reading topic {topic}, at its record {}", count + 1);
+                info!(
+                    code = %Code::VerifyProgress,
+                    topic,
+                    "reading topic {topic}, at its record {}",
+                    count + 1
+                );
             }
             count += 1;
             file(&record, latest.entry(record.partition).or_default(), &mut tenants, spill)
         })?;
         if extent.partitions == 0 {
             warn!(
+                code = %Code::TopicMissing,
+                topic,
                 "there is no topic {topic}: nothing was published to it, it was deleted, or --topic differs"
             );
         }

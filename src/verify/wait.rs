@@ -6,10 +6,11 @@ use tokio::task::block_in_place;
 use tracing::{debug, info};
 
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::config::Settings;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
-use crate::retry::{Backoff, Reminder, retrying};
+use crate::retry::{Backoff, LogThrottle, retrying};
 use crate::sink::KafkaOutput;
 use crate::source::{Deployment, Nudger, Topology};
 
@@ -21,7 +22,8 @@ pub async fn patiently<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> 
     loop {
         match attempt().await {
             Err(failure)
-                if failure.may_pass() && failed_at.get_or_insert_with(Instant::now).elapsed() < patience =>
+                if failure.is_transient()
+                    && failed_at.get_or_insert_with(Instant::now).elapsed() < patience =>
             {
                 debug!("{}; trying again", failure.cause);
                 tokio::time::sleep(backoff.next_pause()).await;
@@ -40,6 +42,7 @@ pub async fn checkpoint_of(
     let copy = retrying(false, async || block_in_place(|| kafka.read_copy())).await?;
     let checkpoint = copy.filter(|copy| copy.cut().is_some()).ok_or_else(|| {
         Failure::usage(
+            Code::CheckpointMissing,
             format!("Kafka has no checkpoint of a stream named {:?}", settings.name),
             "give the --name and --kafka of a running `optail run`; if it has only just started, try again",
         )
@@ -59,7 +62,8 @@ pub fn nudge_shards(topology: &Topology, time: Timestamp) -> Vec<Nudger> {
 
 /// Returns once Kafka has every change up to `time`, from every shard.
 pub async fn until_delivered(kafka: &KafkaOutput, time: Timestamp, patience: Duration) -> Result<()> {
-    let (mut furthest, mut moved_at, mut reminder) = (Timestamp::ZERO, Instant::now(), Reminder::default());
+    let (mut furthest, mut moved_at, mut reminder) =
+        (Timestamp::ZERO, Instant::now(), LogThrottle::default());
     loop {
         let copy = block_in_place(|| kafka.read_copy());
         let trouble = match copy.map(|copy| Some(copy?.cut()?.position.reached())) {
@@ -69,21 +73,25 @@ pub async fn until_delivered(kafka: &KafkaOutput, time: Timestamp, patience: Dur
                 None
             }
             Ok(_) => None,
-            Err(failure) if failure.may_pass() => Some(failure),
+            Err(failure) if failure.is_transient() => Some(failure),
             Err(failure) => return Err(failure),
         };
         if moved_at.elapsed() > patience {
             return Err(trouble.unwrap_or_else(|| stalled(furthest, time, patience)));
         }
         if reminder.is_due() {
-            info!("waiting for the stream to reach {time}; it has delivered up to {furthest}");
+            info!(
+                code = %Code::VerifyProgress,
+                "waiting for the stream to reach {time}; it has delivered up to {furthest}"
+            );
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
 fn stalled(furthest: Timestamp, time: Timestamp, patience: Duration) -> Failure {
-    Failure::passing(
+    Failure::transient(
+        Code::VerifyStreamStalled,
         format!(
             "no daemon is making progress: the stream has stood at {furthest} for {} s, and must reach {time}",
             patience.as_secs()

@@ -21,6 +21,7 @@ use tracing::warn;
 use self::backup::Backups;
 use self::database::Database;
 use super::Checkpoint;
+use crate::code::Code;
 use crate::failure::{Failure, Result, Severity};
 
 const LOCK_FILE: &str = "lock";
@@ -53,7 +54,8 @@ pub enum OpenError {
 impl From<OpenError> for Failure {
     fn from(error: OpenError) -> Self {
         match error {
-            OpenError::InUse(folder) => Self::lasting(
+            OpenError::InUse(folder) => Self::fatal(
+                Code::StateDirectoryLocked,
                 format!("another optail is using the state folder {}", folder.display()),
                 "stop that one first; to run a second stream, give it its own --state-dir and --name",
             ),
@@ -84,6 +86,8 @@ impl Store {
         restored.retain(|name, backup| entries.get(name).is_none_or(|stored| is_behind(stored, backup)));
         for name in restored.keys() {
             warn!(
+                code = %Code::CheckpointRestored,
+                stream = name,
                 "the database in {} is damaged; the checkpoint of {name:?} is taken from its backup",
                 folder.display()
             );
@@ -106,7 +110,8 @@ impl Store {
     /// Returns the stream's checkpoint, and the names of all that have one.
     pub fn peek(folder: &Path, name: &str) -> Result<(Option<Checkpoint>, Vec<String>)> {
         let unreadable = |error: io::Error| {
-            Failure::lasting(
+            Failure::fatal(
+                Code::TemporaryFileFailed,
                 format!("cannot read a temporary copy of the state folder {}: {error}", folder.display()),
                 "run this as the daemon's user, with TMPDIR naming a folder that it may write to",
             )
@@ -123,14 +128,15 @@ impl Store {
         Ok((store.load(name)?, store.names()))
     }
 
-    /// `None` only if the stream has never had a checkpoint here. One that is lost fails with [`Severity::Damage`].
+    /// `None` only if the stream has never had a checkpoint here. One that is lost fails with [`Severity::Corrupt`].
     pub fn load(&self, name: &str) -> Result<Option<Checkpoint>> {
         let folder = self.folder.display().to_string();
         match (held(&self.state).entries.get(name), &self.known) {
             (Some(bytes), _) => Checkpoint::decode(bytes, &folder).map(Some),
             (None, Some(names)) if !names.contains(name) => Ok(None),
             (None, _) => Err(Failure::new(
-                Severity::Damage,
+                Code::CheckpointCorrupt,
+                Severity::Corrupt,
                 format!(
                     "the state folder {folder} has been used, but is damaged: it has no checkpoint of {name:?} that can be read"
                 ),
@@ -176,6 +182,7 @@ impl Store {
             return Ok(false);
         }
         warn!(
+            code = %Code::StateDirectoryReplaced,
             "the state folder {} has been deleted or replaced; saving the checkpoint there again",
             folder.display()
         );
@@ -193,7 +200,7 @@ fn is_behind(stored: &[u8], backup: &[u8]) -> bool {
     let rank = |checkpoint: Checkpoint| (checkpoint.moved_at, checkpoint.reached());
     match [stored, backup].map(|bytes| Checkpoint::decode(bytes, "")) {
         [Ok(stored), Ok(backup)] => rank(stored) < rank(backup),
-        [Err(failure), _] => failure.severity == Severity::Damage && stored != backup,
+        [Err(failure), _] => failure.severity == Severity::Corrupt && stored != backup,
         [Ok(_), Err(_)] => false,
     }
 }
@@ -241,7 +248,8 @@ fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn unusable(folder: &Path, error: &dyn fmt::Display) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::StateDirectoryUnusable,
         format!("cannot use the state folder {}: {error}", folder.display()),
         "give --state-dir a folder that optail may write to, on a disk with room",
     )

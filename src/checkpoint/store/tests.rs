@@ -79,7 +79,10 @@ fn a_folder_that_has_lost_both_copies_is_damaged_at_every_start() {
         let mut folder = after_runs(1);
         deleted.iter().for_each(|file| fs::remove_file(folder.path().join(file)).unwrap());
         for _ in 0..2 {
-            assert_eq!(Store::open(folder.path()).unwrap().load("s").unwrap_err().severity, Severity::Damage);
+            assert_eq!(
+                Store::open(folder.path()).unwrap().load("s").unwrap_err().severity,
+                Severity::Corrupt
+            );
             folder = copy_of(folder.path());
         }
         assert!(folder.path().join("sled.damaged/conf").exists());

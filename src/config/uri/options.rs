@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use mongodb::options::ConnectionString;
 
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 /// These secure the connection or choose the server. A bad value is refused, and so is a similar name.
@@ -207,7 +208,7 @@ fn is_in(names: &[&str], name: &str) -> bool {
 }
 
 fn refusal(problem: &str, fix: &str) -> Failure {
-    Failure::usage(format!("--uri is not valid: {problem}"), fix)
+    Failure::usage(Code::UriInvalid, format!("--uri is not valid: {problem}"), fix)
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
+use crate::code::Code;
 use crate::config::secret;
 
 /// Its clones share the password that was last read.
@@ -30,10 +31,16 @@ impl PasswordFile {
     pub fn reload(&self) {
         match secret::read(self.flag, None, Some(&self.path)) {
             Ok(Some(password)) if self.password.send_replace(password.clone()) != password => {
-                info!("--{}-file has changed; signing in with the new password", self.flag);
+                info!(
+                    code = %Code::PasswordChanged,
+                    "--{}-file has changed; signing in with the new password",
+                    self.flag
+                );
             }
             Ok(_) => {}
-            Err(failure) => warn!("{}; keeping the password that it held before", failure.cause),
+            Err(failure) => {
+                warn!(code = %failure.code, "{}; keeping the password that it held before", failure.cause)
+            }
         }
     }
 }

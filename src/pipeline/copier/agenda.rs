@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::errands::Errands;
+use crate::code::Code;
 use crate::event::{Namespace, Pattern, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::pipeline::attempt::{SnapshotRequest, Stream};
@@ -109,7 +110,14 @@ impl Agenda {
         while let Some(collection) = collections.front() {
             if job.wants(&collection.name) {
                 match reason_to_pass_over(&self.stream, collection) {
-                    Some(reason) => warn!("{} is not copied: {reason}", collection.namespace()),
+                    Some(reason) => {
+                        warn!(
+                            code = %Code::SnapshotSkipped,
+                            ns = collection.namespace().full_name(),
+                            "{} is not copied: {reason}",
+                            collection.namespace()
+                        )
+                    }
                     None if snapshots.copies().iter().any(|copy| copy.name == collection.name) => {
                         return Ok(None);
                     }
@@ -138,7 +146,11 @@ impl Agenda {
         if matches.is_err() || request.reply.is_closed() {
             return drop(request.reply.send(matches));
         }
-        info!("asked to copy {:?}", Vec::from_iter(request.patterns.iter().map(|pattern| pattern.as_str())));
+        info!(
+            code = %Code::SnapshotRequested,
+            "asked to copy {:?}",
+            Vec::from_iter(request.patterns.iter().map(|pattern| pattern.as_str()))
+        );
         let (job, stream) = (snapshots.add(Wanted::Matching(request.patterns)), Arc::clone(&self.stream));
         self.errands.spawn(async move {
             stream.progress.saved(|checkpoint| checkpoint.snapshots.knows(job)).await;
@@ -176,7 +188,7 @@ async fn survey_patiently(
     let (mut retries, mut _fault) = (Retries::default(), None);
     loop {
         match attempt().await {
-            Err(failure) if failure.may_pass() => {
+            Err(failure) if failure.is_transient() => {
                 _fault = Some(stream.progress.activity.faults.report(&failure.cause));
                 retries.pause_after(&failure).await;
             }
@@ -197,8 +209,9 @@ fn naming_the_copy(name: &str, failure: &Failure) -> Failure {
             "{}. To go on without the copy, --exclude {namespace}, leave out its inserts with a rule, or drop it",
             failure.fix
         ),
-        severity: failure.severity,
+        ..failure.clone()
     }
+    .with_ns(name)
 }
 
 /// A request that cannot be met must not reach the checkpoint, where it would stop the stream.
@@ -212,6 +225,7 @@ pub async fn vet_request(stream: &Stream, topology: &Topology, patterns: &[Patte
         let reason = matching.peek().and_then(|first| reason_to_pass_over(stream, first));
         if !matching.any(|collection| is_copied(&collection)) {
             return Err(Failure::usage(
+                Code::PatternUnmatched,
                 format!(
                     "there is nothing to copy for {}: {}",
                     Namespace::parse(pattern.as_str().as_bytes()),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::event::Timestamp;
-use crate::retry::{Backoff, Fault, Reminder};
+use crate::retry::{Backoff, Fault, LogThrottle};
 use crate::source::snapshot::Chunk;
 
 /// A chunk is one batch. This bounds it both as read and as formatted.
@@ -38,7 +38,7 @@ pub struct Effort {
 #[derive(Default)]
 pub struct Trouble {
     pub misses: u32,
-    pub reminder: Reminder,
+    pub reminder: LogThrottle,
     /// Keeps the daemon from being ready, once the misses are more than a hiccup.
     pub fault: Option<Fault>,
     backoff: Backoff,

@@ -6,6 +6,7 @@ use tracing::{info, warn};
 
 use super::round::Answer;
 use super::{Copier, events};
+use crate::code::Code;
 use crate::event::{Change, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::pipeline::outlet::Outlet;
@@ -29,6 +30,9 @@ impl Copier {
         for copy in snapshots.copies().to_vec() {
             if self.has_lost_its_member(&copy) {
                 warn!(
+                    code = %Code::SnapshotRestarted,
+                    ns = copy.namespace().full_name(),
+                    documents = copy.copied,
                     "the member that {} was read from in natural order is gone or has restarted, and no other has \
                      that order; copying it again by ranges, which repeats {} documents",
                     copy.namespace(),
@@ -39,7 +43,10 @@ impl Copier {
             }
             let Some(scanner) = self.members.best() else {
                 if self.waiting.is_due() {
-                    info!("the snapshot waits for a member that it may read");
+                    info!(
+                        code = %Code::SnapshotWaitsForMember,
+                        "the snapshot waits for a member that it may read"
+                    );
                 }
                 continue;
             };
@@ -95,10 +102,22 @@ impl Copier {
                 copy.shard_key().is_some() && oldest_prepared.is_some() && oldest_prepared <= read_at;
             if copy.scan.as_ref().is_some_and(Scan::is_complete) && !awaits_commit {
                 if copy.copied > 0 || self.topology.unit.is_none() {
-                    info!("read all of {}; documents: {}", copy.namespace(), copy.copied);
+                    info!(
+                        code = %Code::SnapshotCollectionRead,
+                        ns = copy.namespace().full_name(),
+                        documents = copy.copied,
+                        "read all of {}; documents: {}",
+                        copy.namespace(),
+                        copy.copied
+                    );
                 }
             } else if self.efforts.get(&copy.number).is_some_and(|effort| effort.trouble.is_gone_at(time)) {
-                warn!("{} is not copied: there is no longer a collection of that name", copy.namespace());
+                warn!(
+                    code = %Code::SnapshotSkipped,
+                    ns = copy.namespace().full_name(),
+                    "{} is not copied: there is no longer a collection of that name",
+                    copy.namespace()
+                );
             } else {
                 continue;
             }
@@ -140,7 +159,11 @@ pub(super) fn give_up_unpublished(outlet: &mut Outlet<'_>) {
         let namespace = Namespace::parse(name.as_bytes());
         let is_unpublished = !outlet.publishes_inserts(namespace);
         if is_unpublished {
-            warn!("the copy of {namespace} is given up, as its inserts are no longer published");
+            warn!(
+                code = %Code::SnapshotAbandoned,
+                ns = namespace.full_name(),
+                "the copy of {namespace} is given up, as its inserts are no longer published"
+            );
             outlet.snapshots.note_drop(name);
         }
         is_unpublished
@@ -160,9 +183,16 @@ fn announce(namespace: Namespace<'_>, Plan { scan, expected }: &Plan, address: &
         Scan::Sharded(scan) if scan.layout.unmoved.is_some() => ("in natural order", "each of its shards"),
         Scan::Sharded(_) => ("by ranges of its shard key", address),
     };
-    info!("copying {namespace} {how} from {source}; documents: about {expected}");
+    info!(
+        code = %Code::SnapshotCollectionStarted,
+        ns = namespace.full_name(),
+        expected,
+        "copying {namespace} {how} from {source}; documents: about {expected}"
+    );
     if matches!(scan, Scan::Ranges { exact: false, .. }) {
         warn!(
+            code = %Code::SnapshotCapped,
+            ns = namespace.full_name(),
             "{namespace} is capped, and MongoDB before 8.0 cannot read that as of a time: a copy may already show \
              changes that follow it"
         );

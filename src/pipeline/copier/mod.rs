@@ -22,9 +22,10 @@ use self::errands::Errands;
 use self::round::Answer;
 use super::attempt::Stream;
 use super::read::Reader;
+use crate::code::Code;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::Result;
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 use crate::snapshot::Snapshots;
 use crate::source::Topology;
 use crate::source::snapshot::{Chunk, Members, Miss, Plan};
@@ -50,7 +51,7 @@ pub struct Copier {
     chunks: Vec<(u32, Chunk)>,
     /// The last turn changed something, so the next may have more to do.
     is_restless: bool,
-    waiting: Reminder,
+    waiting: LogThrottle,
 }
 
 impl Copier {
@@ -63,7 +64,7 @@ impl Copier {
             plans: Errands::default(),
             chunks: Vec::new(),
             is_restless: true,
-            waiting: Reminder::default(),
+            waiting: LogThrottle::default(),
             stream,
             topology,
         }
@@ -105,7 +106,11 @@ impl Copier {
     fn is_near_the_head(&mut self, time: Timestamp) -> bool {
         let lag = self.topology.last_write().seconds.saturating_sub(time.seconds);
         if lag > MAX_LAG_SECONDS && self.waiting.is_due() {
-            warn!("the snapshot waits for the stream, which is {lag} s behind");
+            warn!(
+                code = %Code::SnapshotWaitsForStream,
+                lag_seconds = lag,
+                "the snapshot waits for the stream, which is {lag} s behind"
+            );
         }
         lag <= MAX_LAG_SECONDS
     }
@@ -127,6 +132,9 @@ impl Copier {
             Err(Miss::Outdated) => {
                 if let Some(copy) = snapshots.copy(number).filter(|copy| copy.scan.is_some()) {
                     warn!(
+                        code = %Code::SnapshotRestarted,
+                        ns = namespace.full_name(),
+                        documents = copy.copied,
                         "{namespace} is sharded anew, so its copy starts again, which repeats {} documents",
                         copy.copied
                     );
@@ -134,7 +142,7 @@ impl Copier {
                 }
                 return Ok(None);
             }
-            Err(Miss::Failed(failure) | Miss::NoRouting(failure)) if !failure.may_pass() => {
+            Err(Miss::Failed(failure) | Miss::NoRouting(failure)) if !failure.is_transient() => {
                 return Err(failure);
             }
             Err(Miss::Failed(failure)) => (failure.cause, true),
@@ -163,7 +171,12 @@ impl Copier {
         let is_held_up = trouble.misses >= MISSES_WORTH_A_WARNING;
         trouble.fault = is_held_up.then(|| self.stream.progress.activity.faults.report(&cause));
         if is_held_up && trouble.reminder.is_due_for(&cause) {
-            warn!("the copy of {namespace} is held up: {cause}; will keep trying");
+            warn!(
+                code = %Code::SnapshotStalled,
+                ns = namespace.full_name(),
+                member = address,
+                "the copy of {namespace} is held up: {cause}; will keep trying"
+            );
         } else {
             debug!("a read of {namespace} will be tried again: {cause}");
         }

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::{Copier, events};
+use crate::code::Code;
 use crate::event::{Namespace, Timestamp, document_hash};
 use crate::failure::Result;
 use crate::pipeline::outlet::Outlet;
@@ -90,7 +91,10 @@ impl Copier {
             match timeout(SLOW_ROUND, &mut all).await {
                 Ok(answers) => break answers,
                 Err(_) => {
-                    warn!("changes are held up by a slow read for the snapshot; check the load on {servers}")
+                    warn!(
+                        code = %Code::SnapshotSlowsStream,
+                        "changes are held up by a slow read for the snapshot; check the load on {servers}"
+                    )
                 }
             }
         };

@@ -5,19 +5,20 @@ use std::collections::HashMap;
 use tracing::warn;
 
 use super::{Reader, Waiting};
+use crate::code::Code;
 use crate::event::{Commit, EventId, Namespace};
 use crate::failure::Result;
 use crate::oplog::Operation;
 use crate::pipeline::stop::not_understood;
 use crate::raw::{DocumentBuf, Value};
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 use crate::source::{Archive, Origin};
 
 #[derive(Default)]
 pub struct ClientOps {
     /// By UUID, as of where the stream stands.
     names: HashMap<Vec<u8>, String>,
-    reminder: Reminder,
+    reminder: LogThrottle,
 }
 
 impl ClientOps {
@@ -78,6 +79,8 @@ impl Reader<'_> {
             if result.is_none() {
                 if reminder.is_due() {
                     warn!(
+                        code = %Code::UpdateSuperseded,
+                        ns = namespace.full_name(),
                         "an update by applyOps at {} has no event: its document in {namespace} has since been \
                          removed, and the event of that follows",
                         id.ts

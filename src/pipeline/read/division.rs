@@ -5,6 +5,7 @@ use tracing::info;
 
 use super::Reader;
 use crate::checkpoint::Unit;
+use crate::code::Code;
 use crate::event::{Position, Timestamp};
 
 impl Reader<'_> {
@@ -21,7 +22,7 @@ impl Reader<'_> {
             && self.prepared.as_ref().is_none_or(|prepared| !prepared.is_any_half_committed());
         if is_possible {
             let position = Position::Time { ts: self.reached.next() };
-            info!("dividing the stream by shard {position}");
+            info!(code = %Code::StreamDivided, "dividing the stream by shard {position}");
             self.outlet.standings.iter_mut().for_each(|standing| standing.position = position);
             self.outlet.unit = Some(Unit::root(ObjectId::new().to_hex()));
         }

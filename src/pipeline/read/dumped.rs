@@ -1,6 +1,7 @@
 //! In a replay, the documents that `$out` and its like wrote come from the dump, as there is no server to copy from.
 
 use super::Reader;
+use crate::code::Code;
 use crate::dump::{Arrival, Contents};
 use crate::event::{Change, EventId, Namespace};
 use crate::failure::{Failure, Result, Severity};
@@ -33,6 +34,7 @@ impl Reader<'_> {
     pub(super) fn accept_unknown_contents(&mut self, id: EventId, target: Namespace<'_>) -> Result<()> {
         let what = format!("the documents that a command such as $out put into {target} at {}", id.ts);
         let loss = Failure::new(
+            Code::HistoryLost,
             Severity::Gap,
             format!("history is lost: the dump does not show all of {what}"),
             "give a dump that begins earlier",

@@ -20,6 +20,7 @@ use super::membership::GapPolicy;
 use super::outlet::Outlet;
 use super::stop::{Stopped, not_understood, unreadable_entry, unreadable_next};
 use crate::admin::Progress;
+use crate::code::Code;
 use crate::config::Settings;
 use crate::dump::{Arrival, TemporaryCollections};
 use crate::event::{Change, Commit, Event, EventId, Position, Timestamp};
@@ -287,7 +288,11 @@ impl<'a> Reader<'a> {
                 Box::pin(self.queue_all(waiting, archive)).await?;
                 self.redirect_snapshots(&event)?;
             } else if self.outlet.snapshots.note_change(namespace, &event.change) {
-                warn!("too many shard keys in {namespace} have changed under its copy, which starts again");
+                warn!(
+                    code = %Code::SnapshotRestarted,
+                    ns = namespace.full_name(),
+                    "too many shard keys in {namespace} have changed under its copy, which starts again"
+                );
             }
             if let Some(route) = self.outlet.route(&event) {
                 waiting.add(Held { event, route, collection: operation.collection, origin });
@@ -338,7 +343,11 @@ impl<'a> Reader<'a> {
         let archive = archive.ok_or_else(|| {
             (
                 first.event.id,
-                Failure::usage("the rules need pre-images, and a replay has none", "remove partition-by"),
+                Failure::usage(
+                    Code::ReplayUnsupported,
+                    "the rules need pre-images, and a replay has none",
+                    "remove partition-by",
+                ),
             )
         })?;
         Box::pin(self.images.release(others, archive, &mut self.outlet)).await

@@ -6,6 +6,7 @@
 use tracing::info;
 
 use super::Reader;
+use crate::code::Code;
 use crate::event::{Change, Event, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::oplog::Operation;
@@ -28,7 +29,12 @@ impl Reader<'_> {
             _ => self.outlet.snapshots.note_drop(&name),
         }
         if was_being_copied {
-            info!("the copy of {namespace} ends with its {}", change.operation());
+            info!(
+                code = %Code::SnapshotCollectionEnded,
+                ns = namespace.full_name(),
+                "the copy of {namespace} ends with its {}",
+                change.operation()
+            );
         }
         Ok(())
     }

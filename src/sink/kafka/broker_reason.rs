@@ -14,7 +14,7 @@ use openssl::pkey::PKey;
 use openssl::sign::Signer;
 use openssl::ssl::{SslConnector, SslFiletype, SslMethod};
 use openssl::x509::store::X509StoreBuilder;
-use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 
 use super::contact::Advertised;
 use super::creation::TopicSpec;
@@ -39,7 +39,12 @@ const CREATE_TOPICS: (i16, i16) = (19, 4);
 const SASL_AUTHENTICATE: (i16, i16) = (36, 0);
 
 /// `None` unless the broker refuses the topic with `code` again, and says why.
-pub fn ask(settings: &KafkaSettings, broker: &Advertised, topic: &TopicSpec, code: Code) -> Option<String> {
+pub fn ask(
+    settings: &KafkaSettings,
+    broker: &Advertised,
+    topic: &TopicSpec,
+    code: KafkaCode,
+) -> Option<String> {
     let mut request = Fields::default().int32(1).string(&topic.name).int32(topic.partitions);
     let (replicas, assignments) = (i16::try_from(topic.replicas).ok()?, 0);
     request = request.int16(replicas).int32(assignments).int32(i32::try_from(topic.config.len()).ok()?);

@@ -18,6 +18,7 @@ use super::client::Clients;
 use super::ledger::{Isolation, Ledger, Reader};
 use super::sink::KafkaSink;
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::sink::{Records, Sink, Unsent};
 
@@ -123,7 +124,7 @@ fn keep_looking(mut claim: Claim, clients: &Clients, looks: &watch::Sender<Look>
         let verdict = match look() {
             Ok(true) => Err(superseded(clients.settings.stream_name())),
             Ok(false) => Ok(()),
-            Err(failure) if failure.may_pass() => {
+            Err(failure) if failure.is_transient() => {
                 debug!("cannot look for the claim of a newer daemon: {}", failure.cause);
                 Ok(())
             }
@@ -137,7 +138,8 @@ fn keep_looking(mut claim: Claim, clients: &Clients, looks: &watch::Sender<Look>
 }
 
 fn superseded(stream_name: &str) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::StreamTakenOver,
         format!("fenced: a newer optail has taken over the stream {stream_name:?}"),
         "leave this one stopped; run only one daemon for each --name",
     )

@@ -15,6 +15,7 @@ use tracing::debug;
 use super::error::{self, ConnectionError};
 use super::produce_retries::ProduceRetries;
 use super::refusal::Undelivered;
+use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
@@ -110,6 +111,7 @@ impl Clients {
                 other => other.to_string(),
             };
             Failure::usage(
+                Code::KafkaOptionInvalid,
                 format!("the Kafka settings cannot be used: {reason}"),
                 "correct --kafka-option; it takes librdkafka's names, which differ in places from the Java client's",
             )
@@ -184,11 +186,14 @@ impl Feedback {
         let is_refused = trouble.as_ref().is_some_and(|it| it.explains(error) && it.refuses_sign_in());
         let failure = error::explain(settings, action, error, trouble);
         match is_refused.then(|| settings.read_password_again()) {
-            Some(Ok(Some(password))) if Some(&password) != self.password.as_ref() => Failure::passing(
+            Some(Ok(Some(password))) if Some(&password) != self.password.as_ref() => Failure::transient(
+                failure.code,
                 format!("{}; --kafka-password-file now holds another password", failure.cause),
                 failure.fix,
             ),
-            Some(Err(unread)) => Failure::lasting(format!("{}; {}", failure.cause, unread.cause), unread.fix),
+            Some(Err(unread)) => {
+                Failure::fatal(unread.code, format!("{}; {}", failure.cause, unread.cause), unread.fix)
+            }
             _ => failure,
         }
     }
@@ -255,6 +260,6 @@ mod tests {
         let (settings, feedback) = (KafkaSettings::new("test", flags).unwrap().unwrap(), Feedback::default());
         feedback.error(KafkaError::Global(RDKafkaErrorCode::GroupAuthorizationFailed), "no ACL");
         let timeout = KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut);
-        assert!(feedback.explain(&settings, "read", &timeout).may_pass());
+        assert!(feedback.explain(&settings, "read", &timeout).is_transient());
     }
 }

@@ -8,6 +8,7 @@ use rdkafka::metadata::{Metadata, MetadataBroker};
 use rdkafka::producer::{BaseProducer, Producer};
 
 use super::client::Clients;
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 const METADATA_TIMEOUT: Duration = Duration::from_secs(4);
@@ -49,7 +50,8 @@ pub fn first_contact(clients: &Clients) -> Result<()> {
         return Ok(());
     }
     let (given, shown) = (&clients.settings.brokers, Vec::from_iter(brokers.iter().map(Advertised::address)));
-    Err(Failure::passing(
+    Err(Failure::transient(
+        Code::KafkaBrokerUnreachable,
         format!("Kafka at {given} advertises the brokers {shown:?}, and none of those answers"),
         CHECK_LISTENERS,
     ))

@@ -6,6 +6,7 @@ use rdkafka::Message;
 use rdkafka::message::{Header, Headers, OwnedHeaders};
 
 use crate::checkpoint::{Checkpoint, Register};
+use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result, Severity};
 
@@ -98,7 +99,8 @@ impl Contents {
     pub fn register(&self) -> Result<&Register> {
         let missing = |shard| {
             Failure::new(
-                Severity::Damage,
+                Code::CheckpointCorrupt,
+                Severity::Corrupt,
                 format!("the checkpoint topic has lost the checkpoint of shard {shard:?}"),
                 "drain the pool, and replace its checkpoints with `optail checkpoint set POSITION`",
             )

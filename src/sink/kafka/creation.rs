@@ -8,13 +8,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rdkafka::admin::{NewPartitions, NewTopic, TopicReplication};
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as KafkaCode};
 use tracing::{info, warn};
 
 use super::broker_reason;
 use super::client::REQUEST_TIMEOUT;
 use super::contact::Advertised;
 use super::topics::{TopicAdmin, options};
+use crate::code::Code;
 use crate::failure::{Failure, Result, Severity};
 use crate::route::with_suffix;
 
@@ -59,8 +60,8 @@ impl TopicAdmin {
             return match self.create(self.spec(topic, 1, config), Some(&SMALL_SEGMENTS)) {
                 Ok(_) => Ok(()),
                 // At a first start that is a wrong setting, rather than a broker that is being restarted.
-                Err(error) if error.is(Code::InvalidReplicationFactor) => {
-                    Err(Failure { severity: Severity::Lasting, ..self.cannot_create(topic, error) })
+                Err(error) if error.is(KafkaCode::InvalidReplicationFactor) => {
+                    Err(Failure { severity: Severity::Fatal, ..self.cannot_create(topic, error) })
                 }
                 Err(error) => Err(self.cannot_create(topic, error)),
             };
@@ -68,10 +69,12 @@ impl TopicAdmin {
         let danger = "Kafka would in time delete the checkpoint";
         match self.required_config(topic, danger)?.cleanup_policy.as_str() {
             "compact" => Ok(()),
-            policy => Err(Failure::lasting(
+            policy => Err(Failure::fatal(
+                Code::TopicNotCompacted,
                 format!("topic {topic} has cleanup.policy={policy}, so {danger}"),
                 format!("set cleanup.policy=compact on {topic}"),
-            )),
+            )
+            .with_topic(topic)),
         }
     }
 
@@ -99,7 +102,7 @@ impl TopicAdmin {
                     .pop()
                 {
                     // That is the answer if another daemon has just added them.
-                    Some(Err((_, code))) if code != Code::InvalidPartitions => {
+                    Some(Err((_, code))) if code != KafkaCode::InvalidPartitions => {
                         Err(cannot(KafkaError::AdminOp(code)))
                     }
                     _ => Ok(()),
@@ -120,9 +123,11 @@ impl TopicAdmin {
             self.create(spec, Some(&LARGE_RECORDS))
         };
         match create(wanted) {
-            Err(error) if error.is(Code::InvalidTopic) => {
+            Err(error) if error.is(KafkaCode::InvalidTopic) => {
                 let stand_in = with_suffix(wanted);
                 warn!(
+                    code = %Code::TopicNameCollision,
+                    topic = wanted,
                     "Kafka takes topic {wanted} for another that differs only in `.` and `_`; using {stand_in}"
                 );
                 create(&stand_in).map_err(|error| self.cannot_create(&stand_in, error))
@@ -172,11 +177,13 @@ impl TopicAdmin {
         topic.config.extend(spec.config.iter().map(|(key, value)| (key.as_str(), value.as_str())));
         let options = options().validate_only(validate_only);
         match self.runtime.block_on(self.client.create_topics([&topic], &options))?.pop() {
-            Some(Ok(_) | Err((_, Code::TopicAlreadyExists))) if validate_only => return Ok(()),
-            Some(Ok(_)) => info!("created topic {}", spec.name),
-            Some(Err((_, Code::TopicAlreadyExists))) => {}
+            Some(Ok(_) | Err((_, KafkaCode::TopicAlreadyExists))) if validate_only => return Ok(()),
+            Some(Ok(_)) => {
+                info!(code = %Code::TopicCreated, topic = spec.name, "created topic {}", spec.name)
+            }
+            Some(Err((_, KafkaCode::TopicAlreadyExists))) => {}
             Some(Err((_, code))) => return Err(KafkaError::AdminOp(code)),
-            None => return Err(KafkaError::AdminOp(Code::Partial)),
+            None => return Err(KafkaError::AdminOp(KafkaCode::Partial)),
         }
         // The controller answers before every broker knows the topic.
         let deadline = Instant::now() + REQUEST_TIMEOUT;
@@ -197,12 +204,14 @@ impl TopicAdmin {
             _ => "",
         };
         let NotCreated::Refused(spec, error) = error else {
-            return Failure::lasting(
+            return Failure::fatal(
+                Code::TopicMissing,
                 format!("topic {topic} does not exist, and --create-topics is off"),
                 format!("create it{how} and restart; nothing is lost"),
-            );
+            )
+            .with_topic(topic);
         };
-        let mut failure = self.explain(&format!("create topic {topic}"), &error);
+        let mut failure = self.explain(&format!("create topic {topic}"), &error).with_topic(topic);
         if let Some(reason) = self.brokers_reason(&spec, &error) {
             failure.cause += &format!("; the broker says: {reason}");
         }
@@ -238,13 +247,18 @@ impl Allowances {
 }
 
 impl NotCreated {
-    fn is(&self, code: Code) -> bool {
+    fn is(&self, code: KafkaCode) -> bool {
         matches!(self, Self::Refused(_, KafkaError::AdminOp(refusal)) if *refusal == code)
     }
 }
 
 fn is_about_settings(error: &KafkaError) -> bool {
-    matches!(error, KafkaError::AdminOp(Code::PolicyViolation | Code::InvalidConfig | Code::InvalidRequest))
+    matches!(
+        error,
+        KafkaError::AdminOp(
+            KafkaCode::PolicyViolation | KafkaCode::InvalidConfig | KafkaCode::InvalidRequest
+        )
+    )
 }
 
 /// Bisects for the allowed value that is nearest to `refused`, going no further from it than `worst`.

@@ -1,7 +1,8 @@
 //! What a Kafka error means for the stream, and what to tell the operator.
 
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 
+use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Severity};
 
@@ -15,14 +16,17 @@ const HANDSHAKE_NOT_ANSWERED: &str = "mechanism handshake failed: Local: ";
 /// An error of a connection, with librdkafka's account of it.
 #[derive(Clone)]
 pub struct ConnectionError {
-    code: Code,
+    code: KafkaCode,
     pub reason: String,
 }
 
 impl ConnectionError {
-    pub fn new(code: Code, reason: &str) -> Self {
-        let is_lost = code == Code::Authentication && reason.contains(HANDSHAKE_NOT_ANSWERED);
-        Self { code: if is_lost { Code::BrokerTransportFailure } else { code }, reason: reason.to_owned() }
+    pub fn new(code: KafkaCode, reason: &str) -> Self {
+        let is_lost = code == KafkaCode::Authentication && reason.contains(HANDSHAKE_NOT_ANSWERED);
+        Self {
+            code: if is_lost { KafkaCode::BrokerTransportFailure } else { code },
+            reason: reason.to_owned(),
+        }
     }
 
     pub fn refuses_sign_in(&self) -> bool {
@@ -31,7 +35,7 @@ impl ConnectionError {
 
     /// Whether this is the likely reason behind `error`, which says little by itself.
     pub fn explains(&self, error: &KafkaError) -> bool {
-        is_silence(error) || code_of(error) == Code::Authentication
+        is_silence(error) || code_of(error) == KafkaCode::Authentication
     }
 }
 
@@ -45,120 +49,154 @@ pub fn explain(
     let (code, detail) = match (trouble.filter(|trouble| trouble.explains(error)), error) {
         (Some(ConnectionError { code, reason }), _) => (code, reason),
         (None, KafkaError::Transaction(inner)) => (inner.code(), inner.string()),
-        (None, _) if error.rdkafka_error_code().is_none() && code_of(error) == Code::Unknown => {
-            (Code::Unknown, error.to_string())
+        (None, _) if error.rdkafka_error_code().is_none() && code_of(error) == KafkaCode::Unknown => {
+            (KafkaCode::Unknown, error.to_string())
         }
         (None, _) => (code_of(error), code_of(error).to_string()),
     };
     let says_retry =
         matches!(error, KafkaError::Transaction(inner) if inner.is_retriable() || inner.txn_requires_abort());
     let name = settings.stream_name();
-    let (severity, fix) = match code {
+    let (code, severity, fix) = match code {
         _ if refuses_sign_in(code) => (
-            Severity::Lasting,
+            Code::KafkaAuthFailed,
+            Severity::Fatal,
             "check --kafka-option sasl.mechanism and sasl.username, and the Kafka password".to_owned(),
         ),
-        Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed | Code::TransactionalIdAuthorizationFailed => (
-            Severity::Lasting,
+        KafkaCode::TopicAuthorizationFailed
+        | KafkaCode::ClusterAuthorizationFailed
+        | KafkaCode::TransactionalIdAuthorizationFailed => (
+            Code::KafkaUnauthorized,
+            Severity::Fatal,
             format!(
                 "add ACLs that allow Create, Describe, DescribeConfigs, Write and Read on the stream's topics, and \
                  for exactly-once delivery Describe and Write on the transactional id {name}-stream{}",
                 if settings.pool.is_some() { format!(" and {name}-shard-*, and Alter on topic {name}-pool") } else { String::new() }
             ),
         ),
-        Code::GroupAuthorizationFailed => {
-            (Severity::Lasting, format!("add an ACL that allows Read and Describe on the group {name}-pool"))
+        KafkaCode::GroupAuthorizationFailed => {
+            (
+                Code::KafkaUnauthorized,
+                Severity::Fatal,
+                format!("add an ACL that allows Read and Describe on the group {name}-pool"),
+            )
         }
-        Code::InvalidSessionTimeout => (
-            Severity::Lasting,
+        KafkaCode::InvalidSessionTimeout => (
+            Code::KafkaOptionInvalid,
+            Severity::Fatal,
             "give --kafka-option session.timeout.ms a value between the broker's group.min.session.timeout.ms and its maximum".to_owned(),
         ),
-        Code::InconsistentGroupProtocol => {
-            (Severity::Lasting, format!("stop the other program that uses the group {name}-pool, or choose another --name"))
+        KafkaCode::InconsistentGroupProtocol => {
+            (
+                Code::PoolGroupConflict,
+                Severity::Fatal,
+                format!("stop the other program that uses the group {name}-pool, or choose another --name"),
+            )
         }
         // With ZooKeeper only the brokers that are up count, so a rolling restart brings this about.
-        Code::InvalidReplicationFactor => (
-            Severity::Passing,
+        KafkaCode::InvalidReplicationFactor => (
+            Code::TopicSettingsRejected,
+            Severity::Transient,
             "correct --replication-factor, start the brokers that are down, or create the topic yourself".to_owned(),
         ),
-        Code::InvalidPartitions | Code::InvalidConfig | Code::PolicyViolation => (
-            Severity::Lasting,
+        KafkaCode::InvalidPartitions | KafkaCode::InvalidConfig | KafkaCode::PolicyViolation => (
+            Code::TopicSettingsRejected,
+            Severity::Fatal,
             "correct --replication-factor, --partitions or --topic-option, or create the topic yourself".to_owned(),
         ),
-        Code::InvalidTopic => (
-            Severity::Lasting,
+        KafkaCode::InvalidTopic => (
+            Code::TopicNameCollision,
+            Severity::Fatal,
             "choose another --name: Kafka refuses a topic that differs from an existing one only in `.` and `_`".to_owned(),
         ),
         // A transaction that timed out looks the same as a takeover. The claim, or a pool's group, tells them apart.
-        Code::Fenced | Code::ProducerFenced => (
-            Severity::Passing,
+        KafkaCode::Fenced | KafkaCode::ProducerFenced => (
+            Code::ProducerFenced,
+            Severity::Transient,
             "look for another daemon of this --name, or for pauses longer than transaction.timeout.ms".to_owned(),
         ),
-        Code::UnsupportedFeature => {
-            (Severity::Lasting, "check that --kafka names a broker's listener, and not a controller's".to_owned())
+        KafkaCode::UnsupportedFeature => {
+            (
+                Code::KafkaWrongListener,
+                Severity::Fatal,
+                "check that --kafka names a broker's listener, and not a controller's".to_owned(),
+            )
         }
-        Code::InvalidTimestamp => (
-            Severity::Passing,
+        KafkaCode::InvalidTimestamp => (
+            Code::RecordTimestampRejected,
+            Severity::Transient,
             "set this host's clock right, or raise message.timestamp.before.max.ms or .after.max.ms of the topic".to_owned(),
         ),
-        Code::SSL => (
-            Severity::Passing,
+        KafkaCode::SSL => (
+            Code::KafkaTlsFailed,
+            Severity::Transient,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),
         ),
         _ if is_permanent(code) && !says_retry => {
-            (Severity::Lasting, "look in the broker's log, mend the cause and restart; nothing is lost".to_owned())
+            (
+                Code::KafkaRequestRejected,
+                Severity::Fatal,
+                "look in the broker's log, mend the cause and restart; nothing is lost".to_owned(),
+            )
         }
-        _ if is_silence(error) => (Severity::Passing, CHECK_BROKERS.to_owned()),
-        _ => (Severity::Passing, "check that the brokers are well, and look in their logs".to_owned()),
+        _ if is_silence(error) => (Code::KafkaUnreachable, Severity::Transient, CHECK_BROKERS.to_owned()),
+        _ => (
+            Code::KafkaRequestFailed,
+            Severity::Transient,
+            "check that the brokers are well, and look in their logs".to_owned(),
+        ),
     };
-    Failure::new(severity, format!("cannot {action} at {}: {detail}", settings.brokers), fix)
+    Failure::new(code, severity, format!("cannot {action} at {}: {detail}", settings.brokers), fix)
 }
 
 /// Whether no answer came at all.
 pub fn is_silence(error: &KafkaError) -> bool {
     matches!(
         code_of(error),
-        Code::BrokerTransportFailure
-            | Code::AllBrokersDown
-            | Code::OperationTimedOut
-            | Code::TimedOutQueue
-            | Code::Resolve
+        KafkaCode::BrokerTransportFailure
+            | KafkaCode::AllBrokersDown
+            | KafkaCode::OperationTimedOut
+            | KafkaCode::TimedOutQueue
+            | KafkaCode::Resolve
     )
 }
 
-fn code_of(error: &KafkaError) -> Code {
+fn code_of(error: &KafkaError) -> KafkaCode {
     match error {
         KafkaError::AdminOp(code) => *code,
-        other => other.rdkafka_error_code().unwrap_or(Code::Unknown),
+        other => other.rdkafka_error_code().unwrap_or(KafkaCode::Unknown),
     }
 }
 
-fn refuses_sign_in(code: Code) -> bool {
-    matches!(code, Code::Authentication | Code::SaslAuthenticationFailed | Code::UnsupportedSASLMechanism)
+fn refuses_sign_in(code: KafkaCode) -> bool {
+    matches!(
+        code,
+        KafkaCode::Authentication | KafkaCode::SaslAuthenticationFailed | KafkaCode::UnsupportedSASLMechanism
+    )
 }
 
 /// The same request would get the same answer until somebody changes a setting.
-fn is_permanent(code: Code) -> bool {
+fn is_permanent(code: KafkaCode) -> bool {
     matches!(
         code,
-        Code::GroupMaxSizeReached
-            | Code::InvalidArgument
-            | Code::InvalidGroupId
-            | Code::InvalidRecord
-            | Code::InvalidReplicaAssignment
-            | Code::InvalidRequest
-            | Code::InvalidRequiredAcks
-            | Code::InvalidTransactionTimeout
-            | Code::MessageBatchTooLarge
-            | Code::MessageSizeTooLarge
-            | Code::MismatchedEndpointType
-            | Code::NotConfigured
-            | Code::NotImplemented
-            | Code::SecurityDisabled
-            | Code::UnsupportedCompressionType
-            | Code::UnsupportedEndpointType
-            | Code::UnsupportedForMessageFormat
-            | Code::UnsupportedVersion
+        KafkaCode::GroupMaxSizeReached
+            | KafkaCode::InvalidArgument
+            | KafkaCode::InvalidGroupId
+            | KafkaCode::InvalidRecord
+            | KafkaCode::InvalidReplicaAssignment
+            | KafkaCode::InvalidRequest
+            | KafkaCode::InvalidRequiredAcks
+            | KafkaCode::InvalidTransactionTimeout
+            | KafkaCode::MessageBatchTooLarge
+            | KafkaCode::MessageSizeTooLarge
+            | KafkaCode::MismatchedEndpointType
+            | KafkaCode::NotConfigured
+            | KafkaCode::NotImplemented
+            | KafkaCode::SecurityDisabled
+            | KafkaCode::UnsupportedCompressionType
+            | KafkaCode::UnsupportedEndpointType
+            | KafkaCode::UnsupportedForMessageFormat
+            | KafkaCode::UnsupportedVersion
     )
 }
 
@@ -167,7 +205,7 @@ mod tests {
     use super::*;
     use crate::config::KafkaFlags;
 
-    fn severity(code: Code, trouble: Option<ConnectionError>) -> Severity {
+    fn severity(code: KafkaCode, trouble: Option<ConnectionError>) -> Severity {
         let flags = KafkaFlags { kafka: Some("broker:9092".to_owned()), ..KafkaFlags::default() };
         let settings = KafkaSettings::new("test", flags).unwrap().unwrap();
         explain(&settings, "read", &KafkaError::MetadataFetch(code), trouble).severity
@@ -175,11 +213,18 @@ mod tests {
 
     #[test]
     fn an_error_is_tried_again_unless_it_is_known_to_be_permanent() {
-        for code in [Code::DestroyBroker, Code::RebootstrapRequired, Code::InvalidMessage, Code::Unknown] {
-            assert_eq!(severity(code, None), Severity::Passing, "{code}");
+        for code in [
+            KafkaCode::DestroyBroker,
+            KafkaCode::RebootstrapRequired,
+            KafkaCode::InvalidMessage,
+            KafkaCode::Unknown,
+        ] {
+            assert_eq!(severity(code, None), Severity::Transient, "{code}");
         }
-        for code in [Code::UnsupportedVersion, Code::TopicAuthorizationFailed, Code::PolicyViolation] {
-            assert_eq!(severity(code, None), Severity::Lasting, "{code}");
+        for code in
+            [KafkaCode::UnsupportedVersion, KafkaCode::TopicAuthorizationFailed, KafkaCode::PolicyViolation]
+        {
+            assert_eq!(severity(code, None), Severity::Fatal, "{code}");
         }
     }
 
@@ -188,9 +233,12 @@ mod tests {
         let after = |outcome| {
             let reason =
                 format!("SASL PLAIN mechanism handshake failed: {outcome}: broker's supported mechanisms");
-            severity(Code::OperationTimedOut, Some(ConnectionError::new(Code::Authentication, &reason)))
+            severity(
+                KafkaCode::OperationTimedOut,
+                Some(ConnectionError::new(KafkaCode::Authentication, &reason)),
+            )
         };
-        assert_eq!(after("Local: Broker transport failure"), Severity::Passing);
-        assert_eq!(after("Broker: Unsupported SASL mechanism"), Severity::Lasting);
+        assert_eq!(after("Local: Broker transport failure"), Severity::Transient);
+        assert_eq!(after("Broker: Unsupported SASL mechanism"), Severity::Fatal);
     }
 }

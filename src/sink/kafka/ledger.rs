@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bson::oid::ObjectId;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
@@ -16,6 +16,7 @@ use super::contents::{
 };
 use super::error::explain;
 use crate::checkpoint::{Checkpoint, CopyRequest, Register};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 pub const PARTITION: i32 = 0;
@@ -94,7 +95,8 @@ impl<'a> Ledger<'a> {
              lost track of it: see `kafka-transactions.sh find-hanging`)",
             self.topic
         );
-        Failure::passing(cause, "wait for Kafka to time it out")
+        Failure::transient(Code::KafkaTransactionOpen, cause, "wait for Kafka to time it out")
+            .with_topic(self.topic)
     }
 
     pub fn append_request(&self, request: &CopyRequest) -> Result<()> {
@@ -181,13 +183,15 @@ impl<'a> Ledger<'a> {
         loop {
             match reader
                 .poll(REQUEST_TIMEOUT)
-                .unwrap_or(Err(KafkaError::MessageConsumption(Code::OperationTimedOut)))
+                .unwrap_or(Err(KafkaError::MessageConsumption(KafkaCode::OperationTimedOut)))
             {
                 Ok(record) if record.offset() < end => visit(&record),
                 Ok(_) | Err(KafkaError::PartitionEOF(_)) => return Ok(()),
                 // The group is never joined. One broker that is down, or not in the way, is no reason to stop.
                 Err(KafkaError::MessageConsumption(
-                    Code::GroupAuthorizationFailed | Code::BrokerTransportFailure | Code::Resolve,
+                    KafkaCode::GroupAuthorizationFailed
+                    | KafkaCode::BrokerTransportFailure
+                    | KafkaCode::Resolve,
                 )) => {}
                 Err(error) => return Err(self.cannot_read(reader, &error)),
             }

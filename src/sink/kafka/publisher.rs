@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::message::OwnedHeaders;
 use rdkafka::producer::{BaseRecord, Producer, PurgeConfig, ThreadedProducer};
 use tracing::{info, warn};
@@ -13,9 +13,10 @@ use super::closing::ClosedAside;
 use super::error::ConnectionError;
 use super::produce_retries::ProduceRetries;
 use super::refusal::{LEAST_REQUEST_LIMIT, Undelivered};
+use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 
 const STALL_WORTH_A_WARNING: Duration = Duration::from_secs(5);
 
@@ -130,12 +131,12 @@ impl Publisher {
             let Err((error, returned)) = self.producer.send(record) else { return Ok(()) };
             feedback.settle(bytes);
             match error.rdkafka_error_code() {
-                Some(Code::MessageSizeTooLarge) => return Err(PublishError::TooLargeForClient),
-                Some(Code::QueueFull) if drained => return Err(queue_too_small(bytes).into()),
+                Some(KafkaCode::MessageSizeTooLarge) => return Err(PublishError::TooLargeForClient),
+                Some(KafkaCode::QueueFull) if drained => return Err(queue_too_small(bytes).into()),
                 // Draining also brings to light the failed record that stopped the producer, if one did.
                 code => {
                     self.drain()?;
-                    if code != Some(Code::QueueFull) {
+                    if code != Some(KafkaCode::QueueFull) {
                         return Err(self.explain(&format!("write to topic {topic}"), &error).into());
                     }
                 }
@@ -174,7 +175,7 @@ impl Publisher {
 
     fn wait_until_at_most(&self, bytes: usize) -> Result<(), PublishError> {
         let feedback = self.producer.context();
-        let (began, mut reminder) = (Instant::now(), Reminder::default());
+        let (began, mut reminder) = (Instant::now(), LogThrottle::default());
         let mut has_failed = false;
         loop {
             feedback.wait_until_at_most(bytes, Duration::from_millis(200));
@@ -188,7 +189,7 @@ impl Publisher {
             has_failed = failed;
             if settled && !failed {
                 if reminder.clear() {
-                    info!("Kafka confirms records again");
+                    info!(code = %Code::KafkaRecovered, "Kafka confirms records again");
                 }
                 return Ok(());
             }
@@ -200,6 +201,7 @@ impl Publisher {
                 if reminder.is_due() {
                     let cause = self.cause_of_stall().map(|cause| format!(" ({cause})")).unwrap_or_default();
                     warn!(
+                        code = %Code::KafkaStalled,
                         "waiting for Kafka to confirm records{cause}; the checkpoint stands still and nothing is lost"
                     );
                 }
@@ -222,7 +224,7 @@ impl Publisher {
         if let PublishError::Undelivered(largest) = &mut error
             && largest.is_purged()
         {
-            largest.code = Code::BrokerTransportFailure;
+            largest.code = KafkaCode::BrokerTransportFailure;
         }
         error
     }
@@ -232,8 +234,8 @@ impl Publisher {
         if !self.producer.context().news().trouble.as_ref().is_some_and(ConnectionError::refuses_sign_in) {
             return Ok(());
         }
-        let failure = self.explain("write to Kafka", &KafkaError::Global(Code::Authentication));
-        Err(Failure::passing(failure.cause, failure.fix))
+        let failure = self.explain("write to Kafka", &KafkaError::Global(KafkaCode::Authentication));
+        Err(Failure::transient(failure.code, failure.cause, failure.fix))
     }
 
     fn cause_of_stall(&self) -> Option<String> {
@@ -243,10 +245,11 @@ impl Publisher {
 
     fn failure(&self) -> PublishError {
         // The records of a producer that is fenced are merely purged, which would say nothing.
-        let is_fenced = self.producer.client().fatal_error().is_some_and(|(code, _)| code == Code::Fenced);
+        let is_fenced =
+            self.producer.client().fatal_error().is_some_and(|(code, _)| code == KafkaCode::Fenced);
         let undelivered = self.producer.context().news().undelivered.clone().filter(|_| !is_fenced);
         undelivered.map(|undelivered| PublishError::Undelivered(Box::new(undelivered))).unwrap_or_else(|| {
-            let code = self.producer.client().fatal_error().map_or(Code::Fatal, |(code, _)| code);
+            let code = self.producer.client().fatal_error().map_or(KafkaCode::Fatal, |(code, _)| code);
             self.explain("write to Kafka", &KafkaError::MessageProduction(code)).into()
         })
     }
@@ -266,7 +269,8 @@ impl Drop for Publisher {
 }
 
 fn queue_too_small(bytes: usize) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::RecordTooLarge,
         format!("a record of {bytes} bytes does not fit the Kafka client's empty queue"),
         "raise or remove --kafka-option queue.buffering.max.kbytes",
     )

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tracing::info;
@@ -14,10 +14,11 @@ use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use super::topic_owners::TopicOwners;
 use super::topics::TopicAdmin;
 use super::wire::{ID_HEADER, NAMESPACE_HEADER, OPERATION_HEADER};
+use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
-use crate::retry::Reminder;
+use crate::retry::LogThrottle;
 use crate::sink::Destination;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -150,7 +151,7 @@ impl TopicReader {
         }
         self.committed.assign(&assignment).map_err(cannot_read)?;
 
-        let (mut heard_at, mut trouble) = (Instant::now(), Code::OperationTimedOut);
+        let (mut heard_at, mut trouble) = (Instant::now(), KafkaCode::OperationTimedOut);
         while !ends.is_empty() {
             match self.committed.poll(POLL_INTERVAL) {
                 Some(Ok(message)) => match ends.get(&message.partition()) {
@@ -161,16 +162,20 @@ impl TopicReader {
                     _ => drop(ends.remove(&message.partition())),
                 },
                 Some(Err(KafkaError::PartitionEOF(partition))) => drop(ends.remove(&partition)),
-                Some(Err(KafkaError::MessageConsumption(Code::AutoOffsetReset))) => {
-                    return Err(Failure::passing(
+                Some(Err(KafkaError::MessageConsumption(KafkaCode::AutoOffsetReset))) => {
+                    return Err(Failure::transient(
+                        Code::TopicTruncated,
                         format!("Kafka deleted records of topic {topic} while they were being read"),
                         "try again",
-                    ));
+                    )
+                    .with_topic(topic));
                 }
                 // The group is never joined.
-                None | Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {}
+                None | Some(Err(KafkaError::MessageConsumption(KafkaCode::GroupAuthorizationFailed))) => {}
                 Some(Err(error)) => match cannot_read(error.clone()) {
-                    failure if failure.may_pass() => trouble = error.rdkafka_error_code().unwrap_or(trouble),
+                    failure if failure.is_transient() => {
+                        trouble = error.rdkafka_error_code().unwrap_or(trouble)
+                    }
                     failure => return Err(failure),
                 },
             }
@@ -184,16 +189,16 @@ impl TopicReader {
     /// Where a partition now ends, once every transaction before that has ended: an open one hides all after it.
     fn settled_end(&self, topic: &str, partition: i32) -> Result<i64> {
         let (_, end) = self.watermarks(&self.uncommitted, topic, partition)?;
-        let (began, mut reminder) = (Instant::now(), Reminder::default());
+        let (began, mut reminder) = (Instant::now(), LogThrottle::default());
         while self.watermarks(&self.committed, topic, partition)?.1 < end {
             let cause = format!("a transaction is still open in partition {partition} of topic {topic}");
             if began.elapsed() > self.patience {
                 let fix =
                     "wait for Kafka to time it out; if it stays, see `kafka-transactions.sh find-hanging`";
-                return Err(Failure::passing(cause, fix));
+                return Err(Failure::transient(Code::KafkaTransactionOpen, cause, fix).with_topic(topic));
             }
             if began.elapsed() > LONG_TRANSACTION && reminder.is_due() {
-                info!("{cause}; waiting for it to end");
+                info!(code = %Code::KafkaTransactionOpen, topic, partition, "{cause}; waiting for it to end");
             }
             std::thread::sleep(POLL_INTERVAL);
         }
@@ -212,7 +217,7 @@ impl TopicReader {
         let began = Instant::now();
         loop {
             match request() {
-                Err(failure) if failure.may_pass() && began.elapsed() < self.patience => {
+                Err(failure) if failure.is_transient() && began.elapsed() < self.patience => {
                     std::thread::sleep(POLL_INTERVAL)
                 }
                 outcome => return outcome,

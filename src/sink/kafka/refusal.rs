@@ -7,10 +7,11 @@
 use std::collections::{HashMap, HashSet};
 
 use rdkafka::Message;
-use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 use rdkafka::message::Headers;
 
 use super::wire::{self, ID_HEADER};
+use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::Failure;
 use crate::format::key::abridged;
@@ -21,7 +22,7 @@ pub const LEAST_REQUEST_LIMIT: usize = 64 << 10;
 
 #[derive(Debug, Clone)]
 pub struct Undelivered {
-    pub code: Code,
+    pub code: KafkaCode,
     pub topic: String,
     /// Of its key and value.
     pub bytes: usize,
@@ -30,7 +31,7 @@ pub struct Undelivered {
 }
 
 impl Undelivered {
-    pub fn new(code: Code, bytes: usize, message: &impl Message) -> Self {
+    pub fn new(code: KafkaCode, bytes: usize, message: &impl Message) -> Self {
         let header =
             message.headers().and_then(|headers| headers.iter().find(|header| header.key == ID_HEADER));
         let id = header.and_then(|header| str::from_utf8(header.value?).ok()).and_then(EventId::parse);
@@ -39,14 +40,14 @@ impl Undelivered {
 
     /// Whether the producer gave it up without any answer from a broker.
     pub fn is_purged(&self) -> bool {
-        matches!(self.code, Code::PurgeQueue | Code::PurgeInflight)
+        matches!(self.code, KafkaCode::PurgeQueue | KafkaCode::PurgeInflight)
     }
 
     /// One refusal fails many records. The largest of those refused outright is the likeliest cause.
     pub fn outranks(&self, other: &Self) -> bool {
         let rank = |code| match code {
-            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord => 2,
-            Code::PurgeQueue | Code::PurgeInflight | Code::InvalidDifferentRecord => 0,
+            KafkaCode::MessageSizeTooLarge | KafkaCode::MessageBatchTooLarge | KafkaCode::InvalidRecord => 2,
+            KafkaCode::PurgeQueue | KafkaCode::PurgeInflight | KafkaCode::InvalidDifferentRecord => 0,
             _ => 1,
         };
         (rank(self.code), self.bytes) > (rank(other.code), other.bytes)
@@ -119,22 +120,24 @@ impl Refusals {
     pub fn learn(&mut self, undelivered: &Undelivered, sent: Circumstances) -> bool {
         let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batch_bytes;
         let reason = match undelivered.code {
-            Code::MessageSizeTooLarge if had_own_batch => Reason::TooLargeForTopic { limit: None },
-            Code::MessageBatchTooLarge if had_own_batch => Reason::TooLargeForSegment,
-            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
+            KafkaCode::MessageSizeTooLarge if had_own_batch => Reason::TooLargeForTopic { limit: None },
+            KafkaCode::MessageBatchTooLarge if had_own_batch => Reason::TooLargeForSegment,
+            KafkaCode::MessageSizeTooLarge | KafkaCode::MessageBatchTooLarge => {
                 self.fit_batches_to(sent.batch_bytes / 4);
                 return true;
             }
-            Code::InvalidRecord if had_own_batch => Reason::Invalid,
+            KafkaCode::InvalidRecord if had_own_batch => Reason::Invalid,
             // Not every broker says which record of a batch is the invalid one.
-            Code::InvalidRecord => return self.suspect(sent.invalid),
-            Code::BrokerTransportFailure if sent.was_suspect && undelivered.bytes > LEAST_REQUEST_LIMIT => {
+            KafkaCode::InvalidRecord => return self.suspect(sent.invalid),
+            KafkaCode::BrokerTransportFailure
+                if sent.was_suspect && undelivered.bytes > LEAST_REQUEST_LIMIT =>
+            {
                 Reason::TooLargeForRequest { limit: None }
             }
             // An outage looks the same. But the next attempt commits a checkpoint before it sends the suspect, and so
             // shows that smaller requests get through.
-            Code::BrokerTransportFailure if had_own_batch => return self.suspect(undelivered.id),
-            Code::BrokerTransportFailure => {
+            KafkaCode::BrokerTransportFailure if had_own_batch => return self.suspect(undelivered.id),
+            KafkaCode::BrokerTransportFailure => {
                 self.fit_batches_to((sent.batch_bytes / 4).max(LEAST_REQUEST_LIMIT));
                 return true;
             }
@@ -207,6 +210,10 @@ impl Refused<'_> {
         )
     }
 
+    fn code(&self) -> Code {
+        if matches!(self.reason, Reason::Invalid) { Code::RecordRejected } else { Code::RecordTooLarge }
+    }
+
     pub fn stop(&self) -> Failure {
         let needed = wire::size(self.record);
         let remedy = match self.reason {
@@ -227,10 +234,13 @@ impl Refused<'_> {
             ),
             Reason::Invalid => "find the rule that it breaks in the broker's log, relax that".to_owned(),
         };
-        Failure::lasting(
+        Failure::fatal(
+            self.code(),
             self.cause(),
             format!("{remedy} and restart; or set --dead-letter-topic to note such events and go on"),
         )
+        .with_ns(&*self.record.destination.namespace)
+        .with_topic(self.topic)
     }
 
     /// It says which event is missing, and holds nothing of the document but its key.
@@ -278,7 +288,7 @@ mod tests {
         }
     }
 
-    fn fail(refusals: &mut Refusals, record: &Record, code: Code) {
+    fn fail(refusals: &mut Refusals, record: &Record, code: KafkaCode) {
         let undelivered =
             Undelivered { code, topic: "t".to_owned(), bytes: record.size(), id: Some(record.id) };
         let was_suspect = refusals.findings.suspects(record);
@@ -294,8 +304,8 @@ mod tests {
     fn one_tasks_dead_letter_leaves_the_refusal_of_a_task_that_is_behind() {
         let (mut refusals, behind, ahead) =
             (Refusals::new(BATCH_BYTES), record(1, 2_000_000), record(2, 2_000_000));
-        fail(&mut refusals, &behind, Code::MessageSizeTooLarge);
-        fail(&mut refusals, &ahead, Code::MessageSizeTooLarge);
+        fail(&mut refusals, &behind, KafkaCode::MessageSizeTooLarge);
+        fail(&mut refusals, &ahead, KafkaCode::MessageSizeTooLarge);
         refusals.forget(ahead.id);
         assert_eq!(refusals.findings.reason_to_refuse(&ahead, "t"), None);
         assert!(refusals.findings.reason_to_refuse(&behind, "t").is_some());
@@ -307,7 +317,7 @@ mod tests {
     fn a_record_is_not_blamed_for_its_batch_because_another_task_has_lowered_the_batch_size() {
         let (mut refusals, innocent) = (Refusals::new(BATCH_BYTES), record(1, 300_000));
         refusals.fit_batches_to(100_000);
-        fail(&mut refusals, &innocent, Code::MessageSizeTooLarge);
+        fail(&mut refusals, &innocent, KafkaCode::MessageSizeTooLarge);
         assert_eq!(refusals.findings.reason_to_refuse(&innocent, "t"), None);
     }
 
@@ -316,8 +326,8 @@ mod tests {
         let (mut refusals, small, large) =
             (Refusals::new(BATCH_BYTES), record(1, 1000), record(2, 2_000_000));
         for expected in [None, Some(Reason::TooLargeForRequest { limit: None })] {
-            fail(&mut refusals, &small, Code::BrokerTransportFailure);
-            fail(&mut refusals, &large, Code::BrokerTransportFailure);
+            fail(&mut refusals, &small, KafkaCode::BrokerTransportFailure);
+            fail(&mut refusals, &large, KafkaCode::BrokerTransportFailure);
             assert_eq!(refusals.findings.reason_to_refuse(&small, "t"), None);
             assert_eq!(refusals.findings.reason_to_refuse(&large, "t"), expected);
         }

@@ -4,7 +4,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use rdkafka::admin::ConfigResource;
-use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 use rdkafka::producer::{BaseProducer, Producer};
 use tokio::runtime::Handle;
 
@@ -14,6 +14,7 @@ use super::contact::{CHECK_LISTENERS, advertised_brokers};
 use super::publisher::Publisher;
 use super::topic_owners::TopicOwners;
 use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig};
+use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::{Failure, Result};
 use crate::sink::Destination;
@@ -50,7 +51,8 @@ impl KafkaOutput {
         let advertised = advertised_brokers(&clients)?;
         let reach = |address: String, answers: bool| match answers {
             true => Ok(address),
-            false => Err(Failure::passing(
+            false => Err(Failure::transient(
+                Code::KafkaBrokerUnreachable,
                 format!("Kafka advertises the broker {address:?}, which does not answer"),
                 format!("start it, or {CHECK_LISTENERS}"),
             )),
@@ -128,7 +130,8 @@ impl Rehearsal {
             copies.and_then(|it| it.parse::<usize>().ok()).filter(|&copies| copies > brokers)
             && self.admin.partitions(TRANSACTION_LOG) == Ok(None)
         {
-            return Err(Failure::passing(
+            return Err(Failure::transient(
+                Code::KafkaTransactionsUnavailable,
                 format!(
                     "Kafka at {} cannot start transactions: their log needs {copies} brokers, and it has {brokers}",
                     settings.brokers
@@ -142,16 +145,16 @@ impl Rehearsal {
         producer.init_transactions(REQUEST_TIMEOUT).map_err(|error| {
             let failure = producer.context().explain(settings, "start transactions", &error);
             let fix = match error.rdkafka_error_code() {
-                Some(Code::TransactionalIdAuthorizationFailed) => format!(
+                Some(KafkaCode::TransactionalIdAuthorizationFailed) => format!(
                     "add an ACL that allows Describe and Write on transactional ids with the prefix {}",
                     settings.stream_name()
                 ),
-                Some(Code::InvalidTransactionTimeout) => {
+                Some(KafkaCode::InvalidTransactionTimeout) => {
                     "lower --kafka-option transaction.timeout.ms to the \
                      brokers' transaction.max.timeout.ms"
                         .to_owned()
                 }
-                _ if failure.may_pass() => CHECK_TRANSACTION_LOG.to_owned(),
+                _ if failure.is_transient() => CHECK_TRANSACTION_LOG.to_owned(),
                 _ => return failure,
             };
             Failure { fix, ..failure }
@@ -173,9 +176,9 @@ impl Rehearsal {
             let clients = Clients::new(alone);
             validator(&clients)
                 .and_then(|admin| admin.create_event_topic(topic))
-                .is_err_and(|it| !it.may_pass())
+                .is_err_and(|it| !it.is_transient())
         };
-        if failure.may_pass() || settings.topic_options.is_empty() || is_refused_with(None) {
+        if failure.is_transient() || settings.topic_options.is_empty() || is_refused_with(None) {
             return failure;
         }
         match settings.topic_options.keys().find(|&key| is_refused_with(Some(key))) {

@@ -1,7 +1,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use tracing::{debug, warn};
 
 use super::KafkaOutput;
@@ -13,6 +13,7 @@ use super::topic_cache::{Topic, TopicCache};
 use super::topics::TopicAdmin;
 use super::wire;
 use crate::checkpoint::Checkpoint;
+use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result, Severity};
 use crate::route::Placement;
@@ -38,7 +39,7 @@ impl Sink for KafkaSink {
             self.send_record(record, &records.bytes).map_err(|error| {
                 let failure = self.explain(error);
                 let is_a_place_to_stop = begins_event && !record.id.is_of_snapshot();
-                Unsent { from: (is_a_place_to_stop && !failure.may_pass()).then_some(record.id), failure }
+                Unsent { from: (is_a_place_to_stop && !failure.is_transient()).then_some(record.id), failure }
             })?;
         }
         Ok(())
@@ -156,7 +157,7 @@ impl KafkaSink {
         };
         debug!("a topic takes only batches of up to {limit} bytes");
         self.output.refusals().fit_batches_to(limit);
-        Err(Failure::new(Severity::Routine, "the producer needs other settings", "try again"))
+        Err(Failure::new(Code::Restart, Severity::Routine, "the producer needs other settings", "try again"))
     }
 
     /// `None` if the record is not needed. For one that the producer places, a range of one.
@@ -175,7 +176,7 @@ impl KafkaSink {
         if first.partitions != topic.partitions {
             // One of the two counts may be stale.
             self.topics.admin.check_partitioned_alike([first.name.clone(), topic.name.clone()])?;
-            return Err(Failure::new(Severity::Routine, "partitions were added", "try again"));
+            return Err(Failure::new(Code::Restart, Severity::Routine, "partitions were added", "try again"));
         }
         let partition = hash.partition(topic.partitions);
         Ok(Some(partition..=partition))
@@ -201,26 +202,40 @@ impl KafkaSink {
         })?;
         self.dead_letters.push(id);
         let total = self.output.progress.totals.dead_letters.add(1);
-        warn!("{}; noted in {} (dead letters so far: {total})", refused.cause(), topic.name);
+        warn!(
+            code = %Code::RecordDeadLettered,
+            ns = &*refused.record.destination.namespace,
+            topic = refused.topic,
+            event = %id,
+            total,
+            "{}; noted in {} (dead letters so far: {total})",
+            refused.cause(),
+            topic.name
+        );
         Ok(())
     }
 
     fn explain(&self, error: PublishError) -> Failure {
         match error {
             PublishError::Failed(failure) => failure,
-            PublishError::TooLargeForClient => Failure::lasting(
+            PublishError::TooLargeForClient => Failure::fatal(
+                Code::RecordTooLarge,
                 "a checkpoint or dead letter is larger than the client's message.max.bytes",
                 "raise or remove --kafka-option message.max.bytes",
             ),
             PublishError::Undelivered(undelivered)
                 if self.topics.admin.partitions(&undelivered.topic) == Ok(None) =>
             {
-                Failure::passing(
+                Failure::transient(
+                    Code::TopicDeleted,
                     format!("topic {} has been deleted, with the records that it had", undelivered.topic),
                     "find what deletes it",
                 )
+                .with_topic(&undelivered.topic)
             }
-            PublishError::Undelivered(undelivered) if undelivered.code == Code::BrokerTransportFailure => {
+            PublishError::Undelivered(undelivered)
+                if undelivered.code == KafkaCode::BrokerTransportFailure =>
+            {
                 self.explain_lost_connections(&undelivered)
             }
             PublishError::Undelivered(undelivered) => {
@@ -231,7 +246,11 @@ impl KafkaSink {
                 };
                 let failure =
                     self.publisher.explain(&action, &KafkaError::MessageProduction(undelivered.code));
-                if self.learn(&undelivered) { Failure::passing(failure.cause, failure.fix) } else { failure }
+                if self.learn(&undelivered) {
+                    Failure::transient(failure.code, failure.cause, failure.fix)
+                } else {
+                    failure
+                }
             }
         }
     }
@@ -246,13 +265,14 @@ impl KafkaSink {
         {
             self.learn(largest);
         }
-        Failure::passing(
+        Failure::transient(
+            Code::KafkaConnectionClosed,
             format!(
                 "Kafka at {} closes the connection each time it is sent a request of up to {most_bytes} bytes for topic {}",
                 self.output.clients.settings.brokers, largest.topic
             ),
             "raise socket.request.max.bytes on the brokers, and look for a proxy with a limit of its own",
-        )
+        ).with_topic(&largest.topic)
     }
 
     /// Returns whether another attempt will fare differently.

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use rdkafka::consumer::Consumer;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tracing::warn;
@@ -17,6 +17,7 @@ use super::client::REQUEST_TIMEOUT;
 use super::ledger::{Isolation, Ledger, PARTITION, Reader};
 use super::reader::consumed;
 use super::topics::TopicAdmin;
+use crate::code::Code;
 use crate::event::Namespace;
 use crate::failure::Result;
 use crate::route::Contested;
@@ -51,7 +52,13 @@ impl TopicOwners {
         if self.owners.get(topic) == Some(&contested.alternative) {
             return Ok(topic.clone());
         }
-        warn!("topic {topic} belongs to another collection, so {namespace:?} has {}", contested.alternative);
+        warn!(
+            code = %Code::TopicNameCollision,
+            ns = namespace,
+            topic,
+            "topic {topic} belongs to another collection, so {namespace:?} has {}",
+            contested.alternative
+        );
         Ok(contested.alternative.clone())
     }
 
@@ -116,7 +123,7 @@ impl TopicOwners {
             });
             match scanned {
                 // A stream needs no Read on its event topics.
-                Err(KafkaError::MessageConsumption(Code::TopicAuthorizationFailed)) => break,
+                Err(KafkaError::MessageConsumption(KafkaCode::TopicAuthorizationFailed)) => break,
                 Err(error) => return Err(admin.explain(&format!("read topic {topic}"), &error)),
                 Ok(_) if owner.is_some() => break,
                 Ok(_) => {}
@@ -154,10 +161,10 @@ fn scan(
             Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => break Ok(end),
             // The group is never joined, and a broker that is down need not be the leader.
             Some(Err(KafkaError::MessageConsumption(
-                Code::GroupAuthorizationFailed | Code::BrokerTransportFailure | Code::Resolve,
+                KafkaCode::GroupAuthorizationFailed | KafkaCode::BrokerTransportFailure | KafkaCode::Resolve,
             ))) => {}
             Some(Err(error)) => break Err(error),
-            None => break Err(KafkaError::MessageConsumption(Code::OperationTimedOut)),
+            None => break Err(KafkaError::MessageConsumption(KafkaCode::OperationTimedOut)),
         }
     };
     reader.unassign().and(outcome)

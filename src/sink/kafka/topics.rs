@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::metadata::Metadata;
 use tokio::runtime::Handle;
 
@@ -12,6 +12,7 @@ use super::client::{Clients, Feedback, REQUEST_TIMEOUT};
 use super::closing::ClosedAside;
 use super::creation::Allowances;
 use super::{contact, error};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::route::with_suffix;
 
@@ -54,12 +55,13 @@ impl TopicConfig {
         if !self.is_compacted() {
             return Ok(());
         }
-        Err(Failure::lasting(
+        Err(Failure::fatal(
+            Code::TopicCompacted,
             format!(
                 "topic {topic} is compacted, which would discard the document that a bare diff applies to"
             ),
             "add --full-document lookup, or exact without --on-missing-image omit; or set cleanup.policy=delete on it",
-        ))
+        ).with_topic(topic))
     }
 }
 
@@ -88,13 +90,16 @@ impl TopicAdmin {
     /// `None` if there is no such topic.
     pub fn partitions(&self, topic: &str) -> Result<Option<i32>> {
         let metadata = self.metadata(Some(topic))?;
-        let code =
-            match metadata.topics().first().map(|it| (it.error().map(Code::from), it.partitions().len())) {
-                Some((None, partitions @ 1..)) => return Ok(Some(partitions as i32)),
-                Some((Some(Code::UnknownTopicOrPartition), _)) => return Ok(None),
-                Some((Some(code), _)) => code,
-                Some((None, 0)) | None => Code::Partial,
-            };
+        let code = match metadata
+            .topics()
+            .first()
+            .map(|it| (it.error().map(KafkaCode::from), it.partitions().len()))
+        {
+            Some((None, partitions @ 1..)) => return Ok(Some(partitions as i32)),
+            Some((Some(KafkaCode::UnknownTopicOrPartition), _)) => return Ok(None),
+            Some((Some(code), _)) => code,
+            Some((None, 0)) | None => KafkaCode::Partial,
+        };
         Err(self.explain(&format!("look up topic {topic}"), &KafkaError::MetadataFetch(code)))
     }
 
@@ -116,13 +121,14 @@ impl TopicAdmin {
             let Some((topic, count)) = self.find(&topic)? else { continue };
             let (other, expected) = first.get_or_insert_with(|| (topic.clone(), count));
             if count != *expected {
-                return Err(Failure::lasting(
+                return Err(Failure::fatal(
+                    Code::TopicPartitionsDiffer,
                     format!(
                         "topic {other} has {expected} partitions and {topic} has {count}, so partition-by cannot give a \
                          value the same number in both"
                     ),
                     "give them as many partitions, or publish them from streams with different names",
-                ));
+                ).with_topic(topic));
             }
         }
         Ok(first.map(|(topic, _)| topic))
@@ -159,12 +165,13 @@ impl TopicAdmin {
             }
         }
         self.partitions(topic)?.ok_or_else(|| gone(topic))?;
-        Err(Failure::lasting(
+        Err(Failure::fatal(
+            Code::KafkaUnauthorized,
             format!(
                 "Kafka does not show the cleanup.policy of topic {topic}, so optail cannot tell whether {danger}"
             ),
             format!("add an ACL that allows DescribeConfigs on topic {topic}, and restart; nothing is lost"),
-        ))
+        ).with_topic(topic))
     }
 
     /// The settings of one broker. `None` if the principal may not read them, as is usual.
@@ -175,7 +182,7 @@ impl TopicAdmin {
         let Some(broker) = broker.or(metadata.brokers().first().map(|it| it.id())) else { return Ok(None) };
         match self.describe(&[ResourceSpecifier::Broker(broker)], "read the settings of a broker") {
             // A managed service may refuse the whole request.
-            Err(failure) if !failure.may_pass() => Ok(None),
+            Err(failure) if !failure.is_transient() => Ok(None),
             described => Ok(described?.pop().flatten()),
         }
     }
@@ -212,7 +219,8 @@ impl TopicAdmin {
 }
 
 pub fn gone(topic: &str) -> Failure {
-    Failure::passing(format!("topic {topic} is gone"), "find what deletes it")
+    Failure::transient(Code::TopicDeleted, format!("topic {topic} is gone"), "find what deletes it")
+        .with_topic(topic)
 }
 
 pub fn options() -> AdminOptions {

@@ -1,6 +1,7 @@
 //! What a stream must act on in the config server's oplog.
 
 use crate::checkpoint::CONFIG_SHARD;
+use crate::code::Code;
 use crate::event::{Filter, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::{DecodeError, Entry, Handover, PLACEMENT_NAMESPACES, SHARDS_NAMESPACE, ShardChange};
@@ -41,7 +42,8 @@ impl News {
             Ok(news)
         };
         read().map_err(|error: DecodeError| {
-            Failure::lasting(
+            Failure::fatal(
+                Code::OplogEntryInvalid,
                 format!("the config server's oplog entry at {ts} is not understood: {error}"),
                 "use a newer optail; nothing is lost",
             )

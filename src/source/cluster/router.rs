@@ -9,6 +9,7 @@ use tokio::sync::Mutex;
 
 use super::clock::Clock;
 use crate::checkpoint::{CONFIG_SHARD, ShardAddress};
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::raw::DocumentBuf;
@@ -40,7 +41,8 @@ impl Router {
         }
         let version = hello.get_i32("maxWireVersion").map_err(|error| member.unexpected_reply(error))?;
         if version < OLDEST_WIRE_VERSION {
-            return Err(Failure::lasting(
+            return Err(Failure::fatal(
+                Code::MongodbUnsupported,
                 format!("the sharded cluster at {} is older than MongoDB 6.0", member.address()),
                 "upgrade it: before 6.0, the oplog does not give the shard key of an insert",
             ));
@@ -93,7 +95,11 @@ impl Router {
         let find = RawDocumentBuf::try_from(&find).map_err(|error| self.member.unexpected_reply(error))?;
         let listed = self.read_config(find).await?.ok_or_else(|| {
             let time = after.unwrap_or_default();
-            Failure::passing(format!("the cluster's clock has yet to reach {time}"), "wait, or start earlier")
+            Failure::transient(
+                Code::ClusterNotReady,
+                format!("the cluster's clock has yet to reach {time}"),
+                "wait, or start earlier",
+            )
         })?;
         let address = |shard: &RawDocumentBuf| {
             Ok(ShardAddress {
@@ -143,7 +149,9 @@ impl Router {
         let find =
             rawdoc! { "find": "collections", "filter": filter, "readConcern": { "level": "majority" } };
         let found = self.read_config(find).await?;
-        found.ok_or_else(|| Failure::passing("config.collections cannot be read yet", "try again"))
+        found.ok_or_else(|| {
+            Failure::transient(Code::ClusterNotReady, "config.collections cannot be read yet", "try again")
+        })
     }
 
     /// All that a `find` or an `aggregate` gives, or `None` if it cannot be had as of the time that it asks for.
@@ -173,6 +181,7 @@ impl Router {
 
     fn denial(&self, action: &str) -> Failure {
         Failure::denied(
+            Code::MongodbUnauthorized,
             format!("the mongos at {} does not let this account {action}", self.address()),
             "give the --username and password of a user who has the role `clusterMonitor`",
         )

@@ -4,6 +4,7 @@ use bson::doc;
 
 use super::Router;
 use crate::checkpoint::CONFIG_SHARD;
+use crate::code::Code;
 use crate::config::Start;
 use crate::event::{Cut, Timestamp};
 use crate::failure::{Failure, Result};
@@ -36,7 +37,11 @@ pub async fn resolve(topology: &Topology, router: &Router, start: Start) -> Resu
     // The config server's oplog tells of the shards that are added after the cut, but of none before.
     let listed = router.shards(Some(cut.position.reached()).filter(|&time| time != Timestamp::ZERO)).await?;
     match listed.iter().find(|shard| !topology.has_shard(&shard.name)) {
-        Some(added) => Err(Failure::passing(format!("{added} has just been added"), "try again")),
+        Some(added) => Err(Failure::transient(
+            Code::ClusterNotReady,
+            format!("{added} has just been added"),
+            "try again",
+        )),
         None => Ok(cut),
     }
 }

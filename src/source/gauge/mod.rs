@@ -16,6 +16,7 @@ pub use self::watched::watched_entries;
 use super::error::{CHECK_ADDRESS, refused};
 use super::member::{Member, Oldest, max_time_ms};
 use super::{Roster, Seat, start};
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::order::Role;
@@ -82,7 +83,7 @@ impl Gauge {
         let mut seats = roster.seats().to_vec();
         let addresses = Vec::from_iter(seats.iter().map(|seat| seat.member.address()));
         let cause = format!("cannot reach MongoDB: no member of {addresses:?} can be read");
-        let mut outcome = Err(Failure::passing(cause, CHECK_ADDRESS));
+        let mut outcome = Err(Failure::transient(Code::MongodbUnreachable, cause, CHECK_ADDRESS));
         seats.retain(Seat::is_readable);
         seats.sort_by_key(|seat| Reverse((seat.role == Some(Role::Primary), seat.last_write())));
         for seat in seats {

@@ -10,6 +10,7 @@ use mongodb::action::Action;
 use tokio::time::{sleep, timeout};
 
 use crate::checkpoint::ShardAddress;
+use crate::code::Code;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::{Document, Malformed};
@@ -260,7 +261,11 @@ impl Scanner {
     }
 
     fn trouble(&self, what: &str) -> Failure {
-        Failure::passing(format!("MongoDB at {} {what}", self.address()), CHECK_ADDRESS)
+        Failure::transient(
+            Code::SnapshotReadFailed,
+            format!("MongoDB at {} {what}", self.address()),
+            CHECK_ADDRESS,
+        )
     }
 }
 

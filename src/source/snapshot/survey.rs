@@ -6,6 +6,7 @@ use bson::doc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mongodb::Client;
 
+use crate::code::Code;
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::snapshot::{Rename, Wanted};
@@ -37,7 +38,8 @@ pub async fn survey(
     let before = member.pulse().await?;
     let time = if topology.is_cluster() { topology.fresh_last_write().await? } else { before.last_write };
     if time < position {
-        return Err(Failure::passing(
+        return Err(Failure::transient(
+            Code::MemberBehind,
             format!("{topology} has yet to reach {position}"),
             "check that it replicates",
         ));
@@ -59,7 +61,8 @@ pub async fn await_rename(topology: &Topology, Rename { from, at }: &Rename) -> 
     while router.has_name_from_before(from, *at).await? {
         if began.elapsed() > RENAME_PATIENCE {
             let from = Namespace::parse(from.as_bytes());
-            return Err(Failure::passing(
+            return Err(Failure::transient(
+                Code::CollectionChanged,
                 format!("the cluster has yet to finish the rename of {from}, so its copy cannot begin"),
                 "check that every shard has a primary",
             ));
@@ -90,7 +93,8 @@ async fn await_commit(roster: &Roster, member: &Member, term: i64, time: Timesta
             return Ok(());
         }
         if is_decided || freshest(roster).await?.member.address() != member.address() {
-            return Err(Failure::passing(
+            return Err(Failure::transient(
+                Code::PrimaryChanged,
                 "the set changed its primary while the collections to copy were listed",
                 "check that it keeps one",
             ));

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::{Message, Offset};
 use tokio::sync::watch;
 
 use crate::checkpoint::Register;
+use crate::code::Code;
 use crate::config::Terms;
 use crate::failure::{Failure, Result};
 use crate::sink::kafka::client::{Clients, Feedback, REQUEST_TIMEOUT, renew_password};
@@ -59,7 +60,7 @@ impl Board {
                         view.contents.absorb(&settings, &record);
                         view.through = record.offset() + 1;
                     }),
-                    Some(Err(KafkaError::MessageConsumption(Code::Authentication))) => {
+                    Some(Err(KafkaError::MessageConsumption(KafkaCode::Authentication))) => {
                         renew_password(&settings, reader.client())
                     }
                     // The client keeps trying, and a unit that waits for it says so.
@@ -124,7 +125,11 @@ impl Board {
                 .and_then(Result::ok)
                 .ok_or_else(|| {
                     let cause = format!("topic {} is not being read", self.clients.settings.checkpoint_topic);
-                    Failure::passing(cause, "check the brokers, and that an ACL allows Read on it")
+                    Failure::transient(
+                        Code::CheckpointTopicStalled,
+                        cause,
+                        "check the brokers, and that an ACL allows Read on it",
+                    )
                 })?;
         }
         Ok(())
@@ -162,8 +167,10 @@ fn position(reader: &BaseConsumer<Feedback>) -> i64 {
 }
 
 pub(super) fn deleted(topic: &str) -> Failure {
-    Failure::lasting(
+    Failure::fatal(
+        Code::TopicDeleted,
         format!("topic {topic} has been deleted or cut short, and the pool's checkpoints with it"),
         "restart every daemon with its state folder, which has a recent copy; the last events may come again",
     )
+    .with_topic(topic)
 }

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tokio::sync::{mpsc, oneshot};
 
 use super::PoolMember;
+use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
 use crate::sink::kafka::KafkaOutput;
@@ -123,8 +124,8 @@ fn attend(member: &BaseConsumer<Listener>) {
     loop {
         let Some(Err(error)) = member.poll(POLL_TIME) else { continue };
         let event = match error.rdkafka_error_code() {
-            Some(Code::UnknownTopicOrPartition) => GroupEvent::TopicMissing,
-            Some(Code::Authentication) => {
+            Some(KafkaCode::UnknownTopicOrPartition) => GroupEvent::TopicMissing,
+            Some(KafkaCode::Authentication) => {
                 renew_password(&member.context().settings, member.client());
                 continue;
             }
@@ -140,14 +141,14 @@ fn attend(member: &BaseConsumer<Listener>) {
     }
 }
 
-fn is_refusal(code: Code) -> bool {
+fn is_refusal(code: KafkaCode) -> bool {
     matches!(
         code,
-        Code::GroupAuthorizationFailed
-            | Code::TopicAuthorizationFailed
-            | Code::InvalidSessionTimeout
-            | Code::InconsistentGroupProtocol
-            | Code::GroupMaxSizeReached
+        KafkaCode::GroupAuthorizationFailed
+            | KafkaCode::TopicAuthorizationFailed
+            | KafkaCode::InvalidSessionTimeout
+            | KafkaCode::InconsistentGroupProtocol
+            | KafkaCode::GroupMaxSizeReached
     )
 }
 
@@ -155,7 +156,8 @@ impl Tenure {
     /// The coordinator takes an offset only from a current member, and a member rejoins only after its revocations.
     pub(super) fn confirm(&self) -> Result<()> {
         let over = |detail: &str| {
-            Failure::passing(
+            Failure::transient(
+                Code::TaskUnconfirmed,
                 format!("the pool does not confirm that this daemon has the unit{detail}"),
                 "check the brokers",
             )

@@ -18,6 +18,7 @@ use super::claim::Claim;
 use super::ledger::{Ledger, TERMS_KEY};
 use super::sink::KafkaSink;
 use crate::checkpoint::{Checkpoint, CopyRequest, Register};
+use crate::code::Code;
 use crate::config::{PoolMode, Terms};
 use crate::failure::{Failure, Result, Severity};
 use crate::sink::Sink;
@@ -102,8 +103,13 @@ impl KafkaOutput {
             Some(shard) => {
                 let open =
                     register.live_unit(shard).filter(|_| register.division().is_some_and(|it| !it.closed));
-                let gone =
-                    || Failure::passing("the unit is no longer part of the stream", "wait for it to stop");
+                let gone = || {
+                    Failure::transient(
+                        Code::TaskObsolete,
+                        "the unit is no longer part of the stream",
+                        "wait for it to stop",
+                    )
+                };
                 Some(open.ok_or_else(gone)?.clone())
             }
         };
@@ -140,7 +146,7 @@ impl KafkaOutput {
     pub fn check_pool_has_left(&self) -> Result<()> {
         match Ledger::new(&self.clients).visible_checkpoint() {
             Ok(latest) if latest.pooled => {}
-            Err(failure) if failure.severity != Severity::Damage => return Err(failure),
+            Err(failure) if failure.severity != Severity::Corrupt => return Err(failure),
             // A damaged checkpoint stops a pool too, and the caller reports or replaces it.
             _ => return Ok(()),
         }
@@ -150,7 +156,8 @@ impl KafkaOutput {
         if daemons.is_empty() {
             return Ok(());
         }
-        Err(Failure::lasting(
+        Err(Failure::fatal(
+            Code::PoolRunning,
             format!("a pool is running the stream {:?}: {daemons:?}", self.clients.settings.stream_name()),
             "drain its daemons first (one that was killed counts until the group's timeout), or join it with --pool",
         ))

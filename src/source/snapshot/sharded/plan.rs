@@ -6,6 +6,7 @@ use futures_util::future::try_join_all;
 use mongodb::Client;
 
 use super::keys::{is_descending, is_hashed};
+use crate::code::Code;
 use crate::event::Namespace;
 use crate::failure::Failure;
 use crate::raw::{Document, Value};
@@ -53,8 +54,13 @@ impl Scanner {
         shards: &[(String, Scanner)],
     ) -> Result<(String, Natural), Miss> {
         let scanner = shards.iter().find(|(shard, _)| *shard == name).map(|(_, scanner)| scanner);
-        let absent =
-            || Failure::passing(format!("no member of shard {name:?} can be read"), "bring one back");
+        let absent = || {
+            Failure::transient(
+                Code::NoEligibleMember,
+                format!("no member of shard {name:?} can be read"),
+                "bring one back",
+            )
+        };
         let (scanner, process) = scanner.and_then(|it| Some((it, it.process?))).ok_or_else(absent)?;
         Ok((name, scanner.natural(target, process.to_hex()).await?))
     }
@@ -73,12 +79,14 @@ impl Scanner {
         let namespace = Namespace::parse(target.name.as_bytes());
         let indexes = self.member.call(10 * self.member.patience(), list).await?.map_err(|_| {
             Failure::denied(
+                Code::MongodbUnauthorized,
                 format!(
                     "the mongos at {} does not let this account list the indexes of {namespace}",
                     self.address()
                 ),
                 "grant it `listIndexes` there, as the role `read` does; nothing is lost",
             )
+            .with_ns(namespace.full_name())
         })?;
         let usable = indexes
             .iter()
@@ -86,7 +94,13 @@ impl Scanner {
         let is_clustered = indexes.iter().any(|index| index.get_bool("clustered").unwrap_or(false));
         usable.min_by_key(|key| key.fields().count()).map(|key| (key, is_clustered)).ok_or_else(|| {
             let cause = format!("{namespace} has no index on its shard key, which a snapshot reads by");
-            Failure::lasting(cause, "create that index, or --exclude the collection; nothing is lost").into()
+            Failure::fatal(
+                Code::SnapshotIndexMissing,
+                cause,
+                "create that index, or --exclude the collection; nothing is lost",
+            )
+            .with_ns(namespace.full_name())
+            .into()
         })
     }
 }

@@ -3,6 +3,7 @@
 use bson::{RawArrayBuf, RawDocumentBuf, cstr, rawdoc};
 
 use super::keys::{literal, raw};
+use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::Failure;
 use crate::raw::{Document, DocumentBuf, Value};
@@ -140,7 +141,7 @@ impl Routing<'_> {
         let read = found.iter().map(|found| read(Document::new(found.as_bytes()).ok()?));
         read.collect::<Option<_>>().ok_or_else(|| {
             let cause = format!("config.{collection} has a document that is not understood");
-            Failure::lasting(cause, "use a newer optail; nothing is lost").into()
+            Failure::fatal(Code::MongodbReplyInvalid, cause, "use a newer optail; nothing is lost").into()
         })
     }
 }
