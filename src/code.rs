@@ -198,7 +198,7 @@ codes! {
     PoolLeft = "pool-left",
     TaskAssigned = "task-assigned",
     TaskReleased = "task-released",
-    StreamDivided = "stream-divided",
+    StreamSplit = "stream-split",
 
     // The process.
     StartupFailed = "startup-failed",
@@ -210,7 +210,6 @@ codes! {
     DaemonBusy = "daemon-busy",
     RequestRejected = "request-rejected",
     Panic = "panic",
-    Restart = "restart",
     StopUnconfirmed = "stop-unconfirmed",
     StreamStarted = "stream-started",
     StreamProgress = "stream-progress",

@@ -17,14 +17,14 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::admin::Progress;
-use crate::checkpoint::Checkpoint;
 use crate::code::Code;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::pipeline::SnapshotRequest;
-use crate::retry::until_accepted;
+use crate::runtime::until_accepted;
+use crate::snapshot::SnapshotRequest;
+use crate::state::Checkpoint;
 use crate::status::{Monitor, Status};
+use crate::telemetry::Progress;
 
 /// A checkpoint with many copies under way can take megabytes.
 const MAX_LINE_BYTES: u64 = 64 << 20;

@@ -13,11 +13,9 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 /// A daemon sends failures to commands that may be of another version, so the serialized names must not change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Severity {
-    /// It may pass: try again from the durable checkpoint.
+    /// Try again from the durable checkpoint.
     #[serde(rename = "Passing")]
     Transient,
-    /// Nothing is wrong, but the pipeline must be built again.
-    Routine,
     #[serde(rename = "Lasting")]
     Fatal,
     /// MongoDB does not know the account, or it lacks a privilege.
@@ -102,17 +100,13 @@ impl Failure {
     }
 
     pub fn is_transient(&self) -> bool {
-        matches!(self.severity, Severity::Transient | Severity::Routine)
+        self.severity == Severity::Transient
     }
 
     pub fn exit_code(&self) -> u8 {
         match self.severity {
             Severity::OutputClosed => 0,
-            Severity::Transient
-            | Severity::Routine
-            | Severity::Fatal
-            | Severity::Denied
-            | Severity::Corrupt => 1,
+            Severity::Transient | Severity::Fatal | Severity::Denied | Severity::Corrupt => 1,
             Severity::Usage => 2,
             Severity::Gap => 3,
         }

@@ -22,32 +22,34 @@
 
 #![warn(missing_docs)]
 
-mod admin;
 #[cfg(test)]
 mod architecture;
 mod check;
-mod checkpoint;
 mod cli;
 mod code;
 mod config;
 mod consumer;
 mod control;
-mod dump;
+mod daemon;
 mod event;
 mod failure;
 mod format;
+mod kafka;
+mod mongo;
 mod oplog;
 mod order;
-mod overview;
 mod pipeline;
 mod pool;
 mod raw;
-mod retry;
 mod route;
+mod runtime;
 mod sink;
 mod snapshot;
 mod source;
+mod state;
 mod status;
+mod store;
+mod telemetry;
 #[cfg(test)]
 mod testing;
 mod verify;

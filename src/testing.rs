@@ -1,8 +1,10 @@
 //! Shared by the unit tests.
 
+use clap::{Args, FromArgMatches};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::config::{Flags, Settings};
 use crate::event::Filter;
 
 /// The same cases on every run.
@@ -41,4 +43,11 @@ pub fn damaged(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
         }
         bytes
     })
+}
+
+/// The settings of `optail run` with these flags.
+pub fn settings(flags: &[&str]) -> Settings {
+    let matches =
+        Flags::augment_args(clap::Command::new("optail")).get_matches_from([&["optail"], flags].concat());
+    Settings::new(Flags::from_arg_matches(&matches).unwrap()).unwrap()
 }

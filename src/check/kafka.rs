@@ -2,19 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::report::{counted, listed};
 use super::{Report, in_time};
-use crate::checkpoint::Checkpoint;
 use crate::code::Code;
-use crate::config::{Delivery, KafkaSettings, Settings, Terms};
+use crate::config::{Delivery, KafkaSettings, PoolSettings, Settings};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
-use crate::pipeline::{Routes, blocking};
-use crate::retry::retrying;
-use crate::sink::{Destination, KafkaOutput, Output, Rehearsal, TopicFacts};
-use crate::source::Inventory;
+use crate::kafka::{Brokers, DryRun, TopicFacts};
+use crate::mongo::Inventory;
+use crate::pipeline::Routes;
+use crate::runtime::{blocking, outcome_of, retrying};
+use crate::sink::Destination;
+use crate::state::Checkpoint;
 
 const LARGEST_DOCUMENT: usize = 16 << 20;
 
@@ -26,8 +29,8 @@ const ANY_NEW_TOPIC: &str = "*";
 
 pub struct Kafka {
     settings: KafkaSettings,
-    output: Arc<KafkaOutput>,
-    rehearsal: Arc<Rehearsal>,
+    output: Arc<Brokers>,
+    rehearsal: Arc<DryRun>,
 }
 
 impl Kafka {
@@ -36,18 +39,18 @@ impl Kafka {
         let attempt = move || {
             let settings = settings.clone();
             blocking(move || {
-                let reached = Output::reach(settings.clone(), Arc::default())?;
-                let (Some(settings), Output::Kafka(output)) = (settings, reached) else { return Ok(None) };
-                let rehearsal = Arc::new(output.rehearse()?);
+                let Some(settings) = settings else { return Ok(None) };
+                let output = Brokers::connect(settings.clone(), Arc::default())?;
+                let rehearsal = Arc::new(output.dry_run()?);
                 Ok(Some(Self { settings, output, rehearsal }))
             })
         };
         let task = tokio::spawn(in_time("reaching Kafka", retrying(false, attempt)));
-        async { task.await.unwrap_or_else(|ended| std::panic::resume_unwind(ended.into_panic())) }
+        async { outcome_of(task.await).await }
     }
 
-    pub fn output(&self) -> Output {
-        Output::Kafka(Arc::clone(&self.output))
+    pub fn brokers(&self) -> &Arc<Brokers> {
+        &self.output
     }
 
     pub fn report_brokers(&self, report: &mut Report) {
@@ -62,16 +65,15 @@ impl Kafka {
     /// Returns Kafka's copy of the checkpoint, if the topic can be read.
     pub async fn examine_checkpoint_topic(&self, report: &mut Report) -> Option<Option<Checkpoint>> {
         let topic = &self.settings.checkpoint_topic;
-        let exists =
-            report.require(self.ask("trying the checkpoint topic", Rehearsal::checkpoint_topic).await);
-        report.require(self.ask("making a producer", Rehearsal::producer).await);
+        let exists = report.require(self.ask("trying the checkpoint topic", DryRun::checkpoint_topic).await);
+        report.require(self.ask("making a producer", DryRun::producer).await);
         if !exists? {
             report.ok(&format!("topic {topic} can be created"));
             return Some(None);
         }
         let output = Arc::clone(&self.output);
-        let copy =
-            report.require(self.ask("reading the checkpoint topic", move |_| output.read_copy()).await)?;
+        let copy = report
+            .require(self.ask("reading the checkpoint topic", move |_| output.read_checkpoint()).await)?;
         report.ok(&format!("topic {topic} holds {} checkpoint", if copy.is_some() { "a" } else { "no" }));
         Some(copy)
     }
@@ -79,8 +81,8 @@ impl Kafka {
     /// A pool's settings, and a pool that is running, can be known only from a checkpoint topic that exists.
     pub async fn examine_pool(&self, settings: &Settings, has_run: bool, report: &mut Report) {
         let (output, is_member) = (Arc::clone(&self.output), self.settings.pool.is_some());
-        let terms = Arc::new(Terms::of(settings));
-        let question = move |rehearsal: &Rehearsal| match (is_member, has_run) {
+        let terms = Arc::new(PoolSettings::of(settings));
+        let question = move |rehearsal: &DryRun| match (is_member, has_run) {
             (true, true) => rehearsal.pool_topic().and(output.agreed_terms(&terms).map(drop)),
             (true, false) => rehearsal.pool_topic(),
             (false, true) => output.check_pool_has_left(),
@@ -93,7 +95,7 @@ impl Kafka {
 
     pub async fn examine_transactions(&self, report: &mut Report) {
         if self.settings.delivery == Delivery::ExactlyOnce
-            && report.require(self.ask("starting transactions", Rehearsal::transactions).await).is_some()
+            && report.require(self.ask("starting transactions", DryRun::transactions).await).is_some()
         {
             report.ok("Kafka can start transactions, for --delivery exactly-once");
         }
@@ -113,7 +115,7 @@ impl Kafka {
             topic: topic.clone(),
             contested: None,
             namespace: String::new(),
-            gets_bare_diffs: false,
+            gets_partial_updates: false,
             key_schema_bytes: 0,
         }));
 
@@ -126,8 +128,8 @@ impl Kafka {
                 break;
             }
             let (name, destination) = (&destination.topic, destination.clone());
-            let question = move |it: &Rehearsal| {
-                it.event_topic(&it.topic_of(&destination)?, destination.gets_bare_diffs)
+            let question = move |it: &DryRun| {
+                it.event_topic(&it.topic_of(&destination)?, destination.gets_partial_updates)
             };
             match self.ask("trying a topic", question).await {
                 Ok(facts) => topics.push(facts),
@@ -194,7 +196,7 @@ impl Kafka {
     async fn ask<T: Send + 'static>(
         &self,
         step: &str,
-        question: impl FnOnce(&Rehearsal) -> Result<T> + Clone + Send + 'static,
+        question: impl FnOnce(&DryRun) -> Result<T> + Clone + Send + 'static,
     ) -> Result<T> {
         let attempt = || {
             let (rehearsal, question) = (Arc::clone(&self.rehearsal), question.clone());
@@ -210,8 +212,8 @@ fn destinations_of<'a>(settings: &Settings, collections: impl Iterator<Item = &'
     for name in collections {
         let destination = &routes.get(Namespace::parse(name.as_bytes())).destination;
         let known = destinations.entry(destination.unique_name().to_owned());
-        known.or_insert_with(|| Destination::clone(destination)).gets_bare_diffs |=
-            destination.gets_bare_diffs;
+        known.or_insert_with(|| Destination::clone(destination)).gets_partial_updates |=
+            destination.gets_partial_updates;
     }
     destinations.into_values().collect()
 }

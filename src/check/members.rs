@@ -8,9 +8,9 @@ use super::{Report, in_time};
 use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::Failure;
+use crate::mongo::{Deployment, ServerDescription, Shard, Topology, untested};
 use crate::order::{Follow, Role};
-use crate::retry::retrying;
-use crate::source::{Deployment, Seat, Shard, Topology, untested};
+use crate::runtime::retrying;
 
 pub struct MongoDb {
     pub deployment: Arc<Deployment>,
@@ -53,9 +53,9 @@ pub fn place(shard: &Shard) -> String {
 }
 
 async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
-    let (seats, place) = (shard.roster.roll_call().await, place(shard));
+    let (members, place) = (shard.replica_set.discovered_members().await, place(shard));
     let mut knows_a_primary = false;
-    for (seat, answer) in seats.iter().zip(join_all(seats.iter().map(ask)).await) {
+    for (seat, answer) in members.iter().zip(join_all(members.iter().map(ask)).await) {
         let address = seat.member.address();
         let (version, has_primary) = match answer {
             Ok(answer) => answer,
@@ -96,7 +96,7 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
             format!("{place}the set has no primary, and only majority-committed writes are published");
         report.warn(Code::NoMajority, &cause, "bring the missing members back");
     }
-    let lacks = |role| seats.iter().all(|seat| seat.role != Some(role));
+    let lacks = |role| members.iter().all(|seat| seat.role != Some(role));
     let missing = match follow {
         Follow::Primary if lacks(Role::Primary) => Some("primary"),
         Follow::Secondary if lacks(Role::Secondary) => Some("secondary"),
@@ -109,7 +109,7 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
             "bring one up, or use --follow all",
         ));
     }
-    if shard.roster.identity.id.is_none() {
+    if shard.replica_set.identity.id.is_none() {
         report.warn(
             Code::MongodbUnauthorized,
             &format!(
@@ -122,9 +122,9 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
 }
 
 /// Its version, and whether it knows of a primary.
-async fn ask(seat: &Seat) -> Result<(String, bool), Failure> {
-    match &seat.trouble {
+async fn ask(seat: &ServerDescription) -> Result<(String, bool), Failure> {
+    match &seat.failure {
         Some(trouble) => Err(Failure::clone(trouble)),
-        None => Ok((seat.member.version().await?, seat.member.sight(None).await?.knows_a_primary)),
+        None => Ok((seat.member.version().await?, seat.member.describe(None).await?.knows_a_primary)),
     }
 }

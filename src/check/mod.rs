@@ -13,16 +13,17 @@ mod rules;
 mod start;
 mod stored;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::kafka::Kafka;
 pub use self::report::Report;
-use crate::checkpoint::Checkpoint;
 use crate::code::Code;
 use crate::config::Settings;
+use crate::daemon::check_rules;
 use crate::failure::{Failure, Result};
-use crate::pipeline::{check_key, check_rules, checkpoint_to_resume};
-use crate::sink::Output;
+use crate::pipeline::{checkpoint_to_resume, unless_corrupt};
+use crate::pool::check_record_key;
 
 /// A little more than the longest that one request takes to fail by itself, with a better message.
 const STEP_LIMIT: Duration = Duration::from_secs(12);
@@ -40,11 +41,17 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
     let mut inventory = None;
     if let Some(mongodb) = &mongodb {
         report.require(in_time(LISTING, mongodb.deployment.resolve_names(settings, false)).await);
-        let output = kafka.as_ref().map_or(Output::Stdout, Kafka::output);
+        let brokers = kafka.as_ref().map(Kafka::brokers);
         report.require(
-            in_time("checking the rules", check_rules(settings, &mongodb.deployment, &output)).await,
+            in_time("checking the rules", check_rules(settings, &mongodb.deployment, brokers)).await,
         );
-        report.require(in_time("checking the shard keys", check_key(settings, &mongodb.deployment)).await);
+        report.require(
+            in_time(
+                "checking the shard keys",
+                check_record_key(settings, mongodb.deployment.collections_sharded_beyond_id()),
+            )
+            .await,
+        );
         // Without it, patterns, pre-images and topics would go unchecked, and the check must not pass.
         inventory =
             report.require(in_time(LISTING, mongodb.deployment.inventory(&settings.decoder.filter)).await);
@@ -59,8 +66,7 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         None => settings.kafka.is_none().then_some(None),
     };
     let has_run = matches!(copy, Some(Some(_)));
-    let local = local
-        .and_then(|local| report.require(Checkpoint::unless_damaged(local, copy.iter().flatten().next())));
+    let local = local.and_then(|local| report.require(unless_corrupt(local, copy.iter().flatten().next())));
     let both_were_read = local.is_some() && copy.is_some();
     let local = local.flatten();
     // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
@@ -71,7 +77,8 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         None => local.clone().unwrap_or_default(),
     };
     let belongs = mongodb.as_ref().is_some_and(|mongodb| {
-        let vetted = report.require(mongodb.deployment.vet_for_run(&checkpoint, settings.on_history_lost));
+        let vetted = report
+            .require(mongodb.deployment.check_identity_or_restore(&checkpoint, settings.on_history_lost));
         if let Some(Some(loss)) = &vetted {
             report.warn(loss.code, &loss.cause, "none is needed, as --on-history-lost accepts the gap");
         }
@@ -81,7 +88,10 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         kafka.examine_pool(settings, has_run, report).await;
         kafka.examine_transactions(report).await;
     }
-    let output = kafka.as_ref().map(Kafka::output).or(settings.kafka.is_none().then_some(Output::Stdout));
+    let output = kafka
+        .as_ref()
+        .map(|kafka| Some(Arc::clone(kafka.brokers())))
+        .or(settings.kafka.is_none().then_some(None));
     let checkpoint = match output {
         Some(output) => start::in_scope(settings, output, checkpoint, has_run, local.as_ref(), report).await,
         None => checkpoint,

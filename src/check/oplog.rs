@@ -5,13 +5,15 @@ use futures_util::future::join_all;
 use super::Report;
 use super::members::place;
 use super::report::counted;
-use crate::checkpoint::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
 use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings};
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
+use crate::mongo::{Oldest, Shard};
 use crate::order::Role;
-use crate::source::{LostHistory, Oldest, Reach, RolledBack, Shard};
+use crate::source::oplog::{CursorError, try_cursor};
+use crate::source::{LostHistory, RolledBack};
+use crate::state::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
 
 const HOUR: u32 = 3600;
 
@@ -36,31 +38,38 @@ pub struct Trial {
 
 impl Trial {
     pub async fn run(settings: &Settings, shard: &Shard, start: Option<Position>) -> Self {
-        let seats = shard.roster.roll_call().await;
-        let (up, down): (Vec<_>, Vec<_>) = seats.iter().partition(|seat| seat.trouble.is_none());
-        let tries = up.iter().map(async |seat| -> Result<(Oldest, Reach)> {
+        let members = shard.replica_set.discovered_members().await;
+        let (up, down): (Vec<_>, Vec<_>) = members.iter().partition(|seat| seat.failure.is_none());
+        let tries = up.iter().map(async |seat| -> Result<(Oldest, Result<(), CursorError>)> {
             let oldest = seat.member.oldest().await?;
             let start = start.unwrap_or(Position::Time { ts: seat.last_write().max(oldest.ts) });
-            Ok((oldest, seat.member.try_oplog(&shard.roster.identity, &settings.decoder, start).await))
+            Ok((
+                oldest,
+                try_cursor(&seat.member, &shard.replica_set.identity, &settings.decoder, start).await,
+            ))
         });
         let unheard = down.iter().map(|seat| seat.member.address().to_owned()).collect();
         let mut trial = Self { unheard, ..Self::default() };
         for (seat, outcome) in up.iter().zip(join_all(tries).await) {
             let (oldest, reach) = outcome.map_or_else(
-                |failure| (None, Reach::Failed(failure)),
+                |failure| (None, Err(CursorError::Failed(failure))),
                 |(oldest, reach)| (Some(oldest), reach),
             );
             trial.oldest = trial.oldest.into_iter().chain(oldest).min_by_key(|oldest| oldest.ts);
             match reach {
-                Reach::Whole => trial.has_start = true,
-                Reach::Lacks => {}
-                Reach::RolledBack(rolled_back) => trial.rolled_back = Some(rolled_back),
-                Reach::Foreign(reason) => trial.foreign = Some(reason),
-                Reach::Failed(failure) if failure.is_transient() => {
+                Ok(()) => trial.has_start = true,
+                Err(CursorError::Expired { .. }) => {}
+                Err(CursorError::RolledBack(rolled_back)) => trial.rolled_back = Some(rolled_back),
+                Err(CursorError::Foreign(reason)) => {
+                    trial.foreign = Some(format!("{} {reason}", seat.member.address()))
+                }
+                Err(CursorError::Failed(failure)) if failure.is_transient() => {
                     trial.unheard.push(seat.member.address().to_owned());
                     trial.failures.push((failure, false));
                 }
-                Reach::Failed(failure) => trial.failures.push((failure, seat.role == Some(Role::Primary))),
+                Err(CursorError::Failed(failure)) => {
+                    trial.failures.push((failure, seat.role == Some(Role::Primary)))
+                }
             }
         }
         trial
@@ -74,7 +83,7 @@ impl Trial {
         start: Option<(&str, Position)>,
         report: &mut Report,
     ) {
-        let newest = shard.roster.last_write();
+        let newest = shard.replica_set.last_write();
         // Members tend to fail alike, so only the gravest is told.
         self.failures.sort_by_key(|(failure, is_decisive)| (!is_decisive, failure.is_transient()));
         let has_failed = !self.failures.is_empty();

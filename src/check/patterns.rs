@@ -5,7 +5,7 @@ use super::report::{counted, listed};
 use crate::code::Code;
 use crate::config::Settings;
 use crate::event::Namespace;
-use crate::source::Inventory;
+use crate::mongo::Inventory;
 
 pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) {
     let filter = &settings.decoder.filter;

@@ -8,15 +8,14 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::members::MongoDb;
 use super::report::{counted, listed};
 use super::{Report, in_time};
-use crate::checkpoint::{Checkpoint, Resumption};
 use crate::code::Code;
 use crate::config::{FullDocument, OnHistoryLost, OnMissingImage, Settings, Start};
-use crate::event::Namespace;
+use crate::event::{Collection, Namespace};
 use crate::failure::{Failure, Result};
+use crate::mongo::{Inventory, Shard};
 use crate::route::{Plan, Rule};
-use crate::snapshot::{ScanChoice, Wanted};
-use crate::source::snapshot::glance;
-use crate::source::{Collection, Inventory, Shard};
+use crate::snapshot::list_uncommitted;
+use crate::state::{Checkpoint, CollectionSelector, Resumption, ScanChoice};
 
 const FINDS_AT_ONCE: usize = 16;
 
@@ -33,7 +32,7 @@ pub async fn examine(
         || images.full_document == FullDocument::Exact
         || settings.rules.list.iter().any(Rule::needs_pre_images)
     {
-        let finds = data_shards(mongodb).map(|shard| shard.try_find("config.system.preimages"));
+        let finds = data_shards(mongodb).map(|shard| try_find_on(shard, "config.system.preimages"));
         if report.require(try_join_all(finds).await).is_some_and(|tried| !tried.is_empty()) {
             report.ok("this account may read pre-images");
         }
@@ -59,32 +58,32 @@ async fn examine_snapshots(
 ) {
     let filter = &settings.decoder.filter;
     let mut snapshots = match checkpoint.resumption() {
-        Resumption::Nowhere => settings.from.unwrap_or(Start::Now).snapshots(),
+        Resumption::Unset => settings.from.unwrap_or(Start::Now).snapshots(),
         _ => checkpoint.snapshots.clone(),
     };
     snapshots.watch(filter);
     // `run` gives up the copy of a collection whose inserts it does not publish.
     let is_published = |it: Namespace<'_>| filter.watches(it) && settings.rules.plan(it).keeps("insert");
-    while let Some(name) = snapshots.next_job().and_then(|job| job.wanted.name()).map(str::to_owned)
+    while let Some(name) = snapshots.next_job().and_then(|job| job.selector.name()).map(str::to_owned)
         && !is_published(Namespace::parse(name.as_bytes()))
     {
         snapshots.note_drop(&name);
     }
     let is_due = snapshots.is_busy();
-    let wanted = match (snapshots.next_job(), snapshots.copies().first()) {
-        (Some(job), _) => job.wanted.clone(),
-        (None, Some(copy)) => Wanted::Named(copy.name.clone()),
-        (None, None) if settings.on_history_lost == OnHistoryLost::Snapshot => Wanted::All,
+    let wanted = match (snapshots.next_job(), snapshots.running().first()) {
+        (Some(job), _) => job.selector.clone(),
+        (None, Some(copy)) => CollectionSelector::Named(copy.name.clone()),
+        (None, None) if settings.on_history_lost == OnHistoryLost::Snapshot => CollectionSelector::All,
         (None, None) => return,
     };
     let try_copies = async {
-        let mut collections = glance(&mongodb.topology, filter, &wanted).await?;
+        let mut collections = list_uncommitted(&mongodb.topology, filter, &wanted).await?;
         collections.retain(Collection::holds_documents);
         if settings.snapshot.scan == ScanChoice::Natural && mongodb.topology.is_cluster() {
             let one_in_each_database =
                 BTreeMap::from_iter(collections.iter().map(|it| (it.namespace().db, &it.name)));
             for name in one_in_each_database.into_values() {
-                try_join_all(data_shards(mongodb).map(|shard| shard.try_find(name))).await?;
+                try_join_all(data_shards(mongodb).map(|shard| try_find_on(shard, name))).await?;
             }
         }
         Ok(collections.len())
@@ -147,8 +146,13 @@ async fn try_lookups(settings: &Settings, mongodb: &MongoDb, inventory: &Invento
         })
     });
     names.extend(stand_ins.map(|pattern| pattern.as_str()));
-    let entrance = mongodb.deployment.entrance().await?;
-    let finds = stream::iter(&names).map(|name| entrance.try_find(name));
+    let default_server = mongodb.deployment.default_server().await?;
+    let finds = stream::iter(&names).map(|name| default_server.try_find(name));
     finds.buffered(FINDS_AT_ONCE).try_collect::<()>().await?;
     Ok(names.len())
+}
+
+async fn try_find_on(shard: &Shard, name: &str) -> Result<()> {
+    let find = async { shard.replica_set.primary_preferred().await?.try_find(name).await };
+    find.await.map_err(|failure| shard.explain(failure))
 }

@@ -8,9 +8,10 @@ use super::report::{counted, listed};
 use super::{Report, in_time};
 use crate::code::Code;
 use crate::config::Settings;
+use crate::event::Collection;
 use crate::failure::Result;
+use crate::mongo::Inventory;
 use crate::route::{FieldCounts, FieldPath, FieldUse, Plan, Rule};
-use crate::source::{Collection, Inventory};
 
 /// A rule with a wildcard may match thousands.
 const COLLECTIONS_FOR_EACH_RULE: usize = 20;
@@ -58,7 +59,7 @@ async fn take_samples<'a>(
 ) -> Result<Samples<'a>> {
     let (mut samples, mut unreadable) = (Samples::new(), Vec::new());
     for collection in collections {
-        let read = async { mongodb.deployment.entrance().await?.sample(collection).await };
+        let read = async { mongodb.deployment.default_server().await?.sample(collection).await };
         match in_time("sampling documents", read).await? {
             Some(documents) => {
                 let fields = FieldCounts::of(documents.iter().map(|document| document.view()));

@@ -1,37 +1,41 @@
 //! Where the stream would start, and in which shards.
 
+use std::sync::Arc;
+
 use futures_util::future::join_all;
 
 use super::members::MongoDb;
 use super::oplog::Trial;
 use super::{Report, in_time};
-use crate::checkpoint::{Checkpoint, Resumption, Standing};
 use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
-use crate::event::{Cut, Pattern, Position};
+use crate::event::{GlobalPosition, Pattern, Position};
 use crate::failure::{Failure, Severity};
-use crate::pipeline::{blocking, fresh_start, scope_of};
-use crate::sink::Output;
-use crate::source::{self, Shard};
+use crate::kafka::Brokers;
+use crate::mongo::Shard;
+use crate::pipeline::fresh_start;
+use crate::runtime::blocking;
+use crate::source::oplog::{check_history, last_removal};
+use crate::state::{Checkpoint, Resumption, ShardPosition};
 
 /// The checkpoint as `run` would take it, which is none at all if that would start from `--from`.
 pub async fn in_scope(
     settings: &Settings,
-    output: Output,
+    brokers: Option<Arc<Brokers>>,
     mut checkpoint: Checkpoint,
     is_from_kafka: bool,
     local: Option<&Checkpoint>,
     report: &mut Report,
 ) -> Checkpoint {
-    if checkpoint.scope().is_none() || checkpoint.resumption() == Resumption::Nowhere {
+    if checkpoint.scope().is_none() || checkpoint.resumption() == Resumption::Unset {
         return checkpoint;
     }
-    let cluster = blocking(move || Ok(output.cluster()?.map(str::to_owned))).await;
+    let cluster = blocking(move || brokers.map(|it| it.cluster().map(str::to_owned)).transpose()).await;
     let Some(cluster) = report.require(cluster) else { return checkpoint };
     if let Some(cluster) = cluster.as_ref().filter(|_| is_from_kafka) {
         checkpoint = checkpoint.found_in(cluster);
     }
-    let Some(change) = checkpoint.enter_scope(scope_of(settings, cluster.as_deref()), local) else {
+    let Some(change) = checkpoint.enter_scope(settings.scope(cluster.as_deref()), local) else {
         return checkpoint;
     };
     if fresh_start(settings, &checkpoint, &change).is_some() {
@@ -56,23 +60,23 @@ pub async fn examine(
 ) {
     let mut shards = mongodb.topology.shards.clone();
     let resumption = checkpoint.map(Checkpoint::resumption);
-    let (what, standings) = match (resumption, settings.from.unwrap_or(Start::Now)) {
+    let (what, positions) = match (resumption, settings.from.unwrap_or(Start::Now)) {
         (None, _) => ("", Vec::new()),
-        (Some(Resumption::From(standings)), _) => {
-            shards.extend(removed_shards(settings, mongodb, &standings, report).await);
-            ("the checkpoint", standings)
+        (Some(Resumption::From(positions)), _) => {
+            shards.extend(removed_shards(settings, mongodb, &positions, report).await);
+            ("the checkpoint", positions)
         }
         (Some(Resumption::At(cut)), _) => {
             examine_cut(settings, mongodb, cut, false, report).await;
-            ("the checkpoint", mongodb.topology.standings_at(cut))
+            ("the checkpoint", mongodb.topology.positions_at(cut))
         }
-        (Some(Resumption::Nowhere), Start::At(cut)) => {
+        (Some(Resumption::Unset), Start::At(cut)) => {
             examine_cut(settings, mongodb, cut, true, report).await;
             // A mistyped event would otherwise be taken for another deployment's.
             let is_refused = report.has_failed_with(Severity::Usage) && cut.position.names_entry();
-            ("--from", if is_refused { Vec::new() } else { mongodb.topology.standings_at(cut) })
+            ("--from", if is_refused { Vec::new() } else { mongodb.topology.positions_at(cut) })
         }
-        (Some(Resumption::Nowhere), from) => {
+        (Some(Resumption::Unset), from) => {
             let from = match from {
                 Start::Earliest => "earliest",
                 Start::Snapshot => "snapshot",
@@ -84,7 +88,7 @@ pub async fn examine(
     };
 
     let mut start_in = |shard: &Shard| {
-        let stored = standings.iter().find(|standing| standing.number == shard.number)?;
+        let stored = positions.iter().find(|standing| standing.number == shard.number)?;
         Some(report.require(shard.resume(stored))?.position)
     };
     let starts = Vec::from_iter(shards.iter().map(&mut start_in));
@@ -95,7 +99,13 @@ pub async fn examine(
 }
 
 /// A start that was given by hand.
-async fn examine_cut(settings: &Settings, mongodb: &MongoDb, cut: Cut, is_flag: bool, report: &mut Report) {
+async fn examine_cut(
+    settings: &Settings,
+    mongodb: &MongoDb,
+    cut: GlobalPosition,
+    is_flag: bool,
+    report: &mut Report,
+) {
     if mongodb.absent.as_ref().is_none_or(|absent| !absent.is_empty()) {
         return;
     }
@@ -104,14 +114,12 @@ async fn examine_cut(settings: &Settings, mongodb: &MongoDb, cut: Cut, is_flag: 
     if is_flag
         && stops
         && cut.position.names_entry()
-        && let Err(failure) = source::check_history(topology, cut).await
+        && let Err(failure) = check_history(topology, cut).await
         && failure.severity == Severity::Usage
     {
         report.fail(failure);
     }
-    match in_time("searching the config server's oplog", source::last_removal(topology, cut.position.ts()))
-        .await
-    {
+    match in_time("searching the config server's oplog", last_removal(topology, cut.position.ts())).await {
         Ok(None) => {}
         Ok(Some(removal)) => {
             report.fail_if(stops, shard_gone(&format!("a shard that was removed at {removal}"), cut.position))
@@ -124,18 +132,18 @@ async fn examine_cut(settings: &Settings, mongodb: &MongoDb, cut: Cut, is_flag: 
 async fn removed_shards(
     settings: &Settings,
     mongodb: &MongoDb,
-    standings: &[Standing],
+    positions: &[ShardPosition],
     report: &mut Report,
 ) -> Vec<Shard> {
     let Some(absent) = &mongodb.absent else { return Vec::new() };
     let mut reached = Vec::new();
-    for standing in standings {
+    for standing in positions {
         let is_removed = |name: &String| !mongodb.topology.has_shard(name) && !absent.contains(name);
         let Some(address) = standing.shard.as_ref().filter(|address| is_removed(&address.name)) else {
             continue;
         };
         match mongodb.deployment.shard(address.clone()).await {
-            Ok(shard) if shard.roster.identity.is_same_as(&standing.set) => reached.push(shard),
+            Ok(shard) if shard.replica_set.identity.is_same_as(&standing.set) => reached.push(shard),
             Err(failure) if failure.severity == Severity::Denied => report.fail(failure),
             _ => report.fail_if(
                 settings.on_history_lost == OnHistoryLost::Stop,

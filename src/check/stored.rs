@@ -6,12 +6,13 @@ use std::{fs, io};
 use nix::unistd::{AccessFlags, access};
 
 use super::Report;
-use crate::checkpoint::{Checkpoint, OpenError, Store};
 use crate::code::Code;
 use crate::config::Settings;
 use crate::control;
 use crate::failure::{Failure, Result, Severity};
+use crate::state::Checkpoint;
 use crate::status::http;
+use crate::store::{OpenError, StateDirectory};
 
 /// Returns what it holds, if it can be read. Damage is left to the caller if Kafka may have a copy.
 pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<Result<Option<Checkpoint>>> {
@@ -48,7 +49,7 @@ async fn local_checkpoint(Settings { name, state_dir, .. }: &Settings) -> Result
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             Err(OpenError::InUse(state_dir.clone()).into())
         }
-        Err(_) => Ok((Store::peek(state_dir, name)?.0, false)),
+        Err(_) => Ok((StateDirectory::peek(state_dir, name)?.0, false)),
     }
 }
 

@@ -6,21 +6,22 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use crate::checkpoint::{Checkpoint, OpenError, Resumption, SetIdentity, Standing, Store};
 use crate::code::Code;
 use crate::config::{Settings, Start};
 use crate::control;
-use crate::event::Cut;
+use crate::event::GlobalPosition;
 use crate::failure::{Failure, Result, Severity};
-use crate::pipeline::blocking;
-use crate::retry::retrying;
-use crate::sink::{KafkaOutput, Output};
-use crate::snapshot::Snapshots;
-use crate::source::{self, Deployment};
+use crate::kafka::Brokers;
+use crate::mongo::Deployment;
+use crate::pipeline::unless_corrupt;
+use crate::runtime::{blocking, retrying, unix_millis};
+use crate::source::oplog::resolve_start;
+use crate::state::{Checkpoint, Resumption, SetIdentity, ShardPosition, Snapshots};
+use crate::store::{CheckpointStore, OpenError, StateDirectory};
 
 pub async fn show(settings: &Settings) -> Result<()> {
     let local = local_checkpoint(settings).await;
-    let copy = match with_kafka(settings, KafkaOutput::read_copy).await {
+    let copy = match with_kafka(settings, Brokers::read_checkpoint).await {
         // An outage is just when an operator asks.
         Err(failure) if failure.is_transient() && matches!(local, Ok(Some(_))) => {
             warn!(
@@ -32,7 +33,7 @@ pub async fn show(settings: &Settings) -> Result<()> {
         }
         copy => copy?.flatten(),
     };
-    let local = Checkpoint::unless_damaged(local, copy.as_ref())?;
+    let local = unless_corrupt(local, copy.as_ref())?;
     let checkpoint = Checkpoint::choose(local, copy).unwrap_or_default();
     let sets = describe_sets(&checkpoint);
     if sets.is_empty() {
@@ -45,13 +46,14 @@ pub async fn show(settings: &Settings) -> Result<()> {
         );
     }
     let mut shown = json!({ "name": settings.name, "sets": sets });
-    if let Some(cut) = checkpoint.cut() {
+    if let Some(cut) = checkpoint.global_position() {
         shown["position"] = cut.argument().into();
     }
     if checkpoint.snapshots.is_busy() {
-        let copies = checkpoint.snapshots.copies().iter();
-        let copies = copies
-            .map(|copy| json!({ "namespace": copy.name, "copied": copy.copied, "expected": copy.expected }));
+        let copies = checkpoint.snapshots.running().iter();
+        let copies = copies.map(
+            |copy| json!({ "namespace": copy.name, "copied": copy.documents, "expected": copy.expected }),
+        );
         shown["snapshot"] = json!({ "copying": Vec::from_iter(copies) });
     }
     // A reader that has gone is no failure.
@@ -61,7 +63,7 @@ pub async fn show(settings: &Settings) -> Result<()> {
 
 /// A position that was set by hand has no set until a run has met one.
 fn describe_sets(checkpoint: &Checkpoint) -> Vec<Value> {
-    let describe = |set: Option<&SetIdentity>, cut: Cut| {
+    let describe = |set: Option<&SetIdentity>, cut: GlobalPosition| {
         json!({
             "replicaSet": set.map(|set| &set.name),
             "replicaSetId": set.and_then(|set| set.id.as_ref()),
@@ -70,39 +72,39 @@ fn describe_sets(checkpoint: &Checkpoint) -> Vec<Value> {
             "time": cut.position.ts().date(),
         })
     };
-    let describe_standing = |standing: &Standing| {
-        let mut shown = describe(Some(&standing.set), standing.cut());
+    let describe_standing = |standing: &ShardPosition| {
+        let mut shown = describe(Some(&standing.set), standing.global_position());
         standing.shard.iter().for_each(|shard| shown["shard"] = shard.name.clone().into());
         shown
     };
     match checkpoint.resumption() {
-        Resumption::Nowhere => Vec::new(),
+        Resumption::Unset => Vec::new(),
         Resumption::At(cut) => vec![describe(None, cut)],
-        Resumption::From(standings) => standings.iter().map(describe_standing).collect(),
+        Resumption::From(positions) => positions.iter().map(describe_standing).collect(),
     }
 }
 
 /// With no `start`, forgets the position.
 pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
-    let store = Store::open(&settings.state_dir)?;
+    let store = StateDirectory::open(&settings.state_dir)?;
     let cut = match start {
         Some(start) => Some(resolve(settings, start).await?),
         None => None,
     };
     // This is the way out of a damaged checkpoint, so one that cannot be read does not stop it.
     let local = replaceable(store.load(&settings.name))?;
-    let copy = replaceable(with_kafka(settings, KafkaOutput::read_copy).await)?.flatten();
+    let copy = replaceable(with_kafka(settings, Brokers::read_checkpoint).await)?.flatten();
     let before = Checkpoint::choose(local, copy).unwrap_or_default();
-    let mut moved = before.moved_by_hand(cut);
+    let mut moved = before.moved_by_hand(cut, unix_millis());
     if start == Some(Start::Snapshot) {
         moved.snapshots = Snapshots::of_everything();
     }
 
     let copy = moved.clone();
-    with_kafka(settings, move |kafka| kafka.write_copy(&copy)).await?;
+    with_kafka(settings, move |kafka| kafka.write_checkpoint(&copy)).await?;
     store.save(&settings.name, &moved)?;
     store.sync()?;
-    if let Some(cut) = before.cut() {
+    if let Some(cut) = before.global_position() {
         info!(
             code = %Code::CheckpointPrevious,
             "the checkpoint was {}; `optail checkpoint set {}` goes back there",
@@ -143,13 +145,10 @@ fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
 }
 
 /// Only `now` and `earliest` need the server.
-async fn resolve(settings: &Settings, start: Start) -> Result<Cut> {
+async fn resolve(settings: &Settings, start: Start) -> Result<GlobalPosition> {
     match start {
         Start::At(cut) => Ok(cut),
-        _ => {
-            source::resolve_start(&Deployment::discover(&settings.login).await?.topology().await?, start)
-                .await
-        }
+        _ => resolve_start(&Deployment::discover(&settings.login).await?.topology().await?, start).await,
     }
 }
 
@@ -158,7 +157,7 @@ async fn local_checkpoint(settings: &Settings) -> Result<Option<Checkpoint>> {
     if !state_dir.exists() {
         return Ok(None);
     }
-    match Store::open(state_dir) {
+    match StateDirectory::open(state_dir) {
         Ok(store) => {
             let (checkpoint, names) = (store.load(name)?, store.names());
             if checkpoint.is_none() && !names.is_empty() {
@@ -185,14 +184,11 @@ async fn local_checkpoint(settings: &Settings) -> Result<Option<Checkpoint>> {
 /// `None` without `--kafka`.
 async fn with_kafka<T: Send + 'static>(
     settings: &Settings,
-    work: impl FnOnce(&KafkaOutput) -> Result<T> + Clone + Send + 'static,
+    work: impl FnOnce(&Brokers) -> Result<T> + Clone + Send + 'static,
 ) -> Result<Option<T>> {
     let attempt = || {
         let (kafka, work) = (settings.kafka.clone(), work.clone());
-        blocking(move || match Output::reach(kafka, Arc::default())? {
-            Output::Kafka(kafka) => work(&kafka).map(Some),
-            Output::Stdout => Ok(None),
-        })
+        blocking(move || kafka.map(|kafka| work(&*Brokers::connect(kafka, Arc::default())?)).transpose())
     };
     retrying(false, attempt).await
 }

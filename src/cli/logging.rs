@@ -12,16 +12,16 @@ use tracing_subscriber::fmt::format::{DefaultVisitor, FormatFields, Writer};
 use tracing_subscriber::prelude::*;
 
 use super::json_log::{self, JsonLines};
-use crate::admin::meter::{self, AboveBars};
 use crate::code::Code;
 use crate::config::LogFormat;
 use crate::failure::Failure;
+use crate::telemetry::progress_bars::{self, AboveBars};
 
 /// Only optail's own messages are logged, at any level: a library's could hold a secret or a document.
 pub fn start(level: tracing::Level, format: LogFormat) {
     let is_json = format == LogFormat::Json;
     if is_json {
-        meter::hide_bars();
+        progress_bars::hide_bars();
         json_log::report_panics();
     }
     let colours = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();

@@ -19,8 +19,8 @@ use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand}
 
 use crate::code::Code;
 use crate::config::{self, Flags, LogFormat, PatternList, Settings, Start};
+use crate::daemon;
 use crate::failure::{Failure, Result, Severity};
-use crate::pipeline;
 
 /// Change data capture for MongoDB: follows the oplog and publishes change events to Kafka or stdout
 #[derive(Parser)]
@@ -165,7 +165,7 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
             Command::Status { watch, .. } => status::show(&settings, matches, watch).await,
             Command::Drain { .. } => run::drain(&settings).await,
             Command::Check(_) => check::print_findings(settings).await,
-            Command::Replay { file, .. } => pipeline::replay(settings, &file).await,
+            Command::Replay { file, .. } => daemon::replay(settings, &file).await,
             Command::Snapshot { collections, .. } => snapshot::request(&settings, &collections).await,
             Command::Verify(arguments) => verify::run(settings, arguments).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,

@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
-use crate::admin::Progress;
-use crate::checkpoint::Store;
 use crate::code::Code;
 use crate::config::Settings;
+use crate::control;
+use crate::daemon::Daemon;
 use crate::failure::{Failure, Result, Severity};
-use crate::overview::Overview;
-use crate::pipeline::{Shutdown, Stream, blocking};
-use crate::sink::Output;
-use crate::status::{Monitor, http};
-use crate::{control, pool};
+use crate::pipeline::LocalCheckpoint;
+use crate::runtime::{Shutdown, blocking};
+use crate::status::{Monitor, Overview, http};
+use crate::store::{CheckpointStore, StateDirectory};
+use crate::telemetry::{Progress, RunningTasks};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
 /// The most that a power cut, or damage to the database, sets the checkpoint in the state folder back.
@@ -22,7 +22,7 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(settings: Settings) -> Result<()> {
     let (stopper, shutdown) = Shutdown::on_signals()?;
-    let store = Arc::new(Store::open(&settings.state_dir)?);
+    let store = Arc::new(StateDirectory::open(&settings.state_dir)?);
     // Only from here on, as a panic of sled at a damaged database has been caught and overcome.
     let _exit_on_panic = super::logging::exit_on_panic();
     let progress = Arc::new(Progress::default());
@@ -31,7 +31,7 @@ pub async fn run(settings: Settings) -> Result<()> {
         Err(failure) if failure.severity == Severity::Corrupt && settings.kafka.is_some() => {}
         loaded => progress.set_checkpoint(loaded?),
     }
-    let overview = Arc::new(Overview::default());
+    let overview = Arc::new(Overview::new(RunningTasks::showing_snapshots(settings.framing())));
     let monitor = Monitor::start(&settings, &progress, &overview);
     if let Some(address) = &settings.http {
         http::serve(address, monitor.clone()).await?;
@@ -40,19 +40,21 @@ pub async fn run(settings: Settings) -> Result<()> {
         control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || stopper.finish());
 
     let streaming = async {
-        let connecting =
-            Stream::connect(settings, Arc::clone(&store), Arc::clone(&progress), overview, requests);
-        match shutdown.unless_requested(connecting).await.transpose()? {
-            Some(stream) => serve(Arc::new(stream), &shutdown).await,
-            None => Ok(()),
-        }
+        let local = LocalCheckpoint::new(store.clone(), &settings.name);
+        let connecting = Daemon::connect(settings, local, Arc::clone(&progress), overview);
+        let Some(daemon) = shutdown.unless_requested(connecting).await.transpose()? else { return Ok(()) };
+        tokio::spawn(log_progress(Arc::clone(&progress)));
+        daemon
+            .run(requests, &shutdown)
+            .await
+            .inspect(|()| info!(code = %Code::Stopped, "stopped; {progress}"))
     };
     let ended = tokio::select! {
         ended = streaming => ended,
         failure = keep_syncing(&store) => Err(failure),
     };
     let synced = store.sync();
-    if let (Err(_), Some(cut)) = (&synced, progress.checkpoint().and_then(|it| it.cut())) {
+    if let (Err(_), Some(cut)) = (&synced, progress.checkpoint().and_then(|it| it.global_position())) {
         warn!(
             code = %Code::CheckpointNotSaved,
             "the checkpoint may be lost; `optail checkpoint set {}` restores its position",
@@ -62,19 +64,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     ended.and(synced)
 }
 
-async fn serve(stream: Arc<Stream>, shutdown: &Shutdown) -> Result<()> {
-    tokio::spawn(log_progress(Arc::clone(&stream.progress)));
-    match (&stream.output, stream.settings.kafka.as_ref().and_then(|kafka| kafka.pool)) {
-        (Output::Kafka(kafka), Some(pool)) => {
-            pool::serve(Arc::clone(&stream), Arc::clone(kafka), pool.weight, shutdown).await?
-        }
-        _ => stream.run(shutdown).await?,
-    }
-    info!(code = %Code::Stopped, "stopped; {}", stream.progress);
-    Ok(())
-}
-
-async fn keep_syncing(store: &Arc<Store>) -> Failure {
+async fn keep_syncing(store: &Arc<StateDirectory>) -> Failure {
     loop {
         tokio::time::sleep(SYNC_INTERVAL).await;
         let store = Arc::clone(store);

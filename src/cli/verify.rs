@@ -12,8 +12,8 @@ use crate::code::Code;
 use crate::config::{Flags, PatternList, Settings};
 use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
-use crate::retry::retrying;
-use crate::source::Deployment;
+use crate::mongo::Deployment;
+use crate::runtime::retrying;
 use crate::verify::{self, Finding};
 
 #[derive(Args)]

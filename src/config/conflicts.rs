@@ -21,7 +21,7 @@ impl Settings {
     pub(super) fn check(&self) -> Result<()> {
         let rules = &self.rules.list;
         let debezium = self.format == Format::Debezium;
-        let bare_diffs = self.images.leaves_bare_diffs();
+        let bare_diffs = self.images.leaves_partial_updates();
         let documents_alone = self.rules.value == RecordValue::Document
             || rules.iter().any(|rule| rule.value == Some(RecordValue::Document));
         let policy = self.kafka.as_ref().and_then(|kafka| kafka.topic_options.get("cleanup.policy"));

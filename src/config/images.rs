@@ -27,7 +27,7 @@ pub struct ImageSettings {
 
 impl ImageSettings {
     /// Whether an update to a document that still exists can be published without that document.
-    pub fn leaves_bare_diffs(self) -> bool {
+    pub fn leaves_partial_updates(self) -> bool {
         match self.full_document {
             FullDocument::Off => true,
             FullDocument::Lookup => false,

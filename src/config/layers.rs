@@ -256,7 +256,7 @@ fn key_value_pairs(prefix: &str, table: toml::Table) -> Option<Vec<String>> {
 mod tests {
     use super::*;
     use crate::config::{Settings, Start};
-    use crate::event::{Cut, Timestamp};
+    use crate::event::{GlobalPosition, Timestamp};
     use crate::format::JsonMode;
 
     fn layered(arguments: &[&str], variables: &[(&str, &str)], file: &str) -> Result<Flags> {
@@ -309,7 +309,7 @@ mod tests {
             (flags.name.as_str(), flags.state_dir.to_str(), flags.json),
             ("a", Some("b"), JsonMode::Canonical)
         );
-        assert_eq!(flags.from, Some(Start::At(Cut::before(Timestamp::new(60, 0)))));
+        assert_eq!(flags.from, Some(Start::At(GlobalPosition::before(Timestamp::new(60, 0)))));
     }
 
     #[test]

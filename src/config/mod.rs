@@ -6,40 +6,41 @@ mod flags;
 mod images;
 mod kafka;
 mod layers;
-mod moment;
+mod pool_settings;
 mod rules;
 mod secret;
 mod selection;
 mod snapshot;
-mod terms;
+mod start;
 mod unmatched;
 mod uri;
 
 use std::path::PathBuf;
 
-#[cfg(test)]
-pub use flags::KafkaFlags;
-pub use flags::{DEFAULT_NAME, Delivery, Flags, Format, LogFormat, OnHistoryLost, PoolMode};
-pub use images::{FullDocument, ImageSettings, OnMissingImage};
-pub use kafka::KafkaSettings;
-pub use layers::gather;
-pub use moment::{Start, Until};
-pub use selection::{Exists, PatternList, Selection};
-pub use snapshot::SnapshotSettings;
-pub use terms::Terms;
-pub use unmatched::{Finding, Unmatched};
-pub use uri::Login;
-
+pub use self::flags::{DEFAULT_NAME, Delivery, Flags, Format, LogFormat, OnHistoryLost, PoolMode};
+pub use self::images::{FullDocument, ImageSettings, OnMissingImage};
+pub use self::kafka::KafkaSettings;
+pub use self::layers::gather;
+pub use self::pool_settings::PoolSettings;
 use self::selection::check_is_no_regex;
+pub use self::selection::{Exists, PatternList, Selection};
+pub use self::snapshot::SnapshotSettings;
+pub use self::start::{Start, Until};
+pub use self::unmatched::{Finding, Unmatched};
+pub use self::uri::Login;
 use crate::code::Code;
-use crate::event::{Filter, Pattern};
+use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
 use crate::format::debezium::Schemas;
 use crate::format::key::RecordKey;
 use crate::oplog::Decoder;
 use crate::order::Follow;
-use crate::route::{Doubt, HashKey, Purpose, RecordValue, Rules, Topics};
+use crate::route::{Doubt, HashKey, Purpose, RecordValue, Rule, Rules, TopicTemplate, Topics};
+use crate::state::{OutputName, Scope};
+
+#[cfg(test)]
+pub use flags::KafkaFlags;
 
 const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 
@@ -69,6 +70,15 @@ pub struct Settings {
     pub topics: Topics,
     /// `None` for stdout.
     pub kafka: Option<KafkaSettings>,
+}
+
+/// The form in which the output takes events.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Framing {
+    /// One line for each event, end to end in a buffer.
+    Lines,
+    /// Records with a key, a topic and a partition.
+    Keyed,
 }
 
 impl Settings {
@@ -129,6 +139,33 @@ impl Settings {
 
     pub fn pool_mode(&self) -> PoolMode {
         self.kafka.as_ref().and_then(|kafka| kafka.pool).map_or(PoolMode::Off, |pool| pool.mode)
+    }
+
+    pub fn framing(&self) -> Framing {
+        if self.kafka.is_some() { Framing::Keyed } else { Framing::Lines }
+    }
+
+    /// Otherwise the collection gets no snapshot, and the account need not be able to read it.
+    pub fn publishes_inserts(&self, namespace: Namespace<'_>) -> bool {
+        self.decoder.filter.watches(namespace) && self.rules.plan(namespace).keeps("insert")
+    }
+
+    /// What is watched and where it goes. `cluster` is that of the Kafka output. The order of the patterns makes no
+    /// difference.
+    pub fn scope(&self, cluster: Option<&str>) -> Scope {
+        let spelt = |template: &TopicTemplate| template.to_string().replace("{name}", &self.name);
+        let routed = |rule: &Rule| Some((rule.collections.clone(), spelt(rule.topic.as_ref()?)));
+        let output = cluster.map_or(OutputName::Stdout, |cluster| OutputName::Kafka {
+            cluster: cluster.to_owned(),
+            topic: spelt(&self.topics.template),
+            rules: self.rules.list.iter().filter_map(routed).collect(),
+        });
+        let mut filter = self.decoder.filter.clone();
+        for patterns in [&mut filter.include, &mut filter.exclude] {
+            patterns.sort_by(|one, another| one.as_str().cmp(another.as_str()));
+            patterns.dedup();
+        }
+        Scope { output, filter }
     }
 
     /// There is no server, so no format looks documents up by default.

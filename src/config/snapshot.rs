@@ -1,7 +1,7 @@
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, value_parser};
 
-use crate::snapshot::ScanChoice;
+use crate::state::ScanChoice;
 
 #[derive(Debug, Clone, Copy, Args)]
 #[command(next_help_heading = "Snapshots")]

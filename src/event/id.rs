@@ -1,13 +1,13 @@
 use std::fmt;
 use std::ops::Deref;
 
-use super::{Cut, Position, Timestamp};
+use super::{GlobalPosition, Position, Timestamp};
 
 /// In place of a shard, so that a copy sorts after every change at its time.
 const SNAPSHOT: u32 = u32::MAX;
 
 const CHANGE_LENGTH: usize = 34;
-const COPY_LENGTH: usize = CHANGE_LENGTH + 33;
+const SNAPSHOT_LENGTH: usize = CHANGE_LENGTH + 33;
 
 /// An event's `_id`. Its text is `TIME-SHARD-INDEX` in fixed-width hex, which sorts as the changes do, or
 /// `TIME-ffffffff-COPY-HASH` for the events of a snapshot.
@@ -22,7 +22,7 @@ pub struct EventId {
 }
 
 pub struct IdText {
-    digits: [u8; COPY_LENGTH],
+    digits: [u8; SNAPSHOT_LENGTH],
     length: usize,
 }
 
@@ -33,7 +33,7 @@ impl EventId {
     }
 
     #[inline]
-    pub fn of_copy(ts: Timestamp, number: u32, hash: u128) -> Self {
+    pub fn of_snapshot(ts: Timestamp, number: u32, hash: u128) -> Self {
         Self { ts, shard: SNAPSHOT, index: number, hash: hash.to_be_bytes() }
     }
 
@@ -49,7 +49,7 @@ impl EventId {
 
     #[inline]
     pub fn text(self) -> IdText {
-        let mut digits = [b'-'; COPY_LENGTH];
+        let mut digits = [b'-'; SNAPSHOT_LENGTH];
         write_hex(&self.ts.to_bits().to_be_bytes(), &mut digits[..16]);
         write_hex(&self.shard.to_be_bytes(), &mut digits[17..25]);
         write_hex(&self.index.to_be_bytes(), &mut digits[26..CHANGE_LENGTH]);
@@ -57,7 +57,7 @@ impl EventId {
             return IdText { digits, length: CHANGE_LENGTH };
         }
         write_hex(&self.hash, &mut digits[CHANGE_LENGTH + 1..]);
-        IdText { digits, length: COPY_LENGTH }
+        IdText { digits, length: SNAPSHOT_LENGTH }
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -72,13 +72,13 @@ impl EventId {
     }
 
     /// Only a change has a place of its own in the stream.
-    pub fn before(self) -> Cut {
-        Cut { shard: self.shard, position: Position::Within { ts: self.ts, index: self.index } }
+    pub fn before(self) -> GlobalPosition {
+        GlobalPosition { shard: self.shard, position: Position::Within { ts: self.ts, index: self.index } }
     }
 
-    pub fn after(self) -> Cut {
+    pub fn after(self) -> GlobalPosition {
         let (ts, next) = (self.ts, self.index.checked_add(1));
-        Cut {
+        GlobalPosition {
             shard: self.shard,
             position: next.map_or(Position::After { ts }, |index| Position::Within { ts, index }),
         }
@@ -121,7 +121,7 @@ mod tests {
     fn ids() -> impl Strategy<Value = EventId> {
         let word = || prop_oneof![0..3u32, any::<u32>()];
         (word(), word(), word(), any::<Option<u128>>()).prop_map(|(t, i, index, hash)| match hash {
-            Some(hash) => EventId::of_copy(Timestamp::new(t, i), index, hash),
+            Some(hash) => EventId::of_snapshot(Timestamp::new(t, i), index, hash),
             None => EventId::of_change(Timestamp::new(t, i), i % 3, index),
         })
     }
@@ -139,7 +139,7 @@ mod tests {
     #[test]
     fn a_copy_sorts_between_the_changes_at_its_time_and_the_next() {
         let [ts, next] = [1, 2].map(|increment| Timestamp::new(9, increment));
-        assert!(EventId::of_change(ts, u32::MAX - 1, u32::MAX) < EventId::of_copy(ts, 0, 0));
-        assert!(EventId::of_copy(ts, u32::MAX, u128::MAX) < EventId::of_change(next, 0, 0));
+        assert!(EventId::of_change(ts, u32::MAX - 1, u32::MAX) < EventId::of_snapshot(ts, 0, 0));
+        assert!(EventId::of_snapshot(ts, u32::MAX, u128::MAX) < EventId::of_change(next, 0, 0));
     }
 }

@@ -1,23 +1,26 @@
 //! The vocabulary: change events that borrow raw BSON, and the places in the stream where they stand.
 
-mod cut;
+mod batch;
+mod collection;
 mod filter;
+mod global_position;
 mod id;
 mod namespace;
 mod position;
 mod timestamp;
 mod update;
 
-pub use cut::{Cut, NO_SHARD, shard_number};
-pub use filter::{Filter, Pattern};
-pub use id::{EventId, hex_pair};
-pub use namespace::Namespace;
-pub use position::Position;
-pub use timestamp::Timestamp;
-pub use update::{Segment, UpdateDescription};
-
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+pub use self::batch::{CatalogChange, EventBatch, OperationId, PreImageId, ShardIndex, SourceEvent};
+pub use self::collection::Collection;
+pub use self::filter::{Filter, Pattern};
+pub use self::global_position::{GlobalPosition, NO_SHARD, shard_number};
+pub use self::id::{EventId, hex_pair};
+pub use self::namespace::Namespace;
+pub use self::position::Position;
+pub use self::timestamp::Timestamp;
+pub use self::update::{Segment, UpdateDescription};
 use crate::raw::{Document, DocumentBuf, Value};
 
 #[derive(Debug)]
@@ -41,11 +44,11 @@ pub struct Images<'a> {
 pub struct Commit<'a> {
     pub ts: Timestamp,
     pub wall_millis: Option<i64>,
-    pub transaction: Option<Transaction<'a>>,
+    pub transaction: Option<TransactionId<'a>>,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Transaction<'a> {
+pub struct TransactionId<'a> {
     pub session: Document<'a>,
     pub number: i64,
 }

@@ -54,10 +54,6 @@ impl Position {
         self.first_pending(commit).is_none()
     }
 
-    pub fn or_earlier(self, other: Self) -> Self {
-        std::cmp::min_by_key(self, other, Self::rank)
-    }
-
     pub fn or_later(self, other: Self) -> Self {
         std::cmp::max_by_key(self, other, Self::rank)
     }

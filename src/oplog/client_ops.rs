@@ -55,7 +55,7 @@ impl<'a> Operation<'a> {
         let body = result.or(self.o).ok_or(DecodeError::Field("o"))?;
         let key = DocumentBuf::of("_id", body.get("_id")?.ok_or(DecodeError::Field("_id"))?);
         let (o, o2) = if self.op == b"d" { (key.view(), None) } else { (body, Some(key.view())) };
-        Ok(Operation { ns: namespace.as_bytes(), o: Some(o), o2, ..*self }.copy())
+        Ok(Operation { ns: namespace.as_bytes(), o: Some(o), o2, ..*self }.to_document())
     }
 
     /// Like [`as_applied`](Self::as_applied), for consumers that are given updates but no replacements. The update stays
@@ -74,7 +74,8 @@ impl<'a> Operation<'a> {
         let had_document = update::describe(sent).is_ok_and(|update| has_older_field(result, &update));
         let (op, o) = if had_document || !keeps_inserts { (b"u", sent) } else { (b"i", result) };
         let key = DocumentBuf::of("_id", result.get("_id")?.ok_or(DecodeError::Field("_id"))?);
-        Ok(Operation { op, ns: namespace.as_bytes(), o: Some(o), o2: Some(key.view()), ..*self }.copy())
+        Ok(Operation { op, ns: namespace.as_bytes(), o: Some(o), o2: Some(key.view()), ..*self }
+            .to_document())
     }
 }
 

@@ -1,7 +1,7 @@
 //! What entries say of a sharded cluster: its shards, its transactions, and how its collections are sharded.
 
 use super::decode::Decoded;
-use super::{DecodeError, Decoder, Entry, Operation, Role, owned_text};
+use super::{DecodeError, Decoder, Entry, EntryRole, Operation, owned_text};
 use crate::event::{Change, Namespace};
 use crate::order::Effect;
 use crate::raw::{Document, DocumentBuf, Value};
@@ -45,7 +45,9 @@ impl Entry<'_> {
         match self.operation.command().ok()??.0 {
             b"commitTransaction" => Some(Phase::Committed),
             b"abortTransaction" => Some(Phase::Aborted),
-            _ if self.role == Role::Part => self.operation.o?.get("prepare").ok()?.map(|_| Phase::Prepared),
+            _ if self.role == EntryRole::Part => {
+                self.operation.o?.get("prepare").ok()?.map(|_| Phase::Prepared)
+            }
             _ => None,
         }
     }
@@ -72,7 +74,7 @@ impl Decoder {
         let urgent = || {
             let entry = Entry::parse(raw)?;
             let mut operations = entry.operations();
-            while entry.role == Role::Whole
+            while entry.role == EntryRole::Whole
                 && let Some(operation) = operations.next()?
             {
                 if operation.client_target().is_some() || self.decode(&operation)?.is_some() {
@@ -80,7 +82,7 @@ impl Decoder {
                 }
             }
             Ok::<_, DecodeError>(
-                matches!(entry.role, Role::Last { .. }) || entry.phase() == Some(Phase::Aborted),
+                matches!(entry.role, EntryRole::Last { .. }) || entry.phase() == Some(Phase::Aborted),
             )
         };
         urgent().unwrap_or(true)

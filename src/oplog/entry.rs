@@ -1,6 +1,6 @@
 use super::DecodeError;
 use super::known::{self, APPLIED_ATOMICALLY, APPLIED_SEPARATELY};
-use crate::event::{Commit, Namespace, Timestamp, Transaction};
+use crate::event::{Commit, Namespace, Timestamp, TransactionId};
 use crate::raw::{Document, DocumentBuf, Fields, MAX_DEPTH, Malformed, Value};
 
 /// One write: an entry's own, or one of those in its `applyOps`.
@@ -33,7 +33,7 @@ impl<'a> Operation<'a> {
     }
 
     /// A copy that outlives its entry, for [`read`](Self::read).
-    pub fn copy(self) -> DocumentBuf {
+    pub fn to_document(self) -> DocumentBuf {
         let mut raw = DocumentBuf::default();
         raw.push_text(b"op", self.op);
         raw.push_text(b"ns", self.ns);
@@ -117,7 +117,7 @@ impl<'a> Operation<'a> {
 
 /// The part that an entry plays in a commit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum EntryRole {
     /// It commits its own operations, and no others.
     Whole,
     /// It holds operations that a later entry may commit.
@@ -133,7 +133,7 @@ pub enum Role {
 #[derive(Debug, Clone, Copy)]
 pub struct Entry<'a> {
     pub commit: Commit<'a>,
-    pub role: Role,
+    pub role: EntryRole,
     pub(super) operation: Operation<'a>,
 }
 
@@ -152,7 +152,7 @@ impl<'a> Entry<'a> {
         })?;
         let ts = Timestamp::from_bits(ts.ok_or(DecodeError::Field("ts"))?);
         let mut entry =
-            Self { commit: Commit { ts, wall_millis, transaction: None }, role: Role::Whole, operation };
+            Self { commit: Commit { ts, wall_millis, transaction: None }, role: EntryRole::Whole, operation };
 
         if let Some((name @ (b"applyOps" | b"commitTransaction" | b"abortTransaction"), _)) =
             operation.command()?
@@ -162,22 +162,22 @@ impl<'a> Entry<'a> {
         {
             let (command, is_retryable) =
                 (operation.o.unwrap_or(Document::EMPTY), multi_op_type == Some(APPLIED_ATOMICALLY));
-            let transaction = session.zip(number).map(|(session, number)| Transaction { session, number });
+            let transaction = session.zip(number).map(|(session, number)| TransactionId { session, number });
             entry.operation.is_from_client = session.is_none()
                 && previous.is_none()
                 && multi_op_type.is_none()
                 && operation.is_nested_in_client_command();
             entry.commit.transaction = transaction.filter(|_| !is_retryable);
             entry.role = match link(previous, ts)? {
-                _ if name == b"abortTransaction" => Role::Whole,
-                _ if awaits_commit(command)? => Role::Part,
+                _ if name == b"abortTransaction" => EntryRole::Whole,
+                _ if awaits_commit(command)? => EntryRole::Part,
                 Some(previous) if is_retryable => match earlier_operations(command)? {
-                    0 => Role::Whole,
-                    count => Role::Last { previous, earlier_operations: Some(count) },
+                    0 => EntryRole::Whole,
+                    count => EntryRole::Last { previous, earlier_operations: Some(count) },
                 },
-                Some(previous) => Role::Last { previous, earlier_operations: None },
+                Some(previous) => EntryRole::Last { previous, earlier_operations: None },
                 None if name == b"commitTransaction" => return Err(DecodeError::Field("prevOpTime")),
-                None => Role::Whole,
+                None => EntryRole::Whole,
             };
         }
         Ok(entry)

@@ -10,21 +10,22 @@ mod cluster;
 mod command;
 mod decode;
 mod entry;
+mod failures;
 mod fill;
-mod handover;
 mod known;
+mod migration;
 #[cfg(test)]
 mod tests;
 mod update;
 
-pub use apply::apply;
-pub use cluster::{Phase, SHARDS_NAMESPACE, ShardChange};
-pub use decode::Decoder;
-pub use entry::{Entry, Operation, Role};
-pub use fill::FillStep;
-pub use handover::{ChunkMove, Handover, PLACEMENT_NAMESPACES};
-pub use update::{describe, is_array_diff};
-
+pub use self::apply::apply;
+pub use self::cluster::{Phase, SHARDS_NAMESPACE, ShardChange};
+pub use self::decode::Decoder;
+pub use self::entry::{Entry, EntryRole, Operation};
+pub use self::failures::{not_understood, unreadable_entry, unreadable_next};
+pub use self::fill::FillStep;
+pub use self::migration::{ChunkMigration, Migration, PLACEMENT_NAMESPACES};
+pub use self::update::{describe, is_array_diff};
 use crate::raw::{Malformed, Value};
 
 /// Why an entry was not understood. It never holds a document's contents.

@@ -2,7 +2,7 @@ use bson::{Bson, Document, doc};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::{DecodeError, Decoder, Entry, Handover, Role};
+use super::{DecodeError, Decoder, Entry, EntryRole, Migration};
 use crate::event::{Event, EventId, Images, Timestamp};
 use crate::format::debezium::{Envelope, Schemas};
 use crate::format::{Json, JsonMode, change_event, key};
@@ -65,7 +65,7 @@ fn description(entry: &Document) -> Value {
     events(entry).unwrap()[0]["updateDescription"].clone()
 }
 
-fn role(entry: &Document) -> Result<Role, DecodeError> {
+fn role(entry: &Document) -> Result<EntryRole, DecodeError> {
     Entry::parse(raw::Document::new(&bytes(entry))?).map(|entry| entry.role)
 }
 
@@ -176,10 +176,13 @@ fn moved_data_gives_no_event_whichever_level_says_so() {
 
 #[test]
 fn each_entry_of_a_transaction_knows_its_part() {
-    let last = Ok(Role::Last { previous: EARLIER, earlier_operations: None });
-    assert_eq!(role(&in_session(doc! { "applyOps": [] }, Timestamp::ZERO)), Ok(Role::Whole));
-    assert_eq!(role(&in_session(doc! { "applyOps": [], "partialTxn": true }, EARLIER)), Ok(Role::Part));
-    assert_eq!(role(&in_session(doc! { "applyOps": [], "prepare": true }, Timestamp::ZERO)), Ok(Role::Part));
+    let last = Ok(EntryRole::Last { previous: EARLIER, earlier_operations: None });
+    assert_eq!(role(&in_session(doc! { "applyOps": [] }, Timestamp::ZERO)), Ok(EntryRole::Whole));
+    assert_eq!(role(&in_session(doc! { "applyOps": [], "partialTxn": true }, EARLIER)), Ok(EntryRole::Part));
+    assert_eq!(
+        role(&in_session(doc! { "applyOps": [], "prepare": true }, Timestamp::ZERO)),
+        Ok(EntryRole::Part)
+    );
     assert_eq!(role(&in_session(doc! { "applyOps": [], "count": 5 }, EARLIER)), last);
     assert_eq!(role(&in_session(doc! { "commitTransaction": 1 }, EARLIER)), last);
     assert_eq!(role(&in_session(doc! { "commitTransaction": 1 }, TS)), Err(DecodeError::Field("prevOpTime")));
@@ -188,7 +191,7 @@ fn each_entry_of_a_transaction_knows_its_part() {
 #[test]
 fn a_retryable_batch_is_no_transaction() {
     let batch = with(in_session(doc! { "applyOps": [insert("a.b")] }, EARLIER), doc! { "multiOpType": 1 });
-    assert_eq!(role(&batch), Ok(Role::Whole));
+    assert_eq!(role(&batch), Ok(EntryRole::Whole));
     assert_eq!(events(&batch).unwrap()[0].get("txnNumber"), None);
 }
 
@@ -238,8 +241,8 @@ proptest! {
     }
 }
 
-fn handovers(entry: &Document) -> Result<Vec<Handover>, DecodeError> {
-    Entry::parse(raw::Document::new(&bytes(entry))?)?.handovers(&filter(&["a"], &[]))
+fn migrations(entry: &Document) -> Result<Vec<Migration>, DecodeError> {
+    Entry::parse(raw::Document::new(&bytes(entry))?)?.migrations(&filter(&["a"], &[]))
 }
 
 #[test]
@@ -255,20 +258,21 @@ fn of_the_chunks_in_an_entry_the_one_with_the_latest_history_has_moved() {
     };
     let moved =
         entry("c", "admin.$cmd", doc! { "applyOps": [chunk(&["to", "from"], 9), chunk(&["from"], 2)] });
-    let [moved] = &handovers(&moved).unwrap()[..] else { panic!("expected one") };
+    let [moved] = &migrations(&moved).unwrap()[..] else { panic!("expected one") };
     assert_eq!((moved.donor(), moved.may_go_to("to")), (Some("from"), true));
     assert_eq!(["from", "to", "other"].map(|shard| moved.concerns(shard)), [true, true, false]);
-    assert!(handovers(&chunk(&["to"], 9)).unwrap()[0].concerns("other"), "any shard may be its donor");
+    assert!(migrations(&chunk(&["to"], 9)).unwrap()[0].concerns("other"), "any shard may be its donor");
 
     let mut new = chunk(&["to"], 9);
     new.insert("op", "i");
     let (stayer, deleted) = (chunk(&["to", "from"], 2), entry("d", "config.chunks", doc! { "_id": 2 }));
     for no_move in [vec![stayer.clone(), stayer.clone()], vec![deleted, stayer], vec![new]] {
-        assert_eq!(handovers(&entry("c", "admin.$cmd", doc! { "applyOps": no_move })), Ok(Vec::new()));
+        assert_eq!(migrations(&entry("c", "admin.$cmd", doc! { "applyOps": no_move })), Ok(Vec::new()));
     }
 
-    let set =
-        |fields: Document| handovers(&entry("u", "config.chunks", doc! { "$v": 2, "diff": { "u": fields } }));
+    let set = |fields: Document| {
+        migrations(&entry("u", "config.chunks", doc! { "$v": 2, "diff": { "u": fields } }))
+    };
     assert_eq!(set(doc! { "lastmod": 1 }), Ok(Vec::new()));
     assert!(set(doc! { "shard": "to" }).is_err(), "a move in an unknown form must not pass unnoticed");
 }
@@ -278,10 +282,10 @@ fn only_a_change_of_place_of_what_is_watched_is_a_handover() {
     let set = |collection: &str, name: &str, field: &str| {
         let mut update = entry("u", collection, doc! { "$v": 2, "diff": { "u": { field: 1 } } });
         update.insert("o2", doc! { "_id": name });
-        handovers(&update).unwrap().pop()
+        migrations(&update).unwrap().pop()
     };
-    assert_eq!(set("config.collections", "a.b", "uuid"), Some(Handover::Collection("a.b".into())));
-    assert_eq!(set("config.databases", "a", "primary"), Some(Handover::Database("a".into())));
+    assert_eq!(set("config.collections", "a.b", "uuid"), Some(Migration::Collection("a.b".into())));
+    assert_eq!(set("config.databases", "a", "primary"), Some(Migration::Database("a".into())));
     assert_eq!(set("config.collections", "a.b", "allowMigrations"), None);
     assert_eq!(set("config.collections", "other.b", "uuid"), None);
 }

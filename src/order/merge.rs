@@ -62,7 +62,7 @@ impl<R: Run> Merge<R> {
     }
 
     /// How far the stream can go.
-    pub fn horizon(&self) -> R::Time {
+    pub fn watermark(&self) -> R::Time {
         self.inlets.iter().map(|inlet| inlet.through).min().expect("there is a shard")
     }
 

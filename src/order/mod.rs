@@ -1,15 +1,15 @@
 //! One stream out of several members, which all offer the same entries, and out of several shards, which do not.
 
+mod budget;
 mod choice;
+mod dedup;
 mod merge;
 mod moves;
-mod race;
-mod ration;
 #[cfg(test)]
 mod tests;
 
+pub use budget::BatchBudget;
 pub use choice::{Candidate, Follow, MAX_LAG_SECONDS, Role, choose};
+pub use dedup::{BatchBounds, Dedup, Lineage};
 pub use merge::{Merge, Run};
 pub use moves::{Effect, Moves, Write, moves};
-pub use race::{Lineage, Offer, Race};
-pub use ration::Ration;

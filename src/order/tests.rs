@@ -61,8 +61,8 @@ proptest! {
             let Some(oplog) = oplogs.get(shard) else { continue };
             let (from, through) = (merge.through(shard), merge.through(shard) + reach);
             merge.push(shard, Vec::from_iter(oplog.range(from.saturating_sub(overlap)..=through).copied()), through);
-            merged.extend(merge.entries(merge.horizon()).map(|(shard, run, place)| (run[place], shard)));
-            merge.release(merge.horizon());
+            merged.extend(merge.entries(merge.watermark()).map(|(shard, run, place)| (run[place], shard)));
+            merge.release(merge.watermark());
         }
         let mut all = Vec::from_iter(oplogs.iter().zip(0..).flat_map(|(oplog, shard)| oplog.iter().map(move |&ts| (ts, shard))));
         all.sort_unstable();
@@ -98,13 +98,13 @@ proptest! {
 #[test]
 fn a_ration_follows_the_size_of_entries_and_cuts_what_is_too_large() {
     let reply = |entries: usize, bytes_each: usize| Vec::from_iter((1..=entries).map(|n| n * bytes_each));
-    let alone = Ration::among(1);
+    let alone = BatchBudget::among(1);
     assert_eq!(
         (alone.entries, alone.keeps(&reply(4096, 4096)), alone.after(&reply(4096, 4096))),
         (4096, 4096, alone)
     );
 
-    let shared = Ration::among(128);
+    let shared = BatchBudget::among(128);
     assert_eq!((shared.entries, shared.after(&reply(128, 600))), (128, shared));
     assert_eq!(shared.after(&reply(128, 128)).entries, 1024);
     assert_eq!(shared.after(&reply(5, 128)), shared, "a short reply says nothing of what would fit");

@@ -1,68 +1,79 @@
-//! Turns events into records: lines for stdout, keyed and routed records for Kafka.
+//! The third stage: turns events into records, which are lines or else have keys and partitions.
 //!
-//! It changes nothing but the buffers that it returns, so any thread can encode any run of events.
+//! Encoding changes nothing but the buffers that it returns, so any thread can encode any slice of a batch.
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::preflight::check_spelling;
-use super::routes::Route;
-use super::stop::{Stopped, not_understood};
+use tracing::warn;
+
+use super::parallel::map_slices;
+use super::route::RoutedEvent;
+use super::route_cache::Route;
 use crate::code::Code;
-use crate::config::{Settings, Unmatched};
-use crate::event::{Change, DocumentKey, Event, Images};
+use crate::config::{Framing, Settings, Unmatched};
+use crate::event::{Change, DocumentKey, Event, EventId, Images};
 use crate::failure::{Failure, Result};
 use crate::format::debezium::Envelope;
-use crate::format::key::RecordKey;
-use crate::format::{Json, JsonMode, change_event, key};
-use crate::oplog::DecodeError;
+use crate::format::key::{self, RecordKey};
+use crate::format::{Json, JsonMode, change_event};
+use crate::oplog::{DecodeError, not_understood};
 use crate::raw::Malformed;
 use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, place};
+use crate::runtime::unix_millis;
 use crate::sink::{Destination, Record, Records};
+use crate::telemetry::Totals;
 
 /// Roughly what an event's own fields take.
 const EVENT_BYTES: usize = 256;
 
 /// An event, with all that it is published with.
-pub struct Publication<'a> {
+pub struct EnrichedEvent<'a> {
     pub event: &'a Event<'a>,
     pub route: &'a Route,
     pub images: Images<'a>,
     /// The images that pre-images give, whether or not they are published.
     pub exact: Images<'a>,
     /// The other end of a rename, if it has a topic of its own.
-    pub also_to: Option<Arc<Destination>>,
+    pub second_destination: Option<&'a Arc<Destination>>,
 }
 
-/// What became of a run of events.
+/// The event that could not be published, and why. All before it have been.
+pub struct FailedAt {
+    pub event: EventId,
+    pub failure: Failure,
+}
+
+/// What became of a slice of events.
 #[derive(Default)]
-pub struct Encoded<'a> {
-    /// Several only if a large record had to begin one of its own.
-    pub parts: Vec<Records>,
+struct EncodedSlice<'a> {
+    /// There are several only if a large record had to begin a part of its own.
+    parts: Vec<Records>,
     /// Those that had invalid UTF-8.
-    pub repaired: Vec<&'a Event<'a>>,
-    pub stopped: Option<Stopped>,
+    repaired: Vec<&'a Event<'a>>,
+    failed: Option<FailedAt>,
 }
 
-pub struct Encoder {
+pub struct Encoder<'a> {
     mode: JsonMode,
     key: RecordKey,
-    for_kafka: bool,
-    unmatched: Unmatched,
+    is_keyed: bool,
+    unmatched: &'a Unmatched,
+    totals: &'a Totals,
 }
 
 /// Where a document goes, and what it was partitioned by before this change, if that differs.
 type Places = (Placement, Option<KeyHash>);
 
-impl<'a> Publication<'a> {
+impl<'a> EnrichedEvent<'a> {
     #[inline]
-    pub fn new(event: &'a Event<'a>, route: &'a Route) -> Self {
-        Self { event, route, images: Images::default(), exact: Images::default(), also_to: None }
+    pub fn without_images(RoutedEvent { event, route, second_destination, .. }: &'a RoutedEvent<'a>) -> Self {
+        let (images, exact) = Default::default();
+        Self { event, route, images, exact, second_destination: second_destination.as_ref() }
     }
 
     /// An estimate of its record's size.
     #[inline]
-    pub fn weight(&self) -> usize {
+    pub fn size_hint(&self) -> usize {
         let body = match &self.event.change {
             Change::Update { description, logged, .. } => description.path_bytes() + logged.bytes().len(),
             change => change.document().map_or(0, |document| document.bytes().len()),
@@ -74,7 +85,7 @@ impl<'a> Publication<'a> {
         };
         let [before, after] =
             [self.images.before, self.images.after].map(|it| it.map_or(0, |it| it.bytes().len()));
-        // A Kafka record has the key twice.
+        // A keyed record has the key twice.
         EVENT_BYTES
             + self.route.envelope.as_ref().map_or(0, Envelope::bytes)
             + 2 * key
@@ -84,56 +95,81 @@ impl<'a> Publication<'a> {
     }
 }
 
-impl Encoder {
-    pub fn new(settings: &Settings) -> Self {
-        Self {
-            mode: settings.json,
-            key: settings.key,
-            for_kafka: settings.kafka.is_some(),
-            unmatched: settings.unmatched.clone(),
-        }
+impl<'s> Encoder<'s> {
+    pub fn new(settings: &'s Settings, totals: &'s Totals) -> Self {
+        let is_keyed = settings.framing() == Framing::Keyed;
+        Self { mode: settings.json, key: settings.key, is_keyed, unmatched: &settings.unmatched, totals }
     }
 
-    /// Adds the events to `records`, up to the first that fails. Of that one, no part is kept.
-    pub fn encode<'a>(&self, run: &[Publication<'a>], mut records: Records) -> Encoded<'a> {
-        let now_millis =
-            SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64);
-        let mut encoded = Encoded::default();
-        records.index.reserve(if self.for_kafka { run.len() } else { 0 });
-        for publication in run {
-            let (event, start, first_record) = (publication.event, records.bytes.len(), records.index.len());
-            match self.redact_and_append(publication, &mut records, now_millis) {
+    /// The records in parts, each with the id of its first event. The caller must stop at a failure.
+    pub fn encode(
+        &self,
+        events: &[EnrichedEvent<'_>],
+    ) -> impl Iterator<Item = Result<(EventId, Records), FailedAt>> {
+        let slices =
+            map_slices(events, EnrichedEvent::size_hint, |slice, bytes| self.encode_slice(slice, bytes));
+        slices.flat_map(|EncodedSlice { parts, repaired, failed }| {
+            repaired.into_iter().for_each(|event| self.report_repair(event));
+            parts.into_iter().filter_map(|part| Some(Ok((part.first?, part)))).chain(failed.map(Err))
+        })
+    }
+
+    /// It stops at the first event that fails, and keeps nothing of that one.
+    fn encode_slice<'a>(&self, slice: &[EnrichedEvent<'a>], size_hint: usize) -> EncodedSlice<'a> {
+        let (now_millis, mut encoded, mut records) =
+            (unix_millis(), EncodedSlice::default(), Records::default());
+        // JSON is somewhat larger than BSON.
+        records.bytes.reserve(size_hint + size_hint / 4);
+        records.index.reserve(if self.is_keyed { slice.len() } else { 0 });
+        for enriched in slice {
+            let (event, start, first_record) = (enriched.event, records.bytes.len(), records.index.len());
+            match self.redact_and_append(enriched, &mut records, now_millis) {
                 Ok(None) => continue,
                 Ok(Some(is_repaired)) => encoded.repaired.extend(is_repaired.then_some(event)),
                 Err(failure) => {
                     records.bytes.truncate(start);
-                    encoded.stopped = Some((event.id, failure));
+                    encoded.failed = Some(FailedAt { event: event.id, failure });
                     break;
                 }
             }
-            let is_copy = event.id.is_of_snapshot();
-            if self.for_kafka && start > 0 && records.bytes.len() - start >= Record::LARGE && !is_copy {
+            let is_of_snapshot = event.id.is_of_snapshot();
+            if self.is_keyed && start > 0 && records.bytes.len() - start >= Record::LARGE && !is_of_snapshot {
                 let large = records.split_off(start, first_record);
                 encoded.parts.push(std::mem::replace(&mut records, large));
             }
             records.first.get_or_insert(event.id);
             records.events += 1;
-            records.copies += u64::from(is_copy);
+            records.snapshot_events += u64::from(is_of_snapshot);
         }
         encoded.parts.push(records);
         encoded
+    }
+
+    #[cold]
+    fn report_repair(&self, event: &Event<'_>) {
+        let total = self.totals.repaired_events.add(1);
+        warn!(
+            code = %Code::InvalidUtf8,
+            ns = event.namespace.full_name(),
+            event = %event.id,
+            total,
+            "invalid UTF-8 in {} of {} was replaced with U+FFFD (event {}; such events so far: {total})",
+            key::shown(event),
+            event.namespace,
+            event.id
+        );
     }
 
     /// Returns whether any text was repaired, or `None` if the event has no record.
     #[inline]
     fn redact_and_append(
         &self,
-        publication: &Publication<'_>,
+        enriched: &EnrichedEvent<'_>,
         records: &mut Records,
         now_millis: u64,
     ) -> Result<Option<bool>> {
-        let Publication { event, route, images, exact, .. } = *publication;
-        check_spelling(&self.unmatched, route)?;
+        let EnrichedEvent { event, route, images, exact, .. } = *enriched;
+        route.check_spelling(self.unmatched)?;
         let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
         let places = place(event, exact, &route.plan.spread).map_err(|error| unreadable(error.into()))?;
         if route.plan.value == RecordValue::Document
@@ -145,16 +181,17 @@ impl Encoder {
             return Ok(None);
         }
         let appended = match &route.plan.redaction {
-            None => self.append(publication, places, records, now_millis),
+            None => self.append(enriched, places, records, now_millis),
             Some(redaction) => {
                 check_key(redaction, event)?;
                 let redacted =
                     Redacted::new(redaction, event, images).map_err(|error| unreadable(error.into()))?;
                 let redacted_event = redacted.event(event).map_err(unreadable)?;
-                let (event, also_to) =
-                    (redacted_event.as_ref().unwrap_or(event), publication.also_to.clone());
-                let publication = Publication { event, route, images: redacted.images(), exact, also_to };
-                self.append(&publication, places, records, now_millis)
+                let (event, second_destination) =
+                    (redacted_event.as_ref().unwrap_or(event), enriched.second_destination);
+                let enriched =
+                    EnrichedEvent { event, route, images: redacted.images(), exact, second_destination };
+                self.append(&enriched, places, records, now_millis)
             }
         };
         appended.map(Some).map_err(|error| unreadable(error.into()))
@@ -162,12 +199,12 @@ impl Encoder {
 
     fn append(
         &self,
-        publication: &Publication<'_>,
+        enriched: &EnrichedEvent<'_>,
         (placement, left): Places,
         Records { bytes, index, .. }: &mut Records,
         now_millis: u64,
     ) -> Result<bool, Malformed> {
-        let Publication { event, images, route, .. } = *publication;
+        let EnrichedEvent { event, images, route, .. } = *enriched;
         let start = bytes.len();
         let mut json = Json::new(bytes, self.mode);
         match (&route.envelope, route.plan.value) {
@@ -179,7 +216,7 @@ impl Encoder {
         }
         let is_repaired = json.repaired_text();
 
-        if self.for_kafka {
+        if self.is_keyed {
             let value = start..bytes.len();
             match route.envelope.as_ref().zip(event.change.key()) {
                 Some((envelope, key)) => envelope.write_key(&mut Json::new(bytes, self.mode), key)?,
@@ -193,7 +230,7 @@ impl Encoder {
                 key: value.end..bytes.len(),
                 value,
             };
-            push_copies(index, record, publication, left);
+            push_records(index, record, enriched, left);
         } else {
             bytes.push(b'\n');
         }
@@ -201,28 +238,28 @@ impl Encoder {
     }
 }
 
-/// The record, with the copies and tombstones that go with it.
+/// The record, with the tombstones and the records for other partitions or topics that go with it.
 #[inline]
-fn push_copies(
+fn push_records(
     index: &mut Vec<Record>,
     record: Record,
-    publication: &Publication<'_>,
+    enriched: &EnrichedEvent<'_>,
     left: Option<KeyHash>,
 ) {
-    let plan = &publication.route.plan;
+    let plan = &enriched.route.plan;
     let whole_events = plan.value == RecordValue::Event;
     if let (Some(from), Placement::ByHash(to)) = (left, record.placement) {
-        let farewell = Record { placement: Placement::LeftBehind { from, to }, ..record.clone() };
-        let tombstone = (plan.tombstones || !whole_events).then(|| farewell.tombstone());
-        index.extend(whole_events.then_some(farewell).into_iter().chain(tombstone));
+        let in_old_partition = Record { placement: Placement::LeftBehind { from, to }, ..record.clone() };
+        let tombstone = (plan.tombstones || !whole_events).then(|| in_old_partition.tombstone());
+        index.extend(whole_events.then_some(in_old_partition).into_iter().chain(tombstone));
     }
-    let deleted = matches!(publication.event.change, Change::Delete { .. });
-    let follower = match &publication.also_to {
+    let deleted = matches!(enriched.event.change, Change::Delete { .. });
+    let second = match enriched.second_destination {
         Some(destination) => Some(Record { destination: Arc::clone(destination), ..record.clone() }),
         None => (deleted && whole_events && plan.tombstones).then(|| record.tombstone()),
     };
     index.push(record);
-    index.extend(follower);
+    index.extend(second);
 }
 
 /// Rules on `_id` are refused at start. A shard key is known only from the entries.
@@ -238,5 +275,34 @@ fn check_key(redaction: &Redaction, event: &Event<'_>) -> Result<()> {
         )
         .with_ns(event.namespace.full_name())),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::doc;
+
+    use super::*;
+    use crate::event::{Commit, Namespace, Timestamp};
+    use crate::pipeline::route_cache::Routes;
+    use crate::raw::Document;
+    use crate::testing::{bytes, settings};
+
+    #[test]
+    fn a_part_is_bounded_even_if_the_events_are_all_key() {
+        let (settings, totals) = (settings(&[]), Totals::default());
+        let (key, namespace) = (bytes(&doc! { "_id": "k".repeat(20_000) }), Namespace::parse(b"db.items"));
+        let event = Event {
+            id: EventId::of_change(Timestamp::ZERO, 0, 0),
+            commit: Commit { ts: Timestamp::ZERO, wall_millis: None, transaction: None },
+            namespace,
+            change: Change::Delete { key: DocumentKey::Fields(Document::new(&key).unwrap()) },
+        };
+        let (route, pre_image) = (Routes::new(&settings).get(namespace), &Default::default());
+        let routed = RoutedEvent { event: &event, pre_image, route, second_destination: None };
+        let events = Vec::from_iter((0..1000).map(|_| EnrichedEvent::without_images(&routed)));
+        let parts = Vec::from_iter(Encoder::new(&settings, &totals).encode(&events).flatten());
+        assert!(parts.iter().all(|(_, part)| part.bytes.len() <= 256 << 10));
+        assert_eq!(parts.iter().map(|(_, part)| part.events).sum::<u64>(), 1000);
     }
 }

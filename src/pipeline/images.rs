@@ -1,26 +1,25 @@
-//! Holds events back until their images have been fetched, in batches and several batches at once.
+//! The second stage: fetches the documents that events need besides their own, in batches and several at once.
 
 use std::ops::Range;
 use std::rc::Rc;
 
+use futures_util::StreamExt;
 use futures_util::future::try_join;
-use futures_util::{StreamExt, stream};
+use futures_util::stream::{self, LocalBoxStream};
 use tracing::warn;
 
-use super::encode::Publication;
-use super::outlet::Outlet;
-use super::routes::Route;
-use super::stop::{Stopped, not_understood};
-use crate::admin::Progress;
+use super::encode::{EnrichedEvent, FailedAt};
+use super::route::RoutedEvent;
 use crate::code::Code;
 use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
-use crate::event::{Change, Event, Images};
+use crate::event::{Change, Images};
 use crate::failure::{Failure, Result};
 use crate::format::key::{self, RecordKey};
-use crate::oplog;
+use crate::oplog::{self, not_understood};
 use crate::raw::{Document, DocumentBuf, Value};
-use crate::retry::LogThrottle;
-use crate::source::{Archive, Origin};
+use crate::runtime::LogThrottle;
+use crate::source::Source;
+use crate::telemetry::Totals;
 
 const REQUESTS_IN_FLIGHT: usize = 4;
 const MAX_EVENTS_A_REQUEST: usize = 512;
@@ -29,124 +28,90 @@ const SMALL_ANSWER_BYTES: usize = 1 << 20;
 /// Keeps a query well within the size of a command, however long the ids are.
 const MAX_KEY_BYTES: usize = 1 << 20;
 
-pub struct Held<'a> {
-    pub event: Event<'a>,
-    pub route: Rc<Route>,
-    /// The collection's UUID.
-    pub collection: Option<Value<'a>>,
-    /// With the shard that logged it.
-    pub origin: (usize, Origin),
-}
-
-type Image = Option<Rc<DocumentBuf>>;
-
-pub struct ImageReader<'a> {
+pub struct ImageFetcher<'a> {
     settings: ImageSettings,
     key: RecordKey,
-    progress: &'a Progress,
-    /// Of those that need an image. It follows the size of the documents, which is what bounds memory.
+    totals: &'a Totals,
+    /// Counting only those that need an image. It follows the size of the documents, which is what bounds memory.
     events_a_request: usize,
-    reminder: LogThrottle,
+    throttle: LogThrottle,
 }
 
-impl<'a> ImageReader<'a> {
-    pub fn new(settings: &Settings, progress: &'a Progress) -> Self {
-        Self {
-            settings: settings.images,
-            key: settings.key,
-            progress,
-            events_a_request: 8,
-            reminder: LogThrottle::default(),
-        }
+/// The fetching for one batch. It gives the batch back in order, a request's worth at a time.
+pub struct Fetches<'a, 's, S> {
+    fetcher: &'a mut ImageFetcher<'s>,
+    source: &'a S,
+    /// Those that have yet to be given back.
+    events: &'a [RoutedEvent<'a>],
+    answers: Option<LocalBoxStream<'a, Answer>>,
+    /// It is reported after the events before it have been given back.
+    failed: Option<FailedAt>,
+}
+
+struct Answer {
+    /// How many events the request was for, and how many of those need an image.
+    events: usize,
+    needs: usize,
+    /// `None` if the images are too large for one request.
+    images: Result<Option<Vec<FetchedImages>>>,
+}
+
+#[derive(Default)]
+struct FetchedImages {
+    before: Option<Rc<DocumentBuf>>,
+    /// The document as it is now.
+    current: Option<Rc<DocumentBuf>>,
+    /// The document as the update left it, which is worked out from `before`.
+    exact_after: Option<DocumentBuf>,
+}
+
+/// Consecutive events, and the images that they borrow.
+pub struct Enriched<'a> {
+    settings: ImageSettings,
+    events: &'a [RoutedEvent<'a>],
+    /// One for each event, or none at all.
+    images: Vec<FetchedImages>,
+}
+
+impl<'s> ImageFetcher<'s> {
+    pub fn new(settings: &Settings, totals: &'s Totals) -> Self {
+        let throttle = LogThrottle::default();
+        Self { settings: settings.images, key: settings.key, totals, events_a_request: 8, throttle }
     }
 
-    #[inline]
-    pub fn must_wait(&self, held: &Held<'_>) -> bool {
-        needs_lookup(self.settings, held) || needs_pre_image(self.settings, held)
+    pub fn fetch<'a, S>(&'a mut self, events: &'a [RoutedEvent<'a>], source: &'a S) -> Fetches<'a, 's, S> {
+        Fetches { fetcher: self, source, events, answers: None, failed: None }
     }
 
-    /// Publishes these events, in order.
-    pub async fn release(
-        &mut self,
-        mut events: &[Held<'_>],
-        archive: &Archive<'_>,
-        outlet: &mut Outlet<'_>,
-    ) -> Result<(), Stopped> {
-        let (settings, key) = (self.settings, self.key);
-        while !events.is_empty() {
-            let (all, full) = (events, self.events_a_request);
-            let requests = self.requests(all).into_iter().map(|(range, needs)| async move {
-                (&all[range.clone()], needs, fetch(settings, key, &all[range], archive).await)
-            });
-            let mut answers = stream::iter(requests).buffered(REQUESTS_IN_FLIGHT);
-            while let Some((asked, needs, answer)) = answers.next().await {
-                let Some(images) = answer.map_err(|failure| (asked[0].event.id, failure))? else {
-                    self.events_a_request = (needs / 4).max(1);
-                    break;
-                };
-                let size = |image: &Image| view(image).map_or(0, |image| image.bytes().len());
-                let bytes: usize = images.iter().map(|(before, current)| size(before) + size(current)).sum();
-                if needs == full && bytes < SMALL_ANSWER_BYTES {
-                    self.events_a_request = (2 * full).min(MAX_EVENTS_A_REQUEST);
-                }
-                self.publish(asked, &images, outlet).await?;
-                events = &events[asked.len()..];
-            }
-        }
-        Ok(())
-    }
-
-    /// Runs of events, each with the number that need an image.
-    fn requests(&self, events: &[Held<'_>]) -> Vec<(Range<usize>, usize)> {
+    /// Runs of events, each with the number of those that need an image.
+    fn requests(&self, events: &[RoutedEvent<'_>]) -> Vec<(Range<usize>, usize)> {
         let mut requests = Vec::new();
         let (mut start, mut needs, mut key_bytes) = (0, 0, 0);
-        for (index, held) in events.iter().enumerate().filter(|(_, held)| self.must_wait(held)) {
+        for (index, routed) in events.iter().enumerate().filter(|(_, it)| needs_image(self.settings, it)) {
             if needs == self.events_a_request || key_bytes > MAX_KEY_BYTES {
                 requests.push((start..index, needs));
                 (start, needs, key_bytes) = (index, 0, 0);
             }
             needs += 1;
-            key_bytes += id_of(held).size();
+            key_bytes += routed.event.change.key().and_then(|key| key.id()).unwrap_or(Value::NULL).size();
         }
         requests.push((start..events.len(), needs));
         requests
     }
 
-    async fn publish(
+    fn exact_after(
         &mut self,
-        events: &[Held<'_>],
-        images: &[(Image, Image)],
-        outlet: &mut Outlet<'_>,
-    ) -> Result<(), Stopped> {
-        let mut afters = Vec::with_capacity(events.len());
-        let derived = events.iter().zip(images).try_for_each(|(held, (before, _))| {
-            afters.push(self.exact_after(held, view(before)).map_err(|failure| (held.event.id, failure))?);
-            Ok(())
-        });
-        let wants_exact = self.settings.full_document == FullDocument::Exact;
-        let publications =
-            events.iter().zip(images).zip(&afters).map(|((held, (before, current)), after)| {
-                let exact = Images { before: view(before), after: after.as_ref().map(DocumentBuf::view) };
-                let images = Images {
-                    before: exact.before.filter(|_| self.settings.before),
-                    after: if wants_exact { exact.after } else { view(current) },
-                };
-                Publication { images, exact, ..Publication::new(&held.event, &held.route) }
-            });
-        outlet.publish(publications.collect()).await.and(derived)
-    }
-
-    /// The document as an update left it, if that is needed.
-    fn exact_after(&mut self, held: &Held<'_>, before: Option<Document<'_>>) -> Result<Option<DocumentBuf>> {
-        let Held { event, route, .. } = held;
-        if before.is_none() && needs_pre_image(self.settings, held) {
-            self.do_without_pre_image(held)?;
+        routed: &RoutedEvent<'_>,
+        before: Option<Document<'_>>,
+    ) -> Result<Option<DocumentBuf>> {
+        let RoutedEvent { event, route, .. } = routed;
+        if before.is_none() && needs_pre_image(self.settings, routed) {
+            self.do_without_pre_image(routed)?;
         }
+        let is_needed = self.settings.full_document == FullDocument::Exact
+            || route.plan.partition_field_in_images().is_some();
         match (&event.change, before) {
-            (Change::Update { logged, .. }, Some(before))
-                if self.settings.full_document == FullDocument::Exact
-                    || route.plan.partition_field_in_images().is_some() =>
-            {
+            (Change::Update { logged, .. }, Some(before)) if is_needed => {
                 let after = oplog::apply(before, *logged);
                 after.map(Some).map_err(|error| not_understood(event.id, event.namespace, &error))
             }
@@ -154,7 +119,7 @@ impl<'a> ImageReader<'a> {
         }
     }
 
-    fn do_without_pre_image(&mut self, Held { event, route, .. }: &Held<'_>) -> Result<()> {
+    fn do_without_pre_image(&mut self, RoutedEvent { event, route, .. }: &RoutedEvent<'_>) -> Result<()> {
         let cause = || {
             format!(
                 "there is no pre-image for the {} of {} in {} (event {})",
@@ -166,8 +131,8 @@ impl<'a> ImageReader<'a> {
         };
         let way_past = match (route.plan.partition_field_in_images(), self.settings.on_missing) {
             (None, OnMissingImage::Omit) => {
-                let total = self.progress.totals.missing_images.add(1);
-                if self.reminder.is_due() {
+                let total = self.totals.missing_images.add(1);
+                if self.throttle.is_due() {
                     warn!(
                         code = %Code::PreImageMissing,
                         ns = event.namespace.full_name(),
@@ -182,64 +147,137 @@ impl<'a> ImageReader<'a> {
             (None, OnMissingImage::Stop) => "run with --on-missing-image omit".to_owned(),
             (Some(field), _) => format!("run without partition-by {field}, which cannot do without it"),
         };
-        Err(Failure::fatal(
+        let failure = Failure::fatal(
             Code::PreImageMissing,
             format!("{}: the collection kept none then, or it has expired", cause()),
             format!(
                 "turn on changeStreamPreAndPostImages with collMod (MongoDB 6.0 or later), and keep pre-images for \
                  longer than optail can fall behind. To get past the changes that have none, {way_past}"
             ),
-        ).with_ns(event.namespace.full_name()))
+        );
+        Err(failure.with_ns(event.namespace.full_name()))
+    }
+}
+
+impl<'a, S: Source> Fetches<'a, '_, S> {
+    pub async fn next(&mut self) -> Result<Option<Enriched<'a>>, FailedAt> {
+        let settings = self.fetcher.settings;
+        loop {
+            self.failed.take().map_or(Ok(()), Err)?;
+            let Some(first) = self.events.first() else { return Ok(None) };
+            let Some(answers) = &mut self.answers else {
+                // The events before the first that needs an image do not wait for the server.
+                match self.events.iter().take_while(|it| !needs_image(settings, it)).count() {
+                    0 => self.answers = Some(self.send_requests()),
+                    ready => return Ok(Some(self.take(ready, Vec::new()))),
+                }
+                continue;
+            };
+            let Some(Answer { events, needs, images }) = answers.next().await else { return Ok(None) };
+            let Some(mut images) = images.map_err(|failure| FailedAt { event: first.event.id, failure })?
+            else {
+                (self.fetcher.events_a_request, self.answers) = ((needs / 4).max(1), None);
+                continue;
+            };
+            let size = |image: &Option<Rc<DocumentBuf>>| view(image).map_or(0, |image| image.bytes().len());
+            let bytes: usize = images.iter().map(|it| size(&it.before) + size(&it.current)).sum();
+            if needs >= self.fetcher.events_a_request && bytes < SMALL_ANSWER_BYTES {
+                self.fetcher.events_a_request = (2 * needs).min(MAX_EVENTS_A_REQUEST);
+            }
+            for (place, (routed, fetched)) in self.events.iter().zip(&mut images).enumerate() {
+                match self.fetcher.exact_after(routed, view(&fetched.before)) {
+                    Ok(after) => fetched.exact_after = after,
+                    Err(failure) => {
+                        self.failed = Some(FailedAt { event: routed.event.id, failure });
+                        return Ok(Some(self.take(place, images)));
+                    }
+                }
+            }
+            return Ok(Some(self.take(events, images)));
+        }
+    }
+
+    fn send_requests(&self) -> LocalBoxStream<'a, Answer> {
+        let (ImageFetcher { settings, key, .. }, events, source) = (&*self.fetcher, self.events, self.source);
+        let (settings, key) = (*settings, *key);
+        let requests = self.fetcher.requests(events).into_iter().map(move |(range, needs)| async move {
+            Answer { events: range.len(), needs, images: fetch(settings, key, &events[range], source).await }
+        });
+        stream::iter(requests).buffered(REQUESTS_IN_FLIGHT).boxed_local()
+    }
+
+    fn take(&mut self, count: usize, images: Vec<FetchedImages>) -> Enriched<'a> {
+        let events;
+        (events, self.events) = self.events.split_at(count);
+        Enriched { settings: self.fetcher.settings, events, images }
+    }
+}
+
+impl Enriched<'_> {
+    pub fn events(&self) -> Vec<EnrichedEvent<'_>> {
+        let mut events = Vec::from_iter(self.events.iter().map(EnrichedEvent::without_images));
+        for (event, FetchedImages { before, current, exact_after }) in events.iter_mut().zip(&self.images) {
+            event.exact = Images { before: view(before), after: exact_after.as_ref().map(DocumentBuf::view) };
+            event.images = Images {
+                before: event.exact.before.filter(|_| self.settings.before),
+                after: if self.settings.full_document == FullDocument::Exact {
+                    event.exact.after
+                } else {
+                    view(current)
+                },
+            };
+        }
+        events
     }
 }
 
 #[inline]
-fn needs_lookup(settings: ImageSettings, held: &Held<'_>) -> bool {
-    settings.full_document == FullDocument::Lookup && matches!(held.event.change, Change::Update { .. })
+fn needs_image(settings: ImageSettings, routed: &RoutedEvent<'_>) -> bool {
+    needs_lookup(settings, routed) || needs_pre_image(settings, routed)
 }
 
 #[inline]
-fn needs_pre_image(settings: ImageSettings, held: &Held<'_>) -> bool {
-    let for_any = || settings.before || held.route.plan.partition_field_in_images().is_some();
-    match held.event.change {
+fn needs_lookup(settings: ImageSettings, routed: &RoutedEvent<'_>) -> bool {
+    settings.full_document == FullDocument::Lookup && matches!(routed.event.change, Change::Update { .. })
+}
+
+#[inline]
+fn needs_pre_image(settings: ImageSettings, routed: &RoutedEvent<'_>) -> bool {
+    let for_any = || settings.before || routed.route.plan.partition_field_in_images().is_some();
+    match routed.event.change {
         Change::Update { .. } => settings.full_document == FullDocument::Exact || for_any(),
         Change::Replace { .. } | Change::Delete { .. } => for_any(),
         _ => false,
     }
 }
 
-fn view(image: &Image) -> Option<Document<'_>> {
+fn view(image: &Option<Rc<DocumentBuf>>) -> Option<Document<'_>> {
     image.as_deref().map(DocumentBuf::view)
 }
 
-fn id_of<'a>(held: &Held<'a>) -> Value<'a> {
-    held.event.change.key().and_then(|key| key.id()).unwrap_or(Value::NULL)
-}
-
-/// Each event's pre-image and current document, or `None` if they are too large for one request.
 async fn fetch(
     settings: ImageSettings,
     key: RecordKey,
-    events: &[Held<'_>],
-    archive: &Archive<'_>,
-) -> Result<Option<Vec<(Image, Image)>>> {
-    let time = events.last().map(|held| held.event.commit.ts).unwrap_or_default();
-    let those =
-        |needs: fn(ImageSettings, &Held<'_>) -> bool| events.iter().filter(move |held| needs(settings, held));
-    let origin = |&Held { collection, origin: (shard, origin), .. }| {
-        ((shard, collection.unwrap_or(Value::NULL)), origin)
+    events: &[RoutedEvent<'_>],
+    source: &impl Source,
+) -> Result<Option<Vec<FetchedImages>>> {
+    let time = events.last().map(|routed| routed.event.commit.ts).unwrap_or_default();
+    let those = |needs: fn(ImageSettings, &RoutedEvent<'_>) -> bool| {
+        events.iter().filter(move |it| needs(settings, it))
     };
-    let origins: Vec<_> = those(needs_pre_image).map(origin).collect();
-    let keys: Vec<_> =
-        those(needs_lookup).filter_map(|it| Some((it.event.namespace, it.event.change.key()?))).collect();
-    let current = archive.look_up(&keys, time, key == RecordKey::Id);
-    let (before, current) = try_join(archive.pre_images(&origins, time), current).await?;
+    let ids = Vec::from_iter(those(needs_pre_image).map(|it| *it.pre_image));
+    let keys = Vec::from_iter(
+        those(needs_lookup).filter_map(|it| Some((it.event.namespace, it.event.change.key()?))),
+    );
+    let (before, current) =
+        try_join(source.pre_images(&ids, time), source.look_up(&keys, time, key == RecordKey::Id)).await?;
 
     let Some((before, current)) = before.zip(current) else { return Ok(None) };
     let (mut before, mut current) = (before.into_iter(), current.into_iter());
-    let images = |held| {
-        let before = needs_pre_image(settings, held).then(|| before.next()).flatten().flatten();
-        (before, needs_lookup(settings, held).then(|| current.next()).flatten().flatten())
+    let images = |routed| FetchedImages {
+        before: needs_pre_image(settings, routed).then(|| before.next()).flatten().flatten(),
+        current: needs_lookup(settings, routed).then(|| current.next()).flatten().flatten(),
+        exact_after: None,
     };
     Ok(Some(events.iter().map(images).collect()))
 }

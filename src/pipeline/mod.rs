@@ -1,40 +1,26 @@
-//! One stream, wired together: tail, decode, format, queue, sink, checkpoint.
-//!
-//! Starting and recovering are one path. Whatever fails in a way that may pass, the whole pipeline is dropped and
-//! built again from the durable checkpoint, so no progress held only in memory can hide a gap.
+//! One stream from its source to its sink: the loop that owns its state, the stages that the loop calls, and the
+//! recovery that every session begins with. It knows its surroundings only through `Source`, `Output` and `Coordinator`.
 
-mod attempt;
-mod copier;
-mod deliver;
+mod coordinator;
 mod encode;
-mod follow;
-mod handover;
+mod gap;
 mod images;
-mod membership;
-mod outlet;
-mod preflight;
+mod local_checkpoint;
+mod parallel;
 mod queue;
-mod read;
 mod recovery;
-mod replay;
-mod routes;
-mod run;
+mod route;
+mod route_cache;
 mod scope_change;
-mod shutdown;
-mod stop;
-mod waves;
+mod session;
+mod stream_loop;
+mod writer;
 
-pub use self::attempt::{SnapshotRequest, Stream};
-pub use self::copier::{Effort, Pace, vet_request};
-pub use self::preflight::{check_key, check_rules};
-pub use self::replay::replay;
-pub use self::routes::{Route, Routes};
-pub use self::scope_change::{checkpoint_to_resume, fresh_start, scope_of};
-pub use self::shutdown::{Shutdown, Stopper};
-
-/// Starts `work` on a thread of its own at once. A panic there is a panic here.
-pub fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> {
-    let span = tracing::Span::current();
-    let thread = tokio::task::spawn_blocking(move || span.in_scope(work));
-    async { thread.await.unwrap_or_else(|ended| std::panic::resume_unwind(ended.into_panic())) }
-}
+pub use self::coordinator::{Coordinator, Standalone};
+pub use self::local_checkpoint::LocalCheckpoint;
+pub use self::recovery::unless_corrupt;
+pub use self::route_cache::{Route, Routes};
+pub use self::scope_change::{checkpoint_to_resume, fresh_start};
+pub use self::session::{Pipeline, run_session};
+pub use self::stream_loop::{Exit, SessionStart};
+pub use self::writer::{Checkpoints, SinkWriter};

@@ -1,57 +1,97 @@
-//! The one queue of the pipeline, between formatting and the sink. It is bounded in bytes.
+//! The one queue of the pipeline, between the loop and the sink writer. It is bounded in bytes.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::checkpoint::Checkpoint;
+use crate::event::EventId;
 use crate::sink::{Record, Records};
+use crate::state::{Checkpoint, ResumePoint};
 
 const CAPACITY_BYTES: usize = 8 << 20;
 
 /// An empty batch takes room too, or a blocked sink would let them pile up.
 const MIN_BATCH_BYTES: usize = 4 << 10;
 
-pub struct Batch {
+pub struct RecordBatch {
     /// No commit may come between them.
     pub parts: Vec<Records>,
     /// It holds once these records, and all before them, are durable.
-    checkpoint: Checkpoint,
-    /// Another unit of a pool may be waiting for its commit.
-    pub is_awaited: bool,
-    _room: OwnedSemaphorePermit,
+    pub checkpoint: Checkpoint,
+    /// For changes, a point before all of them, from which the point before any one of them follows.
+    start: Option<Arc<ResumePoint>>,
+    /// Set if someone waits for the commit, which is then made at once. It is called afterwards.
+    pub on_commit: Option<Box<dyn FnOnce() + Send>>,
 }
 
-pub struct Sender {
-    batches: mpsc::Sender<Batch>,
+/// A batch holds its room in the queue until this is dropped.
+pub type Queued = (RecordBatch, OwnedSemaphorePermit);
+
+pub struct QueueSender {
+    batches: mpsc::UnboundedSender<Queued>,
     room: Arc<Semaphore>,
+    last: Checkpoint,
 }
 
-pub fn bounded() -> (Sender, mpsc::Receiver<Batch>) {
-    let (batches, receiver) = mpsc::channel();
-    (Sender { batches, room: Arc::new(Semaphore::new(CAPACITY_BYTES)) }, receiver)
+/// `start` is the checkpoint that is durable already.
+pub fn bounded_queue(start: Checkpoint) -> (QueueSender, mpsc::UnboundedReceiver<Queued>) {
+    let (batches, receiver) = mpsc::unbounded_channel();
+    (QueueSender { batches, room: Arc::new(Semaphore::new(CAPACITY_BYTES)), last: start }, receiver)
 }
 
-impl Batch {
+impl RecordBatch {
     pub fn total(&self, of: impl Fn(&Records) -> u64) -> u64 {
         self.parts.iter().map(of).sum()
     }
 
-    /// Frees its room in the queue.
-    pub fn into_checkpoint(self) -> Checkpoint {
-        self.checkpoint
+    /// The checkpoint that holds if only the events before this one are delivered. `None` if it is the first, or has
+    /// no resume point of its own.
+    pub fn checkpoint_before(mut self, event: EventId) -> Option<Checkpoint> {
+        let start = self.start.filter(|_| self.parts.first().and_then(|part| part.first) != Some(event))?;
+        self.checkpoint.move_to(&start.advanced_to(event.before()));
+        Some(self.checkpoint)
     }
 }
 
-impl Sender {
-    /// Waits for room. A batch larger than the queue waits for all of it. If the sink has stopped this never
-    /// returns: the sink's own error is what ends the attempt.
-    pub async fn send(&self, parts: Vec<Records>, mut checkpoint: Checkpoint, is_awaited: bool) {
-        let bytes = parts.iter().map(records_bytes).sum::<usize>() + checkpoint_bytes(&mut checkpoint);
+/// Each method waits for room. A batch that is larger than the queue waits for all of it.
+impl QueueSender {
+    /// Sends nothing if there are no records, and the checkpoint is the last one sent.
+    pub async fn send_if_new(&mut self, parts: Vec<Records>, checkpoint: &Checkpoint) {
+        if !parts.is_empty() || *checkpoint != self.last {
+            self.send(RecordBatch { parts, checkpoint: checkpoint.clone(), start: None, on_commit: None })
+                .await;
+        }
+    }
+
+    pub async fn send_changes(
+        &mut self,
+        part: Option<Records>,
+        checkpoint: &Checkpoint,
+        start: &Arc<ResumePoint>,
+    ) {
+        let Some(part) = part else { return self.send_if_new(Vec::new(), checkpoint).await };
+        let (checkpoint, start) = (checkpoint.clone(), Some(Arc::clone(start)));
+        self.send(RecordBatch { parts: vec![part], checkpoint, start, on_commit: None }).await;
+    }
+
+    /// For a checkpoint that others wait for. It returns before the commit, which `on_commit` is told of.
+    pub async fn send_and_commit(
+        &mut self,
+        checkpoint: &Checkpoint,
+        on_commit: impl FnOnce() + Send + 'static,
+    ) {
+        let (checkpoint, on_commit) = (checkpoint.clone(), Some(Box::new(on_commit) as _));
+        self.send(RecordBatch { parts: Vec::new(), checkpoint, start: None, on_commit }).await;
+    }
+
+    /// If the writer has stopped this never returns: the writer's own failure is what ends the session.
+    async fn send(&mut self, mut batch: RecordBatch) {
+        self.last.clone_from(&batch.checkpoint);
+        let bytes =
+            batch.parts.iter().map(records_bytes).sum::<usize>() + checkpoint_bytes(&mut batch.checkpoint);
         let bytes = bytes.clamp(MIN_BATCH_BYTES, CAPACITY_BYTES);
         let room = Arc::clone(&self.room).acquire_many_owned(bytes as u32).await;
-        if !room.is_ok_and(|_room| self.batches.send(Batch { parts, checkpoint, is_awaited, _room }).is_ok())
-        {
+        if !room.is_ok_and(|room| self.batches.send((batch, room)).is_ok()) {
             std::future::pending().await
         }
     }
@@ -75,18 +115,18 @@ mod tests {
 
     use super::*;
     use crate::raw::DocumentBuf;
-    use crate::snapshot::{Id, Scan};
+    use crate::state::{Id, Scan};
 
     #[test]
     fn checkpoints_take_room_even_for_what_is_not_stored_of_them() {
         let (mut id, mut checkpoint) = (DocumentBuf::default(), Checkpoint::default());
         id.push_text(b"_id", &vec![b'x'; 1 << 20]);
         let scan = Scan::by_ranges(Vec::from_iter(Id::of(id.view())), 1, true);
-        let copy = checkpoint.snapshots.begin("a.b".to_owned());
-        checkpoint.snapshots.plan(copy.number, scan, 1);
+        let snapshot = checkpoint.snapshots.begin("a.b".to_owned());
+        checkpoint.snapshots.plan(snapshot.number, scan, 1);
 
-        let (sender, _blocked) = bounded();
-        let sent = (0..100).map_while(|_| sender.send(Vec::new(), checkpoint.clone(), false).now_or_never());
+        let (mut sender, _blocked) = bounded_queue(Checkpoint::default());
+        let sent = (0..100).map_while(|_| sender.send_and_commit(&checkpoint, || ()).now_or_never());
         // The id ends one range and begins the next, and base64 adds a third.
         assert_eq!(sent.count(), 2);
     }

@@ -82,3 +82,9 @@ impl DocumentBuf {
         Document(&self.0)
     }
 }
+
+impl From<DocumentBuf> for bytes::Bytes {
+    fn from(document: DocumentBuf) -> Self {
+        document.0.into()
+    }
+}

@@ -15,7 +15,7 @@ pub struct Records {
     pub first: Option<EventId>,
     pub events: u64,
     /// How many of the events come from a snapshot.
-    pub copies: u64,
+    pub snapshot_events: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -36,7 +36,7 @@ pub struct Destination {
     pub contested: Option<Contested>,
     pub namespace: String,
     /// Updates may come without their document, which a compacted topic cannot serve.
-    pub gets_bare_diffs: bool,
+    pub gets_partial_updates: bool,
     /// How much of each key is a schema, and of no use in a message.
     pub key_schema_bytes: usize,
 }

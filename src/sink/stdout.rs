@@ -3,9 +3,26 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
-use super::{Records, Sink, Unsent};
-use crate::checkpoint::Checkpoint;
+use tokio::task::block_in_place;
+
+use super::output::{OpenedOutput, Output, SendError, Sink};
+use super::records::Records;
 use crate::failure::{Failure, Result};
+use crate::state::Checkpoint;
+
+/// It keeps no checkpoint, so only the state directory has one. The lock on that directory keeps a second daemon out.
+pub struct StdoutOutput;
+
+impl Output for StdoutOutput {
+    type Sink = StdoutSink;
+
+    async fn open(
+        &mut self,
+        _: impl FnOnce(Option<Checkpoint>) -> Result<()>,
+    ) -> Result<OpenedOutput<StdoutSink>> {
+        Ok(OpenedOutput { sink: StdoutSink::open()?, checkpoint: None, cluster: None })
+    }
+}
 
 /// Writes a whole batch at a time, past the line buffer of `std::io::Stdout`.
 pub struct StdoutSink {
@@ -26,14 +43,14 @@ impl StdoutSink {
 }
 
 impl Sink for StdoutSink {
-    fn send(&mut self, records: &Records) -> Result<(), Unsent> {
+    async fn send(&mut self, records: &Records) -> Result<(), SendError> {
         self.unsynced |= self.is_file && !records.bytes.is_empty();
-        Ok(self.out.write_all(&records.bytes).map_err(Failure::of_stdout)?)
+        Ok(block_in_place(|| self.out.write_all(&records.bytes)).map_err(Failure::of_stdout)?)
     }
 
-    fn commit(&mut self, _: &[Checkpoint]) -> Result<()> {
+    async fn commit(&mut self, _: &[Checkpoint]) -> Result<()> {
         if std::mem::take(&mut self.unsynced) {
-            self.out.sync_data().map_err(Failure::of_stdout)
+            block_in_place(|| self.out.sync_data()).map_err(Failure::of_stdout)
         } else {
             Ok(())
         }

@@ -19,7 +19,7 @@ use tracing::info;
 use super::{Monitor, Status, metrics, text};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
-use crate::retry::until_accepted;
+use crate::runtime::until_accepted;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use super::model::{Kind, Problem, Status};
 use super::survey::{self, Surveyor};
-use crate::checkpoint::{Checkpoint, Register, Store};
 use crate::code::Code;
 use crate::config::{KafkaSettings, PoolMode, Settings};
 use crate::failure::{Failure, Result};
-use crate::pipeline::blocking;
-use crate::sink::{Output, PoolMember};
-use crate::source::Deployment;
+use crate::kafka::{Brokers, GroupMember};
+use crate::mongo::Deployment;
+use crate::runtime::blocking;
+use crate::state::{Checkpoint, CheckpointTable};
+use crate::store::StateDirectory;
 
 pub struct Inspector<'a> {
     settings: &'a Settings,
@@ -20,9 +21,9 @@ pub struct Inspector<'a> {
 
 #[derive(Default)]
 struct InKafka {
-    register: Register,
+    table: CheckpointTable,
     /// Only for a pool.
-    roll: Option<Result<Vec<PoolMember>>>,
+    roll: Option<Result<Vec<GroupMember>>>,
 }
 
 impl<'a> Inspector<'a> {
@@ -43,37 +44,36 @@ impl<'a> Inspector<'a> {
             self.deployment = discovered.map_err(|failure| warn(Kind::MongoDb, failure)).ok();
         }
         let local = read_state_folder(settings).map_err(|failure| warn(Kind::State, failure)).ok().flatten();
-        let InKafka { mut register, roll } =
+        let InKafka { mut table, roll } =
             in_kafka.await.map_err(|failure| warn(Kind::Kafka, failure)).unwrap_or_default();
         let roll = roll.and_then(|roll| roll.map_err(|failure| warn(Kind::Kafka, failure)).ok());
-        if register.division().is_none() {
-            register.root = Checkpoint::choose(local, register.root);
+        if table.root_task().is_none() {
+            table.root = Checkpoint::choose(local, table.root);
         }
 
         // Another deployment's oplog says nothing of this checkpoint.
         let deployment = self.deployment.as_ref().filter(|live| {
-            let vetted = register.root.iter().try_for_each(|root| live.vet(root));
+            let vetted = table.root.iter().try_for_each(|root| live.check_identity(root));
             vetted.map_err(|failure| warn(Kind::State, failure)).is_ok()
         });
-        let parts = self.surveyor.survey(&register, deployment, &[]).await;
+        let parts = self.surveyor.survey(&table, deployment, &[]).await;
         let roll = roll.or_else(|| is_pooled.then(Vec::new));
-        let mut status = survey::describe(&settings.name, &register, &parts, roll.as_deref(), |_| None);
+        let mut status = survey::describe(&settings.name, &table, &parts, roll.as_deref(), |_| None);
         status.warnings.extend(warnings.into_iter().chain(parts.into_iter().filter_map(|part| part.trouble)));
         status
     }
 }
 
 fn read_kafka(settings: Option<KafkaSettings>, is_pooled: bool) -> Result<InKafka> {
-    let Output::Kafka(kafka) = Output::reach(settings, Arc::default())? else {
-        return Ok(InKafka::default());
-    };
-    let register = kafka.read_register()?;
-    let roll = (is_pooled || register.division().is_some()).then(|| kafka.pool_members());
-    Ok(InKafka { register, roll })
+    let Some(settings) = settings else { return Ok(InKafka::default()) };
+    let kafka = Brokers::connect(settings, Arc::default())?;
+    let table = kafka.read_table()?;
+    let roll = (is_pooled || table.root_task().is_some()).then(|| kafka.pool_members());
+    Ok(InKafka { table, roll })
 }
 
 fn read_state_folder(Settings { name, state_dir, .. }: &Settings) -> Result<Option<Checkpoint>> {
-    match Store::peek(state_dir, name)? {
+    match StateDirectory::peek(state_dir, name)? {
         (None, names) if !names.is_empty() => Err(Failure::usage(
             Code::StreamNameMismatch,
             format!("the state folder has checkpoints only for {names:?}"),

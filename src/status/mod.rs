@@ -5,12 +5,14 @@ mod inspector;
 mod metrics;
 mod model;
 mod monitor;
+mod overview;
 mod rates;
 mod readiness;
 mod roll;
 mod survey;
 pub mod text;
 
-pub use inspector::Inspector;
-pub use model::{Kind, Problem, Status};
-pub use monitor::Monitor;
+pub use self::inspector::Inspector;
+pub use self::model::{Kind, Problem, Status};
+pub use self::monitor::Monitor;
+pub use self::overview::Overview;

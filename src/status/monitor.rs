@@ -3,22 +3,23 @@
 //! Without `--http` it asks MongoDB and Kafka nothing until `optail status` does.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::model::{Daemon, Kind, Problem, Status, Totals};
+use super::overview::Overview;
 use super::rates::History;
 use super::readiness::{Verdict, Vitals};
 use super::roll::Roll;
 use super::survey::{self, Part, Surveyor};
-use crate::admin::Progress;
-use crate::checkpoint::{Checkpoint, Register};
 use crate::config::{PoolMode, Settings};
-use crate::overview::{Duty, Overview};
+use crate::kafka::TableWatcher;
 use crate::pool::daemon_name;
+use crate::state::{Checkpoint, CheckpointTable};
+use crate::telemetry::{Progress, TaskProgress};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// How long the connections that `optail status` needed are kept for the next.
@@ -47,15 +48,15 @@ impl Monitor {
             overview: Arc::clone(overview),
             surveyor: Surveyor::new(settings),
             roll: Roll::default(),
-            duty_count: 0,
+            task_count: 0,
         };
         let first = Status {
             daemon: Some(sampler.daemon.clone()),
             problems: Vec::from_iter(sampler.start_up(&[])),
             ..Status::of(&settings.name)
         };
-        let ((publisher, latest), (requests, askers)) = (watch::channel(Arc::new(first)), mpsc::channel(16));
-        tokio::spawn(sampler.run(settings.http.is_some(), publisher, askers));
+        let ((producer, latest), (requests, askers)) = (watch::channel(Arc::new(first)), mpsc::channel(16));
+        tokio::spawn(sampler.run(settings.http.is_some(), producer, askers));
         Self { latest, requests }
     }
 
@@ -84,14 +85,14 @@ struct Sampler {
     overview: Arc<Overview>,
     surveyor: Surveyor,
     roll: Roll,
-    duty_count: usize,
+    task_count: usize,
 }
 
 impl Sampler {
     async fn run(
         mut self,
         is_scraped: bool,
-        publisher: watch::Sender<Arc<Status>>,
+        producer: watch::Sender<Arc<Status>>,
         mut requests: mpsc::Receiver<oneshot::Sender<()>>,
     ) {
         let (mut history, mut sampled_at, mut askers) = (History::default(), Instant::now(), Vec::new());
@@ -99,7 +100,7 @@ impl Sampler {
             self.daemon.totals = totals(&self.progress);
             self.daemon.rates = history.note(Instant::now(), self.daemon.totals);
             if is_scraped || !askers.is_empty() {
-                publisher.send_replace(Arc::new(self.sample(!askers.is_empty()).await));
+                producer.send_replace(Arc::new(self.sample(!askers.is_empty()).await));
                 askers.drain(..).for_each(|asker: oneshot::Sender<()>| asker.send(()).unwrap_or(()));
                 sampled_at = Instant::now();
             } else if sampled_at.elapsed() >= LINGER {
@@ -113,30 +114,30 @@ impl Sampler {
 
     async fn sample(&mut self, is_asked: bool) -> Status {
         let overview = Arc::clone(&self.overview);
-        let duties = overview.duties();
-        let register = self.register(&duties);
-        let streamed = Vec::from_iter(duties.iter().flat_map(|duty| duty.progress.activity.shards()));
+        let tasks = overview.tasks.list();
+        let table = self.table(&tasks);
+        let streamed = overview.connector.get().map(|connector| connector.open_shards()).unwrap_or_default();
 
-        let work_has_moved = std::mem::replace(&mut self.duty_count, duties.len()) != duties.len();
+        let work_has_moved = std::mem::replace(&mut self.task_count, tasks.len()) != tasks.len();
         let is_urgent = is_asked || work_has_moved || !self.roll.lists(&self.daemon.name);
         let kafka = overview.kafka.get().filter(|_| self.is_pooled).cloned();
         let (parts, _) = tokio::join!(
-            self.surveyor.survey(&register, overview.deployment.get().map(Arc::as_ref), &streamed),
+            self.surveyor.survey(&table, overview.deployment.get().map(Arc::as_ref), &streamed),
             OptionFuture::from(kafka.map(|kafka| self.roll.refresh(kafka, is_urgent))),
         );
 
-        let runs = |duty: &Duty, part: &Part| match &duty.shard {
+        let runs = |task: &TaskProgress, part: &Part| match &task.shard {
             Some(shard) => *shard == part.name,
-            None => register.division().is_none() || part.is_anchor(),
+            None => table.root_task().is_none() || part.identifies_deployment(),
         };
-        let runs_here = |part: &Part| duties.iter().any(|duty| runs(duty, part));
+        let runs_here = |part: &Part| tasks.iter().any(|task| runs(task, part));
         let roll = self.is_pooled.then_some(self.roll.members.as_slice());
         let own = |part: &Part| runs_here(part).then(|| self.daemon.name.clone());
-        let mut status = survey::describe(&self.stream_name, &register, &parts, roll, own);
+        let mut status = survey::describe(&self.stream_name, &table, &parts, roll, own);
 
-        status.problems.extend(self.start_up(&duties));
+        status.problems.extend(self.start_up(&tasks));
         for part in &parts {
-            let is_needed = part.is_anchor() || runs_here(part);
+            let is_needed = part.identifies_deployment() || runs_here(part);
             if is_needed { &mut status.problems } else { &mut status.warnings }.extend(part.trouble.clone());
         }
         // A daemon that is cut off from Kafka loses its units, and must not then pass for a healthy standby.
@@ -146,10 +147,10 @@ impl Sampler {
                 .warnings
                 .push(Problem::new(Kind::Kafka, "Kafka does not answer, so the owners may have changed"));
         }
-        for duty in &duties {
+        for task in &tasks {
             let lags =
-                parts.iter().filter(|part| runs(duty, part)).filter_map(|part| part.reading.lag_seconds);
-            match self.judge(duty, lags.max().unwrap_or(0)) {
+                parts.iter().filter(|part| runs(task, part)).filter_map(|part| part.reading.lag_seconds);
+            match self.judge(task, lags.max().unwrap_or(0)) {
                 Verdict::Well => {}
                 Verdict::Hindered(warning) => status.warnings.push(warning),
                 Verdict::Stalled(problem) => status.problems.push(problem),
@@ -158,37 +159,38 @@ impl Sampler {
         Status { daemon: Some(self.daemon.clone()), ready: status.problems.is_empty(), ..status }
     }
 
-    fn register(&self, duties: &[Duty]) -> Register {
-        let Some(mut register) = self.overview.board.get().and_then(|board| board.register().ok()) else {
-            return Register { root: self.progress.checkpoint(), ..Register::default() };
+    fn table(&self, tasks: &[TaskProgress]) -> CheckpointTable {
+        let Some(mut table) =
+            self.overview.watcher.get().and_then(|watcher| watcher.look(CheckpointTable::clone).ok())
+        else {
+            return CheckpointTable { root: self.progress.checkpoint(), ..CheckpointTable::default() };
         };
         // Another daemon's open transaction can hide this one's commits from the board.
-        for duty in duties {
-            let listed = match &duty.shard {
-                Some(shard) => register.shards.get_mut(shard),
-                None => register.root.as_mut(),
+        for task in tasks {
+            let listed = match &task.shard {
+                Some(shard) => table.shards.get_mut(shard),
+                None => table.root.as_mut(),
             };
-            let division =
-                |checkpoint: &Checkpoint| checkpoint.unit.as_ref().map(|unit| unit.division.clone());
-            if let Some((listed, own)) = listed.zip(duty.progress.checkpoint())
+            let division = |checkpoint: &Checkpoint| checkpoint.task.as_ref().map(|task| task.epoch.clone());
+            if let Some((listed, own)) = listed.zip(task.progress.checkpoint())
                 && division(listed) == division(&own)
                 && own.reached() > listed.reached()
             {
                 *listed = own;
             }
         }
-        register
+        table
     }
 
-    fn start_up(&self, duties: &[Duty]) -> Option<Problem> {
+    fn start_up(&self, tasks: &[TaskProgress]) -> Option<Problem> {
         let overview = &self.overview;
         let step = if overview.deployment.get().is_none() {
             "MongoDB has not been reached yet"
         } else if self.to_kafka && overview.kafka.get().is_none() {
             "Kafka has not been reached yet"
-        } else if self.is_pooled && duties.is_empty() && !self.roll.lists(&self.daemon.name) {
+        } else if self.is_pooled && tasks.is_empty() && !self.roll.lists(&self.daemon.name) {
             "it has not joined the pool yet"
-        } else if !self.is_pooled && self.progress.attempts.get() == 0 {
+        } else if !self.is_pooled && !self.progress.activity.has_streamed() {
             "it is not streaming yet"
         } else {
             return None;
@@ -196,11 +198,11 @@ impl Sampler {
         Some(Problem::new(Kind::Starting, format!("starting: {step}")))
     }
 
-    fn judge(&self, Duty { shard, progress }: &Duty, lag_seconds: u32) -> Verdict {
+    fn judge(&self, TaskProgress { shard, progress }: &TaskProgress, lag_seconds: u32) -> Verdict {
         let vitals = Vitals {
             lag: Duration::from_secs(lag_seconds.into()),
             is_copying: progress.checkpoint().is_some_and(|checkpoint| checkpoint.snapshots.is_busy()),
-            stillness: progress.activity.stillness(),
+            time_since_progress: progress.activity.time_since_progress(),
             output_wait: progress.activity.output_wait(),
             failure: progress.activity.failure(),
         };
@@ -213,7 +215,7 @@ fn totals(Progress { totals, .. }: &Progress) -> Totals {
     Totals {
         events: totals.events.get(),
         bytes: totals.bytes.get(),
-        copies: totals.copies.get(),
+        copies: totals.snapshot_events.get(),
         retries: totals.retries.get(),
         dead_letters: totals.dead_letters.get(),
         gaps: totals.gaps.get(),

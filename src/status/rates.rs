@@ -1,7 +1,8 @@
 //! How fast the totals have grown of late.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use super::model::{Rates, Totals};
 

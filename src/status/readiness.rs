@@ -13,7 +13,7 @@ pub struct Vitals {
     pub lag: Duration,
     pub is_copying: bool,
     /// Since its checkpoint last changed.
-    pub stillness: Duration,
+    pub time_since_progress: Duration,
     pub output_wait: Duration,
     /// One that is being retried.
     pub failure: Option<String>,
@@ -35,9 +35,9 @@ impl Vitals {
         let obstacle = if is_output_stuck { Some(stuck_output) } else { self.failure.as_deref() };
         // A copy may take long to plan, or be throttled, so it counts only with a known obstacle.
         let has_work = self.lag >= STALL || (self.is_copying && obstacle.is_some());
-        if has_work && self.stillness >= STALL {
+        if has_work && self.time_since_progress >= STALL {
             let why = obstacle.unwrap_or("it is waiting for MongoDB, or for another shard; see the log");
-            let seconds = self.stillness.as_secs();
+            let seconds = self.time_since_progress.as_secs();
             let message =
                 format!("{subject} is stalled, with events waiting and no progress for {seconds} s: {why}");
             return Verdict::Stalled(Problem::new(Kind::Stalled, message));
@@ -60,7 +60,7 @@ mod tests {
     #[test]
     fn a_stall_takes_both_waiting_work_and_a_checkpoint_that_stands_still() {
         let judge = |vitals: Vitals| vitals.judge("it", true);
-        let still = || Vitals { stillness: LONG, ..Vitals::default() };
+        let still = || Vitals { time_since_progress: LONG, ..Vitals::default() };
         assert_eq!(judge(still()), Verdict::Well);
         assert_eq!(judge(Vitals { lag: LONG, ..Vitals::default() }), Verdict::Well);
         assert_eq!(judge(Vitals { is_copying: true, ..still() }), Verdict::Well);

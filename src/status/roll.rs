@@ -1,13 +1,13 @@
 //! A running daemon's knowledge of who is in its pool. Each inquiry takes a connection, so they are rare.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::task::{JoinHandle, spawn_blocking};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::failure::Result;
-use crate::sink::{KafkaOutput, PoolMember};
+use crate::kafka::{Brokers, GroupMember};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 /// A slower answer is left for a later sample.
@@ -16,15 +16,15 @@ const PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Roll {
     /// As of the last answer.
-    pub members: Vec<PoolMember>,
+    pub members: Vec<GroupMember>,
     /// Why the last inquiry had none.
     pub failure: Option<String>,
     answered_at: Option<Instant>,
-    inquiry: Option<JoinHandle<Result<Vec<PoolMember>>>>,
+    inquiry: Option<JoinHandle<Result<Vec<GroupMember>>>>,
 }
 
 impl Roll {
-    pub async fn refresh(&mut self, kafka: Arc<KafkaOutput>, is_urgent: bool) {
+    pub async fn refresh(&mut self, kafka: Arc<Brokers>, is_urgent: bool) {
         let is_due = is_urgent || self.answered_at.is_none_or(|at| at.elapsed() >= INTERVAL);
         if self.inquiry.is_none() && !is_due {
             return;

@@ -8,14 +8,14 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::model::{self, Copying, Kind, Member, Place, PoolDaemon, Problem, Snapshot, Status};
-use crate::checkpoint::{Checkpoint, ROOT_SLOT, Register, Resumption, ShardAddress, Standing};
 use crate::code::Code;
 use crate::config::Settings;
-use crate::event::{Cut, Timestamp};
+use crate::event::{GlobalPosition, Timestamp};
 use crate::failure::{Failure, Result};
+use crate::kafka::GroupMember;
+use crate::mongo::{Deployment, LagProbe, Mark, Reading, Shard, watched_entries};
 use crate::order::Role;
-use crate::sink::PoolMember;
-use crate::source::{Deployment, Gauge, Mark, Reading, Shard, watched_entries};
+use crate::state::{Checkpoint, CheckpointTable, ROOT_SLOT, Resumption, ShardAddress, ShardPosition};
 
 /// Enough for one member to be given up on, and for the next to answer.
 const SHARD_LIMIT: Duration = Duration::from_secs(8);
@@ -26,7 +26,7 @@ pub struct Part {
     pub name: String,
     address: Option<ShardAddress>,
     slot: i32,
-    cut: Option<Cut>,
+    cut: Option<GlobalPosition>,
     prepared_since: Option<Timestamp>,
     members: Vec<Member>,
     pub reading: Reading,
@@ -34,7 +34,7 @@ pub struct Part {
 }
 
 impl Part {
-    fn new(set: &str, address: Option<ShardAddress>, cut: Option<Cut>) -> Self {
+    fn new(set: &str, address: Option<ShardAddress>, cut: Option<GlobalPosition>) -> Self {
         Self {
             name: address.as_ref().map_or(set, |address| &address.name).to_owned(),
             address,
@@ -48,7 +48,7 @@ impl Part {
     }
 
     /// Whether every unit needs it: the only replica set, or the config server.
-    pub fn is_anchor(&self) -> bool {
+    pub fn identifies_deployment(&self) -> bool {
         self.address.as_ref().is_none_or(ShardAddress::is_config)
     }
 
@@ -68,8 +68,8 @@ impl Part {
     }
 
     fn note(&mut self, shard: Option<&Shard>, outcome: Result<Reading>) {
-        let seats = shard.map(|shard| shard.roster.seats()).unwrap_or_default();
-        self.members.extend(seats.iter().map(|seat| Member {
+        let members = shard.map(|shard| shard.replica_set.members()).unwrap_or_default();
+        self.members.extend(members.iter().map(|seat| Member {
             address: seat.member.address().to_owned(),
             role: role_name(seat.role).to_owned(),
         }));
@@ -95,7 +95,7 @@ pub struct Surveyor {
 struct Station {
     /// A connection of its own, for a shard that this process does not stream.
     shard: Option<Shard>,
-    gauge: Gauge,
+    gauge: LagProbe,
 }
 
 impl Surveyor {
@@ -110,14 +110,14 @@ impl Surveyor {
     /// `streamed` are the shards that are connected already.
     pub async fn survey(
         &mut self,
-        register: &Register,
+        table: &CheckpointTable,
         deployment: Option<&Deployment>,
         streamed: &[Shard],
     ) -> Vec<Part> {
-        let mut parts = stored_parts(register);
+        let mut parts = stored_parts(table);
         if let Some(deployment) = deployment {
             if parts.is_empty() {
-                parts = unmet_parts(register, deployment).await;
+                parts = unmet_parts(table, deployment).await;
             }
             let (mut former, watched) = (std::mem::take(&mut self.stations), &self.watched);
             let mut visits = Vec::new();
@@ -143,8 +143,8 @@ impl Station {
         streamed: &[Shard],
         watched: &Document,
     ) {
-        let shared = match part.is_anchor() {
-            true => Some(deployment.anchor()),
+        let shared = match part.identifies_deployment() {
+            true => Some(deployment.identity_set()),
             false => streamed.iter().find(|shard| shard.name() == Some(&part.name)),
         };
         let mut shard = shared.cloned().or(self.shard.take());
@@ -152,9 +152,9 @@ impl Station {
             let shard = match (&mut shard, &part.address) {
                 (Some(shard), _) => &*shard,
                 (unreached, Some(stored)) => unreached.insert(connect(deployment, stored).await?),
-                (None, None) => deployment.anchor(),
+                (None, None) => deployment.identity_set(),
             };
-            self.gauge.read(&shard.roster, part.mark(), watched).await
+            self.gauge.read(&shard.replica_set, part.mark(), watched).await
         };
         let outcome = timeout(SHARD_LIMIT, reading).await.unwrap_or_else(|_| {
             Err(Failure::transient(
@@ -179,24 +179,24 @@ async fn listed_shards(deployment: &Deployment) -> Vec<ShardAddress> {
     timeout(SHARD_LIMIT / 4, deployment.listed_shards()).await.ok().and_then(Result::ok).unwrap_or_default()
 }
 
-fn checkpoints(register: &Register) -> Vec<&Checkpoint> {
-    match register.division() {
-        Some(_) => register.live_units().map(|(_, checkpoint)| checkpoint).collect(),
-        None => register.root.iter().collect(),
+fn checkpoints(table: &CheckpointTable) -> Vec<&Checkpoint> {
+    match table.root_task() {
+        Some(_) => table.live_tasks().map(|(_, checkpoint)| checkpoint).collect(),
+        None => table.root.iter().collect(),
     }
 }
 
-fn stored_parts(register: &Register) -> Vec<Part> {
+fn stored_parts(table: &CheckpointTable) -> Vec<Part> {
     let mut parts = BTreeMap::new();
-    for checkpoint in checkpoints(register) {
+    for checkpoint in checkpoints(table) {
         // The root comes first, and may still stand in a shard that it is shedding.
-        let unit = checkpoint.unit.as_ref().filter(|unit| !unit.is_root());
-        let is_own = |standing: &Standing| unit.is_none_or(|unit| standing.is_in(&unit.shard));
-        for standing in checkpoint.standings().into_iter().filter(is_own) {
+        let task = checkpoint.task.as_ref().filter(|task| !task.is_root());
+        let is_own = |standing: &ShardPosition| task.is_none_or(|task| standing.is_in(&task.shard));
+        for standing in checkpoint.positions().into_iter().filter(is_own) {
             let part = Part {
-                slot: unit.map_or(ROOT_SLOT, |unit| unit.slot),
+                slot: task.map_or(ROOT_SLOT, |task| task.slot),
                 prepared_since: checkpoint.prepared_since,
-                ..Part::new(&standing.set.name, standing.shard.clone(), Some(standing.cut()))
+                ..Part::new(&standing.set.name, standing.shard.clone(), Some(standing.global_position()))
             };
             parts.insert(part.name.clone(), part);
         }
@@ -205,22 +205,22 @@ fn stored_parts(register: &Register) -> Vec<Part> {
 }
 
 /// For a stream that has never run, or whose position was set by hand.
-async fn unmet_parts(register: &Register, deployment: &Deployment) -> Vec<Part> {
-    let cut = match register.root.as_ref().map(Checkpoint::resumption) {
+async fn unmet_parts(table: &CheckpointTable, deployment: &Deployment) -> Vec<Part> {
+    let cut = match table.root.as_ref().map(Checkpoint::resumption) {
         Some(Resumption::At(cut)) => Some(cut),
         _ => None,
     };
     let shards = listed_shards(deployment).await.into_iter().map(Some);
-    let addresses = shards.chain([deployment.anchor().address.clone()]);
+    let addresses = shards.chain([deployment.identity_set().address.clone()]);
     addresses.map(|address| Part::new(&deployment.identity().name, address, cut)).collect()
 }
 
 /// `own` gives the owner of a shard that runs here, which the `roll` may not show yet.
 pub fn describe(
     name: &str,
-    register: &Register,
+    table: &CheckpointTable,
     parts: &[Part],
-    roll: Option<&[PoolMember]>,
+    roll: Option<&[GroupMember]>,
     own: impl Fn(&Part) -> Option<String>,
 ) -> Status {
     let shards = Vec::from_iter(parts.iter().map(|part| {
@@ -236,7 +236,7 @@ pub fn describe(
     let warnings = fallen.map(|part| {
         Problem::new(Kind::State, format!("{:?}: the checkpoint has fallen off the oplog", part.name))
     });
-    let cut = register.whole().and_then(|whole| whole.cut());
+    let cut = table.merged().and_then(|whole| whole.global_position());
     Status {
         place: Place {
             position: cut.map(|cut| cut.argument()),
@@ -248,7 +248,7 @@ pub fn describe(
         warnings: warnings.collect(),
         daemons: roll.map(|roll| daemons(roll, &shards)),
         shards,
-        snapshot: snapshot(register),
+        snapshot: snapshot(table),
         ..Status::of(name)
     }
 }
@@ -257,7 +257,7 @@ fn of_all<T>(parts: &[Part], figure: fn(&Reading) -> Option<T>) -> Option<Vec<T>
     parts.iter().map(|part| figure(&part.reading)).collect()
 }
 
-fn daemons(roll: &[PoolMember], shards: &[model::Shard]) -> Vec<PoolDaemon> {
+fn daemons(roll: &[GroupMember], shards: &[model::Shard]) -> Vec<PoolDaemon> {
     let mut owned = BTreeMap::from_iter(roll.iter().map(|member| (&member.daemon, Vec::new())));
     for shard in shards {
         shard.owner.iter().for_each(|owner| owned.entry(owner).or_default().push(shard.name.clone()));
@@ -265,13 +265,13 @@ fn daemons(roll: &[PoolMember], shards: &[model::Shard]) -> Vec<PoolDaemon> {
     owned.into_iter().map(|(name, shards)| PoolDaemon { name: name.clone(), shards }).collect()
 }
 
-fn snapshot(register: &Register) -> Option<Snapshot> {
-    let checkpoints = checkpoints(register);
+fn snapshot(table: &CheckpointTable) -> Option<Snapshot> {
+    let checkpoints = checkpoints(table);
     let mut counts = BTreeMap::<_, (u64, u64)>::new();
-    for copy in checkpoints.iter().flat_map(|checkpoint| checkpoint.snapshots.copies()) {
+    for copy in checkpoints.iter().flat_map(|checkpoint| checkpoint.snapshots.running()) {
         let (copied, expected) = counts.entry(copy.name.clone()).or_default();
-        *copied += copy.copied;
-        *expected += copy.expected.max(copy.copied);
+        *copied += copy.documents;
+        *expected += copy.expected.max(copy.documents);
     }
     let copying =
         counts.into_iter().map(|(namespace, (copied, expected))| Copying { namespace, copied, expected });

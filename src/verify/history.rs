@@ -10,12 +10,12 @@ use tracing::{info, warn};
 
 use super::spill::{Entry, Spill};
 use super::subject::Subject;
-use crate::checkpoint::Checkpoint;
 use crate::code::Code;
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
-use crate::sink::Extent;
-use crate::source::{Topology, logged_inserts};
+use crate::kafka::Extent;
+use crate::mongo::{Topology, logged_inserts};
+use crate::state::Checkpoint;
 
 /// A record is dated by another clock than its change.
 const CLOCK_SKEW_SECONDS: i64 = 60;
@@ -66,8 +66,8 @@ impl History {
         let those = |kind| self.resets.iter().filter(move |&(_, &reset)| reset == kind).map(|(id, _)| id.ts);
         let last_loss = those(Reset::Replaced).fold(self.trimmed_until, Timestamp::max);
 
-        let passed = checkpoint.cut().map_or(Timestamp::ZERO, |cut| cut.position.reached());
-        let is_owed = checkpoint.snapshots.owes(name);
+        let passed = checkpoint.global_position().map_or(Timestamp::ZERO, |cut| cut.position.reached());
+        let is_owed = checkpoint.snapshots.is_pending(name);
         if is_owed {
             warn!(
                 code = %Code::VerifySnapshotUnfinished,

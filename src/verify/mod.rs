@@ -31,9 +31,9 @@ use crate::code::Code;
 use crate::config::{FullDocument, Settings};
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::retry::retrying;
-use crate::sink::{Output, TopicReader};
-use crate::source::Deployment;
+use crate::kafka::{Brokers, TopicReader};
+use crate::mongo::Deployment;
+use crate::runtime::retrying;
 
 /// No `patterns` stand for all that is watched. `patience` is how long anything may stand still. `report` gets the
 /// collection and the record key of each finding.
@@ -43,15 +43,16 @@ pub async fn verify(
     patience: Duration,
     report: impl FnMut(&str, &[u8], Finding) -> Result<()>,
 ) -> Result<Tally> {
-    let reach = async || block_in_place(|| Output::reach(settings.kafka.clone(), Arc::default()));
-    let (Output::Kafka(kafka), Some(kafka_settings)) = (retrying(false, reach).await?, &settings.kafka)
-    else {
+    let Some(kafka_settings) = &settings.kafka else {
         return Err(Failure::usage(
             Code::KafkaRequired,
             "there is no --kafka, and so no topic to compare with",
             "give the settings of a stream that publishes to Kafka, such as its --config",
         ));
     };
+    let kafka =
+        retrying(false, async || block_in_place(|| Brokers::connect(kafka_settings.clone(), Arc::default())))
+            .await?;
     let mut spill = Spill::new()?;
     let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
     let checkpoint = wait::checkpoint_of(&kafka, settings, &deployment).await?;

@@ -13,12 +13,14 @@ use crate::code::Code;
 use crate::config::{Settings, Start};
 use crate::event::{DocumentKey, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::pipeline::{Effort, Pace};
+use crate::mongo::Topology;
 use crate::raw::{Document, Malformed, Value};
-use crate::retry::LogThrottle;
-use crate::snapshot::{Key, Scan, ScanChoice};
-use crate::source::snapshot::{Chunk, Members, Miss, Scanner, Wishes};
-use crate::source::{Topology, resolve_start};
+use crate::runtime::LogThrottle;
+use crate::snapshot::{
+    Collections, LiveCollections, Page, PageSizer, RateLimiter, ScanError, ScanOptions, Scanner,
+};
+use crate::source::oplog::resolve_start;
+use crate::state::{Key, Scan, ScanChoice};
 
 /// How often a scan that waits for `--snapshot-rate` looks again.
 const TICK: Duration = Duration::from_millis(20);
@@ -38,7 +40,7 @@ struct Progress {
     scanned: Scanned,
     /// `None` until it is planned.
     scan: Option<Scan>,
-    effort: Effort,
+    effort: PageSizer,
     read: u64,
     expected: u64,
 }
@@ -46,20 +48,20 @@ struct Progress {
 pub struct Scans<'a> {
     settings: &'a Settings,
     topology: Arc<Topology>,
-    members: Members,
-    pace: Pace,
+    collections: LiveCollections,
+    pace: RateLimiter,
     patience: Duration,
     latest: Timestamp,
 }
 
 impl<'a> Scans<'a> {
     pub fn new(settings: &'a Settings, topology: Arc<Topology>, patience: Duration) -> Self {
-        let members = Members::new(Arc::clone(&topology), settings.follow);
+        let collections = LiveCollections::new(Arc::clone(&topology), settings);
         Self {
             settings,
             topology,
-            members,
-            pace: Pace::new(settings.snapshot.rate),
+            collections,
+            pace: RateLimiter::new(settings.snapshot.rate),
             patience,
             latest: Timestamp::ZERO,
         }
@@ -78,10 +80,10 @@ impl<'a> Scans<'a> {
     }
 
     pub async fn scan(&mut self, subject: &Subject, spill: &mut Spill) -> Result<Scanned> {
-        let (mut progress, mut reminder) = (Progress::default(), LogThrottle::default());
+        let (mut progress, mut throttle) = (Progress::default(), LogThrottle::default());
         while !progress.scan.as_ref().is_some_and(Scan::is_complete) {
             patiently(self.patience, async || self.go_on(subject, &mut progress, spill).await).await?;
-            if reminder.is_due() {
+            if throttle.is_due() {
                 let Progress { read, expected, .. } = progress;
                 let so_far = if read > 0 { format!(", of which {read} so far") } else { String::new() };
                 info!(
@@ -105,10 +107,10 @@ impl<'a> Scans<'a> {
                 "bring one back, or change --follow",
             )
         };
-        let (scanner, namespace) = (self.members.best().ok_or_else(absent)?, subject.namespace());
-        match self.take_step(&scanner, subject, progress, spill).await {
+        let (scanner, namespace) = (self.collections.scanner().ok_or_else(absent)?, subject.namespace());
+        match self.take_step(&*scanner, subject, progress, spill).await {
             Ok(()) => Ok(()),
-            Err(Miss::Gone { .. }) => {
+            Err(ScanError::Gone { .. }) => {
                 (progress.scanned.began, progress.scan) = (self.now().await?, Some(Scan::of_nothing()));
                 warn!(
                     code = %Code::CollectionChanged,
@@ -117,7 +119,7 @@ impl<'a> Scans<'a> {
                 );
                 Ok(())
             }
-            Err(Miss::Outdated) => {
+            Err(ScanError::Outdated) => {
                 progress.scan = None;
                 Err(Failure::transient(
                     Code::CollectionChanged,
@@ -126,28 +128,30 @@ impl<'a> Scans<'a> {
                 )
                 .with_ns(namespace.full_name()))
             }
-            Err(Miss::NoRouting(failure)) => Err(failure),
-            Err(Miss::Failed(failure)) => {
-                self.members.blame(scanner.address());
+            Err(ScanError::NoRouting(failure)) => Err(failure),
+            Err(ScanError::Failed(failure)) => {
+                self.collections.avoid(scanner.address(), true);
                 Err(failure)
             }
-            Err(Miss::Expired | Miss::Unavailable | Miss::NoAnchor) => Err(Failure::transient(
-                Code::SnapshotReadFailed,
-                format!("{namespace} cannot be read as of a time"),
-                "try again, and check that minSnapshotHistoryWindowInSeconds is not near zero",
-            )
-            .with_ns(namespace.full_name())),
+            Err(ScanError::Expired | ScanError::Unavailable | ScanError::RecordDeleted) => {
+                Err(Failure::transient(
+                    Code::SnapshotReadFailed,
+                    format!("{namespace} cannot be read as of a time"),
+                    "try again, and check that minSnapshotHistoryWindowInSeconds is not near zero",
+                )
+                .with_ns(namespace.full_name()))
+            }
         }
     }
 
     /// Plans the scan, or takes it further by one round of reads.
     async fn take_step(
         &mut self,
-        scanner: &Scanner,
+        scanner: &dyn Scanner,
         subject: &Subject,
         progress: &mut Progress,
         spill: &mut Spill,
-    ) -> Result<(), Miss> {
+    ) -> Result<(), ScanError> {
         while self.pace.allowance() == 0 {
             tokio::time::sleep(TICK).await;
         }
@@ -155,8 +159,8 @@ impl<'a> Scans<'a> {
         let Some(scan) = &mut progress.scan else {
             // Any member can go on with a scan by ranges.
             let (choice, ranges) = (ScanChoice::Ranges, parallelism.into());
-            let wishes = Wishes { choice, ranges, reads_set_the_pace: false, shards: None };
-            let plan = scanner.plan(&subject.name, time, wishes).await?;
+            let options = ScanOptions { choice, ranges, reads_set_the_pace: false };
+            let plan = scanner.plan(&subject.name, time, options).await?;
             progress.scanned = Scanned {
                 began: time,
                 is_inexact: matches!(plan.scan, Scan::Ranges { exact: false, .. }),
@@ -173,12 +177,12 @@ impl<'a> Scans<'a> {
         steps.truncate(allowance.min(parallelism.into()) as usize);
         let limit = progress.effort.limit().min(allowance / steps.len().max(1) as u32);
         let reads = steps.into_iter().map(|step| scanner.read(&subject.name, step, time, limit));
-        for chunk in try_join_all(reads).await? {
-            note(subject, progress.scanned.shard_key.as_ref(), &chunk, time, spill)?;
-            scan.advance(&chunk.advance);
-            progress.effort.learn_from(&chunk);
-            progress.read += u64::from(chunk.count);
-            self.pace.spend(chunk.count);
+        for page in try_join_all(reads).await? {
+            note(subject, progress.scanned.shard_key.as_ref(), &page, time, spill)?;
+            scan.advance(&page.advance);
+            progress.effort.learn_from(&page);
+            progress.read += u64::from(page.count());
+            self.pace.spend(page.count());
         }
         Ok(())
     }
@@ -187,7 +191,7 @@ impl<'a> Scans<'a> {
 fn note(
     subject: &Subject,
     shard_key: Option<&Key>,
-    chunk: &Chunk,
+    page: &Page,
     time: Timestamp,
     spill: &mut Spill,
 ) -> Result<()> {
@@ -199,7 +203,7 @@ fn note(
         };
         Ok((subject.codec.key(key)?, subject.codec.published(key, document)?.digest()))
     };
-    for document in chunk.documents() {
+    for document in page.documents.iter().map(|raw| Document::new(raw)) {
         let (key, digest) = document.and_then(key_and_digest).map_err(|error: Malformed| {
             Failure::fatal(
                 Code::DocumentInvalid,

@@ -12,11 +12,11 @@ use crate::config::{FullDocument, Settings};
 use crate::event::{Namespace, Pattern, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
+use crate::mongo::Topology;
 use crate::pipeline::{Route, Routes};
-use crate::retry::retrying;
-use crate::snapshot::Wanted;
-use crate::source::Topology;
-use crate::source::snapshot::survey;
+use crate::runtime::retrying;
+use crate::snapshot::list_committed;
+use crate::state::CollectionSelector;
 
 pub const DOCUMENT_OPERATIONS: [&str; 4] = ["insert", "update", "replace", "delete"];
 
@@ -77,8 +77,12 @@ pub async fn choose(
     topology: &Topology,
     patterns: Vec<Pattern>,
 ) -> Result<Vec<Subject>> {
-    let wanted = if patterns.is_empty() { Wanted::All } else { Wanted::Matching(patterns.clone()) };
-    let list = || survey(topology, &settings.decoder.filter, Some(&wanted), Timestamp::ZERO);
+    let wanted = if patterns.is_empty() {
+        CollectionSelector::All
+    } else {
+        CollectionSelector::Matching(patterns.clone())
+    };
+    let list = || list_committed(topology, &settings.decoder.filter, Some(&wanted), Timestamp::ZERO);
     let mut subjects = Vec::new();
     for collection in retrying(false, list).await?.collections {
         if collection.holds_documents() {

@@ -217,7 +217,7 @@ fn a_record_is_read_as_deep_as_optail_writes_but_not_without_end() {
 #[test]
 fn more_than_fits_in_memory_comes_back_whole_and_in_order() {
     let delivery = |number: u32| {
-        let (id, value) = (EventId::of_copy(at(number), 1, 2), vec![number as u8; 100_000]);
+        let (id, value) = (EventId::of_snapshot(at(number), 1, 2), vec![number as u8; 100_000]);
         Entry::Delivery(Delivery { lane: 0, id, is_farewell: true, partition: 3, offset: 4, value })
     };
     // The sorter's least memory is 10 MiB.

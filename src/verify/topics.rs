@@ -9,14 +9,14 @@ use super::content::parse;
 use super::history::Reset;
 use super::spill::{Delivery, Entry, Spill};
 use super::subject::{DOCUMENT_OPERATIONS, Subject};
-use crate::checkpoint::Checkpoint;
 use crate::code::Code;
 use crate::consumer::Namespace;
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
-use crate::retry::LogThrottle;
+use crate::kafka::{Consumed, TopicReader};
 use crate::route::Spread;
-use crate::sink::{Consumed, TopicReader};
+use crate::runtime::LogThrottle;
+use crate::state::Checkpoint;
 
 /// The subjects that share a topic, by name.
 type Tenants<'a> = HashMap<Vec<u8>, &'a mut Subject>;
@@ -34,9 +34,9 @@ pub fn read(
         tenants.insert(subject.name.clone().into_bytes(), subject);
     }
     for (topic, mut tenants) in topics {
-        let (mut count, mut reminder, mut latest) = (0_u64, LogThrottle::default(), HashMap::new());
+        let (mut count, mut throttle, mut latest) = (0_u64, LogThrottle::default(), HashMap::new());
         let extent = reader.read(&topic, |record| {
-            if reminder.is_due() {
+            if throttle.is_due() {
                 info!(
                     code = %Code::VerifyProgress,
                     topic,
@@ -72,7 +72,7 @@ fn file(
 ) -> Result<()> {
     let (Some(id), Some(operation), Some(namespace)) = (record.id, record.operation, record.namespace) else {
         // Another producer wrote it. Consumers meet it all the same, after all that came before it.
-        let id = EventId::of_copy(*latest, u32::MAX, record.offset.unsigned_abs().into());
+        let id = EventId::of_snapshot(*latest, u32::MAX, record.offset.unsigned_abs().into());
         return tenants.values().try_for_each(|subject| deliver(record, id, subject, spill));
     };
     *latest = id.ts.max(*latest);

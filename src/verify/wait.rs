@@ -1,18 +1,20 @@
 //! Waits for the stream, by its checkpoint in Kafka, and for servers that are briefly away.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::task::block_in_place;
+use tokio::time::Instant;
 use tracing::{debug, info};
 
-use crate::checkpoint::Checkpoint;
 use crate::code::Code;
 use crate::config::Settings;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
-use crate::retry::{Backoff, LogThrottle, retrying};
-use crate::sink::KafkaOutput;
-use crate::source::{Deployment, Nudger, Topology};
+use crate::kafka::Brokers;
+use crate::mongo::{Deployment, Topology};
+use crate::runtime::{Backoff, LogThrottle, retrying};
+use crate::source::oplog::NoopTrigger;
+use crate::state::Checkpoint;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -34,20 +36,16 @@ pub async fn patiently<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> 
 }
 
 /// Fails unless there is such a stream, and it follows this deployment.
-pub async fn checkpoint_of(
-    kafka: &KafkaOutput,
-    settings: &Settings,
-    live: &Deployment,
-) -> Result<Checkpoint> {
-    let copy = retrying(false, async || block_in_place(|| kafka.read_copy())).await?;
-    let checkpoint = copy.filter(|copy| copy.cut().is_some()).ok_or_else(|| {
+pub async fn checkpoint_of(kafka: &Brokers, settings: &Settings, live: &Deployment) -> Result<Checkpoint> {
+    let copy = retrying(false, async || block_in_place(|| kafka.read_checkpoint())).await?;
+    let checkpoint = copy.filter(|copy| copy.global_position().is_some()).ok_or_else(|| {
         Failure::usage(
             Code::CheckpointMissing,
             format!("Kafka has no checkpoint of a stream named {:?}", settings.name),
             "give the --name and --kafka of a running `optail run`; if it has only just started, try again",
         )
     })?;
-    live.vet(&checkpoint).map_err(|failure| Failure {
+    live.check_identity(&checkpoint).map_err(|failure| Failure {
         fix: "point --uri at the deployment that the stream follows".to_owned(),
         ..failure
     })?;
@@ -55,18 +53,21 @@ pub async fn checkpoint_of(
 }
 
 /// The stream passes a time only once every shard has, which an idle one would do at its next periodic noop.
-pub fn nudge_shards(topology: &Topology, time: Timestamp) -> Vec<Nudger> {
-    let start = |router| topology.shards.iter().map(move |shard| Nudger::start(shard.roster.clone(), router));
-    topology.router.iter().flat_map(start).inspect(|nudger| nudger.aim_at(Some(time))).collect()
+pub fn nudge_shards(topology: &Topology, time: Timestamp) -> Vec<NoopTrigger> {
+    let shards = topology.shards.iter().filter(|_| topology.is_cluster());
+    shards
+        .map(|shard| NoopTrigger::start(shard.replica_set.clone()))
+        .inspect(|it| it.aim_at(Some(time)))
+        .collect()
 }
 
 /// Returns once Kafka has every change up to `time`, from every shard.
-pub async fn until_delivered(kafka: &KafkaOutput, time: Timestamp, patience: Duration) -> Result<()> {
-    let (mut furthest, mut moved_at, mut reminder) =
+pub async fn until_delivered(kafka: &Brokers, time: Timestamp, patience: Duration) -> Result<()> {
+    let (mut furthest, mut moved_at, mut throttle) =
         (Timestamp::ZERO, Instant::now(), LogThrottle::default());
     loop {
-        let copy = block_in_place(|| kafka.read_copy());
-        let trouble = match copy.map(|copy| Some(copy?.cut()?.position.reached())) {
+        let copy = block_in_place(|| kafka.read_checkpoint());
+        let trouble = match copy.map(|copy| Some(copy?.global_position()?.position.reached())) {
             Ok(Some(through)) if through >= time => return Ok(()),
             Ok(Some(through)) if through > furthest => {
                 (furthest, moved_at) = (through, Instant::now());
@@ -79,7 +80,7 @@ pub async fn until_delivered(kafka: &KafkaOutput, time: Timestamp, patience: Dur
         if moved_at.elapsed() > patience {
             return Err(trouble.unwrap_or_else(|| stalled(furthest, time, patience)));
         }
-        if reminder.is_due() {
+        if throttle.is_due() {
             info!(
                 code = %Code::VerifyProgress,
                 "waiting for the stream to reach {time}; it has delivered up to {furthest}"

@@ -1,0 +1,133 @@
+//! The settings that all daemons of a pool must share, since they decide what is published, and where.
+//!
+//! Daemons of different releases compare them during an upgrade. So the text of each must never change, and a
+//! setting that only one of two knows is left out.
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::Settings;
+use crate::code::Code;
+use crate::event::Pattern;
+use crate::failure::{Failure, Result};
+use crate::route::{FieldPath, HashKey, Rule, Spread};
+
+pub struct PoolSettings(BTreeMap<&'static str, String>);
+
+impl PoolSettings {
+    pub fn of(settings: &Settings) -> Self {
+        let Settings { decoder, images, rules, kafka, .. } = settings;
+        let digest = |text: &str| format!("a digest of {}", hex::encode(&Sha256::digest(text)[..6]));
+        let hashes = rules.list.iter().any(|rule| !rule.hash.is_empty());
+        let written = settings.selection.as_written();
+        Self(BTreeMap::from([
+            ("pool", kafka.iter().flat_map(|kafka| kafka.pool).map(|pool| name(pool.mode)).collect()),
+            ("include", sorted(&written.include)),
+            ("exclude", sorted(&written.exclude)),
+            ("ddl", decoder.ddl.to_string()),
+            ("format", name(settings.format)),
+            ("json", name(settings.json)),
+            ("schemas", name(settings.schemas)),
+            ("full-document", name(images.full_document)),
+            ("before", images.before.to_string()),
+            ("topic", settings.topics.template.to_string()),
+            ("key", name(settings.key)),
+            ("tombstones", rules.tombstones.to_string()),
+            ("value", name(rules.value)),
+            ("rule", digest(&Value::from_iter(rules.list.iter().map(describe)).to_string())),
+            (
+                "hash-key",
+                digest(&String::from_iter(
+                    rules.hash_key.iter().filter(|_| hashes).map(HashKey::fingerprint),
+                )),
+            ),
+        ]))
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(&self.0).expect("its keys are strings")
+    }
+
+    /// `pool` is another daemon's, encoded.
+    pub fn check_against(&self, pool: &[u8]) -> Result<()> {
+        let differences = match serde_json::from_slice::<BTreeMap<String, String>>(pool) {
+            Ok(pool) => Vec::from_iter(self.0.iter().filter_map(|(&setting, here)| {
+                let there = pool.get(setting).filter(|&there| there != here)?;
+                Some(format!("{setting} is {here:?} here and {there:?} there"))
+            })),
+            Err(error) => vec![format!("those cannot be read: {error}")],
+        };
+        if differences.is_empty() {
+            return Ok(());
+        }
+        Err(Failure::usage(
+            Code::PoolSettingsDiffer,
+            format!("this daemon's settings differ from its pool's: {}", differences.join("; ")),
+            "give it the same settings. To change the pool's, drain all its daemons, and then start them with the new ones",
+        ))
+    }
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().iter().map(|value| value.get_name()).collect()
+}
+
+fn sorted(patterns: &[Pattern]) -> String {
+    let mut texts = Vec::from_iter(patterns.iter().map(Pattern::as_str));
+    texts.sort_unstable();
+    texts.dedup();
+    texts.join(", ")
+}
+
+fn describe(
+    Rule { collections, topic, operations, keep, drop, hash, spread, tombstones, value }: &Rule,
+) -> Value {
+    let path = |path: &FieldPath| Value::from_iter(path.names());
+    let paths = |paths: &[FieldPath]| Value::from_iter(paths.iter().map(path));
+    let spread = spread.as_ref().map(|spread| match spread {
+        Spread::ByKey => false.into(),
+        Spread::ByField(field) => path(field),
+        Spread::Everywhere => true.into(),
+    });
+    let (topic, keep) = (topic.as_ref().map(ToString::to_string), keep.as_deref().map(paths));
+    json!([
+        collections,
+        topic,
+        operations,
+        keep,
+        paths(drop),
+        paths(hash),
+        spread,
+        tombstones,
+        value.map(name)
+    ])
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+    use crate::config::Flags;
+
+    #[test]
+    fn terms_keep_their_form_and_only_those_that_both_know_are_compared() {
+        let arguments =
+            ["optail", "--kafka=b:1", "--pool=shards", "--include=b", "--include=a.x", "--hash-key=k"];
+        let matches = Flags::augment_args(Command::new("optail")).get_matches_from(arguments);
+        let rule = "[[rule]]\ncollection = 'a.x'\nhash = ['e.f']\npartition-by = '_id.g'\ntopic = 't'";
+        let rules =
+            crate::config::rules::parse(rule.parse::<toml::Table>().unwrap()["rule"].clone(), "a test")
+                .unwrap();
+        let terms = PoolSettings::of(
+            &Settings::new(Flags { rules, ..Flags::from_arg_matches(&matches).unwrap() }).unwrap(),
+        );
+        let stored = r#"{"before":"false","ddl":"false","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
+        assert_eq!(String::from_utf8(terms.encode()).unwrap(), stored);
+        assert_eq!(terms.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
+        assert!(terms.check_against(br#"{"ddl":"true"}"#).is_err());
+    }
+}

@@ -1,0 +1,140 @@
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::preflight::check_rules;
+use crate::config::{KafkaSettings, Settings, Until};
+use crate::event::Timestamp;
+use crate::failure::Result;
+use crate::kafka::{Brokers, KafkaOutput};
+use crate::mongo::{Deployment, warn_of_idle_includes};
+use crate::pipeline::{LocalCheckpoint, Pipeline, Standalone};
+use crate::pool::{PoolDaemon, PoolMember, check_record_key, daemon_name};
+use crate::runtime::{Shutdown, blocking, retrying};
+use crate::sink::{Output, StdoutOutput};
+use crate::snapshot::{LiveCollections, SnapshotRequest};
+use crate::source::oplog::OplogConnector;
+use crate::status::Overview;
+use crate::telemetry::Progress;
+
+/// A daemon that has reached MongoDB and its output, and whose settings fit what it has found there.
+pub struct Daemon {
+    settings: Arc<Settings>,
+    connector: Arc<OplogConnector>,
+    kafka: Option<Arc<Brokers>>,
+    until: Option<Timestamp>,
+    local: Arc<LocalCheckpoint>,
+    progress: Arc<Progress>,
+    overview: Arc<Overview>,
+}
+
+impl Daemon {
+    /// At first start, silence most likely means a wrong address. A stream that has run before waits out an outage.
+    pub async fn connect(
+        mut settings: Settings,
+        local: LocalCheckpoint,
+        progress: Arc<Progress>,
+        overview: Arc<Overview>,
+    ) -> Result<Self> {
+        let kafka_settings = settings.kafka.clone();
+        let connect_kafka = || connect_kafka(kafka_settings.clone(), &progress);
+        let mut has_run = local.load() != Ok(None);
+        let deployment = match discover(&settings, has_run).await {
+            // On a new host, only Kafka knows that the stream has run before.
+            Err(outage) if outage.is_transient() && has_checkpoint(connect_kafka().await).await => {
+                has_run = true;
+                discover(&settings, has_run).await?
+            }
+            discovered => discovered?,
+        };
+        overview.deployment.get_or_init(|| Arc::clone(&deployment));
+        deployment.resolve_names(&mut settings, has_run).await?;
+
+        let until = match settings.until {
+            Some(Until::Now) => {
+                let topology = retrying(true, || deployment.topology()).await?;
+                Some(retrying(true, || topology.fresh_last_write()).await?)
+            }
+            Some(Until::At(ts)) => Some(ts),
+            None => None,
+        };
+        let kafka = retrying(has_run, connect_kafka).await?;
+        if let Some(kafka) = &kafka {
+            overview.kafka.get_or_init(|| Arc::clone(kafka));
+        }
+        retrying(has_run, || check_rules(&settings, &deployment, kafka.as_ref())).await?;
+        let settings = Arc::new(settings);
+        let connector = Arc::new(live_connector(Arc::clone(&settings), Arc::clone(&deployment)));
+        overview.connector.get_or_init(|| Arc::clone(&connector));
+        retrying(has_run, || check_record_key(&settings, deployment.collections_sharded_beyond_id())).await?;
+        warn_of_idle_includes(&deployment, &settings.decoder.filter).await;
+        Ok(Self { settings, connector, kafka, until, local: Arc::new(local), progress, overview })
+    }
+
+    /// Returns at `--until`, on request, or with a failure that is not transient.
+    pub async fn run(self, requests: mpsc::Receiver<SnapshotRequest>, shutdown: &Shutdown) -> Result<()> {
+        let Some(kafka) = self.kafka.clone() else {
+            return self.run_alone(StdoutOutput, requests, shutdown).await;
+        };
+        let kafka_settings = Arc::clone(kafka.settings());
+        let Some(pool) = kafka_settings.pool else {
+            return self.run_alone(KafkaOutput::new(kafka, kafka_settings), requests, shutdown).await;
+        };
+        let Self { settings, connector, local, progress, overview, .. } = self;
+        let (name, tasks) = (daemon_name(), Arc::clone(&overview.tasks));
+        let daemon = PoolDaemon { name, settings, kafka_settings, connector, kafka, local, progress, tasks };
+        let Some(member) = shutdown.unless_requested(PoolMember::enter(daemon)).await.transpose()? else {
+            return Ok(());
+        };
+        overview.watcher.get_or_init(|| member.watcher().clone());
+        member.run(pool.weight, requests, shutdown).await
+    }
+
+    async fn run_alone(
+        self,
+        output: impl Output,
+        requests: mpsc::Receiver<SnapshotRequest>,
+        shutdown: &Shutdown,
+    ) -> Result<()> {
+        let Self { settings, connector, until, local, progress, overview, .. } = self;
+        let coordinator = Standalone::new(requests);
+        let pipeline = Pipeline {
+            settings,
+            connector,
+            output,
+            coordinator,
+            local,
+            progress: Arc::clone(&progress),
+            until,
+        };
+        overview.tasks.observe(None, progress, pipeline.run(shutdown)).await
+    }
+}
+
+fn live_connector(settings: Arc<Settings>, deployment: Arc<Deployment>) -> OplogConnector {
+    OplogConnector::new(Arc::clone(&settings), deployment, move |topology| {
+        Arc::new(LiveCollections::new(topology, &settings))
+    })
+}
+
+async fn discover(settings: &Settings, has_run: bool) -> Result<Arc<Deployment>> {
+    let deployment = retrying(has_run, || Deployment::discover(&settings.login)).await?;
+    if !has_run {
+        retrying(false, || deployment.topology()).await?;
+    }
+    Ok(Arc::new(deployment))
+}
+
+async fn has_checkpoint(kafka: Result<Option<Arc<Brokers>>>) -> bool {
+    let Ok(Some(kafka)) = kafka else { return false };
+    blocking(move || kafka.read_checkpoint()).await.is_ok_and(|checkpoint| checkpoint.is_some())
+}
+
+/// `None` for stdout.
+pub fn connect_kafka(
+    settings: Option<KafkaSettings>,
+    progress: &Progress,
+) -> impl Future<Output = Result<Option<Arc<Brokers>>>> + use<> {
+    let totals = Arc::clone(&progress.totals);
+    blocking(move || settings.map(|settings| Brokers::connect(settings, totals)).transpose())
+}

@@ -1,0 +1,90 @@
+//! Events together with the buffers that they borrow from, so that a batch can be kept, or sent to another thread.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use self_cell::self_cell;
+
+use super::Event;
+use super::timestamp::Timestamp;
+use crate::raw::Value;
+
+/// An event as its source read it.
+#[derive(Debug)]
+pub struct SourceEvent<'a> {
+    pub event: Event<'a>,
+    pub pre_image: PreImageId<'a>,
+}
+
+/// What the server files the pre-image of an operation under.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PreImageId<'a> {
+    /// The shard that logged the operation. Another shard's commit may be the one that publishes it.
+    pub shard: ShardIndex,
+    /// The collection's UUID.
+    pub collection: Option<Value<'a>>,
+    pub operation: OperationId,
+}
+
+/// Where an operation lies in its shard's oplog.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OperationId {
+    /// The entry that holds the operation, which in a transaction need not be the commit.
+    pub entry: Timestamp,
+    pub index: u32,
+}
+
+/// A shard's place among those that one source reads. It means nothing to another source, and is never stored.
+pub type ShardIndex = usize;
+
+type Events<'a> = Vec<SourceEvent<'a>>;
+
+self_cell! {
+    struct Cell {
+        owner: Arc<[Bytes]>,
+        #[covariant]
+        dependent: Events,
+    }
+}
+
+/// No document is built for an event: it points into a server's reply, which the batch keeps alive.
+pub struct EventBatch(Cell);
+
+impl EventBatch {
+    /// `decode` adds the events that it finds in the buffers. Its result is returned beside the batch.
+    pub fn decode<T>(
+        buffers: Arc<[Bytes]>,
+        decode: impl for<'a> FnOnce(&'a [Bytes], &mut Vec<SourceEvent<'a>>) -> T,
+    ) -> (Self, T) {
+        let mut cell = Cell::new(buffers, |_| Vec::new());
+        let outcome = cell.with_dependent_mut(|buffers, events| decode(buffers, events));
+        (Self(cell), outcome)
+    }
+
+    pub fn events(&self) -> &[SourceEvent<'_>] {
+        self.0.borrow_dependent()
+    }
+}
+
+/// An operation that gives a collection documents, or takes them away, without an event for each. It can therefore
+/// start or end a snapshot. The names are in full.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum CatalogChange {
+    Drop {
+        name: String,
+    },
+    /// Before MongoDB 8.0, `movePrimary` logs a plain drop of each unsharded collection that it has moved.
+    DropOrMove {
+        name: String,
+        at: Timestamp,
+    },
+    Rename {
+        from: String,
+        to: String,
+        at: Timestamp,
+    },
+    /// `cloneCollectionAsCapped` is filling this collection, with inserts that give no events.
+    Clone {
+        name: String,
+    },
+}

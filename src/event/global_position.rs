@@ -1,0 +1,75 @@
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{EventId, Position, Timestamp};
+
+/// The number of a replica set that is no shard.
+pub const NO_SHARD: u32 = 0;
+
+/// What stands for a shard in an event's `_id`, and orders shards at equal times. It must never change.
+pub fn shard_number(name: &str) -> u32 {
+    // The least number and the greatest have other uses.
+    (xxh3_64(name.as_bytes()) % u64::from(u32::MAX - 1)) as u32 + 1
+}
+
+/// A place in the merged stream, which goes by time, then by shard, then by index.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct GlobalPosition {
+    pub shard: u32,
+    pub position: Position,
+}
+
+impl GlobalPosition {
+    pub fn before(ts: Timestamp) -> Self {
+        Self { shard: NO_SHARD, position: Position::Time { ts } }
+    }
+
+    /// Where it passes through this shard's oplog.
+    pub fn in_shard(self, shard: u32) -> Position {
+        let ts = self.position.ts();
+        match self.position {
+            position if shard == self.shard || !position.names_entry() => position,
+            _ if shard < self.shard => Position::Time { ts: ts.next() },
+            _ => Position::Time { ts },
+        }
+    }
+
+    /// As `--from` and `checkpoint set` take it.
+    pub fn argument(self) -> String {
+        let after = |ts, index| EventId::of_change(ts, self.shard, index).to_string();
+        match self.position {
+            Position::Time { ts } | Position::Within { ts, index: 0 } => {
+                format!("{}:{}", ts.seconds, ts.increment)
+            }
+            Position::Within { ts, index } => after(ts, index - 1),
+            Position::After { ts } => after(ts, u32::MAX),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn ids() -> impl Strategy<Value = EventId> {
+        (1..4u32, 1..4u32, 0..3u32)
+            .prop_map(|(i, shard, index)| EventId::of_change(Timestamp::new(1, i), shard, index))
+    }
+
+    proptest! {
+        #![proptest_config(seeded(512))]
+
+        #[test]
+        fn what_is_left_after_an_id_is_what_sorts_after_it(last in ids(), other in ids()) {
+            let pending = last.after().in_shard(other.shard).first_pending(other.ts);
+            prop_assert_eq!(pending.is_some_and(|first| first <= other.index), other > last);
+        }
+    }
+
+    #[test]
+    fn a_shard_keeps_its_number() {
+        assert_eq!(["config", "s0"].map(shard_number), [0x200b_15e8, 0xebb9_9577]);
+    }
+}

@@ -1,0 +1,133 @@
+//! One stream's connection to a real Kafka cluster. The methods block, unless they are `async`.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use tokio::runtime::Handle;
+
+use super::checkpoint_topic::{CheckpointTopic, Reader, TERMS_KEY};
+use super::client::Clients;
+use super::cluster::View;
+use super::connectivity::first_contact;
+use super::group_members::{GroupMember, list_members};
+use super::sink::SinkMemory;
+use super::topics::TopicAdmin;
+use crate::code::Code;
+use crate::config::{KafkaSettings, PoolSettings};
+use crate::failure::{Failure, Result, Severity};
+use crate::state::{Checkpoint, CheckpointTable};
+use crate::telemetry::Totals;
+
+pub struct Brokers {
+    pub(super) clients: Clients,
+    runtime: Handle,
+    pub(super) sink_memory: Arc<SinkMemory>,
+    /// It is kept between two looks for a later claim.
+    pub(super) claim_reader: Mutex<Option<Reader>>,
+    cluster: OnceLock<String>,
+}
+
+impl Brokers {
+    /// Fails within seconds if no broker can be reached.
+    pub fn connect(settings: KafkaSettings, totals: Arc<Totals>) -> Result<Arc<Self>> {
+        let clients = Clients::new(settings);
+        first_contact(&clients)?;
+        let (sink_memory, runtime) = (Arc::new(SinkMemory::new(&clients, totals)), Handle::current());
+        Ok(Arc::new(Self {
+            clients,
+            runtime,
+            sink_memory,
+            claim_reader: Mutex::default(),
+            cluster: OnceLock::new(),
+        }))
+    }
+
+    pub fn settings(&self) -> &Arc<KafkaSettings> {
+        &self.clients.settings
+    }
+
+    pub fn pool_members(&self) -> Result<Vec<GroupMember>> {
+        list_members(&self.clients)
+    }
+
+    pub(super) fn topic(&self) -> CheckpointTopic<'_> {
+        CheckpointTopic::new(&self.clients)
+    }
+
+    /// What tells this cluster from others. The id alone does not, as some container images give all the same one.
+    pub fn cluster(&self) -> Result<&str> {
+        if let Some(known) = self.cluster.get() {
+            return Ok(known);
+        }
+        let id = self.topic().cluster_id()?;
+        Ok(self.cluster.get_or_init(|| format!("{id}@{}", self.clients.settings.brokers)))
+    }
+
+    /// For the topics that are partitioned by a field. Those that do not exist yet are checked when they are made.
+    pub fn check_partitioned_alike(&self, topics: impl IntoIterator<Item = String>) -> Result<()> {
+        if let Some(first) = self.admin()?.check_partitioned_alike(topics)? {
+            self.sink_memory.first_by_field.get_or_init(|| first);
+        }
+        Ok(())
+    }
+
+    /// It changes nothing, and waits for no transaction.
+    pub fn read_table(&self) -> Result<CheckpointTable> {
+        if self.admin()?.partitions(&self.clients.settings.checkpoint_topic)?.is_none() {
+            return Ok(CheckpointTable::default());
+        }
+        match self.topic().latest_checkpoint(View::Visible)? {
+            divided if divided.is_split() => self.topic().table(View::Visible),
+            whole => Ok(CheckpointTable { root: whole.checkpoint, ..CheckpointTable::default() }),
+        }
+    }
+
+    /// Of the whole stream, also while that is divided.
+    pub fn read_checkpoint(&self) -> Result<Option<Checkpoint>> {
+        Ok(self.read_table()?.merged())
+    }
+
+    /// For `checkpoint set` and `reset`.
+    pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
+        self.admin()?.ensure_checkpoint_topic()?;
+        self.check_pool_has_left()?;
+        self.topic().overwrite(checkpoint)
+    }
+
+    pub(super) fn admin(&self) -> Result<TopicAdmin> {
+        TopicAdmin::new(&self.clients, self.runtime.clone())
+    }
+
+    /// Where the same terms are stored, if they are. Fails if a pool runs on others.
+    pub fn agreed_terms(&self, terms: &PoolSettings) -> Result<Option<i64>> {
+        let Some((offset, stored)) = self.topic().last_value(TERMS_KEY)? else {
+            return Ok(None);
+        };
+        match terms.check_against(&stored) {
+            Ok(()) => Ok(Some(offset)),
+            Err(_) if list_members(&self.clients)?.is_empty() => Ok(None),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    /// For whatever would take the stream, or move its checkpoint, from outside a pool.
+    pub fn check_pool_has_left(&self) -> Result<()> {
+        match self.topic().latest_checkpoint(View::Visible) {
+            Ok(latest) if latest.pooled => {}
+            Err(failure) if failure.severity != Severity::Corrupt => return Err(failure),
+            // A damaged checkpoint stops a pool too, and the caller reports or replaces it.
+            _ => return Ok(()),
+        }
+        let mut daemons =
+            Vec::from_iter(list_members(&self.clients)?.into_iter().map(|member| member.daemon));
+        daemons.sort_unstable();
+        daemons.dedup();
+        if daemons.is_empty() {
+            return Ok(());
+        }
+        Err(Failure::fatal(
+            Code::PoolRunning,
+            format!("a pool is running the stream {:?}: {daemons:?}", self.clients.settings.stream_name()),
+            "drain its daemons first (one that was killed counts until the group's timeout), or join it with --pool",
+        ))
+    }
+}

@@ -1,0 +1,111 @@
+//! The records of the checkpoint topic: how each is written, and what they add up to.
+
+use std::collections::BTreeMap;
+
+use rdkafka::Message;
+use rdkafka::message::{Header, Headers, OwnedHeaders};
+
+use crate::code::Code;
+use crate::config::KafkaSettings;
+use crate::failure::{Failure, Result, Severity};
+use crate::state::{Checkpoint, CheckpointTable};
+
+/// Marks a checkpoint that was written in a transaction, whose writer may have left another open.
+pub const TRANSACTIONAL_HEADER: &str = "optail.transactional";
+/// Marks one that a pool wrote, which may still be running.
+pub const POOL_HEADER: &str = "optail.pool";
+
+/// No stream's name has a slash in it.
+const SHARD_PREFIX: &str = "/shard/";
+pub const REQUEST_PREFIX: &str = "/snapshot/";
+
+pub fn checkpoint_key(settings: &KafkaSettings, checkpoint: &Checkpoint) -> String {
+    match checkpoint.task.as_ref().filter(|task| !task.is_root()) {
+        Some(task) => format!("{SHARD_PREFIX}{}", task.shard),
+        None => settings.stream_name().to_owned(),
+    }
+}
+
+pub fn checkpoint_headers(settings: &KafkaSettings, transactional: bool) -> Option<OwnedHeaders> {
+    let marks = [(TRANSACTIONAL_HEADER, transactional), (POOL_HEADER, settings.pool.is_some())];
+    let add = |headers: OwnedHeaders, (key, _)| headers.insert(Header { key, value: Some("true") });
+    transactional.then(|| marks.into_iter().filter(|&(_, applies)| applies).fold(OwnedHeaders::new(), add))
+}
+
+pub fn has_header(record: &impl Message, key: &str) -> bool {
+    record.headers().into_iter().flat_map(Headers::iter).any(|header| header.key == key)
+}
+
+pub fn checkpoint_in(settings: &KafkaSettings, record: &impl Message) -> Result<Option<Checkpoint>> {
+    let decode = |bytes| Checkpoint::decode(bytes, &format!("topic {}", settings.checkpoint_topic));
+    record.payload().map(decode).transpose()
+}
+
+#[derive(Default)]
+pub struct TableBuilder {
+    pub table: CheckpointTable,
+    /// Whether a pool wrote the root's checkpoint.
+    pub is_pooled: bool,
+    /// The offsets of the snapshot requests, by key.
+    request_keys: BTreeMap<String, i64>,
+    /// By key, the latest records that cannot be read.
+    faults: BTreeMap<String, Failure>,
+}
+
+impl TableBuilder {
+    pub fn absorb(&mut self, settings: &KafkaSettings, record: &impl Message) {
+        let key = String::from_utf8_lossy(record.key().unwrap_or_default());
+        if key.starts_with(REQUEST_PREFIX) {
+            return self.absorb_request(key.into_owned(), record);
+        }
+        let shard = key.strip_prefix(SHARD_PREFIX);
+        if shard.is_none() && key != settings.stream_name() {
+            return;
+        }
+        self.faults.remove(&*key);
+        match (checkpoint_in(settings, record), shard) {
+            (Err(failure), _) => drop(self.faults.insert(key.to_string(), failure)),
+            (Ok(checkpoint), None) => {
+                // What is left of an earlier division no longer matters.
+                if checkpoint.as_ref().is_none_or(|root| root.task.is_none()) {
+                    self.faults.clear();
+                }
+                (self.table.root, self.is_pooled) = (checkpoint, has_header(record, POOL_HEADER));
+            }
+            (Ok(Some(checkpoint)), Some(shard)) => {
+                drop(self.table.shards.insert(shard.to_owned(), checkpoint))
+            }
+            (Ok(None), Some(shard)) => drop(self.table.shards.remove(shard)),
+        }
+    }
+
+    fn absorb_request(&mut self, key: String, record: &impl Message) {
+        if let Some(offset) = self.request_keys.remove(&key) {
+            self.table.requests.remove(&offset);
+        }
+        if let Some(request) = record.payload().and_then(|bytes| serde_json::from_slice(bytes).ok()) {
+            self.request_keys.insert(key, record.offset());
+            self.table.requests.insert(record.offset(), request);
+        }
+    }
+
+    /// None while a checkpoint is missing or damaged, as its unit may have yet to take them on.
+    pub fn served_requests(&self) -> Vec<String> {
+        let Ok(table) = self.table() else { return Vec::new() };
+        let served = self.request_keys.iter().filter(|&(_, &offset)| table.has_served(offset));
+        served.map(|(key, _)| key.clone()).collect()
+    }
+
+    pub fn table(&self) -> Result<&CheckpointTable> {
+        let missing = |shard| {
+            Failure::new(
+                Code::CheckpointCorrupt,
+                Severity::Corrupt,
+                format!("the checkpoint topic has lost the checkpoint of shard {shard:?}"),
+                "drain the pool, and replace its checkpoints with `optail checkpoint set POSITION`",
+            )
+        };
+        let fault = self.faults.values().next().cloned().or_else(|| self.table.missing_task().map(missing));
+        fault.map_or(Ok(&self.table), Err)
+    }
+}

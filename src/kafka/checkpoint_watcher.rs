@@ -1,0 +1,167 @@
+//! The checkpoint topic as a daemon of a pool sees it: read from its start, and then followed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
+use rdkafka::{Message, Offset};
+use tokio::sync::watch;
+
+use super::checkpoint_records::TableBuilder;
+use super::checkpoint_topic::{CheckpointTopic, Isolation, Reader, TERMS_KEY};
+use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT, renew_password};
+use super::cluster::TableWatcher;
+use crate::code::Code;
+use crate::config::PoolSettings;
+use crate::failure::{Failure, Result};
+use crate::runtime::blocking;
+use crate::state::CheckpointTable;
+
+/// A transaction's marker moves the position but is never delivered, so it is noticed only between polls.
+const POLL_TIME: Duration = Duration::from_millis(25);
+
+#[derive(Clone)]
+pub struct CheckpointWatcher {
+    clients: Clients,
+    view: watch::Receiver<Followed>,
+    /// Only it can tell where the topic ends while a transaction is open.
+    uncommitted: Arc<Reader>,
+}
+
+#[derive(Default)]
+struct Followed {
+    contents: TableBuilder,
+    /// The offset of the next record.
+    through: i64,
+    /// Why this daemon cannot stay in the pool.
+    end: Option<Failure>,
+}
+
+impl CheckpointWatcher {
+    /// This daemon's `terms` are those at `terms_offset`. Any later ones must agree with them.
+    pub fn follow(clients: &Clients, terms: PoolSettings, terms_offset: i64) -> Result<Self> {
+        let topic = CheckpointTopic::new(clients);
+        let (reader, uncommitted) = (topic.follower()?, Arc::new(topic.reader(Isolation::Uncommitted)?));
+        let (_, visible_end) = topic.watermarks(&reader)?;
+        let (sender, view) = watch::channel(Followed::default());
+        let settings = Arc::clone(&clients.settings);
+        std::thread::spawn(move || {
+            while !sender.is_closed() {
+                match reader.poll(POLL_TIME) {
+                    Some(Ok(record)) => sender.send_modify(|view| {
+                        if record.offset() < view.through {
+                            view.end = Some(topic_deleted(&settings.checkpoint_topic));
+                        } else if record.key() == Some(TERMS_KEY.as_bytes()) && record.offset() > terms_offset
+                        {
+                            view.end = view
+                                .end
+                                .take()
+                                .or(terms.check_against(record.payload().unwrap_or_default()).err());
+                        }
+                        view.contents.absorb(&settings, &record);
+                        view.through = record.offset() + 1;
+                    }),
+                    Some(Err(KafkaError::MessageConsumption(KafkaCode::Authentication))) => {
+                        renew_password(&settings, reader.client())
+                    }
+                    // The client keeps trying, and a unit that waits for it says so.
+                    Some(Err(_)) => {}
+                    None => {
+                        let position = position(&reader);
+                        if position > sender.borrow().through {
+                            sender.send_modify(|view| view.through = position);
+                        }
+                    }
+                }
+            }
+        });
+        let watcher = Self { clients: clients.clone(), view, uncommitted };
+        tokio::runtime::Handle::current().block_on(watcher.read_through(visible_end))?;
+        Ok(watcher)
+    }
+
+    /// The keys of the snapshot requests that no unit will read again.
+    pub fn served_requests(&self) -> Vec<String> {
+        self.view.borrow().contents.served_requests()
+    }
+
+    /// However long the topic is, for as long as it keeps coming.
+    async fn read_through(&self, end: i64) -> Result<()> {
+        let mut view = self.view.clone();
+        while view.borrow_and_update().through < end {
+            tokio::time::timeout(REQUEST_TIMEOUT, view.changed())
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .ok_or_else(|| {
+                    let cause = format!("topic {} is not being read", self.clients.settings.checkpoint_topic);
+                    Failure::transient(
+                        Code::CheckpointTopicStalled,
+                        cause,
+                        "check the brokers, and that an ACL allows Read on it",
+                    )
+                })?;
+        }
+        Ok(())
+    }
+
+    async fn end(&self) -> Result<i64> {
+        let (watcher, read) = (self.clone(), self.view.borrow().through);
+        let asked = blocking(move || {
+            // This reader is never polled, so it does not hear why it fails.
+            let watermarks = CheckpointTopic::new(&watcher.clients).watermarks(&watcher.uncommitted);
+            watermarks
+                .inspect_err(|_| renew_password(&watcher.clients.settings, watcher.uncommitted.client()))
+        });
+        match asked.await? {
+            (_, end) if end < read => Err(topic_deleted(&self.clients.settings.checkpoint_topic)),
+            (_, end) => Ok(end),
+        }
+    }
+
+    async fn wait_for_view(&self, mut holds: impl FnMut(&Followed) -> bool) -> Result<()> {
+        let mut view = self.view.clone();
+        let found = view.wait_for(|view| view.end.is_some() || holds(view)).await;
+        found.expect("its thread runs while there is a board").table().map(drop)
+    }
+}
+
+impl TableWatcher for CheckpointWatcher {
+    fn look<T>(&self, at: impl FnOnce(&CheckpointTable) -> T) -> Result<T> {
+        self.view.borrow().table().map(at)
+    }
+
+    fn is_pooled(&self) -> bool {
+        self.view.borrow().contents.is_pooled
+    }
+
+    async fn wait_for(&self, mut holds: impl FnMut(&CheckpointTable) -> bool) -> Result<()> {
+        self.wait_for_view(|view| holds(&view.contents.table)).await
+    }
+
+    async fn catch_up(&self) -> Result<()> {
+        let end = self.end().await?;
+        self.wait_for_view(|view| view.through >= end).await
+    }
+}
+
+impl Followed {
+    fn table(&self) -> Result<&CheckpointTable> {
+        self.end.clone().map_or_else(|| self.contents.table(), Err)
+    }
+}
+
+fn position(reader: &BaseConsumer<ClientEvents>) -> i64 {
+    let offset = reader.position().ok().and_then(|list| Some(list.elements().first()?.offset()));
+    if let Some(Offset::Offset(offset)) = offset { offset } else { 0 }
+}
+
+pub fn topic_deleted(topic: &str) -> Failure {
+    Failure::fatal(
+        Code::TopicDeleted,
+        format!("topic {topic} has been deleted or cut short, and the pool's checkpoints with it"),
+        "restart every daemon with its state folder, which has a recent copy; the last events may come again",
+    )
+    .with_topic(topic)
+}

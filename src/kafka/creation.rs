@@ -1,0 +1,280 @@
+//! Creating the topics that are missing.
+//!
+//! Managed services limit a topic's settings, or forbid some, each in its own way. So a setting that optail merely
+//! prefers is brought as near to its best value as the broker allows, or is left to the broker.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rdkafka::admin::{NewPartitions, NewTopic, TopicReplication};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as KafkaCode};
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::broker_reason;
+use super::client::REQUEST_TIMEOUT;
+use super::connectivity::Advertised;
+use super::topics::{TopicAdmin, options};
+use crate::code::Code;
+use crate::failure::{Failure, Result, Severity};
+use crate::route::with_suffix;
+
+/// In a request to create a topic.
+const BROKER_DEFAULT: i32 = -1;
+
+/// Small segments let compaction keep the checkpoint topic short.
+const SMALL_SEGMENTS: Preference = Preference { key: "segment.bytes", best: 4 << 20, worst: 100 << 20 };
+
+/// An event can hold three documents of 16 MiB, and JSON can make each of them seven times as large.
+const LARGE_RECORDS: Preference = Preference { key: "max.message.bytes", best: 512 << 20, worst: 1 << 20 };
+
+#[derive(Clone)]
+pub struct TopicSpec {
+    pub name: String,
+    pub partitions: i32,
+    pub replicas: i32,
+    pub config: BTreeMap<String, String>,
+}
+
+struct Preference {
+    key: &'static str,
+    best: u32,
+    /// If the broker refuses even this, its own default is used.
+    worst: u32,
+}
+
+/// By setting, what the broker allowed for the last topic. The search for it takes some thirty requests.
+#[derive(Default)]
+pub struct Allowances(Mutex<HashMap<&'static str, u32>>);
+
+enum NotCreated {
+    TurnedOff,
+    Refused(Box<TopicSpec>, KafkaError),
+}
+
+impl TopicAdmin {
+    pub fn ensure_checkpoint_topic(&self) -> Result<()> {
+        let topic = &self.clients.settings.checkpoint_topic;
+        if self.partitions(topic)?.is_none() {
+            let config = BTreeMap::from([("cleanup.policy".to_owned(), "compact".to_owned())]);
+            return match self.create(self.spec(topic, 1, config), Some(&SMALL_SEGMENTS)) {
+                Ok(_) => Ok(()),
+                // At a first start that is a wrong setting, rather than a broker that is being restarted.
+                Err(error) if error.is(KafkaCode::InvalidReplicationFactor) => {
+                    Err(Failure { severity: Severity::Fatal, ..self.cannot_create(topic, error) })
+                }
+                Err(error) => Err(self.cannot_create(topic, error)),
+            };
+        }
+        let danger = "Kafka would in time delete the checkpoint";
+        match self.required_config(topic, danger)?.cleanup_policy.as_str() {
+            "compact" => Ok(()),
+            policy => Err(Failure::fatal(
+                Code::TopicNotCompacted,
+                format!("topic {topic} has cleanup.policy={policy}, so {danger}"),
+                format!("set cleanup.policy=compact on {topic}"),
+            )
+            .with_topic(topic)),
+        }
+    }
+
+    /// With at least this many partitions.
+    pub fn ensure_pool_topic(&self, slots: i32) -> Result<()> {
+        let topic = &self.clients.settings.pool_name();
+        match self.partitions(topic)? {
+            None => {
+                let created = self.create(self.spec(topic, slots, BTreeMap::new()), None);
+                created.map(drop).map_err(|error| self.cannot_create(topic, error))
+            }
+            Some(partitions) if partitions >= slots => Ok(()),
+            Some(_) => {
+                let growth = [NewPartitions::new(topic, slots as usize)];
+                let cannot = |error| {
+                    self.explain(
+                        &format!("give topic {topic} {slots} partitions, one for each shard"),
+                        &error,
+                    )
+                };
+                match self
+                    .runtime
+                    .block_on(self.client.create_partitions(&growth, &options()))
+                    .map_err(cannot)?
+                    .pop()
+                {
+                    // That is the answer if another daemon has just added them.
+                    Some(Err((_, code))) if code != KafkaCode::InvalidPartitions => {
+                        Err(cannot(KafkaError::AdminOp(code)))
+                    }
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+
+    /// For a topic that [`find`](Self::find) does not find. Returns it as it was created.
+    pub fn create_event_topic(&self, wanted: &str) -> Result<TopicSpec> {
+        let settings = &self.clients.settings;
+        let create = |name: &str| {
+            let spec = self.spec(
+                name,
+                settings.partitions.unwrap_or(BROKER_DEFAULT),
+                settings.topic_options.clone(),
+            );
+            self.create(spec, Some(&LARGE_RECORDS))
+        };
+        match create(wanted) {
+            Err(error) if error.is(KafkaCode::InvalidTopic) => {
+                let stand_in = with_suffix(wanted);
+                warn!(
+                    code = %Code::TopicNameCollision,
+                    topic = wanted,
+                    "Kafka takes topic {wanted} for another that differs only in `.` and `_`; using {stand_in}"
+                );
+                create(&stand_in).map_err(|error| self.cannot_create(&stand_in, error))
+            }
+            created => created.map_err(|error| self.cannot_create(wanted, error)),
+        }
+    }
+
+    fn spec(&self, name: &str, partitions: i32, config: BTreeMap<String, String>) -> TopicSpec {
+        let replicas = self.clients.settings.replication_factor.map_or(BROKER_DEFAULT, i32::from);
+        TopicSpec { name: name.to_owned(), partitions, replicas, config }
+    }
+
+    /// A setting in `required` wins over the `preference`.
+    fn create(&self, required: TopicSpec, preference: Option<&Preference>) -> Result<TopicSpec, NotCreated> {
+        if !self.clients.settings.create_topics {
+            return Err(NotCreated::TurnedOff);
+        }
+        let create = |spec: TopicSpec| match self.request(&spec, self.validate_only) {
+            Ok(()) => Ok(spec),
+            Err(error) => Err(NotCreated::Refused(spec.into(), error)),
+        };
+        let Some(preference) = preference.filter(|it| !required.config.contains_key(it.key)) else {
+            return create(required);
+        };
+        let first_try = self.allowances.lock().get(preference.key).copied().unwrap_or(preference.best);
+        match create(required.with(preference.key, first_try)) {
+            Err(NotCreated::Refused(_, error)) if is_about_settings(&error) => {}
+            outcome => return outcome,
+        }
+        let is_allowed = |value| match self.request(&required.with(preference.key, value), true) {
+            Err(error) if is_about_settings(&error) => Ok(false),
+            answer => answer.map(|()| true),
+        };
+        match nearest_allowed(first_try, preference.worst, is_allowed) {
+            Ok(Some(value)) => {
+                self.allowances.lock().insert(preference.key, value);
+                create(required.with(preference.key, value))
+            }
+            Ok(None) => create(required),
+            Err(error) => Err(NotCreated::Refused(required.into(), error)),
+        }
+    }
+
+    fn request(&self, spec: &TopicSpec, validate_only: bool) -> KafkaResult<()> {
+        let mut topic = NewTopic::new(&spec.name, spec.partitions, TopicReplication::Fixed(spec.replicas));
+        topic.config.extend(spec.config.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+        let options = options().validate_only(validate_only);
+        match self.runtime.block_on(self.client.create_topics([&topic], &options))?.pop() {
+            Some(Ok(_) | Err((_, KafkaCode::TopicAlreadyExists))) if validate_only => return Ok(()),
+            Some(Ok(_)) => {
+                info!(code = %Code::TopicCreated, topic = spec.name, "created topic {}", spec.name)
+            }
+            Some(Err((_, KafkaCode::TopicAlreadyExists))) => {}
+            Some(Err((_, code))) => return Err(KafkaError::AdminOp(code)),
+            None => return Err(KafkaError::AdminOp(KafkaCode::Partial)),
+        }
+        // The controller answers before every broker knows the topic.
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        while !matches!(self.partitions(&spec.name), Ok(Some(_))) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
+    }
+
+    fn cannot_create(&self, topic: &str, error: NotCreated) -> Failure {
+        let settings = &self.clients.settings;
+        // What a user must know to create it. `--topic-option` reaches only the others.
+        let how = match topic {
+            _ if topic == settings.checkpoint_topic => " with one partition and cleanup.policy=compact",
+            _ if topic == settings.pool_name() => {
+                " with one partition, or for --pool shards one for each shard,"
+            }
+            _ => "",
+        };
+        let NotCreated::Refused(spec, error) = error else {
+            return Failure::fatal(
+                Code::TopicMissing,
+                format!("topic {topic} does not exist, and --create-topics is off"),
+                format!("create it{how} and restart; nothing is lost"),
+            )
+            .with_topic(topic);
+        };
+        let mut failure = self.explain(&format!("create topic {topic}"), &error).with_topic(topic);
+        if let Some(reason) = self.brokers_reason(&spec, &error) {
+            failure.cause += &format!("; the broker says: {reason}");
+        }
+        if is_about_settings(&error) && !how.is_empty() {
+            failure.fix =
+                format!("correct --replication-factor, or create the topic yourself{how} and restart");
+        }
+        failure
+    }
+
+    fn brokers_reason(&self, spec: &TopicSpec, error: &KafkaError) -> Option<String> {
+        // Codes below zero are the client's own.
+        let &KafkaError::AdminOp(code) = error else { return None };
+        let metadata = (code as i32 > 0).then(|| self.metadata(Some(&spec.name)).ok())??;
+        // With ZooKeeper, only the broker that is the controller gives the same answer.
+        let mut brokers = metadata.brokers().iter().map(Advertised::from);
+        brokers.find_map(|broker| broker_reason::ask(&self.clients.settings, &broker, spec, code))
+    }
+}
+
+impl TopicSpec {
+    fn with(&self, key: &str, value: u32) -> Self {
+        let mut spec = self.clone();
+        spec.config.insert(key.to_owned(), value.to_string());
+        spec
+    }
+}
+
+impl Allowances {
+    fn lock(&self) -> MutexGuard<'_, HashMap<&'static str, u32>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl NotCreated {
+    fn is(&self, code: KafkaCode) -> bool {
+        matches!(self, Self::Refused(_, KafkaError::AdminOp(refusal)) if *refusal == code)
+    }
+}
+
+fn is_about_settings(error: &KafkaError) -> bool {
+    matches!(
+        error,
+        KafkaError::AdminOp(
+            KafkaCode::PolicyViolation | KafkaCode::InvalidConfig | KafkaCode::InvalidRequest
+        )
+    )
+}
+
+/// Bisects for the allowed value that is nearest to `refused`, going no further from it than `worst`.
+fn nearest_allowed<E>(
+    mut refused: u32,
+    worst: u32,
+    is_allowed: impl Fn(u32) -> Result<bool, E>,
+) -> Result<Option<u32>, E> {
+    if !is_allowed(worst)? {
+        return Ok(None);
+    }
+    let mut allowed = worst;
+    while allowed.abs_diff(refused) > 1 {
+        let middle = allowed.midpoint(refused);
+        if is_allowed(middle)? { allowed = middle } else { refused = middle }
+    }
+    Ok(Some(allowed))
+}

@@ -1,0 +1,89 @@
+//! Kafka as the output of a daemon outside a pool.
+//!
+//! Invariant: only the daemon with the latest claim starts a producer. Kafka fences a transactional producer in favour
+//! of whichever started last, and after an outage a producer must start anew. So a daemon that woke from a freeze would
+//! fence its successor, if it did not look for a later claim first.
+
+use std::sync::Arc;
+
+use super::claim::{ClaimedSink, taken_over};
+use super::cluster::{Claim, KafkaCluster, View};
+use super::fencing::{fence_tasks, merge_tasks};
+use crate::config::{Delivery, KafkaSettings};
+use crate::failure::Result;
+use crate::sink::{OpenedOutput, Output};
+use crate::state::Checkpoint;
+
+pub struct KafkaOutput<K> {
+    kafka: K,
+    settings: Arc<KafkaSettings>,
+    /// It is written by the first session, and only checked by later ones.
+    claim: Option<Claim>,
+}
+
+impl<K: KafkaCluster> KafkaOutput<K> {
+    pub fn new(kafka: K, settings: Arc<KafkaSettings>) -> Self {
+        Self { kafka, settings, claim: None }
+    }
+
+    async fn hold_claim(&mut self) -> Result<Claim> {
+        let claim = match self.claim.clone() {
+            Some(claim) => {
+                self.kafka.check_claim(claim).await?.ok_or_else(|| taken_over(self.settings.stream_name()))?
+            }
+            None => self.kafka.write_claim().await?,
+        };
+        Ok(self.claim.insert(claim).clone())
+    }
+}
+
+impl<K: KafkaCluster> Output for KafkaOutput<K> {
+    type Sink = ClaimedSink<K::Sink>;
+
+    async fn open(
+        &mut self,
+        check: impl FnOnce(Option<Checkpoint>) -> Result<()>,
+    ) -> Result<OpenedOutput<Self::Sink>> {
+        let (kafka, is_exactly_once) = (self.kafka.clone(), self.settings.delivery == Delivery::ExactlyOnce);
+        kafka.create_checkpoint_topic().await?;
+        let latest = kafka.latest_checkpoint(View::Visible).await?;
+        // After a change to at-least-once delivery, the last transactional daemon must be shut out too.
+        let producer = match is_exactly_once || latest.transactional {
+            true => Some(kafka.producer(None).await?),
+            false => None,
+        };
+        check(latest.checkpoint.clone())?;
+        if latest.pooled {
+            kafka.check_no_pool_runs().await?;
+        }
+        let claim = self.hold_claim().await?;
+
+        let mut fenced = None;
+        if let Some(producer) = producer {
+            let producer = kafka.fence(producer).await?;
+            if latest.is_split() {
+                fence_tasks(&kafka, &kafka.checkpoint_table(View::Visible).await?).await?;
+            }
+            fenced = Some(kafka.sink(Some(producer)).await?);
+        }
+        let settled = kafka.latest_checkpoint(View::Settled).await?;
+        let (fenced, checkpoint) = match fenced {
+            Some(root) if settled.is_split() => {
+                let (root, whole) =
+                    merge_tasks(&kafka, root, kafka.checkpoint_table(View::Settled).await?).await?;
+                (Some(root), whole)
+            }
+            fenced => (fenced, settled.checkpoint),
+        };
+        let sink = match fenced.filter(|_| is_exactly_once) {
+            Some(sink) => ClaimedSink::fenced(sink),
+            None => ClaimedSink::watching(
+                kafka.sink(None).await?,
+                kafka.clone(),
+                claim,
+                self.settings.stream_name(),
+            ),
+        };
+        Ok(OpenedOutput { sink, checkpoint, cluster: Some(kafka.cluster_id().await?) })
+    }
+}

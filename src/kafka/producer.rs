@@ -1,0 +1,278 @@
+//! A producer that bounds its unconfirmed bytes, and knows when all of them are confirmed.
+
+use std::time::Duration;
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
+use rdkafka::message::OwnedHeaders;
+use rdkafka::producer::{BaseRecord, Producer, PurgeConfig, ThreadedProducer};
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::background_drop::BackgroundDrop;
+use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT, WINDOW_BYTES};
+use super::error::ConnectionError;
+use super::produce_retries::ProduceRetries;
+use super::rejection::{LEAST_REQUEST_LIMIT, Undelivered};
+use crate::code::Code;
+use crate::event::EventId;
+use crate::failure::{Failure, Result};
+use crate::runtime::LogThrottle;
+
+const STALL_WORTH_A_WARNING: Duration = Duration::from_secs(5);
+
+pub struct Outgoing<'a> {
+    pub topic: &'a str,
+    /// `None` lets the key decide.
+    pub partition: Option<i32>,
+    pub key: &'a [u8],
+    /// Empty for a tombstone.
+    pub value: &'a [u8],
+    pub headers: Option<OwnedHeaders>,
+}
+
+pub enum ProduceError {
+    /// Nothing was sent, and the producer is as it was.
+    TooLargeForClient,
+    Undelivered(Box<Undelivered>),
+    Failed(Failure),
+}
+
+impl From<Failure> for ProduceError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+pub struct RecordProducer {
+    clients: Clients,
+    producer: BackgroundDrop<ThreadedProducer<ClientEvents>>,
+    batch_bytes: usize,
+    transactional: bool,
+    in_transaction: bool,
+    /// Nothing has been asked of it since a commit that went well.
+    is_committed: bool,
+}
+
+impl RecordProducer {
+    pub fn new(clients: &Clients, transactional_id: Option<&str>, batch_bytes: usize) -> Result<Self> {
+        let mut config = clients.plain();
+        config.set("enable.idempotence", "true").set("acks", "all").set("partitioner", "murmur2_random");
+        config.set("batch.size", batch_bytes.to_string());
+        let debug_contexts =
+            Vec::from_iter(clients.debug_contexts().into_iter().chain([ProduceRetries::DEBUG_CONTEXT]));
+        config.set("debug", debug_contexts.join(",")).set_log_level(RDKafkaLogLevel::Debug);
+        if let Some(id) = transactional_id {
+            config.set("transactional.id", id);
+        } else {
+            // Otherwise a record can time out or be refused while later ones land.
+            config.set("message.timeout.ms", "0").set("enable.gapless.guarantee", "true");
+        }
+        let producer: ThreadedProducer<_> = clients.create(&config)?;
+        // librdkafka asks for a producer id every half second, or at an answer from a broker that it has learnt of.
+        // The first answer is only from the address that it was given.
+        let ask =
+            || producer.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), REQUEST_TIMEOUT);
+        drop(ask().and_then(|_| ask()));
+        Ok(Self {
+            clients: clients.clone(),
+            producer: BackgroundDrop::new(producer),
+            batch_bytes,
+            transactional: transactional_id.is_some(),
+            in_transaction: false,
+            is_committed: false,
+        })
+    }
+
+    /// A record at least this large travels alone.
+    pub fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
+    /// The events whose records the broker has called invalid.
+    pub fn invalid_events(&self) -> Vec<EventId> {
+        self.producer.context().news().invalid.clone()
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        self.transactional
+    }
+
+    /// Ends any transaction that an earlier producer of this stream left open, and shuts that producer out.
+    pub fn fence_others(&self) -> Result<()> {
+        self.producer
+            .init_transactions(3 * REQUEST_TIMEOUT)
+            .map_err(|error| self.explain("start transactions", &error))
+    }
+
+    pub fn send(&mut self, outgoing: Outgoing<'_>) -> Result<(), ProduceError> {
+        self.is_committed = false;
+        if self.transactional && !self.in_transaction {
+            self.producer.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))?;
+            self.in_transaction = true;
+        }
+        let feedback = self.producer.context();
+        if feedback.unconfirmed_bytes() > WINDOW_BYTES {
+            self.wait_until_at_most(WINDOW_BYTES / 2)?;
+        }
+        let Outgoing { topic, partition, key, value, headers } = outgoing;
+        let bytes = key.len() + value.len();
+        let mut record = BaseRecord {
+            topic,
+            partition,
+            key: Some(key),
+            payload: Some(value).filter(|value| !value.is_empty()),
+            timestamp: None,
+            headers,
+            delivery_opaque: bytes,
+        };
+        let mut drained = false;
+        loop {
+            feedback.expect(bytes);
+            let Err((error, returned)) = self.producer.send(record) else { return Ok(()) };
+            feedback.settle(bytes);
+            match error.rdkafka_error_code() {
+                Some(KafkaCode::MessageSizeTooLarge) => return Err(ProduceError::TooLargeForClient),
+                Some(KafkaCode::QueueFull) if drained => return Err(queue_too_small(bytes).into()),
+                // Draining also brings to light the failed record that stopped the producer, if one did.
+                code => {
+                    self.drain()?;
+                    if code != Some(KafkaCode::QueueFull) {
+                        return Err(self.explain(&format!("write to topic {topic}"), &error).into());
+                    }
+                }
+            }
+            (record, drained) = (returned, true);
+        }
+    }
+
+    /// Returns once every record sent is confirmed, however long the brokers are away.
+    pub fn drain(&self) -> Result<(), ProduceError> {
+        self.wait_until_at_most(0)?;
+        // A record keeps its place in librdkafka's queue until its report is freed, just after we hear of it. A
+        // commit that finds one there flushes in steps of 100 ms.
+        let deadline = Instant::now() + Duration::from_millis(50);
+        while self.producer.in_flight_count() > 0 && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    /// Makes all that was sent durable and visible.
+    pub fn commit(&mut self) -> Result<(), ProduceError> {
+        self.drain()?;
+        if std::mem::take(&mut self.in_transaction) {
+            // If the outcome is unknown, the checkpoint topic tells it once the next producer has started.
+            let committed = self.producer.commit_transaction(3 * REQUEST_TIMEOUT);
+            committed.map_err(|error| self.explain("commit a transaction", &error))?;
+        }
+        self.is_committed = true;
+        Ok(())
+    }
+
+    pub fn explain(&self, action: &str, error: &KafkaError) -> Failure {
+        self.producer.context().explain(&self.clients.settings, action, error)
+    }
+
+    fn wait_until_at_most(&self, bytes: usize) -> Result<(), ProduceError> {
+        let feedback = self.producer.context();
+        let (began, mut throttle) = (Instant::now(), LogThrottle::default());
+        let mut has_failed = false;
+        loop {
+            feedback.wait_until_at_most(bytes, Duration::from_millis(200));
+            let settled = feedback.unconfirmed_bytes() <= bytes;
+            let failed =
+                feedback.news().undelivered.is_some() || self.producer.client().fatal_error().is_some();
+            // One more turn lets the report of the record at fault arrive, behind those of its victims.
+            if failed && (has_failed || feedback.unconfirmed_bytes() == 0) {
+                return Err(self.failure());
+            }
+            has_failed = failed;
+            if settled && !failed {
+                if throttle.clear() {
+                    info!(code = %Code::KafkaRecovered, "Kafka confirms records again");
+                }
+                return Ok(());
+            }
+            if !failed && self.may_exceed_request_limit() {
+                return Err(self.give_up_on_largest());
+            }
+            if began.elapsed() >= STALL_WORTH_A_WARNING {
+                self.check_signed_in()?;
+                if throttle.is_due() {
+                    let cause = self.cause_of_stall().map(|cause| format!(" ({cause})")).unwrap_or_default();
+                    warn!(
+                        code = %Code::KafkaStalled,
+                        "waiting for Kafka to confirm records{cause}; the checkpoint stands still and nothing is lost"
+                    );
+                }
+            }
+        }
+    }
+
+    /// A broker answers a request above its limit by closing the connection, and librdkafka would resend it for ever.
+    fn may_exceed_request_limit(&self) -> bool {
+        let feedback = self.producer.context();
+        feedback.unconfirmed_bytes() > LEAST_REQUEST_LIMIT
+            && feedback.news().retries.keeps_losing_connection()
+    }
+
+    /// Purging reports every unconfirmed record, and the largest of them outranks the others.
+    fn give_up_on_largest(&self) -> ProduceError {
+        self.producer.purge(PurgeConfig::default().queue().inflight());
+        self.producer.context().wait_until_at_most(0, REQUEST_TIMEOUT);
+        let mut error = self.failure();
+        if let ProduceError::Undelivered(largest) = &mut error
+            && largest.is_purged()
+        {
+            largest.code = KafkaCode::BrokerTransportFailure;
+        }
+        error
+    }
+
+    /// librdkafka would offer a refused password for ever. The next attempt finds out whether the refusal lasts.
+    fn check_signed_in(&self) -> Result<()> {
+        if !self.producer.context().news().trouble.as_ref().is_some_and(ConnectionError::refuses_sign_in) {
+            return Ok(());
+        }
+        let failure = self.explain("write to Kafka", &KafkaError::Global(KafkaCode::Authentication));
+        Err(Failure::transient(failure.code, failure.cause, failure.fix))
+    }
+
+    fn cause_of_stall(&self) -> Option<String> {
+        let news = self.producer.context().news();
+        news.trouble.as_ref().map(|trouble| trouble.reason.clone()).or_else(|| news.retries.cause())
+    }
+
+    fn failure(&self) -> ProduceError {
+        // The records of a producer that is fenced are merely purged, which would say nothing.
+        let is_fenced =
+            self.producer.client().fatal_error().is_some_and(|(code, _)| code == KafkaCode::Fenced);
+        let undelivered = self.producer.context().news().undelivered.clone().filter(|_| !is_fenced);
+        undelivered.map(|undelivered| ProduceError::Undelivered(Box::new(undelivered))).unwrap_or_else(|| {
+            let code = self.producer.client().fatal_error().map_or(KafkaCode::Fatal, |(code, _)| code);
+            self.explain("write to Kafka", &KafkaError::MessageProduction(code)).into()
+        })
+    }
+}
+
+impl Drop for RecordProducer {
+    fn drop(&mut self) {
+        // An open transaction would hold up every `read_committed` consumer until it timed out.
+        if self.in_transaction {
+            drop(self.producer.abort_transaction(Duration::from_secs(2)));
+        }
+        // What it still sent could land after the records of the next producer.
+        if !self.is_committed {
+            self.producer.close_now();
+        }
+    }
+}
+
+fn queue_too_small(bytes: usize) -> Failure {
+    Failure::fatal(
+        Code::RecordTooLarge,
+        format!("a record of {bytes} bytes does not fit the Kafka client's empty queue"),
+        "raise or remove --kafka-option queue.buffering.max.kbytes",
+    )
+}

@@ -1,0 +1,335 @@
+//! Records that Kafka will not take.
+//!
+//! A broker refuses a whole batch, and the producer stops. What is learnt then outlives the producer: when the
+//! stream is replayed from its checkpoint, the record at fault is known before it is sent again. A record is found to be
+//! at fault only if it was refused in a batch of its own.
+
+use std::collections::{HashMap, HashSet};
+
+use rdkafka::Message;
+use rdkafka::error::RDKafkaErrorCode as KafkaCode;
+use rdkafka::message::Headers;
+
+use super::wire::{self, ID_HEADER};
+use crate::code::Code;
+use crate::event::EventId;
+use crate::failure::Failure;
+use crate::format::key::abridged;
+use crate::sink::Record;
+
+/// No broker is taken to have a lower limit on requests, so a connection that is lost with less on it is an outage.
+pub const LEAST_REQUEST_LIMIT: usize = 64 << 10;
+
+#[derive(Debug, Clone)]
+pub struct Undelivered {
+    pub code: KafkaCode,
+    pub topic: String,
+    /// Of its key and value.
+    pub bytes: usize,
+    /// `None` for a checkpoint or a dead letter.
+    pub id: Option<EventId>,
+}
+
+impl Undelivered {
+    pub fn new(code: KafkaCode, bytes: usize, message: &impl Message) -> Self {
+        let header =
+            message.headers().and_then(|headers| headers.iter().find(|header| header.key == ID_HEADER));
+        let id = header.and_then(|header| str::from_utf8(header.value?).ok()).and_then(EventId::parse);
+        Self { code, topic: message.topic().to_owned(), bytes, id }
+    }
+
+    /// Whether the producer gave it up without any answer from a broker.
+    pub fn is_purged(&self) -> bool {
+        matches!(self.code, KafkaCode::PurgeQueue | KafkaCode::PurgeInflight)
+    }
+
+    /// One refusal fails many records. The largest of those refused outright is the likeliest cause.
+    pub fn outranks(&self, other: &Self) -> bool {
+        let rank = |code| match code {
+            KafkaCode::MessageSizeTooLarge | KafkaCode::MessageBatchTooLarge | KafkaCode::InvalidRecord => 2,
+            KafkaCode::PurgeQueue | KafkaCode::PurgeInflight | KafkaCode::InvalidDifferentRecord => 0,
+            _ => 1,
+        };
+        (rank(self.code), self.bytes) > (rank(other.code), other.bytes)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reason {
+    TooLargeForClient,
+    TooLargeForTopic { limit: Option<usize> },
+    TooLargeForSegment,
+    TooLargeForRequest { limit: Option<usize> },
+    Invalid,
+}
+
+/// How the producer that failed had sent its records.
+pub struct Circumstances {
+    /// Its own, as another task of a pool may have lowered that of later producers.
+    pub batch_bytes: usize,
+    /// Whether the undelivered record was a suspect, and so the only one on its way.
+    pub was_suspect: bool,
+    /// The events whose records the broker called invalid.
+    pub invalid: Vec<EventId>,
+}
+
+/// What earlier attempts have found out about single events. Each is filed under its id on any attempt.
+#[derive(Debug, Clone, Default)]
+pub struct Findings {
+    /// These may be at fault, and are sent alone to find out.
+    suspects: HashSet<EventId>,
+    refused: HashMap<EventId, Vec<(Undelivered, Reason)>>,
+}
+
+impl Findings {
+    pub fn suspects(&self, record: &Record) -> bool {
+        self.suspects.contains(&record.id.on_any_attempt())
+    }
+
+    /// A smaller record of the same event is not refused: it is a tombstone, or a copy of a document that has changed.
+    pub fn reason_to_refuse(&self, record: &Record, topic: &str) -> Option<Reason> {
+        let mut refusals = self.refused.get(&record.id.on_any_attempt())?.iter();
+        refusals
+            .find(|(known, _)| known.topic == topic && known.bytes <= record.size())
+            .map(|&(_, reason)| reason)
+    }
+}
+
+/// A pool's tasks share it, so each forgets only the events that it has dealt with itself.
+#[derive(Debug)]
+pub struct Rejections {
+    batch_bytes: usize,
+    findings: Findings,
+}
+
+impl Rejections {
+    pub fn new(batch_bytes: usize) -> Self {
+        Self { batch_bytes, findings: Findings::default() }
+    }
+
+    /// The size of the next producer's batches.
+    pub fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
+    pub fn fit_batches_to(&mut self, limit: usize) {
+        self.batch_bytes = self.batch_bytes.min(limit.max(1));
+    }
+
+    /// Returns whether another attempt will fare differently.
+    pub fn learn(&mut self, undelivered: &Undelivered, sent: Circumstances) -> bool {
+        let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batch_bytes;
+        let reason = match undelivered.code {
+            KafkaCode::MessageSizeTooLarge if had_own_batch => Reason::TooLargeForTopic { limit: None },
+            KafkaCode::MessageBatchTooLarge if had_own_batch => Reason::TooLargeForSegment,
+            KafkaCode::MessageSizeTooLarge | KafkaCode::MessageBatchTooLarge => {
+                self.fit_batches_to(sent.batch_bytes / 4);
+                return true;
+            }
+            KafkaCode::InvalidRecord if had_own_batch => Reason::Invalid,
+            // Not every broker says which record of a batch is the invalid one.
+            KafkaCode::InvalidRecord => return self.suspect(sent.invalid),
+            KafkaCode::BrokerTransportFailure
+                if sent.was_suspect && undelivered.bytes > LEAST_REQUEST_LIMIT =>
+            {
+                Reason::TooLargeForRequest { limit: None }
+            }
+            // An outage looks the same. But the next attempt commits a checkpoint before it sends the suspect, and so
+            // shows that smaller requests get through.
+            KafkaCode::BrokerTransportFailure if had_own_batch => return self.suspect(undelivered.id),
+            KafkaCode::BrokerTransportFailure => {
+                self.fit_batches_to((sent.batch_bytes / 4).max(LEAST_REQUEST_LIMIT));
+                return true;
+            }
+            _ => return false,
+        };
+        let Some(id) = undelivered.id else { return false };
+        self.findings.refused.entry(id.on_any_attempt()).or_default().push((undelivered.clone(), reason));
+        true
+    }
+
+    pub fn findings(&self) -> Findings {
+        self.findings.clone()
+    }
+
+    /// For an event that Kafka has taken.
+    pub fn clear_suspect(&mut self, id: EventId) {
+        self.findings.suspects.remove(&id.on_any_attempt());
+    }
+
+    /// For an event whose dead letter is committed, so that it will not be replayed.
+    pub fn forget(&mut self, id: EventId) {
+        self.clear_suspect(id);
+        self.findings.refused.remove(&id.on_any_attempt());
+    }
+
+    /// Returns whether there were any.
+    fn suspect(&mut self, ids: impl IntoIterator<Item = EventId>) -> bool {
+        let ids = Vec::from_iter(ids.into_iter().map(EventId::on_any_attempt));
+        self.findings.suspects.extend(&ids);
+        !ids.is_empty()
+    }
+}
+
+pub struct Refused<'a> {
+    pub record: &'a Record,
+    pub key: &'a [u8],
+    pub topic: &'a str,
+    pub reason: Reason,
+}
+
+impl Refused<'_> {
+    fn reason(&self) -> String {
+        match self.reason {
+            Reason::TooLargeForClient => "it is larger than the client's message.max.bytes".to_owned(),
+            Reason::TooLargeForTopic { limit: Some(limit) } => {
+                format!("it is larger than the topic's limit of {limit} bytes")
+            }
+            Reason::TooLargeForTopic { limit: None } => "it is larger than the topic's limit".to_owned(),
+            Reason::TooLargeForSegment => "it is larger than a segment of the topic's log".to_owned(),
+            Reason::TooLargeForRequest { limit: Some(limit) } => {
+                format!("it is larger than the broker's limit of {limit} bytes for a request")
+            }
+            Reason::TooLargeForRequest { limit: None } => {
+                "the broker closes the connection each time it is sent, as it does for a request above its limit".to_owned()
+            }
+            Reason::Invalid => "the broker found it invalid".to_owned(),
+        }
+    }
+
+    pub fn cause(&self) -> String {
+        let Self { record, topic, .. } = self;
+        format!(
+            "Kafka refuses the {} of {} in {:?} (event {}, {} bytes) for topic {topic}: {}",
+            record.operation,
+            abridged(self.key),
+            record.destination.namespace,
+            record.id,
+            wire::size(record),
+            self.reason()
+        )
+    }
+
+    fn code(&self) -> Code {
+        if matches!(self.reason, Reason::Invalid) { Code::RecordRejected } else { Code::RecordTooLarge }
+    }
+
+    pub fn stop(&self) -> Failure {
+        let needed = wire::size(self.record);
+        let remedy = match self.reason {
+            Reason::TooLargeForClient => {
+                format!("raise --kafka-option message.max.bytes to at least {needed}")
+            }
+            Reason::TooLargeForTopic { .. } => format!(
+                "raise max.message.bytes of topic {} to at least {needed} (for new topics: --topic-option \
+                 max.message.bytes=N)",
+                self.topic
+            ),
+            Reason::TooLargeForSegment => {
+                format!("raise segment.bytes of topic {} to at least {needed}", self.topic)
+            }
+            Reason::TooLargeForRequest { .. } => format!(
+                "raise socket.request.max.bytes on the brokers to at least {}",
+                needed + wire::REQUEST_OVERHEAD
+            ),
+            Reason::Invalid => "find the rule that it breaks in the broker's log, relax that".to_owned(),
+        };
+        Failure::fatal(
+            self.code(),
+            self.cause(),
+            format!("{remedy} and restart; or set --dead-letter-topic to note such events and go on"),
+        )
+        .with_ns(&*self.record.destination.namespace)
+        .with_topic(self.topic)
+    }
+
+    /// It says which event is missing, and holds nothing of the document but its key.
+    pub fn dead_letter(&self) -> Vec<u8> {
+        let Self { record, topic, .. } = self;
+        let letter = serde_json::json!({
+            "position": record.id.to_string(),
+            "operationType": record.operation,
+            "namespace": record.destination.namespace,
+            "key": abridged(self.key),
+            "topic": topic,
+            "size": wire::size(record),
+            "reason": self.reason(),
+        });
+        letter.to_string().into_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::event::Timestamp;
+    use crate::route::Placement;
+    use crate::sink::Destination;
+
+    const BATCH_BYTES: usize = 1_000_000;
+
+    fn record(seconds: u32, bytes: usize) -> Record {
+        let destination = Destination {
+            topic: "t".to_owned(),
+            contested: None,
+            namespace: "a.b".to_owned(),
+            gets_partial_updates: false,
+            key_schema_bytes: 0,
+        };
+        Record {
+            id: EventId::of_change(Timestamp::new(seconds, 0), seconds, 0),
+            operation: "insert",
+            destination: Arc::new(destination),
+            placement: Placement::ByKey,
+            key: 0..0,
+            value: 0..bytes,
+        }
+    }
+
+    fn fail(refusals: &mut Rejections, record: &Record, code: KafkaCode) {
+        let undelivered =
+            Undelivered { code, topic: "t".to_owned(), bytes: record.size(), id: Some(record.id) };
+        let was_suspect = refusals.findings.suspects(record);
+        assert!(
+            refusals.learn(
+                &undelivered,
+                Circumstances { batch_bytes: BATCH_BYTES, was_suspect, invalid: vec![] }
+            )
+        );
+    }
+
+    #[test]
+    fn one_tasks_dead_letter_leaves_the_refusal_of_a_task_that_is_behind() {
+        let (mut refusals, behind, ahead) =
+            (Rejections::new(BATCH_BYTES), record(1, 2_000_000), record(2, 2_000_000));
+        fail(&mut refusals, &behind, KafkaCode::MessageSizeTooLarge);
+        fail(&mut refusals, &ahead, KafkaCode::MessageSizeTooLarge);
+        refusals.forget(ahead.id);
+        assert_eq!(refusals.findings.reason_to_refuse(&ahead, "t"), None);
+        assert!(refusals.findings.reason_to_refuse(&behind, "t").is_some());
+        assert_eq!(refusals.findings.reason_to_refuse(&behind, "another"), None);
+        assert_eq!(refusals.findings.reason_to_refuse(&behind.tombstone(), "t"), None);
+    }
+
+    #[test]
+    fn a_record_is_not_blamed_for_its_batch_because_another_task_has_lowered_the_batch_size() {
+        let (mut refusals, innocent) = (Rejections::new(BATCH_BYTES), record(1, 300_000));
+        refusals.fit_batches_to(100_000);
+        fail(&mut refusals, &innocent, KafkaCode::MessageSizeTooLarge);
+        assert_eq!(refusals.findings.reason_to_refuse(&innocent, "t"), None);
+    }
+
+    #[test]
+    fn a_lost_connection_is_blamed_only_on_a_large_record_and_only_the_second_time() {
+        let (mut refusals, small, large) =
+            (Rejections::new(BATCH_BYTES), record(1, 1000), record(2, 2_000_000));
+        for expected in [None, Some(Reason::TooLargeForRequest { limit: None })] {
+            fail(&mut refusals, &small, KafkaCode::BrokerTransportFailure);
+            fail(&mut refusals, &large, KafkaCode::BrokerTransportFailure);
+            assert_eq!(refusals.findings.reason_to_refuse(&small, "t"), None);
+            assert_eq!(refusals.findings.reason_to_refuse(&large, "t"), expected);
+        }
+    }
+}

@@ -1,0 +1,346 @@
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
+use tokio::task::block_in_place;
+use tracing::{debug, warn};
+
+use super::checkpoint_records::{checkpoint_headers, checkpoint_key};
+use super::checkpoint_topic::PARTITION;
+use super::client::Clients;
+use super::producer::{Outgoing, ProduceError, RecordProducer};
+use super::rejection::{Circumstances, Findings, Reason, Refused, Rejections, Undelivered};
+use super::topic_cache::{Topic, TopicCache};
+use super::topics::TopicAdmin;
+use super::wire;
+use crate::code::Code;
+use crate::event::EventId;
+use crate::failure::{Failure, Result};
+use crate::route::{KeyHash, Placement};
+use crate::sink::{Record, Records, SendError, Sink};
+use crate::state::Checkpoint;
+use crate::telemetry::Totals;
+
+/// What one sink leaves for the next.
+pub struct SinkMemory {
+    totals: Arc<Totals>,
+    rejections: Mutex<Rejections>,
+    /// The first topic known to be partitioned by a field. The others must have as many partitions.
+    pub first_by_field: OnceLock<String>,
+}
+
+impl SinkMemory {
+    pub fn new(clients: &Clients, totals: Arc<Totals>) -> Self {
+        Self {
+            totals,
+            rejections: Mutex::new(Rejections::new(clients.batch_bytes())),
+            first_by_field: OnceLock::new(),
+        }
+    }
+
+    pub fn rejections(&self) -> MutexGuard<'_, Rejections> {
+        self.rejections.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct KafkaSink {
+    clients: Clients,
+    memory: Arc<SinkMemory>,
+    producer: RecordProducer,
+    topics: TopicCache,
+    compresses: bool,
+    findings: Findings,
+    /// While it is set, that suspect is the only record on its way.
+    is_trying_suspect: bool,
+    /// The events that have had a dead letter since the last commit.
+    dead_letters: Vec<EventId>,
+}
+
+impl Sink for KafkaSink {
+    async fn send(&mut self, records: &Records) -> Result<(), SendError> {
+        block_in_place(|| {
+            let mut previous = None;
+            for record in &records.index {
+                let can_stop_before =
+                    previous.replace(record.id) != Some(record.id) && !record.id.is_of_snapshot();
+                match self.send_record(record, &records.bytes).map_err(|error| self.explain(error)) {
+                    Ok(Sent::Taken) => {}
+                    Ok(Sent::SinkOutdated) => return Err(SendError::Outdated),
+                    Err(failure) if can_stop_before && !failure.is_transient() => {
+                        return Err(SendError::Rejected { event: record.id, failure });
+                    }
+                    Err(failure) => return Err(failure.into()),
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()> {
+        block_in_place(|| self.commit_with(checkpoints).map_err(|error| self.explain(error)))?;
+        for id in self.dead_letters.drain(..) {
+            self.memory.rejections().forget(id);
+        }
+        Ok(())
+    }
+
+    fn is_transactional(&self) -> bool {
+        self.producer.is_transactional()
+    }
+}
+
+enum Sent {
+    /// The record is on its way, or has a dead letter, or is not needed.
+    Taken,
+    SinkOutdated,
+}
+
+impl KafkaSink {
+    pub fn new(
+        clients: Clients,
+        memory: Arc<SinkMemory>,
+        producer: RecordProducer,
+        admin: TopicAdmin,
+    ) -> Self {
+        let (findings, topics) = (memory.rejections().findings(), TopicCache::new(admin));
+        let compresses = clients.compresses();
+        Self {
+            clients,
+            memory,
+            producer,
+            topics,
+            compresses,
+            findings,
+            is_trying_suspect: false,
+            dead_letters: Vec::new(),
+        }
+    }
+
+    fn commit_with(&mut self, checkpoints: &[Checkpoint]) -> Result<(), ProduceError> {
+        let (settings, transactional) = (&self.clients.settings, self.producer.is_transactional());
+        // An open transaction in the checkpoint topic hides all later checkpoints from the rest of a pool.
+        if !transactional || settings.pool.is_some() {
+            self.producer.drain()?;
+        }
+        for checkpoint in checkpoints {
+            self.producer.send(Outgoing {
+                topic: &settings.checkpoint_topic,
+                partition: Some(PARTITION),
+                key: checkpoint_key(settings, checkpoint).as_bytes(),
+                value: &checkpoint.encode(),
+                headers: checkpoint_headers(settings, transactional),
+            })?;
+        }
+        self.producer.commit()
+    }
+
+    fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<Sent, ProduceError> {
+        let (key, value) = (&bytes[record.key.clone()], &bytes[record.value.clone()]);
+        // Compression leaves a record's size unknown until the broker has it.
+        let size = (!self.compresses).then(|| wire::size(record));
+        let topic = self.topics.for_record(record, size)?;
+        if !self.fit_batches_to(topic.record_limit)?
+            || !self.has_current_partition_counts(record.placement, &topic)?
+        {
+            return Ok(Sent::SinkOutdated);
+        }
+        let Some(partitions) = partitions(record.placement, &topic) else { return Ok(Sent::Taken) };
+        let shown_key = &key[record.destination.key_schema_bytes..];
+        let refused = |reason| Refused { record, key: shown_key, topic: &topic.name, reason };
+        if let Some(reason) = self.reason_to_refuse(record, size, &topic) {
+            return self.refuse(&refused(reason));
+        }
+
+        // The broker may refuse such a record. Nothing must overtake it meanwhile, or be taken for the cause.
+        let is_suspect = self.findings.suspects(record);
+        let is_unchecked = size.is_none() || topic.record_limit.is_none();
+        let goes_alone = is_suspect || (is_unchecked && record.size() >= self.producer.batch_bytes());
+        if goes_alone {
+            self.producer.drain()?;
+        }
+        self.is_trying_suspect = is_suspect;
+        for partition in partitions {
+            let partition = (record.placement != Placement::ByKey).then_some(partition);
+            match self.producer.send(Outgoing {
+                topic: &topic.name,
+                partition,
+                key,
+                value,
+                headers: Some(wire::headers(record)),
+            }) {
+                Err(ProduceError::TooLargeForClient) => {
+                    self.is_trying_suspect = false;
+                    return self.refuse(&refused(Reason::TooLargeForClient));
+                }
+                sent => sent?,
+            }
+        }
+        if goes_alone {
+            self.producer.drain()?;
+        }
+        if std::mem::take(&mut self.is_trying_suspect) {
+            self.memory.rejections().clear_suspect(record.id);
+        }
+        Ok(Sent::Taken)
+    }
+
+    /// `size` is `None` if only the broker can tell it.
+    fn reason_to_refuse(&mut self, record: &Record, size: Option<usize>, topic: &Topic) -> Option<Reason> {
+        if let Some(reason) = self.findings.reason_to_refuse(record, &topic.name) {
+            return Some(reason);
+        }
+        let size = size?;
+        if topic.record_limit.is_some_and(|limit| size > limit) {
+            return Some(Reason::TooLargeForTopic { limit: topic.record_limit });
+        }
+        let limit = (size >= self.producer.batch_bytes()).then(|| self.topics.request_limit(size)).flatten();
+        limit.is_some_and(|limit| size > limit).then_some(Reason::TooLargeForRequest { limit })
+    }
+
+    /// A producer's batch size is fixed, so a lower limit takes a new producer. Returns false if that takes a new sink
+    /// too, because the producer is in a transaction.
+    fn fit_batches_to(&mut self, limit: Option<usize>) -> Result<bool, ProduceError> {
+        let Some(limit) = limit.filter(|&limit| limit.max(1) < self.producer.batch_bytes()) else {
+            return Ok(true);
+        };
+        debug!("a topic takes only batches of up to {limit} bytes");
+        self.memory.rejections().fit_batches_to(limit);
+        if self.producer.is_transactional() {
+            return Ok(false);
+        }
+        // No record of the new producer can overtake one of the old, as all of those are confirmed first.
+        self.producer.commit()?;
+        let batch_bytes = self.memory.rejections().batch_bytes();
+        self.producer = RecordProducer::new(&self.clients, None, batch_bytes)?;
+        Ok(true)
+    }
+
+    /// All topics that are partitioned by a field must have as many partitions. Returns false if they do, but this sink
+    /// has a count from before partitions were added.
+    fn has_current_partition_counts(&mut self, placement: Placement, topic: &Topic) -> Result<bool> {
+        if matches!(placement, Placement::ByKey | Placement::Everywhere) {
+            return Ok(true);
+        }
+        let first = self.topics.named(self.memory.first_by_field.get_or_init(|| topic.name.clone()))?;
+        if first.partitions != topic.partitions {
+            self.topics.admin.check_partitioned_alike([first.name.clone(), topic.name.clone()])?;
+        }
+        Ok(first.partitions == topic.partitions)
+    }
+
+    fn refuse(&mut self, refused: &Refused<'_>) -> Result<Sent, ProduceError> {
+        let Some(wanted) = &self.clients.settings.dead_letter_topic.clone() else {
+            return Err(refused.stop().into());
+        };
+        // An event can have several records.
+        if self.dead_letters.last() == Some(&refused.record.id) {
+            return Ok(Sent::Taken);
+        }
+        let topic = self.topics.named(wanted)?;
+        if !self.fit_batches_to(topic.record_limit)? {
+            return Ok(Sent::SinkOutdated);
+        }
+        let (id, letter) = (refused.record.id, refused.dead_letter());
+        self.producer.send(Outgoing {
+            topic: &topic.name,
+            partition: None,
+            key: &id.text(),
+            value: &letter,
+            headers: None,
+        })?;
+        self.dead_letters.push(id);
+        let total = self.memory.totals.dead_letters.add(1);
+        warn!(
+            code = %Code::RecordDeadLettered,
+            ns = &*refused.record.destination.namespace,
+            topic = refused.topic,
+            event = %id,
+            total,
+            "{}; noted in {} (dead letters so far: {total})",
+            refused.cause(),
+            topic.name
+        );
+        Ok(Sent::Taken)
+    }
+
+    fn explain(&self, error: ProduceError) -> Failure {
+        match error {
+            ProduceError::Failed(failure) => failure,
+            ProduceError::TooLargeForClient => Failure::fatal(
+                Code::RecordTooLarge,
+                "a checkpoint or dead letter is larger than the client's message.max.bytes",
+                "raise or remove --kafka-option message.max.bytes",
+            ),
+            ProduceError::Undelivered(undelivered)
+                if self.topics.admin.partitions(&undelivered.topic) == Ok(None) =>
+            {
+                Failure::transient(
+                    Code::TopicDeleted,
+                    format!("topic {} has been deleted, with the records that it had", undelivered.topic),
+                    "find what deletes it",
+                )
+                .with_topic(&undelivered.topic)
+            }
+            ProduceError::Undelivered(undelivered)
+                if undelivered.code == KafkaCode::BrokerTransportFailure =>
+            {
+                self.explain_lost_connections(&undelivered)
+            }
+            ProduceError::Undelivered(undelivered) => {
+                // A purged record is the victim of another's failure, so its topic says nothing.
+                let action = match undelivered.is_purged() {
+                    true => "write to Kafka".to_owned(),
+                    false => format!("write to topic {}", undelivered.topic),
+                };
+                let failure =
+                    self.producer.explain(&action, &KafkaError::MessageProduction(undelivered.code));
+                if self.learn(&undelivered) {
+                    Failure::transient(failure.code, failure.cause, failure.fix)
+                } else {
+                    failure
+                }
+            }
+        }
+    }
+
+    /// `largest` is the largest of the records that were on their way each time.
+    fn explain_lost_connections(&self, largest: &Undelivered) -> Failure {
+        let most_bytes = largest.bytes.max(self.producer.batch_bytes());
+        // Smaller batches do no harm. But no record is blamed where the broker says that its limit is higher.
+        let limit = self.topics.admin.request_limit().ok().flatten();
+        if largest.bytes < most_bytes
+            || limit.is_none_or(|limit| largest.bytes + wire::REQUEST_OVERHEAD > limit)
+        {
+            self.learn(largest);
+        }
+        Failure::transient(
+            Code::KafkaConnectionClosed,
+            format!(
+                "Kafka at {} closes the connection each time it is sent a request of up to {most_bytes} bytes for topic {}",
+                self.clients.settings.brokers, largest.topic
+            ),
+            "raise socket.request.max.bytes on the brokers, and look for a proxy with a limit of its own",
+        ).with_topic(&largest.topic)
+    }
+
+    /// Returns whether another attempt will fare differently.
+    fn learn(&self, undelivered: &Undelivered) -> bool {
+        let sent = Circumstances {
+            batch_bytes: self.producer.batch_bytes(),
+            was_suspect: self.is_trying_suspect,
+            invalid: self.producer.invalid_events(),
+        };
+        self.memory.rejections().learn(undelivered, sent)
+    }
+}
+
+/// `None` if the record is not needed. For one that the producer places, a range of one.
+fn partitions(placement: Placement, topic: &Topic) -> Option<RangeInclusive<i32>> {
+    let only = |hash: KeyHash| hash.partition(topic.partitions)..=hash.partition(topic.partitions);
+    match placement {
+        Placement::ByKey => Some(0..=0),
+        Placement::Everywhere => Some(0..=topic.partitions - 1),
+        Placement::ByHash(hash) => Some(only(hash)),
+        Placement::LeftBehind { from, to } => Some(only(from)).filter(|old| *old != only(to)),
+    }
+}

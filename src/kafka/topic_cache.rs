@@ -1,0 +1,169 @@
+//! What a sink knows of its topics.
+//!
+//! A topic is looked up once by itself. After that, a fact is read again only when a record depends on it, and then for
+//! many topics in one request. So the time spent waiting grows with neither the records nor the topics.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::Instant;
+
+use super::topic_owners::TopicOwners;
+use super::topics::{TopicAdmin, TopicConfig, gone};
+use crate::failure::Result;
+use crate::route::Placement;
+use crate::sink::Record;
+
+/// Added partitions and raised limits take effect within this time.
+const FRESHNESS: Duration = Duration::from_secs(2);
+/// Compaction that is turned on is noticed within this time.
+const CONFIG_FRESHNESS: Duration = Duration::from_secs(15);
+/// Where listing all topics is slow, it is done less often, so that it takes at most one part in so many of the time.
+const TIME_PER_LISTING: u32 = 20;
+/// The settings of one topic take some 3 KB.
+const CONFIGS_PER_REQUEST: usize = 500;
+const MAX_KNOWN_TOPICS: usize = 100_000;
+
+#[derive(Clone)]
+pub struct Topic {
+    pub name: String,
+    pub partitions: i32,
+    /// `None` if it cannot be read.
+    pub record_limit: Option<usize>,
+    /// It is known not to be compacted.
+    takes_bare_diffs: bool,
+    described: Instant,
+}
+
+pub struct TopicCache {
+    pub admin: TopicAdmin,
+    owners: TopicOwners,
+    /// By the unique name of their destination.
+    topics: HashMap<String, Arc<Topic>>,
+    counts_expire: Instant,
+    /// With the time when it was asked for.
+    request_limit: Option<(Option<usize>, Instant)>,
+}
+
+impl TopicCache {
+    pub fn new(admin: TopicAdmin) -> Self {
+        let (owners, counts_expire) = (TopicOwners::default(), Instant::now() + FRESHNESS);
+        Self { admin, owners, topics: HashMap::new(), counts_expire, request_limit: None }
+    }
+
+    /// The record's topic, which is created if it is missing. Fails if the record could be a bare diff in a compacted
+    /// topic. `size` is the record's, if that is known.
+    pub fn for_record(&mut self, record: &Record, size: Option<usize>) -> Result<Arc<Topic>> {
+        let (destination, key) = (&record.destination, record.destination.unique_name());
+        if record.placement != Placement::ByKey && Instant::now() > self.counts_expire {
+            self.refresh_partition_counts()?;
+        }
+        let mut topic = match self.topics.get(key) {
+            Some(topic) => Arc::clone(topic),
+            None => {
+                let wanted = self.owners.topic_of(&self.admin, destination)?;
+                self.look_up(key, &wanted)?
+            }
+        };
+        let is_too_large = size.zip(topic.record_limit).is_some_and(|(size, limit)| size > limit);
+        let freshness = if is_too_large {
+            Some(FRESHNESS)
+        } else {
+            destination.gets_partial_updates.then_some(CONFIG_FRESHNESS)
+        };
+        if freshness.is_some_and(|freshness| topic.described.elapsed() > freshness) {
+            self.refresh_configs(key)?;
+            topic = Arc::clone(&self.topics[key]);
+        }
+        if destination.gets_partial_updates && !topic.takes_bare_diffs {
+            let config = self.admin.config_for_partial_updates(&topic.name)?;
+            topic = self.remember(key, Topic::new(topic.name.clone(), topic.partitions, Some(config)));
+        }
+        Ok(topic)
+    }
+
+    /// It is created if it is missing.
+    pub fn named(&mut self, name: &str) -> Result<Arc<Topic>> {
+        match self.topics.get(name) {
+            Some(topic) => Ok(Arc::clone(topic)),
+            None => self.look_up(name, name),
+        }
+    }
+
+    /// The brokers' limit on a request, if they show it. It is read again before a record of `size` is refused for it.
+    ///
+    /// A failure to read it does no harm: the broker then closes the connection on such a record, which is noticed too.
+    pub fn request_limit(&mut self, size: usize) -> Option<usize> {
+        self.request_limit
+            .take_if(|(limit, read)| limit.is_some_and(|limit| size > limit) && read.elapsed() > FRESHNESS);
+        self.request_limit
+            .get_or_insert_with(|| (self.admin.request_limit().ok().flatten(), Instant::now()))
+            .0
+    }
+
+    fn look_up(&mut self, key: &str, wanted: &str) -> Result<Arc<Topic>> {
+        let (name, partitions) = match self.admin.find(wanted)? {
+            Some(found) => found,
+            None => {
+                let name = self.admin.create_event_topic(wanted)?.name;
+                let partitions = self.admin.partitions(&name)?.ok_or_else(|| gone(&name))?;
+                (name, partitions)
+            }
+        };
+        let config = self.admin.config(&name)?;
+        if self.topics.len() >= MAX_KNOWN_TOPICS {
+            self.topics.clear();
+        }
+        Ok(self.remember(key, Topic::new(name, partitions, config)))
+    }
+
+    fn remember(&mut self, key: &str, topic: Topic) -> Arc<Topic> {
+        let topic = Arc::new(topic);
+        self.topics.insert(key.to_owned(), Arc::clone(&topic));
+        topic
+    }
+
+    /// A topic that is gone is forgotten, so its next record creates it again.
+    fn refresh_partition_counts(&mut self) -> Result<()> {
+        let began = Instant::now();
+        if let Some(any) = self.topics.values().next() {
+            let is_only = self.topics.values().all(|topic| topic.name == any.name);
+            let counts = self.admin.partition_counts(is_only.then_some(&any.name))?;
+            self.topics.retain(|_, topic| {
+                counts.get(&topic.name).map(|&count| Arc::make_mut(topic).partitions = count).is_some()
+            });
+        }
+        self.counts_expire = Instant::now() + FRESHNESS.max(began.elapsed() * TIME_PER_LISTING);
+        Ok(())
+    }
+
+    /// Of the topic under `key`, and of others that will soon be due.
+    fn refresh_configs(&mut self, key: &str) -> Result<()> {
+        let (own, others): (Vec<_>, Vec<_>) = self.topics.iter_mut().partition(|(other, _)| *other == key);
+        let due = others.into_iter().filter(|(_, topic)| topic.described.elapsed() > CONFIG_FRESHNESS / 2);
+        let topics =
+            Vec::from_iter(own.into_iter().chain(due).map(|(_, topic)| topic).take(CONFIGS_PER_REQUEST));
+        // Two keys can lead to one topic, and a request must not name it twice.
+        let mut names = Vec::from_iter(topics.iter().map(|topic| topic.name.clone()));
+        names.sort_unstable();
+        names.dedup();
+        let configs = self.admin.configs(&Vec::from_iter(names.iter().map(String::as_str)))?;
+        let configs = HashMap::<_, _>::from_iter(names.into_iter().zip(configs));
+        for topic in topics {
+            *topic = Arc::new(Topic::new(topic.name.clone(), topic.partitions, configs[&topic.name].clone()));
+        }
+        Ok(())
+    }
+}
+
+impl Topic {
+    fn new(name: String, partitions: i32, config: Option<TopicConfig>) -> Self {
+        Self {
+            name,
+            partitions,
+            record_limit: config.as_ref().and_then(|config| config.record_limit),
+            takes_bare_diffs: config.is_some_and(|config| !config.is_compacted()),
+            described: Instant::now(),
+        }
+    }
+}

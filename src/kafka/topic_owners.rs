@@ -1,0 +1,171 @@
+//! Which collection has a topic name that several can arrive at.
+//!
+//! The checkpoint topic holds a record `/topic/NAME` for each such name, whose value stands for the owner. It is written
+//! before the owner's first event, and of two the earlier counts. So every run, and every task of a pool, comes to the
+//! same answer. A topic that is older than its record belongs to the collection whose events it holds.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use rdkafka::consumer::Consumer;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset, TopicPartitionList};
+use tracing::warn;
+
+use super::checkpoint_topic::{CheckpointTopic, Isolation, PARTITION, Reader};
+use super::client::REQUEST_TIMEOUT;
+use super::reader::consumed;
+use super::topics::TopicAdmin;
+use crate::code::Code;
+use crate::event::Namespace;
+use crate::failure::Result;
+use crate::route::Contested;
+use crate::sink::Destination;
+
+const KEY_PREFIX: &str = "/topic/";
+
+#[derive(Default)]
+pub struct TopicOwners {
+    /// By topic, the alternative name of its owner.
+    owners: HashMap<String, String>,
+    /// In the checkpoint topic.
+    next_offset: i64,
+    /// It is made on first use, as most streams have no contested name.
+    reader: Option<Reader>,
+    is_read_only: bool,
+}
+
+impl TopicOwners {
+    /// For a command that must change nothing. The names that it gives out are only remembered.
+    pub fn read_only() -> Self {
+        Self { is_read_only: true, ..Self::default() }
+    }
+
+    pub fn topic_of(&mut self, admin: &TopicAdmin, destination: &Destination) -> Result<String> {
+        let Destination { topic, contested: Some(contested), namespace, .. } = destination else {
+            return Ok(destination.topic.clone());
+        };
+        if !self.owners.contains_key(topic) {
+            self.settle(admin, topic, contested)?;
+        }
+        if self.owners.get(topic) == Some(&contested.alternative) {
+            return Ok(topic.clone());
+        }
+        warn!(
+            code = %Code::TopicNameCollision,
+            ns = namespace,
+            topic,
+            "topic {topic} belongs to another collection, so {namespace:?} has {}",
+            contested.alternative
+        );
+        Ok(contested.alternative.clone())
+    }
+
+    /// Finds the owner of `topic`, or makes it the one who asks.
+    fn settle(&mut self, admin: &TopicAdmin, topic: &str, contested: &Contested) -> Result<()> {
+        // A replay can run without one.
+        let has_checkpoint_topic = admin.partitions(&admin.clients.settings.checkpoint_topic)?.is_some();
+        if has_checkpoint_topic {
+            self.catch_up(admin)?;
+        }
+        if self.owners.contains_key(topic) {
+            return Ok(());
+        }
+        let owner =
+            self.owner_by_contents(admin, topic, contested)?.unwrap_or_else(|| contested.alternative.clone());
+        if has_checkpoint_topic && !self.is_read_only {
+            let (ledger, key) = (CheckpointTopic::new(&admin.clients), format!("{KEY_PREFIX}{topic}"));
+            ledger.append(&key, owner.as_bytes())?;
+            self.catch_up(admin)?;
+            // Another task was quicker. Compaction keeps only the last record, so that must name the same owner.
+            if let Some(earlier) = self.owners.get(topic).filter(|&earlier| *earlier != owner) {
+                ledger.append(&key, earlier.as_bytes())?;
+            }
+        }
+        self.owners.entry(topic.to_owned()).or_insert(owner);
+        Ok(())
+    }
+
+    fn catch_up(&mut self, admin: &TopicAdmin) -> Result<()> {
+        let (reader, topic) = (reader(&mut self.reader, admin)?, &admin.clients.settings.checkpoint_topic);
+        let scanned = scan(reader, topic, PARTITION, self.next_offset, |record| {
+            let name = record.key().and_then(|key| str::from_utf8(key).ok()?.strip_prefix(KEY_PREFIX));
+            if let (Some(name), Some(owner)) = (name, record.payload()) {
+                self.owners
+                    .entry(name.to_owned())
+                    .or_insert_with(|| String::from_utf8_lossy(owner).into_owned());
+            }
+            ControlFlow::Continue(())
+        });
+        self.next_offset = scanned.map_err(|error| admin.explain(&format!("read topic {topic}"), &error))?;
+        Ok(())
+    }
+
+    /// `None` if the topic does not begin with an event that optail wrote, or if the principal may not read it.
+    fn owner_by_contents(
+        &mut self,
+        admin: &TopicAdmin,
+        wanted: &str,
+        contested: &Contested,
+    ) -> Result<Option<String>> {
+        let Some((topic, partitions)) = admin.find(wanted)? else { return Ok(None) };
+        let (reader, mut owner) = (reader(&mut self.reader, admin)?, None);
+        for partition in 0..partitions {
+            let scanned = scan(reader, &topic, partition, 0, |record| {
+                let record = consumed(record);
+                // In its target's topic, a rename bears the name of its source.
+                if record.operation == Some(b"rename") {
+                    return ControlFlow::Continue(());
+                }
+                owner = record.namespace.map(|name| contested.alternative_of(Namespace::parse(name)));
+                ControlFlow::Break(())
+            });
+            match scanned {
+                // A stream needs no Read on its event topics.
+                Err(KafkaError::MessageConsumption(KafkaCode::TopicAuthorizationFailed)) => break,
+                Err(error) => return Err(admin.explain(&format!("read topic {topic}"), &error)),
+                Ok(_) if owner.is_some() => break,
+                Ok(_) => {}
+            }
+        }
+        Ok(owner)
+    }
+}
+
+fn reader<'a>(slot: &'a mut Option<Reader>, admin: &TopicAdmin) -> Result<&'a Reader> {
+    match slot {
+        Some(reader) => Ok(reader),
+        None => Ok(slot.insert(CheckpointTopic::new(&admin.clients).reader(Isolation::Uncommitted)?)),
+    }
+}
+
+/// Visits a partition's records from an offset to its present end, and returns that end.
+fn scan(
+    reader: &Reader,
+    topic: &str,
+    partition: i32,
+    from: i64,
+    mut visit: impl FnMut(&BorrowedMessage<'_>) -> ControlFlow<()>,
+) -> Result<i64, KafkaError> {
+    let (start, end) = reader.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)?;
+    if from.max(start) >= end {
+        return Ok(end);
+    }
+    let mut assignment = TopicPartitionList::new();
+    assignment.add_partition_offset(topic, partition, Offset::Offset(from.max(start)))?;
+    reader.assign(&assignment)?;
+    let outcome = loop {
+        match reader.poll(REQUEST_TIMEOUT) {
+            Some(Ok(record)) if visit(&record).is_continue() && record.offset() + 1 < end => {}
+            Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => break Ok(end),
+            // The group is never joined, and a broker that is down need not be the leader.
+            Some(Err(KafkaError::MessageConsumption(
+                KafkaCode::GroupAuthorizationFailed | KafkaCode::BrokerTransportFailure | KafkaCode::Resolve,
+            ))) => {}
+            Some(Err(error)) => break Err(error),
+            None => break Err(KafkaError::MessageConsumption(KafkaCode::OperationTimedOut)),
+        }
+    };
+    reader.unassign().and(outcome)
+}

@@ -1,0 +1,162 @@
+//! What the URI leads to, and the way from there to each replica set.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::time::Instant;
+
+use super::error::of_shard;
+use super::member::{Member, Router};
+use super::restore::has_replaced;
+use super::server::Server;
+use super::topology::{Shard, Topology};
+use crate::code::Code;
+use crate::config::OnHistoryLost;
+use crate::failure::{Failure, Result, Severity};
+use crate::runtime::Retries;
+use crate::state::{Checkpoint, SetIdentity, ShardAddress, ShardPosition, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
+
+/// How long a shard that has been removed gets to answer, before its unread changes count as lost.
+const REMOVED_SHARD_WAIT: Duration = Duration::from_secs(10);
+
+pub struct Deployment<M: Member = Server> {
+    identity_set: Shard<M>,
+    router: Option<M::Router>,
+}
+
+impl<M: Member> Deployment<M> {
+    pub fn new(identity_set: Shard<M>, router: Option<M::Router>) -> Self {
+        Self { identity_set, router }
+    }
+
+    pub fn router(&self) -> Option<&M::Router> {
+        self.router.as_ref()
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.router.is_some()
+    }
+
+    /// The replica set that tells this deployment from others: the only one, or a cluster's config server.
+    pub fn identity_set(&self) -> &Shard<M> {
+        &self.identity_set
+    }
+
+    pub fn identity(&self) -> SetIdentity {
+        self.identity_set.replica_set.latest_identity()
+    }
+
+    /// Fails if the checkpoint is another deployment's.
+    pub fn check_identity(&self, checkpoint: &Checkpoint) -> Result<()> {
+        checkpoint.check_belongs_to(
+            &self.identity(),
+            self.is_cluster(),
+            self.identity_set.replica_set.last_write(),
+        )
+    }
+
+    /// Like [`check_identity`](Self::check_identity), but a deployment that was restored passes if `policy` allows a gap.
+    /// The failure that the policy overrules is then returned. A stream that is split by shard never passes, because
+    /// the checkpoints of its other tasks would stay behind.
+    pub fn check_identity_or_restore(
+        &self,
+        checkpoint: &Checkpoint,
+        policy: OnHistoryLost,
+    ) -> Result<Option<Failure>> {
+        let Err(mut mismatch) = self.check_identity(checkpoint) else { return Ok(None) };
+        let is_restored = |stored: &ShardPosition| {
+            stored.identifies_deployment()
+                && stored.shard.is_some() == self.is_cluster()
+                && has_replaced(&self.identity(), &stored.set, stored.position.ts().seconds)
+        };
+        if checkpoint.task.is_some() || !checkpoint.positions().iter().any(is_restored) {
+            return Err(mismatch);
+        }
+        if policy != OnHistoryLost::Stop {
+            return Ok(Some(mismatch));
+        }
+        mismatch.fix.insert_str(
+            0,
+            "if the replica set was restored, run with --on-history-lost snapshot. Otherwise ",
+        );
+        Err(mismatch)
+    }
+
+    /// The shards besides the config server. A replica set has none.
+    pub async fn listed_shards(&self) -> Result<Vec<ShardAddress>> {
+        let Some(router) = &self.router else { return Ok(Vec::new()) };
+        router.shards(None).await
+    }
+
+    pub async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>> {
+        let Some(router) = &self.router else { return Ok(Vec::new()) };
+        router.sharded_beyond_id().await
+    }
+
+    /// As it is now.
+    pub async fn topology(&self) -> Result<Topology<M>> {
+        let shards = try_join_all(self.listed_shards().await?.into_iter().map(|address| self.shard(address)));
+        self.with_shards(shards.await?)
+    }
+
+    /// As a checkpoint has it, however long that takes. Also returns the shards that have vanished since.
+    pub async fn topology_of(
+        &self,
+        positions: &[ShardPosition],
+    ) -> Result<(Topology<M>, Vec<ShardPosition>)> {
+        let others = || positions.iter().filter(|stored| !stored.identifies_deployment());
+        let listed = self.listed_shards().await?;
+        let found = try_join_all(others().map(|stored| self.find_shard(stored, listed.clone()))).await?;
+        let vanished =
+            others().zip(&found).filter(|(_, shard)| shard.is_none()).map(|(stored, _)| stored.clone());
+        let vanished = vanished.collect();
+        Ok((self.with_shards(found.into_iter().flatten().collect())?, vanished))
+    }
+
+    async fn find_shard(
+        &self,
+        position: &ShardPosition,
+        mut listed: Vec<ShardAddress>,
+    ) -> Result<Option<Shard<M>>> {
+        let Some(stored) = &position.shard else { return Ok(None) };
+        let (began, mut retries) = (Instant::now(), Retries::default());
+        loop {
+            let current =
+                listed.into_iter().find(|it| it.name == stored.name && it.set_name() == stored.set_name());
+            let is_removed = current.is_none();
+            match self.shard(current.unwrap_or_else(|| stored.clone())).await {
+                Ok(shard) => {
+                    return Ok(Some(shard)
+                        .filter(|it| !is_removed || it.replica_set.identity.is_same_as(&position.set)));
+                }
+                Err(failure) if failure.severity == Severity::Denied => return Err(failure),
+                Err(_) if is_removed && began.elapsed() >= REMOVED_SHARD_WAIT => return Ok(None),
+                Err(failure) if is_removed || failure.is_transient() => retries.pause_after(&failure).await,
+                Err(failure) => return Err(failure),
+            }
+            listed = self.listed_shards().await?;
+        }
+    }
+
+    pub async fn shard(&self, address: ShardAddress) -> Result<Shard<M>> {
+        let Some(router) = &self.router else {
+            let cause =
+                format!("the checkpoint names {address}, but --uri does not lead to a sharded cluster");
+            return Err(Failure::new(
+                Code::DeploymentMismatch,
+                Severity::Gap,
+                cause,
+                WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
+            ));
+        };
+        let replica_set = router.connect(&address).await.map_err(|failure| of_shard(&address, failure))?;
+        Ok(Shard::new(Some(address), replica_set))
+    }
+
+    pub fn with_shards(&self, mut shards: Vec<Shard<M>>) -> Result<Topology<M>> {
+        let mut identity_set = self.identity_set.clone();
+        identity_set.replica_set.identity = self.identity();
+        shards.push(identity_set);
+        Topology::new(shards, self.router.clone())
+    }
+}

@@ -1,0 +1,122 @@
+//! The driver's side of [`Member`] and [`Router`], and the discovery of what a URI leads to.
+
+use std::time::Duration;
+
+use mongodb::error::ErrorKind;
+use mongodb::options::{ClientOptions, ServerAddress};
+
+use super::client::ClientSettings;
+use super::clock::Clock;
+use super::deployment::Deployment;
+use super::error::of_shard;
+use super::find::find_after;
+use super::heartbeat::Heartbeat;
+use super::member::{Found, Member, Router};
+use super::mongos::Mongos;
+use super::monitor::monitor_replica_set;
+use super::replica_set::ReplicaSet;
+use super::server::Server;
+use super::topology::Shard;
+use crate::code::Code;
+use crate::config::Login;
+use crate::event::{Namespace, Timestamp};
+use crate::failure::{Failure, Result, Severity};
+use crate::raw::DocumentBuf;
+use crate::state::ShardAddress;
+
+impl Member for Server {
+    type Router = Mongos;
+
+    fn address(&self) -> &str {
+        Server::address(self)
+    }
+
+    async fn heartbeat(&self) -> Result<Heartbeat> {
+        Server::heartbeat(self).await
+    }
+
+    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Found> {
+        find_after(self, namespace, filter, time).await
+    }
+
+    fn timeout(&self) -> Duration {
+        Server::timeout(self)
+    }
+}
+
+impl Router<Server> for Mongos {
+    async fn shards(&self, after: Option<Timestamp>) -> Result<Vec<ShardAddress>> {
+        Mongos::shards(self, after).await
+    }
+
+    async fn connect(&self, shard: &ShardAddress) -> Result<ReplicaSet> {
+        connect(&self.shard_settings, shard).await
+    }
+
+    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Found> {
+        find_after(self.server().await?, namespace, filter, time).await
+    }
+
+    async fn sharded_beyond_id(&self) -> Result<Vec<String>> {
+        Mongos::sharded_beyond_id(self).await
+    }
+
+    async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
+        Mongos::collection_name(self, uuid, time).await
+    }
+
+    fn logs_moves_as_drops(&self) -> bool {
+        self.logs_moves_as_drops
+    }
+}
+
+impl Deployment {
+    pub async fn discover(login: &Login) -> Result<Self> {
+        let options = ClientOptions::parse(login.uri.clone()).await.map_err(|error| match &*error.kind {
+            kind @ ErrorKind::InvalidArgument { .. } => {
+                Failure::usage(Code::UriInvalid, format!("--uri is not valid: {kind}"), "correct its options")
+            }
+            kind => Failure::transient(
+                Code::MongodbDnsFailed,
+                format!("cannot resolve --uri: {kind}"),
+                "check the name and its DNS SRV record",
+            ),
+        })?;
+        let settings = ClientSettings { options, login: login.clone(), clock: Clock::default() };
+        match monitor_replica_set(settings.clone()).await {
+            Ok(replica_set) => Ok(Self::new(Shard::new(None, replica_set), None)),
+            // Something answered, but as no member.
+            Err(failure) if failure.severity == Severity::Fatal => {
+                let mut shard_settings = settings.clone();
+                if let Some(login) = &login.for_shards {
+                    shard_settings.options.credential.clone_from(&login.uri.credential);
+                    shard_settings.login.clone_from(login);
+                }
+                let mongos = Mongos::discover(&settings, shard_settings).await?.ok_or(failure)?;
+                let address = mongos.config_server().await?;
+                let config_server =
+                    connect(&settings, &address).await.map_err(|it| of_shard(&address, it))?;
+                Ok(Self::new(Shard::new(Some(address), config_server), Some(mongos)))
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Where collections are listed and documents are read: the `mongos`, or else the primary if there is one.
+    pub async fn default_server(&self) -> Result<Server> {
+        match self.router() {
+            Some(mongos) => Ok(mongos.unsynchronised().clone()),
+            None => self.identity_set().replica_set.primary_preferred().await,
+        }
+    }
+}
+
+/// It inherits TLS, credentials and compression from `settings`.
+async fn connect(settings: &ClientSettings, shard: &ShardAddress) -> Result<ReplicaSet> {
+    let mut settings = settings.clone();
+    let options = &mut settings.options;
+    let hosts = shard.hosts.rsplit('/').next().unwrap_or_default().split(',');
+    options.hosts = hosts.filter_map(|host| ServerAddress::parse(host).ok()).collect();
+    (options.direct_connection, options.load_balanced, options.repl_set_name) = (None, None, None);
+    monitor_replica_set(settings).await
+}

@@ -1,0 +1,20 @@
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+use tokio::time::Instant;
+
+use crate::event::Timestamp;
+
+/// The part of a member's `hello` response that changes from moment to moment.
+#[derive(Debug, Clone, Copy)]
+pub struct Heartbeat {
+    /// It is another after every restart.
+    pub process: Option<ObjectId>,
+    pub last_write: Timestamp,
+    pub last_committed: Timestamp,
+    /// The election terms of those two. Writes of one term are one line of history.
+    pub last_write_term: i64,
+    pub last_committed_term: i64,
+    pub asked_at: Instant,
+    pub round_trip: Duration,
+}

@@ -1,0 +1,287 @@
+//! What a member says of itself and of its set.
+
+use std::collections::HashMap;
+
+use bson::oid::ObjectId;
+use bson::{Document, doc};
+use mongodb::error::ErrorKind;
+use serde::Deserialize;
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::error::UNAUTHORIZED;
+use super::heartbeat::Heartbeat;
+use super::server::Server;
+use crate::code::Code;
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result};
+use crate::order::Role;
+use crate::state::SetIdentity;
+
+const OLDEST_TESTED: [i32; 2] = [5, 0];
+const NEWEST_TESTED: [i32; 2] = [8, 3];
+
+/// How a server or a managed service's proxy says that the account may not read the set's configuration.
+const CONFIG_DENIED: [i32; 5] = [UNAUTHORIZED, 59, 115, 303, 8000];
+
+#[derive(Debug, Clone)]
+pub struct HelloResponse {
+    pub identity: SetIdentity,
+    /// Its name in the set, which need not be the address that reached it.
+    pub name: String,
+    pub role: Role,
+    pub is_arbiter: bool,
+    pub knows_a_primary: bool,
+    pub heartbeat: Heartbeat,
+    pub config_version: i64,
+    /// The members that hold data. Hidden ones are among them only if the configuration could be read.
+    pub data_members: Vec<String>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(rename_all = "camelCase", default)]
+struct Hello {
+    msg: Option<String>,
+    /// Set by a mongod that runs with `--replSet` but is in no set.
+    isreplicaset: bool,
+    set_name: Option<String>,
+    set_version: i64,
+    me: Option<String>,
+    primary: Option<String>,
+    hosts: Vec<String>,
+    passives: Vec<String>,
+    is_writable_primary: bool,
+    secondary: bool,
+    arbiter_only: bool,
+    secondary_delay_secs: i64,
+    last_write: Option<LastWrite>,
+    topology_version: Option<TopologyVersion>,
+    operation_time: Option<bson::Timestamp>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct TopologyVersion {
+    process_id: ObjectId,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LastWrite {
+    op_time: OpTime,
+    majority_op_time: Option<OpTime>,
+}
+
+#[derive(Deserialize)]
+struct OpTime {
+    ts: bson::Timestamp,
+    #[serde(rename = "t")]
+    term: i64,
+}
+
+#[derive(Deserialize)]
+struct ConfigReply {
+    config: Config,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    members: Vec<ConfigMember>,
+    settings: ConfigSettings,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ConfigMember {
+    host: String,
+    #[serde(default)]
+    arbiter_only: bool,
+    /// Its other addresses, by the name of the network that each is for.
+    #[serde(default)]
+    horizons: HashMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ConfigSettings {
+    replica_set_id: Option<ObjectId>,
+}
+
+impl Config {
+    /// With split horizons, each member has an address in each of several networks. `hello` answers with those of the
+    /// network that the connection came through, so `me`, the member's own address there, tells which one this is.
+    fn data_members(&self, me: &str) -> Vec<String> {
+        let mut addresses = self.members.iter().flat_map(|member| &member.horizons);
+        let horizon = addresses.find(|(_, address)| address.eq_ignore_ascii_case(me)).map(|(name, _)| name);
+        let address = |member: &ConfigMember| {
+            horizon.and_then(|name| member.horizons.get(name)).unwrap_or(&member.host).clone()
+        };
+        self.members.iter().filter(|member| !member.arbiter_only).map(address).collect()
+    }
+}
+
+impl Server {
+    /// The configuration is read again only if it has changed since `previous`, or the member has restarted.
+    pub async fn describe(&self, previous: Option<&HelloResponse>) -> Result<HelloResponse> {
+        let (hello, heartbeat) = self.hello().await?;
+        let Some(set_name) = hello.set_name.clone() else { return Err(self.not_a_member(&hello)) };
+        let (id, data_members) = match previous {
+            Some(known)
+                if known.config_version == hello.set_version
+                    && known.heartbeat.process == heartbeat.process =>
+            {
+                (known.identity.id.clone(), known.data_members.clone())
+            }
+            _ => match self.config().await? {
+                Some(config) => (
+                    config.settings.replica_set_id.map(ObjectId::to_hex),
+                    config.data_members(hello.me.as_deref().unwrap_or_default()),
+                ),
+                None => (None, [hello.hosts.as_slice(), &hello.passives].concat()),
+            },
+        };
+        Ok(HelloResponse {
+            identity: SetIdentity { name: set_name, id },
+            role: role(&hello),
+            is_arbiter: hello.arbiter_only,
+            knows_a_primary: hello.primary.is_some(),
+            heartbeat,
+            config_version: hello.set_version,
+            name: hello.me.unwrap_or_else(|| self.address().to_owned()),
+            data_members,
+        })
+    }
+
+    pub async fn heartbeat(&self) -> Result<Heartbeat> {
+        Ok(self.hello().await?.1)
+    }
+
+    async fn hello(&self) -> Result<(Hello, Heartbeat)> {
+        let asked_at = Instant::now();
+        let hello: Hello = self.parse(self.admin_command(doc! { "hello": 1 }).await?)?;
+        let written = hello.last_write.as_ref().map(|write| &write.op_time);
+        let committed = hello.last_write.as_ref().and_then(|write| write.majority_op_time.as_ref());
+        let term = |op_time: Option<&OpTime>| op_time.map_or(0, |op_time| op_time.term);
+        let time = |op_time: Option<&OpTime>| op_time.map_or(Timestamp::ZERO, |op_time| op_time.ts.into());
+        let heartbeat = Heartbeat {
+            process: hello.topology_version.as_ref().map(|version| version.process_id),
+            // A mongos has no oplog, but knows a time after all that it has shown.
+            last_write: hello.operation_time.filter(|_| self.is_router()).map_or(time(written), Into::into),
+            last_committed: time(committed),
+            last_write_term: term(written),
+            last_committed_term: term(committed),
+            asked_at,
+            round_trip: asked_at.elapsed(),
+        };
+        Ok((hello, heartbeat))
+    }
+
+    pub async fn is_primary(&self) -> Result<bool> {
+        Ok(self.hello().await?.0.is_writable_primary)
+    }
+
+    pub async fn version(&self) -> Result<String> {
+        let reply = self.admin_command(doc! { "buildInfo": 1 }).await?;
+        Ok(reply.get_str("version").map_err(|error| self.unexpected_reply(error))?.to_owned())
+    }
+
+    pub async fn warn_if_untested(&self) {
+        if let Some(warning) = self.version().await.ok().and_then(|version| untested(&version)) {
+            warn!(
+                code = %Code::MongodbVersionUntested,
+                member = self.address(),
+                "MongoDB at {} {warning}",
+                self.address()
+            );
+        }
+    }
+
+    async fn config(&self) -> Result<Option<Config>> {
+        let reply = self.call(self.timeout(), |client| async move {
+            match client.database("admin").run_command(doc! { "replSetGetConfig": 1 }).await {
+                Err(error) if matches!(&*error.kind, ErrorKind::Command(c) if CONFIG_DENIED.contains(&c.code)) => Ok(None),
+                outcome => outcome.map(Some),
+            }
+        });
+        reply.await?.map(|reply| Ok(self.parse::<ConfigReply>(reply)?.config)).transpose()
+    }
+
+    pub async fn admin_command(&self, command: Document) -> Result<Document> {
+        self.call(self.timeout(), |client| async move { client.database("admin").run_command(command).await })
+            .await
+    }
+
+    fn parse<T: serde::de::DeserializeOwned>(&self, reply: Document) -> Result<T> {
+        bson::deserialize_from_document(reply).map_err(|error| self.unexpected_reply(error))
+    }
+
+    fn not_a_member(&self, hello: &Hello) -> Failure {
+        let address = self.address();
+        if hello.msg.as_deref() == Some("isdbgrid") {
+            Failure::fatal(
+                Code::NotAReplicaSet,
+                format!("{address} is a mongos, where a member of a replica set was expected"),
+                "name only members of one set in --uri, or only mongos",
+            )
+        } else if hello.isreplicaset {
+            Failure::transient(
+                Code::MemberNotReady,
+                format!("MongoDB at {address} is not yet, or no longer, a member of a replica set"),
+                "run rs.initiate() on it, or point --uri at a current member",
+            )
+        } else {
+            Failure::fatal(
+                Code::NotAReplicaSet,
+                format!("MongoDB at {address} is a standalone server, which has no oplog"),
+                "restart it with `--replSet rs0` and run rs.initiate() once; a set of one member is enough",
+            )
+        }
+    }
+}
+
+fn role(hello: &Hello) -> Role {
+    match hello {
+        Hello { is_writable_primary: true, .. } => Role::Primary,
+        Hello { secondary: true, secondary_delay_secs: 0, .. } => Role::Secondary,
+        Hello { secondary: true, .. } => Role::Delayed,
+        _ => Role::Unavailable,
+    }
+}
+
+/// The oplog's format is internal to MongoDB, and may change in any release.
+pub fn untested(version: &str) -> Option<String> {
+    let mut numbers = version.split('.').map(|number| number.parse().ok());
+    let release = [numbers.next()??, numbers.next()??];
+    let (relation, [major, minor]) = match release {
+        _ if release > NEWEST_TESTED => ("newer than the newest", NEWEST_TESTED),
+        _ if release < OLDEST_TESTED => ("older than the oldest", OLDEST_TESTED),
+        _ => return None,
+    };
+    Some(format!(
+        "is version {version:?}, {relation} that optail is tested with ({major}.{minor}); \
+         an oplog entry that is not understood will stop the stream"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn members_are_named_as_in_the_horizon_that_the_connection_came_through() {
+        let member =
+            |name| doc! { "host": format!("{name}:1"), "horizons": { "out": format!("{name}.out:2") } };
+        let config = doc! { "members": [member("a"), member("b")], "settings": {} };
+        let config: Config = bson::deserialize_from_document(config).unwrap();
+        assert_eq!(config.data_members("b.out:2"), ["a.out:2", "b.out:2"]);
+        assert_eq!(config.data_members("b:1"), ["a:1", "b:1"]);
+    }
+
+    #[test]
+    fn only_versions_outside_the_tested_range_get_a_warning() {
+        assert_eq!((untested("5.0.3"), untested("8.3.99")), (None, None));
+        assert!(untested("8.10.0").unwrap().contains("newer than the newest"));
+        assert!(untested("9.0.0-rc1").unwrap().contains("newer than the newest"));
+        assert!(untested("4.4.29").unwrap().contains("older than the oldest"));
+    }
+}

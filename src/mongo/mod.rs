@@ -1,0 +1,45 @@
+//! Connections to MongoDB: clients, the members of replica sets, the shards of a cluster, and small commands.
+
+mod apply_ops;
+mod catalog;
+mod client;
+mod clock;
+mod deployment;
+mod driver;
+mod error;
+mod find;
+mod heartbeat;
+mod hedged;
+mod hello;
+mod inserts;
+mod inventory;
+mod lag;
+mod majority;
+mod member;
+mod mongos;
+mod monitor;
+mod replica_set;
+mod reply;
+mod restore;
+mod server;
+mod topology;
+mod unsupported;
+
+pub use self::apply_ops::{document_at, name_at};
+pub use self::deployment::Deployment;
+pub use self::error::{
+    CHECK_ADDRESS, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE,
+    UNAUTHORIZED, may_not_read, member_behind, of_shard, refused, unexpected_reply,
+};
+pub use self::hedged::HedgedReader;
+pub use self::hello::untested;
+pub use self::inserts::logged_inserts;
+pub use self::inventory::{Inventory, warn_of_idle_includes};
+pub use self::lag::{LagProbe, Mark, Reading, watched_entries};
+pub use self::member::{Found, Member, Router};
+pub use self::mongos::Mongos;
+pub use self::replica_set::{ReplicaSet, ServerDescription, no_readable_member};
+pub use self::reply::Reply;
+pub use self::restore::{has_replaced, initiated_anew};
+pub use self::server::{Oldest, Server, max_time_ms};
+pub use self::topology::{Shard, Topology};

@@ -1,0 +1,190 @@
+//! The cluster's `mongos`: it names the shards, and reads documents wherever they are, without orphans.
+
+use std::sync::Arc;
+
+use bson::{RawDocumentBuf, doc, rawdoc};
+use futures_util::TryStreamExt;
+use mongodb::{Client, ClusterTime};
+use tokio::sync::Mutex;
+
+use super::client::ClientSettings;
+use super::error::{INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, refused};
+use super::server::{Server, max_time_ms};
+use crate::code::Code;
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result};
+use crate::raw::DocumentBuf;
+use crate::state::{CONFIG_SHARD, ShardAddress};
+
+/// MongoDB 6.0. Before it, an insert's entry does not say what its shard key is.
+const OLDEST_WIRE_VERSION: i32 = 17;
+const WIRE_VERSION_OF_8_0: i32 = 25;
+
+#[derive(Clone)]
+pub struct Mongos {
+    /// Before MongoDB 8.0, `movePrimary` logs a plain drop of each unsharded collection that it has moved.
+    pub logs_moves_as_drops: bool,
+    server: Server,
+    /// For connecting to the shards.
+    pub shard_settings: ClientSettings,
+    /// What it was last told of the clock.
+    told: Arc<Mutex<Option<ClusterTime>>>,
+}
+
+impl Mongos {
+    /// `None` unless the URI leads to a `mongos`.
+    pub async fn discover(settings: &ClientSettings, shard_settings: ClientSettings) -> Result<Option<Self>> {
+        let server = Server::router(settings)?;
+        let hello = server.admin_command(doc! { "hello": 1 }).await?;
+        if !hello.get_str("msg").is_ok_and(|message| message == "isdbgrid") {
+            return Ok(None);
+        }
+        let version = hello.get_i32("maxWireVersion").map_err(|error| server.unexpected_reply(error))?;
+        if version < OLDEST_WIRE_VERSION {
+            return Err(Failure::fatal(
+                Code::MongodbUnsupported,
+                format!("the sharded cluster at {} is older than MongoDB 6.0", server.address()),
+                "upgrade it: before 6.0, the oplog does not give the shard key of an insert",
+            ));
+        }
+        Ok(Some(Self {
+            logs_moves_as_drops: version < WIRE_VERSION_OF_8_0,
+            server,
+            shard_settings,
+            told: Arc::default(),
+        }))
+    }
+
+    /// Ready to read as of any time that the stream has come to.
+    pub async fn server(&self) -> Result<&Server> {
+        let mut told = self.told.lock().await;
+        if *told != self.server.clock().latest() {
+            let latest = self.server.clock().latest();
+            self.server.exchange_cluster_time().await?;
+            *told = latest;
+        }
+        Ok(&self.server)
+    }
+
+    /// For a caller that reads the config database first, which brings its clock up to date.
+    pub fn unsynchronised(&self) -> &Server {
+        &self.server
+    }
+
+    pub fn address(&self) -> &str {
+        self.server.address()
+    }
+
+    pub async fn config_server(&self) -> Result<ShardAddress> {
+        let ask = async |client: Client| {
+            refused(client.database("admin").run_command(doc! { "getShardMap": 1 }).await, &[UNAUTHORIZED])
+        };
+        let reply = self.server.call_for_oplog(self.server.timeout(), ask).await?;
+        let reply = reply.map_err(|_| self.denial("ask where the config server is (getShardMap)"))?;
+        let hosts = reply.get_document("map").and_then(|map| map.get_str(CONFIG_SHARD));
+        let hosts = hosts.map_err(|error| self.server.unexpected_reply(error))?;
+        Ok(ShardAddress { name: CONFIG_SHARD.to_owned(), hosts: hosts.to_owned() })
+    }
+
+    /// Besides the config server. The list is no older than `after`.
+    pub async fn shards(&self, after: Option<Timestamp>) -> Result<Vec<ShardAddress>> {
+        let mut concern = doc! { "level": "majority" };
+        concern.extend(after.map(|time| ("afterClusterTime".to_owned(), time.into())));
+        let find =
+            doc! { "find": "shards", "filter": { "_id": { "$ne": CONFIG_SHARD } }, "readConcern": concern };
+        let find = RawDocumentBuf::try_from(&find).map_err(|error| self.server.unexpected_reply(error))?;
+        let listed = self.read_config(find).await?.ok_or_else(|| {
+            let time = after.unwrap_or_default();
+            Failure::transient(
+                Code::ClusterNotReady,
+                format!("the cluster's clock has yet to reach {time}"),
+                "wait, or start earlier",
+            )
+        })?;
+        let address = |shard: &RawDocumentBuf| {
+            Ok(ShardAddress {
+                name: shard.get_str("_id")?.to_owned(),
+                hosts: shard.get_str("host")?.to_owned(),
+            })
+        };
+        listed
+            .iter()
+            .map(address)
+            .collect::<bson::error::Result<_>>()
+            .map_err(|error| self.server.unexpected_reply(error))
+    }
+
+    /// The sharded collections whose key has another field than `_id`.
+    pub async fn sharded_beyond_id(&self) -> Result<Vec<String>> {
+        let is_beyond = |found: &RawDocumentBuf| {
+            found.get_document("key").is_ok_and(|key| key.iter().flatten().any(|(field, _)| field != "_id"))
+        };
+        let found = self.current_collections(rawdoc! {}).await?;
+        Ok(found.iter().filter(|found| is_beyond(found)).filter_map(name).collect())
+    }
+
+    /// The name of the collection with this `{uuid: ...}` at `time`, or if that is too long ago, now.
+    pub async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
+        let filter = RawDocumentBuf::from_bytes(uuid.view().bytes().to_vec());
+        let filter = filter.map_err(|error| self.server.unexpected_reply(error))?;
+        let then = rawdoc! { "level": "snapshot", "atClusterTime": bson::Timestamp::from(time) };
+        let found = match self
+            .read_config(rawdoc! { "find": "collections", "filter": filter.clone(), "readConcern": then })
+            .await?
+        {
+            Some(found) => found,
+            None => self.current_collections(filter).await?,
+        };
+        Ok(found.first().and_then(name))
+    }
+
+    /// Whether the config server still has this name as it was given before `time`. A rename ends that, once every
+    /// shard has done its part.
+    pub async fn has_name_from_before(&self, name: &str, time: Timestamp) -> Result<bool> {
+        let filter = rawdoc! { "_id": name, "timestamp": { "$lt": bson::Timestamp::from(time) } };
+        Ok(!self.current_collections(filter).await?.is_empty())
+    }
+
+    async fn current_collections(&self, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
+        let find =
+            rawdoc! { "find": "collections", "filter": filter, "readConcern": { "level": "majority" } };
+        let found = self.read_config(find).await?;
+        found.ok_or_else(|| {
+            Failure::transient(Code::ClusterNotReady, "config.collections cannot be read yet", "try again")
+        })
+    }
+
+    /// All that a `find` or an `aggregate` gives, or `None` if it cannot be had as of the time that it asks for.
+    pub async fn read_config(&self, mut command: RawDocumentBuf) -> Result<Option<Vec<RawDocumentBuf>>> {
+        let limit = 10 * self.server.timeout();
+        command.append(bson::cstr!("maxTimeMS"), max_time_ms(limit));
+        let read = async move |client: Client| {
+            let all = async {
+                client
+                    .database("config")
+                    .run_raw_cursor_command(command)
+                    .await?
+                    .with_type()
+                    .try_collect()
+                    .await
+            };
+            refused(all.await, &[UNAUTHORIZED, INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE])
+        };
+        match self.server().await?.call(limit, read).await? {
+            Err(UNAUTHORIZED) => Err(self.denial("read config.shards, config.collections and config.chunks")),
+            read => Ok(read.ok()),
+        }
+    }
+
+    fn denial(&self, action: &str) -> Failure {
+        Failure::denied(
+            Code::MongodbUnauthorized,
+            format!("the mongos at {} does not let this account {action}", self.address()),
+            "give the --username and password of a user who has the role `clusterMonitor`",
+        )
+    }
+}
+
+fn name(collection: &RawDocumentBuf) -> Option<String> {
+    collection.get_str("_id").ok().map(str::to_owned)
+}

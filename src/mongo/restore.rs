@@ -1,0 +1,46 @@
+//! Tells a replica set that was restored from one that `--uri` names by mistake.
+//!
+//! MongoDB's procedure for a restore initiates the set anew, which gives it a new `replicaSetId`. That id holds the
+//! time of its making. A set of the same name that was initiated after the stream's position is taken for the restored
+//! one. A set that already existed then is another deployment.
+
+use bson::oid::ObjectId;
+
+use crate::code::Code;
+use crate::failure::Failure;
+use crate::state::SetIdentity;
+
+/// Whether `live` has the name of `former`, and was initiated after it, and not before the second `since`.
+pub fn has_replaced(live: &SetIdentity, former: &SetIdentity, since: u32) -> bool {
+    let initiated = |set: &SetIdentity| {
+        Some(ObjectId::parse_str(set.id.as_ref()?).ok()?.timestamp().timestamp_millis() / 1000)
+    };
+    let is_later = |(live, former): (i64, i64)| live >= former.max(since.into());
+    live.name == former.name
+        && !live.is_same_as(former)
+        && initiated(live).zip(initiated(former)).is_some_and(is_later)
+}
+
+/// It ends the attempt. The next one compares the checkpoint with the new set, as a restart would.
+pub fn initiated_anew(live: &SetIdentity) -> Failure {
+    Failure::transient(
+        Code::ReplicaSetReinitiated,
+        format!("the members have been initiated anew, as {live}"),
+        "stop any member of the former set",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_namesake_that_was_initiated_after_the_position_is_a_restored_set() {
+        let set = |name: &str, second: u32| SetIdentity {
+            name: name.to_owned(),
+            id: Some(format!("{second:08x}{:016x}", 0)),
+        };
+        let live = [set("rs0", 30), set("rs0", 15), set("rs1", 30), set("rs0", 10)];
+        assert_eq!(live.map(|live| has_replaced(&live, &set("rs0", 10), 20)), [true, false, false, false]);
+    }
+}

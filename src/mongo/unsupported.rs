@@ -1,0 +1,104 @@
+//! Services that speak MongoDB's protocol but offer no oplog. They are told by their host names or, as through a
+//! tunnel, by how they answer.
+
+use std::time::Duration;
+
+use bson::doc;
+use mongodb::Client;
+use mongodb::error::ErrorKind;
+use mongodb::options::ServerAddress;
+
+use super::server::Server;
+use crate::code::Code;
+use crate::failure::{Failure, Result};
+
+const DOMAINS: [(&str, &str); 4] = [
+    (".docdb.amazonaws.com", "Amazon DocumentDB"),
+    (".docdb-elastic.amazonaws.com", "Amazon DocumentDB"),
+    (".cosmos.azure.com", "Azure Cosmos DB"),
+    (".documents.azure.com", "Azure Cosmos DB"),
+];
+
+/// MongoDB itself gives none of these for a read of the oplog, or for `getShardMap`.
+const UNSUPPORTED: [i32; 5] = [
+    59,  // CommandNotFound
+    73,  // InvalidNamespace
+    115, // CommandNotSupported
+    238, // NotImplemented
+    303, // DocumentDB's "Feature not supported"
+];
+
+/// It comes before any connection, so that nobody mends TLS and passwords only to learn this.
+pub fn check_name(address: &ServerAddress) -> Result<()> {
+    let ServerAddress::Tcp { host, .. } = address else { return Ok(()) };
+    let host = host.trim_end_matches('.').to_ascii_lowercase();
+    match DOMAINS.iter().find(|(domain, _)| host.ends_with(domain)) {
+        Some((_, service)) => {
+            Err(no_oplog(&address.to_string(), &format!("that is an address of {service}")))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Server {
+    /// A [`call`](Self::call) on the way to the oplog, which every real replica set or cluster supports.
+    pub async fn call_for_oplog<T, F>(&self, limit: Duration, call: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = mongodb::error::Result<T>> + Send + 'static,
+    {
+        let sorted = |client| {
+            let answer = call(client);
+            async move {
+                answer.await.map(Ok).or_else(|error| match &*error.kind {
+                    ErrorKind::Command(reply) if UNSUPPORTED.contains(&reply.code) => {
+                        Ok(Err(format!("it answers {:?} ({})", reply.message, reply.code)))
+                    }
+                    _ => Err(error),
+                })
+            }
+        };
+        self.call(limit, sorted).await?.map_err(|sign| no_oplog(self.address(), &sign))
+    }
+
+    /// A member's oplog is empty while it first syncs, but a primary has logged its own election.
+    pub async fn check_has_oplog(&self) -> Result<()> {
+        if self.is_primary().await? && self.find_entry(self.timeout(), doc! {}).await?.is_none() {
+            return Err(no_oplog(self.address(), "it calls itself a primary, yet local.oplog.rs is empty"));
+        }
+        Ok(())
+    }
+}
+
+fn no_oplog(address: &str, sign: &str) -> Failure {
+    Failure::fatal(
+        Code::MongodbUnsupported,
+        format!("the service at {address} offers no oplog: {sign}"),
+        "point --uri at MongoDB itself, self-hosted or a dedicated Atlas cluster. Amazon DocumentDB, Azure Cosmos DB \
+         and the like only speak its protocol; there, use a tool that reads their change streams",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_service_is_told_by_the_end_of_its_host_name() {
+        let cause =
+            |host| check_name(&ServerAddress::parse(host).unwrap()).err().map(|failure| failure.cause);
+        for (host, service) in [
+            ("shop.cluster-abc.eu-west-1.docdb.amazonaws.com:27017", "Amazon DocumentDB"),
+            ("shop.mongo.COSMOS.azure.com:10255", "Azure Cosmos DB"),
+            ("c.shop.mongocluster.cosmos.azure.com", "Azure Cosmos DB"),
+        ] {
+            let cause = cause(host).unwrap();
+            assert!(cause.contains("offers no oplog") && cause.contains(service), "{cause}");
+        }
+        for host in
+            ["shop-00.abc.mongodb.net", "docdb.amazonaws.com.example.org", "ec2-1.compute.amazonaws.com"]
+        {
+            assert_eq!(cause(host), None);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The first stage: decides which events are published, and by which route.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::route_cache::{Route, Routes};
+use crate::code::Code;
+use crate::config::Settings;
+use crate::event::{Change, Event, Filter, Namespace, PreImageId, SourceEvent};
+use crate::sink::Destination;
+use crate::state::Checkpoint;
+
+pub struct RoutedEvent<'a> {
+    pub event: &'a Event<'a>,
+    pub pre_image: &'a PreImageId<'a>,
+    pub route: Rc<Route>,
+    /// The other end of a rename, if it has a topic of its own.
+    pub second_destination: Option<Arc<Destination>>,
+}
+
+pub struct EventRouter<'a> {
+    filter: &'a Filter,
+    routes: Routes<'a>,
+}
+
+impl<'s> EventRouter<'s> {
+    pub fn new(settings: &'s Settings) -> Self {
+        Self { filter: &settings.decoder.filter, routes: Routes::new(settings) }
+    }
+
+    /// Leaves out what the rules or the format have no record for, and what the output has had under an earlier scope
+    /// of the `checkpoint`.
+    pub fn route_changes<'a>(
+        &mut self,
+        events: &'a [SourceEvent<'a>],
+        checkpoint: &Checkpoint,
+    ) -> Vec<RoutedEvent<'a>> {
+        let mut routed = Vec::with_capacity(events.len());
+        for SourceEvent { event, pre_image } in events {
+            let is_repeat = checkpoint.is_repeat(event.id, event.namespace);
+            let (route, second_destination) = match event.change {
+                Change::Rename { to, .. } => self.route_rename(event, to, checkpoint),
+                _ if is_repeat => continue,
+                _ => (Some(self.routes.get(event.namespace)).filter(|route| route.takes(event)), None),
+            };
+            match route {
+                Some(route) => routed.push(RoutedEvent { event, pre_image, route, second_destination }),
+                None if !is_repeat && matches!(event.change, Change::Drop | Change::Rename { .. }) => {
+                    self.warn_if_not_representable(event)
+                }
+                None => {}
+            }
+        }
+        routed
+    }
+
+    /// The events are of one collection, which gets a snapshot only if its inserts are published.
+    pub fn route_snapshot<'a>(&mut self, events: &'a [SourceEvent<'a>]) -> Vec<RoutedEvent<'a>> {
+        let Some(route) = events.first().map(|first| self.routes.get(first.event.namespace)) else {
+            return Vec::new();
+        };
+        let routed = events.iter().map(|SourceEvent { event, pre_image }| RoutedEvent {
+            event,
+            pre_image,
+            route: Rc::clone(&route),
+            second_destination: None,
+        });
+        routed.collect()
+    }
+
+    /// A rename empties one collection and replaces another, so the topic of each that is watched gets it.
+    #[cold]
+    fn route_rename(
+        &mut self,
+        rename: &Event<'_>,
+        to: Namespace<'_>,
+        checkpoint: &Checkpoint,
+    ) -> (Option<Rc<Route>>, Option<Arc<Destination>>) {
+        let [source, target] = [rename.namespace, to].map(|end| {
+            let is_due = self.filter.watches(end) && !checkpoint.is_repeat(rename.id, end);
+            Some(self.routes.get(end)).filter(|route| is_due && route.takes(rename))
+        });
+        let second = source.as_ref().zip(target.as_ref()).and_then(|(source, target)| {
+            (target.destination.unique_name() != source.destination.unique_name()).then(|| {
+                Arc::new(Destination {
+                    namespace: rename.namespace.full_name(),
+                    ..Destination::clone(&target.destination)
+                })
+            })
+        });
+        (source.or(target), second)
+    }
+
+    #[cold]
+    fn warn_if_not_representable(&mut self, Event { id, namespace, change, .. }: &Event<'_>) {
+        if self.routes.get(*namespace).plan.keeps(change.operation()) {
+            let target =
+                if let Change::Rename { to, .. } = change { format!(" to {to}") } else { String::new() };
+            warn!(
+                code = %Code::EventNotRepresentable,
+                ns = namespace.full_name(),
+                event = %id,
+                "the {} of {namespace}{target} (event {id}) has no record in this format, so consumers will not learn \
+                 of it",
+                change.operation()
+            );
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Threads, background work, retries and shutdown, in a form that also runs on the simulator's single thread.
+
+mod background;
+mod clock;
+mod retry;
+mod shutdown;
+mod threads;
+
+pub use self::background::BackgroundWork;
+pub use self::clock::unix_millis;
+pub use self::retry::{Backoff, Fault, Faults, LogThrottle, Retries, retrying, until_accepted};
+pub use self::shutdown::{Shutdown, ShutdownHandle};
+pub use self::threads::{blocking, on_own_thread, outcome_of};

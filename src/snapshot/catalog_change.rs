@@ -1,0 +1,105 @@
+//! How the changes in the stream start, end and extend snapshots.
+
+use tracing::{info, warn};
+
+use crate::code::Code;
+use crate::config::Settings;
+use crate::event::{CatalogChange, Event, Namespace, Pattern, SourceEvent, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::route::Rule;
+use crate::state::{CollectionSelector, Snapshots};
+
+/// A failure leaves `snapshots` as they were, so the next run comes to the same decision unless its settings differ.
+pub fn apply_catalog_change(
+    change: &CatalogChange,
+    settings: &Settings,
+    snapshots: &mut Snapshots,
+) -> Result<()> {
+    let (name, operation) = match change {
+        CatalogChange::Clone { name } => {
+            if settings.publishes_inserts(Namespace::parse(name.as_bytes())) && !snapshots.awaits_clone(name)
+            {
+                snapshots.add(CollectionSelector::Capped(name.clone()));
+            }
+            return Ok(());
+        }
+        CatalogChange::Drop { name } | CatalogChange::DropOrMove { name, .. } => (name, "drop"),
+        CatalogChange::Rename { from, .. } => (from, "rename"),
+    };
+    let was_running = snapshots.running().iter().any(|snapshot| snapshot.name == *name);
+    match change {
+        CatalogChange::Rename { to, at, .. } => apply_rename([name, to], *at, settings, snapshots)?,
+        // If the collection has only moved, its snapshot has to start again on its new shard.
+        CatalogChange::DropOrMove { at, .. } => apply_rename([name, name], *at, settings, snapshots)?,
+        _ => snapshots.note_drop(name),
+    }
+    if was_running {
+        let namespace = Namespace::parse(name.as_bytes());
+        info!(code = %Code::SnapshotCollectionEnded, ns = name, "the snapshot of {namespace} ends with its {operation}");
+    }
+    Ok(())
+}
+
+/// Notes the documents that must be read again, because a change of their shard key may carry them behind a scan.
+///
+/// A checkpoint may hold such a note before it holds the change. That only makes the snapshot read more.
+pub fn note_key_changes(events: &[SourceEvent<'_>], snapshots: &mut Snapshots) {
+    if !snapshots.is_busy() {
+        return;
+    }
+    for SourceEvent { event: Event { namespace, change, .. }, .. } in events {
+        if snapshots.note_change(*namespace, change) {
+            warn!(
+                code = %Code::SnapshotRestarted,
+                ns = namespace.full_name(),
+                "too many shard keys in {namespace} have changed under its snapshot, which starts again"
+            );
+        }
+    }
+}
+
+fn apply_rename(
+    [from, to]: [&str; 2],
+    at: Timestamp,
+    settings: &Settings,
+    snapshots: &mut Snapshots,
+) -> Result<()> {
+    let (ends @ [_, target], filter) =
+        ([from, to].map(|name| Namespace::parse(name.as_bytes())), &settings.decoder.filter);
+    if !settings.publishes_inserts(target) {
+        snapshots.note_drop(from);
+        snapshots.note_drop(to);
+        return Ok(());
+    }
+    if let Some(rule) = rule_left_behind(&settings.rules.list, ends)
+        && snapshots.would_snapshot_after_rename(from, to, filter)
+    {
+        return Err(rename_escapes_rule(ends, at, &rule.collections));
+    }
+    snapshots.note_rename(from, to, at, filter);
+    Ok(())
+}
+
+/// The rule that hides fields under the old name, unless the new name has such a rule too, or a bare one.
+fn rule_left_behind<'r>(rules: &'r [Rule], [from, to]: [Namespace<'_>; 2]) -> Option<&'r Rule> {
+    let of = |namespace| rules.iter().filter(move |rule| rule.collections.matches(namespace));
+    // A pattern matches the name of a temporary collection only by chance.
+    let hiding = of(from).find(|rule| rule.redacts() && !from.is_temporary())?;
+    (!of(to).any(|rule| rule.redacts() || rule.is_bare())).then_some(hiding)
+}
+
+fn rename_escapes_rule([from, to]: [Namespace<'_>; 2], at: Timestamp, rule: &Pattern) -> Failure {
+    Failure::usage(
+        Code::RenameEscapesRule,
+        format!(
+            "{from} was renamed to {to} at {at}, and a snapshot under that name would publish the fields that the rule \
+             for {:?} hides",
+            rule.as_str()
+        ),
+        format!(
+            "give {to} a [[rule]] that hides them, or --exclude it, or publish it as it is by adding a [[rule]] with \
+             nothing but collection = {to}; all that came before the rename is delivered"
+        ),
+    )
+    .with_ns(from.full_name())
+}

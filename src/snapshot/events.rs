@@ -1,0 +1,76 @@
+//! Makes events of a snapshot's documents and markers. They go through the same stages as changes do.
+
+use bytes::Bytes;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+
+use crate::event::{
+    Change, Commit, DocumentKey, Event, EventBatch, EventId, Namespace, PreImageId, SourceEvent, Timestamp,
+};
+use crate::failure::Result;
+use crate::oplog::not_understood;
+use crate::raw::{Document, Malformed, Value};
+use crate::state::CollectionSnapshot;
+
+#[derive(Clone, Copy)]
+pub enum Marker {
+    Begin,
+    End,
+}
+
+pub fn document_batch(
+    snapshot: &CollectionSnapshot,
+    time: Timestamp,
+    documents: impl Iterator<Item = Bytes>,
+) -> Result<EventBatch> {
+    let mut buffers = Vec::from_iter([Bytes::from(snapshot.name.clone())].into_iter().chain(documents));
+    let count = buffers.len() - 1;
+    if let Some(shard_key) = snapshot.shard_key().filter(|key| !key.names().eq([b"_id"])) {
+        // A malformed document gets any key here, and fails below.
+        let key_of =
+            |raw: &Bytes| shard_key.document_key(Document::new(raw).unwrap_or(Document::EMPTY)).into();
+        buffers.extend(Vec::<Bytes>::from_iter(buffers[1..].iter().map(key_of)));
+    }
+    let (batch, outcome) = EventBatch::decode(buffers.into(), |buffers, events| {
+        let (name, (documents, keys)) = (&buffers[0], buffers[1..].split_at(count));
+        let (seed, namespace) = (xxh3_64(name), Namespace::parse(name));
+        events.reserve(count);
+        for (place, document) in documents.iter().enumerate() {
+            let document = Document::new(document)?;
+            let (key, named_by) = match keys.get(place).map(|fields| Document::new(fields)).transpose()? {
+                Some(fields) => (DocumentKey::Fields(fields), fields.into()),
+                None => {
+                    let id = document.get("_id")?.unwrap_or(Value::NULL);
+                    (DocumentKey::Id(id), id)
+                }
+            };
+            let hash = xxh3_128_with_seed(named_by.bytes(), seed ^ named_by.kind() as u64);
+            let id = EventId::of_snapshot(time, snapshot.number, hash);
+            events.push(event(id, namespace, Change::Insert { key, document }));
+        }
+        Ok::<_, Malformed>(())
+    });
+    let id = EventId::of_snapshot(time, snapshot.number, 0);
+    outcome.map(|()| batch).map_err(|error| not_understood(id, snapshot.namespace(), &error.into()))
+}
+
+/// At one time, the ids of a snapshot's markers sort on either side of its documents.
+pub fn marker_batch(snapshot: &CollectionSnapshot, time: Timestamp, marker: Marker) -> EventBatch {
+    let (batch, ()) = EventBatch::decode([Bytes::from(snapshot.name.clone())].into(), |buffers, events| {
+        let (hash, change) = match marker {
+            Marker::Begin => (0, Change::SnapshotBegin),
+            Marker::End => (u128::MAX, Change::SnapshotEnd),
+        };
+        events.push(event(
+            EventId::of_snapshot(time, snapshot.number, hash),
+            Namespace::parse(&buffers[0]),
+            change,
+        ));
+    });
+    batch
+}
+
+#[inline]
+fn event<'a>(id: EventId, namespace: Namespace<'a>, change: Change<'a>) -> SourceEvent<'a> {
+    let commit = Commit { ts: id.ts, wall_millis: Some(i64::from(id.ts.seconds) * 1000), transaction: None };
+    SourceEvent { event: Event { id, commit, namespace, change }, pre_image: PreImageId::default() }
+}

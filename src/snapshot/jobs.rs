@@ -1,0 +1,180 @@
+//! Turns jobs into the names of collections. The listing goes on in the background, beside the stream.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::collections::{Collections, Listing};
+use crate::code::Code;
+use crate::config::Settings;
+use crate::event::{Collection, Namespace, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::runtime::{BackgroundWork, Faults, Retries};
+use crate::state::{Job, Snapshots};
+
+pub struct JobScheduler {
+    settings: Arc<Settings>,
+    collections: Arc<dyn Collections>,
+    faults: Faults,
+    listings: BackgroundWork<Result<Listed>>,
+    is_listing: bool,
+    current: Option<ListedJob>,
+    /// No snapshot goes on until the watermark is here. An earlier session may have published changes up to this time,
+    /// which a page must not undo. And before this time, a listed name may stand for another collection.
+    earliest_time: Option<Timestamp>,
+}
+
+struct Listed {
+    /// `None` if only the time was asked for.
+    job: Option<ListedJob>,
+    time: Timestamp,
+}
+
+struct ListedJob {
+    number: u32,
+    /// Those that it has yet to begin. A failure stops the stream only if the job is still pending at the listing's
+    /// time, since the oplog may already hold the drop that ends the job.
+    collections: Result<VecDeque<Collection>>,
+}
+
+impl JobScheduler {
+    pub fn new(settings: Arc<Settings>, collections: Arc<dyn Collections>, faults: Faults) -> Self {
+        let listings = BackgroundWork::default();
+        Self {
+            settings,
+            collections,
+            faults,
+            listings,
+            is_listing: false,
+            current: None,
+            earliest_time: None,
+        }
+    }
+
+    pub async fn any_listed(&mut self) {
+        self.listings.any_done().await;
+    }
+
+    pub fn earliest_time(&self) -> Option<Timestamp> {
+        self.earliest_time
+    }
+
+    pub fn allows_reads_at(&self, time: Timestamp) -> bool {
+        self.earliest_time.is_some_and(|earliest| earliest <= time)
+    }
+
+    /// Takes in a listing that has ended, and starts the one that is needed next.
+    pub async fn poll(&mut self, snapshots: &Snapshots, watermark: Timestamp) -> Result<()> {
+        for listed in self.listings.take_done().await {
+            let Listed { job, time } = listed?;
+            (self.current, self.is_listing) = (job, false);
+            self.earliest_time = self.earliest_time.max(Some(time));
+        }
+        let listed = self.current.as_ref().map(|job| job.number);
+        let unlisted = snapshots.next_job().filter(|job| listed != Some(job.number)).cloned();
+        if !self.is_listing && (unlisted.is_some() || (snapshots.is_busy() && self.earliest_time.is_none())) {
+            self.is_listing = true;
+            self.listings.spawn(list(
+                Arc::clone(&self.collections),
+                unlisted,
+                watermark,
+                self.faults.clone(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// The next collection to begin. If a snapshot of it is running already, that one must finish first.
+    pub fn next_collection(&mut self, snapshots: &mut Snapshots) -> Result<Option<String>> {
+        let Some(ListedJob { number, collections }) = &mut self.current else { return Ok(None) };
+        let Some(job) = snapshots.next_job().filter(|job| job.number == *number) else { return Ok(None) };
+        let collections = collections.as_mut().map_err(|failure| failure.clone())?;
+        while let Some(collection) = collections.front() {
+            if job.wants(&collection.name) {
+                match reason_to_skip(&self.settings, collection) {
+                    Some(reason) => warn!(
+                        code = %Code::SnapshotSkipped,
+                        ns = collection.name,
+                        "{} gets no snapshot: {reason}",
+                        collection.namespace()
+                    ),
+                    None if snapshots.running().iter().any(|it| it.name == collection.name) => {
+                        return Ok(None);
+                    }
+                    None => return Ok(collections.pop_front().map(|collection| collection.name)),
+                }
+            }
+            collections.pop_front();
+        }
+        snapshots.close_job();
+        Ok(None)
+    }
+}
+
+pub fn reason_to_skip(settings: &Settings, collection: &Collection) -> Option<&'static str> {
+    match collection.kind.as_str() {
+        "view" => Some("it is a view, which has no changes of its own"),
+        _ if !collection.holds_documents() => Some("it is a time series, whose changes are not published"),
+        _ if !settings.rules.plan(collection.namespace()).keeps("insert") => {
+            Some("a rule leaves out its inserts")
+        }
+        _ => None,
+    }
+}
+
+async fn list(
+    collections: Arc<dyn Collections>,
+    job: Option<Job>,
+    watermark: Timestamp,
+    faults: Faults,
+) -> Result<Listed> {
+    let outcome = list_with_retries(&*collections, job.as_ref(), watermark, &faults).await;
+    if let (Some(job), Err(failure)) = (&job, &outcome)
+        && let Some(name) = job.selector.name()
+        && let Ok(Listing { time, .. }) = list_with_retries(&*collections, None, watermark, &faults).await
+    {
+        let job = ListedJob { number: job.number, collections: Err(explain_unrequested(name, failure)) };
+        return Ok(Listed { job: Some(job), time });
+    }
+    let Listing { collections, time } = outcome?;
+    Ok(Listed {
+        job: job.map(|job| ListedJob { number: job.number, collections: Ok(collections.into()) }),
+        time,
+    })
+}
+
+/// Tries until it succeeds or fails for good. The daemon is not ready meanwhile.
+async fn list_with_retries(
+    collections: &dyn Collections,
+    job: Option<&Job>,
+    watermark: Timestamp,
+    faults: &Faults,
+) -> Result<Listing> {
+    let (mut retries, mut _fault) = (Retries::default(), None);
+    loop {
+        match collections.list(job, watermark).await {
+            Err(failure) if failure.is_transient() => {
+                _fault = Some(faults.report(&failure.cause));
+                retries.pause_after(&failure).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Nobody asked for the snapshot of a single collection, and the account may never have had to read one before.
+fn explain_unrequested(name: &str, failure: &Failure) -> Failure {
+    let namespace = Namespace::parse(name.as_bytes());
+    Failure {
+        cause: format!(
+            "{namespace} has documents that only a snapshot can publish, as after $out or a rename, but {}",
+            failure.cause
+        ),
+        fix: format!(
+            "{}. To go on without the snapshot, --exclude {namespace}, leave out its inserts with a rule, or drop it",
+            failure.fix
+        ),
+        ..failure.clone().with_ns(name)
+    }
+}

@@ -1,0 +1,214 @@
+//! Reads pages side by side as of one time, and keeps them until they are published.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::collections::{Collections, Page, Scanner};
+use super::events::document_batch;
+use super::page_size::PageSizer;
+use super::rate_limit::RateLimiter;
+use super::retry::{Attempt, ScanRetries};
+use crate::code::Code;
+use crate::config::SnapshotSettings;
+use crate::event::{EventBatch, Namespace, Timestamp, document_hash};
+use crate::failure::Result;
+use crate::raw::Document;
+use crate::state::{CollectionSnapshot, Piece, Scan, Snapshots, Step};
+
+const SLOW_READ: Duration = Duration::from_secs(5);
+
+pub struct PageReader {
+    collections: Arc<dyn Collections>,
+    parallelism: u32,
+    rate_limit: RateLimiter,
+    /// By the number of the snapshot.
+    scans: BTreeMap<u32, ScanReads>,
+    pages: VecDeque<ReadPage>,
+    /// The snapshot and the number of documents of the page that was last given out.
+    last_given: Option<(u32, u32)>,
+}
+
+/// How the reads of one scan have gone in this session.
+#[derive(Default)]
+struct ScanReads {
+    sizer: PageSizer,
+    /// The time as of which it was last read.
+    read_at: Option<Timestamp>,
+    /// At this time, its next document is in a transaction that is still open.
+    blocked_at: Option<Timestamp>,
+}
+
+struct ReadPage {
+    number: u32,
+    time: Timestamp,
+    page: Page,
+}
+
+/// Reads that are under way. Dropping this abandons them.
+pub struct Reads {
+    time: Timestamp,
+    /// Each comes back with its place among them.
+    reads: JoinSet<(usize, Attempt<Page>)>,
+}
+
+impl Reads {
+    pub fn time(&self) -> Timestamp {
+        self.time
+    }
+}
+
+impl PageReader {
+    pub fn new(settings: SnapshotSettings, collections: Arc<dyn Collections>) -> Self {
+        Self {
+            collections,
+            parallelism: settings.parallelism.into(),
+            rate_limit: RateLimiter::new(settings.rate),
+            scans: BTreeMap::new(),
+            pages: VecDeque::new(),
+            last_given: None,
+        }
+    }
+
+    pub fn has_pages(&self) -> bool {
+        !self.pages.is_empty()
+    }
+
+    pub fn last_read_at(&self, number: u32) -> Option<Timestamp> {
+        self.scans.get(&number)?.read_at
+    }
+
+    pub fn forget(&mut self, number: u32) {
+        self.scans.remove(&number);
+    }
+
+    pub fn retain(&mut self, snapshots: &Snapshots) {
+        self.scans.retain(|&number, _| snapshots.snapshot(number).is_some());
+    }
+
+    /// The reads go on from the pages that are still to be published, so that the server works while they are encoded.
+    pub fn start(&mut self, time: Timestamp, snapshots: &Snapshots, retries: &ScanRetries) -> Option<Reads> {
+        let mut after_pages = snapshots.clone();
+        for ReadPage { number, page, .. } in &self.pages {
+            after_pages.advance(*number, &page.advance, page.count().into());
+        }
+        let (allowance, parallelism) = (self.rate_limit.allowance(), self.parallelism);
+        let mut steps = self.possible_steps(&after_pages, time, retries);
+        // Every shard can be read at once, but then each for less.
+        steps.truncate(allowance.min(parallelism.max(self.collections.shard_count() as u32)) as usize);
+        let (count, mut reads) = (steps.len() as u32, JoinSet::new());
+        for (place, (snapshot, step, scanner)) in steps.into_iter().enumerate() {
+            let limit = self.scans.entry(snapshot.number).or_default().sizer.limit();
+            let limit = (limit * parallelism / count.max(parallelism)).clamp(1, allowance / count);
+            let snapshot = snapshot.clone();
+            reads.spawn(async move {
+                let outcome = scanner.read(&snapshot.name, step, time, limit).await;
+                (place, Attempt::new(snapshot, &*scanner, outcome))
+            });
+        }
+        (count > 0).then_some(Reads { time, reads })
+    }
+
+    pub async fn finish(
+        &mut self,
+        Reads { time, reads }: Reads,
+        unsettled: &HashSet<u64>,
+        retries: &mut ScanRetries,
+        snapshots: &mut Snapshots,
+    ) -> Result<()> {
+        let servers = if self.collections.is_sharded() {
+            "mongos and the shards, and that they answer"
+        } else {
+            "the replica set"
+        };
+        let mut all = pin!(reads.join_all());
+        let mut attempts = loop {
+            match timeout(SLOW_READ, &mut all).await {
+                Ok(attempts) => break attempts,
+                Err(_) => warn!(
+                    code = %Code::SnapshotSlowsStream,
+                    "changes are held up by a slow read for the snapshot; check the load on {servers}"
+                ),
+            }
+        };
+        attempts.sort_by_key(|&(place, _)| place);
+        for (_, attempt) in attempts {
+            let (number, name) = (attempt.number, attempt.name.clone());
+            let Some(page) = retries.unless_failed(attempt, snapshots)? else { continue };
+            let scan = self.scans.entry(number).or_default();
+            if let Some(usable) = first_unsettled(&page, Namespace::parse(name.as_bytes()), unsettled) {
+                if !scan.sizer.shrink_to(usable as u32) {
+                    scan.blocked_at = Some(time);
+                }
+                continue;
+            }
+            retries.forget(number);
+            self.rate_limit.spend(page.count());
+            scan.sizer.learn_from(&page);
+            scan.read_at = Some(time);
+            self.pages.push_back(ReadPage { number, time, page });
+        }
+        Ok(())
+    }
+
+    pub fn next_page(&mut self, snapshots: &mut Snapshots) -> Result<Option<EventBatch>> {
+        while let Some(ReadPage { number, time, page }) = self.pages.pop_front() {
+            // The snapshot may have been abandoned, or have started again, since the read.
+            if snapshots.advance(number, &page.advance, page.count().into())
+                && let Some(snapshot) = snapshots.snapshot(number)
+            {
+                self.last_given = Some((number, page.count()));
+                return document_batch(snapshot, time, page.documents.into_iter()).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn note_encoded(&mut self, bytes: usize) {
+        if let Some((number, documents)) = self.last_given.take() {
+            self.scans.entry(number).or_default().sizer.note_encoded(documents, bytes);
+        }
+    }
+
+    /// Every snapshot's first step comes before any snapshot's second.
+    fn possible_steps<'s>(
+        &self,
+        snapshots: &'s Snapshots,
+        time: Timestamp,
+        retries: &ScanRetries,
+    ) -> Vec<(&'s CollectionSnapshot, Step, Arc<dyn Scanner>)> {
+        let is_blocked = |number| self.scans.get(&number).is_some_and(|scan| scan.blocked_at == Some(time));
+        let mut possible = Vec::new();
+        for snapshot in snapshots.running() {
+            if is_blocked(snapshot.number) || !retries.is_ready_at(snapshot.number, time) {
+                continue;
+            }
+            for (rank, step) in snapshot.scan.iter().flat_map(Scan::steps).enumerate() {
+                let scanner = match &step {
+                    Step::Natural(natural) | Step::Sharded(_, Piece::Direct { natural, .. }) => {
+                        self.collections.scanner_of(&natural.process).ok()
+                    }
+                    Step::Range { .. } | Step::Sharded(..) => self.collections.scanner(),
+                };
+                possible.extend(scanner.map(|scanner| (rank, (snapshot, step, scanner))));
+            }
+        }
+        possible.sort_by_key(|&(rank, _)| rank);
+        possible.into_iter().map(|(_, step)| step).collect()
+    }
+}
+
+/// A read shows a cross-shard transaction from its commit timestamp, which comes before its commit entries. A page with
+/// such a document would be ahead of its place in the stream.
+fn first_unsettled(page: &Page, namespace: Namespace<'_>, unsettled: &HashSet<u64>) -> Option<usize> {
+    if unsettled.is_empty() {
+        return None;
+    }
+    let mut ids = page.documents.iter().map(|document| Document::new(document).ok()?.at(b"_id"));
+    ids.position(|id| id.is_some_and(|id| unsettled.contains(&document_hash(namespace, id))))
+}

@@ -1,0 +1,150 @@
+//! Conditions on shard keys. They are expressions, because a query's comparison matches only values of its own type.
+
+use std::cmp::Ordering;
+
+use bson::{RawArrayBuf, RawBson, RawDocumentBuf, cstr, rawbson, rawdoc};
+
+use crate::raw::{Decoded, Document, DocumentBuf, Kind, Value};
+use crate::snapshot::scan::scanner::matching;
+use crate::state::{Key, KeyRange, Layout};
+
+pub fn raw(document: &DocumentBuf) -> RawDocumentBuf {
+    RawDocumentBuf::from_bytes(document.view().bytes().to_vec()).expect("a DocumentBuf is well formed")
+}
+
+pub fn literal<'a>(value: impl Into<Value<'a>>) -> RawDocumentBuf {
+    raw(&DocumentBuf::of("$literal", value))
+}
+
+pub fn is_hashed(direction: Value<'_>) -> bool {
+    direction.as_text().is_some()
+}
+
+pub fn begins_with_hash(pattern: &Key) -> bool {
+    pattern.fields().next().is_some_and(|(_, direction)| is_hashed(direction))
+}
+
+pub fn is_descending(direction: Value<'_>) -> bool {
+    direction.as_integer().is_some_and(|number| number < 0)
+        || matches!(direction.decode(), Ok(Decoded::Double(..0.0)))
+}
+
+fn path(name: &[u8]) -> String {
+    format!("${}", String::from_utf8_lossy(name))
+}
+
+/// As an index sees a field.
+fn or_null(name: &[u8]) -> RawBson {
+    rawbson!({ "$ifNull": [path(name), null] })
+}
+
+/// A document's key in an index with this pattern, as an array.
+fn key_of_document(pattern: &Key) -> RawArrayBuf {
+    let field = |(name, direction)| {
+        if is_hashed(direction) { rawbson!({ "$toHashedIndexKey": or_null(name) }) } else { or_null(name) }
+    };
+    pattern.fields().map(field).collect()
+}
+
+fn values_of(key: &Key) -> RawDocumentBuf {
+    literal(Value::array(DocumentBuf::list(key.fields().map(|(_, value)| value)).view()))
+}
+
+/// `bound` may be a chunk's, which lacks the fields that the index has beyond the shard key.
+pub fn in_index(index: &Key, bound: &Key) -> Key {
+    let mut whole = bound.0.clone();
+    for (name, direction) in index.fields().skip(bound.fields().count()) {
+        whole.push(name, if is_descending(direction) { Value::MAX_KEY } else { Value::MIN_KEY });
+    }
+    Key(whole)
+}
+
+/// False only if the server is sure to tell them apart. To it, 1 and 1.0 are the same, also within a document.
+pub fn may_be_same(one: &Key, other: &Key) -> bool {
+    fn documents(one: Document<'_>, other: Document<'_>) -> bool {
+        one.fields().flatten().zip(other.fields().flatten()).all(|((_, one), (_, other))| values(one, other))
+    }
+    fn number(value: Value<'_>) -> Option<f64> {
+        if let Ok(Decoded::Double(number)) = value.decode() {
+            Some(number)
+        } else {
+            value.as_integer().map(|it| it as f64)
+        }
+    }
+    fn values(one: Value<'_>, other: Value<'_>) -> bool {
+        match (one.as_document().zip(other.as_document()), number(one).zip(number(other))) {
+            (Some((one, other)), _) => documents(one, other),
+            _ if one.kind() == Kind::Int64 && other.kind() == Kind::Int64 => one == other,
+            (_, Some((one, other))) => one.partial_cmp(&other).is_none_or(Ordering::is_eq),
+            _ => {
+                one == other
+                    || one.kind() != other.kind()
+                    || matches!(one.kind(), Kind::Decimal | Kind::Array)
+            }
+        }
+    }
+    documents(one.0.view(), other.0.view())
+}
+
+pub fn differs_from(index: &Key, key: &Key) -> RawDocumentBuf {
+    rawdoc! { "$ne": [key_of_document(index), values_of(key)] }
+}
+
+/// The order of a crowd, and the condition that a document comes after the one with this document key.
+pub fn duplicate_key_order(shard_key: &Key, after: Option<&Key>) -> (RawDocumentBuf, Option<RawDocumentBuf>) {
+    let names = || [b"_id".as_slice()].into_iter().chain(shard_key.names().filter(|name| *name != b"_id"));
+    let mut sort = DocumentBuf::default();
+    names().for_each(|name| sort.push_int64(name, 1));
+    let condition = after.map(|after| {
+        let value =
+            |name| after.fields().find(|&(found, _)| found == name).map_or(Value::NULL, |(_, value)| value);
+        let last = DocumentBuf::list(names().map(value));
+        rawdoc! { "$gt": [RawArrayBuf::from_iter(names().map(or_null)), literal(Value::array(last.view()))] }
+    });
+    (raw(&sort), condition)
+}
+
+/// Makes a `find` scan the index from the start of a range to `to`, for the documents that meet `condition`.
+pub fn between(
+    find: &mut RawDocumentBuf,
+    layout: &Layout,
+    KeyRange { from, greatest, .. }: &KeyRange,
+    to: &Key,
+    condition: Option<RawDocumentBuf>,
+) {
+    let mut conditions = RawArrayBuf::from_iter(condition);
+    if from.is_top() {
+        let mut filter = raw(&from.0);
+        filter.append(cstr!("$expr"), rawdoc! { "$and": conditions });
+        return matching(find, filter);
+    }
+    find.append(cstr!("hint"), raw(&layout.index.0));
+    find.append(cstr!("min"), raw(&in_index(&layout.index, from).0));
+    find.append(cstr!("max"), raw(&in_index(&layout.index, to).0));
+    // mongos chooses shards by the filter alone, and cannot by a range of hashes.
+    if !begins_with_hash(&layout.index) {
+        let greatest = greatest.iter().map(|greatest| (cstr!("$lte"), greatest));
+        for (comparison, bound) in [(cstr!("$gte"), from), (cstr!("$lte"), to)].into_iter().chain(greatest) {
+            // A missing field is null to the index, but less than null to an expression.
+            if let Some((name, value)) = bound.fields().next().filter(|&(_, value)| value != Value::NULL) {
+                let mut compared = RawDocumentBuf::new();
+                compared.append(comparison, rawbson!([path(name), literal(value)]));
+                conditions.push(compared);
+            }
+        }
+    }
+    matching(find, rawdoc! { "$expr": { "$and": conditions } });
+}
+
+/// A filter. `bounds` ascend, and begin and end the ranges that are owned.
+pub fn owned_by(shard_key: &Key, bounds: &[Key]) -> RawDocumentBuf {
+    /// A binary search. The keys below `bounds` are owned if an odd number of others came before.
+    fn search(bounds: &[Key], before: usize) -> RawBson {
+        let (below, rest) = bounds.split_at(bounds.len() / 2);
+        let Some((middle, above)) = rest.split_first() else { return (before % 2 == 1).into() };
+        let [below, above] = [search(below, before), search(above, before + below.len() + 1)];
+        rawbson!({ "$cond": [{ "$lt": ["$$key", values_of(middle)] }, below, above] })
+    }
+    let bounds = bounds.split_last().filter(|(last, _)| last.is_top()).map_or(bounds, |(_, others)| others);
+    rawdoc! { "$expr": { "$let": { "vars": { "key": key_of_document(shard_key) }, "in": search(bounds, 0) } } }
+}

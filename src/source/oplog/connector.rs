@@ -1,0 +1,145 @@
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::member::OplogMember;
+use super::source::OplogSource;
+use super::start::{check_history, last_removal, resolve_start};
+use crate::config::{OnHistoryLost, Settings, Start};
+use crate::event::{GlobalPosition, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::mongo::{Deployment, Member, Router, Server, Shard, Topology, member_behind};
+use crate::raw::DocumentBuf;
+use crate::snapshot::Collections;
+use crate::source::connector::{Connector, Located, OpenedSource, SourceOptions};
+use crate::source::reader::PreparedTransactions;
+use crate::state::{Checkpoint, ResumePoint, ShardAddress, ShardPosition};
+
+/// Gives the collections of the part of a deployment that one source reads.
+type CollectionsOf<M> = Box<dyn Fn(Arc<Topology<M>>) -> Arc<dyn Collections> + Send + Sync>;
+
+pub struct OplogConnector<M: Member = Server> {
+    settings: Arc<Settings>,
+    deployment: Arc<Deployment<M>>,
+    collections_of: CollectionsOf<M>,
+    /// Those of the sources that are open.
+    topologies: Mutex<Vec<Weak<Topology<M>>>>,
+}
+
+impl<M: OplogMember> OplogConnector<M> {
+    pub fn new(
+        settings: Arc<Settings>,
+        deployment: Arc<Deployment<M>>,
+        collections_of: impl Fn(Arc<Topology<M>>) -> Arc<dyn Collections> + Send + Sync + 'static,
+    ) -> Self {
+        Self { settings, deployment, collections_of: Box::new(collections_of), topologies: Mutex::default() }
+    }
+
+    /// The shards that are being read, whose connections the status can share.
+    pub fn open_shards(&self) -> Vec<Shard<M>> {
+        self.topologies()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .flat_map(|topology| topology.shards.clone())
+            .collect()
+    }
+
+    fn topologies(&self) -> MutexGuard<'_, Vec<Weak<Topology<M>>>> {
+        let mut topologies = self.topologies.lock().unwrap_or_else(PoisonError::into_inner);
+        topologies.retain(|topology| topology.strong_count() > 0);
+        topologies
+    }
+}
+
+impl<M: OplogMember> Connector for OplogConnector<M> {
+    type Source = OplogSource<M>;
+
+    fn check_identity(&self, checkpoint: &Checkpoint, policy: OnHistoryLost) -> Result<Option<Failure>> {
+        self.deployment.check_identity_or_restore(checkpoint, policy)
+    }
+
+    async fn locate(&self, start: Start) -> Result<Located> {
+        let topology = self.deployment.topology().await?;
+        let start = resolve_start(&topology, start).await?;
+        Ok(Located { start, shards: topology.positions_at(start) })
+    }
+
+    async fn check_history(&self, start: GlobalPosition) -> Result<()> {
+        check_history(&self.deployment.topology().await?, start).await
+    }
+
+    async fn last_shard_removal(&self, since: Timestamp) -> Result<Option<Timestamp>> {
+        last_removal(&self.deployment.with_shards(Vec::new())?, since).await
+    }
+
+    async fn open(
+        &self,
+        checkpoint: &Checkpoint,
+        options: SourceOptions,
+    ) -> Result<OpenedSource<OplogSource<M>>> {
+        let stored = checkpoint.positions();
+        let (mut topology, vanished) = self.deployment.topology_of(&stored).await?;
+        topology.task_shard = checkpoint.task.as_ref().map(|task| task.shard.clone());
+        let resume =
+            |shard: &Shard<M>| Some(shard.resume(stored.iter().find(|it| it.number == shard.number)?));
+        let shards = topology.shards.iter().filter_map(resume).collect::<Result<_>>()?;
+        let start = ResumePoint { shards, prepared_since: checkpoint.prepared_since };
+
+        let topology = Arc::new(topology);
+        self.topologies().push(Arc::downgrade(&topology));
+        let prepared = match topology.is_cluster() {
+            true => Some(recall_prepared(&topology, &start, checkpoint.split_through()).await?),
+            false => None,
+        };
+        let (settings, deployment) = (Arc::clone(&self.settings), Arc::clone(&self.deployment));
+        Ok(OpenedSource {
+            description: topology.to_string(),
+            collections: (self.collections_of)(Arc::clone(&topology)),
+            source: OplogSource::new(settings, deployment, topology, start.clone(), prepared, options),
+            start,
+            vanished,
+        })
+    }
+
+    async fn collections(&self) -> Result<Arc<dyn Collections>> {
+        Ok((self.collections_of)(Arc::new(self.deployment.with_shards(Vec::new())?)))
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.deployment.is_cluster()
+    }
+
+    async fn list_shards(&self) -> Result<Vec<ShardAddress>> {
+        self.deployment.listed_shards().await
+    }
+
+    async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>> {
+        self.deployment.collections_sharded_beyond_id().await
+    }
+
+    async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
+        let Some(router) = self.deployment.router() else { return Ok(None) };
+        router.collection_name(uuid, time).await
+    }
+}
+
+/// Finds the cross-shard transactions that are open where the stream starts.
+async fn recall_prepared<M: OplogMember>(
+    topology: &Topology<M>,
+    start: &ResumePoint,
+    split_through: Option<Timestamp>,
+) -> Result<PreparedTransactions> {
+    /// A stream with no record of them knows of the transactions that were prepared this long before its start.
+    const FIRST_LOOK_BACK_SECONDS: u32 = 15;
+    let first = Timestamp::new(start.reached().seconds.saturating_sub(FIRST_LOOK_BACK_SECONDS), 0);
+    let since = start.prepared_since.unwrap_or(first);
+    let steps = topology.ask_each(async |shard| {
+        let stored =
+            start.shards.iter().find(|it| it.number == shard.number).filter(|_| topology.publishes(shard));
+        let Some(ShardPosition { position, .. }) = stored else { return Ok(Vec::new()) };
+        let (member, through) = (shard.replica_set.primary_preferred().await?, position.reached());
+        if position.names_entry() && member.newest_committed().await? < through {
+            return Err(member_behind(member.address(), through));
+        }
+        member.transaction_steps(since, through).await
+    });
+    Ok(PreparedTransactions::recall(&steps.await?, split_through))
+}

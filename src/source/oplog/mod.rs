@@ -1,0 +1,25 @@
+//! The source that tails `local.oplog.rs` on the members of each replica set, and merges the shards.
+
+mod batch;
+mod config_server;
+mod connector;
+mod cursor;
+mod gap;
+mod images;
+mod lookup;
+mod member;
+mod member_state;
+mod merge;
+mod noop;
+mod probe;
+mod query;
+mod server;
+mod source;
+mod start;
+mod tail;
+
+pub use self::connector::OplogConnector;
+pub use self::cursor::CursorError;
+pub use self::noop::NoopTrigger;
+pub use self::probe::try_cursor;
+pub use self::start::{check_history, last_removal, resolve_start};

@@ -1,0 +1,158 @@
+//! The `find` that tails the oplog, with as much of the filter as the server can safely apply.
+//!
+//! The server may send too much but never too little, and the decoder filters again. Names are compared as
+//! ranges of bytes, because a regular expression silently fails on a name that is not UTF-8.
+
+use std::time::Duration;
+
+use bson::{Document, doc};
+
+use crate::event::{Pattern, Timestamp};
+use crate::mongo::max_time_ms;
+use crate::oplog::Decoder;
+
+const IDLE_WAIT: Duration = Duration::from_secs(1);
+/// Other shards' events wait to hear that this one has only unwatched writes, which do not end the wait.
+const IDLE_WAIT_OF_A_FILTERED_SHARD: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone)]
+pub struct OplogQuery {
+    /// An entry is sent if it meets any of these. `None` sends all, which costs the server least.
+    wanted: Option<Vec<Document>>,
+    /// How long the server holds an idle `getMore`, and so how often the position moves past unwatched writes.
+    pub idle_wait: Duration,
+}
+
+impl OplogQuery {
+    /// `also` are the namespaces in which a config server tells of its cluster. A replica set has none.
+    pub fn new(decoder: &Decoder, until: Option<Timestamp>, also: &[&str]) -> Self {
+        let is_cluster = !also.is_empty();
+        let wanted = writes(decoder).map(|mut write| {
+            // A noop moves the merge on, and may tell of a change of sharding.
+            let mut noops = doc! { "op": "n" };
+            if !is_cluster && !decoder.ddl {
+                // The tail needs the first entry of each election term, to tell which term a cursor is in.
+                noops.insert("o.msg", "new primary");
+            }
+            let mut wanted = vec![noops];
+            if is_cluster {
+                write = doc! { "$or": [write, { "ns": { "$in": also } }] };
+                // Every part of a transaction counts for the ids of the others, whatever is watched.
+                wanted.push(doc! { "op": "c", "o.prepare": true });
+            }
+            wanted.extend([write.clone(), commands(write)]);
+            // The end is then seen as an entry, at once and whatever it touches.
+            wanted.extend(until.map(|until| doc! { "ts": { "$gte": until } }));
+            wanted
+        });
+        let idle_wait =
+            if is_cluster && wanted.is_some() { IDLE_WAIT_OF_A_FILTERED_SHARD } else { IDLE_WAIT };
+        Self { wanted, idle_wait }
+    }
+
+    /// For a config server whose own documents another unit publishes.
+    pub fn of_only(namespaces: &[&str]) -> Self {
+        let write = doc! { "ns": { "$in": namespaces } };
+        let wanted = vec![doc! { "op": "n" }, write.clone(), commands(write)];
+        Self { wanted: Some(wanted), idle_wait: IDLE_WAIT_OF_A_FILTERED_SHARD }
+    }
+
+    pub(super) fn command(&self, from: Timestamp, batch_size: u32, limit: Duration) -> Document {
+        // The server seeks only by a condition on `ts` at the top level.
+        let mut filter = doc! { "ts": { "$gte": from } };
+        if let Some(wanted) = &self.wanted {
+            // The entry at `from` proves that history is whole, so it is sent even if unwatched.
+            filter.insert("$or", [&[doc! { "ts": from }], wanted.as_slice()].concat());
+        }
+        doc! {
+            "find": "oplog.rs",
+            "filter": filter,
+            "tailable": true,
+            "awaitData": true,
+            "batchSize": batch_size,
+            "maxTimeMS": max_time_ms(limit),
+            "readConcern": { "level": "majority" },
+            // These two make each reply say how far it scanned, even when nothing matched.
+            "hint": { "$natural": 1 },
+            "$_requestResumeToken": true,
+        }
+    }
+}
+
+/// A condition on `ns` that every watched write meets, or `None` if there is no useful one.
+fn writes(decoder: &Decoder) -> Option<Document> {
+    let included: Option<Vec<_>> = decoder.filter.include.iter().map(at_least).collect();
+    let excluded: Vec<_> = decoder.filter.exclude.iter().filter_map(exactly).collect();
+    let mut condition = Document::new();
+    if let Some(included) = included.filter(|included| !included.is_empty()) {
+        condition.insert("$or", included);
+    }
+    if !excluded.is_empty() {
+        condition.insert("$nor", excluded);
+    }
+    match condition {
+        _ if condition.is_empty() => None,
+        _ if decoder.ddl => Some(doc! { "$or": [condition, { "ns": { "$regex": r"\.system\.views$" } }] }),
+        _ => Some(condition),
+    }
+}
+
+/// Every command but a self-contained `applyOps` with nothing of interest in it.
+fn commands(write: Document) -> Document {
+    doc! {
+        "op": "c",
+        "$or": [
+            { "o.applyOps": { "$exists": false } },
+            // A client's own `applyOps` before 7.0. Its operations go by `ui`, whatever their `ns` says.
+            { "o.$db": { "$exists": true } },
+            { "prevOpTime.ts": { "$gt": Timestamp::ZERO }, "multiOpType": { "$ne": 1 } },
+            { "o.applyOps": { "$elemMatch": { "$or": [{ "op": "c" }, write] } } },
+        ],
+    }
+}
+
+/// All that the pattern matches, and maybe more.
+fn at_least(pattern: &Pattern) -> Option<Document> {
+    match pattern.as_str().split_once('*') {
+        None => Some(doc! { "ns": pattern.as_str() }),
+        Some((prefix, _)) => {
+            let mut end = prefix.to_owned();
+            let last = end.pop()?;
+            end.push((last..=char::MAX).nth(1)?);
+            Some(doc! { "ns": { "$gte": prefix, "$lt": end } })
+        }
+    }
+}
+
+/// All that the pattern matches, and no more.
+fn exactly(pattern: &Pattern) -> Option<Document> {
+    let is_prefix = !pattern.as_str().trim_end_matches('*').contains('*');
+    is_prefix.then(|| at_least(pattern)).flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::filter;
+
+    fn condition(include: &[&str], exclude: &[&str]) -> Option<Document> {
+        writes(&Decoder { filter: filter(include, exclude), ddl: false })
+    }
+
+    #[test]
+    fn an_include_is_widened_and_an_exclude_is_pushed_only_if_exact() {
+        assert_eq!(
+            condition(&["a.b", "c*.d"], &["c1", "c*.x", "a.*.y"]),
+            Some(doc! {
+                "$or": [{ "ns": "a.b" }, { "ns": { "$gte": "c", "$lt": "d" } }],
+                "$nor": [{ "ns": { "$gte": "c1.", "$lt": "c1/" } }],
+            })
+        );
+    }
+
+    #[test]
+    fn one_include_without_a_prefix_disables_them_all() {
+        assert_eq!(condition(&["a.b", "*.d"], &[]), None);
+        assert_eq!(condition(&[], &[]), None);
+    }
+}

@@ -1,0 +1,107 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::config_server::ConfigChange;
+use super::gap::gap_after;
+use super::images::{look_up, pre_images};
+use super::lookup::OplogLookup;
+use super::member::OplogMember;
+use super::merge::{Merged, MergedOplog, Notice};
+use crate::config::Settings;
+use crate::event::{DocumentKey, Namespace, PreImageId, Timestamp};
+use crate::failure::Result;
+use crate::mongo::{Deployment, Router, Topology};
+use crate::source::connector::SourceOptions;
+use crate::source::item::{Documents, Item, OpenTransactions, Ready, Source};
+use crate::source::reader::{EntryReader, PreparedTransactions, SilentWrites};
+use crate::state::ResumePoint;
+
+pub struct OplogSource<M: OplogMember> {
+    settings: Arc<Settings>,
+    deployment: Arc<Deployment<M>>,
+    topology: Arc<Topology<M>>,
+    merged: MergedOplog<M>,
+    reader: EntryReader,
+    lookup: OplogLookup<M>,
+    /// What the last wait has found, unless that is a window.
+    notice: Option<Notice>,
+}
+
+impl<M: OplogMember> OplogSource<M> {
+    pub fn new(
+        settings: Arc<Settings>,
+        deployment: Arc<Deployment<M>>,
+        topology: Arc<Topology<M>>,
+        start: ResumePoint,
+        prepared: Option<PreparedTransactions>,
+        options: SourceOptions,
+    ) -> Self {
+        let silent_writes = SilentWrites::Snapshot {
+            drop_may_be_move: topology.router.as_ref().is_some_and(|router| router.logs_moves_as_drops()),
+            reads_one_shard: topology.task_shard.is_some(),
+        };
+        Self {
+            merged: MergedOplog::new(Arc::clone(&settings), Arc::clone(&topology), &start.shards, options),
+            lookup: OplogLookup::new(Arc::clone(&settings), Arc::clone(&topology)),
+            reader: EntryReader::new(Arc::clone(&settings), start, silent_writes, prepared),
+            notice: None,
+            settings,
+            deployment,
+            topology,
+        }
+    }
+}
+
+impl<M: OplogMember> Source for OplogSource<M> {
+    async fn wait(&mut self, goal: Option<Timestamp>) -> Result<Ready> {
+        match self.merged.next(goal).await? {
+            Merged::Window { window, is_backlog } => {
+                let ready = if is_backlog { Ready::Other } else { Ready::UpTo(window.through) };
+                self.lookup.prefer(self.merged.suppliers());
+                self.reader.begin(window);
+                Ok(ready)
+            }
+            Merged::Notice(notice) => {
+                self.notice = Some(notice);
+                Ok(Ready::Other)
+            }
+        }
+    }
+
+    async fn read(&mut self, until: Option<Timestamp>) -> Result<Option<Item>> {
+        Ok(Some(match self.notice.take() {
+            None => return self.reader.read(until, &self.lookup, Some(&self.lookup)).await,
+            Some(Notice::Config(time, ConfigChange::Shard(change))) => Item::ShardChange(time, change),
+            Some(Notice::Config(time, ConfigChange::Migrations(migrations))) => {
+                Item::Migrations(time, migrations)
+            }
+            Some(Notice::Lost { shard, loss }) => {
+                let (policy, task_shard) =
+                    (self.settings.on_history_lost, self.topology.task_shard.as_deref());
+                let at = self.reader.resume_point();
+                Item::Gap(gap_after(&self.deployment, policy, task_shard, at, shard, loss).await?)
+            }
+        }))
+    }
+
+    async fn look_up(
+        &self,
+        keys: &[(Namespace<'_>, DocumentKey<'_>)],
+        time: Timestamp,
+        unique: bool,
+    ) -> Result<Documents> {
+        look_up(&self.lookup, keys, time, unique).await
+    }
+
+    async fn pre_images(&self, ids: &[PreImageId<'_>], time: Timestamp) -> Result<Documents> {
+        pre_images(&self.lookup, ids, time).await
+    }
+
+    fn open_transactions(&self) -> OpenTransactions {
+        self.reader.open_transactions()
+    }
+
+    async fn unsettled_documents(&mut self) -> Result<HashSet<u64>> {
+        self.reader.unsettled_documents(&self.lookup).await
+    }
+}

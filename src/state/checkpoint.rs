@@ -1,0 +1,254 @@
+//! How far the stream has safely come, in which deployment, and for which output and collections.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::position::{ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+use super::scope::Scopes;
+use super::snapshot::Snapshots;
+use super::task::Task;
+use crate::code::Code;
+use crate::event::{GlobalPosition, NO_SHARD, Position, Timestamp};
+use crate::failure::{Failure, Result, Severity};
+
+const PLAIN_VERSION: u64 = 1;
+/// Only for what a reader of the plain version would take for something else, so that it refuses.
+const SPLIT_VERSION: u64 = 2;
+
+/// In place of a set's name: a position set by hand belongs to whichever set is met next.
+const ANY_SET: &str = "*";
+
+pub const WAYS_OUT_OF_ANOTHER_DEPLOYMENT: &str = "point --uri at the original deployment; or give this one its own --name; \
+     or, accepting the gap, run `optail checkpoint reset` or `optail checkpoint set POSITION`";
+
+/// Where a checkpoint has a stream go on.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Resumption {
+    /// It was reset.
+    Unset,
+    /// It was set by hand, for whichever deployment is met next.
+    At(GlobalPosition),
+    From(Vec<ShardPosition>),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoint {
+    /// When it was last set or reset by hand, in milliseconds since 1970, or zero.
+    pub moved_at: u64,
+    /// By the name of the replica set. Empty after a reset.
+    pub(super) sets: BTreeMap<String, SetCheckpoint>,
+    /// Every cross-shard transaction that is still open was prepared at this time or later.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prepared_since: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
+    pub snapshots: Snapshots,
+    /// While a pool has the stream divided by shard.
+    #[serde(rename = "unit", default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+    /// How far each set had come when the stream was made whole again. They are kept until all have come further.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) floors: BTreeMap<String, Position>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) scopes: Option<Scopes>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct SetCheckpoint {
+    replica_set_id: Option<String>,
+    pub(super) position: Position,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shard: Option<ShardAddress>,
+    /// Of the shard that a position set by hand lies in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shard_number: Option<u32>,
+}
+
+impl Checkpoint {
+    pub fn encode(&self) -> Vec<u8> {
+        #[derive(Serialize)]
+        struct Versioned<'a> {
+            version: u64,
+            #[serde(flatten)]
+            checkpoint: &'a Checkpoint,
+        }
+        let version =
+            if self.task.is_none() && self.floors.is_empty() { PLAIN_VERSION } else { SPLIT_VERSION };
+        serde_json::to_vec(&Versioned { version, checkpoint: self })
+            .expect("a checkpoint has only string keys")
+    }
+
+    /// `place` says where the bytes were found.
+    pub fn decode(bytes: &[u8], place: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+        let damaged = |error: serde_json::Error| {
+            Failure::new(
+                Code::CheckpointCorrupt,
+                Severity::Corrupt,
+                format!("the checkpoint in {place} cannot be read: {error}"),
+                "restore it, or replace it with `optail checkpoint set POSITION`",
+            )
+        };
+        match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.version {
+            PLAIN_VERSION | SPLIT_VERSION => serde_json::from_slice(bytes).map_err(damaged),
+            other => Err(Failure::fatal(
+                Code::CheckpointTooNew,
+                format!(
+                    "the checkpoint in {place} has format version {other}, and this optail knows up to {SPLIT_VERSION}"
+                ),
+                "run the newer optail that wrote it",
+            )),
+        }
+    }
+
+    /// Kafka's copy is written first and says what Kafka really holds. Only a later move by hand beats it, and not
+    /// once a run has gone on from there: that run went to stdout, or the copy would show it.
+    pub fn choose(local: Option<Self>, copy: Option<Self>) -> Option<Self> {
+        match (local, copy) {
+            (Some(local), Some(copy)) => {
+                let as_moved = local.sets.keys().all(|name| name == ANY_SET);
+                Some(if as_moved && local.moved_at > copy.moved_at { local } else { copy })
+            }
+            (local, copy) => local.or(copy),
+        }
+    }
+
+    /// The successor of this checkpoint after `checkpoint set`, or with no position after `checkpoint reset`.
+    pub fn moved_by_hand(&self, cut: Option<GlobalPosition>, now_millis: u64) -> Self {
+        let set = cut.map(|GlobalPosition { shard, position }| {
+            let shard_number = (shard != NO_SHARD).then_some(shard);
+            (ANY_SET.to_owned(), SetCheckpoint { replica_set_id: None, position, shard: None, shard_number })
+        });
+        Self {
+            moved_at: now_millis.max(self.moved_at + 1),
+            sets: set.into_iter().collect(),
+            snapshots: cut.map(|_| self.snapshots.clone()).unwrap_or_default(),
+            scopes: self.scope().cloned().map(Scopes::new),
+            ..Self::default()
+        }
+    }
+
+    pub fn resumption(&self) -> Resumption {
+        let standing = |(name, set): (&String, &SetCheckpoint)| {
+            let identity = SetIdentity { name: name.clone(), id: set.replica_set_id.clone() };
+            ShardPosition::new(identity, set.shard.clone(), set.position)
+        };
+        match self.sets.get(ANY_SET) {
+            Some(set) => Resumption::At(GlobalPosition {
+                shard: set.shard_number.unwrap_or(NO_SHARD),
+                position: set.position,
+            }),
+            None if self.sets.is_empty() => Resumption::Unset,
+            None => Resumption::From(self.sets.iter().map(standing).collect()),
+        }
+    }
+
+    /// None unless a run has met the deployment.
+    pub fn positions(&self) -> Vec<ShardPosition> {
+        if let Resumption::From(positions) = self.resumption() { positions } else { Vec::new() }
+    }
+
+    /// The latest time that every set has passed.
+    pub fn reached(&self) -> Timestamp {
+        self.sets.values().map(|set| set.position.reached()).min().unwrap_or_default()
+    }
+
+    /// Whether it is the final checkpoint of a unit whose shard has been removed.
+    pub fn is_finished(&self) -> bool {
+        let shards = || self.sets.values().flat_map(|set| &set.shard);
+        self.task.as_ref().is_some_and(|task| shards().all(|shard| shard.name != task.shard))
+    }
+
+    /// Up to this time, shards may have published their parts of a transaction without regard to one another.
+    pub fn split_through(&self) -> Option<Timestamp> {
+        self.floors.values().map(|floor| floor.touched()).max()
+    }
+
+    /// The latest place that every shard has passed.
+    pub fn global_position(&self) -> Option<GlobalPosition> {
+        match self.resumption() {
+            Resumption::Unset => None,
+            Resumption::At(cut) => Some(cut),
+            Resumption::From(positions) => positions
+                .iter()
+                .map(ShardPosition::global_position)
+                .min_by_key(|cut| (cut.position.reached(), cut.shard)),
+        }
+    }
+
+    /// `live` is the deployment's replica set, or a cluster's config server. `now` describes its oplog.
+    pub fn check_belongs_to(
+        &self,
+        live: &SetIdentity,
+        is_cluster: bool,
+        now: impl fmt::Display,
+    ) -> Result<()> {
+        let Resumption::From(positions) = self.resumption() else { return Ok(()) };
+        let kind = |is_cluster| if is_cluster { "the sharded cluster whose config server is " } else { "" };
+        match positions.iter().find(|standing| standing.identifies_deployment()) {
+            Some(ShardPosition { set, shard, position, .. })
+                if !set.is_same_as(live) || shard.is_some() != is_cluster =>
+            {
+                Err(Failure::new(
+                    Code::DeploymentMismatch,
+                    Severity::Gap,
+                    format!(
+                        "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {position} \
+                         in {}{set}, but --uri leads to {}{live}, whose last write is {now}",
+                        kind(shard.is_some()),
+                        kind(is_cluster)
+                    ),
+                    WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn with_snapshots(self, snapshots: Snapshots) -> Self {
+        Self { snapshots, ..self }
+    }
+
+    pub fn resume_point(&self) -> ResumePoint {
+        ResumePoint { shards: self.positions(), prepared_since: self.prepared_since }
+    }
+
+    pub fn move_to(&mut self, point: &ResumePoint) {
+        (self.sets, self.prepared_since) = (self.sets_at(&point.shards), point.prepared_since);
+    }
+
+    /// Forgets that the stream was split, once no shard and no open transaction is from that time.
+    pub fn forget_passed_split(&mut self) {
+        if !self.floors.is_empty() && self.prepared_since.min(Some(self.reached())) > self.split_through() {
+            self.floors.clear();
+        }
+    }
+
+    /// This checkpoint at new positions.
+    pub fn at(&self, positions: &[ShardPosition]) -> Self {
+        Self { sets: self.sets_at(positions), ..self.clone() }
+    }
+
+    /// A replica set's id is kept once it is known, even if it can no longer be read.
+    fn sets_at(&self, positions: &[ShardPosition]) -> BTreeMap<String, SetCheckpoint> {
+        let sets = positions.iter().map(|ShardPosition { set, shard, position, .. }| {
+            let replica_set_id = set.id.clone().or_else(|| self.sets.get(&set.name)?.replica_set_id.clone());
+            (
+                set.name.clone(),
+                SetCheckpoint {
+                    replica_set_id,
+                    position: *position,
+                    shard: shard.clone(),
+                    shard_number: None,
+                },
+            )
+        });
+        sets.collect()
+    }
+}

@@ -1,0 +1,21 @@
+//! The state of a stream: its checkpoint, with the parts that snapshots and pools keep there.
+
+mod checkpoint;
+mod position;
+mod scope;
+mod snapshot;
+mod table;
+mod task;
+#[cfg(test)]
+mod tests;
+
+pub use self::checkpoint::{Checkpoint, Resumption, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
+pub use self::position::{CONFIG_SHARD, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+pub use self::scope::{OutputName, Scope, ScopeChange};
+pub use self::snapshot::{
+    Advance, CollectionSelector, CollectionSnapshot, DuplicateKeys, Id, Job, Key, KeyRange, Layout,
+    MigratedChunks, Natural, Piece, PlannedChunks, Range, Rename, Scan, ScanChoice, Sharded, Sharding,
+    Snapshots, Step, is_scattered,
+};
+pub use self::table::{CheckpointTable, PoolSnapshotRequest};
+pub use self::task::{ROOT_SLOT, SnapshotHandoff, Task};

@@ -1,0 +1,55 @@
+//! How far a stream has published, in each of its shards.
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::{EventId, Position, Timestamp};
+use crate::state::checkpoint::Checkpoint;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reach {
+    /// Of the latest event that it may have published.
+    pub time: Timestamp,
+    /// By the number of the shard. A unit of a pool knows too few, and leaves none.
+    positions: Vec<(u32, Position)>,
+}
+
+impl Reach {
+    /// `None` until a run has met the deployment.
+    pub fn of(checkpoint: &Checkpoint) -> Option<Self> {
+        let shards = checkpoint.positions();
+        let positions = shards.iter().map(|shard| (shard.number, shard.position));
+        Some(Self {
+            time: shards.iter().map(|shard| shard.position.touched()).max()?,
+            positions: positions.filter(|_| checkpoint.task.is_none()).collect(),
+        })
+    }
+
+    pub fn earliest(&self) -> Option<Timestamp> {
+        self.positions.iter().map(|(_, position)| position.ts()).min()
+    }
+
+    /// Within one transaction, the time does not tell which has come further.
+    pub fn may_be_behind(&self, other: &Self) -> bool {
+        self.time <= other.time && self != other
+    }
+
+    /// No shard stays behind where it is in `other`.
+    pub fn extend_to(&mut self, other: &Self) {
+        self.time = self.time.max(other.time);
+        for (shard, position) in &mut self.positions {
+            *position = other.position_in(*shard).map_or(*position, |other| other.or_later(*position));
+        }
+    }
+
+    pub fn has_passed(&self, id: EventId) -> bool {
+        match self.position_in(id.shard) {
+            Some(position) => position.first_pending(id.ts).is_none_or(|first| id.index < first),
+            // That shard had been read to its end and removed, or had yet to be added.
+            None => self.earliest().is_some_and(|earliest| id.ts < earliest),
+        }
+    }
+
+    fn position_in(&self, shard: u32) -> Option<Position> {
+        self.positions.iter().find(|(number, _)| *number == shard).map(|&(_, position)| position)
+    }
+}

@@ -1,0 +1,106 @@
+//! Holds what is stored of snapshots to one size, whatever the ids, the shards and the number of collections.
+//!
+//! It is always correct to owe more than is needed, since a consumer upserts each copy. So too many jobs are merged into
+//! a wider one, and a copy whose progress is too large is stored as not yet planned. The running scan keeps its
+//! progress in memory, and only a restart repeats that collection.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, VecDeque};
+
+use serde::Serialize;
+
+use super::{CollectionSelector, CollectionSnapshot, Coverage, Job, Snapshots};
+use crate::event::{Filter, Pattern};
+
+/// Half of what a Kafka broker takes by default, which leaves room for the positions of the shards.
+const MAX_BYTES: usize = 500 << 10;
+const MAX_JOB_BYTES: usize = 256 << 10;
+/// The first job and the second may both be merged ones, and must leave room for new jobs.
+const MAX_MERGED_JOB_BYTES: usize = 96 << 10;
+
+/// The form in which [`Snapshots`] is written. It is read back as one.
+#[derive(Serialize)]
+pub(super) struct Stored {
+    coverage: Coverage,
+    jobs: VecDeque<Job>,
+    #[serde(rename = "copies")]
+    running: Vec<CollectionSnapshot>,
+    numbered: u32,
+}
+
+impl From<Snapshots> for Stored {
+    fn from(mut snapshots: Snapshots) -> Self {
+        snapshots.fit_jobs();
+        let mut excess = snapshots.unbounded_bytes().saturating_sub(MAX_BYTES);
+        let Snapshots { coverage, jobs, mut running, numbered } = snapshots;
+        let mut largest_first =
+            Vec::from_iter(running.iter_mut().map(|snapshot| (json_bytes(snapshot), snapshot)));
+        largest_first.sort_by_key(|&(bytes, _)| Reverse(bytes));
+        for (bytes, snapshot) in largest_first {
+            if excess > 0 {
+                snapshot.start_again();
+                snapshot.only = None;
+                excess = excess.saturating_sub(bytes - json_bytes(snapshot));
+            }
+        }
+        Self { coverage, jobs, running, numbered }
+    }
+}
+
+impl Snapshots {
+    /// Its size as JSON with nothing left out, which is a measure of the memory that it takes.
+    pub fn unbounded_bytes(&self) -> usize {
+        json_bytes(&(&self.coverage, &self.jobs, &self.running))
+    }
+
+    pub(super) fn push_job(&mut self, job: Job) {
+        self.jobs.push_back(job);
+        self.fit_jobs();
+    }
+
+    fn fit_jobs(&mut self) {
+        while json_bytes(&self.jobs) > MAX_JOB_BYTES {
+            let reread_bytes = |job: &Job| job.only.as_ref().map_or(0, |only| only.reread.bytes());
+            match self.jobs.iter_mut().max_by_key(|job| reread_bytes(job)).filter(|job| reread_bytes(job) > 0)
+            {
+                Some(job) => job.only = None,
+                None => self.merge_older_jobs(),
+            }
+        }
+    }
+
+    /// The first job is spared for its progress. The newer ones are spared because the shards may still be carrying out
+    /// their renames, and a merged job does not wait for that.
+    fn merge_older_jobs(&mut self) {
+        let count = self.jobs.len();
+        let first = usize::from(count > 2);
+        let older = self.jobs.drain(first..(count / 2).max(first + 2).min(count));
+        let selector = union(&Vec::from_iter(older.map(|job| job.selector)));
+        let number = self.next_number();
+        self.jobs.insert(first, Job::new(number, selector));
+    }
+}
+
+/// The narrowest that is small enough: the same collections, all in their databases, or all that are watched.
+fn union(parts: &[CollectionSelector]) -> CollectionSelector {
+    let unfiltered = Filter::default();
+    let collections = parts.iter().map(|selector| match selector {
+        CollectionSelector::Matching(patterns) => Some(patterns.iter().map(Pattern::as_str).collect()),
+        other => other.name().map(|name| BTreeSet::from([name])),
+    });
+    matching(collections)
+        .or_else(|| matching(parts.iter().map(|selector| selector.databases(&unfiltered))))
+        .unwrap_or(CollectionSelector::All)
+}
+
+/// As a pattern, a name with a `*` in it matches itself and maybe more.
+fn matching<'a>(names: impl Iterator<Item = Option<BTreeSet<&'a str>>>) -> Option<CollectionSelector> {
+    let names = BTreeSet::from_iter(names.collect::<Option<Vec<_>>>()?.into_iter().flatten());
+    let selector =
+        CollectionSelector::Matching(names.into_iter().map(|name| name.parse().ok()).collect::<Option<_>>()?);
+    (json_bytes(&selector) <= MAX_MERGED_JOB_BYTES).then_some(selector)
+}
+
+fn json_bytes(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).expect("snapshots have only string keys").len()
+}

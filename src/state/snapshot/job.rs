@@ -1,0 +1,87 @@
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::MigratedChunks;
+use crate::event::{Filter, Namespace, Pattern, Timestamp};
+
+/// Which of the watched collections.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum CollectionSelector {
+    All,
+    AllBut(Filter),
+    Matching(Vec<Pattern>),
+    /// A name may have a `*` in it, so it is no pattern.
+    Named(String),
+    /// The collection of this name, if it is capped.
+    Capped(String),
+}
+
+impl CollectionSelector {
+    /// The collection, if only one is wanted.
+    pub fn name(&self) -> Option<&str> {
+        if let Self::Named(name) | Self::Capped(name) = self { Some(name) } else { None }
+    }
+
+    pub fn includes(&self, name: &str) -> bool {
+        let namespace = Namespace::parse(name.as_bytes());
+        match self {
+            Self::All => true,
+            Self::AllBut(covered) => !covered.watches(namespace),
+            Self::Matching(patterns) => patterns.iter().any(|pattern| pattern.matches(namespace)),
+            Self::Named(only) | Self::Capped(only) => only == name,
+        }
+    }
+
+    /// Where to look, if that can be told without a list of all databases, which takes a privilege of its own.
+    pub fn databases<'a>(&'a self, filter: &'a Filter) -> Option<BTreeSet<&'a str>> {
+        let named = |patterns: &'a [Pattern]| {
+            patterns
+                .iter()
+                .map(Pattern::database)
+                .collect::<Option<BTreeSet<_>>>()
+                .filter(|all| !all.is_empty())
+        };
+        match self {
+            Self::Named(name) | Self::Capped(name) => Some(name.split('.').take(1).collect()),
+            Self::Matching(patterns) => named(patterns).or_else(|| named(&filter.include)),
+            _ => named(&filter.include),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub number: u32,
+    #[serde(rename = "wanted")]
+    pub selector: CollectionSelector,
+    /// The last collection that it has begun.
+    pub(super) after: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) only: Option<MigratedChunks>,
+    /// What gave its collection that name. Other shards may have yet to follow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rename: Option<Rename>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rename {
+    pub from: String,
+    /// When one shard logged it.
+    pub at: Timestamp,
+}
+
+impl Job {
+    pub(super) fn new(number: u32, selector: CollectionSelector) -> Self {
+        Self { number, selector, after: String::new(), only: None, rename: None }
+    }
+
+    pub fn wants(&self, name: &str) -> bool {
+        *name > *self.after && self.selector.includes(name)
+    }
+
+    pub(super) fn pass(&mut self, name: &str) {
+        name.clone_into(&mut self.after);
+    }
+}

@@ -1,0 +1,212 @@
+//! How far the scan of a sharded collection has come.
+//!
+//! Ranges of the shard key are read through `mongos`, which finds them wherever they have moved. A direct scan first
+//! reads each shard in natural order, but only the chunks that have stayed there since the plan; its ranges then take
+//! in only the others.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde::{Deserialize, Serialize};
+
+use super::reread::RereadIds;
+use super::{Id, MigratedChunks, Natural};
+use crate::event::{Change, Timestamp};
+use crate::raw::{Document, DocumentBuf, Value};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharded {
+    pub layout: Layout,
+    /// Those that are not finished, by shard.
+    direct: Vec<(String, Natural)>,
+    ranges: Vec<KeyRange>,
+    #[serde(rename = "strays")]
+    reread: RereadIds,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Layout {
+    pub sharding: Sharding,
+    /// The key of an index that begins with the shard key.
+    pub index: Key,
+    /// For a direct scan.
+    pub unmoved: Option<PlannedChunks>,
+    /// In a unit of a pool, only the chunks that its shard has had since this time are read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharding {
+    /// `{uuid: ...}`, which picks the collection's chunks. It is another after a resharding.
+    pub chunks: Key,
+    pub key: Key,
+}
+
+/// A chunk has not moved since the plan if its version, or the time since which its shard has it, is at most this.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlannedChunks {
+    pub version: Timestamp,
+    pub since: Timestamp,
+}
+
+/// In the order of the index. `to` is exclusive, unless it is `MaxKey`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KeyRange {
+    pub from: Key,
+    pub to: Key,
+    /// Of the chunk that `from` lies in, once that has been looked up.
+    pub chunk_end: Option<Key>,
+    #[serde(rename = "crowd")]
+    pub duplicates: Option<DuplicateKeys>,
+    /// In the last range, the first field of the greatest key when it was first read. Later keys come as changes.
+    pub greatest: Option<Key>,
+}
+
+/// The keys up to `end` have too many documents for one read, so they are taken in order of `_id`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DuplicateKeys {
+    pub end: Key,
+    /// The document key of the last one copied.
+    pub after: Option<Key>,
+}
+
+/// The next read. With its outcome in place of its start, it also says what that read did.
+#[derive(Debug, Clone)]
+pub enum Piece {
+    Direct { shard: String, natural: Natural },
+    Range(KeyRange),
+    RereadIds(Vec<Id>),
+}
+
+impl Sharded {
+    /// `bounds` ascend from the least key to the greatest.
+    pub fn new(layout: Layout, mut direct: Vec<(String, Natural)>, bounds: &[Key]) -> Self {
+        let range = |[from, to]: &[Key; 2]| KeyRange {
+            from: from.clone(),
+            to: to.clone(),
+            chunk_end: None,
+            duplicates: None,
+            greatest: None,
+        };
+        direct.retain(|(_, natural)| !natural.is_complete());
+        Self {
+            layout,
+            direct,
+            ranges: bounds.array_windows().map(range).collect(),
+            reread: RereadIds::default(),
+        }
+    }
+
+    pub(super) fn limit_to(&mut self, MigratedChunks { since, reread, .. }: MigratedChunks) {
+        (self.layout.since, self.reread) = (Some(since), reread);
+    }
+
+    pub fn naturals(&self) -> impl Iterator<Item = &Natural> {
+        self.direct.iter().map(|(_, natural)| natural)
+    }
+
+    pub fn pieces(&self) -> Vec<Piece> {
+        let reread = self.reread.ids();
+        let reread = (!reread.is_empty()).then(|| Piece::RereadIds(reread.iter().cloned().collect()));
+        let direct = self.direct.iter().cloned().map(|(shard, natural)| Piece::Direct { shard, natural });
+        // Only once every shard has been read is it known which chunks moved meanwhile.
+        let ranges = self.ranges.iter().filter(|_| self.direct.is_empty()).cloned().map(Piece::Range);
+        reread.into_iter().chain(direct).chain(ranges).collect()
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.direct.is_empty() && self.ranges.is_empty() && self.reread.ids().is_empty()
+    }
+
+    pub(super) fn advance(&mut self, read: &Piece) -> bool {
+        match read {
+            Piece::Direct { shard, natural } => {
+                let Some((_, own)) = self.direct.iter_mut().find(|(name, _)| name == shard) else {
+                    return false;
+                };
+                own.clone_from(natural);
+                self.direct.retain(|(_, natural)| !natural.is_complete());
+            }
+            Piece::Range(further) => {
+                let Some(own) = self.ranges.iter_mut().find(|range| range.to == further.to) else {
+                    return false;
+                };
+                own.clone_from(further);
+                self.ranges.retain(|range| range.from != range.to || range.duplicates.is_some());
+            }
+            Piece::RereadIds(ids) => self.reread.remove(ids),
+        }
+        true
+    }
+
+    /// Makes each range look up its chunk again. The greatest key lies in no chunk's bounds, and goes with the last.
+    pub(super) fn forget_chunks(&mut self, last_has_left: bool) {
+        self.ranges.retain(|range| !(last_has_left && range.from.is_top()));
+        for range in self.ranges.iter_mut().filter(|range| !range.from.is_top()) {
+            (range.chunk_end, range.duplicates) = (None, None);
+        }
+    }
+
+    /// Returns false if there are too many strays to keep.
+    pub(super) fn note_change(&mut self, change: &Change<'_>) -> bool {
+        self.reread.note(change, &self.layout.index, &self.layout.sharding.key)
+    }
+}
+
+/// A small document, such as a key or its pattern. It is stored as its bytes, like an [`Id`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Key(pub DocumentBuf);
+
+impl Key {
+    pub fn fields(&self) -> impl Iterator<Item = (&[u8], Value<'_>)> {
+        self.0.view().fields().flatten()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &[u8]> {
+        self.fields().map(|(name, _)| name)
+    }
+
+    /// Its names alone, since a value can be of any size.
+    pub(super) fn without_values(&self) -> Self {
+        let mut names = DocumentBuf::default();
+        self.names().for_each(|name| names.push(name, Value::NULL));
+        Self(names)
+    }
+
+    /// The end of all keys. The last chunk includes it, though no range of an index can.
+    pub fn is_top(&self) -> bool {
+        self.fields().all(|(_, value)| value == Value::MAX_KEY)
+    }
+
+    /// The names in a document key, if this is the pattern of its shard key.
+    pub fn names_with_id(&self) -> impl Iterator<Item = &[u8]> {
+        self.names().chain(Some(b"_id".as_slice()).filter(|id| !self.names().any(|name| name == *id)))
+    }
+
+    /// As the oplog gives it: a field that the document lacks is left out.
+    pub fn document_key(&self, document: Document<'_>) -> DocumentBuf {
+        let mut key = DocumentBuf::default();
+        for name in self.names_with_id() {
+            document.at(name).into_iter().for_each(|value| key.push(name, value));
+        }
+        key
+    }
+}
+
+impl TryFrom<String> for Key {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let bytes = BASE64.decode(text).unwrap_or_default();
+        Document::new(&bytes).map(|key| Self(key.into())).map_err(|_| "a key is not BSON in base64")
+    }
+}
+
+impl From<Key> for String {
+    fn from(key: Key) -> Self {
+        BASE64.encode(key.0.view().bytes())
+    }
+}

@@ -1,0 +1,189 @@
+//! The latest checkpoints in a stream's topic: the root's, and while the stream is divided, one for each shard.
+//!
+//! The root reads the config server's oplog, so it is the first to learn of a shard. It stands in a new one for a
+//! moment, and then sheds it as a unit, in the same commit as it lets go of it. So no shard is ever in two
+//! checkpoints, or in none.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::snapshot::{CollectionSelector, Snapshots};
+use super::task::{SnapshotHandoff, Task};
+use super::{CONFIG_SHARD, Checkpoint, ShardPosition};
+use crate::event::{Pattern, Position, Timestamp};
+
+/// For every unit of a division to copy its part of these collections.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolSnapshotRequest {
+    #[serde(rename = "division")]
+    pub epoch: String,
+    pub patterns: Vec<Pattern>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct CheckpointTable {
+    pub root: Option<Checkpoint>,
+    /// Those of earlier divisions too.
+    pub shards: BTreeMap<String, Checkpoint>,
+    /// By their offset in the topic.
+    pub requests: BTreeMap<i64, PoolSnapshotRequest>,
+}
+
+impl CheckpointTable {
+    /// The root's part in the division, if the stream is divided.
+    pub fn root_task(&self) -> Option<&Task> {
+        self.root.as_ref()?.task.as_ref()
+    }
+
+    /// The root comes first. Retired units are among them.
+    pub fn tasks(&self) -> impl Iterator<Item = (&Task, &Checkpoint)> {
+        let all = self.root.iter().chain(self.shards.values());
+        all.filter_map(|checkpoint| Some((checkpoint.task.as_ref()?, checkpoint)))
+            .filter(|(task, _)| self.root_task().is_some_and(|root| root.epoch == task.epoch))
+    }
+
+    pub fn live_tasks(&self) -> impl Iterator<Item = (&Task, &Checkpoint)> {
+        self.tasks().filter(|(_, checkpoint)| !checkpoint.is_finished())
+    }
+
+    pub fn live_task(&self, shard: &str) -> Option<&Checkpoint> {
+        self.live_tasks().find(|(task, _)| task.shard == shard).map(|(_, checkpoint)| checkpoint)
+    }
+
+    /// A shard whose unit should be here.
+    pub fn missing_task(&self) -> Option<&str> {
+        let root = self.root_task()?;
+        let is_here = |shard: &&String| {
+            self.shards
+                .get(*shard)
+                .and_then(|it| it.task.as_ref())
+                .is_some_and(|task| task.epoch == root.epoch)
+        };
+        root.spawned.iter().find(|shard| !is_here(shard)).map(String::as_str)
+    }
+
+    /// How many partitions the pool's topic needs.
+    pub fn slots(&self) -> i32 {
+        self.live_tasks().map(|(task, _)| task.slot + 1).max().unwrap_or(1)
+    }
+
+    /// A shard that has yet to arrive at the hand-over at `time`: `donor`, or if that is unknown, any.
+    pub fn awaited(&self, donor: Option<&str>, time: Timestamp) -> Option<&str> {
+        self.straggler(donor, |task, checkpoint| checkpoint.reached() >= time || task.barrier >= Some(time))
+    }
+
+    pub fn is_acknowledged(&self, handoff: &SnapshotHandoff) -> bool {
+        self.straggler(handoff.recipient.as_deref(), |_, recipient| recipient.reached() >= handoff.at)
+            .is_none()
+    }
+
+    /// A unit that has yet to pass `test`: that of `shard`, or with no shard, any. For a shard without a unit the
+    /// root is asked instead: once that has passed, the shard has either got one or has nothing more to publish.
+    fn straggler(&self, shard: Option<&str>, test: impl Fn(&Task, &Checkpoint) -> bool) -> Option<&str> {
+        let has_task = shard.is_some_and(|shard| self.live_task(shard).is_some());
+        let mut asked = self.live_tasks().filter(|(task, _)| match shard {
+            Some(shard) if has_task => task.shard == shard,
+            Some(_) => task.is_root(),
+            None => true,
+        });
+        let is_shedding = |task: &Task, checkpoint: &Checkpoint| task.is_root() && checkpoint.sets.len() > 1;
+        let failing =
+            asked.find(|&(task, checkpoint)| !test(task, checkpoint) || is_shedding(task, checkpoint));
+        failing.map(|(task, _)| task.shard.as_str()).or(self.root_task().is_none().then_some(CONFIG_SHARD))
+    }
+
+    pub fn handoffs(&self) -> impl Iterator<Item = &SnapshotHandoff> {
+        self.tasks().flat_map(|(task, _)| &task.handoffs)
+    }
+
+    pub fn requests_from(&self, offset: i64) -> impl Iterator<Item = (i64, &PoolSnapshotRequest)> {
+        let requests = self.requests.range(offset..).map(|(&offset, request)| (offset, request));
+        requests.filter(|(_, request)| self.root_task().is_some_and(|root| root.epoch == request.epoch))
+    }
+
+    /// Makes a job of each request that is new to the task, and forgets its handoffs that have been acknowledged.
+    pub fn update_task(&self, task: &mut Task, snapshots: &mut Snapshots) {
+        task.handoffs.retain(|handoff| !self.is_acknowledged(handoff));
+        for (offset, request) in self.requests_from(task.request_offset) {
+            snapshots.add(CollectionSelector::Matching(request.patterns.clone()));
+            task.request_offset = offset + 1;
+        }
+    }
+
+    /// Whether every unit has taken on the request at this offset, or its division is over.
+    pub fn has_served(&self, request: i64) -> bool {
+        self.requests_from(self.least_request_offset()).all(|(pending, _)| pending != request)
+    }
+
+    fn least_request_offset(&self) -> i64 {
+        self.live_tasks().map(|(task, _)| task.request_offset).min().unwrap_or_default()
+    }
+
+    /// Takes the shards out of the root's checkpoint. Returns the first checkpoint of each that has no unit yet.
+    pub fn spawn_tasks(&self, root: &mut Checkpoint) -> Vec<Checkpoint> {
+        let Some(mut root_task) = root.task.clone() else { return Vec::new() };
+        let (config, shards): (Vec<_>, Vec<_>) =
+            root.positions().into_iter().partition(ShardPosition::identifies_deployment);
+        let named = shards.into_iter().filter_map(|own| Some((own.shard_name()?.to_owned(), own)));
+        // The config server is light work, so the first shard shares its slot.
+        let is_free = |slot: &i32| self.live_tasks().all(|(task, _)| task.is_root() || task.slot != *slot);
+
+        let mut spawned = Vec::new();
+        for ((shard, own), slot) in
+            named.filter(|(shard, _)| self.live_task(shard).is_none()).zip((0..).filter(is_free))
+        {
+            let retired = self.tasks().find(|(former, _)| former.shard == shard);
+            let handoffs = retired.map(|(former, _)| former.handoffs.clone()).unwrap_or_default();
+            let position = Position::Time { ts: own.position.reached().next() };
+            let positions =
+                config.iter().map(|config| ShardPosition { position, ..config.clone() }).chain([own]);
+            root_task.spawned.insert(shard.clone());
+            let task = Task {
+                shard,
+                slot,
+                handoffs,
+                request_offset: root_task.request_offset,
+                ..Task::root(root_task.epoch.clone())
+            };
+            spawned.push(Checkpoint {
+                task: Some(task),
+                ..root.at(&Vec::from_iter(positions)).with_snapshots(root.snapshots.without_running())
+            });
+        }
+        *root = Checkpoint { task: Some(root_task), ..root.at(&config) };
+        spawned
+    }
+
+    /// The checkpoint from which one daemon goes on with the whole stream.
+    pub fn merged(&self) -> Option<Checkpoint> {
+        let root = self.root.as_ref()?;
+        if root.task.is_none() {
+            return Some(root.clone());
+        }
+        let mut positions = root.positions();
+        for (task, checkpoint) in self.live_tasks().filter(|(task, _)| !task.is_root()) {
+            positions.retain(|standing| !standing.is_in(&task.shard));
+            positions.extend(checkpoint.positions().into_iter().filter(|own| own.is_in(&task.shard)));
+        }
+
+        let parts = || self.live_tasks().map(|(_, checkpoint)| checkpoint);
+        let mut snapshots = Snapshots::joined(parts().map(|part| &part.snapshots));
+        let requested = self
+            .requests_from(self.least_request_offset())
+            .map(|(_, request)| CollectionSelector::Matching(request.patterns.clone()));
+        let bequeathed = self.handoffs().filter(|it| !self.is_acknowledged(it)).map(|it| it.selector.clone());
+        requested.chain(bequeathed).for_each(|selector| snapshots.add_once(selector, None));
+        // After a change of settings, some units may have yet to run with the new scope.
+        let mut root = root.clone();
+        for scope in parts().filter_map(Checkpoint::scope) {
+            root.enter_scope(scope.clone(), None);
+        }
+        Some(Checkpoint {
+            task: None,
+            floors: positions.iter().map(|standing| (standing.set.name.clone(), standing.position)).collect(),
+            prepared_since: parts().filter_map(|part| part.prepared_since).min(),
+            ..root.at(&positions).with_snapshots(snapshots)
+        })
+    }
+}

@@ -1,0 +1,190 @@
+use super::snapshot::CollectionSelector;
+use super::*;
+use crate::event::{GlobalPosition, Position, Timestamp};
+
+fn set(name: &str, id: Option<&str>) -> SetIdentity {
+    SetIdentity { name: name.to_owned(), id: id.map(str::to_owned) }
+}
+
+fn at(set: SetIdentity, position: Position) -> [ShardPosition; 1] {
+    [ShardPosition::new(set, None, position)]
+}
+
+fn after(seconds: u32) -> Position {
+    Position::After { ts: Timestamp::new(seconds, 1) }
+}
+
+#[test]
+fn version_1_keeps_its_form() {
+    let stored = r#"{"version":1,"movedAt":0,"sets":{"rs":{"replicaSetId":"ab","position":{"kind":"within","ts":{"t":5,"i":6},"index":7}}}}"#;
+    let position = Position::Within { ts: Timestamp::new(5, 6), index: 7 };
+    let checkpoint = Checkpoint::default().at(&at(set("rs", Some("ab")), position));
+    assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
+    assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test"), Ok(checkpoint));
+}
+
+#[test]
+fn version_1_keeps_its_form_on_a_cluster() {
+    let stored = r#"{"version":1,"movedAt":0,"sets":{"cfg":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shard":{"name":"config","hosts":"cfg/h:1"}}},"preparedSince":{"t":4,"i":0}}"#;
+    let config = ShardAddress { name: CONFIG_SHARD.to_owned(), hosts: "cfg/h:1".to_owned() };
+    let checkpoint = Checkpoint { prepared_since: Some(Timestamp::new(4, 0)), ..Checkpoint::default() };
+    let checkpoint = checkpoint.at(&[ShardPosition::in_new_shard(config, after(5))]);
+    assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
+    assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").as_ref(), Ok(&checkpoint));
+    assert!(checkpoint.check_belongs_to(&set("cfg", None), false, "").is_err(), "its config server alone");
+
+    let by_hand = r#"{"version":1,"movedAt":1,"sets":{"*":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shardNumber":7}}}"#;
+    let resumption = Checkpoint::decode(by_hand.as_bytes(), "a test").unwrap().resumption();
+    assert_eq!(resumption, Resumption::At(GlobalPosition { shard: 7, position: after(5) }));
+}
+
+#[test]
+fn a_newer_format_is_refused() {
+    let failure = Checkpoint::decode(br#"{"version":99,"other":[]}"#, "a test").unwrap_err();
+    assert!(failure.cause.contains("format version 99"), "{failure}");
+}
+
+#[test]
+fn the_id_decides_where_both_are_known_and_the_name_otherwise() {
+    let checkpoint = Checkpoint::default().at(&at(set("rs", Some("a")), after(1)));
+    let accepts = |name, id| checkpoint.check_belongs_to(&set(name, id), false, "").is_ok();
+    assert!(accepts("rs", Some("a")) && accepts("renamed", Some("a")) && accepts("rs", None));
+    assert!(!accepts("rs", Some("b")) && !accepts("other", None));
+    assert_eq!(checkpoint.at(&at(set("rs", None), after(1))), checkpoint);
+}
+
+#[test]
+fn the_copy_wins_unless_the_local_one_was_moved_by_hand() {
+    let [behind, ahead] =
+        [1, 2].map(|seconds| Checkpoint::default().at(&at(set("rs", None), after(seconds))));
+    assert_eq!(Checkpoint::choose(Some(ahead.clone()), Some(behind.clone())), Some(behind.clone()));
+    let reset = behind.moved_by_hand(None, 1);
+    let printed_since = reset.at(&at(set("rs", None), after(9)));
+    assert_eq!(Checkpoint::choose(Some(reset.clone()), Some(ahead.clone())), Some(reset));
+    assert_eq!(Checkpoint::choose(Some(printed_since), Some(ahead.clone())), Some(ahead));
+}
+
+fn shard(name: &str, seconds: u32) -> ShardPosition {
+    let address = ShardAddress { name: name.to_owned(), hosts: format!("{name}-set/h:1") };
+    ShardPosition::in_new_shard(address, Position::Time { ts: Timestamp::new(seconds, 0) })
+}
+
+/// As the root does with the shards that it stands in.
+fn spawn_tasks(table: &mut CheckpointTable, positions: &[ShardPosition]) {
+    let fresh = Checkpoint { task: Some(Task::root("d".to_owned())), ..Checkpoint::default() };
+    let mut root = table.root.insert(table.root.clone().unwrap_or(fresh).at(positions)).clone();
+    let spawned = table.spawn_tasks(&mut root);
+    table.shards.extend(spawned.into_iter().map(|it| (it.task.clone().unwrap().shard, it)));
+    table.root = Some(root);
+}
+
+fn divided() -> CheckpointTable {
+    let mut table = CheckpointTable::default();
+    spawn_tasks(&mut table, &[CONFIG_SHARD, "a", "b"].map(|name| shard(name, 10)));
+    table
+}
+
+fn advance(table: &mut CheckpointTable, name: &str, positions: &[ShardPosition]) {
+    let task = if name == CONFIG_SHARD { table.root.as_mut() } else { table.shards.get_mut(name) }.unwrap();
+    *task = task.at(positions);
+}
+
+fn slots(table: &CheckpointTable) -> Vec<(&str, i32)> {
+    table.live_tasks().map(|(task, _)| (task.shard.as_str(), task.slot)).collect()
+}
+
+#[test]
+fn version_2_keeps_its_form() {
+    let root = r#"{"version":2,"movedAt":0,"sets":{"config-set":{"replicaSetId":null,"position":{"kind":"time","ts":{"t":10,"i":0}},"shard":{"name":"config","hosts":"config-set/h:1"}}},"unit":{"division":"d","shard":"config","slot":0,"heard":0,"founded":["a","b"]}}"#;
+    assert_eq!(String::from_utf8(divided().root.unwrap().encode()).unwrap(), root);
+    let task = r#"{"version":2,"movedAt":0,"sets":{},"snapshots":{"coverage":"notWanted","jobs":[{"number":1,"wanted":{"named":"a.b"},"after":"","only":{"since":{"t":1,"i":2},"shardKey":"BQAAAAA=","strays":[]}}],"copies":[],"numbered":1},"unit":{"division":"d","shard":"a","slot":3,"heard":7,"arrived":{"t":5,"i":6},"bequests":[{"at":{"t":5,"i":6},"heir":"b","wanted":{"named":"a.b"},"only":null}],"closed":true}}"#;
+    let whole = r#"{"version":2,"movedAt":0,"sets":{},"floors":{"rs":{"kind":"after","ts":{"t":5,"i":1}}}}"#;
+    for stored in [root, task, whole] {
+        assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").unwrap().encode(), stored.as_bytes());
+    }
+    let request = PoolSnapshotRequest { epoch: "d".to_owned(), patterns: vec!["a".parse().unwrap()] };
+    assert_eq!(serde_json::to_string(&request).unwrap(), r#"{"division":"d","patterns":["a.*"]}"#);
+}
+
+#[test]
+fn a_retired_shards_slot_is_used_again_and_a_live_unit_is_never_founded_twice() {
+    let mut table = divided();
+    assert_eq!(slots(&table), [(CONFIG_SHARD, 0), ("a", 0), ("b", 1)]);
+    advance(&mut table, "a", &[shard(CONFIG_SHARD, 20)]);
+    spawn_tasks(&mut table, &[CONFIG_SHARD, "b", "c", "d"].map(|name| shard(name, 30)));
+    assert_eq!(slots(&table), [(CONFIG_SHARD, 0), ("b", 1), ("c", 0), ("d", 2)]);
+    assert_eq!(table.live_task("b").unwrap().reached().seconds, 9);
+
+    assert_eq!(table.missing_task(), None);
+    table.shards.remove("c");
+    assert_eq!(table.missing_task(), Some("c"));
+}
+
+#[test]
+fn a_receiver_waits_for_its_donor_alone_and_for_the_root_to_vouch_for_one_without_a_unit() {
+    let (mut table, time) = (divided(), Timestamp::new(15, 1));
+    let awaited = |table: &CheckpointTable| {
+        [Some("a"), Some("new"), None].map(|it| table.awaited(it, time).map(str::to_owned))
+    };
+    let named = |names: [&str; 3]| names.map(|name| (!name.is_empty()).then(|| name.to_owned()));
+    assert_eq!(awaited(&table), named(["a", CONFIG_SHARD, CONFIG_SHARD]));
+
+    table.shards.get_mut("a").unwrap().task.as_mut().unwrap().barrier = Some(time);
+    advance(&mut table, CONFIG_SHARD, &[shard(CONFIG_SHARD, 20), shard("new", 20)]);
+    assert_eq!(awaited(&table), named(["", CONFIG_SHARD, CONFIG_SHARD]));
+    advance(&mut table, CONFIG_SHARD, &[shard(CONFIG_SHARD, 20)]);
+    assert_eq!(awaited(&table), named(["", "", "b"]));
+
+    advance(&mut table, "b", &[shard(CONFIG_SHARD, 10), shard("b", 20)]);
+    assert_eq!(table.awaited(None, time), Some("b"), "it has yet to read that far in the config server");
+}
+
+#[test]
+fn a_stream_made_whole_never_goes_back_behind_what_a_unit_published() {
+    let mut table = divided();
+    advance(&mut table, "a", &[shard(CONFIG_SHARD, 50), shard("a", 50)]);
+    let whole = table.merged().unwrap();
+    let seconds = |checkpoint: &Checkpoint| {
+        Vec::from_iter(checkpoint.positions().iter().map(|it| it.position.ts().seconds))
+    };
+    assert_eq!((seconds(&whole), &whole.task), (vec![50, 10, 10], &None));
+
+    let mut advanced = whole.clone();
+    advanced.move_to(&whole.resume_point().advanced_to(GlobalPosition::before(Timestamp::new(20, 0))));
+    assert_eq!(seconds(&advanced), [50, 20, 20]);
+
+    let open_since = |seconds| {
+        let mut further = whole.at(&[CONFIG_SHARD, "a", "b"].map(|name| shard(name, 60)));
+        further.prepared_since = Some(Timestamp::new(seconds, 0));
+        further.forget_passed_split();
+        further
+    };
+    assert!(open_since(40).split_through().is_some());
+    assert!(open_since(55).encode().starts_with(br#"{"version":1,"#));
+}
+
+#[test]
+fn a_stream_made_whole_owes_all_that_any_unit_owed_or_had_yet_to_take_on() {
+    let mut table = divided();
+    let a = table.shards.get_mut("a").unwrap();
+    a.snapshots.add(CollectionSelector::Named("db.begun".to_owned()));
+    a.snapshots.begin("db.begun".to_owned());
+    for (seconds, name) in [(5, "db.taken"), (20, "db.bequeathed")] {
+        let (at, selector) = (Timestamp::new(seconds, 0), CollectionSelector::Named(name.to_owned()));
+        a.task.as_mut().unwrap().handoffs.push(SnapshotHandoff {
+            at,
+            recipient: Some("b".to_owned()),
+            selector,
+            only: None,
+        });
+    }
+    for (offset, division, name) in [(1, "d", "db.requested"), (2, "earlier", "db.stale")] {
+        table.requests.insert(
+            offset,
+            PoolSnapshotRequest { epoch: division.to_owned(), patterns: vec![name.parse().unwrap()] },
+        );
+    }
+    let owed = table.merged().unwrap().snapshots;
+    let names = ["db.begun", "db.bequeathed", "db.requested", "db.taken", "db.stale"];
+    assert_eq!(names.map(|name| owed.is_pending(name)), [true, true, true, false, false]);
+}

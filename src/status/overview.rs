@@ -1,0 +1,22 @@
+use std::sync::{Arc, OnceLock};
+
+use crate::kafka::{Brokers, CheckpointWatcher};
+use crate::mongo::Deployment;
+use crate::source::oplog::OplogConnector;
+use crate::telemetry::RunningTasks;
+
+/// What the daemon has connected to so far, and what it runs.
+pub struct Overview {
+    pub deployment: OnceLock<Arc<Deployment>>,
+    pub connector: OnceLock<Arc<OplogConnector>>,
+    pub kafka: OnceLock<Arc<Brokers>>,
+    pub watcher: OnceLock<CheckpointWatcher>,
+    pub tasks: Arc<RunningTasks>,
+}
+
+impl Overview {
+    pub fn new(tasks: RunningTasks) -> Self {
+        let (deployment, connector, kafka, watcher) = Default::default();
+        Self { deployment, connector, kafka, watcher, tasks: Arc::new(tasks) }
+    }
+}

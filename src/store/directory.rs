@@ -1,0 +1,242 @@
+//! The state folder: a sled database and a backup of each checkpoint in it, used by one process at a time.
+//!
+//! sled takes a damaged log for one that ends there, and says nothing. So its answer that a stream has no checkpoint
+//! is believed only if the folder's list of streams is whole, and lacks that stream too. Any checkpoint that was once
+//! saved is safe to resume from, as to fall behind only repeats events.
+
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{fmt, io};
+
+use tracing::warn;
+
+use super::backup::{self, Backups, Entries};
+use super::checkpoint_store::CheckpointStore;
+use super::database::{self, Database, is_still_at};
+use crate::code::Code;
+use crate::failure::{Failure, Result, Severity};
+use crate::state::Checkpoint;
+
+const LOCK_FILE: &str = "lock";
+
+pub struct StateDirectory {
+    folder: PathBuf,
+    state: Mutex<State>,
+    /// It has a lock of its own, so that no save waits for a sync to disk.
+    backups: Mutex<Backups>,
+    /// The streams that had a checkpoint here before. `None` if damage has left no sign of which did.
+    known: Option<BTreeSet<String>>,
+}
+
+struct State {
+    entries: Entries,
+    database: Database,
+    /// Taken before sled is touched, because opening may repair files. The system frees it however we end.
+    lock: File,
+}
+
+#[derive(Debug)]
+pub enum OpenError {
+    InUse(PathBuf),
+    Unusable(Failure),
+}
+
+impl From<OpenError> for Failure {
+    fn from(error: OpenError) -> Self {
+        match error {
+            OpenError::InUse(folder) => Self::fatal(
+                Code::StateDirectoryLocked,
+                format!("another optail is using the state folder {}", folder.display()),
+                "stop that one first; to run a second stream, give it its own --state-dir and --name",
+            ),
+            OpenError::Unusable(failure) => failure,
+        }
+    }
+}
+
+impl StateDirectory {
+    pub fn open(folder: &Path) -> Result<Self, OpenError> {
+        Self::open_at(folder, folder)
+    }
+
+    /// `folder` is what messages call `place`.
+    fn open_at(place: &Path, folder: &Path) -> Result<Self, OpenError> {
+        let unusable = |error: io::Error| OpenError::Unusable(unusable(folder, &error));
+        create_folder(place).map_err(unusable)?;
+        let mut backups = Backups::in_folder(place);
+        if present_parts(place).map_err(unusable)?.is_empty() {
+            backups.begin_list().map_err(unusable)?;
+        }
+        let lock = lock(place)?;
+
+        let listed = backups.read().map_err(unusable)?;
+        let (database, mut entries) = Database::open(place).map_err(unusable)?.unzip();
+        let entries = entries.get_or_insert_default();
+        let mut restored = backups.entries().clone();
+        restored.retain(|name, backup| entries.get(name).is_none_or(|stored| is_behind(stored, backup)));
+        for name in restored.keys() {
+            warn!(
+                code = %Code::CheckpointRestored,
+                stream = name,
+                "the database in {} is damaged; the checkpoint of {name:?} is taken from its backup",
+                folder.display()
+            );
+        }
+        let is_unused = listed.as_ref().is_some_and(BTreeSet::is_empty);
+        let database = database.filter(|_| restored.is_empty() && (is_unused || !entries.is_empty()));
+        entries.extend(restored);
+        let database = database.map_or_else(|| Database::replace(place, entries), Ok).map_err(unusable)?;
+        backups.write(entries).map_err(unusable)?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            // A folder of a release that kept no list is believed if sled has any checkpoint.
+            known: listed.or_else(|| (!entries.is_empty()).then(BTreeSet::new)),
+            state: Mutex::new(State { entries: std::mem::take(entries), database, lock }),
+            backups: Mutex::new(backups),
+        })
+    }
+
+    /// Reads a temporary copy: sled writes to what it opens, and the lock would turn away a daemon that is starting.
+    /// Returns the stream's checkpoint, and the names of all that have one.
+    pub fn peek(folder: &Path, name: &str) -> Result<(Option<Checkpoint>, Vec<String>)> {
+        let unreadable = |error: io::Error| {
+            Failure::fatal(
+                Code::TemporaryFileFailed,
+                format!("cannot read a temporary copy of the state folder {}: {error}", folder.display()),
+                "run this as the daemon's user, with TMPDIR naming a folder that it may write to",
+            )
+        };
+        let parts = present_parts(folder).map_err(unreadable)?;
+        if parts.is_empty() {
+            return Ok((None, Vec::new()));
+        }
+        let place = tempfile::tempdir().map_err(unreadable)?;
+        for part in parts {
+            copy_tree(&folder.join(part), &place.path().join(part)).map_err(unreadable)?;
+        }
+        let store = Self::open_at(place.path(), folder)?;
+        Ok((store.load(name)?, store.names()))
+    }
+
+    /// Writes to a deleted file succeed, so only a look at the folder shows the loss. Returns whether there was one.
+    fn restore(&self, state: &mut State) -> Result<bool> {
+        let (folder, unusable) = (&self.folder, |error: io::Error| unusable(&self.folder, &error));
+        let has_lock = is_still_at(&state.lock, &folder.join(LOCK_FILE));
+        if has_lock && state.database.is_in_place() {
+            return Ok(false);
+        }
+        warn!(
+            code = %Code::StateDirectoryReplaced,
+            "the state folder {} has been deleted or replaced; saving the checkpoint there again",
+            folder.display()
+        );
+        if !has_lock {
+            create_folder(folder).map_err(unusable)?;
+            state.lock = lock(folder)?;
+        }
+        state.database = Database::replace(folder, &state.entries).map_err(unusable)?;
+        Ok(true)
+    }
+}
+
+impl CheckpointStore for StateDirectory {
+    fn load(&self, name: &str) -> Result<Option<Checkpoint>> {
+        let folder = self.folder.display().to_string();
+        match (held(&self.state).entries.get(name), &self.known) {
+            (Some(bytes), _) => Checkpoint::decode(bytes, &folder).map(Some),
+            (None, Some(names)) if !names.contains(name) => Ok(None),
+            (None, _) => Err(Failure::new(
+                Code::CheckpointCorrupt,
+                Severity::Corrupt,
+                format!(
+                    "the state folder {folder} has been used, but is damaged: it has no checkpoint of {name:?} that can be read"
+                ),
+                "restore the folder; or run `optail checkpoint set POSITION` with the _id of the last event that was \
+                 handled, or with `snapshot` to copy everything again; or, if the stream has never published \
+                 anything, `optail checkpoint reset`",
+            )),
+        }
+    }
+
+    fn save(&self, name: &str, checkpoint: &Checkpoint) -> Result<()> {
+        let (mut state, bytes) = (held(&self.state), checkpoint.encode());
+        let saved = state.database.save(name, &bytes);
+        state.entries.insert(name.to_owned(), bytes);
+        match saved {
+            Err(_) if self.restore(&mut state)? => Ok(()),
+            saved => saved.map_err(|error| unusable(&self.folder, &error)),
+        }
+    }
+
+    fn sync(&self) -> Result<()> {
+        let mut backups = held(&self.backups);
+        let entries = {
+            let mut state = held(&self.state);
+            self.restore(&mut state)?;
+            state.entries.clone()
+        };
+        backups.write(&entries).map_err(|error| unusable(&self.folder, &error))
+    }
+
+    fn names(&self) -> Vec<String> {
+        held(&self.state).entries.keys().cloned().collect()
+    }
+}
+
+/// A checkpoint of a newer release is behind nothing, so that it is refused and kept.
+fn is_behind(stored: &[u8], backup: &[u8]) -> bool {
+    let rank = |checkpoint: Checkpoint| (checkpoint.moved_at, checkpoint.reached());
+    match [stored, backup].map(|bytes| Checkpoint::decode(bytes, "")) {
+        [Ok(stored), Ok(backup)] => rank(stored) < rank(backup),
+        [Err(failure), _] => failure.severity == Severity::Corrupt && stored != backup,
+        [Ok(_), Err(_)] => false,
+    }
+}
+
+fn present_parts(folder: &Path) -> io::Result<Vec<&'static str>> {
+    let mut parts = Vec::new();
+    for part in [LOCK_FILE, database::FOLDER, backup::FOLDER, backup::LIST_FILE] {
+        parts.extend(folder.join(part).try_exists()?.then_some(part));
+    }
+    Ok(parts)
+}
+
+fn create_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+fn lock(folder: &Path) -> Result<File, OpenError> {
+    let unusable = |error: io::Error| OpenError::Unusable(unusable(folder, &error));
+    let file = File::create(folder.join(LOCK_FILE)).map_err(unusable)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(OpenError::InUse(folder.to_owned())),
+        Err(TryLockError::Error(error)) => Err(unusable(error)),
+    }
+}
+
+pub(super) fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
+    if !from.is_dir() {
+        return fs::copy(from, to).map(drop);
+    }
+    fs::create_dir(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        copy_tree(&from.join(&name), &to.join(name))
+    })
+}
+
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unusable(folder: &Path, error: &dyn fmt::Display) -> Failure {
+    Failure::fatal(
+        Code::StateDirectoryUnusable,
+        format!("cannot use the state folder {}: {error}", folder.display()),
+        "give --state-dir a folder that optail may write to, on a disk with room",
+    )
+}
