@@ -10,16 +10,17 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use super::{DATABASE, Plan, Report, let_time_pass};
-use crate::Wait;
 use crate::daemon::Optail;
 use crate::oracle::{ServerTraits, change_stream, ensure_same_per_key};
 use crate::pool::{Pool, ROOT, hold_back};
 use crate::records::read_topic;
 use crate::servers::{Broker, Cluster, ClusterPlan};
 use crate::workload::{Writers, sharded};
+use crate::{Wait, wait_until};
 
 const SHARDS: usize = 3;
 const DAEMONS: usize = 3;
+const FEWEST_CHUNK_MOVES: u64 = 11;
 
 #[derive(Debug, Clone, Copy)]
 enum Fault {
@@ -64,6 +65,8 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
         Writers::start(&counters, &[sharded::single_write, sharded::move_a_chunk], plan.seed),
     ];
     let faults = world.suffer(plan.faults)?;
+    // A busy machine makes few moves in the time that the faults take.
+    wait_until("enough chunks to move", || Ok(chunk_moves(&world.cluster)? >= FEWEST_CHUNK_MOVES))?;
     // It stops under writes, so the last daemon finds each shard at a time of its own.
     world.pool.stop()?;
     drop(writers);
@@ -74,9 +77,13 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     let published: Vec<_> =
         read_topic(broker, "events")?.iter().map(|it| it.event()).collect::<Result<_>>()?;
     let comparison = ensure_same_per_key(&published, &expected, server, true)?;
-    let moves = doc! { "what": "moveChunk.commit" };
-    let chunk_moves = cluster.collection("config", "changelog").count_documents(moves).wait()?;
+    let chunk_moves = chunk_moves(cluster)?;
     Ok(Report { faults, changes: expected.len(), moved: comparison.moved, chunk_moves, ..Report::default() })
+}
+
+fn chunk_moves(cluster: &Cluster) -> Result<u64> {
+    let moves = doc! { "what": "moveChunk.commit" };
+    Ok(cluster.collection("config", "changelog").count_documents(moves).wait()?)
 }
 
 fn move_now_and_then(accounts: &Collection<Document>, rng: &mut StdRng) -> Result<()> {
