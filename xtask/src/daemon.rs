@@ -1,6 +1,7 @@
 //! Runs the `optail` binary.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -192,11 +193,13 @@ impl Run {
 
     /// Each event renews the deadline, as the writers of a busy machine may be slow.
     pub fn wait_for_events(&mut self, count: usize) -> Result<Vec<Value>> {
-        let mut seen = 0;
+        let (mut output, mut seen) = (File::open(self.files.path().join("stdout"))?, 0);
         while seen < count {
             let before = seen;
-            self.wait_until(&format!("{count} events, of which {seen} came"), |run| {
-                seen = run.output()?.lines().count();
+            self.wait_until(&format!("{count} events, of which {seen} came"), |_| {
+                let mut added = Vec::new();
+                output.read_to_end(&mut added)?;
+                seen += String::from_utf8_lossy(&added).matches('\n').count();
                 Ok(seen > before)
             })?;
         }

@@ -3,16 +3,37 @@
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::statvfs::statvfs;
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use crate::wait_for;
+
+const TMPFS: &str = "/dev/shm";
+/// The tests need about half of this. A container's tmpfs often has only 64 MB.
+const TMPFS_BYTES_NEEDED: u64 = 6 << 30;
+
+static USES_TMPFS: OnceLock<bool> = OnceLock::new();
+
+/// Whether scratch folders are in memory, which spares the servers their waits for the disk. Whoever sets `TMPDIR`
+/// has chosen a place for them.
+pub(crate) fn uses_tmpfs() -> bool {
+    *USES_TMPFS.get_or_init(|| {
+        let free_bytes = statvfs(TMPFS).map_or(0, |tmpfs| tmpfs.blocks_available() * tmpfs.fragment_size());
+        std::env::var_os("TMPDIR").is_none() && free_bytes >= TMPFS_BYTES_NEEDED
+    })
+}
+
+/// Must be called before the first process or scratch folder is made.
+pub fn keep_scratch_on_disk() {
+    USES_TMPFS.set(false).expect("the place of scratch folders is not chosen yet");
+}
 
 /// Destructors do not run for statics, on Ctrl-C or on SIGKILL. So children join one process group, and a shell
 /// that sees its stdin close kills that group and removes the scratch folders.
@@ -32,7 +53,8 @@ impl Janitor {
             shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
             shell
         };
-        let scratch = TempDir::with_prefix("optail-")?.keep();
+        let parent = if uses_tmpfs() { PathBuf::from(TMPFS) } else { std::env::temp_dir() };
+        let scratch = TempDir::with_prefix_in("optail-", parent)?.keep();
         let group_leader = shell("read _").spawn()?;
         // The second `rm` takes what a dying server wrote during the first.
         let _shell = shell(r#"read _; kill -KILL "-$1"; rm -rf "$2" || rm -rf "$2""#)

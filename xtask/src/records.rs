@@ -52,10 +52,20 @@ pub fn read_topic(broker: &Broker, topic: &str) -> Result<Vec<Record>> {
     Ok(records)
 }
 
+/// Returns the whole topic, so that any records beyond `count` show too.
 pub fn wait_for_records(broker: &Broker, topic: &str, count: usize) -> Result<Vec<Record>> {
-    wait_for(&format!("{count} records in {topic}"), || {
-        Ok(Some(read_topic(broker, topic)?).filter(|records| records.len() >= count))
-    })
+    let (mut consumer, mut followed, mut seen) = (None, 0, 0);
+    wait_until(&format!("{count} records in {topic}"), || {
+        // The topic may be created, or get more partitions, during the wait.
+        let partitions = partition_count(broker, topic)?;
+        if partitions != followed {
+            (consumer, followed, seen) = (Some(assigned(broker, topic, partitions)?), partitions, 0);
+        }
+        seen += std::iter::from_fn(|| consumer.as_ref()?.poll(Duration::ZERO)).flatten().count();
+        Ok(seen >= count)
+    })?;
+    drop(consumer);
+    read_topic(broker, topic)
 }
 
 /// Like [`read_topic`], for more records than fit in memory.
@@ -69,6 +79,9 @@ fn visit_messages(
     mut visit: impl FnMut(&BorrowedMessage) -> Result<()>,
 ) -> Result<()> {
     let mut unfinished = vec![true; partition_count(broker, topic)?];
+    if unfinished.is_empty() {
+        return Ok(());
+    }
     let consumer = assigned(broker, topic, unfinished.len())?;
     wait_until(&format!("the end of {topic}"), || {
         while unfinished.contains(&true) {

@@ -8,7 +8,8 @@ use tokio::runtime::Runtime;
 
 /// Generous, because many servers share few cores. Only a failure waits this long.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(180);
-const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("threads can be started"));
 
@@ -31,7 +32,9 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> 
         if started.elapsed() > DEADLINE {
             bail!("waited {DEADLINE:?} in vain for {what}");
         }
-        std::thread::sleep(POLL_INTERVAL);
+        // A probe may start a process or read a whole file, on the cores that the servers need. So pauses grow, and
+        // add at most a twentieth to a long wait.
+        std::thread::sleep((started.elapsed() / 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
 }
 

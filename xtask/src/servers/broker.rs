@@ -56,6 +56,7 @@ impl BrokerPlan {
         let listeners = all.map(|(name, protocol)| Ok(Listener { name, protocol, port: Port::reserve()? }));
         let mut broker = Broker {
             process: None,
+            metadata_client: None,
             listeners: listeners.collect::<Result<_>>()?,
             jvm: self.jvm,
             dir: scratch_dir()?,
@@ -83,6 +84,8 @@ struct Listener {
 
 pub struct Broker {
     process: Option<Process>,
+    /// Tests poll the list of topics, and a new client for each poll would cost several threads and a handshake.
+    metadata_client: Option<AdminClient<DefaultClientContext>>,
     listeners: Vec<Listener>,
     jvm: Jvm,
     dir: TempDir,
@@ -107,6 +110,7 @@ impl Broker {
         command.arg(self.properties_path()).stdout(log.try_clone()?).stderr(log);
         let process = self.process.insert(Process::spawn(&mut command)?);
         wait_until_listening(process, &self.listeners[0].port, &log_path)?;
+        self.metadata_client = Some(self.admin()?);
         self.topics().map(drop)
     }
 
@@ -148,7 +152,7 @@ impl Broker {
 
     /// Names and partition counts.
     pub fn topics(&self) -> Result<Vec<(String, usize)>> {
-        let admin = self.admin()?;
+        let admin = self.metadata_client.as_ref().context("the broker has not started")?;
         let metadata = wait_for("the broker to answer", || {
             let metadata = admin.inner().fetch_metadata(None, REQUEST_TIMEOUT).ok();
             Ok(metadata.filter(|metadata| !metadata.brokers().is_empty()))

@@ -1,13 +1,15 @@
 //! A sharded cluster: a config server, shards named `s0`, `s1` and so on, and one `mongos`.
 
 use std::ops::{Deref, DerefMut};
+use std::panic::resume_unwind;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 use mongodb::error::ErrorKind;
 
-use super::{DEFAULT_MONGODB, Entrance, Mongod, ReplicaSet, SetPlan};
+use super::{DEFAULT_MONGODB, Entrance, Mongod, ReplicaSet, SetPlan, start_each};
 use crate::{Wait, wait_for, wait_until};
 
 pub struct ClusterPlan {
@@ -41,6 +43,21 @@ impl ClusterPlan {
 
     /// The balancer is off, so that chunks move only when they are told to.
     pub fn start(self) -> Result<Cluster> {
+        let (config_and_router, shards) = thread::scope(|scope| {
+            let shards = scope.spawn(|| start_each(self.shards, |number| self.start_shard(number)));
+            (self.start_config_and_router(), shards.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        });
+        let (config, router) = config_and_router?;
+        let entrance = Entrance::at(&uri_of(&router))?;
+        let mut cluster = Cluster { router, shards: Vec::new(), config, entrance, plan: self };
+        for shard in shards? {
+            cluster.register(shard)?;
+        }
+        cluster.admin(doc! { "balancerStop": 1 })?;
+        Ok(cluster)
+    }
+
+    fn start_config_and_router(&self) -> Result<(ReplicaSet, Mongod)> {
         let options = [
             "--configsvr",
             "--setParameter=reshardingMinimumOperationDurationMillis=0",
@@ -57,13 +74,13 @@ impl ClusterPlan {
             ),
         );
         let router = Mongod::start(self.version, vec![format!("--configdb={}", config.connection_string())])?;
-        let entrance = Entrance::at(&uri_of(&router))?;
-        let mut cluster = Cluster { router, shards: Vec::new(), config, entrance, plan: self };
-        for _ in 0..cluster.plan.shards {
-            cluster.add_shard()?;
-        }
-        cluster.admin(doc! { "balancerStop": 1 })?;
-        Ok(cluster)
+        Ok((config, router))
+    }
+
+    fn start_shard(&self, number: usize) -> Result<ReplicaSet> {
+        let delay = format!("--setParameter=orphanCleanupDelaySecs={}", self.orphan_seconds);
+        let options = [&["--shardsvr".to_owned(), delay], &self.options[..]].concat();
+        SetPlan { options, ..self.set(&format!("s{number}"), self.members) }.start()
     }
 
     fn set(&self, name: &str, members: usize) -> SetPlan {
@@ -120,10 +137,11 @@ impl Cluster {
 
     /// Returns its name.
     pub fn add_shard(&mut self) -> Result<String> {
-        let name = format!("s{}", self.shards.len());
-        let delay = format!("--setParameter=orphanCleanupDelaySecs={}", self.plan.orphan_seconds);
-        let options = [&["--shardsvr".to_owned(), delay], &self.plan.options[..]].concat();
-        let shard = SetPlan { options, ..self.plan.set(&name, self.plan.members) }.start()?;
+        self.register(self.plan.start_shard(self.shards.len())?)
+    }
+
+    fn register(&mut self, shard: ReplicaSet) -> Result<String> {
+        let name = shard.name.clone();
         self.admin(doc! { "addShard": shard.connection_string(), "name": &name })?;
         self.shards.push(shard);
         Ok(name)

@@ -1,9 +1,11 @@
 //! Fetches server programs into a cache outside the checkout.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 
@@ -15,6 +17,7 @@ pub const DEFAULT_MONGODB: &str = "8.0.23";
 const KAFKA_VERSION: &str = "4.2.2";
 const OLDEST_JAVA: u32 = 17;
 
+/// The servers of the quick tests.
 pub fn install_all() -> Result<()> {
     for version in MONGODB_VERSIONS {
         mongod(version)?;
@@ -119,11 +122,18 @@ impl Jvm {
     }
 }
 
-pub(crate) fn jdk_tool(name: &str) -> Result<PathBuf> {
-    match which::which(name) {
-        Ok(tool) if java_release(&tool) >= Some(OLDEST_JAVA) => Ok(tool),
-        _ => Ok(java_and_maven()?.join("bin").join(name)),
+pub(crate) fn jdk_tool(name: &'static str) -> Result<PathBuf> {
+    // Asking a tool for its version starts a JVM, so each is asked once.
+    static FOUND: Mutex<BTreeMap<&str, PathBuf>> = Mutex::new(BTreeMap::new());
+    let mut found = FOUND.lock().unwrap_or_else(PoisonError::into_inner);
+    if !found.contains_key(name) {
+        let tool = match which::which(name) {
+            Ok(tool) if java_release(&tool) >= Some(OLDEST_JAVA) => tool,
+            _ => java_and_maven()?.join("bin").join(name),
+        };
+        found.insert(name, tool);
     }
+    Ok(found[name].clone())
 }
 
 /// Reads 17 from `openjdk 17.0.9 2023-10-17` or `javac 17.0.9`.

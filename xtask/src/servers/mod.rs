@@ -10,7 +10,9 @@ pub mod proxy;
 mod replica_set;
 
 use std::net::TcpStream;
+use std::panic::resume_unwind;
 use std::path::Path;
+use std::thread;
 
 use anyhow::{Result, bail};
 pub use broker::{Broker, BrokerPlan};
@@ -24,6 +26,15 @@ pub use replica_set::{ReplicaSet, SetPlan};
 
 use crate::process::Process;
 use crate::wait_until;
+
+/// Starts this many things at once, as most of a server's start is waiting. They are returned in order.
+fn start_each<T: Send>(count: usize, start: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let start = &start;
+    thread::scope(|scope| {
+        let threads = Vec::from_iter((0..count).map(|index| scope.spawn(move || start(index))));
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    })
+}
 
 fn wait_until_listening(server: &mut Process, port: &Port, log: &Path) -> Result<()> {
     wait_until(&format!("a server to listen on {}", port.address()), || {

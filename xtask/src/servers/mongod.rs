@@ -12,10 +12,12 @@ use tempfile::TempDir;
 
 use super::{Port, install, wait_until_listening};
 use crate::Wait;
-use crate::process::{Process, scratch_dir};
+use crate::process::{Process, scratch_dir, uses_tmpfs};
 
 const PARAMETERS: [&str; 2] = ["enableTestCommands=1", "diagnosticDataCollectionEnabled=false"];
 const MONGOD_PARAMETERS: [&str; 2] = ["shutdownTimeoutMillisForSignaledShutdown=0", "ttlMonitorSleepSecs=1"];
+/// By default each server reserves two journal files of 100 MB, which on a tmpfs is memory.
+const SMALL_JOURNAL: &str = "--wiredTigerEngineConfigString=log=(file_max=5MB,prealloc=false)";
 
 pub struct Mongod {
     /// Takes effect at the next start.
@@ -50,7 +52,7 @@ impl Mongod {
             .args(&self.options)
             .args(PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));
         if !is_router {
-            command.arg("--dbpath").arg(self.dir.path());
+            command.arg("--dbpath").arg(self.dir.path()).args(uses_tmpfs().then_some(SMALL_JOURNAL));
             command.args(MONGOD_PARAMETERS.iter().flat_map(|parameter| ["--setParameter", parameter]));
         }
         let process = self.process.insert(Process::spawn(command.stdout(log.try_clone()?).stderr(log))?);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bson::{Document, Timestamp, doc};
 
-use super::{DEFAULT_MONGODB, Entrance, Mongod};
+use super::{DEFAULT_MONGODB, Entrance, Mongod, start_each};
 use crate::{wait_for, wait_until};
 
 pub struct SetPlan {
@@ -45,8 +45,7 @@ impl SetPlan {
             format!("--wiredTigerCacheSizeGB={}", self.cache_gigabytes),
             format!("--oplogSize={}", self.oplog_megabytes),
         ]);
-        let start_member = |_| Mongod::start(self.version, options.clone());
-        let members: Vec<_> = self.members.iter().map(start_member).collect::<Result<_>>()?;
+        let members = start_each(self.members.len(), |_| Mongod::start(self.version, options.clone()))?;
 
         let mut entries = self.members;
         for (id, (entry, member)) in (0..).zip(entries.iter_mut().zip(&members)) {
