@@ -12,7 +12,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v5
         with:
@@ -25,9 +25,9 @@ jobs:
           path: |
             ~/.cache/optail
             ~/.cargo/registry
-          key: ci-${{ hashFiles('Cargo.lock', '.ci/run', 'xtask/src/servers/install.rs') }}
+          key: ci-${{ hashFiles('Cargo.lock', '.ci/run', 'xtask/src/servers/install.rs', 'xtask/src/peers/*.rs') }}
           restore-keys: ci-
-      - run: .ci/run
+      - run: .ci/run --full
 
   # It needs a Docker engine, which .ci/run does not ask for.
   compose:

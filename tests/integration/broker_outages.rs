@@ -12,10 +12,20 @@ use crate::fixtures::*;
 
 #[test]
 fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
-    const DOCUMENTS: i64 = 1_000_000;
+    through_a_frozen_broker_and_a_stop(250_000, 20_000)
+}
+
+#[test]
+#[ignore = "full tier: a larger backlog"]
+fn the_checkpoint_never_gets_ahead_of_a_slow_broker_with_a_million_documents() -> Result<()> {
+    through_a_frozen_broker_and_a_stop(1_000_000, 100_000)
+}
+
+/// Each of the two interruptions comes after `step` more records.
+fn through_a_frozen_broker_and_a_stop(documents: i64, step: i64) -> Result<()> {
     let (set, mut broker) = (SetPlan::of(1).start()?, Broker::start()?);
     let stream = Stream::on(&set)?.to(&broker);
-    stream.insert(0..DOCUMENTS)?;
+    stream.insert(0..documents)?;
     let topic = stream.topic();
     let run_to = |broker: &Broker, records: i64| {
         let mut run = stream.optail.spawn(&[])?;
@@ -23,7 +33,7 @@ fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
         anyhow::Ok(run)
     };
 
-    let mut run = run_to(&broker, 100_000)?;
+    let mut run = run_to(&broker, step)?;
     broker.freeze()?;
     run.wait_for_log("waiting for Kafka to confirm records")?;
     run.kill()?;
@@ -32,8 +42,8 @@ fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
     broker.revive()?;
     let (checkpoint, at_kill) = (stream.optail.position()?, end_offsets(&broker, &topic)?);
 
-    run_to(&broker, at_kill + 100_000)?.stop()?;
-    assert!(end_offsets(&broker, &topic)? < DOCUMENTS, "it must have been stopped while behind");
+    run_to(&broker, at_kill + step)?.stop()?;
+    assert!(end_offsets(&broker, &topic)? < documents, "it must have been stopped while behind");
     stream.optail.catch_up(&[])?;
 
     let (mut next, mut rewinds) = (0, 0);
@@ -47,7 +57,7 @@ fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
         next = id + 1;
         Ok(())
     })?;
-    assert_eq!(next, DOCUMENTS);
+    assert_eq!(next, documents);
     assert!(rewinds <= 1, "only the kill may repeat records");
     Ok(())
 }

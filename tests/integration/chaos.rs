@@ -13,6 +13,7 @@ fn every_kind_of_fault_leaves_kafka_equal_to_the_change_stream() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: a further chaos run"]
 fn the_same_holds_on_a_sharded_cluster() -> Result<()> {
     let report = run(&optail()?, &Plan { seed: 1, faults: 16, sharded: true, ..Plan::default() })?;
     assert!(report.faults.len() == 16 && report.moved > 10, "{report}");
@@ -20,6 +21,7 @@ fn the_same_holds_on_a_sharded_cluster() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: a further chaos run"]
 fn and_for_a_pool_with_one_shard_far_behind() -> Result<()> {
     let report =
         run(&optail()?, &Plan { seed: 1, faults: 7, pool: Some("shards".into()), ..Plan::default() })?;

@@ -75,6 +75,7 @@ fn copied_whole_on(version: &'static str) -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn copied_whole_on_6_0() -> Result<()> {
     copied_whole_on(MONGODB_VERSIONS[1])
 }

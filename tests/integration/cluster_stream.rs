@@ -162,11 +162,13 @@ fn same_events_on(version: &'static str) -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn same_events_on_6_0() -> Result<()> {
     same_events_on(MONGODB_VERSIONS[1])
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn same_events_on_7_0() -> Result<()> {
     same_events_on(MONGODB_VERSIONS[2])
 }
@@ -177,6 +179,7 @@ fn same_events_on_8_0() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn same_events_on_8_3() -> Result<()> {
     same_events_on(MONGODB_VERSIONS[4])
 }

@@ -95,6 +95,7 @@ fn write_odd_keys(set: &ReplicaSet) -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: runs Debezium"]
 fn records_equal_debeziums_on_every_form_of_write() -> Result<()> {
     let set = SetPlan::of(1).start()?;
     COLLECTIONS.iter().try_for_each(|name| keep_pre_images(&set, DATABASE, name))?;
@@ -131,6 +132,7 @@ fn records_equal_debeziums_on_every_form_of_write() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: runs Debezium"]
 fn the_defaults_are_debeziums() -> Result<()> {
     let set = SetPlan::of(1).start()?;
     let stream = Stream::on(&set)?.with(&["--format", "debezium"]);
@@ -161,6 +163,7 @@ fn the_defaults_are_debeziums() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: runs Debezium"]
 fn a_cut_over_from_debeziums_stored_offset_loses_nothing() -> Result<()> {
     let set = SetPlan::of(1).start()?;
     let stream = Stream::on(&set)?.to(&BROKER).with(&["--format", "debezium"]);

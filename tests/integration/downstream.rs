@@ -24,6 +24,7 @@ fn contents(collection: &Collection<Document>) -> Result<Vec<Document>> {
 }
 
 #[test]
+#[ignore = "full tier: runs Kafka Connect"]
 fn mongodbs_sink_connector_rebuilds_the_collection() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     let items = &stream.items;

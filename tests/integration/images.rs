@@ -58,6 +58,7 @@ fn a_lookup_does_not_read_through_a_view(set: &ReplicaSet) -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: other versions of MongoDB"]
 fn images_equal_those_of_the_change_stream_on_other_versions() -> Result<()> {
     for index in [0, 1, 2, 4] {
         let events = same_images_on(MONGODB_VERSIONS[index], 1)?;

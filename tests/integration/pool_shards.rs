@@ -168,6 +168,7 @@ fn through_hand_overs_on(version: &'static str, key: Document, scan: &str) -> Re
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn through_hand_overs_on_6_0() -> Result<()> {
     through_hand_overs_on(MONGODB_VERSIONS[1], doc! { "k": "hashed" }, "natural")
 }

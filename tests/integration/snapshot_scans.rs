@@ -128,16 +128,19 @@ fn exact_on(version: &'static str) -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn exact_on_5_0() -> Result<()> {
     exact_on(MONGODB_VERSIONS[0])
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn exact_on_6_0() -> Result<()> {
     exact_on(MONGODB_VERSIONS[1])
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn exact_on_7_0() -> Result<()> {
     exact_on(MONGODB_VERSIONS[2])
 }
@@ -148,6 +151,7 @@ fn exact_on_8_0() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: another version of MongoDB"]
 fn exact_on_8_3() -> Result<()> {
     exact_on(MONGODB_VERSIONS[4])
 }

@@ -1,4 +1,4 @@
-//! `cargo xtask`: the demo, the benchmark and the long checks.
+//! `cargo xtask`: the tests, the demo, the benchmark and the long checks.
 
 mod bench;
 mod corpus;
@@ -6,6 +6,7 @@ mod demo;
 mod manifest;
 mod package;
 mod stored_state;
+mod test;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -19,6 +20,12 @@ use xtask::daemon::Optail;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run the quick tests, as `cargo test` does
+    Test {
+        /// Also run the other versions of MongoDB, Debezium, Kafka Connect and the long chaos runs
+        #[arg(long)]
+        full: bool,
+    },
     /// Show events from throwaway servers, through a kill and a resume
     Demo(demo::Options),
     /// Measure speed, delay and memory in a release build; fails if a target is missed
@@ -30,8 +37,12 @@ enum Task {
         /// The corpus's folder of JSON files
         folder: PathBuf,
     },
-    /// Fetch all servers now, rather than on first use
-    Install,
+    /// Fetch the servers of the quick tests now, rather than on first use
+    Install {
+        /// Also fetch Debezium and MongoDB's connector
+        #[arg(long)]
+        full: bool,
+    },
     /// Install the crate that `cargo package` makes outside the checkout, and stream with it
     Package,
     /// Have a throwaway API server check a Kubernetes manifest; needs etcd, kube-apiserver and kubectl
@@ -47,17 +58,26 @@ enum Task {
 }
 
 fn main() -> Result<()> {
+    // The benchmark must pay for a real disk, long runs would fill the memory, and a tmpfs may refuse to run programs.
+    xtask::process::keep_scratch_on_disk();
     match Task::parse() {
+        Task::Test { full: false } => test::quick(),
+        Task::Test { full: true } => test::full(),
         Task::Demo(options) => demo::run(build_optail()?, options),
         Task::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
         Task::Bench(options) => bench::run(&build_optail()?, &options),
         Task::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),
         Task::Corpus { folder } => corpus::run(build_optail()?, &folder),
-        Task::Install => xtask::servers::install_all(),
+        Task::Install { full } => install(full),
         Task::Package => package::check(),
         Task::Manifest { file } => manifest::check(&file),
         Task::StoredState { folder } => stored_state::write(&build_optail()?, &folder),
     }
+}
+
+fn install(full: bool) -> Result<()> {
+    xtask::servers::install_all()?;
+    if full { xtask::peers::install_all() } else { Ok(()) }
 }
 
 fn cargo() -> Command {

@@ -28,7 +28,7 @@ use crate::{Wait, wait_until};
 
 const DATABASE: &str = "chaos";
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Debug, Default)]
 pub struct Plan {
     /// Chooses the faults and the writes; their timing still varies
     #[arg(long)]

@@ -1,7 +1,7 @@
 //! A standalone Kafka Connect worker, with Debezium's connector or with MongoDB's own.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
@@ -18,6 +18,10 @@ const MONGODB_ARTIFACTS: [Artifact; 2] = [
     Artifact::new("org.mongodb.kafka", "mongo-kafka-connect", "2.0.1"),
 ];
 
+pub(super) fn mongodb_libs() -> Result<PathBuf> {
+    install::from_maven("mongo-kafka-connect-2.0.1", &MONGODB_ARTIFACTS)
+}
+
 pub struct Connect {
     _process: Process,
     rest_port: Port,
@@ -30,7 +34,7 @@ impl Connect {
     }
 
     pub fn with_mongodb_connectors(broker: &Broker, jvm: Jvm) -> Result<Self> {
-        Self::start(broker, &install::from_maven("mongo-kafka-connect-2.0.1", &MONGODB_ARTIFACTS)?, jvm)
+        Self::start(broker, &mongodb_libs()?, jvm)
     }
 
     fn start(broker: &Broker, libs: &Path, jvm: Jvm) -> Result<Self> {

@@ -11,3 +11,9 @@ pub use engine::Engine;
 pub use properties::Properties;
 
 pub use crate::servers::install::Jvm;
+
+/// Fetches Debezium and MongoDB's connector, which no quick test needs.
+pub fn install_all() -> anyhow::Result<()> {
+    debezium::libs()?;
+    connect::mongodb_libs().map(drop)
+}
