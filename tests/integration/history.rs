@@ -15,7 +15,11 @@ fn a_checkpoint_that_fell_off_the_oplog_stops_the_stream_or_is_skipped_by_choice
     stream.insert(0..1)?;
     stream.optail.catch_up(&[])?;
     let position = stream.optail.position()?;
-    let needed = u32::from_str_radix(&position[..8], 16)?;
+    // A position is a cluster time or an event id, depending on where the run ended.
+    let needed = match position.split_once(':') {
+        Some((seconds, _)) => seconds.parse()?,
+        None => u32::from_str_radix(&position[..8], 16)?,
+    };
     stream.insert(1..2)?;
     roll_over(&set, &set.members[0])?;
     stream.insert(2..3)?;
