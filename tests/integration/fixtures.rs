@@ -11,14 +11,15 @@ use std::time::Duration;
 use anyhow::Result;
 use bson::{Document, doc};
 use mongodb::Collection;
+use mongodb::error::{Error, RETRYABLE_WRITE_ERROR};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::Value;
-use xtask::Wait;
 use xtask::daemon::{Optail, Run, parse_event, time_flag};
 use xtask::records::{Record, read_topic};
 use xtask::servers::{Broker, Cluster, ClusterPlan, Entrance, ReplicaSet, SetPlan};
 use xtask::workload::sharded;
+use xtask::{Wait, wait_until};
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -211,10 +212,31 @@ pub fn under_writes<T>(stream: &Stream, meanwhile: impl FnOnce() -> Result<T>) -
     let mut written = 0;
     let write = || {
         written += 5;
-        stream.insert(written - 5..written)
+        insert_through_elections(stream, written - 5..written)
     };
     let outcome = while_repeating(write, meanwhile)?;
     Ok((written, outcome))
+}
+
+/// The driver retries a write only once, and in an election both tries can reach a member that is no longer primary.
+fn insert_through_elections(stream: &Stream, ids: Range<i64>) -> Result<()> {
+    let is_retryable = |error: &anyhow::Error| {
+        error.downcast_ref::<Error>().is_some_and(|error| error.contains_label(RETRYABLE_WRITE_ERROR))
+    };
+    // A try that failed may still have inserted some, and an upsert leaves those as they are.
+    let upsert = |id| {
+        let update = stream.items.update_one(doc! { "_id": id }, doc! { "$setOnInsert": { "_id": id } });
+        anyhow::Ok(update.upsert(true).wait().map(drop)?)
+    };
+    match stream.insert(ids.clone()) {
+        Err(error) if is_retryable(&error) => {
+            wait_until("a primary to take the writes", || match ids.clone().try_for_each(upsert) {
+                Err(error) if is_retryable(&error) => Ok(false),
+                outcome => outcome.map(|()| true),
+            })
+        }
+        outcome => outcome,
+    }
 }
 
 pub fn while_repeating<T>(
