@@ -16,8 +16,8 @@ use tempfile::TempDir;
 use crate::wait_for;
 
 const TMPFS: &str = "/dev/shm";
-/// The tests need about half of this. A container's tmpfs often has only 64 MB.
-const TMPFS_BYTES_NEEDED: u64 = 6 << 30;
+/// This is well above what the tests need. A container's tmpfs often has only 64 MB.
+const TMPFS_BYTES_NEEDED: u64 = 4 << 30;
 
 static USES_TMPFS: OnceLock<bool> = OnceLock::new();
 
