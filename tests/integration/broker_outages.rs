@@ -35,7 +35,7 @@ fn through_a_frozen_broker_and_a_stop(documents: i64, step: i64) -> Result<()> {
 
     let mut run = run_to(&broker, step)?;
     broker.freeze()?;
-    run.wait_for_log("waiting for Kafka to confirm records")?;
+    run.wait_for("kafka-stalled", &[])?;
     run.kill()?;
     // What the frozen broker had yet to read dies with it.
     broker.kill();
@@ -70,12 +70,12 @@ fn the_checkpoint_stands_still_through_an_outage_and_nothing_floods_after_it() -
     let (written, ()) = under_writes(&stream, || {
         run.wait_until("some records", |_| Ok(end_offsets(&broker, &stream.topic())? > 100))?;
         broker.shut_down()?;
-        run.wait_for_log("waiting for Kafka to confirm records")?;
+        run.wait_for("kafka-stalled", &[])?;
         let (position, so_far) = (stream.optail.position()?, stream.items.count_documents(doc! {}).wait()?);
         run.wait_until("more writes", |_| Ok(stream.items.count_documents(doc! {}).wait()? > so_far + 1000))?;
         assert_eq!(stream.optail.position()?, position);
         broker.revive()?;
-        run.wait_for_log("Kafka confirms records again")
+        run.wait_for("kafka-recovered", &[])
     })?;
     run.stop()?;
 
@@ -83,7 +83,7 @@ fn the_checkpoint_stands_still_through_an_outage_and_nothing_floods_after_it() -
     broker.kill();
     stream.insert(written..written + 1)?;
     let mut run = stream.optail.spawn(&["--until", "now"])?;
-    run.wait_for_log("will keep trying")?;
+    run.wait_for("kafka-unreachable|kafka-request-failed", &["WARN"])?;
     broker.revive()?;
     run.exits_with(0)?;
     assert_eq!(record_ids(&read_topic(&broker, &stream.topic())?), numbers(0..written + 1));

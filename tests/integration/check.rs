@@ -8,15 +8,19 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bson::doc;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run};
+use xtask::messages::Messages;
 use xtask::records::{end_offsets, wait_for_records};
 use xtask::servers::{ClusterPlan, Port};
 
 use crate::fixtures::*;
 use crate::short_oplog::{roll_over, short_memory};
+
+/// The line that places the checkpoint between the oplog's newest and oldest entries.
+const AT_CHECKPOINT: [&str; 2] = ["checkpoint", "oldest"];
 
 /// What one check printed.
 pub struct Findings(pub String);
@@ -46,10 +50,33 @@ fn findings_of(mut run: Run, code: i32) -> Result<Findings> {
 }
 
 impl Findings {
-    /// Fails unless one line of this level has all these texts.
-    pub fn has(self, level: &str, texts: &[&str]) -> Result<Self> {
-        let matches = |line: &str| line.starts_with(level) && texts.iter().all(|text| line.contains(text));
-        ensure!(self.0.lines().any(matches), "expected {level} with {texts:?} in:\n{}", self.0);
+    /// Fails unless one `ok` line has all these facts. Those lines have no code.
+    pub fn confirms(self, facts: &[&str]) -> Result<Self> {
+        let is_found = Messages::parse(&self.0).at_level("ok").iter().any(|line| line.has(facts));
+        ensure!(is_found, "expected ok with {facts:?} in:\n{}", self.0);
+        Ok(self)
+    }
+
+    pub fn warns(self, code: &str, facts: &[&str]) -> Result<Self> {
+        self.has("warning", code, facts)
+    }
+
+    pub fn fails(self, code: &str, facts: &[&str]) -> Result<Self> {
+        self.has("failure", code, facts)
+    }
+
+    pub fn lacks(self, code: &str) -> Result<Self> {
+        ensure!(
+            Messages::parse(&self.0).matching(code, &[])?.is_empty(),
+            "did not expect {code} in:\n{}",
+            self.0
+        );
+        Ok(self)
+    }
+
+    fn has(self, level: &str, code: &str, facts: &[&str]) -> Result<Self> {
+        let lines = Messages::parse(&self.0).at_level(level);
+        lines.require(code, facts).with_context(|| format!("among the {level}s in:\n{}", self.0))?;
         Ok(self)
     }
 
@@ -78,27 +105,26 @@ fn a_sound_stream_passes_and_nothing_changes_before_beside_or_after_its_daemon()
 
     let (major, minor) = SET.series()?;
     check(optail, &[], 0)?
-        .has("ok", &[&SET.members[0].address(), "the primary", &format!("version {major}.{minor}.")])?
-        .has("ok", &["the oplog can be read"])?
-        .has("ok", &["watches 1 collection", &stream.namespace()])?
-        .has("ok", &["the Kafka broker", &BROKER.address()])?
-        .has("ok", &[&checkpoints, "can be created"])?
-        .has("ok", &["can start transactions"])?;
+        .confirms(&[&SET.members[0].address(), "primary", &format!(" {major}.{minor}.")])?
+        .confirms(&["oplog", "read"])?
+        .confirms(&["1 collection", &stream.namespace()])?
+        .confirms(&["Kafka", &BROKER.address()])?
+        .confirms(&[&checkpoints, "created"])?
+        .confirms(&["transactions", "--delivery exactly-once"])?;
     assert!(files_in(optail.home())?.is_empty());
     let is_its_own = |topic: &str| topic == checkpoints || topic.starts_with(&format!("{}.", stream.name));
     assert!(!BROKER.topics()?.iter().any(|(topic, _)| is_its_own(topic)));
 
     let run = optail.start(&[])?;
     wait_for_records(&BROKER, &stream.topic(), 1)?;
-    check(optail, &[], 0)?.has("ok", &["running daemon"])?.has("ok", &["the checkpoint stands"])?;
-    check(&optail.on_another_host()?, &[], 0)?.has("ok", &["the checkpoint stands"])?;
-    check(optail, &["--name", "another"], 1)?
-        .has("failure", &["another optail is using the state folder"])?;
+    check(optail, &[], 0)?.confirms(&["optail-state", "daemon"])?.confirms(&AT_CHECKPOINT)?;
+    check(&optail.on_another_host()?, &[], 0)?.confirms(&AT_CHECKPOINT)?;
+    check(optail, &["--name", "another"], 1)?.fails("state-directory-locked", &[])?;
     stream.insert(1..2)?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 2)?), [0, 1]);
     // A daemon that had been fenced would have started anew.
-    let log = run.stop()?.log()?;
-    assert_eq!(log.matches("INFO streaming ").count(), 1, "{log}");
+    let run = run.stop()?;
+    assert_eq!(run.count("stream-started", &[])?, 1, "{}", run.log()?);
 
     let state = || {
         anyhow::Ok((
@@ -108,7 +134,7 @@ fn a_sound_stream_passes_and_nothing_changes_before_beside_or_after_its_daemon()
         ))
     };
     let before = state()?;
-    check(optail, &[], 0)?.has("ok", &["the state folder", "holds a checkpoint"])?;
+    check(optail, &[], 0)?.confirms(&["optail-state", "a checkpoint"])?;
     assert!(state()? == before);
     Ok(())
 }
@@ -129,10 +155,10 @@ fn one_failure_does_not_hide_the_next() -> Result<()> {
         "retention=1",
     ];
     check(&optail, &flags, 1)?
-        .has("failure", &[r"cannot use the state folder a\nfile/state", "--state-dir"])?
-        .has("failure", &["cannot reach MongoDB at", &silent.address(), "host and port in --uri"])?
-        .has("ok", &["the Kafka broker"])?
-        .has("failure", &[r#"--topic-option "retention""#])?;
+        .fails("state-directory-unusable", &[r"a\nfile/state", "--state-dir"])?
+        .fails("mongodb-unreachable", &[&silent.address(), "--uri"])?
+        .confirms(&["Kafka", &BROKER.address()])?
+        .fails("topic-settings-rejected", &[r#"--topic-option "retention""#])?;
     Ok(())
 }
 
@@ -144,7 +170,7 @@ fn a_pattern_that_matches_nothing_gets_a_warning_and_a_suggestion() -> Result<()
     SET.command(&database, doc! { "create": "summary", "viewOn": "orders" })?;
     let [orders, typo, view, absent] =
         ["orders", "ordres", "summary", "absent"].map(|it| format!("{database}.{it}"));
-    let (shouted, suggestion) = (database.to_uppercase(), format!("did you mean {orders:?}?"));
+    let (shouted, suggestion) = (database.to_uppercase(), format!("{orders:?}"));
 
     let flags = [
         "--include",
@@ -159,16 +185,16 @@ fn a_pattern_that_matches_nothing_gets_a_warning_and_a_suggestion() -> Result<()
         "other",
     ];
     check(&stream.optail, &flags, 0)?
-        .has("warning", &["--include", &typo, "matches no collection", &suggestion])?
-        .has("warning", &[&shouted, &format!("did you mean \"{database}.*\"?")])?
-        .has("warning", &[&view, "only views"])?
-        .has("warning", &["--exclude", &absent])?
-        .has("warning", &["--exclude \"other.*\" matches nothing that is included"])?
-        .has("warning", &["would publish nothing"])?;
-    stream.optail.catch_up(&["--include", &typo])?.says(&["matches no collection", &suggestion])?;
+        .warns("pattern-unmatched", &["--include", &typo, &suggestion])?
+        .warns("pattern-unmatched", &[&shouted, &format!("\"{database}.*\"")])?
+        .warns("pattern-unpublishable", &[&view])?
+        .warns("pattern-unmatched", &["--exclude", &absent])?
+        .warns("pattern-unmatched", &["--exclude", r#""other.*""#])?
+        .warns("nothing-watched", &[])?;
+    stream.optail.catch_up(&["--include", &typo])?.reports("pattern-unmatched", &[&typo, &suggestion])?;
 
     assert_eq!(check(&stream.optail, &["--include", &orders], 0)?.count("warning"), 0);
-    assert!(!stream.optail.catch_up(&["--include", &orders])?.log()?.contains("matches no collection"));
+    stream.optail.catch_up(&["--include", &orders])?.never_reported("pattern-unmatched")?;
     Ok(())
 }
 
@@ -180,16 +206,16 @@ fn pre_images_are_checked_where_the_settings_need_them() -> Result<()> {
     let (optail, items) = (&stream.optail, stream.namespace());
 
     check(optail, &["--before"], 1)?
-        .has("failure", &["no pre-images are kept", &items, "changeStreamPreAndPostImages"])?
-        .has("ok", &["pre-images are kept", ".kept"])?;
+        .fails("pre-images-disabled", &[&items, "changeStreamPreAndPostImages"])?
+        .confirms(&["pre-images", ".kept"])?;
     check(optail, &["--full-document", "exact", "--on-missing-image", "omit"], 0)?
-        .has("warning", &["no pre-images"])?;
+        .warns("pre-images-disabled", &[])?;
     check(optail, &["--before", "--exclude", &items], 0)?;
 
     let by_field =
         stream.to(&BROKER).with_settings("[[rule]]\ncollection = 'DB'\npartition-by = 'owner'")?.optail;
-    check(&by_field, &[], 2)?.has("failure", &[&items, "cannot be partitioned by"])?;
-    by_field.spawn(&[])?.exits_with(2)?.says(&["cannot be partitioned by"])?;
+    check(&by_field, &[], 2)?.fails("pre-images-disabled", &[&items, "owner"])?;
+    by_field.spawn(&[])?.fails_with(2, "pre-images-disabled", &[&items, "owner"])?;
     Ok(())
 }
 
@@ -200,28 +226,30 @@ fn topics_are_held_against_the_settings() -> Result<()> {
     let (optail, topic, checkpoints) = (&stream.optail, stream.topic(), stream.checkpoint_topic());
 
     check(optail, &["--topic-option", "max.message.bytes=5000"], 0)?
-        .has("warning", &[&topic, "can be created", "5000 bytes"])?;
+        .warns("record-limit-low", &[&topic, "created", "5000 bytes"])?;
     check(optail, &["--topic-option", "max.message.bytes=20000000"], 0)?
-        .has("ok", &[&topic, "20000000 bytes"])?;
-    check(optail, &["--replication-factor", "3"], 1)?.has("failure", &[&topic, "--replication-factor"])?;
+        .confirms(&[&topic, "20000000 bytes"])?;
+    check(optail, &["--replication-factor", "3"], 1)?
+        .fails("topic-settings-rejected", &[&topic, "--replication-factor"])?;
     check(optail, &["--topic-option", "retention.ms=soon", "--topic-option", "flush.ms=9"], 1)?
-        .has("failure", &[&topic, r#"--topic-option "retention.ms""#])?;
+        .fails("topic-settings-rejected", &[&topic, r#"--topic-option "retention.ms""#])?;
     check(optail, &["--create-topics", "false"], 1)?
-        .has("failure", &[&checkpoints, "does not exist"])?
-        .has("failure", &[&topic, "does not exist"])?;
-    check(optail, &["--kafka-option", "lingr.ms=1"], 2)?.has("failure", &["lingr.ms"])?;
+        .fails("topic-missing", &[&checkpoints])?
+        .fails("topic-missing", &[&topic])?;
+    check(optail, &["--kafka-option", "lingr.ms=1"], 2)?.fails("kafka-option-invalid", &["lingr.ms"])?;
     check(optail, &["--delivery", "exactly-once", "--kafka-option", "transaction.timeout.ms=3600000"], 1)?
-        .has("failure", &["cannot start transactions", "transaction.max.timeout.ms"])?;
+        .fails("kafka-request-rejected", &["transaction.max.timeout.ms"])?;
 
     BROKER.create_topic(&topic, 1)?;
     BROKER.set_topic_option(&topic, "max.message.bytes", "7000")?;
-    check(optail, &[], 0)?.has("warning", &[&topic, "can be used", "7000 bytes", "--dead-letter-topic"])?;
+    check(optail, &[], 0)?
+        .warns("record-limit-low", &[&topic, "used", "7000 bytes", "--dead-letter-topic"])?;
     BROKER.set_topic_option(&topic, "cleanup.policy", "compact")?;
     check(optail, &["--full-document", "lookup"], 0)?;
     BROKER.create_topic(&checkpoints, 1)?;
     check(optail, &[], 1)?
-        .has("failure", &[&checkpoints, "cleanup.policy=compact"])?
-        .has("failure", &[&topic, "is compacted", "--full-document"])?;
+        .fails("topic-not-compacted", &[&checkpoints, "cleanup.policy=compact"])?
+        .fails("topic-compacted", &[&topic, "--full-document"])?;
     Ok(())
 }
 
@@ -232,22 +260,20 @@ fn the_start_is_held_against_the_oplog() -> Result<()> {
     let optail = &stream.optail;
     let mistyped = format!("{:08x}7fffffff-00000000-00000000", set.mark()?.time);
     assert_eq!(
-        check(optail, &["--from", &mistyped], 2)?
-            .has("failure", &["--from names an event"])?
-            .count("failure"),
+        check(optail, &["--from", &mistyped], 2)?.fails("start-not-found", &["--from"])?.count("failure"),
         1
     );
-    check(optail, &["--follow", "secondary"], 1)?.has("failure", &["no secondary answers"])?;
+    check(optail, &["--follow", "secondary"], 1)?.fails("no-eligible-member", &["--follow secondary"])?;
     optail.catch_up(&[])?;
-    check(optail, &[], 0)?.has("ok", &["the checkpoint stands"])?;
-    check(optail, &["--uri", &SET.uri()], 3)?.has("failure", &["belongs to another deployment"])?;
+    check(optail, &[], 0)?.confirms(&AT_CHECKPOINT)?;
+    check(optail, &["--uri", &SET.uri()], 3)?.fails("deployment-mismatch", &[])?;
 
     roll_over(&set, &set.members[0])?;
     check(optail, &[], 3)?
-        .has("warning", &["the oplog can be read, and holds", "replSetResizeOplog"])?
-        .has("failure", &["history is lost", "--on-history-lost snapshot"])?;
-    check(&optail.on_another_host()?, &[], 3)?.has("failure", &["history is lost"])?;
-    check(optail, &["--on-history-lost", "skip"], 0)?.has("warning", &["history is lost"])?;
+        .warns("oplog-window-short", &["replSetResizeOplog"])?
+        .fails("history-lost", &["--on-history-lost snapshot"])?;
+    check(&optail.on_another_host()?, &[], 3)?.fails("history-lost", &[])?;
+    check(optail, &["--on-history-lost", "skip"], 0)?.warns("history-lost", &[])?;
     Ok(())
 }
 
@@ -255,17 +281,17 @@ fn the_start_is_held_against_the_oplog() -> Result<()> {
 fn each_shard_is_checked() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?;
     stream.insert(0..1)?;
-    check(&stream.optail, &["--from", "snapshot"], 0)?
-        .has("ok", &["a snapshot can list and read its 1 collection"])?;
+    check(&stream.optail, &["--from", "snapshot"], 0)?.confirms(&["snapshot", "1 collection"])?;
     stream.optail.catch_up(&[])?;
 
-    let mut findings =
-        check(&stream.optail, &[], 0)?.has("ok", &["the mongos at", &CLUSTER.router.address()])?;
-    let places = [r#"shard "s0": "#, r#"shard "s1": "#, "the config server: "];
+    let mut findings = check(&stream.optail, &[], 0)?.confirms(&["mongos", &CLUSTER.router.address()])?;
+    let places = [r#""s0""#, r#""s1""#, "config server"];
     for (place, set) in places.into_iter().zip(CLUSTER.shards.iter().chain([&CLUSTER.config])) {
-        findings = findings
-            .has("ok", &[place, &set.members[0].address(), "version"])?
-            .has("ok", &[place, "the checkpoint stands"])?;
+        findings = findings.confirms(&[place, &set.members[0].address(), "version"])?.confirms(&[
+            place,
+            AT_CHECKPOINT[0],
+            AT_CHECKPOINT[1],
+        ])?;
     }
     Ok(())
 }
@@ -294,8 +320,8 @@ fn idle_shards_are_not_nudged_and_one_that_is_down_hides_no_other() -> Result<()
     cluster.shards[0].members[0].kill();
     let uri = format!("mongodb://{}/?serverSelectionTimeoutMS=1000", cluster.router.address());
     check(&optail()?, &["--uri", &uri], 1)?
-        .has("failure", &[r#"shard "s0": cannot reach MongoDB"#, "must be reachable from here"])?
-        .has("ok", &[r#"shard "s1": the oplog can be read"#])?;
+        .fails("mongodb-unreachable", &[r#""s0""#, &cluster.shards[0].members[0].address(), "reachable"])?
+        .confirms(&[r#""s1""#, "oplog", "read"])?;
     Ok(())
 }
 
@@ -303,9 +329,9 @@ fn idle_shards_are_not_nudged_and_one_that_is_down_hides_no_other() -> Result<()
 fn an_http_address_in_use_fails_unless_the_streams_own_daemon_has_it() -> Result<()> {
     let (stream, port) = (Stream::new()?, Port::reserve()?);
     let optail = stream.optail.with(&["--http", &port.address()]);
-    check(&optail, &[], 0)?.has("ok", &["--http can listen"])?;
+    check(&optail, &[], 0)?.confirms(&["--http", &port.address()])?;
     let _daemon = optail.start(&[])?;
     check(&optail, &[], 0)?;
-    check(&optail.on_another_host()?, &[], 1)?.has("failure", &["a port that is free"])?;
+    check(&optail.on_another_host()?, &[], 1)?.fails("http-listen-failed", &[&port.address()])?;
     Ok(())
 }

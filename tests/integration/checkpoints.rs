@@ -48,7 +48,7 @@ fn until_is_inclusive_and_the_next_run_goes_on_from_there() -> Result<()> {
 
     let first = stream.optail.spawn(&["--until", &time_flag(until)])?.exits_with(0)?;
     assert_eq!(ids(&first.events()?), [0, 1, 2]);
-    let second = stream.optail.catch_up(&[])?.says(&["--from is ignored because there is a checkpoint"])?;
+    let second = stream.optail.catch_up(&[])?.reports("from-ignored", &["--from"])?;
     assert_eq!(ids(&second.events()?), [3, 4]);
     Ok(())
 }
@@ -94,7 +94,7 @@ fn a_state_folder_has_one_daemon() -> Result<()> {
     let stream = Stream::new()?;
     let mut first = stream.optail.start(&[])?;
     for second in [stream.optail.spawn(&[])?, stream.optail.checkpoint(&["reset"])?] {
-        second.exits_with(1)?.says(&["another optail is using the state folder"])?;
+        second.fails_with(1, "state-directory-locked", &[])?;
     }
     stream.insert(0..1)?;
     assert_eq!(ids(&first.wait_for_events(1)?), [0]);
@@ -109,7 +109,7 @@ fn a_checkpoint_of_another_set_is_refused_until_it_is_moved() -> Result<()> {
     let other = SetPlan::of(1).start()?;
     let optail = stream.optail.with(&["--uri", &other.uri()]);
 
-    optail.spawn(&[])?.exits_with(3)?.says(&["belongs to another deployment", "checkpoint set"])?;
+    optail.spawn(&[])?.fails_with(3, "deployment-mismatch", &["checkpoint set"])?;
     optail.checkpoint(&["set", "earliest"])?.exits_with(0)?;
     other.collection(&stream.name, "items").insert_one(doc! { "_id": 9 }).wait()?;
     assert_eq!(ids(&optail.catch_up(&[])?.events()?), [9]);

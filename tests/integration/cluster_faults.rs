@@ -72,8 +72,8 @@ fn a_shard_that_is_down_holds_back_what_followed_its_chunk_to_another() -> Resul
     set(2)?;
     cluster.shards[0].members[0].kill();
     run.thaw()?;
-    run.wait_for_log(r#"shard "s0" holds up the stream"#)?;
-    run.wait_for_log(r#"shard "s0": cannot reach MongoDB"#)?;
+    run.wait_for("shard-stalled", &[r#""s0""#])?;
+    run.wait_for("mongodb-unreachable", &[r#""s0""#])?;
     assert!(!operations(&run.events()?).contains(&"update"));
 
     cluster.shards[0].members[0].revive()?;
@@ -146,7 +146,11 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
     cluster.remove_shard("s1")?;
     insert(&stream, 1, 1)?;
 
-    let run = stream.optail.catch_up(&[])?.says(&[r#""s2" was added"#, r#""s1" was removed"#])?;
+    let run = stream
+        .optail
+        .catch_up(&[])?
+        .reports("shard-added", &[r#""s2""#])?
+        .reports("shard-removed", &[r#""s1""#])?;
     assert_eq!(ids(&run.events()?), [0, 1]);
     let shown = shown_checkpoint(&stream.optail)?;
     assert_eq!(
@@ -155,10 +159,7 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
     );
 
     let new = || stream.optail.on_another_host();
-    new()?
-        .spawn(&["--from", &start])?
-        .exits_with(3)?
-        .says(&["history is lost: a shard that was removed at"])?;
+    new()?.spawn(&["--from", &start])?.fails_with(3, "history-lost", &["removed"])?;
     assert_eq!(ids(&new()?.catch_up(&["--from", "earliest"])?.events()?), [1]);
 
     cluster.shards[1].members[0].kill();
@@ -166,11 +167,8 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [2], "a retired shard is not missed");
     let [stopped, skipped] =
         [unlucky.spawn(&[])?, skipping.spawn(&["--on-history-lost", "skip", "--until", "now"])?];
-    assert_eq!(
-        stopped.exits_with(3)?.says(&[r#"history is lost: shard "s1" has left the cluster"#])?.output()?,
-        ""
-    );
-    assert_eq!(ids(&skipped.exits_with(0)?.says(&["gaps skipped: 1"])?.events()?), [1, 2]);
+    assert_eq!(stopped.fails_with(3, "history-lost", &[r#""s1""#])?.output()?, "");
+    assert_eq!(ids(&skipped.exits_with(0)?.reports("stopped", &["gaps skipped: 1"])?.events()?), [1, 2]);
     let copied = unlucky.catch_up(&["--on-history-lost", "snapshot"])?.events()?;
     assert_eq!(distinct(ids(&copies(&copied))), [0, 1, 2]);
     Ok(())
@@ -192,7 +190,7 @@ fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<(
     insert(&stream, 1, 1)?;
     roll_over(&cluster.shards[1], &cluster.shards[1].members[0])?;
 
-    stream.optail.spawn(&[])?.exits_with(3)?.says(&["history is lost", r#"on shard "s1""#])?;
+    stream.optail.spawn(&[])?.fails_with(3, "history-lost", &[r#""s1""#])?;
     assert_eq!(ids(&stream.optail.catch_up(&["--on-history-lost", "skip"])?.events()?), [0]);
     assert_eq!(
         distinct(ids(&copies(&copying.catch_up(&["--on-history-lost", "snapshot"])?.events()?))),
@@ -200,9 +198,9 @@ fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<(
     );
 
     // In a pool, only that shard is copied again.
-    pool.outsider()?.spawn(&[])?.exits_with(3)?.says(&["history is lost", r#"on shard "s1""#])?;
+    pool.outsider()?.spawn(&[])?.fails_with(3, "history-lost", &[r#""s1""#])?;
     let daemon = pool.add(&["--on-history-lost", "snapshot"])?;
-    pool.run(daemon)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    pool.run(daemon)?.wait_for("snapshot-complete", &[])?;
     pool.wait_until_past(cluster.mark()?)?;
     let events = topic_events(&stream.topic())?;
     assert_eq!((events.len(), ids(&copies(&events))), (2, vec![1]));
@@ -216,7 +214,7 @@ fn a_checkpoint_belongs_to_its_cluster_and_can_be_moved_there() -> Result<()> {
     (0..4).try_for_each(|id| insert(&stream, id, id % 2 - 1))?;
     let events = stream.optail.catch_up(&[])?.events()?;
     for other in [SET.uri(), CLUSTER.config.uri(), CLUSTER.shards[0].uri()] {
-        stream.optail.spawn(&["--uri", &other])?.exits_with(3)?.says(&["belongs to another deployment"])?;
+        stream.optail.spawn(&["--uri", &other])?.fails_with(3, "deployment-mismatch", &[])?;
     }
     stream.optail.checkpoint(&["set", events[1]["_id"].as_str().context("no id")?])?.exits_with(0)?;
     assert_eq!(stream.optail.catch_up(&[])?.events()?, events[2..]);

@@ -48,10 +48,10 @@ fn copied_whole_on(version: &'static str) -> Result<()> {
     let mut pool =
         Pool::new(&stream.optail.clone().with(&["--kafka", &BROKER.address()]), &cluster.uri(), "shards");
     let member = pool.add(&[])?;
-    lone.wait_for_log(SNAPSHOT_COMPLETE)?;
-    pool.run(member)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    lone.wait_for("snapshot-complete", &[])?;
+    pool.run(member)?.wait_for("snapshot-complete", &[])?;
 
-    rename_slowly(&cluster, &stream, || pool.run(member)?.wait_for_log("has yet to finish the rename"))?;
+    rename_slowly(&cluster, &stream, || pool.run(member)?.wait_for("collection-changed", &["rename"]))?;
     let renamed = stream.topic().replace("items", "renamed");
     pool.wait_for("the copy", |_| {
         Ok((distinct(ids(&copies(&topic_events(&renamed)?))) == numbers(0..10)).then_some(()))

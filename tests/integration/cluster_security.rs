@@ -75,20 +75,25 @@ fn the_documented_roles_are_enough_and_each_that_is_missing_is_named() -> Result
         .with_variable("OPTAIL_PASSWORD", PASSWORD)
         .with_variable("OPTAIL_USERNAME", "optail");
 
-    base.spawn(&["--username", "app"])?.exits_with(1)?.says(&["getShardMap", "clusterMonitor"])?;
-    let refused = base.spawn(&[])?.exits_with(1)?.says(&[
-        r#"shard "s"#,
-        "refused the credentials",
-        "--shard-username",
-    ])?;
+    base.spawn(&["--username", "app"])?.fails_with(
+        1,
+        "mongodb-unauthorized",
+        &["getShardMap", "clusterMonitor"],
+    )?;
+    let refused =
+        base.spawn(&[])?.fails_with(1, "mongodb-auth-failed", &[r#"shard "s"#, "--shard-username"])?;
     assert_eq!(refused.output()?, "");
-    base.spawn(&["--shard-username", "optail"])?.exits_with(2)?.says(&["OPTAIL_SHARD_PASSWORD"])?;
+    base.spawn(&["--shard-username", "optail"])?.fails_with(
+        2,
+        "credentials-incomplete",
+        &["OPTAIL_SHARD_PASSWORD"],
+    )?;
 
     let optail = base
         .with_variable("OPTAIL_SHARD_USERNAME", "optail")
         .with_variable("OPTAIL_SHARD_PASSWORD", "shard secret");
     let mut run = optail.start(&["--before", "--full-document", "lookup"])?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
     orders.update_one(doc! { "_id": 0, "k": -1 }, doc! { "$set": { "v": 1 } }).wait()?;
     let update = run.wait_for_events(3)?.remove(2);
     assert!(update["fullDocument"]["v"] == 1 && update["fullDocumentBeforeChange"]["k"] == -1, "{update}");
@@ -98,7 +103,7 @@ fn the_documented_roles_are_enough_and_each_that_is_missing_is_named() -> Result
     assert!(["sesame", "secret", "was not brought to"].iter().all(|text| !log.contains(text)), "{log}");
 
     let direct = optail.on_another_host()?.with(&["--snapshot-scan", "natural"]);
-    direct.spawn(&[])?.exits_with(1)?.says(&[r#"shard "s"#, "directShardOperations"])?;
+    direct.spawn(&[])?.fails_with(1, "mongodb-unauthorized", &[r#"shard "s"#, "directShardOperations"])?;
     assert_eq!(distinct(ids(&direct.catch_up(&["--shard-username", "scanner"])?.events()?)), [0, 1]);
     Ok(())
 }

@@ -14,8 +14,9 @@ use xtask::workload::{Writers, sharded};
 use crate::fixtures::*;
 use crate::replica::Replica;
 
-const BY_KEY: &str = "by ranges of its shard key";
-const DIRECTLY: &str = "in natural order from each of its shards";
+/// The words that tell the two ways to scan apart in the log.
+const BY_KEY: &[&str] = &["shard key"];
+const DIRECTLY: &[&str] = &["natural", "shards"];
 
 /// Its documents stay behind as orphans. It goes to `s2`, where no orphan can have the `_id` of one.
 fn move_half_a_chunk(cluster: &Cluster, stream: &Stream, from: &str) -> Result<()> {
@@ -33,7 +34,7 @@ fn move_half_a_chunk(cluster: &Cluster, stream: &Stream, from: &str) -> Result<(
     cluster.admin(doc! { "moveChunk": stream.namespace(), "bounds": bounds()?, "to": "s2" }).map(drop)
 }
 
-fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announcement: &str) -> Result<()> {
+fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, method: &[&str]) -> Result<()> {
     let stream = Stream::of_accounts(cluster, key, 4000)?.with_snapshot();
     let stream = stream.with(&["--snapshot-scan", scan, "--snapshot-rate", "1500"]);
     move_half_a_chunk(cluster, &stream, "s0")?;
@@ -46,7 +47,7 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announc
     let (mut run, mut events) = (stream.optail.start(&[])?, Vec::new());
     let (plain, in_transactions) = sharded::WRITES.split_at(1);
     let writers = Writers::start(&stream.items, plain, seed()?);
-    run.wait_for_log(announcement)?;
+    run.wait_for("snapshot-collection-started", method)?;
     for (from, round) in ["s1", "s0", "s1"].into_iter().zip(1..) {
         // They pause for each move, which they could otherwise hold up for minutes.
         let transactions = Writers::start(&stream.items, in_transactions, seed()? + round);
@@ -57,11 +58,11 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, announc
         run = stream.optail.start(&[])?;
     }
     let transactions = Writers::start(&stream.items, in_transactions, seed()?);
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
     drop((writers, transactions));
     events.extend(run.kill()?.events()?);
     events.extend(stream.optail.catch_up(&[])?.events()?);
-    replica.check(&events, &stream.items).with_context(|| format!("copied {announcement}"))
+    replica.check(&events, &stream.items).with_context(|| format!("copied {method:?}"))
 }
 
 fn exact_on(version: &'static str) -> Result<()> {
@@ -175,7 +176,7 @@ fn a_document_whose_key_is_moved_behind_the_scan_is_copied_and_a_growing_end_is_
     stream.items.replace_one(doc! { "_id": 291, "k": 291 }, doc! { "k": -2 }).wait()?;
     stream.items.insert_many((1000..1300).map(|id| doc! { "_id": id, "k": id })).wait()?;
     run.thaw()?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
     assert_eq!(distinct(ids(&copies(&run.stop()?.events()?))), numbers(0..300));
     Ok(())
 }
@@ -198,8 +199,11 @@ fn a_copy_starts_again_when_its_collection_is_sharded_or_resharded() -> Result<(
         run.stop()?;
         cluster.admin(command)?;
     }
-    let events =
-        stream.optail.catch_up(&[])?.says(&["is sharded anew, so its copy starts again"])?.events()?;
+    let events = stream
+        .optail
+        .catch_up(&[])?
+        .reports("snapshot-restarted", &[&stream.namespace(), "sharded"])?
+        .events()?;
     let documents: Vec<_> = stream.items.find(doc! {}).wait()?.try_collect().wait()?;
     let keys = documents
         .iter()
@@ -228,7 +232,7 @@ fn a_key_that_rises_during_the_plan_or_a_primary_that_moves_loses_no_document() 
     stream.items.update_one(doc! { "_id": 3, "k": 3 }, doc! { "$set": { "k": 99 } }).wait()?;
     run.wait_for_events(1)?;
     pause_plans("off")?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
     assert_eq!(distinct(ids(&copies(&run.stop()?.events()?))), numbers(0..10));
 
     let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
@@ -283,12 +287,11 @@ fn a_natural_scan_goes_on_after_an_outage_of_the_config_server() -> Result<()> {
     cluster.config.members[0].kill();
     let killed = Instant::now();
     run.wait_until("two reads to fail, and the outage to end", |run| {
-        Ok(killed.elapsed() > OUTAGE && run.log()?.matches("will be tried again").count() >= 2)
+        Ok(killed.elapsed() > OUTAGE && failed_reads(run, &stream, "")? >= 2)
     })?;
     cluster.config.members[0].revive()?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
-    let run = run.stop()?;
-    assert!(!run.log()?.contains("copying it again"), "{}", run.log()?);
+    run.wait_for("snapshot-complete", &[])?;
+    let run = run.stop()?.never_reported("snapshot-restarted")?;
     assert_eq!(ids(&run.events()?), numbers(0..1000));
     Ok(())
 }

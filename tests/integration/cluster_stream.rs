@@ -47,7 +47,7 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     );
     victim = victim.kill_after_more_events()?;
     cluster.add_shard()?;
-    victim.run.wait_for_log(r#"shard "s2" was added"#)?;
+    victim.run.wait_for("shard-added", &[r#""s2""#])?;
     victim = victim.kill_after_more_events()?.kill_after_more_events()?;
     drop(mover);
     let chunks = [
@@ -67,7 +67,7 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     drop(writers);
     let mut expected = change_stream(cluster, from, doc! {})?;
     cluster.remove_shard("s0")?;
-    victim.run.wait_for_log(r#"shard "s0" was removed"#)?;
+    victim.run.wait_for("shard-removed", &[r#""s0""#])?;
     let from = cluster.mark()?;
     let writers = Writers::start(&stream.items, &jobs, seed()? + 1);
     victim = victim.kill_after_more_events()?;
@@ -187,7 +187,7 @@ fn same_events_on_8_3() -> Result<()> {
 #[test]
 fn a_cluster_older_than_6_0_is_refused() -> Result<()> {
     let cluster = ClusterPlan { version: MONGODB_VERSIONS[0], ..ClusterPlan::of(0) }.start()?;
-    optail()?.spawn(&["--uri", &cluster.uri()])?.exits_with(1)?.says(&["older than MongoDB 6.0"]).map(drop)
+    optail()?.spawn(&["--uri", &cluster.uri()])?.fails_with(1, "mongodb-unsupported", &["6.0"]).map(drop)
 }
 
 #[test]
@@ -247,7 +247,10 @@ fn namesakes_on_two_shards_are_told_apart_by_their_document_keys() -> Result<()>
         BTreeSet::from_iter(records.iter().filter_map(|it| Some(it.event().ok()?["_id"].to_string()))).len(),
         4
     );
-    optail.spawn(&["--format", "debezium"])?.exits_with(2)?.says(&["--key document-key"]).map(drop)
+    optail
+        .spawn(&["--format", "debezium"])?
+        .fails_with(2, "settings-conflict", &["--key document-key"])
+        .map(drop)
 }
 
 #[test]

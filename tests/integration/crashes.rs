@@ -165,5 +165,7 @@ fn openssl_is_not_torn_down_at_exit() -> Result<()> {
     std::fs::write(optail.home().join("witness.c"), WITNESS)?;
     let compile = ["-shared", "-fPIC", "witness.c", "-lcrypto", "-o", "witness.so"];
     run_tool(Command::new("cc").args(compile).current_dir(optail.home()))?;
-    optail.with_variable("LD_PRELOAD", "./witness.so").catch_up(&[])?.says(&["OpenSSL is whole"]).map(drop)
+    let log = optail.with_variable("LD_PRELOAD", "./witness.so").catch_up(&[])?.log()?;
+    assert!(log.contains("OpenSSL is whole"), "{log}");
+    Ok(())
 }

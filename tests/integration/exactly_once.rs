@@ -37,7 +37,7 @@ fn an_older_daemon_that_wakes_up_is_fenced() -> Result<()> {
         older.freeze()?;
         let newer = stream.optail.on_another_host()?.start(&[])?;
         older.thaw()?;
-        older.exits_with(1)?.says(&["fenced: a newer optail has taken over"])?;
+        older.fails_with(1, "stream-taken-over", &[])?;
         Ok(newer)
     })?;
     wait_for_records(&BROKER, &stream.topic(), usize::try_from(written)?)?;
@@ -74,7 +74,7 @@ fn a_switch_to_at_least_once_ends_the_open_transaction_and_fences_its_daemon() -
 
     stream.optail.on_another_host()?.catch_up(&[])?;
     older.thaw()?;
-    older.exits_with(1)?.says(&["fenced"])?;
+    older.fails_with(1, "stream-taken-over", &[])?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..50_000));
     Ok(())
 }
@@ -85,10 +85,11 @@ fn another_deployment_under_the_same_name_is_refused_and_fences_nobody() -> Resu
     let rightful = stream.optail.start(&[])?;
     let other = SetPlan::of(1).start()?;
     let intruder = stream.optail.on_another_host()?.spawn(&["--uri", &other.uri()])?;
-    intruder.exits_with(3)?.says(&["belongs to another deployment"])?;
+    intruder.fails_with(3, "deployment-mismatch", &[])?;
 
     stream.insert(0..3)?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 3)?), [0, 1, 2]);
-    assert!(!rightful.stop()?.log()?.contains("will keep trying"));
+    // A daemon that had been fenced would have started anew.
+    assert_eq!(rightful.stop()?.never_reported("producer-fenced")?.count("stream-started", &[])?, 1);
     Ok(())
 }

@@ -32,8 +32,6 @@ pub static CLUSTER: LazyLock<Cluster> =
 /// For tests that do it no harm.
 pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start().expect("the shared broker starts"));
 
-pub const SNAPSHOT_COMPLETE: &str = "the snapshot is complete";
-
 pub fn seed() -> Result<u64> {
     std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
 }
@@ -49,6 +47,12 @@ pub fn optail() -> Result<Optail> {
 
 pub fn status(optail: &Optail) -> Result<Value> {
     Ok(serde_json::from_str(&optail.status(&["--json"])?.exits_with(0)?.output()?)?)
+}
+
+/// Whether the `problems` or `warnings` of a status have one of this kind, with this fact in its message.
+pub fn has_problem(list: &Value, kind: &str, fact: &str) -> bool {
+    let has_fact = |problem: &Value| problem["message"].as_str().is_some_and(|it| it.contains(fact));
+    list.as_array().into_iter().flatten().any(|problem| problem["kind"] == kind && has_fact(problem))
 }
 
 pub fn shown_checkpoint(optail: &Optail) -> Result<Value> {
@@ -174,6 +178,16 @@ pub fn copies(events: &[Value]) -> Vec<Value> {
 
 pub fn copied_so_far(run: &Run) -> Result<usize> {
     Ok(run.output()?.matches(r#""snapshot":true"#).count())
+}
+
+/// How many reads for a snapshot of [`Stream::items`] have failed with this cause. Each is a debug line, which has no code.
+pub fn failed_reads(run: &Run, stream: &Stream, cause: &str) -> Result<usize> {
+    Ok(run
+        .messages()?
+        .at_level("DEBUG")
+        .iter()
+        .filter(|line| line.has(&[&stream.namespace(), cause]))
+        .count())
 }
 
 pub fn operations(events: &[Value]) -> Vec<&str> {

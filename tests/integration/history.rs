@@ -24,14 +24,16 @@ fn a_checkpoint_that_fell_off_the_oplog_stops_the_stream_or_is_skipped_by_choice
     roll_over(&set, &set.members[0])?;
     stream.insert(2..3)?;
 
-    let from = format!("history is lost: the stream needs the oplog from {needed}:");
-    let advice = [from.as_str(), "its oldest entry is", "--on-history-lost skip", "checkpoint set"];
-    assert!(stream.optail.spawn(&[])?.exits_with(3)?.says(&advice)?.events()?.is_empty());
+    let facts = [&format!(" {needed}:"), "oldest", "--on-history-lost skip", "checkpoint set"];
+    assert!(stream.optail.spawn(&[])?.fails_with(3, "history-lost", &facts)?.events()?.is_empty());
     assert_eq!(stream.optail.position()?, position);
-    stream.optail.on_another_host()?.spawn(&[])?.exits_with(3)?.says(&["history is lost"])?;
+    stream.optail.on_another_host()?.spawn(&[])?.fails_with(3, "history-lost", &[])?;
 
     let skipped = stream.optail.catch_up(&["--on-history-lost", "skip"])?;
-    assert_eq!(ids(&skipped.says(&["history is lost: skipping", "gaps skipped: "])?.events()?), [2]);
+    assert_eq!(
+        ids(&skipped.reports("gap-skipped", &[])?.reports("stopped", &["gaps skipped: "])?.events()?),
+        [2]
+    );
     Ok(())
 }
 
@@ -46,7 +48,12 @@ fn lost_history_can_be_made_good_by_a_snapshot_between_markers() -> Result<()> {
     roll_over(&set, &set.members[0])?;
 
     let flags = ["--on-history-lost", "snapshot", "--snapshot-markers"];
-    let events = stream.optail.catch_up(&flags)?.says(&["history is lost", SNAPSHOT_COMPLETE])?.events()?;
+    let events = stream
+        .optail
+        .catch_up(&flags)?
+        .reports("gap-skipped", &[])?
+        .reports("snapshot-complete", &[])?
+        .events()?;
     assert_eq!(operations(&events), ["snapshotBegin", "insert", "insert", "insert", "snapshotEnd"]);
     assert_eq!(ids(&copies(&events)), [0, 2, 3]);
     stream.insert(4..5)?;
@@ -68,7 +75,7 @@ fn a_gap_that_opens_while_the_output_is_blocked_stops_the_stream() -> Result<()>
     stream.insert(150..151)?;
 
     events.extend(read_events(&mut output, 150)?);
-    run.exits_with(3)?.says(&["history is lost"])?;
+    run.fails_with(3, "history-lost", &[])?;
     assert_eq!(ids(&events), numbers(0..i64::try_from(events.len())?));
     Ok(())
 }
@@ -87,7 +94,7 @@ fn history_is_lost_only_when_no_member_has_it() -> Result<()> {
 
     set.members[2].shut_down()?;
     let mut run = stream.optail.spawn(&["--until", &until])?;
-    run.wait_for_log("no member that answers has the oplog from")?;
+    run.wait_for("oplog-unavailable", &[&set.members[2].address()])?;
     set.members[2].revive()?;
     assert_eq!(ids(&run.exits_with(0)?.events()?), numbers(0..10));
     Ok(())

@@ -49,6 +49,22 @@ impl Http {
         })
     }
 
+    /// Waits until the status has a problem of this kind with this fact, and `/readyz` fails with the fact too.
+    pub fn wait_for_problem(&self, run: &mut Run, kind: &str, fact: &str) -> Result<()> {
+        run.wait_until(&format!("a problem of the kind {kind} with {fact:?}"), |_| {
+            let (status, reasons) = self.get("/readyz")?;
+            Ok(status == 503
+                && reasons.contains(fact)
+                && has_problem(&self.status()?["problems"], kind, fact))
+        })
+    }
+
+    /// It is null until the daemon has taken its first sample.
+    fn status(&self) -> Result<Value> {
+        let (status, body) = self.get("/status")?;
+        Ok(if status == 200 { serde_json::from_str(&body)? } else { Value::Null })
+    }
+
     fn metric(&self, name: &str) -> Result<i64> {
         let (_, page) = self.get("/metrics")?;
         let line = page.lines().find(|line| line.starts_with(name)).context("there is no such metric")?;
@@ -89,8 +105,8 @@ fn the_routes_tell_of_the_stream_and_withstand_bad_clients() -> Result<()> {
     assert_eq!((&silent[0]).read(&mut [0])?, 0);
 
     let other = stream.optail.on_another_host()?;
-    other.spawn(&[&http.flag()])?.exits_with(1)?.says(&["cannot listen on"])?;
-    other.spawn(&["--http", "9464"])?.exits_with(2)?.says(&["give HOST:PORT"]).map(drop)
+    other.spawn(&[&http.flag()])?.fails_with(1, "http-listen-failed", &[])?;
+    other.spawn(&["--http", "9464"])?.fails_with(2, "arguments-invalid", &["HOST:PORT"]).map(drop)
 }
 
 /// One test, so that the three wait out the time of a stall together.
@@ -113,11 +129,13 @@ fn a_stuck_output_makes_a_daemon_unready_only_while_events_wait() -> Result<()> 
     assert_eq!(without_kafka["warnings"][0]["kind"], "kafka");
     assert_eq!(without_kafka["shards"][0]["members"][0]["role"], "primary");
 
-    busy_http.wait_for(&mut busy_run, "/readyz", 503, "stalled, with events waiting")?;
-    piped_http.wait_for(&mut piped_run, "/readyz", 503, "the output is blocked")?;
+    busy_http.wait_for_problem(&mut busy_run, "stalled", "Kafka")?;
+    piped_http.wait_for_problem(&mut piped_run, "stalled", "output")?;
     assert_eq!(busy_http.get("/healthz")?.0, 200);
     assert!(busy_http.metric("optail_lag_seconds")? >= 10);
-    quiet_http.wait_for(&mut quiet_run, "/status", 200, "held up: Kafka confirms nothing")?;
+    quiet_run.wait_until("a warning about Kafka", |_| {
+        Ok(has_problem(&quiet_http.status()?["warnings"], "stalled", "Kafka"))
+    })?;
     assert_eq!((quiet_http.get("/readyz")?.0, quiet_http.metric("optail_lag_seconds")?), (200, 0));
 
     broker.thaw()?;
@@ -139,10 +157,10 @@ fn a_daemon_is_unready_but_alive_without_a_majority_or_without_mongodb() -> Resu
     set.members[1].set_replicating(false)?;
     let insert = doc! { "insert": "items", "documents": [{}], "writeConcern": { "w": 1 } };
     set.members[0].client().database(&stream.name).run_command(insert).wait()?;
-    http.wait_for(&mut run, "/readyz", 503, "waiting for a majority")?;
+    http.wait_for_problem(&mut run, "majority", "majority")?;
 
     set.members.iter_mut().for_each(|member| member.kill());
-    http.wait_for(&mut run, "/readyz", 503, "cannot reach MongoDB")?;
+    http.wait_for_problem(&mut run, "mongodb", "MongoDB")?;
     assert_eq!(http.get("/healthz")?.0, 200);
 
     run.stop()?;
@@ -150,7 +168,7 @@ fn a_daemon_is_unready_but_alive_without_a_majority_or_without_mongodb() -> Resu
     assert_eq!(stopped["warnings"][0]["kind"], "mongodb");
     assert!(stopped["position"].is_string() && stopped["lagSeconds"].is_null(), "{stopped}");
     let mut run = stream.optail.spawn(&[&http.flag()])?;
-    http.wait_for(&mut run, "/readyz", 503, "MongoDB has not been reached yet")?;
+    http.wait_for_problem(&mut run, "starting", "MongoDB")?;
     assert_eq!(http.get("/healthz")?.0, 200);
     Ok(())
 }

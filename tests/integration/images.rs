@@ -165,16 +165,15 @@ fn a_missing_pre_image_stops_the_stream_unless_it_may_be_left_out() -> Result<()
     )?;
     stream.items.update_one(doc! {}, doc! { "$set": { "n": 2 } }).wait()?;
 
-    let advice = [
-        r#"no pre-image for the update of {"_id":0}"#,
-        "changeStreamPreAndPostImages",
-        "--on-missing-image omit",
-    ];
-    assert_eq!(operations(&stream.optail.spawn(&[])?.exits_with(1)?.says(&advice)?.events()?), ["insert"]);
+    let facts = ["update", r#"{"_id":0}"#, "changeStreamPreAndPostImages", "--on-missing-image omit"];
+    assert_eq!(
+        operations(&stream.optail.spawn(&[])?.fails_with(1, "pre-image-missing", &facts)?.events()?),
+        ["insert"]
+    );
     let events = stream
         .optail
         .catch_up(&["--on-missing-image", "omit"])?
-        .says(&["without a pre-image: 1"])?
+        .reports("stopped", &["pre-image: 1"])?
         .events()?;
     assert_eq!([events[0].get("fullDocument"), events[0].get("fullDocumentBeforeChange")], [None, None]);
     assert_eq!(events[1]["fullDocumentBeforeChange"], json!({ "_id": 0, "n": 1 }));
@@ -196,6 +195,6 @@ fn an_expired_pre_image_is_missing() -> Result<()> {
         Ok(set.collection("config", "system.preimages").count_documents(doc! {}).wait()? == 0)
     })?;
 
-    stream.optail.spawn(&["--before"])?.exits_with(1)?.says(&["no pre-image for the delete", "expired"])?;
+    stream.optail.spawn(&["--before"])?.fails_with(1, "pre-image-missing", &["delete", "expired"])?;
     Ok(())
 }

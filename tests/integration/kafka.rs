@@ -152,10 +152,7 @@ fn with_creation_off_a_missing_topic_stops_the_stream() -> Result<()> {
     stream.insert(0..2)?;
     let optail = stream.optail.clone().with(&["--create-topics", "false"]);
 
-    optail
-        .spawn(&[])?
-        .exits_with(1)?
-        .says(&[&stream.topic(), "does not exist, and --create-topics is off"])?;
+    optail.spawn(&[])?.fails_with(1, "topic-missing", &[&stream.topic(), "--create-topics"])?;
     BROKER.create_topic(&stream.topic(), 1)?;
     optail.catch_up(&[])?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 1]);
@@ -186,7 +183,7 @@ fn a_replication_factor_that_the_brokers_cannot_meet_stops_the_stream() -> Resul
     let stream = Stream::new()?.to(&BROKER);
     stream.insert(0..1)?;
     let refused = stream.optail.spawn(&["--replication-factor", "2"])?;
-    refused.exits_with(1)?.says(&["correct --replication-factor"])?;
+    refused.fails_with(1, "topic-settings-rejected", &["--replication-factor"])?;
     stream.optail.catch_up(&["--replication-factor", "1"])?;
     assert_eq!(read_topic(&BROKER, &stream.topic())?.len(), 1);
     Ok(())
@@ -202,13 +199,13 @@ fn a_record_too_large_stops_the_stream_until_the_limit_is_raised() -> Result<()>
             stream = stream.with(&["--topic-option", "max.message.bytes=100000"]);
         }
         let size = if megabytes < 1.0 { ", 200" } else { ", 8000" };
-        let refusal = format!(r#"Kafka refuses the insert of {{"_id":1}} in "{}.items""#, stream.name);
+        let namespace = format!("{:?}", stream.namespace());
         for _ in 0..2 {
-            stream.optail.spawn(&[])?.exits_with(1)?.says(&[
-                &refusal,
-                size,
-                "raise max.message.bytes of topic",
-            ])?;
+            stream.optail.spawn(&[])?.fails_with(
+                1,
+                "record-too-large",
+                &["insert", r#"{"_id":1}"#, &namespace, size, "max.message.bytes", &stream.topic()],
+            )?;
             assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0]);
         }
         BROKER.set_topic_option(&stream.topic(), "max.message.bytes", "10000000")?;
@@ -223,7 +220,10 @@ fn a_dead_letter_stands_in_for_a_refused_record() -> Result<()> {
     for delivery in ["at-least-once", "exactly-once"] {
         let stream = stream_with_large_document(delivery, 6_000_000)?;
         let dead_letters = format!("{}-dead", stream.name);
-        stream.optail.catch_up(&["--dead-letter-topic", &dead_letters])?.says(&["dead letters: 1"])?;
+        stream
+            .optail
+            .catch_up(&["--dead-letter-topic", &dead_letters])?
+            .reports("stopped", &["dead letters: 1"])?;
 
         assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [0, 2]);
         let [record] = &read_topic(&BROKER, &dead_letters)?[..] else { panic!("expected one dead letter") };
@@ -288,7 +288,7 @@ fn a_limit_lowered_under_a_running_daemon_is_met_in_the_same_way() -> Result<()>
         stream.insert_padded(1..2, 20_000)?;
         stream.insert(2..3)?;
 
-        run.exits_with(1)?.says(&[r#"Kafka refuses the insert of {"_id":1}"#, "max.message.bytes"])?;
+        run.fails_with(1, "record-too-large", &["insert", r#"{"_id":1}"#, "max.message.bytes"])?;
         BROKER.set_topic_option(&stream.topic(), "max.message.bytes", "100000")?;
         stream.optail.catch_up(&[])?;
         assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), [0, 1, 2]);

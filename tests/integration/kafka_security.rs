@@ -7,10 +7,12 @@ use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
 use xtask::daemon::Optail;
+use xtask::pool::task_of;
 use xtask::records::read_topic;
 use xtask::servers::{Broker, BrokerPlan};
 
 use crate::certificates::{self, CLIENT_SUBJECT};
+use crate::check::check;
 use crate::fixtures::*;
 
 pub const PASSWORD: &str = "sesame%+/?#@:";
@@ -72,10 +74,9 @@ fn publishes(stream: &Stream, flags: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn is_refused(optail: &Optail, flags: &[&str], message: &str) -> Result<()> {
-    let log = optail.spawn(flags)?.exits_with(1)?.log()?;
-    let (_, error) = log.split_once("error: cannot").expect("an error message");
-    assert!(error.contains(message) && !log.contains("sesame"), "{error}");
+fn is_refused(optail: &Optail, flags: &[&str], code: &str, facts: &[&str]) -> Result<()> {
+    let log = optail.spawn(flags)?.fails_with(1, code, facts)?.log()?;
+    assert!(!log.contains("sesame"), "{log}");
     Ok(())
 }
 
@@ -83,14 +84,14 @@ fn is_refused(optail: &Optail, flags: &[&str], message: &str) -> Result<()> {
 fn tls_with_a_private_authority() -> Result<()> {
     let stream = secure_stream("TLS", &["security.protocol=SSL"])?;
     let stranger = format!("ssl.ca.location={}", certificates::path("stranger.crt"));
-    is_refused(&stream.optail, &["--kafka-option", &stranger], "certificate")?;
+    is_refused(&stream.optail, &["--kafka-option", &stranger], "kafka-tls-failed", &["certificate"])?;
     publishes(&stream, &[])
 }
 
 #[test]
 fn mutual_tls() -> Result<()> {
     let stream = secure_stream("MUTUAL", &["security.protocol=SSL"])?;
-    is_refused(&stream.optail, &[], "Kafka")?;
+    is_refused(&stream.optail, &[], "kafka-tls-failed|kafka-unreachable", &[])?;
     let certificate = format!("ssl.certificate.location={}", certificates::path("client.crt"));
     let key = format!("ssl.key.location={}", certificates::path("client.key"));
     publishes(&stream, &["--kafka-option", &certificate, "--kafka-option", &key])
@@ -99,7 +100,7 @@ fn mutual_tls() -> Result<()> {
 #[test]
 fn sasl_plain_with_the_password_in_a_variable() -> Result<()> {
     let mut stream = sasl_stream("PLAIN", "optail")?;
-    is_refused(&stream.optail, &["--kafka-password", "sesame"], "uthentication")?;
+    is_refused(&stream.optail, &["--kafka-password", "sesame"], "kafka-auth-failed", &[])?;
     stream.optail = stream.optail.with_variable("OPTAIL_KAFKA_PASSWORD", PASSWORD);
     publishes(&stream, &[])
 }
@@ -117,7 +118,7 @@ fn sasl_scram_with_the_password_in_a_file() -> Result<()> {
 #[test]
 fn the_documented_acls_are_needed_and_enough() -> Result<()> {
     let stream = sasl_stream("PLAIN", "limited")?.with(&["--kafka-password", PASSWORD]);
-    is_refused(&stream.optail, &[], "ACL")?;
+    is_refused(&stream.optail, &[], "kafka-unauthorized", &["ACL"])?;
     grant_documented_acls(&stream)?;
     publishes(&stream, &["--delivery", "exactly-once"])?;
     publishes(&stream, &[])?;
@@ -126,7 +127,7 @@ fn the_documented_acls_are_needed_and_enough() -> Result<()> {
     SECURE_BROKER.create_topic(&format!("{}-pool", stream.name), 1)?;
     stream.optail.checkpoint(&["reset"])?.exits_with(0)?;
     let mut member = stream.optail.spawn(&["--pool", "shards", "--uri", &CLUSTER.uri(), "--from", "now"])?;
-    member.wait_for_log(r#"streaming shard "s1""#)?;
+    member.wait_for("stream-started", &[&task_of("s1")])?;
     assert!(!member.stop()?.log()?.contains("sesame"));
     Ok(())
 }
@@ -142,9 +143,9 @@ fn a_guard_that_may_not_read_a_topics_settings_stops_the_stream() -> Result<()> 
         SECURE_BROKER.acls(rule.split(' ').chain(operations))
     };
     let is_stopped_by = |topic: &str| {
-        let fix = format!("allows DescribeConfigs on topic {topic}");
-        assert!(stream.optail.check(&[])?.exits_with(1)?.output()?.contains(&fix));
-        stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.says(&[&fix]).map(drop)
+        let facts = ["DescribeConfigs", topic];
+        check(&stream.optail, &[], 1)?.fails("kafka-unauthorized", &facts)?;
+        stream.optail.spawn(&["--until", "now"])?.fails_with(1, "kafka-unauthorized", &facts).map(drop)
     };
     SECURE_BROKER.create_topic(&checkpoints, 1)?;
     SECURE_BROKER.create_topic(&topic, 1)?;
@@ -166,7 +167,10 @@ fn a_pool_that_may_not_be_described_is_not_taken_for_one_that_has_left() -> Resu
         format!("--add --allow-principal User:limited --operation All --topic {}", stream.checkpoint_topic());
     SECURE_BROKER.acls(rule.split(' '))?;
     let outsider = stream.optail.on_another_host()?.with(&["--kafka-option", "sasl.username=limited"]);
-    outsider.checkpoint(&["set", "now"])?.exits_with(1)?.says(&["Describe on the group"]).map(drop)
+    outsider
+        .checkpoint(&["set", "now"])?
+        .fails_with(1, "kafka-unauthorized", &["Describe", &format!("{}-pool", stream.name)])
+        .map(drop)
 }
 
 #[test]
@@ -178,7 +182,9 @@ fn the_brokers_reason_for_refusing_a_topic_is_shown_with_every_kind_of_sign_in()
         streams.push(sasl_stream(mechanism, "optail")?.with(&["--kafka-password", PASSWORD]));
     }
     let flags = ["--topic-option", "retention.ms=soon"];
-    streams.iter().try_for_each(|it| is_refused(&it.optail, &flags, "Invalid value soon for configuration"))
+    streams.iter().try_for_each(|it| {
+        is_refused(&it.optail, &flags, "topic-settings-rejected", &["Invalid value soon for configuration"])
+    })
 }
 
 /// To the user `limited`.

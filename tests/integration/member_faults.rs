@@ -56,7 +56,7 @@ fn a_write_that_is_rolled_back_is_never_published() -> Result<()> {
 
     set.members[1..].iter().try_for_each(|member| member.set_replicating(false))?;
     insert_alone(&set.members[0], &stream, -1)?;
-    run.wait_for_log("waiting for a majority")?;
+    run.wait_for("no-majority", &[])?;
     set.members[0].kill();
     set.members[1..].iter().try_for_each(|member| member.set_replicating(true))?;
     set.elect_any()?;
@@ -79,17 +79,17 @@ fn without_a_majority_it_says_so_and_catches_up_later() -> Result<()> {
 
     set.members[1].kill();
     insert_alone(&set.members[0], &stream, 1)?;
-    run.wait_for_log("waiting for a majority")?;
+    run.wait_for("no-majority", &[])?;
     assert_eq!(ids(&run.events()?), [0]);
     set.members[1].revive()?;
     assert_eq!(ids(&run.wait_for_events(2)?), [0, 1]);
-    run.wait_for_log("the set has a majority again")?;
+    run.wait_for("majority-restored", &[])?;
 
     // The other members are found through an arbiter, which cannot be read itself.
     let optail = stream.optail.on_another_host()?;
     let through_arbiter = optail.catch_up(&["--uri", &format!("mongodb://{}", set.members[2].address())])?;
     assert_eq!(ids(&through_arbiter.events()?), [0, 1]);
-    optail.spawn(&["--uri", &set.members[2].uri()])?.exits_with(2)?.says(&["is an arbiter"])?;
+    optail.spawn(&["--uri", &set.members[2].uri()])?.fails_with(2, "not-a-replica-set", &["arbiter"])?;
     Ok(())
 }
 
@@ -116,7 +116,7 @@ fn a_lone_member_that_stops_replicating_is_reported() -> Result<()> {
     let mut run = stream.optail.start(&[])?;
     publishes_next(&stream, &mut run)?;
     set.members[1].set_replicating(false)?;
-    run.wait_for_log("have stopped replicating")?;
+    run.wait_for("no-majority", &["replicating"])?;
     set.members[1].set_replicating(true)?;
     publishes_next(&stream, &mut run)
 }
@@ -134,7 +134,7 @@ fn an_outage_of_the_whole_set_is_waited_out() -> Result<()> {
 
     set.members[0].kill();
     let mut run = stream.optail.spawn(&[])?;
-    run.wait_for_log("will keep trying")?;
+    run.wait_for("mongodb-unreachable", &["WARN"])?;
     set.members[0].revive()?;
     stream.insert(2..3)?;
     assert_eq!(ids(&run.wait_for_events(1)?), [2]);

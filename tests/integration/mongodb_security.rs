@@ -161,8 +161,8 @@ fn images_need_find_on_the_collection_and_on_the_pre_images() -> Result<()> {
         [("lookup", stream.name.as_str(), "items"), ("exact", "config", "system.preimages")]
     {
         let optail = stream.optail.on_another_host()?.with(&["--full-document", mode]);
-        let refusal = format!("does not let this account read \"{database}.{collection}\"");
-        optail.spawn(&[])?.exits_with(1)?.says(&[&refusal])?;
+        let namespace = format!("\"{database}.{collection}\"");
+        optail.spawn(&[])?.fails_with(1, "mongodb-unauthorized", &[&namespace])?;
         let privilege =
             doc! { "resource": { "db": database, "collection": collection }, "actions": ["find"] };
         SECURE_SET.admin(doc! { "grantPrivilegesToRole": "images", "privileges": [privilege] })?;
@@ -182,7 +182,7 @@ fn a_snapshot_names_each_missing_privilege_before_it_copies_anything() -> Result
 
     let daemon = stream.optail.on_another_host()?;
     let run = daemon.start(&[])?;
-    daemon.snapshot(&[&stream.name])?.exits_with(1)?.says(&["listCollections"])?;
+    daemon.snapshot(&[&stream.name])?.fails_with(1, "mongodb-unauthorized", &["listCollections"])?;
     run.stop()?;
 
     let optail = stream.optail.with(&["--from", "snapshot", "--include", &format!("*{}", stream.name)]);
@@ -192,7 +192,10 @@ fn a_snapshot_names_each_missing_privilege_before_it_copies_anything() -> Result
         (database.clone(), "listCollections"),
         (database, "find"),
     ] {
-        assert_eq!(optail.spawn(&[])?.exits_with(1)?.says(&[&format!("grant it `{action}`")])?.output()?, "");
+        assert_eq!(
+            optail.spawn(&[])?.fails_with(1, "mongodb-unauthorized", &[&format!("`{action}`")])?.output()?,
+            ""
+        );
         let privilege = doc! { "resource": resource, "actions": [action] };
         SECURE_SET.admin(doc! { "grantPrivilegesToRole": "copier", "privileges": [privilege] })?;
         SECURE_SET.mark_on_all()?;
@@ -205,17 +208,22 @@ fn a_snapshot_names_each_missing_privilege_before_it_copies_anything() -> Result
 fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
     let right = format!("optail:{ESCAPED_PASSWORD}@");
     let refusals = [
-        (uri(&format!("app:{ESCAPED_PASSWORD}@"), ""), 1, "does not let this account read local.oplog.rs"),
-        (uri("optail:sesame@", ""), 1, "refused the credentials"),
-        (uri("", ""), 1, "--username"),
-        (uri(&right, "").replace("ca.crt", "stranger.crt"), 1, "certificate"),
-        (format!("mongodb://{right}{}", SECURE_SET.members[0].address()), 1, "tls=true"),
-        (uri(&format!("optail:{PASSWORD}@"), ""), 2, "percent-encode"),
+        (uri(&format!("app:{ESCAPED_PASSWORD}@"), ""), 1, "mongodb-unauthorized", "local.oplog.rs"),
+        (uri("optail:sesame@", ""), 1, "mongodb-auth-failed", "password"),
+        (uri("", ""), 1, "mongodb-unauthorized", "--username"),
+        (uri(&right, "").replace("ca.crt", "stranger.crt"), 1, "mongodb-unreachable", "certificate"),
+        (
+            format!("mongodb://{right}{}", SECURE_SET.members[0].address()),
+            1,
+            "mongodb-unreachable",
+            "tls=true",
+        ),
+        (uri(&format!("optail:{PASSWORD}@"), ""), 2, "uri-invalid", "percent-encode"),
     ];
     let start = |uri: &str| optail()?.spawn(&["--uri", uri, "--log-level", "trace"]);
     let runs: Vec<_> = refusals.iter().map(|(uri, ..)| start(uri)).collect::<Result<_>>()?;
-    for (run, (_, code, message)) in runs.into_iter().zip(refusals) {
-        keeps_secrets(run.exits_with(code)?.says(&[message])?)?;
+    for (run, (_, exit_code, code, fact)) in runs.into_iter().zip(refusals) {
+        keeps_secrets(run.fails_with(exit_code, code, &[fact])?)?;
     }
     Ok(())
 }
@@ -224,7 +232,7 @@ fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
 fn an_srv_uri_is_checked_and_looked_up() -> Result<()> {
     // The resolver answers for `.invalid` by itself, and asks no server.
     let start = |host| optail()?.spawn(&["--uri", &format!("mongodb+srv://optail:sesame@{host}/")]);
-    keeps_secrets(start("set.example.invalid")?.exits_with(1)?.says(&["cannot resolve --uri"])?)?;
-    keeps_secrets(start("set.example.invalid:27017")?.exits_with(2)?.says(&["--uri is not valid", "port"])?)?;
+    keeps_secrets(start("set.example.invalid")?.fails_with(1, "mongodb-dns-failed", &["--uri"])?)?;
+    keeps_secrets(start("set.example.invalid:27017")?.fails_with(2, "uri-invalid", &["--uri", "port"])?)?;
     Ok(())
 }

@@ -47,7 +47,7 @@ fn assert_streams(arguments: &[&str], settings_file: &str) -> Result<()> {
     // Variables beat the file's addresses.
     let optail = stream.optail.clone().with_variable("OPTAIL_KAFKA", &BROKER.address());
     let mut run = optail.spawn(&Vec::from_iter(flags.iter().map(String::as_str)))?;
-    run.wait_for_log("streaming ")?;
+    run.wait_for("stream-started", &[])?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 1)?), [0]);
     run.stop().map(drop)
 }

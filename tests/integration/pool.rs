@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use xtask::pool::{Pool, ROOT};
 use xtask::records::{read_topic, wait_for_records};
 
+use crate::check::check;
 use crate::fixtures::*;
 
 fn standby(stream: &Stream) -> Pool {
@@ -25,9 +26,9 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
         let second = pool.add(&[])?;
         wait_for_more(&stream)?;
         assert!(pool.units(second)?.is_empty());
-        pool.daemons[second].0.snapshot(&[&stream.name])?.exits_with(1)?.says(&["this daemon stands by"])?;
+        pool.daemons[second].0.snapshot(&[&stream.name])?.fails_with(1, "pool-standby", &[])?;
 
-        pool.drain(first)?.says(&["released", "left the pool"])?;
+        pool.drain(first)?.reports("task-released", &[])?.reports("pool-left", &[])?;
         wait_for_more(&stream)?;
         let third = pool.add(&[])?;
         pool.kill(second)?;
@@ -38,10 +39,15 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
         pool.run(third)?.freeze()?;
         pool.run(fourth)?.wait_until_streaming()?;
         pool.run(third)?.thaw()?;
-        pool.run(third)?.wait_for_log("released")?;
+        pool.run(third)?.wait_for("task-released", &[])?;
         wait_for_more(&stream)?;
-        let undisturbed = pool.drain(fourth)?.log()?;
-        assert_eq!(undisturbed.matches("INFO streaming ").count(), 1, "it was never fenced: {undisturbed}");
+        let undisturbed = pool.drain(fourth)?;
+        assert_eq!(
+            undisturbed.count("stream-started", &[])?,
+            1,
+            "it was never fenced: {}",
+            undisturbed.log()?
+        );
         assert_eq!(pool.owner(ROOT)?, third, "the one that was frozen has joined again");
         wait_for_more(&stream)
     })?;
@@ -63,9 +69,9 @@ fn a_stream_goes_from_one_daemon_to_a_pool_and_back_and_only_ever_to_one_of_them
     let member = pool.add(&[])?;
     pool.run(member)?.wait_until_streaming()?;
     stream.insert(2..3)?;
-    alone.exits_with(1)?.says(&["a pool is running the stream"])?;
+    alone.fails_with(1, "pool-running", &[])?;
     stream.optail.check(&[])?.exits_with(1)?;
-    stream.optail.checkpoint(&["set", "now"])?.exits_with(1)?.says(&["drain its daemons first"])?;
+    stream.optail.checkpoint(&["set", "now"])?.fails_with(1, "pool-running", &["drain"])?;
     wait_for_records(&BROKER, &stream.topic(), 3)?;
 
     pool.stop()?;
@@ -84,15 +90,18 @@ fn other_settings_are_refused_until_the_pool_has_been_drained() -> Result<()> {
     let rules = pool.daemons[first].0.home().join("rules.toml");
     std::fs::write(&rules, "[[rule]]\ncollection = '*'\ndrop = ['secret']")?;
     for (flags, difference) in [
-        (["--json", "canonical"], r#"json is "canonical" here and "relaxed" there"#),
-        (["--exclude", "a.b"], r#"exclude is "a.b" here and "" there"#),
-        (["--topic", "{db}"], r#"topic is "{db}" here and "{name}.{db}.{coll}" there"#),
-        (["--config", &rules.display().to_string()], "rule is "),
+        (["--json", "canonical"], &["json", r#""canonical" here"#, r#""relaxed""#][..]),
+        (["--exclude", "a.b"], &["exclude", r#""a.b" here"#, r#""""#]),
+        (["--topic", "{db}"], &["topic", r#""{db}" here"#, r#""{name}.{db}.{coll}""#]),
+        (["--config", &rules.display().to_string()], &["rule "]),
     ] {
-        pool.outsider()?.spawn(&flags)?.exits_with(2)?.says(&[difference, "drain all its daemons"])?;
+        pool.outsider()?.spawn(&flags)?.fails_with(
+            2,
+            "pool-settings-differ",
+            &[difference, &["drain"]].concat(),
+        )?;
     }
-    let finding = pool.outsider()?.check(&["--json", "canonical"])?.exits_with(2)?.output()?;
-    assert!(finding.contains("settings differ from its pool's"), "{finding}");
+    check(&pool.outsider()?, &["--json", "canonical"], 2)?.fails("pool-settings-differ", &[])?;
     pool.outsider()?.check(&[])?.exits_with(0)?;
     pool.add(&["--json", "RELAXED", "--snapshot-rate", "5", "--key", "id"])?;
     stream.insert(0..1)?;
@@ -114,9 +123,9 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
     let daemon = pool.add(&["--kafka-option", "transaction.timeout.ms=5000"])?;
     pool.run(daemon)?.wait_until_streaming()?;
     BROKER.delete_topic(&format!("{}-pool", stream.name))?;
-    let created = format!("created topic {}-pool", stream.name);
+    let topic = format!("{}-pool", stream.name);
     pool.run(daemon)?
-        .wait_until("the topic to be made again", |run| Ok(run.log()?.matches(&created).count() > 1))?;
+        .wait_until("the topic to be made again", |run| Ok(run.count("topic-created", &[&topic])? > 1))?;
     stream.insert(0..1)?;
     wait_for_records(&BROKER, &stream.topic(), 1)?;
 
@@ -132,7 +141,11 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
 
     BROKER.delete_topic(&stream.checkpoint_topic())?;
     stream.insert(3..4)?;
-    pool.daemons[daemon].1.take().context("it runs")?.exits_with(1)?.says(&["has been deleted"])?;
+    pool.daemons[daemon].1.take().context("it runs")?.fails_with(
+        1,
+        "topic-deleted",
+        &[&stream.checkpoint_topic()],
+    )?;
     pool.revive(daemon)?;
     pool.wait_until_past(SET.mark()?)?;
     assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), [0, 2, 3]);
@@ -142,19 +155,20 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
 #[test]
 fn what_cannot_go_with_a_pool_is_named() -> Result<()> {
     let pooled = optail()?.with(&["--pool", "shards"]);
-    pooled.spawn(&[])?.exits_with(2)?.says(&["without --kafka"])?;
+    pooled.spawn(&[])?.fails_with(2, "kafka-required", &["--kafka"])?;
     let pooled = pooled.with(&["--kafka", &BROKER.address(), "--uri", &SET.uri(), "--name", "misfit"]);
-    for (flags, cause) in [
-        (["--delivery", "at-least-once"], "cannot deliver at least once"),
-        (["--until", "now"], "--until ends one daemon"),
-        (["--snapshot-markers", "true"], "each shard is copied at its own pace"),
-        (["--kafka-option", "group.protocol=consumer"], "cannot be changed in a pool"),
+    for (flags, code, fact) in [
+        (["--delivery", "at-least-once"], "settings-conflict", "--delivery"),
+        (["--until", "now"], "settings-conflict", "--until"),
+        (["--snapshot-markers", "true"], "settings-conflict", "--pool shards"),
+        (["--kafka-option", "group.protocol=consumer"], "kafka-option-invalid", "group.protocol"),
     ] {
-        pooled.spawn(&flags)?.exits_with(2)?.says(&[cause])?;
+        pooled.spawn(&flags)?.fails_with(2, code, &[fact])?;
     }
-    pooled
-        .spawn(&["--kafka-option", "session.timeout.ms=500"])?
-        .exits_with(1)?
-        .says(&["group.min.session.timeout.ms"])?;
-    pooled.drain()?.exits_with(1)?.says(&["no daemon answers"]).map(drop)
+    pooled.spawn(&["--kafka-option", "session.timeout.ms=500"])?.fails_with(
+        1,
+        "kafka-option-invalid",
+        &["group.min.session.timeout.ms"],
+    )?;
+    pooled.drain()?.fails_with(1, "daemon-unreachable", &[]).map(drop)
 }

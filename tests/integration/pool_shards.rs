@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use bson::{Bson, Document, doc};
-use xtask::pool::{Pool, ROOT, hold_back};
+use xtask::daemon::Run;
+use xtask::pool::{Pool, ROOT, hold_back, task_of};
 use xtask::records::{read_topic, wait_for_records};
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
 use xtask::workload::{Writers, sharded};
@@ -37,18 +38,19 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
         };
         pool.wait_until_past(cluster.mark()?)?;
         let (receiver, holder) = (pool.owner(receiver)?, pool.owner(&format!("s{donor}"))?);
-        let [received, held] = [pool.run(receiver)?.log()?.len(), pool.run(holder)?.log()?.len()];
+        let donor_name = format!("\"s{donor}\"");
+        let timeouts = |run: &Run| run.count("mongodb-command-failed", &["MaxTimeMSExpired"]);
+        let waits = |run: &Run| run.count("task-waits-for-shard", &[&donor_name, "to reach"]);
+        let (timeouts_before, waits_before) = (timeouts(pool.run(holder)?)?, waits(pool.run(receiver)?)?);
         hold_back(&cluster.shards[donor], true)?;
         // A request that is already waiting is still answered.
         cluster.shards[donor].mark()?;
-        pool.run(holder)?
-            .wait_until("the hold", |run| Ok(run.log()?[held..].contains("MaxTimeMSExpired")))?;
+        pool.run(holder)?.wait_until("the hold", |run| Ok(timeouts(run)? > timeouts_before))?;
         write()?;
         cluster.admin(command.clone()).with_context(|| command.to_string())?;
         write()?;
-        let waits = format!("waiting for shard \"s{donor}\" to reach the hand-over");
-        pool.run(receiver)?
-            .wait_until("the receiver to wait", |run| Ok(run.log()?[received..].contains(&waits)))?;
+
+        pool.run(receiver)?.wait_until("the receiver to wait", |run| Ok(waits(run)? > waits_before))?;
         // From outside, as the pool's own reads of that shard are refused.
         let shown = status(&stream.optail.on_another_host()?.with(&["--pool", "shards"]))?;
         let held = &shown["shards"][donor + 1];
@@ -94,16 +96,16 @@ fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut pool = pool_on(cluster, &stream);
     let first = pool.add(&[])?;
-    pool.run(first)?.wait_for_log("dividing the stream")?;
+    pool.run(first)?.wait_for("stream-started", &[&task_of("s1")])?;
     let writers = Writers::start(&stream.items, &[sharded::single_write], seed()?);
     let mover = Writers::start(&stream.items, &[sharded::move_a_chunk], seed()?);
     wait_for_records(&BROKER, &stream.topic(), 400)?;
     let second = pool.add(&[])?;
     pool.wait_for_spread(&[1, 1])?;
     pool.drain(first)?;
-    pool.run(second)?.wait_for_log("resuming the copy")?;
+    pool.run(second)?.wait_for("snapshot-collection-resumed", &[])?;
     drop(mover);
-    pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    pool.run(second)?.wait_for("snapshot-complete", &[])?;
     assert_eq!(pool.outsider()?.verify(&["--snapshot-rate", "100000"])?.exits_with(0)?.output()?, "");
     drop(writers);
     pool.wait_until_past(cluster.mark()?)?;
@@ -121,7 +123,7 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
     let mut pool = Pool::new(&stream.optail.clone().with(&["--key", "id"]), &cluster.uri(), "shards");
     // Until a pool has divided the stream, it orders a move as a lone daemon does.
     let first = pool.add(&[])?;
-    pool.run(first)?.wait_for_log(r#"streaming shard "s1""#)?;
+    pool.run(first)?.wait_for("stream-started", &[&task_of("s1")])?;
     pool.wait_until_past(cluster.mark()?)?;
     pool.stop()?;
     let mut publish = |is_pool: bool| {
@@ -196,8 +198,8 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     pool.wait_for_spread(&[1, 3])?;
     assert_eq!(pool.spread()?, [1, 3]);
     let kept = pool.units(light)?.into_iter().find(|unit| unit.starts_with('s')).context("it has a shard")?;
-    let log = pool.run(light)?.log()?;
-    assert!(!log.contains(&format!("{kept}\"}}: released")), "only those that must move are paused: {log}");
+    let releases = pool.run(light)?.count("task-released", &[&task_of(&kept)])?;
+    assert_eq!(releases, 0, "only those that must move are paused: {}", pool.logs());
 
     stream.insert(0..30)?;
     cluster.drain_shard("s1", "s3")?;
@@ -242,8 +244,12 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
     pool.wait_for_spread(&[1, 1])?;
 
     pool.daemons[second].0.snapshot(&["no.such"])?.exits_with(2)?;
-    pool.daemons[second].0.snapshot(&[&stream.name])?.exits_with(0)?.says(&["collections: 2"])?;
-    pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    pool.daemons[second]
+        .0
+        .snapshot(&[&stream.name])?
+        .exits_with(0)?
+        .reports("snapshot-requested", &["collections: 2"])?;
+    pool.run(second)?.wait_for("snapshot-complete", &[])?;
     let mut copied = ids(&copies(&topic_events(&stream.topic())?));
     copied.sort_unstable();
     assert_eq!(copied, numbers(0..11));
@@ -259,7 +265,7 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
     pool.stop()?;
     stream.insert(11..12)?;
     let standby = pool.add(&["--pool", "standby"])?;
-    pool.run(standby)?.wait_for_log(r#"streaming the shards ["s0", "s1"]"#)?;
+    pool.run(standby)?.wait_for("stream-started", &[r#""s0""#, r#""s1""#])?;
     pool.wait_until_past(CLUSTER.mark()?)?;
     assert_eq!(ids(&topic_events(&stream.topic())?[11..]), [11]);
     Ok(())
@@ -277,14 +283,14 @@ fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_to
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut pool = pool_on(&CLUSTER, &stream);
     let slow = pool.add(&["--snapshot-parallelism", "1", "--snapshot-rate", "1"])?;
-    pool.run(slow)?.wait_for_log(&format!("copying \"{}.later\"", stream.name))?;
+    pool.run(slow)?.wait_for("snapshot-collection-started", &[&format!("\"{}.later\"", stream.name)])?;
 
     CLUSTER.move_chunk(&stream.namespace(), doc! { "k": 0 }, "s1")?;
     stream.items.update_one(doc! { "_id": 299, "k": 299 }, doc! { "$set": { "k": 2000 } }).wait()?;
     pool.wait_until_past(CLUSTER.mark()?)?;
     pool.stop()?;
     let fast = pool.add(&[])?;
-    pool.run(fast)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    pool.run(fast)?.wait_for("snapshot-complete", &[])?;
     replica.in_order_per_document().check(&topic_events(&stream.topic())?, &stream.items)?;
 
     // Only one shard tells of a rename, but each has its part to copy under the new name.
@@ -303,11 +309,11 @@ fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_to
 fn a_shard_key_other_than_id_needs_a_choice_of_record_key() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER).with(&["--pool", "shards"]);
     let mut run = stream.optail.spawn(&[])?;
-    run.wait_for_log(r#"streaming shard "s0""#)?;
+    run.wait_for("stream-started", &[&task_of("s0")])?;
     CLUSTER.shard(&stream.namespace(), doc! { "k": 1 })?;
-    let why = ["--pool shards needs a --key", &stream.namespace(), "in either order", "--key document-key"];
-    run.exits_with(2)?.says(&why)?;
-    stream.optail.spawn(&[])?.exits_with(2)?.says(&why)?;
+    let facts = ["--pool shards", &stream.namespace(), "order", "--key document-key"];
+    run.fails_with(2, "pool-key-required", &facts)?;
+    stream.optail.spawn(&[])?.fails_with(2, "pool-key-required", &facts)?;
 
     stream.items.insert_one(doc! { "_id": 1, "k": 2 }).wait()?;
     let _run = stream.optail.spawn(&["--key", "document-key"])?;

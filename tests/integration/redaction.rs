@@ -129,24 +129,24 @@ fn a_dead_letter_holds_no_field() -> Result<()> {
 
 #[test]
 fn a_rule_that_would_leak_or_hit_the_key_is_refused() -> Result<()> {
-    for (rule, message) in [
-        ("drop = ['_id']", "document key"),
-        ("hash = ['_id.user']", "document key"),
-        ("hash = ['email']", "OPTAIL_HASH_KEY"),
-        ("dorp = ['email']", "did you mean \"drop\""),
-        ("drop = ['cards.0.number']", "no array index"),
-        ("drop = [1]", "wrong shape"),
-        ("drop = 'email, phone'", "no comma"),
-        ("[[rule]]\ncollection = 'a.b,a.c'", "no comma"),
-        ("[[rule]]\ncollection = 'a\\.b'", "backslash"),
-        ("[[rule]]\ncollection = 'a.b '", "space around it"),
-        ("operations = ['upsert']", "choose from insert"),
-        ("partition-by = 'a'\nbroadcast = true", "keep one"),
-        ("topic = 'a'", "no --kafka"),
-        ("state-dir = 'a'", "above the first [[rule]]"),
+    for (rule, code, fact) in [
+        ("drop = ['_id']", "rule-invalid", "document key"),
+        ("hash = ['_id.user']", "rule-invalid", "document key"),
+        ("hash = ['email']", "settings-conflict", "OPTAIL_HASH_KEY"),
+        ("dorp = ['email']", "setting-unknown", "\"drop\""),
+        ("drop = ['cards.0.number']", "rule-invalid", "index"),
+        ("drop = [1]", "rule-invalid", "\"drop\""),
+        ("drop = 'email, phone'", "rule-invalid", "comma"),
+        ("[[rule]]\ncollection = 'a.b,a.c'", "rule-invalid", "comma"),
+        ("[[rule]]\ncollection = 'a\\.b'", "rule-invalid", "backslash"),
+        ("[[rule]]\ncollection = 'a.b '", "rule-invalid", "space"),
+        ("operations = ['upsert']", "rule-invalid", "insert"),
+        ("partition-by = 'a'\nbroadcast = true", "rule-invalid", "partition-by"),
+        ("topic = 'a'", "settings-conflict", "--kafka"),
+        ("state-dir = 'a'", "setting-unknown", "[[rule]]"),
     ] {
         let stream = Stream::new()?.with_settings(&format!("[[rule]]\ncollection = 'DB'\n{rule}"))?;
-        stream.optail.spawn(&[])?.exits_with(2)?.says(&[message])?;
+        stream.optail.spawn(&[])?.fails_with(2, code, &[fact])?;
     }
     Ok(())
 }
@@ -156,11 +156,7 @@ fn a_rule_that_hides_nothing_gets_a_warning() -> Result<()> {
     let rules = "[[rule]]\ncollection = 'items'\ndrop = 'a'\n[[rule]]\ncollection = 'DB.items'\ndrop = 'b'";
     let stream = Stream::new()?.with_settings(rules)?;
     stream.insert(0..1)?;
-    let log = stream
-        .optail
-        .catch_up(&[])?
-        .says(&[r#"the rule for "items.*" matches no watched collection"#])?
-        .log()?;
-    assert_eq!(log.matches("hides nothing").count(), 1);
+    let run = stream.optail.catch_up(&[])?.reports("pattern-unmatched", &["rule", r#""items.*""#])?;
+    assert_eq!(run.count("pattern-unmatched", &["rule"])?, 1);
     Ok(())
 }

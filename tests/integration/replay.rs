@@ -156,24 +156,26 @@ fn a_bad_entry_is_an_error_with_its_offset_after_the_events_before_it() -> Resul
     let (good, line) = (as_bson(&[insert(1)]), as_lines(&[insert(1)]));
     let next = as_bson(&[insert(2)]);
     let deep = format!("{}1{}", r#"{"a":"#.repeat(100_000), "}".repeat(100_000));
-    for (start, rest, problem) in [
-        (&good[..], &next[..next.len() - 3], "is cut off"),
-        (&good, &next[..2], "is cut off"),
-        (&good, &[0, 0, 0, 0x7f, 1, 2], "claims 2130706432 bytes"),
-        (&good, &good, "is out of order"),
-        (&good, &as_bson(&[doc! { "_id": 1 }]), "is not an oplog entry"),
-        (line.as_bytes(), br#"{"op":"i","#, "(line 2) is cut off"),
-        (line.as_bytes(), br#"{"ts":{"$timestamp":"secret"}}"#, "(line 2) is not valid Extended JSON"),
-        (line.as_bytes(), deep.as_bytes(), "(line 2) is not JSON: recursion limit"),
-        (line.as_bytes(), b"{\"op\":\"caf\xe9\"}", "UTF-8"),
+    for (start, rest, place, problem) in [
+        (&good[..], &next[..next.len() - 3], "", "cut off"),
+        (&good, &next[..2], "", "cut off"),
+        (&good, &[0, 0, 0, 0x7f, 1, 2], "", "2130706432 bytes"),
+        (&good, &good, "", "out of order"),
+        (&good, &as_bson(&[doc! { "_id": 1 }]), "", "not an oplog entry"),
+        (line.as_bytes(), br#"{"op":"i","#, "line 2", "cut off"),
+        (line.as_bytes(), br#"{"ts":{"$timestamp":"secret"}}"#, "line 2", "valid Extended JSON"),
+        (line.as_bytes(), deep.as_bytes(), "line 2", "recursion limit"),
+        (line.as_bytes(), b"{\"op\":\"caf\xe9\"}", "", "UTF-8"),
     ] {
         let run = replay(&[start, rest].concat(), &[])?.exits_with(1)?;
-        let run = run.says(&[&format!("the entry at offset {}", start.len()), problem])?;
+        let run = run.reports("dump-invalid", &[&format!("offset {}", start.len()), place, problem])?;
         assert_eq!(ids(&run.events()?), [1], "{problem}");
     }
     let whole = gzipped(&[good, next].concat())?;
     assert_eq!(
-        ids(&replay(&whole[..whole.len() - 12], &[])?.exits_with(1)?.says(&["is cut off"])?.events()?),
+        ids(&replay(&whole[..whole.len() - 12], &[])?
+            .fails_with(1, "dump-invalid", &["cut off"])?
+            .events()?),
         [1]
     );
     Ok(())
@@ -187,13 +189,7 @@ fn a_transaction_that_began_before_the_dump_is_lost_history() -> Result<()> {
         doc! { "op": "c", "ns": "admin.$cmd", "o": { "commitTransaction": 1 }, "prevOpTime": earlier },
     );
     let dump = as_bson(&[insert(1), commit, insert(3)]);
-    assert_eq!(
-        ids(&replay(&dump, &[])?
-            .exits_with(3)?
-            .says(&["history is lost", "a dump that begins earlier"])?
-            .events()?),
-        [1]
-    );
+    assert_eq!(ids(&replay(&dump, &[])?.fails_with(3, "history-lost", &["dump", "earlier"])?.events()?), [1]);
     assert_eq!(ids(&replay(&dump, &["--on-history-lost", "skip"])?.exits_with(0)?.events()?), [1, 3]);
     Ok(())
 }
@@ -206,8 +202,12 @@ fn a_replay_takes_a_range_and_publishes_to_kafka_without_a_checkpoint() -> Resul
         .exits_with(0)?;
     assert_eq!(record_ids(&read_topic(&BROKER, "replayed.shop.items")?), [2, 3, 4]);
     assert!(BROKER.topics()?.iter().all(|(topic, _)| topic != "replayed-checkpoints"));
-    replay(&dump, &["--from", "1:1"])?.exits_with(0)?.says(&["the dump begins only at"])?;
-    replay(&dump, &["--full-document", "lookup"])?.exits_with(2)?.says(&["need a server"])?;
+    replay(&dump, &["--from", "1:1"])?.exits_with(0)?.reports("dump-starts-late", &[])?;
+    replay(&dump, &["--full-document", "lookup"])?.fails_with(
+        2,
+        "replay-unsupported",
+        &["--full-document"],
+    )?;
     Ok(())
 }
 
@@ -218,7 +218,7 @@ fn a_rule_that_would_change_a_shard_key_stops_the_stream() -> Result<()> {
     fs::write(optail.home().join("dump"), as_bson(&[delete]))?;
     fs::write(optail.home().join("rules"), "[[rule]]\ncollection = 'shop'\ndrop = ['email']")?;
     assert_eq!(
-        optail.replay(&["dump", "--config", "rules"])?.exits_with(1)?.says(&["document key"])?.output()?,
+        optail.replay(&["dump", "--config", "rules"])?.fails_with(1, "rule-changes-key", &[])?.output()?,
         ""
     );
     Ok(())
@@ -247,7 +247,8 @@ fn a_backlog_keeps_its_order_and_stops_exactly_at_its_first_fault() -> Result<()
             bytes[type_byte] = 0x42;
         }
         let run = replay(&dump.concat(), &[])?.exits_with(1)?;
-        let run = run.says(&[&format!("1400000000:{} ", first_fault + 1), "unknown type 0x42"])?;
+        let run =
+            run.reports("oplog-entry-invalid", &[&format!("1400000000:{} ", first_fault + 1), "0x42"])?;
         assert!(run.output()?.lines().eq(whole.lines().take(first_fault)), "with a fault at {first_fault}");
     }
     Ok(())

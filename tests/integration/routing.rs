@@ -123,11 +123,7 @@ fn a_document_whose_field_changes_is_seen_to_leave_one_partition_and_enter_anoth
 fn a_field_that_updates_would_not_show_is_refused_at_start() -> Result<()> {
     let stream = Stream::new()?.with_settings(BY_USER)?.to(&BROKER);
     stream.insert(0..1)?;
-    stream
-        .optail
-        .spawn(&[])?
-        .exits_with(2)?
-        .says(&[r#"cannot be partitioned by "owner.id""#, "keeps no pre-images"])?;
+    stream.optail.spawn(&[])?.fails_with(2, "pre-images-disabled", &[r#""owner.id""#])?;
 
     std::fs::write(
         stream.optail.home().join("optail.toml"),
@@ -148,10 +144,14 @@ fn topics_partitioned_by_a_field_must_have_as_many_partitions() -> Result<()> {
     BROKER.create_topic(&stream.topic(), 3)?;
     stream.insert(0..1)?;
     SET.collection(&stream.name, "other").insert_one(doc! {}).wait()?;
-    stream.optail.spawn(&["--partitions", "4"])?.exits_with(1)?.says(&["has 3 partitions and", "has 4"])?;
+    stream.optail.spawn(&["--partitions", "4"])?.fails_with(
+        1,
+        "topic-partitions-differ",
+        &["has 3", "has 4"],
+    )?;
     // A later run, which would publish to neither.
     stream.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
-    stream.optail.spawn(&[])?.exits_with(1)?.says(&["has 3 partitions and", "has 4"])?;
+    stream.optail.spawn(&[])?.fails_with(1, "topic-partitions-differ", &["has 3", "has 4"])?;
     Ok(())
 }
 
@@ -211,12 +211,20 @@ fn a_compacted_topic_takes_documents_and_tombstones_but_no_bare_diff() -> Result
     stream.insert(0..2)?;
     stream.items.update_many(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
     stream.items.delete_one(doc! { "_id": 1 }).wait()?;
-    let refusal = ["compacted", "bare diff", "--full-document lookup"];
-    stream.optail.spawn(&["--topic-option", "cleanup.policy=compact"])?.exits_with(2)?.says(&refusal)?;
-    stream.optail.spawn(&["--value", "document"])?.exits_with(2)?.says(&["an update would have none"])?;
+    let facts = ["compact", "--full-document lookup"];
+    stream.optail.spawn(&["--topic-option", "cleanup.policy=compact"])?.fails_with(
+        2,
+        "settings-conflict",
+        &facts,
+    )?;
+    stream.optail.spawn(&["--value", "document"])?.fails_with(
+        2,
+        "settings-conflict",
+        &["value", "update"],
+    )?;
     BROKER.create_topic(&stream.topic(), 1)?;
     BROKER.set_topic_option(&stream.topic(), "cleanup.policy", "compact")?;
-    stream.optail.spawn(&[])?.exits_with(1)?.says(&refusal)?;
+    stream.optail.spawn(&[])?.fails_with(1, "topic-compacted", &facts)?;
 
     stream.optail.catch_up(&["--full-document", "lookup", "--value", "document"])?;
     let records = read_topic(&BROKER, &stream.topic())?;

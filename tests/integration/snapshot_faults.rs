@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bson::{Document, doc};
 use xtask::daemon::Run;
 use xtask::records::{Record, read_topic, wait_for_records};
@@ -25,11 +25,10 @@ fn ids_through_a_restart(run: Run, stream: &Stream) -> Result<Vec<i64>> {
 }
 
 /// The index of the member that a log says a copy is read from.
-fn member_read(members: &[Mongod], log: &str) -> usize {
-    members
-        .iter()
-        .position(|member| log.contains(&format!(" from {};", member.address())))
-        .expect("the log names one")
+fn member_read(members: &[Mongod], run: &Run) -> Result<usize> {
+    let starts = run.messages()?.matching("snapshot-collection-started", &[])?;
+    let is_named = |member: &Mongod| starts.iter().any(|start| start.has(&[&member.address()]));
+    members.iter().position(is_named).context("the log names no member")
 }
 
 #[test]
@@ -42,7 +41,7 @@ fn a_kill_with_the_output_blocked_repeats_at_most_ten_thousand_documents() -> Re
         let mut copied = ids(&read_events(&mut output, 35_000)?);
         run.kill()?;
         copied.extend(ids(&read_events(&mut output, usize::MAX)?));
-        copied.extend(ids(&optail.catch_up(&[])?.says(&["resuming the copy of"])?.events()?));
+        copied.extend(ids(&optail.catch_up(&[])?.reports("snapshot-collection-resumed", &[])?.events()?));
         assert!(copied.len() <= 80_000, "{} were copied", copied.len());
         assert_eq!(distinct(copied), numbers(0..70_000));
     }
@@ -95,9 +94,7 @@ fn a_read_that_is_killed_cut_off_or_expired_is_tried_again() -> Result<()> {
             let so_far = run.output()?.lines().count();
             run.wait_for_events(so_far + 100)?;
             fail_reads(&set.members[0], &stream, 1, how)?;
-            run.wait_until(cause, |run| {
-                Ok(run.log()?.lines().any(|line| line.contains("tried again") && line.contains(cause)))
-            })?;
+            run.wait_until(cause, |run| Ok(failed_reads(run, &stream, cause)? > 0))?;
         }
         assert_eq!(ids_through_a_restart(run, &stream)?, numbers(0..4000));
     }
@@ -112,10 +109,10 @@ fn reads_that_stall_or_keep_expiring_are_reported_and_repeat_nothing() -> Result
     let mut run = stream.optail.spawn(&["--snapshot-rate", "100", "--log-level", "debug"])?;
     run.wait_for_events(1)?;
     fail_reads(&set.members[0], &stream, 1, doc! { "blockConnection": true, "blockTimeMS": 7000 })?;
-    run.wait_for_log("changes are held up by a slow read")?;
+    run.wait_for("snapshot-slows-stream", &[])?;
 
     fail_reads(&set.members[0], &stream, i32::MAX, doc! { "errorCode": 239 })?;
-    run.wait_for_log("is held up: ")?;
+    run.wait_for("snapshot-stalled", &[])?;
     run.wait_until("misses for longer than a natural scan waits for an absent member", |run| {
         Ok(run.log()?.matches("minSnapshotHistoryWindowInSeconds").count() >= 14)
     })?;
@@ -169,16 +166,16 @@ fn ranges_go_on_from_another_member_and_natural_order_falls_back() -> Result<()>
         let replica = Replica::before_the_stream(&stream.items)?;
         let mut run = stream.optail.start(&[])?;
         run.wait_for_events(500)?;
-        let read = member_read(&set.members, &run.log()?);
+        let read = member_read(&set.members, &run)?;
         assert_ne!(read, 0, "a secondary is preferred");
         set.members[read].kill();
         if restarts {
             set.members[read].revive()?;
         }
-        while_repeating(write, || run.wait_for_log(SNAPSHOT_COMPLETE))?;
+        while_repeating(write, || run.wait_for("snapshot-complete", &[]))?;
 
         let run = run.stop()?;
-        let (mut events, falls_back) = (run.events()?, run.log()?.contains("copying it again by ranges"));
+        let (mut events, falls_back) = (run.events()?, run.count("snapshot-restarted", &["ranges"])? > 0);
         assert_eq!(falls_back, scan == "natural");
         let copied = ids(&copies(&events));
         assert_eq!(distinct(copied.clone()).len() < copied.len(), falls_back);
@@ -202,7 +199,7 @@ fn changes_flow_while_the_member_being_read_is_frozen_or_behind() -> Result<()> 
         set.mark_on_all()?;
         let mut run = stream.optail.start(&[])?;
         let copied = ids(&run.wait_for_events(100)?)[0];
-        let read = member_read(&set.members, &run.log()?);
+        let read = member_read(&set.members, &run)?;
         let member = &mut set.members[read];
         if scan == "natural" {
             member.freeze()?
@@ -214,7 +211,7 @@ fn changes_flow_while_the_member_being_read_is_frozen_or_behind() -> Result<()> 
         if scan == "natural" {
             member.thaw()?;
         }
-        run.wait_for_log(SNAPSHOT_COMPLETE)?;
+        run.wait_for("snapshot-complete", &[])?;
         member.set_replicating(true)?;
         assert_eq!(distinct(ids(&copies(&run.events()?))), numbers(0..3000));
     }
@@ -232,11 +229,11 @@ fn a_collection_whose_drop_is_rolled_back_is_still_copied() -> Result<()> {
     set.members[0].client().database(&stream.name).run_command(drop).wait()?;
 
     let mut run = stream.optail.start(&[])?;
-    run.wait_for_log("waiting for a majority")?;
+    run.wait_for("no-majority", &[])?;
     set.members[0].kill();
     set.members[1..].iter().try_for_each(|member| member.set_replicating(true))?;
     set.elect_any()?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
     assert_eq!(distinct(ids(&run.stop()?.events()?)), numbers(0..100));
     Ok(())
 }
@@ -252,13 +249,13 @@ fn a_copy_that_kafka_refuses_stops_the_stream_or_gets_a_dead_letter() -> Result<
         stream.insert(0..2)?;
         stream.items.insert_one(doc! { "_id": 2, "noise": noise }).wait()?;
         stream.insert(3..5)?;
-        stream.optail.spawn(&[])?.exits_with(1)?.says(&[r#"Kafka refuses the insert of {"_id":2}"#])?;
+        stream.optail.spawn(&[])?.fails_with(1, "record-too-large", &["insert", r#"{"_id":2}"#])?;
 
         let dead_letters = format!("{}-dead", stream.name);
         let (_, run) = under_writes(&Stream::new()?, || {
             stream.optail.catch_up(&["--dead-letter-topic", &dead_letters])
         })?;
-        run.says(&[SNAPSHOT_COMPLETE])?;
+        run.reports("snapshot-complete", &[])?;
         let delivered = record_ids(&wait_for_records(&BROKER, &stream.topic(), 4)?);
         assert_eq!(if delivery == "exactly-once" { delivered } else { distinct(delivered) }, [0, 1, 3, 4]);
         assert_eq!(read_topic(&BROKER, &dead_letters)?.len(), 1);

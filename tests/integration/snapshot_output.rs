@@ -86,8 +86,7 @@ fn in_the_debezium_format_a_copy_is_a_read() -> Result<()> {
     stream
         .optail
         .spawn(&["--snapshot-markers"])?
-        .exits_with(2)?
-        .says(&["--snapshot-markers has no form"])
+        .fails_with(2, "settings-conflict", &["--snapshot-markers"])
         .map(drop)
 }
 
@@ -123,7 +122,7 @@ fn odd_values_and_ids_are_copied_as_valid_json() -> Result<()> {
     let insert = rawdoc! { "insert": "items", "documents": documents, "writeConcern": { "w": "majority" } };
     SET.client.database(&stream.name).run_raw_command(insert).wait()?;
 
-    let events = stream.optail.catch_up(&[])?.says(&["with invalid UTF-8: 200"])?.events()?;
+    let events = stream.optail.catch_up(&[])?.reports("stopped", &["UTF-8: 200"])?.events()?;
     let odd = json!([{ "$numberDouble": "NaN" }, { "$numberDouble": "-Infinity" }, -0.0]);
     assert_eq!(
         (events.len(), &events[0]["fullDocument"]),
@@ -148,7 +147,7 @@ fn progress_is_a_bar_on_a_terminal_and_a_log_line_elsewhere() -> Result<()> {
         frames.any(|frame| ["░", "/5,000", " a second, ", " left"].iter().all(|part| frame.contains(part)))
     );
 
-    logging.wait_for_log("of about 5000 documents")?;
-    assert!(!logging.says(&[" a second, ", " left"])?.log()?.contains('░'));
+    logging.wait_for("snapshot-progress", &[" 5000 "])?;
+    assert!(!logging.reports("snapshot-progress", &[" a second", " left"])?.log()?.contains('░'));
     Ok(())
 }

@@ -10,7 +10,7 @@ use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
 use crate::fixtures::*;
 use crate::replica::{Replica, load};
 
-const SCANS: [(&str, &str); 2] = [("natural", "in natural order"), ("ranges", "by ranges of _id")];
+const SCANS: [(&str, &str); 2] = [("natural", "natural"), ("ranges", "ranges")];
 
 fn through_writes_and_kills(set: &ReplicaSet, scan: &str, announcement: &str) -> Result<()> {
     let stream = Stream::on(set)?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-rate", "1500"]);
@@ -18,14 +18,14 @@ fn through_writes_and_kills(set: &ReplicaSet, scan: &str, announcement: &str) ->
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut run = stream.optail.start(&[])?;
     let mut events = while_repeating(write, || {
-        run.wait_for_log(announcement)?;
+        run.wait_for("snapshot-collection-started", &[announcement])?;
         let mut events = Vec::new();
         for _ in 0..4 {
             run.wait_until("more copies", |run| Ok(copied_so_far(run)? >= 500))?;
             events.extend(run.kill()?.events()?);
             run = stream.optail.start(&[])?;
         }
-        run.wait_for_log(SNAPSHOT_COMPLETE)?;
+        run.wait_for("snapshot-complete", &[])?;
         events.extend(run.kill()?.events()?);
         Ok(events)
     })?;
@@ -104,9 +104,10 @@ fn of_every_kind_of_collection(set: &ReplicaSet, scan: &str) -> Result<()> {
     set.collection(&stream.name, "series").insert_one(doc! { "at": DateTime::now() }).wait()?;
 
     let run = stream.optail.catch_up(&[])?;
-    let run =
-        run.says(&[".view\" is not copied: it is a view", ".series\" is not copied: it is a time series"])?;
-    assert_eq!(run.log()?.contains("is capped, and MongoDB before 8.0"), set.series()? < (8, 0));
+    let run = run
+        .reports("snapshot-skipped", &[".view\"", "a view"])?
+        .reports("snapshot-skipped", &[".series\"", "time series"])?;
+    assert_eq!(run.has_reported("snapshot-capped")?, set.series()? < (8, 0));
     let events = run.events()?;
     assert_eq!(events.len(), kinds.iter().map(|(.., ids)| ids.len()).sum::<usize>());
     for (name, ..) in kinds {
@@ -162,7 +163,7 @@ fn natural_order_is_chosen_where_ids_are_scattered() -> Result<()> {
     for (step, (_, announcement)) in [23_999, 1].into_iter().zip(SCANS) {
         let stream = Stream::new()?.with_snapshot();
         stream.items.insert_many((0..COUNT).map(|n| doc! { "_id": n * step % COUNT })).wait()?;
-        let run = stream.optail.catch_up(&[])?.says(&[announcement])?;
+        let run = stream.optail.catch_up(&[])?.reports("snapshot-collection-started", &[announcement])?;
         assert_eq!(run.output()?.lines().count(), COUNT as usize);
     }
     Ok(())
@@ -174,7 +175,11 @@ fn a_large_collection_goes_in_natural_order_unless_something_else_sets_the_pace(
     let stream = Stream::new()?.with_snapshot();
     stream.items.insert_many((0..COUNT).map(|id| doc! { "_id": id })).wait()?;
     for (flags, (_, announcement)) in [&[][..], &["--snapshot-rate", "1000000"]].into_iter().zip(SCANS) {
-        let run = stream.optail.on_another_host()?.catch_up(flags)?.says(&[announcement])?;
+        let run = stream
+            .optail
+            .on_another_host()?
+            .catch_up(flags)?
+            .reports("snapshot-collection-started", &[announcement])?;
         assert_eq!(run.output()?.lines().count(), COUNT as usize);
     }
     Ok(())
@@ -201,7 +206,7 @@ fn a_scan_does_not_chase_new_documents() -> Result<()> {
         // The writer is several times as fast as the scan.
         let mut run = stream.optail.start(&[])?;
         run.wait_for_events(1)?;
-        under_writes(&stream, || run.wait_for_log(SNAPSHOT_COMPLETE))?;
+        under_writes(&stream, || run.wait_for("snapshot-complete", &[]))?;
         assert!((50..55).contains(&copies(&run.events()?).len()));
     }
     Ok(())

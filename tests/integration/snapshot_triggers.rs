@@ -42,7 +42,7 @@ fn counts<const N: usize>(counts: [(&str, usize); N]) -> [(String, usize); N] {
 fn a_finished_snapshot_never_runs_again_unless_the_checkpoint_is_set_so() -> Result<()> {
     let stream = Stream::new()?.with_snapshot();
     (0..12).try_for_each(|n| fill(&stream, &format!("c{n}"), 10))?;
-    assert_eq!(copies(&stream.optail.catch_up(&[])?.says(&[SNAPSHOT_COMPLETE])?.events()?).len(), 120);
+    assert_eq!(copies(&stream.optail.catch_up(&[])?.reports("snapshot-complete", &[])?.events()?).len(), 120);
     for _ in 0..2 {
         assert_eq!(stream.optail.catch_up(&[])?.output()?, "");
     }
@@ -119,12 +119,12 @@ fn a_request_is_durable_once_it_is_confirmed() -> Result<()> {
     fill(&stream, "other", 10)?;
     let wanted = format!("{}.want*", stream.name);
     let optail = stream.optail.with(&["--from", "now"]);
-    optail.snapshot(&[&wanted])?.exits_with(1)?.says(&["no daemon answers"])?;
+    optail.snapshot(&[&wanted])?.fails_with(1, "daemon-unreachable", &[])?;
 
     let mut run = optail.start(&["--snapshot-rate", "1"])?;
     let socket = optail.home().join("optail-state/control.sock").metadata()?;
     assert_eq!(socket.permissions().mode() & 0o777, 0o600);
-    optail.snapshot(&[&wanted])?.exits_with(0)?.says(&["collections: 1"])?;
+    optail.snapshot(&[&wanted])?.exits_with(0)?.reports("snapshot-requested", &["collections: 1"])?;
     let mut events = run.kill()?.events()?;
 
     run = optail.start(&["--snapshot-rate", "1"])?;
@@ -149,17 +149,17 @@ fn a_request_that_cannot_be_met_is_refused_and_does_no_harm() -> Result<()> {
     let full = |name: &str| format!("{}.{name}", stream.name);
     let mut run = stream.optail.start(&["--from", "now", "--exclude", &full("unwatched")])?;
     for (name, reason) in
-        [("Items", "matches no"), ("unwatched", "matches no"), ("view", "a view"), ("log", "a rule")]
+        [("Items", "matches no"), ("unwatched", "matches no"), ("view", "a view"), ("log", "rule")]
     {
-        stream
-            .optail
-            .snapshot(&[&full("items"), &full(name)])?
-            .exits_with(2)?
-            .says(&[&full(name), reason])?;
+        stream.optail.snapshot(&[&full("items"), &full(name)])?.fails_with(
+            2,
+            "pattern-unmatched",
+            &[&full(name), reason],
+        )?;
     }
     stream.insert(1..2)?;
     assert_eq!(ids(&run.wait_for_events(1)?), [1]);
-    assert!(!run.stop()?.log()?.contains("asked to copy"));
+    run.stop()?.never_reported("snapshot-requested")?;
     Ok(())
 }
 
@@ -170,16 +170,16 @@ fn a_copy_is_given_up_when_its_collection_is_excluded() -> Result<()> {
     let mut run = stream.optail.spawn(&["--snapshot-rate", "10"])?;
     let copy = run.wait_for_events(1)?.remove(0);
     run.stop()?;
-    let run = stream.optail.catch_up(&["--exclude", "*.items"])?.says(&["is given up"])?;
+    let run = stream.optail.catch_up(&["--exclude", "*.items"])?.reports("snapshot-abandoned", &[])?;
     assert_eq!(run.output()?, "");
     assert_eq!(distinct(ids(&stream.optail.catch_up(&[])?.events()?)), numbers(0..1000));
 
-    stream
-        .optail
-        .checkpoint(&["set", copy["_id"].as_str().unwrap()])?
-        .exits_with(2)?
-        .says(&["no place to go on from"])?;
-    stream.optail.replay(&[])?.exits_with(2)?.says(&["a snapshot needs a server"]).map(drop)
+    stream.optail.checkpoint(&["set", copy["_id"].as_str().unwrap()])?.fails_with(
+        2,
+        "arguments-invalid",
+        &["snapshot", "_id"],
+    )?;
+    stream.optail.replay(&[])?.fails_with(2, "replay-unsupported", &["snapshot"]).map(drop)
 }
 
 #[test]
@@ -196,8 +196,8 @@ fn a_drop_ends_a_copy_only_once_the_events_before_it_are_delivered() -> Result<(
     stream.items.drop().wait()?;
 
     let refused =
-        stream.optail.spawn(&["--until", &before_the_drop])?.exits_with(1)?.says(&["Kafka refuses"])?;
-    assert!(!refused.log()?.contains("the snapshot is complete"), "{}", refused.log()?);
+        stream.optail.spawn(&["--until", &before_the_drop])?.fails_with(1, "record-too-large", &[])?;
+    refused.never_reported("snapshot-complete")?;
     let flags = ["--until", &before_the_drop, "--dead-letter-topic", &format!("{}-dead", stream.name)];
     stream.optail.spawn(&flags)?.exits_with(0)?;
     let last = read_topic(&BROKER, &stream.topic())?.pop().unwrap();

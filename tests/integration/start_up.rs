@@ -38,19 +38,23 @@ fn bad_settings_exit_2_with_cause_and_fix() -> Result<()> {
     let optail = optail()?.with_variable("OPTAIL_URI", &SET.uri());
     fs::write(optail.home().join("typo.toml"), "inclued = [\"shop\"]")?;
     let broker = BROKER.address();
-    for (flags, message) in [
-        (&["--config", "typo.toml"][..], &["is not a setting", "did you mean", "include"][..]),
-        (&["--config", "absent.toml"], &["absent.toml"]),
-        (&["--uri", "localhost:27017"], &["does not start with mongodb://", "fix:"]),
-        (&["--uri", "mongodb://127.0.0.1:port"], &["--uri is not valid", "fix:"]),
-        (&["--uri", "mongodb://127.0.0.1:1,127.0.0.1:2/?directConnection=true"], &["--uri is not valid"]),
-        (&["--from", "yesterday"], &["yesterday", "RFC 3339"]),
-        (&["--delivery", "exactly-once"], &["--kafka"]),
-        (&["--kafka", &broker, "--kafka-option", "acks=1"], &["acks", "fix:"]),
-        (&["--kafka", &broker, "--kafka-option", "lingr.ms=1"], &["lingr.ms", "fix:"]),
-        (&["--kafka", &broker, "--topic", "{table}"], &["{coll}"]),
+    for (flags, code, facts) in [
+        (&["--config", "typo.toml"][..], "setting-unknown", &["inclued", "include"][..]),
+        (&["--config", "absent.toml"], "config-file-unreadable", &["absent.toml"]),
+        (&["--uri", "localhost:27017"], "uri-invalid", &["mongodb://", "fix:"]),
+        (&["--uri", "mongodb://127.0.0.1:port"], "uri-invalid", &["--uri", "fix:"]),
+        (&["--uri", "mongodb://127.0.0.1:1,127.0.0.1:2/?directConnection=true"], "uri-invalid", &["--uri"]),
+        (&["--from", "yesterday"], "arguments-invalid", &["yesterday", "RFC 3339"]),
+        (&["--delivery", "exactly-once"], "kafka-required", &["--kafka"]),
+        (&["--kafka", &broker, "--kafka-option", "acks=1"], "kafka-option-invalid", &["acks", "fix:"]),
+        (
+            &["--kafka", &broker, "--kafka-option", "lingr.ms=1"],
+            "kafka-option-invalid",
+            &["lingr.ms", "fix:"],
+        ),
+        (&["--kafka", &broker, "--topic", "{table}"], "arguments-invalid", &["{coll}"]),
     ] {
-        optail.spawn(flags)?.exits_with(2)?.says(message)?;
+        optail.spawn(flags)?.fails_with(2, code, facts)?;
     }
     Ok(())
 }
@@ -59,14 +63,20 @@ fn bad_settings_exit_2_with_cause_and_fix() -> Result<()> {
 fn a_secret_that_strays_from_its_flag_is_not_repeated() -> Result<()> {
     let optail = optail()?.with_variable("OPTAIL_URI", &SET.uri());
     let to_kafka = optail.clone().with(&["--kafka", &BROKER.address()]);
-    for run in [
-        optail.spawn(&["mongodb://user:sesame@127.0.0.1"])?,
-        optail.spawn(&["--password", "open", "sesame"])?,
-        to_kafka.on_another_host()?.spawn(&["--kafka-option", "sasl.password sesame=="])?,
-        to_kafka.with_variable("OPTAIL_KAFKA_OPTION", "ssl.key.password=open,sesame=x").spawn(&[])?,
+    for (run, code) in [
+        (optail.spawn(&["mongodb://user:sesame@127.0.0.1"])?, "arguments-invalid"),
+        (optail.spawn(&["--password", "open", "sesame"])?, "arguments-invalid"),
+        (
+            to_kafka.on_another_host()?.spawn(&["--kafka-option", "sasl.password sesame=="])?,
+            "kafka-option-invalid",
+        ),
+        (
+            to_kafka.with_variable("OPTAIL_KAFKA_OPTION", "ssl.key.password=open,sesame=x").spawn(&[])?,
+            "kafka-option-invalid",
+        ),
     ] {
-        let log = run.exits_with(2)?.log()?;
-        assert!(log.contains("not shown") && !log.contains("sesame"), "{log}");
+        let log = run.fails_with(2, code, &["secret"])?.log()?;
+        assert!(!log.contains("sesame"), "{log}");
     }
     Ok(())
 }
@@ -76,7 +86,7 @@ fn a_mistyped_event_id_is_not_saved() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..1)?;
     let mistyped = format!("{:08x}7fffffff-00000000-00000000", SET.mark()?.time);
-    stream.optail.spawn(&["--from", &mistyped])?.exits_with(2)?.says(&["--from names an event"])?;
+    stream.optail.spawn(&["--from", &mistyped])?.fails_with(2, "start-not-found", &["--from"])?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
     Ok(())
 }

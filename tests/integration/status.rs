@@ -50,10 +50,10 @@ fn it_asks_a_running_daemon_and_otherwise_looks_for_itself_and_changes_nothing()
     assert_eq!(live["shards"][0]["owner"], live["daemon"]["name"]);
     let mut bare = Command::new(env!("CARGO_BIN_EXE_optail"));
     let text = run_tool(bare.env_clear().args(["status", "--state-dir"]).arg(&state_dir))?;
-    for expected in [&stream.name, ", ready", "3 events since", &SET.members[0].address(), "primary"] {
+    for expected in [&stream.name, ", ready", "3 events", &SET.members[0].address(), "primary"] {
         assert!(text.contains(expected), "{text}");
     }
-    stream.optail.status(&["--name", "other"])?.exits_with(2)?.says(&["runs the stream"])?;
+    stream.optail.status(&["--name", "other"])?.fails_with(2, "stream-name-mismatch", &[&stream.name])?;
 
     run.stop()?;
     let (position, stored) = (stream.optail.position()?, fs::read(state_dir.join("sled/db"))?);
@@ -94,10 +94,10 @@ fn headroom_is_negative_once_history_is_lost_and_unknown_in_another_deployment()
     roll_over(&set, &set.members[0])?;
     let lost = status(&stream.optail)?;
     assert!(lost["headroomSeconds"].as_i64().is_some_and(i64::is_negative), "{lost}");
-    assert!(lost["warnings"].to_string().contains("fallen off the oplog"), "{lost}");
+    assert!(has_problem(&lost["warnings"], "state", "oplog"), "{lost}");
 
     let foreign = status(&stream.optail.with(&["--uri", &SET.uri()]))?;
-    assert!(foreign["warnings"].to_string().contains("another deployment"), "{foreign}");
+    assert!(has_problem(&foreign["warnings"], "state", "deployment"), "{foreign}");
     assert_eq!(foreign["headroomSeconds"], Value::Null);
     Ok(())
 }
@@ -114,7 +114,7 @@ fn a_snapshots_progress_is_shown_with_its_name_as_text() -> Result<()> {
         (&json!(format!("{}.{name}", stream.name)), &json!(1000))
     );
     let text = stream.optail.status(&[])?.exits_with(0)?.output()?;
-    assert!(text.contains(r#"a\u{1b}[2J"b"#) && text.contains("of about 1,000"), "{text}");
+    assert!(text.contains(r#"a\u{1b}[2J"b"#) && text.contains(" 1,000"), "{text}");
     Ok(())
 }
 
@@ -175,8 +175,7 @@ fn in_json_mode_all_of_stderr_is_json() -> Result<()> {
     let stream = Stream::new()?;
     let optail = stream.optail.with(&["--log-format", "json"]);
     let lines = log_lines(&optail.catch_up(&[])?)?;
-    let is_start = |line: &&Value| line["message"].as_str().is_some_and(|it| it.starts_with("streaming "));
-    let start = lines.iter().find(is_start).expect("the start is logged");
+    let start = lines.iter().find(|line| line["code"] == "stream-started").expect("the start is logged");
     assert!(start["level"] == "info" && start["time"].is_string(), "{start}");
 
     for (flag, code) in [("--unknown", 2), ("--config=absent\n.toml", 2), ("--state-dir=/dev/null/x", 1)] {

@@ -177,10 +177,10 @@ fn a_kafka_record_of_each_release_resumes_its_stream() -> Result<()> {
 }
 
 fn assert_every_command_refuses(optail: &Optail) -> Result<()> {
-    let refusal = ["has format version 99", "run the newer optail"];
-    optail.spawn(&["--until", "now"])?.exits_with(1)?.says(&refusal)?;
+    let facts = ["version 99", "newer"];
+    optail.spawn(&["--until", "now"])?.fails_with(1, "checkpoint-too-new", &facts)?;
     for action in [&["show"][..], &["set", "now"], &["set", "1769860800:3"], &["reset"]] {
-        optail.checkpoint(action)?.exits_with(1)?.says(&refusal)?;
+        optail.checkpoint(action)?.fails_with(1, "checkpoint-too-new", &facts)?;
     }
     Ok(())
 }

@@ -61,8 +61,12 @@ fn invalid_utf8_is_replaced_reported_and_counted_only_where_watched() -> Result<
     }
     stream.insert(8..9)?;
 
-    let report = format!(r#"invalid UTF-8 in {{"_id":7}} of "{}.items""#, stream.name);
-    let run = stream.optail.catch_up(&[])?.says(&[&report, "with invalid UTF-8: 1"])?;
+    let namespace = format!("{:?}", stream.namespace());
+    let run = stream
+        .optail
+        .catch_up(&[])?
+        .reports("invalid-utf8", &[r#"{"_id":7}"#, &namespace])?
+        .reports("stopped", &["UTF-8: 1"])?;
     let events = run.events()?;
     assert_eq!(ids(&events), [7, 8]);
     assert_eq!(events[0]["fullDocument"], json!({ "_id": 7, "name\u{FFFD}": "caf\u{FFFD}" }));

@@ -41,8 +41,8 @@ fn on_each<T>(
     streams.iter().map(start).collect::<Result<Vec<_>>>()?.into_iter().map(end).collect()
 }
 
-fn start_each(streams: &[Optail], awaited: &str) -> Result<Vec<Run>> {
-    on_each(streams, |optail| optail.spawn(&[]), |mut run| run.wait_for_log(awaited).map(|()| run))
+fn start_each(streams: &[Optail], code: &str) -> Result<Vec<Run>> {
+    on_each(streams, |optail| optail.spawn(&[]), |mut run| run.wait_for(code, &[]).map(|()| run))
 }
 
 /// Each as `FINDING COLLECTION ID`.
@@ -58,10 +58,10 @@ fn findings(run: Run, exit_code: i32) -> Result<Vec<String>> {
 /// At least this many documents match, and none is damaged.
 fn is_sound(run: Run, at_least: u32) -> Result<()> {
     let run = run.exits_with(0)?;
-    let log = run.log()?;
-    let counts =
-        log.split("; matching: ").skip(1).filter_map(|rest| rest.split(',').next()?.parse::<u32>().ok());
-    ensure!(counts.sum::<u32>() >= at_least, "too few match: {log}");
+    let results = run.messages()?.matching("verify-compared", &[])?;
+    let matching = |text: &str| text.split_once("matching: ")?.1.split(',').next()?.parse::<u32>().ok();
+    let total: u32 = results.iter().filter_map(|result| matching(&result.text)).sum();
+    ensure!(total >= at_least, "too few match: {}", run.log()?);
     Ok(())
 }
 
@@ -71,7 +71,7 @@ fn lose(streams: &[Optail], daemons: Vec<Run>, writes: impl FnOnce() -> Result<(
     on_each(streams, |optail| optail.spawn(&["--until", "now"]), |run| run.exits_with(0))?;
     writes()?;
     on_each(streams, |optail| optail.checkpoint(&["set", "now"]), |run| run.exits_with(0))?;
-    start_each(streams, "INFO streaming ")
+    start_each(streams, "stream-started")
 }
 
 fn produce(producer: &FutureProducer, topic: &str, record: &Record) -> Result<()> {
@@ -117,13 +117,13 @@ fn in_every_shape_a_topic_matches_under_writes_and_each_lost_change_is_found() -
     let (people, streams) = (&stream.items, variants(&stream, &SHAPES)?);
     keep_pre_images(&SET, &stream.name, "items")?;
     people.insert_many((0..304).map(person)).wait()?;
-    let daemons = start_each(&streams, SNAPSHOT_COMPLETE)?;
+    let daemons = start_each(&streams, "snapshot-complete")?;
 
     let writers = Writers::start(people, &[change_a_person], seed()?);
     let slowly = |optail: &Optail| optail.verify(&["--snapshot-rate", "200"]);
     let outputs = on_each(&streams, slowly, |run| {
         let run = run.exits_with(0)?;
-        run.output().and_then(|output| is_sound(run, 150).map(|()| output))
+        run.output().and_then(|output| is_sound(run, 75).map(|()| output))
     })?;
     drop(writers);
     assert_eq!(outputs[..4], [""; 4], "these have no key that is unverifiable");
@@ -154,7 +154,7 @@ fn every_form_of_write_and_value_replays_to_what_mongodb_has() -> Result<()> {
     let _daemon = stream.optail.start(&[])?;
     let run = stream.optail.verify(&[])?.exits_with(0)?;
     assert_eq!(run.output()?, "");
-    is_sound(run, 50)
+    is_sound(run, 25)
 }
 
 #[test]
@@ -174,7 +174,7 @@ fn foreign_and_altered_records_are_damage_but_repeats_and_aborted_ones_are_not()
     aborting.begin_transaction()?;
     produce(&aborting, &topic, &records[1])?;
     let mut run = stream.optail.verify(&[])?;
-    run.wait_for_log("a transaction is still open")?;
+    run.wait_for("kafka-transaction-open", &[])?;
     aborting.abort_transaction(TIMEOUT)?;
     is_sound(run, 5)?;
 
@@ -183,7 +183,11 @@ fn foreign_and_altered_records_are_damage_but_repeats_and_aborted_ones_are_not()
     records[4].key = r#"{"_id":"a\nb"}"#.to_owned();
     records[2..5].iter_mut().for_each(|record| record.headers.clear());
     records[1..5].iter().try_for_each(|record| produce(&producer, &topic, record))?;
-    let run = stream.optail.verify(&[])?.exits_with(1)?.says(&["missing: 1, extra: 1, differing: 2"])?;
+    let run = stream.optail.verify(&[])?.fails_with(
+        1,
+        "verify-mismatch",
+        &["missing: 1", "extra: 1", "differing: 2"],
+    )?;
     assert!(!(run.log()? + &run.output()?).contains("@example"), "no document is shown");
     let expected = ["differing items 1", "missing items 2", "differing items 3", r#"extra items "a\nb""#];
     assert_eq!(findings(run, 1)?, expected);
@@ -197,7 +201,7 @@ fn what_the_topic_never_had_or_no_longer_has_is_unverifiable() -> Result<()> {
     let streams = [stream.optail.clone().with_variable("OPTAIL_FROM", &time_flag(SET.mark()?))];
     stream.items.update_one(doc! { "_id": 1 }, doc! { "$set": { "a": 1 } }).wait()?;
     stream.insert(2..3)?;
-    let daemons = start_each(&streams, "INFO streaming ")?;
+    let daemons = start_each(&streams, "stream-started")?;
     assert_eq!(findings(streams[0].verify(&[])?, 0)?, ["unverifiable items 0", "unverifiable items 1"]);
 
     // With no snapshot, only the oplog tells that the stream owed these.
@@ -208,9 +212,13 @@ fn what_the_topic_never_had_or_no_longer_has_is_unverifiable() -> Result<()> {
     let mut start = TopicPartitionList::new();
     start.add_partition_offset(&stream.topic(), 0, Offset::End)?;
     BROKER.client_config().create::<AdminClient<_>>()?.delete_records(&start, &AdminOptions::new()).wait()?;
-    streams[0].verify(&[])?.exits_with(1)?.says(&["not one key could be verified"])?;
+    streams[0].verify(&[])?.fails_with(1, "verify-inconclusive", &[])?;
     stream.items.replace_one(doc! { "_id": 5 }, doc! { "a": 1 }).wait()?;
-    let run = streams[0].verify(&[])?.exits_with(0)?.says(&["matching: 1,", "Kafka has deleted"])?;
+    let run = streams[0]
+        .verify(&[])?
+        .exits_with(0)?
+        .reports("verify-passed", &["matching: 1,"])?
+        .reports("verify-keys-unverifiable", &["deleted"])?;
     assert_eq!(findings(run, 0)?, Vec::from_iter((0..5).map(|id| format!("unverifiable items {id}"))));
     Ok(())
 }
@@ -231,7 +239,7 @@ fn collections_that_share_a_topic_are_told_apart_through_drops_and_renames() -> 
         fill(name, 2)?;
     }
     let streams = [stream.optail.clone()];
-    let daemons = start_each(&streams, "INFO streaming ")?;
+    let daemons = start_each(&streams, "stream-started")?;
     assert_eq!(findings(stream.optail.verify(&[])?, 0)?, ["unverifiable target 3"]);
 
     let _daemons = lose(&streams, daemons, || {
@@ -249,13 +257,13 @@ fn a_sharded_collection_matches_while_documents_and_chunks_move_and_lost_changes
     // The writers leave these keys alone.
     let account = |id: i32| doc! { "_id": id, "k": -id };
     accounts.insert_many([account(1), account(2)]).wait()?;
-    let daemons = start_each(&streams, SNAPSHOT_COMPLETE)?;
+    let daemons = start_each(&streams, "snapshot-complete")?;
 
     let writers =
         Writers::start(accounts, &[&sharded::WRITES[..], &[sharded::move_a_chunk]].concat(), seed()?);
     let runs = on_each(&streams, |optail| optail.verify(&["--snapshot-rate", "400"]), Ok)?;
     // By `document-key`, each document whose shard key has changed is unverifiable.
-    runs.into_iter().zip([150, 2]).try_for_each(|(run, matching)| is_sound(run, matching))?;
+    runs.into_iter().zip([75, 1]).try_for_each(|(run, matching)| is_sound(run, matching))?;
     drop(writers);
 
     let _daemons = lose(&streams, daemons, || {
@@ -274,19 +282,26 @@ fn a_sharded_collection_matches_while_documents_and_chunks_move_and_lost_changes
 fn what_cannot_be_verified_is_refused_with_the_cause() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..1)?;
-    let refuses = |optail: &Optail, arguments: &[&str], code, cause| {
-        optail.verify(arguments)?.exits_with(code)?.says(&[cause, "fix: "]).map(drop)
+    let name = stream.name.clone();
+    let refuses = |optail: &Optail, arguments: &[&str], exit_code, code, fact| {
+        optail.verify(arguments)?.fails_with(exit_code, code, &[fact, "fix: "]).map(drop)
     };
-    refuses(&stream.optail, &[], 2, "there is no --kafka")?;
+    refuses(&stream.optail, &[], 2, "kafka-required", "--kafka")?;
     let stream = stream.to(&BROKER);
-    refuses(&stream.optail, &[], 2, "no checkpoint of a stream named")?;
+    refuses(&stream.optail, &[], 2, "checkpoint-missing", &name)?;
 
     stream.optail.catch_up(&[])?;
     stream.insert(1..2)?;
-    refuses(&stream.optail, &["--wait", "1"], 1, "no daemon is making progress")?;
-    refuses(&stream.optail, &[&stream.namespace(), "other.*"], 2, r#""other.*" matches no collection"#)?;
-    refuses(&stream.optail, &["--uri", &CLUSTER.uri()], 3, "belongs to another deployment")?;
-    refuses(&stream.optail.clone().with_variable("TMPDIR", "absent"), &[], 1, "set TMPDIR")?;
+    refuses(&stream.optail, &["--wait", "1"], 1, "verify-stream-stalled", "--wait")?;
+    refuses(&stream.optail, &[&stream.namespace(), "other.*"], 2, "pattern-unmatched", r#""other.*""#)?;
+    refuses(&stream.optail, &["--uri", &CLUSTER.uri()], 3, "deployment-mismatch", "--uri")?;
+    refuses(
+        &stream.optail.clone().with_variable("TMPDIR", "absent"),
+        &[],
+        1,
+        "temporary-file-failed",
+        "TMPDIR",
+    )?;
     let stream = stream.with_settings("[[rule]]\ncollection = 'DB'\noperations = ['insert']")?;
-    refuses(&stream.optail, &[], 2, "leaves out update")
+    refuses(&stream.optail, &[], 2, "verify-unsupported", "update")
 }

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::messages::{Messages, Wanted};
 use crate::process::{Process, scratch_dir};
 use crate::wait_until;
 
@@ -159,8 +160,27 @@ pub struct Run {
 }
 
 impl Run {
+    /// The raw text, for what must appear nowhere in it. Look for a message by its code.
     pub fn log(&self) -> Result<String> {
         Ok(fs::read_to_string(self.files.path().join("stderr"))?)
+    }
+
+    pub fn messages(&self) -> Result<Messages> {
+        Ok(Messages::parse(&whole_lines(&self.files.path().join("stderr"))?))
+    }
+
+    /// How many messages so far have this code and all these facts.
+    pub fn count(&self, code: &str, facts: &[&str]) -> Result<usize> {
+        Ok(self.messages()?.matching(code, facts)?.len())
+    }
+
+    pub fn has_reported(&self, code: &str) -> Result<bool> {
+        Ok(self.count(code, &[])? > 0)
+    }
+
+    /// Whether it has logged a warning, whatever its code.
+    pub fn has_warned(&self) -> Result<bool> {
+        Ok(self.messages()?.at_level("WARN").iter().next().is_some())
     }
 
     pub fn output(&self) -> Result<String> {
@@ -184,11 +204,12 @@ impl Run {
     }
 
     pub fn wait_until_streaming(&mut self) -> Result<()> {
-        self.wait_for_log("INFO streaming ")
+        self.wait_for("stream-started", &[])
     }
 
-    pub fn wait_for_log(&mut self, text: &str) -> Result<()> {
-        self.wait_until(&format!("the log line {text:?}"), |run| Ok(run.log()?.contains(text)))
+    /// Waits for a message that has this code and all these facts.
+    pub fn wait_for(&mut self, code: &str, facts: &[&str]) -> Result<()> {
+        self.wait_until(&Wanted(code, facts).to_string(), |run| Ok(run.count(code, facts)? > 0))
     }
 
     /// Each event renews the deadline, as the writers of a busy machine may be slow.
@@ -206,18 +227,31 @@ impl Run {
         self.events()
     }
 
-    pub fn exits_with(mut self, code: i32) -> Result<Self> {
+    pub fn exits_with(mut self, exit_code: i32) -> Result<Self> {
         let status = self.process.wait().with_context(|| self.log_tail())?;
-        ensure!(status.code() == Some(code), "expected exit code {code}, got {status}; {}", self.log_tail());
+        ensure!(
+            status.code() == Some(exit_code),
+            "expected exit code {exit_code}, got {status}; {}",
+            self.log_tail()
+        );
         Ok(self)
     }
 
-    /// Fails unless the log has each of these texts.
-    pub fn says(self, texts: &[&str]) -> Result<Self> {
-        let log = self.log()?;
-        for text in texts {
-            ensure!(log.contains(text), "expected {text:?}; {}", self.log_tail());
-        }
+    /// Waits for the exit, and fails unless the final error has this code and all these facts.
+    pub fn fails_with(self, exit_code: i32, code: &str, facts: &[&str]) -> Result<Self> {
+        let run = self.exits_with(exit_code)?;
+        run.messages()?.at_level("error:").require(code, facts).with_context(|| run.log_tail())?;
+        Ok(run)
+    }
+
+    /// Fails unless one message has this code and all these facts.
+    pub fn reports(self, code: &str, facts: &[&str]) -> Result<Self> {
+        self.messages()?.require(code, facts).with_context(|| self.log_tail())?;
+        Ok(self)
+    }
+
+    pub fn never_reported(self, code: &str) -> Result<Self> {
+        ensure!(!self.has_reported(code)?, "did not expect the code {code}; {}", self.log_tail());
         Ok(self)
     }
 

@@ -4,6 +4,7 @@
 
 pub mod chaos;
 pub mod daemon;
+pub mod messages;
 pub mod oracle;
 pub mod peers;
 pub mod pool;

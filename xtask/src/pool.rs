@@ -15,6 +15,13 @@ pub const ROOT: &str = "root";
 /// Tells the daemons' own connections to a shard from those of `mongos` and of the writers.
 const APP_NAME: &str = "pool";
 
+const SHARD_SPAN: &str = r#"shard{name=""#;
+
+/// What marks the log lines of this shard's task.
+pub fn task_of(shard: &str) -> String {
+    format!("{SHARD_SPAN}{shard}\"}}")
+}
+
 pub struct Pool {
     optail: Optail,
     /// Each with its run, while it has one.
@@ -43,7 +50,7 @@ impl Pool {
     pub fn add(&mut self, flags: &[&str]) -> Result<usize> {
         self.daemons.push((self.outsider()?.with(flags), None));
         self.revive(self.daemons.len() - 1)?;
-        self.run(self.daemons.len() - 1)?.wait_for_log("joined the pool")?;
+        self.run(self.daemons.len() - 1)?.wait_for("pool-joined", &[])?;
         Ok(self.daemons.len() - 1)
     }
 
@@ -64,7 +71,7 @@ impl Pool {
     pub fn drain(&mut self, daemon: usize) -> Result<Run> {
         let (optail, run) = &mut self.daemons[daemon];
         let mut run = run.take().context("it is not running")?;
-        run.wait_for_log("joined the pool")?;
+        run.wait_for("pool-joined", &[])?;
         optail.drain()?.exits_with(0)?;
         run.exits_with(0)
     }
@@ -77,14 +84,13 @@ impl Pool {
     /// The units that a daemon has, by its own log.
     pub fn units(&self, daemon: usize) -> Result<BTreeSet<String>> {
         let mut units = BTreeSet::new();
-        for line in self.daemons[daemon].1.iter().map(Run::log).collect::<Result<String>>()?.lines() {
-            let unit = line
-                .split_once(r#"shard{name=""#)
-                .and_then(|(_, rest)| rest.split('"').next())
-                .unwrap_or(ROOT);
-            if line.ends_with(" taking over") {
+        let Some(run) = &self.daemons[daemon].1 else { return Ok(units) };
+        for message in run.messages()?.iter() {
+            let shard = message.text.split_once(SHARD_SPAN).and_then(|(_, rest)| rest.split('"').next());
+            let unit = shard.unwrap_or(ROOT);
+            if message.is("task-assigned")? {
                 units.insert(unit.to_owned());
-            } else if line.ends_with(" released") {
+            } else if message.is("task-released")? {
                 units.remove(unit);
             }
         }

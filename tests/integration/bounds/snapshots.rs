@@ -62,7 +62,7 @@ fn a_snapshot_completes_after_the_indexed_fields_of_four_sharded_collections_wer
     let (mut run, updated) = (stream.optail.start(&["--snapshot-rate", "1"])?, CLUSTER.mark()?);
     run.wait_until("the updates", |_| stream.optail.has_passed(updated))?;
     run.stop()?;
-    stream.optail.catch_up(&[])?.says(&[SNAPSHOT_COMPLETE])?;
+    stream.optail.catch_up(&[])?.reports("snapshot-complete", &[])?;
     for collection in &collections {
         assert_eq!(copied_in_kafka(&stream, collection.name())?, DOCUMENTS);
     }
@@ -76,7 +76,7 @@ fn ranges_of_huge_ids_are_copied_to_kafka() -> Result<()> {
     for name in names {
         SET.load(&SET.collection(&stream.name, name), (0..4).map(|n| doc! { "_id": long_id(n, 250_000) }))?;
     }
-    stream.optail.catch_up(&["--snapshot-rate", "10"])?.says(&[SNAPSHOT_COMPLETE])?;
+    stream.optail.catch_up(&["--snapshot-rate", "10"])?.reports("snapshot-complete", &[])?;
     for name in names {
         assert_eq!(copied_in_kafka(&stream, name)?, 4);
     }
@@ -111,7 +111,7 @@ fn a_checkpoint_that_was_stored_with_no_bound_resumes_where_it_stood() -> Result
     store.flush()?;
     drop(store);
 
-    let events = stream.optail.catch_up(&[])?.says(&[SNAPSHOT_COMPLETE])?.events()?;
+    let events = stream.optail.catch_up(&[])?.reports("snapshot-complete", &[])?.events()?;
     let number = |event: &Value| Some(event["documentKey"]["_id"].as_str()?[..5].to_owned());
     assert_eq!(Vec::from_iter(events.iter().filter_map(number)), ["00002", "00003"]);
     Ok(())

@@ -13,17 +13,18 @@ use super::managed::{DESCRIBE_CONFIGS, MANAGED, METADATA};
 use crate::fixtures::*;
 
 /// `check` and `run` must ask until they have an answer about `topic`, and then refuse it.
-fn is_refused_once_described(stream: &Stream, topic: String, refusal: &str) -> Result<()> {
+fn is_refused_once_described(stream: &Stream, topic: String, code: &str) -> Result<()> {
+    let described = topic.clone();
     stream.insert(0..1)?;
     stream.items.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
     MANAGED.cut_at(stream, move |message| {
         message.kafka_api_key() == DESCRIBE_CONFIGS && message.contains(&topic)
     });
     let (check, mut run) = (stream.optail.check(&[])?, stream.optail.spawn(&["--until", "now"])?);
-    run.wait_for_log("cannot read the settings of topic")?;
+    run.wait_for("kafka-unreachable|kafka-request-failed", &["WARN", &described])?;
     check.exits_with(1)?;
     MANAGED.pass_all(stream);
-    run.exits_with(1)?.says(&[refusal])?;
+    run.fails_with(1, code, &[&described, "cleanup.policy=delete"])?;
     assert!(read_topic(&MANAGED.broker, &stream.topic())?.is_empty());
     Ok(())
 }
@@ -33,14 +34,14 @@ fn a_lost_description_lets_no_bare_diff_into_a_compacted_topic() -> Result<()> {
     let stream = MANAGED.stream()?;
     MANAGED.broker.create_topic(&stream.topic(), 1)?;
     MANAGED.broker.set_topic_option(&stream.topic(), "cleanup.policy", "compact")?;
-    is_refused_once_described(&stream, stream.topic(), "is compacted")
+    is_refused_once_described(&stream, stream.topic(), "topic-compacted")
 }
 
 #[test]
 fn a_lost_description_lets_no_checkpoint_into_a_topic_that_would_delete_it() -> Result<()> {
     let stream = MANAGED.stream()?;
     MANAGED.broker.create_topic(&stream.checkpoint_topic(), 1)?;
-    is_refused_once_described(&stream, stream.checkpoint_topic(), "has cleanup.policy=delete")
+    is_refused_once_described(&stream, stream.checkpoint_topic(), "topic-not-compacted")
 }
 
 #[test]
@@ -50,7 +51,7 @@ fn compaction_that_is_turned_on_stops_a_running_daemon() -> Result<()> {
     under_writes(&stream, || {
         wait_for_records(&BROKER, &stream.topic(), 1)?;
         BROKER.set_topic_option(&stream.topic(), "cleanup.policy", "compact")?;
-        run.exits_with(1)?.says(&["is compacted"])
+        run.fails_with(1, "topic-compacted", &[&stream.topic()])
     })
     .map(drop)
 }

@@ -33,9 +33,9 @@ fn a_connection_closed_at_the_sasl_handshake_is_made_again() -> Result<()> {
     stream.insert(0..1)?;
     MANAGED.cut_at(&stream, |message| message.kafka_api_key() == SASL_HANDSHAKE);
     let mut run = stream.optail.spawn(&["--until", "now"])?;
-    run.wait_for_log("will keep trying")?;
+    run.wait_for("kafka-unreachable|kafka-request-failed", &["WARN"])?;
     MANAGED.pass_all(&stream);
-    assert!(!run.exits_with(0)?.log()?.contains("password"));
+    assert!(!run.exits_with(0)?.never_reported("kafka-auth-failed")?.log()?.contains("password"));
     assert_eq!(delivered(&stream)?, [0]);
     Ok(())
 }
@@ -46,7 +46,12 @@ fn a_refused_password_is_read_again_and_stops_the_stream_only_if_that_is_refused
     let run = outlives_a_change_of_password(&stream, "lone")?;
     MANAGED.change_password(&stream, "lone", "third")?;
     stream.insert(1..2)?;
-    run.exits_with(1)?.says(&["now holds another password", "invalid credentials"]).map(drop)
+    run.fails_with(
+        1,
+        "kafka-auth-failed",
+        &["--kafka-password-file", "another password", "invalid credentials"],
+    )
+    .map(drop)
 }
 
 #[test]
@@ -70,9 +75,9 @@ fn too_few_brokers_for_a_new_topic_are_waited_for_once_the_stream_has_run() -> R
     stream.optail.catch_up(&[])?;
     stream.insert(0..1)?;
     let mut run = stream.optail.spawn(&["--replication-factor", "2", "--until", "now"])?;
-    run.wait_for_log("will keep trying")?;
+    run.wait_for("topic-settings-rejected", &["WARN"])?;
     BROKER.create_topic(&stream.topic(), 1)?;
-    run.exits_with(0)?.says(&["only 1 broker(s) are registered"])?;
+    run.exits_with(0)?.reports("topic-settings-rejected", &["only 1 broker(s) are registered"])?;
     assert_eq!(ids(&topic_events(&stream.topic())?), [0]);
     Ok(())
 }
@@ -83,9 +88,10 @@ fn a_batch_that_is_corrupted_on_its_way_is_sent_again_with_the_cause_in_the_log(
     stream.items.insert_one(doc! { "_id": 0, "note": POISON }).wait()?;
     MANAGED.set_rule(&stream, |message| corrupt_poison(message).unwrap_or(Action::Pass));
     let mut run = stream.optail.spawn(&["--until", "now"])?;
-    run.wait_for_log("waiting for Kafka to confirm records")?;
+    run.wait_for("kafka-stalled", &[])?;
     MANAGED.pass_all(&stream);
-    run.exits_with(0)?.says(&[&format!("topic {} [0]: Broker: Invalid message", stream.topic())])?;
+    run.exits_with(0)?
+        .reports("kafka-stalled", &[&format!("{} [0]", stream.topic()), "Broker: Invalid message"])?;
     assert_eq!(delivered(&stream)?, [0]);
     Ok(())
 }

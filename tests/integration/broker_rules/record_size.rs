@@ -6,6 +6,7 @@ use xtask::Wait;
 use xtask::records::read_topic;
 
 use super::managed::{MANAGED, REQUEST_LIMIT};
+use crate::check::check;
 use crate::fixtures::*;
 use crate::kafka::with_large_document;
 
@@ -15,7 +16,7 @@ fn a_topic_that_optail_creates_takes_the_largest_document() -> Result<()> {
     // JSON doubles these.
     let text = "\"".repeat((16 << 20) - 1000);
     stream.items.insert_one(doc! { "_id": 0, "text": &text }).wait()?;
-    assert!(!stream.optail.check(&[])?.exits_with(0)?.output()?.contains("would stop the stream"));
+    check(&stream.optail, &[], 0)?.lacks("record-limit-low")?;
     stream.optail.catch_up(&[])?;
     let [event] = &topic_events(&stream.topic())?[..] else { panic!("expected one event") };
     assert!(event["fullDocument"]["text"] == text);
@@ -39,9 +40,8 @@ fn a_record_above_the_request_limit_stops_the_stream_or_gets_a_dead_letter() -> 
         ];
         let stream =
             with_large_document(Stream::new()?.to(&MANAGED.broker).with(&flags), REQUEST_LIMIT + 100_000)?;
-        let refusal =
-            [r#"Kafka refuses the insert of {"_id":1}"#, "raise socket.request.max.bytes on the brokers to"];
-        stream.optail.spawn(&[])?.exits_with(1)?.says(&refusal)?;
+        let facts = ["insert", r#"{"_id":1}"#, "socket.request.max.bytes"];
+        stream.optail.spawn(&[])?.fails_with(1, "record-too-large", &facts)?;
 
         let dead_letters = format!("{}-dead", stream.name);
         stream.optail.catch_up(&["--dead-letter-topic", &dead_letters])?;
@@ -59,7 +59,7 @@ fn batches_shrink_to_a_request_limit_that_nobody_states() -> Result<()> {
     let stream = MANAGED.stream()?.with(&["--kafka-option", "linger.ms=200"]);
     MANAGED.cut_at(&stream, |message| message.is_request && message.bytes.len() > 300_000);
     stream.insert_padded(0..100, 20_000)?;
-    stream.optail.catch_up(&[])?.says(&["closes the connection each time"])?;
+    stream.optail.catch_up(&[])?.reports("kafka-connection-closed", &[&stream.topic()])?;
     assert_eq!(distinct(record_ids(&read_topic(&MANAGED.broker, &stream.topic())?)), numbers(0..100));
     Ok(())
 }
@@ -70,8 +70,10 @@ fn a_large_record_is_not_blamed_for_connections_that_something_else_closes() -> 
     MANAGED.cut_at(&stream, |message| message.is_request && message.bytes.len() > 1_500_000);
     let mut run = stream.optail.start(&["--log-level", "debug"])?;
     stream.insert_padded(0..1, 2_000_000)?;
+    // Only the first attempt is logged with a code. Those that repeat it are debug lines.
+    run.wait_for("kafka-connection-closed", &[&stream.topic()])?;
     run.wait_until("three attempts", |run| {
-        Ok(run.log()?.matches("closes the connection each time").count() >= 3)
+        Ok(run.messages()?.iter().filter(|it| it.has(&[&stream.topic(), "closes"])).count() >= 3)
     })?;
     MANAGED.pass_all(&stream);
     run.wait_until("the record", |_| Ok(!read_topic(&MANAGED.broker, &stream.topic())?.is_empty()))

@@ -4,6 +4,7 @@ use anyhow::Result;
 use xtask::records::{read_topic, wait_for_records};
 
 use super::managed::{MANAGED, REQUEST_LIMIT};
+use crate::check::check;
 use crate::fixtures::*;
 
 /// The stream's name chooses the rules that its topics are under.
@@ -31,7 +32,7 @@ fn every_topic_is_created_as_near_to_its_best_settings_as_the_policy_allows() ->
         optail.check(&[])?.exits_with(0)?;
 
         let mut run = optail.start(&[])?;
-        run.wait_for_log(&format!("dead letters so far: {}", 3 - delivered.len()))?;
+        run.wait_for("record-dead-lettered", &[&format!("so far: {}", 3 - delivered.len())])?;
         assert_eq!(record_ids(&wait_for_records(broker, &topic, delivered.len())?), delivered);
         run.stop()?;
         assert_eq!(read_topic(broker, &dead_letters)?.len(), 3 - delivered.len());
@@ -46,19 +47,13 @@ fn every_topic_is_created_as_near_to_its_best_settings_as_the_policy_allows() ->
 fn a_refusal_shows_the_brokers_own_reason() -> Result<()> {
     let too_high = ["--topic-option", "max.message.bytes=9000000"];
     for (service, flags, reason, fix) in [
-        (
-            "closed",
-            &[][..],
-            "only the platform team creates topics",
-            "one partition and cleanup.policy=compact",
-        ),
+        ("closed", &[][..], "only the platform team creates topics", "cleanup.policy=compact"),
         ("confluent", &too_high, "max.message.bytes must be at most 8388608", "--topic-option"),
     ] {
         let (stream, _) = stream_on(service)?;
         stream.insert(0..1)?;
-        let findings = stream.optail.check(flags)?.exits_with(1)?.output()?;
-        assert!(findings.contains(reason), "{findings}");
-        stream.optail.spawn(flags)?.exits_with(1)?.says(&[reason, fix])?;
+        check(&stream.optail, flags, 1)?.fails("topic-settings-rejected", &[reason])?;
+        stream.optail.spawn(flags)?.fails_with(1, "topic-settings-rejected", &[reason, fix])?;
     }
     Ok(())
 }

@@ -23,13 +23,15 @@ fn a_broker_that_advertises_an_address_out_of_reach_is_named() -> Result<()> {
     };
     let broker = plan.start()?;
     let optail = Stream::new()?.optail;
-    let (outside, message) =
+    let (outside, facts) =
         (["--kafka", &broker.address_of("OUTSIDE")?], [&closed.address(), "advertised.listeners"]);
-    optail.spawn(&outside)?.exits_with(1)?.says(&message)?;
-    check(&optail, &outside, 1)?.has("failure", &message)?;
+    optail.spawn(&outside)?.fails_with(1, "kafka-broker-unreachable", &facts)?;
+    check(&optail, &outside, 1)?.fails("kafka-broker-unreachable", &facts)?;
 
-    check(&optail, &["--kafka", &broker.address(), "--delivery", "exactly-once"], 1)?
-        .has("failure", &["needs 3 brokers, and it has 1", "transaction.state.log.replication.factor"])?;
+    check(&optail, &["--kafka", &broker.address(), "--delivery", "exactly-once"], 1)?.fails(
+        "kafka-transactions-unavailable",
+        &["3 brokers", "has 1", "transaction.state.log.replication.factor"],
+    )?;
     Ok(())
 }
 
@@ -41,10 +43,10 @@ fn an_unreachable_server_fails_a_first_start() -> Result<()> {
     let to_kafka = Stream::new()?.optail.spawn(&["--kafka", &address])?;
     let to_both = optail()?.check(&["--uri", &format!("mongodb://{address}"), "--kafka", &address])?;
     findings_of(to_both, 1)?
-        .has("failure", &["cannot reach MongoDB at", &address, "port in --uri"])?
-        .has("failure", &["cannot reach Kafka at", &address, "address in --kafka"])?;
-    to_mongodb.exits_with(1)?.says(&["cannot reach MongoDB at", &address, "fix:"])?;
-    to_kafka.exits_with(1)?.says(&["cannot reach Kafka at", &address, "fix:"])?;
+        .fails("mongodb-unreachable", &[&address, "--uri"])?
+        .fails("kafka-unreachable", &[&address, "--kafka"])?;
+    to_mongodb.fails_with(1, "mongodb-unreachable", &[&address, "fix:"])?;
+    to_kafka.fails_with(1, "kafka-unreachable", &[&address, "fix:"])?;
     Ok(())
 }
 
@@ -52,13 +54,12 @@ fn an_unreachable_server_fails_a_first_start() -> Result<()> {
 fn a_server_without_an_oplog_is_explained() -> Result<()> {
     let standalone = Mongod::start(DEFAULT_MONGODB, vec![])?;
     let uninitiated = Mongod::start(DEFAULT_MONGODB, vec!["--replSet=new".to_owned()])?;
-    for (server, message) in [
-        (standalone, ["is a standalone server", "--replSet"]),
-        (uninitiated, ["not yet, or no longer, a member", "rs.initiate()"]),
-    ] {
+    for (server, code, fix) in
+        [(standalone, "not-a-replica-set", "--replSet"), (uninitiated, "member-not-ready", "rs.initiate()")]
+    {
         let optail = optail()?.with(&["--uri", &format!("mongodb://{}", server.address())]);
-        check(&optail, &[], 1)?.has("failure", &message)?;
-        optail.spawn(&[])?.exits_with(1)?.says(&message)?;
+        check(&optail, &[], 1)?.fails(code, &[fix])?;
+        optail.spawn(&[])?.fails_with(1, code, &[fix])?;
     }
     Ok(())
 }
@@ -89,11 +90,11 @@ fn a_member_whose_advertised_address_is_out_of_reach_is_read_at_the_one_given() 
 
     let optail =
         optail()?.with(&["--uri", &format!("mongodb://{}/?serverSelectionTimeoutMS=1000", member.address())]);
-    let (mut run, advice) = (optail.start(&[])?, "known only inside a container network");
+    let (mut run, advice) = (optail.start(&[])?, "container network");
     check(&optail, &[], 0)?
-        .has("ok", &[&member.address(), "is the primary"])?
-        .has("warning", &["cannot reach MongoDB at", &unresolvable, advice])?;
-    run.wait_for_log(advice)?;
+        .confirms(&[&member.address(), "primary"])?
+        .warns("mongodb-unreachable", &[&unresolvable, advice])?;
+    run.wait_for("mongodb-unreachable", &[advice])?;
     Ok(())
 }
 

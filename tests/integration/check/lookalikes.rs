@@ -16,7 +16,7 @@ fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
     let nothing = doc! { "ok": 1, "cursor": { "id": 0_i64, "ns": "local.oplog.rs", "firstBatch": [] } };
     for (guise, find, sign) in [
         (doc! { "setName": "rs0" }, refusal(115), "\"Feature not supported\" (115)"),
-        (doc! { "setName": "globaldb" }, nothing, "local.oplog.rs is empty"),
+        (doc! { "setName": "globaldb" }, nothing, "local.oplog.rs"),
         (doc! { "msg": "isdbgrid" }, doc! {}, "(303)"),
     ] {
         let port = Port::reserve()?;
@@ -35,12 +35,12 @@ fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
         serve(TcpListener::bind(port.address())?, answer);
 
         let optail = optail()?.with(&["--uri", &format!("mongodb://{}", port.address())]);
-        let message = ["offers no oplog", sign, "Amazon DocumentDB, Azure Cosmos DB", "change streams"];
-        let findings = check(&optail, &[], 1)?.has("failure", &message)?;
+        let facts = [sign, "Amazon DocumentDB", "Azure Cosmos DB", "change streams"];
+        let findings = check(&optail, &[], 1)?.fails("mongodb-unsupported", &facts)?;
         if is_member {
-            findings.has("warning", &["99.0.0", "newer than the newest"])?;
+            findings.warns("mongodb-version-untested", &["99.0.0", "newer"])?;
         }
-        optail.spawn(&[])?.exits_with(1)?.says(&message)?;
+        optail.spawn(&[])?.fails_with(1, "mongodb-unsupported", &facts)?;
     }
     Ok(())
 }

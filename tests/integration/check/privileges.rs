@@ -16,14 +16,15 @@ fn stream_as(user: &str) -> Result<Stream> {
 #[test]
 fn an_account_that_cannot_stream_fails_and_one_that_sees_little_gets_warnings() -> Result<()> {
     check(&stream_as("optail")?.optail, &["--uri", &uri("optail:sesame@", "")], 1)?
-        .has("failure", &["refused the credentials", "password"])?;
+        .fails("mongodb-auth-failed", &["password"])?;
     check(&stream_as("app")?.optail, &[], 1)?
-        .has("failure", &["read local.oplog.rs", "`read` on `local`"])?;
-    check(&stream_as("managed")?.optail, &[], 0)?.has("warning", &["hidden members", "replSetGetConfig"])?;
+        .fails("mongodb-unauthorized", &["local.oplog.rs", "`read`", "`local`"])?;
+    check(&stream_as("managed")?.optail, &[], 0)?
+        .warns("mongodb-unauthorized", &["hidden", "replSetGetConfig"])?;
     check(&stream_as("optail")?.optail, &["--follow", "secondary"], 0)?
-        .has("ok", &[&SECURE_SET.members[1].address(), "is a secondary"])?
-        .has("ok", &[&SECURE_SET.members[2].address(), "is a secondary"])?
-        .has("warning", &["may not list", "listCollections"])?;
+        .confirms(&[&SECURE_SET.members[1].address(), "secondary"])?
+        .confirms(&[&SECURE_SET.members[2].address(), "secondary"])?
+        .warns("mongodb-unauthorized", &["listCollections"])?;
     Ok(())
 }
 
@@ -43,31 +44,32 @@ fn each_privilege_that_the_settings_need_is_named_until_it_is_granted() -> Resul
 
     let optail = stream.optail.clone().with(&["--from", "snapshot", "--before", "--full-document", "lookup"]);
     check(&optail, &[], 1)?
-        .has("failure", &["grant it `listCollections`"])?
-        .has("failure", &["config.system.preimages", "grant it `find`"])?
-        .has("failure", &[&format!("read \"{}.*\"", stream.name), "grant it `find`"])?;
+        .fails("mongodb-unauthorized", &["`listCollections`"])?
+        .fails("mongodb-unauthorized", &["config.system.preimages", "`find`"])?
+        .fails("mongodb-unauthorized", &[&format!("\"{}.*\"", stream.name), "`find`"])?;
     grant(&stream.name, "", "listCollections")?;
     grant("config", "system.preimages", "find")?;
     assert_eq!(
-        check(&optail, &[], 1)?.has("failure", &[&stream.namespace(), "grant it `find`"])?.count("failure"),
+        check(&optail, &[], 1)?
+            .fails("mongodb-unauthorized", &[&stream.namespace(), "`find`"])?
+            .count("failure"),
         1
     );
     grant(&stream.name, "", "find")?;
     assert_eq!(check(&optail, &[], 0)?.count("warning"), 0);
-    optail.catch_up(&[])?.says(&[SNAPSHOT_COMPLETE])?;
+    optail.catch_up(&[])?.reports("snapshot-complete", &[])?;
     Ok(())
 }
 
 #[test]
 fn the_documented_acls_are_needed_and_enough() -> Result<()> {
     let stream = sasl_stream("PLAIN", "limited")?.with(&["--delivery", "exactly-once"]);
-    check(&stream.optail, &["--kafka-password", "sesame"], 1)?
-        .has("failure", &["uthentication", "Kafka password"])?;
+    check(&stream.optail, &["--kafka-password", "sesame"], 1)?.fails("kafka-auth-failed", &["password"])?;
     let password = ["--kafka-password", kafka_security::PASSWORD];
     check(&stream.optail, &password, 1)?
-        .has("failure", &[&stream.topic(), "add ACLs"])?
-        .has("failure", &["cannot start transactions", "transactional ids with the prefix"])?;
+        .fails("kafka-unauthorized", &[&stream.topic(), "ACL"])?
+        .fails("kafka-unauthorized", &["transactional id", "prefix"])?;
     grant_documented_acls(&stream)?;
-    check(&stream.optail, &password, 0)?.has("ok", &["can start transactions"])?;
+    check(&stream.optail, &password, 0)?.confirms(&["transactions", "--delivery exactly-once"])?;
     Ok(())
 }

@@ -175,7 +175,11 @@ fn an_account_that_may_not_look_up_the_uuid_stops_only_at_a_watched_name() -> Re
     assert_eq!(operations(&stream.optail.catch_up(&[])?.events()?), ["insert"]);
 
     apply_ops(&set, &[doc! { "op": "i", "ns": stream.namespace(), "o": { "_id": 1 } }])?;
-    stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.says(&["applyOps", "listCollections"])?;
+    stream.optail.spawn(&["--until", "now"])?.fails_with(
+        1,
+        "mongodb-unauthorized",
+        &["applyOps", "listCollections"],
+    )?;
     refuse_listings("off")?;
     assert_eq!(operations(&stream.optail.catch_up(&[])?.events()?), ["insert"]);
     Ok(())

@@ -39,9 +39,9 @@ fn in_session(command: Document, previous: u32) -> Document {
 /// The entries, between two inserts elsewhere, must stop a stream that watches `shop.orders` and no other stream.
 fn stops_only_where_watched(entries: &[Document], cause: &str) -> Result<()> {
     let entries = [&[insert("items", 1)], entries, &[insert("items", 2)]].concat();
-    let stopped = replay(&entries, &[])?.exits_with(1)?.says(&["not understood", cause, "shop.orders"])?;
+    let stopped = replay(&entries, &[])?.fails_with(1, "oplog-entry-invalid", &[cause, "shop.orders"])?;
     assert_eq!(ids(&stopped.events()?), [1]);
-    replay(&entries, &["--include", "shop.orders"])?.exits_with(1)?.says(&[cause])?;
+    replay(&entries, &["--include", "shop.orders"])?.fails_with(1, "oplog-entry-invalid", &[cause])?;
     assert_eq!(ids(&replay(&entries, &["--exclude", "shop.orders"])?.exits_with(0)?.events()?), [1, 2]);
     Ok(())
 }
@@ -73,7 +73,9 @@ fn a_command_that_gives_a_full_namespace_is_filtered_by_it() -> Result<()> {
         )?;
     }
     let unknown = doc! { "op": "c", "ns": "shop.$cmd", "o": { "shuffle": "shop.orders" } };
-    replay(&[unknown], &["--include", "shop.orders"])?.exits_with(1)?.says(&["shuffle"]).map(drop)
+    replay(&[unknown], &["--include", "shop.orders"])?
+        .fails_with(1, "oplog-entry-invalid", &["shuffle"])
+        .map(drop)
 }
 
 #[test]

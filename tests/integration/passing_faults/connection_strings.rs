@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::check::check;
 use crate::fixtures::*;
 
 #[test]
@@ -11,11 +12,12 @@ fn options_that_mean_nothing_here_are_ignored_by_name() -> Result<()> {
     let stream = Stream::through(&SET, &format!("{}&{options}&retryWrites=true&", SET.uri()))?;
     stream.insert(0..1)?;
     let names = Vec::from_iter(options.split('&').filter_map(|pair| Some(pair.split_once('=')?.0)));
-    let warning =
-        format!("WARN ignoring options of --uri that mean nothing to optail: {}\n", names.join(", "));
-    assert_eq!(ids(&stream.optail.catch_up(&[])?.says(&[&warning])?.events()?), [0]);
-    let findings = stream.optail.check(&[])?.exits_with(0)?.output()?;
-    assert!(findings.contains(&names.join(", ")), "{findings}");
+    let names = format!(": {}", names.join(", "));
+    assert_eq!(
+        ids(&stream.optail.catch_up(&[])?.reports("uri-option-ignored", &["WARN", &names])?.events()?),
+        [0]
+    );
+    check(&stream.optail, &[], 0)?.warns("uri-option-ignored", &[&names])?;
     Ok(())
 }
 
@@ -23,7 +25,7 @@ fn options_that_mean_nothing_here_are_ignored_by_name() -> Result<()> {
 fn a_misspelt_tls_or_authentication_option_is_refused_by_name() -> Result<()> {
     for (misspelt, meant) in [("tsl", "tls"), ("tlsCAFiel", "tlsCAFile"), ("authSorce", "authSource")] {
         let run = optail()?.spawn(&["--uri", &format!("{}&{misspelt}=true", SET.uri())])?;
-        run.exits_with(2)?.says(&[&format!("its option {misspelt}"), &format!("write {meant},")])?;
+        run.fails_with(2, "uri-invalid", &[misspelt, &format!(" {meant},")])?;
     }
     Ok(())
 }
@@ -44,11 +46,7 @@ fn a_uri_that_asks_for_tls_in_a_wrong_way_never_connects_in_plaintext() -> Resul
         "tls=true",
     ] {
         let uri = format!("mongodb://{}/{wish}", SET.members[0].address());
-        stream
-            .optail
-            .spawn(&["--uri", &uri, "--until", "now"])?
-            .exits_with(2)?
-            .says(&["--uri is not valid"])?;
+        stream.optail.spawn(&["--uri", &uri, "--until", "now"])?.fails_with(2, "uri-invalid", &[])?;
     }
     Ok(())
 }

@@ -41,7 +41,7 @@ fn a_reply_to_a_snapshot_read_or_a_lookup_that_breaks_off_is_asked_for_again() -
 
     let cut = once(&proxy, Action::CutAfter(5000), has_documents);
     let mut run = stream.optail.spawn(&[])?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
     cut.try_recv()?;
 
     let cut = once(&proxy, Action::CutAfter(5000), has_documents);
@@ -62,8 +62,7 @@ fn a_cursor_whose_connection_hangs_is_reported_and_given_up_as_soon_each_time() 
             once(&proxy, Action::BlackHole, |message| message.is_request && message.contains("getMore"));
         run.wait_until("a request to vanish", |_| Ok(hole.try_recv().is_ok()))?;
         publishes_next(&stream, &mut run)?;
-        let log = run.log()?;
-        assert_eq!(log.matches("did not answer within 10 s; will keep trying").count(), times, "{log}");
+        assert_eq!(run.count("mongodb-unreachable", &["WARN", "10 s"])?, times, "{}", run.log()?);
     }
     Ok(())
 }
@@ -85,7 +84,7 @@ fn every_read_sets_its_own_time_limit() -> Result<()> {
     let stream = stream.with_snapshot().with(&["--full-document", "lookup"]);
     stream.optail.check(&[])?.exits_with(0)?;
     let mut run = stream.optail.spawn(&[&http.flag()])?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
     stream.items.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
     run.wait_for_events(4)?;
     http.wait_for(&mut run, "/readyz", 200, "ready")?;

@@ -39,23 +39,32 @@ fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy(
     items.insert_one(doc! { "_id": 2 }).wait()?;
     assert_eq!(items.distinct("_id", doc! {}).wait()?, [0_i64.into(), 2.into()]);
 
-    let cause = ["history is lost", "reconfigured by force"];
     for mut run in runs.drain(..2) {
         run.wait_until("an error or an event", |run| {
-            Ok(run.log()?.contains("error: ") || run.events()?.len() > 2)
+            Ok(run.messages()?.at_level("error:").iter().next().is_some() || run.events()?.len() > 2)
         })?;
         assert_eq!(ids(&run.events()?), [0, 1]);
-        run.exits_with(3)?.says(&cause)?;
+        run.fails_with(3, "history-rolled-back", &[])?;
     }
     assert_eq!(ids(&runs[0].wait_for_events(3)?), [0, 1, 2]);
-    runs[1].wait_for_log(SNAPSHOT_COMPLETE)?;
+    runs[1].wait_for("snapshot-complete", &[])?;
     assert_eq!(ids(&copies(&runs[1].events()?)), [0, 2]);
-    runs.into_iter().try_for_each(|run| run.says(&cause).map(drop))?;
+    runs.into_iter()
+        .try_for_each(|run| run.reports("history-rolled-back", &[])?.reports("gap-skipped", &[]).map(drop))?;
 
     // A daemon that was stopped meanwhile meets the set as it would meet one that was restored.
     stopped.check(&[])?.exits_with(0)?;
     daemons[0].check(&[])?.exits_with(3)?;
-    assert_eq!(ids(&copies(&stopped.catch_up(&[])?.says(&cause)?.events()?)), [0, 2]);
+    assert_eq!(
+        ids(&copies(
+            &stopped
+                .catch_up(&[])?
+                .reports("history-rolled-back", &[])?
+                .reports("gap-skipped", &[])?
+                .events()?
+        )),
+        [0, 2]
+    );
     Ok(())
 }
 
@@ -75,20 +84,24 @@ fn the_policy_also_applies_to_a_set_that_was_initiated_anew_but_never_to_an_olde
     stopped.catch_up(&[])?;
     copying.wait_for_events(2)?;
     skipping.wait_for_events(2)?;
-    stopped.spawn(&["--uri", &stranger])?.exits_with(3)?.says(&["belongs to another deployment"])?;
+    stopped.spawn(&["--uri", &stranger])?.fails_with(3, "deployment-mismatch", &[])?;
 
     set.members[0].wipe()?;
     set.members[0].revive()?;
     set.initiate(doc! { "members": [{ "_id": 0, "host": set.members[0].address() }] })?;
-    copying.wait_for_log(SNAPSHOT_COMPLETE)?;
+    copying.wait_for("snapshot-complete", &[])?;
     let items = Entrance::at(&set.members[0].uri())?.collection(&stream.name, "items");
     items.insert_one(doc! { "_id": 7 }).wait()?;
     for mut run in [copying, skipping] {
         assert_eq!(ids(&run.wait_for_events(3)?), [0, 1, 7]);
-        run.says(&["history is lost", "a set that was restored"])?;
+        run.reports("gap-skipped", &["restored"])?;
     }
 
-    stopped.spawn(&["--on-history-lost", "stop"])?.exits_with(3)?.says(&["if the set was restored"])?;
+    stopped.spawn(&["--on-history-lost", "stop"])?.fails_with(
+        3,
+        "deployment-mismatch",
+        &["restored", "--on-history-lost snapshot"],
+    )?;
     assert_eq!(ids(&copies(&stopped.catch_up(&[])?.events()?)), [7]);
     Ok(())
 }

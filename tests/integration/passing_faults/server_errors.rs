@@ -34,13 +34,9 @@ fn wait_for_lookup(run: &mut Run, n: usize) -> Result<()> {
 }
 
 fn wait_until_held_up(run: &mut Run, http: &Http, code: i32) -> Result<()> {
-    let cause = format!("({code}): ");
-    run.wait_for_log(&cause)?;
-    run.wait_until("the cause at /readyz", |_| {
-        let (status, reasons) = http.get("/readyz")?;
-        Ok(status == 503
-            && reasons.lines().any(|line| line.starts_with("the stream is") && line.contains(&cause)))
-    })
+    let cause = format!("({code})");
+    run.wait_for("mongodb-command-failed|snapshot-stalled", &[&cause])?;
+    http.wait_for_problem(run, "stalled", &cause)
 }
 
 #[test]
@@ -50,7 +46,7 @@ fn an_error_is_retried_unless_it_is_known_to_be_permanent() -> Result<()> {
     stream.insert(0..1)?;
     fail_commands(&set, doc! { "times": 1 }, reads_of(&stream.namespace(), 402))?;
     let mut run = stream.optail.spawn(&[])?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
 
     let mut labelled = reads_of(&stream.namespace(), BAD_VALUE);
     labelled.insert("errorLabels", ["RetryableError"].to_vec());
@@ -60,12 +56,12 @@ fn an_error_is_retried_unless_it_is_known_to_be_permanent() -> Result<()> {
         fail_commands(&set, doc! { "times": 1 }, error)?;
         update(&stream)?;
         wait_for_lookup(&mut run, n)?;
-        run.wait_for_log(&format!("({code}): "))?;
+        run.wait_for("mongodb-command-failed", &[&format!("({code})")])?;
     }
 
     fail_commands(&set, "alwaysOn", reads_of(&stream.namespace(), BAD_VALUE))?;
     update(&stream)?;
-    run.exits_with(1)?.says(&["error: ", "BadValue (2)"]).map(drop)
+    run.fails_with(1, "mongodb-command-failed", &["BadValue (2)"]).map(drop)
 }
 
 #[test]
@@ -77,7 +73,7 @@ fn while_an_error_lasts_its_true_cause_is_in_the_log_and_fails_readiness() -> Re
     let mut run = stream.optail.spawn(&["--full-document", "lookup", &http.flag()])?;
     wait_until_held_up(&mut run, &http, 433)?;
     fail_commands(&set, "off", doc! {})?;
-    run.wait_for_log(SNAPSHOT_COMPLETE)?;
+    run.wait_for("snapshot-complete", &[])?;
 
     // InvalidOptions is also how a member refuses a time that it has not heard of.
     let errors = [(stream.namespace(), 72), ("local.oplog.rs".to_owned(), 402)];

@@ -67,7 +67,7 @@ fn the_password_file_is_read_again_and_a_second_refusal_ends_the_run() -> Result
     change_password(&set, "third")?;
     restart(&mut set.members[0])?;
     let run =
-        run.exits_with(1)?.says(&["--password-file has changed", "error: ", "refused the credentials"])?;
+        run.fails_with(1, "mongodb-auth-failed", &[])?.reports("password-changed", &["--password-file"])?;
     assert!(!run.log()?.contains("second"));
     Ok(())
 }
@@ -99,7 +99,7 @@ fn the_shards_password_file_is_read_again() -> Result<()> {
     change_password(&as_root(shard)?, "second")?;
     restart(shard)?;
     publishes_next(&stream, &mut run)?;
-    run.says(&["--shard-password-file has changed"]).map(drop)
+    run.reports("password-changed", &["--shard-password-file"]).map(drop)
 }
 
 #[test]
@@ -111,11 +111,11 @@ fn a_sign_in_that_is_interrupted_is_not_blamed_on_the_password() -> Result<()> {
         stream.insert(id..id + 1)?;
         fail_commands(&set, "alwaysOn", failing(code))?;
         let mut run = stream.optail.spawn(&["--until", "now"])?;
-        run.wait_for_log(&format!("({code}): "))?;
+        run.wait_for("mongodb-command-failed", &[&format!("({code})")])?;
         fail_commands(&set, "off", doc! {})?;
         let run = run.exits_with(0)?;
         assert_eq!(ids(&run.events()?), [id]);
-        assert!(!run.log()?.contains("refused the credentials"));
+        run.never_reported("mongodb-auth-failed")?;
     }
 
     // A server hides most of its own troubles during a sign-in behind AuthenticationFailed.
@@ -137,9 +137,7 @@ fn the_clusters_default_time_limit_does_not_end_a_long_scan() -> Result<()> {
     set.admin(doc! { "setClusterParameter": { "defaultMaxTimeMS": { "readOperations": 5 } } })?;
 
     let mut run = stream.optail.spawn(&[])?;
-    run.wait_until("an event or a warning", |run| {
-        Ok(run.log()?.contains("WARN") || !run.output()?.is_empty())
-    })?;
+    run.wait_until("an event or a warning", |run| Ok(run.has_warned()? || !run.output()?.is_empty()))?;
     assert_eq!(ids(&run.events()?), [0], "{}", run.log()?);
     Ok(())
 }

@@ -54,13 +54,11 @@ fn with_split_horizons_each_member_is_reached_at_its_outside_address() -> Result
     let stream = Stream::through(&set, &uri(&outside_address(&set, 0), folder.path()))?;
     stream.insert(0..1)?;
     let mut run = stream.optail.spawn(&["--follow", "secondary"])?;
-    run.wait_until("an event or a warning", |run| {
-        Ok(run.log()?.contains("WARN") || !run.output()?.is_empty())
-    })?;
-    assert_eq!(ids(&run.stop()?.says(&[&format!("following {}", outside_address(&set, 1))])?.events()?), [0]);
+    run.wait_until("an event or a warning", |run| Ok(run.has_warned()? || !run.output()?.is_empty()))?;
+    assert_eq!(ids(&run.stop()?.reports("member-followed", &[&outside_address(&set, 1)])?.events()?), [0]);
 
     set.members.iter().try_for_each(|member| roll_over(&set, member))?;
-    stream.optail.spawn(&[])?.exits_with(3)?.says(&["history is lost"]).map(drop)
+    stream.optail.spawn(&[])?.fails_with(3, "history-lost", &[]).map(drop)
 }
 
 #[test]
@@ -84,7 +82,7 @@ fn a_host_name_that_the_certificate_lacks_is_accepted_only_if_the_uri_says_so() 
     let (stream, inside) = (Stream::on(&set)?, uri(&set.members[0].address(), folder.path()));
     stream.insert(0..1)?;
     let with = |allowed| format!("--uri={inside}&tlsAllowInvalidHostnames={allowed}");
-    stream.optail.spawn(&[&with(false)])?.exits_with(1)?.says(&["certificate"])?;
+    stream.optail.spawn(&[&with(false)])?.fails_with(1, "mongodb-unreachable", &["certificate"])?;
     assert_eq!(ids(&stream.optail.catch_up(&[&with(true)])?.events()?), [0]);
     Ok(())
 }

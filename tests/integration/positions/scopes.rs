@@ -9,6 +9,7 @@ use xtask::daemon::Optail;
 use xtask::records::read_topic;
 use xtask::servers::{Broker, Entrance};
 
+use crate::check::check;
 use crate::fixtures::*;
 use crate::short_oplog::{roll_over, short_memory};
 
@@ -95,8 +96,8 @@ fn once_the_missed_events_are_gone_a_collection_is_copied_or_its_own_daemon_stop
     roll_over(&set, &set.members[0])?;
     crm.catch_up(&["--on-history-lost", "skip"])?;
 
-    shop.spawn(&[])?.exits_with(3)?.says(&["another daemon has used the name", "history is lost"])?;
-    shop.on_another_host()?.catch_up(&[])?.says(&["is copied in place of the events that it has missed"])?;
+    shop.spawn(&[])?.fails_with(3, "history-lost", &[])?.reports("stream-name-reused", &[])?;
+    shop.on_another_host()?.catch_up(&[])?.reports("history-lost", &["WARN"])?;
     assert_eq!(published(&stream, "shop")?, numbers(0..10));
     Ok(())
 }
@@ -109,8 +110,7 @@ fn kafka_gets_the_snapshot_that_was_tried_on_stdout_and_stdout_misses_nothing_af
     stream.insert(100..101)?;
 
     let to_kafka = stream.optail.clone().with(&["--kafka", &BROKER.address()]);
-    let checked = to_kafka.check(&[])?.exits_with(0)?.output()?;
-    assert!(checked.contains("would start with --from snapshot"), "{checked}");
+    check(&to_kafka, &[], 0)?.confirms(&["--from snapshot"])?;
     to_kafka.catch_up(&[])?;
     assert_eq!(distinct(published(&stream, "items")?), numbers(0..101));
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [100]);

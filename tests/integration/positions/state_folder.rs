@@ -38,7 +38,10 @@ fn damage_to_the_database_loses_no_event() -> Result<()> {
         let mut bytes = fs::read(folder.join("sled/db"))?;
         damage(&mut bytes);
         fs::write(folder.join("sled/db"), bytes)?;
-        assert_eq!(ids(&stream.optail.catch_up(&[])?.says(&["is damaged"])?.events()?), numbers(0..10));
+        assert_eq!(
+            ids(&stream.optail.catch_up(&[])?.reports("checkpoint-restored", &[])?.events()?),
+            numbers(0..10)
+        );
     }
     Ok(())
 }
@@ -52,11 +55,11 @@ fn with_every_file_damaged_each_start_stops_until_the_checkpoint_is_set() -> Res
         stream.insert(0..10)?;
         truncate_all(&folder, length)?;
         for _ in 0..2 {
-            stream
-                .optail
-                .spawn(&["--until", "now"])?
-                .exits_with(1)?
-                .says(&["is damaged", "checkpoint set"])?;
+            stream.optail.spawn(&["--until", "now"])?.fails_with(
+                1,
+                "checkpoint-corrupt",
+                &["checkpoint set"],
+            )?;
         }
         stream.optail.check(&[])?.exits_with(1)?;
         stream.optail.checkpoint(&["set", &position])?.exits_with(0)?;
@@ -75,7 +78,7 @@ fn with_every_file_damaged_kafkas_copy_takes_over() -> Result<()> {
     truncate_all(&folder, 40)?;
     stream.optail.check(&[])?.exits_with(0)?;
     assert_eq!(stream.optail.position()?, position);
-    stream.optail.catch_up(&[])?.says(&["Kafka's copy takes its place"])?;
+    stream.optail.catch_up(&[])?.reports("checkpoint-restored", &["Kafka"])?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..10));
     Ok(())
 }

@@ -11,7 +11,7 @@ fn of_two_at_least_once_daemons_the_older_stops() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     let older = stream.optail.start(&[])?;
     let newer = stream.optail.on_another_host()?.start(&[])?;
-    older.exits_with(1)?.says(&["fenced: a newer optail has taken over"])?;
+    older.fails_with(1, "stream-taken-over", &[])?;
     stream.insert(0..10)?;
     wait_for_records(&BROKER, &stream.topic(), 10)?;
     newer.stop()?;
@@ -25,7 +25,7 @@ fn an_at_least_once_daemon_also_gives_way_to_an_exactly_once_one_while_it_is_bus
     let older = stream.optail.start(&[])?;
     let (written, newer) = under_writes(&stream, || {
         let newer = stream.optail.on_another_host()?.start(&["--delivery", "exactly-once"])?;
-        older.exits_with(1)?.says(&["fenced: a newer optail has taken over"])?;
+        older.fails_with(1, "stream-taken-over", &[])?;
         Ok(newer)
     })?;
     newer.stop()?;
@@ -42,7 +42,7 @@ fn on_a_new_host_a_stream_with_a_checkpoint_in_kafka_waits_for_mongodb() -> Resu
     stream.insert(0..3)?;
     set.members[0].shut_down()?;
     let mut run = stream.optail.on_another_host()?.spawn(&[])?;
-    run.wait_for_log("will keep trying")?;
+    run.wait_for("mongodb-unreachable", &["WARN"])?;
     set.members[0].revive()?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 3)?), [0, 1, 2]);
     run.stop().map(drop)

@@ -87,7 +87,7 @@ fn an_account_that_may_not_read_the_target_stops_until_it_is_granted_that() -> R
     aggregate_out(&SECURE_SET, &stream, "items")?;
     for _ in 0..2 {
         let stopped = stream.optail.spawn(&["--until", "now"])?.exits_with(1)?;
-        stopped.says(&[&stream.namespace(), "`find`", "`listCollections`"])?;
+        stopped.reports("mongodb-unauthorized", &[&stream.namespace(), "`find`", "`listCollections`"])?;
     }
     SECURE_SET
         .admin(doc! { "grantRolesToUser": "tailer", "roles": [{ "role": "read", "db": &stream.name }] })?;
@@ -104,7 +104,11 @@ fn each_way_to_go_on_without_the_copy_of_an_unreadable_target_works() -> Result<
         let target = format!("{}.target_out", stream.name);
         fill(&SECURE_SET, &elsewhere(&stream), "source")?;
         aggregate_out(&SECURE_SET, &stream, "target_out")?;
-        stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.says(&[&target, "or drop it"])?;
+        stream.optail.spawn(&["--until", "now"])?.fails_with(
+            1,
+            "mongodb-unauthorized",
+            &[&target, "drop"],
+        )?;
 
         let items = stream.namespace();
         let stream = match way {

@@ -44,7 +44,9 @@ fn stops_until_the_new_name_is_provided_for(renamed: fn() -> Result<Stream>) -> 
         for unrelated in ["", "[[rule]]\ncollection = 'DB.archive'\noperations = ['insert']"] {
             set_rule(unrelated)?;
             let stopped = stream.optail.spawn(&["--until", "now"])?.exits_with(2)?;
-            let output = stopped.says(&["target_out", "archive", "--exclude", "nothing but"])?.output()?;
+            let output = stopped
+                .reports("rename-escapes-rule", &["target_out", "archive", "--exclude", "collection = "])?
+                .output()?;
             assert!(!output.contains("archive") && !output.contains(PIN), "{output}");
         }
 

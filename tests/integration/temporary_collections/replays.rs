@@ -76,7 +76,7 @@ fn the_copies_follow_the_rename_also_if_the_command_began_before_the_range() -> 
 fn a_command_that_began_before_the_dump_is_lost_history() -> Result<()> {
     let dump = as_bson(&entries_of_out(TEMPORARY)[1..]);
     let stopped = replay(&dump, &[])?.exits_with(3)?;
-    assert_eq!(stopped.says(&[r#""club.members""#, "a dump that begins earlier"])?.output()?, "");
+    assert_eq!(stopped.reports("history-lost", &[r#""club.members""#, "dump", "earlier"])?.output()?, "");
     let skipped = replay(&dump, &["--on-history-lost", "skip", "--until", "1400000000:4"])?.exits_with(0)?;
     assert_eq!(operations(&skipped.events()?), ["rename", "insert"]);
     assert_eq!(replay(&dump, &["--exclude", "club.members"])?.exits_with(0)?.output()?, "");

@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::io::{BufReader, Write};
 use std::process::{Command, Output, Stdio};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, Document, doc};
 use serde_json::{Value, json};
 use xtask::daemon::parse_event;
+use xtask::messages::Messages;
 use xtask::process::Process;
 
 use crate::fixtures::*;
@@ -53,7 +54,7 @@ fn an_array_is_replayed_as_it_arrives_and_must_have_an_end() -> Result<()> {
 
     let start = format!("[\n{},\n  ", as_lines(&[insert(1)]));
     let run = replay(format!("{start}{{\n\"op\": i}}]").as_bytes(), &[])?.exits_with(1)?;
-    let run = run.says(&[&format!("the entry at offset {} (line 4) is not JSON", start.len())])?;
+    let run = run.reports("dump-invalid", &[&format!("offset {} ", start.len()), "line 4", "JSON"])?;
     assert_eq!(ids(&run.events()?), [1]);
     Ok(())
 }
@@ -62,13 +63,14 @@ fn an_array_is_replayed_as_it_arrives_and_must_have_an_end() -> Result<()> {
 fn json_of_any_size_is_refused_with_its_offset_in_little_memory() -> Result<()> {
     let (first, zeros) = (as_lines(&[insert(1)]), format!("[{}0]", "0,".repeat(8 << 20)));
     for (rest, offset, problem) in [
-        (zeros.clone(), first.len() + 1, "is not a JSON object"),
-        (format!(r#"{{"o":{zeros}}}"#), first.len(), "is larger than"),
+        (zeros.clone(), first.len() + 1, "JSON object"),
+        (format!(r#"{{"o":{zeros}}}"#), first.len(), "larger"),
     ] {
         let run = replay_in_little_memory(format!("{first}{rest}\n").as_bytes())?;
         let log = String::from_utf8(run.stderr)?;
         assert_eq!(run.status.code(), Some(1), "{log}");
-        assert!(log.contains(&format!("the entry at offset {offset} (line 2) {problem}")), "{log}");
+        let facts = [&format!("offset {offset} "), "line 2", problem];
+        Messages::parse(&log).require("dump-invalid", &facts).context(log)?;
         assert_eq!(ids(&read_events(&mut &run.stdout[..], 2)?), [1]);
     }
     Ok(())
@@ -95,13 +97,13 @@ fn the_largest_and_deepest_entries_are_replayed_from_json_as_from_bson() -> Resu
 fn a_secret_or_settings_file_of_any_size_is_refused_unread() -> Result<()> {
     let optail = optail()?;
     File::create(optail.home().join("huge"))?.set_len(64 << 20)?;
-    for flags in [
-        &["--hash-key-file", "huge"][..],
-        &["--username", "u", "--password-file", "huge"],
-        &["--shard-username", "u", "--shard-password-file", "huge"],
-        &["--config", "huge"],
+    for (flags, code) in [
+        (&["--hash-key-file", "huge"][..], "secret-file-unreadable"),
+        (&["--username", "u", "--password-file", "huge"], "secret-file-unreadable"),
+        (&["--shard-username", "u", "--shard-password-file", "huge"], "secret-file-unreadable"),
+        (&["--config", "huge"], "config-file-unreadable"),
     ] {
-        optail.replay(flags)?.exits_with(2)?.says(&["huge", "larger than 1 MiB"])?;
+        optail.replay(flags)?.fails_with(2, code, &["huge", "1 MiB"])?;
     }
     Ok(())
 }
@@ -116,9 +118,13 @@ fn an_offset_from_an_unfinished_incremental_snapshot_is_refused_with_a_way_out()
     let uncopied = json!([{ "incremental_snapshot_collections_id": stream.namespace() }]).to_string();
     let offset = json!({ "resume_token": token, "incremental_snapshot_collections": uncopied });
     let listing = json!({ "offsets": [{ "partition": {}, "offset": offset }] }).to_string();
-    let way_out = ["resume_token alone", "optail snapshot"];
-    stream.optail.spawn(&["--from", &listing, "--until", "now"])?.exits_with(2)?.says(&way_out)?;
-    stream.optail.checkpoint(&["set", &offset.to_string()])?.exits_with(2)?.says(&way_out)?;
+    let way_out = ["resume_token", "optail snapshot"];
+    stream.optail.spawn(&["--from", &listing, "--until", "now"])?.fails_with(
+        2,
+        "arguments-invalid",
+        &way_out,
+    )?;
+    stream.optail.checkpoint(&["set", &offset.to_string()])?.fails_with(2, "arguments-invalid", &way_out)?;
 
     let mut run = stream.optail.start(&["--from", &token])?;
     assert_eq!(ids(&run.wait_for_events(1)?), [2]);

@@ -36,10 +36,7 @@ fn commas_make_a_list_in_a_flag_a_variable_and_the_file() -> Result<()> {
     assert_eq!(published(optail, &["--include", &list, "--from", "snapshot"])?, ["orders", "products"]);
     assert_eq!(published(optail, &["--exclude", &list])?, ["secrets"]);
     assert_eq!(published(&optail.clone().with_variable("OPTAIL_EXCLUDE", &list), &[])?, ["secrets"]);
-    assert_eq!(
-        check(optail, &["--include", &list], 0)?.has("ok", &["watches 2 collections"])?.count("warning"),
-        0
-    );
+    assert_eq!(check(optail, &["--include", &list], 0)?.confirms(&["2 collections"])?.count("warning"), 0);
 
     let stream = stream.with_settings("exclude = 'DB.orders,DB.products'")?;
     assert_eq!(published(&stream.optail, &[])?, ["secrets"]);
@@ -62,9 +59,13 @@ fn snapshot_and_verify_take_a_list_or_a_name_with_a_comma() -> Result<()> {
     let stream = stream_of(&["a", "b", "a,b"])?.to(&BROKER);
     let _daemon = stream.optail.start(&[])?;
     let list = format!("{0}.a,{0}.b", stream.name);
-    stream.optail.verify(&[&list])?.exits_with(0)?.says(&["matching: 2"])?;
-    stream.optail.snapshot(&[&list])?.exits_with(0)?.says(&["collections: 2"])?;
-    stream.optail.snapshot(&[&format!("{}.a,b", stream.name)])?.exits_with(0)?.says(&["collections: 1"])?;
+    stream.optail.verify(&[&list])?.exits_with(0)?.reports("verify-passed", &["matching: 2"])?;
+    stream.optail.snapshot(&[&list])?.exits_with(0)?.reports("snapshot-requested", &["collections: 2"])?;
+    stream
+        .optail
+        .snapshot(&[&format!("{}.a,b", stream.name)])?
+        .exits_with(0)?
+        .reports("snapshot-requested", &["collections: 1"])?;
     Ok(())
 }
 
@@ -74,14 +75,14 @@ fn a_regular_expression_is_refused_wherever_a_pattern_stands() -> Result<()> {
     for expression in [r"DB\..*", "DB..*", "^DB.orders$", "DB.(orders|products)", "DB[.]orders"] {
         for flag in ["--include", "--exclude"] {
             let flags = [flag, &expression.replace("DB", &stream.name), "--until", "now"];
-            let run = stream.optail.spawn(&flags)?.exits_with(2)?.says(&["no regular expression"])?;
+            let run = stream.optail.spawn(&flags)?.fails_with(2, "pattern-is-regex", &[])?;
             assert_eq!(run.output()?, "");
         }
     }
-    stream.optail.snapshot(&[r"shop\..*"])?.exits_with(2)?.says(&["no regular expression"])?;
-    stream.optail.replay(&["--exclude", "shop.(a|b)"])?.exits_with(2)?.says(&["no regular expression"])?;
+    stream.optail.snapshot(&[r"shop\..*"])?.fails_with(2, "pattern-is-regex", &[])?;
+    stream.optail.replay(&["--exclude", "shop.(a|b)"])?.fails_with(2, "pattern-is-regex", &[])?;
     let stream = stream.with_settings("[[rule]]\ncollection = 'DB.(orders|products)'\ndrop = 'a'")?;
-    check(&stream.optail, &[], 2)?.has("failure", &["the rule for", "no regular expression"])?;
+    check(&stream.optail, &[], 2)?.fails("pattern-is-regex", &["rule"])?;
     Ok(())
 }
 
@@ -90,7 +91,7 @@ fn a_pattern_that_matches_only_as_a_regular_expression_or_as_a_list_is_refused()
     let stream = stream_of(&["orders", "products", "log_1", "fs.files", "fsck"])?;
     let refuses = |optail: &Optail, flags: &[&str]| {
         let run = optail.spawn(&[flags, &["--until", "now"]].concat())?.exits_with(2)?;
-        assert_eq!(run.says(&["no regular expression"])?.output()?, "");
+        assert_eq!(run.reports("pattern-is-regex", &[])?.output()?, "");
         anyhow::Ok(())
     };
     for text in ["DB.log_.*", "DB.ord.*", "DB.orders DB.products", "DB.orders;DB.products", "tes.*"] {
@@ -118,7 +119,7 @@ fn an_exclusion_that_misses_a_collection_by_a_slip_is_refused() -> Result<()> {
     let (optail, secrets) = (&stream.optail, format!("{}.secrets", stream.name));
     for slip in ["DB.secret", "DB.Secrets", "secrets"].map(|it| it.replace("DB", &stream.name)) {
         let run = optail.spawn(&["--exclude", &slip, "--until", "now"])?.exits_with(2)?;
-        assert_eq!(run.says(&[&format!("did you mean {secrets:?}?")])?.output()?, "");
+        assert_eq!(run.reports("pattern-misspelt", &[&format!("{secrets:?}")])?.output()?, "");
     }
     let no_slips = format!("{secrets},{0}.log_2026,{0}.absent,config", stream.name);
     assert_eq!(published(optail, &["--exclude", &no_slips])?, ["config", "log_2025"]);
@@ -151,9 +152,9 @@ fn check_and_run_name_the_time_series_that_are_left_out() -> Result<()> {
         let optail =
             if is_filtered { stream.optail } else { stream.optail.with_variable("OPTAIL_INCLUDE", "") };
 
-        check(&optail, &[], 0)?.has("warning", &["time series", "left out", &readings])?;
+        check(&optail, &[], 0)?.warns("time-series-skipped", &[&readings])?;
         assert_eq!(check(&optail, &["--exclude", &readings], 0)?.count("warning"), 0);
-        optail.spawn(&[])?.wait_for_log(&format!("these are left out: {readings:?}"))?;
+        optail.spawn(&[])?.wait_for("time-series-skipped", &[&format!("{readings:?}")])?;
     }
     Ok(())
 }

@@ -43,9 +43,10 @@ fn the_guards_of_the_key_ignore_letter_case_too() -> Result<()> {
     let optail = optail()?;
     let delete = entry(1, doc! { "op": "d", "ns": "shop.items", "o": { "email": "hidden", "_id": 1 } });
     fs::write(optail.home().join("dump"), as_bson(&[delete]))?;
-    for (field, code) in [("EMAIL", 1), ("_ID", 2)] {
+    for (field, exit_code, code) in [("EMAIL", 1, "rule-changes-key"), ("_ID", 2, "rule-invalid")] {
         fs::write(optail.home().join("rules"), format!("[[rule]]\ncollection = 'shop'\ndrop = '{field}'"))?;
-        let run = optail.replay(&["dump", "--config", "rules"])?.exits_with(code)?.says(&["document key"])?;
+        let run =
+            optail.replay(&["dump", "--config", "rules"])?.fails_with(exit_code, code, &["document key"])?;
         assert_eq!(run.output()?, "");
     }
     Ok(())
@@ -61,13 +62,13 @@ fn check_shows_what_each_rule_matches_and_names_the_near_miss() -> Result<()> {
         let new = doc! { "email": "sesame", "contact": { "phone": "sesame" } };
         stream.items.insert_many(old.chain([new])).wait()?;
         check(&stream.optail, &[], 0)?
-            .has("ok", &["applies to 1 collection", &stream.namespace()])?
-            .has("ok", &[r#"drops "SSN", which matches "ssn" in 199 of 200 sampled documents"#])?
-            .has("ok", &[r#"hashes "email", which matches "email" in 1 of 200"#])?
-            .has("warning", &[r#"drops "card.number""#, r#"did you mean "cards.number"?"#])?
-            .has("warning", &[r#"drops "phone""#, r#"did you mean "contact.phone"?"#])?
-            .has("warning", &[r#"drops "nowhere", which matches nothing in 200"#])?
-            .has("warning", &[r#"hashes "e_mail", which matches nothing in 200"#])?;
+            .confirms(&["rule", "1 collection", &stream.namespace()])?
+            .confirms(&["drop", r#""SSN""#, r#""ssn""#, "199 of 200"])?
+            .confirms(&["hash", r#""email""#, " 1 of 200"])?
+            .warns("rule-field-unmatched", &["drop", r#""card.number""#, r#""cards.number""#])?
+            .warns("rule-field-unmatched", &["drop", r#""phone""#, r#""contact.phone""#])?
+            .warns("rule-field-unmatched", &["drop", r#""nowhere""#, " 200"])?
+            .warns("rule-field-unmatched", &["hash", r#""e_mail""#, " 200"])?;
     }
     Ok(())
 }
@@ -82,10 +83,10 @@ fn a_rule_that_misses_a_collection_by_a_slip_is_refused_at_start() -> Result<()>
     let for_the_database = format!("{MISSPELT}[[rule]]\ncollection = 'DB'\ndrop = 'other'");
     for rules in [MISSPELT, &for_the_database, &MISSPELT.replace("DB.item", "items")] {
         let stream = stream_with(rules)?;
-        let hint = format!("did you mean {:?}?", stream.namespace());
-        let run = stream.optail.spawn(&["--until", "now"])?.exits_with(2)?.says(&[&hint])?;
-        assert!(run.output()?.is_empty() && !run.log()?.contains("INFO streaming"));
-        check(&stream.optail, &[], 2)?.has("failure", &[&hint])?;
+        let hint = format!("{:?}", stream.namespace());
+        let run = stream.optail.spawn(&["--until", "now"])?.fails_with(2, "pattern-misspelt", &[&hint])?;
+        assert!(run.output()?.is_empty() && !run.has_reported("stream-started")?);
+        check(&stream.optail, &[], 2)?.fails("pattern-misspelt", &[&hint])?;
     }
 
     let with_a_bare_rule = stream_with(&format!("{MISSPELT}[[rule]]\ncollection = 'DB.items'"))?;
@@ -102,7 +103,7 @@ fn a_slip_stops_the_stream_also_when_the_collection_is_created_later() -> Result
     let mut run = stream.optail.start(&[])?;
     stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
     run.wait_until("an error or an event", |run| {
-        Ok(run.log()?.contains("did you mean") || !run.output()?.is_empty())
+        Ok(run.has_reported("pattern-misspelt")? || !run.output()?.is_empty())
     })?;
     assert_eq!(run.output()?, "");
     run.exits_with(2)?;
@@ -118,7 +119,7 @@ fn a_slip_stops_a_replay() -> Result<()> {
     fs::write(optail.home().join("dump"), as_bson(&[insert(1)]))?;
     fs::write(optail.home().join("rules"), MISSPELT.replace("DB", "shop"))?;
     let run = optail.replay(&["dump", "--config", "rules"])?.exits_with(2)?;
-    assert_eq!(run.says(&[r#"did you mean "shop.items"?"#])?.output()?, "");
+    assert_eq!(run.reports("pattern-misspelt", &[r#""shop.items""#])?.output()?, "");
     Ok(())
 }
 
@@ -134,13 +135,14 @@ fn a_listing_or_a_sample_that_fails_is_not_taken_for_a_pass() -> Result<()> {
     stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
 
     cut_requests_with("listCollections");
-    check(&stream.optail, &["--before"], 1)?.has("failure", &["MongoDB at", &proxy.address()])?;
+    check(&stream.optail, &["--before"], 1)?
+        .fails("mongodb-unreachable|mongodb-interrupted", &[&proxy.address()])?;
     let stream = stream.with_settings(MISSPELT)?;
     assert_eq!(stream.optail.spawn(&["--until", "now"])?.exits_with(1)?.output()?, "");
 
     cut_requests_with("items");
     replace_settings(&stream, "[[rule]]\ncollection = 'DB'\ndrop = 'ssn'")?;
-    check(&stream.optail, &[], 1)?.has("failure", &["MongoDB at", &proxy.address()])?;
+    check(&stream.optail, &[], 1)?.fails("mongodb-unreachable|mongodb-interrupted", &[&proxy.address()])?;
     Ok(())
 }
 

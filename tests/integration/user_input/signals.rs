@@ -12,7 +12,7 @@ fn sighup_is_logged_and_the_stream_goes_on() -> Result<()> {
     let mut run = stream.optail.start(&[])?;
     for count in 1..=2 {
         run.process.signal(Signal::SIGHUP)?;
-        run.wait_until("the signal to be logged", |run| Ok(run.log()?.matches("SIGHUP").count() == count))?;
+        run.wait_until("the signal to be logged", |run| Ok(run.count("sighup-ignored", &[])? == count))?;
         publishes_next(&stream, &mut run)?;
     }
     run.stop().map(drop)
@@ -25,7 +25,7 @@ fn sighup_does_not_take_a_daemon_out_of_its_pool() -> Result<()> {
     stream.insert(0..1)?;
     wait_for_records(&BROKER, &stream.topic(), 1)?;
     run.process.signal(Signal::SIGHUP)?;
-    run.wait_for_log("SIGHUP is ignored")?;
+    run.wait_for("sighup-ignored", &[])?;
     stream.insert(1..2)?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 2)?), [0, 1]);
     run.stop().map(drop)

@@ -62,14 +62,11 @@ fn an_account_that_may_not_list_is_told_so_and_how_to_go_on() -> Result<()> {
     for settings in [RULE, EXCLUSION] {
         let stream = stream_that_may_not_list()?.with_settings(settings)?;
         stream.items.insert_one(doc! { "_id": 1 }).wait()?;
-        check(&stream.optail, &[], 0)?.has("warning", &["cannot list collections", "the stream stops"])?;
+        check(&stream.optail, &[], 0)?.warns("pattern-unconfirmed", &[])?;
 
         let bare_rule = format!("collection = {:?}", stream.namespace());
         let run = stream.optail.spawn(&["--until", "now"])?.exits_with(2)?;
-        assert_eq!(
-            run.says(&["cannot list collections", "grant `listCollections`", &bare_rule])?.output()?,
-            ""
-        );
+        assert_eq!(run.reports("pattern-misspelt", &["`listCollections`", &bare_rule])?.output()?, "");
 
         let settings = format!("{}[[rule]]\n{bare_rule}", settings.replace("DB", &stream.name));
         fs::write(stream.optail.home().join("optail.toml"), settings)?;
@@ -85,7 +82,7 @@ fn a_wrong_exclusion_stops_the_stream_at_a_collection_that_is_created_later() ->
         let run = stream.optail.start(&["--exclude", &format!("{}.{wrong}", stream.name)])?;
         SET.collection(&stream.name, "other").insert_one(doc! { "_id": 0 }).wait()?;
         stream.insert(1..2)?;
-        let run = run.exits_with(2)?.says(&[&format!("did you mean {:?}?", stream.namespace())])?;
+        let run = run.fails_with(2, "pattern-misspelt", &[&format!("{:?}", stream.namespace())])?;
         assert_eq!(ids(&run.events()?), [0]);
     }
     Ok(())
@@ -107,10 +104,7 @@ fn a_replay_stops_only_if_its_dump_lacks_the_collection() -> Result<()> {
             optail.replay(&["dump", "--config", "settings"])
         };
         assert_eq!(replay(&both)?.exits_with(0)?.events()?.len(), count);
-        assert_eq!(
-            replay(&similar)?.exits_with(2)?.says(&["a replay cannot list collections"])?.output()?,
-            ""
-        );
+        assert_eq!(replay(&similar)?.fails_with(2, "pattern-misspelt", &["replay"])?.output()?, "");
     }
     Ok(())
 }

@@ -55,7 +55,7 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
         let flags =
             ["--kafka", &broker.address(), "--name", &name, "--topic-option", "max.message.bytes=20000000"];
         let mut run = optail.on_another_host()?.spawn(&flags)?;
-        run.wait_for_log("shop.")?;
+        run.wait_for("topic-created", &["shop."])?;
         broker.freeze()?;
         std::thread::sleep(BLOCKED_FOR);
         broker.thaw()?;

@@ -119,7 +119,7 @@ fn pauses(
             others.extend(gaps.get(count));
             if pool.run(owner).is_err() {
                 pool.revive(owner)?;
-                pool.run(owner)?.wait_for_log("joined the pool")?;
+                pool.run(owner)?.wait_for("pool-joined", &[])?;
             }
         }
         let moved = Spread::from_iter(moved);

@@ -49,7 +49,7 @@ impl Daemon {
             old.freeze()?;
             self.run = Some(self.optail.start(&[])?);
             old.thaw()?;
-            old.exits_with(1)?.says(&["fenced"])?;
+            old.fails_with(1, "stream-taken-over", &[])?;
         } else {
             old.kill()?;
             self.run = Some(self.optail.start(&[])?);

@@ -173,7 +173,7 @@ impl World {
         let alone = crate::wait_for("the group to be empty", || {
             let mut run = optail.spawn(&[])?;
             let started = run.wait_until_streaming();
-            ensure!(started.is_ok() || run.log()?.contains("a pool is running"), "{started:?}");
+            ensure!(started.is_ok() || run.has_reported("pool-running")?, "{started:?}");
             Ok(started.is_ok().then_some(run))
         })?;
         let_time_pass(&mut self.rng);
