@@ -6,7 +6,7 @@ use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
 use xtask::records::{end_offsets, read_topic, visit_topic};
-use xtask::servers::{Broker, SetPlan};
+use xtask::servers::{Broker, ReplicaSetPlan};
 
 use crate::fixtures::*;
 
@@ -23,8 +23,8 @@ fn the_checkpoint_never_gets_ahead_of_a_slow_broker_with_a_million_documents() -
 
 /// Each of the two interruptions comes after `step` more records.
 fn through_a_frozen_broker_and_a_stop(documents: i64, step: i64) -> Result<()> {
-    let (set, mut broker) = (SetPlan::of(1).start()?, Broker::start()?);
-    let stream = Stream::on(&set)?.to(&broker);
+    let (replica_set, mut broker) = (ReplicaSetPlan::of(1).start()?, Broker::start()?);
+    let stream = Stream::on(&replica_set)?.to(&broker);
     stream.insert(0..documents)?;
     let topic = stream.topic();
     let run_to = |broker: &Broker, records: i64| {

@@ -6,15 +6,15 @@ use anyhow::{Context, Result};
 use bson::{Timestamp, doc};
 use xtask::daemon::time_flag;
 use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same};
-use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, ReplicaSetPlan};
 use xtask::workload;
 
 use crate::fixtures::{operations, optail, seed};
 
 /// Returns the operation types that were compared.
-fn compare(set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<String>> {
+fn compare(replica_set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<String>> {
     let optail =
-        optail()?.with(&["--uri", &set.uri(), "--from", &time_flag(from), "--exclude", END_DATABASE]);
+        optail()?.with(&["--uri", &replica_set.uri(), "--from", &time_flag(from), "--exclude", END_DATABASE]);
     let published =
         optail.with(&["--json", "canonical"]).catch_up(if ddl { &["--ddl"] } else { &[] })?.events()?;
     let options = if ddl {
@@ -22,24 +22,24 @@ fn compare(set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<Stri
     } else {
         doc! {}
     };
-    ensure_same(&published, &change_stream(set, from, options)?, ServerTraits::of(set, ddl)?)
+    ensure_same(&published, &change_stream(replica_set, from, options)?, ServerTraits::of(replica_set, ddl)?)
         .with_context(|| format!("with seed {} and ddl={ddl}", seed().unwrap_or_default()))?;
     assert!(published.is_sorted_by(|a, b| a["_id"].as_str() < b["_id"].as_str()), "ids must rise strictly");
     Ok(operations(&published).into_iter().map(str::to_owned).collect())
 }
 
 fn same_events_on(version: &'static str) -> Result<()> {
-    let set = SetPlan { version, ..SetPlan::of(1) }.start()?;
-    let from = set.mark()?;
-    workload::run(&set, seed()?, 1)?;
+    let replica_set = ReplicaSetPlan { version, ..ReplicaSetPlan::of(1) }.start()?;
+    let from = replica_set.mark()?;
+    workload::run(&replica_set, seed()?, 1)?;
 
-    let plain = compare(&set, from, false)?;
+    let plain = compare(&replica_set, from, false)?;
     assert_eq!(
         Vec::from_iter(&plain),
         ["delete", "drop", "dropDatabase", "insert", "rename", "replace", "update"]
     );
-    if set.series()? >= (6, 0) {
-        let with_ddl = compare(&set, from, true)?;
+    if replica_set.series()? >= (6, 0) {
+        let with_ddl = compare(&replica_set, from, true)?;
         assert_eq!(
             Vec::from_iter(with_ddl.difference(&plain)),
             ["create", "createIndexes", "dropIndexes", "modify"]
@@ -75,13 +75,13 @@ fn same_events_on_8_3() -> Result<()> {
 
 #[test]
 fn same_events_for_updates_logged_as_set_and_unset() -> Result<()> {
-    let set = SetPlan { version: MONGODB_VERSIONS[0], ..SetPlan::of(1) }.start()?;
-    set.admin(doc! { "setParameter": 1, "internalQueryEnableLoggingV2OplogEntries": false })?;
-    let from = set.mark()?;
-    workload::run(&set, seed()?, 1)?;
+    let replica_set = ReplicaSetPlan { version: MONGODB_VERSIONS[0], ..ReplicaSetPlan::of(1) }.start()?;
+    replica_set.admin(doc! { "setParameter": 1, "internalQueryEnableLoggingV2OplogEntries": false })?;
+    let from = replica_set.mark()?;
+    workload::run(&replica_set, seed()?, 1)?;
 
     let classic = doc! { "count": "oplog.rs", "query": { "op": "u", "o.$v": 1 } };
-    assert!(set.command("local", classic)?.get_i32("n")? > 10);
-    assert!(compare(&set, from, false)?.contains("update"));
+    assert!(replica_set.command("local", classic)?.get_i32("n")? > 10);
+    assert!(compare(&replica_set, from, false)?.contains("update"));
     Ok(())
 }

@@ -25,7 +25,7 @@ fn the_same_holds_on_a_sharded_cluster() -> Result<()> {
 fn and_for_a_pool_with_one_shard_far_behind() -> Result<()> {
     let report =
         run(&optail()?, &Plan { seed: 1, faults: 7, pool: Some("shards".into()), ..Plan::default() })?;
-    assert!(report.faults.len() == 7 && report.moved > 10 && report.chunk_moves > 10, "{report}");
+    assert!(report.faults.len() == 7 && report.moved > 10 && report.chunk_migrations > 10, "{report}");
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! `optail check`.
 
-mod first_day;
 mod lookalikes;
+mod misconfigured_servers;
 mod privileges;
 
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ use xtask::records::{end_offsets, wait_for_records};
 use xtask::servers::{ClusterPlan, Port};
 
 use crate::fixtures::*;
-use crate::short_oplog::{roll_over, short_memory};
+use crate::short_oplog::{roll_over, short_oplog};
 
 /// The line that places the checkpoint between the oplog's newest and oldest entries.
 const AT_CHECKPOINT: [&str; 2] = ["checkpoint", "oldest"];
@@ -85,9 +85,9 @@ impl Findings {
     }
 }
 
-fn files_in(folder: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
+fn files_in(directory: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
     let mut files = BTreeMap::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let path = entry?.path();
         if path.is_dir() {
             files.extend(files_in(&path)?);
@@ -103,9 +103,9 @@ fn a_sound_stream_passes_and_nothing_changes_before_beside_or_after_its_daemon()
     let (optail, checkpoints) = (&stream.optail, stream.checkpoint_topic());
     stream.insert(0..1)?;
 
-    let (major, minor) = SET.series()?;
+    let (major, minor) = REPLICA_SET.series()?;
     check(optail, &[], 0)?
-        .confirms(&[&SET.members[0].address(), "primary", &format!(" {major}.{minor}.")])?
+        .confirms(&[&REPLICA_SET.members[0].address(), "primary", &format!(" {major}.{minor}.")])?
         .confirms(&["oplog", "read"])?
         .confirms(&["1 collection", &stream.namespace()])?
         .confirms(&["Kafka", &BROKER.address()])?
@@ -166,8 +166,8 @@ fn one_failure_does_not_hide_the_next() -> Result<()> {
 fn a_pattern_that_matches_nothing_gets_a_warning_and_a_suggestion() -> Result<()> {
     let stream = Stream::new()?;
     let database = format!("{}_warehouse", stream.name);
-    SET.command(&database, doc! { "create": "orders" })?;
-    SET.command(&database, doc! { "create": "summary", "viewOn": "orders" })?;
+    REPLICA_SET.command(&database, doc! { "create": "orders" })?;
+    REPLICA_SET.command(&database, doc! { "create": "summary", "viewOn": "orders" })?;
     let [orders, typo, view, absent] =
         ["orders", "ordres", "summary", "absent"].map(|it| format!("{database}.{it}"));
     let (shouted, suggestion) = (database.to_uppercase(), format!("{orders:?}"));
@@ -202,7 +202,7 @@ fn a_pattern_that_matches_nothing_gets_a_warning_and_a_suggestion() -> Result<()
 fn pre_images_are_checked_where_the_settings_need_them() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..1)?;
-    keep_pre_images(&SET, &stream.name, "kept")?;
+    keep_pre_images(&REPLICA_SET, &stream.name, "kept")?;
     let (optail, items) = (&stream.optail, stream.namespace());
 
     check(optail, &["--before"], 1)?
@@ -255,10 +255,10 @@ fn topics_are_held_against_the_settings() -> Result<()> {
 
 #[test]
 fn the_start_is_held_against_the_oplog() -> Result<()> {
-    let set = short_memory(1).start()?;
-    let stream = Stream::on(&set)?;
+    let replica_set = short_oplog(1).start()?;
+    let stream = Stream::on(&replica_set)?;
     let optail = &stream.optail;
-    let mistyped = format!("{:08x}7fffffff-00000000-00000000", set.mark()?.time);
+    let mistyped = format!("{:08x}7fffffff-00000000-00000000", replica_set.mark()?.time);
     assert_eq!(
         check(optail, &["--from", &mistyped], 2)?.fails("start-not-found", &["--from"])?.count("failure"),
         1
@@ -266,9 +266,9 @@ fn the_start_is_held_against_the_oplog() -> Result<()> {
     check(optail, &["--follow", "secondary"], 1)?.fails("no-eligible-member", &["--follow secondary"])?;
     optail.catch_up(&[])?;
     check(optail, &[], 0)?.confirms(&AT_CHECKPOINT)?;
-    check(optail, &["--uri", &SET.uri()], 3)?.fails("deployment-mismatch", &[])?;
+    check(optail, &["--uri", &REPLICA_SET.uri()], 3)?.fails("deployment-mismatch", &[])?;
 
-    roll_over(&set, &set.members[0])?;
+    roll_over(&replica_set, &replica_set.members[0])?;
     check(optail, &[], 3)?
         .warns("oplog-window-short", &["replSetResizeOplog"])?
         .fails("history-lost", &["--on-history-lost snapshot"])?;
@@ -286,8 +286,8 @@ fn each_shard_is_checked() -> Result<()> {
 
     let mut findings = check(&stream.optail, &[], 0)?.confirms(&["mongos", &CLUSTER.router.address()])?;
     let places = [r#""s0""#, r#""s1""#, "config server"];
-    for (place, set) in places.into_iter().zip(CLUSTER.shards.iter().chain([&CLUSTER.config])) {
-        findings = findings.confirms(&[place, &set.members[0].address(), "version"])?.confirms(&[
+    for (place, replica_set) in places.into_iter().zip(CLUSTER.shards.iter().chain([&CLUSTER.config])) {
+        findings = findings.confirms(&[place, &replica_set.members[0].address(), "version"])?.confirms(&[
             place,
             AT_CHECKPOINT[0],
             AT_CHECKPOINT[1],

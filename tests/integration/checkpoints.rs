@@ -5,7 +5,7 @@ use bson::{Bson, DateTime, doc};
 use futures_util::TryStreamExt;
 use xtask::Wait;
 use xtask::daemon::time_flag;
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 
 use crate::fixtures::*;
 
@@ -43,7 +43,8 @@ fn until_is_inclusive_and_the_next_run_goes_on_from_there() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..2)?;
     let insert = doc! { "insert": "items", "documents": [{ "_id": 2 }] };
-    let until = SET.command(&stream.name, insert)?.get("operationTime").and_then(Bson::as_timestamp).unwrap();
+    let until =
+        REPLICA_SET.command(&stream.name, insert)?.get("operationTime").and_then(Bson::as_timestamp).unwrap();
     stream.insert(3..5)?;
 
     let first = stream.optail.spawn(&["--until", &time_flag(until)])?.exits_with(0)?;
@@ -57,8 +58,8 @@ fn until_is_inclusive_and_the_next_run_goes_on_from_there() -> Result<()> {
 fn the_checkpoint_advances_while_watched_collections_are_quiet() -> Result<()> {
     let stream = Stream::new()?;
     let mut run = stream.optail.start(&[])?;
-    SET.collection("unwatched", "noise").insert_one(doc! {}).wait()?;
-    let written = SET.mark()?;
+    REPLICA_SET.collection("unwatched", "noise").insert_one(doc! {}).wait()?;
+    let written = REPLICA_SET.mark()?;
 
     run.wait_until("the checkpoint to move", |_| stream.optail.has_passed(written))?;
     assert!(run.stop()?.events()?.is_empty());
@@ -90,7 +91,7 @@ fn set_and_reset_move_the_stream_with_either_sink() -> Result<()> {
 }
 
 #[test]
-fn a_state_folder_has_one_daemon() -> Result<()> {
+fn a_state_directory_has_one_daemon() -> Result<()> {
     let stream = Stream::new()?;
     let mut first = stream.optail.start(&[])?;
     for second in [stream.optail.spawn(&[])?, stream.optail.checkpoint(&["reset"])?] {
@@ -102,11 +103,11 @@ fn a_state_folder_has_one_daemon() -> Result<()> {
 }
 
 #[test]
-fn a_checkpoint_of_another_set_is_refused_until_it_is_moved() -> Result<()> {
+fn a_checkpoint_of_another_replica_replica_set_is_refused_until_it_is_moved() -> Result<()> {
     let stream = Stream::new()?;
     stream.optail.catch_up(&[])?;
-    // It has the same set name, as a rebuilt one would.
-    let other = SetPlan::of(1).start()?;
+    // It has the same replica set name, as a rebuilt one would.
+    let other = ReplicaSetPlan::of(1).start()?;
     let optail = stream.optail.with(&["--uri", &other.uri()]);
 
     optail.spawn(&[])?.fails_with(3, "deployment-mismatch", &["checkpoint set"])?;
@@ -117,17 +118,17 @@ fn a_checkpoint_of_another_set_is_refused_until_it_is_moved() -> Result<()> {
 }
 
 #[test]
-fn a_set_rebuilt_under_a_running_daemon_is_noticed() -> Result<()> {
-    let mut set = SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?;
+fn a_replica_set_rebuilt_under_a_running_daemon_is_noticed() -> Result<()> {
+    let mut replica_set = ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?;
     let mut run = stream.optail.spawn(&[])?;
     stream.insert(0..1)?;
     run.wait_for_events(1)?;
 
-    set.members[0].wipe()?;
-    set.members[0].revive()?;
-    set.initiate(doc! { "members": [{ "_id": 0, "host": set.members[0].address() }] })?;
-    set.members[0]
+    replica_set.members[0].wipe()?;
+    replica_set.members[0].revive()?;
+    replica_set.initiate(doc! { "members": [{ "_id": 0, "host": replica_set.members[0].address() }] })?;
+    replica_set.members[0]
         .client()
         .database(&stream.name)
         .collection("items")

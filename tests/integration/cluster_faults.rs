@@ -4,11 +4,11 @@ use anyhow::{Context, Result};
 use bson::{Document, doc};
 use xtask::daemon::time_flag;
 use xtask::pool::Pool;
-use xtask::servers::{Cluster, ClusterPlan, ReplicaSet, SetPlan};
+use xtask::servers::{Cluster, ClusterPlan, ReplicaSet, ReplicaSetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
-use crate::short_oplog::{roll_over, short_memory};
+use crate::short_oplog::{roll_over, short_oplog};
 
 /// Negative keys are on `s0`, and the others on `s1`.
 fn on_two_shards(plan: ClusterPlan) -> Result<(Cluster, Stream)> {
@@ -22,15 +22,15 @@ fn insert(stream: &Stream, id: i32, k: i32) -> Result<()> {
     Ok(stream.items.insert_one(doc! { "_id": id, "k": k }).wait().map(drop)?)
 }
 
-fn count_entries(set: &ReplicaSet, filter: Document) -> Result<i32> {
-    Ok(set.command("local", doc! { "count": "oplog.rs", "query": filter })?.get_i32("n")?)
+fn count_entries(replica_set: &ReplicaSet, filter: Document) -> Result<i32> {
+    Ok(replica_set.command("local", doc! { "count": "oplog.rs", "query": filter })?.get_i32("n")?)
 }
 
 #[test]
 fn idle_shards_log_a_noop_only_for_an_event_that_waits() -> Result<()> {
     let (cluster, stream) = on_two_shards(ClusterPlan::of(2))?;
-    for set in cluster.shards.iter().chain([&cluster.config]) {
-        set.admin(doc! { "setParameter": 1, "writePeriodicNoops": false })?;
+    for replica_set in cluster.shards.iter().chain([&cluster.config]) {
+        replica_set.admin(doc! { "setParameter": 1, "writePeriodicNoops": false })?;
     }
     let unfiltered = stream.optail.on_another_host()?.with_variable("OPTAIL_INCLUDE", "");
     for (id, optail) in (0..).zip([&stream.optail, &unfiltered]) {
@@ -59,7 +59,7 @@ fn a_shard_that_is_down_holds_back_what_followed_its_chunk_to_another() -> Resul
     insert(&stream, 0, -1)?;
     run.wait_for_events(1)?;
     run.freeze()?;
-    // These use up the replies that it has already asked for.
+    // These writes complete the `getMore` requests that the daemon has already sent.
     for id in 1..5 {
         insert(&stream, id, -1)?;
     }
@@ -154,7 +154,7 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
     assert_eq!(ids(&run.events()?), [0, 1]);
     let shown = shown_checkpoint(&stream.optail)?;
     assert_eq!(
-        Vec::from_iter((0..4).filter_map(|set| shown["sets"][set]["shard"].as_str())),
+        Vec::from_iter((0..4).filter_map(|replica_set| shown["sets"][replica_set]["shard"].as_str())),
         ["config", "s0", "s2"]
     );
 
@@ -169,18 +169,18 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
         [unlucky.spawn(&[])?, skipping.spawn(&["--on-history-lost", "skip", "--until", "now"])?];
     assert_eq!(stopped.fails_with(3, "history-lost", &[r#""s1""#])?.output()?, "");
     assert_eq!(ids(&skipped.exits_with(0)?.reports("stopped", &["gaps skipped: 1"])?.events()?), [1, 2]);
-    let copied = unlucky.catch_up(&["--on-history-lost", "snapshot"])?.events()?;
-    assert_eq!(distinct(ids(&copies(&copied))), [0, 1, 2]);
+    let snapshotted = unlucky.catch_up(&["--on-history-lost", "snapshot"])?.events()?;
+    assert_eq!(distinct(ids(&snapshot_events(&snapshotted))), [0, 1, 2]);
     Ok(())
 }
 
 #[test]
 fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<()> {
-    let SetPlan { oplog_megabytes, options, .. } = short_memory(1);
+    let ReplicaSetPlan { oplog_megabytes, options, .. } = short_oplog(1);
     let (cluster, stream) = on_two_shards(ClusterPlan { oplog_megabytes, options, ..ClusterPlan::of(2) })?;
-    let copying = stream.optail.on_another_host()?;
+    let snapshotting = stream.optail.on_another_host()?;
     stream.optail.catch_up(&[])?;
-    copying.catch_up(&[])?;
+    snapshotting.catch_up(&[])?;
     let to_kafka = stream.optail.clone().with(&["--kafka", &BROKER.address(), "--key", "id"]);
     let mut pool = Pool::new(&to_kafka, &cluster.uri(), "shards");
     pool.add(&[])?;
@@ -193,17 +193,19 @@ fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<(
     stream.optail.spawn(&[])?.fails_with(3, "history-lost", &[r#""s1""#])?;
     assert_eq!(ids(&stream.optail.catch_up(&["--on-history-lost", "skip"])?.events()?), [0]);
     assert_eq!(
-        distinct(ids(&copies(&copying.catch_up(&["--on-history-lost", "snapshot"])?.events()?))),
+        distinct(ids(&snapshot_events(
+            &snapshotting.catch_up(&["--on-history-lost", "snapshot"])?.events()?
+        ))),
         [0, 1]
     );
 
-    // In a pool, only that shard is copied again.
+    // In a pool, only that shard gets a new snapshot.
     pool.outsider()?.spawn(&[])?.fails_with(3, "history-lost", &[r#""s1""#])?;
     let daemon = pool.add(&["--on-history-lost", "snapshot"])?;
     pool.run(daemon)?.wait_for("snapshot-complete", &[])?;
     pool.wait_until_past(cluster.mark()?)?;
     let events = topic_events(&stream.topic())?;
-    assert_eq!((events.len(), ids(&copies(&events))), (2, vec![1]));
+    assert_eq!((events.len(), ids(&snapshot_events(&events))), (2, vec![1]));
     Ok(())
 }
 
@@ -213,7 +215,7 @@ fn a_checkpoint_belongs_to_its_cluster_and_can_be_moved_there() -> Result<()> {
     CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 0 }])?;
     (0..4).try_for_each(|id| insert(&stream, id, id % 2 - 1))?;
     let events = stream.optail.catch_up(&[])?.events()?;
-    for other in [SET.uri(), CLUSTER.config.uri(), CLUSTER.shards[0].uri()] {
+    for other in [REPLICA_SET.uri(), CLUSTER.config.uri(), CLUSTER.shards[0].uri()] {
         stream.optail.spawn(&["--uri", &other])?.fails_with(3, "deployment-mismatch", &[])?;
     }
     stream.optail.checkpoint(&["set", events[1]["_id"].as_str().context("no id")?])?.exits_with(0)?;

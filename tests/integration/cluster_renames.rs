@@ -1,4 +1,5 @@
-//! The shards rename their parts of a collection one by one, and the copy under the new name must wait for them all.
+//! The shards rename their parts of a collection one by one, and the snapshot under the new name must wait for them
+//! all.
 
 use anyhow::{Context, Result};
 use bson::doc;
@@ -39,7 +40,7 @@ fn rename(cluster: &Cluster, Stream { name, .. }: &Stream, from: &str, to: &str)
         .map(drop)
 }
 
-fn copied_whole_on(version: &'static str) -> Result<()> {
+fn snapshot_is_complete_on(version: &'static str) -> Result<()> {
     let cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
     let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
     cluster.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 5 }])?;
@@ -53,34 +54,34 @@ fn copied_whole_on(version: &'static str) -> Result<()> {
 
     rename_slowly(&cluster, &stream, || pool.run(member)?.wait_for("collection-changed", &["rename"]))?;
     let renamed = stream.topic().replace("items", "renamed");
-    pool.wait_for("the copy", |_| {
-        Ok((distinct(ids(&copies(&topic_events(&renamed)?))) == numbers(0..10)).then_some(()))
+    pool.wait_for("the snapshot", |_| {
+        Ok((distinct(ids(&snapshot_events(&topic_events(&renamed)?))) == numbers(0..10)).then_some(()))
     })?;
-    lone.wait_until("the copy", |run| Ok(copied_so_far(run)? == 20))?;
+    lone.wait_until("the snapshot", |run| Ok(snapshot_events_so_far(run)? == 20))?;
 
     // `$out` ends with such a rename too, from a collection that is never published.
     cluster.collection(&stream.name, "renamed").aggregate([doc! { "$out": "report" }]).wait()?;
     let report = stream.topic().replace("items", "report");
-    pool.wait_for("the copy of the output", |_| {
-        Ok((distinct(ids(&copies(&topic_events(&report)?))) == numbers(0..10)).then_some(()))
+    pool.wait_for("the snapshot of the output", |_| {
+        Ok((distinct(ids(&snapshot_events(&topic_events(&report)?))) == numbers(0..10)).then_some(()))
     })?;
-    lone.wait_until("the copy of the output", |run| Ok(copied_so_far(run)? == 30))?;
+    lone.wait_until("the snapshot of the output", |run| Ok(snapshot_events_so_far(run)? == 30))?;
     assert_eq!(lone.stop()?.output()?.matches("tmp.agg_out").count(), 1, "only the rename names it");
 
     // The old name is there again by the time that the first of these is read.
     rename(&cluster, &stream, "renamed", "away")?;
     rename(&cluster, &stream, "away", "renamed")?;
-    assert_eq!(distinct(ids(&copies(&stream.optail.catch_up(&[])?.events()?))), numbers(0..10));
+    assert_eq!(distinct(ids(&snapshot_events(&stream.optail.catch_up(&[])?.events()?))), numbers(0..10));
     Ok(())
 }
 
 #[test]
 #[ignore = "full tier: another version of MongoDB"]
-fn copied_whole_on_6_0() -> Result<()> {
-    copied_whole_on(MONGODB_VERSIONS[1])
+fn snapshot_is_complete_on_6_0() -> Result<()> {
+    snapshot_is_complete_on(MONGODB_VERSIONS[1])
 }
 
 #[test]
-fn copied_whole_on_8_3() -> Result<()> {
-    copied_whole_on(MONGODB_VERSIONS[4])
+fn snapshot_is_complete_on_8_3() -> Result<()> {
+    snapshot_is_complete_on(MONGODB_VERSIONS[4])
 }

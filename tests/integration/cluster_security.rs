@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use bson::{Document, doc};
-use xtask::servers::{Cluster, ClusterPlan, Entrance};
+use xtask::servers::{Cluster, ClusterPlan, MongoClient};
 use xtask::{Wait, wait_until};
 
 use crate::certificates;
@@ -49,8 +49,10 @@ fn secure_cluster() -> Result<Cluster> {
     cluster
         .command("shop", doc! { "collMod": "orders", "changeStreamPreAndPostImages": { "enabled": true } })?;
 
-    let sets = cluster.shards.iter_mut().chain([&mut cluster.config]);
-    let mut servers = Vec::from_iter(sets.flat_map(|set| &mut set.members).chain([&mut cluster.router]));
+    let replica_sets = cluster.shards.iter_mut().chain([&mut cluster.config]);
+    let mut servers = Vec::from_iter(
+        replica_sets.flat_map(|replica_set| &mut replica_set.members).chain([&mut cluster.router]),
+    );
     servers.iter_mut().for_each(|server| server.kill());
     // A shard does not listen until it has heard from the config server.
     servers.rotate_right(2);
@@ -58,7 +60,7 @@ fn secure_cluster() -> Result<Cluster> {
         server.options.extend(server_options()?);
         server.revive()?;
     }
-    *cluster = Entrance::at(&uri_of(&cluster, &format!("root:{ESCAPED_PASSWORD}@")))?;
+    *cluster = MongoClient::at(&uri_of(&cluster, &format!("root:{ESCAPED_PASSWORD}@")))?;
     wait_until("the cluster to take writes", || Ok(cluster.mark().is_ok()))?;
     Ok(cluster)
 }

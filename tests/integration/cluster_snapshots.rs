@@ -1,4 +1,4 @@
-//! Copies of a sharded collection are whole and exact while its chunks and documents move.
+//! Snapshots of a sharded collection are complete and exact while its chunks and documents move.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -49,9 +49,9 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, method:
     let writers = Writers::start(&stream.items, plain, seed()?);
     run.wait_for("snapshot-collection-started", method)?;
     for (from, round) in ["s1", "s0", "s1"].into_iter().zip(1..) {
-        // They pause for each move, which they could otherwise hold up for minutes.
+        // They pause for each chunk migration, which they could otherwise hold up for minutes.
         let transactions = Writers::start(&stream.items, in_transactions, seed()? + round);
-        run.wait_until("more copies", |run| Ok(copied_so_far(run)? >= 500))?;
+        run.wait_until("more snapshot events", |run| Ok(snapshot_events_so_far(run)? >= 500))?;
         events.extend(run.kill()?.events()?);
         drop(transactions);
         move_half_a_chunk(cluster, &stream, from)?;
@@ -62,7 +62,7 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, method:
     drop((writers, transactions));
     events.extend(run.kill()?.events()?);
     events.extend(stream.optail.catch_up(&[])?.events()?);
-    replica.check(&events, &stream.items).with_context(|| format!("copied {method:?}"))
+    replica.check(&events, &stream.items).with_context(|| format!("scanned by {method:?}"))
 }
 
 fn exact_on(version: &'static str) -> Result<()> {
@@ -155,16 +155,18 @@ fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
         for (name, count) in
             kinds.iter().map(|kind| (kind.0, 1300)).chain([("unsharded", 1300), ("items", 20)])
         {
-            let copied = ids(&Vec::from_iter(events.iter().filter(|it| it["ns"]["coll"] == name).cloned()));
-            let missing = (0..count).find(|id| !copied.contains(id));
-            assert_eq!((missing, copied.len()), (None, count as usize), "{name} with {flags:?}");
+            let snapshotted =
+                ids(&Vec::from_iter(events.iter().filter(|it| it["ns"]["coll"] == name).cloned()));
+            let missing = (0..count).find(|id| !snapshotted.contains(id));
+            assert_eq!((missing, snapshotted.len()), (None, count as usize), "{name} with {flags:?}");
         }
     }
     Ok(())
 }
 
 #[test]
-fn a_document_whose_key_is_moved_behind_the_scan_is_copied_and_a_growing_end_is_not_chased() -> Result<()> {
+fn a_document_whose_key_is_moved_behind_the_scan_is_snapshotted_and_a_growing_end_is_not_chased() -> Result<()>
+{
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot().with(&["--snapshot-rate", "100"]);
     CLUSTER.shard(&stream.namespace(), doc! { "k": 1 })?;
     stream.items.insert_many((0..300).map(|id| doc! { "_id": id, "k": id })).wait()?;
@@ -177,12 +179,12 @@ fn a_document_whose_key_is_moved_behind_the_scan_is_copied_and_a_growing_end_is_
     stream.items.insert_many((1000..1300).map(|id| doc! { "_id": id, "k": id })).wait()?;
     run.thaw()?;
     run.wait_for("snapshot-complete", &[])?;
-    assert_eq!(distinct(ids(&copies(&run.stop()?.events()?))), numbers(0..300));
+    assert_eq!(distinct(ids(&snapshot_events(&run.stop()?.events()?))), numbers(0..300));
     Ok(())
 }
 
 #[test]
-fn a_copy_starts_again_when_its_collection_is_sharded_or_resharded() -> Result<()> {
+fn a_snapshot_starts_again_when_its_collection_is_sharded_or_resharded() -> Result<()> {
     let cluster = ClusterPlan::of(2).start()?;
     let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
     stream.items.insert_many((0..600).map(|id| doc! { "_id": id, "k": id % 7, "j": -id })).wait()?;
@@ -233,7 +235,7 @@ fn a_key_that_rises_during_the_plan_or_a_primary_that_moves_loses_no_document() 
     run.wait_for_events(1)?;
     pause_plans("off")?;
     run.wait_for("snapshot-complete", &[])?;
-    assert_eq!(distinct(ids(&copies(&run.stop()?.events()?))), numbers(0..10));
+    assert_eq!(distinct(ids(&snapshot_events(&run.stop()?.events()?))), numbers(0..10));
 
     let stream = Stream::through(&cluster, &cluster.uri())?.with_snapshot();
     cluster.admin(doc! { "enableSharding": &stream.name, "primaryShard": "s0" })?;
@@ -244,7 +246,7 @@ fn a_key_that_rises_during_the_plan_or_a_primary_that_moves_loses_no_document() 
     cluster.admin(doc! { "movePrimary": &stream.name, "to": "s1" })?;
     let events = stream.optail.catch_up(&[])?.events()?;
     assert_eq!(events[0]["operationType"], "drop", "as the server's own stream has it");
-    assert_eq!(distinct(ids(&copies(&events))), numbers(0..600));
+    assert_eq!(distinct(ids(&snapshot_events(&events))), numbers(0..600));
     Ok(())
 }
 

@@ -15,13 +15,13 @@ use xtask::workload::{Transaction, Writers, sharded};
 use crate::fixtures::*;
 
 /// A daemon that is killed now and then, and all that it has published.
-struct Victim {
+struct RestartedDaemon {
     optail: Optail,
     run: Run,
     events: Vec<Value>,
 }
 
-impl Victim {
+impl RestartedDaemon {
     fn kill_after_more_events(mut self) -> Result<Self> {
         let so_far = self.run.events()?.len();
         self.run.wait_for_events(so_far + 100)?;
@@ -38,17 +38,17 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     // Made later, it could get the shard that is being drained as its primary, and keep that from leaving.
     cluster.admin(doc! { "enableSharding": END_DATABASE, "primaryShard": "s1" })?;
     cluster.admin(doc! { "balancerStart": 1 })?;
-    let mut victim =
-        Victim { run: stream.optail.start(&[])?, optail: stream.optail.clone(), events: Vec::new() };
+    let mut daemon =
+        RestartedDaemon { run: stream.optail.start(&[])?, optail: stream.optail.clone(), events: Vec::new() };
 
     let (writers, mover) = (
         Writers::start(&stream.items, &jobs[..3], seed()?),
         Writers::start(&stream.items, &jobs[3..], seed()?),
     );
-    victim = victim.kill_after_more_events()?;
+    daemon = daemon.kill_after_more_events()?;
     cluster.add_shard()?;
-    victim.run.wait_for("shard-added", &[r#""s2""#])?;
-    victim = victim.kill_after_more_events()?.kill_after_more_events()?;
+    daemon.run.wait_for("shard-added", &[r#""s2""#])?;
+    daemon = daemon.kill_after_more_events()?.kill_after_more_events()?;
     drop(mover);
     let chunks = [
         ("s0", bson::Bson::MinKey, 300.into()),
@@ -59,28 +59,28 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
         |(shard, min, max)| doc! { "recipientShardId": shard, "min": { "j": min }, "max": { "j": max } },
     );
     cluster.admin(doc! { "reshardCollection": &namespace, "key": { "j": 1 }, "_presetReshardedChunks": chunks.to_vec() })?;
-    victim = victim.kill_after_more_events()?;
+    daemon = daemon.kill_after_more_events()?;
     cluster.drain_shard("s0", "s2")?;
-    victim = victim.kill_after_more_events()?;
+    daemon = daemon.kill_after_more_events()?;
 
     // The server's own stream cannot be read across the removal.
     drop(writers);
     let mut expected = change_stream(cluster, from, doc! {})?;
     cluster.remove_shard("s0")?;
-    victim.run.wait_for("shard-removed", &[r#""s0""#])?;
+    daemon.run.wait_for("shard-removed", &[r#""s0""#])?;
     let from = cluster.mark()?;
     let writers = Writers::start(&stream.items, &jobs, seed()? + 1);
-    victim = victim.kill_after_more_events()?;
+    daemon = daemon.kill_after_more_events()?;
     drop(writers);
     expected.extend(change_stream(cluster, from, doc! {})?);
 
-    victim.events.extend(victim.run.stop()?.events()?);
-    victim.events.extend(stream.optail.catch_up(&[])?.events()?);
+    daemon.events.extend(daemon.run.stop()?.events()?);
+    daemon.events.extend(stream.optail.catch_up(&[])?.events()?);
     let server = ServerTraits::of(cluster, false)?;
-    let comparison = ensure_same_per_document(&victim.events, &expected, server, false)?;
+    let comparison = ensure_same_per_document(&daemon.events, &expected, server, false)?;
     assert!(comparison.moved > 10 && comparison.pulled_forward > 0, "{comparison:?}");
     let shards = BTreeSet::from_iter(
-        victim.events.iter().filter_map(|event| event["_id"].as_str()?.split('-').nth(1)),
+        daemon.events.iter().filter_map(|event| event["_id"].as_str()?.split('-').nth(1)),
     );
     assert_eq!(shards.len(), 3);
     cluster.admin(doc! { "balancerStop": 1 }).map(drop)
@@ -223,7 +223,7 @@ fn exact_images_are_those_of_the_change_stream_also_for_moved_documents() -> Res
 }
 
 #[test]
-fn namesakes_on_two_shards_are_told_apart_by_their_document_keys() -> Result<()> {
+fn equal_ids_on_two_shards_are_told_apart_by_their_document_keys() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot().to(&BROKER);
     CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "a.k": 1 }, &[doc! { "a.k": 0 }])?;
     stream.items.insert_many([-1, 1].map(|k| doc! { "_id": 7, "a": { "k": k } })).wait()?;
@@ -237,10 +237,14 @@ fn namesakes_on_two_shards_are_told_apart_by_their_document_keys() -> Result<()>
     let records = read_topic(&BROKER, &stream.topic())?;
     for k in [-1, 1] {
         let own = records.iter().filter(|record| record.key == format!(r#"{{"a.k":{k},"_id":7}}"#));
-        let [copy, update] = &own.map(|record| record.event()).collect::<Result<Vec<_>>>()?[..] else {
+        let [snapshot_event, update] = &own.map(|record| record.event()).collect::<Result<Vec<_>>>()?[..]
+        else {
             panic!("not two")
         };
-        assert_eq!((&copy["snapshot"], &copy["documentKey"]), (&true.into(), &update["documentKey"]));
+        assert_eq!(
+            (&snapshot_event["snapshot"], &snapshot_event["documentKey"]),
+            (&true.into(), &update["documentKey"])
+        );
         assert_eq!(update["fullDocument"]["seen"], k);
     }
     assert_eq!(

@@ -72,7 +72,7 @@ fn stops_under_writes_repeat_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_kill_during_start_up_leaves_a_state_folder_that_opens() -> Result<()> {
+fn a_kill_during_start_up_leaves_a_state_directory_that_opens() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..10)?;
     let mut rng = StdRng::seed_from_u64(3);
@@ -94,7 +94,7 @@ fn a_kill_during_start_up_leaves_a_state_folder_that_opens() -> Result<()> {
 #[test]
 fn a_large_transaction_resumes_in_its_middle() -> Result<()> {
     let stream = Stream::new()?;
-    let mut transaction = Transaction::start(&SET.client)?;
+    let mut transaction = Transaction::start(&REPLICA_SET.client)?;
     transaction
         .insert(&stream.items, (0..400).map(|id| doc! { "_id": id, "padding": "x".repeat(100_000) }))?;
     transaction.commit()?;
@@ -122,10 +122,10 @@ fn a_large_transaction_resumes_in_its_middle() -> Result<()> {
 #[test]
 fn a_transaction_prepared_before_the_checkpoint_is_published_at_its_commit() -> Result<()> {
     // A prepared transaction would hold up other tests' commands.
-    let set = xtask::servers::SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?;
+    let replica_set = xtask::servers::ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?;
     stream.insert(0..1)?;
-    let mut transaction = Transaction::start(&set.client)?;
+    let mut transaction = Transaction::start(&replica_set.client)?;
     transaction.insert(&stream.items, [doc! { "_id": 2 }, doc! { "_id": 3 }])?;
     transaction.prepare()?;
     stream.insert(1..2)?;
@@ -151,7 +151,8 @@ fn a_closed_pipe_ends_it_quietly_and_keeps_the_rest() -> Result<()> {
     Ok(())
 }
 
-/// Freeing it races with the threads that are still ending, which crashes about one exit in thousands.
+/// Freeing OpenSSL's state at exit races with the threads that are still ending, which crashes about one exit in
+/// thousands.
 #[test]
 #[cfg(target_os = "linux")]
 fn openssl_is_not_torn_down_at_exit() -> Result<()> {

@@ -8,10 +8,10 @@ use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, bson, doc};
 use serde_json::Value;
 use xtask::Wait;
+use xtask::connectors::{ConnectorRecord, Debezium};
 use xtask::daemon::time_flag;
-use xtask::peers::{Debezium, PeerRecord};
 use xtask::records::read_topic;
-use xtask::servers::{ReplicaSet, SetPlan};
+use xtask::servers::{ReplicaSet, ReplicaSetPlan};
 use xtask::workload::{self, COLLECTIONS, DATABASE};
 
 use crate::fixtures::*;
@@ -50,7 +50,7 @@ fn update_description(record: &str) -> Option<Range<usize>> {
 }
 
 /// optail's records must be Debezium's, in order within each topic, and their keys byte for byte.
-fn ensure_same_records(name: &str, expected: &[PeerRecord]) -> Result<()> {
+fn ensure_same_records(name: &str, expected: &[ConnectorRecord]) -> Result<()> {
     let topics: BTreeSet<_> = expected.iter().map(|record| record.topic.clone()).collect();
     let ours = BROKER
         .topics()?
@@ -76,7 +76,7 @@ fn ensure_same_records(name: &str, expected: &[PeerRecord]) -> Result<()> {
     Ok(())
 }
 
-fn write_odd_keys(set: &ReplicaSet) -> Result<()> {
+fn write_odd_keys(replica_set: &ReplicaSet) -> Result<()> {
     let ids = [
         bson!("é ʰ e\u{301} \u{7f}\u{8}\u{c}\u{a0}\u{ad}\u{2028} € ½ 日本 🦀 </>"),
         bson!({ "a": [1, 2_i64, {}], "b": [] }),
@@ -87,7 +87,7 @@ fn write_odd_keys(set: &ReplicaSet) -> Result<()> {
         Bson::Decimal128("123.4500".parse()?),
     ];
     let doubles = [1e7, 9_999_999.5, 0.001, 0.000_99, -1.5e300, 5e-324].map(Bson::from);
-    let collection = set.collection(DATABASE, "keys, \"odd\" 🦀");
+    let collection = replica_set.collection(DATABASE, "keys, \"odd\" 🦀");
     Ok(collection
         .insert_many(ids.into_iter().chain(doubles).map(|id| doc! { "_id": id }))
         .wait()
@@ -97,20 +97,20 @@ fn write_odd_keys(set: &ReplicaSet) -> Result<()> {
 #[test]
 #[ignore = "full tier: runs Debezium"]
 fn records_equal_debeziums_on_every_form_of_write() -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    COLLECTIONS.iter().try_for_each(|name| keep_pre_images(&set, DATABASE, name))?;
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    COLLECTIONS.iter().try_for_each(|name| keep_pre_images(&replica_set, DATABASE, name))?;
     // Lookups would differ with their timing, so this run takes exact images. The next test has the defaults.
     let settings = "capture.mode=change_streams_update_full_with_pre_image\ncapture.mode.full.update.type=post_image\n\
                     key.converter.schemas.enable=false\nvalue.converter.schemas.enable=false";
-    let mut debezium = Debezium::start(&set, "every-form", settings)?;
-    let from = time_flag(set.mark()?);
-    workload::run(&set, seed()?, 1)?;
-    write_odd_keys(&set)?;
-    set.collection(DATABASE, "orders").insert_one(doc! { "_id": LAST }).wait()?;
+    let mut debezium = Debezium::start(&replica_set, "every-form", settings)?;
+    let from = time_flag(replica_set.mark()?);
+    workload::run(&replica_set, seed()?, 1)?;
+    write_odd_keys(&replica_set)?;
+    replica_set.collection(DATABASE, "orders").insert_one(doc! { "_id": LAST }).wait()?;
 
     let optail = optail()?.with(&[
         "--uri",
-        &set.uri(),
+        &replica_set.uri(),
         "--from",
         &from,
         "--name",
@@ -134,9 +134,9 @@ fn records_equal_debeziums_on_every_form_of_write() -> Result<()> {
 #[test]
 #[ignore = "full tier: runs Debezium"]
 fn the_defaults_are_debeziums() -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?.with(&["--format", "debezium"]);
-    let mut debezium = Debezium::start(&set, &stream.name, "")?;
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?.with(&["--format", "debezium"]);
+    let mut debezium = Debezium::start(&replica_set, &stream.name, "")?;
     stream.insert(0..3)?;
     stream
         .items
@@ -165,9 +165,9 @@ fn the_defaults_are_debeziums() -> Result<()> {
 #[test]
 #[ignore = "full tier: runs Debezium"]
 fn a_cut_over_from_debeziums_stored_offset_loses_nothing() -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?.to(&BROKER).with(&["--format", "debezium"]);
-    let mut debezium = Debezium::start(&set, &stream.name, "")?;
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?.to(&BROKER).with(&["--format", "debezium"]);
+    let mut debezium = Debezium::start(&replica_set, &stream.name, "")?;
     let (written, (before, offset)) = under_writes(&stream, || {
         debezium.records_through(r#""payload":{"id":"200"}"#)?;
         debezium.kill()

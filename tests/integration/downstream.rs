@@ -11,7 +11,7 @@ use futures_util::TryStreamExt;
 use mongodb::Collection;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use xtask::peers::{Connect, Jvm, Properties};
+use xtask::connectors::{Connect, Jvm, Properties};
 use xtask::process::run_tool;
 use xtask::records::read_topic;
 use xtask::workload::{Transaction, order};
@@ -37,27 +37,28 @@ fn mongodbs_sink_connector_rebuilds_the_collection() -> Result<()> {
         .wait()?;
     items.update_one(doc! { "_id": 60 }, doc! { "$push": { "items": { "sku": "extra" } } }).wait()?;
     items.replace_one(doc! { "_id": 61 }, doc! { "replaced": 1.0 }).wait()?;
-    let mut transaction = Transaction::start(&SET.client)?;
+    let mut transaction = Transaction::start(&REPLICA_SET.client)?;
     items.delete_many(doc! { "_id": { "$gte": 90 } }).session(&mut transaction.session).wait()?;
     transaction.insert(items, [doc! { "_id": 95, "again": true }])?;
     transaction.commit()?;
     stream.optail.catch_up(&["--json", "canonical", "--partitions", "3"])?;
 
-    let copy = SET.collection(&format!("{}-copy", stream.name), "items");
+    let mirror = REPLICA_SET.collection(&format!("{}-mirror", stream.name), "items");
     let connector = Properties::default()
         .with("connector.class", "com.mongodb.kafka.connect.MongoSinkConnector")
         .with("topics", stream.topic())
-        .with("connection.uri", SET.uri())
-        .with("database", copy.namespace().db)
-        .with("collection", copy.name())
+        .with("connection.uri", REPLICA_SET.uri())
+        .with("database", mirror.namespace().db)
+        .with("collection", mirror.name())
         .with(
             "change.data.capture.handler",
             "com.mongodb.kafka.connect.sink.cdc.mongodb.ChangeStreamHandler",
         );
     let worker = Connect::with_mongodb_connectors(&BROKER, Jvm::QuickStart)?;
-    worker.add("copy", &connector)?;
+    worker.add("mirror", &connector)?;
     let expected = contents(items)?;
-    wait_until("an equal copy", || Ok(contents(&copy)? == expected)).with_context(|| worker.log_tail())
+    wait_until("an equal collection", || Ok(contents(&mirror)? == expected))
+        .with_context(|| worker.log_tail())
 }
 
 /// The example program, following a stream's topic.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use xtask::records::{end_offsets, read_topic, wait_for_records};
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 
 use crate::fixtures::*;
 
@@ -83,7 +83,7 @@ fn a_switch_to_at_least_once_ends_the_open_transaction_and_fences_its_daemon() -
 fn another_deployment_under_the_same_name_is_refused_and_fences_nobody() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with(EXACTLY_ONCE);
     let rightful = stream.optail.start(&[])?;
-    let other = SetPlan::of(1).start()?;
+    let other = ReplicaSetPlan::of(1).start()?;
     let intruder = stream.optail.on_another_host()?.spawn(&["--uri", &other.uri()])?;
     intruder.fails_with(3, "deployment-mismatch", &[])?;
 

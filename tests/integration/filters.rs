@@ -5,7 +5,7 @@ use bson::doc;
 use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::time_flag;
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 use xtask::workload::Transaction;
 
 use crate::fixtures::*;
@@ -17,22 +17,23 @@ fn namespaces(events: &[Value]) -> Vec<String> {
 
 #[test]
 fn filters_apply_to_plain_writes_and_inside_transactions() -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    let from = time_flag(set.mark()?);
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let from = time_flag(replica_set.mark()?);
     let all = ["shop.orders", "shop.log_1", "shop.a+b (c)", "shopping.orders", "crm.orders", "crm.люди"];
     let collections =
-        all.map(|name| name.split_once('.').map(|(db, coll)| set.collection(db, coll)).unwrap());
+        all.map(|name| name.split_once('.').map(|(db, coll)| replica_set.collection(db, coll)).unwrap());
     for collection in &collections {
         collection.insert_one(doc! {}).wait()?;
     }
-    let mut transaction = Transaction::start(&set.client)?;
+    let mut transaction = Transaction::start(&replica_set.client)?;
     for collection in &collections {
         transaction.insert(collection, [doc! {}])?;
     }
     transaction.commit()?;
 
-    let run =
-        |flags: &[&str]| optail()?.with(&["--uri", &set.uri(), "--from", &from]).catch_up(flags)?.events();
+    let run = |flags: &[&str]| {
+        optail()?.with(&["--uri", &replica_set.uri(), "--from", &from]).catch_up(flags)?.events()
+    };
     let unfiltered = run(&[])?;
     assert_eq!(namespaces(&unfiltered), all.repeat(2));
     for (flags, watched) in [
@@ -53,14 +54,20 @@ fn filters_apply_to_plain_writes_and_inside_transactions() -> Result<()> {
 
 #[test]
 fn what_is_not_watched_stays_on_the_server() -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?;
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?;
     for _ in 0..20 {
-        set.collection("unwatched", "bulk").insert_one(doc! { "bulk": "x".repeat(1 << 20) }).wait()?;
+        replica_set
+            .collection("unwatched", "bulk")
+            .insert_one(doc! { "bulk": "x".repeat(1 << 20) })
+            .wait()?;
     }
     stream.insert(0..1)?;
-    let sent =
-        || anyhow::Ok(set.admin(doc! { "serverStatus": 1 })?.get_document("network")?.get_i64("bytesOut")?);
+    let sent = || {
+        anyhow::Ok(
+            replica_set.admin(doc! { "serverStatus": 1 })?.get_document("network")?.get_i64("bytesOut")?,
+        )
+    };
 
     let before = sent()?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
@@ -73,9 +80,9 @@ fn a_rename_into_or_out_of_a_watched_collection_is_published() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..1)?;
     let (items, aside) = (stream.namespace(), format!("{}.aside", stream.name));
-    SET.admin(doc! { "renameCollection": &items, "to": &aside })?;
-    SET.admin(doc! { "renameCollection": &aside, "to": &items })?;
-    SET.command(&stream.name, doc! { "dropDatabase": 1 })?;
+    REPLICA_SET.admin(doc! { "renameCollection": &items, "to": &aside })?;
+    REPLICA_SET.admin(doc! { "renameCollection": &aside, "to": &items })?;
+    REPLICA_SET.command(&stream.name, doc! { "dropDatabase": 1 })?;
 
     let events = stream.optail.catch_up(&["--include", &items])?.events()?;
     assert_eq!(operations(&events), ["insert", "rename", "rename", "drop", "dropDatabase"]);

@@ -17,27 +17,28 @@ use rand::rngs::StdRng;
 use serde_json::Value;
 use xtask::daemon::{Optail, Run, parse_event, time_flag};
 use xtask::records::{Record, read_topic};
-use xtask::servers::{Broker, Cluster, ClusterPlan, Entrance, ReplicaSet, SetPlan};
+use xtask::servers::{Broker, Cluster, ClusterPlan, MongoClient, ReplicaSet, ReplicaSetPlan};
 use xtask::workload::sharded;
 use xtask::{Wait, wait_until};
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(10);
 
-/// For tests that do it no harm.
-pub static SET: LazyLock<ReplicaSet> =
-    LazyLock::new(|| SetPlan::of(1).start().expect("the shared set starts"));
-/// For tests that do it no harm.
+/// Shared by all tests that neither stop nor reconfigure it.
+pub static REPLICA_SET: LazyLock<ReplicaSet> =
+    LazyLock::new(|| ReplicaSetPlan::of(1).start().expect("the shared replica set starts"));
+/// Shared by all tests that neither stop nor reconfigure it.
 pub static CLUSTER: LazyLock<Cluster> =
     LazyLock::new(|| ClusterPlan::of(2).start().expect("the shared cluster starts"));
-/// For tests that do it no harm.
+/// Shared by all tests that neither stop nor reconfigure it.
 pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start().expect("the shared broker starts"));
 
 pub fn seed() -> Result<u64> {
     std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
 }
 
-pub fn keep_pre_images(set: &Entrance, database: &str, collection: &str) -> Result<()> {
-    set.command(database, doc! { "create": collection, "changeStreamPreAndPostImages": { "enabled": true } })
+pub fn keep_pre_images(replica_set: &MongoClient, database: &str, collection: &str) -> Result<()> {
+    replica_set
+        .command(database, doc! { "create": collection, "changeStreamPreAndPostImages": { "enabled": true } })
         .map(drop)
 }
 
@@ -68,33 +69,33 @@ pub struct Stream {
 
 impl Stream {
     pub fn new() -> Result<Self> {
-        Self::on(&SET)
+        Self::on(&REPLICA_SET)
     }
 
-    pub fn on(set: &ReplicaSet) -> Result<Self> {
-        Self::through(set, &set.uri())
+    pub fn on(replica_set: &ReplicaSet) -> Result<Self> {
+        Self::through(replica_set, &replica_set.uri())
     }
 
-    pub fn through(set: &Entrance, uri: &str) -> Result<Self> {
+    pub fn through(replica_set: &MongoClient, uri: &str) -> Result<Self> {
         static STREAMS: AtomicU32 = AtomicU32::new(0);
-        // Of one width, as an ACL for a name also covers each name that begins with it.
+        // All names have the same length, as an ACL for a name also covers each name that begins with it.
         let name = format!("test{:04}", STREAMS.fetch_add(1, Ordering::Relaxed));
         let optail = optail()?
             .with_variable("OPTAIL_URI", uri)
             .with_variable("OPTAIL_NAME", &name)
             .with_variable("OPTAIL_INCLUDE", &name)
-            .with_variable("OPTAIL_FROM", &time_flag(set.mark()?));
-        Ok(Self { items: set.collection(&name, "items"), name, optail })
+            .with_variable("OPTAIL_FROM", &time_flag(replica_set.mark()?));
+        Ok(Self { items: replica_set.collection(&name, "items"), name, optail })
     }
 
-    /// From now on, for a sharded collection that has this many accounts already.
+    /// A stream that starts now, on a sharded collection that already has this many accounts.
     pub fn of_accounts(cluster: &Cluster, key: Document, count: usize) -> Result<Self> {
         let stream = Self::through(cluster, &cluster.uri())?;
         sharded::open_accounts(cluster, &stream.items, key, count, &mut StdRng::seed_from_u64(seed()?))?;
         Ok(Self { optail: stream.optail.with_variable("OPTAIL_FROM", &time_flag(cluster.mark()?)), ..stream })
     }
 
-    /// Of [`items`](Self::items).
+    /// The namespace of [`items`](Self::items).
     pub fn namespace(&self) -> String {
         self.items.namespace().to_string()
     }
@@ -103,7 +104,7 @@ impl Stream {
         Self { optail: self.optail.with(flags), ..self }
     }
 
-    /// `DB` stands for the stream's database.
+    /// Adds a settings file, in which `DB` stands for the stream's database.
     pub fn with_settings(self, toml: &str) -> Result<Self> {
         let file = self.optail.home().join("optail.toml");
         std::fs::write(&file, toml.replace("DB", &self.name))?;
@@ -167,8 +168,8 @@ pub fn distinct(mut ids: Vec<i64>) -> Vec<i64> {
     ids
 }
 
-/// The documents that snapshots copied.
-pub fn copies(events: &[Value]) -> Vec<Value> {
+/// The inserts that come from a snapshot.
+pub fn snapshot_events(events: &[Value]) -> Vec<Value> {
     events
         .iter()
         .filter(|event| event["snapshot"] == true && event["operationType"] == "insert")
@@ -176,11 +177,12 @@ pub fn copies(events: &[Value]) -> Vec<Value> {
         .collect()
 }
 
-pub fn copied_so_far(run: &Run) -> Result<usize> {
+pub fn snapshot_events_so_far(run: &Run) -> Result<usize> {
     Ok(run.output()?.matches(r#""snapshot":true"#).count())
 }
 
-/// How many reads for a snapshot of [`Stream::items`] have failed with this cause. Each is a debug line, which has no code.
+/// How many reads for a snapshot of [`Stream::items`] have failed with this cause. Each is a debug line, which has no
+/// code.
 pub fn failed_reads(run: &Run, stream: &Stream, cause: &str) -> Result<usize> {
     Ok(run
         .messages()?

@@ -11,7 +11,7 @@ use bson::doc;
 use serde_json::Value;
 use xtask::daemon::Run;
 use xtask::process::{run_tool, scratch_dir};
-use xtask::servers::{Broker, Port, SetPlan};
+use xtask::servers::{Broker, Port, ReplicaSetPlan};
 use xtask::{Wait, wait_for};
 
 use crate::fixtures::*;
@@ -88,8 +88,8 @@ fn the_routes_tell_of_the_stream_and_withstand_bad_clients() -> Result<()> {
     assert!(!metrics.contains("hush") && !shown.contains("hush"));
     // .ci/run installs it.
     if let Some(promtool) = std::env::var_os("PROMTOOL") {
-        let folder = scratch_dir()?;
-        let page = folder.path().join("metrics");
+        let directory = scratch_dir()?;
+        let page = directory.path().join("metrics");
         fs::write(&page, metrics)?;
         run_tool(Command::new(promtool).args(["check", "metrics"]).stdin(fs::File::open(page)?))?;
     }
@@ -114,9 +114,12 @@ fn the_routes_tell_of_the_stream_and_withstand_bad_clients() -> Result<()> {
 fn a_stuck_output_makes_a_daemon_unready_only_while_events_wait() -> Result<()> {
     let mut broker = Broker::start()?;
     // Another test's large transaction would count as lag.
-    let set = SetPlan::of(1).start()?;
-    let (busy, quiet, piped) =
-        (Stream::on(&set)?.to(&broker), Stream::on(&set)?.to(&broker), Stream::on(&set)?);
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let (busy, quiet, piped) = (
+        Stream::on(&replica_set)?.to(&broker),
+        Stream::on(&replica_set)?.to(&broker),
+        Stream::on(&replica_set)?,
+    );
     let (busy_http, quiet_http, piped_http) = (Http::new()?, Http::new()?, Http::new()?);
     let mut busy_run = busy.optail.start(&[&busy_http.flag()])?;
     let mut quiet_run = quiet.optail.start(&[&quiet_http.flag()])?;
@@ -149,17 +152,18 @@ fn a_stuck_output_makes_a_daemon_unready_only_while_events_wait() -> Result<()> 
 
 #[test]
 fn a_daemon_is_unready_but_alive_without_a_majority_or_without_mongodb() -> Result<()> {
-    let mut set = SetPlan { members: vec![doc! {}, doc! { "priority": 0 }], ..SetPlan::of(0) }.start()?;
-    let (stream, http) = (Stream::on(&set)?, Http::new()?);
+    let mut replica_set =
+        ReplicaSetPlan { members: vec![doc! {}, doc! { "priority": 0 }], ..ReplicaSetPlan::of(0) }.start()?;
+    let (stream, http) = (Stream::on(&replica_set)?, Http::new()?);
     let mut run = stream.optail.start(&[&http.flag()])?;
     http.wait_for(&mut run, "/readyz", 200, "ready")?;
 
-    set.members[1].set_replicating(false)?;
+    replica_set.members[1].set_replicating(false)?;
     let insert = doc! { "insert": "items", "documents": [{}], "writeConcern": { "w": 1 } };
-    set.members[0].client().database(&stream.name).run_command(insert).wait()?;
+    replica_set.members[0].client().database(&stream.name).run_command(insert).wait()?;
     http.wait_for_problem(&mut run, "majority", "majority")?;
 
-    set.members.iter_mut().for_each(|member| member.kill());
+    replica_set.members.iter_mut().for_each(|member| member.kill());
     http.wait_for_problem(&mut run, "mongodb", "MongoDB")?;
     assert_eq!(http.get("/healthz")?.0, 200);
 

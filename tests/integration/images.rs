@@ -7,7 +7,7 @@ use optail::{ChangeEvent, apply_update};
 use serde_json::{Value, json};
 use xtask::daemon::time_flag;
 use xtask::oracle::{ServerTraits, change_stream, ensure_same};
-use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, ReplicaSetPlan};
 use xtask::workload::{self, COLLECTIONS, DATABASE};
 use xtask::{Wait, wait_until};
 
@@ -15,41 +15,41 @@ use crate::fixtures::*;
 
 /// Returns optail's events, with exact images where the server keeps any.
 fn same_images_on(version: &'static str, rounds: usize) -> Result<Vec<Value>> {
-    let set = SetPlan { version, ..SetPlan::of(1) }.start()?;
+    let replica_set = ReplicaSetPlan { version, ..ReplicaSetPlan::of(1) }.start()?;
     let mut modes = vec![(vec!["--full-document", "lookup"], doc! { "fullDocument": "updateLookup" })];
-    if set.series()? >= (6, 0) {
-        COLLECTIONS.iter().try_for_each(|name| keep_pre_images(&set, DATABASE, name))?;
+    if replica_set.series()? >= (6, 0) {
+        COLLECTIONS.iter().try_for_each(|name| keep_pre_images(&replica_set, DATABASE, name))?;
         let images = doc! { "fullDocument": "whenAvailable", "fullDocumentBeforeChange": "whenAvailable" };
         modes.push((vec!["--full-document", "exact", "--before"], images));
     }
-    let from = set.mark()?;
-    workload::run(&set, seed()?, rounds)?;
+    let from = replica_set.mark()?;
+    workload::run(&replica_set, seed()?, rounds)?;
     let mut optail =
-        optail()?.with(&["--uri", &set.uri(), "--from", &time_flag(from), "--json", "canonical"]);
+        optail()?.with(&["--uri", &replica_set.uri(), "--from", &time_flag(from), "--json", "canonical"]);
     for name in COLLECTIONS {
         optail = optail.with(&["--include", &format!("{DATABASE}.{name}")]);
     }
 
     let mut published = Vec::new();
     for (flags, options) in modes {
-        let mut expected = change_stream(&set, from, options)?;
+        let mut expected = change_stream(&replica_set, from, options)?;
         expected.retain(|event| {
             event["ns"]["db"] == DATABASE && COLLECTIONS.iter().any(|name| event["ns"]["coll"] == *name)
         });
         published = optail.on_another_host()?.catch_up(&flags)?.events()?;
-        ensure_same(&published, &expected, ServerTraits::of(&set, false)?)?;
+        ensure_same(&published, &expected, ServerTraits::of(&replica_set, false)?)?;
     }
-    a_lookup_does_not_read_through_a_view(&set)?;
+    a_lookup_does_not_read_through_a_view(&replica_set)?;
     Ok(published)
 }
 
-fn a_lookup_does_not_read_through_a_view(set: &ReplicaSet) -> Result<()> {
-    let stream = Stream::on(set)?;
+fn a_lookup_does_not_read_through_a_view(replica_set: &ReplicaSet) -> Result<()> {
+    let stream = Stream::on(replica_set)?;
     stream.insert(0..1)?;
     stream.items.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
     stream.items.drop().wait()?;
-    set.collection(&stream.name, "private").insert_one(doc! { "_id": 0, "secret": 1 }).wait()?;
-    set.command(&stream.name, doc! { "create": "items", "viewOn": "private" })?;
+    replica_set.collection(&stream.name, "private").insert_one(doc! { "_id": 0, "secret": 1 }).wait()?;
+    replica_set.command(&stream.name, doc! { "create": "items", "viewOn": "private" })?;
 
     let run = stream.optail.catch_up(&["--full-document", "lookup", "--exclude", "*.private"])?;
     assert_eq!(operations(&run.events()?), ["insert", "update", "drop"]);
@@ -97,7 +97,7 @@ fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()
 #[test]
 fn a_document_that_is_gone_at_lookup_time_is_left_out() -> Result<()> {
     let stream = Stream::new()?;
-    let dropped = SET.collection(&stream.name, "dropped");
+    let dropped = REPLICA_SET.collection(&stream.name, "dropped");
     for collection in [&stream.items, &dropped] {
         collection.insert_one(doc! { "_id": 1 }).wait()?;
         collection.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
@@ -113,11 +113,11 @@ fn a_document_that_is_gone_at_lookup_time_is_left_out() -> Result<()> {
 
 #[test]
 fn a_lookup_is_never_older_than_its_change() -> Result<()> {
-    let set = SetPlan::of(3).start()?;
-    let stream = Stream::through(&set, &format!("{}&readPreference=secondary", set.uri()))?;
+    let replica_set = ReplicaSetPlan::of(3).start()?;
+    let stream = Stream::through(&replica_set, &format!("{}&readPreference=secondary", replica_set.uri()))?;
     stream.insert(0..1)?;
-    set.mark_on_all()?;
-    set.members[1].set_replicating(false)?;
+    replica_set.mark_on_all()?;
+    replica_set.members[1].set_replicating(false)?;
     let mut run = stream.optail.start(&["--full-document", "lookup"])?;
     for _ in 0..1000 {
         stream
@@ -137,7 +137,7 @@ fn a_lookup_is_never_older_than_its_change() -> Result<()> {
 #[test]
 fn an_event_may_be_larger_than_16_megabytes() -> Result<()> {
     let stream = Stream::new()?;
-    keep_pre_images(&SET, &stream.name, "items")?;
+    keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
     stream.insert_padded(0..4, 10 << 20)?;
     stream.items.update_many(doc! {}, doc! { "$set": { "padding": "y".repeat(10 << 20) } }).wait()?;
     stream.insert(4..5)?;
@@ -159,7 +159,7 @@ fn a_missing_pre_image_stops_the_stream_unless_it_may_be_left_out() -> Result<()
     let stream = Stream::new()?.with(&["--full-document", "exact", "--before"]);
     stream.insert(0..1)?;
     stream.items.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
-    SET.command(
+    REPLICA_SET.command(
         &stream.name,
         doc! { "collMod": "items", "changeStreamPreAndPostImages": { "enabled": true } },
     )?;
@@ -184,15 +184,15 @@ fn a_missing_pre_image_stops_the_stream_unless_it_may_be_left_out() -> Result<()
 #[test]
 fn an_expired_pre_image_is_missing() -> Result<()> {
     let options = vec!["--setParameter=expiredChangeStreamPreImageRemovalJobSleepSecs=1".to_owned()];
-    let set = SetPlan { options, ..SetPlan::of(1) }.start()?;
-    let stream = Stream::on(&set)?;
-    keep_pre_images(&set, &stream.name, "items")?;
+    let replica_set = ReplicaSetPlan { options, ..ReplicaSetPlan::of(1) }.start()?;
+    let stream = Stream::on(&replica_set)?;
+    keep_pre_images(&replica_set, &stream.name, "items")?;
     stream.insert(0..1)?;
     stream.items.delete_one(doc! {}).wait()?;
-    set.admin(doc! { "setClusterParameter": { "changeStreamOptions": { "preAndPostImages": { "expireAfterSeconds": 1 } } } })?;
+    replica_set.admin(doc! { "setClusterParameter": { "changeStreamOptions": { "preAndPostImages": { "expireAfterSeconds": 1 } } } })?;
     wait_until("the pre-image to expire", || {
-        set.mark()?;
-        Ok(set.collection("config", "system.preimages").count_documents(doc! {}).wait()? == 0)
+        replica_set.mark()?;
+        Ok(replica_set.collection("config", "system.preimages").count_documents(doc! {}).wait()? == 0)
     })?;
 
     stream.optail.spawn(&["--before"])?.fails_with(1, "pre-image-missing", &["delete", "expired"])?;

@@ -1,4 +1,4 @@
-//! Records, topics, and what happens when Kafka refuses one.
+//! Records, topics, and what happens when Kafka rejects one.
 
 use anyhow::Result;
 use bson::spec::BinarySubtype;
@@ -54,7 +54,7 @@ fn records_carry_the_event_its_key_and_headers_in_the_partition_that_java_would_
 }
 
 #[test]
-fn a_lost_state_folder_opens_no_gap() -> Result<()> {
+fn a_lost_state_directory_opens_no_gap() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     stream.insert(0..3)?;
     stream.optail.catch_up(&[])?;
@@ -65,7 +65,7 @@ fn a_lost_state_folder_opens_no_gap() -> Result<()> {
 }
 
 #[test]
-fn runs_to_stdout_in_the_same_state_folder_open_no_gap() -> Result<()> {
+fn runs_to_stdout_in_the_same_state_directory_open_no_gap() -> Result<()> {
     let stream = Stream::new()?;
     let to_kafka = ["--kafka", &BROKER.address()];
     stream.optail.catch_up(&to_kafka)?;
@@ -93,7 +93,7 @@ fn any_collection_name_gets_a_topic_of_its_own() -> Result<()> {
         &format!("{long}2"),
     ];
     for name in names {
-        SET.collection(&stream.name, name).insert_one(doc! { "name": name }).wait()?;
+        REPLICA_SET.collection(&stream.name, name).insert_one(doc! { "name": name }).wait()?;
     }
     stream.optail.catch_up(&["--topic", "{name}.some-longer-prefix.{db}.{coll}"])?;
 
@@ -116,14 +116,15 @@ fn any_collection_name_gets_a_topic_of_its_own() -> Result<()> {
 #[test]
 fn renames_and_drops_reach_every_partition_in_order() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
-    let (name, other) = (&stream.name, SET.collection(&stream.name, "other"));
+    let (name, other) = (&stream.name, REPLICA_SET.collection(&stream.name, "other"));
     stream.insert(0..1)?;
     other.insert_one(doc! { "_id": 0 }).wait()?;
     let (from, to) = (stream.namespace(), other.namespace().to_string());
-    SET.admin(doc! { "renameCollection": &from, "to": to, "dropTarget": true })?;
+    REPLICA_SET.admin(doc! { "renameCollection": &from, "to": to, "dropTarget": true })?;
     stream.insert(0..1)?;
-    SET.command(name, doc! { "createIndexes": "items", "indexes": [{ "key": { "a": 1 }, "name": "a" }] })?;
-    SET.command(name, doc! { "dropDatabase": 1 })?;
+    REPLICA_SET
+        .command(name, doc! { "createIndexes": "items", "indexes": [{ "key": { "a": 1 }, "name": "a" }] })?;
+    REPLICA_SET.command(name, doc! { "dropDatabase": 1 })?;
     stream.optail.catch_up(&["--partitions", "2"])?;
 
     let operations_by_partition = |topic: &str| {
@@ -216,7 +217,7 @@ fn a_record_too_large_stops_the_stream_until_the_limit_is_raised() -> Result<()>
 }
 
 #[test]
-fn a_dead_letter_stands_in_for_a_refused_record() -> Result<()> {
+fn a_dead_letter_stands_in_for_a_rejected_record() -> Result<()> {
     for delivery in ["at-least-once", "exactly-once"] {
         let stream = stream_with_large_document(delivery, 6_000_000)?;
         let dead_letters = format!("{}-dead", stream.name);

@@ -174,7 +174,7 @@ fn a_pool_that_may_not_be_described_is_not_taken_for_one_that_has_left() -> Resu
 }
 
 #[test]
-fn the_brokers_reason_for_refusing_a_topic_is_shown_with_every_kind_of_sign_in() -> Result<()> {
+fn the_brokers_reason_for_refusing_a_topic_is_shown_with_every_kind_of_authentication() -> Result<()> {
     let certificate = format!("ssl.certificate.location={}", certificates::path("client.crt"));
     let key = format!("ssl.key.location={}", certificates::path("client.key"));
     let mut streams = vec![secure_stream("MUTUAL", &["security.protocol=SSL", &certificate, &key])?];

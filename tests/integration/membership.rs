@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
-use xtask::servers::{Mongod, ReplicaSet, SetPlan};
+use xtask::servers::{Mongod, ReplicaSet, ReplicaSetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
@@ -17,13 +17,14 @@ fn is_being_read(member: &Mongod) -> Result<bool> {
 
 /// Waits until exactly these members have a cursor of optail, and calls `nudge` between looks.
 pub fn wait_for_readers(
-    set: &ReplicaSet,
+    replica_set: &ReplicaSet,
     expected: &[usize],
     mut nudge: impl FnMut() -> Result<()>,
 ) -> Result<()> {
     wait_until(&format!("cursors on members {expected:?} alone"), || {
         nudge()?;
-        let read: Vec<_> = set.members.iter().map(|member| is_being_read(member).unwrap_or(false)).collect();
+        let read: Vec<_> =
+            replica_set.members.iter().map(|member| is_being_read(member).unwrap_or(false)).collect();
         Ok((0..read.len()).filter(|&index| read[index]).eq(expected.iter().copied()))
     })
 }
@@ -38,19 +39,19 @@ fn network(member: &Mongod) -> Result<Document> {
 
 #[test]
 fn members_are_picked_up_and_let_go_without_a_restart() -> Result<()> {
-    let mut set = SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?;
+    let mut replica_set = ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?;
     let mut run = stream.optail.start(&[])?;
     publishes_next(&stream, &mut run)?;
 
-    set.add(doc! { "priority": 0, "votes": 0 })?;
-    set.add(doc! { "priority": 0, "votes": 0, "hidden": true })?;
-    wait_for_readers(&set, &[0, 1, 2], || publishes_next(&stream, &mut run))?;
+    replica_set.add(doc! { "priority": 0, "votes": 0 })?;
+    replica_set.add(doc! { "priority": 0, "votes": 0, "hidden": true })?;
+    wait_for_readers(&replica_set, &[0, 1, 2], || publishes_next(&stream, &mut run))?;
 
-    set.reconfigure(|members| drop(members.remove(1)))?;
-    wait_for_readers(&set, &[0, 2], || publishes_next(&stream, &mut run))?;
+    replica_set.reconfigure(|members| drop(members.remove(1)))?;
+    wait_for_readers(&replica_set, &[0, 2], || publishes_next(&stream, &mut run))?;
 
-    set.reconfigure(|members| {
+    replica_set.reconfigure(|members| {
         drop(members[1].as_document_mut().unwrap().insert("secondaryDelaySecs", 3600))
     })?;
     publishes_next(&stream, &mut run)?;
@@ -62,27 +63,27 @@ fn members_are_picked_up_and_let_go_without_a_restart() -> Result<()> {
 
 #[test]
 fn follow_keeps_one_cursor_and_moves_it_with_the_role() -> Result<()> {
-    let set = SetPlan::of(2).start()?;
+    let replica_set = ReplicaSetPlan::of(2).start()?;
     for (follow, before, after) in [("primary", 0, 1), ("secondary", 1, 0)] {
-        set.elect(0)?;
-        let stream = Stream::on(&set)?;
+        replica_set.elect(0)?;
+        let stream = Stream::on(&replica_set)?;
         let mut run = stream.optail.start(&["--follow", follow])?;
-        wait_for_readers(&set, &[before], || publishes_next(&stream, &mut run))?;
-        set.elect(1)?;
-        wait_for_readers(&set, &[after], || publishes_next(&stream, &mut run))?;
+        wait_for_readers(&replica_set, &[before], || publishes_next(&stream, &mut run))?;
+        replica_set.elect(1)?;
+        wait_for_readers(&replica_set, &[after], || publishes_next(&stream, &mut run))?;
     }
     Ok(())
 }
 
 #[test]
 fn one_address_finds_all_members_unless_the_connection_is_direct() -> Result<()> {
-    let set = SetPlan::of(2).start()?;
-    let secondary = &set.members[1];
+    let replica_set = ReplicaSetPlan::of(2).start()?;
+    let secondary = &replica_set.members[1];
     for (uri, read) in [(secondary.uri(), &[1][..]), (format!("mongodb://{}", secondary.address()), &[0, 1])]
     {
-        let stream = Stream::through(&set, &uri)?;
+        let stream = Stream::through(&replica_set, &uri)?;
         let mut run = stream.optail.start(&[])?;
-        wait_for_readers(&set, read, || publishes_next(&stream, &mut run))?;
+        wait_for_readers(&replica_set, read, || publishes_next(&stream, &mut run))?;
     }
     Ok(())
 }
@@ -90,11 +91,11 @@ fn one_address_finds_all_members_unless_the_connection_is_direct() -> Result<()>
 #[test]
 fn a_backlog_is_not_shipped_once_per_member() -> Result<()> {
     const MEGABYTES: i64 = 200;
-    let set = SetPlan::of(3).start()?;
-    let stream = Stream::on(&set)?;
+    let replica_set = ReplicaSetPlan::of(3).start()?;
+    let stream = Stream::on(&replica_set)?;
     stream.insert_padded(0..MEGABYTES * 10, 100_000)?;
-    set.mark_on_all()?;
-    let sent = || set.members.iter().map(bytes_sent).sum::<Result<i64>>();
+    replica_set.mark_on_all()?;
+    let sent = || replica_set.members.iter().map(bytes_sent).sum::<Result<i64>>();
 
     let before = sent()?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), numbers(0..MEGABYTES * 10));
@@ -105,16 +106,16 @@ fn a_backlog_is_not_shipped_once_per_member() -> Result<()> {
 
 #[test]
 fn connections_to_discovered_members_inherit_wire_compression() -> Result<()> {
-    let set = SetPlan::of(2).start()?;
+    let replica_set = ReplicaSetPlan::of(2).start()?;
     for compressor in ["zstd", "zlib", "snappy"] {
         let compressed = || {
-            let network = network(&set.members[1])?;
+            let network = network(&replica_set.members[1])?;
             let counters = network.get_document("compression")?.get_document(compressor)?;
             anyhow::Ok(counters.get_document("compressor")?.get_i64("bytesIn")?)
         };
         let stream = Stream::through(
-            &set,
-            &format!("mongodb://{}/?compressors={compressor}", set.members[0].address()),
+            &replica_set,
+            &format!("mongodb://{}/?compressors={compressor}", replica_set.members[0].address()),
         )?;
         stream.insert_padded(0..1, 5_000_000)?;
 

@@ -1,4 +1,4 @@
-//! TLS, authentication and privileges, on a set that demands them all.
+//! TLS, authentication and privileges, on a replica set that demands them all.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -10,7 +10,7 @@ use bson::{Document, doc};
 use mongodb::Client;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run};
-use xtask::servers::{ReplicaSet, SetPlan};
+use xtask::servers::{ReplicaSet, ReplicaSetPlan};
 use xtask::workload::Transaction;
 
 use crate::certificates::{self, CLIENT_SUBJECT};
@@ -20,7 +20,8 @@ pub const PASSWORD: &str = "sesame% + / ? # @ :";
 pub const ESCAPED_PASSWORD: &str = "sesame%25%20%2B%20%2F%20%3F%20%23%20%40%20%3A";
 const BODY: &str = "confidential";
 
-pub static SECURE_SET: LazyLock<ReplicaSet> = LazyLock::new(|| secure_set().expect("the secure set starts"));
+pub static SECURE_REPLICA_SET: LazyLock<ReplicaSet> =
+    LazyLock::new(|| secure_replica_set().expect("the secure replica set starts"));
 
 /// As docs/security.md prints them. The first creates the role for a replica set.
 pub fn documented_commands() -> Result<Vec<Document>> {
@@ -44,48 +45,53 @@ pub fn server_options() -> Result<[String; 5]> {
     ])
 }
 
-fn secure_set() -> Result<ReplicaSet> {
+fn secure_replica_set() -> Result<ReplicaSet> {
     let members =
         vec![doc! {}, doc! { "priority": 0, "votes": 0, "hidden": true }, doc! { "priority": 0, "votes": 0 }];
-    let mut set = SetPlan { members, election_timeout: Duration::from_secs(10), ..SetPlan::of(0) }.start()?;
-    set.admin(documented_commands()?.remove(0))?;
+    let mut replica_set =
+        ReplicaSetPlan { members, election_timeout: Duration::from_secs(10), ..ReplicaSetPlan::of(0) }
+            .start()?;
+    replica_set.admin(documented_commands()?.remove(0))?;
     for (user, role, database) in [
         ("root", "root", "admin"),
         ("optail", "optail", "admin"),
         ("managed", "read", "local"),
         ("app", "readAnyDatabase", "admin"),
     ] {
-        set.admin(doc! { "createUser": user, "pwd": PASSWORD, "roles": [{ "role": role, "db": database }] })?;
+        replica_set.admin(
+            doc! { "createUser": user, "pwd": PASSWORD, "roles": [{ "role": role, "db": database }] },
+        )?;
     }
-    set.command(
+    replica_set.command(
         "$external",
         doc! { "createUser": CLIENT_SUBJECT, "roles": [{ "role": "optail", "db": "admin" }] },
     )?;
-    set.mark_on_all()?;
+    replica_set.mark_on_all()?;
 
-    set.members.iter_mut().try_for_each(|member| member.shut_down())?;
-    for member in &mut set.members {
+    replica_set.members.iter_mut().try_for_each(|member| member.shut_down())?;
+    for member in &mut replica_set.members {
         member.options.extend(server_options()?);
         member.revive()?;
     }
-    set.client =
-        Client::with_uri_str(uri_of(&set, &format!("root:{ESCAPED_PASSWORD}@"), "&w=majority")).wait()?;
-    xtask::wait_until("the primary to have keys to sign times with", || Ok(set.mark().is_ok()))?;
-    Ok(set)
+    replica_set.client =
+        Client::with_uri_str(uri_of(&replica_set, &format!("root:{ESCAPED_PASSWORD}@"), "&w=majority"))
+            .wait()?;
+    xtask::wait_until("the primary to have keys to sign times with", || Ok(replica_set.mark().is_ok()))?;
+    Ok(replica_set)
 }
 
 /// Names the primary alone, so that the connections to the others must inherit from it.
-fn uri_of(set: &ReplicaSet, credentials: &str, options: &str) -> String {
-    let (primary, authority) = (set.members[0].address(), certificates::path("ca.crt"));
+fn uri_of(replica_set: &ReplicaSet, credentials: &str, options: &str) -> String {
+    let (primary, authority) = (replica_set.members[0].address(), certificates::path("ca.crt"));
     format!("mongodb://{credentials}{primary}/?tls=true&tlsCAFile={authority}{options}")
 }
 
 pub fn uri(credentials: &str, options: &str) -> String {
-    uri_of(&SECURE_SET, credentials, options)
+    uri_of(&SECURE_REPLICA_SET, credentials, options)
 }
 
 fn secure_stream(uri: &str) -> Result<Stream> {
-    let stream = Stream::through(&SECURE_SET, uri)?.with(&["--log-level", "trace"]);
+    let stream = Stream::through(&SECURE_REPLICA_SET, uri)?.with(&["--log-level", "trace"]);
     stream.items.insert_one(doc! { "_id": 0, "body": BODY }).wait()?;
     Ok(stream)
 }
@@ -129,10 +135,10 @@ fn an_x509_certificate_authenticates() -> Result<()> {
 
 #[test]
 fn the_documented_role_is_enough_and_so_is_read_on_local() -> Result<()> {
-    let hidden = SECURE_SET.members[1].address();
+    let hidden = SECURE_REPLICA_SET.members[1].address();
     for (user, sees_config) in [("optail", true), ("managed", false)] {
         let stream = secure_stream(&uri(&format!("{user}:{ESCAPED_PASSWORD}@"), ""))?;
-        let mut transaction = Transaction::start(&SECURE_SET.client)?;
+        let mut transaction = Transaction::start(&SECURE_REPLICA_SET.client)?;
         transaction
             .insert(&stream.items, (1..4).map(|id| doc! { "_id": id, "padding": "x".repeat(6 << 20) }))?;
         transaction.commit()?;
@@ -149,11 +155,11 @@ fn the_documented_role_is_enough_and_so_is_read_on_local() -> Result<()> {
 
 #[test]
 fn images_need_find_on_the_collection_and_on_the_pre_images() -> Result<()> {
-    let stream = Stream::through(&SECURE_SET, &uri(&format!("images:{ESCAPED_PASSWORD}@"), ""))?;
-    SECURE_SET.admin(doc! { "createRole": "images", "privileges": [], "roles": ["optail"] })?;
-    SECURE_SET.admin(doc! { "createUser": "images", "pwd": PASSWORD, "roles": ["images"] })?;
-    SECURE_SET.mark_on_all()?;
-    keep_pre_images(&SECURE_SET, &stream.name, "items")?;
+    let stream = Stream::through(&SECURE_REPLICA_SET, &uri(&format!("images:{ESCAPED_PASSWORD}@"), ""))?;
+    SECURE_REPLICA_SET.admin(doc! { "createRole": "images", "privileges": [], "roles": ["optail"] })?;
+    SECURE_REPLICA_SET.admin(doc! { "createUser": "images", "pwd": PASSWORD, "roles": ["images"] })?;
+    SECURE_REPLICA_SET.mark_on_all()?;
+    keep_pre_images(&SECURE_REPLICA_SET, &stream.name, "items")?;
     stream.insert(0..1)?;
     stream.items.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
 
@@ -165,19 +171,19 @@ fn images_need_find_on_the_collection_and_on_the_pre_images() -> Result<()> {
         optail.spawn(&[])?.fails_with(1, "mongodb-unauthorized", &[&namespace])?;
         let privilege =
             doc! { "resource": { "db": database, "collection": collection }, "actions": ["find"] };
-        SECURE_SET.admin(doc! { "grantPrivilegesToRole": "images", "privileges": [privilege] })?;
-        SECURE_SET.mark_on_all()?;
+        SECURE_REPLICA_SET.admin(doc! { "grantPrivilegesToRole": "images", "privileges": [privilege] })?;
+        SECURE_REPLICA_SET.mark_on_all()?;
         assert_eq!(optail.catch_up(&[])?.events()?[0]["fullDocument"]["n"], 1);
     }
     Ok(())
 }
 
 #[test]
-fn a_snapshot_names_each_missing_privilege_before_it_copies_anything() -> Result<()> {
-    let stream = Stream::through(&SECURE_SET, &uri(&format!("copier:{ESCAPED_PASSWORD}@"), ""))?;
-    SECURE_SET.admin(doc! { "createRole": "copier", "privileges": [], "roles": ["optail"] })?;
-    SECURE_SET.admin(doc! { "createUser": "copier", "pwd": PASSWORD, "roles": ["copier"] })?;
-    SECURE_SET.mark_on_all()?;
+fn a_snapshot_names_each_missing_privilege_before_it_reads_anything() -> Result<()> {
+    let stream = Stream::through(&SECURE_REPLICA_SET, &uri(&format!("copier:{ESCAPED_PASSWORD}@"), ""))?;
+    SECURE_REPLICA_SET.admin(doc! { "createRole": "copier", "privileges": [], "roles": ["optail"] })?;
+    SECURE_REPLICA_SET.admin(doc! { "createUser": "copier", "pwd": PASSWORD, "roles": ["copier"] })?;
+    SECURE_REPLICA_SET.mark_on_all()?;
     stream.insert(0..3)?;
 
     let daemon = stream.optail.on_another_host()?;
@@ -197,8 +203,8 @@ fn a_snapshot_names_each_missing_privilege_before_it_copies_anything() -> Result
             ""
         );
         let privilege = doc! { "resource": resource, "actions": [action] };
-        SECURE_SET.admin(doc! { "grantPrivilegesToRole": "copier", "privileges": [privilege] })?;
-        SECURE_SET.mark_on_all()?;
+        SECURE_REPLICA_SET.admin(doc! { "grantPrivilegesToRole": "copier", "privileges": [privilege] })?;
+        SECURE_REPLICA_SET.mark_on_all()?;
     }
     assert_eq!(ids(&optail.catch_up(&[])?.events()?), [0, 1, 2]);
     Ok(())
@@ -213,7 +219,7 @@ fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
         (uri("", ""), 1, "mongodb-unauthorized", "--username"),
         (uri(&right, "").replace("ca.crt", "stranger.crt"), 1, "mongodb-unreachable", "certificate"),
         (
-            format!("mongodb://{right}{}", SECURE_SET.members[0].address()),
+            format!("mongodb://{right}{}", SECURE_REPLICA_SET.members[0].address()),
             1,
             "mongodb-unreachable",
             "tls=true",

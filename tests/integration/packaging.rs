@@ -33,7 +33,7 @@ fn assert_streams(arguments: &[&str], settings_file: &str) -> Result<()> {
     let (stream, http) = (Stream::new()?, Port::reserve()?);
     fs::write(stream.optail.home().join("optail.toml"), settings_file)?;
     let localised = |argument: &&str| match argument.split_once('=') {
-        Some(("--uri", _)) => format!("--uri={}", SET.uri()),
+        Some(("--uri", _)) => format!("--uri={}", REPLICA_SET.uri()),
         Some(("--kafka", _)) => format!("--kafka={}", BROKER.address()),
         Some(("--http", _)) => format!("--http={}", http.address()),
         Some(("--config", _)) => "--config=optail.toml".to_owned(),
@@ -69,7 +69,7 @@ fn the_compose_files_settings_stream() -> Result<()> {
 }
 
 #[test]
-fn the_units_settings_stream() -> Result<()> {
+fn the_systemd_units_settings_stream() -> Result<()> {
     let mut unit = include_str!("../../config/optail.service").lines();
     let command = unit.find_map(|line| line.strip_prefix("ExecStart=")).context("there is no ExecStart")?;
     assert_streams(&Vec::from_iter(command.split(' ').skip(1)), include_str!("../../config/optail.toml"))
@@ -104,8 +104,8 @@ fn each_variable_in_the_deployment_files_is_a_setting() -> Result<()> {
 
 #[test]
 fn bash_completes_commands_flags_and_values() -> Result<()> {
-    let folder = scratch_dir()?;
-    fs::write(folder.path().join("script"), run_tool(binary().args(["completions", "bash"]))?)?;
+    let directory = scratch_dir()?;
+    fs::write(directory.path().join("script"), run_tool(binary().args(["completions", "bash"]))?)?;
     let press_tab = r#"source ./script; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
         _optail optail "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
     for (typed, offered) in [
@@ -115,7 +115,7 @@ fn bash_completes_commands_flags_and_values() -> Result<()> {
         ("optail run --delivery ex", "exactly-once"),
     ] {
         let mut bash = Command::new("bash");
-        bash.current_dir(folder.path()).args(["-c", press_tab, "bash"]).args(typed.split(' '));
+        bash.current_dir(directory.path()).args(["-c", press_tab, "bash"]).args(typed.split(' '));
         assert_eq!(run_tool(&mut bash)?.trim(), offered);
     }
     Ok(())

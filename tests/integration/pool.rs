@@ -8,7 +8,7 @@ use crate::check::check;
 use crate::fixtures::*;
 
 fn standby(stream: &Stream) -> Pool {
-    Pool::new(&stream.optail, &SET.uri(), "standby").impatient()
+    Pool::new(&stream.optail, &REPLICA_SET.uri(), "standby").with_short_session_timeout()
 }
 
 fn wait_for_more(stream: &Stream) -> Result<()> {
@@ -25,7 +25,7 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
         assert_eq!(pool.owner(ROOT)?, first);
         let second = pool.add(&[])?;
         wait_for_more(&stream)?;
-        assert!(pool.units(second)?.is_empty());
+        assert!(pool.tasks(second)?.is_empty());
         pool.daemons[second].0.snapshot(&[&stream.name])?.fails_with(1, "pool-standby", &[])?;
 
         pool.drain(first)?.reports("task-released", &[])?.reports("pool-left", &[])?;
@@ -51,7 +51,7 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
         assert_eq!(pool.owner(ROOT)?, third, "the one that was frozen has joined again");
         wait_for_more(&stream)
     })?;
-    pool.wait_until_past(SET.mark()?)?;
+    pool.wait_until_past(REPLICA_SET.mark()?)?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..written));
     Ok(())
 }
@@ -131,9 +131,9 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
 
     pool.stop()?;
     stream.insert(1..2)?;
-    let folder = pool.daemons[daemon].0.home().join("optail-state").display().to_string();
+    let directory = pool.daemons[daemon].0.home().join("optail-state").display().to_string();
     let without_kafka =
-        optail()?.with(&["--uri", &SET.uri(), "--name", &stream.name, "--state-dir", &folder]);
+        optail()?.with(&["--uri", &REPLICA_SET.uri(), "--name", &stream.name, "--state-dir", &directory]);
     without_kafka.checkpoint(&["set", "now"])?.exits_with(0)?;
     pool.revive(daemon)?;
     stream.insert(2..3)?;
@@ -147,7 +147,7 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
         &[&stream.checkpoint_topic()],
     )?;
     pool.revive(daemon)?;
-    pool.wait_until_past(SET.mark()?)?;
+    pool.wait_until_past(REPLICA_SET.mark()?)?;
     assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), [0, 2, 3]);
     Ok(())
 }
@@ -156,7 +156,8 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
 fn what_cannot_go_with_a_pool_is_named() -> Result<()> {
     let pooled = optail()?.with(&["--pool", "shards"]);
     pooled.spawn(&[])?.fails_with(2, "kafka-required", &["--kafka"])?;
-    let pooled = pooled.with(&["--kafka", &BROKER.address(), "--uri", &SET.uri(), "--name", "misfit"]);
+    let pooled =
+        pooled.with(&["--kafka", &BROKER.address(), "--uri", &REPLICA_SET.uri(), "--name", "misfit"]);
     for (flags, code, fact) in [
         (["--delivery", "at-least-once"], "settings-conflict", "--delivery"),
         (["--until", "now"], "settings-conflict", "--until"),

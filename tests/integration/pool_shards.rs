@@ -16,10 +16,10 @@ use crate::replica::Replica;
 
 fn pool_on(cluster: &Cluster, stream: &Stream) -> Pool {
     let optail = stream.optail.clone().with(&["--key", "id", "--partitions", "1"]);
-    Pool::new(&optail, &cluster.uri(), "shards").impatient()
+    Pool::new(&optail, &cluster.uri(), "shards").with_short_session_timeout()
 }
 
-/// One document passes from shard to shard in every way there is, each time while the shard that it leaves is held back.
+/// One document migrates between shards in every way there is, each time while the donor's task is held back.
 fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     let stream = Stream::through(cluster, &cluster.uri())?.to(&BROKER);
     let (name, namespace) = (&stream.name, stream.namespace());
@@ -31,7 +31,7 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     pool.wait_for_spread(&[1, 1])?;
 
     let mut version = 0;
-    let mut hand_over = |donor: usize, receiver: &str, command: Document| {
+    let mut migrate = |donor: usize, receiver: &str, command: Document| {
         let mut write = || {
             version += 1;
             stream.items.update_one(doc! { "_id": 0 }, doc! { "$set": { "v": version } }).wait()
@@ -59,25 +59,25 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
         assert!(held["lagSeconds"].as_u64() >= Some(4), "{shown}");
         hold_back(&cluster.shards[donor], false)
     };
-    hand_over(0, "s1", doc! { "movePrimary": name, "to": "s1" })?;
+    migrate(0, "s1", doc! { "movePrimary": name, "to": "s1" })?;
     let is_recent = cluster.series()? >= (8, 0);
     if is_recent {
-        hand_over(1, "s0", doc! { "moveCollection": &namespace, "toShard": "s0" })?;
+        migrate(1, "s0", doc! { "moveCollection": &namespace, "toShard": "s0" })?;
     }
     cluster.admin(doc! { "shardCollection": &namespace, "key": { "_id": 1 } })?;
     if !is_recent {
-        hand_over(1, "s0", doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "s0" })?;
+        migrate(1, "s0", doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "s0" })?;
     }
     let all =
         doc! { "recipientShardId": "s1", "min": { "_id": Bson::MinKey }, "max": { "_id": Bson::MaxKey } };
-    hand_over(
+    migrate(
         0,
         "s1",
         doc! { "reshardCollection": &namespace, "key": { "_id": "hashed" }, "_presetReshardedChunks": [all] },
     )?;
     if is_recent {
         cluster.admin(doc! { "transitionFromDedicatedConfigServer": 1 })?;
-        hand_over(1, ROOT, doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "config" })?;
+        migrate(1, ROOT, doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "config" })?;
     }
 
     pool.wait_until_past(cluster.mark()?)?;
@@ -88,7 +88,8 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// Every shard gives away chunks that it has yet to copy, and gets others, while its unit moves between daemons.
+/// Every shard donates chunks that its snapshot has yet to read, and receives others, while its task moves between
+/// daemons.
 fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -> Result<()> {
     let stream = Stream::of_accounts(cluster, key, 2000)?.with_snapshot().to(&BROKER);
     let stream = stream.with(&["--snapshot-scan", scan]);
@@ -112,7 +113,8 @@ fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -
     replica.in_order_per_document().check(&topic_events(&stream.topic())?, &stream.items)
 }
 
-/// A lone daemon pulls a moved document's delete forward, and a pool does not. Each must finish what the other began.
+/// When a document moves to another shard, a lone daemon publishes its delete early, before the insert, and a pool does
+/// not. Each must finish a move that the other began.
 fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<()> {
     let stream = Stream::through(cluster, &cluster.uri())?.to(&BROKER).with(&["--partitions", "1"]);
     cluster.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 0 }])?;
@@ -121,7 +123,7 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
         cluster.shards[0].admin(doc! { "configureFailPoint": "hangBeforeCommitingTxn", "mode": mode })
     };
     let mut pool = Pool::new(&stream.optail.clone().with(&["--key", "id"]), &cluster.uri(), "shards");
-    // Until a pool has divided the stream, it orders a move as a lone daemon does.
+    // Until a pool has split the stream, it orders a document's move as a lone daemon does.
     let first = pool.add(&[])?;
     pool.run(first)?.wait_for("stream-started", &[&task_of("s1")])?;
     pool.wait_until_past(cluster.mark()?)?;
@@ -162,7 +164,7 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
     Ok(())
 }
 
-fn through_hand_overs_on(version: &'static str, key: Document, scan: &str) -> Result<()> {
+fn through_migrations_on(version: &'static str, key: Document, scan: &str) -> Result<()> {
     let cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
     a_snapshot_is_whole_and_exact(&cluster, key, scan)?;
     a_half_committed_move_outlasts_a_change_of_mode(&cluster)?;
@@ -171,17 +173,17 @@ fn through_hand_overs_on(version: &'static str, key: Document, scan: &str) -> Re
 
 #[test]
 #[ignore = "full tier: another version of MongoDB"]
-fn through_hand_overs_on_6_0() -> Result<()> {
-    through_hand_overs_on(MONGODB_VERSIONS[1], doc! { "k": "hashed" }, "natural")
+fn through_migrations_on_6_0() -> Result<()> {
+    through_migrations_on(MONGODB_VERSIONS[1], doc! { "k": "hashed" }, "natural")
 }
 
 #[test]
-fn through_hand_overs_on_8_0() -> Result<()> {
-    through_hand_overs_on(MONGODB_VERSIONS[3], doc! { "k": 1 }, "ranges")
+fn through_migrations_on_8_0() -> Result<()> {
+    through_migrations_on(MONGODB_VERSIONS[3], doc! { "k": 1 }, "ranges")
 }
 
 #[test]
-fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
+fn tasks_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     let mut cluster = ClusterPlan::of(3).start()?;
     let stream = Stream::through(&cluster, &cluster.uri())?.to(&BROKER);
     cluster.shard_by_ranges(
@@ -197,7 +199,7 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     cluster.add_shard()?;
     pool.wait_for_spread(&[1, 3])?;
     assert_eq!(pool.spread()?, [1, 3]);
-    let kept = pool.units(light)?.into_iter().find(|unit| unit.starts_with('s')).context("it has a shard")?;
+    let kept = pool.tasks(light)?.into_iter().find(|task| task.starts_with('s')).context("it has a shard")?;
     let releases = pool.run(light)?.count("task-released", &[&task_of(&kept)])?;
     assert_eq!(releases, 0, "only those that must move are paused: {}", pool.logs());
 
@@ -206,13 +208,13 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     stream.items.update_many(doc! {}, doc! { "$set": { "v": 1 } }).wait()?;
     cluster.remove_shard("s1")?;
     pool.wait_until_past(cluster.mark()?)?;
-    let units = |pool: &Pool| anyhow::Ok(&pool.units(light)? | &pool.units(heavy)?);
-    pool.wait_for("the unit to retire", |pool| Ok((!units(pool)?.contains("s1")).then_some(())))?;
+    let tasks = |pool: &Pool| anyhow::Ok(&pool.tasks(light)? | &pool.tasks(heavy)?);
+    pool.wait_for("the task to retire", |pool| Ok((!tasks(pool)?.contains("s1")).then_some(())))?;
     let checkpoints = read_topic(&BROKER, &stream.checkpoint_topic())?;
     let last =
         checkpoints.iter().rfind(|record| record.key == "/shard/s1").context("it has a final checkpoint")?;
     assert_eq!(
-        last.event()?["sets"].as_object().map(|sets| Vec::from_iter(sets.keys().cloned())),
+        last.event()?["sets"].as_object().map(|replica_sets| Vec::from_iter(replica_sets.keys().cloned())),
         Some(vec!["cfg".into()])
     );
 
@@ -232,7 +234,7 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
 }
 
 #[test]
-fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() -> Result<()> {
+fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_snapshotted_once() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER);
     CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 5 }])?;
     stream.insert(0..10)?;
@@ -250,9 +252,9 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
         .exits_with(0)?
         .reports("snapshot-requested", &["collections: 2"])?;
     pool.run(second)?.wait_for("snapshot-complete", &[])?;
-    let mut copied = ids(&copies(&topic_events(&stream.topic())?));
-    copied.sort_unstable();
-    assert_eq!(copied, numbers(0..11));
+    let mut snapshotted = ids(&snapshot_events(&topic_events(&stream.topic())?));
+    snapshotted.sort_unstable();
+    assert_eq!(snapshotted, numbers(0..11));
     wait_until("the request to be removed from the checkpoint topic", || {
         let records = read_topic(&BROKER, &stream.checkpoint_topic())?;
         Ok(records
@@ -261,7 +263,7 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
             .is_some_and(|it| it.value.is_empty()))
     })?;
 
-    // A standby pool makes the stream whole again, and copies nothing twice.
+    // A standby pool merges the tasks into one again, and repeats no snapshot.
     pool.stop()?;
     stream.insert(11..12)?;
     let standby = pool.add(&["--pool", "standby"])?;
@@ -272,7 +274,7 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
 }
 
 #[test]
-fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_too() -> Result<()> {
+fn a_document_that_leaves_a_migrated_chunk_before_its_snapshot_begins_is_included() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot().to(&BROKER);
     // s0 is busy with `items`, and s1 with `later`.
     CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 1000 }])?;
@@ -293,15 +295,15 @@ fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_to
     pool.run(fast)?.wait_for("snapshot-complete", &[])?;
     replica.in_order_per_document().check(&topic_events(&stream.topic())?, &stream.items)?;
 
-    // Only one shard tells of a rename, but each has its part to copy under the new name.
+    // Only one shard tells of a rename, but each must snapshot its part under the new name.
     CLUSTER.move_chunk(&stream.namespace(), doc! { "k": 0 }, "s0")?;
     CLUSTER
         .admin(doc! { "renameCollection": stream.namespace(), "to": format!("{}.renamed", stream.name) })?;
     let renamed = stream.topic().replace("items", "renamed");
-    let copied = || topic_events(&renamed).map(|events| ids(&copies(&events)));
-    pool.wait_for("the copy", |_| Ok((distinct(copied()?) == numbers(0..300)).then_some(())))?;
+    let snapshotted = || topic_events(&renamed).map(|events| ids(&snapshot_events(&events)));
+    pool.wait_for("the snapshot", |_| Ok((distinct(snapshotted()?) == numbers(0..300)).then_some(())))?;
     pool.wait_until_past(CLUSTER.mark()?)?;
-    assert_eq!(copied()?.len(), 300);
+    assert_eq!(snapshotted()?.len(), 300);
     Ok(())
 }
 

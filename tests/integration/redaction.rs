@@ -28,7 +28,7 @@ keep = ["card.kind", "n", "padding"]
 /// Every value that the rules must hide has `secret` in it.
 fn stream_with_secrets(settings: &str) -> Result<Stream> {
     let stream = Stream::new()?.with_settings(settings)?;
-    keep_pre_images(&SET, &stream.name, "items")?;
+    keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
     let card = |n: i32| doc! { "kind": n, "number": { "digits": format!("secret{n}") } };
     let contact = doc! { "email": "secret@example.com", "phones": ["secret1", "secret2"] };
     stream

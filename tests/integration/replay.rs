@@ -15,7 +15,7 @@ use xtask::Wait;
 use xtask::daemon::{Run, parse_event, time_flag};
 use xtask::oracle::{ServerTraits, ensure_same};
 use xtask::records::read_topic;
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 use xtask::workload;
 
 use crate::fixtures::*;
@@ -51,11 +51,11 @@ pub fn as_lines(entries: &[Document]) -> String {
 
 #[test]
 fn a_dump_in_any_form_gives_the_events_of_the_live_stream() -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    workload::run(&set, seed()?, 1)?;
-    let live = optail()?.catch_up(&["--uri", &set.uri(), "--from", "earliest", "--ddl"])?;
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    workload::run(&replica_set, seed()?, 1)?;
+    let live = optail()?.catch_up(&["--uri", &replica_set.uri(), "--from", "earliest", "--ddl"])?;
     // mongodump writes the entries one after another, as they are stored.
-    let oplog = set.collection("local", "oplog.rs").clone_with_type::<RawDocumentBuf>();
+    let oplog = replica_set.collection("local", "oplog.rs").clone_with_type::<RawDocumentBuf>();
     let entries: Vec<_> = oplog.find(doc! {}).wait()?.try_collect().wait()?;
     let dump = Vec::from_iter(entries.iter().map(|entry| entry.as_bytes())).concat();
     let lines = as_lines(&entries.into_iter().map(Document::try_from).collect::<Result<Vec<_>, _>>()?);
@@ -84,14 +84,14 @@ fn standard_input_and_a_file_saved_on_windows_read_alike() -> Result<()> {
     let (input, mut writer) = std::io::pipe()?;
     writer.write_all(&gzipped(lines.as_bytes())?)?;
     drop(writer);
-    let folder = tempfile::tempdir()?;
+    let directory = tempfile::tempdir()?;
     let piped = Command::new(env!("CARGO_BIN_EXE_optail"))
         .args(["replay", "-"])
-        .current_dir(&folder)
+        .current_dir(&directory)
         .stdin(input)
         .output()?;
     assert_eq!(String::from_utf8(piped.stdout)?, expected.output()?);
-    assert_eq!(fs::read_dir(&folder)?.count(), 0, "a replay keeps no state");
+    assert_eq!(fs::read_dir(&directory)?.count(), 0, "a replay keeps no state");
     Ok(())
 }
 

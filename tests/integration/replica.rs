@@ -1,4 +1,4 @@
-//! A consumer that follows the documented rules, and checks that every copy is exact.
+//! A consumer that follows the documented rules, and checks that every snapshot event is exact.
 
 use std::collections::{BTreeMap, BTreeSet};
 

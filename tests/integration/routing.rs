@@ -29,7 +29,7 @@ fn history(records: &[Record]) -> Vec<&str> {
 
 /// Where the default partitioner puts each of the users 0 to 19.
 fn homes_of_users(stream: &Stream) -> Result<BTreeMap<i64, i32>> {
-    SET.collection(&stream.name, "users").insert_many((0..20).map(|id| doc! { "_id": id })).wait()?;
+    REPLICA_SET.collection(&stream.name, "users").insert_many((0..20).map(|id| doc! { "_id": id })).wait()?;
     stream.optail.catch_up(&[])?;
     let users = read_topic(&BROKER, &format!("{0}.{0}.users", stream.name))?;
     Ok(users.iter().map(|record| (key_id(&record.key), record.partition)).collect())
@@ -40,7 +40,7 @@ fn a_rule_sets_the_topic_and_the_operations_and_the_last_match_wins() -> Result<
     let rules = "[[rule]]\ncollection = 'DB'\ntopic = 'DB-all'\noperations = ['insert', 'DELETE']\n\
                  [[rule]]\ncollection = 'DB.items'\ntopic = 'DB-{coll}'";
     let stream = Stream::new()?.with_settings(rules)?.to(&BROKER);
-    for collection in [stream.items.clone(), SET.collection(&stream.name, "other")] {
+    for collection in [stream.items.clone(), REPLICA_SET.collection(&stream.name, "other")] {
         collection.insert_one(doc! {}).wait()?;
         collection.update_one(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
         collection.delete_one(doc! {}).wait()?;
@@ -56,8 +56,8 @@ fn a_rule_sets_the_topic_and_the_operations_and_the_last_match_wins() -> Result<
 #[test]
 fn one_users_changes_from_several_collections_meet_in_one_partition() -> Result<()> {
     let stream = Stream::new()?.with_settings(BY_USER)?.to(&BROKER);
-    keep_pre_images(&SET, &stream.name, "items")?;
-    let visits = SET.collection(&stream.name, "visits");
+    keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
+    let visits = REPLICA_SET.collection(&stream.name, "visits");
     stream
         .items
         .insert_many((0..20).map(|user| doc! { "_id": 100 + user, "owner": { "id": user } }))
@@ -99,7 +99,7 @@ fn a_document_whose_field_changes_is_seen_to_leave_one_partition_and_enter_anoth
             .to(&BROKER)
             .with(flags)
             .with(&["--full-document", "exact"]);
-        keep_pre_images(&SET, &stream.name, "items")?;
+        keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
         let homes = homes_of_users(&stream)?;
         let mut pairs = homes.iter().flat_map(|a| homes.iter().map(move |b| (a, b)));
         let ((first, home), (neighbour, _)) =
@@ -143,7 +143,7 @@ fn topics_partitioned_by_a_field_must_have_as_many_partitions() -> Result<()> {
         Stream::new()?.with_settings("[[rule]]\ncollection = 'DB'\npartition-by = '_id'")?.to(&BROKER);
     BROKER.create_topic(&stream.topic(), 3)?;
     stream.insert(0..1)?;
-    SET.collection(&stream.name, "other").insert_one(doc! {}).wait()?;
+    REPLICA_SET.collection(&stream.name, "other").insert_one(doc! {}).wait()?;
     stream.optail.spawn(&["--partitions", "4"])?.fails_with(
         1,
         "topic-partitions-differ",
@@ -159,7 +159,7 @@ fn topics_partitioned_by_a_field_must_have_as_many_partitions() -> Result<()> {
 fn a_document_that_moves_and_is_gone_by_its_lookup_leaves_nothing_behind() -> Result<()> {
     let flags = ["--full-document", "lookup", "--value", "document"];
     let stream = Stream::new()?.with_settings(BY_USER)?.to(&BROKER).with(&flags);
-    keep_pre_images(&SET, &stream.name, "items")?;
+    keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
     let homes = homes_of_users(&stream)?;
     let (stranger, _) = homes.iter().find(|(_, partition)| **partition != homes[&0]).unwrap();
     stream.items.insert_one(doc! { "_id": 1, "owner": { "id": 0 } }).wait()?;
@@ -206,7 +206,7 @@ fn a_broadcast_collection_reaches_every_partition() -> Result<()> {
 }
 
 #[test]
-fn a_compacted_topic_takes_documents_and_tombstones_but_no_bare_diff() -> Result<()> {
+fn a_compacted_topic_takes_documents_and_tombstones_but_no_partial_update() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     stream.insert(0..2)?;
     stream.items.update_many(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;

@@ -1,4 +1,4 @@
-//! Copies leave as changes do: the same rules, keys and partitions, in both formats.
+//! Snapshot events are published like changes: with the same rules, keys and partitions, in both formats.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -13,8 +13,8 @@ use xtask::records::{Record, read_topic};
 
 use crate::fixtures::*;
 
-/// The records of the inserts that were made, and those of their copies, each in order of key.
-fn changed_and_copied(stream: &Stream) -> Result<(Vec<Record>, Vec<Record>)> {
+/// The records of the inserts that were made, and those of a snapshot of the same documents, each in order of key.
+fn change_and_snapshot_records(stream: &Stream) -> Result<(Vec<Record>, Vec<Record>)> {
     stream.optail.catch_up(&[])?;
     stream.optail.checkpoint(&["set", "snapshot"])?.exits_with(0)?;
     stream.optail.catch_up(&[])?;
@@ -37,50 +37,51 @@ fn customers(stream: &Stream) -> Result<()> {
 }
 
 #[test]
-fn a_copy_is_an_insert_with_the_same_key_partition_and_redaction() -> Result<()> {
+fn a_snapshot_event_is_an_insert_with_the_same_key_partition_and_redaction() -> Result<()> {
     for spread in ["", "partition-by = 'city'", "broadcast = true"] {
         let rule = format!(
             "hash-key = 'k'\n[[rule]]\ncollection = 'DB.items'\ndrop = ['cards.number']\nhash = ['email']\n{spread}"
         );
         let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "3"]).with_settings(&rule)?;
-        keep_pre_images(&SET, &stream.name, "items")?;
+        keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
         customers(&stream)?;
-        let (changed, copied) = changed_and_copied(&stream)?;
+        let (changed, snapshotted) = change_and_snapshot_records(&stream)?;
         let sorted = |records| {
             let mut places = places(records);
             places.sort_unstable();
             places
         };
-        assert_eq!(copied.len(), if spread.starts_with("broadcast") { 180 } else { 60 });
-        assert_eq!(sorted(&changed), sorted(&copied));
-        for (changed, copied) in changed.iter().zip(&copied) {
+        assert_eq!(snapshotted.len(), if spread.starts_with("broadcast") { 180 } else { 60 });
+        assert_eq!(sorted(&changed), sorted(&snapshotted));
+        for (changed, snapshotted) in changed.iter().zip(&snapshotted) {
             assert!(
-                !copied.value.contains("example.com") && !copied.value.contains("number\":4111"),
+                !snapshotted.value.contains("example.com") && !snapshotted.value.contains("number\":4111"),
                 "{}",
-                copied.value
+                snapshotted.value
             );
-            let (changed, copied) = (changed.event()?, copied.event()?);
+            let (changed, snapshotted) = (changed.event()?, snapshotted.event()?);
             assert!(
                 ["operationType", "ns", "documentKey", "fullDocument"]
                     .iter()
-                    .all(|field| changed[field] == copied[field])
+                    .all(|field| changed[field] == snapshotted[field])
             );
-            assert_eq!((changed.get("snapshot"), &copied["snapshot"]), (None, &json!(true)));
+            assert_eq!((changed.get("snapshot"), &snapshotted["snapshot"]), (None, &json!(true)));
         }
     }
     Ok(())
 }
 
 #[test]
-fn in_the_debezium_format_a_copy_is_a_read() -> Result<()> {
+fn in_the_debezium_format_a_snapshot_event_is_a_read() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "3", "--format", "debezium"]);
     customers(&stream)?;
-    let (changed, copied) = changed_and_copied(&stream)?;
-    assert_eq!((copied.len(), places(&changed)), (60, places(&copied)));
-    for (changed, copied) in changed.iter().zip(&copied) {
-        let (changed, copied) = (&changed.event()?["payload"], &copied.event()?["payload"]);
-        assert_eq!(changed["after"], copied["after"]);
-        let marks = [&copied["op"], &copied["source"]["snapshot"], &copied["source"]["wallTime"]];
+    let (changed, snapshotted) = change_and_snapshot_records(&stream)?;
+    assert_eq!((snapshotted.len(), places(&changed)), (60, places(&snapshotted)));
+    for (changed, snapshotted) in changed.iter().zip(&snapshotted) {
+        let (changed, snapshotted) = (&changed.event()?["payload"], &snapshotted.event()?["payload"]);
+        assert_eq!(changed["after"], snapshotted["after"]);
+        let marks =
+            [&snapshotted["op"], &snapshotted["source"]["snapshot"], &snapshotted["source"]["wallTime"]];
         assert_eq!(marks, [&json!("r"), &json!("true"), &Value::Null]);
     }
     stream
@@ -91,11 +92,11 @@ fn in_the_debezium_format_a_copy_is_a_read() -> Result<()> {
 }
 
 #[test]
-fn markers_enclose_the_copies_on_every_partition() -> Result<()> {
+fn markers_enclose_the_snapshot_events_on_every_partition() -> Result<()> {
     let stream =
         Stream::new()?.with_snapshot().to(&BROKER).with(&["--partitions", "4", "--snapshot-markers"]);
     stream.insert(0..3)?;
-    SET.command(&stream.name, doc! { "create": "empty" })?;
+    REPLICA_SET.command(&stream.name, doc! { "create": "empty" })?;
     stream.optail.catch_up(&[])?;
     for (topic, documents) in [(stream.topic(), 3), (stream.topic().replace("items", "empty"), 0)] {
         let records = read_topic(&BROKER, &topic)?;
@@ -110,7 +111,7 @@ fn markers_enclose_the_copies_on_every_partition() -> Result<()> {
 }
 
 #[test]
-fn odd_values_and_ids_are_copied_as_valid_json() -> Result<()> {
+fn odd_values_and_ids_are_snapshotted_as_valid_json() -> Result<()> {
     let stream = Stream::new()?.with_snapshot();
     let cut_off = |n: i32| {
         let mut bytes =
@@ -120,7 +121,7 @@ fn odd_values_and_ids_are_copied_as_valid_json() -> Result<()> {
     };
     let documents: RawArrayBuf = (100..300).map(cut_off).collect::<Result<_>>()?;
     let insert = rawdoc! { "insert": "items", "documents": documents, "writeConcern": { "w": "majority" } };
-    SET.client.database(&stream.name).run_raw_command(insert).wait()?;
+    REPLICA_SET.client.database(&stream.name).run_raw_command(insert).wait()?;
 
     let events = stream.optail.catch_up(&[])?.reports("stopped", &["UTF-8: 200"])?.events()?;
     let odd = json!([{ "$numberDouble": "NaN" }, { "$numberDouble": "-Infinity" }, -0.0]);

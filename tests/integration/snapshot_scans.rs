@@ -5,15 +5,16 @@ use bson::oid::ObjectId;
 use bson::{Binary, Bson, DateTime, Document, bson, doc};
 use serde_json::Value;
 use xtask::Wait;
-use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, ReplicaSetPlan};
 
 use crate::fixtures::*;
 use crate::replica::{Replica, load};
 
 const SCANS: [(&str, &str); 2] = [("natural", "natural"), ("ranges", "ranges")];
 
-fn through_writes_and_kills(set: &ReplicaSet, scan: &str, announcement: &str) -> Result<()> {
-    let stream = Stream::on(set)?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-rate", "1500"]);
+fn through_writes_and_kills(replica_set: &ReplicaSet, scan: &str, announcement: &str) -> Result<()> {
+    let stream =
+        Stream::on(replica_set)?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-rate", "1500"]);
     let write = load(&stream.items, 6000)?;
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut run = stream.optail.start(&[])?;
@@ -21,7 +22,7 @@ fn through_writes_and_kills(set: &ReplicaSet, scan: &str, announcement: &str) ->
         run.wait_for("snapshot-collection-started", &[announcement])?;
         let mut events = Vec::new();
         for _ in 0..4 {
-            run.wait_until("more copies", |run| Ok(copied_so_far(run)? >= 500))?;
+            run.wait_until("more snapshot events", |run| Ok(snapshot_events_so_far(run)? >= 500))?;
             events.extend(run.kill()?.events()?);
             run = stream.optail.start(&[])?;
         }
@@ -31,25 +32,35 @@ fn through_writes_and_kills(set: &ReplicaSet, scan: &str, announcement: &str) ->
     })?;
     events.extend(stream.optail.catch_up(&[])?.events()?);
 
-    let last_copy =
-        events.iter().rposition(|event| event["snapshot"] == true).context("nothing was copied")?;
-    assert!(operations(&events[..last_copy]).contains(&"update"), "changes flow during the copy");
+    let last_snapshot_event =
+        events.iter().rposition(|event| event["snapshot"] == true).context("there is no snapshot event")?;
+    assert!(
+        operations(&events[..last_snapshot_event]).contains(&"update"),
+        "changes flow during the snapshot"
+    );
     replica.check(&events, &stream.items)
 }
 
 /// The documents that the scan stands on are deleted while it is stopped, further back than it remembers.
-fn past_deleted_documents(set: &ReplicaSet, scan: &str) -> Result<()> {
-    let stream =
-        Stream::on(set)?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-parallelism", "1"]);
+fn past_deleted_documents(replica_set: &ReplicaSet, scan: &str) -> Result<()> {
+    let stream = Stream::on(replica_set)?.with_snapshot().with(&[
+        "--snapshot-scan",
+        scan,
+        "--snapshot-parallelism",
+        "1",
+    ]);
     stream.insert(0..3000)?;
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut run = stream.optail.spawn(&["--snapshot-rate", "200"])?;
     run.wait_for_events(250)?;
     let mut events = run.stop()?.events()?;
-    let copied = i64::try_from(events.len())?;
-    stream.items.delete_many(doc! { "_id": { "$gte": 10, "$lt": copied + 5 } }).wait()?;
+    let snapshotted = i64::try_from(events.len())?;
+    stream.items.delete_many(doc! { "_id": { "$gte": 10, "$lt": snapshotted + 5 } }).wait()?;
     events.extend(stream.optail.catch_up(&[])?.events()?);
-    assert_eq!(ids(&copies(&events)), [numbers(0..copied), numbers(copied + 5..3000)].concat());
+    assert_eq!(
+        ids(&snapshot_events(&events)),
+        [numbers(0..snapshotted), numbers(snapshotted + 5..3000)].concat()
+    );
     replica.check(&events, &stream.items)
 }
 
@@ -69,8 +80,9 @@ fn ids_of_every_type() -> Vec<Bson> {
     ids
 }
 
-fn of_every_kind_of_collection(set: &ReplicaSet, scan: &str) -> Result<()> {
-    let stream = Stream::on(set)?.with_snapshot().with(&["--snapshot-scan", scan, "--json", "canonical"]);
+fn of_every_kind_of_collection(replica_set: &ReplicaSet, scan: &str) -> Result<()> {
+    let stream =
+        Stream::on(replica_set)?.with_snapshot().with(&["--snapshot-scan", scan, "--json", "canonical"]);
     let words = || Vec::from_iter((0..1500).map(|n| bson!(format!("{}{n}", ["a", "B", "é", "Z"][n % 4]))));
     let mut kinds = vec![
         ("mixed", doc! {}, ids_of_every_type()),
@@ -83,7 +95,7 @@ fn of_every_kind_of_collection(set: &ReplicaSet, scan: &str) -> Result<()> {
         ("lowest", doc! {}, vec![Bson::MinKey]),
         ("empty", doc! {}, vec![]),
     ];
-    if set.series()? >= (6, 0) {
+    if replica_set.series()? >= (6, 0) {
         kinds.push((
             "clustered",
             doc! { "clusteredIndex": { "key": { "_id": 1 }, "unique": true } },
@@ -91,39 +103,43 @@ fn of_every_kind_of_collection(set: &ReplicaSet, scan: &str) -> Result<()> {
         ));
     }
     let create = |name: &str, options: &Document| {
-        set.command(&stream.name, doc! { "create": name }.into_iter().chain(options.clone()).collect())
+        replica_set
+            .command(&stream.name, doc! { "create": name }.into_iter().chain(options.clone()).collect())
     };
     for (name, options, ids) in &kinds {
         create(name, options)?;
         for ids in ids.chunks(1000) {
-            set.collection(&stream.name, name).insert_many(ids.iter().map(|id| doc! { "_id": id })).wait()?;
+            replica_set
+                .collection(&stream.name, name)
+                .insert_many(ids.iter().map(|id| doc! { "_id": id }))
+                .wait()?;
         }
     }
     create("view", &doc! { "viewOn": "mixed", "pipeline": [] })?;
     create("series", &doc! { "timeseries": { "timeField": "at" } })?;
-    set.collection(&stream.name, "series").insert_one(doc! { "at": DateTime::now() }).wait()?;
+    replica_set.collection(&stream.name, "series").insert_one(doc! { "at": DateTime::now() }).wait()?;
 
     let run = stream.optail.catch_up(&[])?;
     let run = run
         .reports("snapshot-skipped", &[".view\"", "a view"])?
         .reports("snapshot-skipped", &[".series\"", "time series"])?;
-    assert_eq!(run.has_reported("snapshot-capped")?, set.series()? < (8, 0));
+    assert_eq!(run.has_reported("snapshot-capped")?, replica_set.series()? < (8, 0));
     let events = run.events()?;
     assert_eq!(events.len(), kinds.iter().map(|(.., ids)| ids.len()).sum::<usize>());
     for (name, ..) in kinds {
         let of_it: Vec<Value> = events.iter().filter(|event| event["ns"]["coll"] == name).cloned().collect();
-        let collection = set.collection(&stream.name, name);
+        let collection = replica_set.collection(&stream.name, name);
         Replica::before_the_stream(&collection)?.check(&of_it, &collection).context(name)?;
     }
     Ok(())
 }
 
 fn exact_on(version: &'static str) -> Result<()> {
-    let set = SetPlan { version, ..SetPlan::of(1) }.start()?;
+    let replica_set = ReplicaSetPlan { version, ..ReplicaSetPlan::of(1) }.start()?;
     for (scan, announcement) in SCANS {
-        of_every_kind_of_collection(&set, scan).context(scan)?;
-        past_deleted_documents(&set, scan).context(scan)?;
-        through_writes_and_kills(&set, scan, announcement).context(scan)?;
+        of_every_kind_of_collection(&replica_set, scan).context(scan)?;
+        past_deleted_documents(&replica_set, scan).context(scan)?;
+        through_writes_and_kills(&replica_set, scan, announcement).context(scan)?;
     }
     Ok(())
 }
@@ -186,14 +202,14 @@ fn a_large_collection_goes_in_natural_order_unless_something_else_sets_the_pace(
 }
 
 #[test]
-fn documents_too_large_to_share_a_reply_are_all_copied() -> Result<()> {
+fn documents_too_large_to_share_a_reply_are_all_snapshotted() -> Result<()> {
     let stream = Stream::new()?.with_snapshot();
     stream.insert_padded(0..4, 9 << 20)?;
     for (scan, _) in SCANS {
         let run = stream.optail.on_another_host()?.catch_up(&["--snapshot-scan", scan])?;
-        let mut copied = ids(&run.events()?);
-        copied.sort_unstable();
-        assert_eq!(copied, numbers(0..4));
+        let mut snapshotted = ids(&run.events()?);
+        snapshotted.sort_unstable();
+        assert_eq!(snapshotted, numbers(0..4));
     }
     Ok(())
 }
@@ -207,7 +223,7 @@ fn a_scan_does_not_chase_new_documents() -> Result<()> {
         let mut run = stream.optail.start(&[])?;
         run.wait_for_events(1)?;
         under_writes(&stream, || run.wait_for("snapshot-complete", &[]))?;
-        assert!((50..55).contains(&copies(&run.events()?).len()));
+        assert!((50..55).contains(&snapshot_events(&run.events()?).len()));
     }
     Ok(())
 }

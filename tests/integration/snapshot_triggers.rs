@@ -1,4 +1,4 @@
-//! What starts a copy, and what does not.
+//! What starts a snapshot, and what does not.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
@@ -13,7 +13,7 @@ use xtask::records::read_topic;
 use crate::fixtures::*;
 
 fn fill(stream: &Stream, collection: &str, count: i64) -> Result<()> {
-    Ok(SET
+    Ok(REPLICA_SET
         .collection(&stream.name, collection)
         .insert_many((0..count).map(|id| doc! { "_id": id }))
         .wait()
@@ -22,14 +22,14 @@ fn fill(stream: &Stream, collection: &str, count: i64) -> Result<()> {
 
 fn rename(stream: &Stream, from: &str, to: &str) -> Result<()> {
     let [from, to] = [from, to].map(|name| format!("{}.{name}", stream.name));
-    SET.admin(doc! { "renameCollection": from, "to": to, "dropTarget": true }).map(drop)
+    REPLICA_SET.admin(doc! { "renameCollection": from, "to": to, "dropTarget": true }).map(drop)
 }
 
-/// For each collection, how many documents were copied.
+/// For each collection, how many snapshot events there are.
 fn tally(events: &[Value]) -> Vec<(String, usize)> {
     let mut counts = BTreeMap::new();
-    for copy in copies(events) {
-        *counts.entry(copy["ns"]["coll"].as_str().unwrap().to_owned()).or_default() += 1;
+    for snapshot_event in snapshot_events(events) {
+        *counts.entry(snapshot_event["ns"]["coll"].as_str().unwrap().to_owned()).or_default() += 1;
     }
     counts.into_iter().collect()
 }
@@ -42,19 +42,22 @@ fn counts<const N: usize>(counts: [(&str, usize); N]) -> [(String, usize); N] {
 fn a_finished_snapshot_never_runs_again_unless_the_checkpoint_is_set_so() -> Result<()> {
     let stream = Stream::new()?.with_snapshot();
     (0..12).try_for_each(|n| fill(&stream, &format!("c{n}"), 10))?;
-    assert_eq!(copies(&stream.optail.catch_up(&[])?.reports("snapshot-complete", &[])?.events()?).len(), 120);
+    assert_eq!(
+        snapshot_events(&stream.optail.catch_up(&[])?.reports("snapshot-complete", &[])?.events()?).len(),
+        120
+    );
     for _ in 0..2 {
         assert_eq!(stream.optail.catch_up(&[])?.output()?, "");
     }
     stream.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
     assert_eq!(stream.optail.catch_up(&[])?.output()?, "");
     stream.optail.checkpoint(&["set", "snapshot"])?.exits_with(0)?;
-    assert_eq!(copies(&stream.optail.catch_up(&[])?.events()?).len(), 120);
+    assert_eq!(snapshot_events(&stream.optail.catch_up(&[])?.events()?).len(), 120);
     Ok(())
 }
 
 #[test]
-fn what_comes_to_be_watched_is_copied_if_the_stream_began_with_a_snapshot() -> Result<()> {
+fn what_comes_to_be_watched_is_snapshotted_if_the_stream_began_with_a_snapshot() -> Result<()> {
     let stream = Stream::new()?;
     fill(&stream, "first", 2)?;
     fill(&stream, "second", 3)?;
@@ -62,21 +65,21 @@ fn what_comes_to_be_watched_is_copied_if_the_stream_began_with_a_snapshot() -> R
     let (narrow, wide) =
         (["--include", &first], ["--include", &first, "--include", &second, "--include", &result]);
     let plain = stream.optail.on_another_host()?.with(&["--from", "now"]);
-    let copying = stream.optail.clone().with(&["--from", "snapshot"]);
+    let snapshotting = stream.optail.clone().with(&["--from", "snapshot"]);
     plain.catch_up(&narrow)?;
-    assert_eq!(tally(&copying.catch_up(&narrow)?.events()?), counts([("first", 2)]));
-    assert_eq!(tally(&copying.catch_up(&wide)?.events()?), counts([("second", 3)]));
+    assert_eq!(tally(&snapshotting.catch_up(&narrow)?.events()?), counts([("first", 2)]));
+    assert_eq!(tally(&snapshotting.catch_up(&wide)?.events()?), counts([("second", 3)]));
 
     fill(&stream, "unwatched", 3)?;
     rename(&stream, "unwatched", "result")?;
-    let events = copying.catch_up(&wide)?.events()?;
+    let events = snapshotting.catch_up(&wide)?.events()?;
     assert_eq!((operations(&events)[0], tally(&events)), ("rename", counts([("result", 3)]).to_vec()));
     assert_eq!(operations(&plain.catch_up(&wide)?.events()?), ["rename"]);
     Ok(())
 }
 
 #[test]
-fn a_collection_may_be_dropped_renamed_or_created_during_the_copy() -> Result<()> {
+fn a_collection_may_be_dropped_renamed_or_created_during_the_snapshot() -> Result<()> {
     for scan in ["natural", "ranges"] {
         let stream =
             Stream::new()?.with_snapshot().with(&["--snapshot-scan", scan, "--snapshot-parallelism", "3"]);
@@ -85,12 +88,12 @@ fn a_collection_may_be_dropped_renamed_or_created_during_the_copy() -> Result<()
             fill(&stream, name, if name.starts_with('f') { 7 } else { 2000 })?;
         }
         let mut run = stream.optail.spawn(&["--snapshot-rate", "60"])?;
-        run.wait_until("three copies", |run| Ok(tally(&run.events()?).len() == 3))?;
-        SET.collection(&stream.name, "e dropped early").drop().wait()?;
+        run.wait_until("three snapshots", |run| Ok(tally(&run.events()?).len() == 3))?;
+        REPLICA_SET.collection(&stream.name, "e dropped early").drop().wait()?;
         rename(&stream, "d waiting", "a moved early")?;
         rename(&stream, "f replacement", "c replaced")?;
         rename(&stream, "b renamed", "b moved")?;
-        SET.collection(&stream.name, "a dropped").drop().wait()?;
+        REPLICA_SET.collection(&stream.name, "a dropped").drop().wait()?;
         fill(&stream, "a dropped", 5)?;
         fill(&stream, "new", 4)?;
         run.wait_until("the new collection", |run| Ok(run.output()?.contains(r#""coll":"new""#)))?;
@@ -145,7 +148,7 @@ fn a_request_that_cannot_be_met_is_refused_and_does_no_harm() -> Result<()> {
     for name in ["items", "log", "unwatched"] {
         fill(&stream, name, 1)?;
     }
-    SET.command(&stream.name, doc! { "create": "view", "viewOn": "items", "pipeline": [] })?;
+    REPLICA_SET.command(&stream.name, doc! { "create": "view", "viewOn": "items", "pipeline": [] })?;
     let full = |name: &str| format!("{}.{name}", stream.name);
     let mut run = stream.optail.start(&["--from", "now", "--exclude", &full("unwatched")])?;
     for (name, reason) in
@@ -164,17 +167,17 @@ fn a_request_that_cannot_be_met_is_refused_and_does_no_harm() -> Result<()> {
 }
 
 #[test]
-fn a_copy_is_given_up_when_its_collection_is_excluded() -> Result<()> {
+fn a_snapshot_is_given_up_when_its_collection_is_excluded() -> Result<()> {
     let stream = Stream::new()?.with_snapshot();
     stream.insert(0..1000)?;
     let mut run = stream.optail.spawn(&["--snapshot-rate", "10"])?;
-    let copy = run.wait_for_events(1)?.remove(0);
+    let snapshot_event = run.wait_for_events(1)?.remove(0);
     run.stop()?;
     let run = stream.optail.catch_up(&["--exclude", "*.items"])?.reports("snapshot-abandoned", &[])?;
     assert_eq!(run.output()?, "");
     assert_eq!(distinct(ids(&stream.optail.catch_up(&[])?.events()?)), numbers(0..1000));
 
-    stream.optail.checkpoint(&["set", copy["_id"].as_str().unwrap()])?.fails_with(
+    stream.optail.checkpoint(&["set", snapshot_event["_id"].as_str().unwrap()])?.fails_with(
         2,
         "arguments-invalid",
         &["snapshot", "_id"],
@@ -183,16 +186,16 @@ fn a_copy_is_given_up_when_its_collection_is_excluded() -> Result<()> {
 }
 
 #[test]
-fn a_drop_ends_a_copy_only_once_the_events_before_it_are_delivered() -> Result<()> {
+fn a_drop_ends_a_snapshot_only_once_the_events_before_it_are_delivered() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with_snapshot().with(&["--delivery", "exactly-once"]);
     let stream = stream.with(&["--topic-option", "max.message.bytes=1048588"]);
     fill(&stream, "items", 2000)?;
     let mut run = stream.optail.spawn(&["--snapshot-rate", "20"])?;
-    run.wait_until("a first copy", |_| Ok(!read_topic(&BROKER, &stream.topic())?.is_empty()))?;
+    run.wait_until("a first snapshot event", |_| Ok(!read_topic(&BROKER, &stream.topic())?.is_empty()))?;
     run.stop()?;
     let documents = [doc! {}, doc! { "too large": "x".repeat(1_100_000) }, doc! {}];
-    SET.collection(&stream.name, "others").insert_many(documents).wait()?;
-    let before_the_drop = time_flag(SET.mark()?);
+    REPLICA_SET.collection(&stream.name, "others").insert_many(documents).wait()?;
+    let before_the_drop = time_flag(REPLICA_SET.mark()?);
     stream.items.drop().wait()?;
 
     let refused =

@@ -35,7 +35,7 @@ fn the_sample_settings_work() -> Result<()> {
 
 #[test]
 fn bad_settings_exit_2_with_cause_and_fix() -> Result<()> {
-    let optail = optail()?.with_variable("OPTAIL_URI", &SET.uri());
+    let optail = optail()?.with_variable("OPTAIL_URI", &REPLICA_SET.uri());
     fs::write(optail.home().join("typo.toml"), "inclued = [\"shop\"]")?;
     let broker = BROKER.address();
     for (flags, code, facts) in [
@@ -61,7 +61,7 @@ fn bad_settings_exit_2_with_cause_and_fix() -> Result<()> {
 
 #[test]
 fn a_secret_that_strays_from_its_flag_is_not_repeated() -> Result<()> {
-    let optail = optail()?.with_variable("OPTAIL_URI", &SET.uri());
+    let optail = optail()?.with_variable("OPTAIL_URI", &REPLICA_SET.uri());
     let to_kafka = optail.clone().with(&["--kafka", &BROKER.address()]);
     for (run, code) in [
         (optail.spawn(&["mongodb://user:sesame@127.0.0.1"])?, "arguments-invalid"),
@@ -85,7 +85,7 @@ fn a_secret_that_strays_from_its_flag_is_not_repeated() -> Result<()> {
 fn a_mistyped_event_id_is_not_saved() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..1)?;
-    let mistyped = format!("{:08x}7fffffff-00000000-00000000", SET.mark()?.time);
+    let mistyped = format!("{:08x}7fffffff-00000000-00000000", REPLICA_SET.mark()?.time);
     stream.optail.spawn(&["--from", &mistyped])?.fails_with(2, "start-not-found", &["--from"])?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
     Ok(())

@@ -9,15 +9,15 @@ use bson::doc;
 use serde_json::{Value, json};
 use xtask::daemon::{Optail, Run};
 use xtask::process::run_tool;
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 use xtask::workload::Transaction;
 use xtask::{Wait, wait_for};
 
 use crate::fixtures::*;
 use crate::http::Http;
-use crate::short_oplog::{roll_over, short_memory};
+use crate::short_oplog::{roll_over, short_oplog};
 
-/// The first status in `--watch` that is such a one.
+/// The first status from `--watch` for which `holds` is true.
 fn watch_for(optail: &Optail, what: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
     let mut watch = optail.status(&["--json", "--watch"])?;
     watch.wait_until(what, |watch| Ok(watch.events()?.iter().any(&holds)))?;
@@ -50,7 +50,7 @@ fn it_asks_a_running_daemon_and_otherwise_looks_for_itself_and_changes_nothing()
     assert_eq!(live["shards"][0]["owner"], live["daemon"]["name"]);
     let mut bare = Command::new(env!("CARGO_BIN_EXE_optail"));
     let text = run_tool(bare.env_clear().args(["status", "--state-dir"]).arg(&state_dir))?;
-    for expected in [&stream.name, ", ready", "3 events", &SET.members[0].address(), "primary"] {
+    for expected in [&stream.name, ", ready", "3 events", &REPLICA_SET.members[0].address(), "primary"] {
         assert!(text.contains(expected), "{text}");
     }
     stream.optail.status(&["--name", "other"])?.fails_with(2, "stream-name-mismatch", &[&stream.name])?;
@@ -68,13 +68,13 @@ fn it_asks_a_running_daemon_and_otherwise_looks_for_itself_and_changes_nothing()
 #[test]
 fn lag_counts_each_kind_of_watched_change_and_no_other() -> Result<()> {
     // Another test's large transaction would count as lag.
-    let set = SetPlan::of(1).start()?;
-    let streams = [Stream::on(&set)?, Stream::on(&set)?, Stream::on(&set)?];
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let streams = [Stream::on(&replica_set)?, Stream::on(&replica_set)?, Stream::on(&replica_set)?];
     let [filtered, batched, dropped] = &streams;
     dropped.insert(0..1)?;
     streams.iter().try_for_each(|stream| stream.optail.catch_up(&[]).map(drop))?;
     filtered.insert(0..1)?;
-    let mut transaction = Transaction::start(&set.client)?;
+    let mut transaction = Transaction::start(&replica_set.client)?;
     transaction.insert(&batched.items, [doc! {}, doc! {}])?;
     transaction.commit()?;
     dropped.items.drop().wait()?;
@@ -88,15 +88,15 @@ fn lag_counts_each_kind_of_watched_change_and_no_other() -> Result<()> {
 
 #[test]
 fn headroom_is_negative_once_history_is_lost_and_unknown_in_another_deployment() -> Result<()> {
-    let set = short_memory(1).start()?;
-    let stream = Stream::on(&set)?;
+    let replica_set = short_oplog(1).start()?;
+    let stream = Stream::on(&replica_set)?;
     stream.optail.catch_up(&[])?;
-    roll_over(&set, &set.members[0])?;
+    roll_over(&replica_set, &replica_set.members[0])?;
     let lost = status(&stream.optail)?;
     assert!(lost["headroomSeconds"].as_i64().is_some_and(i64::is_negative), "{lost}");
     assert!(has_problem(&lost["warnings"], "state", "oplog"), "{lost}");
 
-    let foreign = status(&stream.optail.with(&["--uri", &SET.uri()]))?;
+    let foreign = status(&stream.optail.with(&["--uri", &REPLICA_SET.uri()]))?;
     assert!(has_problem(&foreign["warnings"], "state", "deployment"), "{foreign}");
     assert_eq!(foreign["headroomSeconds"], Value::Null);
     Ok(())
@@ -105,12 +105,14 @@ fn headroom_is_negative_once_history_is_lost_and_unknown_in_another_deployment()
 #[test]
 fn a_snapshots_progress_is_shown_with_its_name_as_text() -> Result<()> {
     let (stream, name) = (Stream::new()?.with_snapshot(), "a\u{1b}[2J\"b");
-    SET.collection(&stream.name, name).insert_many((0..1000).map(|id| doc! { "_id": id })).wait()?;
+    REPLICA_SET.collection(&stream.name, name).insert_many((0..1000).map(|id| doc! { "_id": id })).wait()?;
     let _run = stream.optail.start(&["--snapshot-rate", "20"])?;
-    let copying = |status: &Value| status["snapshot"]["copying"][0].clone();
-    let copy = copying(&watch_for(&stream.optail, "a copy", |it| copying(it)["copied"].as_u64() > Some(0))?);
+    let snapshotting = |status: &Value| status["snapshot"]["copying"][0].clone();
+    let snapshot = snapshotting(&watch_for(&stream.optail, "a snapshot", |it| {
+        snapshotting(it)["copied"].as_u64() > Some(0)
+    })?);
     assert_eq!(
-        (&copy["namespace"], &copy["expected"]),
+        (&snapshot["namespace"], &snapshot["expected"]),
         (&json!(format!("{}.{name}", stream.name)), &json!(1000))
     );
     let text = stream.optail.status(&[])?.exits_with(0)?.output()?;

@@ -21,7 +21,7 @@ use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
 
-/// Each has a folder in tests/fixtures, which is never edited.
+/// Each has a directory in tests/fixtures, which is never edited.
 const RELEASES: [Release; 1] = [Release("0.1.0")];
 const SCANS: [&str; 2] = ["ranges", "natural"];
 
@@ -36,7 +36,7 @@ struct CheckpointRecord {
 }
 
 impl CheckpointRecord {
-    /// Into a new checkpoint topic, whose name is returned.
+    /// Writes the record into a new checkpoint topic, and returns that topic's name.
     fn publish(&self) -> Result<String> {
         let topic = format!("{}-checkpoints", self.key);
         BROKER.create_topic(&topic, 1)?;
@@ -62,7 +62,7 @@ impl Release {
         Ok(serde_json::from_slice(&fs::read(self.file("facts.json"))?)?)
     }
 
-    /// Today's optail on that release's state folder.
+    /// Today's optail on that release's state directory.
     fn unpack(&self, deployment: &str, stream: &str) -> Result<Optail> {
         let optail = optail()?.with(&["--name", stream]);
         let archive = self.file(&format!("{deployment}.tar.gz"));
@@ -70,7 +70,7 @@ impl Release {
         Ok(optail)
     }
 
-    /// The set that the state was written on: a new server with its id, its oplog and its collection.
+    /// The replica set that the state was written on: a new server with its id, its oplog and its collection.
     fn restore_replica_set(&self) -> Result<Mongod> {
         let mut server = Mongod::start(DEFAULT_MONGODB, vec!["--wiredTigerCacheSizeGB=0.25".to_owned()])?;
         let local = server.client().database("local");
@@ -85,8 +85,9 @@ impl Release {
             }
         }
         // replSetInitiate would choose an id of its own.
-        let set = &self.facts()?["kafka-record"]["sets"][0];
-        let (name, id) = (set["replicaSet"].as_str().unwrap(), set["replicaSetId"].as_str().unwrap());
+        let replica_set = &self.facts()?["kafka-record"]["sets"][0];
+        let (name, id) =
+            (replica_set["replicaSet"].as_str().unwrap(), replica_set["replicaSetId"].as_str().unwrap());
         let config = doc! {
             "_id": name,
             "version": 1,
@@ -115,13 +116,13 @@ fn assert_includes(now: &Value, then: &Value) {
 }
 
 #[test]
-fn state_folders_of_each_release_show_the_same_positions() -> Result<()> {
+fn state_directories_of_each_release_show_the_same_positions() -> Result<()> {
     for release in RELEASES {
-        for (deployment, sets) in [("replica-set", 1), ("cluster", 3)] {
+        for (deployment, replica_sets) in [("replica-set", 1), ("cluster", 3)] {
             for scan in SCANS {
                 let now = shown_checkpoint(&release.unpack(deployment, scan)?)?;
                 assert_includes(&now, &release.facts()?[deployment][scan]["shown"]);
-                assert_eq!(now["sets"].as_array().map(Vec::len), Some(sets));
+                assert_eq!(now["sets"].as_array().map(Vec::len), Some(replica_sets));
             }
         }
     }
@@ -129,20 +130,21 @@ fn state_folders_of_each_release_show_the_same_positions() -> Result<()> {
 }
 
 #[test]
-fn a_state_folder_of_each_release_resumes_its_stream_and_its_snapshot() -> Result<()> {
+fn a_state_directory_of_each_release_resumes_its_stream_and_its_snapshot() -> Result<()> {
     for release in RELEASES {
         let server = release.restore_replica_set()?;
         for scan in SCANS {
             let optail = release.unpack("replica-set", scan)?;
             let events = optail.catch_up(&["--uri", &server.uri()])?.events()?;
-            let (copied, changed): (Vec<_>, _) = events.into_iter().partition(|it| it["snapshot"] == true);
+            let (snapshotted, changed): (Vec<_>, _) =
+                events.into_iter().partition(|it| it["snapshot"] == true);
             assert_eq!(ids(&changed), numbers(20..23));
 
             // A natural scan cannot go on in another mongod process, so it starts again.
             let delivered = release.facts()?["replica-set"][scan]["delivered"].as_array().unwrap().len();
             let first = if scan == "natural" { 0 } else { i64::try_from(delivered)? };
-            // Those that came as changes need no copy.
-            let older = Vec::from_iter(ids(&copied).into_iter().filter(|&id| id < 20));
+            // Those that came as changes need no snapshot event.
+            let older = Vec::from_iter(ids(&snapshotted).into_iter().filter(|&id| id < 20));
             assert_eq!(older, numbers(first..20), "{scan}");
         }
     }
@@ -185,18 +187,19 @@ fn assert_every_command_refuses(optail: &Optail) -> Result<()> {
     Ok(())
 }
 
-/// Returns once sled's threads, which outlive the handle, have let go of the folder.
+/// Returns once sled's threads, which outlive the handle, have let go of the directory.
 fn in_sled<T>(optail: &Optail, work: impl FnOnce(&sled::Db) -> sled::Result<T>) -> Result<T> {
-    let folder = optail.home().join("optail-state/sled");
-    let outcome = sled::open(&folder).and_then(|db| work(&db).and_then(|done| db.flush().map(|_| done)))?;
-    let file = File::open(folder.join("db"))?;
+    let directory = optail.home().join("optail-state/sled");
+    let outcome =
+        sled::open(&directory).and_then(|db| work(&db).and_then(|done| db.flush().map(|_| done)))?;
+    let file = File::open(directory.join("db"))?;
     wait_until("sled to close", || Ok(file.try_lock().is_ok()))?;
     file.unlock()?;
     Ok(outcome)
 }
 
 #[test]
-fn a_state_folder_of_a_newer_version_is_refused_and_kept() -> Result<()> {
+fn a_state_directory_of_a_newer_version_is_refused_and_kept() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..1)?;
     let key = format!("checkpoint/{}", stream.name);

@@ -5,7 +5,7 @@ use bson::{Bson, DateTime, RawDocumentBuf, bson, doc};
 use serde_json::json;
 use xtask::Wait;
 
-use crate::fixtures::{SET, Stream, ids};
+use crate::fixtures::{REPLICA_SET, Stream, ids};
 
 #[test]
 fn doubles_without_a_json_spelling_are_recoverable() -> Result<()> {
@@ -57,7 +57,7 @@ fn invalid_utf8_is_replaced_reported_and_counted_only_where_watched() -> Result<
     for database in [&stream.name, "unwatched"] {
         let mut insert = bson::rawdoc! { "insert": "items", "writeConcern": { "w": "majority" } };
         insert.append(bson::raw::cstr!("documents"), bson::RawArrayBuf::from_iter([cut_off.clone()]));
-        SET.client.database(database).run_raw_command(insert).wait()?;
+        REPLICA_SET.client.database(database).run_raw_command(insert).wait()?;
     }
     stream.insert(8..9)?;
 

@@ -65,7 +65,7 @@ fn is_sound(run: Run, at_least: u32) -> Result<()> {
     Ok(())
 }
 
-/// The writes that are made meanwhile never reach the topics.
+/// Stops the daemons, runs `writes`, and moves the checkpoints past them, so that they never reach the topics.
 fn lose(streams: &[Optail], daemons: Vec<Run>, writes: impl FnOnce() -> Result<()>) -> Result<Vec<Run>> {
     daemons.into_iter().try_for_each(|daemon| daemon.stop().map(drop))?;
     on_each(streams, |optail| optail.spawn(&["--until", "now"]), |run| run.exits_with(0))?;
@@ -115,7 +115,7 @@ const SHAPES: [(&str, &str); 7] = [
 fn in_every_shape_a_topic_matches_under_writes_and_each_lost_change_is_found() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with_snapshot();
     let (people, streams) = (&stream.items, variants(&stream, &SHAPES)?);
-    keep_pre_images(&SET, &stream.name, "items")?;
+    keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
     people.insert_many((0..304).map(person)).wait()?;
     let daemons = start_each(&streams, "snapshot-complete")?;
 
@@ -145,11 +145,11 @@ fn every_form_of_write_and_value_replays_to_what_mongodb_has() -> Result<()> {
     for name in COLLECTIONS {
         stream = stream.with(&["--include", &format!("{DATABASE}.{name}")]);
     }
-    workload::run(&SET, seed()?, 1)?;
+    workload::run(&REPLICA_SET, seed()?, 1)?;
     // No consumer can apply an update of two paths that read alike, which these may have had.
     let ambiguous = doc! { "$or": [{ "p.q": 3 }, { "tree": { "$exists": true } }] };
     for name in COLLECTIONS {
-        SET.collection(DATABASE, name).delete_many(ambiguous.clone()).wait()?;
+        REPLICA_SET.collection(DATABASE, name).delete_many(ambiguous.clone()).wait()?;
     }
     let _daemon = stream.optail.start(&[])?;
     let run = stream.optail.verify(&[])?.exits_with(0)?;
@@ -198,13 +198,13 @@ fn foreign_and_altered_records_are_damage_but_repeats_and_aborted_ones_are_not()
 fn what_the_topic_never_had_or_no_longer_has_is_unverifiable() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "1"]);
     stream.insert(0..2)?;
-    let streams = [stream.optail.clone().with_variable("OPTAIL_FROM", &time_flag(SET.mark()?))];
+    let streams = [stream.optail.clone().with_variable("OPTAIL_FROM", &time_flag(REPLICA_SET.mark()?))];
     stream.items.update_one(doc! { "_id": 1 }, doc! { "$set": { "a": 1 } }).wait()?;
     stream.insert(2..3)?;
     let daemons = start_each(&streams, "stream-started")?;
     assert_eq!(findings(streams[0].verify(&[])?, 0)?, ["unverifiable items 0", "unverifiable items 1"]);
 
-    // With no snapshot, only the oplog tells that the stream owed these.
+    // With no snapshot, only the oplog tells that the stream should have published these.
     let _daemons = lose(&streams, daemons, || stream.insert(3..4).and_then(|()| stream.insert(4..6)))?;
     let found = findings(streams[0].verify(&[])?, 1)?;
     assert_eq!(found[2..], ["missing items 3", "missing items 4", "missing items 5"]);
@@ -227,14 +227,15 @@ fn what_the_topic_never_had_or_no_longer_has_is_unverifiable() -> Result<()> {
 fn collections_that_share_a_topic_are_told_apart_through_drops_and_renames() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with(&["--topic", "{name}.all", "--partitions", "2"]);
     let fill = |name: &str, id: i32| {
-        SET.collection(&stream.name, name).insert_one(doc! { "_id": id, "in": name }).wait()
+        REPLICA_SET.collection(&stream.name, name).insert_one(doc! { "_id": id, "in": name }).wait()
     };
     let full = |name| format!("{}.{name}", stream.name);
     for (name, id) in [("kept", 1), ("dropped", 1), ("dropped", 2), ("source", 3), ("target", 1)] {
         fill(name, id)?;
     }
-    SET.collection(&stream.name, "dropped").drop().wait()?;
-    SET.admin(doc! { "renameCollection": full("source"), "to": full("target"), "dropTarget": true })?;
+    REPLICA_SET.collection(&stream.name, "dropped").drop().wait()?;
+    REPLICA_SET
+        .admin(doc! { "renameCollection": full("source"), "to": full("target"), "dropTarget": true })?;
     for name in ["dropped", "source", "target"] {
         fill(name, 2)?;
     }
@@ -243,7 +244,7 @@ fn collections_that_share_a_topic_are_told_apart_through_drops_and_renames() -> 
     assert_eq!(findings(stream.optail.verify(&[])?, 0)?, ["unverifiable target 3"]);
 
     let _daemons = lose(&streams, daemons, || {
-        SET.collection(&stream.name, "kept").drop().wait()?;
+        REPLICA_SET.collection(&stream.name, "kept").drop().wait()?;
         Ok(fill("kept", 2).map(drop)?)
     })?;
     assert_eq!(findings(stream.optail.verify(&[&full("k*")])?, 1)?, ["extra kept 1", "missing kept 2"]);

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use xtask::Wait;
 use xtask::daemon::{Optail, time_flag};
-use xtask::servers::{MONGODB_VERSIONS, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, ReplicaSetPlan};
 
 /// Relaxed JSON spells out dates from 1970 to 9999.
 const SPELT_OUT_MILLIS: std::ops::Range<i64> = 0..253_402_300_800_000;
@@ -44,17 +44,17 @@ impl Case {
     }
 }
 
-pub fn run(optail: Optail, folder: &Path) -> Result<()> {
-    let cases =
-        read_cases(folder).with_context(|| format!("cannot read the corpus in {}", folder.display()))?;
+pub fn run(optail: Optail, directory: &Path) -> Result<()> {
+    let cases = read_cases(directory)
+        .with_context(|| format!("cannot read the corpus in {}", directory.display()))?;
     let encodings: Vec<_> = cases.iter().flat_map(Case::encodings).collect();
     // Later servers look inside some binary subtypes, and refuse the corpus's filler bytes.
-    let set = SetPlan { version: MONGODB_VERSIONS[0], ..SetPlan::of(1) }.start()?;
-    let optail = optail.with(&["--uri", &set.uri(), "--from", &time_flag(set.mark()?)]);
+    let replica_set = ReplicaSetPlan { version: MONGODB_VERSIONS[0], ..ReplicaSetPlan::of(1) }.start()?;
+    let optail = optail.with(&["--uri", &replica_set.uri(), "--from", &time_flag(replica_set.mark()?)]);
     for (case, hex) in &encodings {
         let stored = rawdoc! { "case": RawDocumentBuf::from_bytes(hex::decode(hex)?)? };
         let insert = rawdoc! { "insert": "cases", "documents": [stored] };
-        let reply = set.client.database("corpus").run_raw_command(insert).wait()?;
+        let reply = replica_set.client.database("corpus").run_raw_command(insert).wait()?;
         ensure!(reply.get_i32("n")? == 1, "the server refused {:?}: {reply}", case.description);
     }
 
@@ -76,9 +76,9 @@ pub fn run(optail: Optail, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn read_cases(folder: &Path) -> Result<Vec<Case>> {
+fn read_cases(directory: &Path) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let path = entry?.path();
         if path.extension().is_some_and(|extension| extension == "json") {
             cases.extend(serde_json::from_slice::<File>(&fs::read(path)?)?.valid);

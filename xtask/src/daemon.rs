@@ -22,7 +22,7 @@ pub fn time_flag(time: Timestamp) -> String {
     format!("{}:{}", time.time, time.increment)
 }
 
-/// Settings and a working folder that several runs share, and so a state folder too.
+/// Settings and a working directory that several runs share, and so a state directory too.
 #[derive(Clone)]
 pub struct Optail {
     binary: PathBuf,
@@ -46,12 +46,12 @@ impl Optail {
         self
     }
 
-    /// The same settings without the state folder.
+    /// The same settings without the state directory.
     pub fn on_another_host(&self) -> Result<Self> {
         Ok(Self { home: Arc::new(scratch_dir()?), ..self.clone() })
     }
 
-    /// The working folder.
+    /// The working directory.
     pub fn home(&self) -> &Path {
         self.home.path()
     }

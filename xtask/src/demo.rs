@@ -1,4 +1,4 @@
-//! A short story on throwaway servers.
+//! A short demonstration on throwaway servers.
 
 use anyhow::{Result, ensure};
 use bson::{Document, doc};
@@ -6,7 +6,7 @@ use mongodb::Collection;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run};
 use xtask::records::read_topic;
-use xtask::servers::{Broker, ClusterPlan, Entrance, SetPlan};
+use xtask::servers::{Broker, ClusterPlan, MongoClient, ReplicaSetPlan};
 use xtask::workload::Transaction;
 
 const TOPIC: &str = "optail.shop.orders";
@@ -24,10 +24,10 @@ pub struct Options {
 pub fn run(optail: Optail, Options { kafka, sharded }: Options) -> Result<()> {
     if !sharded {
         say("Starting a replica set of three members");
-        let set = SetPlan::of(3).start()?;
-        return tell_story(optail, (&set, &set.uri()), kafka, |orders| {
+        let replica_set = ReplicaSetPlan::of(3).start()?;
+        return run_scenario(optail, (&replica_set, &replica_set.uri()), kafka, |orders| {
             say("While it is down, a transaction inserts order 3 and deletes order 2");
-            let mut transaction = Transaction::start(&set.client)?;
+            let mut transaction = Transaction::start(&replica_set.client)?;
             transaction.insert(orders, [doc! { "_id": 3, "region": "eu", "item": "cups" }])?;
             orders.delete_one(doc! { "_id": 2 }).session(&mut transaction.session).wait()?;
             transaction.commit()
@@ -40,7 +40,7 @@ pub fn run(optail: Optail, Options { kafka, sharded }: Options) -> Result<()> {
         doc! { "region": 1 },
         &[doc! { "region": "f" }, doc! { "region": "u" }],
     )?;
-    tell_story(optail, (&cluster, &cluster.uri()), kafka, |orders| {
+    run_scenario(optail, (&cluster, &cluster.uri()), kafka, |orders| {
         say("While it is down, the chunk of order 1 moves to the other shard, which is no change");
         cluster.move_chunk("shop.orders", doc! { "region": "eu" }, "s1")?;
         say("Then order 2 gets a region on that shard too, which is a delete and then an insert");
@@ -51,9 +51,9 @@ pub fn run(optail: Optail, Options { kafka, sharded }: Options) -> Result<()> {
 }
 
 /// `while_down` must cause two events.
-fn tell_story(
+fn run_scenario(
     optail: Optail,
-    (entrance, uri): (&Entrance, &str),
+    (mongo, uri): (&MongoClient, &str),
     kafka: bool,
     while_down: impl FnOnce(&Collection<Document>) -> Result<()>,
 ) -> Result<()> {
@@ -61,7 +61,7 @@ fn tell_story(
     let broker = kafka.then(|| say("Starting a Kafka broker")).map(|()| Broker::start()).transpose()?;
     flags.extend(broker.iter().flat_map(|broker| ["--kafka".to_owned(), broker.address()]));
     let optail = optail.with(&Vec::from_iter(flags.iter().map(String::as_str)));
-    let orders = entrance.collection("shop", "orders");
+    let orders = mongo.collection("shop", "orders");
 
     say(&format!("optail run {}", flags.join(" ")));
     let mut run = optail.start(&[])?;
@@ -69,13 +69,13 @@ fn tell_story(
     orders.insert_one(doc! { "_id": 1, "region": "eu", "item": "kettle" }).wait()?;
     orders.insert_one(doc! { "_id": 2, "region": "us", "item": "teapot" }).wait()?;
     let update = doc! { "q": { "_id": 1, "region": "eu" }, "u": { "$set": { "status": "paid" } } };
-    let end = entrance
+    let end = mongo
         .command("shop", doc! { "update": "orders", "updates": [update] })?
         .get_timestamp("operationTime")?;
     run.wait_until("three events", |run| Ok(published(run, broker.as_ref())?.len() >= 3))?;
     published(&run, broker.as_ref())?.iter().for_each(|line| println!("{line}"));
 
-    // Otherwise the kill would repeat the last events, which is allowed, but muddles the story.
+    // Otherwise the kill would repeat the last events, which is allowed, but confusing in a demonstration.
     run.wait_until("a checkpoint", |_| optail.has_passed(end))?;
     say("Killing optail with SIGKILL");
     run.kill()?;

@@ -3,10 +3,10 @@
 //! Everything here blocks, so that a test reads from top to bottom; [`Wait`] bridges to the async drivers.
 
 pub mod chaos;
+pub mod connectors;
 pub mod daemon;
 pub mod messages;
 pub mod oracle;
-pub mod peers;
 pub mod pool;
 pub mod process;
 pub mod records;

@@ -19,7 +19,7 @@ use xtask::daemon::Optail;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Task {
+enum Xtask {
     /// Run the quick tests, as `cargo test` does
     Test {
         /// Also run the other versions of MongoDB, Debezium, Kafka Connect and the long chaos runs
@@ -34,8 +34,8 @@ enum Task {
     Chaos(chaos::Plan),
     /// Check the JSON of every valid case in MongoDB's BSON corpus
     Corpus {
-        /// The corpus's folder of JSON files
-        folder: PathBuf,
+        /// The corpus's directory of JSON files
+        directory: PathBuf,
     },
     /// Fetch the servers of the quick tests now, rather than on first use
     Install {
@@ -52,32 +52,32 @@ enum Task {
     },
     /// Write this version's stored state, as fixtures that later versions must open
     StoredState {
-        /// A new folder, such as tests/fixtures/state-0.1.0
-        folder: PathBuf,
+        /// A new directory, such as tests/fixtures/state-0.1.0
+        directory: PathBuf,
     },
 }
 
 fn main() -> Result<()> {
     // The benchmark must pay for a real disk, long runs would fill the memory, and a tmpfs may refuse to run programs.
     xtask::process::keep_scratch_on_disk();
-    match Task::parse() {
-        Task::Test { full: false } => test::quick(),
-        Task::Test { full: true } => test::full(),
-        Task::Demo(options) => demo::run(build_optail()?, options),
-        Task::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
-        Task::Bench(options) => bench::run(&build_optail()?, &options),
-        Task::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),
-        Task::Corpus { folder } => corpus::run(build_optail()?, &folder),
-        Task::Install { full } => install(full),
-        Task::Package => package::check(),
-        Task::Manifest { file } => manifest::check(&file),
-        Task::StoredState { folder } => stored_state::write(&build_optail()?, &folder),
+    match Xtask::parse() {
+        Xtask::Test { full: false } => test::quick(),
+        Xtask::Test { full: true } => test::full(),
+        Xtask::Demo(options) => demo::run(build_optail()?, options),
+        Xtask::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
+        Xtask::Bench(options) => bench::run(&build_optail()?, &options),
+        Xtask::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),
+        Xtask::Corpus { directory } => corpus::run(build_optail()?, &directory),
+        Xtask::Install { full } => install(full),
+        Xtask::Package => package::check(),
+        Xtask::Manifest { file } => manifest::check(&file),
+        Xtask::StoredState { directory } => stored_state::write(&build_optail()?, &directory),
     }
 }
 
 fn install(full: bool) -> Result<()> {
     xtask::servers::install_all()?;
-    if full { xtask::peers::install_all() } else { Ok(()) }
+    if full { xtask::connectors::install_all() } else { Ok(()) }
 }
 
 fn cargo() -> Command {
@@ -91,7 +91,7 @@ fn cargo() -> Command {
     cargo
 }
 
-/// Builds optail in the profile of this program, and so into the same folder.
+/// Builds optail in the profile of this program, and so into the same directory.
 fn build_optail() -> Result<Optail> {
     let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     let binary = std::env::current_exe()?.with_file_name("optail");

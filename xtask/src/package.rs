@@ -9,14 +9,14 @@ use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::Optail;
 use xtask::process::{run_tool, scratch_dir};
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 
 use crate::cargo;
 
 pub fn check() -> Result<()> {
     let metadata: Value =
         serde_json::from_str(&run_tool(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?)?;
-    let target = Path::new(metadata["target_directory"].as_str().context("cargo names no target folder")?);
+    let target = Path::new(metadata["target_directory"].as_str().context("cargo names no target directory")?);
     let mut packages = metadata["packages"].as_array().into_iter().flatten();
     let version = packages.find(|package| package["name"] == "optail").and_then(|it| it["version"].as_str());
     let version = version.context("cargo names no version of optail")?;
@@ -30,7 +30,7 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
-/// A debug build into the workspace's target folder, so that no dependency is compiled again.
+/// A debug build into the workspace's target directory, so that no dependency is compiled again.
 fn install(archive: &Path, outside: &Path, target: &Path) -> Result<PathBuf> {
     let source = outside.join("source");
     std::fs::create_dir(&source)?;
@@ -50,9 +50,9 @@ fn install(archive: &Path, outside: &Path, target: &Path) -> Result<PathBuf> {
 }
 
 fn stream_with(optail: &Optail) -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    let mut run = optail.start(&["--uri", &set.uri()])?;
-    set.collection("shop", "orders").insert_one(doc! { "_id": 1, "item": "kettle" }).wait()?;
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let mut run = optail.start(&["--uri", &replica_set.uri()])?;
+    replica_set.collection("shop", "orders").insert_one(doc! { "_id": 1, "item": "kettle" }).wait()?;
     let event = run.wait_for_events(1)?.remove(0);
     ensure!(event["fullDocument"]["item"] == "kettle", "expected the insert, got {event}");
     run.stop().map(drop)

@@ -9,7 +9,7 @@ use crate::daemon::{Optail, Run};
 use crate::servers::ReplicaSet;
 use crate::wait_for;
 
-/// The unit that is the whole stream or, once that is divided, the config server.
+/// The task that is the whole stream or, once that is split, the config server.
 pub const ROOT: &str = "root";
 
 /// Tells the daemons' own connections to a shard from those of `mongos` and of the writers.
@@ -24,7 +24,7 @@ pub fn task_of(shard: &str) -> String {
 
 pub struct Pool {
     optail: Optail,
-    /// Each with its run, while it has one.
+    /// Each daemon's settings, and its process while it runs.
     pub daemons: Vec<(Optail, Option<Run>)>,
 }
 
@@ -36,8 +36,8 @@ impl Pool {
         Self { optail, daemons: Vec::new() }
     }
 
-    /// So that a test need not wait ten seconds for each takeover.
-    pub fn impatient(self) -> Self {
+    /// With this, a test need not wait ten seconds for each takeover.
+    pub fn with_short_session_timeout(self) -> Self {
         Self { optail: self.optail.with(&["--kafka-option", "session.timeout.ms=4000"]), ..self }
     }
 
@@ -46,7 +46,7 @@ impl Pool {
         self.optail.on_another_host()
     }
 
-    /// Returns its number, once it has joined.
+    /// Starts another daemon, and returns its index once it has joined.
     pub fn add(&mut self, flags: &[&str]) -> Result<usize> {
         self.daemons.push((self.outsider()?.with(flags), None));
         self.revive(self.daemons.len() - 1)?;
@@ -76,37 +76,37 @@ impl Pool {
         run.exits_with(0)
     }
 
-    /// With SIGTERM.
+    /// Stops every daemon with SIGTERM.
     pub fn stop(&mut self) -> Result<()> {
         self.daemons.iter_mut().filter_map(|(_, run)| run.take()).try_for_each(|run| run.stop().map(drop))
     }
 
-    /// The units that a daemon has, by its own log.
-    pub fn units(&self, daemon: usize) -> Result<BTreeSet<String>> {
-        let mut units = BTreeSet::new();
-        let Some(run) = &self.daemons[daemon].1 else { return Ok(units) };
+    /// The tasks that a daemon has, by its own log.
+    pub fn tasks(&self, daemon: usize) -> Result<BTreeSet<String>> {
+        let mut tasks = BTreeSet::new();
+        let Some(run) = &self.daemons[daemon].1 else { return Ok(tasks) };
         for message in run.messages()?.iter() {
             let shard = message.text.split_once(SHARD_SPAN).and_then(|(_, rest)| rest.split('"').next());
-            let unit = shard.unwrap_or(ROOT);
+            let task = shard.unwrap_or(ROOT);
             if message.is("task-assigned")? {
-                units.insert(unit.to_owned());
+                tasks.insert(task.to_owned());
             } else if message.is("task-released")? {
-                units.remove(unit);
+                tasks.remove(task);
             }
         }
-        Ok(units)
+        Ok(tasks)
     }
 
-    pub fn owner(&mut self, unit: &str) -> Result<usize> {
-        self.owner_besides(unit, usize::MAX)
+    pub fn owner(&mut self, task: &str) -> Result<usize> {
+        self.owner_besides(task, usize::MAX)
     }
 
     /// Waits until one of the others has it.
-    pub fn owner_besides(&mut self, unit: &str, former: usize) -> Result<usize> {
-        self.wait_for(&format!("an owner of {unit}"), |pool| {
-            let units =
-                (0..pool.daemons.len()).map(|daemon| pool.units(daemon)).collect::<Result<Vec<_>>>()?;
-            Ok((0..units.len()).find(|&daemon| daemon != former && units[daemon].contains(unit)))
+    pub fn owner_besides(&mut self, task: &str, former: usize) -> Result<usize> {
+        self.wait_for(&format!("an owner of {task}"), |pool| {
+            let tasks =
+                (0..pool.daemons.len()).map(|daemon| pool.tasks(daemon)).collect::<Result<Vec<_>>>()?;
+            Ok((0..tasks.len()).find(|&daemon| daemon != former && tasks[daemon].contains(task)))
         })
     }
 
@@ -122,7 +122,7 @@ impl Pool {
     /// How many shards each running daemon has.
     pub fn spread(&self) -> Result<Vec<usize>> {
         let running = (0..self.daemons.len()).filter(|&daemon| self.daemons[daemon].1.is_some());
-        running.map(|daemon| Ok(self.units(daemon)?.iter().filter(|&unit| unit != ROOT).count())).collect()
+        running.map(|daemon| Ok(self.tasks(daemon)?.iter().filter(|&task| task != ROOT).count())).collect()
     }
 
     /// Waits until every shard's checkpoint has passed this cluster time.

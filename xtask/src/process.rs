@@ -1,4 +1,4 @@
-//! Child processes and scratch folders that cannot outlive this process, however it ends.
+//! Child processes and scratch directories that cannot outlive this process, however it ends.
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -21,7 +21,7 @@ const TMPFS_BYTES_NEEDED: u64 = 4 << 30;
 
 static USES_TMPFS: OnceLock<bool> = OnceLock::new();
 
-/// Whether scratch folders are in memory, which spares the servers their waits for the disk. Whoever sets `TMPDIR`
+/// Whether scratch directories are in memory, which spares the servers their waits for the disk. Whoever sets `TMPDIR`
 /// has chosen a place for them.
 pub(crate) fn uses_tmpfs() -> bool {
     *USES_TMPFS.get_or_init(|| {
@@ -30,23 +30,24 @@ pub(crate) fn uses_tmpfs() -> bool {
     })
 }
 
-/// Must be called before the first process or scratch folder is made.
+/// Must be called before the first process or scratch directory is made.
 pub fn keep_scratch_on_disk() {
-    USES_TMPFS.set(false).expect("the place of scratch folders is not chosen yet");
+    USES_TMPFS.set(false).expect("the place of scratch directories is not chosen yet");
 }
 
 /// Destructors do not run for statics, on Ctrl-C or on SIGKILL. So children join one process group, and a shell
-/// that sees its stdin close kills that group and removes the scratch folders.
-struct Janitor {
+/// that sees its stdin close kills that group and removes the scratch directories.
+struct ProcessReaper {
     group_leader: Child,
     _shell: Child,
     scratch: PathBuf,
 }
 
-static JANITOR: LazyLock<Janitor> = LazyLock::new(|| Janitor::hire().expect("sh and a temporary folder"));
+static REAPER: LazyLock<ProcessReaper> =
+    LazyLock::new(|| ProcessReaper::start().expect("sh and a temporary directory"));
 
-impl Janitor {
-    fn hire() -> Result<Self> {
+impl ProcessReaper {
+    fn start() -> Result<Self> {
         let shell = |script: &str| {
             let mut shell = Command::new("sh");
             shell.args(["-c", script, "sh"]).process_group(0);
@@ -66,7 +67,7 @@ impl Janitor {
 }
 
 pub fn scratch_dir() -> Result<TempDir> {
-    Ok(TempDir::with_prefix_in("", &JANITOR.scratch)?)
+    Ok(TempDir::with_prefix_in("", &REAPER.scratch)?)
 }
 
 /// Runs a tool to its end, and returns what it printed.
@@ -98,7 +99,7 @@ impl Process {
     }
 
     fn adopt(command: &mut Command) -> Result<Self> {
-        command.process_group(JANITOR.group_leader.id().cast_signed());
+        command.process_group(REAPER.group_leader.id().cast_signed());
         let child = command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))?;
         Ok(Self { child })
     }

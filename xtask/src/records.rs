@@ -22,7 +22,7 @@ pub struct Record {
 }
 
 impl Record {
-    fn copy_of(message: &BorrowedMessage) -> Result<Self> {
+    fn from_message(message: &BorrowedMessage) -> Result<Self> {
         let text = |bytes: Option<&[u8]>| str::from_utf8(bytes.unwrap_or_default()).map(str::to_owned);
         anyhow::ensure!(
             message.payload() != Some(&[]),
@@ -70,7 +70,7 @@ pub fn wait_for_records(broker: &Broker, topic: &str, count: usize) -> Result<Ve
 
 /// Like [`read_topic`], for more records than fit in memory.
 pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
-    visit_messages(broker, topic, |message| visit(Record::copy_of(message)?))
+    visit_messages(broker, topic, |message| visit(Record::from_message(message)?))
 }
 
 fn visit_messages(

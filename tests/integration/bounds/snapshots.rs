@@ -1,4 +1,4 @@
-//! What a snapshot keeps in the checkpoint has one bound, and the queue counts the checkpoints in it.
+//! A snapshot's state in the checkpoint is limited in size, and queued checkpoints count towards the memory limit.
 
 use std::collections::BTreeSet;
 
@@ -14,14 +14,19 @@ use crate::fixtures::*;
 
 const MAX_CHECKPOINT_BYTES: usize = 520 << 10;
 
-/// They sort as their numbers do.
+/// A long `_id`. Such ids sort in the order of their numbers.
 fn long_id(number: usize, bytes: usize) -> String {
     format!("{number:05}{}", "x".repeat(bytes))
 }
 
-fn copied_in_kafka(stream: &Stream, collection: &str) -> Result<usize> {
+fn snapshot_keys_in_kafka(stream: &Stream, collection: &str) -> Result<usize> {
     let events = topic_events(&stream.topic().replace("items", collection))?;
-    Ok(BTreeSet::from_iter(copies(&events).iter().map(|copy| copy["documentKey"]["_id"].to_string())).len())
+    Ok(BTreeSet::from_iter(
+        snapshot_events(&events)
+            .iter()
+            .map(|snapshot_event| snapshot_event["documentKey"]["_id"].to_string()),
+    )
+    .len())
 }
 
 fn assert_every_checkpoint_is_bounded(stream: &Stream) -> Result<()> {
@@ -64,21 +69,24 @@ fn a_snapshot_completes_after_the_indexed_fields_of_four_sharded_collections_wer
     run.stop()?;
     stream.optail.catch_up(&[])?.reports("snapshot-complete", &[])?;
     for collection in &collections {
-        assert_eq!(copied_in_kafka(&stream, collection.name())?, DOCUMENTS);
+        assert_eq!(snapshot_keys_in_kafka(&stream, collection.name())?, DOCUMENTS);
     }
     assert_every_checkpoint_is_bounded(&stream)
 }
 
 #[test]
-fn ranges_of_huge_ids_are_copied_to_kafka() -> Result<()> {
+fn ranges_of_huge_ids_are_snapshotted_to_kafka() -> Result<()> {
     let stream = Stream::new()?.with_snapshot().to(&BROKER).with(&["--snapshot-scan", "ranges"]);
     let names = ["a", "b", "c"];
     for name in names {
-        SET.load(&SET.collection(&stream.name, name), (0..4).map(|n| doc! { "_id": long_id(n, 250_000) }))?;
+        REPLICA_SET.load(
+            &REPLICA_SET.collection(&stream.name, name),
+            (0..4).map(|n| doc! { "_id": long_id(n, 250_000) }),
+        )?;
     }
     stream.optail.catch_up(&["--snapshot-rate", "10"])?.reports("snapshot-complete", &[])?;
     for name in names {
-        assert_eq!(copied_in_kafka(&stream, name)?, 4);
+        assert_eq!(snapshot_keys_in_kafka(&stream, name)?, 4);
     }
     assert_every_checkpoint_is_bounded(&stream)
 }
@@ -87,21 +95,22 @@ fn ranges_of_huge_ids_are_copied_to_kafka() -> Result<()> {
 fn a_checkpoint_that_was_stored_with_no_bound_resumes_where_it_stood() -> Result<()> {
     let stream = Stream::new()?;
     let ids = Vec::from_iter((0..4).map(|n| doc! { "_id": long_id(n, 400_000) }));
-    SET.load(&stream.items, ids.clone())?;
-    let (now, set) = (SET.mark()?, SET.admin(doc! { "hello": 1 })?.get_str("setName")?.to_owned());
+    REPLICA_SET.load(&stream.items, ids.clone())?;
+    let (now, replica_set) =
+        (REPLICA_SET.mark()?, REPLICA_SET.admin(doc! { "hello": 1 })?.get_str("setName")?.to_owned());
     let (second, greatest) = (BASE64.encode(ids[1].to_vec()?), BASE64.encode(ids[3].to_vec()?));
     let ranges = json!([
         { "from": second, "fromIsCopied": true, "to": greatest },
         { "from": greatest, "fromIsCopied": false, "to": null },
     ]);
-    let copy = json!({
+    let collection = json!({
         "number": 2, "name": stream.namespace(), "copied": 2, "expected": 4, "fellBack": false,
         "scan": { "ranges": { "ranges": ranges, "exact": true } },
     });
     let position = json!({ "kind": "time", "ts": { "t": now.time, "i": now.increment } });
     let checkpoint = json!({
-        "version": 1, "movedAt": 0, "sets": { set: { "replicaSetId": null, "position": position } },
-        "snapshots": { "coverage": "notWanted", "jobs": [], "copies": [copy], "numbered": 2 },
+        "version": 1, "movedAt": 0, "sets": { replica_set: { "replicaSetId": null, "position": position } },
+        "snapshots": { "coverage": "notWanted", "jobs": [], "copies": [collection], "numbered": 2 },
     });
     let store = sled::Config::new()
         .path(stream.optail.home().join("optail-state/sled"))

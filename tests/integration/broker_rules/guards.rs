@@ -1,4 +1,4 @@
-//! What is known of topics: a guard never passes on a failed read, and reading costs few requests.
+//! The checks of a topic's settings never pass when those cannot be read, and they cost few requests.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -30,7 +30,7 @@ fn is_refused_once_described(stream: &Stream, topic: String, code: &str) -> Resu
 }
 
 #[test]
-fn a_lost_description_lets_no_bare_diff_into_a_compacted_topic() -> Result<()> {
+fn a_failed_describe_configs_lets_no_partial_update_into_a_compacted_topic() -> Result<()> {
     let stream = MANAGED.stream()?;
     MANAGED.broker.create_topic(&stream.topic(), 1)?;
     MANAGED.broker.set_topic_option(&stream.topic(), "cleanup.policy", "compact")?;
@@ -38,7 +38,7 @@ fn a_lost_description_lets_no_bare_diff_into_a_compacted_topic() -> Result<()> {
 }
 
 #[test]
-fn a_lost_description_lets_no_checkpoint_into_a_topic_that_would_delete_it() -> Result<()> {
+fn a_failed_describe_configs_lets_no_checkpoint_into_a_topic_that_would_delete_it() -> Result<()> {
     let stream = MANAGED.stream()?;
     MANAGED.broker.create_topic(&stream.checkpoint_topic(), 1)?;
     is_refused_once_described(&stream, stream.checkpoint_topic(), "topic-not-compacted")
@@ -64,9 +64,9 @@ fn lookups_for_placed_records_grow_with_neither_records_nor_topics() -> Result<(
     let collections = Vec::from_iter((0..TOPICS).map(|n| format!("{}{n}", ["placed", "shared"][n % 2])));
     let last_topic = format!("{0}.{0}.{1}", stream.name, collections[TOPICS - 1]);
     let write_to_each = || {
-        collections
-            .iter()
-            .try_for_each(|name| SET.collection(&stream.name, name).insert_one(doc! {}).wait().map(drop))
+        collections.iter().try_for_each(|name| {
+            REPLICA_SET.collection(&stream.name, name).insert_one(doc! {}).wait().map(drop)
+        })
     };
     write_to_each()?;
     stream.optail.catch_up(&[])?;
@@ -87,7 +87,7 @@ fn lookups_for_placed_records_grow_with_neither_records_nor_topics() -> Result<(
         }
         Action::Delay(Duration::from_millis(20))
     });
-    // Long enough for all that is known of the topics to grow old twice.
+    // This is long enough for the cached metadata of the topics to expire twice.
     while began.elapsed() < Duration::from_secs(5) {
         publish_to_each()?;
     }

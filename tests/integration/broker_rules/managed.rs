@@ -30,7 +30,8 @@ pub struct Managed {
     traffic: Arc<Mutex<HashMap<String, Traffic>>>,
 }
 
-/// Of one stream, so that tests can share the proxy. A connection is a stream's once it has carried its name.
+/// One stream's connections and rule, so that tests can share the proxy. A connection belongs to the stream whose name
+/// has appeared in one of its requests.
 struct Traffic {
     connections: HashSet<usize>,
     rule: Rule,
@@ -98,7 +99,7 @@ impl Managed {
         self.set_rule(stream, move |message| if holds(message) { Action::CutAfter(0) } else { Action::Pass });
     }
 
-    /// A connection stays signed in until it is closed, so the stream's present ones are.
+    /// Also closes the stream's open connections, which would otherwise stay authenticated.
     pub fn change_password(&self, stream: &Stream, user: &str, password: &str) -> Result<()> {
         self.broker.set_scram_password(user, password)?;
         let signed_in = self.traffic.lock().unwrap()[&stream.name].connections.clone();

@@ -1,8 +1,8 @@
-//! What brokers refuse, and how they fail for a while.
+//! What brokers reject, and their transient failures.
 
 mod guards;
 mod managed;
-mod passing_errors;
 mod record_size;
 mod topic_names;
 mod topic_rules;
+mod transient_errors;

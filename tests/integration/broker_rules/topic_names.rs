@@ -1,4 +1,4 @@
-//! Two collections never share a topic unasked.
+//! Two collections share a topic only if the settings ask for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,9 +10,9 @@ use xtask::records::read_topic;
 use crate::fixtures::*;
 
 fn insert_into(stream: &Stream, collections: &[&str]) -> Result<()> {
-    collections
-        .iter()
-        .try_for_each(|name| Ok(SET.collection(&stream.name, name).insert_one(doc! {}).wait().map(drop)?))
+    collections.iter().try_for_each(|name| {
+        Ok(REPLICA_SET.collection(&stream.name, name).insert_one(doc! {}).wait().map(drop)?)
+    })
 }
 
 /// By namespace. Fails if a topic holds several namespaces, or a namespace has several topics.
@@ -76,7 +76,7 @@ fn a_template_that_joins_database_and_collection_keeps_them_apart() -> Result<()
     let stream = Stream::new()?.to(&BROKER);
     let other_database = format!("{}-a", stream.name);
     insert_into(&stream, &["a-b"])?;
-    SET.collection(&other_database, "b").insert_one(doc! {}).wait()?;
+    REPLICA_SET.collection(&other_database, "b").insert_one(doc! {}).wait()?;
     stream.optail.catch_up(&[
         "--topic",
         "{name}.{db}-{coll}",

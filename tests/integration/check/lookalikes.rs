@@ -14,7 +14,7 @@ use crate::fixtures::*;
 fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
     let refusal = |code: i32| doc! { "ok": 0, "code": code, "errmsg": "Feature not supported" };
     let nothing = doc! { "ok": 1, "cursor": { "id": 0_i64, "ns": "local.oplog.rs", "firstBatch": [] } };
-    for (guise, find, sign) in [
+    for (identity, find, sign) in [
         (doc! { "setName": "rs0" }, refusal(115), "\"Feature not supported\" (115)"),
         (doc! { "setName": "globaldb" }, nothing, "local.oplog.rs"),
         (doc! { "msg": "isdbgrid" }, doc! {}, "(303)"),
@@ -24,8 +24,8 @@ fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
             "ok": 1, "ismaster": true, "isWritablePrimary": true, "hosts": [port.address()], "primary": port.address(),
             "minWireVersion": 0, "maxWireVersion": 21, "maxBsonObjectSize": 16 << 20, "maxMessageSizeBytes": 48_000_000,
         };
-        let is_member = guise.contains_key("setName");
-        hello.extend(guise);
+        let is_member = identity.contains_key("setName");
+        hello.extend(identity);
         let answer = move |command: &str| match command.to_lowercase().as_str() {
             "hello" | "ismaster" => hello.clone(),
             "buildinfo" => doc! { "ok": 1, "version": "99.0.0" },

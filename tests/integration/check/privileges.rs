@@ -6,10 +6,10 @@ use bson::doc;
 use super::check;
 use crate::fixtures::*;
 use crate::kafka_security::{self, grant_documented_acls, sasl_stream};
-use crate::mongodb_security::{ESCAPED_PASSWORD, PASSWORD, SECURE_SET, uri};
+use crate::mongodb_security::{ESCAPED_PASSWORD, PASSWORD, SECURE_REPLICA_SET, uri};
 
 fn stream_as(user: &str) -> Result<Stream> {
-    Ok(Stream::through(&SECURE_SET, &uri(&format!("{user}:{ESCAPED_PASSWORD}@"), ""))?
+    Ok(Stream::through(&SECURE_REPLICA_SET, &uri(&format!("{user}:{ESCAPED_PASSWORD}@"), ""))?
         .with(&["--log-level", "trace"]))
 }
 
@@ -22,8 +22,8 @@ fn an_account_that_cannot_stream_fails_and_one_that_sees_little_gets_warnings() 
     check(&stream_as("managed")?.optail, &[], 0)?
         .warns("mongodb-unauthorized", &["hidden", "replSetGetConfig"])?;
     check(&stream_as("optail")?.optail, &["--follow", "secondary"], 0)?
-        .confirms(&[&SECURE_SET.members[1].address(), "secondary"])?
-        .confirms(&[&SECURE_SET.members[2].address(), "secondary"])?
+        .confirms(&[&SECURE_REPLICA_SET.members[1].address(), "secondary"])?
+        .confirms(&[&SECURE_REPLICA_SET.members[2].address(), "secondary"])?
         .warns("mongodb-unauthorized", &["listCollections"])?;
     Ok(())
 }
@@ -31,15 +31,15 @@ fn an_account_that_cannot_stream_fails_and_one_that_sees_little_gets_warnings() 
 #[test]
 fn each_privilege_that_the_settings_need_is_named_until_it_is_granted() -> Result<()> {
     let stream = stream_as("checked")?;
-    SECURE_SET.admin(doc! { "createRole": "checked", "privileges": [], "roles": ["optail"] })?;
-    SECURE_SET.admin(doc! { "createUser": "checked", "pwd": PASSWORD, "roles": ["checked"] })?;
-    keep_pre_images(&SECURE_SET, &stream.name, "items")?;
-    SECURE_SET.mark_on_all()?;
+    SECURE_REPLICA_SET.admin(doc! { "createRole": "checked", "privileges": [], "roles": ["optail"] })?;
+    SECURE_REPLICA_SET.admin(doc! { "createUser": "checked", "pwd": PASSWORD, "roles": ["checked"] })?;
+    keep_pre_images(&SECURE_REPLICA_SET, &stream.name, "items")?;
+    SECURE_REPLICA_SET.mark_on_all()?;
     let grant = |database: &str, collection: &str, action: &str| {
         let privilege =
             doc! { "resource": { "db": database, "collection": collection }, "actions": [action] };
-        SECURE_SET.admin(doc! { "grantPrivilegesToRole": "checked", "privileges": [privilege] })?;
-        SECURE_SET.mark_on_all()
+        SECURE_REPLICA_SET.admin(doc! { "grantPrivilegesToRole": "checked", "privileges": [privilege] })?;
+        SECURE_REPLICA_SET.mark_on_all()
     };
 
     let optail = stream.optail.clone().with(&["--from", "snapshot", "--before", "--full-document", "lookup"]);

@@ -4,34 +4,34 @@ use anyhow::Result;
 use bson::{DateTime, doc};
 use xtask::Wait;
 use xtask::oracle::{ServerTraits, change_stream, ensure_same};
-use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, ReplicaSetPlan};
 use xtask::workload::Transaction;
 
 use crate::fixtures::*;
 
-fn set_with(flags: &[&str]) -> Result<ReplicaSet> {
+fn replica_set_with(flags: &[&str]) -> Result<ReplicaSet> {
     let options = flags.iter().map(|flag| format!("--setParameter=featureFlag{flag}=true")).collect();
-    SetPlan { version: MONGODB_VERSIONS[4], options, ..SetPlan::of(1) }.start()
+    ReplicaSetPlan { version: MONGODB_VERSIONS[4], options, ..ReplicaSetPlan::of(1) }.start()
 }
 
-fn logged(set: &ReplicaSet, query: bson::Document) -> Result<u64> {
-    Ok(set.collection("local", "oplog.rs").count_documents(query).wait()?)
+fn logged(replica_set: &ReplicaSet, query: bson::Document) -> Result<u64> {
+    Ok(replica_set.collection("local", "oplog.rs").count_documents(query).wait()?)
 }
 
 #[test]
 fn no_bucket_of_a_viewless_time_series_is_published() -> Result<()> {
-    let set = set_with(&["CreateViewlessTimeseriesCollections"])?;
-    let stream = Stream::on(&set)?;
-    let visits = set.collection(&stream.name, "visits");
+    let replica_set = replica_set_with(&["CreateViewlessTimeseriesCollections"])?;
+    let stream = Stream::on(&replica_set)?;
+    let visits = replica_set.collection(&stream.name, "visits");
     let visit = |site: i32| doc! { "at": DateTime::now(), "site": site, "email": "kim@example.org" };
     let mut run = stream.optail.start(&["--ddl"])?;
-    set.command(
+    replica_set.command(
         &stream.name,
         doc! { "create": "visits", "timeseries": { "timeField": "at", "metaField": "site" } },
     )?;
 
     for (id, version) in (0..).zip(["8.3", "8.0", "8.3"]) {
-        set.admin(doc! { "setFeatureCompatibilityVersion": version, "confirm": true })?;
+        replica_set.admin(doc! { "setFeatureCompatibilityVersion": version, "confirm": true })?;
         // A new bucket, a change to it, several buckets in one entry, and the removal of one.
         visits.insert_one(visit(1)).wait()?;
         visits.insert_one(visit(1)).wait()?;
@@ -43,8 +43,8 @@ fn no_bucket_of_a_viewless_time_series_is_published() -> Result<()> {
         assert!(!snapshot.output()?.contains("visits"), "at {version}: {}", snapshot.output()?);
         assert_eq!(ids(&snapshot.events()?), numbers(0..id + 1));
     }
-    assert!(logged(&set, doc! { "isTimeseries": true, "op": "u" })? > 0);
-    assert_eq!(logged(&set, doc! { "o.upgradeDowngradeViewlessTimeseries": "visits" })?, 2);
+    assert!(logged(&replica_set, doc! { "isTimeseries": true, "op": "u" })? > 0);
+    assert_eq!(logged(&replica_set, doc! { "o.upgradeDowngradeViewlessTimeseries": "visits" })?, 2);
 
     run.wait_until("the last insert", |run| Ok(run.output()?.contains(r#""documentKey":{"_id":2}"#)))?;
     let (of_visits, of_items): (Vec<_>, Vec<_>) =
@@ -57,7 +57,7 @@ fn no_bucket_of_a_viewless_time_series_is_published() -> Result<()> {
 
 #[test]
 fn replicated_indexes_record_ids_and_sizes_give_the_events_of_the_change_stream() -> Result<()> {
-    let set = set_with(&[
+    let replica_set = replica_set_with(&[
         "PrimaryDrivenIndexBuilds",
         "RecordIdsReplicated",
         "ReplicateMultikeynessInTransactions",
@@ -65,11 +65,11 @@ fn replicated_indexes_record_ids_and_sizes_give_the_events_of_the_change_stream(
         "ReplicatedFastCount",
         "UseReplicatedTruncatesForDeletions",
     ])?;
-    let (from, stream) = (set.mark()?, Stream::on(&set)?);
+    let (from, stream) = (replica_set.mark()?, Stream::on(&replica_set)?);
     stream.insert(0..3)?;
     let index = doc! { "key": { "tags": 1 }, "name": "tags" };
-    set.command(&stream.name, doc! { "createIndexes": "items", "indexes": [index] })?;
-    let mut transaction = Transaction::start(&set.client)?;
+    replica_set.command(&stream.name, doc! { "createIndexes": "items", "indexes": [index] })?;
+    let mut transaction = Transaction::start(&replica_set.client)?;
     transaction.insert(&stream.items, [doc! { "_id": 3, "tags": [1, 2] }])?;
     transaction.commit()?;
     stream.items.update_one(doc! { "_id": 0 }, doc! { "$set": { "tags": 1 } }).wait()?;
@@ -79,10 +79,10 @@ fn replicated_indexes_record_ids_and_sizes_give_the_events_of_the_change_stream(
         doc! { "o.setMultikeyMetadata": stream.namespace() },
         doc! { "ns": stream.namespace(), "rid": { "$exists": true }, "m": { "$exists": true } },
     ] {
-        assert!(logged(&set, form.clone())? > 0, "the server logged no {form}");
+        assert!(logged(&replica_set, form.clone())? > 0, "the server logged no {form}");
     }
 
     let published = stream.optail.catch_up(&["--ddl", "--json", "canonical"])?.events()?;
-    let expected = change_stream(&set, from, doc! { "showExpandedEvents": true })?;
-    ensure_same(&published, &expected, ServerTraits::of(&set, true)?)
+    let expected = change_stream(&replica_set, from, doc! { "showExpandedEvents": true })?;
+    ensure_same(&published, &expected, ServerTraits::of(&replica_set, true)?)
 }

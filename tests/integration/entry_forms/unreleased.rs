@@ -79,7 +79,7 @@ fn a_command_that_gives_a_full_namespace_is_filtered_by_it() -> Result<()> {
 }
 
 #[test]
-fn entries_that_change_no_document_are_passed_over() -> Result<()> {
+fn entries_that_change_no_document_are_skipped() -> Result<()> {
     let container = |op, ns| doc! { "op": op, "ns": ns, "container": "index-1", "o": { "k": 1 } };
     let entries = [
         container("ci", "shop.orders"),

@@ -1,5 +1,5 @@
 //! A checkpoint is trusted only as far as it covers the stream.
 
 mod scopes;
-mod state_folder;
+mod state_directory;
 mod takeover;

@@ -7,14 +7,14 @@ use bson::doc;
 use xtask::Wait;
 use xtask::daemon::Optail;
 use xtask::records::read_topic;
-use xtask::servers::{Broker, Entrance};
+use xtask::servers::{Broker, MongoClient};
 
 use crate::check::check;
 use crate::fixtures::*;
-use crate::short_oplog::{roll_over, short_memory};
+use crate::short_oplog::{roll_over, short_oplog};
 
-fn insert(set: &Entrance, stream: &Stream, collection: &str, ids: Range<i64>) -> Result<()> {
-    Ok(set
+fn insert(replica_set: &MongoClient, stream: &Stream, collection: &str, ids: Range<i64>) -> Result<()> {
+    Ok(replica_set
         .collection(&stream.name, collection)
         .insert_many(ids.map(|id| doc! { "_id": id }))
         .wait()
@@ -39,8 +39,8 @@ fn two_streams_that_share_a_name_by_mistake_each_get_all_of_their_events() -> Re
         for round in 0..3 {
             for optail in [&shop, &crm] {
                 let first = 20 * round + 10 * i64::from(std::ptr::eq(optail, &crm));
-                insert(&SET, &stream, "shop", first..first + 10)?;
-                insert(&SET, &stream, "crm", first..first + 10)?;
+                insert(&REPLICA_SET, &stream, "shop", first..first + 10)?;
+                insert(&REPLICA_SET, &stream, "crm", first..first + 10)?;
                 if keeps_its_disk { optail.clone() } else { optail.on_another_host()? }.catch_up(&[])?;
             }
         }
@@ -85,15 +85,15 @@ fn what_was_written_while_a_collection_was_excluded_is_never_published() -> Resu
 }
 
 #[test]
-fn once_the_missed_events_are_gone_a_collection_is_copied_or_its_own_daemon_stops() -> Result<()> {
-    let set = short_memory(1).start()?;
-    let stream = Stream::on(&set)?.to(&BROKER);
+fn once_the_missed_events_are_gone_a_collection_is_snapshotted_or_its_own_daemon_stops() -> Result<()> {
+    let replica_set = short_oplog(1).start()?;
+    let stream = Stream::on(&replica_set)?.to(&BROKER);
     let shop = watching(&stream, &stream.optail, &["shop"]);
     shop.catch_up(&[])?;
-    insert(&set, &stream, "shop", 0..10)?;
+    insert(&replica_set, &stream, "shop", 0..10)?;
     let crm = watching(&stream, &stream.optail.on_another_host()?, &["crm"]);
     crm.catch_up(&[])?;
-    roll_over(&set, &set.members[0])?;
+    roll_over(&replica_set, &replica_set.members[0])?;
     crm.catch_up(&["--on-history-lost", "skip"])?;
 
     shop.spawn(&[])?.fails_with(3, "history-lost", &[])?.reports("stream-name-reused", &[])?;
@@ -144,13 +144,13 @@ fn two_streams_that_differ_only_in_the_topic_of_a_rule_each_get_all_of_their_eve
         optail.catch_up(&[])?;
     }
     assert_eq!(record_ids(&read_topic(&BROKER, &topics[0])?), numbers(0..3));
-    // The second began where the first had stopped, so it got one insert before its copy.
+    // The second began where the first had stopped, so it got one insert before its snapshot.
     assert_eq!(record_ids(&read_topic(&BROKER, &topics[1])?), [1, 0, 1, 2, 3]);
     Ok(())
 }
 
 #[test]
-fn a_collection_that_another_host_has_excluded_is_copied_when_it_returns() -> Result<()> {
+fn a_collection_that_another_host_has_excluded_is_snapshotted_when_it_returns() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     stream.insert(0..1)?;
     stream.optail.on_another_host()?.catch_up(&[])?;

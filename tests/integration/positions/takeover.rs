@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use xtask::records::{read_topic, wait_for_records};
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 
 use crate::fixtures::*;
 
@@ -36,14 +36,14 @@ fn an_at_least_once_daemon_also_gives_way_to_an_exactly_once_one_while_it_is_bus
 
 #[test]
 fn on_a_new_host_a_stream_with_a_checkpoint_in_kafka_waits_for_mongodb() -> Result<()> {
-    let mut set = SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?.to(&BROKER);
+    let mut replica_set = ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?.to(&BROKER);
     stream.optail.catch_up(&[])?;
     stream.insert(0..3)?;
-    set.members[0].shut_down()?;
+    replica_set.members[0].shut_down()?;
     let mut run = stream.optail.on_another_host()?.spawn(&[])?;
     run.wait_for("mongodb-unreachable", &["WARN"])?;
-    set.members[0].revive()?;
+    replica_set.members[0].revive()?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &stream.topic(), 3)?), [0, 1, 2]);
     run.stop().map(drop)
 }

@@ -5,7 +5,7 @@ use bson::{Bson, doc};
 use serde_json::Value;
 use xtask::daemon::time_flag;
 use xtask::oracle::{ServerTraits, change_stream, ensure_same};
-use xtask::servers::{Entrance, MONGODB_VERSIONS, SetPlan};
+use xtask::servers::{MONGODB_VERSIONS, MongoClient, ReplicaSetPlan};
 
 use super::replays::replay_oplog;
 use super::{HIDE_PINS, PIN, aggregate_out, elsewhere, fill, held, stored};
@@ -18,7 +18,7 @@ const LOOKALIKES: [&str; 4] =
     ["tmp.agg_out.mine", "tmp.mr.totals", "tmp_2026.renameCollection", "tmpAb3dE.convertToCapped"];
 
 /// Writes the [`TARGETS`], and some collections that give no events.
-fn run_commands(server: &Entrance, stream: &Stream) -> Result<()> {
+fn run_commands(server: &MongoClient, stream: &Stream) -> Result<()> {
     let (database, elsewhere) = (&stream.name, elsewhere(stream));
     aggregate_out(server, stream, "target_out")?;
     aggregate_out(server, stream, "excluded")?;
@@ -61,43 +61,44 @@ fn is_in_a_temporary_collection(event: &Value) -> bool {
 }
 
 fn hidden_on(version: &'static str) -> Result<()> {
-    let set = SetPlan { version, ..SetPlan::of(1) }.start()?;
-    let stream = Stream::on(&set)?.with_settings(HIDE_PINS)?;
+    let replica_set = ReplicaSetPlan { version, ..ReplicaSetPlan::of(1) }.start()?;
+    let stream = Stream::on(&replica_set)?.with_settings(HIDE_PINS)?;
     let stream = stream.with(&["--exclude", "*.excluded", "--json", "canonical"]);
-    fill(&set, &elsewhere(&stream), "source")?;
-    fill(&set, &stream.name, "target_capped")?;
-    let from = set.mark()?;
+    fill(&replica_set, &elsewhere(&stream), "source")?;
+    fill(&replica_set, &stream.name, "target_capped")?;
+    let from = replica_set.mark()?;
     for name in LOOKALIKES {
-        set.load(&set.collection(&stream.name, name), [doc! { "_id": 1 }])?;
+        replica_set.load(&replica_set.collection(&stream.name, name), [doc! { "_id": 1 }])?;
     }
-    run_commands(&set, &stream)?;
-    let expected = stored(&set, &stream, &[&TARGETS[..], &LOOKALIKES].concat())?;
+    run_commands(&replica_set, &stream)?;
+    let expected = stored(&replica_set, &stream, &[&TARGETS[..], &LOOKALIKES].concat())?;
 
-    let ddl = set.series()? >= (6, 0);
+    let ddl = replica_set.series()? >= (6, 0);
     let flags = ["--from", &time_flag(from), &format!("--ddl={ddl}")];
     let run = stream.optail.catch_up(&flags)?;
     assert!(!run.output()?.contains(PIN), "{}", run.output()?);
     assert_eq!(held(&run.events()?)?, expected);
 
-    // Besides the copies, the events are the change stream's, less all of a temporary collection's but its rename.
+    // Apart from the snapshot, the events equal the change stream's. Of a temporary collection's, only the rename is
+    // kept.
     let changes = Vec::from_iter(run.events()?.into_iter().filter(|event| event["snapshot"] != true));
     let options = bson::Document::from_iter(ddl.then(|| ("showExpandedEvents".to_owned(), true.into())));
-    let mut of_the_server = change_stream(&set, from, options)?;
+    let mut of_the_server = change_stream(&replica_set, from, options)?;
     of_the_server.retain(|event| {
         let is_watched =
             |field: &str| event[field]["db"] == *stream.name && event[field]["coll"] != "excluded";
         is_watched("to") || (is_watched("ns") && !is_in_a_temporary_collection(event))
     });
-    ensure_same(&changes, &of_the_server, ServerTraits::of(&set, ddl)?)?;
+    ensure_same(&changes, &of_the_server, ServerTraits::of(&replica_set, ddl)?)?;
 
-    let replayed = replay_oplog(&set, &stream, &["--from", &time_flag(from)])?;
+    let replayed = replay_oplog(&replica_set, &stream, &["--from", &time_flag(from)])?;
     assert!(!replayed.output()?.contains(PIN), "{}", replayed.output()?);
     assert_eq!(held(&replayed.events()?)?, expected);
 
     // This is what a snapshot finds while a `$out` is under way, or after one has failed.
-    fill(&set, &stream.name, "tmp.agg_out.b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5")?;
-    let copied = stream.optail.on_another_host()?.catch_up(&["--from", "snapshot"])?.events()?;
-    assert_eq!(held(&copied)?, expected);
+    fill(&replica_set, &stream.name, "tmp.agg_out.b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5")?;
+    let snapshotted = stream.optail.on_another_host()?.catch_up(&["--from", "snapshot"])?.events()?;
+    assert_eq!(held(&snapshotted)?, expected);
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use bson::{Bson, doc};
 use futures_util::TryStreamExt;
 use serde_json::Value;
 use xtask::Wait;
-use xtask::servers::Entrance;
+use xtask::servers::MongoClient;
 
 use crate::fixtures::Stream;
 
@@ -29,13 +29,13 @@ fn elsewhere(stream: &Stream) -> String {
     format!("{}-elsewhere", stream.name)
 }
 
-fn fill(server: &Entrance, database: &str, collection: &str) -> Result<()> {
+fn fill(server: &MongoClient, database: &str, collection: &str) -> Result<()> {
     let documents = (0..10).map(|id| doc! { "_id": id, "pin": PIN, "at": bson::DateTime::now() });
     server.load(&server.collection(database, collection), documents)
 }
 
 /// From a collection that the stream does not watch.
-fn aggregate_out(server: &Entrance, stream: &Stream, target: &str) -> Result<()> {
+fn aggregate_out(server: &MongoClient, stream: &Stream, target: &str) -> Result<()> {
     let out = doc! { "$out": { "db": &stream.name, "coll": target } };
     server.collection(&elsewhere(stream), "source").aggregate([out]).wait()?;
     server.mark().map(drop)
@@ -64,7 +64,7 @@ fn held(events: &[Value]) -> Result<Contents> {
 }
 
 /// What these collections hold, less the pins.
-fn stored(server: &Entrance, stream: &Stream, names: &[&str]) -> Result<Contents> {
+fn stored(server: &MongoClient, stream: &Stream, names: &[&str]) -> Result<Contents> {
     let read = |name: &&str| {
         let cursor =
             server.collection(&stream.name, name).find(doc! {}).projection(doc! { "pin": 0 }).wait()?;

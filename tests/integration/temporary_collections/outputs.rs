@@ -9,7 +9,7 @@ use xtask::pool::Pool;
 
 use super::{HIDE_PINS, PIN, aggregate_out, elsewhere, fill, held, stored};
 use crate::fixtures::*;
-use crate::mongodb_security::{ESCAPED_PASSWORD, PASSWORD, SECURE_SET, uri};
+use crate::mongodb_security::{ESCAPED_PASSWORD, PASSWORD, SECURE_REPLICA_SET, uri};
 
 /// The collections of the stream's database that have a topic.
 fn collections_with_topics(stream: &Stream) -> Result<BTreeSet<String>> {
@@ -22,22 +22,22 @@ fn collections_with_topics(stream: &Stream) -> Result<BTreeSet<String>> {
 }
 
 #[test]
-fn each_out_gives_a_rename_and_copies_in_the_topic_of_its_target_and_no_other_topic() -> Result<()> {
+fn each_out_gives_a_rename_and_snapshot_events_in_the_topic_of_its_target_and_no_other_topic() -> Result<()> {
     let stream = Stream::new()?.with_settings(HIDE_PINS)?.to(&BROKER).with(&["--partitions", "1"]);
-    fill(&SET, &elsewhere(&stream), "source")?;
+    fill(&REPLICA_SET, &elsewhere(&stream), "source")?;
     for _ in 0..2 {
-        aggregate_out(&SET, &stream, "target_out")?;
+        aggregate_out(&REPLICA_SET, &stream, "target_out")?;
         stream.optail.catch_up(&[])?;
     }
     assert_eq!(Vec::from_iter(collections_with_topics(&stream)?), ["target_out"]);
     let events = topic_events(&stream.topic().replace("items", "target_out"))?;
     assert_eq!(operations(&events), [&["rename"][..], &["insert"; 10]].concat().repeat(2));
-    assert_eq!(held(&events)?, stored(&SET, &stream, &["target_out"])?);
+    assert_eq!(held(&events)?, stored(&REPLICA_SET, &stream, &["target_out"])?);
     Ok(())
 }
 
 #[test]
-fn on_a_cluster_the_targets_are_copied_by_a_lone_daemon_and_by_a_pool() -> Result<()> {
+fn on_a_cluster_the_targets_are_snapshotted_by_a_lone_daemon_and_by_a_pool() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_settings(HIDE_PINS)?;
     let (database, elsewhere) = (&stream.name, elsewhere(&stream));
     for name in [database, &elsewhere] {
@@ -60,13 +60,12 @@ fn on_a_cluster_the_targets_are_copied_by_a_lone_daemon_and_by_a_pool() -> Resul
 
     let targets = ["target_capped", "target_moved", "target_out"];
     let expected = stored(&CLUSTER, &stream, &targets)?;
-    lone.wait_until(
-        "the copies",
-        |run| Ok(run.output()?.contains(PIN) || held(&run.events()?)? == expected),
-    )?;
+    lone.wait_until("the snapshots", |run| {
+        Ok(run.output()?.contains(PIN) || held(&run.events()?)? == expected)
+    })?;
     assert!(!lone.stop()?.output()?.contains(PIN));
     pool.wait_until_past(CLUSTER.mark()?)?;
-    pool.wait_for("the copies", |_| {
+    pool.wait_for("the snapshots", |_| {
         let topics = targets.map(|name| topic_events(&stream.topic().replace("items", name)));
         Ok((held(&topics.into_iter().collect::<Result<Vec<_>>>()?.concat())? == expected).then_some(()))
     })?;
@@ -77,33 +76,34 @@ fn on_a_cluster_the_targets_are_copied_by_a_lone_daemon_and_by_a_pool() -> Resul
 
 #[test]
 fn an_account_that_may_not_read_the_target_stops_until_it_is_granted_that() -> Result<()> {
-    SECURE_SET.admin(doc! { "createUser": "tailer", "pwd": PASSWORD, "roles": ["optail"] })?;
-    let stream = Stream::through(&SECURE_SET, &uri(&format!("tailer:{ESCAPED_PASSWORD}@"), ""))?
+    SECURE_REPLICA_SET.admin(doc! { "createUser": "tailer", "pwd": PASSWORD, "roles": ["optail"] })?;
+    let stream = Stream::through(&SECURE_REPLICA_SET, &uri(&format!("tailer:{ESCAPED_PASSWORD}@"), ""))?
         .with_settings("[[rule]]\ncollection = 'DB.log'\noperations = ['rename']")?;
-    fill(&SECURE_SET, &elsewhere(&stream), "source")?;
-    aggregate_out(&SECURE_SET, &stream, "log")?;
-    assert_eq!(operations(&stream.optail.catch_up(&[])?.events()?), ["rename"], "no copy is owed of it");
+    fill(&SECURE_REPLICA_SET, &elsewhere(&stream), "source")?;
+    aggregate_out(&SECURE_REPLICA_SET, &stream, "log")?;
+    assert_eq!(operations(&stream.optail.catch_up(&[])?.events()?), ["rename"], "it needs no snapshot");
 
-    aggregate_out(&SECURE_SET, &stream, "items")?;
+    aggregate_out(&SECURE_REPLICA_SET, &stream, "items")?;
     for _ in 0..2 {
         let stopped = stream.optail.spawn(&["--until", "now"])?.exits_with(1)?;
         stopped.reports("mongodb-unauthorized", &[&stream.namespace(), "`find`", "`listCollections`"])?;
     }
-    SECURE_SET
+    SECURE_REPLICA_SET
         .admin(doc! { "grantRolesToUser": "tailer", "roles": [{ "role": "read", "db": &stream.name }] })?;
-    SECURE_SET.mark_on_all()?;
-    assert_eq!(ids(&copies(&stream.optail.catch_up(&[])?.events()?)), numbers(0..10));
+    SECURE_REPLICA_SET.mark_on_all()?;
+    assert_eq!(ids(&snapshot_events(&stream.optail.catch_up(&[])?.events()?)), numbers(0..10));
     Ok(())
 }
 
 #[test]
-fn each_way_to_go_on_without_the_copy_of_an_unreadable_target_works() -> Result<()> {
-    SECURE_SET.admin(doc! { "createUser": "follower", "pwd": PASSWORD, "roles": ["optail"] })?;
+fn each_way_to_go_on_without_the_snapshot_of_an_unreadable_target_works() -> Result<()> {
+    SECURE_REPLICA_SET.admin(doc! { "createUser": "follower", "pwd": PASSWORD, "roles": ["optail"] })?;
     for way in ["exclude", "include", "rule", "drop"] {
-        let stream = Stream::through(&SECURE_SET, &uri(&format!("follower:{ESCAPED_PASSWORD}@"), ""))?;
+        let stream =
+            Stream::through(&SECURE_REPLICA_SET, &uri(&format!("follower:{ESCAPED_PASSWORD}@"), ""))?;
         let target = format!("{}.target_out", stream.name);
-        fill(&SECURE_SET, &elsewhere(&stream), "source")?;
-        aggregate_out(&SECURE_SET, &stream, "target_out")?;
+        fill(&SECURE_REPLICA_SET, &elsewhere(&stream), "source")?;
+        aggregate_out(&SECURE_REPLICA_SET, &stream, "target_out")?;
         stream.optail.spawn(&["--until", "now"])?.fails_with(
             1,
             "mongodb-unauthorized",
@@ -117,7 +117,7 @@ fn each_way_to_go_on_without_the_copy_of_an_unreadable_target_works() -> Result<
             "rule" => stream
                 .with_settings("[[rule]]\ncollection = 'DB.target_out'\noperations = ['update', 'delete']")?,
             _ => {
-                SECURE_SET.collection(&stream.name, "target_out").drop().wait()?;
+                SECURE_REPLICA_SET.collection(&stream.name, "target_out").drop().wait()?;
                 stream
             }
         };
@@ -126,7 +126,7 @@ fn each_way_to_go_on_without_the_copy_of_an_unreadable_target_works() -> Result<
             stream.optail.check(&[])?.exits_with(0)?;
         }
         stream.insert(0..1)?;
-        SECURE_SET.mark_on_all()?;
+        SECURE_REPLICA_SET.mark_on_all()?;
         let mut events = stream.optail.catch_up(&[])?.events()?;
         events.retain(|event| event["operationType"] == "insert");
         assert_eq!(ids(&events), [0], "{way}");

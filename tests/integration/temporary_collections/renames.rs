@@ -1,4 +1,4 @@
-//! A rename must not carry a copy out from under the rule that hides its fields.
+//! A rename must not let a snapshot publish the fields that a rule hides under the old name.
 
 use anyhow::Result;
 use bson::doc;
@@ -8,29 +8,29 @@ use crate::fixtures::*;
 
 fn rename_target(stream: &Stream) -> Result<()> {
     let [from, to] = ["target_out", "archive"].map(|name| format!("{}.{name}", stream.name));
-    SET.admin(doc! { "renameCollection": from, "to": to })?;
-    SET.mark().map(drop)
+    REPLICA_SET.admin(doc! { "renameCollection": from, "to": to })?;
+    REPLICA_SET.mark().map(drop)
 }
 
-/// The copy of the target is still owed when the stream comes to the rename.
+/// The snapshot of the target is still pending when the stream comes to the rename.
 fn renamed_after_out() -> Result<Stream> {
     let stream = Stream::new()?.with_settings(HIDE_PINS)?;
-    fill(&SET, &elsewhere(&stream), "source")?;
-    aggregate_out(&SET, &stream, "target_out")?;
+    fill(&REPLICA_SET, &elsewhere(&stream), "source")?;
+    aggregate_out(&REPLICA_SET, &stream, "target_out")?;
     rename_target(&stream)?;
     Ok(stream)
 }
 
 fn renamed_after_a_snapshot() -> Result<Stream> {
     let stream = Stream::new()?.with_settings(HIDE_PINS)?.with_snapshot();
-    fill(&SET, &stream.name, "target_out")?;
-    assert_eq!(copies(&stream.optail.catch_up(&[])?.events()?).len(), 10);
+    fill(&REPLICA_SET, &stream.name, "target_out")?;
+    assert_eq!(snapshot_events(&stream.optail.catch_up(&[])?.events()?).len(), 10);
     rename_target(&stream)?;
     Ok(stream)
 }
 
 fn stops_until_the_new_name_is_provided_for(renamed: fn() -> Result<Stream>) -> Result<()> {
-    for (rule, flags, copied, shows_pins) in [
+    for (rule, flags, snapshotted, shows_pins) in [
         ("[[rule]]\ncollection = 'DB.archive'\ndrop = ['pin']", &[][..], 10, false),
         ("[[rule]]\ncollection = 'DB.archive'", &[], 10, true),
         ("", &["--exclude", "*.archive"], 0, false),
@@ -52,26 +52,30 @@ fn stops_until_the_new_name_is_provided_for(renamed: fn() -> Result<Stream>) -> 
 
         set_rule(rule)?;
         let run = stream.optail.catch_up(flags)?;
-        assert_eq!(operations(&run.events()?), [vec!["rename"], vec!["insert"; copied]].concat(), "{rule}");
+        assert_eq!(
+            operations(&run.events()?),
+            [vec!["rename"], vec!["insert"; snapshotted]].concat(),
+            "{rule}"
+        );
         assert_eq!(run.output()?.contains(PIN), shows_pins, "{rule}");
     }
     Ok(())
 }
 
 #[test]
-fn the_target_of_out_is_not_copied_under_a_name_without_its_rule() -> Result<()> {
+fn the_target_of_out_is_not_snapshotted_under_a_name_without_its_rule() -> Result<()> {
     stops_until_the_new_name_is_provided_for(renamed_after_out)
 }
 
 #[test]
-fn a_stream_that_has_had_a_snapshot_copies_nothing_under_a_name_without_its_rule() -> Result<()> {
+fn a_stream_that_has_had_a_snapshot_takes_none_under_a_name_without_its_rule() -> Result<()> {
     stops_until_the_new_name_is_provided_for(renamed_after_a_snapshot)
 }
 
 #[test]
-fn a_rename_that_starts_no_copy_does_not_stop_the_stream() -> Result<()> {
+fn a_rename_that_starts_no_snapshot_does_not_stop_the_stream() -> Result<()> {
     let stream = Stream::new()?.with_settings(HIDE_PINS)?;
-    fill(&SET, &stream.name, "target_out")?;
+    fill(&REPLICA_SET, &stream.name, "target_out")?;
     rename_target(&stream)?;
     let run = stream.optail.catch_up(&[])?;
     assert_eq!(operations(&run.events()?), [vec!["insert"; 10], vec!["rename"]].concat());

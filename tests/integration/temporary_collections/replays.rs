@@ -5,7 +5,7 @@ use bson::{Document, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
 use xtask::Wait;
 use xtask::daemon::{Run, time_flag};
-use xtask::servers::{Entrance, SetPlan};
+use xtask::servers::{MongoClient, ReplicaSetPlan};
 
 use super::{HIDE_PINS, PIN, elsewhere, held, stored};
 use crate::fixtures::*;
@@ -14,7 +14,7 @@ use crate::replay::{as_bson, entry, replay};
 const TEMPORARY: &str = "tmp.agg_out.b38eb4b6-a2da-4333-99eb-50c1d2e3f4a5";
 
 /// With the stream's filter and rules.
-pub fn replay_oplog(server: &Entrance, stream: &Stream, flags: &[&str]) -> Result<Run> {
+pub fn replay_oplog(server: &MongoClient, stream: &Stream, flags: &[&str]) -> Result<Run> {
     let oplog = server.collection("local", "oplog.rs").clone_with_type::<RawDocumentBuf>();
     let entries: Vec<_> = oplog.find(doc! {}).wait()?.try_collect().wait()?;
     let dump = Vec::from_iter(entries.iter().map(|entry| entry.as_bytes())).concat();
@@ -37,28 +37,28 @@ fn entries_of_out(temporary: &str) -> Vec<Document> {
 
 #[test]
 fn a_large_output_and_an_overflowing_capped_one_arrive_whole_on_stdout_and_in_kafka() -> Result<()> {
-    let set = SetPlan::of(1).start()?;
-    let stream = Stream::on(&set)?.with_settings(HIDE_PINS)?.with(&["--json", "canonical"]);
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let stream = Stream::on(&replica_set)?.with_settings(HIDE_PINS)?.with(&["--json", "canonical"]);
     let documents = || (0..3000).map(|id| doc! { "_id": id, "pin": PIN, "text": "x".repeat(1500) });
-    set.load(&set.collection(&elsewhere(&stream), "source"), documents())?;
-    set.load(&set.collection(&stream.name, "target_capped"), documents().take(6))?;
-    let from = time_flag(set.mark()?);
-    super::aggregate_out(&set, &stream, "target_out")?;
-    set.command(&stream.name, doc! { "convertToCapped": "target_capped", "size": 4096 })?;
-    set.mark()?;
+    replica_set.load(&replica_set.collection(&elsewhere(&stream), "source"), documents())?;
+    replica_set.load(&replica_set.collection(&stream.name, "target_capped"), documents().take(6))?;
+    let from = time_flag(replica_set.mark()?);
+    super::aggregate_out(&replica_set, &stream, "target_out")?;
+    replica_set.command(&stream.name, doc! { "convertToCapped": "target_capped", "size": 4096 })?;
+    replica_set.mark()?;
 
-    let expected = stored(&set, &stream, &["target_out", "target_capped"])?;
+    let expected = stored(&replica_set, &stream, &["target_out", "target_capped"])?;
     assert_eq!(expected["target_capped"].len(), 2);
-    assert!(held(&replay_oplog(&set, &stream, &["--from", &from])?.events()?)? == expected);
-    replay_oplog(&set, &stream, &["--from", &from, "--kafka", &BROKER.address()])?;
+    assert!(held(&replay_oplog(&replica_set, &stream, &["--from", &from])?.events()?)? == expected);
+    replay_oplog(&replica_set, &stream, &["--from", &from, "--kafka", &BROKER.address()])?;
     let topic = stream.topic().replace("items", "target_out");
     assert!(topic_events(&topic)?.iter().all(|event| !event.to_string().contains(PIN)));
-    assert_eq!(copies(&topic_events(&topic)?).len(), 3000);
+    assert_eq!(snapshot_events(&topic_events(&topic)?).len(), 3000);
     Ok(())
 }
 
 #[test]
-fn the_copies_follow_the_rename_also_if_the_command_began_before_the_range() -> Result<()> {
+fn the_snapshot_events_follow_the_rename_also_if_the_command_began_before_the_range() -> Result<()> {
     let dump = as_bson(&entries_of_out(TEMPORARY));
     for from in ["1400000000:1", "1400000000:3"] {
         let events = replay(&dump, &["--from", from, "--until", "1400000000:4"])?.exits_with(0)?.events()?;

@@ -112,11 +112,11 @@ fn a_secret_or_settings_file_of_any_size_is_refused_unread() -> Result<()> {
 fn an_offset_from_an_unfinished_incremental_snapshot_is_refused_with_a_way_out() -> Result<()> {
     let stream = Stream::new()?;
     stream.insert(0..2)?;
-    let time = SET.mark()?;
+    let time = REPLICA_SET.mark()?;
     let token = format!("82{:08X}{:08X}2B0429296E04", time.time, time.increment);
     stream.insert(2..3)?;
-    let uncopied = json!([{ "incremental_snapshot_collections_id": stream.namespace() }]).to_string();
-    let offset = json!({ "resume_token": token, "incremental_snapshot_collections": uncopied });
+    let unfinished = json!([{ "incremental_snapshot_collections_id": stream.namespace() }]).to_string();
+    let offset = json!({ "resume_token": token, "incremental_snapshot_collections": unfinished });
     let listing = json!({ "offsets": [{ "partition": {}, "offset": offset }] }).to_string();
     let way_out = ["resume_token", "optail snapshot"];
     stream.optail.spawn(&["--from", &listing, "--until", "now"])?.fails_with(
@@ -129,6 +129,6 @@ fn an_offset_from_an_unfinished_incremental_snapshot_is_refused_with_a_way_out()
     let mut run = stream.optail.start(&["--from", &token])?;
     assert_eq!(ids(&run.wait_for_events(1)?), [2]);
     stream.optail.snapshot(&[&stream.namespace()])?.exits_with(0)?;
-    assert_eq!(distinct(ids(&copies(&run.wait_for_events(4)?))), [0, 1, 2]);
+    assert_eq!(distinct(ids(&snapshot_events(&run.wait_for_events(4)?))), [0, 1, 2]);
     Ok(())
 }

@@ -4,17 +4,17 @@ use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
 use xtask::daemon::Optail;
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 
 use crate::check::check;
 use crate::fixtures::*;
-use crate::mongodb_security::{ESCAPED_PASSWORD, SECURE_SET, uri};
+use crate::mongodb_security::{ESCAPED_PASSWORD, SECURE_REPLICA_SET, uri};
 
 /// A stream whose database has one document in each of these collections.
 fn stream_of(collections: &[&str]) -> Result<Stream> {
     let stream = Stream::new()?;
     for name in collections {
-        SET.collection(&stream.name, name).insert_one(doc! { "_id": 1 }).wait()?;
+        REPLICA_SET.collection(&stream.name, name).insert_one(doc! { "_id": 1 }).wait()?;
     }
     Ok(stream)
 }
@@ -114,24 +114,24 @@ fn a_pattern_that_matches_only_as_a_regular_expression_or_as_a_list_is_refused()
 }
 
 #[test]
-fn an_exclusion_that_misses_a_collection_by_a_slip_is_refused() -> Result<()> {
+fn an_exclusion_that_misses_a_collection_by_a_typo_is_refused() -> Result<()> {
     let stream = stream_of(&["secrets", "log_2025", "config"])?;
     let (optail, secrets) = (&stream.optail, format!("{}.secrets", stream.name));
-    for slip in ["DB.secret", "DB.Secrets", "secrets"].map(|it| it.replace("DB", &stream.name)) {
-        let run = optail.spawn(&["--exclude", &slip, "--until", "now"])?.exits_with(2)?;
+    for typo in ["DB.secret", "DB.Secrets", "secrets"].map(|it| it.replace("DB", &stream.name)) {
+        let run = optail.spawn(&["--exclude", &typo, "--until", "now"])?.exits_with(2)?;
         assert_eq!(run.reports("pattern-misspelt", &[&format!("{secrets:?}")])?.output()?, "");
     }
-    let no_slips = format!("{secrets},{0}.log_2026,{0}.absent,config", stream.name);
-    assert_eq!(published(optail, &["--exclude", &no_slips])?, ["config", "log_2025"]);
+    let no_typos = format!("{secrets},{0}.log_2026,{0}.absent,config", stream.name);
+    assert_eq!(published(optail, &["--exclude", &no_typos])?, ["config", "log_2025"]);
     assert_eq!(published(optail, &["--exclude", &format!(" {secrets} ")])?, ["config", "log_2025"]);
     Ok(())
 }
 
 #[test]
 fn an_account_that_may_not_list_gets_both_readings_of_a_list() -> Result<()> {
-    let stream = Stream::through(&SECURE_SET, &uri(&format!("optail:{ESCAPED_PASSWORD}@"), ""))?;
+    let stream = Stream::through(&SECURE_REPLICA_SET, &uri(&format!("optail:{ESCAPED_PASSWORD}@"), ""))?;
     for name in ["a", "b", "c", "c,d"] {
-        SECURE_SET.collection(&stream.name, name).insert_one(doc! {}).wait()?;
+        SECURE_REPLICA_SET.collection(&stream.name, name).insert_one(doc! {}).wait()?;
     }
     let [list, name] = ["DB.a,DB.b", "DB.c,d"].map(|it| it.replace("DB", &stream.name));
     assert_eq!(published(&stream.optail, &["--include", &list])?, ["a", "b"]);
@@ -142,12 +142,13 @@ fn an_account_that_may_not_list_gets_both_readings_of_a_list() -> Result<()> {
 #[test]
 fn check_and_run_name_the_time_series_that_are_left_out() -> Result<()> {
     let options = vec!["--setParameter=featureFlagCreateViewlessTimeseriesCollections=true".to_owned()];
-    let viewless = SetPlan { version: "8.3.7", options, ..SetPlan::of(1) }.start()?;
+    let viewless = ReplicaSetPlan { version: "8.3.7", options, ..ReplicaSetPlan::of(1) }.start()?;
     // The second stream has no --include.
-    for (set, is_filtered) in [(&*SET, true), (&viewless, false)] {
-        let stream = Stream::on(set)?;
+    for (replica_set, is_filtered) in [(&*REPLICA_SET, true), (&viewless, false)] {
+        let stream = Stream::on(replica_set)?;
         stream.insert(0..1)?;
-        set.command(&stream.name, doc! { "create": "readings", "timeseries": { "timeField": "at" } })?;
+        replica_set
+            .command(&stream.name, doc! { "create": "readings", "timeseries": { "timeField": "at" } })?;
         let readings = format!("{}.readings", stream.name);
         let optail =
             if is_filtered { stream.optail } else { stream.optail.with_variable("OPTAIL_INCLUDE", "") };

@@ -23,7 +23,7 @@ fn drop_and_hash_ignore_letter_case_in_documents_diffs_images_and_snapshots() ->
     let rules =
         "hash-key = 'secret'\n[[rule]]\ncollection = 'DB'\ndrop = ['SSN', 'Card.STRASSE']\nhash = 'Почта'";
     let stream = Stream::new()?.with_settings(rules)?;
-    keep_pre_images(&SET, &stream.name, "items")?;
+    keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
     let card = doc! { "straße": "hidden", "Kind": "x".repeat(500) };
     stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden", "card": [card], "ПОЧТА": "hidden" }).wait()?;
     let changes = doc! { "Ssn": "hidden", "card.0.straße": "hidden too", "card.0.Kind": 2, "ПОЧТА": "alice" };
@@ -74,7 +74,7 @@ fn check_shows_what_each_rule_matches_and_names_the_near_miss() -> Result<()> {
 }
 
 #[test]
-fn a_rule_that_misses_a_collection_by_a_slip_is_refused_at_start() -> Result<()> {
+fn a_rule_that_misses_a_collection_by_a_typo_is_refused_at_start() -> Result<()> {
     let stream_with = |rules: &str| {
         let stream = Stream::new()?.with_settings(rules)?;
         stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
@@ -92,13 +92,13 @@ fn a_rule_that_misses_a_collection_by_a_slip_is_refused_at_start() -> Result<()>
     let with_a_bare_rule = stream_with(&format!("{MISSPELT}[[rule]]\ncollection = 'DB.items'"))?;
     assert_eq!(ids(&with_a_bare_rule.optail.catch_up(&[])?.events()?), [1]);
     let with_both = stream_with(MISSPELT)?;
-    SET.command(&with_both.name, doc! { "create": "item" })?;
+    REPLICA_SET.command(&with_both.name, doc! { "create": "item" })?;
     assert_eq!(ids(&with_both.optail.catch_up(&["--include", &with_both.namespace()])?.events()?), [1]);
     Ok(())
 }
 
 #[test]
-fn a_slip_stops_the_stream_also_when_the_collection_is_created_later() -> Result<()> {
+fn a_typo_stops_the_stream_also_when_the_collection_is_created_later() -> Result<()> {
     let stream = Stream::new()?.with_settings(MISSPELT)?;
     let mut run = stream.optail.start(&[])?;
     stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
@@ -114,7 +114,7 @@ fn a_slip_stops_the_stream_also_when_the_collection_is_created_later() -> Result
 }
 
 #[test]
-fn a_slip_stops_a_replay() -> Result<()> {
+fn a_typo_stops_a_replay() -> Result<()> {
     let optail = optail()?;
     fs::write(optail.home().join("dump"), as_bson(&[insert(1)]))?;
     fs::write(optail.home().join("rules"), MISSPELT.replace("DB", "shop"))?;
@@ -125,13 +125,14 @@ fn a_slip_stops_a_replay() -> Result<()> {
 
 #[test]
 fn a_listing_or_a_sample_that_fails_is_not_taken_for_a_pass() -> Result<()> {
-    let proxy = Proxy::start(Port::reserve()?, &SET.members[0].address(), Protocol::MongoDb)?;
+    let proxy = Proxy::start(Port::reserve()?, &REPLICA_SET.members[0].address(), Protocol::MongoDb)?;
     let cut_requests_with = |text: &'static str| {
         proxy.set_rule(
             move |it| if it.is_request && it.contains(text) { Action::CutAfter(0) } else { Action::Pass },
         );
     };
-    let stream = Stream::through(&SET, &format!("mongodb://{}/?directConnection=true", proxy.address()))?;
+    let stream =
+        Stream::through(&REPLICA_SET, &format!("mongodb://{}/?directConnection=true", proxy.address()))?;
     stream.items.insert_one(doc! { "_id": 1, "ssn": "hidden" }).wait()?;
 
     cut_requests_with("listCollections");

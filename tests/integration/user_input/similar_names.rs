@@ -9,7 +9,7 @@ use xtask::Wait;
 
 use crate::check::check;
 use crate::fixtures::*;
-use crate::mongodb_security::{ESCAPED_PASSWORD, SECURE_SET, uri};
+use crate::mongodb_security::{ESCAPED_PASSWORD, SECURE_REPLICA_SET, uri};
 use crate::replay::{as_bson, entry};
 
 /// The stream's own collection is `items`, which is nearly `item`.
@@ -17,7 +17,7 @@ const RULE: &str = "[[rule]]\ncollection = 'DB.item'\ndrop = 'number'\n";
 const EXCLUSION: &str = "exclude = 'DB.item'\n";
 
 fn stream_that_may_not_list() -> Result<Stream> {
-    Stream::through(&SECURE_SET, &uri(&format!("optail:{ESCAPED_PASSWORD}@"), ""))
+    Stream::through(&SECURE_REPLICA_SET, &uri(&format!("optail:{ESCAPED_PASSWORD}@"), ""))
 }
 
 fn documents(events: &[Value]) -> Value {
@@ -29,10 +29,12 @@ fn a_right_pattern_does_not_stop_the_stream_when_both_collections_come_later() -
     for (settings, expected) in
         [(RULE, json!([{ "_id": 0 }, { "_id": 1 }])), (EXCLUSION, json!([{ "_id": 1 }]))]
     {
-        for (set, stream) in [(&*SET, Stream::new()?), (&*SECURE_SET, stream_that_may_not_list()?)] {
+        for (replica_set, stream) in
+            [(&*REPLICA_SET, Stream::new()?), (&*SECURE_REPLICA_SET, stream_that_may_not_list()?)]
+        {
             let stream = stream.with_settings(settings)?;
             let mut run = stream.optail.start(&[])?;
-            set.collection(&stream.name, "item").insert_one(doc! { "_id": 0, "number": 4 }).wait()?;
+            replica_set.collection(&stream.name, "item").insert_one(doc! { "_id": 0, "number": 4 }).wait()?;
             stream.items.insert_one(doc! { "_id": 1 }).wait()?;
             run.wait_until("the last event", |run| Ok(ids(&run.events()?).contains(&1)))?;
             assert_eq!(documents(&run.stop()?.events()?), expected);
@@ -43,10 +45,12 @@ fn a_right_pattern_does_not_stop_the_stream_when_both_collections_come_later() -
 
 #[test]
 fn a_collection_without_events_is_found_by_listing_or_in_the_oplog() -> Result<()> {
-    for (set, stream) in [(&*SET, Stream::new()?), (&*SECURE_SET, stream_that_may_not_list()?)] {
+    for (replica_set, stream) in
+        [(&*REPLICA_SET, Stream::new()?), (&*SECURE_REPLICA_SET, stream_that_may_not_list()?)]
+    {
         let stream = stream.with_settings(RULE)?;
         let mut run = stream.optail.start(&[])?;
-        set.command(&stream.name, doc! { "create": "item" })?;
+        replica_set.command(&stream.name, doc! { "create": "item" })?;
         stream.items.insert_one(doc! { "_id": 1 }).wait()?;
         run.wait_for_events(1)?;
         assert_eq!(ids(&run.stop()?.events()?), [1]);
@@ -80,7 +84,7 @@ fn a_wrong_exclusion_stops_the_stream_at_a_collection_that_is_created_later() ->
     for wrong in ["item", "ite.*"] {
         let stream = Stream::new()?;
         let run = stream.optail.start(&["--exclude", &format!("{}.{wrong}", stream.name)])?;
-        SET.collection(&stream.name, "other").insert_one(doc! { "_id": 0 }).wait()?;
+        REPLICA_SET.collection(&stream.name, "other").insert_one(doc! { "_id": 0 }).wait()?;
         stream.insert(1..2)?;
         let run = run.fails_with(2, "pattern-misspelt", &[&format!("{:?}", stream.namespace())])?;
         assert_eq!(ids(&run.events()?), [0]);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use bson::{Timestamp, doc};
 use xtask::daemon::{Optail, time_flag};
-use xtask::servers::{Cluster, Entrance, ReplicaSet};
+use xtask::servers::{Cluster, MongoClient, ReplicaSet};
 
 use super::mix::Mix;
 use super::race::Sample;
@@ -23,9 +23,9 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    pub fn load(set: &ReplicaSet, mix: Mix, changes: i64) -> Result<Self> {
-        set.command("shop", doc! { "create": "orders" })?;
-        Self::write(set, std::slice::from_ref(set), mix, changes)
+    pub fn load(replica_set: &ReplicaSet, mix: Mix, changes: i64) -> Result<Self> {
+        replica_set.command("shop", doc! { "create": "orders" })?;
+        Self::write(replica_set, std::slice::from_ref(replica_set), mix, changes)
     }
 
     /// Spread by the hash of `_id`.
@@ -34,28 +34,28 @@ impl Backlog {
         Self::write(cluster, &cluster.shards, Mix::ORDERS, changes)
     }
 
-    fn write(entrance: &Entrance, sets: &[ReplicaSet], mix: Mix, changes: i64) -> Result<Self> {
+    fn write(mongo: &MongoClient, replica_sets: &[ReplicaSet], mix: Mix, changes: i64) -> Result<Self> {
         let groups = (changes / mix.group).max(1);
         eprintln!("loading {} changes", groups * mix.group);
-        let from = entrance.mark()?;
-        for set in sets {
+        let from = mongo.mark()?;
+        for replica_set in replica_sets {
             // A batch of inserts would otherwise share one entry.
-            set.admin(doc! { "setParameter": 1, "internalInsertMaxBatchSize": 1 })?;
+            replica_set.admin(doc! { "setParameter": 1, "internalInsertMaxBatchSize": 1 })?;
             // Secondaries take a backlog much faster than a trickle.
-            set.admin(doc! { "setParameter": 1, "enableFlowControl": false })?;
+            replica_set.admin(doc! { "setParameter": 1, "enableFlowControl": false })?;
         }
         let write = |groups: Range<i64>| {
-            let secondaries = || sets.iter().flat_map(|set| &set.members[1..]);
+            let secondaries = || replica_sets.iter().flat_map(|replica_set| &replica_set.members[1..]);
             secondaries().try_for_each(|member| member.set_replicating(false))?;
-            write_groups(entrance, mix, groups)?;
+            write_groups(mongo, mix, groups)?;
             secondaries().try_for_each(|member| member.set_replicating(true))?;
-            sets.iter().try_for_each(|set| set.mark_on_all().map(drop))?;
-            entrance.mark()
+            replica_sets.iter().try_for_each(|replica_set| replica_set.mark_on_all().map(drop))?;
+            mongo.mark()
         };
         let early = groups * 3 / 4;
         let ending = ((groups - early) * mix.group, write(0..early)?);
         let backlog = Self { changes: groups * mix.group, from, until: write(early..groups)?, ending };
-        for member in sets.iter().flat_map(|set| &set.members) {
+        for member in replica_sets.iter().flat_map(|replica_set| &replica_set.members) {
             // Otherwise a storage checkpoint takes a core in the middle of some run.
             member.admin(doc! { "fsync": 1 })?;
         }
@@ -75,11 +75,11 @@ impl Backlog {
     }
 }
 
-fn write_groups(entrance: &Entrance, mix: Mix, groups: Range<i64>) -> Result<()> {
+fn write_groups(mongo: &MongoClient, mix: Mix, groups: Range<i64>) -> Result<()> {
     std::thread::scope(|scope| {
         let writers: [_; WRITERS] = std::array::from_fn(|writer| {
             let mut share = groups.clone().skip(writer).step_by(WRITERS);
-            scope.spawn(move || share.try_for_each(|group| mix.write(entrance, group)))
+            scope.spawn(move || share.try_for_each(|group| mix.write(mongo, group)))
         });
         writers.into_iter().try_for_each(|writer| writer.join().expect("a writer does not panic"))
     })

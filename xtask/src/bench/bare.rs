@@ -1,4 +1,4 @@
-//! The limits: clients that move the same data and do nothing else with it.
+//! Baselines: clients that move the same data and do nothing else with it.
 
 use std::ops::ControlFlow;
 use std::time::Duration;
@@ -12,12 +12,12 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
 use xtask::Wait;
 use xtask::records::visit_topic;
-use xtask::servers::{Broker, Entrance};
+use xtask::servers::{Broker, MongoClient};
 
 use super::backlog::Backlog;
 use super::race::Sample;
 
-/// A limit is the faster of its reads with these two sizes of batch.
+/// A baseline is the faster of its reads with these two sizes of batch.
 pub const SMALL_BATCHES: u32 = 4096;
 pub const FULL_BATCHES: u32 = 1 << 30;
 /// Likewise for a producer: as much as optail leaves unconfirmed, and librdkafka's default.
@@ -27,12 +27,12 @@ pub const LONG_QUEUE: u32 = 1 << 20;
 const HEADERS: [&str; 3] = ["optail.id", "optail.op", "optail.ns"];
 
 /// Fetches the backlog's entries and counts them.
-pub fn read_oplog(set: &Entrance, backlog: Backlog, batch_size: u32) -> Result<Sample> {
+pub fn read_oplog(replica_set: &MongoClient, backlog: Backlog, batch_size: u32) -> Result<Sample> {
     let filter = doc! { "ts": { "$gt": backlog.from, "$lte": backlog.until } };
     let find = doc! { "find": "oplog.rs", "filter": filter, "readConcern": { "level": "majority" } };
     let mut last = None;
     let sample = Sample::of(|| {
-        fetch(set.client.database("local"), find, batch_size, |batch| {
+        fetch(replica_set.client.database("local"), find, batch_size, |batch| {
             let entry = batch.iter_elements().last().transpose()?.map(|it| it.value()).transpose()?;
             last = entry.and_then(|entry| entry.as_document()?.get_timestamp("ts").ok()).or(last);
             Ok(ControlFlow::Continue(()))
@@ -43,13 +43,13 @@ pub fn read_oplog(set: &Entrance, backlog: Backlog, batch_size: u32) -> Result<S
 }
 
 /// Fetches the backlog's events and counts them.
-pub fn read_change_stream(entrance: &Entrance, backlog: Backlog, batch_size: u32) -> Result<Sample> {
-    Sample::of(|| follow_change_stream(entrance, backlog.from, backlog.changes, batch_size, |_| {}))
+pub fn read_change_stream(mongo: &MongoClient, backlog: Backlog, batch_size: u32) -> Result<Sample> {
+    Sample::of(|| follow_change_stream(mongo, backlog.from, backlog.changes, batch_size, |_| {}))
 }
 
 /// Hands the bytes of each batch to `visit`, until exactly so many events have come.
 pub fn follow_change_stream(
-    entrance: &Entrance,
+    mongo: &MongoClient,
     from: Timestamp,
     events: i64,
     batch_size: u32,
@@ -58,7 +58,7 @@ pub fn follow_change_stream(
     let stage = doc! { "$changeStream": { "allChangesForCluster": true, "startAtOperationTime": from } };
     let aggregate = doc! { "aggregate": 1, "pipeline": [stage], "cursor": {} };
     let mut left = events;
-    fetch(entrance.client.database("admin"), aggregate, batch_size, |batch| {
+    fetch(mongo.client.database("admin"), aggregate, batch_size, |batch| {
         visit(batch.as_bytes());
         left -= count(batch);
         Ok(if left > 0 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
@@ -68,10 +68,10 @@ pub fn follow_change_stream(
 }
 
 /// One cursor in natural order, whose documents are counted.
-pub fn scan(set: &Entrance, documents: i64, batch_size: u32) -> Result<Sample> {
+pub fn scan(replica_set: &MongoClient, documents: i64, batch_size: u32) -> Result<Sample> {
     let (find, mut found) = (doc! { "find": "orders", "hint": { "$natural": 1 } }, 0);
     let sample = Sample::of(|| {
-        fetch(set.client.database("shop"), find, batch_size, |batch| {
+        fetch(replica_set.client.database("shop"), find, batch_size, |batch| {
             found += count(batch);
             Ok(ControlFlow::Continue(()))
         })

@@ -3,50 +3,54 @@
 use std::process::Stdio;
 
 use anyhow::Result;
+use xtask::connectors::{Connect, Engine, Jvm, Properties};
 use xtask::daemon::Optail;
-use xtask::peers::{Connect, Engine, Jvm, Properties};
-use xtask::servers::{ReplicaSet, SetPlan};
+use xtask::servers::{ReplicaSet, ReplicaSetPlan};
 
 use super::backlog::Backlog;
 use super::bare::{self, FULL_BATCHES, LONG_QUEUE, Recording, SHORT_QUEUE, SMALL_BATCHES};
 use super::mix::Mix;
+use super::other_connectors;
 use super::race::race;
 use super::report::{LEEWAY, Report};
-use super::rivals;
 use super::topics::Topics;
 
 const MEGABYTES_TO_STDOUT: f64 = 64.0;
 const MEGABYTES_TO_KAFKA: f64 = 128.0;
 
 pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
-    let set = SetPlan { cache_gigabytes: 4.0, ..SetPlan::of(1) }.start()?;
-    let backlog = Backlog::load(&set, Mix::ORDERS, changes)?;
-    let optail = optail.clone().with(&["--uri", &set.uri()]);
-    to_stdout(&optail, &set, backlog, report)?;
-    to_kafka(&optail, &set, backlog, report)
+    let replica_set = ReplicaSetPlan { cache_gigabytes: 4.0, ..ReplicaSetPlan::of(1) }.start()?;
+    let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
+    let optail = optail.clone().with(&["--uri", &replica_set.uri()]);
+    to_stdout(&optail, &replica_set, backlog, report)?;
+    to_kafka(&optail, &replica_set, backlog, report)
 }
 
-fn to_stdout(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
+fn to_stdout(optail: &Optail, replica_set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
     let engine = Engine::start(Stdio::null())?;
     let in_debeziums_format = ["--format", "debezium", "--schemas", "none", "--full-document", "off"];
     let [raw_small, raw_full, stdout, lookups, format, stream_small, stream_full, debezium] = race(
         backlog.changes,
-        &set.members,
+        &replica_set.members,
         [
-            ("Raw oplog read, small batches", &|_| bare::read_oplog(set, backlog, SMALL_BATCHES)),
-            ("Raw oplog read, full batches", &|_| bare::read_oplog(set, backlog, FULL_BATCHES)),
+            ("Raw oplog read, small batches", &|_| bare::read_oplog(replica_set, backlog, SMALL_BATCHES)),
+            ("Raw oplog read, full batches", &|_| bare::read_oplog(replica_set, backlog, FULL_BATCHES)),
             ("optail", &|round| backlog.deliver(optail, round, &[])),
             ("optail, lookups", &|round| backlog.deliver(optail, round, &["--full-document", "lookup"])),
             ("optail, Debezium's format", &|round| backlog.deliver(optail, round, &in_debeziums_format)),
             ("Raw change stream, small batches", &|round| {
-                bare::read_change_stream(set, backlog.in_round(round), SMALL_BATCHES)
+                bare::read_change_stream(replica_set, backlog.in_round(round), SMALL_BATCHES)
             }),
             ("Raw change stream, full batches", &|round| {
-                bare::read_change_stream(set, backlog.in_round(round), FULL_BATCHES)
+                bare::read_change_stream(replica_set, backlog.in_round(round), FULL_BATCHES)
             }),
             ("Debezium, embedded", &|round| {
                 let Backlog { from, changes, .. } = backlog.in_round(round);
-                rivals::embedded(&engine, &rivals::debezium(set, "bench", from), changes)
+                other_connectors::embedded(
+                    &engine,
+                    &other_connectors::debezium(replica_set, "bench", from),
+                    changes,
+                )
             }),
         ],
     )?;
@@ -63,7 +67,7 @@ fn to_stdout(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut R
     Ok(())
 }
 
-fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
+fn to_kafka(optail: &Optail, replica_set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
     let topics = Topics::start()?;
     let broker = &topics.broker;
     let recording = topics.fill(backlog.changes, |topic| {
@@ -75,16 +79,22 @@ fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Re
     let on_connect = |worker, round, connector: &dyn Fn(&ReplicaSet, &str, _) -> Properties| {
         let Backlog { from, changes, .. } = backlog.in_round(round);
         topics.fill(changes, |topic| {
-            rivals::on_connect((worker, broker), &connector(set, &topic.prefix, from), &topic.name, changes)
+            other_connectors::on_connect(
+                (worker, broker),
+                &connector(replica_set, &topic.prefix, from),
+                &topic.name,
+                changes,
+            )
         })
     };
-    let with_lookups = |set: &ReplicaSet, prefix: &str, from| {
-        rivals::debezium(set, prefix, from).with("capture.mode", "change_streams_update_full")
+    let with_lookups = |replica_set: &ReplicaSet, prefix: &str, from| {
+        other_connectors::debezium(replica_set, prefix, from)
+            .with("capture.mode", "change_streams_update_full")
     };
     let produce = |queue| topics.fill(backlog.changes, |topic| recording.produce(broker, &topic.name, queue));
     let [short_queue, long_queue, plain, once, lookups, mongodb, debezium, debezium_lookups] = race(
         backlog.changes,
-        &set.members,
+        &replica_set.members,
         [
             ("Bare producer, short queue", &|_| produce(SHORT_QUEUE)),
             ("Bare producer, long queue", &|_| produce(LONG_QUEUE)),
@@ -97,8 +107,10 @@ fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Re
                     &["--format", "debezium", "--schemas", "none", "--tombstones=false"],
                 )
             }),
-            ("MongoDB's connector", &|round| on_connect(&mongodb, round, &rivals::mongodbs_connector)),
-            ("Debezium", &|round| on_connect(&debezium, round, &rivals::debezium)),
+            ("MongoDB's connector", &|round| {
+                on_connect(&mongodb, round, &other_connectors::mongodbs_connector)
+            }),
+            ("Debezium", &|round| on_connect(&debezium, round, &other_connectors::debezium)),
             ("Debezium, lookups", &|round| on_connect(&debezium, round, &with_lookups)),
         ],
     )?;
@@ -116,9 +128,11 @@ fn to_kafka(optail: &Optail, set: &ReplicaSet, backlog: Backlog, report: &mut Re
 pub fn at_ten_times_the_size(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let topics = Topics::start()?;
     let peaks = |changes| {
-        let set = SetPlan { cache_gigabytes: 10.0, oplog_megabytes: 16_384, ..SetPlan::of(1) }.start()?;
-        let backlog = Backlog::load(&set, Mix::ORDERS, changes)?;
-        let optail = optail.clone().with(&["--uri", &set.uri()]);
+        let replica_set =
+            ReplicaSetPlan { cache_gigabytes: 10.0, oplog_megabytes: 16_384, ..ReplicaSetPlan::of(1) }
+                .start()?;
+        let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
+        let optail = optail.clone().with(&["--uri", &replica_set.uri()]);
         let rows = race(
             backlog.changes,
             &[],
@@ -138,16 +152,18 @@ pub fn at_ten_times_the_size(optail: &Optail, changes: i64, report: &mut Report)
 }
 
 pub fn on_three_members(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
-    let set = SetPlan { cache_gigabytes: 3.0, ..SetPlan::of(3) }.start()?;
-    let backlog = Backlog::load(&set, Mix::ORDERS, changes)?;
+    let replica_set = ReplicaSetPlan { cache_gigabytes: 3.0, ..ReplicaSetPlan::of(3) }.start()?;
+    let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
     let [one, three] = race(
         backlog.changes,
-        &set.members,
+        &replica_set.members,
         [
             ("optail, from one member", &|round| {
-                backlog.deliver(optail, round, &["--uri", &set.members[0].uri()])
+                backlog.deliver(optail, round, &["--uri", &replica_set.members[0].uri()])
             }),
-            ("optail, from three members", &|round| backlog.deliver(optail, round, &["--uri", &set.uri()])),
+            ("optail, from three members", &|round| {
+                backlog.deliver(optail, round, &["--uri", &replica_set.uri()])
+            }),
         ],
     )?;
     report.at_least("three members against one", three.times(&one), 0.8);

@@ -25,9 +25,9 @@ pub const GENTLE_PACE: Duration = Duration::from_millis(7);
 
 /// Notes when each write is seen.
 #[derive(Clone)]
-pub struct Lookout(mpsc::Sender<(u32, Instant)>);
+pub struct Observer(mpsc::Sender<(u32, Instant)>);
 
-impl Lookout {
+impl Observer {
     /// Returns false once nobody listens.
     pub fn see(&self, bytes: &[u8]) -> bool {
         let now = Instant::now();
@@ -37,12 +37,12 @@ impl Lookout {
     }
 }
 
-/// Writes into `shop.orders`, and hears of those writes from the outputs that it watches.
+/// Writes into `shop.orders`, and notes when each write appears in the outputs that it watches.
 pub struct Probes {
     client: Client,
     document: Document,
     written: Cell<u32>,
-    lookout: Lookout,
+    observer: Observer,
     seen: mpsc::Receiver<(u32, Instant)>,
 }
 
@@ -58,23 +58,23 @@ impl Delays {
 impl Probes {
     pub fn new(client: Client, document: Document) -> Self {
         let (sender, seen) = mpsc::channel();
-        Self { client, document, written: Cell::new(0), lookout: Lookout(sender), seen }
+        Self { client, document, written: Cell::new(0), observer: Observer(sender), seen }
     }
 
-    pub fn lookout(&self) -> Lookout {
-        self.lookout.clone()
+    pub fn observer(&self) -> Observer {
+        self.observer.clone()
     }
 
     pub fn watch_lines(&self, output: impl Read + Send + 'static) {
-        let (lookout, lines) = (self.lookout(), BufReader::new(output).split(b'\n'));
-        std::thread::spawn(move || lines.map_while(Result::ok).all(|line| lookout.see(&line)));
+        let (observer, lines) = (self.observer(), BufReader::new(output).split(b'\n'));
+        std::thread::spawn(move || lines.map_while(Result::ok).all(|line| observer.see(&line)));
     }
 
     /// As a `read_committed` consumer.
     pub fn watch_topic(&self, broker: &Broker, topic: &str) -> Result<()> {
-        let (lookout, consumer) = (self.lookout(), follow_topic(broker, topic)?);
+        let (observer, consumer) = (self.observer(), follow_topic(broker, topic)?);
         std::thread::spawn(move || {
-            consumer.iter().flatten().all(|record| lookout.see(record.payload().unwrap_or_default()))
+            consumer.iter().flatten().all(|record| observer.see(record.payload().unwrap_or_default()))
         });
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bson::doc;
 use xtask::daemon::Optail;
-use xtask::servers::SetPlan;
+use xtask::servers::ReplicaSetPlan;
 
 use super::delay::Probes;
 use super::race::ROUNDS;
@@ -17,9 +17,9 @@ const WINDOW: Duration = Duration::from_secs(10);
 const WINDOWS: usize = 3;
 
 pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
-    let (set, topics) = (SetPlan::of(3).start()?, Topics::start()?);
-    let optail = optail.clone().with(&["--uri", &set.uri()]);
-    let probes = Probes::new(set.client.clone(), doc! {});
+    let (replica_set, topics) = (ReplicaSetPlan::of(3).start()?, Topics::start()?);
+    let optail = optail.clone().with(&["--uri", &replica_set.uri()]);
+    let probes = Probes::new(replica_set.client.clone(), doc! {});
     let to_kafka = |delivery| {
         let topic = topics.create()?;
         probes.watch_topic(&topics.broker, &topic.name)?;

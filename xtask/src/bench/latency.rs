@@ -9,18 +9,18 @@ use mongodb::Client;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use xtask::Wait;
+use xtask::connectors::{Connect, Engine, Jvm};
 use xtask::daemon::{Optail, time_flag};
-use xtask::peers::{Connect, Engine, Jvm};
-use xtask::servers::{Entrance, ReplicaSet, SetPlan};
+use xtask::servers::{MongoClient, ReplicaSet, ReplicaSetPlan};
 use xtask::workload::order;
 
 use super::backlog::Backlog;
 use super::bare::{self, FULL_BATCHES};
 use super::delay::Probes;
 use super::mix::Mix;
+use super::other_connectors;
 use super::race::ROUNDS;
 use super::report::Report;
-use super::rivals;
 use super::spread::Spread;
 use super::topics::Topics;
 
@@ -36,22 +36,22 @@ const WARM_UP_CHANGES: i64 = 200_000;
 type Contender<'a> = (&'a str, &'a dyn Fn(Timestamp) -> Result<[f64; 3]>);
 
 pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
-    let set = SetPlan::of(1).start()?;
+    let replica_set = ReplicaSetPlan::of(1).start()?;
     let topics = Topics::start()?;
     let (broker, topic) = (&topics.broker, topics.create()?);
-    let writers = Client::with_uri_str(format!("{}&maxPoolSize=100", set.uri())).wait()?;
+    let writers = Client::with_uri_str(format!("{}&maxPoolSize=100", replica_set.uri())).wait()?;
     let probes = Probes::new(writers, order(&mut StdRng::seed_from_u64(1), 0));
     let (mut engine, worker) =
         (Engine::start(Stdio::piped())?, Connect::with_debezium(broker, Jvm::FullSpeed)?);
     probes.watch_lines(engine.take_stdout().context("stdout is piped")?);
     probes.watch_topic(broker, &topic.name)?;
 
-    let Backlog { from, changes, .. } = Backlog::load(&set, Mix::ORDERS, WARM_UP_CHANGES)?;
-    rivals::embedded(&engine, &rivals::debezium(&set, "warm", from), changes)?;
+    let Backlog { from, changes, .. } = Backlog::load(&replica_set, Mix::ORDERS, WARM_UP_CHANGES)?;
+    other_connectors::embedded(&engine, &other_connectors::debezium(&replica_set, "warm", from), changes)?;
     topics.fill(changes, |topic| {
-        rivals::on_connect(
+        other_connectors::on_connect(
             (&worker, broker),
-            &rivals::debezium(&set, &topic.prefix, from),
+            &other_connectors::debezium(&replica_set, &topic.prefix, from),
             &topic.name,
             changes,
         )
@@ -66,7 +66,8 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
         anyhow::Ok([delays.percentile(50), delays.percentile(99), pace])
     };
     let of_optail = |from, flags: &[&str]| {
-        let optail = optail.on_another_host()?.with(&["--uri", &set.uri(), "--from", &time_flag(from)]);
+        let optail =
+            optail.on_another_host()?.with(&["--uri", &replica_set.uri(), "--from", &time_flag(from)]);
         let _running = probes.spawn(&optail, flags)?;
         measure()
     };
@@ -79,15 +80,17 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
         )
     };
     // It sleeps this long when it has nothing to hand on, and accepts nothing shorter.
-    let eager_debezium = |from| rivals::debezium(&set, &topic.prefix, from).with("poll.interval.ms", 2);
+    let eager_debezium =
+        |from| other_connectors::debezium(&replica_set, &topic.prefix, from).with("poll.interval.ms", 2);
     let [stream, stdout, embedded, kafka, _, connect] = take_turns(
-        &set,
+        &replica_set,
         [
             ("Bare change stream", &|from| {
-                let (entrance, lookout) = (Entrance { client: set.client.clone() }, probes.lookout());
-                let see = move |batch: &[u8]| _ = lookout.see(batch);
+                let (mongo, observer) =
+                    (MongoClient { client: replica_set.client.clone() }, probes.observer());
+                let see = move |batch: &[u8]| _ = observer.see(batch);
                 let follow =
-                    move || bare::follow_change_stream(&entrance, from, EVENTS_A_ROUND, FULL_BATCHES, see);
+                    move || bare::follow_change_stream(&mongo, from, EVENTS_A_ROUND, FULL_BATCHES, see);
                 let (follower, figures) = (std::thread::spawn(follow), measure()?);
                 follower.join().expect("the follower does not panic").and(Ok(figures))
             }),
@@ -119,11 +122,14 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
 }
 
 /// Returns each contender's 50th and 99th percentile.
-fn take_turns<const N: usize>(set: &ReplicaSet, contenders: [Contender; N]) -> Result<[[Spread; 2]; N]> {
+fn take_turns<const N: usize>(
+    replica_set: &ReplicaSet,
+    contenders: [Contender; N],
+) -> Result<[[Spread; 2]; N]> {
     let mut rounds = [const { Vec::new() }; N];
     for _ in 0..ROUNDS {
         for ((name, contend), rounds) in contenders.iter().zip(&mut rounds) {
-            rounds.push(contend(set.mark()?).with_context(|| name.to_string())?);
+            rounds.push(contend(replica_set.mark()?).with_context(|| name.to_string())?);
         }
     }
     Ok(std::array::from_fn(|index| {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use bson::{Document, doc};
 use xtask::Wait;
 use xtask::daemon::{Optail, time_flag};
-use xtask::servers::{Broker, ReplicaSet, SetPlan};
+use xtask::servers::{Broker, ReplicaSet, ReplicaSetPlan};
 use xtask::workload::Transaction;
 
 use super::race::watch_to_end;
@@ -24,21 +24,21 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
     let options = ["transactionTooLargeForCacheThreshold=1", "transactionLifetimeLimitSeconds=600"];
     let options = options.map(|parameter| format!("--setParameter={parameter}")).to_vec();
     // An open transaction must fit in a small part of the cache. Little of it is ever used.
-    let set = SetPlan { cache_gigabytes: 12.0, options, ..SetPlan::of(3) }.start()?;
+    let replica_set = ReplicaSetPlan { cache_gigabytes: 12.0, options, ..ReplicaSetPlan::of(3) }.start()?;
     let mut broker = Broker::start()?;
 
     let loads: [(&str, Load); 2] =
         [("100 documents of 8 MB", large_documents), ("a 500 MB transaction", large_transaction)];
     for (number, (backlog, load)) in loads.into_iter().enumerate() {
-        let from = time_flag(set.mark()?);
-        let events = load(&set)?;
+        let from = time_flag(replica_set.mark()?);
+        let events = load(&replica_set)?;
         let optail = optail.clone().with(&[
             "--uri",
-            &set.uri(),
+            &replica_set.uri(),
             "--from",
             &from,
             "--until",
-            &time_flag(set.mark_on_all()?),
+            &time_flag(replica_set.mark_on_all()?),
         ]);
 
         let mut run = optail.on_another_host()?.spawn_into(Stdio::piped(), &[])?;
@@ -72,16 +72,16 @@ fn padded(bytes: usize) -> Document {
     doc! { "padding": "x".repeat(bytes) }
 }
 
-fn large_documents(set: &ReplicaSet) -> Result<i64> {
+fn large_documents(replica_set: &ReplicaSet) -> Result<i64> {
     for _ in 0..100 {
-        set.collection("shop", "large").insert_one(padded(8_000_000)).wait()?;
+        replica_set.collection("shop", "large").insert_one(padded(8_000_000)).wait()?;
     }
     Ok(100)
 }
 
-fn large_transaction(set: &ReplicaSet) -> Result<i64> {
-    let mut transaction = Transaction::start(&set.client)?;
-    transaction.insert(&set.collection("shop", "many"), (0..50_000).map(|_| padded(10_000)))?;
+fn large_transaction(replica_set: &ReplicaSet) -> Result<i64> {
+    let mut transaction = Transaction::start(&replica_set.client)?;
+    transaction.insert(&replica_set.collection("shop", "many"), (0..50_000).map(|_| padded(10_000)))?;
     transaction.commit()?;
     Ok(50_000)
 }

@@ -1,4 +1,4 @@
-//! optail's own merge and rations, on more shards than one machine can run.
+//! optail's own merge and its memory budget for each shard, on more shards than one machine can run.
 
 // Neither is public, and neither uses the rest of optail.
 #[expect(dead_code, reason = "the benchmark has no use for positions")]

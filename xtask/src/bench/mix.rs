@@ -5,7 +5,7 @@ use bson::{DateTime, Document, doc};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use xtask::Wait;
-use xtask::servers::Entrance;
+use xtask::servers::MongoClient;
 use xtask::workload::order;
 
 const STATEMENTS_A_COMMAND: usize = 1000;
@@ -29,15 +29,15 @@ impl Mix {
     }
 
     /// Writes the group with this number into `shop.orders`. Groups touch different documents.
-    pub fn write(self, entrance: &Entrance, number: i64) -> Result<()> {
+    pub fn write(self, mongo: &MongoClient, number: i64) -> Result<()> {
         let (rng, tenth) = (&mut StdRng::seed_from_u64(number.cast_unsigned()), self.group / 10);
         let ids = |from, count| (0..count * tenth).map(move |id| (6 * number + from) * tenth + id);
         let inserts = Vec::from_iter(ids(0, 6).map(|id| (self.document)(rng, id)));
         let updates = Vec::from_iter(ids(0, 3).map(|id| update(rng, id)));
         let deletes = Vec::from_iter(ids(3, 1).map(|id| doc! { "q": { "_id": id }, "limit": 1 }));
 
-        let (shop, unwaited) = (entrance.client.database("shop"), mongodb::options::WriteConcern::nodes(1));
-        let mut session = entrance.client.start_session().causal_consistency(false).wait()?;
+        let (shop, unwaited) = (mongo.client.database("shop"), mongodb::options::WriteConcern::nodes(1));
+        let mut session = mongo.client.start_session().causal_consistency(false).wait()?;
         if self.in_transactions {
             session.start_transaction().write_concern(unwaited).wait()?;
         }

@@ -11,10 +11,10 @@ mod latency;
 mod memory;
 mod merge;
 mod mix;
+mod other_connectors;
 mod pool;
 mod race;
 mod report;
-mod rivals;
 mod shards;
 mod snapshot;
 mod spread;
@@ -45,7 +45,7 @@ pub struct Options {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Section {
-    /// To stdout and to Kafka, beside the limits and the other connectors
+    /// To stdout and to Kafka, beside the baselines and the other connectors
     CatchUp,
     /// A raw scan, optail and Debezium, and then ten times the documents
     Snapshot,

@@ -1,4 +1,4 @@
-//! A pool on eight shards: its spread, its pauses, and what an event and a unit cost.
+//! A pool on eight shards: its spread, its pauses, and what an event and a task cost.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc;
@@ -104,7 +104,7 @@ fn pauses(
             let owner = pool.owner(ROOT)?;
             pool.wait_until_past(cluster.mark()?)?;
             std::thread::sleep(CALM);
-            let count = if mode == "shards" { pool.units(owner)?.len() - 1 } else { SHARDS };
+            let count = if mode == "shards" { pool.tasks(owner)?.len() - 1 } else { SHARDS };
             arrivals.try_iter().for_each(drop);
             std::thread::sleep(CALM / 3);
             match how {

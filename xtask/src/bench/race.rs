@@ -11,7 +11,7 @@ use xtask::servers::Mongod;
 use super::MEGABYTE;
 use super::spread::Spread;
 
-/// After one to warm up.
+/// The rounds that count. One more comes first, to warm up.
 pub const ROUNDS: usize = 5;
 /// A longer round evens out its own noise, so such a contender runs only in the three odd ones.
 const LONG_ROUND_SECONDS: f64 = 5.0;
@@ -64,7 +64,7 @@ impl Row {
     }
 }
 
-/// The contenders take turns, so that a noisy moment hits them alike.
+/// The contenders take turns, so that noise on the machine affects them alike.
 pub fn race<const N: usize>(events: i64, servers: &[Mongod], contenders: [Contender; N]) -> Result<[Row; N]> {
     let server_time = || servers.iter().map(Mongod::cpu_time).sum::<Result<Duration>>();
     let mut samples = [const { Vec::<(Sample, Duration)>::new() }; N];

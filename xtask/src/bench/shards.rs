@@ -38,7 +38,7 @@ fn beside_the_change_stream(optail: &Optail, changes: i64, report: &mut Report) 
     report.at_least("two shards against the faster change stream", stdout.times(&stream), 4.0);
 
     let documents = backlog.changes / 2;
-    let copy = |round, scan| {
+    let snapshot = |round, scan| {
         let flags =
             ["--uri", &cluster.uri(), "--from", "snapshot", "--until", "now", "--snapshot-scan", scan];
         Sample::of_run(&optail.on_another_host()?, round, &flags, documents)
@@ -47,8 +47,8 @@ fn beside_the_change_stream(optail: &Optail, changes: i64, report: &mut Report) 
         documents,
         &[],
         [
-            ("a snapshot of two shards, by hashed ranges", &|round| copy(round, "ranges")),
-            ("and in natural order", &|round| copy(round, "natural")),
+            ("a snapshot of two shards, by hashed ranges", &|round| snapshot(round, "ranges")),
+            ("and in natural order", &|round| snapshot(round, "natural")),
         ],
     )?;
     Ok(())

@@ -1,4 +1,4 @@
-//! How fast a collection is copied, and how that grows with its size.
+//! How fast a snapshot is taken, and how that grows with its size.
 
 use std::ops::Range;
 use std::process::Stdio;
@@ -7,37 +7,38 @@ use anyhow::Result;
 use bson::doc;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
+use xtask::connectors::Engine;
 use xtask::daemon::Optail;
-use xtask::peers::Engine;
-use xtask::servers::{ReplicaSet, SetPlan};
+use xtask::servers::{ReplicaSet, ReplicaSetPlan};
 use xtask::workload::order;
 
 use super::bare::{self, FULL_BATCHES, SMALL_BATCHES};
+use super::other_connectors;
 use super::race::{Sample, race};
 use super::report::{LEEWAY, Report};
-use super::rivals;
 
 const TARGET_MEGABYTES: f64 = 150.0;
 
 pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
-    let set = SetPlan { cache_gigabytes: 8.0, ..SetPlan::of(1) }.start()?;
-    let optail = optail.clone().with(&["--uri", &set.uri(), "--from", "snapshot", "--until", "now"]);
-    let copy = |round, scan, documents| {
+    let replica_set = ReplicaSetPlan { cache_gigabytes: 8.0, ..ReplicaSetPlan::of(1) }.start()?;
+    let optail = optail.clone().with(&["--uri", &replica_set.uri(), "--from", "snapshot", "--until", "now"]);
+    let snapshot = |round, scan, documents| {
         Sample::of_run(&optail.on_another_host()?, round, &["--snapshot-scan", scan], documents)
     };
 
-    load(&set, 0..documents)?;
+    load(&replica_set, 0..documents)?;
     let engine = Engine::start(Stdio::null())?;
-    let copying = rivals::debezium(&set, "bench", set.mark()?).with("snapshot.mode", "initial");
+    let snapshotting = other_connectors::debezium(&replica_set, "bench", replica_set.mark()?)
+        .with("snapshot.mode", "initial");
     let [small_batches, full_batches, auto, ranges, debezium] = race(
         documents,
-        &set.members,
+        &replica_set.members,
         [
-            ("Raw scan, small batches", &|_| bare::scan(&set, documents, SMALL_BATCHES)),
-            ("Raw scan, full batches", &|_| bare::scan(&set, documents, FULL_BATCHES)),
-            ("optail", &|round| copy(round, "auto", documents)),
-            ("optail, by ranges", &|round| copy(round, "ranges", documents)),
-            ("Debezium, embedded", &|_| rivals::embedded(&engine, &copying, documents)),
+            ("Raw scan, small batches", &|_| bare::scan(&replica_set, documents, SMALL_BATCHES)),
+            ("Raw scan, full batches", &|_| bare::scan(&replica_set, documents, FULL_BATCHES)),
+            ("optail", &|round| snapshot(round, "auto", documents)),
+            ("optail, by ranges", &|round| snapshot(round, "ranges", documents)),
+            ("Debezium, embedded", &|_| other_connectors::embedded(&engine, &snapshotting, documents)),
         ],
     )?;
     drop(engine);
@@ -47,23 +48,27 @@ pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
     report.at_most("its peak RSS in MB", auto.megabytes.high.max(ranges.megabytes.high), TARGET_MEGABYTES);
 
     let more = 10 * documents;
-    load(&set, documents..more)?;
-    let [larger] =
-        race(more, &set.members, [("optail, at ten times the size", &|round| copy(round, "auto", more))])?;
+    load(&replica_set, documents..more)?;
+    let [larger] = race(
+        more,
+        &replica_set.members,
+        [("optail, at ten times the size", &|round| snapshot(round, "auto", more))],
+    )?;
     report.at_most("time a document, against the smaller size", auto.times(&larger), LEEWAY);
     report.at_most("and peak RSS", larger.megabytes.median / auto.megabytes.median, LEEWAY);
     report.draw("Snapshot to stdout", [raw, auto, debezium]);
     Ok(())
 }
 
-fn load(set: &ReplicaSet, ids: Range<i64>) -> Result<()> {
+fn load(replica_set: &ReplicaSet, ids: Range<i64>) -> Result<()> {
     const BATCH: i64 = 500;
     eprintln!("loading {} documents", ids.end - ids.start);
     let mut rng = StdRng::seed_from_u64(1);
     for first in ids.step_by(BATCH as usize) {
         let orders = Vec::from_iter((first..first + BATCH).map(|id| order(&mut rng, id)));
-        set.command("shop", doc! { "insert": "orders", "documents": orders, "writeConcern": { "w": 1 } })?;
+        replica_set
+            .command("shop", doc! { "insert": "orders", "documents": orders, "writeConcern": { "w": 1 } })?;
     }
-    set.mark()?;
-    set.admin(doc! { "fsync": 1 }).map(drop)
+    replica_set.mark()?;
+    replica_set.admin(doc! { "fsync": 1 }).map(drop)
 }

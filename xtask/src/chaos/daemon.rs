@@ -40,7 +40,8 @@ impl Daemon {
         Ok(())
     }
 
-    /// Exactly once, the old daemon is frozen rather than killed, and wakes after the new one has started.
+    /// With exactly-once delivery, the old daemon is frozen rather than killed, and wakes after the new one has
+    /// started.
     pub fn move_to_another_host(&mut self) -> Result<()> {
         let mut old = self.take_run()?;
         old.wait_until_streaming()?;

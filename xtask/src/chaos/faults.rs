@@ -10,7 +10,7 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 
 use super::daemon::Daemon;
-use super::network::{Network, Trouble};
+use super::network::{Network, NetworkFault};
 use super::{DATABASE, let_time_pass};
 use crate::daemon::Run;
 use crate::servers::proxy::Protocol;
@@ -27,7 +27,7 @@ enum Fault {
     KillOptail,
     FreezeOptail,
     MoveOptail,
-    Network(Protocol, Trouble),
+    Network(Protocol, NetworkFault),
     KillRouter,
     KillConfigServer,
 }
@@ -42,12 +42,12 @@ impl Fault {
         Self::KillOptail,
         Self::FreezeOptail,
         Self::MoveOptail,
-        Self::Network(Protocol::MongoDb, Trouble::Cut),
-        Self::Network(Protocol::MongoDb, Trouble::BlackHole),
-        Self::Network(Protocol::MongoDb, Trouble::Delay),
-        Self::Network(Protocol::Kafka, Trouble::Cut),
-        Self::Network(Protocol::Kafka, Trouble::BlackHole),
-        Self::Network(Protocol::Kafka, Trouble::Delay),
+        Self::Network(Protocol::MongoDb, NetworkFault::Cut),
+        Self::Network(Protocol::MongoDb, NetworkFault::BlackHole),
+        Self::Network(Protocol::MongoDb, NetworkFault::Delay),
+        Self::Network(Protocol::Kafka, NetworkFault::Cut),
+        Self::Network(Protocol::Kafka, NetworkFault::BlackHole),
+        Self::Network(Protocol::Kafka, NetworkFault::Delay),
     ];
     const OF_A_CLUSTER: [Self; 2] = [Self::KillRouter, Self::KillConfigServer];
 
@@ -72,7 +72,7 @@ type Cure = Box<dyn FnOnce(&mut World) -> Result<()>>;
 
 pub struct World {
     /// The replica set, or the shards. The first has the collection `receipts`.
-    pub sets: Vec<ReplicaSet>,
+    pub replica_sets: Vec<ReplicaSet>,
     /// Without its shards.
     pub cluster: Option<Cluster>,
     pub broker: Broker,
@@ -84,8 +84,9 @@ pub struct World {
 }
 
 impl World {
-    /// Faults are dealt from shuffled decks, so that a short run has every kind. Returns how many of each.
-    pub fn suffer(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
+    /// Each kind of fault comes once, in random order, before any repeats, so that a short run has every kind. Returns
+    /// how many there were of each.
+    pub fn inject_faults(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
         let mut tally = BTreeMap::new();
         let mut active: Vec<(Fault, Cure)> = Vec::new();
         let mut deck = Fault::OF_ANY_DEPLOYMENT.to_vec();
@@ -113,22 +114,24 @@ impl World {
     }
 
     fn inject(&mut self, fault: Fault) -> Result<Cure> {
-        let set = self.rng.random_range(..self.sets.len());
-        let member = self.rng.random_range(..self.sets[set].members.len());
+        let replica_set = self.rng.random_range(..self.replica_sets.len());
+        let member = self.rng.random_range(..self.replica_sets[replica_set].members.len());
         Ok(match fault {
-            Fault::KillMember => self.kill_member(set, member),
+            Fault::KillMember => self.kill_member(replica_set, member),
             Fault::FreezeMember => {
-                self.sets[set].members[member].freeze()?;
-                Box::new(move |world| world.sets[set].members[member].thaw())
+                self.replica_sets[replica_set].members[member].freeze()?;
+                Box::new(move |world| world.replica_sets[replica_set].members[member].thaw())
             }
             Fault::StepDown => {
                 let step_down = doc! { "replSetStepDown": 2, "force": true };
                 wait_until("a step-down", || {
-                    Ok(self.sets[set].members[self.sets[set].primary()?].admin(step_down.clone()).is_ok())
+                    Ok(self.replica_sets[replica_set].members[self.replica_sets[replica_set].primary()?]
+                        .admin(step_down.clone())
+                        .is_ok())
                 })?;
-                Box::new(move |world| world.sets[set].primary().map(drop))
+                Box::new(move |world| world.replica_sets[replica_set].primary().map(drop))
             }
-            Fault::Rollback => self.strand_a_write()?,
+            Fault::Rollback => self.write_to_the_primary_alone()?,
             Fault::RestartBroker => {
                 self.broker.kill();
                 Box::new(|world| world.broker.revive())
@@ -142,14 +145,14 @@ impl World {
                 Box::new(|world| world.runs().try_for_each(Run::thaw))
             }
             Fault::MoveOptail => {
-                self.sets.iter().try_for_each(|set| set.primary().map(drop))?;
+                self.replica_sets.iter().try_for_each(|replica_set| replica_set.primary().map(drop))?;
                 self.daemons.iter_mut().try_for_each(Daemon::move_to_another_host)?;
                 Box::new(|_| Ok(()))
             }
             Fault::Network(protocol, trouble) => {
                 self.network.disturb(protocol, trouble, &mut self.rng)?;
                 Box::new(move |world| {
-                    world.network.mend(protocol, trouble);
+                    world.network.heal(protocol, trouble);
                     Ok(())
                 })
             }
@@ -176,37 +179,43 @@ impl World {
         self.daemons.iter_mut().flat_map(|daemon| &mut daemon.run)
     }
 
-    fn kill_member(&mut self, set: usize, index: usize) -> Cure {
-        self.sets[set].members[index].kill();
+    fn kill_member(&mut self, replica_set: usize, index: usize) -> Cure {
+        self.replica_sets[replica_set].members[index].kill();
         Box::new(move |world| {
-            world.sets[set].members[index].revive()?;
-            world.sets[set].wait_until_all_joined()
+            world.replica_sets[replica_set].members[index].revive()?;
+            world.replica_sets[replica_set].wait_until_all_joined()
         })
     }
 
     /// Leaves writes on the primary alone, and has another elected without them.
-    fn strand_a_write(&mut self) -> Result<Cure> {
+    fn write_to_the_primary_alone(&mut self) -> Result<Cure> {
         let id = ObjectId::new();
-        let primary = self.sets[0].primary()?;
-        let set_others_replicating = |set: &ReplicaSet, replicating| {
-            let mut others = (0..set.members.len()).filter(|&index| index != primary);
-            others.try_for_each(|index| set.members[index].set_replicating(replicating))
+        let primary = self.replica_sets[0].primary()?;
+        let set_others_replicating = |replica_set: &ReplicaSet, replicating| {
+            let mut others = (0..replica_set.members.len()).filter(|&index| index != primary);
+            others.try_for_each(|index| replica_set.members[index].set_replicating(replicating))
         };
-        set_others_replicating(&self.sets[0], false)?;
+        set_others_replicating(&self.replica_sets[0], false)?;
         let insert = doc! { "insert": "receipts", "documents": [{ "_id": id }], "writeConcern": { "w": 1, "j": true } };
         // It fails if the primary has just lost its role, and then there is nothing to roll back.
-        if self.sets[0].members[primary].client().database(DATABASE).run_command(insert).wait().is_ok() {
+        if self.replica_sets[0].members[primary]
+            .client()
+            .database(DATABASE)
+            .run_command(insert)
+            .wait()
+            .is_ok()
+        {
             self.doomed.push(id);
         }
         let_time_pass(&mut self.rng);
         let cure = self.kill_member(0, primary);
-        set_others_replicating(&self.sets[0], true)?;
-        self.sets[0].primary()?;
+        set_others_replicating(&self.replica_sets[0], true)?;
+        self.replica_sets[0].primary()?;
         Ok(cure)
     }
 
     pub fn rolled_back(&self) -> Result<usize> {
-        let receipts = self.sets[0].collection(DATABASE, "receipts");
+        let receipts = self.replica_sets[0].collection(DATABASE, "receipts");
         let survivors = receipts.count_documents(doc! { "_id": { "$in": &self.doomed } }).wait()?;
         Ok(self.doomed.len() - usize::try_from(survivors)?)
     }
@@ -214,7 +223,7 @@ impl World {
     /// What a daemon that saved its checkpoint before Kafka had the records would leave behind when killed.
     pub fn save_checkpoints_early(&mut self) -> Result<()> {
         self.daemons.iter_mut().try_for_each(Daemon::kill)?;
-        self.sets[0].collection(DATABASE, "receipts").insert_one(doc! {}).wait()?;
+        self.replica_sets[0].collection(DATABASE, "receipts").insert_one(doc! {}).wait()?;
         for daemon in &mut self.daemons {
             daemon.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
             daemon.revive()?;

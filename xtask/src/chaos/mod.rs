@@ -22,7 +22,7 @@ use self::network::Network;
 use crate::daemon::Optail;
 use crate::oracle::{ServerTraits, change_stream, ensure_same_per_document};
 use crate::records::read_topic;
-use crate::servers::{Cluster, ClusterPlan, Entrance, SetPlan};
+use crate::servers::{Cluster, ClusterPlan, MongoClient, ReplicaSetPlan};
 use crate::workload::{Writers, sharded};
 use crate::{Wait, wait_until};
 
@@ -49,13 +49,13 @@ pub struct Plan {
 #[derive(Default)]
 pub struct Report {
     pub faults: BTreeMap<String, usize>,
-    /// Writes that a primary acknowledged and the set then undid, counting only those made for the purpose.
+    /// Writes that a primary acknowledged and the replica set then undid, counting only those made for the purpose.
     pub rolled_back: usize,
     pub changes: usize,
     /// Documents that changed shards with their key.
     pub moved: usize,
     /// Counted only for a pool.
-    pub chunk_moves: u64,
+    pub chunk_migrations: u64,
     /// `None` for a pool.
     pub repeats_at_least_once: Option<usize>,
 }
@@ -70,7 +70,7 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         .then(|| ClusterPlan { members: 3, election_timeout, ..ClusterPlan::of(2) }.start())
         .transpose()?;
     let (mut network, broker) = Network::with_broker()?;
-    let (uri, proxied_uri, sets, jobs) = match &mut cluster {
+    let (uri, proxied_uri, replica_sets, jobs) = match &mut cluster {
         Some(cluster) => {
             let router = put_behind_proxies(cluster, &mut network)?;
             sharded::open_accounts(
@@ -90,27 +90,31 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
             )
         }
         None => {
-            let set = SetPlan { election_timeout, ..SetPlan::of(3) }.start()?;
-            let uri = format!("mongodb://{}/?replicaSet={}", network.add_set(&set)?.join(","), set.name);
-            (uri.clone(), uri, vec![set], writes::WRITES.to_vec())
+            let replica_set = ReplicaSetPlan { election_timeout, ..ReplicaSetPlan::of(3) }.start()?;
+            let uri = format!(
+                "mongodb://{}/?replicaSet={}",
+                network.add_replica_set(&replica_set)?.join(","),
+                replica_set.name
+            );
+            (uri.clone(), uri, vec![replica_set], writes::WRITES.to_vec())
         }
     };
-    let (entrance, kafka) = (Entrance::at(&uri)?, network.kafka_address());
+    let (mongo, kafka) = (MongoClient::at(&uri)?, network.kafka_address());
     let optail = optail.clone().with(&["--uri", &proxied_uri, "--kafka", &kafka, "--include", DATABASE]);
     let optail = optail.with(&["--topic", "{name}.events", "--partitions", "6", "--json", "canonical"]);
     let daemons = [Daemon::start(&optail, false)?, Daemon::start(&optail, true)?];
-    let from = entrance.mark()?;
-    let writers = Writers::start(&entrance.collection(DATABASE, "accounts"), &jobs, plan.seed);
-    let mut world = World { sets, cluster, broker, network, daemons, rng, doomed: Vec::new() };
+    let from = mongo.mark()?;
+    let writers = Writers::start(&mongo.collection(DATABASE, "accounts"), &jobs, plan.seed);
+    let mut world = World { replica_sets, cluster, broker, network, daemons, rng, doomed: Vec::new() };
 
     if plan.save_checkpoint_early {
         world.save_checkpoints_early()?;
     }
-    let faults = world.suffer(plan.faults)?;
+    let faults = world.inject_faults(plan.faults)?;
     drop(writers);
     world.daemons.iter_mut().try_for_each(Daemon::finish)?;
 
-    let (server, expected) = (ServerTraits::of(&entrance, false)?, change_stream(&entrance, from, doc! {})?);
+    let (server, expected) = (ServerTraits::of(&mongo, false)?, change_stream(&mongo, from, doc! {})?);
     let [at_least_once, exactly_once] = world.daemons.each_ref().map(|daemon| {
         let records = read_topic(&world.broker, &format!("{}.events", daemon.name()))?;
         let published: Vec<_> = records.iter().map(|record| record.event()).collect::<Result<_>>()?;
@@ -123,16 +127,16 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         rolled_back: world.rolled_back()?,
         changes: expected.len(),
         moved,
-        chunk_moves: 0,
+        chunk_migrations: 0,
         repeats_at_least_once: Some(repeats_at_least_once),
     })
 }
 
 /// Returns the address of the proxy of `mongos`.
 fn put_behind_proxies(cluster: &Cluster, network: &mut Network) -> Result<String> {
-    let (config_hosts, mut hosts) = (network.add_set(&cluster.config)?, Vec::new());
+    let (config_hosts, mut hosts) = (network.add_replica_set(&cluster.config)?, Vec::new());
     for shard in &cluster.shards {
-        hosts.extend(network.add_set(shard)?);
+        hosts.extend(network.add_replica_set(shard)?);
     }
     wait_until("the cluster to know its members by their proxies", || {
         let map = cluster.admin(doc! { "getShardMap": 1 })?.get_document("map")?.to_string();
@@ -144,7 +148,7 @@ fn put_behind_proxies(cluster: &Cluster, network: &mut Network) -> Result<String
     network.add_server(&cluster.router.address())
 }
 
-/// Not a wait for anything: it sets how long a fault, or the calm after it, lasts.
+/// Not a wait for anything: it sets how long a fault, or the pause after it, lasts.
 fn let_time_pass(rng: &mut StdRng) {
     std::thread::sleep(Duration::from_millis(rng.random_range(0..2000)));
 }
@@ -157,7 +161,7 @@ impl fmt::Display for Report {
             writeln!(out, "{} documents changed shards with their key", self.moved)?;
         }
         let Some(repeats) = self.repeats_at_least_once else {
-            return write!(out, "{} chunks moved; nothing was repeated", self.chunk_moves);
+            return write!(out, "{} chunks moved; nothing was repeated", self.chunk_migrations);
         };
         writeln!(out, "{} marked writes were rolled back, and none was published", self.rolled_back)?;
         write!(out, "repeats: {repeats} at least once, none exactly once")

@@ -18,7 +18,7 @@ const CLIENT: &str = "optail";
 const LISTENER: &str = "PROXIED";
 
 #[derive(Debug, Clone, Copy)]
-pub enum Trouble {
+pub enum NetworkFault {
     /// Connections close at any byte of a request or a reply.
     Cut,
     /// Connections stay open and carry nothing, from a request or from its reply on.
@@ -54,32 +54,36 @@ impl Network {
         Ok(address)
     }
 
-    /// Clients find the members in the set's config, so each is renamed there to its proxy. Returns the new names.
-    pub fn add_set(&mut self, set: &ReplicaSet) -> Result<Vec<String>> {
-        let hosts: Vec<_> =
-            set.members.iter().map(|member| self.add_server(&member.address())).collect::<Result<_>>()?;
-        set.reconfigure(|members| {
+    /// Clients find the members in the replica set's config, so each is renamed there to its proxy. Returns the new
+    /// names.
+    pub fn add_replica_set(&mut self, replica_set: &ReplicaSet) -> Result<Vec<String>> {
+        let hosts: Vec<_> = replica_set
+            .members
+            .iter()
+            .map(|member| self.add_server(&member.address()))
+            .collect::<Result<_>>()?;
+        replica_set.reconfigure(|members| {
             for (member, host) in members.iter_mut().filter_map(|it| it.as_document_mut()).zip(&hosts) {
                 member.insert("host", host);
             }
         })?;
         wait_until("every member to know its new name", || {
-            Ok(set.members.iter().zip(&hosts).all(|(member, host)| {
+            Ok(replica_set.members.iter().zip(&hosts).all(|(member, host)| {
                 member
                     .admin(bson::doc! { "hello": 1 })
                     .is_ok_and(|hello| hello.get_str("me").is_ok_and(|me| me == host))
             }))
         })?;
-        set.wait_until_all_joined()?;
+        replica_set.wait_until_all_joined()?;
         Ok(hosts)
     }
 
     /// Returns once a message has been hit. Other clients, and the members among themselves, are left alone.
-    pub fn disturb(&self, protocol: Protocol, trouble: Trouble, rng: &mut StdRng) -> Result<()> {
+    pub fn disturb(&self, protocol: Protocol, trouble: NetworkFault, rng: &mut StdRng) -> Result<()> {
         let proxies = match (protocol, trouble) {
             (Protocol::Kafka, _) => std::slice::from_ref(&self.kafka),
             // These connections never recover, and the stream must go on without waiting for that.
-            (Protocol::MongoDb, Trouble::BlackHole) => {
+            (Protocol::MongoDb, NetworkFault::BlackHole) => {
                 std::slice::from_ref(self.mongodb.choose(rng).context("there is no server")?)
             }
             (Protocol::MongoDb, _) => &self.mongodb,
@@ -92,11 +96,11 @@ impl Network {
                     return Action::Pass;
                 }
                 let action = match trouble {
-                    Trouble::Cut if rng.random_bool(0.2) => {
+                    NetworkFault::Cut if rng.random_bool(0.2) => {
                         Action::CutAfter(rng.random_range(..=message.bytes.len()))
                     }
-                    Trouble::BlackHole if rng.random_bool(0.5) => Action::BlackHole,
-                    Trouble::Delay => Action::Delay(Duration::from_millis(rng.random_range(0..1500))),
+                    NetworkFault::BlackHole if rng.random_bool(0.5) => Action::BlackHole,
+                    NetworkFault::Delay => Action::Delay(Duration::from_millis(rng.random_range(0..1500))),
                     _ => return Action::Pass,
                 };
                 has_hit.store(true, Ordering::Relaxed);
@@ -106,13 +110,13 @@ impl Network {
         wait_until("a message of the daemons to be hit", || Ok(has_hit.load(Ordering::Relaxed)))
     }
 
-    pub fn mend(&self, protocol: Protocol, trouble: Trouble) {
+    pub fn heal(&self, protocol: Protocol, trouble: NetworkFault) {
         match protocol {
             Protocol::MongoDb => self.mongodb.iter().for_each(Proxy::pass_all),
             Protocol::Kafka => self.kafka.pass_all(),
         }
         // There is no other broker to go on with, and a client would wait a minute before it connects again.
-        if let (Protocol::Kafka, Trouble::BlackHole) = (protocol, trouble) {
+        if let (Protocol::Kafka, NetworkFault::BlackHole) = (protocol, trouble) {
             self.kafka.cut_all();
         }
     }

@@ -20,7 +20,7 @@ use crate::{Wait, wait_until};
 
 const SHARDS: usize = 3;
 const DAEMONS: usize = 3;
-const FEWEST_CHUNK_MOVES: u64 = 11;
+const FEWEST_MIGRATIONS: u64 = 11;
 
 #[derive(Debug, Clone, Copy)]
 enum Fault {
@@ -39,7 +39,7 @@ struct World {
     broker: Broker,
     pool: Pool,
     rng: StdRng,
-    is_divided: bool,
+    is_split: bool,
     is_holding: bool,
 }
 
@@ -53,20 +53,21 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     let optail =
         optail.clone().with(&["--kafka", &broker.address(), "--include", DATABASE, "--key", "document-key"]);
     let optail = optail.with(&["--topic", "events", "--partitions", "6", "--json", "canonical"]);
-    let mut pool = Pool::new(&optail, &cluster.uri(), mode).impatient();
+    let mut pool = Pool::new(&optail, &cluster.uri(), mode).with_short_session_timeout();
     (0..DAEMONS).try_for_each(|_| pool.add(&[]).map(drop))?;
-    let mut world = World { cluster, broker, pool, rng, is_divided: mode == "shards", is_holding: false };
+    let mut world = World { cluster, broker, pool, rng, is_split: mode == "shards", is_holding: false };
     world.catch_up()?;
 
     let from = world.cluster.mark()?;
-    // A move and an open transaction can hold each other up for seconds, so most moves are of another collection.
+    // A chunk migration and an open transaction can block each other for seconds, so most migrations are of another
+    // collection.
     let writers = [
         Writers::start(&accounts, &[&sharded::WRITES[..], &[move_now_and_then]].concat(), plan.seed),
         Writers::start(&counters, &[sharded::single_write, sharded::move_a_chunk], plan.seed),
     ];
-    let faults = world.suffer(plan.faults)?;
-    // A busy machine makes few moves in the time that the faults take.
-    wait_until("enough chunks to move", || Ok(chunk_moves(&world.cluster)? >= FEWEST_CHUNK_MOVES))?;
+    let faults = world.inject_faults(plan.faults)?;
+    // A busy machine makes few migrations in the time that the faults take.
+    wait_until("enough chunks to move", || Ok(chunk_migrations(&world.cluster)? >= FEWEST_MIGRATIONS))?;
     // It stops under writes, so the last daemon finds each shard at a time of its own.
     world.pool.stop()?;
     drop(writers);
@@ -77,11 +78,17 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     let published: Vec<_> =
         read_topic(broker, "events")?.iter().map(|it| it.event()).collect::<Result<_>>()?;
     let comparison = ensure_same_per_key(&published, &expected, server, true)?;
-    let chunk_moves = chunk_moves(cluster)?;
-    Ok(Report { faults, changes: expected.len(), moved: comparison.moved, chunk_moves, ..Report::default() })
+    let chunk_migrations = chunk_migrations(cluster)?;
+    Ok(Report {
+        faults,
+        changes: expected.len(),
+        moved: comparison.moved,
+        chunk_migrations,
+        ..Report::default()
+    })
 }
 
-fn chunk_moves(cluster: &Cluster) -> Result<u64> {
+fn chunk_migrations(cluster: &Cluster) -> Result<u64> {
     let moves = doc! { "what": "moveChunk.commit" };
     Ok(cluster.collection("config", "changelog").count_documents(moves).wait()?)
 }
@@ -91,7 +98,7 @@ fn move_now_and_then(accounts: &Collection<Document>, rng: &mut StdRng) -> Resul
 }
 
 impl World {
-    fn suffer(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
+    fn inject_faults(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
         use Fault::*;
         let mut tally = BTreeMap::new();
         let mut deck = [KillOwner, FreezeOwner, DrainOwner, KillPool, RestartBroker, RestartShard, RunAlone];
@@ -124,8 +131,8 @@ impl World {
 
     fn inject(&mut self, fault: Fault) -> Result<()> {
         let shard = self.rng.random_range(..SHARDS);
-        let unit = if self.is_divided { format!("s{shard}") } else { ROOT.to_owned() };
-        let owner = self.pool.owner(&unit)?;
+        let task = if self.is_split { format!("s{shard}") } else { ROOT.to_owned() };
+        let owner = self.pool.owner(&task)?;
         match fault {
             Fault::KillOwner | Fault::DrainOwner => {
                 if matches!(fault, Fault::KillOwner) {
@@ -133,13 +140,13 @@ impl World {
                 } else {
                     self.pool.drain(owner)
                 }?;
-                self.pool.owner(&unit)?;
+                self.pool.owner(&task)?;
                 let_time_pass(&mut self.rng);
                 self.pool.revive(owner)
             }
             Fault::FreezeOwner => {
                 self.pool.run(owner)?.freeze()?;
-                self.pool.owner_besides(&unit, owner)?;
+                self.pool.owner_besides(&task, owner)?;
                 let_time_pass(&mut self.rng);
                 self.pool.run(owner)?.thaw()
             }

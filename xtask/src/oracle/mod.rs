@@ -10,20 +10,21 @@ pub use order::{Comparison, ensure_same_per_document, ensure_same_per_key};
 use serde_json::{Map, Value};
 
 use crate::Wait;
-use crate::servers::Entrance;
+use crate::servers::MongoClient;
 
 /// Holds the insert that ends a reading of the stream.
 pub const END_DATABASE: &str = "oracle";
 
 /// What a change stream on the whole deployment gives for the writes since `from`, as canonical Extended JSON.
-pub fn change_stream(set: &Entrance, from: Timestamp, options: Document) -> Result<Vec<Value>> {
+pub fn change_stream(replica_set: &MongoClient, from: Timestamp, options: Document) -> Result<Vec<Value>> {
     let end = doc! { "_id": ObjectId::new() };
-    set.collection(END_DATABASE, "ends").insert_one(&end).wait()?;
+    replica_set.collection(END_DATABASE, "ends").insert_one(&end).wait()?;
 
     let mut stage = doc! { "allChangesForCluster": true, "startAtOperationTime": from };
     stage.extend(options);
     let read = async {
-        let mut stream = set.client.database("admin").aggregate([doc! { "$changeStream": stage }]).await?;
+        let mut stream =
+            replica_set.client.database("admin").aggregate([doc! { "$changeStream": stage }]).await?;
         let mut events = Vec::new();
         loop {
             let event: Document = stream.try_next().await?.context("the change stream ended")?;
@@ -105,8 +106,8 @@ pub struct ServerTraits {
 }
 
 impl ServerTraits {
-    pub fn of(set: &Entrance, expanded: bool) -> Result<Self> {
-        let series = set.series()?;
+    pub fn of(replica_set: &MongoClient, expanded: bool) -> Result<Self> {
+        let series = replica_set.series()?;
         Ok(Self {
             wall_time: series >= (6, 0),
             disambiguated_paths: expanded && series >= (7, 0),

@@ -21,7 +21,7 @@ struct Change {
     event: String,
 }
 
-/// As [`ensure_same_per_key`], in an order that also suits a consumer who goes by `_id` alone.
+/// Like [`ensure_same_per_key`], in an order that also suits a consumer who goes by `_id` alone.
 pub fn ensure_same_per_document(
     published: &[Value],
     expected: &[Value],
@@ -37,7 +37,8 @@ pub fn ensure_same_per_document(
     Ok(comparison)
 }
 
-/// The events of each `documentKey` must be the server's, apart from the times of those that go with a move to another shard.
+/// The events of each `documentKey` must be the server's, apart from the times of those that go with a move to another
+/// shard.
 pub fn ensure_same_per_key(
     published: &[Value],
     expected: &[Value],
@@ -77,8 +78,8 @@ fn by_id(event: &Value) -> String {
     format!("{} {}", event["ns"], event["documentKey"]["_id"])
 }
 
-/// Each document's changes must all come, in order, with the last one last. At least once, they may go back and
-/// come again. Returns the number of repeats.
+/// Each document's changes must all come, in order, with the last one last. With at-least-once delivery, they may go
+/// back and come again. Returns the number of repeats.
 fn check(published: &[Change], expected: &[Change], exactly_once: bool) -> Result<usize> {
     let mut totals: HashMap<&str, usize> = HashMap::new();
     let mut ordinals = HashMap::new();

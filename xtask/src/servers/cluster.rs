@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use bson::{Document, doc};
 use mongodb::error::ErrorKind;
 
-use super::{DEFAULT_MONGODB, Entrance, Mongod, ReplicaSet, SetPlan, start_each};
+use super::{DEFAULT_MONGODB, MongoClient, Mongod, ReplicaSet, ReplicaSetPlan, start_each};
 use crate::{Wait, wait_for, wait_until};
 
 pub struct ClusterPlan {
@@ -28,7 +28,7 @@ pub struct ClusterPlan {
 
 impl ClusterPlan {
     pub fn of(shards: usize) -> Self {
-        let SetPlan { election_timeout, cache_gigabytes, oplog_megabytes, .. } = SetPlan::of(1);
+        let ReplicaSetPlan { election_timeout, cache_gigabytes, oplog_megabytes, .. } = ReplicaSetPlan::of(1);
         Self {
             version: DEFAULT_MONGODB,
             shards,
@@ -48,8 +48,8 @@ impl ClusterPlan {
             (self.start_config_and_router(), shards.join().unwrap_or_else(|panic| resume_unwind(panic)))
         });
         let (config, router) = config_and_router?;
-        let entrance = Entrance::at(&uri_of(&router))?;
-        let mut cluster = Cluster { router, shards: Vec::new(), config, entrance, plan: self };
+        let mongo = MongoClient::at(&uri_of(&router))?;
+        let mut cluster = Cluster { router, shards: Vec::new(), config, mongo, plan: self };
         for shard in shards? {
             cluster.register(shard)?;
         }
@@ -66,7 +66,9 @@ impl ClusterPlan {
             // Otherwise the balancer spreads the server's own collection of sessions over a thousand chunks.
             "--setParameter=disableLogicalSessionCacheRefresh=true",
         ];
-        let config = SetPlan { options: options.map(str::to_owned).into(), ..self.set("cfg", 1) }.start()?;
+        let config =
+            ReplicaSetPlan { options: options.map(str::to_owned).into(), ..self.replica_set_plan("cfg", 1) }
+                .start()?;
         // Servers that have this setting would wait 30 s in each resharding.
         drop(
             config.admin(
@@ -80,41 +82,41 @@ impl ClusterPlan {
     fn start_shard(&self, number: usize) -> Result<ReplicaSet> {
         let delay = format!("--setParameter=orphanCleanupDelaySecs={}", self.orphan_seconds);
         let options = [&["--shardsvr".to_owned(), delay], &self.options[..]].concat();
-        SetPlan { options, ..self.set(&format!("s{number}"), self.members) }.start()
+        ReplicaSetPlan { options, ..self.replica_set_plan(&format!("s{number}"), self.members) }.start()
     }
 
-    fn set(&self, name: &str, members: usize) -> SetPlan {
-        SetPlan {
+    fn replica_set_plan(&self, name: &str, members: usize) -> ReplicaSetPlan {
+        ReplicaSetPlan {
             name: name.to_owned(),
             version: self.version,
             election_timeout: self.election_timeout,
             cache_gigabytes: self.cache_gigabytes,
             oplog_megabytes: self.oplog_megabytes,
-            ..SetPlan::of(members)
+            ..ReplicaSetPlan::of(members)
         }
     }
 }
 
 pub struct Cluster {
     pub router: Mongod,
-    /// Removed ones too.
+    /// Includes the shards that have been removed.
     pub shards: Vec<ReplicaSet>,
     pub config: ReplicaSet,
-    entrance: Entrance,
+    mongo: MongoClient,
     plan: ClusterPlan,
 }
 
 impl Deref for Cluster {
-    type Target = Entrance;
+    type Target = MongoClient;
 
-    fn deref(&self) -> &Entrance {
-        &self.entrance
+    fn deref(&self) -> &MongoClient {
+        &self.mongo
     }
 }
 
 impl DerefMut for Cluster {
-    fn deref_mut(&mut self) -> &mut Entrance {
-        &mut self.entrance
+    fn deref_mut(&mut self) -> &mut MongoClient {
+        &mut self.mongo
     }
 }
 
@@ -123,13 +125,13 @@ impl Cluster {
         uri_of(&self.router)
     }
 
-    /// A shard takes part in one move at a time, and tests that share the cluster may be making another.
+    /// A shard takes part in one chunk migration at a time, and tests that share the cluster may be making another.
     pub fn admin(&self, command: Document) -> Result<Document> {
         let is_busy = |error: &anyhow::Error| {
             let kind = error.downcast_ref::<mongodb::error::Error>().map(|error| &*error.kind);
             matches!(kind, Some(ErrorKind::Command(reply)) if reply.code_name == "ConflictingOperationInProgress")
         };
-        wait_for("the shards to be free", || match self.entrance.admin(command.clone()) {
+        wait_for("the shards to be free", || match self.mongo.admin(command.clone()) {
             Err(error) if is_busy(&error) => Ok(None),
             outcome => outcome.map(Some),
         })
@@ -157,8 +159,8 @@ impl Cluster {
         removed.with_context(|| reply.to_string())
     }
 
-    /// The first step of a removal: its chunks and databases move to `heir`.
-    pub fn drain_shard(&self, name: &str, heir: &str) -> Result<()> {
+    /// The first step of a removal: its chunks and databases move to `recipient`.
+    pub fn drain_shard(&self, name: &str, recipient: &str) -> Result<()> {
         self.admin(doc! { "removeShard": name })?;
         wait_until("a shard to be drained", || {
             let find = |collection, filter| self.collection("config", collection).find_one(filter).wait();
@@ -166,19 +168,19 @@ impl Cluster {
             let step = if let Some(chunk) = find("chunks", doc! { "shard": name })? {
                 let owner =
                     find("collections", doc! { "uuid": chunk.get("uuid") })?.context("no collection")?;
-                doc! { "moveChunk": owner.get("_id"), "bounds": [chunk.get("min"), chunk.get("max")], "to": heir }
+                doc! { "moveChunk": owner.get("_id"), "bounds": [chunk.get("min"), chunk.get("max")], "to": recipient }
             } else if let Some(database) = find("databases", doc! { "primary": name })? {
-                doc! { "movePrimary": database.get("_id"), "to": heir }
+                doc! { "movePrimary": database.get("_id"), "to": recipient }
             } else {
                 return Ok(true);
             };
-            // It may meet another move, and is then tried again.
+            // It may conflict with another migration, and is then tried again.
             drop(self.admin(step));
             Ok(false)
         })
     }
 
-    /// Shards a collection by ranges, and deals out its chunks in turn, starting with `s0`.
+    /// Shards a collection by ranges, and assigns its chunks round-robin, starting with `s0`.
     pub fn shard_by_ranges(&self, namespace: &str, key: Document, cuts: &[Document]) -> Result<()> {
         self.shard(namespace, key)?;
         cuts.iter().try_for_each(|cut| self.admin(doc! { "split": namespace, "middle": cut }).map(drop))?;

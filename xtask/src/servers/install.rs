@@ -30,7 +30,7 @@ pub(super) fn cache_dir() -> Result<PathBuf> {
     if let Some(dir) = env::var_os("XTASK_CACHE") {
         return Ok(dir.into());
     }
-    Ok(env::home_dir().context("there is no home folder; set XTASK_CACHE")?.join(".cache/optail"))
+    Ok(env::home_dir().context("there is no home directory; set XTASK_CACHE")?.join(".cache/optail"))
 }
 
 pub(super) fn mongod(version: &str) -> Result<PathBuf> {
@@ -70,7 +70,7 @@ impl Artifact {
     }
 }
 
-/// The folder of the broker's jars.
+/// The directory of the broker's jars.
 pub(super) fn kafka_libs() -> Result<PathBuf> {
     if let Some(libs) = env::var_os("XTASK_KAFKA_LIBS") {
         return Ok(libs.into());
@@ -79,10 +79,10 @@ pub(super) fn kafka_libs() -> Result<PathBuf> {
     // For AclCommand, which needs nothing that the broker does not bring.
     let tools = Artifact { name: "kafka-tools", with_dependencies: false, ..broker };
     from_maven(&format!("kafka-{KAFKA_VERSION}"), &[broker, tools])
-        .context("cannot install Kafka; or set XTASK_KAFKA_LIBS to the libs folder of yours")
+        .context("cannot install Kafka; or set XTASK_KAFKA_LIBS to the libs directory of yours")
 }
 
-/// A folder with these jars, those that they need, and a logger.
+/// A directory with these jars, those that they need, and a logger.
 pub(crate) fn from_maven(name: &str, artifacts: &[Artifact]) -> Result<PathBuf> {
     let logger = Artifact::new("org.slf4j", "slf4j-simple", "1.7.36");
     let dependencies: String = [&logger].into_iter().chain(artifacts).map(Artifact::xml).collect();
@@ -102,7 +102,7 @@ pub(crate) fn from_maven(name: &str, artifacts: &[Artifact]) -> Result<PathBuf> 
 
 #[derive(Clone, Copy, Default)]
 pub enum Jvm {
-    /// At some cost in speed.
+    /// Starts sooner, at some cost in throughput.
     #[default]
     QuickStart,
     /// For the benchmark.
@@ -170,22 +170,22 @@ fn from_conda_forge(name: &str, packages: &[&str]) -> Result<PathBuf> {
     })
 }
 
-/// Fills a folder of the cache once, even if several processes ask at once or an earlier try was cut off.
+/// Fills a directory of the cache once, even if several processes ask at once or an earlier try was cut off.
 fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let cache = cache_dir()?;
     fs::create_dir_all(&cache)?;
     let lock = File::create(cache.join(format!("{name}.lock")))?;
     lock.lock()?;
 
-    let folder = cache.join(name);
-    let marker = folder.join(".complete");
+    let directory = cache.join(name);
+    let marker = directory.join(".complete");
     if !marker.exists() {
         eprintln!("installing {name} into {}", cache.display());
-        if folder.exists() {
-            fs::remove_dir_all(&folder)?;
+        if directory.exists() {
+            fs::remove_dir_all(&directory)?;
         }
-        fill(&folder)?;
+        fill(&directory)?;
         File::create(marker)?;
     }
-    Ok(folder)
+    Ok(directory)
 }

@@ -1,8 +1,8 @@
 //! Real MongoDB and Kafka servers on loopback, installed on first use.
 
 mod broker;
+mod client;
 mod cluster;
-mod entrance;
 pub(crate) mod install;
 mod mongod;
 mod port;
@@ -16,13 +16,13 @@ use std::thread;
 
 use anyhow::{Result, bail};
 pub use broker::{Broker, BrokerPlan};
+pub use client::MongoClient;
 pub use cluster::{Cluster, ClusterPlan};
-pub use entrance::Entrance;
 pub use install::{DEFAULT_MONGODB, MONGODB_VERSIONS, install_all};
 pub use mongod::Mongod;
 pub use port::Port;
 pub use proxy::Proxy;
-pub use replica_set::{ReplicaSet, SetPlan};
+pub use replica_set::{ReplicaSet, ReplicaSetPlan};
 
 use crate::process::Process;
 use crate::wait_until;

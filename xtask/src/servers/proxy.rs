@@ -32,7 +32,7 @@ pub struct Message<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Pass,
-    /// Later messages stay behind this one, but do not wait for any longer, as on a long cable.
+    /// Later messages stay behind this one, but their delays overlap, as with network latency.
     Delay(Duration),
     /// Loses this message alone.
     Drop,

@@ -6,13 +6,13 @@ use std::time::Duration;
 use anyhow::Result;
 use bson::{Document, Timestamp, doc};
 
-use super::{DEFAULT_MONGODB, Entrance, Mongod, start_each};
+use super::{DEFAULT_MONGODB, MongoClient, Mongod, start_each};
 use crate::{wait_for, wait_until};
 
-pub struct SetPlan {
+pub struct ReplicaSetPlan {
     pub name: String,
     pub version: &'static str,
-    /// Each member's entry in the set's config, less `_id` and `host`.
+    /// Each member's entry in the replica set's config, less `_id` and `host`.
     pub members: Vec<Document>,
     pub election_timeout: Duration,
     pub cache_gigabytes: f64,
@@ -20,13 +20,13 @@ pub struct SetPlan {
     pub options: Vec<String>,
 }
 
-impl SetPlan {
+impl ReplicaSetPlan {
     pub fn of(members: usize) -> Self {
         Self {
             name: "rs0".to_owned(),
             version: DEFAULT_MONGODB,
             members: vec![Document::new(); members],
-            // Never by accident, however busy the machine is.
+            // No election happens by accident, however busy the machine is.
             election_timeout: Duration::from_secs(3600),
             // Only a ceiling. A server aborts a transaction that dirties much of its cache, as 40 MB do at 0.5 GB.
             cache_gigabytes: 2.0,
@@ -54,34 +54,34 @@ impl SetPlan {
         let settings = doc! {
             "electionTimeoutMillis": i64::try_from(self.election_timeout.as_millis())?,
             "heartbeatIntervalMillis": 500,
-            // Without these two, a frozen member holds up the set itself for many seconds.
+            // Without these two, a frozen member holds up the replica set itself for many seconds.
             "catchUpTimeoutMillis": 1000,
             "chainingAllowed": false,
         };
-        let entrance = Entrance::at(&uri_of(&self.name, &members))?;
-        let set = ReplicaSet { name: self.name, members, entrance };
-        set.initiate(doc! { "members": entries, "settings": settings })?;
-        Ok(set)
+        let mongo = MongoClient::at(&uri_of(&self.name, &members))?;
+        let replica_set = ReplicaSet { name: self.name, members, mongo };
+        replica_set.initiate(doc! { "members": entries, "settings": settings })?;
+        Ok(replica_set)
     }
 }
 
 pub struct ReplicaSet {
     pub name: String,
     pub members: Vec<Mongod>,
-    entrance: Entrance,
+    mongo: MongoClient,
 }
 
 impl Deref for ReplicaSet {
-    type Target = Entrance;
+    type Target = MongoClient;
 
-    fn deref(&self) -> &Entrance {
-        &self.entrance
+    fn deref(&self) -> &MongoClient {
+        &self.mongo
     }
 }
 
 impl DerefMut for ReplicaSet {
-    fn deref_mut(&mut self) -> &mut Entrance {
-        &mut self.entrance
+    fn deref_mut(&mut self) -> &mut MongoClient {
+        &mut self.mongo
     }
 }
 
@@ -105,7 +105,7 @@ impl ReplicaSet {
     pub fn wait_until_all_joined(&self) -> Result<()> {
         let joined =
             |member: &Mongod| ["isWritablePrimary", "secondary", "arbiterOnly"].iter().any(|r| member.is(r));
-        wait_until("all members to join the set", || Ok(self.members.iter().all(joined)))
+        wait_until("all members to join the replica set", || Ok(self.members.iter().all(joined)))
     }
 
     pub fn uri(&self) -> String {
@@ -134,7 +134,7 @@ impl ReplicaSet {
         wait_for("a primary", || Ok(self.members.iter().position(|member| member.is("isWritablePrimary"))))
     }
 
-    /// Edits the list of members in the set's config.
+    /// Edits the list of members in the replica set's config.
     pub fn reconfigure(&self, edit: impl FnOnce(&mut bson::Array)) -> Result<()> {
         let mut config = self.admin(doc! { "replSetGetConfig": 1 })?.get_document("config")?.clone();
         edit(config.get_array_mut("members")?);
@@ -144,7 +144,7 @@ impl ReplicaSet {
         self.admin(doc! { "replSetReconfig": config }).map(drop)
     }
 
-    /// Like [`mark`](Entrance::mark), but waits until every member has come that far.
+    /// Like [`mark`](MongoClient::mark), but waits until every member has come that far.
     pub fn mark_on_all(&self) -> Result<Timestamp> {
         self.note(i32::try_from(self.members.len())?.into())?;
         self.mark()

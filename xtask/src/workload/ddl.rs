@@ -19,7 +19,7 @@ pub(super) const FORMS: &[Form] = &[
 
 fn filled_collection(load: &mut Workload) -> Result<String> {
     let name = load.unused_name();
-    load.set.collection(DATABASE, &name).insert_many(load.new_documents()).wait()?;
+    load.replica_set.collection(DATABASE, &name).insert_many(load.new_documents()).wait()?;
     Ok(name)
 }
 
@@ -58,12 +58,12 @@ fn view(load: &mut Workload) -> Result<()> {
 fn rename(load: &mut Workload) -> Result<()> {
     let [source, free, taken] = [filled_collection(load)?, load.unused_name(), filled_collection(load)?]
         .map(|name| format!("{DATABASE}.{name}"));
-    load.set.admin(doc! { "renameCollection": source, "to": &free })?;
-    load.set.admin(doc! { "renameCollection": free, "to": taken, "dropTarget": true }).map(drop)
+    load.replica_set.admin(doc! { "renameCollection": source, "to": &free })?;
+    load.replica_set.admin(doc! { "renameCollection": free, "to": taken, "dropTarget": true }).map(drop)
 }
 
 fn drop_database(load: &mut Workload) -> Result<()> {
-    load.set.collection("elsewhere", "filled").insert_many(load.new_documents()).wait()?;
-    load.set.command("elsewhere", doc! { "create": "view", "viewOn": "filled", "pipeline": [] })?;
-    load.set.command("elsewhere", doc! { "dropDatabase": 1 }).map(drop)
+    load.replica_set.collection("elsewhere", "filled").insert_many(load.new_documents()).wait()?;
+    load.replica_set.command("elsewhere", doc! { "create": "view", "viewOn": "filled", "pipeline": [] })?;
+    load.replica_set.command("elsewhere", doc! { "dropDatabase": 1 }).map(drop)
 }

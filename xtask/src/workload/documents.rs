@@ -79,7 +79,7 @@ fn bulk_write(load: &mut Workload) -> Result<()> {
     let update = UpdateOneModel::builder().namespace(namespace.clone()).filter(key.clone());
     models.push(update.update(doc! { "$set": { "bulk": 1 } }).build().into());
     models.push(DeleteOneModel::builder().namespace(namespace).filter(key).build().into());
-    Ok(load.set.client.bulk_write(models).wait().map(drop)?)
+    Ok(load.replica_set.client.bulk_write(models).wait().map(drop)?)
 }
 
 fn capped_eviction(load: &mut Workload) -> Result<()> {
@@ -91,7 +91,7 @@ fn capped_eviction(load: &mut Workload) -> Result<()> {
 fn ttl_expiry(load: &mut Workload) -> Result<()> {
     let index = doc! { "key": { "at": 1 }, "name": "ttl", "expireAfterSeconds": 0 };
     load.command(doc! { "createIndexes": "expiring", "indexes": [index] })?;
-    let collection = load.set.collection(DATABASE, "expiring");
+    let collection = load.replica_set.collection(DATABASE, "expiring");
     collection
         .insert_many((0..15).map(|_| doc! { "_id": load.next_serial(), "at": DateTime::MIN }))
         .wait()?;
@@ -101,7 +101,7 @@ fn ttl_expiry(load: &mut Workload) -> Result<()> {
 fn clustered(load: &mut Workload) -> Result<()> {
     let name = load.unused_name();
     load.command(doc! { "create": &name, "clusteredIndex": { "key": { "_id": 1 }, "unique": true } })?;
-    let collection = load.set.collection(DATABASE, &name);
+    let collection = load.replica_set.collection(DATABASE, &name);
     collection.insert_many([doc! { "_id": 1 }, doc! { "_id": "two" }]).wait()?;
     collection.update_one(doc! { "_id": 1 }, doc! { "$set": { "v": 1 } }).wait()?;
     Ok(collection.delete_one(doc! { "_id": "two" }).wait().map(drop)?)
@@ -122,5 +122,5 @@ fn apply_ops(load: &mut Workload) -> Result<()> {
     let (collection, key) = load.stored(doc! {})?;
     let namespace = collection.namespace().to_string();
     let insert = doc! { "op": "i", "ns": &namespace, "o": load.new_document() };
-    load.set.admin(doc! { "applyOps": [insert, { "op": "d", "ns": namespace, "o": key }] }).map(drop)
+    load.replica_set.admin(doc! { "applyOps": [insert, { "op": "d", "ns": namespace, "o": key }] }).map(drop)
 }

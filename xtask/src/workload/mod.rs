@@ -34,8 +34,9 @@ type Form = (&'static str, (i32, i32), fn(&mut Workload) -> Result<()>);
 const ANY: (i32, i32) = (5, 0);
 
 /// Each round has each form once, in a random order and with random data.
-pub fn run(set: &ReplicaSet, seed: u64, rounds: usize) -> Result<()> {
-    let mut workload = Workload { set, rng: StdRng::seed_from_u64(seed), serial: 0, series: set.series()? };
+pub fn run(replica_set: &ReplicaSet, seed: u64, rounds: usize) -> Result<()> {
+    let mut workload =
+        Workload { replica_set, rng: StdRng::seed_from_u64(seed), serial: 0, series: replica_set.series()? };
     let mut forms = [documents::FORMS, updates::FORMS, transactions::FORMS, ddl::FORMS].concat();
     forms.retain(|&(_, since, _)| since <= workload.series);
     for _ in 0..rounds {
@@ -48,7 +49,7 @@ pub fn run(set: &ReplicaSet, seed: u64, rounds: usize) -> Result<()> {
 }
 
 struct Workload<'a> {
-    set: &'a ReplicaSet,
+    replica_set: &'a ReplicaSet,
     rng: StdRng,
     serial: i32,
     series: (i32, i32),
@@ -61,7 +62,7 @@ impl Workload<'_> {
     }
 
     fn collection(&mut self) -> Collection<Document> {
-        self.set.collection(DATABASE, COLLECTIONS[self.rng.random_range(..COLLECTIONS.len())])
+        self.replica_set.collection(DATABASE, COLLECTIONS[self.rng.random_range(..COLLECTIONS.len())])
     }
 
     fn unused_name(&mut self) -> String {
@@ -89,7 +90,7 @@ impl Workload<'_> {
     }
 
     fn command(&self, command: Document) -> Result<()> {
-        let reply = self.set.command(DATABASE, command)?;
+        let reply = self.replica_set.command(DATABASE, command)?;
         ensure!(!reply.contains_key("writeErrors"), "{reply}");
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Writes to a sharded collection, among them changes of the shard key, and moves of its chunks.
+//! Writes to a sharded collection, among them changes of the shard key, and migrations of its chunks.
 
 use std::ops::Range;
 

@@ -64,7 +64,7 @@ impl Transaction {
 fn mixed_writes(load: &mut Workload) -> Result<Transaction> {
     let (updated, updated_key) = load.stored(doc! {})?;
     let (deleted, deleted_key) = load.stored(doc! {})?;
-    let mut transaction = Transaction::start(&load.set.client)?;
+    let mut transaction = Transaction::start(&load.replica_set.client)?;
     transaction.insert(&updated, load.new_documents())?;
     let session = &mut transaction.session;
     updated.update_one(updated_key.clone(), doc! { "$inc": { "n": 1 } }).session(&mut *session).wait()?;
@@ -83,7 +83,7 @@ fn large_writes(load: &mut Workload) -> Result<Transaction> {
 
 fn creating(load: &mut Workload) -> Result<()> {
     let mut transaction = mixed_writes(load)?;
-    transaction.insert(&load.set.collection(DATABASE, &load.unused_name()), load.new_documents())?;
+    transaction.insert(&load.replica_set.collection(DATABASE, &load.unused_name()), load.new_documents())?;
     transaction.commit()
 }
 

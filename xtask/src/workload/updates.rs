@@ -21,7 +21,7 @@ fn padding() -> String {
 }
 
 /// Applies each update, or pipeline, to its own copy of the document.
-fn update_copies(
+fn update_fresh_documents(
     load: &mut Workload,
     document: &Document,
     updates: impl IntoIterator<Item = Bson>,
@@ -59,7 +59,7 @@ fn operators(load: &mut Workload) -> Result<()> {
         bson!({ "$currentDate": { "at": true, "ts": { "$type": "timestamp" } } }),
         bson!({ "$set": { "count": 1 } }),
     ];
-    update_copies(load, &sample(), updates)
+    update_fresh_documents(load, &sample(), updates)
 }
 
 fn pipelines(load: &mut Workload) -> Result<()> {
@@ -73,7 +73,7 @@ fn pipelines(load: &mut Workload) -> Result<()> {
         bson!([{ "$unset": ["count", "nested.x"] }, { "$set": { "count": 2 } }]),
         bson!([{ "$project": { "count": 1 } }]),
     ];
-    update_copies(load, &sample(), pipelines)
+    update_fresh_documents(load, &sample(), pipelines)
 }
 
 fn odd_names(load: &mut Workload) -> Result<()> {
@@ -91,7 +91,7 @@ fn odd_names(load: &mut Workload) -> Result<()> {
     }
 
     // Random edits give such paths too, but how many depends on the seed.
-    let (collection, id) = (load.set.collection(DATABASE, COLLECTIONS[0]), load.unused_name());
+    let (collection, id) = (load.replica_set.collection(DATABASE, COLLECTIONS[0]), load.unused_name());
     collection.insert_one(doc! { "_id": &id, "nested": { "0": { "k": 0 } } }).wait()?;
     for k in 1..=3 {
         collection.update_one(doc! { "_id": &id }, doc! { "$set": { "nested.0.k": k } }).wait()?;

@@ -12,12 +12,13 @@ use crate::fixtures::*;
 use crate::http::Http;
 
 fn proxied_stream() -> Result<(Proxy, Stream)> {
-    let proxy = Proxy::start(Port::reserve()?, &SET.members[0].address(), Protocol::MongoDb)?;
-    let stream = Stream::through(&SET, &format!("mongodb://{}/?directConnection=true", proxy.address()))?;
+    let proxy = Proxy::start(Port::reserve()?, &REPLICA_SET.members[0].address(), Protocol::MongoDb)?;
+    let stream =
+        Stream::through(&REPLICA_SET, &format!("mongodb://{}/?directConnection=true", proxy.address()))?;
     Ok((proxy, stream))
 }
 
-/// Acts on the next message that `is_meant`, and on no other. The result hears of it.
+/// Applies the action to the next message that `is_meant`, and to no other. The receiver is told when that happens.
 fn once(
     proxy: &Proxy,
     action: Action,

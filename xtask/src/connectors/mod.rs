@@ -1,4 +1,4 @@
-//! The programs that optail must be able to stand in for, or to feed.
+//! Third-party connectors, which optail must be able to replace or to feed.
 
 mod connect;
 mod debezium;
@@ -6,7 +6,7 @@ mod engine;
 mod properties;
 
 pub use connect::Connect;
-pub use debezium::{Debezium, PeerRecord};
+pub use debezium::{ConnectorRecord, Debezium};
 pub use engine::Engine;
 pub use properties::Properties;
 

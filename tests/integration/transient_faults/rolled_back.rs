@@ -1,41 +1,41 @@
-//! A set that loses committed writes, as after a forced reconfiguration or a restore from a backup.
+//! A replica set that loses committed writes, as after a forced reconfiguration or a restore from a backup.
 
 use anyhow::Result;
 use bson::doc;
-use xtask::servers::{Entrance, SetPlan};
+use xtask::servers::{MongoClient, ReplicaSetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
 
 #[test]
 fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy() -> Result<()> {
-    let mut set = SetPlan::of(3).start()?;
-    let stream = Stream::on(&set)?;
+    let mut replica_set = ReplicaSetPlan::of(3).start()?;
+    let stream = Stream::on(&replica_set)?;
     let with_policy =
         |policy| anyhow::Ok(stream.optail.on_another_host()?.with(&["--on-history-lost", policy]));
     let (stopped, unfiltered) = (with_policy("snapshot")?, with_policy("stop")?.with(&["--include", "*"]));
     let daemons = [with_policy("stop")?, unfiltered, with_policy("skip")?, with_policy("snapshot")?];
     let mut runs = daemons.iter().map(|optail| optail.start(&[])).collect::<Result<Vec<_>>>()?;
     stream.insert(0..1)?;
-    set.mark_on_all()?;
+    replica_set.mark_on_all()?;
     wait_until("each daemon to have a cursor on the member that is left", || {
         let cursors = doc! { "currentOp": 1, "appName": "optail", "op": "getmore" };
-        Ok(set.members[2].admin(cursors)?.get_array("inprog")?.len() == runs.len())
+        Ok(replica_set.members[2].admin(cursors)?.get_array("inprog")?.len() == runs.len())
     })?;
 
-    set.members[2].set_replicating(false)?;
+    replica_set.members[2].set_replicating(false)?;
     stream.insert(1..2)?;
     runs.iter_mut().try_for_each(|run| run.wait_for_events(2).map(drop))?;
     assert_eq!(ids(&stopped.catch_up(&[])?.events()?), [0, 1]);
-    set.members[..2].iter_mut().for_each(|member| member.kill());
+    replica_set.members[..2].iter_mut().for_each(|member| member.kill());
 
-    let survivor = &set.members[2];
+    let survivor = &replica_set.members[2];
     let mut config = survivor.admin(doc! { "replSetGetConfig": 1 })?.get_document("config")?.clone();
     config.get_array_mut("members")?.drain(..2);
     survivor.admin(doc! { "replSetReconfig": config, "force": true })?;
     survivor.set_replicating(true)?;
-    set.elect(2)?;
-    let items = Entrance::at(&survivor.uri())?.collection(&stream.name, "items");
+    replica_set.elect(2)?;
+    let items = MongoClient::at(&survivor.uri())?.collection(&stream.name, "items");
     items.insert_one(doc! { "_id": 2 }).wait()?;
     assert_eq!(items.distinct("_id", doc! {}).wait()?, [0_i64.into(), 2.into()]);
 
@@ -48,15 +48,15 @@ fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy(
     }
     assert_eq!(ids(&runs[0].wait_for_events(3)?), [0, 1, 2]);
     runs[1].wait_for("snapshot-complete", &[])?;
-    assert_eq!(ids(&copies(&runs[1].events()?)), [0, 2]);
+    assert_eq!(ids(&snapshot_events(&runs[1].events()?)), [0, 2]);
     runs.into_iter()
         .try_for_each(|run| run.reports("history-rolled-back", &[])?.reports("gap-skipped", &[]).map(drop))?;
 
-    // A daemon that was stopped meanwhile meets the set as it would meet one that was restored.
+    // A daemon that was stopped meanwhile meets the replica set as it would meet one that was restored.
     stopped.check(&[])?.exits_with(0)?;
     daemons[0].check(&[])?.exits_with(3)?;
     assert_eq!(
-        ids(&copies(
+        ids(&snapshot_events(
             &stopped
                 .catch_up(&[])?
                 .reports("history-rolled-back", &[])?
@@ -69,30 +69,31 @@ fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy(
 }
 
 #[test]
-fn the_policy_also_applies_to_a_set_that_was_initiated_anew_but_never_to_an_older_one() -> Result<()> {
-    let stranger = SET.uri();
-    let mut set = SetPlan::of(1).start()?;
-    let mut stream = Stream::on(&set)?;
+fn the_policy_also_applies_to_a_replica_set_that_was_initiated_anew_but_never_to_an_older_one() -> Result<()>
+{
+    let stranger = REPLICA_SET.uri();
+    let mut replica_set = ReplicaSetPlan::of(1).start()?;
+    let mut stream = Stream::on(&replica_set)?;
     stream.optail = stream.optail.with_variable("OPTAIL_ON_HISTORY_LOST", "snapshot");
     let stopped = stream.optail.on_another_host()?;
-    let mut copying = stream.optail.start(&[])?;
+    let mut snapshotting = stream.optail.start(&[])?;
     let mut skipping = stream.optail.on_another_host()?.start(&["--on-history-lost", "skip"])?;
-    // Ids tell the time only to the second, and the stranger must be older than the checkpoint.
-    let next_second = SET.mark()?.time + 1;
-    wait_until("the next second", || Ok(set.mark()?.time >= next_second))?;
+    // A replica set's id holds its creation time in whole seconds, and the other one must be older than the checkpoint.
+    let next_second = REPLICA_SET.mark()?.time + 1;
+    wait_until("the next second", || Ok(replica_set.mark()?.time >= next_second))?;
     stream.insert(0..2)?;
     stopped.catch_up(&[])?;
-    copying.wait_for_events(2)?;
+    snapshotting.wait_for_events(2)?;
     skipping.wait_for_events(2)?;
     stopped.spawn(&["--uri", &stranger])?.fails_with(3, "deployment-mismatch", &[])?;
 
-    set.members[0].wipe()?;
-    set.members[0].revive()?;
-    set.initiate(doc! { "members": [{ "_id": 0, "host": set.members[0].address() }] })?;
-    copying.wait_for("snapshot-complete", &[])?;
-    let items = Entrance::at(&set.members[0].uri())?.collection(&stream.name, "items");
+    replica_set.members[0].wipe()?;
+    replica_set.members[0].revive()?;
+    replica_set.initiate(doc! { "members": [{ "_id": 0, "host": replica_set.members[0].address() }] })?;
+    snapshotting.wait_for("snapshot-complete", &[])?;
+    let items = MongoClient::at(&replica_set.members[0].uri())?.collection(&stream.name, "items");
     items.insert_one(doc! { "_id": 7 }).wait()?;
-    for mut run in [copying, skipping] {
+    for mut run in [snapshotting, skipping] {
         assert_eq!(ids(&run.wait_for_events(3)?), [0, 1, 7]);
         run.reports("gap-skipped", &["restored"])?;
     }
@@ -102,6 +103,6 @@ fn the_policy_also_applies_to_a_set_that_was_initiated_anew_but_never_to_an_olde
         "deployment-mismatch",
         &["restored", "--on-history-lost snapshot"],
     )?;
-    assert_eq!(ids(&copies(&stopped.catch_up(&[])?.events()?)), [7]);
+    assert_eq!(ids(&snapshot_events(&stopped.catch_up(&[])?.events()?)), [7]);
     Ok(())
 }

@@ -9,7 +9,8 @@ use crate::fixtures::*;
 fn options_that_mean_nothing_here_are_ignored_by_name() -> Result<()> {
     let options = "uuidRepresentation=standard&socketTimeoutMS=1&timeoutMS=1&serverSelectionTryOnce=false\
                    &waitQueueMultiple=5&tlsDisableOCSPEndpointCheck=true&maxPoolSize=0";
-    let stream = Stream::through(&SET, &format!("{}&{options}&retryWrites=true&", SET.uri()))?;
+    let stream =
+        Stream::through(&REPLICA_SET, &format!("{}&{options}&retryWrites=true&", REPLICA_SET.uri()))?;
     stream.insert(0..1)?;
     let names = Vec::from_iter(options.split('&').filter_map(|pair| Some(pair.split_once('=')?.0)));
     let names = format!(": {}", names.join(", "));
@@ -24,7 +25,7 @@ fn options_that_mean_nothing_here_are_ignored_by_name() -> Result<()> {
 #[test]
 fn a_misspelt_tls_or_authentication_option_is_refused_by_name() -> Result<()> {
     for (misspelt, meant) in [("tsl", "tls"), ("tlsCAFiel", "tlsCAFile"), ("authSorce", "authSource")] {
-        let run = optail()?.spawn(&["--uri", &format!("{}&{misspelt}=true", SET.uri())])?;
+        let run = optail()?.spawn(&["--uri", &format!("{}&{misspelt}=true", REPLICA_SET.uri())])?;
         run.fails_with(2, "uri-invalid", &[misspelt, &format!(" {meant},")])?;
     }
     Ok(())
@@ -45,7 +46,7 @@ fn a_uri_that_asks_for_tls_in_a_wrong_way_never_connects_in_plaintext() -> Resul
         "app&tls=true",
         "tls=true",
     ] {
-        let uri = format!("mongodb://{}/{wish}", SET.members[0].address());
+        let uri = format!("mongodb://{}/{wish}", REPLICA_SET.members[0].address());
         stream.optail.spawn(&["--uri", &uri, "--until", "now"])?.fails_with(2, "uri-invalid", &[])?;
     }
     Ok(())
@@ -59,7 +60,7 @@ fn options_that_do_not_ask_for_tls_connect_without_it() -> Result<()> {
         "tlsAllowInvalidCertificates=false&ssl=false",
         "heartbeatFrequencyMS=100&maxConnecting=0&appName=team;env=prod",
     ] {
-        let stream = Stream::through(&SET, &format!("{}&{options}", SET.uri()))?;
+        let stream = Stream::through(&REPLICA_SET, &format!("{}&{options}", REPLICA_SET.uri()))?;
         stream.insert(0..1)?;
         assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0], "{options}");
     }

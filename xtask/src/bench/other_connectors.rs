@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use bson::{Bson, Timestamp};
-use xtask::peers::{Connect, Engine, Properties};
+use xtask::connectors::{Connect, Engine, Properties};
 use xtask::records::watch_end_offsets;
 use xtask::servers::{Broker, ReplicaSet};
 use xtask::wait_for;
@@ -16,13 +16,13 @@ use super::race::Sample;
 pub const BATCH_RECORDS: usize = 8192;
 
 /// Debezium with JSON that has no schemas, one record for each change, and no lookups.
-pub fn debezium(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
+pub fn debezium(replica_set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
     let json = "org.apache.kafka.connect.json.JsonConverter";
     // Its one thread that reads is the slowest stage, and gains from a core of its own.
     let converters = std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
     let settings = like_optails_producer()
         .with("connector.class", "io.debezium.connector.mongodb.MongoDbConnector")
-        .with("mongodb.connection.string", set.uri())
+        .with("mongodb.connection.string", replica_set.uri())
         .with("topic.prefix", prefix)
         .with("snapshot.mode", "no_data")
         .with("capture.start.op.time", u64::from(from.time) << 32 | u64::from(from.increment))
@@ -46,10 +46,10 @@ pub fn in_batches_of(records: usize, debezium: Properties) -> Properties {
         .with("snapshot.fetch.size", records)
 }
 
-pub fn mongodbs_connector(set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
+pub fn mongodbs_connector(replica_set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
     like_optails_producer()
         .with("connector.class", "com.mongodb.kafka.connect.MongoSourceConnector")
-        .with("connection.uri", set.uri())
+        .with("connection.uri", replica_set.uri())
         .with("topic.prefix", prefix)
         .with("startup.mode", "timestamp")
         .with("startup.mode.timestamp.start.at.operation.time", Bson::from(from).into_relaxed_extjson())

@@ -67,7 +67,7 @@ fn a_server_without_an_oplog_is_explained() -> Result<()> {
 #[test]
 fn a_member_whose_advertised_address_is_out_of_reach_is_read_at_the_one_given() -> Result<()> {
     let member = Mongod::start(DEFAULT_MONGODB, vec!["--replSet=container".to_owned()])?;
-    // A member must reach itself at the address that it advertises, but only while the set is initiated.
+    // A member must reach itself at the address that it advertises, but only while the replica set is initiated.
     let advertised = Port::reserve()?;
     // No DNS query can hold a label this long, so it fails to resolve without any server being asked. The
     // server takes `127.` for a local name, and refuses to mix those with others.

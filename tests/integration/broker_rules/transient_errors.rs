@@ -1,4 +1,4 @@
-//! Errors that look permanent, and pass.
+//! Errors that look permanent, but are transient.
 
 use anyhow::Result;
 use bson::doc;
@@ -41,17 +41,14 @@ fn a_connection_closed_at_the_sasl_handshake_is_made_again() -> Result<()> {
 }
 
 #[test]
-fn a_refused_password_is_read_again_and_stops_the_stream_only_if_that_is_refused_too() -> Result<()> {
+fn a_rejected_password_is_read_again_and_stops_the_stream_only_if_that_is_rejected_too() -> Result<()> {
     let stream = MANAGED.stream_as("lone")?;
     let run = outlives_a_change_of_password(&stream, "lone")?;
     MANAGED.change_password(&stream, "lone", "third")?;
     stream.insert(1..2)?;
-    run.fails_with(
-        1,
-        "kafka-auth-failed",
-        &["--kafka-password-file", "another password", "invalid credentials"],
-    )
-    .map(drop)
+    run.fails_with(1, "kafka-auth-failed", &["invalid credentials"])?
+        .reports("kafka-auth-failed", &["WARN", "--kafka-password-file"])
+        .map(drop)
 }
 
 #[test]
@@ -105,7 +102,7 @@ fn of_a_batch_that_is_called_invalid_only_the_record_at_fault_gets_a_dead_letter
     let documents =
         [doc! { "_id": 0, "note": "x".repeat(1000) }, doc! { "_id": 1, "note": POISON }, doc! { "_id": 2 }];
     stream.items.insert_many(documents).wait()?;
-    // As a broker that validates records, and does not say which of a batch it means.
+    // This imitates a broker that rejects a batch without saying which record is invalid.
     MANAGED.set_rule(&stream, |message| {
         let code = position_of(message, &CORRUPT_MESSAGE)
             .filter(|_| !message.is_request && message.contains(".items"));

@@ -22,7 +22,7 @@ const ARTIFACTS: [Artifact; 2] = [
 ];
 
 #[derive(Debug)]
-pub struct PeerRecord {
+pub struct ConnectorRecord {
     pub topic: String,
     pub key: String,
     /// Empty for a tombstone.
@@ -37,8 +37,8 @@ pub struct Debezium {
 
 impl Debezium {
     /// Returns once it streams. All that `properties` does not set is Debezium's default, but for the snapshot.
-    pub fn start(set: &ReplicaSet, prefix: &str, properties: &str) -> Result<Self> {
-        let (dir, uri) = (scratch_dir()?, set.uri());
+    pub fn start(replica_set: &ReplicaSet, prefix: &str, properties: &str) -> Result<Self> {
+        let (dir, uri) = (scratch_dir()?, replica_set.uri());
         let class_path = compile(dir.path(), "RunDebezium", include_str!("RunDebezium.java"))?;
         let settings = format!(
             "name={prefix}\ntopic.prefix={prefix}\nmongodb.connection.string={uri}\n\
@@ -53,14 +53,14 @@ impl Debezium {
         wait_until("Debezium to stream", || {
             debezium.check_alive()?;
             // Its log says that it streams before it does.
-            set.collection(PROBE_DATABASE, "probes").insert_one(doc! {}).wait()?;
+            replica_set.collection(PROBE_DATABASE, "probes").insert_one(doc! {}).wait()?;
             Ok(!whole_lines(&debezium.file("records"))?.is_empty())
         })?;
         Ok(debezium)
     }
 
     /// All its records, once one has this text in it.
-    pub fn records_through(&mut self, text: &str) -> Result<Vec<PeerRecord>> {
+    pub fn records_through(&mut self, text: &str) -> Result<Vec<ConnectorRecord>> {
         let output = wait_for("Debezium's last record", || {
             self.check_alive()?;
             Ok(Some(whole_lines(&self.file("records"))?).filter(|output| output.contains(text)))
@@ -69,7 +69,7 @@ impl Debezium {
     }
 
     /// Kills it, and returns its records and the offset that it had stored, as JSON.
-    pub fn kill(mut self) -> Result<(Vec<PeerRecord>, String)> {
+    pub fn kill(mut self) -> Result<(Vec<ConnectorRecord>, String)> {
         // Frozen first, and thawed again if that caught it in the middle of rewriting the file.
         let offset = wait_for("a stored offset", || {
             self.process.signal(crate::Signal::SIGSTOP)?;
@@ -101,10 +101,10 @@ pub(super) fn libs() -> Result<PathBuf> {
     install::from_maven(&format!("debezium-{VERSION}"), &ARTIFACTS)
 }
 
-/// Compiles a class into `folder`, and returns the class path that runs it.
-pub(super) fn compile(folder: &Path, class: &str, source: &str) -> Result<String> {
-    let class_path = format!("{}/*:{}", libs()?.display(), folder.display());
-    let file = folder.join(class).with_extension("java");
+/// Compiles a class into `directory`, and returns the class path that runs it.
+pub(super) fn compile(directory: &Path, class: &str, source: &str) -> Result<String> {
+    let class_path = format!("{}/*:{}", libs()?.display(), directory.display());
+    let file = directory.join(class).with_extension("java");
     fs::write(&file, source)?;
     let mut javac = Command::new(install::jdk_tool("javac")?);
     run_tool(
@@ -113,11 +113,11 @@ pub(super) fn compile(folder: &Path, class: &str, source: &str) -> Result<String
     Ok(class_path)
 }
 
-fn parse_records(output: &str) -> Result<Vec<PeerRecord>> {
+fn parse_records(output: &str) -> Result<Vec<ConnectorRecord>> {
     let record = |line: &str| {
         let [topic, key, value] =
             line.split('\t').collect::<Vec<_>>().try_into().ok().context("not a record")?;
-        Ok(PeerRecord { topic: topic.to_owned(), key: key.to_owned(), value: value.to_owned() })
+        Ok(ConnectorRecord { topic: topic.to_owned(), key: key.to_owned(), value: value.to_owned() })
     };
     output.lines().filter(|line| !line.contains(PROBE_DATABASE)).map(record).collect()
 }

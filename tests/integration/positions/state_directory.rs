@@ -1,4 +1,4 @@
-//! A state folder that is damaged or gone is never taken for a first start.
+//! A state directory that is damaged or gone is never taken for a first start.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,12 +11,12 @@ use crate::fixtures::*;
 /// From now, so that a start that forgets its checkpoint loses events.
 fn stream_from_now() -> Result<(Stream, PathBuf)> {
     let stream = Stream::new()?.with(&["--from", "now"]);
-    let folder = stream.optail.home().join("optail-state");
-    Ok((stream, folder))
+    let directory = stream.optail.home().join("optail-state");
+    Ok((stream, directory))
 }
 
-fn truncate_all(folder: &Path, length: usize) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
+fn truncate_all(directory: &Path, length: usize) -> Result<()> {
+    for entry in fs::read_dir(directory)? {
         match entry?.path() {
             path if path.is_dir() => truncate_all(&path, length)?,
             path if path.is_file() => {
@@ -32,12 +32,12 @@ fn truncate_all(folder: &Path, length: usize) -> Result<()> {
 fn damage_to_the_database_loses_no_event() -> Result<()> {
     let damages: [fn(&mut Vec<u8>); 3] = [Vec::clear, |bytes| bytes.truncate(100), |bytes| bytes[25] ^= 1];
     for damage in damages {
-        let (stream, folder) = stream_from_now()?;
+        let (stream, directory) = stream_from_now()?;
         stream.optail.catch_up(&[])?;
         stream.insert(0..10)?;
-        let mut bytes = fs::read(folder.join("sled/db"))?;
+        let mut bytes = fs::read(directory.join("sled/db"))?;
         damage(&mut bytes);
-        fs::write(folder.join("sled/db"), bytes)?;
+        fs::write(directory.join("sled/db"), bytes)?;
         assert_eq!(
             ids(&stream.optail.catch_up(&[])?.reports("checkpoint-restored", &[])?.events()?),
             numbers(0..10)
@@ -49,11 +49,11 @@ fn damage_to_the_database_loses_no_event() -> Result<()> {
 #[test]
 fn with_every_file_damaged_each_start_stops_until_the_checkpoint_is_set() -> Result<()> {
     for length in [0, 40] {
-        let (stream, folder) = stream_from_now()?;
+        let (stream, directory) = stream_from_now()?;
         stream.optail.catch_up(&[])?;
         let position = stream.optail.position()?;
         stream.insert(0..10)?;
-        truncate_all(&folder, length)?;
+        truncate_all(&directory, length)?;
         for _ in 0..2 {
             stream.optail.spawn(&["--until", "now"])?.fails_with(
                 1,
@@ -69,13 +69,13 @@ fn with_every_file_damaged_each_start_stops_until_the_checkpoint_is_set() -> Res
 }
 
 #[test]
-fn with_every_file_damaged_kafkas_copy_takes_over() -> Result<()> {
-    let (stream, folder) = stream_from_now()?;
+fn with_every_file_damaged_the_checkpoint_in_kafka_takes_over() -> Result<()> {
+    let (stream, directory) = stream_from_now()?;
     let stream = stream.to(&BROKER);
     stream.optail.catch_up(&[])?;
     let position = stream.optail.position()?;
     stream.insert(0..10)?;
-    truncate_all(&folder, 40)?;
+    truncate_all(&directory, 40)?;
     stream.optail.check(&[])?.exits_with(0)?;
     assert_eq!(stream.optail.position()?, position);
     stream.optail.catch_up(&[])?.reports("checkpoint-restored", &["Kafka"])?;
@@ -84,11 +84,11 @@ fn with_every_file_damaged_kafkas_copy_takes_over() -> Result<()> {
 }
 
 #[test]
-fn a_folder_that_is_deleted_under_the_daemon_is_made_again() -> Result<()> {
-    let (stream, folder) = stream_from_now()?;
+fn a_directory_that_is_deleted_under_the_daemon_is_made_again() -> Result<()> {
+    let (stream, directory) = stream_from_now()?;
     let delete_under = |run: &mut xtask::daemon::Run| {
         run.freeze()?;
-        fs::rename(&folder, tempfile::tempdir_in(stream.optail.home())?.path().join("deleted"))?;
+        fs::rename(&directory, tempfile::tempdir_in(stream.optail.home())?.path().join("deleted"))?;
         run.thaw()
     };
     let mut run = stream.optail.start(&[])?;
@@ -99,7 +99,7 @@ fn a_folder_that_is_deleted_under_the_daemon_is_made_again() -> Result<()> {
     let mut run = stream.optail.start(&[])?;
     assert_eq!(ids(&run.wait_for_events(10)?), numbers(0..10));
     delete_under(&mut run)?;
-    run.wait_until("the control socket", |_| Ok(folder.join("control.sock").exists()))?;
+    run.wait_until("the control socket", |_| Ok(directory.join("control.sock").exists()))?;
     stream.optail.drain()?.exits_with(0)?;
     stream.insert(10..11)?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [10]);

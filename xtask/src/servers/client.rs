@@ -1,4 +1,4 @@
-//! What an application sees of a replica set or a cluster.
+//! A MongoDB client for a replica set or a cluster, with shorthands for commands.
 
 use anyhow::{Context, Result, ensure};
 use bson::{Document, Timestamp, doc};
@@ -6,12 +6,12 @@ use mongodb::{Client, Collection};
 
 use crate::Wait;
 
-pub struct Entrance {
+pub struct MongoClient {
     /// Waits for a majority on each write.
     pub client: Client,
 }
 
-impl Entrance {
+impl MongoClient {
     /// `uri` must have a `?` already.
     pub fn at(uri: &str) -> Result<Self> {
         Ok(Self { client: Client::with_uri_str(format!("{uri}&w=majority")).wait()? })
@@ -29,7 +29,8 @@ impl Entrance {
         self.client.database(database).collection(name)
     }
 
-    /// Not a retryable write, whose history a chunk would take along: one slow write for each document.
+    /// Inserts without retryable writes. A chunk migration would transfer their history, at one slow write for each
+    /// document.
     pub fn load(
         &self,
         to: &Collection<Document>,
