@@ -6,16 +6,26 @@ use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
 use xtask::records::{end_offsets, read_topic, visit_topic};
-use xtask::servers::{Broker, SetPlan};
+use xtask::servers::{Broker, ReplicaSetPlan};
 
 use crate::fixtures::*;
 
 #[test]
 fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
-    const DOCUMENTS: i64 = 1_000_000;
-    let (set, mut broker) = (SetPlan::of(1).start()?, Broker::start()?);
-    let stream = Stream::on(&set)?.to(&broker);
-    stream.insert(0..DOCUMENTS)?;
+    through_a_frozen_broker_and_a_stop(250_000, 20_000)
+}
+
+#[test]
+#[ignore = "full tier: a larger backlog"]
+fn the_checkpoint_never_gets_ahead_of_a_slow_broker_with_a_million_documents() -> Result<()> {
+    through_a_frozen_broker_and_a_stop(1_000_000, 100_000)
+}
+
+/// Each of the two interruptions comes after `step` more records.
+fn through_a_frozen_broker_and_a_stop(documents: i64, step: i64) -> Result<()> {
+    let (replica_set, mut broker) = (ReplicaSetPlan::of(1).start()?, Broker::start()?);
+    let stream = Stream::on(&replica_set)?.to(&broker);
+    stream.insert(0..documents)?;
     let topic = stream.topic();
     let run_to = |broker: &Broker, records: i64| {
         let mut run = stream.optail.spawn(&[])?;
@@ -23,17 +33,17 @@ fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
         anyhow::Ok(run)
     };
 
-    let mut run = run_to(&broker, 100_000)?;
+    let mut run = run_to(&broker, step)?;
     broker.freeze()?;
-    run.wait_for_log("waiting for Kafka to confirm records")?;
+    run.wait_for("kafka-stalled", &[])?;
     run.kill()?;
     // What the frozen broker had yet to read dies with it.
     broker.kill();
     broker.revive()?;
     let (checkpoint, at_kill) = (stream.optail.position()?, end_offsets(&broker, &topic)?);
 
-    run_to(&broker, at_kill + 100_000)?.stop()?;
-    assert!(end_offsets(&broker, &topic)? < DOCUMENTS, "it must have been stopped while behind");
+    run_to(&broker, at_kill + step)?.stop()?;
+    assert!(end_offsets(&broker, &topic)? < documents, "it must have been stopped while behind");
     stream.optail.catch_up(&[])?;
 
     let (mut next, mut rewinds) = (0, 0);
@@ -47,7 +57,7 @@ fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
         next = id + 1;
         Ok(())
     })?;
-    assert_eq!(next, DOCUMENTS);
+    assert_eq!(next, documents);
     assert!(rewinds <= 1, "only the kill may repeat records");
     Ok(())
 }
@@ -60,12 +70,12 @@ fn the_checkpoint_stands_still_through_an_outage_and_nothing_floods_after_it() -
     let (written, ()) = under_writes(&stream, || {
         run.wait_until("some records", |_| Ok(end_offsets(&broker, &stream.topic())? > 100))?;
         broker.shut_down()?;
-        run.wait_for_log("waiting for Kafka to confirm records")?;
+        run.wait_for("kafka-stalled", &[])?;
         let (position, so_far) = (stream.optail.position()?, stream.items.count_documents(doc! {}).wait()?);
         run.wait_until("more writes", |_| Ok(stream.items.count_documents(doc! {}).wait()? > so_far + 1000))?;
         assert_eq!(stream.optail.position()?, position);
         broker.revive()?;
-        run.wait_for_log("Kafka confirms records again")
+        run.wait_for("kafka-recovered", &[])
     })?;
     run.stop()?;
 
@@ -73,7 +83,7 @@ fn the_checkpoint_stands_still_through_an_outage_and_nothing_floods_after_it() -
     broker.kill();
     stream.insert(written..written + 1)?;
     let mut run = stream.optail.spawn(&["--until", "now"])?;
-    run.wait_for_log("will keep trying")?;
+    run.wait_for("kafka-unreachable|kafka-request-failed", &["WARN"])?;
     broker.revive()?;
     run.exits_with(0)?;
     assert_eq!(record_ids(&read_topic(&broker, &stream.topic())?), numbers(0..written + 1));

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use bson::{Bson, Document, doc};
-use xtask::pool::{Pool, ROOT, hold_back};
+use xtask::daemon::Run;
+use xtask::pool::{Pool, ROOT, hold_back, task_of};
 use xtask::records::{read_topic, wait_for_records};
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
 use xtask::workload::{Writers, sharded};
@@ -15,10 +16,10 @@ use crate::replica::Replica;
 
 fn pool_on(cluster: &Cluster, stream: &Stream) -> Pool {
     let optail = stream.optail.clone().with(&["--key", "id", "--partitions", "1"]);
-    Pool::new(&optail, &cluster.uri(), "shards").impatient()
+    Pool::new(&optail, &cluster.uri(), "shards").with_short_session_timeout()
 }
 
-/// One document passes from shard to shard in every way there is, each time while the shard that it leaves is held back.
+/// One document migrates between shards in every way there is, each time while the donor's task is held back.
 fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     let stream = Stream::through(cluster, &cluster.uri())?.to(&BROKER);
     let (name, namespace) = (&stream.name, stream.namespace());
@@ -30,25 +31,26 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     pool.wait_for_spread(&[1, 1])?;
 
     let mut version = 0;
-    let mut hand_over = |donor: usize, receiver: &str, command: Document| {
+    let mut migrate = |donor: usize, receiver: &str, command: Document| {
         let mut write = || {
             version += 1;
             stream.items.update_one(doc! { "_id": 0 }, doc! { "$set": { "v": version } }).wait()
         };
         pool.wait_until_past(cluster.mark()?)?;
         let (receiver, holder) = (pool.owner(receiver)?, pool.owner(&format!("s{donor}"))?);
-        let [received, held] = [pool.run(receiver)?.log()?.len(), pool.run(holder)?.log()?.len()];
+        let donor_name = format!("\"s{donor}\"");
+        let timeouts = |run: &Run| run.count("mongodb-command-failed", &["MaxTimeMSExpired"]);
+        let waits = |run: &Run| run.count("task-waits-for-shard", &[&donor_name, "to reach"]);
+        let (timeouts_before, waits_before) = (timeouts(pool.run(holder)?)?, waits(pool.run(receiver)?)?);
         hold_back(&cluster.shards[donor], true)?;
         // A request that is already waiting is still answered.
         cluster.shards[donor].mark()?;
-        pool.run(holder)?
-            .wait_until("the hold", |run| Ok(run.log()?[held..].contains("MaxTimeMSExpired")))?;
+        pool.run(holder)?.wait_until("the hold", |run| Ok(timeouts(run)? > timeouts_before))?;
         write()?;
         cluster.admin(command.clone()).with_context(|| command.to_string())?;
         write()?;
-        let waits = format!("waiting for shard \"s{donor}\" to reach the hand-over");
-        pool.run(receiver)?
-            .wait_until("the receiver to wait", |run| Ok(run.log()?[received..].contains(&waits)))?;
+
+        pool.run(receiver)?.wait_until("the receiver to wait", |run| Ok(waits(run)? > waits_before))?;
         // From outside, as the pool's own reads of that shard are refused.
         let shown = status(&stream.optail.on_another_host()?.with(&["--pool", "shards"]))?;
         let held = &shown["shards"][donor + 1];
@@ -57,25 +59,25 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
         assert!(held["lagSeconds"].as_u64() >= Some(4), "{shown}");
         hold_back(&cluster.shards[donor], false)
     };
-    hand_over(0, "s1", doc! { "movePrimary": name, "to": "s1" })?;
+    migrate(0, "s1", doc! { "movePrimary": name, "to": "s1" })?;
     let is_recent = cluster.series()? >= (8, 0);
     if is_recent {
-        hand_over(1, "s0", doc! { "moveCollection": &namespace, "toShard": "s0" })?;
+        migrate(1, "s0", doc! { "moveCollection": &namespace, "toShard": "s0" })?;
     }
     cluster.admin(doc! { "shardCollection": &namespace, "key": { "_id": 1 } })?;
     if !is_recent {
-        hand_over(1, "s0", doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "s0" })?;
+        migrate(1, "s0", doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "s0" })?;
     }
     let all =
         doc! { "recipientShardId": "s1", "min": { "_id": Bson::MinKey }, "max": { "_id": Bson::MaxKey } };
-    hand_over(
+    migrate(
         0,
         "s1",
         doc! { "reshardCollection": &namespace, "key": { "_id": "hashed" }, "_presetReshardedChunks": [all] },
     )?;
     if is_recent {
         cluster.admin(doc! { "transitionFromDedicatedConfigServer": 1 })?;
-        hand_over(1, ROOT, doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "config" })?;
+        migrate(1, ROOT, doc! { "moveChunk": &namespace, "find": { "_id": 0 }, "to": "config" })?;
     }
 
     pool.wait_until_past(cluster.mark()?)?;
@@ -86,7 +88,8 @@ fn a_document_keeps_its_order(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// Every shard gives away chunks that it has yet to copy, and gets others, while its unit moves between daemons.
+/// Every shard donates chunks that its snapshot has yet to read, and receives others, while its task moves between
+/// daemons.
 fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -> Result<()> {
     let stream = Stream::of_accounts(cluster, key, 2000)?.with_snapshot().to(&BROKER);
     let stream = stream.with(&["--snapshot-scan", scan]);
@@ -94,23 +97,24 @@ fn a_snapshot_is_whole_and_exact(cluster: &Cluster, key: Document, scan: &str) -
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut pool = pool_on(cluster, &stream);
     let first = pool.add(&[])?;
-    pool.run(first)?.wait_for_log("dividing the stream")?;
+    pool.run(first)?.wait_for("stream-started", &[&task_of("s1")])?;
     let writers = Writers::start(&stream.items, &[sharded::single_write], seed()?);
     let mover = Writers::start(&stream.items, &[sharded::move_a_chunk], seed()?);
     wait_for_records(&BROKER, &stream.topic(), 400)?;
     let second = pool.add(&[])?;
     pool.wait_for_spread(&[1, 1])?;
     pool.drain(first)?;
-    pool.run(second)?.wait_for_log("resuming the copy")?;
+    pool.run(second)?.wait_for("snapshot-collection-resumed", &[])?;
     drop(mover);
-    pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    pool.run(second)?.wait_for("snapshot-complete", &[])?;
     assert_eq!(pool.outsider()?.verify(&["--snapshot-rate", "100000"])?.exits_with(0)?.output()?, "");
     drop(writers);
     pool.wait_until_past(cluster.mark()?)?;
     replica.in_order_per_document().check(&topic_events(&stream.topic())?, &stream.items)
 }
 
-/// A lone daemon pulls a moved document's delete forward, and a pool does not. Each must finish what the other began.
+/// When a document moves to another shard, a lone daemon publishes its delete early, before the insert, and a pool does
+/// not. Each must finish a move that the other began.
 fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<()> {
     let stream = Stream::through(cluster, &cluster.uri())?.to(&BROKER).with(&["--partitions", "1"]);
     cluster.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 0 }])?;
@@ -119,9 +123,9 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
         cluster.shards[0].admin(doc! { "configureFailPoint": "hangBeforeCommitingTxn", "mode": mode })
     };
     let mut pool = Pool::new(&stream.optail.clone().with(&["--key", "id"]), &cluster.uri(), "shards");
-    // Until a pool has divided the stream, it orders a move as a lone daemon does.
+    // Until a pool has split the stream, it orders a document's move as a lone daemon does.
     let first = pool.add(&[])?;
-    pool.run(first)?.wait_for_log(r#"streaming shard "s1""#)?;
+    pool.run(first)?.wait_for("stream-started", &[&task_of("s1")])?;
     pool.wait_until_past(cluster.mark()?)?;
     pool.stop()?;
     let mut publish = |is_pool: bool| {
@@ -160,7 +164,7 @@ fn a_half_committed_move_outlasts_a_change_of_mode(cluster: &Cluster) -> Result<
     Ok(())
 }
 
-fn through_hand_overs_on(version: &'static str, key: Document, scan: &str) -> Result<()> {
+fn through_migrations_on(version: &'static str, key: Document, scan: &str) -> Result<()> {
     let cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
     a_snapshot_is_whole_and_exact(&cluster, key, scan)?;
     a_half_committed_move_outlasts_a_change_of_mode(&cluster)?;
@@ -168,17 +172,18 @@ fn through_hand_overs_on(version: &'static str, key: Document, scan: &str) -> Re
 }
 
 #[test]
-fn through_hand_overs_on_6_0() -> Result<()> {
-    through_hand_overs_on(MONGODB_VERSIONS[1], doc! { "k": "hashed" }, "natural")
+#[ignore = "full tier: another version of MongoDB"]
+fn through_migrations_on_6_0() -> Result<()> {
+    through_migrations_on(MONGODB_VERSIONS[1], doc! { "k": "hashed" }, "natural")
 }
 
 #[test]
-fn through_hand_overs_on_8_0() -> Result<()> {
-    through_hand_overs_on(MONGODB_VERSIONS[3], doc! { "k": 1 }, "ranges")
+fn through_migrations_on_8_0() -> Result<()> {
+    through_migrations_on(MONGODB_VERSIONS[3], doc! { "k": 1 }, "ranges")
 }
 
 #[test]
-fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
+fn tasks_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     let mut cluster = ClusterPlan::of(3).start()?;
     let stream = Stream::through(&cluster, &cluster.uri())?.to(&BROKER);
     cluster.shard_by_ranges(
@@ -194,22 +199,22 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
     cluster.add_shard()?;
     pool.wait_for_spread(&[1, 3])?;
     assert_eq!(pool.spread()?, [1, 3]);
-    let kept = pool.units(light)?.into_iter().find(|unit| unit.starts_with('s')).context("it has a shard")?;
-    let log = pool.run(light)?.log()?;
-    assert!(!log.contains(&format!("{kept}\"}}: released")), "only those that must move are paused: {log}");
+    let kept = pool.tasks(light)?.into_iter().find(|task| task.starts_with('s')).context("it has a shard")?;
+    let releases = pool.run(light)?.count("task-released", &[&task_of(&kept)])?;
+    assert_eq!(releases, 0, "only those that must move are paused: {}", pool.logs());
 
     stream.insert(0..30)?;
     cluster.drain_shard("s1", "s3")?;
     stream.items.update_many(doc! {}, doc! { "$set": { "v": 1 } }).wait()?;
     cluster.remove_shard("s1")?;
     pool.wait_until_past(cluster.mark()?)?;
-    let units = |pool: &Pool| anyhow::Ok(&pool.units(light)? | &pool.units(heavy)?);
-    pool.wait_for("the unit to retire", |pool| Ok((!units(pool)?.contains("s1")).then_some(())))?;
+    let tasks = |pool: &Pool| anyhow::Ok(&pool.tasks(light)? | &pool.tasks(heavy)?);
+    pool.wait_for("the task to retire", |pool| Ok((!tasks(pool)?.contains("s1")).then_some(())))?;
     let checkpoints = read_topic(&BROKER, &stream.checkpoint_topic())?;
     let last =
         checkpoints.iter().rfind(|record| record.key == "/shard/s1").context("it has a final checkpoint")?;
     assert_eq!(
-        last.event()?["sets"].as_object().map(|sets| Vec::from_iter(sets.keys().cloned())),
+        last.event()?["sets"].as_object().map(|replica_sets| Vec::from_iter(replica_sets.keys().cloned())),
         Some(vec!["cfg".into()])
     );
 
@@ -229,7 +234,7 @@ fn units_follow_the_weights_and_the_shards_that_come_and_go() -> Result<()> {
 }
 
 #[test]
-fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() -> Result<()> {
+fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_snapshotted_once() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER);
     CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 5 }])?;
     stream.insert(0..10)?;
@@ -241,11 +246,15 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
     pool.wait_for_spread(&[1, 1])?;
 
     pool.daemons[second].0.snapshot(&["no.such"])?.exits_with(2)?;
-    pool.daemons[second].0.snapshot(&[&stream.name])?.exits_with(0)?.says(&["collections: 2"])?;
-    pool.run(second)?.wait_for_log(SNAPSHOT_COMPLETE)?;
-    let mut copied = ids(&copies(&topic_events(&stream.topic())?));
-    copied.sort_unstable();
-    assert_eq!(copied, numbers(0..11));
+    pool.daemons[second]
+        .0
+        .snapshot(&[&stream.name])?
+        .exits_with(0)?
+        .reports("snapshot-requested", &["collections: 2"])?;
+    pool.run(second)?.wait_for("snapshot-complete", &[])?;
+    let mut snapshotted = ids(&snapshot_events(&topic_events(&stream.topic())?));
+    snapshotted.sort_unstable();
+    assert_eq!(snapshotted, numbers(0..11));
     wait_until("the request to be removed from the checkpoint topic", || {
         let records = read_topic(&BROKER, &stream.checkpoint_topic())?;
         Ok(records
@@ -254,18 +263,18 @@ fn any_daemon_takes_a_request_for_a_snapshot_and_each_document_is_copied_once() 
             .is_some_and(|it| it.value.is_empty()))
     })?;
 
-    // A standby pool makes the stream whole again, and copies nothing twice.
+    // A standby pool merges the tasks into one again, and repeats no snapshot.
     pool.stop()?;
     stream.insert(11..12)?;
     let standby = pool.add(&["--pool", "standby"])?;
-    pool.run(standby)?.wait_for_log(r#"streaming the shards ["s0", "s1"]"#)?;
+    pool.run(standby)?.wait_for("stream-started", &[r#""s0""#, r#""s1""#])?;
     pool.wait_until_past(CLUSTER.mark()?)?;
     assert_eq!(ids(&topic_events(&stream.topic())?[11..]), [11]);
     Ok(())
 }
 
 #[test]
-fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_too() -> Result<()> {
+fn a_document_that_leaves_a_migrated_chunk_before_its_snapshot_begins_is_included() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot().to(&BROKER);
     // s0 is busy with `items`, and s1 with `later`.
     CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "k": 1 }, &[doc! { "k": 1000 }])?;
@@ -276,25 +285,25 @@ fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_to
     let replica = Replica::before_the_stream(&stream.items)?;
     let mut pool = pool_on(&CLUSTER, &stream);
     let slow = pool.add(&["--snapshot-parallelism", "1", "--snapshot-rate", "1"])?;
-    pool.run(slow)?.wait_for_log(&format!("copying \"{}.later\"", stream.name))?;
+    pool.run(slow)?.wait_for("snapshot-collection-started", &[&format!("\"{}.later\"", stream.name)])?;
 
     CLUSTER.move_chunk(&stream.namespace(), doc! { "k": 0 }, "s1")?;
     stream.items.update_one(doc! { "_id": 299, "k": 299 }, doc! { "$set": { "k": 2000 } }).wait()?;
     pool.wait_until_past(CLUSTER.mark()?)?;
     pool.stop()?;
     let fast = pool.add(&[])?;
-    pool.run(fast)?.wait_for_log(SNAPSHOT_COMPLETE)?;
+    pool.run(fast)?.wait_for("snapshot-complete", &[])?;
     replica.in_order_per_document().check(&topic_events(&stream.topic())?, &stream.items)?;
 
-    // Only one shard tells of a rename, but each has its part to copy under the new name.
+    // Only one shard tells of a rename, but each must snapshot its part under the new name.
     CLUSTER.move_chunk(&stream.namespace(), doc! { "k": 0 }, "s0")?;
     CLUSTER
         .admin(doc! { "renameCollection": stream.namespace(), "to": format!("{}.renamed", stream.name) })?;
     let renamed = stream.topic().replace("items", "renamed");
-    let copied = || topic_events(&renamed).map(|events| ids(&copies(&events)));
-    pool.wait_for("the copy", |_| Ok((distinct(copied()?) == numbers(0..300)).then_some(())))?;
+    let snapshotted = || topic_events(&renamed).map(|events| ids(&snapshot_events(&events)));
+    pool.wait_for("the snapshot", |_| Ok((distinct(snapshotted()?) == numbers(0..300)).then_some(())))?;
     pool.wait_until_past(CLUSTER.mark()?)?;
-    assert_eq!(copied()?.len(), 300);
+    assert_eq!(snapshotted()?.len(), 300);
     Ok(())
 }
 
@@ -302,11 +311,11 @@ fn a_document_that_leaves_an_inherited_chunk_before_its_copy_begins_is_copied_to
 fn a_shard_key_other_than_id_needs_a_choice_of_record_key() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER).with(&["--pool", "shards"]);
     let mut run = stream.optail.spawn(&[])?;
-    run.wait_for_log(r#"streaming shard "s0""#)?;
+    run.wait_for("stream-started", &[&task_of("s0")])?;
     CLUSTER.shard(&stream.namespace(), doc! { "k": 1 })?;
-    let why = ["--pool shards needs a --key", &stream.namespace(), "in either order", "--key document-key"];
-    run.exits_with(2)?.says(&why)?;
-    stream.optail.spawn(&[])?.exits_with(2)?.says(&why)?;
+    let facts = ["--pool shards", &stream.namespace(), "order", "--key document-key"];
+    run.fails_with(2, "pool-key-required", &facts)?;
+    stream.optail.spawn(&[])?.fails_with(2, "pool-key-required", &facts)?;
 
     stream.items.insert_one(doc! { "_id": 1, "k": 2 }).wait()?;
     let _run = stream.optail.spawn(&["--key", "document-key"])?;

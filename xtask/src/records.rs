@@ -22,7 +22,7 @@ pub struct Record {
 }
 
 impl Record {
-    fn copy_of(message: &BorrowedMessage) -> Result<Self> {
+    fn from_message(message: &BorrowedMessage) -> Result<Self> {
         let text = |bytes: Option<&[u8]>| str::from_utf8(bytes.unwrap_or_default()).map(str::to_owned);
         anyhow::ensure!(
             message.payload() != Some(&[]),
@@ -52,15 +52,25 @@ pub fn read_topic(broker: &Broker, topic: &str) -> Result<Vec<Record>> {
     Ok(records)
 }
 
+/// Returns the whole topic, so that any records beyond `count` show too.
 pub fn wait_for_records(broker: &Broker, topic: &str, count: usize) -> Result<Vec<Record>> {
-    wait_for(&format!("{count} records in {topic}"), || {
-        Ok(Some(read_topic(broker, topic)?).filter(|records| records.len() >= count))
-    })
+    let (mut consumer, mut followed, mut seen) = (None, 0, 0);
+    wait_until(&format!("{count} records in {topic}"), || {
+        // The topic may be created, or get more partitions, during the wait.
+        let partitions = partition_count(broker, topic)?;
+        if partitions != followed {
+            (consumer, followed, seen) = (Some(assigned(broker, topic, partitions)?), partitions, 0);
+        }
+        seen += std::iter::from_fn(|| consumer.as_ref()?.poll(Duration::ZERO)).flatten().count();
+        Ok(seen >= count)
+    })?;
+    drop(consumer);
+    read_topic(broker, topic)
 }
 
 /// Like [`read_topic`], for more records than fit in memory.
 pub fn visit_topic(broker: &Broker, topic: &str, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
-    visit_messages(broker, topic, |message| visit(Record::copy_of(message)?))
+    visit_messages(broker, topic, |message| visit(Record::from_message(message)?))
 }
 
 fn visit_messages(
@@ -69,6 +79,9 @@ fn visit_messages(
     mut visit: impl FnMut(&BorrowedMessage) -> Result<()>,
 ) -> Result<()> {
     let mut unfinished = vec![true; partition_count(broker, topic)?];
+    if unfinished.is_empty() {
+        return Ok(());
+    }
     let consumer = assigned(broker, topic, unfinished.len())?;
     wait_until(&format!("the end of {topic}"), || {
         while unfinished.contains(&true) {

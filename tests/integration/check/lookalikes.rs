@@ -14,9 +14,9 @@ use crate::fixtures::*;
 fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
     let refusal = |code: i32| doc! { "ok": 0, "code": code, "errmsg": "Feature not supported" };
     let nothing = doc! { "ok": 1, "cursor": { "id": 0_i64, "ns": "local.oplog.rs", "firstBatch": [] } };
-    for (guise, find, sign) in [
+    for (identity, find, sign) in [
         (doc! { "setName": "rs0" }, refusal(115), "\"Feature not supported\" (115)"),
-        (doc! { "setName": "globaldb" }, nothing, "local.oplog.rs is empty"),
+        (doc! { "setName": "globaldb" }, nothing, "local.oplog.rs"),
         (doc! { "msg": "isdbgrid" }, doc! {}, "(303)"),
     ] {
         let port = Port::reserve()?;
@@ -24,8 +24,8 @@ fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
             "ok": 1, "ismaster": true, "isWritablePrimary": true, "hosts": [port.address()], "primary": port.address(),
             "minWireVersion": 0, "maxWireVersion": 21, "maxBsonObjectSize": 16 << 20, "maxMessageSizeBytes": 48_000_000,
         };
-        let is_member = guise.contains_key("setName");
-        hello.extend(guise);
+        let is_member = identity.contains_key("setName");
+        hello.extend(identity);
         let answer = move |command: &str| match command.to_lowercase().as_str() {
             "hello" | "ismaster" => hello.clone(),
             "buildinfo" => doc! { "ok": 1, "version": "99.0.0" },
@@ -35,12 +35,12 @@ fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
         serve(TcpListener::bind(port.address())?, answer);
 
         let optail = optail()?.with(&["--uri", &format!("mongodb://{}", port.address())]);
-        let message = ["offers no oplog", sign, "Amazon DocumentDB, Azure Cosmos DB", "change streams"];
-        let findings = check(&optail, &[], 1)?.has("failure", &message)?;
+        let facts = [sign, "Amazon DocumentDB", "Azure Cosmos DB", "change streams"];
+        let findings = check(&optail, &[], 1)?.fails("mongodb-unsupported", &facts)?;
         if is_member {
-            findings.has("warning", &["99.0.0", "newer than the newest"])?;
+            findings.warns("mongodb-version-untested", &["99.0.0", "newer"])?;
         }
-        optail.spawn(&[])?.exits_with(1)?.says(&message)?;
+        optail.spawn(&[])?.fails_with(1, "mongodb-unsupported", &facts)?;
     }
     Ok(())
 }

@@ -40,7 +40,8 @@ impl Daemon {
         Ok(())
     }
 
-    /// Exactly once, the old daemon is frozen rather than killed, and wakes after the new one has started.
+    /// With exactly-once delivery, the old daemon is frozen rather than killed, and wakes after the new one has
+    /// started.
     pub fn move_to_another_host(&mut self) -> Result<()> {
         let mut old = self.take_run()?;
         old.wait_until_streaming()?;
@@ -49,7 +50,7 @@ impl Daemon {
             old.freeze()?;
             self.run = Some(self.optail.start(&[])?);
             old.thaw()?;
-            old.exits_with(1)?.says(&["fenced"])?;
+            old.fails_with(1, "stream-taken-over", &[])?;
         } else {
             old.kill()?;
             self.run = Some(self.optail.start(&[])?);

@@ -1,13 +1,15 @@
 //! A sharded cluster: a config server, shards named `s0`, `s1` and so on, and one `mongos`.
 
 use std::ops::{Deref, DerefMut};
+use std::panic::resume_unwind;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 use mongodb::error::ErrorKind;
 
-use super::{DEFAULT_MONGODB, Entrance, Mongod, ReplicaSet, SetPlan};
+use super::{DEFAULT_MONGODB, MongoClient, Mongod, ReplicaSet, ReplicaSetPlan, start_each};
 use crate::{Wait, wait_for, wait_until};
 
 pub struct ClusterPlan {
@@ -26,7 +28,7 @@ pub struct ClusterPlan {
 
 impl ClusterPlan {
     pub fn of(shards: usize) -> Self {
-        let SetPlan { election_timeout, cache_gigabytes, oplog_megabytes, .. } = SetPlan::of(1);
+        let ReplicaSetPlan { election_timeout, cache_gigabytes, oplog_megabytes, .. } = ReplicaSetPlan::of(1);
         Self {
             version: DEFAULT_MONGODB,
             shards,
@@ -41,6 +43,21 @@ impl ClusterPlan {
 
     /// The balancer is off, so that chunks move only when they are told to.
     pub fn start(self) -> Result<Cluster> {
+        let (config_and_router, shards) = thread::scope(|scope| {
+            let shards = scope.spawn(|| start_each(self.shards, |number| self.start_shard(number)));
+            (self.start_config_and_router(), shards.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        });
+        let (config, router) = config_and_router?;
+        let mongo = MongoClient::at(&uri_of(&router))?;
+        let mut cluster = Cluster { router, shards: Vec::new(), config, mongo, plan: self };
+        for shard in shards? {
+            cluster.register(shard)?;
+        }
+        cluster.admin(doc! { "balancerStop": 1 })?;
+        Ok(cluster)
+    }
+
+    fn start_config_and_router(&self) -> Result<(ReplicaSet, Mongod)> {
         let options = [
             "--configsvr",
             "--setParameter=reshardingMinimumOperationDurationMillis=0",
@@ -49,7 +66,9 @@ impl ClusterPlan {
             // Otherwise the balancer spreads the server's own collection of sessions over a thousand chunks.
             "--setParameter=disableLogicalSessionCacheRefresh=true",
         ];
-        let config = SetPlan { options: options.map(str::to_owned).into(), ..self.set("cfg", 1) }.start()?;
+        let config =
+            ReplicaSetPlan { options: options.map(str::to_owned).into(), ..self.replica_set_plan("cfg", 1) }
+                .start()?;
         // Servers that have this setting would wait 30 s in each resharding.
         drop(
             config.admin(
@@ -57,47 +76,47 @@ impl ClusterPlan {
             ),
         );
         let router = Mongod::start(self.version, vec![format!("--configdb={}", config.connection_string())])?;
-        let entrance = Entrance::at(&uri_of(&router))?;
-        let mut cluster = Cluster { router, shards: Vec::new(), config, entrance, plan: self };
-        for _ in 0..cluster.plan.shards {
-            cluster.add_shard()?;
-        }
-        cluster.admin(doc! { "balancerStop": 1 })?;
-        Ok(cluster)
+        Ok((config, router))
     }
 
-    fn set(&self, name: &str, members: usize) -> SetPlan {
-        SetPlan {
+    fn start_shard(&self, number: usize) -> Result<ReplicaSet> {
+        let delay = format!("--setParameter=orphanCleanupDelaySecs={}", self.orphan_seconds);
+        let options = [&["--shardsvr".to_owned(), delay], &self.options[..]].concat();
+        ReplicaSetPlan { options, ..self.replica_set_plan(&format!("s{number}"), self.members) }.start()
+    }
+
+    fn replica_set_plan(&self, name: &str, members: usize) -> ReplicaSetPlan {
+        ReplicaSetPlan {
             name: name.to_owned(),
             version: self.version,
             election_timeout: self.election_timeout,
             cache_gigabytes: self.cache_gigabytes,
             oplog_megabytes: self.oplog_megabytes,
-            ..SetPlan::of(members)
+            ..ReplicaSetPlan::of(members)
         }
     }
 }
 
 pub struct Cluster {
     pub router: Mongod,
-    /// Removed ones too.
+    /// Includes the shards that have been removed.
     pub shards: Vec<ReplicaSet>,
     pub config: ReplicaSet,
-    entrance: Entrance,
+    mongo: MongoClient,
     plan: ClusterPlan,
 }
 
 impl Deref for Cluster {
-    type Target = Entrance;
+    type Target = MongoClient;
 
-    fn deref(&self) -> &Entrance {
-        &self.entrance
+    fn deref(&self) -> &MongoClient {
+        &self.mongo
     }
 }
 
 impl DerefMut for Cluster {
-    fn deref_mut(&mut self) -> &mut Entrance {
-        &mut self.entrance
+    fn deref_mut(&mut self) -> &mut MongoClient {
+        &mut self.mongo
     }
 }
 
@@ -106,13 +125,13 @@ impl Cluster {
         uri_of(&self.router)
     }
 
-    /// A shard takes part in one move at a time, and tests that share the cluster may be making another.
+    /// A shard takes part in one chunk migration at a time, and tests that share the cluster may be making another.
     pub fn admin(&self, command: Document) -> Result<Document> {
         let is_busy = |error: &anyhow::Error| {
             let kind = error.downcast_ref::<mongodb::error::Error>().map(|error| &*error.kind);
             matches!(kind, Some(ErrorKind::Command(reply)) if reply.code_name == "ConflictingOperationInProgress")
         };
-        wait_for("the shards to be free", || match self.entrance.admin(command.clone()) {
+        wait_for("the shards to be free", || match self.mongo.admin(command.clone()) {
             Err(error) if is_busy(&error) => Ok(None),
             outcome => outcome.map(Some),
         })
@@ -120,10 +139,11 @@ impl Cluster {
 
     /// Returns its name.
     pub fn add_shard(&mut self) -> Result<String> {
-        let name = format!("s{}", self.shards.len());
-        let delay = format!("--setParameter=orphanCleanupDelaySecs={}", self.plan.orphan_seconds);
-        let options = [&["--shardsvr".to_owned(), delay], &self.plan.options[..]].concat();
-        let shard = SetPlan { options, ..self.plan.set(&name, self.plan.members) }.start()?;
+        self.register(self.plan.start_shard(self.shards.len())?)
+    }
+
+    fn register(&mut self, shard: ReplicaSet) -> Result<String> {
+        let name = shard.name.clone();
         self.admin(doc! { "addShard": shard.connection_string(), "name": &name })?;
         self.shards.push(shard);
         Ok(name)
@@ -139,8 +159,8 @@ impl Cluster {
         removed.with_context(|| reply.to_string())
     }
 
-    /// The first step of a removal: its chunks and databases move to `heir`.
-    pub fn drain_shard(&self, name: &str, heir: &str) -> Result<()> {
+    /// The first step of a removal: its chunks and databases move to `recipient`.
+    pub fn drain_shard(&self, name: &str, recipient: &str) -> Result<()> {
         self.admin(doc! { "removeShard": name })?;
         wait_until("a shard to be drained", || {
             let find = |collection, filter| self.collection("config", collection).find_one(filter).wait();
@@ -148,19 +168,19 @@ impl Cluster {
             let step = if let Some(chunk) = find("chunks", doc! { "shard": name })? {
                 let owner =
                     find("collections", doc! { "uuid": chunk.get("uuid") })?.context("no collection")?;
-                doc! { "moveChunk": owner.get("_id"), "bounds": [chunk.get("min"), chunk.get("max")], "to": heir }
+                doc! { "moveChunk": owner.get("_id"), "bounds": [chunk.get("min"), chunk.get("max")], "to": recipient }
             } else if let Some(database) = find("databases", doc! { "primary": name })? {
-                doc! { "movePrimary": database.get("_id"), "to": heir }
+                doc! { "movePrimary": database.get("_id"), "to": recipient }
             } else {
                 return Ok(true);
             };
-            // It may meet another move, and is then tried again.
+            // It may conflict with another migration, and is then tried again.
             drop(self.admin(step));
             Ok(false)
         })
     }
 
-    /// Shards a collection by ranges, and deals out its chunks in turn, starting with `s0`.
+    /// Shards a collection by ranges, and assigns its chunks round-robin, starting with `s0`.
     pub fn shard_by_ranges(&self, namespace: &str, key: Document, cuts: &[Document]) -> Result<()> {
         self.shard(namespace, key)?;
         cuts.iter().try_for_each(|cut| self.admin(doc! { "split": namespace, "middle": cut }).map(drop))?;

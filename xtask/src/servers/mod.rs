@@ -1,8 +1,8 @@
 //! Real MongoDB and Kafka servers on loopback, installed on first use.
 
 mod broker;
+mod client;
 mod cluster;
-mod entrance;
 pub(crate) mod install;
 mod mongod;
 mod port;
@@ -10,20 +10,31 @@ pub mod proxy;
 mod replica_set;
 
 use std::net::TcpStream;
+use std::panic::resume_unwind;
 use std::path::Path;
+use std::thread;
 
 use anyhow::{Result, bail};
 pub use broker::{Broker, BrokerPlan};
+pub use client::MongoClient;
 pub use cluster::{Cluster, ClusterPlan};
-pub use entrance::Entrance;
 pub use install::{DEFAULT_MONGODB, MONGODB_VERSIONS, install_all};
 pub use mongod::Mongod;
 pub use port::Port;
 pub use proxy::Proxy;
-pub use replica_set::{ReplicaSet, SetPlan};
+pub use replica_set::{ReplicaSet, ReplicaSetPlan};
 
 use crate::process::Process;
 use crate::wait_until;
+
+/// Starts this many things at once, as most of a server's start is waiting. They are returned in order.
+fn start_each<T: Send>(count: usize, start: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let start = &start;
+    thread::scope(|scope| {
+        let threads = Vec::from_iter((0..count).map(|index| scope.spawn(move || start(index))));
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    })
+}
 
 fn wait_until_listening(server: &mut Process, port: &Port, log: &Path) -> Result<()> {
     wait_until(&format!("a server to listen on {}", port.address()), || {
