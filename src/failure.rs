@@ -1,6 +1,7 @@
 //! The one error type that reaches the operator: what went wrong, and what to do about it.
 
-use std::{fmt, io};
+use std::fmt;
+use std::io::ErrorKind;
 
 use serde::{Deserialize, Serialize};
 
@@ -70,9 +71,9 @@ impl Failure {
         Self::new(code, Severity::Usage, cause, fix)
     }
 
-    pub fn of_stdout(error: io::Error) -> Self {
+    pub fn of_stdout(error: std::io::Error) -> Self {
         let severity =
-            if error.kind() == io::ErrorKind::BrokenPipe { Severity::OutputClosed } else { Severity::Fatal };
+            if error.kind() == ErrorKind::BrokenPipe { Severity::OutputClosed } else { Severity::Fatal };
         Self::new(
             Code::StdoutFailed,
             severity,
