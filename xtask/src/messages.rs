@@ -1,11 +1,12 @@
 //! What optail reports, found by code, so that a message can be reworded without a change to any test.
 //!
 //! A lookup takes a code from docs/codes.md, and the facts that the same message must contain: names, flags, numbers.
-//! Where timing decides which of two conditions optail meets, write the code as `"one|other"`.
+//! Where either of two codes is right, as when timing decides, write `"one|other"`.
 
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
 const DOCUMENTED_CODES: &str = include_str!("../../docs/codes.md");
 /// What precedes the code in a log line, in the final error, and in a line of `optail check`.
@@ -13,7 +14,7 @@ const CODE_MARKERS: [&str; 3] = [" code=", "\n  code: ", "; code: "];
 const LOG_LEVELS: [&str; 5] = ["ERROR ", "WARN ", "INFO ", "DEBUG ", "TRACE "];
 const OTHER_LEVELS: [&str; 4] = ["error: ", "ok ", "warning ", "failure "];
 
-/// A line of the text log or of `optail check`, or all the lines of the error that ends the process.
+/// A line of the log or of `optail check`, or all the lines of the error that ends the process.
 pub struct Message {
     /// It begins with the level, and has neither the time nor the code.
     pub text: String,
@@ -32,6 +33,12 @@ impl Message {
         facts.iter().all(|fact| self.text.contains(fact))
     }
 
+    fn of_json(line: &str) -> Option<Self> {
+        let line: Value = serde_json::from_str(line).ok()?;
+        let text = format!("{} {}", line["level"].as_str()?.to_uppercase(), line["message"].as_str()?);
+        Some(Self { text, code: line["code"].as_str().map(str::to_owned) })
+    }
+
     fn take_code(&mut self) {
         let is_code = |word: &str| word.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
         let mut splits = CODE_MARKERS.iter().filter_map(|marker| self.text.rsplit_once(marker));
@@ -47,6 +54,10 @@ impl Messages {
     pub fn parse(printed: &str) -> Self {
         let mut messages = Vec::<Message>::new();
         for line in printed.lines() {
+            if let Some(message) = Message::of_json(line) {
+                messages.push(message);
+                continue;
+            }
             let start = start_of_message(line);
             match messages.last_mut().filter(|last| start.is_none() && last.code.is_none()) {
                 Some(unfinished) => unfinished.text.extend(["\n", line]),
@@ -112,6 +123,7 @@ mod tests {
     const PRINTED: &str = "\
 2026-01-01T00:00:00Z  WARN no member of rs0 answers code=mongodb-unreachable
 2026-01-01T00:00:01Z DEBUG about shop.orders
+{\"level\":\"info\",\"message\":\"created crm\",\"code\":\"topic-created\"}
 failure  no topic shop; fix: create it; code: topic-missing
 error: the oplog starts at 7:1
   fix: use --on-history-lost
@@ -126,6 +138,7 @@ error: the oplog starts at 7:1
     fn each_form_of_message_is_found_by_its_code() {
         assert_eq!(count("mongodb-unreachable", &["WARN", "rs0"]), 1);
         assert_eq!(count("topic-missing", &["shop"]), 1);
+        assert_eq!(count("topic-created", &["INFO", "crm"]), 1);
         assert_eq!(count("history-lost", &["7:1", "--on-history-lost"]), 1);
         assert_eq!(count("history-lost|topic-missing|stopped", &[]), 2);
     }

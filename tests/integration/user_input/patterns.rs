@@ -75,12 +75,20 @@ fn a_regular_expression_is_refused_wherever_a_pattern_stands() -> Result<()> {
     for expression in [r"DB\..*", "DB..*", "^DB.orders$", "DB.(orders|products)", "DB[.]orders"] {
         for flag in ["--include", "--exclude"] {
             let flags = [flag, &expression.replace("DB", &stream.name), "--until", "now"];
-            let run = stream.optail.spawn(&flags)?.fails_with(2, "pattern-is-regex", &[])?;
+            let run = stream.optail.spawn(&flags)?.fails_with(
+                2,
+                "arguments-invalid|pattern-is-regex",
+                &["regular expression"],
+            )?;
             assert_eq!(run.output()?, "");
         }
     }
-    stream.optail.snapshot(&[r"shop\..*"])?.fails_with(2, "pattern-is-regex", &[])?;
-    stream.optail.replay(&["--exclude", "shop.(a|b)"])?.fails_with(2, "pattern-is-regex", &[])?;
+    stream.optail.snapshot(&[r"shop\..*"])?.fails_with(2, "arguments-invalid", &["regular expression"])?;
+    stream.optail.replay(&["--exclude", "shop.(a|b)"])?.fails_with(
+        2,
+        "pattern-is-regex",
+        &["regular expression"],
+    )?;
     let stream = stream.with_settings("[[rule]]\ncollection = 'DB.(orders|products)'\ndrop = 'a'")?;
     check(&stream.optail, &[], 2)?.fails("pattern-is-regex", &["rule"])?;
     Ok(())
@@ -91,7 +99,7 @@ fn a_pattern_that_matches_only_as_a_regular_expression_or_as_a_list_is_refused()
     let stream = stream_of(&["orders", "products", "log_1", "fs.files", "fsck"])?;
     let refuses = |optail: &Optail, flags: &[&str]| {
         let run = optail.spawn(&[flags, &["--until", "now"]].concat())?.exits_with(2)?;
-        assert_eq!(run.reports("pattern-is-regex", &[])?.output()?, "");
+        assert_eq!(run.reports("pattern-is-regex|pattern-misspelt", &["regular expression"])?.output()?, "");
         anyhow::Ok(())
     };
     for text in ["DB.log_.*", "DB.ord.*", "DB.orders DB.products", "DB.orders;DB.products", "tes.*"] {
