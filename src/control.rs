@@ -23,7 +23,7 @@ use crate::failure::{Failure, Result};
 use crate::runtime::until_accepted;
 use crate::snapshot::SnapshotRequest;
 use crate::state::Checkpoint;
-use crate::status::{Monitor, Status};
+use crate::status::{Status, StatusMonitor};
 use crate::telemetry::Progress;
 
 /// A checkpoint with many copies under way can take megabytes.
@@ -52,7 +52,7 @@ pub struct CheckpointReply {
 struct Daemon {
     name: String,
     progress: Arc<Progress>,
-    monitor: Monitor,
+    monitor: StatusMonitor,
     requests: mpsc::Sender<SnapshotRequest>,
     stop: Arc<dyn Fn() + Send + Sync>,
 }
@@ -62,7 +62,7 @@ pub fn serve(
     state_dir: &Path,
     name: &str,
     progress: &Arc<Progress>,
-    monitor: Monitor,
+    monitor: StatusMonitor,
     stop: impl Fn() + Send + Sync + 'static,
 ) -> mpsc::Receiver<SnapshotRequest> {
     let (requests, receiver) = mpsc::channel(1);
@@ -90,7 +90,7 @@ pub async fn ask_for_checkpoint(state_dir: &Path) -> io::Result<CheckpointReply>
 }
 
 pub async fn ask_for_status(state_dir: &Path) -> io::Result<Status> {
-    timeout(Monitor::PATIENCE + PATIENCE, ask(state_dir, &Request::Status)).await?
+    timeout(StatusMonitor::PATIENCE + PATIENCE, ask(state_dir, &Request::Status)).await?
 }
 
 pub async fn ask_for_snapshot(state_dir: &Path, patterns: Vec<Pattern>) -> io::Result<Result<usize>> {

@@ -22,11 +22,11 @@ pub struct MongoDb {
 
 pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb> {
     settings
-        .login
+        .connection
         .ignored_options
         .iter()
         .for_each(|warning| report.warn(Code::UriOptionIgnored, warning, "none is needed"));
-    let deployment = report.require(retrying(false, || Deployment::discover(&settings.login)).await)?;
+    let deployment = report.require(retrying(false, || Deployment::discover(&settings.connection)).await)?;
     match deployment.router() {
         Some(router) => report.ok(&format!("the mongos at {} leads to a sharded cluster", router.address())),
         None => report.ok(&format!("--uri leads to {}", deployment.identity())),

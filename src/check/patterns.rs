@@ -19,16 +19,18 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
         {
             let cause = format!("{setting} {:?} matches nothing that is included", pattern.as_str());
             report.warn(Code::PatternUnmatched, &cause, "check its spelling and case, or remove it");
-        } else if let Some(doubt) = inventory.doubt(setting, pattern) {
-            report.warn(doubt.code, &doubt.cause, &doubt.fix);
+        } else if let Some(lint) = inventory.doubt(setting, pattern) {
+            report.warn(lint.code, &lint.cause, &lint.fix);
         }
     }
 
-    for doubt in settings.unmatched.doubts(|doubt| !inventory.covers(Some(&doubt.pattern))) {
+    for unconfirmed in
+        settings.unmatched.patterns(|unconfirmed| !inventory.covers(Some(&unconfirmed.pattern)))
+    {
         report.warn(
             Code::PatternUnconfirmed,
             &format!(
-                "optail cannot list collections to confirm {doubt}, so the stream stops at a collection with nearly \
+                "optail cannot list collections to confirm {unconfirmed}, so the stream stops at a collection with nearly \
                  that name, unless the oplog still shows one that the pattern matches"
             ),
             "grant `listCollections` (and `listDatabases` for a * in a database's name), or give each such \

@@ -148,7 +148,7 @@ fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
 async fn resolve(settings: &Settings, start: Start) -> Result<GlobalPosition> {
     match start {
         Start::At(cut) => Ok(cut),
-        _ => resolve_start(&Deployment::discover(&settings.login).await?.topology().await?, start).await,
+        _ => resolve_start(&Deployment::discover(&settings.connection).await?.topology().await?, start).await,
     }
 }
 

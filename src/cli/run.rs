@@ -12,7 +12,7 @@ use crate::daemon::Daemon;
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::LocalCheckpoint;
 use crate::runtime::{Shutdown, blocking};
-use crate::status::{Monitor, Overview, http};
+use crate::status::{StatusMonitor, StatusSources, http};
 use crate::store::{CheckpointStore, StateDirectory};
 use crate::telemetry::{Progress, RunningTasks};
 
@@ -31,8 +31,8 @@ pub async fn run(settings: Settings) -> Result<()> {
         Err(failure) if failure.severity == Severity::Corrupt && settings.kafka.is_some() => {}
         loaded => progress.set_checkpoint(loaded?),
     }
-    let overview = Arc::new(Overview::new(RunningTasks::showing_snapshots(settings.framing())));
-    let monitor = Monitor::start(&settings, &progress, &overview);
+    let sources = Arc::new(StatusSources::new(RunningTasks::showing_snapshots(settings.framing())));
+    let monitor = StatusMonitor::start(&settings, &progress, &sources);
     if let Some(address) = &settings.http {
         http::serve(address, monitor.clone()).await?;
     }
@@ -41,7 +41,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 
     let streaming = async {
         let local = LocalCheckpoint::new(store.clone(), &settings.name);
-        let connecting = Daemon::connect(settings, local, Arc::clone(&progress), overview);
+        let connecting = Daemon::connect(settings, local, Arc::clone(&progress), sources);
         let Some(daemon) = shutdown.unless_requested(connecting).await.transpose()? else { return Ok(()) };
         tokio::spawn(log_progress(Arc::clone(&progress)));
         daemon

@@ -71,7 +71,7 @@ async fn resolve_names(settings: &mut Settings, lists: &[PatternList]) -> Result
     if include.is_empty() {
         return Ok(lists.iter().flat_map(PatternList::items).cloned().collect());
     }
-    let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
+    let deployment = retrying(false, || Deployment::discover(&settings.connection)).await?;
     let in_question = Filter { include, ..Filter::default() };
     let inventory = retrying(false, || deployment.inventory(&in_question)).await?;
     let exists = |pattern: &Pattern| inventory.has_match(pattern);

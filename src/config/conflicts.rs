@@ -29,7 +29,10 @@ impl Settings {
         let compacts_updates = policy.is_some_and(|policy| policy.contains("compact"))
             && rules.iter().all(|rule| rule.operations.is_none());
         let needs_kafka = rules.iter().any(|rule| {
-            rule.topic.is_some() || rule.spread.is_some() || rule.tombstones.is_some() || rule.value.is_some()
+            rule.topic.is_some()
+                || rule.partitioning.is_some()
+                || rule.tombstones.is_some()
+                || rule.value.is_some()
         });
         first_of(
             Code::SettingsConflict,

@@ -26,8 +26,8 @@ use self::selection::check_is_no_regex;
 pub use self::selection::{Exists, PatternList, Selection};
 pub use self::snapshot::SnapshotSettings;
 pub use self::start::{Start, Until};
-pub use self::unmatched::{Finding, Unmatched};
-pub use self::uri::Login;
+pub use self::unmatched::{SearchOutcome, Unmatched};
+pub use self::uri::ConnectionSettings;
 use crate::code::Code;
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
@@ -36,7 +36,7 @@ use crate::format::debezium::Schemas;
 use crate::format::key::RecordKey;
 use crate::oplog::Decoder;
 use crate::order::Follow;
-use crate::route::{Doubt, HashKey, Purpose, RecordValue, Rule, Rules, TopicTemplate, Topics};
+use crate::route::{HashKey, Purpose, RecordValue, Rule, Rules, TopicTemplate, Topics, UnconfirmedPattern};
 use crate::state::{OutputName, Scope};
 
 #[cfg(test)]
@@ -49,7 +49,7 @@ pub struct Settings {
     pub name: String,
     pub state_dir: PathBuf,
     pub http: Option<String>,
-    pub login: Login,
+    pub connection: ConnectionSettings,
     pub follow: Follow,
     pub from: Option<Start>,
     pub until: Option<Until>,
@@ -83,7 +83,7 @@ pub enum Framing {
 
 impl Settings {
     pub fn new(flags: Flags) -> Result<Self> {
-        let login = Login::new(&flags)?;
+        let connection = ConnectionSettings::new(&flags)?;
         let hash_key = secret::read("hash-key", flags.hash_key.as_deref(), flags.hash_key_file.as_deref())?;
         let debezium = flags.format == Format::Debezium;
         let (tombstones, value, template) =
@@ -92,7 +92,7 @@ impl Settings {
         let kafka = KafkaSettings::new(&flags.name, flags.kafka)?;
         let selection = Selection { include: flags.include, exclude: flags.exclude };
         let settings = Self {
-            login,
+            connection,
             key: key.unwrap_or(RecordKey::Id),
             key_is_chosen: key.is_some(),
             decoder: Decoder { filter: checked(selection.filter(&|_| None))?, ddl: flags.ddl },
@@ -195,14 +195,15 @@ impl Settings {
             redactions.map(|rule| (Purpose::Redaction, (&rule.collections, rule.other_readings())));
         let exclusions =
             self.selection.exclude_readings().filter(|(it, _)| exclude.contains(it) && !it.is_internal());
-        let doubts = redactions.chain(exclusions.map(|readings| (Purpose::Exclusion, readings))).map(
-            |(purpose, (pattern, other_readings))| Doubt {
+        let patterns = redactions.chain(exclusions.map(|readings| (Purpose::Exclusion, readings))).map(
+            |(purpose, (pattern, other_readings))| UnconfirmedPattern {
                 purpose,
                 pattern: pattern.clone(),
                 other_readings,
             },
         );
-        self.unmatched = Unmatched::new(doubts.filter(|doubt| exists(&doubt.pattern) != Some(true)));
+        self.unmatched =
+            Unmatched::new(patterns.filter(|unconfirmed| exists(&unconfirmed.pattern) != Some(true)));
         self.rules.included.clone_from(include);
         Ok(())
     }

@@ -13,7 +13,7 @@ use super::Settings;
 use crate::code::Code;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::route::{FieldPath, HashKey, Rule, Spread};
+use crate::route::{FieldPath, HashKey, Partitioning, Rule};
 
 pub struct PoolSettings(BTreeMap<&'static str, String>);
 
@@ -83,14 +83,14 @@ fn sorted(patterns: &[Pattern]) -> String {
 }
 
 fn describe(
-    Rule { collections, topic, operations, keep, drop, hash, spread, tombstones, value }: &Rule,
+    Rule { collections, topic, operations, keep, drop, hash, partitioning, tombstones, value }: &Rule,
 ) -> Value {
     let path = |path: &FieldPath| Value::from_iter(path.names());
     let paths = |paths: &[FieldPath]| Value::from_iter(paths.iter().map(path));
-    let spread = spread.as_ref().map(|spread| match spread {
-        Spread::ByKey => false.into(),
-        Spread::ByField(field) => path(field),
-        Spread::Everywhere => true.into(),
+    let partitioning = partitioning.as_ref().map(|partitioning| match partitioning {
+        Partitioning::ByKey => false.into(),
+        Partitioning::ByField(field) => path(field),
+        Partitioning::Everywhere => true.into(),
     });
     let (topic, keep) = (topic.as_ref().map(ToString::to_string), keep.as_deref().map(paths));
     json!([
@@ -100,7 +100,7 @@ fn describe(
         keep,
         paths(drop),
         paths(hash),
-        spread,
+        partitioning,
         tombstones,
         value.map(name)
     ])

@@ -10,7 +10,7 @@ use super::selection;
 use crate::code::Code;
 use crate::event::Change;
 use crate::failure::{Failure, Result};
-use crate::route::{FieldPath, RecordValue, Rule, Spread};
+use crate::route::{FieldPath, Partitioning, RecordValue, Rule};
 
 const KEYS: [&str; 10] = [
     "collection",
@@ -71,12 +71,14 @@ impl Fields {
 
     fn rule(&self) -> Result<Rule> {
         let collections = self.one("collection", |text| selection::pattern(one_plain_name(text)?))?;
-        let spread = match (self.one("partition-by", parsed)?, self.switch("broadcast")?) {
+        let partitioning = match (self.one("partition-by", parsed)?, self.switch("broadcast")?) {
             (Some(_), Some(true)) => {
                 return Err(self.refuse("broadcast", "is set beside partition-by", "keep one"));
             }
-            (Some(field), _) => Some(Spread::ByField(field)),
-            (None, broadcast) => broadcast.map(|on| if on { Spread::Everywhere } else { Spread::ByKey }),
+            (Some(field), _) => Some(Partitioning::ByField(field)),
+            (None, broadcast) => {
+                broadcast.map(|on| if on { Partitioning::Everywhere } else { Partitioning::ByKey })
+            }
         };
         Ok(Rule {
             collections: collections.ok_or_else(|| {
@@ -87,7 +89,7 @@ impl Fields {
             keep: self.list("keep", parsed)?,
             drop: self.list("drop", outside_the_key)?.unwrap_or_default(),
             hash: self.list("hash", outside_the_key)?.unwrap_or_default(),
-            spread,
+            partitioning,
             tombstones: self.switch("tombstones")?,
             value: self.one("value", |text| {
                 RecordValue::from_str(text, true).map_err(|_| "write event or document".to_owned())

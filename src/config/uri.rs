@@ -17,16 +17,16 @@ const FORM: &str =
     "write it as mongodb://[USER@]HOST[:PORT][,HOST...]/[?OPTIONS] or mongodb+srv://[USER@]NAME/";
 
 #[derive(Clone)]
-pub struct Login {
+pub struct ConnectionSettings {
     pub uri: ConnectionString,
     /// A warning that names the options of `--uri` that were left out, if any were.
     pub ignored_options: Option<String>,
     password_file: Option<PasswordFile>,
     /// The same with the shards' own account, if they have one.
-    pub for_shards: Option<Box<Login>>,
+    pub for_shards: Option<Box<ConnectionSettings>>,
 }
 
-impl Login {
+impl ConnectionSettings {
     pub(super) fn new(flags: &Flags) -> Result<Self> {
         let password = secret::read("password", flags.password.as_deref(), flags.password_file.as_deref())?;
         let shard_password = secret::read(

@@ -14,7 +14,7 @@ use crate::runtime::{Shutdown, blocking, retrying};
 use crate::sink::{Output, StdoutOutput};
 use crate::snapshot::{LiveCollections, SnapshotRequest};
 use crate::source::oplog::OplogConnector;
-use crate::status::Overview;
+use crate::status::StatusSources;
 use crate::telemetry::Progress;
 
 /// A daemon that has reached MongoDB and its output, and whose settings fit what it has found there.
@@ -25,7 +25,7 @@ pub struct Daemon {
     until: Option<Timestamp>,
     local: Arc<LocalCheckpoint>,
     progress: Arc<Progress>,
-    overview: Arc<Overview>,
+    sources: Arc<StatusSources>,
 }
 
 impl Daemon {
@@ -34,7 +34,7 @@ impl Daemon {
         mut settings: Settings,
         local: LocalCheckpoint,
         progress: Arc<Progress>,
-        overview: Arc<Overview>,
+        sources: Arc<StatusSources>,
     ) -> Result<Self> {
         let kafka_settings = settings.kafka.clone();
         let connect_kafka = || connect_kafka(kafka_settings.clone(), &progress);
@@ -47,7 +47,7 @@ impl Daemon {
             }
             discovered => discovered?,
         };
-        overview.deployment.get_or_init(|| Arc::clone(&deployment));
+        sources.deployment.get_or_init(|| Arc::clone(&deployment));
         deployment.resolve_names(&mut settings, has_run).await?;
 
         let until = match settings.until {
@@ -60,15 +60,15 @@ impl Daemon {
         };
         let kafka = retrying(has_run, connect_kafka).await?;
         if let Some(kafka) = &kafka {
-            overview.kafka.get_or_init(|| Arc::clone(kafka));
+            sources.kafka.get_or_init(|| Arc::clone(kafka));
         }
         retrying(has_run, || check_rules(&settings, &deployment, kafka.as_ref())).await?;
         let settings = Arc::new(settings);
         let connector = Arc::new(live_connector(Arc::clone(&settings), Arc::clone(&deployment)));
-        overview.connector.get_or_init(|| Arc::clone(&connector));
+        sources.connector.get_or_init(|| Arc::clone(&connector));
         retrying(has_run, || check_record_key(&settings, deployment.collections_sharded_beyond_id())).await?;
         warn_of_idle_includes(&deployment, &settings.decoder.filter).await;
-        Ok(Self { settings, connector, kafka, until, local: Arc::new(local), progress, overview })
+        Ok(Self { settings, connector, kafka, until, local: Arc::new(local), progress, sources })
     }
 
     /// Returns at `--until`, on request, or with a failure that is not transient.
@@ -80,13 +80,13 @@ impl Daemon {
         let Some(pool) = kafka_settings.pool else {
             return self.run_alone(KafkaOutput::new(kafka, kafka_settings), requests, shutdown).await;
         };
-        let Self { settings, connector, local, progress, overview, .. } = self;
-        let (name, tasks) = (daemon_name(), Arc::clone(&overview.tasks));
+        let Self { settings, connector, local, progress, sources, .. } = self;
+        let (name, tasks) = (daemon_name(), Arc::clone(&sources.tasks));
         let daemon = PoolDaemon { name, settings, kafka_settings, connector, kafka, local, progress, tasks };
         let Some(member) = shutdown.unless_requested(PoolMember::enter(daemon)).await.transpose()? else {
             return Ok(());
         };
-        overview.watcher.get_or_init(|| member.watcher().clone());
+        sources.watcher.get_or_init(|| member.watcher().clone());
         member.run(pool.weight, requests, shutdown).await
     }
 
@@ -96,7 +96,7 @@ impl Daemon {
         requests: mpsc::Receiver<SnapshotRequest>,
         shutdown: &Shutdown,
     ) -> Result<()> {
-        let Self { settings, connector, until, local, progress, overview, .. } = self;
+        let Self { settings, connector, until, local, progress, sources, .. } = self;
         let coordinator = Standalone::new(requests);
         let pipeline = Pipeline {
             settings,
@@ -107,7 +107,7 @@ impl Daemon {
             progress: Arc::clone(&progress),
             until,
         };
-        overview.tasks.observe(None, progress, pipeline.run(shutdown)).await
+        sources.tasks.observe(None, progress, pipeline.run(shutdown)).await
     }
 }
 
@@ -118,7 +118,7 @@ fn live_connector(settings: Arc<Settings>, deployment: Arc<Deployment>) -> Oplog
 }
 
 async fn discover(settings: &Settings, has_run: bool) -> Result<Arc<Deployment>> {
-    let deployment = retrying(has_run, || Deployment::discover(&settings.login)).await?;
+    let deployment = retrying(has_run, || Deployment::discover(&settings.connection)).await?;
     if !has_run {
         retrying(false, || deployment.topology()).await?;
     }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use tracing::warn;
 
 use crate::code::Code;
-use crate::config::{Finding, Settings};
+use crate::config::{SearchOutcome, Settings};
 use crate::event::{Collection, Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
 use crate::kafka::Brokers;
 use crate::mongo::Deployment;
-use crate::route::{NO_REGEX, Rule, Spread};
+use crate::route::{NO_REGEX, Partitioning, Rule};
 use crate::runtime::blocking;
 
 /// A listing that fails is a failure here. What the account may not list, and what is created later, meets the same
@@ -23,20 +23,21 @@ pub async fn check_rules(
 ) -> Result<()> {
     let (rules, filter) = (&settings.rules, &settings.decoder.filter);
     check_readings(settings, deployment).await?;
-    let names_fields = |rule: &Rule| rule.redacts() || matches!(rule.spread, Some(Spread::ByField(_)));
+    let names_fields =
+        |rule: &Rule| rule.redacts() || matches!(rule.partitioning, Some(Partitioning::ByField(_)));
     if filter.exclude.is_empty() && !rules.list.iter().any(names_fields) {
         return Ok(());
     }
     let inventory = deployment.inventory(filter).await?;
     let collections = Vec::from_iter(inventory.watched(filter));
-    for doubt in settings.unmatched.doubts(|doubt| inventory.confirms(doubt)) {
-        settings.unmatched.settle(&doubt, Ok(Finding::Exists));
+    for unconfirmed in settings.unmatched.patterns(|unconfirmed| inventory.confirms(unconfirmed)) {
+        settings.unmatched.record_search(&unconfirmed, Ok(SearchOutcome::Exists));
     }
     for namespace in collections.iter().map(|it| it.namespace()) {
-        for doubt in settings.unmatched.doubts_about(namespace, rules) {
-            let finding = deployment.search_for(&doubt).await?;
-            finding.judge(&doubt, namespace)?;
-            settings.unmatched.settle(&doubt, Ok(finding));
+        for unconfirmed in settings.unmatched.patterns_near(namespace, rules) {
+            let outcome = deployment.search_for(&unconfirmed).await?;
+            outcome.judge(&unconfirmed, namespace)?;
+            settings.unmatched.record_search(&unconfirmed, Ok(outcome));
         }
     }
     warn_of_idle_redaction(settings, &collections);
@@ -45,7 +46,7 @@ pub async fn check_rules(
     let Some(kafka) = kafka else { return Ok(()) };
     let topic_by_field = |collection: &&Collection| {
         let plan = settings.rules.plan(collection.namespace());
-        matches!(plan.spread, Spread::ByField(_))
+        matches!(plan.partitioning, Partitioning::ByField(_))
             .then(|| settings.topics.topic(collection.namespace(), plan.topic.as_ref()))
     };
     let (kafka, topics) =

@@ -341,6 +341,6 @@ fn partitions(placement: Placement, topic: &Topic) -> Option<RangeInclusive<i32>
         Placement::ByKey => Some(0..=0),
         Placement::Everywhere => Some(0..=topic.partitions - 1),
         Placement::ByHash(hash) => Some(only(hash)),
-        Placement::LeftBehind { from, to } => Some(only(from)).filter(|old| *old != only(to)),
+        Placement::OldPartition { from, to } => Some(only(from)).filter(|old| *old != only(to)),
     }
 }

@@ -11,14 +11,14 @@ use tracing::warn;
 
 use super::clock::Clock;
 use crate::code::Code;
-use crate::config::Login;
+use crate::config::ConnectionSettings;
 
 /// All that a client is built from.
 #[derive(Clone)]
 pub struct ClientSettings {
     pub options: ClientOptions,
     /// Its password file overrides the password in `options`.
-    pub login: Login,
+    pub connection: ConnectionSettings,
     /// All clients of one deployment share it.
     pub clock: Clock,
 }
@@ -26,7 +26,9 @@ pub struct ClientSettings {
 impl ClientSettings {
     fn build(&self) -> Result<Client> {
         let mut options = self.options.clone();
-        if let Some((credential, password)) = options.credential.as_mut().zip(self.login.password_in_file()) {
+        if let Some((credential, password)) =
+            options.credential.as_mut().zip(self.connection.password_in_file())
+        {
             credential.password = Some(password);
         }
         Client::with_options(options)
@@ -76,7 +78,7 @@ impl RenewableClient {
 
     /// Takes effect in the clients that are built afterwards.
     pub fn reload_password(&self) {
-        self.settings.login.reload_password();
+        self.settings.connection.reload_password();
     }
 
     /// A new client, which takes no other's place.

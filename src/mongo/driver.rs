@@ -18,7 +18,7 @@ use super::replica_set::ReplicaSet;
 use super::server::Server;
 use super::topology::Shard;
 use crate::code::Code;
-use crate::config::Login;
+use crate::config::ConnectionSettings;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::raw::DocumentBuf;
@@ -71,26 +71,29 @@ impl Router<Server> for Mongos {
 }
 
 impl Deployment {
-    pub async fn discover(login: &Login) -> Result<Self> {
-        let options = ClientOptions::parse(login.uri.clone()).await.map_err(|error| match &*error.kind {
-            kind @ ErrorKind::InvalidArgument { .. } => {
-                Failure::usage(Code::UriInvalid, format!("--uri is not valid: {kind}"), "correct its options")
-            }
-            kind => Failure::transient(
-                Code::MongodbDnsFailed,
-                format!("cannot resolve --uri: {kind}"),
-                "check the name and its DNS SRV record",
-            ),
-        })?;
-        let settings = ClientSettings { options, login: login.clone(), clock: Clock::default() };
+    pub async fn discover(connection: &ConnectionSettings) -> Result<Self> {
+        let options =
+            ClientOptions::parse(connection.uri.clone()).await.map_err(|error| match &*error.kind {
+                kind @ ErrorKind::InvalidArgument { .. } => Failure::usage(
+                    Code::UriInvalid,
+                    format!("--uri is not valid: {kind}"),
+                    "correct its options",
+                ),
+                kind => Failure::transient(
+                    Code::MongodbDnsFailed,
+                    format!("cannot resolve --uri: {kind}"),
+                    "check the name and its DNS SRV record",
+                ),
+            })?;
+        let settings = ClientSettings { options, connection: connection.clone(), clock: Clock::default() };
         match monitor_replica_set(settings.clone()).await {
             Ok(replica_set) => Ok(Self::new(Shard::new(None, replica_set), None)),
             // Something answered, but as no member.
             Err(failure) if failure.severity == Severity::Fatal => {
                 let mut shard_settings = settings.clone();
-                if let Some(login) = &login.for_shards {
-                    shard_settings.options.credential.clone_from(&login.uri.credential);
-                    shard_settings.login.clone_from(login);
+                if let Some(connection) = &connection.for_shards {
+                    shard_settings.options.credential.clone_from(&connection.uri.credential);
+                    shard_settings.connection.clone_from(connection);
                 }
                 let mongos = Mongos::discover(&settings, shard_settings).await?.ok_or(failure)?;
                 let address = mongos.config_server().await?;

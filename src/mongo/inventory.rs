@@ -15,10 +15,10 @@ use super::Deployment;
 use super::error::{UNAUTHORIZED, refused};
 use super::server::{SCAN_LIMIT, Server};
 use crate::code::Code;
-use crate::config::{Finding, Settings, Unmatched};
+use crate::config::{SearchOutcome, Settings, Unmatched};
 use crate::event::{Collection, Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::{Doubt, Purpose};
+use crate::route::{Purpose, UnconfirmedPattern};
 use crate::runtime::retrying;
 
 const LISTINGS_AT_ONCE: usize = 8;
@@ -89,37 +89,37 @@ impl Deployment {
         unmatched.searcher = Some(searcher);
         tokio::spawn(async move {
             while let Some(doubt) = requests.recv().await {
-                shared.settle(&doubt, retrying(true, || self.search_for(&doubt)).await);
+                shared.record_search(&doubt, retrying(true, || self.search_for(&doubt)).await);
             }
         });
     }
 
     /// Whether the pattern matches a collection now, as far as the account can tell. A whole listing has the last word,
     /// since the oplog also shows names that have been changed since.
-    pub async fn search_for(&self, doubt: &Doubt) -> Result<Finding> {
+    pub async fn search_for(&self, doubt: &UnconfirmedPattern) -> Result<SearchOutcome> {
         let (pattern, default_server) = (&doubt.pattern, self.default_server().await?);
         let only_this = Filter { include: vec![pattern.clone()], ..Filter::default() };
         let inventory = Inventory::take(&default_server, &only_this).await?;
         if inventory.confirms(doubt) {
-            return Ok(Finding::Exists);
+            return Ok(SearchOutcome::Exists);
         }
         if inventory.covers(Some(pattern)) {
-            return Ok(Finding::NotListed);
+            return Ok(SearchOutcome::NotListed);
         }
         for database in &inventory.unlisted {
             let names = permitted_collections(&default_server, database).await?;
             let database = Namespace::parse(database.as_bytes());
             if names.iter().any(|name| pattern.matches(database.collection(name.as_bytes()))) {
-                return Ok(Finding::Exists);
+                return Ok(SearchOutcome::Exists);
             }
         }
         for shard in &self.topology().await?.shards {
             let search = async { has_logged(&shard.replica_set.primary_preferred().await?, pattern).await };
             if search.await.map_err(|failure| shard.explain(failure))? {
-                return Ok(Finding::Exists);
+                return Ok(SearchOutcome::Exists);
             }
         }
-        Ok(Finding::NotInOplog)
+        Ok(SearchOutcome::NotInOplog)
     }
 }
 
@@ -182,7 +182,7 @@ impl Inventory {
     }
 
     /// Whether the pattern matches something that it can be meant for. A rule for a view would hide nothing.
-    pub fn confirms(&self, Doubt { purpose, pattern, .. }: &Doubt) -> bool {
+    pub fn confirms(&self, UnconfirmedPattern { purpose, pattern, .. }: &UnconfirmedPattern) -> bool {
         let mut matching = self.collections.iter().filter(|it| pattern.matches(it.namespace()));
         matching.any(|it| it.holds_documents() || *purpose == Purpose::Exclusion)
     }

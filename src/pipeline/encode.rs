@@ -171,7 +171,8 @@ impl<'s> Encoder<'s> {
         let EnrichedEvent { event, route, images, exact, .. } = *enriched;
         route.check_spelling(self.unmatched)?;
         let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
-        let places = place(event, exact, &route.plan.spread).map_err(|error| unreadable(error.into()))?;
+        let places =
+            place(event, exact, &route.plan.partitioning).map_err(|error| unreadable(error.into()))?;
         if route.plan.value == RecordValue::Document
             && matches!(event.change, Change::Update { .. })
             && images.after.is_none()
@@ -249,7 +250,7 @@ fn push_records(
     let plan = &enriched.route.plan;
     let whole_events = plan.value == RecordValue::Event;
     if let (Some(from), Placement::ByHash(to)) = (left, record.placement) {
-        let in_old_partition = Record { placement: Placement::LeftBehind { from, to }, ..record.clone() };
+        let in_old_partition = Record { placement: Placement::OldPartition { from, to }, ..record.clone() };
         let tombstone = (plan.tombstones || !whole_events).then(|| in_old_partition.tombstone());
         index.extend(whole_events.then_some(in_old_partition).into_iter().chain(tombstone));
     }

@@ -8,7 +8,7 @@ use crate::config::{Format, Settings, Unmatched};
 use crate::event::{Event, Namespace};
 use crate::failure::Result;
 use crate::format::debezium::Envelope;
-use crate::route::{Doubt, Plan, RecordValue};
+use crate::route::{Plan, RecordValue, UnconfirmedPattern};
 use crate::sink::Destination;
 
 const MAX_KNOWN_NAMESPACES: usize = 10_000;
@@ -19,7 +19,7 @@ pub struct Route {
     /// For the Debezium format.
     pub envelope: Option<Envelope>,
     /// The patterns that may have been meant for this collection, when the route was made.
-    pub doubts: Vec<Doubt>,
+    pub doubts: Vec<UnconfirmedPattern>,
 }
 
 impl Route {
@@ -34,7 +34,7 @@ impl Route {
     #[inline]
     pub fn check_spelling(&self, unmatched: &Unmatched) -> Result<()> {
         let namespace = || Namespace::parse(self.destination.namespace.as_bytes());
-        self.doubts.iter().try_for_each(|doubt| unmatched.hold_back(doubt, namespace()))
+        self.doubts.iter().try_for_each(|doubt| unmatched.check_confirmed(doubt, namespace()))
     }
 }
 
@@ -87,6 +87,6 @@ fn route(settings: &Settings, namespace: Namespace<'_>) -> Route {
             && settings.images.leaves_partial_updates(),
         key_schema_bytes: envelope.as_ref().map_or(0, Envelope::key_schema_bytes),
     };
-    let doubts = settings.unmatched.doubts_about(namespace, &settings.rules);
+    let doubts = settings.unmatched.patterns_near(namespace, &settings.rules);
     Route { plan, destination: Arc::new(destination), envelope, doubts }
 }

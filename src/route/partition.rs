@@ -1,6 +1,6 @@
 //! Which partitions a record goes to.
 
-use super::{FieldPath, Spread};
+use super::{FieldPath, Partitioning};
 use crate::event::{Event, Images};
 use crate::format::key;
 use crate::raw::{Document, DocumentBuf, Malformed, Value};
@@ -11,7 +11,7 @@ pub enum Placement {
     ByKey,
     ByHash(KeyHash),
     /// The document has moved: this record is for the partition that it left, if that is another.
-    LeftBehind {
+    OldPartition {
         from: KeyHash,
         to: KeyHash,
     },
@@ -23,16 +23,16 @@ pub enum Placement {
 pub fn place(
     event: &Event<'_>,
     images: Images<'_>,
-    spread: &Spread,
+    partitioning: &Partitioning,
 ) -> Result<(Placement, Option<KeyHash>), Malformed> {
-    match (event.change.key(), spread) {
-        (None, _) | (_, Spread::Everywhere) => Ok((Placement::Everywhere, None)),
-        (_, Spread::ByKey) => Ok((Placement::ByKey, None)),
-        (Some(key), Spread::ByField(field)) if field.is_in_id() => {
+    match (event.change.key(), partitioning) {
+        (None, _) | (_, Partitioning::Everywhere) => Ok((Placement::Everywhere, None)),
+        (_, Partitioning::ByKey) => Ok((Placement::ByKey, None)),
+        (Some(key), Partitioning::ByField(field)) if field.is_in_id() => {
             let key = DocumentBuf::of("_id", key.id().unwrap_or(Value::NULL));
             Ok((Placement::ByHash(hash_of(field, key.view())?), None))
         }
-        (_, Spread::ByField(field)) => {
+        (_, Partitioning::ByField(field)) => {
             let latest = event.change.document().or(images.after).or(images.before);
             let now = hash_of(field, latest.unwrap_or(Document::EMPTY))?;
             let before = images.before.map(|before| hash_of(field, before)).transpose()?;

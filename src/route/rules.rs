@@ -1,7 +1,7 @@
 //! Rules per collection, and what they add up to for one namespace.
 
 use super::redact::{HashKey, Redaction};
-use super::{Doubt, FieldPath, FieldUse, Purpose, TopicTemplate, other_readings};
+use super::{FieldPath, FieldUse, Purpose, TopicTemplate, UnconfirmedPattern, other_readings};
 use crate::event::{Namespace, Pattern};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -14,7 +14,7 @@ pub enum RecordValue {
 
 /// Which partitions a document's records go to.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Spread {
+pub enum Partitioning {
     ByKey,
     ByField(FieldPath),
     Everywhere,
@@ -29,7 +29,7 @@ pub struct Rule {
     pub keep: Option<Vec<FieldPath>>,
     pub drop: Vec<FieldPath>,
     pub hash: Vec<FieldPath>,
-    pub spread: Option<Spread>,
+    pub partitioning: Option<Partitioning>,
     pub tombstones: Option<bool>,
     pub value: Option<RecordValue>,
 }
@@ -50,7 +50,7 @@ pub struct Plan {
     pub topic: Option<TopicTemplate>,
     operations: Option<Vec<&'static str>>,
     pub redaction: Option<Redaction>,
-    pub spread: Spread,
+    pub partitioning: Partitioning,
     pub tombstones: bool,
     pub value: RecordValue,
 }
@@ -71,8 +71,8 @@ impl Rule {
 
     /// Each field that it names, with what it does to that field.
     pub fn fields(&self) -> impl Iterator<Item = (FieldUse, &FieldPath)> {
-        let partition = match &self.spread {
-            Some(Spread::ByField(field)) => std::slice::from_ref(field),
+        let partition = match &self.partitioning {
+            Some(Partitioning::ByField(field)) => std::slice::from_ref(field),
             _ => &[],
         };
         let lists = [
@@ -86,14 +86,14 @@ impl Rule {
 
     /// A rule with nothing but its `collection` says that those collections are meant to be published as they are.
     pub fn is_bare(&self) -> bool {
-        let Self { topic, operations, spread, tombstones, value, .. } = self;
+        let Self { topic, operations, partitioning, tombstones, value, .. } = self;
         !self.redacts()
-            && matches!((topic, operations, spread, tombstones, value), (None, None, None, None, None))
+            && matches!((topic, operations, partitioning, tombstones, value), (None, None, None, None, None))
     }
 
     /// Whether it partitions changes by a field that only their pre-images show.
     pub fn needs_pre_images(&self) -> bool {
-        matches!(&self.spread, Some(Spread::ByField(field)) if !field.is_in_id())
+        matches!(&self.partitioning, Some(Partitioning::ByField(field)) if !field.is_in_id())
             && keeps_changes_to_documents(self.operations.as_deref())
     }
 }
@@ -110,17 +110,17 @@ impl Rules {
             topic: latest().find_map(|rule| rule.topic.clone()),
             operations: latest().find_map(|rule| rule.operations.clone()),
             redaction: Redaction::new(keep, drop, hash, self.hash_key.as_ref()),
-            spread: latest().find_map(|rule| rule.spread.clone()).unwrap_or(Spread::ByKey),
+            partitioning: latest().find_map(|rule| rule.partitioning.clone()).unwrap_or(Partitioning::ByKey),
             tombstones: latest().find_map(|rule| rule.tombstones).unwrap_or(self.tombstones),
             value: latest().find_map(|rule| rule.value).unwrap_or(self.value),
         }
     }
 
     /// Whether the pattern nearly matches this collection, and nothing else in the settings speaks for the collection.
-    pub fn may_be_meant_for(&self, doubt: &Doubt, namespace: Namespace<'_>) -> bool {
-        doubt.is_near(namespace)
-            && !match doubt.purpose {
-                Purpose::Redaction => self.has_own_rule(namespace, &doubt.pattern),
+    pub fn may_be_meant_for(&self, unconfirmed: &UnconfirmedPattern, namespace: Namespace<'_>) -> bool {
+        unconfirmed.is_near(namespace)
+            && !match unconfirmed.purpose {
+                Purpose::Redaction => self.has_own_rule(namespace, &unconfirmed.pattern),
                 Purpose::Exclusion => self.is_named(namespace),
             }
     }
@@ -167,8 +167,8 @@ impl Plan {
 
     /// The field that picks the partition, if it takes a pre-image to know it for some event that is kept.
     pub fn partition_field_in_images(&self) -> Option<&FieldPath> {
-        match &self.spread {
-            Spread::ByField(field) if !field.is_in_id() => {
+        match &self.partitioning {
+            Partitioning::ByField(field) if !field.is_in_id() => {
                 keeps_changes_to_documents(self.operations.as_deref()).then_some(field)
             }
             _ => None,

@@ -14,7 +14,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 /// A wrong address takes longer than this to fail. What fails sooner may be a mere hiccup.
-const HICCUP: Duration = Duration::from_millis(500);
+const START_UP_RETRY_WINDOW: Duration = Duration::from_millis(500);
 
 /// A listener's failure, such as a lack of file descriptors, is no reason to stop listening.
 pub async fn until_accepted<T, F: Future<Output = std::io::Result<T>>>(accept: impl Fn() -> F) -> T {
@@ -28,12 +28,12 @@ pub async fn until_accepted<T, F: Future<Output = std::io::Result<T>>>(accept: i
 }
 
 /// Tries again after a failure that may pass: for ever if `patient`, and otherwise only for a moment.
-pub async fn retrying<T, F: Future<Output = Result<T>>>(patient: bool, attempt: impl Fn() -> F) -> Result<T> {
+pub async fn retrying<T, F: Future<Output = Result<T>>>(forever: bool, attempt: impl Fn() -> F) -> Result<T> {
     let (began, mut retries) = (Instant::now(), Retries::default());
     loop {
         match attempt().await {
-            Err(failure) if failure.is_transient() && patient => retries.pause_after(&failure).await,
-            Err(failure) if failure.is_transient() && began.elapsed() < HICCUP => {
+            Err(failure) if failure.is_transient() && forever => retries.pause_after(&failure).await,
+            Err(failure) if failure.is_transient() && began.elapsed() < START_UP_RETRY_WINDOW => {
                 tokio::time::sleep(FIRST_PAUSE).await
             }
             outcome => return outcome,
@@ -181,7 +181,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn even_a_first_start_gets_over_a_hiccup_but_not_over_an_outage() {
+    async fn even_a_first_start_retries_a_brief_failure_but_not_an_outage() {
         let tries = Cell::new(0);
         let fails_until = async |good_try| match tries.replace(tries.get() + 1) {
             earlier if earlier < good_try => {

@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::info;
 
-use super::{Monitor, Status, metrics, text};
+use super::{Status, StatusMonitor, metrics, text};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::runtime::until_accepted;
@@ -29,7 +29,7 @@ const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; charset=utf-8";
 const ROUTES: &str = "optail serves /metrics, /healthz, /readyz and /status\n";
 
-pub async fn serve(address: &str, monitor: Monitor) -> Result<()> {
+pub async fn serve(address: &str, monitor: StatusMonitor) -> Result<()> {
     let (listener, address) = listen(address).await?;
     info!(code = %Code::HttpListening, address = %address, "serving status and metrics at http://{address}");
     tokio::spawn(accept(listener, monitor));
@@ -47,7 +47,7 @@ pub async fn listen(address: &str) -> Result<(TcpListener, SocketAddr)> {
     })
 }
 
-async fn accept(listener: TcpListener, monitor: Monitor) {
+async fn accept(listener: TcpListener, monitor: StatusMonitor) {
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let (stream, _) = until_accepted(|| listener.accept()).await;
@@ -60,7 +60,7 @@ async fn accept(listener: TcpListener, monitor: Monitor) {
     }
 }
 
-async fn converse(stream: TcpStream, monitor: Monitor) {
+async fn converse(stream: TcpStream, monitor: StatusMonitor) {
     let service = service_fn(|request| ready(Ok::<_, Infallible>(answer(&request, &monitor.latest()))));
     let connection = http1::Builder::new()
         .keep_alive(false)

@@ -40,7 +40,7 @@ impl<'a> Inspector<'a> {
         let (kafka, is_pooled) = (settings.kafka.clone(), settings.pool_mode() != PoolMode::Off);
         let in_kafka = blocking(move || read_kafka(kafka, is_pooled));
         if self.deployment.is_none() {
-            let discovered = Deployment::discover(&settings.login).await;
+            let discovered = Deployment::discover(&settings.connection).await;
             self.deployment = discovered.map_err(|failure| warn(Kind::MongoDb, failure)).ok();
         }
         let local = read_state_folder(settings).map_err(|failure| warn(Kind::State, failure)).ok().flatten();

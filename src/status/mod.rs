@@ -5,14 +5,14 @@ mod inspector;
 mod metrics;
 mod model;
 mod monitor;
-mod overview;
 mod rates;
 mod readiness;
 mod roll;
+mod sources;
 mod survey;
 pub mod text;
 
 pub use self::inspector::Inspector;
 pub use self::model::{Kind, Problem, Status};
-pub use self::monitor::Monitor;
-pub use self::overview::Overview;
+pub use self::monitor::StatusMonitor;
+pub use self::sources::StatusSources;

@@ -10,10 +10,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use super::model::{Daemon, Kind, Problem, Status, Totals};
-use super::overview::Overview;
 use super::rates::History;
 use super::readiness::{Verdict, Vitals};
 use super::roll::Roll;
+use super::sources::StatusSources;
 use super::survey::{self, Part, Surveyor};
 use crate::config::{PoolMode, Settings};
 use crate::kafka::TableWatcher;
@@ -26,15 +26,15 @@ const INTERVAL: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub struct Monitor {
+pub struct StatusMonitor {
     latest: watch::Receiver<Arc<Status>>,
     requests: mpsc::Sender<oneshot::Sender<()>>,
 }
 
-impl Monitor {
+impl StatusMonitor {
     pub const PATIENCE: Duration = Duration::from_secs(12);
 
-    pub fn start(settings: &Settings, progress: &Arc<Progress>, overview: &Arc<Overview>) -> Self {
+    pub fn start(settings: &Settings, progress: &Arc<Progress>, sources: &Arc<StatusSources>) -> Self {
         let sampler = Sampler {
             stream_name: settings.name.clone(),
             daemon: Daemon {
@@ -45,7 +45,7 @@ impl Monitor {
             to_kafka: settings.kafka.is_some(),
             is_pooled: settings.pool_mode() != PoolMode::Off,
             progress: Arc::clone(progress),
-            overview: Arc::clone(overview),
+            sources: Arc::clone(sources),
             surveyor: Surveyor::new(settings),
             roll: Roll::default(),
             task_count: 0,
@@ -82,7 +82,7 @@ struct Sampler {
     to_kafka: bool,
     is_pooled: bool,
     progress: Arc<Progress>,
-    overview: Arc<Overview>,
+    sources: Arc<StatusSources>,
     surveyor: Surveyor,
     roll: Roll,
     task_count: usize,
@@ -113,16 +113,16 @@ impl Sampler {
     }
 
     async fn sample(&mut self, is_asked: bool) -> Status {
-        let overview = Arc::clone(&self.overview);
-        let tasks = overview.tasks.list();
+        let sources = Arc::clone(&self.sources);
+        let tasks = sources.tasks.list();
         let table = self.table(&tasks);
-        let streamed = overview.connector.get().map(|connector| connector.open_shards()).unwrap_or_default();
+        let streamed = sources.connector.get().map(|connector| connector.open_shards()).unwrap_or_default();
 
         let work_has_moved = std::mem::replace(&mut self.task_count, tasks.len()) != tasks.len();
         let is_urgent = is_asked || work_has_moved || !self.roll.lists(&self.daemon.name);
-        let kafka = overview.kafka.get().filter(|_| self.is_pooled).cloned();
+        let kafka = sources.kafka.get().filter(|_| self.is_pooled).cloned();
         let (parts, _) = tokio::join!(
-            self.surveyor.survey(&table, overview.deployment.get().map(Arc::as_ref), &streamed),
+            self.surveyor.survey(&table, sources.deployment.get().map(Arc::as_ref), &streamed),
             OptionFuture::from(kafka.map(|kafka| self.roll.refresh(kafka, is_urgent))),
         );
 
@@ -161,7 +161,7 @@ impl Sampler {
 
     fn table(&self, tasks: &[TaskProgress]) -> CheckpointTable {
         let Some(mut table) =
-            self.overview.watcher.get().and_then(|watcher| watcher.look(CheckpointTable::clone).ok())
+            self.sources.watcher.get().and_then(|watcher| watcher.look(CheckpointTable::clone).ok())
         else {
             return CheckpointTable { root: self.progress.checkpoint(), ..CheckpointTable::default() };
         };
@@ -183,10 +183,10 @@ impl Sampler {
     }
 
     fn start_up(&self, tasks: &[TaskProgress]) -> Option<Problem> {
-        let overview = &self.overview;
-        let step = if overview.deployment.get().is_none() {
+        let sources = &self.sources;
+        let step = if sources.deployment.get().is_none() {
             "MongoDB has not been reached yet"
-        } else if self.to_kafka && overview.kafka.get().is_none() {
+        } else if self.to_kafka && sources.kafka.get().is_none() {
             "Kafka has not been reached yet"
         } else if self.is_pooled && tasks.is_empty() && !self.roll.lists(&self.daemon.name) {
             "it has not joined the pool yet"

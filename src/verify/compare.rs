@@ -8,7 +8,7 @@ use super::spill::{Entry, Keyed, Sorted};
 use super::subject::Subject;
 use crate::code::Code;
 use crate::failure::Result;
-use crate::route::Spread;
+use crate::route::Partitioning;
 
 pub fn compare(
     subjects: &[Subject],
@@ -59,7 +59,7 @@ fn judge(subject: &Subject, key: &[u8], entries: &mut Sorted) -> Result<Option<F
             Entry::Delivery(_) => {}
         }
     }
-    let is_broadcast = subject.route.plan.spread == Spread::Everywhere;
+    let is_broadcast = subject.route.plan.partitioning == Partitioning::Everywhere;
     let lanes = if is_broadcast { subject.history.extent.partitions.max(1) } else { 1 };
     let mut worst = None;
     for lane in 0..lanes {

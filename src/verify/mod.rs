@@ -54,7 +54,7 @@ pub async fn verify(
         retrying(false, async || block_in_place(|| Brokers::connect(kafka_settings.clone(), Arc::default())))
             .await?;
     let mut spill = Spill::new()?;
-    let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
+    let deployment = retrying(false, || Deployment::discover(&settings.connection)).await?;
     let checkpoint = wait::checkpoint_of(&kafka, settings, &deployment).await?;
     let topology = Arc::new(retrying(false, || deployment.topology()).await?);
     let mut subjects = subject::choose(settings, &topology, patterns).await?;

@@ -11,7 +11,7 @@ use super::finding::Finding;
 use super::spill::{Delivery, Reading};
 use super::subject::Subject;
 use crate::event::{EventId, Timestamp};
-use crate::route::{RecordValue, Spread};
+use crate::route::{Partitioning, RecordValue};
 
 /// What MongoDB says of one key.
 pub struct Facts<'a> {
@@ -65,7 +65,7 @@ impl<'a> Replay<'a> {
     pub fn take(&mut self, &Delivery { id, is_farewell, partition, offset, ref value, .. }: &Delivery) {
         let Subject { route, codec, history, .. } = self.facts.subject;
         // The document may have gone on to a partition that has lost more.
-        if matches!(route.plan.spread, Spread::ByField(_)) && id.ts < history.trimmed_until {
+        if matches!(route.plan.partitioning, Partitioning::ByField(_)) && id.ts < history.trimmed_until {
             return;
         }
         self.apply_resets_before(Some(id));
@@ -186,7 +186,7 @@ impl<'a> Replay<'a> {
     /// Those that the document has left, and that ought to have had a tombstone for it.
     fn partitions_left_behind(&self) -> usize {
         let plan = &self.facts.subject.route.plan;
-        let gets_farewells = matches!(plan.spread, Spread::ByField(_))
+        let gets_farewells = matches!(plan.partitioning, Partitioning::ByField(_))
             && (plan.tombstones || plan.value == RecordValue::Document);
         if gets_farewells { self.holders.len().saturating_sub(self.exists().into()) } else { 0 }
     }

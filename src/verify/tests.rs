@@ -13,7 +13,7 @@ use super::subject::Subject;
 use crate::config::{Flags, Settings};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
 use crate::format::{Json, JsonMode};
-use crate::route::{Rule, Spread};
+use crate::route::{Partitioning, Rule};
 use crate::{oplog, raw};
 
 /// The scan begins, and reads the document, at this second.
@@ -24,15 +24,15 @@ fn at(second: u32) -> Timestamp {
 }
 
 fn subject(flags: &str) -> Subject {
-    spread_subject(flags, Spread::ByKey)
+    partitioned_target(flags, Partitioning::ByKey)
 }
 
-fn spread_subject(flags: &str, spread: Spread) -> Subject {
+fn partitioned_target(flags: &str, partitioning: Partitioning) -> Subject {
     let matches = Flags::augment_args(Command::new("optail"))
         .get_matches_from(format!("optail --kafka broker {flags}").split_whitespace());
     let rule = Rule {
         collections: "db".parse().unwrap(),
-        spread: Some(spread),
+        partitioning: Some(partitioning),
         topic: None,
         operations: None,
         keep: None,
@@ -146,7 +146,7 @@ fn a_read_on_a_cluster_may_show_a_transaction_before_its_events() {
 
 #[test]
 fn a_broadcast_must_be_in_every_partition() {
-    let subject = spread_subject("", Spread::Everywhere);
+    let subject = partitioned_target("", Partitioning::Everywhere);
     let found = |partitions| {
         let deliveries = (0..partitions).map(|lane| Delivery { lane, ..delivery(&insert(1, 1), lane, 0) });
         find_in(&subject, Some(doc! { "a": 1 }), deliveries)
@@ -156,7 +156,7 @@ fn a_broadcast_must_be_in_every_partition() {
 
 #[test]
 fn a_document_is_extra_in_a_partition_that_it_left_without_a_tombstone() {
-    let subject = spread_subject("--tombstones", Spread::ByField("a".parse().unwrap()));
+    let subject = partitioned_target("--tombstones", Partitioning::ByField("a".parse().unwrap()));
     let change = set(2, json!({ "a": 2 }));
     let farewell = Delivery { is_farewell: true, value: Vec::new(), ..delivery(&change, 1, 2) };
     let records = [delivery(&insert(1, 1), 1, 0), delivery(&change, 1, 1), delivery(&change, 0, 0), farewell];

@@ -14,7 +14,7 @@ use crate::consumer::Namespace;
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
 use crate::kafka::{Consumed, TopicReader};
-use crate::route::Spread;
+use crate::route::Partitioning;
 use crate::runtime::LogThrottle;
 use crate::state::Checkpoint;
 
@@ -95,10 +95,10 @@ fn file(
 
 fn deliver(record: &Consumed<'_>, id: EventId, subject: &Subject, spill: &mut Spill) -> Result<()> {
     let delivery = Delivery {
-        lane: if subject.route.plan.spread == Spread::Everywhere { record.partition } else { 0 },
+        lane: if subject.route.plan.partitioning == Partitioning::Everywhere { record.partition } else { 0 },
         id,
         is_farewell: record.value.is_empty()
-            && matches!(subject.route.plan.spread, Spread::ByField(_))
+            && matches!(subject.route.plan.partitioning, Partitioning::ByField(_))
             && matches!(record.operation, Some(b"update" | b"replace")),
         partition: record.partition,
         offset: record.offset,

@@ -28,7 +28,7 @@ impl<'a> NameCheck<'a> {
         let Settings { rules, unmatched, decoder, .. } = self.settings;
         let is_doubted = |name: &Vec<u8>| {
             let namespace = Namespace::parse(name);
-            decoder.filter.watches(namespace) && !unmatched.doubts_about(namespace, rules).is_empty()
+            decoder.filter.watches(namespace) && !unmatched.patterns_near(namespace, rules).is_empty()
         };
         let has_doubts = self.note_names(batch).iter().any(is_doubted);
         // Damage ends the reading ahead. The replay reports it, after it has published what comes before.

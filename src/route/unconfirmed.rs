@@ -16,14 +16,14 @@ pub enum Purpose {
 
 /// A pattern that keeps data from being published, but only if it is spelt right.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Doubt {
+pub struct UnconfirmedPattern {
     pub purpose: Purpose,
     pub pattern: Pattern,
     /// See [`other_readings`](super::other_readings).
     pub other_readings: Vec<Pattern>,
 }
 
-impl Doubt {
+impl UnconfirmedPattern {
     /// Whether it could have been meant for this collection.
     pub fn is_near(&self, namespace: Namespace<'_>) -> bool {
         !self.pattern.matches(namespace)
@@ -35,7 +35,7 @@ impl Doubt {
     }
 }
 
-impl fmt::Display for Doubt {
+impl fmt::Display for UnconfirmedPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.purpose {
             Purpose::Redaction => write!(f, "the rule for {:?}", self.pattern.as_str()),

@@ -6,7 +6,7 @@ use crate::source::oplog::OplogConnector;
 use crate::telemetry::RunningTasks;
 
 /// What the daemon has connected to so far, and what it runs.
-pub struct Overview {
+pub struct StatusSources {
     pub deployment: OnceLock<Arc<Deployment>>,
     pub connector: OnceLock<Arc<OplogConnector>>,
     pub kafka: OnceLock<Arc<Brokers>>,
@@ -14,7 +14,7 @@ pub struct Overview {
     pub tasks: Arc<RunningTasks>,
 }
 
-impl Overview {
+impl StatusSources {
     pub fn new(tasks: RunningTasks) -> Self {
         let (deployment, connector, kafka, watcher) = Default::default();
         Self { deployment, connector, kafka, watcher, tasks: Arc::new(tasks) }
