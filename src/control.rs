@@ -29,9 +29,9 @@ use crate::telemetry::Progress;
 /// A checkpoint with many copies under way can take megabytes.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 const REBIND_INTERVAL: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// The daemon lists the collections, and saves a checkpoint, before it confirms a snapshot. To stop may take as long.
-const LONG_PATIENCE: Duration = Duration::from_secs(30);
+const LONG_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "camelCase")]
@@ -86,31 +86,31 @@ pub fn serve(
 }
 
 pub async fn ask_for_checkpoint(state_dir: &Path) -> io::Result<CheckpointReply> {
-    timeout(PATIENCE, ask(state_dir, &Request::Checkpoint)).await?
+    timeout(TIMEOUT, ask(state_dir, &Request::Checkpoint)).await?
 }
 
 pub async fn ask_for_status(state_dir: &Path) -> io::Result<Status> {
-    timeout(StatusMonitor::PATIENCE + PATIENCE, ask(state_dir, &Request::Status)).await?
+    timeout(StatusMonitor::TIMEOUT + TIMEOUT, ask(state_dir, &Request::Status)).await?
 }
 
 pub async fn ask_for_snapshot(state_dir: &Path, patterns: Vec<Pattern>) -> io::Result<Result<usize>> {
-    timeout(LONG_PATIENCE + PATIENCE, ask(state_dir, &Request::Snapshot { patterns })).await?
+    timeout(LONG_TIMEOUT + TIMEOUT, ask(state_dir, &Request::Snapshot { patterns })).await?
 }
 
 /// Returns once the daemon has exited, which closes the connection.
 pub async fn drain(state_dir: &Path) -> io::Result<()> {
     let mut stream = UnixStream::connect(socket_path(state_dir)).await?;
     write_line(&mut stream, &Request::Drain).await?;
-    timeout(PATIENCE, read_line::<()>(&mut stream)).await??;
-    timeout(LONG_PATIENCE, stream.read(&mut [0])).await?.map(drop)
+    timeout(TIMEOUT, read_line::<()>(&mut stream)).await??;
+    timeout(LONG_TIMEOUT, stream.read(&mut [0])).await?.map(drop)
 }
 
 pub fn unanswered(state_dir: &Path, error: &io::Error) -> Failure {
     // A relative path starts at the working directory, which is easily not the daemon's.
-    let folder = std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned());
+    let directory = std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned());
     Failure::fatal(
         Code::DaemonUnreachable,
-        format!("no daemon answers in the state folder {}: {error}", folder.display()),
+        format!("no daemon answers in the state folder {}: {error}", directory.display()),
         "give the --state-dir of a running `optail run`, as the user who runs it",
     )
 }
@@ -141,7 +141,7 @@ impl Daemon {
     }
 
     async fn answer(self, mut stream: UnixStream) -> io::Result<()> {
-        match timeout(PATIENCE, read_line(&mut stream)).await?? {
+        match timeout(TIMEOUT, read_line(&mut stream)).await?? {
             Request::Checkpoint => {
                 let reply = CheckpointReply { name: self.name, checkpoint: self.progress.checkpoint() };
                 write_line(&mut stream, &reply).await
@@ -164,7 +164,7 @@ impl Daemon {
             self.requests.send(SnapshotRequest { patterns, reply }).await.ok()?;
             outcome.await.ok()
         };
-        timeout(LONG_PATIENCE, exchange).await.ok().flatten().unwrap_or_else(|| {
+        timeout(LONG_TIMEOUT, exchange).await.ok().flatten().unwrap_or_else(|| {
             Err(Failure::transient(
                 Code::DaemonBusy,
                 "the daemon has not confirmed the request: it is waiting for its output or for MongoDB",

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::Report;
 use super::report::{counted, listed};
-use super::{Report, in_time};
+use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings, PoolSettings, Settings};
 use crate::event::Namespace;
@@ -29,32 +30,32 @@ const ANY_NEW_TOPIC: &str = "*";
 
 pub struct Kafka {
     settings: KafkaSettings,
-    output: Arc<Brokers>,
-    rehearsal: Arc<DryRun>,
+    brokers: Arc<Brokers>,
+    dry_run: Arc<DryRun>,
 }
 
 impl Kafka {
     /// Starts at once. `None` is for stdout.
-    pub fn reach(settings: Option<KafkaSettings>) -> impl Future<Output = Result<Option<Self>>> {
-        let attempt = move || {
+    pub fn connect(settings: Option<KafkaSettings>) -> impl Future<Output = Result<Option<Self>>> {
+        let connect_or_ask = move || {
             let settings = settings.clone();
             blocking(move || {
                 let Some(settings) = settings else { return Ok(None) };
-                let output = Brokers::connect(settings.clone(), Arc::default())?;
-                let rehearsal = Arc::new(output.dry_run()?);
-                Ok(Some(Self { settings, output, rehearsal }))
+                let brokers = Brokers::connect(settings.clone(), Arc::default())?;
+                let dry_run = Arc::new(brokers.dry_run()?);
+                Ok(Some(Self { settings, brokers, dry_run }))
             })
         };
-        let task = tokio::spawn(in_time("reaching Kafka", retrying(false, attempt)));
+        let task = tokio::spawn(with_timeout("reaching Kafka", retrying(false, connect_or_ask)));
         async { outcome_of(task.await).await }
     }
 
     pub fn brokers(&self) -> &Arc<Brokers> {
-        &self.output
+        &self.brokers
     }
 
     pub fn report_brokers(&self, report: &mut Report) {
-        for broker in &self.rehearsal.brokers {
+        for broker in &self.dry_run.brokers {
             match broker {
                 Ok(address) => report.ok(&format!("the Kafka broker {address} answers")),
                 Err(failure) => report.warn(failure.code, &failure.cause, &failure.fix),
@@ -71,24 +72,26 @@ impl Kafka {
             report.ok(&format!("topic {topic} can be created"));
             return Some(None);
         }
-        let output = Arc::clone(&self.output);
-        let copy = report
-            .require(self.ask("reading the checkpoint topic", move |_| output.read_checkpoint()).await)?;
-        report.ok(&format!("topic {topic} holds {} checkpoint", if copy.is_some() { "a" } else { "no" }));
-        Some(copy)
+        let brokers = Arc::clone(&self.brokers);
+        let in_kafka = report
+            .require(self.ask("reading the checkpoint topic", move |_| brokers.read_checkpoint()).await)?;
+        report.ok(&format!("topic {topic} holds {} checkpoint", if in_kafka.is_some() { "a" } else { "no" }));
+        Some(in_kafka)
     }
 
     /// A pool's settings, and a pool that is running, can be known only from a checkpoint topic that exists.
     pub async fn examine_pool(&self, settings: &Settings, has_run: bool, report: &mut Report) {
-        let (output, is_member) = (Arc::clone(&self.output), self.settings.pool.is_some());
-        let terms = Arc::new(PoolSettings::of(settings));
-        let question = move |rehearsal: &DryRun| match (is_member, has_run) {
-            (true, true) => rehearsal.pool_topic().and(output.agreed_terms(&terms).map(drop)),
-            (true, false) => rehearsal.pool_topic(),
-            (false, true) => output.check_pool_has_left(),
+        let (brokers, is_member) = (Arc::clone(&self.brokers), self.settings.pool.is_some());
+        let pool_settings = Arc::new(PoolSettings::of(settings));
+        let request = move |dry_run: &DryRun| match (is_member, has_run) {
+            (true, true) => {
+                dry_run.pool_topic().and(brokers.matching_pool_settings(&pool_settings).map(drop))
+            }
+            (true, false) => dry_run.pool_topic(),
+            (false, true) => brokers.check_no_pool_runs(),
             (false, false) => Ok(()),
         };
-        if report.require(self.ask("looking for a pool", question).await).is_some() && is_member {
+        if report.require(self.ask("looking for a pool", request).await).is_some() && is_member {
             report.ok("no running daemon of the pool has other settings");
         }
     }
@@ -128,10 +131,10 @@ impl Kafka {
                 break;
             }
             let (name, destination) = (&destination.topic, destination.clone());
-            let question = move |it: &DryRun| {
+            let request = move |it: &DryRun| {
                 it.event_topic(&it.topic_of(&destination)?, destination.gets_partial_updates)
             };
-            match self.ask("trying a topic", question).await {
+            match self.ask("trying a topic", request).await {
                 Ok(facts) => topics.push(facts),
                 Err(failure) => failures.push((name.clone(), failure)),
             }
@@ -175,7 +178,7 @@ impl Kafka {
             };
             let others = [
                 (client_limit, "raise --kafka-option message.max.bytes"),
-                (self.rehearsal.request_limit(), "raise the brokers' socket.request.max.bytes"),
+                (self.dry_run.request_limit(), "raise the brokers' socket.request.max.bytes"),
             ];
             let (limit, fix) = others.into_iter().fold((limit, raise_topic), |lowest, (other, fix)| {
                 other.filter(|&other| other <= lowest.0).map_or(lowest, |other| (other, fix))
@@ -196,13 +199,13 @@ impl Kafka {
     async fn ask<T: Send + 'static>(
         &self,
         step: &str,
-        question: impl FnOnce(&DryRun) -> Result<T> + Clone + Send + 'static,
+        request: impl FnOnce(&DryRun) -> Result<T> + Clone + Send + 'static,
     ) -> Result<T> {
-        let attempt = || {
-            let (rehearsal, question) = (Arc::clone(&self.rehearsal), question.clone());
-            blocking(move || question(&rehearsal))
+        let connect_or_ask = || {
+            let (dry_run, request) = (Arc::clone(&self.dry_run), request.clone());
+            blocking(move || request(&dry_run))
         };
-        in_time(step, retrying(false, attempt)).await
+        with_timeout(step, retrying(false, connect_or_ask)).await
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::{Report, in_time};
+use super::Report;
+use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::Failure;
@@ -31,7 +32,7 @@ pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb
         Some(router) => report.ok(&format!("the mongos at {} leads to a sharded cluster", router.address())),
         None => report.ok(&format!("--uri leads to {}", deployment.identity())),
     }
-    let listed = report.require(in_time("listing the shards", deployment.listed_shards()).await);
+    let listed = report.require(with_timeout("listing the shards", deployment.listed_shards()).await);
     let (mut shards, mut absent) = (Vec::new(), Vec::new());
     let reach = listed.iter().flatten().map(async |it| (&it.name, deployment.shard(it.clone()).await));
     for (name, outcome) in join_all(reach).await {
@@ -42,37 +43,38 @@ pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb
     }
     let topology = report.require(deployment.with_shards(shards))?;
     for shard in &topology.shards {
-        examine_set(shard, settings.follow, report).await;
+        examine_replica_set(shard, settings.follow, report).await;
     }
     Some(MongoDb { deployment: Arc::new(deployment), topology, absent: listed.map(|_| absent) })
 }
 
 /// For the start of a line about this shard.
-pub fn place(shard: &Shard) -> String {
+pub fn shard_prefix(shard: &Shard) -> String {
     shard.address.as_ref().map(|address| format!("{address}: ")).unwrap_or_default()
 }
 
-async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
-    let (members, place) = (shard.replica_set.discovered_members().await, place(shard));
+async fn examine_replica_set(shard: &Shard, follow: Follow, report: &mut Report) {
+    let (members, shard_prefix) = (shard.replica_set.discovered_members().await, shard_prefix(shard));
     let mut knows_a_primary = false;
-    for (seat, answer) in members.iter().zip(join_all(members.iter().map(ask)).await) {
-        let address = seat.member.address();
+    for (server, answer) in members.iter().zip(join_all(members.iter().map(ask)).await) {
+        let address = server.member.address();
         let (version, has_primary) = match answer {
             Ok(answer) => answer,
             // The stream reads the other members meanwhile.
             Err(Failure { code, cause, fix, .. }) => {
-                report.warn(code, &format!("{place}{cause}"), &fix);
+                report.warn(code, &format!("{shard_prefix}{cause}"), &fix);
                 continue;
             }
         };
         knows_a_primary |= has_primary;
-        let role = match seat.role {
+        let role = match server.role {
             Some(Role::Primary) => "the primary",
             Some(Role::Secondary) => "a secondary",
             Some(Role::Delayed) => "a delayed secondary",
             Some(Role::Unavailable) | None => {
-                let cause =
-                    format!("{place}MongoDB at {address} answers, but is neither primary nor secondary");
+                let cause = format!(
+                    "{shard_prefix}MongoDB at {address} answers, but is neither primary nor secondary"
+                );
                 report.warn(
                     Code::MemberNotReady,
                     &cause,
@@ -81,11 +83,11 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
                 continue;
             }
         };
-        report.ok(&format!("{place}{address} is {role}, version {version}"));
+        report.ok(&format!("{shard_prefix}{address} is {role}, version {version}"));
         if let Some(warning) = untested(&version) {
             report.warn(
                 Code::MongodbVersionUntested,
-                &format!("{place}MongoDB at {address} {warning}"),
+                &format!("{shard_prefix}MongoDB at {address} {warning}"),
                 "try the stream on a copy first",
             );
         }
@@ -93,10 +95,10 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
 
     if !knows_a_primary {
         let cause =
-            format!("{place}the set has no primary, and only majority-committed writes are published");
+            format!("{shard_prefix}the set has no primary, and only majority-committed writes are published");
         report.warn(Code::NoMajority, &cause, "bring the missing members back");
     }
-    let lacks = |role| members.iter().all(|seat| seat.role != Some(role));
+    let lacks = |role| members.iter().all(|server| server.role != Some(role));
     let missing = match follow {
         Follow::Primary if lacks(Role::Primary) => Some("primary"),
         Follow::Secondary if lacks(Role::Secondary) => Some("secondary"),
@@ -105,7 +107,7 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
     if let Some(role) = missing {
         report.fail(Failure::transient(
             Code::NoEligibleMember,
-            format!("{place}no {role} answers, so --follow {role} would wait and publish nothing"),
+            format!("{shard_prefix}no {role} answers, so --follow {role} would wait and publish nothing"),
             "bring one up, or use --follow all",
         ));
     }
@@ -113,7 +115,7 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
         report.warn(
             Code::MongodbUnauthorized,
             &format!(
-                "{place}this account may not read the set's configuration, so optail cannot find hidden members, and \
+                "{shard_prefix}this account may not read the set's configuration, so optail cannot find hidden members, and \
                  tells a rebuilt set only by its oplog"
             ),
             "grant it `replSetGetConfig`, as the role `clusterMonitor` does",
@@ -122,9 +124,9 @@ async fn examine_set(shard: &Shard, follow: Follow, report: &mut Report) {
 }
 
 /// Its version, and whether it knows of a primary.
-async fn ask(seat: &ServerDescription) -> Result<(String, bool), Failure> {
-    match &seat.failure {
-        Some(trouble) => Err(Failure::clone(trouble)),
-        None => Ok((seat.member.version().await?, seat.member.describe(None).await?.knows_a_primary)),
+async fn ask(server: &ServerDescription) -> Result<(String, bool), Failure> {
+    match &server.failure {
+        Some(failure) => Err(Failure::clone(failure)),
+        None => Ok((server.member.version().await?, server.member.describe(None).await?.knows_a_primary)),
     }
 }

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use super::Report;
-use super::members::place;
+use super::members::shard_prefix;
 use super::report::counted;
 use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings};
@@ -25,7 +25,7 @@ const IDLE_SECONDS: u32 = 60;
 
 /// What the members of one set said when asked for the stream's start.
 #[derive(Default)]
-pub struct Trial {
+pub struct OplogCheck {
     has_start: bool,
     /// Of any member.
     oldest: Option<Oldest>,
@@ -33,46 +33,46 @@ pub struct Trial {
     rolled_back: Option<RolledBack>,
     /// With whether the stream would stop at it, though other members serve.
     failures: Vec<(Failure, bool)>,
-    unheard: Vec<String>,
+    unanswered: Vec<String>,
 }
 
-impl Trial {
+impl OplogCheck {
     pub async fn run(settings: &Settings, shard: &Shard, start: Option<Position>) -> Self {
         let members = shard.replica_set.discovered_members().await;
-        let (up, down): (Vec<_>, Vec<_>) = members.iter().partition(|seat| seat.failure.is_none());
-        let tries = up.iter().map(async |seat| -> Result<(Oldest, Result<(), CursorError>)> {
-            let oldest = seat.member.oldest().await?;
-            let start = start.unwrap_or(Position::Time { ts: seat.last_write().max(oldest.ts) });
+        let (up, down): (Vec<_>, Vec<_>) = members.iter().partition(|server| server.failure.is_none());
+        let tries = up.iter().map(async |server| -> Result<(Oldest, Result<(), CursorError>)> {
+            let oldest = server.member.oldest().await?;
+            let start = start.unwrap_or(Position::Time { ts: server.last_write().max(oldest.ts) });
             Ok((
                 oldest,
-                try_cursor(&seat.member, &shard.replica_set.identity, &settings.decoder, start).await,
+                try_cursor(&server.member, &shard.replica_set.identity, &settings.decoder, start).await,
             ))
         });
-        let unheard = down.iter().map(|seat| seat.member.address().to_owned()).collect();
-        let mut trial = Self { unheard, ..Self::default() };
-        for (seat, outcome) in up.iter().zip(join_all(tries).await) {
-            let (oldest, reach) = outcome.map_or_else(
+        let unanswered = down.iter().map(|server| server.member.address().to_owned()).collect();
+        let mut check = Self { unanswered, ..Self::default() };
+        for (server, outcome) in up.iter().zip(join_all(tries).await) {
+            let (oldest, opened) = outcome.map_or_else(
                 |failure| (None, Err(CursorError::Failed(failure))),
-                |(oldest, reach)| (Some(oldest), reach),
+                |(oldest, opened)| (Some(oldest), opened),
             );
-            trial.oldest = trial.oldest.into_iter().chain(oldest).min_by_key(|oldest| oldest.ts);
-            match reach {
-                Ok(()) => trial.has_start = true,
+            check.oldest = check.oldest.into_iter().chain(oldest).min_by_key(|oldest| oldest.ts);
+            match opened {
+                Ok(()) => check.has_start = true,
                 Err(CursorError::Expired { .. }) => {}
-                Err(CursorError::RolledBack(rolled_back)) => trial.rolled_back = Some(rolled_back),
+                Err(CursorError::RolledBack(rolled_back)) => check.rolled_back = Some(rolled_back),
                 Err(CursorError::Foreign(reason)) => {
-                    trial.foreign = Some(format!("{} {reason}", seat.member.address()))
+                    check.foreign = Some(format!("{} {reason}", server.member.address()))
                 }
                 Err(CursorError::Failed(failure)) if failure.is_transient() => {
-                    trial.unheard.push(seat.member.address().to_owned());
-                    trial.failures.push((failure, false));
+                    check.unanswered.push(server.member.address().to_owned());
+                    check.failures.push((failure, false));
                 }
                 Err(CursorError::Failed(failure)) => {
-                    trial.failures.push((failure, seat.role == Some(Role::Primary)))
+                    check.failures.push((failure, server.role == Some(Role::Primary)))
                 }
             }
         }
-        trial
+        check
     }
 
     /// `start` comes with the name of what gave it.
@@ -91,7 +91,7 @@ impl Trial {
             report.fail_if(is_decisive || !self.has_start, shard.explain(failure));
         }
         if self.oldest.is_none() && !has_failed {
-            let cause = format!("the oplog could not be tried, as none of {:?} answers", self.unheard);
+            let cause = format!("the oplog could not be tried, as none of {:?} answers", self.unanswered);
             return report.fail(shard.explain(Failure::transient(
                 Code::MongodbUnreachable,
                 cause,
@@ -104,18 +104,18 @@ impl Trial {
         let needed = start.ts();
         if self.has_start {
             report_headroom(
-                &format!("{}{what} stands {start}", place(shard)),
+                &format!("{}{what} stands {start}", shard_prefix(shard)),
                 needed,
                 oldest,
                 newest,
                 report,
             );
-        } else if !self.unheard.is_empty() {
+        } else if !self.unanswered.is_empty() {
             report.fail(shard.explain(Failure::transient(
                 Code::OplogUnavailable,
                 format!(
                     "no member that answers has the oplog from {needed}, so the stream would wait for {:?}",
-                    self.unheard
+                    self.unanswered
                 ),
                 "bring those back, or remove them from the set",
             )));
@@ -127,8 +127,8 @@ impl Trial {
                 WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
             )));
         } else {
-            let fallen_off = || LostHistory { needed, oldest: oldest.ts }.into();
-            let mut lost = shard.explain(self.rolled_back.map_or_else(fallen_off, Failure::from));
+            let expired = || LostHistory { needed, oldest: oldest.ts }.into();
+            let mut lost = shard.explain(self.rolled_back.map_or_else(expired, Failure::from));
             let stops = settings.on_history_lost == OnHistoryLost::Stop;
             if !stops {
                 "none is needed, as --on-history-lost accepts the gap; a larger oplog (replSetResizeOplog) prevents \
@@ -142,7 +142,7 @@ impl Trial {
 
 fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut Report) {
     let window = newest.seconds.saturating_sub(oldest.ts.seconds);
-    let fact = format!("{}the oplog can be read, and holds {}", place(shard), duration(window));
+    let fact = format!("{}the oplog can be read, and holds {}", shard_prefix(shard), duration(window));
     if oldest.starts_the_set {
         report.ok(&format!("{fact}, all since the set was created"));
     } else if window < SHORT_WINDOW {
@@ -156,15 +156,22 @@ fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut 
     }
 }
 
-fn report_headroom(stands: &str, start: Timestamp, oldest: Oldest, newest: Timestamp, report: &mut Report) {
+fn report_headroom(
+    description: &str,
+    start: Timestamp,
+    oldest: Oldest,
+    newest: Timestamp,
+    report: &mut Report,
+) {
     if start.seconds > newest.seconds.saturating_add(IDLE_SECONDS) {
-        let cause = format!("{stands}, later than the last write, {newest}; nothing is published until then");
+        let cause =
+            format!("{description}, later than the last write, {newest}; nothing is published until then");
         return report.warn(Code::StartInFuture, &cause, "check the time and its zone");
     }
     let behind = newest.seconds.saturating_sub(start.seconds);
     let headroom = start.seconds.saturating_sub(oldest.ts.seconds);
     let fact = format!(
-        "{stands}, {} behind the last write and {} after the oldest",
+        "{description}, {} behind the last write and {} after the oldest",
         duration(behind),
         duration(headroom)
     );

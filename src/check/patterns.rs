@@ -43,7 +43,7 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
     }
 
     let watched = Vec::from_iter(inventory.watched(filter).map(|collection| collection.name.as_str()));
-    let is_whole = match &filter.include[..] {
+    let is_fully_listed = match &filter.include[..] {
         [] => inventory.covers(None),
         patterns => patterns.iter().all(|pattern| inventory.covers(Some(pattern))),
     };
@@ -54,7 +54,7 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
             listed(&watched)
         ));
     }
-    if !is_whole {
+    if !is_fully_listed {
         report.warn(
             Code::MongodbUnauthorized,
             "this account may not list all that is watched, so patterns, pre-images and topics are checked only in part",

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
+use super::Report;
 use super::members::MongoDb;
 use super::report::{counted, listed};
-use super::{Report, in_time};
+use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::{FullDocument, OnHistoryLost, OnMissingImage, Settings, Start};
 use crate::event::{Collection, Namespace};
@@ -39,7 +40,7 @@ pub async fn examine(
         inventory.into_iter().for_each(|inventory| examine_pre_images(settings, inventory, report));
     }
     if let Some(inventory) = inventory.filter(|_| images.full_document == FullDocument::Lookup) {
-        let tried = in_time("trying lookups", try_lookups(settings, mongodb, inventory)).await;
+        let tried = with_timeout("trying lookups", try_lookups(settings, mongodb, inventory)).await;
         if report.require(tried).is_some_and(|tried| tried > 0) {
             report.ok("this account may look up documents, for --full-document lookup");
         }
@@ -72,11 +73,11 @@ async fn examine_snapshots(
     let is_due = snapshots.is_busy();
     let wanted = match (snapshots.next_job(), snapshots.running().first()) {
         (Some(job), _) => job.selector.clone(),
-        (None, Some(copy)) => CollectionSelector::Named(copy.name.clone()),
+        (None, Some(running)) => CollectionSelector::Named(running.name.clone()),
         (None, None) if settings.on_history_lost == OnHistoryLost::Snapshot => CollectionSelector::All,
         (None, None) => return,
     };
-    let try_copies = async {
+    let try_collections = async {
         let mut collections = list_uncommitted(&mongodb.topology, filter, &wanted).await?;
         collections.retain(Collection::holds_documents);
         if settings.snapshot.scan == ScanChoice::Natural && mongodb.topology.is_cluster() {
@@ -88,7 +89,7 @@ async fn examine_snapshots(
         }
         Ok(collections.len())
     };
-    match in_time("trying the snapshot's collections", try_copies).await {
+    match with_timeout("trying the snapshot's collections", try_collections).await {
         Ok(count) => report.ok(&format!("a snapshot can list and read its {}", counted(count, "collection"))),
         Err(failure) if is_due || failure.is_transient() => report.fail(failure),
         Err(Failure { code, cause, fix, .. }) => {
@@ -138,14 +139,14 @@ async fn try_lookups(settings: &Settings, mongodb: &MongoDb, inventory: &Invento
     let mut names = Vec::from_iter(inventory.watched(filter).filter(gets_updates).map(|it| it.name.as_str()));
     // Where nothing can be listed, a pattern stands in as a name. One with a `*` needs `find` on the whole
     // database, which is too much to ask of an account that has it on some collections.
-    let stand_ins = filter.include.iter().filter(|pattern| {
+    let patterns_as_names = filter.include.iter().filter(|pattern| {
         pattern.database().is_some_and(|database| {
             let asks_too_much = pattern.as_str().contains('*') && inventory.has_privileges_in(database);
             let may_be_a_list = pattern.as_str().contains(',');
             !inventory.covers(Some(pattern)) && !asks_too_much && !may_be_a_list
         })
     });
-    names.extend(stand_ins.map(|pattern| pattern.as_str()));
+    names.extend(patterns_as_names.map(|pattern| pattern.as_str()));
     let default_server = mongodb.deployment.default_server().await?;
     let finds = stream::iter(&names).map(|name| default_server.try_find(name));
     finds.buffered(FINDS_AT_ONCE).try_collect::<()>().await?;

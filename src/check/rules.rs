@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Report;
 use super::members::MongoDb;
 use super::report::{counted, listed};
-use super::{Report, in_time};
+use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::Settings;
 use crate::event::Collection;
@@ -60,7 +61,7 @@ async fn take_samples<'a>(
     let (mut samples, mut unreadable) = (Samples::new(), Vec::new());
     for collection in collections {
         let read = async { mongodb.deployment.default_server().await?.sample(collection).await };
-        match in_time("sampling documents", read).await? {
+        match with_timeout("sampling documents", read).await? {
             Some(documents) => {
                 let fields = FieldCounts::of(documents.iter().map(|document| document.view()));
                 samples.insert(

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
+use super::Report;
 use super::members::MongoDb;
-use super::oplog::Trial;
-use super::{Report, in_time};
+use super::oplog::OplogCheck;
+use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::event::{GlobalPosition, Pattern, Position};
@@ -66,15 +67,15 @@ pub async fn examine(
             shards.extend(removed_shards(settings, mongodb, &positions, report).await);
             ("the checkpoint", positions)
         }
-        (Some(Resumption::At(cut)), _) => {
-            examine_cut(settings, mongodb, cut, false, report).await;
-            ("the checkpoint", mongodb.topology.positions_at(cut))
+        (Some(Resumption::At(start_position)), _) => {
+            examine_manual_start(settings, mongodb, start_position, false, report).await;
+            ("the checkpoint", mongodb.topology.positions_at(start_position))
         }
-        (Some(Resumption::Unset), Start::At(cut)) => {
-            examine_cut(settings, mongodb, cut, true, report).await;
+        (Some(Resumption::Unset), Start::At(start_position)) => {
+            examine_manual_start(settings, mongodb, start_position, true, report).await;
             // A mistyped event would otherwise be taken for another deployment's.
-            let is_refused = report.has_failed_with(Severity::Usage) && cut.position.names_entry();
-            ("--from", if is_refused { Vec::new() } else { mongodb.topology.positions_at(cut) })
+            let is_invalid = report.has_failed_with(Severity::Usage) && start_position.position.names_entry();
+            ("--from", if is_invalid { Vec::new() } else { mongodb.topology.positions_at(start_position) })
         }
         (Some(Resumption::Unset), from) => {
             let from = match from {
@@ -88,21 +89,21 @@ pub async fn examine(
     };
 
     let mut start_in = |shard: &Shard| {
-        let stored = positions.iter().find(|standing| standing.number == shard.number)?;
+        let stored = positions.iter().find(|stored| stored.number == shard.number)?;
         Some(report.require(shard.resume(stored))?.position)
     };
     let starts = Vec::from_iter(shards.iter().map(&mut start_in));
-    let trials = shards.iter().zip(&starts).map(|(shard, &start)| Trial::run(settings, shard, start));
-    for ((shard, &start), trial) in shards.iter().zip(&starts).zip(join_all(trials).await) {
-        trial.judge(settings, shard, start.map(|start| (what, start)), report);
+    let checks = shards.iter().zip(&starts).map(|(shard, &start)| OplogCheck::run(settings, shard, start));
+    for ((shard, &start), check) in shards.iter().zip(&starts).zip(join_all(checks).await) {
+        check.judge(settings, shard, start.map(|start| (what, start)), report);
     }
 }
 
 /// A start that was given by hand.
-async fn examine_cut(
+async fn examine_manual_start(
     settings: &Settings,
     mongodb: &MongoDb,
-    cut: GlobalPosition,
+    start_position: GlobalPosition,
     is_flag: bool,
     report: &mut Report,
 ) {
@@ -113,17 +114,23 @@ async fn examine_cut(
     // Its other failures are met again in each shard.
     if is_flag
         && stops
-        && cut.position.names_entry()
-        && let Err(failure) = check_history(topology, cut).await
+        && start_position.position.names_entry()
+        && let Err(failure) = check_history(topology, start_position).await
         && failure.severity == Severity::Usage
     {
         report.fail(failure);
     }
-    match in_time("searching the config server's oplog", last_removal(topology, cut.position.ts())).await {
+    match with_timeout(
+        "searching the config server's oplog",
+        last_removal(topology, start_position.position.ts()),
+    )
+    .await
+    {
         Ok(None) => {}
-        Ok(Some(removal)) => {
-            report.fail_if(stops, shard_gone(&format!("a shard that was removed at {removal}"), cut.position))
-        }
+        Ok(Some(removal)) => report.fail_if(
+            stops,
+            shard_gone(&format!("a shard that was removed at {removal}"), start_position.position),
+        ),
         Err(failure) => report.fail_if(!failure.is_transient(), failure),
     }
 }
@@ -137,17 +144,17 @@ async fn removed_shards(
 ) -> Vec<Shard> {
     let Some(absent) = &mongodb.absent else { return Vec::new() };
     let mut reached = Vec::new();
-    for standing in positions {
+    for stored in positions {
         let is_removed = |name: &String| !mongodb.topology.has_shard(name) && !absent.contains(name);
-        let Some(address) = standing.shard.as_ref().filter(|address| is_removed(&address.name)) else {
+        let Some(address) = stored.shard.as_ref().filter(|address| is_removed(&address.name)) else {
             continue;
         };
         match mongodb.deployment.shard(address.clone()).await {
-            Ok(shard) if shard.replica_set.identity.is_same_as(&standing.set) => reached.push(shard),
+            Ok(shard) if shard.replica_set.identity.is_same_as(&stored.set) => reached.push(shard),
             Err(failure) if failure.severity == Severity::Denied => report.fail(failure),
             _ => report.fail_if(
                 settings.on_history_lost == OnHistoryLost::Stop,
-                shard_gone(&address.to_string(), standing.position),
+                shard_gone(&address.to_string(), stored.position),
             ),
         }
     }

@@ -15,9 +15,12 @@ use crate::status::http;
 use crate::store::{OpenError, StateDirectory};
 
 /// Returns what it holds, if it can be read. Damage is left to the caller if Kafka may have a copy.
-pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<Result<Option<Checkpoint>>> {
-    let folder = &settings.state_dir;
-    report.require(check_writable(folder).map_err(|error| unusable(folder, &error)))?;
+pub async fn examine_state_directory(
+    settings: &Settings,
+    report: &mut Report,
+) -> Option<Result<Option<Checkpoint>>> {
+    let directory = &settings.state_dir;
+    report.require(check_writable(directory).map_err(|error| unusable(directory, &error)))?;
     let (checkpoint, has_daemon) = match local_checkpoint(settings).await {
         Err(damage) if damage.severity == Severity::Corrupt && settings.kafka.is_some() => {
             return Some(Err(damage));
@@ -27,10 +30,10 @@ pub async fn examine_folder(settings: &Settings, report: &mut Report) -> Option<
     let state = match (&checkpoint, has_daemon) {
         (_, true) => "is in use by this stream's running daemon",
         (Some(_), _) => "holds a checkpoint of this stream",
-        (None, _) if folder.exists() => "holds no checkpoint of this stream",
+        (None, _) if directory.exists() => "holds no checkpoint of this stream",
         (None, _) => "can be created",
     };
-    report.ok(&format!("the state folder {} {state}", folder.display()));
+    report.ok(&format!("the state folder {} {state}", directory.display()));
     // A running daemon has the address itself.
     if let Some(address) = settings.http.as_ref().filter(|_| !has_daemon)
         && report.require(http::listen(address).await).is_some()
@@ -54,10 +57,12 @@ async fn local_checkpoint(Settings { name, state_dir, .. }: &Settings) -> Result
 }
 
 /// Of the folder, or of the one in which it would be created.
-fn check_writable(folder: &Path) -> io::Result<()> {
-    for place in std::path::absolute(folder)?.ancestors() {
-        match fs::metadata(place) {
-            Ok(found) if found.is_dir() => return Ok(access(place, AccessFlags::W_OK | AccessFlags::X_OK)?),
+fn check_writable(directory: &Path) -> io::Result<()> {
+    for ancestor in std::path::absolute(directory)?.ancestors() {
+        match fs::metadata(ancestor) {
+            Ok(found) if found.is_dir() => {
+                return Ok(access(ancestor, AccessFlags::W_OK | AccessFlags::X_OK)?);
+            }
             Ok(_) => return Err(io::ErrorKind::NotADirectory.into()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error),
@@ -66,10 +71,10 @@ fn check_writable(folder: &Path) -> io::Result<()> {
     Err(io::ErrorKind::NotFound.into())
 }
 
-fn unusable(folder: &Path, error: &io::Error) -> Failure {
+fn unusable(directory: &Path, error: &io::Error) -> Failure {
     Failure::fatal(
         Code::StateDirectoryUnusable,
-        format!("cannot use the state folder {}: {error}", folder.display()),
+        format!("cannot use the state folder {}: {error}", directory.display()),
         "give --state-dir a folder that optail may write to",
     )
 }

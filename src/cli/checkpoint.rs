@@ -21,7 +21,7 @@ use crate::store::{CheckpointStore, OpenError, StateDirectory};
 
 pub async fn show(settings: &Settings) -> Result<()> {
     let local = local_checkpoint(settings).await;
-    let copy = match with_kafka(settings, Brokers::read_checkpoint).await {
+    let in_kafka = match with_kafka(settings, Brokers::read_checkpoint).await {
         // An outage is just when an operator asks.
         Err(failure) if failure.is_transient() && matches!(local, Ok(Some(_))) => {
             warn!(
@@ -31,11 +31,11 @@ pub async fn show(settings: &Settings) -> Result<()> {
             );
             None
         }
-        copy => copy?.flatten(),
+        in_kafka => in_kafka?.flatten(),
     };
-    let local = unless_corrupt(local, copy.as_ref())?;
-    let checkpoint = Checkpoint::choose(local, copy).unwrap_or_default();
-    let sets = describe_sets(&checkpoint);
+    let local = unless_corrupt(local, in_kafka.as_ref())?;
+    let checkpoint = Checkpoint::choose(local, in_kafka).unwrap_or_default();
+    let sets = describe_replica_sets(&checkpoint);
     if sets.is_empty() {
         info!(
             code = %Code::CheckpointMissing,
@@ -46,15 +46,14 @@ pub async fn show(settings: &Settings) -> Result<()> {
         );
     }
     let mut shown = json!({ "name": settings.name, "sets": sets });
-    if let Some(cut) = checkpoint.global_position() {
-        shown["position"] = cut.argument().into();
+    if let Some(global) = checkpoint.global_position() {
+        shown["position"] = global.argument().into();
     }
     if checkpoint.snapshots.is_busy() {
-        let copies = checkpoint.snapshots.running().iter();
-        let copies = copies.map(
-            |copy| json!({ "namespace": copy.name, "copied": copy.documents, "expected": copy.expected }),
-        );
-        shown["snapshot"] = json!({ "copying": Vec::from_iter(copies) });
+        let running = checkpoint.snapshots.running().iter();
+        let running = running
+            .map(|it| json!({ "namespace": it.name, "copied": it.documents, "expected": it.expected }));
+        shown["snapshot"] = json!({ "copying": Vec::from_iter(running) });
     }
     // A reader that has gone is no failure.
     drop(writeln!(std::io::stdout(), "{shown:#}"));
@@ -62,64 +61,64 @@ pub async fn show(settings: &Settings) -> Result<()> {
 }
 
 /// A position that was set by hand has no set until a run has met one.
-fn describe_sets(checkpoint: &Checkpoint) -> Vec<Value> {
-    let describe = |set: Option<&SetIdentity>, cut: GlobalPosition| {
+fn describe_replica_sets(checkpoint: &Checkpoint) -> Vec<Value> {
+    let describe = |set: Option<&SetIdentity>, global: GlobalPosition| {
         json!({
             "replicaSet": set.map(|set| &set.name),
             "replicaSetId": set.and_then(|set| set.id.as_ref()),
-            "position": cut.argument(),
-            "clusterTime": cut.position.ts(),
-            "time": cut.position.ts().date(),
+            "position": global.argument(),
+            "clusterTime": global.position.ts(),
+            "time": global.position.ts().date(),
         })
     };
-    let describe_standing = |standing: &ShardPosition| {
-        let mut shown = describe(Some(&standing.set), standing.global_position());
-        standing.shard.iter().for_each(|shard| shown["shard"] = shard.name.clone().into());
+    let describe_position = |position: &ShardPosition| {
+        let mut shown = describe(Some(&position.set), position.global_position());
+        position.shard.iter().for_each(|shard| shown["shard"] = shard.name.clone().into());
         shown
     };
     match checkpoint.resumption() {
         Resumption::Unset => Vec::new(),
-        Resumption::At(cut) => vec![describe(None, cut)],
-        Resumption::From(positions) => positions.iter().map(describe_standing).collect(),
+        Resumption::At(global) => vec![describe(None, global)],
+        Resumption::From(positions) => positions.iter().map(describe_position).collect(),
     }
 }
 
 /// With no `start`, forgets the position.
 pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     let store = StateDirectory::open(&settings.state_dir)?;
-    let cut = match start {
+    let global = match start {
         Some(start) => Some(resolve(settings, start).await?),
         None => None,
     };
     // This is the way out of a damaged checkpoint, so one that cannot be read does not stop it.
     let local = replaceable(store.load(&settings.name))?;
-    let copy = replaceable(with_kafka(settings, Brokers::read_checkpoint).await)?.flatten();
-    let before = Checkpoint::choose(local, copy).unwrap_or_default();
-    let mut moved = before.moved_by_hand(cut, unix_millis());
+    let in_kafka = replaceable(with_kafka(settings, Brokers::read_checkpoint).await)?.flatten();
+    let before = Checkpoint::choose(local, in_kafka).unwrap_or_default();
+    let mut moved = before.moved_by_hand(global, unix_millis());
     if start == Some(Start::Snapshot) {
         moved.snapshots = Snapshots::of_everything();
     }
 
-    let copy = moved.clone();
-    with_kafka(settings, move |kafka| kafka.write_checkpoint(&copy)).await?;
+    let in_kafka = moved.clone();
+    with_kafka(settings, move |kafka| kafka.write_checkpoint(&in_kafka)).await?;
     store.save(&settings.name, &moved)?;
     store.sync()?;
-    if let Some(cut) = before.global_position() {
+    if let Some(global) = before.global_position() {
         info!(
             code = %Code::CheckpointPrevious,
             "the checkpoint was {}; `optail checkpoint set {}` goes back there",
-            cut.position,
-            cut.argument()
+            global.position,
+            global.argument()
         );
     }
-    match cut {
-        Some(cut) => {
+    match global {
+        Some(global) => {
             info!(
                 code = %Code::CheckpointSet,
                 stream = settings.name,
                 "the stream {:?} will resume {}",
                 settings.name,
-                cut.position
+                global.position
             )
         }
         None => {
@@ -147,7 +146,7 @@ fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
 /// Only `now` and `earliest` need the server.
 async fn resolve(settings: &Settings, start: Start) -> Result<GlobalPosition> {
     match start {
-        Start::At(cut) => Ok(cut),
+        Start::At(global) => Ok(global),
         _ => resolve_start(&Deployment::discover(&settings.connection).await?.topology().await?, start).await,
     }
 }

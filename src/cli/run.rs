@@ -21,7 +21,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(settings: Settings) -> Result<()> {
-    let (stopper, shutdown) = Shutdown::on_signals()?;
+    let (shutdown_handle, shutdown) = Shutdown::on_signals()?;
     let store = Arc::new(StateDirectory::open(&settings.state_dir)?);
     // Only from here on, as a panic of sled at a damaged database has been caught and overcome.
     let _exit_on_panic = super::logging::exit_on_panic();
@@ -36,8 +36,9 @@ pub async fn run(settings: Settings) -> Result<()> {
     if let Some(address) = &settings.http {
         http::serve(address, monitor.clone()).await?;
     }
-    let requests =
-        control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || stopper.finish());
+    let requests = control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || {
+        shutdown_handle.finish()
+    });
 
     let streaming = async {
         let local = LocalCheckpoint::new(store.clone(), &settings.name);
@@ -54,11 +55,11 @@ pub async fn run(settings: Settings) -> Result<()> {
         failure = keep_syncing(&store) => Err(failure),
     };
     let synced = store.sync();
-    if let (Err(_), Some(cut)) = (&synced, progress.checkpoint().and_then(|it| it.global_position())) {
+    if let (Err(_), Some(global)) = (&synced, progress.checkpoint().and_then(|it| it.global_position())) {
         warn!(
             code = %Code::CheckpointNotSaved,
             "the checkpoint may be lost; `optail checkpoint set {}` restores its position",
-            cut.argument()
+            global.argument()
         );
     }
     ended.and(synced)

@@ -17,7 +17,7 @@ pub async fn request(settings: &Settings, lists: &[PatternList]) -> Result<()> {
     let may_be_lists = names != items;
     // The daemon refuses a whole request if a name in it matches nothing, so it can tell a name from a list.
     let collections = match ask(names).await? {
-        Err(refusal) if may_be_lists && !refusal.is_transient() => ask(items).await??,
+        Err(failure) if may_be_lists && !failure.is_transient() => ask(items).await??,
         answer => answer?,
     };
     info!(

@@ -13,7 +13,7 @@ use crate::code::Code;
 use crate::config::{DEFAULT_NAME, Settings};
 use crate::control;
 use crate::failure::{Failure, Result};
-use crate::status::{Inspector, Kind, Problem, Status, text};
+use crate::status::{Kind, OfflineStatus, Problem, Status, text};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
@@ -42,14 +42,14 @@ pub fn adapt_flag(arg: Arg) -> Arg {
 
 pub async fn show(settings: &Settings, matches: &ArgMatches, watches: bool) -> Result<()> {
     let as_json = matches.value_source("json") == Some(ValueSource::CommandLine);
-    let mut inspector = Inspector::new(settings);
+    let mut offline = OfflineStatus::new(settings);
     if !watches {
-        let status = look(settings, &mut inspector, true).await?;
+        let status = sample(settings, &mut offline, true).await?;
         return print(&if as_json { format!("{:#}\n", status.to_json()) } else { text::render(&status) });
     }
     let watch = async {
         loop {
-            let status = look(settings, &mut inspector, false).await?;
+            let status = sample(settings, &mut offline, false).await?;
             print(&match (as_json, std::io::stdout().is_terminal()) {
                 (true, _) => format!("{}\n", status.to_json()),
                 (false, true) => format!("{CLEAR_SCREEN}{}", text::render(&status)),
@@ -70,7 +70,7 @@ async fn arrival_of(kind: SignalKind) -> Option<()> {
     signal(kind).ok()?.recv().await
 }
 
-async fn look(settings: &Settings, inspector: &mut Inspector<'_>, gives_hints: bool) -> Result<Status> {
+async fn sample(settings: &Settings, offline: &mut OfflineStatus<'_>, gives_hints: bool) -> Result<Status> {
     let Settings { name, state_dir, .. } = settings;
     match control::ask_for_status(state_dir).await {
         Ok(status) if name == DEFAULT_NAME || *name == status.name => Ok(status),
@@ -80,7 +80,7 @@ async fn look(settings: &Settings, inspector: &mut Inspector<'_>, gives_hints: b
             format!("give the --state-dir of {name:?}, or --name {}", status.name),
         )),
         Err(error) => {
-            let mut status = inspector.inspect().await;
+            let mut status = offline.sample().await;
             let Failure { cause, fix, .. } = control::unanswered(state_dir, &error);
             if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) {
                 status.warnings.push(Problem::new(Kind::State, cause));

@@ -44,7 +44,7 @@ pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Ar
     };
     let total = verify::verify(&settings, collections, Duration::from_secs(wait.into()), print).await?;
     written(out.flush())?;
-    if total.has_damage() {
+    if total.has_mismatch() {
         return Err(Failure::fatal(
             Code::VerifyMismatch,
             format!("Kafka does not match MongoDB; {total}"),

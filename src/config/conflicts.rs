@@ -21,7 +21,7 @@ impl Settings {
     pub(super) fn check(&self) -> Result<()> {
         let rules = &self.rules.list;
         let debezium = self.format == Format::Debezium;
-        let bare_diffs = self.images.leaves_partial_updates();
+        let partial_updates = self.images.leaves_partial_updates();
         let documents_alone = self.rules.value == RecordValue::Document
             || rules.iter().any(|rule| rule.value == Some(RecordValue::Document));
         let policy = self.kafka.as_ref().and_then(|kafka| kafka.topic_options.get("cleanup.policy"));
@@ -78,12 +78,12 @@ impl Settings {
                     "drain the pool, and run one daemon with --pool off",
                 ),
                 (
-                    bare_diffs && documents_alone,
+                    partial_updates && documents_alone,
                     "the value is to be the document, but an update would have none",
                     ADD_DOCUMENTS,
                 ),
                 (
-                    bare_diffs && compacts_updates,
+                    partial_updates && compacts_updates,
                     "topics are to be compacted, which would discard the document that a bare diff applies to",
                     ADD_DOCUMENTS,
                 ),

@@ -10,6 +10,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::Flags;
+use super::file::normalised;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::route::Rule;
@@ -161,10 +162,6 @@ impl Parser {
     }
 }
 
-pub(super) fn normalised(key: &str) -> String {
-    key.to_lowercase().replace('_', "-")
-}
-
 pub(super) fn suggestion<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
     let likeness = |name: &str| strsim::jaro_winkler(misspelt, name);
     let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
@@ -268,7 +265,7 @@ mod tests {
         gather(&matches, |key| variables.iter().find(|(name, _)| *name == key).map(|(_, value)| value.into()))
     }
 
-    fn refusal(variables: &[(&str, &str)], file: &str) -> String {
+    fn invalid(variables: &[(&str, &str)], file: &str) -> String {
         layered(&[], variables, file).err().expect("a refusal").to_string()
     }
 
@@ -314,21 +311,21 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_with_its_origin() {
-        assert!(refusal(&[], "inclde = ['a']").contains(r#"did you mean "include"?"#));
-        assert!(refusal(&[], "json = 'strict'").contains("optail.toml: invalid value 'strict'"));
-        assert!(refusal(&[], "name = ['a']").contains("give it a single value"));
-        assert!(refusal(&[], "state-dir = 'a'\nstate_dir = 'b'").contains("set twice"));
+        assert!(invalid(&[], "inclde = ['a']").contains(r#"did you mean "include"?"#));
+        assert!(invalid(&[], "json = 'strict'").contains("optail.toml: invalid value 'strict'"));
+        assert!(invalid(&[], "name = ['a']").contains("give it a single value"));
+        assert!(invalid(&[], "state-dir = 'a'\nstate_dir = 'b'").contains("set twice"));
         assert!(
-            refusal(&[("OPTAIL_PARTITIONS", "many")], "")
+            invalid(&[("OPTAIL_PARTITIONS", "many")], "")
                 .starts_with("OPTAIL_PARTITIONS: invalid value 'many'")
         );
-        assert!(refusal(&[], r#"state-dir = "data\testing""#).contains("between single quotes"));
-        assert!(refusal(&[], &"#".repeat(2 << 20)).contains("larger than 1 MiB"));
+        assert!(invalid(&[], r#"state-dir = "data\testing""#).contains("between single quotes"));
+        assert!(invalid(&[], &"#".repeat(2 << 20)).contains("larger than 1 MiB"));
     }
 
     #[test]
     fn a_syntax_error_gives_the_line_but_not_its_text() {
-        let message = refusal(&[], "name = 'a'\npassword = hunter2");
+        let message = invalid(&[], "name = 'a'\npassword = hunter2");
         assert!(message.contains("line 2") && !message.contains("hunter2"), "{message}");
     }
 

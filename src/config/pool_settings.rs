@@ -114,7 +114,7 @@ mod tests {
     use crate::config::Flags;
 
     #[test]
-    fn terms_keep_their_form_and_only_those_that_both_know_are_compared() {
+    fn pool_settings_keep_their_form_and_only_those_that_both_know_are_compared() {
         let arguments =
             ["optail", "--kafka=b:1", "--pool=shards", "--include=b", "--include=a.x", "--hash-key=k"];
         let matches = Flags::augment_args(Command::new("optail")).get_matches_from(arguments);
@@ -122,12 +122,12 @@ mod tests {
         let rules =
             crate::config::rules::parse(rule.parse::<toml::Table>().unwrap()["rule"].clone(), "a test")
                 .unwrap();
-        let terms = PoolSettings::of(
+        let pool_settings = PoolSettings::of(
             &Settings::new(Flags { rules, ..Flags::from_arg_matches(&matches).unwrap() }).unwrap(),
         );
         let stored = r#"{"before":"false","ddl":"false","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
-        assert_eq!(String::from_utf8(terms.encode()).unwrap(), stored);
-        assert_eq!(terms.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
-        assert!(terms.check_against(br#"{"ddl":"true"}"#).is_err());
+        assert_eq!(String::from_utf8(pool_settings.encode()).unwrap(), stored);
+        assert_eq!(pool_settings.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
+        assert!(pool_settings.check_against(br#"{"ddl":"true"}"#).is_err());
     }
 }

@@ -5,7 +5,8 @@ use std::str::FromStr;
 use clap::ValueEnum;
 use toml::{Table, Value};
 
-use super::layers::{normalised, suggestion};
+use super::file::normalised;
+use super::layers::suggestion;
 use super::selection;
 use crate::code::Code;
 use crate::event::Change;
@@ -73,7 +74,7 @@ impl Fields {
         let collections = self.one("collection", |text| selection::pattern(one_plain_name(text)?))?;
         let partitioning = match (self.one("partition-by", parsed)?, self.switch("broadcast")?) {
             (Some(_), Some(true)) => {
-                return Err(self.refuse("broadcast", "is set beside partition-by", "keep one"));
+                return Err(self.invalid("broadcast", "is set beside partition-by", "keep one"));
             }
             (Some(field), _) => Some(Partitioning::ByField(field)),
             (None, broadcast) => {
@@ -82,7 +83,7 @@ impl Fields {
         };
         Ok(Rule {
             collections: collections.ok_or_else(|| {
-                self.refuse("collection", "is missing", "add collection = \"db.coll\"; * is a wildcard")
+                self.invalid("collection", "is missing", "add collection = \"db.coll\"; * is a wildcard")
             })?,
             topic: self.one("topic", str::parse)?,
             operations: self.list("operations", operation)?,
@@ -99,7 +100,7 @@ impl Fields {
 
     fn switch(&self, key: &str) -> Result<Option<bool>> {
         let truth = |value: &Value| {
-            value.as_bool().ok_or_else(|| self.refuse(key, "has the wrong shape", "write true or false"))
+            value.as_bool().ok_or_else(|| self.invalid(key, "has the wrong shape", "write true or false"))
         };
         self.table.get(key).map(truth).transpose()
     }
@@ -118,11 +119,11 @@ impl Fields {
 
     fn item<T>(&self, key: &str, value: &Value, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
         let text =
-            value.as_str().ok_or_else(|| self.refuse(key, "has the wrong shape", "write text in quotes"))?;
-        parse(text).map_err(|fix| self.refuse(key, &format!("cannot be {text:?}"), &fix))
+            value.as_str().ok_or_else(|| self.invalid(key, "has the wrong shape", "write text in quotes"))?;
+        parse(text).map_err(|fix| self.invalid(key, &format!("cannot be {text:?}"), &fix))
     }
 
-    fn refuse(&self, key: &str, problem: &str, fix: &str) -> Failure {
+    fn invalid(&self, key: &str, problem: &str, fix: &str) -> Failure {
         Failure::usage(Code::RuleInvalid, format!("{key:?} of {} {problem}", self.origin), fix)
     }
 }

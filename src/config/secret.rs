@@ -13,7 +13,7 @@ pub fn read(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Opti
             "keep one of them",
         ));
     }
-    let refuse = |problem: String| {
+    let invalid = |problem: String| {
         let fix = "give a readable UTF-8 file that holds the secret and nothing else";
         Failure::usage(
             Code::SecretFileUnreadable,
@@ -21,9 +21,9 @@ pub fn read(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Opti
             fix,
         )
     };
-    let text = super::file::read_small(path).map_err(|error| refuse(error.to_string()))?;
+    let text = super::file::read_small(path).map_err(|error| invalid(error.to_string()))?;
     match text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']) {
-        "" => Err(refuse("it is empty".to_owned())),
+        "" => Err(invalid("it is empty".to_owned())),
         secret => Ok(Some(secret.to_owned())),
     }
 }

@@ -4,12 +4,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::runtime::Handle;
 
-use super::checkpoint_topic::{CheckpointTopic, Reader, TERMS_KEY};
-use super::client::Clients;
+use super::checkpoint::{CheckpointTopic, POOL_SETTINGS_KEY, TopicConsumer};
+use super::client::{Clients, check_connectivity};
 use super::cluster::View;
-use super::connectivity::first_contact;
-use super::group_members::{GroupMember, list_members};
-use super::sink::SinkMemory;
+use super::group::{GroupMember, list_members};
+use super::sink::SharedSinkState;
 use super::topics::TopicAdmin;
 use crate::code::Code;
 use crate::config::{KafkaSettings, PoolSettings};
@@ -20,9 +19,9 @@ use crate::telemetry::Totals;
 pub struct Brokers {
     pub(super) clients: Clients,
     runtime: Handle,
-    pub(super) sink_memory: Arc<SinkMemory>,
+    pub(super) sink_state: Arc<SharedSinkState>,
     /// It is kept between two looks for a later claim.
-    pub(super) claim_reader: Mutex<Option<Reader>>,
+    pub(super) claim_reader: Mutex<Option<TopicConsumer>>,
     cluster: OnceLock<String>,
 }
 
@@ -30,12 +29,12 @@ impl Brokers {
     /// Fails within seconds if no broker can be reached.
     pub fn connect(settings: KafkaSettings, totals: Arc<Totals>) -> Result<Arc<Self>> {
         let clients = Clients::new(settings);
-        first_contact(&clients)?;
-        let (sink_memory, runtime) = (Arc::new(SinkMemory::new(&clients, totals)), Handle::current());
+        check_connectivity(&clients)?;
+        let (sink_state, runtime) = (Arc::new(SharedSinkState::new(&clients, totals)), Handle::current());
         Ok(Arc::new(Self {
             clients,
             runtime,
-            sink_memory,
+            sink_state,
             claim_reader: Mutex::default(),
             cluster: OnceLock::new(),
         }))
@@ -65,7 +64,7 @@ impl Brokers {
     /// For the topics that are partitioned by a field. Those that do not exist yet are checked when they are made.
     pub fn check_partitioned_alike(&self, topics: impl IntoIterator<Item = String>) -> Result<()> {
         if let Some(first) = self.admin()?.check_partitioned_alike(topics)? {
-            self.sink_memory.first_by_field.get_or_init(|| first);
+            self.sink_state.first_by_field.get_or_init(|| first);
         }
         Ok(())
     }
@@ -76,8 +75,8 @@ impl Brokers {
             return Ok(CheckpointTable::default());
         }
         match self.topic().latest_checkpoint(View::Visible)? {
-            divided if divided.is_split() => self.topic().table(View::Visible),
-            whole => Ok(CheckpointTable { root: whole.checkpoint, ..CheckpointTable::default() }),
+            split if split.is_split() => self.topic().table(View::Visible),
+            unsplit => Ok(CheckpointTable { root: unsplit.checkpoint, ..CheckpointTable::default() }),
         }
     }
 
@@ -89,7 +88,7 @@ impl Brokers {
     /// For `checkpoint set` and `reset`.
     pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
         self.admin()?.ensure_checkpoint_topic()?;
-        self.check_pool_has_left()?;
+        self.check_no_pool_runs()?;
         self.topic().overwrite(checkpoint)
     }
 
@@ -98,19 +97,19 @@ impl Brokers {
     }
 
     /// Where the same terms are stored, if they are. Fails if a pool runs on others.
-    pub fn agreed_terms(&self, terms: &PoolSettings) -> Result<Option<i64>> {
-        let Some((offset, stored)) = self.topic().last_value(TERMS_KEY)? else {
+    pub fn matching_pool_settings(&self, pool_settings: &PoolSettings) -> Result<Option<i64>> {
+        let Some((offset, stored)) = self.topic().last_value(POOL_SETTINGS_KEY)? else {
             return Ok(None);
         };
-        match terms.check_against(&stored) {
+        match pool_settings.check_against(&stored) {
             Ok(()) => Ok(Some(offset)),
             Err(_) if list_members(&self.clients)?.is_empty() => Ok(None),
-            Err(refusal) => Err(refusal),
+            Err(rejection) => Err(rejection),
         }
     }
 
     /// For whatever would take the stream, or move its checkpoint, from outside a pool.
-    pub fn check_pool_has_left(&self) -> Result<()> {
+    pub fn check_no_pool_runs(&self) -> Result<()> {
         match self.topic().latest_checkpoint(View::Visible) {
             Ok(latest) if latest.pooled => {}
             Err(failure) if failure.severity != Severity::Corrupt => return Err(failure),

@@ -9,11 +9,9 @@ use rdkafka::producer::{BaseProducer, Producer};
 use tokio::runtime::Handle;
 
 use super::Brokers;
-use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT};
-use super::connectivity::{CHECK_LISTENERS, advertised_brokers};
-use super::producer::RecordProducer;
-use super::topic_owners::TopicOwners;
-use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig};
+use super::client::{CHECK_LISTENERS, ClientEvents, Clients, REQUEST_TIMEOUT, advertised_brokers};
+use super::sink::RecordProducer;
+use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig, TopicOwners};
 use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::{Failure, Result};
@@ -105,8 +103,10 @@ impl DryRun {
             let limit = config.and_then(|config| config.record_limit);
             return Ok(TopicFacts { name, exists: true, limit, may_be_compacted: false });
         }
-        let topic =
-            self.admin.create_event_topic(wanted).map_err(|failure| self.blame_option(wanted, failure))?;
+        let topic = self
+            .admin
+            .create_event_topic(wanted)
+            .map_err(|failure| self.name_rejected_option(wanted, failure))?;
         let setting = |own: &str, inherited| {
             topic.config.get(own).map(String::as_str).or(self.broker_setting(inherited))
         };
@@ -123,17 +123,17 @@ impl DryRun {
     /// Starts a producer as `NAME-check`. The stream's own id would fence its daemon.
     pub fn transactions(&self) -> Result<()> {
         let settings = &self.clients.settings;
-        let copies = self.broker_setting("transaction.state.log.replication.factor");
+        let replicas = self.broker_setting("transaction.state.log.replication.factor");
         let brokers = self.brokers.len();
         // The brokers would say nothing of this, and the producer would wait for ever.
-        if let Some(copies) =
-            copies.and_then(|it| it.parse::<usize>().ok()).filter(|&copies| copies > brokers)
+        if let Some(replicas) =
+            replicas.and_then(|it| it.parse::<usize>().ok()).filter(|&replicas| replicas > brokers)
             && self.admin.partitions(TRANSACTION_LOG) == Ok(None)
         {
             return Err(Failure::transient(
                 Code::KafkaTransactionsUnavailable,
                 format!(
-                    "Kafka at {} cannot start transactions: their log needs {copies} brokers, and it has {brokers}",
+                    "Kafka at {} cannot start transactions: their log needs {replicas} brokers, and it has {brokers}",
                     settings.brokers
                 ),
                 CHECK_TRANSACTION_LOG,
@@ -168,9 +168,9 @@ impl DryRun {
     }
 
     /// A refusal need not name the option at fault, so the options are tried one at a time.
-    fn blame_option(&self, topic: &str, failure: Failure) -> Failure {
+    fn name_rejected_option(&self, topic: &str, failure: Failure) -> Failure {
         let settings = &self.clients.settings;
-        let is_refused_with = |option: Option<&String>| {
+        let is_rejected_with = |option: Option<&String>| {
             let mut alone = KafkaSettings::clone(settings);
             alone.topic_options.retain(|key, _| Some(key) == option);
             let clients = Clients::new(alone);
@@ -178,10 +178,10 @@ impl DryRun {
                 .and_then(|admin| admin.create_event_topic(topic))
                 .is_err_and(|it| !it.is_transient())
         };
-        if failure.is_transient() || settings.topic_options.is_empty() || is_refused_with(None) {
+        if failure.is_transient() || settings.topic_options.is_empty() || is_rejected_with(None) {
             return failure;
         }
-        match settings.topic_options.keys().find(|&key| is_refused_with(Some(key))) {
+        match settings.topic_options.keys().find(|&key| is_rejected_with(Some(key))) {
             Some(key) => {
                 Failure { fix: format!("correct the name or value of --topic-option {key:?}"), ..failure }
             }

@@ -5,12 +5,10 @@ use std::sync::{Arc, PoisonError};
 use rdkafka::consumer::Consumer;
 
 use super::brokers::Brokers;
-use super::checkpoint_topic::{Isolation, TERMS_KEY};
-use super::checkpoint_watcher::{CheckpointWatcher, topic_deleted};
+use super::checkpoint::{CheckpointWatcher, Isolation, POOL_SETTINGS_KEY, topic_deleted};
 use super::cluster::{Claim, GroupEvents, KafkaCluster, LatestCheckpoint, View};
 use super::group::{Group, Lease};
-use super::producer::RecordProducer;
-use super::sink::KafkaSink;
+use super::sink::{KafkaSink, RecordProducer};
 use crate::config::PoolSettings;
 use crate::failure::Result;
 use crate::runtime::blocking;
@@ -92,7 +90,7 @@ impl KafkaCluster for Arc<Brokers> {
             let producer = transactional.map_or_else(|| producer(brokers, None), Ok)?;
             Ok(KafkaSink::new(
                 brokers.clients.clone(),
-                Arc::clone(&brokers.sink_memory),
+                Arc::clone(&brokers.sink_state),
                 producer,
                 brokers.admin()?,
             ))
@@ -101,7 +99,7 @@ impl KafkaCluster for Arc<Brokers> {
     }
 
     async fn check_no_pool_runs(&self) -> Result<()> {
-        on(self, Brokers::check_pool_has_left).await
+        on(self, Brokers::check_no_pool_runs).await
     }
 
     /// The first daemon of a pool stores the settings.
@@ -110,11 +108,11 @@ impl KafkaCluster for Arc<Brokers> {
             let admin = brokers.admin()?;
             admin.ensure_checkpoint_topic()?;
             admin.ensure_pool_topic(slots)?;
-            let offset = match brokers.agreed_terms(&settings)? {
+            let offset = match brokers.matching_pool_settings(&settings)? {
                 Some(offset) => offset,
-                None => brokers.topic().append(TERMS_KEY, &settings.encode())?,
+                None => brokers.topic().append(POOL_SETTINGS_KEY, &settings.encode())?,
             };
-            CheckpointWatcher::follow(&brokers.clients, settings, offset)
+            CheckpointWatcher::start(&brokers.clients, settings, offset)
         })
         .await
     }
@@ -155,6 +153,6 @@ fn on<T: Send + 'static>(
 }
 
 fn producer(brokers: &Brokers, transactional_id: Option<&str>) -> Result<RecordProducer> {
-    let batch_bytes = brokers.sink_memory.rejections().batch_bytes();
+    let batch_bytes = brokers.sink_state.rejections().batch_bytes();
     RecordProducer::new(&brokers.clients, transactional_id, batch_bytes)
 }

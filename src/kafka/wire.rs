@@ -1,7 +1,8 @@
 //! A record as the broker sees it: its headers, and the size that a topic's limit applies to.
 
-use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::message::{BorrowedMessage, Header, Headers, Message, OwnedHeaders};
 
+use crate::event::EventId;
 use crate::sink::Record;
 
 pub const ID_HEADER: &str = "optail.id";
@@ -39,4 +40,29 @@ pub fn size(record: &Record) -> usize {
 /// A length is written as a zigzag varint.
 fn with_length(bytes: usize) -> usize {
     bytes + (bytes * 2).max(1).ilog2() as usize / 7 + 1
+}
+
+/// A record. Those that optail wrote have all three headers.
+pub struct ConsumedRecord<'a> {
+    pub partition: i32,
+    pub offset: i64,
+    pub key: &'a [u8],
+    /// Empty for a tombstone.
+    pub value: &'a [u8],
+    pub id: Option<EventId>,
+    pub operation: Option<&'a [u8]>,
+    pub namespace: Option<&'a [u8]>,
+}
+
+pub fn consumed_record<'a>(message: &'a BorrowedMessage<'_>) -> ConsumedRecord<'a> {
+    let header = |name| message.headers()?.iter().find(|header| header.key == name)?.value;
+    ConsumedRecord {
+        partition: message.partition(),
+        offset: message.offset(),
+        key: message.key().unwrap_or_default(),
+        value: message.payload().unwrap_or_default(),
+        id: header(ID_HEADER).and_then(|id| EventId::parse(str::from_utf8(id).ok()?)),
+        operation: header(OPERATION_HEADER),
+        namespace: header(NAMESPACE_HEADER),
+    }
 }

@@ -56,11 +56,11 @@ async fn accept(listener: TcpListener, monitor: StatusMonitor) {
         if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front().iter().for_each(JoinHandle::abort);
         }
-        connections.push_back(tokio::spawn(converse(stream, monitor.clone())));
+        connections.push_back(tokio::spawn(serve_connection(stream, monitor.clone())));
     }
 }
 
-async fn converse(stream: TcpStream, monitor: StatusMonitor) {
+async fn serve_connection(stream: TcpStream, monitor: StatusMonitor) {
     let service = service_fn(|request| ready(Ok::<_, Infallible>(answer(&request, &monitor.latest()))));
     let connection = http1::Builder::new()
         .keep_alive(false)

@@ -2,8 +2,8 @@
 //!
 //! A label holds the stream's name, a shard's, or one of a fixed few words: never a host or a collection.
 
-use super::model::{Copying, Kind, Shard, Status, Totals};
-use super::survey::ROLES;
+use super::model::{Kind, RunningSnapshot, Shard, Status, Totals};
+use super::shards::ROLES;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -34,13 +34,15 @@ pub fn render(status: &Status) -> String {
     page.add_shards(&status.shards, &daemon.name);
     page.add_totals(&daemon.totals);
 
-    let copying = status.snapshot.as_ref().map(|snapshot| snapshot.copying.as_slice());
-    let left = |copy: &Copying| copy.expected.saturating_sub(copy.copied) as i64;
-    let remaining = copying.into_iter().flatten().map(left).sum();
+    let running = status.snapshot.as_ref().map(|snapshot| snapshot.running.as_slice());
+    let left = |snapshot_progress: &RunningSnapshot| {
+        snapshot_progress.expected.saturating_sub(snapshot_progress.documents) as i64
+    };
+    let remaining = running.into_iter().flatten().map(left).sum();
     page.add(
         "optail_snapshot_active",
         "Whether anything is still to be copied.",
-        [(vec![], copying.is_some().into())],
+        [(vec![], running.is_some().into())],
     );
     page.add(
         "optail_snapshot_remaining_documents",
@@ -62,12 +64,12 @@ impl Page<'_> {
         self.add(
             "optail_lag_seconds",
             "Age of the oldest watched change that is not yet delivered.",
-            each(&|shard| shard.place.lag_seconds.map(i64::from)),
+            each(&|shard| shard.stream_position.lag_seconds.map(i64::from)),
         );
         self.add(
             "optail_oplog_headroom_seconds",
             "Estimate of the time until the checkpoint falls off the oplog, if it stands still.",
-            each(&|shard| shard.place.headroom_seconds),
+            each(&|shard| shard.stream_position.headroom_seconds),
         );
         self.add(
             "optail_shard_owned",
@@ -85,7 +87,7 @@ impl Page<'_> {
         for (name, help, total) in [
             ("optail_events_total", "Events delivered, with those of snapshots.", totals.events),
             ("optail_output_bytes_total", "Bytes handed to the output, before compression.", totals.bytes),
-            ("optail_snapshot_documents_total", "Documents delivered by snapshots.", totals.copies),
+            ("optail_snapshot_documents_total", "Documents delivered by snapshots.", totals.snapshot_events),
             ("optail_retries_total", "Restarts from the checkpoint after a failure.", totals.retries),
             ("optail_dead_letters_total", "Events noted in the dead-letter topic.", totals.dead_letters),
             ("optail_gaps_total", "Stretches of lost history that were passed over.", totals.gaps),

@@ -1,18 +1,19 @@
 //! One account of a stream, for `optail status`, `/status`, `/readyz` and the metrics.
 
+mod describe;
 pub mod http;
-mod inspector;
 mod metrics;
 mod model;
 mod monitor;
+mod offline;
+mod pool_members;
 mod rates;
 mod readiness;
-mod roll;
+mod shards;
 mod sources;
-mod survey;
 pub mod text;
 
-pub use self::inspector::Inspector;
 pub use self::model::{Kind, Problem, Status};
 pub use self::monitor::StatusMonitor;
+pub use self::offline::OfflineStatus;
 pub use self::sources::StatusSources;

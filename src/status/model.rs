@@ -19,7 +19,7 @@ pub struct Status {
     /// What else is wrong, or could not be found out.
     pub warnings: Vec<Problem>,
     #[serde(flatten)]
-    pub place: Place,
+    pub stream_position: StreamPosition,
     pub shards: Vec<Shard>,
     /// Only for a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -30,7 +30,7 @@ pub struct Status {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Place {
+pub struct StreamPosition {
     pub position: Option<String>,
     pub time: Option<String>,
     pub lag_seconds: Option<u32>,
@@ -51,7 +51,8 @@ pub struct Daemon {
 pub struct Rates {
     pub events_per_second: f64,
     pub bytes_per_second: f64,
-    pub copies_per_second: f64,
+    #[serde(rename = "copiesPerSecond")]
+    pub snapshot_events_per_second: f64,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -59,7 +60,8 @@ pub struct Rates {
 pub struct Totals {
     pub events: u64,
     pub bytes: u64,
-    pub copies: u64,
+    #[serde(rename = "copies")]
+    pub snapshot_events: u64,
     pub retries: u64,
     pub dead_letters: u64,
     pub gaps: u64,
@@ -73,7 +75,7 @@ pub struct Shard {
     pub name: String,
     pub owner: Option<String>,
     #[serde(flatten)]
-    pub place: Place,
+    pub stream_position: StreamPosition,
     pub members: Vec<Member>,
 }
 
@@ -91,13 +93,15 @@ pub struct PoolDaemon {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
-    pub copying: Vec<Copying>,
+    #[serde(rename = "copying")]
+    pub running: Vec<RunningSnapshot>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Copying {
+pub struct RunningSnapshot {
     pub namespace: String,
-    pub copied: u64,
+    #[serde(rename = "copied")]
+    pub documents: u64,
     pub expected: u64,
 }
 

@@ -9,12 +9,13 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
+use super::describe::describe;
 use super::model::{Daemon, Kind, Problem, Status, Totals};
-use super::rates::History;
-use super::readiness::{Verdict, Vitals};
-use super::roll::Roll;
+use super::pool_members::PoolMembers;
+use super::rates::RateWindow;
+use super::readiness::{Readiness, TaskHealth};
+use super::shards::{ShardSample, ShardSampler};
 use super::sources::StatusSources;
-use super::survey::{self, Part, Surveyor};
 use crate::config::{PoolMode, Settings};
 use crate::kafka::TableWatcher;
 use crate::pool::daemon_name;
@@ -32,7 +33,7 @@ pub struct StatusMonitor {
 }
 
 impl StatusMonitor {
-    pub const PATIENCE: Duration = Duration::from_secs(12);
+    pub const TIMEOUT: Duration = Duration::from_secs(12);
 
     pub fn start(settings: &Settings, progress: &Arc<Progress>, sources: &Arc<StatusSources>) -> Self {
         let sampler = Sampler {
@@ -46,8 +47,8 @@ impl StatusMonitor {
             is_pooled: settings.pool_mode() != PoolMode::Off,
             progress: Arc::clone(progress),
             sources: Arc::clone(sources),
-            surveyor: Surveyor::new(settings),
-            roll: Roll::default(),
+            shard_sampler: ShardSampler::new(settings),
+            pool_members: PoolMembers::default(),
             task_count: 0,
         };
         let first = Status {
@@ -55,8 +56,8 @@ impl StatusMonitor {
             problems: Vec::from_iter(sampler.start_up(&[])),
             ..Status::of(&settings.name)
         };
-        let ((producer, latest), (requests, askers)) = (watch::channel(Arc::new(first)), mpsc::channel(16));
-        tokio::spawn(sampler.run(settings.http.is_some(), producer, askers));
+        let ((sender, latest), (requests, waiters)) = (watch::channel(Arc::new(first)), mpsc::channel(16));
+        tokio::spawn(sampler.run(settings.http.is_some(), sender, waiters));
         Self { latest, requests }
     }
 
@@ -66,12 +67,12 @@ impl StatusMonitor {
 
     /// Sampled after the call began, unless that takes too long.
     pub async fn fresh(&self) -> Arc<Status> {
-        let (asker, sampled) = oneshot::channel();
+        let (waiter, sampled) = oneshot::channel();
         let exchange = async {
-            self.requests.send(asker).await.ok()?;
+            self.requests.send(waiter).await.ok()?;
             sampled.await.ok()
         };
-        timeout(Self::PATIENCE, exchange).await.ok();
+        timeout(Self::TIMEOUT, exchange).await.ok();
         self.latest()
     }
 }
@@ -83,8 +84,8 @@ struct Sampler {
     is_pooled: bool,
     progress: Arc<Progress>,
     sources: Arc<StatusSources>,
-    surveyor: Surveyor,
-    roll: Roll,
+    shard_sampler: ShardSampler,
+    pool_members: PoolMembers,
     task_count: usize,
 }
 
@@ -92,21 +93,22 @@ impl Sampler {
     async fn run(
         mut self,
         is_scraped: bool,
-        producer: watch::Sender<Arc<Status>>,
+        sender: watch::Sender<Arc<Status>>,
         mut requests: mpsc::Receiver<oneshot::Sender<()>>,
     ) {
-        let (mut history, mut sampled_at, mut askers) = (History::default(), Instant::now(), Vec::new());
+        let (mut rate_window, mut sampled_at, mut waiters) =
+            (RateWindow::default(), Instant::now(), Vec::new());
         loop {
             self.daemon.totals = totals(&self.progress);
-            self.daemon.rates = history.note(Instant::now(), self.daemon.totals);
-            if is_scraped || !askers.is_empty() {
-                producer.send_replace(Arc::new(self.sample(!askers.is_empty()).await));
-                askers.drain(..).for_each(|asker: oneshot::Sender<()>| asker.send(()).unwrap_or(()));
+            self.daemon.rates = rate_window.note(Instant::now(), self.daemon.totals);
+            if is_scraped || !waiters.is_empty() {
+                sender.send_replace(Arc::new(self.sample(!waiters.is_empty()).await));
+                waiters.drain(..).for_each(|waiter: oneshot::Sender<()>| waiter.send(()).unwrap_or(()));
                 sampled_at = Instant::now();
             } else if sampled_at.elapsed() >= LINGER {
-                self.surveyor.disconnect();
+                self.shard_sampler.disconnect();
             }
-            if timeout(INTERVAL, requests.recv_many(&mut askers, usize::MAX)).await == Ok(0) {
+            if timeout(INTERVAL, requests.recv_many(&mut waiters, usize::MAX)).await == Ok(0) {
                 return;
             }
         }
@@ -119,41 +121,46 @@ impl Sampler {
         let streamed = sources.connector.get().map(|connector| connector.open_shards()).unwrap_or_default();
 
         let work_has_moved = std::mem::replace(&mut self.task_count, tasks.len()) != tasks.len();
-        let is_urgent = is_asked || work_has_moved || !self.roll.lists(&self.daemon.name);
+        let is_urgent = is_asked || work_has_moved || !self.pool_members.lists(&self.daemon.name);
         let kafka = sources.kafka.get().filter(|_| self.is_pooled).cloned();
-        let (parts, _) = tokio::join!(
-            self.surveyor.survey(&table, sources.deployment.get().map(Arc::as_ref), &streamed),
-            OptionFuture::from(kafka.map(|kafka| self.roll.refresh(kafka, is_urgent))),
+        let (samples, _) = tokio::join!(
+            self.shard_sampler.sample(&table, sources.deployment.get().map(Arc::as_ref), &streamed),
+            OptionFuture::from(kafka.map(|kafka| self.pool_members.refresh(kafka, is_urgent))),
         );
 
-        let runs = |task: &TaskProgress, part: &Part| match &task.shard {
-            Some(shard) => *shard == part.name,
-            None => table.root_task().is_none() || part.identifies_deployment(),
+        let runs = |task: &TaskProgress, shard_sample: &ShardSample| match &task.shard {
+            Some(shard) => *shard == shard_sample.name,
+            None => table.root_task().is_none() || shard_sample.identifies_deployment(),
         };
-        let runs_here = |part: &Part| tasks.iter().any(|task| runs(task, part));
-        let roll = self.is_pooled.then_some(self.roll.members.as_slice());
-        let own = |part: &Part| runs_here(part).then(|| self.daemon.name.clone());
-        let mut status = survey::describe(&self.stream_name, &table, &parts, roll, own);
+        let runs_here = |shard_sample: &ShardSample| tasks.iter().any(|task| runs(task, shard_sample));
+        let pool_members = self.is_pooled.then_some(self.pool_members.members.as_slice());
+        let own = |shard_sample: &ShardSample| runs_here(shard_sample).then(|| self.daemon.name.clone());
+        let mut status = describe(&self.stream_name, &table, &samples, pool_members, own);
 
         status.problems.extend(self.start_up(&tasks));
-        for part in &parts {
-            let is_needed = part.identifies_deployment() || runs_here(part);
-            if is_needed { &mut status.problems } else { &mut status.warnings }.extend(part.trouble.clone());
+        for shard_sample in &samples {
+            let is_needed = shard_sample.identifies_deployment() || runs_here(shard_sample);
+            if is_needed { &mut status.problems } else { &mut status.warnings }
+                .extend(shard_sample.problem.clone());
         }
         // A daemon that is cut off from Kafka loses its units, and must not then pass for a healthy standby.
-        status.problems.extend(self.roll.failure.as_ref().map(|cause| Problem::new(Kind::Kafka, cause)));
-        if self.roll.is_overdue() && self.roll.failure.is_none() {
+        status
+            .problems
+            .extend(self.pool_members.failure.as_ref().map(|cause| Problem::new(Kind::Kafka, cause)));
+        if self.pool_members.is_overdue() && self.pool_members.failure.is_none() {
             status
                 .warnings
                 .push(Problem::new(Kind::Kafka, "Kafka does not answer, so the owners may have changed"));
         }
         for task in &tasks {
-            let lags =
-                parts.iter().filter(|part| runs(task, part)).filter_map(|part| part.reading.lag_seconds);
+            let lags = samples
+                .iter()
+                .filter(|shard_sample| runs(task, shard_sample))
+                .filter_map(|shard_sample| shard_sample.reading.lag_seconds);
             match self.judge(task, lags.max().unwrap_or(0)) {
-                Verdict::Well => {}
-                Verdict::Hindered(warning) => status.warnings.push(warning),
-                Verdict::Stalled(problem) => status.problems.push(problem),
+                Readiness::Ready => {}
+                Readiness::Degraded(warning) => status.warnings.push(warning),
+                Readiness::Stalled(problem) => status.problems.push(problem),
             }
         }
         Status { daemon: Some(self.daemon.clone()), ready: status.problems.is_empty(), ..status }
@@ -171,9 +178,9 @@ impl Sampler {
                 Some(shard) => table.shards.get_mut(shard),
                 None => table.root.as_mut(),
             };
-            let division = |checkpoint: &Checkpoint| checkpoint.task.as_ref().map(|task| task.epoch.clone());
+            let epoch = |checkpoint: &Checkpoint| checkpoint.task.as_ref().map(|task| task.epoch.clone());
             if let Some((listed, own)) = listed.zip(task.progress.checkpoint())
-                && division(listed) == division(&own)
+                && epoch(listed) == epoch(&own)
                 && own.reached() > listed.reached()
             {
                 *listed = own;
@@ -188,7 +195,7 @@ impl Sampler {
             "MongoDB has not been reached yet"
         } else if self.to_kafka && sources.kafka.get().is_none() {
             "Kafka has not been reached yet"
-        } else if self.is_pooled && tasks.is_empty() && !self.roll.lists(&self.daemon.name) {
+        } else if self.is_pooled && tasks.is_empty() && !self.pool_members.lists(&self.daemon.name) {
             "it has not joined the pool yet"
         } else if !self.is_pooled && !self.progress.activity.has_streamed() {
             "it is not streaming yet"
@@ -198,16 +205,18 @@ impl Sampler {
         Some(Problem::new(Kind::Starting, format!("starting: {step}")))
     }
 
-    fn judge(&self, TaskProgress { shard, progress }: &TaskProgress, lag_seconds: u32) -> Verdict {
-        let vitals = Vitals {
+    fn judge(&self, TaskProgress { shard, progress }: &TaskProgress, lag_seconds: u32) -> Readiness {
+        let health = TaskHealth {
             lag: Duration::from_secs(lag_seconds.into()),
-            is_copying: progress.checkpoint().is_some_and(|checkpoint| checkpoint.snapshots.is_busy()),
+            has_pending_snapshot: progress
+                .checkpoint()
+                .is_some_and(|checkpoint| checkpoint.snapshots.is_busy()),
             time_since_progress: progress.activity.time_since_progress(),
             output_wait: progress.activity.output_wait(),
             failure: progress.activity.failure(),
         };
         let subject = shard.as_ref().map_or("the stream".to_owned(), |name| format!("shard {name:?}"));
-        vitals.judge(&subject, self.to_kafka)
+        health.judge(&subject, self.to_kafka)
     }
 }
 
@@ -215,7 +224,7 @@ fn totals(Progress { totals, .. }: &Progress) -> Totals {
     Totals {
         events: totals.events.get(),
         bytes: totals.bytes.get(),
-        copies: totals.snapshot_events.get(),
+        snapshot_events: totals.snapshot_events.get(),
         retries: totals.retries.get(),
         dead_letters: totals.dead_letters.get(),
         gaps: totals.gaps.get(),

@@ -9,9 +9,9 @@ use super::model::{Rates, Totals};
 const WINDOW: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct History(VecDeque<(Instant, Totals)>);
+pub struct RateWindow(VecDeque<(Instant, Totals)>);
 
-impl History {
+impl RateWindow {
     pub fn note(&mut self, now: Instant, totals: Totals) -> Rates {
         while self.0.get(1).is_some_and(|(next, _)| now - *next >= WINDOW) {
             self.0.pop_front();
@@ -24,7 +24,7 @@ impl History {
         Rates {
             events_per_second: rate(|totals| totals.events),
             bytes_per_second: rate(|totals| totals.bytes),
-            copies_per_second: rate(|totals| totals.copies),
+            snapshot_events_per_second: rate(|totals| totals.snapshot_events),
         }
     }
 }
@@ -35,10 +35,10 @@ mod tests {
 
     #[test]
     fn a_burst_counts_for_the_length_of_the_window() {
-        let (start, mut history) = (Instant::now(), History::default());
+        let (start, mut rate_window) = (Instant::now(), RateWindow::default());
         let rates = [(0, 0), (5, 100), (10, 100), (15, 100)].map(|(second, events)| {
             let totals = Totals { events, ..Totals::default() };
-            history.note(start + Duration::from_secs(second), totals).events_per_second
+            rate_window.note(start + Duration::from_secs(second), totals).events_per_second
         });
         assert_eq!(rates, [0.0, 20.0, 10.0, 0.0]);
     }

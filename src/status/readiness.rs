@@ -8,10 +8,10 @@ const STALL: Duration = Duration::from_secs(10);
 
 /// Of the stream, or of one unit of it, in this daemon.
 #[derive(Default)]
-pub struct Vitals {
+pub struct TaskHealth {
     /// The most of any of its shards.
     pub lag: Duration,
-    pub is_copying: bool,
+    pub has_pending_snapshot: bool,
     /// Since its checkpoint last changed.
     pub time_since_progress: Duration,
     pub output_wait: Duration,
@@ -20,33 +20,33 @@ pub struct Vitals {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Well,
+pub enum Readiness {
+    Ready,
     /// It could deliver nothing, but nothing is waiting.
-    Hindered(Problem),
+    Degraded(Problem),
     Stalled(Problem),
 }
 
-impl Vitals {
+impl TaskHealth {
     /// `subject` names the stream or the unit.
-    pub fn judge(&self, subject: &str, to_kafka: bool) -> Verdict {
+    pub fn judge(&self, subject: &str, to_kafka: bool) -> Readiness {
         let is_output_stuck = self.output_wait >= STALL / 2;
         let stuck_output = if to_kafka { "Kafka confirms nothing" } else { "the output is blocked" };
-        let obstacle = if is_output_stuck { Some(stuck_output) } else { self.failure.as_deref() };
+        let cause = if is_output_stuck { Some(stuck_output) } else { self.failure.as_deref() };
         // A copy may take long to plan, or be throttled, so it counts only with a known obstacle.
-        let has_work = self.lag >= STALL || (self.is_copying && obstacle.is_some());
+        let has_work = self.lag >= STALL || (self.has_pending_snapshot && cause.is_some());
         if has_work && self.time_since_progress >= STALL {
-            let why = obstacle.unwrap_or("it is waiting for MongoDB, or for another shard; see the log");
+            let why = cause.unwrap_or("it is waiting for MongoDB, or for another shard; see the log");
             let seconds = self.time_since_progress.as_secs();
             let message =
                 format!("{subject} is stalled, with events waiting and no progress for {seconds} s: {why}");
-            return Verdict::Stalled(Problem::new(Kind::Stalled, message));
+            return Readiness::Stalled(Problem::new(Kind::Stalled, message));
         }
         let held_up = |why| Problem::new(Kind::Stalled, format!("{subject} is held up: {why}"));
-        match obstacle {
-            Some(why) if is_output_stuck => Verdict::Hindered(held_up(why)),
-            Some(why) => Verdict::Stalled(held_up(why)),
-            None => Verdict::Well,
+        match cause {
+            Some(why) if is_output_stuck => Readiness::Degraded(held_up(why)),
+            Some(why) => Readiness::Stalled(held_up(why)),
+            None => Readiness::Ready,
         }
     }
 }
@@ -59,17 +59,20 @@ mod tests {
 
     #[test]
     fn a_stall_takes_both_waiting_work_and_a_checkpoint_that_stands_still() {
-        let judge = |vitals: Vitals| vitals.judge("it", true);
-        let still = || Vitals { time_since_progress: LONG, ..Vitals::default() };
-        assert_eq!(judge(still()), Verdict::Well);
-        assert_eq!(judge(Vitals { lag: LONG, ..Vitals::default() }), Verdict::Well);
-        assert_eq!(judge(Vitals { is_copying: true, ..still() }), Verdict::Well);
-        assert!(matches!(judge(Vitals { output_wait: LONG, ..still() }), Verdict::Hindered(_)));
-        assert!(matches!(judge(Vitals { failure: Some(String::new()), ..still() }), Verdict::Stalled(_)));
-        assert!(matches!(judge(Vitals { lag: LONG, ..still() }), Verdict::Stalled(_)));
+        let judge = |health: TaskHealth| health.judge("it", true);
+        let still = || TaskHealth { time_since_progress: LONG, ..TaskHealth::default() };
+        assert_eq!(judge(still()), Readiness::Ready);
+        assert_eq!(judge(TaskHealth { lag: LONG, ..TaskHealth::default() }), Readiness::Ready);
+        assert_eq!(judge(TaskHealth { has_pending_snapshot: true, ..still() }), Readiness::Ready);
+        assert!(matches!(judge(TaskHealth { output_wait: LONG, ..still() }), Readiness::Degraded(_)));
         assert!(matches!(
-            judge(Vitals { is_copying: true, output_wait: LONG, ..still() }),
-            Verdict::Stalled(_)
+            judge(TaskHealth { failure: Some(String::new()), ..still() }),
+            Readiness::Stalled(_)
+        ));
+        assert!(matches!(judge(TaskHealth { lag: LONG, ..still() }), Readiness::Stalled(_)));
+        assert!(matches!(
+            judge(TaskHealth { has_pending_snapshot: true, output_wait: LONG, ..still() }),
+            Readiness::Stalled(_)
         ));
     }
 }

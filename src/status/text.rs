@@ -3,16 +3,17 @@
 use indicatif::{DecimalBytes, HumanCount};
 use unicode_properties::{GeneralCategory as Category, UnicodeGeneralCategory};
 
-use super::model::{Copying, Daemon, Place, Shard, Status};
+use super::model::{Daemon, RunningSnapshot, Shard, Status, StreamPosition};
 
 const UNKNOWN: &str = "unknown";
 
 pub fn render(status: &Status) -> String {
     let mut sections = vec![summary(status)];
     if !status.shards.is_empty() {
-        let shards = status.shards.iter().map(|Shard { name, owner, place, .. }| {
-            let (owner, time) = (owner.as_deref().unwrap_or("none"), place.time.as_deref().unwrap_or("none"));
-            row([name, owner, &lag(place), &headroom(place), time])
+        let shards = status.shards.iter().map(|Shard { name, owner, stream_position, .. }| {
+            let (owner, time) =
+                (owner.as_deref().unwrap_or("none"), stream_position.time.as_deref().unwrap_or("none"));
+            row([name, owner, &lag(stream_position), &headroom(stream_position), time])
         });
         sections.push(headed(["SHARD", "OWNER", "LAG", "HEADROOM", "CHECKPOINT"], shards));
     }
@@ -25,8 +26,8 @@ pub fn render(status: &Status) -> String {
         false => row([&daemon.name, &daemon.shards.join(", ")]),
     });
     sections.push(headed(["DAEMON", "SHARDS"], daemons));
-    let copies = status.snapshot.iter().flat_map(|snapshot| &snapshot.copying).map(copy);
-    sections.push(headed(["COPYING", "DOCUMENTS", "DONE"], copies));
+    let snapshots = status.snapshot.iter().flat_map(|snapshot| &snapshot.running).map(snapshot_row);
+    sections.push(headed(["COPYING", "DOCUMENTS", "DONE"], snapshots));
     sections.retain(|rows| !rows.is_empty());
     Vec::from_iter(sections.iter().map(|rows| aligned(rows))).join("\n")
 }
@@ -37,20 +38,20 @@ pub fn reasons(status: &Status) -> String {
 }
 
 fn summary(status: &Status) -> Vec<Vec<String>> {
-    let Status { place, .. } = status;
+    let Status { stream_position, .. } = status;
     let state = match &status.daemon {
         Some(Daemon { name, version, .. }) => {
             format!("{name}, version {version}, {}", if status.ready { "ready" } else { "NOT READY" })
         }
         None => "none answers in this state folder".to_owned(),
     };
-    let position = place.position.as_ref().zip(place.time.as_ref());
+    let position = stream_position.position.as_ref().zip(stream_position.time.as_ref());
     let mut rows = vec![
         row(["Stream", &format!("{}, as of {}", status.name, status.sampled_at)]),
         row(["Daemon", &state]),
         row(["Position", &position.map_or("none found".to_owned(), |(at, time)| format!("{at} ({time})"))]),
-        row(["Lag", &lag(place)]),
-        row(["Headroom", &headroom(place)]),
+        row(["Lag", &lag(stream_position)]),
+        row(["Headroom", &headroom(stream_position)]),
     ];
     let mut snapshot = "under way".to_owned();
     if let Some(Daemon { rates, totals, .. }) = &status.daemon {
@@ -68,7 +69,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
         rows.extend(
             unusual.iter().filter(|(_, count)| *count > 0).map(|(it, count)| row([it, &count.to_string()])),
         );
-        snapshot += &format!(", {} documents/s", rates.copies_per_second);
+        snapshot += &format!(", {} documents/s", rates.snapshot_events_per_second);
     }
     rows.extend(status.snapshot.iter().map(|_| row(["Snapshot", &snapshot])));
     rows.extend(status.problems.iter().map(|problem| row(["Problem", &problem.message])));
@@ -76,17 +77,17 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
     rows
 }
 
-fn copy(Copying { namespace, copied, expected }: &Copying) -> Vec<String> {
-    let documents = format!("{} of about {}", HumanCount(*copied), HumanCount(*expected));
-    row([namespace, &documents, &format!("{}%", copied.saturating_mul(100) / expected.max(&1))])
+fn snapshot_row(RunningSnapshot { namespace, documents, expected }: &RunningSnapshot) -> Vec<String> {
+    let count = format!("{} of about {}", HumanCount(*documents), HumanCount(*expected));
+    row([namespace, &count, &format!("{}%", documents.saturating_mul(100) / expected.max(&1))])
 }
 
-fn lag(place: &Place) -> String {
-    place.lag_seconds.map_or(UNKNOWN.to_owned(), |seconds| span(seconds.into()))
+fn lag(stream_position: &StreamPosition) -> String {
+    stream_position.lag_seconds.map_or(UNKNOWN.to_owned(), |seconds| span(seconds.into()))
 }
 
-fn headroom(place: &Place) -> String {
-    place
+fn headroom(stream_position: &StreamPosition) -> String {
+    stream_position
         .headroom_seconds
         .map_or(UNKNOWN.to_owned(), |seconds| if seconds < 0 { "LOST".to_owned() } else { span(seconds) })
 }

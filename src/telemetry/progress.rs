@@ -84,7 +84,7 @@ impl fmt::Display for Progress {
         for (label, counter) in unusual.into_iter().filter(|(_, counter)| counter.get() > 0) {
             write!(f, ", {label}: {}", counter.get())?;
         }
-        let cut = self.checkpoint().and_then(|checkpoint| checkpoint.global_position());
-        cut.iter().try_for_each(|cut| write!(f, "; the checkpoint is {}", cut.position))
+        let global = self.checkpoint().and_then(|checkpoint| checkpoint.global_position());
+        global.iter().try_for_each(|global| write!(f, "; the checkpoint is {}", global.position))
     }
 }

@@ -42,41 +42,45 @@ pub fn hide_bars() {
 pub async fn show_snapshots(progress: &Progress, prints_events: bool) -> Infallible {
     let events_fill_the_screen = prints_events && io::stdout().is_terminal();
     let draws = !(BARS.is_hidden() || events_fill_the_screen);
-    let mut meters = BTreeMap::new();
+    let mut bars = BTreeMap::new();
     loop {
-        if meters.is_empty() {
+        if bars.is_empty() {
             progress.saved(|checkpoint| checkpoint.snapshots.is_busy()).await;
         }
         let snapshots = progress.checkpoint().unwrap_or_default().snapshots;
-        meters.retain(|&key, _| snapshots.running().iter().any(|copy| key == (copy.number, copy.fell_back)));
-        for copy in snapshots.running().iter().filter(|copy| copy.scan.is_some()) {
-            meters.entry((copy.number, copy.fell_back)).or_insert_with(|| Meter::new(copy, draws)).show(copy);
+        bars.retain(|&key, _| {
+            snapshots.running().iter().any(|snapshot| key == (snapshot.number, snapshot.fell_back))
+        });
+        for snapshot in snapshots.running().iter().filter(|snapshot| snapshot.scan.is_some()) {
+            bars.entry((snapshot.number, snapshot.fell_back))
+                .or_insert_with(|| SnapshotBar::new(snapshot, draws))
+                .show(snapshot);
         }
         tokio::time::sleep(REFRESH_INTERVAL).await;
     }
 }
 
-struct Meter {
+struct SnapshotBar {
     bar: ProgressBar,
     logged_at: Instant,
 }
 
-impl Meter {
-    fn new(copy: &CollectionSnapshot, draws: bool) -> Self {
+impl SnapshotBar {
+    fn new(snapshot: &CollectionSnapshot, draws: bool) -> Self {
         let bar = ProgressBar::hidden()
             .with_style(ProgressStyle::with_template(TEMPLATE).expect("the template is valid"))
-            .with_prefix(copy.namespace().to_string())
+            .with_prefix(snapshot.namespace().to_string())
             .with_finish(ProgressFinish::AndClear);
         // What an earlier run copied says nothing of the rate.
-        bar.set_position(copy.documents);
+        bar.set_position(snapshot.documents);
         bar.reset_eta();
         Self { bar: if draws { BARS.add(bar) } else { bar }, logged_at: Instant::now() }
     }
 
-    fn show(&mut self, copy: &CollectionSnapshot) {
-        let (bar, expected) = (&self.bar, copy.expected.max(copy.documents));
+    fn show(&mut self, snapshot: &CollectionSnapshot) {
+        let (bar, expected) = (&self.bar, snapshot.expected.max(snapshot.documents));
         bar.set_length(expected);
-        bar.set_position(copy.documents);
+        bar.set_position(snapshot.documents);
         bar.set_message(match bar.per_sec() {
             rate if rate >= 0.5 => format!("{rate:.0} a second, {} left", HumanDuration(bar.eta())),
             _ => "waiting".to_owned(),
@@ -85,12 +89,12 @@ impl Meter {
             self.logged_at = Instant::now();
             info!(
                 code = %Code::SnapshotProgress,
-                ns = copy.namespace().full_name(),
-                documents = copy.documents,
+                ns = snapshot.namespace().full_name(),
+                documents = snapshot.documents,
                 expected,
                 "copied {} of about {expected} documents of {}; {}",
-                copy.documents,
-                copy.namespace(),
+                snapshot.documents,
+                snapshot.namespace(),
                 bar.message()
             );
         }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::content::{Content, Dialect, parse};
+use super::content::{Content, JsonStyle, parse};
 use crate::config::Settings;
 use crate::consumer::{TruncatedArray, UpdateDescription};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
@@ -24,7 +24,7 @@ pub enum Effect {
     Update(UpdateDescription),
     Delete,
     /// It is no record of this format.
-    Garble,
+    Unreadable,
 }
 
 pub struct Codec {
@@ -89,7 +89,7 @@ impl Codec {
             (None, RecordValue::Event) => of_event(value),
             (None, RecordValue::Document) => of_document(value),
         };
-        effect.unwrap_or(Effect::Garble)
+        effect.unwrap_or(Effect::Unreadable)
     }
 }
 
@@ -104,7 +104,7 @@ fn insert<'a>(key: DocumentKey<'a>, document: Document<'a>) -> Event<'a> {
 }
 
 fn of_document(value: &[u8]) -> Option<Effect> {
-    Content::new(parse(value)?, Dialect::Extended).map(Effect::Put)
+    Content::new(parse(value)?, JsonStyle::Extended).map(Effect::Put)
 }
 
 /// The public `ChangeEvent` would not do: it takes users' fields such as `$date` for wrappers, and may refuse them.
@@ -120,12 +120,12 @@ fn of_event(value: &[u8]) -> Option<Effect> {
     match (operation_type.as_str(), full_document) {
         ("delete", _) => Some(Effect::Delete),
         ("insert" | "replace" | "update", Some(document)) => {
-            Content::new(document, Dialect::Extended).map(Effect::Put)
+            Content::new(document, JsonStyle::Extended).map(Effect::Put)
         }
         ("update", None) => {
             let mut description = update_description?;
             let updated = std::mem::replace(description.get_mut("updatedFields")?, json!({}));
-            let updated_fields = Content::new(updated, Dialect::Extended)?.0;
+            let updated_fields = Content::new(updated, JsonStyle::Extended)?.0;
             Some(Effect::Update(UpdateDescription {
                 updated_fields,
                 ..serde_json::from_value(description).ok()?
@@ -157,7 +157,7 @@ fn of_envelope(value: &[u8]) -> Option<Effect> {
         field: String,
         size: usize,
     }
-    let content = |json: String| Content::new(parse(json.as_bytes())?, Dialect::Java);
+    let content = |json: String| Content::new(parse(json.as_bytes())?, JsonStyle::Java);
     let mut outer: Fields = parse(value)?;
     let Fields { op, after, update_description, .. } = outer.payload.take().map_or(outer, |payload| *payload);
     match (op?.as_str(), after) {

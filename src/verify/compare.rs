@@ -3,43 +3,43 @@
 use tracing::{info, warn};
 
 use super::finding::{Finding, Tally};
-use super::replay::{Facts, Replay};
+use super::fold::{Fold, SourceFacts};
 use super::spill::{Entry, Keyed, Sorted};
-use super::subject::Subject;
+use super::target::Target;
 use crate::code::Code;
 use crate::failure::Result;
 use crate::route::Partitioning;
 
 pub fn compare(
-    subjects: &[Subject],
+    targets: &[Target],
     mut entries: Sorted,
     mut report: impl FnMut(&str, &[u8], Finding) -> Result<()>,
 ) -> Result<Tally> {
     let mut total = Tally::default();
-    for subject in subjects {
+    for target in targets {
         let mut tally = Tally::default();
-        while let Some(next) = entries.peek().filter(|next| next.subject == subject.number) {
+        while let Some(next) = entries.peek().filter(|next| next.target == target.number) {
             let key = next.key.clone();
-            let Some(finding) = judge(subject, &key, &mut entries)? else { continue };
+            let Some(finding) = judge(target, &key, &mut entries)? else { continue };
             tally.add(finding);
             total.add(finding);
             if finding != Finding::Matching {
-                report(&subject.name, &key, finding)?;
+                report(&target.name, &key, finding)?;
             }
         }
         info!(
             code = %Code::VerifyCompared,
-            ns = subject.namespace().full_name(),
+            ns = target.namespace().full_name(),
             "compared {}; {tally}",
-            subject.namespace()
+            target.namespace()
         );
         if tally.count(Finding::Unverifiable) > 0 {
             warn!(
                 code = %Code::VerifyKeysUnverifiable,
-                ns = subject.namespace().full_name(),
+                ns = target.namespace().full_name(),
                 "some keys of {} are unverifiable: {}",
-                subject.namespace(),
-                why_unverifiable(subject)
+                target.namespace(),
+                why_unverifiable(target)
             );
         }
     }
@@ -47,40 +47,41 @@ pub fn compare(
 }
 
 /// Takes all the entries of this key. `None` if there was no document to compare.
-fn judge(subject: &Subject, key: &[u8], entries: &mut Sorted) -> Result<Option<Finding>> {
-    let is_its_own = |next: &Keyed| next.subject == subject.number && next.key == key;
-    let lane_of = |next: &Keyed| if let Entry::Delivery(it) = &next.entry { Some(it.lane) } else { None };
+fn judge(target: &Target, key: &[u8], entries: &mut Sorted) -> Result<Option<Finding>> {
+    let is_its_own = |next: &Keyed| next.target == target.number && next.key == key;
+    let fold_group_of =
+        |next: &Keyed| if let Entry::TopicRecord(it) = &next.entry { Some(it.fold_group) } else { None };
 
-    let mut facts = Facts { subject, key, readings: Vec::new(), first_insert: None };
-    while let Some(entry) = entries.next_if(|next| is_its_own(next) && lane_of(next).is_none())? {
+    let mut facts = SourceFacts { target, key, reads: Vec::new(), first_insert: None };
+    while let Some(entry) = entries.next_if(|next| is_its_own(next) && fold_group_of(next).is_none())? {
         match entry {
-            Entry::Reading(reading) => facts.readings.push(reading),
+            Entry::DocumentRead(read) => facts.reads.push(read),
             Entry::Insert(time) => drop(facts.first_insert.get_or_insert(time)),
-            Entry::Delivery(_) => {}
+            Entry::TopicRecord(_) => {}
         }
     }
-    let is_broadcast = subject.route.plan.partitioning == Partitioning::Everywhere;
-    let lanes = if is_broadcast { subject.history.extent.partitions.max(1) } else { 1 };
+    let is_broadcast = target.route.plan.partitioning == Partitioning::Everywhere;
+    let fold_groups = if is_broadcast { target.history.retention.partitions.max(1) } else { 1 };
     let mut worst = None;
-    for lane in 0..lanes {
-        let mut replay = Replay::new(&facts);
-        while let Some(Entry::Delivery(delivery)) =
-            entries.next_if(|next| is_its_own(next) && lane_of(next) == Some(lane))?
+    for fold_group in 0..fold_groups {
+        let mut fold = Fold::new(&facts);
+        while let Some(Entry::TopicRecord(topic_record)) =
+            entries.next_if(|next| is_its_own(next) && fold_group_of(next) == Some(fold_group))?
         {
-            replay.take(&delivery);
+            fold.take(&topic_record);
         }
-        worst = worst.max(replay.finish());
+        worst = worst.max(fold.finish());
     }
     Ok(worst)
 }
 
-fn why_unverifiable(subject: &Subject) -> &'static str {
-    match &subject.history {
-        history if history.is_whole => "they changed while it was verified; verify it again",
-        history if history.extent.trimmed_until_millis.is_some() => {
+fn why_unverifiable(target: &Target) -> &'static str {
+    match &target.history {
+        history if history.is_complete => "they changed while it was verified; verify it again",
+        history if history.retention.trimmed_until_millis.is_some() => {
             "Kafka has deleted the topic's oldest records; `optail snapshot` publishes the documents again"
         }
-        _ if subject.has_shard_key_in_key => {
+        _ if target.has_shard_key_in_key => {
             "with --key document-key, no record ties a document's new key to its old one; or it has had no snapshot"
         }
         _ => "the topic has had no snapshot of it, which `optail snapshot` gives; or they changed meanwhile",

@@ -15,7 +15,7 @@ use crate::raw::MAX_DEPTH;
 pub const MAX_JSON_DEPTH: usize = 2 * MAX_DEPTH + 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Dialect {
+pub enum JsonStyle {
     Extended,
     /// Debezium spells some values in one way in a document, and in another in an update.
     Java,
@@ -26,9 +26,9 @@ pub struct Content(pub Document);
 
 impl Content {
     /// `None` unless it is an object.
-    pub fn new(json: Value, dialect: Dialect) -> Option<Self> {
+    pub fn new(json: Value, style: JsonStyle) -> Option<Self> {
         let Value::Object(fields) = json else { return None };
-        Some(Self(fields.into_iter().map(|(name, value)| (name, tree(value, dialect))).collect()))
+        Some(Self(fields.into_iter().map(|(name, value)| (name, tree(value, style))).collect()))
     }
 
     /// `None` if the update cannot have been made to this document.
@@ -82,16 +82,16 @@ fn depth(json: &[u8]) -> usize {
     deepest
 }
 
-fn tree(json: Value, dialect: Dialect) -> Bson {
+fn tree(json: Value, style: JsonStyle) -> Bson {
     match json {
         Value::Null => Bson::Null,
         Value::Bool(truth) => truth.into(),
         Value::Number(number) => number.as_i64().map_or_else(|| number.as_f64().into(), Bson::Int64),
         Value::String(text) => text.into(),
-        Value::Array(elements) => Bson::Array(elements.into_iter().map(|it| tree(it, dialect)).collect()),
+        Value::Array(elements) => Bson::Array(elements.into_iter().map(|it| tree(it, style)).collect()),
         Value::Object(fields) => {
-            let fields = fields.into_iter().map(|(name, value)| (name, tree(value, dialect))).collect();
-            (dialect == Dialect::Java).then(|| respelt(&fields)).flatten().unwrap_or(Bson::Document(fields))
+            let fields = fields.into_iter().map(|(name, value)| (name, tree(value, style))).collect();
+            (style == JsonStyle::Java).then(|| respelt(&fields)).flatten().unwrap_or(Bson::Document(fields))
         }
     }
 }

@@ -39,7 +39,7 @@ impl Tally {
         self.0[finding as usize]
     }
 
-    pub fn has_damage(&self) -> bool {
+    pub fn has_mismatch(&self) -> bool {
         Finding::ALL.into_iter().any(|finding| finding > Finding::Unverifiable && self.count(finding) > 0)
     }
 }

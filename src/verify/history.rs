@@ -6,15 +6,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 
-use tracing::{info, warn};
+use tracing::warn;
 
-use super::spill::{Entry, Spill};
-use super::subject::Subject;
 use crate::code::Code;
 use crate::event::{EventId, Timestamp};
-use crate::failure::Result;
-use crate::kafka::Extent;
-use crate::mongo::{Topology, logged_inserts};
+use crate::kafka::Retention;
 use crate::state::Checkpoint;
 
 /// A record is dated by another clock than its change.
@@ -32,24 +28,24 @@ pub enum Reset {
 /// What a topic says of one collection as a whole.
 #[derive(Default)]
 pub struct History {
-    pub extent: Extent,
+    pub retention: Retention,
     resets: BTreeMap<EventId, Reset>,
     first_event: Option<Timestamp>,
     /// When each copy was first met, by its number.
-    copies: HashMap<u32, Timestamp>,
+    snapshots: HashMap<u32, Timestamp>,
     /// Kafka may have deleted the record of any change before this.
     pub trimmed_until: Timestamp,
     /// The topic ought to have every document.
-    pub is_whole: bool,
+    pub is_complete: bool,
     /// It ought to have those that were inserted from this time on.
-    pub owes_inserts_from: Option<Timestamp>,
+    pub expects_inserts_from: Option<Timestamp>,
 }
 
 impl History {
     pub fn note_event(&mut self, id: EventId) {
         self.first_event = Some(self.first_event.map_or(id.ts, |first| first.min(id.ts)));
         if id.is_of_snapshot() {
-            self.copies.entry(id.index).and_modify(|first| *first = id.ts.min(*first)).or_insert(id.ts);
+            self.snapshots.entry(id.index).and_modify(|first| *first = id.ts.min(*first)).or_insert(id.ts);
         }
     }
 
@@ -58,50 +54,32 @@ impl History {
     }
 
     /// Once the topic has been read. `checkpoint` is from before the scan, so what it has passed holds for every read.
-    pub fn close(&mut self, extent: Extent, checkpoint: &Checkpoint, name: &str) {
-        self.extent = extent;
-        self.trimmed_until = extent.trimmed_until_millis.map_or(Timestamp::ZERO, |millis| {
+    pub fn close(&mut self, retention: Retention, checkpoint: &Checkpoint, name: &str) {
+        self.retention = retention;
+        self.trimmed_until = retention.trimmed_until_millis.map_or(Timestamp::ZERO, |millis| {
             Timestamp::new((millis / 1000 + CLOCK_SKEW_SECONDS).try_into().unwrap_or(u32::MAX), 0)
         });
         let those = |kind| self.resets.iter().filter(move |&(_, &reset)| reset == kind).map(|(id, _)| id.ts);
         let last_loss = those(Reset::Replaced).fold(self.trimmed_until, Timestamp::max);
 
-        let passed = checkpoint.global_position().map_or(Timestamp::ZERO, |cut| cut.position.reached());
-        let is_owed = checkpoint.snapshots.is_pending(name);
-        if is_owed {
+        let passed = checkpoint.global_position().map_or(Timestamp::ZERO, |global| global.position.reached());
+        let is_pending = checkpoint.snapshots.is_pending(name);
+        if is_pending {
             warn!(
                 code = %Code::VerifySnapshotUnfinished,
                 ns = name,
                 "a snapshot of {name:?} was not finished: verify it again afterwards"
             );
         }
-        let copied = self.copies.values().copied().filter(|_| !is_owed);
+        let snapshotted = self.snapshots.values().copied().filter(|_| !is_pending);
         let covered = checkpoint.snapshots.covers(name).then_some(Timestamp::ZERO);
-        let mut fresh_starts = those(Reset::Emptied).chain(copied).chain(covered);
-        self.is_whole = fresh_starts.any(|time| (last_loss..=passed).contains(&time));
-        self.owes_inserts_from = self.first_event.map(|first| first.max(last_loss));
+        let mut fresh_starts = those(Reset::Emptied).chain(snapshotted).chain(covered);
+        self.is_complete = fresh_starts.any(|time| (last_loss..=passed).contains(&time));
+        self.expects_inserts_from = self.first_event.map(|first| first.max(last_loss));
     }
 
     /// The resets after this event, in order.
     pub fn resets_after(&self, id: Option<EventId>) -> impl Iterator<Item = EventId> {
         self.resets.range((id.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).map(|(&id, _)| id)
     }
-}
-
-/// Where a topic is not meant to be whole, only the oplog tells which of the documents are new enough to be in it.
-pub async fn spill_inserts(topology: &Topology, subjects: &[Subject], spill: &mut Spill) -> Result<()> {
-    let partial = subjects.iter().filter(|subject| !subject.history.is_whole);
-    let partial = partial.filter_map(|it| Some((it.name.as_str(), (it, it.history.owes_inserts_from?))));
-    let partial: HashMap<_, _> = partial.collect();
-    let Some(since) = partial.values().map(|&(_, from)| from).min() else { return Ok(()) };
-    info!(code = %Code::VerifyProgress, "looking in the oplog for the inserts that the topics ought to have");
-    logged_inserts(topology, &Vec::from_iter(partial.keys().copied()), since, |name, key, time| {
-        let owed = partial.get(&*String::from_utf8_lossy(name)).filter(|&&(_, from)| from <= time);
-        // A key that cannot be written names no document that was read.
-        match owed.and_then(|(subject, _)| Some((subject.number, subject.codec.key(key).ok()?))) {
-            Some((subject, key)) => spill.add(subject, &key, &Entry::Insert(time)),
-            None => Ok(()),
-        }
-    })
-    .await
 }

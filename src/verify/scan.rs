@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use tracing::{info, warn};
 
-use super::spill::{Entry, Reading, Spill};
-use super::subject::Subject;
-use super::wait::patiently;
+use super::spill::{DocumentRead, Entry, Spill};
+use super::target::{Scanned, Target};
+use super::wait::with_retries;
 use crate::code::Code;
 use crate::config::{Settings, Start};
 use crate::event::{DocumentKey, Timestamp};
@@ -25,22 +25,13 @@ use crate::state::{Key, Scan, ScanChoice};
 /// How often a scan that waits for `--snapshot-rate` looks again.
 const TICK: Duration = Duration::from_millis(20);
 
-#[derive(Default)]
-pub struct Scanned {
-    /// Every document that existed then, and did not change since, has been read.
-    pub began: Timestamp,
-    /// Its documents may show changes later than the time of their read.
-    pub is_inexact: bool,
-    pub shard_key: Option<Key>,
-}
-
 /// The scan of one collection, while it lasts.
 #[derive(Default)]
-struct Progress {
+struct ScanProgress {
     scanned: Scanned,
     /// `None` until it is planned.
     scan: Option<Scan>,
-    effort: PageSizer,
+    page_sizer: PageSizer,
     read: u64,
     expected: u64,
 }
@@ -49,27 +40,27 @@ pub struct Scans<'a> {
     settings: &'a Settings,
     topology: Arc<Topology>,
     collections: LiveCollections,
-    pace: RateLimiter,
-    patience: Duration,
+    rate_limiter: RateLimiter,
+    timeout: Duration,
     latest: Timestamp,
 }
 
 impl<'a> Scans<'a> {
-    pub fn new(settings: &'a Settings, topology: Arc<Topology>, patience: Duration) -> Self {
+    pub fn new(settings: &'a Settings, topology: Arc<Topology>, timeout: Duration) -> Self {
         let collections = LiveCollections::new(Arc::clone(&topology), settings);
         Self {
             settings,
             topology,
             collections,
-            pace: RateLimiter::new(settings.snapshot.rate),
-            patience,
+            rate_limiter: RateLimiter::new(settings.snapshot.rate),
+            timeout,
             latest: Timestamp::ZERO,
         }
     }
 
     /// No read so far shows a change later than this. The time of the last chunk would not do: a read shows a
     /// cross-shard transaction whose commit entry comes later, and an inexact one anything.
-    pub async fn horizon(&self) -> Result<Timestamp> {
+    pub async fn latest_visible_change(&self) -> Result<Timestamp> {
         Ok(self.topology.fresh_last_write().await?.max(self.latest))
     }
 
@@ -79,19 +70,19 @@ impl<'a> Scans<'a> {
         Ok(self.latest)
     }
 
-    pub async fn scan(&mut self, subject: &Subject, spill: &mut Spill) -> Result<Scanned> {
-        let (mut progress, mut throttle) = (Progress::default(), LogThrottle::default());
+    pub async fn scan(&mut self, target: &Target, spill: &mut Spill) -> Result<Scanned> {
+        let (mut progress, mut throttle) = (ScanProgress::default(), LogThrottle::default());
         while !progress.scan.as_ref().is_some_and(Scan::is_complete) {
-            patiently(self.patience, async || self.go_on(subject, &mut progress, spill).await).await?;
+            with_retries(self.timeout, async || self.advance(target, &mut progress, spill).await).await?;
             if throttle.is_due() {
-                let Progress { read, expected, .. } = progress;
+                let ScanProgress { read, expected, .. } = progress;
                 let so_far = if read > 0 { format!(", of which {read} so far") } else { String::new() };
                 info!(
                     code = %Code::VerifyProgress,
-                    ns = subject.namespace().full_name(),
+                    ns = target.namespace().full_name(),
                     expected,
                     "reading {}; documents: about {expected}{so_far}",
-                    subject.namespace()
+                    target.namespace()
                 );
             }
         }
@@ -99,7 +90,12 @@ impl<'a> Scans<'a> {
     }
 
     /// One step, on the best member. After a failure that may pass, it can be tried again.
-    async fn go_on(&mut self, subject: &Subject, progress: &mut Progress, spill: &mut Spill) -> Result<()> {
+    async fn advance(
+        &mut self,
+        target: &Target,
+        progress: &mut ScanProgress,
+        spill: &mut Spill,
+    ) -> Result<()> {
         let absent = || {
             Failure::transient(
                 Code::NoEligibleMember,
@@ -107,8 +103,8 @@ impl<'a> Scans<'a> {
                 "bring one back, or change --follow",
             )
         };
-        let (scanner, namespace) = (self.collections.scanner().ok_or_else(absent)?, subject.namespace());
-        match self.take_step(&*scanner, subject, progress, spill).await {
+        let (scanner, namespace) = (self.collections.scanner().ok_or_else(absent)?, target.namespace());
+        match self.take_step(&*scanner, target, progress, spill).await {
             Ok(()) => Ok(()),
             Err(ScanError::Gone { .. }) => {
                 (progress.scanned.began, progress.scan) = (self.now().await?, Some(Scan::of_nothing()));
@@ -148,11 +144,11 @@ impl<'a> Scans<'a> {
     async fn take_step(
         &mut self,
         scanner: &dyn Scanner,
-        subject: &Subject,
-        progress: &mut Progress,
+        target: &Target,
+        progress: &mut ScanProgress,
         spill: &mut Spill,
     ) -> Result<(), ScanError> {
-        while self.pace.allowance() == 0 {
+        while self.rate_limiter.allowance() == 0 {
             tokio::time::sleep(TICK).await;
         }
         let (time, parallelism) = (self.now().await?, self.settings.snapshot.parallelism);
@@ -160,7 +156,7 @@ impl<'a> Scans<'a> {
             // Any member can go on with a scan by ranges.
             let (choice, ranges) = (ScanChoice::Ranges, parallelism.into());
             let options = ScanOptions { choice, ranges, reads_set_the_pace: false };
-            let plan = scanner.plan(&subject.name, time, options).await?;
+            let plan = scanner.plan(&target.name, time, options).await?;
             progress.scanned = Scanned {
                 began: time,
                 is_inexact: matches!(plan.scan, Scan::Ranges { exact: false, .. }),
@@ -173,23 +169,23 @@ impl<'a> Scans<'a> {
             return Ok(());
         };
 
-        let (mut steps, allowance) = (scan.steps(), self.pace.allowance());
+        let (mut steps, allowance) = (scan.steps(), self.rate_limiter.allowance());
         steps.truncate(allowance.min(parallelism.into()) as usize);
-        let limit = progress.effort.limit().min(allowance / steps.len().max(1) as u32);
-        let reads = steps.into_iter().map(|step| scanner.read(&subject.name, step, time, limit));
+        let limit = progress.page_sizer.limit().min(allowance / steps.len().max(1) as u32);
+        let reads = steps.into_iter().map(|step| scanner.read(&target.name, step, time, limit));
         for page in try_join_all(reads).await? {
-            note(subject, progress.scanned.shard_key.as_ref(), &page, time, spill)?;
+            note(target, progress.scanned.shard_key.as_ref(), &page, time, spill)?;
             scan.advance(&page.advance);
-            progress.effort.learn_from(&page);
+            progress.page_sizer.learn_from(&page);
             progress.read += u64::from(page.count());
-            self.pace.spend(page.count());
+            self.rate_limiter.spend(page.count());
         }
         Ok(())
     }
 }
 
 fn note(
-    subject: &Subject,
+    target: &Target,
     shard_key: Option<&Key>,
     page: &Page,
     time: Timestamp,
@@ -201,18 +197,18 @@ fn note(
             Some(fields) => DocumentKey::Fields(fields.view()),
             None => DocumentKey::Id(document.get("_id")?.unwrap_or(Value::NULL)),
         };
-        Ok((subject.codec.key(key)?, subject.codec.published(key, document)?.digest()))
+        Ok((target.codec.key(key)?, target.codec.published(key, document)?.digest()))
     };
     for document in page.documents.iter().map(|raw| Document::new(raw)) {
         let (key, digest) = document.and_then(key_and_digest).map_err(|error: Malformed| {
             Failure::fatal(
                 Code::DocumentInvalid,
-                format!("{} has a document that cannot be published: {error}", subject.namespace()),
+                format!("{} has a document that cannot be published: {error}", target.namespace()),
                 "mend it, or name only the other collections",
             )
-            .with_ns(subject.namespace().full_name())
+            .with_ns(target.namespace().full_name())
         })?;
-        spill.add(subject.number, &key, &Entry::Reading(Reading { time, digest }))?;
+        spill.add(target.number, &key, &Entry::DocumentRead(DocumentRead { time, digest }))?;
     }
     Ok(())
 }

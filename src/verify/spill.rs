@@ -17,34 +17,34 @@ const MAX_FILES: usize = 512;
 /// With fewer, a file's index is in memory whole.
 const INDEX_LEVELS: u8 = 2;
 
-const READING: u8 = 0;
+const DOCUMENT_READ: u8 = 0;
 const INSERT: u8 = 1;
-const DELIVERY: u8 = 2;
+const TOPIC_RECORD: u8 = 2;
 
 /// The entries of one key come in this order, and then by their fields.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Entry {
-    Reading(Reading),
+    DocumentRead(DocumentRead),
     /// The oplog has an insert of this key at this time.
     Insert(Timestamp),
-    Delivery(Delivery),
+    TopicRecord(TopicRecord),
 }
 
 /// A document as MongoDB had it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Reading {
+pub struct DocumentRead {
     pub time: Timestamp,
     pub digest: u128,
 }
 
 /// A record in the topic.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Delivery {
+pub struct TopicRecord {
     /// Records that are replayed together: those of one partition for a broadcast, and otherwise all.
-    pub lane: i32,
+    pub fold_group: i32,
     pub id: EventId,
     /// The tombstone in a partition that the document has left.
-    pub is_farewell: bool,
+    pub is_old_partition_tombstone: bool,
     pub partition: i32,
     /// The latest repeat comes first.
     pub offset: i64,
@@ -52,12 +52,12 @@ pub struct Delivery {
 }
 
 pub struct Keyed {
-    pub subject: u32,
+    pub target: u32,
     pub key: Vec<u8>,
     pub entry: Entry,
 }
 
-pub struct Spill(Sorter<AnyOne>);
+pub struct Spill(Sorter<KeepFirst>);
 
 impl Spill {
     pub fn new() -> Result<Self> {
@@ -67,7 +67,7 @@ impl Spill {
     }
 
     pub(super) fn within(bytes: usize) -> Self {
-        let mut builder = Sorter::builder(AnyOne);
+        let mut builder = Sorter::builder(KeepFirst);
         builder
             .dump_threshold(bytes)
             .allow_realloc(false)
@@ -78,11 +78,11 @@ impl Spill {
         Self(builder.build())
     }
 
-    pub fn add(&mut self, subject: u32, key: &[u8], entry: &Entry) -> Result<()> {
-        let mut order = [&subject.to_be_bytes(), &(key.len() as u32).to_be_bytes(), key].concat();
+    pub fn add(&mut self, target: u32, key: &[u8], entry: &Entry) -> Result<()> {
+        let mut order = [&target.to_be_bytes(), &(key.len() as u32).to_be_bytes(), key].concat();
         let value: &[u8] = match entry {
-            Entry::Reading(Reading { time, digest }) => {
-                order.push(READING);
+            Entry::DocumentRead(DocumentRead { time, digest }) => {
+                order.push(DOCUMENT_READ);
                 order.extend(time.to_bits().to_be_bytes());
                 order.extend(digest.to_be_bytes());
                 &[]
@@ -92,11 +92,18 @@ impl Spill {
                 order.extend(time.to_bits().to_be_bytes());
                 &[]
             }
-            Entry::Delivery(Delivery { lane, id, is_farewell, partition, offset, value }) => {
-                order.push(DELIVERY);
-                order.extend(lane.to_be_bytes());
+            Entry::TopicRecord(TopicRecord {
+                fold_group,
+                id,
+                is_old_partition_tombstone,
+                partition,
+                offset,
+                value,
+            }) => {
+                order.push(TOPIC_RECORD);
+                order.extend(fold_group.to_be_bytes());
                 order.extend(&*id.text());
-                order.extend([0, u8::from(*is_farewell)]);
+                order.extend([0, u8::from(*is_old_partition_tombstone)]);
                 order.extend(partition.to_be_bytes());
                 order.extend((!offset).to_be_bytes());
                 value
@@ -113,7 +120,7 @@ impl Spill {
 }
 
 pub struct Sorted {
-    rest: MergerIter<File, AnyOne>,
+    rest: MergerIter<File, KeepFirst>,
     next: Option<Keyed>,
 }
 
@@ -139,27 +146,29 @@ impl Sorted {
 
 fn decode(mut order: &[u8], value: &[u8]) -> Option<Keyed> {
     let rest = &mut order;
-    let subject = u32::from_be_bytes(take(rest)?);
+    let target = u32::from_be_bytes(take(rest)?);
     let length = u32::from_be_bytes(take(rest)?);
     let key = rest.split_off(..length as usize)?.to_vec();
     let time = |rest: &mut &[u8]| Some(Timestamp::from_bits(u64::from_be_bytes(take(rest)?)));
     let entry = match take(rest)? {
-        [READING] => Entry::Reading(Reading { time: time(rest)?, digest: u128::from_be_bytes(take(rest)?) }),
+        [DOCUMENT_READ] => {
+            Entry::DocumentRead(DocumentRead { time: time(rest)?, digest: u128::from_be_bytes(take(rest)?) })
+        }
         [INSERT] => Entry::Insert(time(rest)?),
         _ => {
-            let lane = i32::from_be_bytes(take(rest)?);
+            let fold_group = i32::from_be_bytes(take(rest)?);
             let id = rest.split_off(..rest.iter().position(|&byte| byte == 0)?)?;
-            Entry::Delivery(Delivery {
-                lane,
+            Entry::TopicRecord(TopicRecord {
+                fold_group,
                 id: EventId::parse(str::from_utf8(id).ok()?)?,
-                is_farewell: take(rest)? == [0, 1],
+                is_old_partition_tombstone: take(rest)? == [0, 1],
                 partition: i32::from_be_bytes(take(rest)?),
                 offset: !i64::from_be_bytes(take(rest)?),
                 value: value.to_vec(),
             })
         }
     };
-    Some(Keyed { subject, key, entry })
+    Some(Keyed { target, key, entry })
 }
 
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
@@ -175,9 +184,9 @@ fn unusable(error: impl Display) -> Failure {
 }
 
 /// Entries that sort alike are the same.
-pub struct AnyOne;
+pub struct KeepFirst;
 
-impl MergeFunction for AnyOne {
+impl MergeFunction for KeepFirst {
     type Error = Infallible;
 
     fn merge<'a>(&self, _: &[u8], values: &[Cow<'a, [u8]>]) -> Result<Cow<'a, [u8]>, Infallible> {

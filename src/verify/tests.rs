@@ -8,8 +8,8 @@ use super::Finding::{self, *};
 use super::codec::Effect;
 use super::compare::compare;
 use super::content::{Content, MAX_JSON_DEPTH};
-use super::spill::{Delivery, Entry, Reading, Spill};
-use super::subject::Subject;
+use super::spill::{DocumentRead, Entry, Spill, TopicRecord};
+use super::target::Target;
 use crate::config::{Flags, Settings};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
 use crate::format::{Json, JsonMode};
@@ -23,11 +23,11 @@ fn at(second: u32) -> Timestamp {
     Timestamp::new(second, 1)
 }
 
-fn subject(flags: &str) -> Subject {
+fn target(flags: &str) -> Target {
     partitioned_target(flags, Partitioning::ByKey)
 }
 
-fn partitioned_target(flags: &str, partitioning: Partitioning) -> Subject {
+fn partitioned_target(flags: &str, partitioning: Partitioning) -> Target {
     let matches = Flags::augment_args(Command::new("optail"))
         .get_matches_from(format!("optail --kafka broker {flags}").split_whitespace());
     let rule = Rule {
@@ -42,42 +42,42 @@ fn partitioned_target(flags: &str, partitioning: Partitioning) -> Subject {
         value: None,
     };
     let settings = Settings::new(Flags { rules: vec![rule], ..Flags::from_arg_matches(&matches).unwrap() });
-    let mut subject = Subject::new(&settings.unwrap(), 0, "db.items".to_owned(), false);
-    (subject.scanned.began, subject.history.is_whole) = (at(READ_AT), true);
-    subject.history.extent.partitions = 2;
-    subject
+    let mut target = Target::new(&settings.unwrap(), 0, "db.items".to_owned(), false);
+    (target.scanned.began, target.history.is_complete) = (at(READ_AT), true);
+    target.history.retention.partitions = 2;
+    target
 }
 
 fn with_raw<T>(document: &Document, work: impl FnOnce(raw::Document<'_>) -> T) -> T {
     work(raw::Document::new(RawDocumentBuf::try_from(document).unwrap().as_bytes()).unwrap())
 }
 
-fn digest(subject: &Subject, document: &Document) -> u128 {
-    with_raw(document, |raw| subject.codec.published(DocumentKey::Fields(raw), raw).unwrap().digest())
+fn digest(target: &Target, document: &Document) -> u128 {
+    with_raw(document, |raw| target.codec.published(DocumentKey::Fields(raw), raw).unwrap().digest())
 }
 
-fn delivery((second, value): &(u32, Value), partition: i32, offset: i64) -> Delivery {
+fn topic_record((second, value): &(u32, Value), partition: i32, offset: i64) -> TopicRecord {
     let (id, value) = (EventId::of_change(at(*second), 0, 0), value.to_string().into_bytes());
-    Delivery { lane: 0, id, is_farewell: false, partition, offset, value }
+    TopicRecord { fold_group: 0, id, is_old_partition_tombstone: false, partition, offset, value }
 }
 
 /// `records` are in the order of one partition, each with the second of its change.
-fn find(subject: &Subject, stored: Option<Document>, records: &[(u32, Value)]) -> Option<Finding> {
-    find_in(subject, stored, records.iter().zip(0..).map(|(record, offset)| delivery(record, 0, offset)))
+fn find(target: &Target, stored: Option<Document>, records: &[(u32, Value)]) -> Option<Finding> {
+    find_in(target, stored, records.iter().zip(0..).map(|(record, offset)| topic_record(record, 0, offset)))
 }
 
 fn find_in(
-    subject: &Subject,
+    target: &Target,
     stored: Option<Document>,
-    deliveries: impl IntoIterator<Item = Delivery>,
+    topic_records: impl IntoIterator<Item = TopicRecord>,
 ) -> Option<Finding> {
     let mut spill = Spill::within(0);
-    let reading =
-        stored.map(|it| Entry::Reading(Reading { time: at(READ_AT), digest: digest(subject, &it) }));
-    for entry in deliveries.into_iter().map(Entry::Delivery).chain(reading) {
+    let read =
+        stored.map(|it| Entry::DocumentRead(DocumentRead { time: at(READ_AT), digest: digest(target, &it) }));
+    for entry in topic_records.into_iter().map(Entry::TopicRecord).chain(read) {
         spill.add(0, b"key", &entry).unwrap();
     }
-    let tally = compare(std::slice::from_ref(subject), spill.sorted().unwrap(), |_, _, _| Ok(())).unwrap();
+    let tally = compare(std::slice::from_ref(target), spill.sorted().unwrap(), |_, _, _| Ok(())).unwrap();
     [Matching, Missing, Extra, Differing, Unverifiable].into_iter().find(|&it| tally.count(it) == 1)
 }
 
@@ -95,15 +95,15 @@ fn delete(second: u32) -> (u32, Value) {
 }
 
 #[test]
-fn a_key_is_replayed_to_the_time_of_its_read_and_no_further() {
+fn a_key_is_folded_to_the_time_of_its_read_and_no_further() {
     let records = [insert(1, 1), set(READ_AT, json!({ "a": 2 })), set(11, json!({ "a": 3 })), delete(12)];
-    let found = [1, 2, 3].map(|a| find(&subject(""), Some(doc! { "a": a }), &records));
+    let found = [1, 2, 3].map(|a| find(&target(""), Some(doc! { "a": a }), &records));
     assert_eq!(found, [Some(Differing), Some(Matching), Some(Differing)]);
 }
 
 #[test]
 fn a_key_that_the_scan_did_not_meet_is_extra_only_if_nothing_happened_to_it_since() {
-    let unmet = |records: &[_]| find(&subject(""), None, records);
+    let unmet = |records: &[_]| find(&target(""), None, records);
     assert_eq!(unmet(&[insert(1, 1)]), Some(Extra));
     assert_eq!(unmet(&[insert(1, 1), delete(11)]), None);
     assert_eq!(unmet(&[insert(11, 1)]), None);
@@ -115,7 +115,7 @@ fn a_key_that_the_scan_did_not_meet_is_extra_only_if_nothing_happened_to_it_sinc
 fn repeats_do_no_harm_but_a_change_that_overtook_another_does() {
     let (first, second, third) = (insert(1, 1), set(2, json!({ "a": 2 })), set(3, json!({ "b": 3 })));
     let found = |records: &[&(u32, Value)]| {
-        find(&subject(""), Some(doc! { "b": 3, "a": 2 }), &Vec::from_iter(records.iter().copied().cloned()))
+        find(&target(""), Some(doc! { "b": 3, "a": 2 }), &Vec::from_iter(records.iter().copied().cloned()))
     };
     assert_eq!(found(&[&first, &second, &third, &first, &second]), Some(Matching));
     assert_eq!(found(&[&third, &first, &second, &third]), Some(Matching));
@@ -124,21 +124,21 @@ fn repeats_do_no_harm_but_a_change_that_overtook_another_does() {
 }
 
 #[test]
-fn a_record_that_a_later_one_may_have_displaced_or_shown_early_is_no_damage() {
-    let mut compacted = subject("--full-document exact");
+fn a_record_that_a_later_one_may_have_displaced_or_shown_early_is_no_mismatch() {
+    let mut compacted = target("--full-document exact");
     assert_eq!(find(&compacted, Some(doc! { "a": 1 }), &[insert(11, 2)]), Some(Missing));
-    compacted.history.extent.may_be_compacted = true;
+    compacted.history.retention.may_be_compacted = true;
     assert_eq!(find(&compacted, Some(doc! { "a": 1 }), &[insert(11, 2)]), Some(Unverifiable));
     assert_eq!(find(&compacted, Some(doc! { "a": 1 }), &[]), Some(Missing));
 
-    let looked_up = subject("--full-document lookup");
+    let looked_up = target("--full-document lookup");
     assert_eq!(find(&looked_up, Some(doc! { "a": 1 }), &[insert(9, 2), insert(11, 2)]), Some(Unverifiable));
     assert_eq!(find(&looked_up, Some(doc! { "a": 1 }), &[insert(9, 2)]), Some(Differing));
 }
 
 #[test]
 fn a_read_on_a_cluster_may_show_a_transaction_before_its_events() {
-    let on_cluster = Subject { is_in_cluster: true, ..subject("") };
+    let on_cluster = Target { is_in_cluster: true, ..target("") };
     let records = [insert(1, 1), delete(11), insert(12, 2)];
     assert_eq!(find(&on_cluster, Some(doc! { "a": 2 }), &records), Some(Matching));
     assert_eq!(find(&on_cluster, Some(doc! { "a": 3 }), &records), Some(Differing));
@@ -146,28 +146,35 @@ fn a_read_on_a_cluster_may_show_a_transaction_before_its_events() {
 
 #[test]
 fn a_broadcast_must_be_in_every_partition() {
-    let subject = partitioned_target("", Partitioning::Everywhere);
+    let target = partitioned_target("", Partitioning::Everywhere);
     let found = |partitions| {
-        let deliveries = (0..partitions).map(|lane| Delivery { lane, ..delivery(&insert(1, 1), lane, 0) });
-        find_in(&subject, Some(doc! { "a": 1 }), deliveries)
+        let topic_records = (0..partitions)
+            .map(|fold_group| TopicRecord { fold_group, ..topic_record(&insert(1, 1), fold_group, 0) });
+        find_in(&target, Some(doc! { "a": 1 }), topic_records)
     };
     assert_eq!([1, 2].map(found), [Some(Missing), Some(Matching)]);
 }
 
 #[test]
 fn a_document_is_extra_in_a_partition_that_it_left_without_a_tombstone() {
-    let subject = partitioned_target("--tombstones", Partitioning::ByField("a".parse().unwrap()));
+    let target = partitioned_target("--tombstones", Partitioning::ByField("a".parse().unwrap()));
     let change = set(2, json!({ "a": 2 }));
-    let farewell = Delivery { is_farewell: true, value: Vec::new(), ..delivery(&change, 1, 2) };
-    let records = [delivery(&insert(1, 1), 1, 0), delivery(&change, 1, 1), delivery(&change, 0, 0), farewell];
-    let found = |count: usize| find_in(&subject, Some(doc! { "a": 2 }), records[..count].to_vec());
+    let tombstone =
+        TopicRecord { is_old_partition_tombstone: true, value: Vec::new(), ..topic_record(&change, 1, 2) };
+    let records = [
+        topic_record(&insert(1, 1), 1, 0),
+        topic_record(&change, 1, 1),
+        topic_record(&change, 0, 0),
+        tombstone,
+    ];
+    let found = |count: usize| find_in(&target, Some(doc! { "a": 2 }), records[..count].to_vec());
     assert_eq!([3, 4].map(found), [Some(Extra), Some(Matching)]);
 }
 
 #[test]
 fn values_differ_just_where_their_json_does() {
     let is_same = |flags, a: Bson, b: Bson| {
-        digest(&subject(flags), &doc! { "v": a }) == digest(&subject(flags), &doc! { "v": b })
+        digest(&target(flags), &doc! { "v": a }) == digest(&target(flags), &doc! { "v": b })
     };
     assert!(is_same("", 1.into(), 1_i64.into()) && !is_same("--json canonical", 1.into(), 1_i64.into()));
     assert!(is_same("", f64::NAN.into(), f64::NAN.into()) && !is_same("", 1.into(), 1.0.into()));
@@ -176,7 +183,7 @@ fn values_differ_just_where_their_json_does() {
 
 #[test]
 fn debeziums_update_gives_the_values_that_its_document_has() {
-    let subject = subject("--format debezium");
+    let target = target("--format debezium");
     let values = doc! {
         "long": 5_i64,
         "dates": [bson::DateTime::from_millis(1_700_000_000_120), bson::DateTime::from_millis(-1)],
@@ -193,18 +200,18 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
             change: Change::Update { key: DocumentKey::Fields(logged), description, logged },
         };
         let (envelope, mut json) =
-            (subject.route.envelope.as_ref(), Json::new(&mut record, JsonMode::Relaxed));
+            (target.route.envelope.as_ref(), Json::new(&mut record, JsonMode::Relaxed));
         envelope.unwrap().write_value(&mut json, &event, Images::default(), 0).unwrap();
     });
-    let Effect::Update(update) = subject.codec.effect(&record) else { panic!("it is no update") };
-    assert_eq!(Content(doc! {}).updated(&update).unwrap().digest(), digest(&subject, &values));
+    let Effect::Update(update) = target.codec.effect(&record) else { panic!("it is no update") };
+    assert_eq!(Content(doc! {}).updated(&update).unwrap().digest(), digest(&target, &values));
 }
 
 #[test]
 fn a_record_is_read_as_deep_as_optail_writes_but_not_without_end() {
     let digest_at = |depth| {
         let nested = r#"{"a":"#.repeat(depth) + "1" + &"}".repeat(depth);
-        match subject("--value document --full-document lookup").codec.effect(nested.as_bytes()) {
+        match target("--value document --full-document lookup").codec.effect(nested.as_bytes()) {
             Effect::Put(content) => Some(content.digest()),
             _ => None,
         }
@@ -216,14 +223,21 @@ fn a_record_is_read_as_deep_as_optail_writes_but_not_without_end() {
 
 #[test]
 fn more_than_fits_in_memory_comes_back_whole_and_in_order() {
-    let delivery = |number: u32| {
+    let topic_record = |number: u32| {
         let (id, value) = (EventId::of_snapshot(at(number), 1, 2), vec![number as u8; 100_000]);
-        Entry::Delivery(Delivery { lane: 0, id, is_farewell: true, partition: 3, offset: 4, value })
+        Entry::TopicRecord(TopicRecord {
+            fold_group: 0,
+            id,
+            is_old_partition_tombstone: true,
+            partition: 3,
+            offset: 4,
+            value,
+        })
     };
     // The sorter's least memory is 10 MiB.
     let mut spill = Spill::within(0);
-    (0..300).for_each(|number| spill.add(0, b"key", &delivery(number * 7 % 300)).unwrap());
+    (0..300).for_each(|number| spill.add(0, b"key", &topic_record(number * 7 % 300)).unwrap());
     let mut sorted = spill.sorted().unwrap();
-    assert!((0..300).all(|number| sorted.next_if(|_| true).unwrap() == Some(delivery(number))));
+    assert!((0..300).all(|number| sorted.next_if(|_| true).unwrap() == Some(topic_record(number))));
     assert!(sorted.peek().is_none());
 }

@@ -7,35 +7,35 @@ use tracing::{info, warn};
 
 use super::content::parse;
 use super::history::Reset;
-use super::spill::{Delivery, Entry, Spill};
-use super::subject::{DOCUMENT_OPERATIONS, Subject};
+use super::spill::{Entry, Spill, TopicRecord};
+use super::target::{DOCUMENT_OPERATIONS, Target};
 use crate::code::Code;
 use crate::consumer::Namespace;
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
-use crate::kafka::{Consumed, TopicReader};
+use crate::kafka::{ConsumedRecord, TopicReader};
 use crate::route::Partitioning;
 use crate::runtime::LogThrottle;
 use crate::state::Checkpoint;
 
 /// The subjects that share a topic, by name.
-type Tenants<'a> = HashMap<Vec<u8>, &'a mut Subject>;
+type TopicTargets<'a> = HashMap<Vec<u8>, &'a mut Target>;
 
 /// `checkpoint` is from before the first scan.
 pub fn read(
     reader: &TopicReader,
-    subjects: &mut [Subject],
+    targets: &mut [Target],
     checkpoint: &Checkpoint,
     spill: &mut Spill,
 ) -> Result<()> {
-    let mut topics = BTreeMap::<_, Tenants<'_>>::new();
-    for subject in subjects {
-        let tenants = topics.entry(reader.topic_of(&subject.route.destination)?).or_default();
-        tenants.insert(subject.name.clone().into_bytes(), subject);
+    let mut topics = BTreeMap::<_, TopicTargets<'_>>::new();
+    for target in targets {
+        let topic_targets = topics.entry(reader.topic_of(&target.route.destination)?).or_default();
+        topic_targets.insert(target.name.clone().into_bytes(), target);
     }
-    for (topic, mut tenants) in topics {
+    for (topic, mut topic_targets) in topics {
         let (mut count, mut throttle, mut latest) = (0_u64, LogThrottle::default(), HashMap::new());
-        let extent = reader.read(&topic, |record| {
+        let retention = reader.read(&topic, |record| {
             if throttle.is_due() {
                 info!(
                     code = %Code::VerifyProgress,
@@ -45,47 +45,47 @@ pub fn read(
                 );
             }
             count += 1;
-            file(&record, latest.entry(record.partition).or_default(), &mut tenants, spill)
+            spill_for_targets(&record, latest.entry(record.partition).or_default(), &mut topic_targets, spill)
         })?;
-        if extent.partitions == 0 {
+        if retention.partitions == 0 {
             warn!(
                 code = %Code::TopicMissing,
                 topic,
                 "there is no topic {topic}: nothing was published to it, it was deleted, or --topic differs"
             );
         }
-        for subject in tenants.into_values() {
-            subject.history.close(extent, checkpoint, &subject.name);
+        for target in topic_targets.into_values() {
+            target.history.close(retention, checkpoint, &target.name);
             // A document gets a new key, with no insert, when its shard key changes.
-            subject.history.is_whole &= !subject.has_shard_key_in_key;
+            target.history.is_complete &= !target.has_shard_key_in_key;
         }
     }
     Ok(())
 }
 
 /// `latest` is the latest time so far in the record's partition.
-fn file(
-    record: &Consumed<'_>,
+fn spill_for_targets(
+    record: &ConsumedRecord<'_>,
     latest: &mut Timestamp,
-    tenants: &mut Tenants<'_>,
+    topic_targets: &mut TopicTargets<'_>,
     spill: &mut Spill,
 ) -> Result<()> {
     let (Some(id), Some(operation), Some(namespace)) = (record.id, record.operation, record.namespace) else {
         // Another producer wrote it. Consumers meet it all the same, after all that came before it.
         let id = EventId::of_snapshot(*latest, u32::MAX, record.offset.unsigned_abs().into());
-        return tenants.values().try_for_each(|subject| deliver(record, id, subject, spill));
+        return topic_targets.values().try_for_each(|target| spill_record(record, id, target, spill));
     };
     *latest = id.ts.max(*latest);
-    if let Some(subject) = tenants.get_mut(namespace) {
-        subject.history.note_event(id);
+    if let Some(target) = topic_targets.get_mut(namespace) {
+        target.history.note_event(id);
         if DOCUMENT_OPERATIONS.iter().any(|it| it.as_bytes() == operation) {
-            deliver(record, id, subject, spill)?;
+            spill_record(record, id, target, spill)?;
         } else if matches!(operation, b"drop" | b"rename") {
-            subject.history.note_reset(id, Reset::Emptied);
+            target.history.note_reset(id, Reset::Emptied);
         }
     }
     if operation == b"rename"
-        && let Some(target) = target_of(record.value).and_then(|name| tenants.get_mut(name.as_bytes()))
+        && let Some(target) = target_of(record.value).and_then(|name| topic_targets.get_mut(name.as_bytes()))
     {
         target.history.note_event(id);
         target.history.note_reset(id, Reset::Replaced);
@@ -93,18 +93,22 @@ fn file(
     Ok(())
 }
 
-fn deliver(record: &Consumed<'_>, id: EventId, subject: &Subject, spill: &mut Spill) -> Result<()> {
-    let delivery = Delivery {
-        lane: if subject.route.plan.partitioning == Partitioning::Everywhere { record.partition } else { 0 },
+fn spill_record(record: &ConsumedRecord<'_>, id: EventId, target: &Target, spill: &mut Spill) -> Result<()> {
+    let topic_record = TopicRecord {
+        fold_group: if target.route.plan.partitioning == Partitioning::Everywhere {
+            record.partition
+        } else {
+            0
+        },
         id,
-        is_farewell: record.value.is_empty()
-            && matches!(subject.route.plan.partitioning, Partitioning::ByField(_))
+        is_old_partition_tombstone: record.value.is_empty()
+            && matches!(target.route.plan.partitioning, Partitioning::ByField(_))
             && matches!(record.operation, Some(b"update" | b"replace")),
         partition: record.partition,
         offset: record.offset,
         value: record.value.to_vec(),
     };
-    spill.add(subject.number, &subject.codec.bare_key(record.key), &Entry::Delivery(delivery))
+    spill.add(target.number, &target.codec.bare_key(record.key), &Entry::TopicRecord(topic_record))
 }
 
 fn target_of(rename: &[u8]) -> Option<String> {

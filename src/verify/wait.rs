@@ -19,13 +19,13 @@ use crate::state::Checkpoint;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Tries again after a failure that may pass, for `patience` from the first.
-pub async fn patiently<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+pub async fn with_retries<T>(timeout: Duration, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let (mut failed_at, mut backoff) = (None, Backoff::default());
     loop {
         match attempt().await {
             Err(failure)
                 if failure.is_transient()
-                    && failed_at.get_or_insert_with(Instant::now).elapsed() < patience =>
+                    && failed_at.get_or_insert_with(Instant::now).elapsed() < timeout =>
             {
                 debug!("{}; trying again", failure.cause);
                 tokio::time::sleep(backoff.next_pause()).await;
@@ -37,8 +37,8 @@ pub async fn patiently<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> 
 
 /// Fails unless there is such a stream, and it follows this deployment.
 pub async fn checkpoint_of(kafka: &Brokers, settings: &Settings, live: &Deployment) -> Result<Checkpoint> {
-    let copy = retrying(false, async || block_in_place(|| kafka.read_checkpoint())).await?;
-    let checkpoint = copy.filter(|copy| copy.global_position().is_some()).ok_or_else(|| {
+    let in_kafka = retrying(false, async || block_in_place(|| kafka.read_checkpoint())).await?;
+    let checkpoint = in_kafka.filter(|in_kafka| in_kafka.global_position().is_some()).ok_or_else(|| {
         Failure::usage(
             Code::CheckpointMissing,
             format!("Kafka has no checkpoint of a stream named {:?}", settings.name),
@@ -53,7 +53,7 @@ pub async fn checkpoint_of(kafka: &Brokers, settings: &Settings, live: &Deployme
 }
 
 /// The stream passes a time only once every shard has, which an idle one would do at its next periodic noop.
-pub fn nudge_shards(topology: &Topology, time: Timestamp) -> Vec<NoopTrigger> {
+pub fn trigger_noops(topology: &Topology, time: Timestamp) -> Vec<NoopTrigger> {
     let shards = topology.shards.iter().filter(|_| topology.is_cluster());
     shards
         .map(|shard| NoopTrigger::start(shard.replica_set.clone()))
@@ -62,23 +62,24 @@ pub fn nudge_shards(topology: &Topology, time: Timestamp) -> Vec<NoopTrigger> {
 }
 
 /// Returns once Kafka has every change up to `time`, from every shard.
-pub async fn until_delivered(kafka: &Brokers, time: Timestamp, patience: Duration) -> Result<()> {
+pub async fn until_delivered(kafka: &Brokers, time: Timestamp, timeout: Duration) -> Result<()> {
     let (mut furthest, mut moved_at, mut throttle) =
         (Timestamp::ZERO, Instant::now(), LogThrottle::default());
     loop {
-        let copy = block_in_place(|| kafka.read_checkpoint());
-        let trouble = match copy.map(|copy| Some(copy?.global_position()?.position.reached())) {
-            Ok(Some(through)) if through >= time => return Ok(()),
-            Ok(Some(through)) if through > furthest => {
-                (furthest, moved_at) = (through, Instant::now());
-                None
-            }
-            Ok(_) => None,
-            Err(failure) if failure.is_transient() => Some(failure),
-            Err(failure) => return Err(failure),
-        };
-        if moved_at.elapsed() > patience {
-            return Err(trouble.unwrap_or_else(|| stalled(furthest, time, patience)));
+        let in_kafka = block_in_place(|| kafka.read_checkpoint());
+        let last_failure =
+            match in_kafka.map(|in_kafka| Some(in_kafka?.global_position()?.position.reached())) {
+                Ok(Some(through)) if through >= time => return Ok(()),
+                Ok(Some(through)) if through > furthest => {
+                    (furthest, moved_at) = (through, Instant::now());
+                    None
+                }
+                Ok(_) => None,
+                Err(failure) if failure.is_transient() => Some(failure),
+                Err(failure) => return Err(failure),
+            };
+        if moved_at.elapsed() > timeout {
+            return Err(last_failure.unwrap_or_else(|| stalled(furthest, time, timeout)));
         }
         if throttle.is_due() {
             info!(
@@ -90,12 +91,12 @@ pub async fn until_delivered(kafka: &Brokers, time: Timestamp, patience: Duratio
     }
 }
 
-fn stalled(furthest: Timestamp, time: Timestamp, patience: Duration) -> Failure {
+fn stalled(furthest: Timestamp, time: Timestamp, timeout: Duration) -> Failure {
     Failure::transient(
         Code::VerifyStreamStalled,
         format!(
             "no daemon is making progress: the stream has stood at {furthest} for {} s, and must reach {time}",
-            patience.as_secs()
+            timeout.as_secs()
         ),
         "keep `optail run` running with these settings, and look in its log; or raise --wait",
     )

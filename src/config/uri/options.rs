@@ -104,7 +104,7 @@ impl<'a> Options<'a> {
         let mut options = Self::default();
         for (pair, number) in query.split('&').zip(1..).filter(|(pair, _)| !pair.is_empty()) {
             let malformed =
-                || refusal(&format!("its option number {number} is not one NAME=VALUE"), SEPARATE);
+                || invalid(&format!("its option number {number} is not one NAME=VALUE"), SEPARATE);
             let (name, value) =
                 pair.split_once('=').filter(|(name, _)| is_name(name)).ok_or_else(malformed)?;
             if hides_an_essential_option(value) {
@@ -135,7 +135,7 @@ impl<'a> Options<'a> {
     fn take(&mut self, name: &'a str, value: &str) -> Result<bool> {
         let lower = value.to_ascii_lowercase();
         if is_in(&ALLOW_INVALID_HOSTNAMES, name) {
-            let not_boolean = |_| refusal(&format!("{name} is neither true nor false"), "correct it");
+            let not_boolean = |_| invalid(&format!("{name} is neither true nor false"), "correct it");
             self.allow_invalid_hostnames = Some(lower.parse().map_err(not_boolean)?);
         } else if name.eq_ignore_ascii_case("authMechanism") && lower == "default" {
             // Compass writes this for what the driver does when no mechanism is given.
@@ -154,7 +154,7 @@ impl<'a> Options<'a> {
         let earlier = self.kept.iter().find(|(earlier, _)| earlier.eq_ignore_ascii_case(name));
         match earlier.filter(|_| !name.eq_ignore_ascii_case("readPreferenceTags")) {
             Some((_, earlier)) if *earlier == value => {}
-            Some(_) => return Err(refusal(&format!("it gives {name} two values"), "keep one")),
+            Some(_) => return Err(invalid(&format!("it gives {name} two values"), "keep one")),
             None => self.kept.push((name, value)),
         }
         Ok(())
@@ -200,14 +200,14 @@ fn check_harmless(name: &str) -> Result<()> {
         }
         None => return Ok(()),
     };
-    Err(refusal(&format!("optail does not know its option {name}"), &fix))
+    Err(invalid(&format!("optail does not know its option {name}"), &fix))
 }
 
 fn is_in(names: &[&str], name: &str) -> bool {
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
-fn refusal(problem: &str, fix: &str) -> Failure {
+fn invalid(problem: &str, fix: &str) -> Failure {
     Failure::usage(Code::UriInvalid, format!("--uri is not valid: {problem}"), fix)
 }
 

@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
+
 use tokio::time::Instant;
 
-use super::topic_owners::TopicOwners;
-use super::topics::{TopicAdmin, TopicConfig, gone};
 use crate::failure::Result;
+use crate::kafka::topics::{TopicAdmin, TopicConfig, TopicOwners, topic_gone};
 use crate::route::Placement;
 use crate::sink::Record;
 
@@ -31,7 +31,7 @@ pub struct Topic {
     /// `None` if it cannot be read.
     pub record_limit: Option<usize>,
     /// It is known not to be compacted.
-    takes_bare_diffs: bool,
+    takes_partial_updates: bool,
     described: Instant,
 }
 
@@ -75,7 +75,7 @@ impl TopicCache {
             self.refresh_configs(key)?;
             topic = Arc::clone(&self.topics[key]);
         }
-        if destination.gets_partial_updates && !topic.takes_bare_diffs {
+        if destination.gets_partial_updates && !topic.takes_partial_updates {
             let config = self.admin.config_for_partial_updates(&topic.name)?;
             topic = self.remember(key, Topic::new(topic.name.clone(), topic.partitions, Some(config)));
         }
@@ -106,7 +106,7 @@ impl TopicCache {
             Some(found) => found,
             None => {
                 let name = self.admin.create_event_topic(wanted)?.name;
-                let partitions = self.admin.partitions(&name)?.ok_or_else(|| gone(&name))?;
+                let partitions = self.admin.partitions(&name)?.ok_or_else(|| topic_gone(&name))?;
                 (name, partitions)
             }
         };
@@ -162,7 +162,7 @@ impl Topic {
             name,
             partitions,
             record_limit: config.as_ref().and_then(|config| config.record_limit),
-            takes_bare_diffs: config.is_some_and(|config| !config.is_compacted()),
+            takes_partial_updates: config.is_some_and(|config| !config.is_compacted()),
             described: Instant::now(),
         }
     }

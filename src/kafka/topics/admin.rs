@@ -1,6 +1,7 @@
 //! Finding topics, and reading their settings. A request that fails is an error, never a missing topic or setting.
 
 use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
@@ -9,25 +10,24 @@ use rdkafka::metadata::Metadata;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::background_drop::BackgroundDrop;
-use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT};
-use super::creation::Allowances;
-use super::{connectivity, error};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
+use crate::kafka::client::{
+    BackgroundDrop, ClientEvents, Clients, REQUEST_TIMEOUT, explain_error, is_unanswered, probe,
+};
 use crate::route::with_suffix;
 
 pub const REQUEST_LIMIT: &str = "socket.request.max.bytes";
 
 /// A broker can know of a new topic a little later than another does.
-const TIME_TO_LEARN_OF_A_TOPIC: Duration = Duration::from_secs(3);
-const PAUSE_BETWEEN_QUESTIONS: Duration = Duration::from_millis(100);
+const METADATA_PROPAGATION_TIME: Duration = Duration::from_secs(3);
+const DESCRIBE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct TopicAdmin {
     pub clients: Clients,
     pub client: BackgroundDrop<AdminClient<ClientEvents>>,
     pub runtime: Handle,
-    pub allowances: Allowances,
+    pub allowed_settings: AllowedSettings,
     /// The brokers then say whether they would create a topic, and create none.
     pub validate_only: bool,
 }
@@ -72,7 +72,7 @@ impl TopicAdmin {
             clients: clients.clone(),
             client: BackgroundDrop::new(clients.create(&clients.plain())?),
             runtime,
-            allowances: Allowances::default(),
+            allowed_settings: AllowedSettings::default(),
             validate_only: false,
         })
     }
@@ -157,15 +157,15 @@ impl TopicAdmin {
 
     /// For a guard, which must not pass unless it has seen the settings. `danger` is what it guards against.
     pub fn required_config(&self, topic: &str, danger: &str) -> Result<TopicConfig> {
-        let deadline = Instant::now() + TIME_TO_LEARN_OF_A_TOPIC;
+        let deadline = Instant::now() + METADATA_PROPAGATION_TIME;
         loop {
             match self.config(topic)? {
                 Some(config) => return Ok(config),
-                None if Instant::now() < deadline => std::thread::sleep(PAUSE_BETWEEN_QUESTIONS),
+                None if Instant::now() < deadline => std::thread::sleep(DESCRIBE_INTERVAL),
                 None => break,
             }
         }
-        self.partitions(topic)?.ok_or_else(|| gone(topic))?;
+        self.partitions(topic)?.ok_or_else(|| topic_gone(topic))?;
         Err(Failure::fatal(
             Code::KafkaUnauthorized,
             format!(
@@ -208,23 +208,32 @@ impl TopicAdmin {
         resources: &[ResourceSpecifier<'_>],
         action: &str,
     ) -> Result<Vec<Option<ConfigResource>>> {
-        let described = self.runtime.block_on(self.client.describe_configs(resources, &options()));
+        let described = self.runtime.block_on(self.client.describe_configs(resources, &admin_options()));
         Ok(described.map_err(|error| self.explain(action, &error))?.into_iter().map(Result::ok).collect())
     }
 
     /// An admin client is never told why its connections fail, so after silence another client finds that out.
     pub fn explain(&self, action: &str, error: &KafkaError) -> Failure {
-        let found =
-            error::is_silence(error).then(|| connectivity::probe(&self.clients, action).err()).flatten();
-        found.unwrap_or_else(|| error::explain(&self.clients.settings, action, error, None))
+        let found = is_unanswered(error).then(|| probe(&self.clients, action).err()).flatten();
+        found.unwrap_or_else(|| explain_error(&self.clients.settings, action, error, None))
     }
 }
 
-pub fn gone(topic: &str) -> Failure {
+pub fn topic_gone(topic: &str) -> Failure {
     Failure::transient(Code::TopicDeleted, format!("topic {topic} is gone"), "find what deletes it")
         .with_topic(topic)
 }
 
-pub fn options() -> AdminOptions {
+pub fn admin_options() -> AdminOptions {
     AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT))
+}
+
+/// By setting, what the broker allowed for the last topic. The search for it takes some thirty requests.
+#[derive(Default)]
+pub struct AllowedSettings(Mutex<HashMap<&'static str, u32>>);
+
+impl AllowedSettings {
+    pub fn lock(&self) -> MutexGuard<'_, HashMap<&'static str, u32>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }

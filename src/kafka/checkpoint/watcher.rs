@@ -4,17 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::{Message, Offset};
 use tokio::sync::watch;
 
-use super::checkpoint_records::TableBuilder;
-use super::checkpoint_topic::{CheckpointTopic, Isolation, Reader, TERMS_KEY};
-use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT, renew_password};
-use super::cluster::TableWatcher;
+use super::records::TableBuilder;
+use super::topic::{CheckpointTopic, Isolation, POOL_SETTINGS_KEY, TopicConsumer};
 use crate::code::Code;
 use crate::config::PoolSettings;
 use crate::failure::{Failure, Result};
+use crate::kafka::client::{ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll, renew_password};
+use crate::kafka::cluster::TableWatcher;
 use crate::runtime::blocking;
 use crate::state::CheckpointTable;
 
@@ -24,53 +23,52 @@ const POLL_TIME: Duration = Duration::from_millis(25);
 #[derive(Clone)]
 pub struct CheckpointWatcher {
     clients: Clients,
-    view: watch::Receiver<Followed>,
+    view: watch::Receiver<WatchedTable>,
     /// Only it can tell where the topic ends while a transaction is open.
-    uncommitted: Arc<Reader>,
+    uncommitted: Arc<TopicConsumer>,
 }
 
 #[derive(Default)]
-struct Followed {
+struct WatchedTable {
     contents: TableBuilder,
     /// The offset of the next record.
-    through: i64,
+    next_offset: i64,
     /// Why this daemon cannot stay in the pool.
     end: Option<Failure>,
 }
 
 impl CheckpointWatcher {
     /// This daemon's `terms` are those at `terms_offset`. Any later ones must agree with them.
-    pub fn follow(clients: &Clients, terms: PoolSettings, terms_offset: i64) -> Result<Self> {
+    pub fn start(clients: &Clients, pool_settings: PoolSettings, settings_offset: i64) -> Result<Self> {
         let topic = CheckpointTopic::new(clients);
-        let (reader, uncommitted) = (topic.follower()?, Arc::new(topic.reader(Isolation::Uncommitted)?));
+        let (reader, uncommitted) =
+            (topic.tailing_reader()?, Arc::new(topic.reader(Isolation::Uncommitted)?));
         let (_, visible_end) = topic.watermarks(&reader)?;
-        let (sender, view) = watch::channel(Followed::default());
+        let (sender, view) = watch::channel(WatchedTable::default());
         let settings = Arc::clone(&clients.settings);
         std::thread::spawn(move || {
             while !sender.is_closed() {
-                match reader.poll(POLL_TIME) {
-                    Some(Ok(record)) => sender.send_modify(|view| {
-                        if record.offset() < view.through {
+                match poll(&reader, POLL_TIME, Retry::Always(&settings)) {
+                    Ok(Polled::Record(record)) => sender.send_modify(|view| {
+                        if record.offset() < view.next_offset {
                             view.end = Some(topic_deleted(&settings.checkpoint_topic));
-                        } else if record.key() == Some(TERMS_KEY.as_bytes()) && record.offset() > terms_offset
+                        } else if record.key() == Some(POOL_SETTINGS_KEY.as_bytes())
+                            && record.offset() > settings_offset
                         {
                             view.end = view
                                 .end
                                 .take()
-                                .or(terms.check_against(record.payload().unwrap_or_default()).err());
+                                .or(pool_settings.check_against(record.payload().unwrap_or_default()).err());
                         }
-                        view.contents.absorb(&settings, &record);
-                        view.through = record.offset() + 1;
+                        view.contents.apply(&settings, &record);
+                        view.next_offset = record.offset() + 1;
                     }),
-                    Some(Err(KafkaError::MessageConsumption(KafkaCode::Authentication))) => {
-                        renew_password(&settings, reader.client())
-                    }
-                    // The client keeps trying, and a unit that waits for it says so.
-                    Some(Err(_)) => {}
-                    None => {
+                    // librdkafka keeps trying, and a task that waits for the table reports the delay.
+                    Ok(Polled::EndOfPartition(_) | Polled::Ignored | Polled::Retrying(_)) | Err(_) => {}
+                    Ok(Polled::TimedOut) => {
                         let position = position(&reader);
-                        if position > sender.borrow().through {
-                            sender.send_modify(|view| view.through = position);
+                        if position > sender.borrow().next_offset {
+                            sender.send_modify(|view| view.next_offset = position);
                         }
                     }
                 }
@@ -89,7 +87,7 @@ impl CheckpointWatcher {
     /// However long the topic is, for as long as it keeps coming.
     async fn read_through(&self, end: i64) -> Result<()> {
         let mut view = self.view.clone();
-        while view.borrow_and_update().through < end {
+        while view.borrow_and_update().next_offset < end {
             tokio::time::timeout(REQUEST_TIMEOUT, view.changed())
                 .await
                 .ok()
@@ -107,7 +105,7 @@ impl CheckpointWatcher {
     }
 
     async fn end(&self) -> Result<i64> {
-        let (watcher, read) = (self.clone(), self.view.borrow().through);
+        let (watcher, read) = (self.clone(), self.view.borrow().next_offset);
         let asked = blocking(move || {
             // This reader is never polled, so it does not hear why it fails.
             let watermarks = CheckpointTopic::new(&watcher.clients).watermarks(&watcher.uncommitted);
@@ -120,10 +118,10 @@ impl CheckpointWatcher {
         }
     }
 
-    async fn wait_for_view(&self, mut holds: impl FnMut(&Followed) -> bool) -> Result<()> {
+    async fn wait_for_view(&self, mut holds: impl FnMut(&WatchedTable) -> bool) -> Result<()> {
         let mut view = self.view.clone();
         let found = view.wait_for(|view| view.end.is_some() || holds(view)).await;
-        found.expect("its thread runs while there is a board").table().map(drop)
+        found.expect("its thread runs while there is a watcher").table().map(drop)
     }
 }
 
@@ -142,11 +140,11 @@ impl TableWatcher for CheckpointWatcher {
 
     async fn catch_up(&self) -> Result<()> {
         let end = self.end().await?;
-        self.wait_for_view(|view| view.through >= end).await
+        self.wait_for_view(|view| view.next_offset >= end).await
     }
 }
 
-impl Followed {
+impl WatchedTable {
     fn table(&self) -> Result<&CheckpointTable> {
         self.end.clone().map_or_else(|| self.contents.table(), Err)
     }

@@ -9,17 +9,17 @@ use rdkafka::producer::{BaseRecord, Producer, PurgeConfig, ThreadedProducer};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::background_drop::BackgroundDrop;
-use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT, WINDOW_BYTES};
-use super::error::ConnectionError;
-use super::produce_retries::ProduceRetries;
-use super::rejection::{LEAST_REQUEST_LIMIT, Undelivered};
+use super::rejection::MIN_REQUEST_LIMIT;
 use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
+use crate::kafka::client::{
+    BackgroundDrop, ClientEvents, Clients, ConnectionError, ProduceRetries, REQUEST_TIMEOUT, Undelivered,
+    WINDOW_BYTES,
+};
 use crate::runtime::LogThrottle;
 
-const STALL_WORTH_A_WARNING: Duration = Duration::from_secs(5);
+const STALL_WARNING_TIME: Duration = Duration::from_secs(5);
 
 pub struct Outgoing<'a> {
     pub topic: &'a str,
@@ -91,7 +91,7 @@ impl RecordProducer {
 
     /// The events whose records the broker has called invalid.
     pub fn invalid_events(&self) -> Vec<EventId> {
-        self.producer.context().news().invalid.clone()
+        self.producer.context().reports().invalid.clone()
     }
 
     pub fn is_transactional(&self) -> bool {
@@ -111,8 +111,8 @@ impl RecordProducer {
             self.producer.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))?;
             self.in_transaction = true;
         }
-        let feedback = self.producer.context();
-        if feedback.unconfirmed_bytes() > WINDOW_BYTES {
+        let context = self.producer.context();
+        if context.unconfirmed_bytes() > WINDOW_BYTES {
             self.wait_until_at_most(WINDOW_BYTES / 2)?;
         }
         let Outgoing { topic, partition, key, value, headers } = outgoing;
@@ -126,28 +126,28 @@ impl RecordProducer {
             headers,
             delivery_opaque: bytes,
         };
-        let mut drained = false;
+        let mut has_flushed = false;
         loop {
-            feedback.expect(bytes);
+            context.add_unconfirmed(bytes);
             let Err((error, returned)) = self.producer.send(record) else { return Ok(()) };
-            feedback.settle(bytes);
+            context.remove_unconfirmed(bytes);
             match error.rdkafka_error_code() {
                 Some(KafkaCode::MessageSizeTooLarge) => return Err(ProduceError::TooLargeForClient),
-                Some(KafkaCode::QueueFull) if drained => return Err(queue_too_small(bytes).into()),
+                Some(KafkaCode::QueueFull) if has_flushed => return Err(queue_too_small(bytes).into()),
                 // Draining also brings to light the failed record that stopped the producer, if one did.
                 code => {
-                    self.drain()?;
+                    self.flush()?;
                     if code != Some(KafkaCode::QueueFull) {
                         return Err(self.explain(&format!("write to topic {topic}"), &error).into());
                     }
                 }
             }
-            (record, drained) = (returned, true);
+            (record, has_flushed) = (returned, true);
         }
     }
 
     /// Returns once every record sent is confirmed, however long the brokers are away.
-    pub fn drain(&self) -> Result<(), ProduceError> {
+    pub fn flush(&self) -> Result<(), ProduceError> {
         self.wait_until_at_most(0)?;
         // A record keeps its place in librdkafka's queue until its report is freed, just after we hear of it. A
         // commit that finds one there flushes in steps of 100 ms.
@@ -160,7 +160,7 @@ impl RecordProducer {
 
     /// Makes all that was sent durable and visible.
     pub fn commit(&mut self) -> Result<(), ProduceError> {
-        self.drain()?;
+        self.flush()?;
         if std::mem::take(&mut self.in_transaction) {
             // If the outcome is unknown, the checkpoint topic tells it once the next producer has started.
             let committed = self.producer.commit_transaction(3 * REQUEST_TIMEOUT);
@@ -175,16 +175,16 @@ impl RecordProducer {
     }
 
     fn wait_until_at_most(&self, bytes: usize) -> Result<(), ProduceError> {
-        let feedback = self.producer.context();
+        let context = self.producer.context();
         let (began, mut throttle) = (Instant::now(), LogThrottle::default());
         let mut has_failed = false;
         loop {
-            feedback.wait_until_at_most(bytes, Duration::from_millis(200));
-            let settled = feedback.unconfirmed_bytes() <= bytes;
+            context.wait_until_at_most(bytes, Duration::from_millis(200));
+            let settled = context.unconfirmed_bytes() <= bytes;
             let failed =
-                feedback.news().undelivered.is_some() || self.producer.client().fatal_error().is_some();
+                context.reports().undelivered.is_some() || self.producer.client().fatal_error().is_some();
             // One more turn lets the report of the record at fault arrive, behind those of its victims.
-            if failed && (has_failed || feedback.unconfirmed_bytes() == 0) {
+            if failed && (has_failed || context.unconfirmed_bytes() == 0) {
                 return Err(self.failure());
             }
             has_failed = failed;
@@ -195,10 +195,10 @@ impl RecordProducer {
                 return Ok(());
             }
             if !failed && self.may_exceed_request_limit() {
-                return Err(self.give_up_on_largest());
+                return Err(self.fail_largest_record());
             }
-            if began.elapsed() >= STALL_WORTH_A_WARNING {
-                self.check_signed_in()?;
+            if began.elapsed() >= STALL_WARNING_TIME {
+                self.check_authenticated()?;
                 if throttle.is_due() {
                     let cause = self.cause_of_stall().map(|cause| format!(" ({cause})")).unwrap_or_default();
                     warn!(
@@ -212,13 +212,12 @@ impl RecordProducer {
 
     /// A broker answers a request above its limit by closing the connection, and librdkafka would resend it for ever.
     fn may_exceed_request_limit(&self) -> bool {
-        let feedback = self.producer.context();
-        feedback.unconfirmed_bytes() > LEAST_REQUEST_LIMIT
-            && feedback.news().retries.keeps_losing_connection()
+        let context = self.producer.context();
+        context.unconfirmed_bytes() > MIN_REQUEST_LIMIT && context.reports().retries.keeps_losing_connection()
     }
 
     /// Purging reports every unconfirmed record, and the largest of them outranks the others.
-    fn give_up_on_largest(&self) -> ProduceError {
+    fn fail_largest_record(&self) -> ProduceError {
         self.producer.purge(PurgeConfig::default().queue().inflight());
         self.producer.context().wait_until_at_most(0, REQUEST_TIMEOUT);
         let mut error = self.failure();
@@ -231,8 +230,15 @@ impl RecordProducer {
     }
 
     /// librdkafka would offer a refused password for ever. The next attempt finds out whether the refusal lasts.
-    fn check_signed_in(&self) -> Result<()> {
-        if !self.producer.context().news().trouble.as_ref().is_some_and(ConnectionError::refuses_sign_in) {
+    fn check_authenticated(&self) -> Result<()> {
+        if !self
+            .producer
+            .context()
+            .reports()
+            .connection_error
+            .as_ref()
+            .is_some_and(ConnectionError::is_authentication_error)
+        {
             return Ok(());
         }
         let failure = self.explain("write to Kafka", &KafkaError::Global(KafkaCode::Authentication));
@@ -240,15 +246,19 @@ impl RecordProducer {
     }
 
     fn cause_of_stall(&self) -> Option<String> {
-        let news = self.producer.context().news();
-        news.trouble.as_ref().map(|trouble| trouble.reason.clone()).or_else(|| news.retries.cause())
+        let reports = self.producer.context().reports();
+        reports
+            .connection_error
+            .as_ref()
+            .map(|connection_error| connection_error.reason.clone())
+            .or_else(|| reports.retries.cause())
     }
 
     fn failure(&self) -> ProduceError {
         // The records of a producer that is fenced are merely purged, which would say nothing.
         let is_fenced =
             self.producer.client().fatal_error().is_some_and(|(code, _)| code == KafkaCode::Fenced);
-        let undelivered = self.producer.context().news().undelivered.clone().filter(|_| !is_fenced);
+        let undelivered = self.producer.context().reports().undelivered.clone().filter(|_| !is_fenced);
         undelivered.map(|undelivered| ProduceError::Undelivered(Box::new(undelivered))).unwrap_or_else(|| {
             let code = self.producer.client().fatal_error().map_or(KafkaCode::Fatal, |(code, _)| code);
             self.explain("write to Kafka", &KafkaError::MessageProduction(code)).into()

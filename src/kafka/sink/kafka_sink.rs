@@ -1,3 +1,9 @@
+//! Sends records and checkpoints through one producer.
+//!
+//! Invariant: a checkpoint becomes visible only when every record before it is durable. An at-least-once sink flushes the
+//! records before it sends the checkpoint, and an exactly-once sink commits both in one transaction. So a crash can leave
+//! records without their checkpoint, which are then sent again, but never a checkpoint without its records.
+
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -5,31 +11,30 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use tokio::task::block_in_place;
 use tracing::{debug, warn};
 
-use super::checkpoint_records::{checkpoint_headers, checkpoint_key};
-use super::checkpoint_topic::PARTITION;
-use super::client::Clients;
 use super::producer::{Outgoing, ProduceError, RecordProducer};
-use super::rejection::{Circumstances, Findings, Reason, Refused, Rejections, Undelivered};
+use super::rejection::{KnownRejections, Reason, RejectedRecord, Rejections, SendConditions};
 use super::topic_cache::{Topic, TopicCache};
-use super::topics::TopicAdmin;
-use super::wire;
 use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
+use crate::kafka::checkpoint::{CHECKPOINT_PARTITION, checkpoint_headers, checkpoint_key};
+use crate::kafka::client::{Clients, Undelivered};
+use crate::kafka::topics::TopicAdmin;
+use crate::kafka::wire;
 use crate::route::{KeyHash, Placement};
 use crate::sink::{Record, Records, SendError, Sink};
 use crate::state::Checkpoint;
 use crate::telemetry::Totals;
 
 /// What one sink leaves for the next.
-pub struct SinkMemory {
+pub struct SharedSinkState {
     totals: Arc<Totals>,
     rejections: Mutex<Rejections>,
     /// The first topic known to be partitioned by a field. The others must have as many partitions.
     pub first_by_field: OnceLock<String>,
 }
 
-impl SinkMemory {
+impl SharedSinkState {
     pub fn new(clients: &Clients, totals: Arc<Totals>) -> Self {
         Self {
             totals,
@@ -45,11 +50,11 @@ impl SinkMemory {
 
 pub struct KafkaSink {
     clients: Clients,
-    memory: Arc<SinkMemory>,
+    shared: Arc<SharedSinkState>,
     producer: RecordProducer,
     topics: TopicCache,
     compresses: bool,
-    findings: Findings,
+    known: KnownRejections,
     /// While it is set, that suspect is the only record on its way.
     is_trying_suspect: bool,
     /// The events that have had a dead letter since the last commit.
@@ -79,7 +84,7 @@ impl Sink for KafkaSink {
     async fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()> {
         block_in_place(|| self.commit_with(checkpoints).map_err(|error| self.explain(error)))?;
         for id in self.dead_letters.drain(..) {
-            self.memory.rejections().forget(id);
+            self.shared.rejections().forget(id);
         }
         Ok(())
     }
@@ -98,19 +103,19 @@ enum Sent {
 impl KafkaSink {
     pub fn new(
         clients: Clients,
-        memory: Arc<SinkMemory>,
+        shared: Arc<SharedSinkState>,
         producer: RecordProducer,
         admin: TopicAdmin,
     ) -> Self {
-        let (findings, topics) = (memory.rejections().findings(), TopicCache::new(admin));
+        let (known, topics) = (shared.rejections().known(), TopicCache::new(admin));
         let compresses = clients.compresses();
         Self {
             clients,
-            memory,
+            shared,
             producer,
             topics,
             compresses,
-            findings,
+            known,
             is_trying_suspect: false,
             dead_letters: Vec::new(),
         }
@@ -120,12 +125,12 @@ impl KafkaSink {
         let (settings, transactional) = (&self.clients.settings, self.producer.is_transactional());
         // An open transaction in the checkpoint topic hides all later checkpoints from the rest of a pool.
         if !transactional || settings.pool.is_some() {
-            self.producer.drain()?;
+            self.producer.flush()?;
         }
         for checkpoint in checkpoints {
             self.producer.send(Outgoing {
                 topic: &settings.checkpoint_topic,
-                partition: Some(PARTITION),
+                partition: Some(CHECKPOINT_PARTITION),
                 key: checkpoint_key(settings, checkpoint).as_bytes(),
                 value: &checkpoint.encode(),
                 headers: checkpoint_headers(settings, transactional),
@@ -146,17 +151,17 @@ impl KafkaSink {
         }
         let Some(partitions) = partitions(record.placement, &topic) else { return Ok(Sent::Taken) };
         let shown_key = &key[record.destination.key_schema_bytes..];
-        let refused = |reason| Refused { record, key: shown_key, topic: &topic.name, reason };
-        if let Some(reason) = self.reason_to_refuse(record, size, &topic) {
-            return self.refuse(&refused(reason));
+        let rejected = |reason| RejectedRecord { record, key: shown_key, topic: &topic.name, reason };
+        if let Some(reason) = self.reason_to_reject(record, size, &topic) {
+            return self.reject(&rejected(reason));
         }
 
         // The broker may refuse such a record. Nothing must overtake it meanwhile, or be taken for the cause.
-        let is_suspect = self.findings.suspects(record);
+        let is_suspect = self.known.suspects(record);
         let is_unchecked = size.is_none() || topic.record_limit.is_none();
         let goes_alone = is_suspect || (is_unchecked && record.size() >= self.producer.batch_bytes());
         if goes_alone {
-            self.producer.drain()?;
+            self.producer.flush()?;
         }
         self.is_trying_suspect = is_suspect;
         for partition in partitions {
@@ -170,23 +175,23 @@ impl KafkaSink {
             }) {
                 Err(ProduceError::TooLargeForClient) => {
                     self.is_trying_suspect = false;
-                    return self.refuse(&refused(Reason::TooLargeForClient));
+                    return self.reject(&rejected(Reason::TooLargeForClient));
                 }
                 sent => sent?,
             }
         }
         if goes_alone {
-            self.producer.drain()?;
+            self.producer.flush()?;
         }
         if std::mem::take(&mut self.is_trying_suspect) {
-            self.memory.rejections().clear_suspect(record.id);
+            self.shared.rejections().clear_suspect(record.id);
         }
         Ok(Sent::Taken)
     }
 
     /// `size` is `None` if only the broker can tell it.
-    fn reason_to_refuse(&mut self, record: &Record, size: Option<usize>, topic: &Topic) -> Option<Reason> {
-        if let Some(reason) = self.findings.reason_to_refuse(record, &topic.name) {
+    fn reason_to_reject(&mut self, record: &Record, size: Option<usize>, topic: &Topic) -> Option<Reason> {
+        if let Some(reason) = self.known.reason_to_reject(record, &topic.name) {
             return Some(reason);
         }
         let size = size?;
@@ -204,13 +209,13 @@ impl KafkaSink {
             return Ok(true);
         };
         debug!("a topic takes only batches of up to {limit} bytes");
-        self.memory.rejections().fit_batches_to(limit);
+        self.shared.rejections().fit_batches_to(limit);
         if self.producer.is_transactional() {
             return Ok(false);
         }
         // No record of the new producer can overtake one of the old, as all of those are confirmed first.
         self.producer.commit()?;
-        let batch_bytes = self.memory.rejections().batch_bytes();
+        let batch_bytes = self.shared.rejections().batch_bytes();
         self.producer = RecordProducer::new(&self.clients, None, batch_bytes)?;
         Ok(true)
     }
@@ -221,26 +226,26 @@ impl KafkaSink {
         if matches!(placement, Placement::ByKey | Placement::Everywhere) {
             return Ok(true);
         }
-        let first = self.topics.named(self.memory.first_by_field.get_or_init(|| topic.name.clone()))?;
+        let first = self.topics.named(self.shared.first_by_field.get_or_init(|| topic.name.clone()))?;
         if first.partitions != topic.partitions {
             self.topics.admin.check_partitioned_alike([first.name.clone(), topic.name.clone()])?;
         }
         Ok(first.partitions == topic.partitions)
     }
 
-    fn refuse(&mut self, refused: &Refused<'_>) -> Result<Sent, ProduceError> {
+    fn reject(&mut self, rejected: &RejectedRecord<'_>) -> Result<Sent, ProduceError> {
         let Some(wanted) = &self.clients.settings.dead_letter_topic.clone() else {
-            return Err(refused.stop().into());
+            return Err(rejected.stop().into());
         };
         // An event can have several records.
-        if self.dead_letters.last() == Some(&refused.record.id) {
+        if self.dead_letters.last() == Some(&rejected.record.id) {
             return Ok(Sent::Taken);
         }
         let topic = self.topics.named(wanted)?;
         if !self.fit_batches_to(topic.record_limit)? {
             return Ok(Sent::SinkOutdated);
         }
-        let (id, letter) = (refused.record.id, refused.dead_letter());
+        let (id, letter) = (rejected.record.id, rejected.dead_letter());
         self.producer.send(Outgoing {
             topic: &topic.name,
             partition: None,
@@ -249,15 +254,15 @@ impl KafkaSink {
             headers: None,
         })?;
         self.dead_letters.push(id);
-        let total = self.memory.totals.dead_letters.add(1);
+        let total = self.shared.totals.dead_letters.add(1);
         warn!(
             code = %Code::RecordDeadLettered,
-            ns = &*refused.record.destination.namespace,
-            topic = refused.topic,
+            ns = &*rejected.record.destination.namespace,
+            topic = rejected.topic,
             event = %id,
             total,
             "{}; noted in {} (dead letters so far: {total})",
-            refused.cause(),
+            rejected.cause(),
             topic.name
         );
         Ok(Sent::Taken)
@@ -325,12 +330,12 @@ impl KafkaSink {
 
     /// Returns whether another attempt will fare differently.
     fn learn(&self, undelivered: &Undelivered) -> bool {
-        let sent = Circumstances {
+        let sent = SendConditions {
             batch_bytes: self.producer.batch_bytes(),
             was_suspect: self.is_trying_suspect,
             invalid: self.producer.invalid_events(),
         };
-        self.memory.rejections().learn(undelivered, sent)
+        self.shared.rejections().learn(undelivered, sent)
     }
 }
 

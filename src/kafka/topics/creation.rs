@@ -3,8 +3,7 @@
 //! Managed services limit a topic's settings, or forbid some, each in its own way. So a setting that optail merely
 //! prefers is brought as near to its best value as the broker allows, or is left to the broker.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rdkafka::admin::{NewPartitions, NewTopic, TopicReplication};
@@ -12,12 +11,12 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as KafkaCode};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::broker_reason;
-use super::client::REQUEST_TIMEOUT;
-use super::connectivity::Advertised;
-use super::topics::{TopicAdmin, options};
+use super::admin::{TopicAdmin, admin_options};
+use super::broker_reason::rejection_message;
+use super::spec::TopicSpec;
 use crate::code::Code;
 use crate::failure::{Failure, Result, Severity};
+use crate::kafka::client::{AdvertisedBroker, REQUEST_TIMEOUT};
 use crate::route::with_suffix;
 
 /// In a request to create a topic.
@@ -29,14 +28,6 @@ const SMALL_SEGMENTS: Preference = Preference { key: "segment.bytes", best: 4 <<
 /// An event can hold three documents of 16 MiB, and JSON can make each of them seven times as large.
 const LARGE_RECORDS: Preference = Preference { key: "max.message.bytes", best: 512 << 20, worst: 1 << 20 };
 
-#[derive(Clone)]
-pub struct TopicSpec {
-    pub name: String,
-    pub partitions: i32,
-    pub replicas: i32,
-    pub config: BTreeMap<String, String>,
-}
-
 struct Preference {
     key: &'static str,
     best: u32,
@@ -44,13 +35,9 @@ struct Preference {
     worst: u32,
 }
 
-/// By setting, what the broker allowed for the last topic. The search for it takes some thirty requests.
-#[derive(Default)]
-pub struct Allowances(Mutex<HashMap<&'static str, u32>>);
-
 enum NotCreated {
     TurnedOff,
-    Refused(Box<TopicSpec>, KafkaError),
+    Rejected(Box<TopicSpec>, KafkaError),
 }
 
 impl TopicAdmin {
@@ -98,7 +85,7 @@ impl TopicAdmin {
                 };
                 match self
                     .runtime
-                    .block_on(self.client.create_partitions(&growth, &options()))
+                    .block_on(self.client.create_partitions(&growth, &admin_options()))
                     .map_err(cannot)?
                     .pop()
                 {
@@ -125,13 +112,13 @@ impl TopicAdmin {
         };
         match create(wanted) {
             Err(error) if error.is(KafkaCode::InvalidTopic) => {
-                let stand_in = with_suffix(wanted);
+                let alternative = with_suffix(wanted);
                 warn!(
                     code = %Code::TopicNameCollision,
                     topic = wanted,
-                    "Kafka takes topic {wanted} for another that differs only in `.` and `_`; using {stand_in}"
+                    "Kafka takes topic {wanted} for another that differs only in `.` and `_`; using {alternative}"
                 );
-                create(&stand_in).map_err(|error| self.cannot_create(&stand_in, error))
+                create(&alternative).map_err(|error| self.cannot_create(&alternative, error))
             }
             created => created.map_err(|error| self.cannot_create(wanted, error)),
         }
@@ -149,14 +136,14 @@ impl TopicAdmin {
         }
         let create = |spec: TopicSpec| match self.request(&spec, self.validate_only) {
             Ok(()) => Ok(spec),
-            Err(error) => Err(NotCreated::Refused(spec.into(), error)),
+            Err(error) => Err(NotCreated::Rejected(spec.into(), error)),
         };
         let Some(preference) = preference.filter(|it| !required.config.contains_key(it.key)) else {
             return create(required);
         };
-        let first_try = self.allowances.lock().get(preference.key).copied().unwrap_or(preference.best);
+        let first_try = self.allowed_settings.lock().get(preference.key).copied().unwrap_or(preference.best);
         match create(required.with(preference.key, first_try)) {
-            Err(NotCreated::Refused(_, error)) if is_about_settings(&error) => {}
+            Err(NotCreated::Rejected(_, error)) if is_about_settings(&error) => {}
             outcome => return outcome,
         }
         let is_allowed = |value| match self.request(&required.with(preference.key, value), true) {
@@ -165,18 +152,18 @@ impl TopicAdmin {
         };
         match nearest_allowed(first_try, preference.worst, is_allowed) {
             Ok(Some(value)) => {
-                self.allowances.lock().insert(preference.key, value);
+                self.allowed_settings.lock().insert(preference.key, value);
                 create(required.with(preference.key, value))
             }
             Ok(None) => create(required),
-            Err(error) => Err(NotCreated::Refused(required.into(), error)),
+            Err(error) => Err(NotCreated::Rejected(required.into(), error)),
         }
     }
 
     fn request(&self, spec: &TopicSpec, validate_only: bool) -> KafkaResult<()> {
         let mut topic = NewTopic::new(&spec.name, spec.partitions, TopicReplication::Fixed(spec.replicas));
         topic.config.extend(spec.config.iter().map(|(key, value)| (key.as_str(), value.as_str())));
-        let options = options().validate_only(validate_only);
+        let options = admin_options().validate_only(validate_only);
         match self.runtime.block_on(self.client.create_topics([&topic], &options))?.pop() {
             Some(Ok(_) | Err((_, KafkaCode::TopicAlreadyExists))) if validate_only => return Ok(()),
             Some(Ok(_)) => {
@@ -204,7 +191,7 @@ impl TopicAdmin {
             }
             _ => "",
         };
-        let NotCreated::Refused(spec, error) = error else {
+        let NotCreated::Rejected(spec, error) = error else {
             return Failure::fatal(
                 Code::TopicMissing,
                 format!("topic {topic} does not exist, and --create-topics is off"),
@@ -228,28 +215,14 @@ impl TopicAdmin {
         let &KafkaError::AdminOp(code) = error else { return None };
         let metadata = (code as i32 > 0).then(|| self.metadata(Some(&spec.name)).ok())??;
         // With ZooKeeper, only the broker that is the controller gives the same answer.
-        let mut brokers = metadata.brokers().iter().map(Advertised::from);
-        brokers.find_map(|broker| broker_reason::ask(&self.clients.settings, &broker, spec, code))
-    }
-}
-
-impl TopicSpec {
-    fn with(&self, key: &str, value: u32) -> Self {
-        let mut spec = self.clone();
-        spec.config.insert(key.to_owned(), value.to_string());
-        spec
-    }
-}
-
-impl Allowances {
-    fn lock(&self) -> MutexGuard<'_, HashMap<&'static str, u32>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut brokers = metadata.brokers().iter().map(AdvertisedBroker::from);
+        brokers.find_map(|broker| rejection_message(&self.clients.settings, &broker, spec, code))
     }
 }
 
 impl NotCreated {
     fn is(&self, code: KafkaCode) -> bool {
-        matches!(self, Self::Refused(_, KafkaError::AdminOp(refusal)) if *refusal == code)
+        matches!(self, Self::Rejected(_, KafkaError::AdminOp(rejection)) if *rejection == code)
     }
 }
 
@@ -264,7 +237,7 @@ fn is_about_settings(error: &KafkaError) -> bool {
 
 /// Bisects for the allowed value that is nearest to `refused`, going no further from it than `worst`.
 fn nearest_allowed<E>(
-    mut refused: u32,
+    mut rejected: u32,
     worst: u32,
     is_allowed: impl Fn(u32) -> Result<bool, E>,
 ) -> Result<Option<u32>, E> {
@@ -272,9 +245,9 @@ fn nearest_allowed<E>(
         return Ok(None);
     }
     let mut allowed = worst;
-    while allowed.abs_diff(refused) > 1 {
-        let middle = allowed.midpoint(refused);
-        if is_allowed(middle)? { allowed = middle } else { refused = middle }
+    while allowed.abs_diff(rejected) > 1 {
+        let middle = allowed.midpoint(rejected);
+        if is_allowed(middle)? { allowed = middle } else { rejected = middle }
     }
     Ok(Some(allowed))
 }

@@ -1,30 +1,31 @@
 //! The checkpoint topic. Its first partition holds the checkpoint, the claim of the newest daemon, and what a pool adds.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use bson::oid::ObjectId;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
+use rdkafka::error::KafkaError;
 use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use tokio::time::Instant;
 
-use super::background_drop::BackgroundDrop;
-use super::checkpoint_records::{
+use super::records::{
     POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, TableBuilder, checkpoint_in, has_header,
 };
-use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT};
-use super::cluster::{Claim, LatestCheckpoint, View, transaction_still_open};
-use super::error::explain;
 use crate::failure::{Failure, Result};
+use crate::kafka::client::{
+    BackgroundDrop, ClientEvents, Clients, REQUEST_TIMEOUT, explain_error, read_partition,
+};
+use crate::kafka::cluster::{Claim, LatestCheckpoint, View, transaction_still_open};
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
-pub const PARTITION: i32 = 0;
+pub const CHECKPOINT_PARTITION: i32 = 0;
 const CLAIM_KEY: &str = "/claim";
-pub const TERMS_KEY: &str = "/terms";
+pub const POOL_SETTINGS_KEY: &str = "/terms";
 
-pub type Reader = BackgroundDrop<BaseConsumer<ClientEvents>>;
+pub type TopicConsumer = BackgroundDrop<BaseConsumer<ClientEvents>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
@@ -49,7 +50,7 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     /// A reader from the start, whose requests wait at the end for more.
-    pub fn follower(&self) -> Result<BaseConsumer<ClientEvents>> {
+    pub fn tailing_reader(&self) -> Result<BaseConsumer<ClientEvents>> {
         let mut config = self.reader_config(Isolation::Committed);
         config
             .set("fetch.wait.max.ms", "500")
@@ -85,8 +86,8 @@ impl<'a> CheckpointTopic<'a> {
         Ok(Claim { checked_to: self.append(CLAIM_KEY, token.as_bytes())?, token })
     }
 
-    /// See [`KafkaCluster::check_claim`](super::KafkaCluster::check_claim).
-    pub fn check_claim(&self, reader: &Reader, claim: Claim) -> Result<Option<Claim>> {
+    /// See [`KafkaCluster::check_claim`](crate::kafka::KafkaCluster::check_claim).
+    pub fn check_claim(&self, reader: &TopicConsumer, claim: Claim) -> Result<Option<Claim>> {
         let (_, end) = self.watermarks(reader)?;
         if end == claim.checked_to {
             return Ok(Some(claim));
@@ -99,7 +100,7 @@ impl<'a> CheckpointTopic<'a> {
         Ok((!is_superseded).then_some(Claim { checked_to: end, ..claim }))
     }
 
-    fn reader_of(&self, view: View) -> Result<Reader> {
+    fn reader_of(&self, view: View) -> Result<TopicConsumer> {
         if view == View::Visible {
             return self.reader(Isolation::Committed);
         }
@@ -118,7 +119,7 @@ impl<'a> CheckpointTopic<'a> {
     pub fn table(&self, view: View) -> Result<CheckpointTable> {
         let reader = &self.reader_of(view)?;
         let mut contents = TableBuilder::default();
-        self.read(reader, Offset::Beginning, |record| contents.absorb(&self.clients.settings, record))?;
+        self.read(reader, Offset::Beginning, |record| contents.apply(&self.clients.settings, record))?;
         contents.table().cloned()
     }
 
@@ -144,7 +145,12 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     /// The last record with this key from `offset` on.
-    pub fn last_record(&self, reader: &Reader, key: &str, offset: Offset) -> Result<Option<OwnedMessage>> {
+    pub fn last_record(
+        &self,
+        reader: &TopicConsumer,
+        key: &str,
+        offset: Offset,
+    ) -> Result<Option<OwnedMessage>> {
         let mut last = None;
         self.read(reader, offset, |record| {
             if record.key() == Some(key.as_bytes()) {
@@ -156,39 +162,36 @@ impl<'a> CheckpointTopic<'a> {
 
     fn assign(&self, reader: &BaseConsumer<ClientEvents>, offset: Offset) -> Result<()> {
         let mut assignment = TopicPartitionList::new();
-        let assigned = assignment.add_partition_offset(self.topic, PARTITION, offset);
+        let assigned = assignment.add_partition_offset(self.topic, CHECKPOINT_PARTITION, offset);
         assigned.and_then(|()| reader.assign(&assignment)).map_err(|error| self.cannot_read(reader, &error))
     }
 
     /// To the end that the topic had at the call, as a busy pool keeps moving it.
-    fn read(&self, reader: &Reader, from: Offset, mut visit: impl FnMut(&BorrowedMessage<'_>)) -> Result<()> {
+    fn read(
+        &self,
+        reader: &TopicConsumer,
+        from: Offset,
+        mut visit: impl FnMut(&BorrowedMessage<'_>),
+    ) -> Result<()> {
         let (_, end) = self.watermarks(reader)?;
         self.assign(reader, from)?;
-        loop {
-            match reader
-                .poll(REQUEST_TIMEOUT)
-                .unwrap_or(Err(KafkaError::MessageConsumption(KafkaCode::OperationTimedOut)))
-            {
-                Ok(record) if record.offset() < end => visit(&record),
-                Ok(_) | Err(KafkaError::PartitionEOF(_)) => return Ok(()),
-                // The group is never joined. One broker that is down, or not in the way, is no reason to stop.
-                Err(KafkaError::MessageConsumption(
-                    KafkaCode::GroupAuthorizationFailed
-                    | KafkaCode::BrokerTransportFailure
-                    | KafkaCode::Resolve,
-                )) => {}
-                Err(error) => return Err(self.cannot_read(reader, &error)),
+        let read = read_partition(reader, |record| {
+            if record.offset() >= end {
+                return ControlFlow::Break(());
             }
-        }
+            visit(record);
+            ControlFlow::Continue(())
+        });
+        read.map_err(|error| self.cannot_read(reader, &error))
     }
 
     pub fn watermarks(&self, reader: &BaseConsumer<ClientEvents>) -> Result<(i64, i64)> {
         reader
-            .fetch_watermarks(self.topic, PARTITION, REQUEST_TIMEOUT)
+            .fetch_watermarks(self.topic, CHECKPOINT_PARTITION, REQUEST_TIMEOUT)
             .map_err(|error| self.cannot_read(reader, &error))
     }
 
-    pub fn reader(&self, isolation: Isolation) -> Result<Reader> {
+    pub fn reader(&self, isolation: Isolation) -> Result<TopicConsumer> {
         self.clients.create(&self.reader_config(isolation)).map(BackgroundDrop::new)
     }
 
@@ -220,12 +223,12 @@ impl<'a> CheckpointTopic<'a> {
             .set("linger.ms", "0")
             .set("message.timeout.ms", REQUEST_TIMEOUT.as_millis().to_string());
         let producer = BackgroundDrop::<FutureProducer<ClientEvents>>::new(self.clients.create(&config)?);
-        let record = record.partition(PARTITION);
+        let record = record.partition(CHECKPOINT_PARTITION);
         let delivery = tokio::runtime::Handle::current().block_on(producer.send(record, Duration::ZERO));
         let action = format!("write to topic {}", self.topic);
         delivery
             .map(|delivery| delivery.offset)
-            .map_err(|(error, _)| explain(&self.clients.settings, &action, &error, None))
+            .map_err(|(error, _)| explain_error(&self.clients.settings, &action, &error, None))
     }
 
     fn cannot_read(&self, reader: &BaseConsumer<ClientEvents>, error: &KafkaError) -> Failure {

@@ -6,7 +6,6 @@ use tracing::warn;
 
 use super::codec::Codec;
 use super::history::History;
-use super::scan::Scanned;
 use crate::code::Code;
 use crate::config::{FullDocument, Settings};
 use crate::event::{Namespace, Pattern, Timestamp};
@@ -16,12 +15,12 @@ use crate::mongo::Topology;
 use crate::pipeline::{Route, Routes};
 use crate::runtime::retrying;
 use crate::snapshot::list_committed;
-use crate::state::CollectionSelector;
+use crate::state::{CollectionSelector, Key};
 
 pub const DOCUMENT_OPERATIONS: [&str; 4] = ["insert", "update", "replace", "delete"];
 
 /// A collection, and what has been learnt of it so far.
-pub struct Subject {
+pub struct Target {
     /// Its place among the subjects.
     pub number: u32,
     pub name: String,
@@ -34,7 +33,7 @@ pub struct Subject {
     pub history: History,
 }
 
-impl Subject {
+impl Target {
     pub fn new(settings: &Settings, number: u32, name: String, is_in_cluster: bool) -> Self {
         let namespace = Namespace::parse(name.as_bytes());
         let route = Routes::new(settings).get(namespace);
@@ -72,23 +71,18 @@ impl Subject {
 }
 
 /// In order of name.
-pub async fn choose(
-    settings: &Settings,
-    topology: &Topology,
-    patterns: Vec<Pattern>,
-) -> Result<Vec<Subject>> {
+pub async fn choose(settings: &Settings, topology: &Topology, patterns: Vec<Pattern>) -> Result<Vec<Target>> {
     let wanted = if patterns.is_empty() {
         CollectionSelector::All
     } else {
         CollectionSelector::Matching(patterns.clone())
     };
     let list = || list_committed(topology, &settings.decoder.filter, Some(&wanted), Timestamp::ZERO);
-    let mut subjects = Vec::new();
+    let mut targets = Vec::new();
     for collection in retrying(false, list).await?.collections {
         if collection.holds_documents() {
-            let subject =
-                Subject::new(settings, subjects.len() as u32, collection.name, topology.is_cluster());
-            subjects.push_mut(subject).check_rules()?;
+            let target = Target::new(settings, targets.len() as u32, collection.name, topology.is_cluster());
+            targets.push_mut(target).check_rules()?;
         } else {
             warn!(
                 code = %Code::VerifyUnsupported,
@@ -99,11 +93,21 @@ pub async fn choose(
             );
         }
     }
-    let is_idle = |pattern: &&Pattern| !subjects.iter().any(|subject| pattern.matches(subject.namespace()));
+    let is_idle = |pattern: &&Pattern| !targets.iter().any(|target| pattern.matches(target.namespace()));
     let cause = match patterns.iter().find(is_idle) {
         Some(pattern) => format!("{:?} matches no collection that is watched", pattern.as_str()),
-        None if subjects.is_empty() => "there is no collection that is watched".to_owned(),
-        None => return Ok(subjects),
+        None if targets.is_empty() => "there is no collection that is watched".to_owned(),
+        None => return Ok(targets),
     };
     Err(Failure::usage(Code::PatternUnmatched, cause, "check the name, --uri, --include and --exclude"))
+}
+
+/// What the scan of a collection has shown besides its documents.
+#[derive(Default)]
+pub struct Scanned {
+    /// Every document that existed then, and did not change since, has been read.
+    pub began: Timestamp,
+    /// Its documents may show changes later than the time of their read.
+    pub is_inexact: bool,
+    pub shard_key: Option<Key>,
 }

@@ -29,36 +29,37 @@ impl ConnectionError {
         }
     }
 
-    pub fn refuses_sign_in(&self) -> bool {
-        refuses_sign_in(self.code)
+    pub fn is_authentication_error(&self) -> bool {
+        is_authentication_error(self.code)
     }
 
     /// Whether this is the likely reason behind `error`, which says little by itself.
     pub fn explains(&self, error: &KafkaError) -> bool {
-        is_silence(error) || code_of(error) == KafkaCode::Authentication
+        is_unanswered(error) || code_of(error) == KafkaCode::Authentication
     }
 }
 
 /// An error may pass unless it is known to be permanent. `trouble` is the latest error of a connection.
-pub fn explain(
+pub fn explain_error(
     settings: &KafkaSettings,
     action: &str,
     error: &KafkaError,
-    trouble: Option<ConnectionError>,
+    connection_error: Option<ConnectionError>,
 ) -> Failure {
-    let (code, detail) = match (trouble.filter(|trouble| trouble.explains(error)), error) {
-        (Some(ConnectionError { code, reason }), _) => (code, reason),
-        (None, KafkaError::Transaction(inner)) => (inner.code(), inner.string()),
-        (None, _) if error.rdkafka_error_code().is_none() && code_of(error) == KafkaCode::Unknown => {
-            (KafkaCode::Unknown, error.to_string())
-        }
-        (None, _) => (code_of(error), code_of(error).to_string()),
-    };
+    let (code, detail) =
+        match (connection_error.filter(|connection_error| connection_error.explains(error)), error) {
+            (Some(ConnectionError { code, reason }), _) => (code, reason),
+            (None, KafkaError::Transaction(inner)) => (inner.code(), inner.string()),
+            (None, _) if error.rdkafka_error_code().is_none() && code_of(error) == KafkaCode::Unknown => {
+                (KafkaCode::Unknown, error.to_string())
+            }
+            (None, _) => (code_of(error), code_of(error).to_string()),
+        };
     let says_retry =
         matches!(error, KafkaError::Transaction(inner) if inner.is_retriable() || inner.txn_requires_abort());
     let name = settings.stream_name();
     let (code, severity, fix) = match code {
-        _ if refuses_sign_in(code) => (
+        _ if is_authentication_error(code) => (
             Code::KafkaAuthFailed,
             Severity::Fatal,
             "check --kafka-option sasl.mechanism and sasl.username, and the Kafka password".to_owned(),
@@ -132,14 +133,14 @@ pub fn explain(
             Severity::Transient,
             "check --kafka-option ssl.ca.location, and for mutual TLS ssl.certificate.location and ssl.key.location".to_owned(),
         ),
-        _ if is_permanent(code) && !says_retry => {
+        _ if is_fatal_code(code) && !says_retry => {
             (
                 Code::KafkaRequestRejected,
                 Severity::Fatal,
                 "look in the broker's log, mend the cause and restart; nothing is lost".to_owned(),
             )
         }
-        _ if is_silence(error) => (Code::KafkaUnreachable, Severity::Transient, CHECK_BROKERS.to_owned()),
+        _ if is_unanswered(error) => (Code::KafkaUnreachable, Severity::Transient, CHECK_BROKERS.to_owned()),
         _ => (
             Code::KafkaRequestFailed,
             Severity::Transient,
@@ -150,7 +151,7 @@ pub fn explain(
 }
 
 /// Whether no answer came at all.
-pub fn is_silence(error: &KafkaError) -> bool {
+pub fn is_unanswered(error: &KafkaError) -> bool {
     matches!(
         code_of(error),
         KafkaCode::BrokerTransportFailure
@@ -168,7 +169,7 @@ fn code_of(error: &KafkaError) -> KafkaCode {
     }
 }
 
-fn refuses_sign_in(code: KafkaCode) -> bool {
+fn is_authentication_error(code: KafkaCode) -> bool {
     matches!(
         code,
         KafkaCode::Authentication | KafkaCode::SaslAuthenticationFailed | KafkaCode::UnsupportedSASLMechanism
@@ -176,7 +177,7 @@ fn refuses_sign_in(code: KafkaCode) -> bool {
 }
 
 /// The same request would get the same answer until somebody changes a setting.
-fn is_permanent(code: KafkaCode) -> bool {
+fn is_fatal_code(code: KafkaCode) -> bool {
     matches!(
         code,
         KafkaCode::GroupMaxSizeReached
@@ -205,14 +206,14 @@ mod tests {
     use super::*;
     use crate::config::KafkaFlags;
 
-    fn severity(code: KafkaCode, trouble: Option<ConnectionError>) -> Severity {
+    fn severity(code: KafkaCode, connection_error: Option<ConnectionError>) -> Severity {
         let flags = KafkaFlags { kafka: Some("broker:9092".to_owned()), ..KafkaFlags::default() };
         let settings = KafkaSettings::new("test", flags).unwrap().unwrap();
-        explain(&settings, "read", &KafkaError::MetadataFetch(code), trouble).severity
+        explain_error(&settings, "read", &KafkaError::MetadataFetch(code), connection_error).severity
     }
 
     #[test]
-    fn an_error_is_tried_again_unless_it_is_known_to_be_permanent() {
+    fn an_error_is_transient_unless_it_is_known_to_be_fatal() {
         for code in [
             KafkaCode::DestroyBroker,
             KafkaCode::RebootstrapRequired,

@@ -11,27 +11,27 @@ use crate::kafka::{Brokers, GroupMember};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 /// A slower answer is left for a later sample.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Roll {
+pub struct PoolMembers {
     /// As of the last answer.
     pub members: Vec<GroupMember>,
     /// Why the last inquiry had none.
     pub failure: Option<String>,
     answered_at: Option<Instant>,
-    inquiry: Option<JoinHandle<Result<Vec<GroupMember>>>>,
+    request: Option<JoinHandle<Result<Vec<GroupMember>>>>,
 }
 
-impl Roll {
+impl PoolMembers {
     pub async fn refresh(&mut self, kafka: Arc<Brokers>, is_urgent: bool) {
         let is_due = is_urgent || self.answered_at.is_none_or(|at| at.elapsed() >= INTERVAL);
-        if self.inquiry.is_none() && !is_due {
+        if self.request.is_none() && !is_due {
             return;
         }
-        let inquiry = self.inquiry.get_or_insert_with(|| spawn_blocking(move || kafka.pool_members()));
-        let Ok(ended) = timeout(PATIENCE, inquiry).await else { return };
-        self.inquiry = None;
+        let request = self.request.get_or_insert_with(|| spawn_blocking(move || kafka.pool_members()));
+        let Ok(ended) = timeout(TIMEOUT, request).await else { return };
+        self.request = None;
         match ended {
             Ok(Ok(members)) => {
                 (self.members, self.failure, self.answered_at) = (members, None, Some(Instant::now()))
@@ -46,6 +46,6 @@ impl Roll {
     }
 
     pub fn is_overdue(&self) -> bool {
-        self.inquiry.is_some()
+        self.request.is_some()
     }
 }

@@ -6,53 +6,18 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rdkafka::Message;
 use rdkafka::error::RDKafkaErrorCode as KafkaCode;
-use rdkafka::message::Headers;
 
-use super::wire::{self, ID_HEADER};
 use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::Failure;
 use crate::format::key::abridged;
+use crate::kafka::client::Undelivered;
+use crate::kafka::wire;
 use crate::sink::Record;
 
 /// No broker is taken to have a lower limit on requests, so a connection that is lost with less on it is an outage.
-pub const LEAST_REQUEST_LIMIT: usize = 64 << 10;
-
-#[derive(Debug, Clone)]
-pub struct Undelivered {
-    pub code: KafkaCode,
-    pub topic: String,
-    /// Of its key and value.
-    pub bytes: usize,
-    /// `None` for a checkpoint or a dead letter.
-    pub id: Option<EventId>,
-}
-
-impl Undelivered {
-    pub fn new(code: KafkaCode, bytes: usize, message: &impl Message) -> Self {
-        let header =
-            message.headers().and_then(|headers| headers.iter().find(|header| header.key == ID_HEADER));
-        let id = header.and_then(|header| str::from_utf8(header.value?).ok()).and_then(EventId::parse);
-        Self { code, topic: message.topic().to_owned(), bytes, id }
-    }
-
-    /// Whether the producer gave it up without any answer from a broker.
-    pub fn is_purged(&self) -> bool {
-        matches!(self.code, KafkaCode::PurgeQueue | KafkaCode::PurgeInflight)
-    }
-
-    /// One refusal fails many records. The largest of those refused outright is the likeliest cause.
-    pub fn outranks(&self, other: &Self) -> bool {
-        let rank = |code| match code {
-            KafkaCode::MessageSizeTooLarge | KafkaCode::MessageBatchTooLarge | KafkaCode::InvalidRecord => 2,
-            KafkaCode::PurgeQueue | KafkaCode::PurgeInflight | KafkaCode::InvalidDifferentRecord => 0,
-            _ => 1,
-        };
-        (rank(self.code), self.bytes) > (rank(other.code), other.bytes)
-    }
-}
+pub const MIN_REQUEST_LIMIT: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reason {
@@ -64,7 +29,7 @@ pub enum Reason {
 }
 
 /// How the producer that failed had sent its records.
-pub struct Circumstances {
+pub struct SendConditions {
     /// Its own, as another task of a pool may have lowered that of later producers.
     pub batch_bytes: usize,
     /// Whether the undelivered record was a suspect, and so the only one on its way.
@@ -75,21 +40,21 @@ pub struct Circumstances {
 
 /// What earlier attempts have found out about single events. Each is filed under its id on any attempt.
 #[derive(Debug, Clone, Default)]
-pub struct Findings {
+pub struct KnownRejections {
     /// These may be at fault, and are sent alone to find out.
     suspects: HashSet<EventId>,
-    refused: HashMap<EventId, Vec<(Undelivered, Reason)>>,
+    rejected: HashMap<EventId, Vec<(Undelivered, Reason)>>,
 }
 
-impl Findings {
+impl KnownRejections {
     pub fn suspects(&self, record: &Record) -> bool {
         self.suspects.contains(&record.id.on_any_attempt())
     }
 
     /// A smaller record of the same event is not refused: it is a tombstone, or a copy of a document that has changed.
-    pub fn reason_to_refuse(&self, record: &Record, topic: &str) -> Option<Reason> {
-        let mut refusals = self.refused.get(&record.id.on_any_attempt())?.iter();
-        refusals
+    pub fn reason_to_reject(&self, record: &Record, topic: &str) -> Option<Reason> {
+        let mut rejections = self.rejected.get(&record.id.on_any_attempt())?.iter();
+        rejections
             .find(|(known, _)| known.topic == topic && known.bytes <= record.size())
             .map(|&(_, reason)| reason)
     }
@@ -99,12 +64,12 @@ impl Findings {
 #[derive(Debug)]
 pub struct Rejections {
     batch_bytes: usize,
-    findings: Findings,
+    known: KnownRejections,
 }
 
 impl Rejections {
     pub fn new(batch_bytes: usize) -> Self {
-        Self { batch_bytes, findings: Findings::default() }
+        Self { batch_bytes, known: KnownRejections::default() }
     }
 
     /// The size of the next producer's batches.
@@ -117,7 +82,7 @@ impl Rejections {
     }
 
     /// Returns whether another attempt will fare differently.
-    pub fn learn(&mut self, undelivered: &Undelivered, sent: Circumstances) -> bool {
+    pub fn learn(&mut self, undelivered: &Undelivered, sent: SendConditions) -> bool {
         let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batch_bytes;
         let reason = match undelivered.code {
             KafkaCode::MessageSizeTooLarge if had_own_batch => Reason::TooLargeForTopic { limit: None },
@@ -130,7 +95,7 @@ impl Rejections {
             // Not every broker says which record of a batch is the invalid one.
             KafkaCode::InvalidRecord => return self.suspect(sent.invalid),
             KafkaCode::BrokerTransportFailure
-                if sent.was_suspect && undelivered.bytes > LEAST_REQUEST_LIMIT =>
+                if sent.was_suspect && undelivered.bytes > MIN_REQUEST_LIMIT =>
             {
                 Reason::TooLargeForRequest { limit: None }
             }
@@ -138,47 +103,47 @@ impl Rejections {
             // shows that smaller requests get through.
             KafkaCode::BrokerTransportFailure if had_own_batch => return self.suspect(undelivered.id),
             KafkaCode::BrokerTransportFailure => {
-                self.fit_batches_to((sent.batch_bytes / 4).max(LEAST_REQUEST_LIMIT));
+                self.fit_batches_to((sent.batch_bytes / 4).max(MIN_REQUEST_LIMIT));
                 return true;
             }
             _ => return false,
         };
         let Some(id) = undelivered.id else { return false };
-        self.findings.refused.entry(id.on_any_attempt()).or_default().push((undelivered.clone(), reason));
+        self.known.rejected.entry(id.on_any_attempt()).or_default().push((undelivered.clone(), reason));
         true
     }
 
-    pub fn findings(&self) -> Findings {
-        self.findings.clone()
+    pub fn known(&self) -> KnownRejections {
+        self.known.clone()
     }
 
     /// For an event that Kafka has taken.
     pub fn clear_suspect(&mut self, id: EventId) {
-        self.findings.suspects.remove(&id.on_any_attempt());
+        self.known.suspects.remove(&id.on_any_attempt());
     }
 
     /// For an event whose dead letter is committed, so that it will not be replayed.
     pub fn forget(&mut self, id: EventId) {
         self.clear_suspect(id);
-        self.findings.refused.remove(&id.on_any_attempt());
+        self.known.rejected.remove(&id.on_any_attempt());
     }
 
     /// Returns whether there were any.
     fn suspect(&mut self, ids: impl IntoIterator<Item = EventId>) -> bool {
         let ids = Vec::from_iter(ids.into_iter().map(EventId::on_any_attempt));
-        self.findings.suspects.extend(&ids);
+        self.known.suspects.extend(&ids);
         !ids.is_empty()
     }
 }
 
-pub struct Refused<'a> {
+pub struct RejectedRecord<'a> {
     pub record: &'a Record,
     pub key: &'a [u8],
     pub topic: &'a str,
     pub reason: Reason,
 }
 
-impl Refused<'_> {
+impl RejectedRecord<'_> {
     fn reason(&self) -> String {
         match self.reason {
             Reason::TooLargeForClient => "it is larger than the client's message.max.bytes".to_owned(),
@@ -288,48 +253,48 @@ mod tests {
         }
     }
 
-    fn fail(refusals: &mut Rejections, record: &Record, code: KafkaCode) {
+    fn fail(rejections: &mut Rejections, record: &Record, code: KafkaCode) {
         let undelivered =
             Undelivered { code, topic: "t".to_owned(), bytes: record.size(), id: Some(record.id) };
-        let was_suspect = refusals.findings.suspects(record);
+        let was_suspect = rejections.known.suspects(record);
         assert!(
-            refusals.learn(
+            rejections.learn(
                 &undelivered,
-                Circumstances { batch_bytes: BATCH_BYTES, was_suspect, invalid: vec![] }
+                SendConditions { batch_bytes: BATCH_BYTES, was_suspect, invalid: vec![] }
             )
         );
     }
 
     #[test]
-    fn one_tasks_dead_letter_leaves_the_refusal_of_a_task_that_is_behind() {
-        let (mut refusals, behind, ahead) =
+    fn one_tasks_dead_letter_leaves_the_rejection_of_a_task_that_is_behind() {
+        let (mut rejections, behind, ahead) =
             (Rejections::new(BATCH_BYTES), record(1, 2_000_000), record(2, 2_000_000));
-        fail(&mut refusals, &behind, KafkaCode::MessageSizeTooLarge);
-        fail(&mut refusals, &ahead, KafkaCode::MessageSizeTooLarge);
-        refusals.forget(ahead.id);
-        assert_eq!(refusals.findings.reason_to_refuse(&ahead, "t"), None);
-        assert!(refusals.findings.reason_to_refuse(&behind, "t").is_some());
-        assert_eq!(refusals.findings.reason_to_refuse(&behind, "another"), None);
-        assert_eq!(refusals.findings.reason_to_refuse(&behind.tombstone(), "t"), None);
+        fail(&mut rejections, &behind, KafkaCode::MessageSizeTooLarge);
+        fail(&mut rejections, &ahead, KafkaCode::MessageSizeTooLarge);
+        rejections.forget(ahead.id);
+        assert_eq!(rejections.known.reason_to_reject(&ahead, "t"), None);
+        assert!(rejections.known.reason_to_reject(&behind, "t").is_some());
+        assert_eq!(rejections.known.reason_to_reject(&behind, "another"), None);
+        assert_eq!(rejections.known.reason_to_reject(&behind.tombstone(), "t"), None);
     }
 
     #[test]
     fn a_record_is_not_blamed_for_its_batch_because_another_task_has_lowered_the_batch_size() {
-        let (mut refusals, innocent) = (Rejections::new(BATCH_BYTES), record(1, 300_000));
-        refusals.fit_batches_to(100_000);
-        fail(&mut refusals, &innocent, KafkaCode::MessageSizeTooLarge);
-        assert_eq!(refusals.findings.reason_to_refuse(&innocent, "t"), None);
+        let (mut rejections, innocent) = (Rejections::new(BATCH_BYTES), record(1, 300_000));
+        rejections.fit_batches_to(100_000);
+        fail(&mut rejections, &innocent, KafkaCode::MessageSizeTooLarge);
+        assert_eq!(rejections.known.reason_to_reject(&innocent, "t"), None);
     }
 
     #[test]
     fn a_lost_connection_is_blamed_only_on_a_large_record_and_only_the_second_time() {
-        let (mut refusals, small, large) =
+        let (mut rejections, small, large) =
             (Rejections::new(BATCH_BYTES), record(1, 1000), record(2, 2_000_000));
         for expected in [None, Some(Reason::TooLargeForRequest { limit: None })] {
-            fail(&mut refusals, &small, KafkaCode::BrokerTransportFailure);
-            fail(&mut refusals, &large, KafkaCode::BrokerTransportFailure);
-            assert_eq!(refusals.findings.reason_to_refuse(&small, "t"), None);
-            assert_eq!(refusals.findings.reason_to_refuse(&large, "t"), expected);
+            fail(&mut rejections, &small, KafkaCode::BrokerTransportFailure);
+            fail(&mut rejections, &large, KafkaCode::BrokerTransportFailure);
+            assert_eq!(rejections.known.reason_to_reject(&small, "t"), None);
+            assert_eq!(rejections.known.reason_to_reject(&large, "t"), expected);
         }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::describe::describe;
 use super::model::{Kind, Problem, Status};
-use super::survey::{self, Surveyor};
+use super::shards::ShardSampler;
 use crate::code::Code;
 use crate::config::{KafkaSettings, PoolMode, Settings};
 use crate::failure::{Failure, Result};
@@ -13,26 +14,26 @@ use crate::runtime::blocking;
 use crate::state::{Checkpoint, CheckpointTable};
 use crate::store::StateDirectory;
 
-pub struct Inspector<'a> {
+pub struct OfflineStatus<'a> {
     settings: &'a Settings,
     deployment: Option<Deployment>,
-    surveyor: Surveyor,
+    shard_sampler: ShardSampler,
 }
 
 #[derive(Default)]
 struct InKafka {
     table: CheckpointTable,
     /// Only for a pool.
-    roll: Option<Result<Vec<GroupMember>>>,
+    pool_members: Option<Result<Vec<GroupMember>>>,
 }
 
-impl<'a> Inspector<'a> {
+impl<'a> OfflineStatus<'a> {
     pub fn new(settings: &'a Settings) -> Self {
-        Self { settings, deployment: None, surveyor: Surveyor::new(settings) }
+        Self { settings, deployment: None, shard_sampler: ShardSampler::new(settings) }
     }
 
     /// What cannot be reached is named in a warning.
-    pub async fn inspect(&mut self) -> Status {
+    pub async fn sample(&mut self) -> Status {
         let (settings, mut warnings) = (self.settings, Vec::new());
         let mut warn = |kind, Failure { cause, fix, .. }| {
             warnings.push(Problem::new(kind, format!("{cause}; fix: {fix}")))
@@ -43,23 +44,27 @@ impl<'a> Inspector<'a> {
             let discovered = Deployment::discover(&settings.connection).await;
             self.deployment = discovered.map_err(|failure| warn(Kind::MongoDb, failure)).ok();
         }
-        let local = read_state_folder(settings).map_err(|failure| warn(Kind::State, failure)).ok().flatten();
-        let InKafka { mut table, roll } =
+        let local =
+            read_state_directory(settings).map_err(|failure| warn(Kind::State, failure)).ok().flatten();
+        let InKafka { mut table, pool_members } =
             in_kafka.await.map_err(|failure| warn(Kind::Kafka, failure)).unwrap_or_default();
-        let roll = roll.and_then(|roll| roll.map_err(|failure| warn(Kind::Kafka, failure)).ok());
+        let pool_members = pool_members
+            .and_then(|pool_members| pool_members.map_err(|failure| warn(Kind::Kafka, failure)).ok());
         if table.root_task().is_none() {
             table.root = Checkpoint::choose(local, table.root);
         }
 
         // Another deployment's oplog says nothing of this checkpoint.
         let deployment = self.deployment.as_ref().filter(|live| {
-            let vetted = table.root.iter().try_for_each(|root| live.check_identity(root));
-            vetted.map_err(|failure| warn(Kind::State, failure)).is_ok()
+            let identity_check = table.root.iter().try_for_each(|root| live.check_identity(root));
+            identity_check.map_err(|failure| warn(Kind::State, failure)).is_ok()
         });
-        let parts = self.surveyor.survey(&table, deployment, &[]).await;
-        let roll = roll.or_else(|| is_pooled.then(Vec::new));
-        let mut status = survey::describe(&settings.name, &table, &parts, roll.as_deref(), |_| None);
-        status.warnings.extend(warnings.into_iter().chain(parts.into_iter().filter_map(|part| part.trouble)));
+        let samples = self.shard_sampler.sample(&table, deployment, &[]).await;
+        let pool_members = pool_members.or_else(|| is_pooled.then(Vec::new));
+        let mut status = describe(&settings.name, &table, &samples, pool_members.as_deref(), |_| None);
+        status.warnings.extend(
+            warnings.into_iter().chain(samples.into_iter().filter_map(|shard_sample| shard_sample.problem)),
+        );
         status
     }
 }
@@ -68,11 +73,11 @@ fn read_kafka(settings: Option<KafkaSettings>, is_pooled: bool) -> Result<InKafk
     let Some(settings) = settings else { return Ok(InKafka::default()) };
     let kafka = Brokers::connect(settings, Arc::default())?;
     let table = kafka.read_table()?;
-    let roll = (is_pooled || table.root_task().is_some()).then(|| kafka.pool_members());
-    Ok(InKafka { table, roll })
+    let pool_members = (is_pooled || table.root_task().is_some()).then(|| kafka.pool_members());
+    Ok(InKafka { table, pool_members })
 }
 
-fn read_state_folder(Settings { name, state_dir, .. }: &Settings) -> Result<Option<Checkpoint>> {
+fn read_state_directory(Settings { name, state_dir, .. }: &Settings) -> Result<Option<Checkpoint>> {
     match StateDirectory::peek(state_dir, name)? {
         (None, names) if !names.is_empty() => Err(Failure::usage(
             Code::StreamNameMismatch,

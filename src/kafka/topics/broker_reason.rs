@@ -16,9 +16,9 @@ use openssl::ssl::{SslConnector, SslFiletype, SslMethod};
 use openssl::x509::store::X509StoreBuilder;
 use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 
-use super::connectivity::Advertised;
-use super::creation::TopicSpec;
+use super::spec::TopicSpec;
 use crate::config::KafkaSettings;
+use crate::kafka::client::AdvertisedBroker;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_RESPONSE_BYTES: u32 = 64 << 10;
@@ -39,9 +39,9 @@ const CREATE_TOPICS: (i16, i16) = (19, 4);
 const SASL_AUTHENTICATE: (i16, i16) = (36, 0);
 
 /// `None` unless the broker refuses the topic with `code` again, and says why.
-pub fn ask(
+pub fn rejection_message(
     settings: &KafkaSettings,
-    broker: &Advertised,
+    broker: &AdvertisedBroker,
     topic: &TopicSpec,
     code: KafkaCode,
 ) -> Option<String> {
@@ -66,7 +66,7 @@ impl<T: Read + Write> Stream for T {}
 struct Connection(Box<dyn Stream>);
 
 impl Connection {
-    fn open(settings: &KafkaSettings, broker: &Advertised) -> Option<Self> {
+    fn open(settings: &KafkaSettings, broker: &AdvertisedBroker) -> Option<Self> {
         let option = |key: &str| settings.client_options.get(key).map(String::as_str);
         let protocol = option("security.protocol").unwrap_or_default().to_lowercase();
         let socket = broker.connect()?;
@@ -77,12 +77,12 @@ impl Connection {
         };
         if protocol.starts_with("sasl") {
             let mechanism = option("sasl.mechanism").or(option("sasl.mechanisms"))?;
-            connection.sign_in(mechanism, option("sasl.username")?, &settings.password()?)?;
+            connection.authenticate_as(mechanism, option("sasl.username")?, &settings.password()?)?;
         }
         Some(connection)
     }
 
-    fn sign_in(&mut self, mechanism: &str, user: &str, password: &str) -> Option<()> {
+    fn authenticate_as(&mut self, mechanism: &str, user: &str, password: &str) -> Option<()> {
         self.call(SASL_HANDSHAKE, &Fields::default().string(mechanism))?;
         match mechanism {
             "PLAIN" => self.authenticate(&format!("\0{user}\0{password}")).map(drop),

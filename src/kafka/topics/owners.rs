@@ -13,13 +13,13 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tracing::warn;
 
-use super::checkpoint_topic::{CheckpointTopic, Isolation, PARTITION, Reader};
-use super::client::REQUEST_TIMEOUT;
-use super::reader::consumed;
-use super::topics::TopicAdmin;
+use super::admin::TopicAdmin;
 use crate::code::Code;
 use crate::event::Namespace;
 use crate::failure::Result;
+use crate::kafka::checkpoint::{CHECKPOINT_PARTITION, CheckpointTopic, Isolation, TopicConsumer};
+use crate::kafka::client::{REQUEST_TIMEOUT, read_partition};
+use crate::kafka::wire::consumed_record;
 use crate::route::Contested;
 use crate::sink::Destination;
 
@@ -32,7 +32,7 @@ pub struct TopicOwners {
     /// In the checkpoint topic.
     next_offset: i64,
     /// It is made on first use, as most streams have no contested name.
-    reader: Option<Reader>,
+    reader: Option<TopicConsumer>,
     is_read_only: bool,
 }
 
@@ -47,7 +47,7 @@ impl TopicOwners {
             return Ok(destination.topic.clone());
         };
         if !self.owners.contains_key(topic) {
-            self.settle(admin, topic, contested)?;
+            self.find_or_assign_owner(admin, topic, contested)?;
         }
         if self.owners.get(topic) == Some(&contested.alternative) {
             return Ok(topic.clone());
@@ -63,7 +63,7 @@ impl TopicOwners {
     }
 
     /// Finds the owner of `topic`, or makes it the one who asks.
-    fn settle(&mut self, admin: &TopicAdmin, topic: &str, contested: &Contested) -> Result<()> {
+    fn find_or_assign_owner(&mut self, admin: &TopicAdmin, topic: &str, contested: &Contested) -> Result<()> {
         // A replay can run without one.
         let has_checkpoint_topic = admin.partitions(&admin.clients.settings.checkpoint_topic)?.is_some();
         if has_checkpoint_topic {
@@ -75,12 +75,12 @@ impl TopicOwners {
         let owner =
             self.owner_by_contents(admin, topic, contested)?.unwrap_or_else(|| contested.alternative.clone());
         if has_checkpoint_topic && !self.is_read_only {
-            let (ledger, key) = (CheckpointTopic::new(&admin.clients), format!("{KEY_PREFIX}{topic}"));
-            ledger.append(&key, owner.as_bytes())?;
+            let (checkpoints, key) = (CheckpointTopic::new(&admin.clients), format!("{KEY_PREFIX}{topic}"));
+            checkpoints.append(&key, owner.as_bytes())?;
             self.catch_up(admin)?;
             // Another task was quicker. Compaction keeps only the last record, so that must name the same owner.
             if let Some(earlier) = self.owners.get(topic).filter(|&earlier| *earlier != owner) {
-                ledger.append(&key, earlier.as_bytes())?;
+                checkpoints.append(&key, earlier.as_bytes())?;
             }
         }
         self.owners.entry(topic.to_owned()).or_insert(owner);
@@ -89,7 +89,7 @@ impl TopicOwners {
 
     fn catch_up(&mut self, admin: &TopicAdmin) -> Result<()> {
         let (reader, topic) = (reader(&mut self.reader, admin)?, &admin.clients.settings.checkpoint_topic);
-        let scanned = scan(reader, topic, PARTITION, self.next_offset, |record| {
+        let scanned = scan(reader, topic, CHECKPOINT_PARTITION, self.next_offset, |record| {
             let name = record.key().and_then(|key| str::from_utf8(key).ok()?.strip_prefix(KEY_PREFIX));
             if let (Some(name), Some(owner)) = (name, record.payload()) {
                 self.owners
@@ -113,7 +113,7 @@ impl TopicOwners {
         let (reader, mut owner) = (reader(&mut self.reader, admin)?, None);
         for partition in 0..partitions {
             let scanned = scan(reader, &topic, partition, 0, |record| {
-                let record = consumed(record);
+                let record = consumed_record(record);
                 // In its target's topic, a rename bears the name of its source.
                 if record.operation == Some(b"rename") {
                     return ControlFlow::Continue(());
@@ -133,7 +133,7 @@ impl TopicOwners {
     }
 }
 
-fn reader<'a>(slot: &'a mut Option<Reader>, admin: &TopicAdmin) -> Result<&'a Reader> {
+fn reader<'a>(slot: &'a mut Option<TopicConsumer>, admin: &TopicAdmin) -> Result<&'a TopicConsumer> {
     match slot {
         Some(reader) => Ok(reader),
         None => Ok(slot.insert(CheckpointTopic::new(&admin.clients).reader(Isolation::Uncommitted)?)),
@@ -142,7 +142,7 @@ fn reader<'a>(slot: &'a mut Option<Reader>, admin: &TopicAdmin) -> Result<&'a Re
 
 /// Visits a partition's records from an offset to its present end, and returns that end.
 fn scan(
-    reader: &Reader,
+    reader: &TopicConsumer,
     topic: &str,
     partition: i32,
     from: i64,
@@ -155,17 +155,9 @@ fn scan(
     let mut assignment = TopicPartitionList::new();
     assignment.add_partition_offset(topic, partition, Offset::Offset(from.max(start)))?;
     reader.assign(&assignment)?;
-    let outcome = loop {
-        match reader.poll(REQUEST_TIMEOUT) {
-            Some(Ok(record)) if visit(&record).is_continue() && record.offset() + 1 < end => {}
-            Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => break Ok(end),
-            // The group is never joined, and a broker that is down need not be the leader.
-            Some(Err(KafkaError::MessageConsumption(
-                KafkaCode::GroupAuthorizationFailed | KafkaCode::BrokerTransportFailure | KafkaCode::Resolve,
-            ))) => {}
-            Some(Err(error)) => break Err(error),
-            None => break Err(KafkaError::MessageConsumption(KafkaCode::OperationTimedOut)),
-        }
-    };
-    reader.unassign().and(outcome)
+    let read = read_partition(reader, |record| {
+        visit(record)?;
+        if record.offset() + 1 < end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    reader.unassign().and(read.map(|()| end))
 }

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 const LOST_CONNECTION: &str = "Local: Broker transport failure";
 
 /// A broker that goes down costs a batch one connection, as the batch then waits for the next. So many are no accident.
-const MOST_LOST_CONNECTIONS: u32 = 4;
+const MAX_LOST_CONNECTIONS: u32 = 4;
 
 /// By partition, the errors since its last delivery.
 #[derive(Default)]
@@ -51,7 +51,7 @@ impl ProduceRetries {
     }
 
     pub fn keeps_losing_connection(&self) -> bool {
-        self.0.values().any(|errors| errors.lost_connections >= MOST_LOST_CONNECTIONS)
+        self.0.values().any(|errors| errors.lost_connections >= MAX_LOST_CONNECTIONS)
     }
 
     pub fn cause(&self) -> Option<String> {
@@ -77,7 +77,7 @@ mod tests {
     fn a_lost_connection_counts_once_however_many_batches_were_on_it_and_until_a_delivery() {
         let (mut retries, lost) =
             (ProduceRetries::default(), format!("encountered error: {LOST_CONNECTION} (actions Retry)"));
-        for _ in 0..MOST_LOST_CONNECTIONS {
+        for _ in 0..MAX_LOST_CONNECTIONS {
             assert!(!retries.keeps_losing_connection());
             (1..=5).for_each(|message| assert!(!retries.note(&line(message, &lost))));
         }

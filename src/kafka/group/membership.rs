@@ -12,16 +12,16 @@ use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::client::{ClientEvents, Clients, renew_password};
-use super::cluster::{GroupEvent, GroupEvents};
-use super::group_members::{GroupMember, list_members};
+use super::members::{GroupMember, list_members};
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
+use crate::kafka::client::{ClientEvents, Clients, renew_password};
+use crate::kafka::cluster::{GroupEvent, GroupEvents};
 
 const POLL_TIME: Duration = Duration::from_secs(1);
 /// After this, the group's timeout will do.
-const TIME_TO_LEAVE: Duration = Duration::from_secs(10);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("session.timeout.ms", "10000"),
@@ -34,20 +34,20 @@ const DEFAULTS: &[(&str, &str)] = &[
 /// One slot, from its assignment to its revocation.
 pub struct Lease {
     pub slot: i32,
-    member: Weak<BaseConsumer<Listener>>,
-    is_over: AtomicBool,
+    member: Weak<BaseConsumer<GroupContext>>,
+    is_revoked: AtomicBool,
 }
 
 /// A daemon joins once for each unit of its weight.
 pub struct Group {
     clients: Clients,
     daemon: String,
-    members: Vec<Arc<BaseConsumer<Listener>>>,
+    members: Vec<Arc<BaseConsumer<GroupContext>>>,
 }
 
-struct Listener {
+struct GroupContext {
     settings: Arc<KafkaSettings>,
-    feedback: ClientEvents,
+    context: ClientEvents,
     events: mpsc::UnboundedSender<GroupEvent<Arc<Lease>>>,
     member: OnceLock<Weak<BaseConsumer<Self>>>,
     leases: Mutex<BTreeMap<i32, Arc<Lease>>>,
@@ -73,9 +73,9 @@ impl Group {
         let (events, receiver) = mpsc::unbounded_channel();
         let mut group = Self { clients: clients.clone(), daemon: daemon.to_owned(), members: Vec::new() };
         for _ in 0..weight {
-            let listener = Listener {
+            let listener = GroupContext {
                 settings: Arc::clone(settings),
-                feedback: ClientEvents::default(),
+                context: ClientEvents::default(),
                 events: events.clone(),
                 member: OnceLock::new(),
                 leases: Mutex::default(),
@@ -84,7 +84,7 @@ impl Group {
             member.context().member.get_or_init(|| Arc::downgrade(&member));
             member.subscribe(&[&settings.pool_name()]).map_err(|error| member.context().explain(&error))?;
             group.members.push(Arc::clone(&member));
-            std::thread::spawn(move || attend(&member));
+            std::thread::spawn(move || poll_group(&member));
         }
         Ok((group, receiver))
     }
@@ -93,16 +93,16 @@ impl Group {
     /// that unsubscribes does so when the rebalance is over.
     pub fn leave(self) {
         self.members.iter().for_each(|member| member.unsubscribe());
-        let is_listed = |roll: Vec<GroupMember>| roll.iter().any(|member| member.daemon == self.daemon);
+        let is_listed = |members: Vec<GroupMember>| members.iter().any(|member| member.daemon == self.daemon);
         let began = Instant::now();
-        while list_members(&self.clients).is_ok_and(is_listed) && began.elapsed() < TIME_TO_LEAVE {
+        while list_members(&self.clients).is_ok_and(is_listed) && began.elapsed() < LEAVE_TIMEOUT {
             std::thread::sleep(Duration::from_millis(50));
         }
     }
 }
 
 /// Until the process ends.
-fn attend(member: &BaseConsumer<Listener>) {
+fn poll_group(member: &BaseConsumer<GroupContext>) {
     loop {
         let Some(Err(error)) = member.poll(POLL_TIME) else { continue };
         let event = match error.rdkafka_error_code() {
@@ -111,9 +111,7 @@ fn attend(member: &BaseConsumer<Listener>) {
                 renew_password(&member.context().settings, member.client());
                 continue;
             }
-            code if code.is_some_and(is_refusal)
-                || matches!(error, KafkaError::MessageConsumptionFatal(_)) =>
-            {
+            code if code.is_some_and(is_fatal) || matches!(error, KafkaError::MessageConsumptionFatal(_)) => {
                 GroupEvent::Failed(member.context().explain(&error))
             }
             // The client gets over any other by itself.
@@ -123,7 +121,7 @@ fn attend(member: &BaseConsumer<Listener>) {
     }
 }
 
-fn is_refusal(code: KafkaCode) -> bool {
+fn is_fatal(code: KafkaCode) -> bool {
     matches!(
         code,
         KafkaCode::GroupAuthorizationFailed
@@ -152,19 +150,19 @@ impl Lease {
             Offset::Offset(0),
         );
         match added.and_then(|()| member.commit(&offsets, CommitMode::Sync)) {
-            Err(error) if error.rdkafka_error_code().is_some_and(is_refusal) => {
+            Err(error) if error.rdkafka_error_code().is_some_and(is_fatal) => {
                 Err(member.context().explain(&error))
             }
             Err(error) => Err(over(&format!(" ({error})"))),
-            Ok(()) if self.is_over.load(Ordering::Acquire) => Err(over("")),
+            Ok(()) if self.is_revoked.load(Ordering::Acquire) => Err(over("")),
             Ok(()) => Ok(()),
         }
     }
 }
 
-impl Listener {
+impl GroupContext {
     fn explain(&self, error: &KafkaError) -> Failure {
-        self.feedback.explain(
+        self.context.explain(
             &self.settings,
             &format!("take part in group {}", self.settings.pool_name()),
             error,
@@ -172,19 +170,19 @@ impl Listener {
     }
 }
 
-impl ClientContext for Listener {
+impl ClientContext for GroupContext {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.feedback.log(level, facility, message);
+        self.context.log(level, facility, message);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.feedback.error(error, reason);
+        self.context.error(error, reason);
     }
 
     fn stats_raw(&self, _: &[u8]) {}
 }
 
-impl ConsumerContext for Listener {
+impl ConsumerContext for GroupContext {
     fn pre_rebalance(&self, member: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         let Rebalance::Revoke(partitions) = rebalance else { return };
         let slots = Vec::from_iter(partitions.elements().iter().map(|it| it.partition()));
@@ -192,7 +190,7 @@ impl ConsumerContext for Listener {
         slots
             .iter()
             .filter_map(|slot| leases.remove(slot))
-            .for_each(|it| it.is_over.store(true, Ordering::Release));
+            .for_each(|it| it.is_revoked.store(true, Ordering::Release));
         let (released, release) = oneshot::channel();
         drop(self.events.send(GroupEvent::Revoked { slots, are_lost: member.assignment_lost(), released }));
         drop(release.blocking_recv());
@@ -202,7 +200,7 @@ impl ConsumerContext for Listener {
         let Rebalance::Assign(partitions) = rebalance else { return };
         for slot in partitions.elements().iter().map(|it| it.partition()) {
             let member = self.member.get().cloned().unwrap_or_default();
-            let lease = Arc::new(Lease { slot, member, is_over: AtomicBool::new(false) });
+            let lease = Arc::new(Lease { slot, member, is_revoked: AtomicBool::new(false) });
             self.leases.lock().unwrap_or_else(PoisonError::into_inner).insert(slot, Arc::clone(&lease));
             drop(self.events.send(GroupEvent::Assigned { slot, lease }));
         }

@@ -6,19 +6,18 @@ use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
-use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tokio::time::Instant;
 use tracing::info;
 
-use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT};
-use super::topic_owners::TopicOwners;
-use super::topics::TopicAdmin;
-use super::wire::{ID_HEADER, NAMESPACE_HEADER, OPERATION_HEADER};
+use super::admin::TopicAdmin;
+use super::owners::TopicOwners;
 use crate::code::Code;
 use crate::config::KafkaSettings;
-use crate::event::EventId;
 use crate::failure::{Failure, Result};
+use crate::kafka::client::{ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll};
+use crate::kafka::wire::{ConsumedRecord, consumed_record};
 use crate::runtime::LogThrottle;
 use crate::sink::Destination;
 
@@ -33,21 +32,9 @@ const FETCH_BYTES: &str = "8388608";
 const SHORT_PASS: Duration = Duration::from_secs(1);
 const MAX_PASSES: usize = 8;
 
-/// A record. Those that optail wrote have all three headers.
-pub struct Consumed<'a> {
-    pub partition: i32,
-    pub offset: i64,
-    pub key: &'a [u8],
-    /// Empty for a tombstone.
-    pub value: &'a [u8],
-    pub id: Option<EventId>,
-    pub operation: Option<&'a [u8]>,
-    pub namespace: Option<&'a [u8]>,
-}
-
 /// What a topic may have lost by itself.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Extent {
+pub struct Retention {
     /// Zero if there is no such topic.
     pub partitions: i32,
     /// Also if its settings cannot be read.
@@ -64,12 +51,12 @@ pub struct TopicReader {
     committed: BaseConsumer<ClientEvents>,
     /// Only it sees past an open transaction.
     uncommitted: BaseConsumer<ClientEvents>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl TopicReader {
     /// `patience` is how long Kafka may give nothing new.
-    pub fn new(settings: KafkaSettings, patience: Duration) -> Result<Self> {
+    pub fn new(settings: KafkaSettings, timeout: Duration) -> Result<Self> {
         let clients = Clients::new(settings.clone());
         let consumer = |isolation| {
             let mut config = clients.plain();
@@ -93,22 +80,26 @@ impl TopicReader {
             committed: consumer("read_committed")?,
             uncommitted: consumer("read_uncommitted")?,
             settings,
-            patience,
+            timeout,
         })
     }
 
     /// The name that the sink would ask for.
     pub fn topic_of(&self, destination: &Destination) -> Result<String> {
-        self.patiently(|| self.owners.borrow_mut().topic_of(&self.admin, destination))
+        self.with_retries(|| self.owners.borrow_mut().topic_of(&self.admin, destination))
     }
 
     /// Visits at least every record that was committed before this call, in order within each partition.
     /// `wanted` is from [`topic_of`](Self::topic_of).
-    pub fn read(&self, wanted: &str, mut visit: impl FnMut(Consumed<'_>) -> Result<()>) -> Result<Extent> {
-        let Some((topic, partitions)) = self.patiently(|| self.admin.find(wanted))? else {
-            return Ok(Extent::default());
+    pub fn read(
+        &self,
+        wanted: &str,
+        mut visit: impl FnMut(ConsumedRecord<'_>) -> Result<()>,
+    ) -> Result<Retention> {
+        let Some((topic, partitions)) = self.with_retries(|| self.admin.find(wanted))? else {
+            return Ok(Retention::default());
         };
-        let config = self.patiently(|| self.admin.config(&topic))?;
+        let config = self.with_retries(|| self.admin.config(&topic))?;
         let may_be_compacted = config.is_none_or(|config| config.is_compacted());
         let mut next = BTreeMap::new();
         for partition in 0..partitions {
@@ -123,14 +114,14 @@ impl TopicReader {
                 if let Some(first @ None) = first_published.get_mut(&message.partition()) {
                     *first = message.timestamp().to_millis();
                 }
-                visit(consumed(message))
+                visit(consumed_record(message))
             })?;
             if began.elapsed() < SHORT_PASS {
                 break;
             }
         }
         let trimmed_until_millis = first_published.into_values().map(|first| first.unwrap_or(i64::MAX)).max();
-        Ok(Extent { partitions, may_be_compacted, trimmed_until_millis })
+        Ok(Retention { partitions, may_be_compacted, trimmed_until_millis })
     }
 
     /// From the `next` offset of each partition to where it now ends.
@@ -152,18 +143,18 @@ impl TopicReader {
         }
         self.committed.assign(&assignment).map_err(cannot_read)?;
 
-        let (mut heard_at, mut trouble) = (Instant::now(), KafkaCode::OperationTimedOut);
+        let (mut last_record_at, mut last_error) = (Instant::now(), KafkaCode::OperationTimedOut);
         while !ends.is_empty() {
-            match self.committed.poll(POLL_INTERVAL) {
-                Some(Ok(message)) => match ends.get(&message.partition()) {
+            match poll(&self.committed, POLL_INTERVAL, Retry::Transient(&self.settings)) {
+                Ok(Polled::Record(message)) => match ends.get(&message.partition()) {
                     Some(&end) if message.offset() < end => {
                         visit(&message)?;
-                        heard_at = Instant::now();
+                        last_record_at = Instant::now();
                     }
                     _ => drop(ends.remove(&message.partition())),
                 },
-                Some(Err(KafkaError::PartitionEOF(partition))) => drop(ends.remove(&partition)),
-                Some(Err(KafkaError::MessageConsumption(KafkaCode::AutoOffsetReset))) => {
+                Ok(Polled::EndOfPartition(partition)) => drop(ends.remove(&partition)),
+                Err(KafkaError::MessageConsumption(KafkaCode::AutoOffsetReset)) => {
                     return Err(Failure::transient(
                         Code::TopicTruncated,
                         format!("Kafka deleted records of topic {topic} while they were being read"),
@@ -171,17 +162,12 @@ impl TopicReader {
                     )
                     .with_topic(topic));
                 }
-                // The group is never joined.
-                None | Some(Err(KafkaError::MessageConsumption(KafkaCode::GroupAuthorizationFailed))) => {}
-                Some(Err(error)) => match cannot_read(error.clone()) {
-                    failure if failure.is_transient() => {
-                        trouble = error.rdkafka_error_code().unwrap_or(trouble)
-                    }
-                    failure => return Err(failure),
-                },
+                Ok(Polled::TimedOut | Polled::Ignored) => {}
+                Ok(Polled::Retrying(error)) => last_error = error.rdkafka_error_code().unwrap_or(last_error),
+                Err(error) => return Err(cannot_read(error)),
             }
-            if heard_at.elapsed() > self.patience.max(REQUEST_TIMEOUT) {
-                return Err(cannot_read(KafkaError::MessageConsumption(trouble)));
+            if last_record_at.elapsed() > self.timeout.max(REQUEST_TIMEOUT) {
+                return Err(cannot_read(KafkaError::MessageConsumption(last_error)));
             }
         }
         self.committed.unassign().map_err(cannot_read)
@@ -193,7 +179,7 @@ impl TopicReader {
         let (began, mut throttle) = (Instant::now(), LogThrottle::default());
         while self.watermarks(&self.committed, topic, partition)?.1 < end {
             let cause = format!("a transaction is still open in partition {partition} of topic {topic}");
-            if began.elapsed() > self.patience {
+            if began.elapsed() > self.timeout {
                 let fix =
                     "wait for Kafka to time it out; if it stays, see `kafka-transactions.sh find-hanging`";
                 return Err(Failure::transient(Code::KafkaTransactionOpen, cause, fix).with_topic(topic));
@@ -212,18 +198,18 @@ impl TopicReader {
         topic: &str,
         partition: i32,
     ) -> Result<(i64, i64)> {
-        self.patiently(|| {
+        self.with_retries(|| {
             let watermarks = reader.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
             watermarks.map_err(|error| self.cannot_read(reader, topic, &error))
         })
     }
 
     /// A change of leader must not undo hours of scanning.
-    fn patiently<T>(&self, request: impl Fn() -> Result<T>) -> Result<T> {
+    fn with_retries<T>(&self, request: impl Fn() -> Result<T>) -> Result<T> {
         let began = Instant::now();
         loop {
             match request() {
-                Err(failure) if failure.is_transient() && began.elapsed() < self.patience => {
+                Err(failure) if failure.is_transient() && began.elapsed() < self.timeout => {
                     std::thread::sleep(POLL_INTERVAL)
                 }
                 outcome => return outcome,
@@ -233,18 +219,5 @@ impl TopicReader {
 
     fn cannot_read(&self, reader: &BaseConsumer<ClientEvents>, topic: &str, error: &KafkaError) -> Failure {
         reader.context().explain(&self.settings, &format!("read topic {topic}"), error)
-    }
-}
-
-pub fn consumed<'a>(message: &'a BorrowedMessage<'_>) -> Consumed<'a> {
-    let header = |name| message.headers()?.iter().find(|header| header.key == name)?.value;
-    Consumed {
-        partition: message.partition(),
-        offset: message.offset(),
-        key: message.key().unwrap_or_default(),
-        value: message.payload().unwrap_or_default(),
-        id: header(ID_HEADER).and_then(|id| EventId::parse(str::from_utf8(id).ok()?)),
-        operation: header(OPERATION_HEADER),
-        namespace: header(NAMESPACE_HEADER),
     }
 }

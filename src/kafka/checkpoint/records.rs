@@ -49,26 +49,26 @@ pub struct TableBuilder {
     /// The offsets of the snapshot requests, by key.
     request_keys: BTreeMap<String, i64>,
     /// By key, the latest records that cannot be read.
-    faults: BTreeMap<String, Failure>,
+    corrupt_records: BTreeMap<String, Failure>,
 }
 
 impl TableBuilder {
-    pub fn absorb(&mut self, settings: &KafkaSettings, record: &impl Message) {
+    pub fn apply(&mut self, settings: &KafkaSettings, record: &impl Message) {
         let key = String::from_utf8_lossy(record.key().unwrap_or_default());
         if key.starts_with(REQUEST_PREFIX) {
-            return self.absorb_request(key.into_owned(), record);
+            return self.apply_request(key.into_owned(), record);
         }
         let shard = key.strip_prefix(SHARD_PREFIX);
         if shard.is_none() && key != settings.stream_name() {
             return;
         }
-        self.faults.remove(&*key);
+        self.corrupt_records.remove(&*key);
         match (checkpoint_in(settings, record), shard) {
-            (Err(failure), _) => drop(self.faults.insert(key.to_string(), failure)),
+            (Err(failure), _) => drop(self.corrupt_records.insert(key.to_string(), failure)),
             (Ok(checkpoint), None) => {
                 // What is left of an earlier division no longer matters.
                 if checkpoint.as_ref().is_none_or(|root| root.task.is_none()) {
-                    self.faults.clear();
+                    self.corrupt_records.clear();
                 }
                 (self.table.root, self.is_pooled) = (checkpoint, has_header(record, POOL_HEADER));
             }
@@ -79,7 +79,7 @@ impl TableBuilder {
         }
     }
 
-    fn absorb_request(&mut self, key: String, record: &impl Message) {
+    fn apply_request(&mut self, key: String, record: &impl Message) {
         if let Some(offset) = self.request_keys.remove(&key) {
             self.table.requests.remove(&offset);
         }
@@ -105,7 +105,8 @@ impl TableBuilder {
                 "drain the pool, and replace its checkpoints with `optail checkpoint set POSITION`",
             )
         };
-        let fault = self.faults.values().next().cloned().or_else(|| self.table.missing_task().map(missing));
+        let fault =
+            self.corrupt_records.values().next().cloned().or_else(|| self.table.missing_task().map(missing));
         fault.map_or(Ok(&self.table), Err)
     }
 }

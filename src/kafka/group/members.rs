@@ -6,11 +6,11 @@ use rdkafka::TopicPartitionList;
 use rdkafka::consumer::Consumer;
 use rdkafka::producer::{BaseProducer, Producer};
 
-use super::checkpoint_topic::{CheckpointTopic, Isolation, PARTITION};
-use super::client::{Clients, REQUEST_TIMEOUT};
 use crate::failure::Result;
+use crate::kafka::checkpoint::{CHECKPOINT_PARTITION, CheckpointTopic, Isolation};
+use crate::kafka::client::{Clients, REQUEST_TIMEOUT};
 
-const TIME_TO_HEAR_WHY: Duration = Duration::from_millis(500);
+const ERROR_POLL_TIME: Duration = Duration::from_millis(500);
 
 /// A daemon is as many of these as its weight.
 pub struct GroupMember {
@@ -30,11 +30,11 @@ pub fn list_members(clients: &Clients) -> Result<Vec<GroupMember>> {
 
 fn reach_coordinator(clients: &Clients) -> Result<()> {
     let (settings, mut any_partition) = (&clients.settings, TopicPartitionList::new());
-    any_partition.add_partition(&settings.checkpoint_topic, PARTITION);
+    any_partition.add_partition(&settings.checkpoint_topic, CHECKPOINT_PARTITION);
     let reader = CheckpointTopic::new(clients).reader(Isolation::Uncommitted)?;
     let Err(error) = reader.committed_offsets(any_partition, REQUEST_TIMEOUT) else { return Ok(()) };
     // The request itself merely times out. A refusal of the group is handed over by a poll.
-    let error = reader.poll(TIME_TO_HEAR_WHY).and_then(Result::err).unwrap_or(error);
+    let error = reader.poll(ERROR_POLL_TIME).and_then(Result::err).unwrap_or(error);
     Err(reader.context().explain(settings, &format!("describe group {}", settings.pool_name()), &error))
 }
 

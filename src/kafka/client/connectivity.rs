@@ -7,7 +7,7 @@ use std::time::Duration;
 use rdkafka::metadata::{Metadata, MetadataBroker};
 use rdkafka::producer::{BaseProducer, Producer};
 
-use super::client::Clients;
+use super::config::Clients;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
@@ -18,18 +18,18 @@ pub const CHECK_LISTENERS: &str =
     "set advertised.listeners on the brokers to addresses that can be reached from here";
 
 /// All later requests go to the addresses that the brokers advertise, which in a container are often wrong.
-pub struct Advertised {
+pub struct AdvertisedBroker {
     pub host: String,
     port: u16,
 }
 
-impl From<&MetadataBroker> for Advertised {
+impl From<&MetadataBroker> for AdvertisedBroker {
     fn from(broker: &MetadataBroker) -> Self {
         Self { host: broker.host().to_owned(), port: broker.port() as u16 }
     }
 }
 
-impl Advertised {
+impl AdvertisedBroker {
     pub fn address(&self) -> String {
         format!("{}:{}", self.host, self.port)
     }
@@ -44,12 +44,13 @@ impl Advertised {
     }
 }
 
-pub fn first_contact(clients: &Clients) -> Result<()> {
+pub fn check_connectivity(clients: &Clients) -> Result<()> {
     let brokers = advertised_brokers(clients)?;
-    if brokers.iter().any(Advertised::answers) {
+    if brokers.iter().any(AdvertisedBroker::answers) {
         return Ok(());
     }
-    let (given, shown) = (&clients.settings.brokers, Vec::from_iter(brokers.iter().map(Advertised::address)));
+    let (given, shown) =
+        (&clients.settings.brokers, Vec::from_iter(brokers.iter().map(AdvertisedBroker::address)));
     Err(Failure::transient(
         Code::KafkaBrokerUnreachable,
         format!("Kafka at {given} advertises the brokers {shown:?}, and none of those answers"),
@@ -57,8 +58,8 @@ pub fn first_contact(clients: &Clients) -> Result<()> {
     ))
 }
 
-pub fn advertised_brokers(clients: &Clients) -> Result<Vec<Advertised>> {
-    Ok(probe(clients, "reach Kafka")?.brokers().iter().map(Advertised::from).collect())
+pub fn advertised_brokers(clients: &Clients) -> Result<Vec<AdvertisedBroker>> {
+    Ok(probe(clients, "reach Kafka")?.brokers().iter().map(AdvertisedBroker::from).collect())
 }
 
 /// Signs in on a new connection. If that fails, the failure has the connection's own error.

@@ -1,0 +1,205 @@
+//! The checked settings of one stream.
+
+use std::path::PathBuf;
+
+use super::flags::{Flags, Format, OnHistoryLost, PoolMode};
+use super::images::{FullDocument, ImageSettings};
+use super::kafka::KafkaSettings;
+use super::secret;
+use super::selection::{Exists, Selection, check_is_no_regex};
+use super::snapshot::SnapshotSettings;
+use super::start::{Start, Until};
+use super::unmatched::Unmatched;
+use super::uri::ConnectionSettings;
+use crate::code::Code;
+use crate::event::{Filter, Namespace, Pattern};
+use crate::failure::{Failure, Result};
+use crate::format::JsonMode;
+use crate::format::debezium::Schemas;
+use crate::format::key::RecordKey;
+use crate::oplog::Decoder;
+use crate::order::Follow;
+use crate::route::{HashKey, Purpose, RecordValue, Rule, Rules, TopicTemplate, Topics, UnconfirmedPattern};
+use crate::state::{OutputName, Scope};
+
+const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
+
+/// It holds secrets, so it has no `Debug`.
+pub struct Settings {
+    pub name: String,
+    pub state_dir: PathBuf,
+    pub http: Option<String>,
+    pub connection: ConnectionSettings,
+    pub follow: Follow,
+    pub from: Option<Start>,
+    pub until: Option<Until>,
+    pub on_history_lost: OnHistoryLost,
+    pub selection: Selection,
+    /// Its filter is the `selection`, which is final only after [`resolve_names`](Self::resolve_names).
+    pub decoder: Decoder,
+    pub images: ImageSettings,
+    pub snapshot: SnapshotSettings,
+    pub rules: Rules,
+    pub unmatched: Unmatched,
+    pub format: Format,
+    pub json: JsonMode,
+    pub schemas: Schemas,
+    pub key: RecordKey,
+    pub key_is_chosen: bool,
+    /// Without Kafka too, as Debezium's schemas are named after them.
+    pub topics: Topics,
+    /// `None` for stdout.
+    pub kafka: Option<KafkaSettings>,
+}
+
+/// The form in which the output takes events.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Framing {
+    /// One line for each event, end to end in a buffer.
+    Lines,
+    /// Records with a key, a topic and a partition.
+    Keyed,
+}
+
+impl Settings {
+    pub fn new(flags: Flags) -> Result<Self> {
+        let connection = ConnectionSettings::new(&flags)?;
+        let hash_key = secret::read("hash-key", flags.hash_key.as_deref(), flags.hash_key_file.as_deref())?;
+        let debezium = flags.format == Format::Debezium;
+        let (tombstones, value, template) =
+            (flags.kafka.tombstones, flags.kafka.value, flags.kafka.topic.clone());
+        let key = flags.kafka.key;
+        let kafka = KafkaSettings::new(&flags.name, flags.kafka)?;
+        let selection = Selection { include: flags.include, exclude: flags.exclude };
+        let settings = Self {
+            connection,
+            key: key.unwrap_or(RecordKey::Id),
+            key_is_chosen: key.is_some(),
+            decoder: Decoder { filter: checked(selection.filter(&|_| None))?, ddl: flags.ddl },
+            selection,
+            images: ImageSettings {
+                full_document: flags.full_document.unwrap_or(if debezium {
+                    FullDocument::Lookup
+                } else {
+                    FullDocument::Off
+                }),
+                before: flags.before,
+                on_missing: flags.on_missing_image,
+            },
+            unmatched: Unmatched::default(),
+            rules: Rules {
+                list: flags.rules,
+                included: Vec::new(),
+                hash_key: hash_key.as_deref().filter(|key| !key.is_empty()).map(HashKey::new),
+                tombstones: tombstones.unwrap_or(debezium),
+                value: value.unwrap_or(RecordValue::Event),
+            },
+            topics: Topics {
+                stream_name: flags.name.clone(),
+                template: template
+                    .unwrap_or_else(|| DEFAULT_TOPIC.parse().expect("the default template is valid")),
+                reserved: kafka.iter().flat_map(KafkaSettings::reserved_topics).collect(),
+                like_debezium: debezium,
+            },
+            kafka,
+            name: flags.name,
+            state_dir: flags.state_dir,
+            http: flags.http,
+            follow: flags.follow,
+            from: flags.from,
+            until: flags.until,
+            on_history_lost: flags.on_history_lost,
+            snapshot: flags.snapshot,
+            format: flags.format,
+            json: flags.json,
+            schemas: flags.schemas,
+        };
+        settings.check().map(|()| settings)
+    }
+
+    pub fn pool_mode(&self) -> PoolMode {
+        self.kafka.as_ref().and_then(|kafka| kafka.pool).map_or(PoolMode::Off, |pool| pool.mode)
+    }
+
+    pub fn framing(&self) -> Framing {
+        if self.kafka.is_some() { Framing::Keyed } else { Framing::Lines }
+    }
+
+    /// Otherwise the collection gets no snapshot, and the account need not be able to read it.
+    pub fn publishes_inserts(&self, namespace: Namespace<'_>) -> bool {
+        self.decoder.filter.watches(namespace) && self.rules.plan(namespace).keeps("insert")
+    }
+
+    /// What is watched and where it goes. `cluster` is that of the Kafka output. The order of the patterns makes no
+    /// difference.
+    pub fn scope(&self, cluster: Option<&str>) -> Scope {
+        let spelt = |template: &TopicTemplate| template.to_string().replace("{name}", &self.name);
+        let routed = |rule: &Rule| Some((rule.collections.clone(), spelt(rule.topic.as_ref()?)));
+        let output = cluster.map_or(OutputName::Stdout, |cluster| OutputName::Kafka {
+            cluster: cluster.to_owned(),
+            topic: spelt(&self.topics.template),
+            rules: self.rules.list.iter().filter_map(routed).collect(),
+        });
+        let mut filter = self.decoder.filter.clone();
+        for patterns in [&mut filter.include, &mut filter.exclude] {
+            patterns.sort_by(|one, another| one.as_str().cmp(another.as_str()));
+            patterns.dedup();
+        }
+        Scope { output, filter }
+    }
+
+    /// There is no server, so no format looks documents up by default.
+    pub fn for_replay(mut flags: Flags) -> Result<Self> {
+        flags.full_document.get_or_insert(FullDocument::Off);
+        let mut settings = Self::new(flags)?;
+        settings.check_for_replay()?;
+        settings.resolve_names(&|_| None).map(|()| settings)
+    }
+
+    /// The patterns whose collections must be listed for [`resolve_names`](Self::resolve_names). Often there are none.
+    pub fn patterns_in_question(&self) -> Vec<Pattern> {
+        self.selection.in_question().chain(self.redacted_patterns().cloned()).collect()
+    }
+
+    /// Settles what depends on the collections that exist: which commas make lists, and which patterns match nothing.
+    pub fn resolve_names(&mut self, exists: Exists<'_>) -> Result<()> {
+        self.decoder.filter = self.selection.filter(exists);
+        let Filter { include, exclude, .. } = &self.decoder.filter;
+        include.iter().try_for_each(|pattern| check_is_no_regex("--include", pattern, exists))?;
+        exclude.iter().try_for_each(|pattern| check_is_no_regex("--exclude", pattern, exists))?;
+        self.redacted_patterns()
+            .try_for_each(|pattern| check_is_no_regex("the rule for", pattern, exists))?;
+
+        let redactions = self.rules.list.iter().filter(|rule| rule.redacts());
+        let redactions =
+            redactions.map(|rule| (Purpose::Redaction, (&rule.collections, rule.other_readings())));
+        let exclusions =
+            self.selection.exclude_readings().filter(|(it, _)| exclude.contains(it) && !it.is_internal());
+        let patterns = redactions.chain(exclusions.map(|readings| (Purpose::Exclusion, readings))).map(
+            |(purpose, (pattern, other_readings))| UnconfirmedPattern {
+                purpose,
+                pattern: pattern.clone(),
+                other_readings,
+            },
+        );
+        self.unmatched =
+            Unmatched::new(patterns.filter(|unconfirmed| exists(&unconfirmed.pattern) != Some(true)));
+        self.rules.included.clone_from(include);
+        Ok(())
+    }
+
+    fn redacted_patterns(&self) -> impl Iterator<Item = &Pattern> {
+        self.rules.list.iter().filter(|rule| rule.redacts()).map(|rule| &rule.collections)
+    }
+}
+
+fn checked(filter: Filter) -> Result<Filter> {
+    if let Some(pattern) = filter.include.iter().find(|pattern| pattern.is_internal()) {
+        return Err(Failure::usage(
+            Code::PatternUnpublishable,
+            format!("--include {:?} can match nothing that is published", pattern.as_str()),
+            "name user data: optail leaves out admin, config, local, system.* and the server's temporary collections",
+        ));
+    }
+    Ok(filter)
+}

@@ -1,0 +1,12 @@
+//! Finding, creating and naming topics, and reading their events back.
+
+mod admin;
+mod broker_reason;
+mod creation;
+mod owners;
+mod reader;
+mod spec;
+
+pub use self::admin::{REQUEST_LIMIT, TopicAdmin, TopicConfig, topic_gone};
+pub use self::owners::TopicOwners;
+pub use self::reader::{Retention, TopicReader};
