@@ -19,7 +19,7 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
         {
             let cause = format!("{setting} {:?} matches nothing that is included", pattern.as_str());
             report.warn(Code::PatternUnmatched, &cause, "check its spelling and case, or remove it");
-        } else if let Some(lint) = inventory.doubt(setting, pattern) {
+        } else if let Some(lint) = inventory.lint_pattern(setting, pattern) {
             report.warn(lint.code, &lint.cause, &lint.fix);
         }
     }

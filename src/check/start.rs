@@ -89,7 +89,7 @@ pub async fn examine(
     };
 
     let mut start_in = |shard: &Shard| {
-        let stored = positions.iter().find(|stored| stored.number == shard.number)?;
+        let stored = positions.iter().find(|stored| stored.shard_id == shard.id)?;
         Some(report.require(shard.resume(stored))?.position)
     };
     let starts = Vec::from_iter(shards.iter().map(&mut start_in));

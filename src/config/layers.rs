@@ -13,7 +13,7 @@ use super::Flags;
 use super::file::normalised;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
-use crate::route::Rule;
+use crate::route::{NameKind, Rule, nearest_name};
 
 /// Lists of `K=V` add up across the layers, the stronger layer winning key by key.
 const KEYED_LISTS: [&str; 2] = ["kafka-option", "topic-option"];
@@ -163,9 +163,7 @@ impl Parser {
 }
 
 pub(super) fn suggestion<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
-    let likeness = |name: &str| strsim::jaro_winkler(misspelt, name);
-    let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    (likeness(nearest) > 0.8).then(|| format!("did you mean {nearest:?}?"))
+    nearest_name(NameKind::Setting, misspelt, names).map(|name| format!("did you mean {name:?}?"))
 }
 
 fn is_list(arg: &Arg) -> bool {

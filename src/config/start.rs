@@ -131,6 +131,7 @@ fn offset_time(text: &str) -> Result<Timestamp, &'static str> {
 mod tests {
     use super::*;
     use crate::event::Position;
+    use crate::event::ShardId;
 
     #[test]
     fn each_form_of_start_is_read() {
@@ -141,7 +142,7 @@ mod tests {
             ("8268000000000000022B0429296E04", Position::Time { ts }),
             ("6800000000000002-00000000-0000000A", Position::Within { ts, index: 11 }),
         ] {
-            assert_eq!(text.parse(), Ok(Start::At(GlobalPosition { shard: 0, position })), "{text}");
+            assert_eq!(text.parse(), Ok(Start::At(GlobalPosition { shard: ShardId(0), position })), "{text}");
         }
         assert_eq!(" NOW ".parse(), Ok(Start::Now));
     }
@@ -171,7 +172,7 @@ mod tests {
     fn a_shown_position_reads_back() {
         let ts = Timestamp::new(7, 8);
         let named = [Position::Within { ts, index: 3 }, Position::After { ts }]
-            .map(|position| GlobalPosition { shard: 9, position });
+            .map(|position| GlobalPosition { shard: ShardId(9), position });
         for cut in named.into_iter().chain([GlobalPosition::before(ts)]) {
             assert_eq!(cut.argument().parse(), Ok(Start::At(cut)));
         }

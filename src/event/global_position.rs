@@ -1,20 +1,10 @@
-use xxhash_rust::xxh3::xxh3_64;
-
+use super::shard_id::{NO_SHARD, ShardId};
 use super::{EventId, Position, Timestamp};
-
-/// The number of a replica set that is no shard.
-pub const NO_SHARD: u32 = 0;
-
-/// What stands for a shard in an event's `_id`, and orders shards at equal times. It must never change.
-pub fn shard_number(name: &str) -> u32 {
-    // The least number and the greatest have other uses.
-    (xxh3_64(name.as_bytes()) % u64::from(u32::MAX - 1)) as u32 + 1
-}
 
 /// A place in the merged stream, which goes by time, then by shard, then by index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GlobalPosition {
-    pub shard: u32,
+    pub shard: ShardId,
     pub position: Position,
 }
 
@@ -24,7 +14,7 @@ impl GlobalPosition {
     }
 
     /// Where it passes through this shard's oplog.
-    pub fn in_shard(self, shard: u32) -> Position {
+    pub fn in_shard(self, shard: ShardId) -> Position {
         let ts = self.position.ts();
         match self.position {
             position if shard == self.shard || !position.names_entry() => position,
@@ -46,6 +36,21 @@ impl GlobalPosition {
     }
 }
 
+impl EventId {
+    /// Only a change has a place of its own in the stream.
+    pub fn before(self) -> GlobalPosition {
+        GlobalPosition { shard: self.shard, position: Position::Within { ts: self.ts, index: self.index } }
+    }
+
+    pub fn after(self) -> GlobalPosition {
+        let (ts, next) = (self.ts, self.index.checked_add(1));
+        GlobalPosition {
+            shard: self.shard,
+            position: next.map_or(Position::After { ts }, |index| Position::Within { ts, index }),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -55,7 +60,7 @@ mod tests {
 
     fn ids() -> impl Strategy<Value = EventId> {
         (1..4u32, 1..4u32, 0..3u32)
-            .prop_map(|(i, shard, index)| EventId::of_change(Timestamp::new(1, i), shard, index))
+            .prop_map(|(i, shard, index)| EventId::of_change(Timestamp::new(1, i), ShardId(shard), index))
     }
 
     proptest! {
@@ -70,6 +75,6 @@ mod tests {
 
     #[test]
     fn a_shard_keeps_its_number() {
-        assert_eq!(["config", "s0"].map(shard_number), [0x200b_15e8, 0xebb9_9577]);
+        assert_eq!(["config", "s0"].map(ShardId::of), [0x200b_15e8, 0xebb9_9577].map(ShardId));
     }
 }

@@ -1,10 +1,8 @@
 use std::fmt;
 use std::ops::Deref;
 
-use super::{GlobalPosition, Position, Timestamp};
-
-/// In place of a shard, so that a copy sorts after every change at its time.
-const SNAPSHOT: u32 = u32::MAX;
+use super::shard_id::{SNAPSHOT, ShardId};
+use super::timestamp::Timestamp;
 
 const CHANGE_LENGTH: usize = 34;
 const SNAPSHOT_LENGTH: usize = CHANGE_LENGTH + 33;
@@ -14,7 +12,7 @@ const SNAPSHOT_LENGTH: usize = CHANGE_LENGTH + 33;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EventId {
     pub ts: Timestamp,
-    pub shard: u32,
+    pub shard: ShardId,
     /// The place in its commit, counting operations that are not watched too; or the number of its copy.
     pub index: u32,
     /// Of a copied document's namespace and key.
@@ -28,7 +26,7 @@ pub struct IdText {
 
 impl EventId {
     #[inline]
-    pub fn of_change(ts: Timestamp, shard: u32, index: u32) -> Self {
+    pub fn of_change(ts: Timestamp, shard: ShardId, index: u32) -> Self {
         Self { ts, shard, index, hash: [0; 16] }
     }
 
@@ -43,7 +41,7 @@ impl EventId {
     }
 
     /// What stays the same when the event is made again: a document is then copied at another time.
-    pub fn on_any_attempt(self) -> Self {
+    pub fn without_read_time(self) -> Self {
         if self.is_of_snapshot() { Self { ts: Timestamp::ZERO, index: 0, ..self } } else { self }
     }
 
@@ -51,7 +49,7 @@ impl EventId {
     pub fn text(self) -> IdText {
         let mut digits = [b'-'; SNAPSHOT_LENGTH];
         write_hex(&self.ts.to_bits().to_be_bytes(), &mut digits[..16]);
-        write_hex(&self.shard.to_be_bytes(), &mut digits[17..25]);
+        write_hex(&self.shard.0.to_be_bytes(), &mut digits[17..25]);
         write_hex(&self.index.to_be_bytes(), &mut digits[26..CHANGE_LENGTH]);
         if !self.is_of_snapshot() {
             return IdText { digits, length: CHANGE_LENGTH };
@@ -64,24 +62,11 @@ impl EventId {
         let mut parts = text.split('-');
         let id = Self {
             ts: Timestamp::from_bits(u64::from_str_radix(parts.next()?, 16).ok()?),
-            shard: u32::from_str_radix(parts.next()?, 16).ok()?,
+            shard: ShardId(u32::from_str_radix(parts.next()?, 16).ok()?),
             index: u32::from_str_radix(parts.next()?, 16).ok()?,
             hash: u128::from_str_radix(parts.next().unwrap_or("0"), 16).ok()?.to_be_bytes(),
         };
         id.text().eq_ignore_ascii_case(text.as_bytes()).then_some(id)
-    }
-
-    /// Only a change has a place of its own in the stream.
-    pub fn before(self) -> GlobalPosition {
-        GlobalPosition { shard: self.shard, position: Position::Within { ts: self.ts, index: self.index } }
-    }
-
-    pub fn after(self) -> GlobalPosition {
-        let (ts, next) = (self.ts, self.index.checked_add(1));
-        GlobalPosition {
-            shard: self.shard,
-            position: next.map_or(Position::After { ts }, |index| Position::Within { ts, index }),
-        }
     }
 }
 
@@ -122,7 +107,7 @@ mod tests {
         let word = || prop_oneof![0..3u32, any::<u32>()];
         (word(), word(), word(), any::<Option<u128>>()).prop_map(|(t, i, index, hash)| match hash {
             Some(hash) => EventId::of_snapshot(Timestamp::new(t, i), index, hash),
-            None => EventId::of_change(Timestamp::new(t, i), i % 3, index),
+            None => EventId::of_change(Timestamp::new(t, i), ShardId(i % 3), index),
         })
     }
 
@@ -139,7 +124,7 @@ mod tests {
     #[test]
     fn a_copy_sorts_between_the_changes_at_its_time_and_the_next() {
         let [ts, next] = [1, 2].map(|increment| Timestamp::new(9, increment));
-        assert!(EventId::of_change(ts, u32::MAX - 1, u32::MAX) < EventId::of_snapshot(ts, 0, 0));
-        assert!(EventId::of_snapshot(ts, u32::MAX, u128::MAX) < EventId::of_change(next, 0, 0));
+        assert!(EventId::of_change(ts, ShardId(u32::MAX - 1), u32::MAX) < EventId::of_snapshot(ts, 0, 0));
+        assert!(EventId::of_snapshot(ts, u32::MAX, u128::MAX) < EventId::of_change(next, ShardId(0), 0));
     }
 }

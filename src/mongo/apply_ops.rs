@@ -10,8 +10,9 @@ use super::error::{
     INVALID_PIPELINE_OPERATOR, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, may_not_read,
     member_behind, refused,
 };
+use super::oplog_reads::SCAN_LIMIT;
 use super::reply::first_batch;
-use super::server::{SCAN_LIMIT, Server, max_time_ms};
+use super::server::{Server, max_time_ms};
 use crate::code::Code;
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::{Failure, Result};

@@ -20,13 +20,13 @@ use crate::state::{Checkpoint, SetIdentity, ShardAddress, ShardPosition, WAYS_OU
 const REMOVED_SHARD_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Deployment<M: Member = Server> {
-    identity_set: Shard<M>,
+    identity_shard: Shard<M>,
     router: Option<M::Router>,
 }
 
 impl<M: Member> Deployment<M> {
-    pub fn new(identity_set: Shard<M>, router: Option<M::Router>) -> Self {
-        Self { identity_set, router }
+    pub fn new(identity_shard: Shard<M>, router: Option<M::Router>) -> Self {
+        Self { identity_shard, router }
     }
 
     pub fn router(&self) -> Option<&M::Router> {
@@ -38,12 +38,12 @@ impl<M: Member> Deployment<M> {
     }
 
     /// The replica set that tells this deployment from others: the only one, or a cluster's config server.
-    pub fn identity_set(&self) -> &Shard<M> {
-        &self.identity_set
+    pub fn identity_shard(&self) -> &Shard<M> {
+        &self.identity_shard
     }
 
     pub fn identity(&self) -> SetIdentity {
-        self.identity_set.replica_set.latest_identity()
+        self.identity_shard.replica_set.latest_identity()
     }
 
     /// Fails if the checkpoint is another deployment's.
@@ -51,7 +51,7 @@ impl<M: Member> Deployment<M> {
         checkpoint.check_belongs_to(
             &self.identity(),
             self.is_cluster(),
-            self.identity_set.replica_set.last_write(),
+            self.identity_shard.replica_set.last_write(),
         )
     }
 
@@ -154,9 +154,9 @@ impl<M: Member> Deployment<M> {
     }
 
     pub fn with_shards(&self, mut shards: Vec<Shard<M>>) -> Result<Topology<M>> {
-        let mut identity_set = self.identity_set.clone();
-        identity_set.replica_set.identity = self.identity();
-        shards.push(identity_set);
+        let mut identity_shard = self.identity_shard.clone();
+        identity_shard.replica_set.identity = self.identity();
+        shards.push(identity_shard);
         Topology::new(shards, self.router.clone())
     }
 }

@@ -109,7 +109,7 @@ impl Deployment {
     pub async fn default_server(&self) -> Result<Server> {
         match self.router() {
             Some(mongos) => Ok(mongos.unsynchronised().clone()),
-            None => self.identity_set().replica_set.primary_preferred().await,
+            None => self.identity_shard().replica_set.primary_preferred().await,
         }
     }
 }

@@ -5,7 +5,7 @@ use futures_util::TryStreamExt;
 use mongodb::Client;
 
 use super::Topology;
-use super::server::SCAN_LIMIT;
+use super::oplog_reads::SCAN_LIMIT;
 use crate::event::{DocumentKey, Timestamp};
 use crate::failure::Result;
 use crate::raw::{Document, Value};

@@ -13,21 +13,19 @@ use tracing::warn;
 
 use super::Deployment;
 use super::error::{UNAUTHORIZED, refused};
-use super::server::{SCAN_LIMIT, Server};
+use super::oplog_reads::SCAN_LIMIT;
+use super::server::Server;
 use crate::code::Code;
 use crate::config::{SearchOutcome, Settings, Unmatched};
 use crate::event::{Collection, Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::{Purpose, UnconfirmedPattern};
+use crate::route::{NameKind, Purpose, UnconfirmedPattern, nearest_name};
 use crate::runtime::retrying;
 
 const LISTINGS_AT_ONCE: usize = 8;
 
 /// A warning is not worth holding up a start for longer. It then comes while the stream runs.
 const START_PATIENCE: Duration = Duration::from_secs(2);
-
-/// Of a name that is offered in place of a misspelt one, from 0 to 1.
-const LEAST_LIKENESS: f64 = 0.7;
 
 pub struct Inventory {
     /// In the included databases, whether or not they are watched. Views and time series are among them.
@@ -47,7 +45,7 @@ pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
         let take = async { Inventory::take(&default_server?, &filter).await };
         match take.await {
             Ok(inventory) => {
-                let includes = filter.include.iter().filter_map(|it| inventory.doubt("--include", it));
+                let includes = filter.include.iter().filter_map(|it| inventory.lint_pattern("--include", it));
                 for idle in includes.chain(inventory.left_out_time_series(&filter)) {
                     warn!(code = %idle.code, "{}; {}", idle.cause, idle.fix);
                 }
@@ -204,7 +202,7 @@ impl Inventory {
     }
 
     /// Why `pattern` seems to be a mistake, if it does. `setting` says where it was given.
-    pub fn doubt(&self, setting: &str, pattern: &Pattern) -> Option<Failure> {
+    pub fn lint_pattern(&self, setting: &str, pattern: &Pattern) -> Option<Failure> {
         let text = pattern.as_str();
         let matching = || self.collections.iter().filter(|it| pattern.matches(it.namespace()));
         // A time series is excluded to end the warning that it is left out.
@@ -240,18 +238,14 @@ impl Inventory {
         let names = || self.collections.iter().filter_map(|it| it.name.split_once('.'));
         if databases.contains(database) {
             let siblings = names().filter(|(other, _)| *other == database).map(|(_, name)| name);
-            return likest(collection, siblings).map(|name| format!("{database}.{name}"));
+            return nearest_name(NameKind::Namespace, collection, siblings)
+                .map(|name| format!("{database}.{name}"));
         }
         let candidates =
             databases.iter().filter(|name| Filter::default().watches(Namespace::parse(name.as_bytes())));
-        likest(database, candidates.map(String::as_str)).map(|name| format!("{name}.{collection}"))
+        nearest_name(NameKind::Namespace, database, candidates.map(String::as_str))
+            .map(|name| format!("{name}.{collection}"))
     }
-}
-
-fn likest<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let likeness =
-        |name: &str| strsim::normalized_damerau_levenshtein(&misspelt.to_lowercase(), &name.to_lowercase());
-    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|name| likeness(name) >= LEAST_LIKENESS)
 }
 
 /// `None` if the account may not ask.

@@ -77,7 +77,7 @@ impl<M: Clone> ReplicaSet<M> {
         self.shared.latest().identity.clone()
     }
 
-    pub fn is_of_a_replaced_set(&self) -> bool {
+    pub fn is_replaced(&self) -> bool {
         self.shared.latest().identity != self.identity
     }
 

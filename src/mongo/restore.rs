@@ -22,7 +22,7 @@ pub fn has_replaced(live: &SetIdentity, former: &SetIdentity, since: u32) -> boo
 }
 
 /// It ends the attempt. The next one compares the checkpoint with the new set, as a restart would.
-pub fn initiated_anew(live: &SetIdentity) -> Failure {
+pub fn reinitiated(live: &SetIdentity) -> Failure {
     Failure::transient(
         Code::ReplicaSetReinitiated,
         format!("the members have been initiated anew, as {live}"),

@@ -3,22 +3,19 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bson::{Document, RawDocumentBuf, doc};
-use futures_util::TryStreamExt;
+use bson::doc;
+use futures_util::FutureExt;
 use mongodb::Client;
 use mongodb::error::{Error, ErrorKind};
 use mongodb::event::EventHandler;
 use mongodb::event::sdam::SdamEvent;
 use mongodb::options::{SelectionCriteria, ServerAddress};
-use tokio::time::Instant;
-use tracing::warn;
 
 use super::client::{ClientSettings, RenewableClient};
 use super::clock::Clock;
 use super::error::{CHECK_ADDRESS, explain, is_refused_sign_in, unexpected_reply};
 use super::unsupported;
 use crate::code::Code;
-use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 
 /// Short, so that a wrong address is reported within seconds. The URI can set it.
@@ -32,10 +29,6 @@ const MAX_CONNECTIONS: u32 = 100;
 
 /// A server that is starting or stopping can refuse good credentials for a moment.
 const SIGN_IN_PAUSE: Duration = Duration::from_millis(500);
-
-/// For a scan that may have to go through the whole oplog.
-pub const SCAN_LIMIT: Duration = Duration::from_secs(3600);
-const FIRST_SCAN_LIMIT: Duration = Duration::from_secs(10);
 
 /// Every read sets its own `maxTimeMS`. From MongoDB 8.0, one that sets none gets the cluster's `defaultMaxTimeMS`,
 /// which is meant for applications' queries, and would end a long scan of the oplog at the same place every time.
@@ -51,14 +44,6 @@ pub struct Server {
     timeout: Duration,
     /// Why the driver last failed to reach it. Its own timeout error buries this in a dump of its state.
     last_heartbeat: Arc<Mutex<Option<String>>>,
-}
-
-/// The oldest entry of a member's oplog.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Oldest {
-    pub ts: Timestamp,
-    /// The set was born here, so nothing came before.
-    pub starts_the_set: bool,
 }
 
 impl Server {
@@ -166,6 +151,16 @@ impl Server {
         }
     }
 
+    /// A [`call`](Self::call) that every real replica set or cluster supports, and that is needed to read the oplog.
+    pub async fn call_for_oplog<T, F>(&self, limit: Duration, call: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = mongodb::error::Result<T>> + Send + 'static,
+    {
+        let answer = self.call(limit, |client| call(client).map(unsupported::detect)).await?;
+        answer.map_err(|sign| unsupported::no_oplog(self.address(), &sign))
+    }
+
     /// The driver's futures should not be dropped half-way, so the call gets a task that outlives a caller who loses
     /// interest. Only the deadline ends it. The driver then closes its connection, which would otherwise hold a place
     /// in the pool for as long as it hangs.
@@ -216,86 +211,5 @@ impl Server {
 
     pub fn unexpected_reply(&self, problem: impl std::fmt::Display) -> Failure {
         unexpected_reply(&self.address, problem)
-    }
-
-    /// The first entry that `find` gives.
-    pub async fn find_entry(&self, limit: Duration, find: Document) -> Result<Option<RawDocumentBuf>> {
-        let mut command =
-            doc! { "find": "oplog.rs", "limit": 1, "singleBatch": true, "maxTimeMS": max_time_ms(limit) };
-        command.extend(find);
-        let find =
-            |client: Client| async move { client.database("local").run_command(command).as_raw().await };
-        let reply = self.call_for_oplog(limit, find).await?;
-        let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
-        let first = batch.and_then(|batch| batch.get(0)).map_err(|error| self.unexpected_reply(error))?;
-        Ok(first.and_then(|entry| entry.as_document()).map(ToOwned::to_owned))
-    }
-
-    /// Every committed entry that matches. A long scan is as silent as a connection that hangs, so the time that it is
-    /// given starts short and grows.
-    pub async fn scan_oplog(&self, filter: Document, projection: Document) -> Result<Vec<RawDocumentBuf>> {
-        let mut limit = FIRST_SCAN_LIMIT;
-        loop {
-            let find = doc! {
-                "find": "oplog.rs", "filter": &filter, "projection": &projection,
-                "readConcern": { "level": "majority" }, "maxTimeMS": max_time_ms(limit),
-            };
-            let scan = async |client: Client| {
-                client.database("local").run_cursor_command(find).await?.with_type().try_collect().await
-            };
-            let began = Instant::now();
-            match self.call(limit, scan).await {
-                Err(failure) if began.elapsed() >= limit && limit < SCAN_LIMIT => {
-                    warn!(
-                        code = %Code::OplogSearchSlow,
-                        member = self.address(),
-                        "{}; searching its oplog again, with more time",
-                        failure.cause
-                    );
-                    limit = SCAN_LIMIT.min(4 * limit);
-                }
-                outcome => return outcome,
-            }
-        }
-    }
-
-    /// The time of the first committed entry after `ts`.
-    pub async fn entry_after(&self, ts: Timestamp) -> Result<Option<Timestamp>> {
-        let find = doc! {
-            "filter": { "ts": { "$gt": ts } }, "projection": { "ts": 1 }, "readConcern": { "level": "majority" },
-        };
-        let found = self.find_entry(self.timeout, find).await?.map(|entry| entry.get_timestamp("ts"));
-        Ok(found.transpose().map_err(|error| self.unexpected_reply(error))?.map(Timestamp::from))
-    }
-
-    pub async fn oldest(&self) -> Result<Oldest> {
-        let (ts, entry) = self.end_of_oplog(1, "local").await?;
-        let message = entry.get_document("o").and_then(|o| o.get_str("msg"));
-        let starts_the_set =
-            entry.get_str("op").is_ok_and(|op| op == "n") && message.is_ok_and(|m| m == "initiating set");
-        Ok(Oldest { ts, starts_the_set })
-    }
-
-    /// A reverse scan at a weaker read concern can see past a write that is still under way.
-    pub async fn newest_committed(&self) -> Result<Timestamp> {
-        Ok(self.end_of_oplog(-1, "majority").await?.0)
-    }
-
-    async fn end_of_oplog(&self, direction: i32, level: &str) -> Result<(Timestamp, RawDocumentBuf)> {
-        let find = doc! {
-            "sort": { "$natural": direction },
-            "projection": { "ts": 1, "op": 1, "o.msg": 1 },
-            "readConcern": { "level": level },
-        };
-        let Some(entry) = self.find_entry(self.timeout, find).await? else {
-            self.check_has_oplog().await?;
-            return Err(Failure::transient(
-                Code::MemberNotReady,
-                format!("MongoDB at {} has no oplog entries yet", self.address),
-                "let it finish starting",
-            ));
-        };
-        let ts = entry.get_timestamp("ts").map_err(|error| self.unexpected_reply(error))?;
-        Ok((ts.into(), entry))
     }
 }

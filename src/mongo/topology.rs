@@ -9,7 +9,7 @@ use super::error::of_shard;
 use super::member::Member;
 use super::server::Server;
 use crate::code::Code;
-use crate::event::{GlobalPosition, NO_SHARD, Position, Timestamp, shard_number};
+use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::state::{ShardAddress, ShardPosition, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
 
@@ -17,14 +17,14 @@ use crate::state::{ShardAddress, ShardPosition, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
 #[derive(Clone)]
 pub struct Shard<M = Server> {
     pub address: Option<ShardAddress>,
-    pub number: u32,
+    pub id: ShardId,
     pub replica_set: ReplicaSet<M>,
 }
 
 impl<M> Shard<M> {
     pub fn new(address: Option<ShardAddress>, replica_set: ReplicaSet<M>) -> Self {
         Self {
-            number: address.as_ref().map_or(NO_SHARD, |address| shard_number(&address.name)),
+            id: address.as_ref().map_or(NO_SHARD, |address| ShardId::of(&address.name)),
             address,
             replica_set,
         }
@@ -38,7 +38,7 @@ impl<M> Shard<M> {
         self.address.as_ref().is_some_and(ShardAddress::is_config)
     }
 
-    fn standing(&self, position: Position) -> ShardPosition {
+    fn stored_position(&self, position: Position) -> ShardPosition {
         ShardPosition::new(self.replica_set.identity.clone(), self.address.clone(), position)
     }
 
@@ -46,7 +46,7 @@ impl<M> Shard<M> {
     pub fn resume(&self, ShardPosition { set, position, .. }: &ShardPosition) -> Result<ShardPosition> {
         let live = &self.replica_set.identity;
         if set.is_same_as(live) {
-            return Ok(self.standing(*position));
+            return Ok(self.stored_position(*position));
         }
         let cause =
             format!("the set was rebuilt: the checkpoint stands {position} in {set}, but it is now {live}");
@@ -77,8 +77,8 @@ pub struct Topology<M: Member = Server> {
 
 impl<M: Member> Topology<M> {
     pub fn new(mut shards: Vec<Shard<M>>, router: Option<M::Router>) -> Result<Self> {
-        shards.sort_by_key(|shard| shard.number);
-        if let Some([one, other]) = shards.array_windows().find(|[one, other]| one.number == other.number) {
+        shards.sort_by_key(|shard| shard.id);
+        if let Some([one, other]) = shards.array_windows().find(|[one, other]| one.id == other.id) {
             let names = [one, other].map(|shard| shard.name().unwrap_or_default());
             return Err(Failure::fatal(
                 Code::ShardNameCollision,
@@ -101,8 +101,8 @@ impl<M: Member> Topology<M> {
         self.task_shard.is_none() || self.task_shard.as_deref() == shard.name()
     }
 
-    pub fn positions_at(&self, cut: GlobalPosition) -> Vec<ShardPosition> {
-        self.shards.iter().map(|shard| shard.standing(cut.in_shard(shard.number))).collect()
+    pub fn positions_at(&self, start: GlobalPosition) -> Vec<ShardPosition> {
+        self.shards.iter().map(|shard| shard.stored_position(start.in_shard(shard.id))).collect()
     }
 
     pub fn has_shard(&self, name: &str) -> bool {

@@ -1,14 +1,9 @@
 //! Services that speak MongoDB's protocol but offer no oplog. They are told by their host names or, as through a
 //! tunnel, by how they answer.
 
-use std::time::Duration;
-
-use bson::doc;
-use mongodb::Client;
 use mongodb::error::ErrorKind;
 use mongodb::options::ServerAddress;
 
-use super::server::Server;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
@@ -40,37 +35,17 @@ pub fn check_name(address: &ServerAddress) -> Result<()> {
     }
 }
 
-impl Server {
-    /// A [`call`](Self::call) on the way to the oplog, which every real replica set or cluster supports.
-    pub async fn call_for_oplog<T, F>(&self, limit: Duration, call: impl FnOnce(Client) -> F) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = mongodb::error::Result<T>> + Send + 'static,
-    {
-        let sorted = |client| {
-            let answer = call(client);
-            async move {
-                answer.await.map(Ok).or_else(|error| match &*error.kind {
-                    ErrorKind::Command(reply) if UNSUPPORTED.contains(&reply.code) => {
-                        Ok(Err(format!("it answers {:?} ({})", reply.message, reply.code)))
-                    }
-                    _ => Err(error),
-                })
-            }
-        };
-        self.call(limit, sorted).await?.map_err(|sign| no_oplog(self.address(), &sign))
-    }
-
-    /// A member's oplog is empty while it first syncs, but a primary has logged its own election.
-    pub async fn check_has_oplog(&self) -> Result<()> {
-        if self.is_primary().await? && self.find_entry(self.timeout(), doc! {}).await?.is_none() {
-            return Err(no_oplog(self.address(), "it calls itself a primary, yet local.oplog.rs is empty"));
+/// Separates the errors that show a server to be such a service from all others. The inner error describes the sign.
+pub fn detect<T>(outcome: mongodb::error::Result<T>) -> mongodb::error::Result<Result<T, String>> {
+    outcome.map(Ok).or_else(|error| match &*error.kind {
+        ErrorKind::Command(reply) if UNSUPPORTED.contains(&reply.code) => {
+            Ok(Err(format!("it answers {:?} ({})", reply.message, reply.code)))
         }
-        Ok(())
-    }
+        _ => Err(error),
+    })
 }
 
-fn no_oplog(address: &str, sign: &str) -> Failure {
+pub fn no_oplog(address: &str, sign: &str) -> Failure {
     Failure::fatal(
         Code::MongodbUnsupported,
         format!("the service at {address} offers no oplog: {sign}"),

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{DecodeError, excerpt};
+use super::DecodeError;
+use super::error::excerpt;
+use super::update::is_array_diff;
 use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed, Value};
 
 /// MongoDB refuses an update that would pad an array further.
@@ -104,7 +106,7 @@ fn push_edited(
         Some(Edit::Remove) => {}
         Some(Edit::Set(new)) => after.push(name, new),
         Some(Edit::Descend(_)) if depth == MAX_DEPTH => return Err(Malformed::Depth.into()),
-        Some(Edit::Descend(diff)) if super::is_array_diff(diff) => {
+        Some(Edit::Descend(diff)) if is_array_diff(diff) => {
             let old = old.as_array().ok_or(DecodeError::DiffDoesNotFit)?;
             after.push(name, Value::array(array(old, diff, depth + 1)?.view()));
         }

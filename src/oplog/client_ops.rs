@@ -4,8 +4,8 @@
 //! the `ns` says, an update may create its document or use any operator, and a key may have fields that it ignores.
 //! The caller finds out the collection and the document, and the operation is then written as a later server logs it.
 
-use super::{DecodeError, Operation, known, update};
-use crate::event::{Filter, Namespace, UpdateDescription};
+use super::{DecodeError, Operation, update};
+use crate::event::{Filter, UpdateDescription};
 use crate::raw::{Document, DocumentBuf, Value};
 
 impl<'a> Operation<'a> {
@@ -18,24 +18,6 @@ impl<'a> Operation<'a> {
                 // A config server moves chunks with this command.
                 && Filter::default().watches(self.namespace().database())
         })
-    }
-
-    /// For an `applyOps` outside any session. One that a client nests in another is logged alone, without the `$db` that
-    /// marks a client's command, and so looks like one of the batches that later servers make. Those update a user's
-    /// document only together with the tables of an index that is being built.
-    pub(super) fn is_nested_in_client_command(&self) -> bool {
-        let Some(list) = self.o.and_then(|o| o.at(b"applyOps")?.as_array()) else { return false };
-        let listed = || list.fields().filter_map(|element| element.ok()?.1.as_document());
-        let text = |operation: Document<'a>, name: &[u8]| operation.at(name).and_then(Value::as_text);
-        let updates_a_document = |operation| {
-            text(operation, b"op") == Some(b"u")
-                && operation.at(b"isTimeseries").is_none()
-                && text(operation, b"ns").is_some_and(|ns| Filter::default().watches(Namespace::parse(ns)))
-        };
-        !self.from_migrate
-            && !self.is_timeseries
-            && listed().any(updates_a_document)
-            && !listed().any(|operation| text(operation, b"op").is_some_and(known::is_op_without_document))
     }
 
     /// The document's `_id`, if this is an update that does not hold its result.

@@ -1,10 +1,9 @@
 //! What entries say of a sharded cluster: its shards, its transactions, and how its collections are sharded.
 
-use super::decode::Decoded;
-use super::{DecodeError, Decoder, Entry, EntryRole, Operation, owned_text};
-use crate::event::{Change, Namespace};
+use super::entry::owned_text;
+use super::{DecodeError, Entry, EntryRole, Operation};
 use crate::order::Effect;
-use crate::raw::{Document, DocumentBuf, Value};
+use crate::raw::{Document, Value};
 
 pub const SHARDS_NAMESPACE: &str = "config.shards";
 
@@ -66,38 +65,4 @@ impl<'a> Operation<'a> {
         };
         Some((effect, holder?.get("_id").ok()??))
     }
-}
-
-impl Decoder {
-    /// Whether the entry may give an event, or stop the stream, so that it is worth not holding back.
-    pub fn is_urgent(&self, raw: Document<'_>) -> bool {
-        let urgent = || {
-            let entry = Entry::parse(raw)?;
-            let mut operations = entry.operations();
-            while entry.role == EntryRole::Whole
-                && let Some(operation) = operations.next()?
-            {
-                if operation.client_target().is_some() || self.decode(&operation)?.is_some() {
-                    return Ok(true);
-                }
-            }
-            Ok::<_, DecodeError>(
-                matches!(entry.role, EntryRole::Last { .. }) || entry.phase() == Some(Phase::Aborted),
-            )
-        };
-        urgent().unwrap_or(true)
-    }
-}
-
-/// A change to how a collection is sharded is logged as a noop that describes it.
-pub fn decode_noop<'a>(decoder: &Decoder, operation: &Operation<'a>) -> Decoded<'a> {
-    let Some(note) = operation.o2 else { return Ok(None) };
-    for name in Change::SHARDING {
-        let namespace = note.get(name)?.and_then(Value::as_text).map(Namespace::parse);
-        if let Some(namespace) = namespace.filter(|&namespace| decoder.filter.watches(namespace)) {
-            let description = DocumentBuf::without(note, &[name])?;
-            return Ok(Some((namespace, Change::Sharding { operation: name, description })));
-        }
-    }
-    Ok(None)
 }

@@ -1,22 +1,27 @@
 //! Changes to collections, indexes, views and databases.
 
-use super::decode::Decoded;
+use super::error::excerpt;
 use super::known::Command;
-use super::{DecodeError, Decoder, Operation, excerpt};
+use super::{DecodeError, Operation};
 use crate::event::{Change, CollectionKind, Filter, Namespace};
 use crate::raw::{Document, DocumentBuf, Value};
 
+/// The event that an operation gives, if it gives one.
+pub(super) type Decoded<'a> = Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError>;
+
+/// With `ddl`, creations, index changes and `collMod` are events too.
 pub fn decode<'a>(
-    decoder: &Decoder,
+    filter: &Filter,
+    ddl: bool,
     operation: &Operation<'a>,
     name: &[u8],
     argument: Value<'a>,
 ) -> Decoded<'a> {
     let (command, kind) = (operation.o.unwrap_or(Document::EMPTY), Command::named(name));
     if kind == Some(Command::Rename) {
-        return rename(decoder, command, argument);
+        return rename(filter, ddl, command, argument);
     }
-    let Some(namespace) = watched_target(decoder, operation, name, argument) else { return Ok(None) };
+    let Some(namespace) = watched_target(filter, operation, name, argument) else { return Ok(None) };
     let change = match kind {
         Some(Command::Drop) => Change::Drop,
         Some(Command::DropDatabase) => Change::DropDatabase,
@@ -25,7 +30,7 @@ pub fn decode<'a>(
         Some(Command::BulkChange) if command.get("dryRun")?.is_some_and(Value::is_true) => return Ok(None),
         Some(Command::BulkChange) => return Err(DecodeError::UnnamedDocuments(excerpt(name))),
         Some(Command::Bookkeeping | Command::Rename) => return Ok(None),
-        Some(_) if !decoder.ddl => return Ok(None),
+        Some(_) if !ddl => return Ok(None),
         Some(Command::Create) => Change::Create {
             kind: command
                 .get("timeseries")?
@@ -55,7 +60,7 @@ pub fn decode<'a>(
 /// The commands that give events name a collection within their database, and most others give a full namespace.
 /// An unknown command may do either, so it counts as watched if either reading is.
 pub fn watched_target<'a>(
-    decoder: &Decoder,
+    filter: &Filter,
     operation: &Operation<'a>,
     name: &[u8],
     argument: Value<'a>,
@@ -69,17 +74,17 @@ pub fn watched_target<'a>(
         Some(Command::Rename | Command::BulkChange | Command::Bookkeeping) => [full.or(Some(within)), None],
         Some(_) => [Some(within), None],
     };
-    readings.into_iter().flatten().find(|&namespace| decoder.filter.watches(namespace))
+    readings.into_iter().flatten().find(|&namespace| filter.watches(namespace))
 }
 
 /// A rename matters to those who watch its source and to those who watch its target.
-fn rename<'a>(decoder: &Decoder, command: Document<'a>, from: Value<'a>) -> Decoded<'a> {
+fn rename<'a>(filter: &Filter, ddl: bool, command: Document<'a>, from: Value<'a>) -> Decoded<'a> {
     let from = Namespace::parse(from.as_text().ok_or(DecodeError::Field("renameCollection"))?);
     let to = Namespace::parse(command.get("to")?.and_then(Value::as_text).ok_or(DecodeError::Field("to"))?);
-    if !decoder.filter.watches(from) && !decoder.filter.watches(to) {
+    if !filter.watches(from) && !filter.watches(to) {
         return Ok(None);
     }
-    let description = decoder.ddl.then(|| describe_rename(command, to)).transpose()?;
+    let description = ddl.then(|| describe_rename(command, to)).transpose()?;
     Ok(Some((from, Change::Rename { to, description })))
 }
 
@@ -127,10 +132,10 @@ fn state_before(old: Document<'_>) -> Result<DocumentBuf, DecodeError> {
 }
 
 /// A view has no command of its own: it is a document in `system.views`, with its full name as `_id`.
-pub fn decode_view<'a>(decoder: &Decoder, operation: &Operation<'a>) -> Decoded<'a> {
+pub fn decode_view<'a>(filter: &Filter, operation: &Operation<'a>) -> Decoded<'a> {
     let Some(view) = operation.o else { return Ok(None) };
     let namespace = match view.get("_id")?.and_then(Value::as_text).map(Namespace::parse) {
-        Some(namespace) if decoder.filter.watches(namespace) => namespace,
+        Some(namespace) if filter.watches(namespace) => namespace,
         _ => return Ok(None),
     };
     let description = DocumentBuf::without(view, &["_id"])?;
@@ -146,4 +151,17 @@ pub fn decode_view<'a>(decoder: &Decoder, operation: &Operation<'a>) -> Decoded<
         unknown => return Err(DecodeError::UnknownOp(excerpt(unknown))),
     };
     Ok(Some((namespace, change)))
+}
+
+/// A change to how a collection is sharded is logged as a noop that describes it.
+pub fn decode_noop<'a>(filter: &Filter, operation: &Operation<'a>) -> Decoded<'a> {
+    let Some(note) = operation.o2 else { return Ok(None) };
+    for name in Change::SHARDING {
+        let namespace = note.get(name)?.and_then(Value::as_text).map(Namespace::parse);
+        if let Some(namespace) = namespace.filter(|&namespace| filter.watches(namespace)) {
+            let description = DocumentBuf::without(note, &[name])?;
+            return Ok(Some((namespace, Change::Sharding { operation: name, description })));
+        }
+    }
+    Ok(None)
 }

@@ -1,8 +1,10 @@
-use super::{DecodeError, Operation, cluster, command, excerpt, known, update};
+use super::cluster::Phase;
+use super::command::{self, Decoded};
+use super::entry::{Entry, EntryRole};
+use super::error::excerpt;
+use super::{DecodeError, Operation, known, update};
 use crate::event::{Change, DocumentKey, Filter, Namespace};
 use crate::raw::Document;
-
-pub(super) type Decoded<'a> = Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError>;
 
 /// Decides which operations are events, and reads those.
 #[derive(Debug, Clone, Default)]
@@ -27,8 +29,27 @@ impl Decoder {
     pub fn subject<'a>(&self, operation: &Operation<'a>) -> Namespace<'a> {
         let command = operation.command().ok().flatten();
         command
-            .and_then(|(name, argument)| command::watched_target(self, operation, name, argument))
+            .and_then(|(name, argument)| command::watched_target(&self.filter, operation, name, argument))
             .unwrap_or_else(|| operation.namespace())
+    }
+
+    /// Whether the entry may give an event, or stop the stream, so that it is worth not holding back.
+    pub fn is_urgent(&self, raw: Document<'_>) -> bool {
+        let urgent = || {
+            let entry = Entry::parse(raw)?;
+            let mut operations = entry.operations();
+            while entry.role == EntryRole::Whole
+                && let Some(operation) = operations.next()?
+            {
+                if operation.client_target().is_some() || self.decode(&operation)?.is_some() {
+                    return Ok(true);
+                }
+            }
+            Ok::<_, DecodeError>(
+                matches!(entry.role, EntryRole::Last { .. }) || entry.phase() == Some(Phase::Aborted),
+            )
+        };
+        urgent().unwrap_or(true)
     }
 
     #[cold]
@@ -44,10 +65,10 @@ impl Decoder {
             return Ok(None);
         }
         if operation.op == b"n" {
-            return if self.ddl { cluster::decode_noop(self, operation) } else { Ok(None) };
+            return if self.ddl { command::decode_noop(&self.filter, operation) } else { Ok(None) };
         }
         if let Some((name, argument)) = operation.command()? {
-            return command::decode(self, operation, name, argument);
+            return command::decode(&self.filter, self.ddl, operation, name, argument);
         }
         if operation.is_timeseries || known::is_op_without_document(operation.op) {
             return Ok(None);
@@ -56,7 +77,7 @@ impl Decoder {
         if self.filter.watches(namespace) {
             Ok(Some((namespace, write(operation)?)))
         } else if self.ddl && namespace.coll == Some(b"system.views") {
-            command::decode_view(self, operation)
+            command::decode_view(&self.filter, operation)
         } else {
             Ok(None)
         }

@@ -1,6 +1,6 @@
 use super::DecodeError;
 use super::known::{self, APPLIED_ATOMICALLY, APPLIED_SEPARATELY};
-use crate::event::{Commit, Namespace, Timestamp, TransactionId};
+use crate::event::{Commit, Filter, Namespace, Timestamp, TransactionId};
 use crate::raw::{Document, DocumentBuf, Fields, MAX_DEPTH, Malformed, Value};
 
 /// One write: an entry's own, or one of those in its `applyOps`.
@@ -87,6 +87,24 @@ impl<'a> Operation<'a> {
         self.is_timeseries |= outer.is_timeseries;
         self.is_from_client |= outer.is_from_client;
         self.unknown_field = self.unknown_field.or(outer.unknown_field);
+    }
+
+    /// For an `applyOps` outside any session. One that a client nests in another is logged alone, without the `$db` that
+    /// marks a client's command, and so looks like one of the batches that later servers make. Those update a user's
+    /// document only together with the tables of an index that is being built.
+    fn is_nested_in_client_command(&self) -> bool {
+        let Some(list) = self.o.and_then(|o| o.at(b"applyOps")?.as_array()) else { return false };
+        let listed = || list.fields().filter_map(|element| element.ok()?.1.as_document());
+        let text = |operation: Document<'a>, name: &[u8]| operation.at(name).and_then(Value::as_text);
+        let updates_a_document = |operation| {
+            text(operation, b"op") == Some(b"u")
+                && operation.at(b"isTimeseries").is_none()
+                && text(operation, b"ns").is_some_and(|ns| Filter::default().watches(Namespace::parse(ns)))
+        };
+        !self.from_migrate
+            && !self.is_timeseries
+            && listed().any(updates_a_document)
+            && !listed().any(|operation| text(operation, b"op").is_some_and(known::is_op_without_document))
     }
 
     /// Notes what the `applyOps` command has besides its list.
@@ -281,4 +299,8 @@ impl<'a> Operations<'a> {
         }
         Ok(self.own.take())
     }
+}
+
+pub(super) fn owned_text(value: Value<'_>) -> Option<String> {
+    value.as_text().map(|text| String::from_utf8_lossy(text).into_owned())
 }

@@ -1,7 +1,7 @@
 //! What to tell the operator when the stream stops at something that it does not understand.
 
 use crate::code::Code;
-use crate::event::{EventId, GlobalPosition, Namespace, Position, Timestamp};
+use crate::event::{EventId, GlobalPosition, Namespace, Position, ShardId, Timestamp};
 use crate::failure::Failure;
 use crate::oplog::DecodeError;
 
@@ -24,7 +24,7 @@ pub fn not_understood(id: EventId, namespace: Namespace<'_>, error: &DecodeError
 
 /// `shard` is the number of its shard, if to pass over the entry would help.
 #[cold]
-pub fn unreadable_entry(ts: Timestamp, shard: Option<u32>, error: &DecodeError) -> Failure {
+pub fn unreadable_entry(ts: Timestamp, shard: Option<ShardId>, error: &DecodeError) -> Failure {
     stop(
         &format!("the oplog entry at {ts}"),
         error,

@@ -3,7 +3,8 @@
 //! The donor stops writing before the config server logs the hand-over, and the receiver starts only once it has read
 //! that. So the entry's time lies between the last change on the one and the first on the other.
 
-use super::{DecodeError, Entry, Operation, owned_text};
+use super::entry::owned_text;
+use super::{DecodeError, Entry, Operation};
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::raw::{Document, DocumentBuf, Value};
 

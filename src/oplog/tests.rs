@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{DecodeError, Decoder, Entry, EntryRole, Migration};
-use crate::event::{Event, EventId, Images, Timestamp};
+use crate::event::{Event, EventId, Images, NO_SHARD, Timestamp};
 use crate::format::debezium::{Envelope, Schemas};
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::raw::{self, MAX_DEPTH, Malformed};
@@ -43,7 +43,7 @@ fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
     let (mut operations, mut lines) = (entry.operations(), Vec::new());
     while let Some(operation) = operations.next()? {
         let Some((namespace, change)) = decoder.decode(&operation)? else { continue };
-        let id = EventId::of_change(entry.commit.ts, 0, 0);
+        let id = EventId::of_change(entry.commit.ts, NO_SHARD, 0);
         let (event, mut line) = (Event { id, commit: entry.commit, namespace, change }, Vec::new());
         change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default())?;
         let envelope = Envelope::new("name", "topic", namespace, Schemas::None);

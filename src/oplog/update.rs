@@ -1,11 +1,9 @@
 //! The two ways in which the oplog records an update: a `$v:2` diff, and the older `$set` and `$unset`.
 
-use super::{DecodeError, excerpt};
+use super::DecodeError;
+use super::error::{MAX_PATH_BYTES, excerpt};
 use crate::event::{Segment, UpdateDescription};
 use crate::raw::{Document, MAX_DEPTH, Malformed, Value};
-
-/// Every path repeats the names above it, so a small diff can describe gigabytes of them.
-pub const MAX_PATH_BYTES: usize = 64 << 20;
 
 pub fn describe(update: Document<'_>) -> Result<UpdateDescription<'_>, DecodeError> {
     match update.get("$v")?.map(Value::as_integer) {

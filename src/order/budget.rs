@@ -27,8 +27,8 @@ impl BatchBudget {
     }
 
     /// Whether to take another reply from a shard that has this much waiting to be merged.
-    pub fn has_room_beside(self, bytes_in_hand: usize) -> bool {
-        bytes_in_hand < GATHERED_BYTES.min(self.bytes / 2)
+    pub fn has_room_beside(self, buffered_bytes: usize) -> bool {
+        buffered_bytes < GATHERED_BYTES.min(self.bytes / 2)
     }
 
     /// How many entries to keep of a reply, in which they end at these offsets.

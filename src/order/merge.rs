@@ -8,7 +8,7 @@ use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
 
 /// Entries of one shard, in order.
-pub trait Run {
+pub trait SortedBatch {
     type Time: Ord + Copy;
 
     fn times(&self) -> &[Self::Time];
@@ -16,18 +16,18 @@ pub trait Run {
     fn bytes(&self) -> usize;
 }
 
-pub struct Merge<R: Run> {
+pub struct Merge<R: SortedBatch> {
     inlets: Vec<Inlet<R>>,
 }
 
-struct Inlet<R: Run> {
+struct Inlet<R: SortedBatch> {
     /// Each with the first of its entries that has yet to go.
     runs: VecDeque<(R, usize)>,
     bytes: usize,
     through: R::Time,
 }
 
-impl<R: Run> Merge<R> {
+impl<R: SortedBatch> Merge<R> {
     /// For each shard, the time up to which its entries are not wanted. There must be a shard.
     pub fn new(starts: impl IntoIterator<Item = R::Time>) -> Self {
         let inlet = |through| Inlet { runs: VecDeque::new(), bytes: 0, through };
@@ -49,7 +49,7 @@ impl<R: Run> Merge<R> {
         self.inlets[shard].through
     }
 
-    pub fn bytes_in_hand(&self, shard: usize) -> usize {
+    pub fn buffered_bytes(&self, shard: usize) -> usize {
         self.inlets[shard].bytes
     }
 
@@ -99,7 +99,7 @@ impl<R: Run> Merge<R> {
     }
 }
 
-impl<R: Run> Inlet<R> {
+impl<R: SortedBatch> Inlet<R> {
     fn entries(&self, through: R::Time) -> impl Iterator<Item = (R::Time, &R, usize)> {
         let all = self.runs.iter().flat_map(|(run, first)| {
             run.times().iter().enumerate().skip(*first).map(move |(place, &time)| (time, run, place))

@@ -11,5 +11,5 @@ mod tests;
 pub use budget::BatchBudget;
 pub use choice::{Candidate, Follow, MAX_LAG_SECONDS, Role, choose};
 pub use dedup::{BatchBounds, Dedup, Lineage};
-pub use merge::{Merge, Run};
+pub use merge::{Merge, SortedBatch};
 pub use moves::{Effect, Moves, Write, moves};

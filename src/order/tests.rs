@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::testing::seeded;
 
-impl Run for Vec<u32> {
+impl SortedBatch for Vec<u32> {
     type Time = u32;
 
     fn times(&self) -> &[u32] {
@@ -67,7 +67,7 @@ proptest! {
         let mut all = Vec::from_iter(oplogs.iter().zip(0..).flat_map(|(oplog, shard)| oplog.iter().map(move |&ts| (ts, shard))));
         all.sort_unstable();
         prop_assert_eq!(merged, all);
-        prop_assert!((0..oplogs.len()).all(|shard| merge.bytes_in_hand(shard) == 0));
+        prop_assert!((0..oplogs.len()).all(|shard| merge.buffered_bytes(shard) == 0));
     }
 
     #[test]

@@ -284,6 +284,7 @@ mod tests {
     use bson::doc;
 
     use super::*;
+    use crate::event::ShardId;
     use crate::event::{Commit, Namespace, Timestamp};
     use crate::pipeline::route_cache::Routes;
     use crate::raw::Document;
@@ -294,7 +295,7 @@ mod tests {
         let (settings, totals) = (settings(&[]), Totals::default());
         let (key, namespace) = (bytes(&doc! { "_id": "k".repeat(20_000) }), Namespace::parse(b"db.items"));
         let event = Event {
-            id: EventId::of_change(Timestamp::ZERO, 0, 0),
+            id: EventId::of_change(Timestamp::ZERO, ShardId(0), 0),
             commit: Commit { ts: Timestamp::ZERO, wall_millis: None, transaction: None },
             namespace,
             change: Change::Delete { key: DocumentKey::Fields(Document::new(&key).unwrap()) },

@@ -99,7 +99,7 @@ impl<C: Connector> ScopeCatchUp<'_, C> {
             Ok(start) => {
                 info!(code = %Code::CollectionCatchingUp, "{shown:?} is watched again, and gets the events that it has missed");
                 restart_running(snapshots);
-                if returning.was_copying {
+                if returning.had_pending_snapshots {
                     schedule(snapshots, &returning.patterns);
                 }
                 checkpoint.prepare_jump(Some(&returning));

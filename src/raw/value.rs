@@ -1,4 +1,76 @@
-use super::{Document, Malformed, declared_length, split_at_nul};
+//! Documents and values. They share a file because each can hold the other.
+
+use super::framing::{Malformed, declared_length, split_at_nul};
+
+/// A document or an array. Only its outer frame has been checked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Document<'a>(pub(super) &'a [u8]);
+
+impl<'a> Document<'a> {
+    pub const EMPTY: Self = Self(&[5, 0, 0, 0, 0]);
+
+    pub fn new(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        if bytes.len() >= 5 && declared_length(bytes)? == bytes.len() && bytes.ends_with(&[0]) {
+            Ok(Self(bytes))
+        } else {
+            Err(Malformed::Length)
+        }
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        self.0
+    }
+
+    #[inline]
+    pub fn fields(self) -> Fields<'a> {
+        Fields { rest: &self.0[4..self.0.len() - 1] }
+    }
+
+    /// The first field of this name.
+    #[inline(always)]
+    pub fn get(self, name: &str) -> Result<Option<Value<'a>>, Malformed> {
+        for field in self.fields() {
+            let (found, value) = field?;
+            if found == name.as_bytes() {
+                return Ok(Some(value));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The value at a dotted path. `None` if it is absent, or behind an array.
+    pub fn at(self, path: &[u8]) -> Option<Value<'a>> {
+        path.split(|&byte| byte == b'.').try_fold(self.into(), |parent: Value<'a>, name| {
+            parent.as_document()?.fields().flatten().find(|(found, _)| *found == name).map(|(_, value)| value)
+        })
+    }
+}
+
+/// The names and values of a document, in stored order. Ends after the first error.
+#[derive(Debug, Clone)]
+pub struct Fields<'a> {
+    rest: &'a [u8],
+}
+
+impl<'a> Fields<'a> {
+    #[inline(always)]
+    fn read(&mut self, tag: u8, rest: &'a [u8]) -> Result<(&'a [u8], Value<'a>), Malformed> {
+        let (name, rest) = split_at_nul(rest)?;
+        let (value, rest) = Value::split_off(tag, rest)?;
+        self.rest = rest;
+        Ok((name, value))
+    }
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = Result<(&'a [u8], Value<'a>), Malformed>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (&tag, rest) = std::mem::take(&mut self.rest).split_first()?;
+        Some(self.read(tag, rest))
+    }
+}
 
 /// A BSON type, numbered as on the wire.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -9,6 +9,30 @@ use crate::event::{Namespace, Pattern};
 
 const COMBINING_DOT_ABOVE: char = '\u{307}';
 
+/// The kinds of name for which a correction is suggested.
+#[derive(Clone, Copy)]
+pub enum NameKind {
+    /// A setting's name is often abbreviated, so a common prefix counts for much.
+    Setting,
+    /// Distinct databases and collections often share a prefix, so only the edit distance counts.
+    Namespace,
+}
+
+/// The one of `names` that was most likely meant, if any is close enough.
+pub fn nearest_name<'a>(
+    kind: NameKind,
+    misspelt: &str,
+    names: impl Iterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let (similarity, minimum): (fn(&str, &str) -> f64, _) = match kind {
+        NameKind::Setting => (strsim::jaro_winkler, 0.8),
+        NameKind::Namespace => (strsim::normalized_damerau_levenshtein, 0.7),
+    };
+    let misspelt = misspelt.to_lowercase();
+    let score = |name: &str| similarity(&misspelt, &name.to_lowercase());
+    names.max_by(|a, b| score(a).total_cmp(&score(b))).filter(|name| score(name) >= minimum)
+}
+
 /// Equal for names that differ only in letter case, in any script. Bytes that are not UTF-8 stay as they are.
 pub fn fold_case(name: &[u8]) -> Cow<'_, [u8]> {
     if name.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {

@@ -19,7 +19,7 @@ use crate::config::SnapshotSettings;
 use crate::event::{EventBatch, Namespace, Timestamp, document_hash};
 use crate::failure::Result;
 use crate::raw::Document;
-use crate::state::{CollectionSnapshot, Piece, Scan, Snapshots, Step};
+use crate::state::{CollectionSnapshot, Scan, ShardedStep, Snapshots, Step};
 
 const SLOW_READ: Duration = Duration::from_secs(5);
 
@@ -190,7 +190,7 @@ impl PageReader {
             }
             for (rank, step) in snapshot.scan.iter().flat_map(Scan::steps).enumerate() {
                 let scanner = match &step {
-                    Step::Natural(natural) | Step::Sharded(_, Piece::Direct { natural, .. }) => {
+                    Step::Natural(natural) | Step::Sharded(_, ShardedStep::Direct { natural, .. }) => {
                         self.collections.scanner_of(&natural.process).ok()
                     }
                     Step::Range { .. } | Step::Sharded(..) => self.collections.scanner(),

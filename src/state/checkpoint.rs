@@ -10,7 +10,7 @@ use super::scope::Scopes;
 use super::snapshot::Snapshots;
 use super::task::Task;
 use crate::code::Code;
-use crate::event::{GlobalPosition, NO_SHARD, Position, Timestamp};
+use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 
 const PLAIN_VERSION: u64 = 1;
@@ -64,7 +64,7 @@ pub(super) struct SetCheckpoint {
     shard: Option<ShardAddress>,
     /// Of the shard that a position set by hand lies in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    shard_number: Option<u32>,
+    shard_number: Option<ShardId>,
 }
 
 impl Checkpoint {

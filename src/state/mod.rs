@@ -1,6 +1,7 @@
 //! The state of a stream: its checkpoint, with the parts that snapshots and pools keep there.
 
 mod checkpoint;
+mod checkpoint_scope;
 mod position;
 mod scope;
 mod snapshot;
@@ -14,7 +15,7 @@ pub use self::position::{CONFIG_SHARD, ResumePoint, SetIdentity, ShardAddress, S
 pub use self::scope::{OutputName, Scope, ScopeChange};
 pub use self::snapshot::{
     Advance, CollectionSelector, CollectionSnapshot, DuplicateKeys, Id, Job, Key, KeyRange, Layout,
-    MigratedChunks, Natural, Piece, PlannedChunks, Range, Rename, Scan, ScanChoice, Sharded, Sharding,
+    MigratedChunks, Natural, PlannedChunks, Range, Rename, Scan, ScanChoice, Sharded, ShardedStep, Sharding,
     Snapshots, Step, is_scattered,
 };
 pub use self::table::{CheckpointTable, PoolSnapshotRequest};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{GlobalPosition, NO_SHARD, Position, Timestamp, shard_number};
+use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::oplog::ShardChange;
 
 /// The config server's name as a shard. It is followed even if it is none, as its oplog tells of the others.
@@ -61,15 +61,14 @@ impl fmt::Display for ShardAddress {
 pub struct ShardPosition {
     pub set: SetIdentity,
     pub shard: Option<ShardAddress>,
-    /// Of its shard.
-    pub number: u32,
+    pub shard_id: ShardId,
     pub position: Position,
 }
 
 impl ShardPosition {
     pub fn new(set: SetIdentity, shard: Option<ShardAddress>, position: Position) -> Self {
-        let number = shard.as_ref().map_or(NO_SHARD, |shard| shard_number(&shard.name));
-        Self { set, shard, number, position }
+        let shard_id = shard.as_ref().map_or(NO_SHARD, |shard| ShardId::of(&shard.name));
+        Self { set, shard, shard_id, position }
     }
 
     /// In a shard that has not been met yet.
@@ -91,7 +90,7 @@ impl ShardPosition {
     }
 
     pub fn global_position(&self) -> GlobalPosition {
-        GlobalPosition { shard: self.number, position: self.position }
+        GlobalPosition { shard: self.shard_id, position: self.position }
     }
 }
 
@@ -113,10 +112,10 @@ impl ResumePoint {
     /// as it can be after a pool's tasks have been merged.
     pub fn advanced_to(&self, place: GlobalPosition) -> Self {
         let mut advanced = self.clone();
-        for ShardPosition { number, position, .. } in &mut advanced.shards {
-            let there = place.in_shard(*number);
+        for ShardPosition { shard_id, position, .. } in &mut advanced.shards {
+            let there = place.in_shard(*shard_id);
             // Another shard keeps a position that names an entry, which is the better proof that no history is lost.
-            if *number == place.shard || there.reached() > position.reached() {
+            if *shard_id == place.shard || there.reached() > position.reached() {
                 *position = position.or_later(there);
             }
         }

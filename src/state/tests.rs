@@ -1,6 +1,6 @@
 use super::snapshot::CollectionSelector;
 use super::*;
-use crate::event::{GlobalPosition, Position, Timestamp};
+use crate::event::{GlobalPosition, Position, ShardId, Timestamp};
 
 fn set(name: &str, id: Option<&str>) -> SetIdentity {
     SetIdentity { name: name.to_owned(), id: id.map(str::to_owned) }
@@ -35,7 +35,7 @@ fn version_1_keeps_its_form_on_a_cluster() {
 
     let by_hand = r#"{"version":1,"movedAt":1,"sets":{"*":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shardNumber":7}}}"#;
     let resumption = Checkpoint::decode(by_hand.as_bytes(), "a test").unwrap().resumption();
-    assert_eq!(resumption, Resumption::At(GlobalPosition { shard: 7, position: after(5) }));
+    assert_eq!(resumption, Resumption::At(GlobalPosition { shard: ShardId(7), position: after(5) }));
 }
 
 #[test]

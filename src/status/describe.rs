@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::model::{self, Kind, PoolDaemon, Problem, RunningSnapshot, Snapshot, Status, StreamPosition};
 use super::shards::{ShardSample, live_checkpoints};
 use crate::kafka::GroupMember;
-use crate::mongo::Reading;
+use crate::mongo::LagSample;
 use crate::state::CheckpointTable;
 
 /// `own` gives the owner of a shard that runs here, which the `roll` may not show yet.
@@ -49,7 +49,7 @@ pub fn describe(
     }
 }
 
-fn of_all<T>(samples: &[ShardSample], figure: fn(&Reading) -> Option<T>) -> Option<Vec<T>> {
+fn of_all<T>(samples: &[ShardSample], figure: fn(&LagSample) -> Option<T>) -> Option<Vec<T>> {
     samples.iter().map(|shard_sample| figure(&shard_sample.reading)).collect()
 }
 

@@ -12,7 +12,7 @@ use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{GlobalPosition, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::mongo::{Deployment, LagProbe, Mark, Reading, Shard, watched_entries};
+use crate::mongo::{Deployment, LagPosition, LagProbe, LagSample, Shard, watched_entries};
 use crate::order::Role;
 use crate::state::{Checkpoint, CheckpointTable, ROOT_SLOT, Resumption, ShardAddress, ShardPosition};
 
@@ -28,7 +28,7 @@ pub struct ShardSample {
     global: Option<GlobalPosition>,
     prepared_since: Option<Timestamp>,
     pub members: Vec<Member>,
-    pub reading: Reading,
+    pub reading: LagSample,
     pub problem: Option<Problem>,
 }
 
@@ -41,7 +41,7 @@ impl ShardSample {
             global,
             prepared_since: None,
             members: Vec::new(),
-            reading: Reading::default(),
+            reading: LagSample::default(),
             problem: None,
         }
     }
@@ -51,10 +51,10 @@ impl ShardSample {
         self.address.as_ref().is_none_or(ShardAddress::is_config)
     }
 
-    fn mark(&self) -> Option<Mark> {
+    fn mark(&self) -> Option<LagPosition> {
         let position = self.global?.position;
         let needed = self.prepared_since.map_or(position.ts(), |since| since.min(position.ts()));
-        Some(Mark { reached: position.reached(), needed })
+        Some(LagPosition { reached: position.reached(), needed })
     }
 
     pub fn stream_position(&self) -> StreamPosition {
@@ -66,7 +66,7 @@ impl ShardSample {
         }
     }
 
-    fn note(&mut self, shard: Option<&Shard>, outcome: Result<Reading>) {
+    fn note(&mut self, shard: Option<&Shard>, outcome: Result<LagSample>) {
         let members = shard.map(|shard| shard.replica_set.members()).unwrap_or_default();
         self.members.extend(members.iter().map(|server| Member {
             address: server.member.address().to_owned(),
@@ -75,7 +75,7 @@ impl ShardSample {
         let name = &self.name;
         self.problem = match &outcome {
             Err(failure) => Some(Problem::new(Kind::MongoDb, format!("{name:?}: {}", failure.cause))),
-            Ok(Reading { lacks_majority: Some(why), .. }) => {
+            Ok(LagSample { lacks_majority: Some(why), .. }) => {
                 Some(Problem::new(Kind::Majority, format!("{name:?}: waiting for a majority: {why}")))
             }
             Ok(_) => None,
@@ -143,7 +143,7 @@ impl ShardProbe {
         watched: &Document,
     ) {
         let shared = match shard_sample.identifies_deployment() {
-            true => Some(deployment.identity_set()),
+            true => Some(deployment.identity_shard()),
             false => streamed.iter().find(|shard| shard.name() == Some(&shard_sample.name)),
         };
         let mut shard = shared.cloned().or(self.shard.take());
@@ -151,7 +151,7 @@ impl ShardProbe {
             let shard = match (&mut shard, &shard_sample.address) {
                 (Some(shard), _) => &*shard,
                 (unreached, Some(stored)) => unreached.insert(connect(deployment, stored).await?),
-                (None, None) => deployment.identity_set(),
+                (None, None) => deployment.identity_shard(),
             };
             self.lag.read(&shard.replica_set, shard_sample.mark(), watched).await
         };
@@ -215,7 +215,7 @@ async fn from_deployment(table: &CheckpointTable, deployment: &Deployment) -> Ve
         _ => None,
     };
     let shards = listed_shards(deployment).await.into_iter().map(Some);
-    let addresses = shards.chain([deployment.identity_set().address.clone()]);
+    let addresses = shards.chain([deployment.identity_shard().address.clone()]);
     addresses.map(|address| ShardSample::new(&deployment.identity().name, address, global)).collect()
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::content::{Content, JsonStyle, parse};
 use crate::config::Settings;
 use crate::consumer::{TruncatedArray, UpdateDescription};
-use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
+use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, NO_SHARD, Namespace, Timestamp};
 use crate::format::debezium::{Envelope, Schemas};
 use crate::format::key::{self, RecordKey};
 use crate::format::{Json, JsonMode};
@@ -96,7 +96,7 @@ impl Codec {
 /// Only its key and its document matter.
 fn insert<'a>(key: DocumentKey<'a>, document: Document<'a>) -> Event<'a> {
     Event {
-        id: EventId::of_change(Timestamp::ZERO, 0, 0),
+        id: EventId::of_change(Timestamp::ZERO, NO_SHARD, 0),
         commit: Commit { ts: Timestamp::ZERO, wall_millis: None, transaction: None },
         namespace: Namespace::parse(b""),
         change: Change::Insert { key, document },

@@ -11,7 +11,7 @@ use super::content::{Content, MAX_JSON_DEPTH};
 use super::spill::{DocumentRead, Entry, Spill, TopicRecord};
 use super::target::Target;
 use crate::config::{Flags, Settings};
-use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, Namespace, Timestamp};
+use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, NO_SHARD, Namespace, Timestamp};
 use crate::format::{Json, JsonMode};
 use crate::route::{Partitioning, Rule};
 use crate::{oplog, raw};
@@ -57,7 +57,7 @@ fn digest(target: &Target, document: &Document) -> u128 {
 }
 
 fn topic_record((second, value): &(u32, Value), partition: i32, offset: i64) -> TopicRecord {
-    let (id, value) = (EventId::of_change(at(*second), 0, 0), value.to_string().into_bytes());
+    let (id, value) = (EventId::of_change(at(*second), NO_SHARD, 0), value.to_string().into_bytes());
     TopicRecord { fold_group: 0, id, is_old_partition_tombstone: false, partition, offset, value }
 }
 
@@ -194,7 +194,7 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
     with_raw(&doc! { "$v": 2, "diff": { "i": &values } }, |logged| {
         let description = oplog::describe(logged).unwrap();
         let event = Event {
-            id: EventId::of_change(at(1), 0, 0),
+            id: EventId::of_change(at(1), NO_SHARD, 0),
             commit: Commit { ts: at(1), wall_millis: None, transaction: None },
             namespace: Namespace::parse(b"db.items"),
             change: Change::Update { key: DocumentKey::Fields(logged), description, logged },

@@ -48,12 +48,12 @@ pub struct KnownRejections {
 
 impl KnownRejections {
     pub fn suspects(&self, record: &Record) -> bool {
-        self.suspects.contains(&record.id.on_any_attempt())
+        self.suspects.contains(&record.id.without_read_time())
     }
 
     /// A smaller record of the same event is not refused: it is a tombstone, or a copy of a document that has changed.
     pub fn reason_to_reject(&self, record: &Record, topic: &str) -> Option<Reason> {
-        let mut rejections = self.rejected.get(&record.id.on_any_attempt())?.iter();
+        let mut rejections = self.rejected.get(&record.id.without_read_time())?.iter();
         rejections
             .find(|(known, _)| known.topic == topic && known.bytes <= record.size())
             .map(|&(_, reason)| reason)
@@ -109,7 +109,7 @@ impl Rejections {
             _ => return false,
         };
         let Some(id) = undelivered.id else { return false };
-        self.known.rejected.entry(id.on_any_attempt()).or_default().push((undelivered.clone(), reason));
+        self.known.rejected.entry(id.without_read_time()).or_default().push((undelivered.clone(), reason));
         true
     }
 
@@ -119,18 +119,18 @@ impl Rejections {
 
     /// For an event that Kafka has taken.
     pub fn clear_suspect(&mut self, id: EventId) {
-        self.known.suspects.remove(&id.on_any_attempt());
+        self.known.suspects.remove(&id.without_read_time());
     }
 
     /// For an event whose dead letter is committed, so that it will not be replayed.
     pub fn forget(&mut self, id: EventId) {
         self.clear_suspect(id);
-        self.known.rejected.remove(&id.on_any_attempt());
+        self.known.rejected.remove(&id.without_read_time());
     }
 
     /// Returns whether there were any.
     fn suspect(&mut self, ids: impl IntoIterator<Item = EventId>) -> bool {
-        let ids = Vec::from_iter(ids.into_iter().map(EventId::on_any_attempt));
+        let ids = Vec::from_iter(ids.into_iter().map(EventId::without_read_time));
         self.known.suspects.extend(&ids);
         !ids.is_empty()
     }
@@ -229,6 +229,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::event::ShardId;
     use crate::event::Timestamp;
     use crate::route::Placement;
     use crate::sink::Destination;
@@ -244,7 +245,7 @@ mod tests {
             key_schema_bytes: 0,
         };
         Record {
-            id: EventId::of_change(Timestamp::new(seconds, 0), seconds, 0),
+            id: EventId::of_change(Timestamp::new(seconds, 0), ShardId(seconds), 0),
             operation: "insert",
             destination: Arc::new(destination),
             placement: Placement::ByKey,

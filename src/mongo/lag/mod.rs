@@ -14,7 +14,8 @@ use tokio::time::{Instant, timeout};
 
 pub use self::watched::watched_entries;
 use super::error::{CHECK_ADDRESS, refused};
-use super::server::{Oldest, Server, max_time_ms};
+use super::oplog_reads::Oldest;
+use super::server::{Server, max_time_ms};
 use super::{ReplicaSet, ServerDescription};
 use crate::code::Code;
 use crate::event::Timestamp;
@@ -34,7 +35,7 @@ const MAJORITY_GRACE_SECONDS: u32 = 5;
 const NOOP_SECONDS: u32 = 10;
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Reading {
+pub struct LagSample {
     pub lag_seconds: Option<u32>,
     /// Negative once the position has fallen off.
     pub headroom_seconds: Option<i64>,
@@ -43,7 +44,7 @@ pub struct Reading {
 }
 
 #[derive(Clone, Copy)]
-pub struct Mark {
+pub struct LagPosition {
     /// All up to here is delivered.
     pub reached: Timestamp,
     /// A restart needs the oplog from here.
@@ -80,9 +81,9 @@ impl LagProbe {
     pub async fn read(
         &mut self,
         replica_set: &ReplicaSet,
-        mark: Option<Mark>,
+        position: Option<LagPosition>,
         watched: &Document,
-    ) -> Result<Reading> {
+    ) -> Result<LagSample> {
         timeout(FIRST_WORD_WAIT, replica_set.discovered_members()).await.ok();
 
         let mut members = replica_set.members().to_vec();
@@ -92,7 +93,7 @@ impl LagProbe {
         members.retain(ServerDescription::is_readable);
         members.sort_by_key(|seat| Reverse((seat.role == Some(Role::Primary), seat.last_write())));
         for seat in members {
-            outcome = self.read_from(&seat.member, replica_set, mark, watched).await;
+            outcome = self.read_from(&seat.member, replica_set, position, watched).await;
             if outcome.is_ok() {
                 break;
             }
@@ -104,20 +105,20 @@ impl LagProbe {
         &mut self,
         member: &Server,
         replica_set: &ReplicaSet,
-        mark: Option<Mark>,
+        position: Option<LagPosition>,
         watched: &Document,
-    ) -> Result<Reading> {
+    ) -> Result<LagSample> {
         let head = Head::of(member).await?;
         let lacks_majority = head.lacks_majority(member).await?;
-        let Some(Mark { reached, needed }) = mark else {
-            return Ok(Reading { lacks_majority, ..Reading::default() });
+        let Some(LagPosition { reached, needed }) = position else {
+            return Ok(LagSample { lacks_majority, ..LagSample::default() });
         };
         let Extent { oldest, spare_seconds, .. } = self.extent(member, replica_set, &head).await?;
         let margin = i64::from(needed.seconds) - i64::from(oldest.ts.seconds);
         let is_lost = needed < oldest.ts && !oldest.starts_the_set;
         let waiting =
             if is_lost { Some(reached) } else { self.waiting(member, reached, &head, watched).await? };
-        Ok(Reading {
+        Ok(LagSample {
             lag_seconds: Some(waiting.map_or(0, |ts| head.age_of(ts))),
             headroom_seconds: if is_lost {
                 Some(margin.min(-1))

@@ -42,10 +42,10 @@ impl ServerScanner {
                 )
                 .await?
             }
-            Step::Sharded(layout, piece) => {
+            Step::Sharded(layout, step) => {
                 self.confirm_sharding(target, Some(&layout.sharding)).await?;
                 let router = self.router.as_ref().ok_or(ScanError::Outdated)?;
-                let (reply, further) = self.read_piece(router, target, (&layout, piece), limit).await?;
+                let (reply, further) = self.read_sharded(router, target, (&layout, step), limit).await?;
                 (reply, Advance::Sharded(further))
             }
         };
@@ -69,8 +69,8 @@ impl ServerScanner {
         }
         find.append(cstr!("hint"), rawdoc! { "$natural": 1 });
         find.append(cstr!("$_requestResumeToken"), true);
-        if let Some(anchor) = natural.anchor() {
-            find.append(cstr!("$_resumeAfter"), rawdoc! { "$recordId": anchor });
+        if let Some(resume_after) = natural.resume_after() {
+            find.append(cstr!("$_resumeAfter"), rawdoc! { "$recordId": resume_after });
         }
         let read = async {
             let answer = self.query(target, find).await;
@@ -79,15 +79,17 @@ impl ServerScanner {
             answer
         };
         Ok(match self.supervised(target.time, NATURAL_LAG_LIMIT, read).await {
-            Err(ScanError::RecordDeleted) if natural.anchor().is_some() => (None, natural.without_anchor()),
+            Err(ScanError::RecordDeleted) if natural.resume_after().is_some() => {
+                (None, natural.without_resume_record())
+            }
             Err(miss) => return Err(miss),
-            Ok(reply) if natural.is_seeking() => (None, natural.sought(&self.each(&reply, record_id)?)),
+            Ok(reply) if natural.is_seeking() => (None, natural.after_seek(&self.each(&reply, record_id)?)),
             Ok(reply) => {
                 let token = reply.resume_token();
                 if token.is_none() && !reply.is_empty() {
                     return Err(self.server.unexpected_reply("it gives no place to go on from").into());
                 }
-                let further = natural.copied(token.and_then(Value::as_document).and_then(record_id));
+                let further = natural.after_read(token.and_then(Value::as_document).and_then(record_id));
                 (Some(reply), further)
             }
         })
@@ -96,7 +98,7 @@ impl ServerScanner {
     async fn read_range(
         &self,
         target: Target<'_>,
-        Range { from, from_is_copied, to }: Range,
+        Range { from, from_is_read, to }: Range,
         limit: u32,
     ) -> Result<(Option<Reply>, Advance), ScanError> {
         let raw = |document: Document<'_>| {
@@ -114,7 +116,7 @@ impl ServerScanner {
                 find.append(cstr!("min"), raw(from.document())?);
             }
             // Only a range with an end is read twice, so this is never MaxKey.
-            if from_is_copied {
+            if from_is_read {
                 let others = DocumentBuf::of("_id", DocumentBuf::of("$ne", from.value()).view());
                 find.append(cstr!("filter"), raw(others.view())?);
             }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::event::{Position, Timestamp};
 use crate::oplog::{DecodeError, Entry};
-use crate::order::{BatchBounds, BatchBudget, Lineage, Run};
+use crate::order::{BatchBounds, BatchBudget, Lineage, SortedBatch};
 use crate::raw::{Document, Value};
 
 const BACKLOG_BYTES: usize = 1 << 20;
@@ -75,7 +75,7 @@ impl OplogBatch {
     }
 }
 
-impl Run for OplogBatch {
+impl SortedBatch for OplogBatch {
     type Time = Timestamp;
 
     fn times(&self) -> &[Timestamp] {

@@ -78,8 +78,7 @@ impl<M: OplogMember> Connector for OplogConnector<M> {
         let stored = checkpoint.positions();
         let (mut topology, vanished) = self.deployment.topology_of(&stored).await?;
         topology.task_shard = checkpoint.task.as_ref().map(|task| task.shard.clone());
-        let resume =
-            |shard: &Shard<M>| Some(shard.resume(stored.iter().find(|it| it.number == shard.number)?));
+        let resume = |shard: &Shard<M>| Some(shard.resume(stored.iter().find(|it| it.shard_id == shard.id)?));
         let shards = topology.shards.iter().filter_map(resume).collect::<Result<_>>()?;
         let start = ResumePoint { shards, prepared_since: checkpoint.prepared_since };
 
@@ -133,7 +132,7 @@ async fn recall_prepared<M: OplogMember>(
     let since = start.prepared_since.unwrap_or(first);
     let steps = topology.ask_each(async |shard| {
         let stored =
-            start.shards.iter().find(|it| it.number == shard.number).filter(|_| topology.publishes(shard));
+            start.shards.iter().find(|it| it.shard_id == shard.id).filter(|_| topology.publishes(shard));
         let Some(ShardPosition { position, .. }) = stored else { return Ok(Vec::new()) };
         let (member, through) = (shard.replica_set.primary_preferred().await?, position.reached());
         if position.names_entry() && member.newest_committed().await? < through {

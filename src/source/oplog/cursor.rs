@@ -11,8 +11,8 @@ use super::query::OplogQuery;
 use crate::code::Code;
 use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
-use crate::mongo::{Oldest, has_replaced, initiated_anew, unexpected_reply};
-use crate::order::{BatchBudget, Lineage, Run};
+use crate::mongo::{Oldest, has_replaced, reinitiated, unexpected_reply};
+use crate::order::{BatchBudget, Lineage, SortedBatch};
 use crate::source::lost::RolledBack;
 use crate::state::SetIdentity;
 
@@ -58,7 +58,7 @@ impl<M: OplogMember> Cursor<M> {
     ) -> Result<Self, CursorError> {
         let found = member.identity().await?;
         if has_replaced(&found, set, 0) {
-            return Err(initiated_anew(&found).into());
+            return Err(reinitiated(&found).into());
         }
         if !found.is_same_as(set) {
             let oldest = member.oldest_entry().await?.ts;

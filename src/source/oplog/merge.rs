@@ -22,7 +22,7 @@ use crate::config::Settings;
 use crate::event::{ShardIndex, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::{Shard, Topology};
-use crate::order::{BatchBudget, Merge, Run};
+use crate::order::{BatchBudget, Merge, SortedBatch};
 use crate::raw::Document;
 use crate::runtime::{Faults, LogThrottle};
 use crate::source::connector::SourceOptions;
@@ -190,7 +190,7 @@ impl<M: OplogMember> MergedOplog<M> {
     fn start_fetches(&mut self) {
         let watermark = self.merge.watermark();
         for (shard, input) in self.inputs.iter_mut().enumerate() {
-            let has_room = self.budget.has_room_beside(self.merge.bytes_in_hand(shard));
+            let has_room = self.budget.has_room_beside(self.merge.buffered_bytes(shard));
             if let Some(mut tail) = input.tail.take_if(|_| has_room || self.merge.through(shard) == watermark)
             {
                 let faults = self.faults.clone();

@@ -79,14 +79,14 @@ pub async fn last_removal<M: OplogMember>(
 
 /// Fails if it is certain that some shard does not reach back to `start`, or that `start` names no entry.
 pub async fn check_history<M: OplogMember>(topology: &Topology<M>, start: GlobalPosition) -> Result<()> {
-    if start.position.names_entry() && !topology.shards.iter().any(|shard| shard.number == start.shard) {
+    if start.position.names_entry() && !topology.shards.iter().any(|shard| shard.id == start.shard) {
         return Err(Failure::usage(
             Code::StartNotFound,
             "--from names an event of a shard or replica set that is not in this deployment",
             "check the _id; or give a time",
         ));
     }
-    topology.ask_each(|shard| check_oplog(&shard.replica_set, start.in_shard(shard.number))).await.map(drop)
+    topology.ask_each(|shard| check_oplog(&shard.replica_set, start.in_shard(shard.id))).await.map(drop)
 }
 
 async fn check_oplog<M: OplogMember>(replica_set: &ReplicaSet<M>, position: Position) -> Result<()> {

@@ -20,7 +20,7 @@ use super::query::OplogQuery;
 use crate::code::Code;
 use crate::event::Position;
 use crate::failure::{Failure, Severity};
-use crate::mongo::{ReplicaSet, initiated_anew};
+use crate::mongo::{ReplicaSet, reinitiated};
 use crate::order::{self, BatchBudget, Dedup, Follow, Role};
 use crate::runtime::{Fault, Faults, LogThrottle};
 use crate::source::lost::LostHistory;
@@ -213,8 +213,8 @@ impl<M: OplogMember> Tail<M> {
 
     /// History is lost only when every member has said that it lacks it: one that is down may still have it.
     fn check_for_end(&mut self, asked: Instant) -> Result<(), TailEnd> {
-        if self.replica_set.is_of_a_replaced_set() {
-            return Err(TailEnd::Failed(initiated_anew(&self.replica_set.latest_identity())));
+        if self.replica_set.is_replaced() {
+            return Err(TailEnd::Failed(reinitiated(&self.replica_set.latest_identity())));
         }
         let states = || self.states.values();
         let frontier = self.dedup.frontier();

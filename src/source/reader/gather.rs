@@ -116,7 +116,7 @@ impl Gatherer {
 
     #[inline]
     pub fn id(&self, shard: ShardIndex, commit: Timestamp, index: u32) -> EventId {
-        EventId::of_change(commit, self.shards[shard].number, index)
+        EventId::of_change(commit, self.shards[shard].shard_id, index)
     }
 
     /// For a time up to which no shard has anything more.
@@ -159,7 +159,7 @@ impl Gatherer {
             *self.position(shard) = Position::Within { ts, index: position.first_pending(ts).unwrap_or(0) };
             return Ok(Some(Stop::Until(until)));
         }
-        let number = self.shards[shard].number;
+        let number = self.shards[shard].shard_id;
         let unreadable = |error| unreadable_entry(ts, Some(number), &error);
         let entry = parsed.map_err(unreadable)?;
         match entry.role {

@@ -90,7 +90,7 @@ impl Transaction {
             unreachable!("`buffers` gives both")
         };
         let (shard, last) = (self.shard, parse_entry(commit).expect("`begin` has parsed it"));
-        let (commit, number) = (last.commit, gatherer.positions()[shard].number);
+        let (commit, number) = (last.commit, gatherer.positions()[shard].shard_id);
         let unreadable = |error| unreadable_entry(commit.ts, Some(number), &error);
         let entry = if self.is_at_commit { last } else { parse_part(current).map_err(unreadable)? };
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::reach::Reach;
+use super::published::PublishedPositions;
 use super::{Returning, Scope, ScopeChange, overlap};
 use crate::event::{EventId, Namespace, Pattern, Timestamp};
 
@@ -18,16 +18,18 @@ pub struct Scopes {
     ends: Vec<ScopeEnd>,
     /// How far the stream had come when it went back. A collection that is new to it starts there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    went_back_from: Option<Reach>,
+    went_back_from: Option<PublishedPositions>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ScopeEnd {
     pub scope: Scope,
-    reach: Reach,
+    #[serde(rename = "reach")]
+    published: PublishedPositions,
     prepared_since: Option<Timestamp>,
-    was_copying: bool,
+    #[serde(rename = "wasCopying")]
+    had_pending_snapshots: bool,
     /// The excludes of later scopes. The events that they hid are never published.
     excluded: Vec<Exclusion>,
 }
@@ -49,15 +51,19 @@ impl Scopes {
         &self.current
     }
 
-    pub(super) fn all_mut(&mut self) -> impl Iterator<Item = &mut Scope> {
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Scope> {
         self.ends.iter_mut().map(|end| &mut end.scope).chain([&mut self.current])
     }
 
     /// Takes in what a state folder knows. `own` is where its own scope ended, and has no exclusions: those that are
     /// noted here for the same place were another daemon's.
-    pub(super) fn learn_from(&mut self, local: &Self, own: ScopeEnd) {
+    pub fn learn_from(&mut self, local: &Self, own: ScopeEnd) {
         for end in &local.ends {
-            if self.ends.iter().all(|known| known.scope != end.scope || known.reach.time < end.reach.time) {
+            if self
+                .ends
+                .iter()
+                .all(|known| known.scope != end.scope || known.published.time < end.published.time)
+            {
                 self.add(end.clone());
             }
         }
@@ -65,7 +71,7 @@ impl Scopes {
     }
 
     /// Ends the current scope `here`, and begins `next`.
-    pub(super) fn change(&mut self, here: ScopeEnd, next: Scope, is_on_purpose: bool) -> ScopeChange {
+    pub fn change(&mut self, here: ScopeEnd, next: Scope, is_on_purpose: bool) -> ScopeChange {
         self.add(here.clone());
         for end in self.ends.iter_mut().filter(|end| end.scope.output.cluster() == next.output.cluster()) {
             end.exclude(&next.filter.exclude, is_on_purpose);
@@ -74,7 +80,7 @@ impl Scopes {
 
         let (mut missed, mut patterns, mut readmitted) = (Vec::new(), Vec::new(), Vec::new());
         for (index, end) in
-            self.ends.iter().enumerate().filter(|(_, end)| end.reach.may_be_behind(&here.reach))
+            self.ends.iter().enumerate().filter(|(_, end)| end.published.may_be_behind(&here.published))
         {
             let was_left_there = |namespace: Namespace<'_>| {
                 let mut watchers = self.ends.iter().map(|end| end.scope.shares(&self.current, namespace));
@@ -89,9 +95,9 @@ impl Scopes {
             );
         }
         let is_shared = |end: &ScopeEnd, namespace: Namespace<'_>| end.scope.shares(&self.current, namespace);
-        let lacks_copy = |namespace: Namespace<'_>| {
+        let lacks_snapshot = |namespace: Namespace<'_>| {
             !is_shared(&here, namespace)
-                && self.ends.iter().all(|end| end.was_copying || !is_shared(end, namespace))
+                && self.ends.iter().all(|end| end.had_pending_snapshots || !is_shared(end, namespace))
         };
         let starts = || missed.iter().copied().chain([&here]);
         ScopeChange {
@@ -99,44 +105,44 @@ impl Scopes {
                 .ends
                 .iter()
                 .all(|end| self.find(end, &self.current, |it| is_shared(end, it)).is_empty()),
-            rerouted: self.find(&here, &self.current, lacks_copy),
+            rerouted: self.find(&here, &self.current, lacks_snapshot),
             readmitted,
             returning: (!missed.is_empty()).then(|| Returning {
                 patterns,
                 // An unknown time sorts first, and so makes the whole unknown.
-                since: starts().map(|end| end.reach.earliest()).min().flatten(),
+                since: starts().map(|end| end.published.earliest()).min().flatten(),
                 prepared_since: starts().filter_map(|end| end.prepared_since).min(),
-                was_copying: missed.iter().any(|end| end.was_copying),
+                had_pending_snapshots: missed.iter().any(|end| end.had_pending_snapshots),
             }),
         }
     }
 
     /// With no `reach`, the stream starts afresh, and all of its collections with it.
-    pub(super) fn go_back_from(&mut self, mut reach: Option<Reach>) {
-        if let Some((reach, earlier)) = reach.as_mut().zip(self.went_back_from.as_ref()) {
-            reach.extend_to(earlier);
+    pub fn go_back_from(&mut self, mut published: Option<PublishedPositions>) {
+        if let Some((published, earlier)) = published.as_mut().zip(self.went_back_from.as_ref()) {
+            published.extend_to(earlier);
         }
-        self.went_back_from = reach;
+        self.went_back_from = published;
     }
 
     #[inline]
-    pub(super) fn is_repeat(&self, id: EventId, namespace: Namespace<'_>) -> bool {
-        if self.ends.last().is_none_or(|last| last.reach.time < id.ts) {
+    pub fn is_repeat(&self, id: EventId, namespace: Namespace<'_>) -> bool {
+        if self.ends.last().is_none_or(|last| last.published.time < id.ts) {
             return false;
         }
         let watchers = || self.ends.iter().filter(|end| end.scope.shares(&self.current, namespace));
         let is_new = || watchers().next_back().is_none_or(|end| end.exclusion(namespace).is_some());
-        watchers().any(|end| end.reach.has_passed(id))
-            || (self.went_back_from.as_ref().is_some_and(|reach| reach.has_passed(id)) && is_new())
+        watchers().any(|end| end.published.has_passed(id))
+            || (self.went_back_from.as_ref().is_some_and(|published| published.has_passed(id)) && is_new())
     }
 
-    pub(super) fn prune(&mut self, reached: Timestamp) {
+    pub fn prune(&mut self, reached: Timestamp) {
         // Another Kafka cluster keeps a checkpoint of its own.
         if let Some(live) = self.current.output.cluster() {
             self.ends.retain(|end| end.scope.output.cluster().is_none_or(|cluster| cluster == live));
         }
         // Until the stream has passed them all, each end has a say in what is a repeat.
-        if self.ends.iter().all(|end| end.reach.time <= reached) {
+        if self.ends.iter().all(|end| end.published.time <= reached) {
             self.went_back_from = None;
             for index in (0..self.ends.len()).rev() {
                 let end = &self.ends[index];
@@ -151,7 +157,7 @@ impl Scopes {
         }
         let size = |end: &ScopeEnd| serde_json::to_vec(end).map_or(0, |json| json.len());
         let mut bytes: usize = self.ends.iter().map(size).sum();
-        while bytes > MAX_ENDS_BYTES && self.ends[0].reach.time <= reached {
+        while bytes > MAX_ENDS_BYTES && self.ends[0].published.time <= reached {
             bytes -= size(&self.ends.remove(0));
         }
     }
@@ -159,12 +165,12 @@ impl Scopes {
     /// Of two ends of one scope the later is kept, or at equal times the new one.
     fn add(&mut self, mut new: ScopeEnd) {
         if let Some(index) = self.ends.iter().position(|end| end.scope == new.scope) {
-            if self.ends[index].reach.time > new.reach.time {
+            if self.ends[index].published.time > new.published.time {
                 return;
             }
-            new.reach.extend_to(&self.ends.remove(index).reach);
+            new.published.extend_to(&self.ends.remove(index).published);
         }
-        self.ends.insert(self.ends.partition_point(|end| end.reach.time <= new.reach.time), new);
+        self.ends.insert(self.ends.partition_point(|end| end.published.time <= new.published.time), new);
     }
 
     /// Patterns for the collections that both `end` and `scope` watch, and that pass `test`.
@@ -177,8 +183,13 @@ impl Scopes {
 }
 
 impl ScopeEnd {
-    pub fn new(scope: Scope, reach: Reach, prepared_since: Option<Timestamp>, was_copying: bool) -> Self {
-        Self { scope, reach, prepared_since, was_copying, excluded: Vec::new() }
+    pub fn new(
+        scope: Scope,
+        published: PublishedPositions,
+        prepared_since: Option<Timestamp>,
+        had_pending_snapshots: bool,
+    ) -> Self {
+        Self { scope, published, prepared_since, had_pending_snapshots, excluded: Vec::new() }
     }
 
     fn exclude(&mut self, patterns: &[Pattern], is_on_purpose: bool) {

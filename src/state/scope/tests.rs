@@ -2,7 +2,8 @@ use proptest::prelude::*;
 
 use super::ends::MAX_ENDS_BYTES;
 use super::*;
-use crate::event::{GlobalPosition, NO_SHARD, Position};
+use crate::event::{EventId, GlobalPosition, NO_SHARD, Namespace, Position, Timestamp};
+use crate::state::checkpoint::Checkpoint;
 use crate::state::position::{SetIdentity, ShardPosition};
 use crate::testing::{filter, seeded};
 
@@ -25,9 +26,9 @@ fn run(
     names: &[&'static str],
     until: u32,
 ) -> Vec<(&'static str, u32)> {
-    let own_folder = checkpoint.clone();
+    let own_directory = checkpoint.clone();
     if let Some(returning) =
-        checkpoint.enter_scope(scope.clone(), Some(&own_folder)).and_then(|it| it.returning)
+        checkpoint.enter_scope(scope.clone(), Some(&own_directory)).and_then(|it| it.returning)
     {
         checkpoint.prepare_jump(Some(&returning));
         *checkpoint = moved(checkpoint, Position::Time { ts: returning.since.unwrap() });

@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use serde::Serialize;
 
-use super::{CollectionSelector, CollectionSnapshot, Coverage, Job, Snapshots};
+use super::{CollectionSelector, CollectionSnapshot, Job};
 use crate::event::{Filter, Pattern};
 
 /// Half of what a Kafka broker takes by default, which leaves room for the positions of the shards.
@@ -18,67 +18,43 @@ const MAX_JOB_BYTES: usize = 256 << 10;
 /// The first job and the second may both be merged ones, and must leave room for new jobs.
 const MAX_MERGED_JOB_BYTES: usize = 96 << 10;
 
-/// The form in which [`Snapshots`] is written. It is read back as one.
-#[derive(Serialize)]
-pub(super) struct Stored {
-    coverage: Coverage,
-    jobs: VecDeque<Job>,
-    #[serde(rename = "copies")]
-    running: Vec<CollectionSnapshot>,
-    numbered: u32,
-}
-
-impl From<Snapshots> for Stored {
-    fn from(mut snapshots: Snapshots) -> Self {
-        snapshots.fit_jobs();
-        let mut excess = snapshots.unbounded_bytes().saturating_sub(MAX_BYTES);
-        let Snapshots { coverage, jobs, mut running, numbered } = snapshots;
-        let mut largest_first =
-            Vec::from_iter(running.iter_mut().map(|snapshot| (json_bytes(snapshot), snapshot)));
-        largest_first.sort_by_key(|&(bytes, _)| Reverse(bytes));
-        for (bytes, snapshot) in largest_first {
-            if excess > 0 {
-                snapshot.start_again();
-                snapshot.only = None;
-                excess = excess.saturating_sub(bytes - json_bytes(snapshot));
-            }
+/// Discards the progress of the largest snapshots until the state fits. `total_bytes` is the size of the whole state.
+pub(super) fn fit_running(running: &mut [CollectionSnapshot], total_bytes: usize) {
+    let mut excess = total_bytes.saturating_sub(MAX_BYTES);
+    let mut largest_first =
+        Vec::from_iter(running.iter_mut().map(|snapshot| (json_bytes(snapshot), snapshot)));
+    largest_first.sort_by_key(|&(bytes, _)| Reverse(bytes));
+    for (bytes, snapshot) in largest_first {
+        if excess > 0 {
+            snapshot.start_again();
+            snapshot.only = None;
+            excess = excess.saturating_sub(bytes - json_bytes(snapshot));
         }
-        Self { coverage, jobs, running, numbered }
     }
 }
 
-impl Snapshots {
-    /// Its size as JSON with nothing left out, which is a measure of the memory that it takes.
-    pub fn unbounded_bytes(&self) -> usize {
-        json_bytes(&(&self.coverage, &self.jobs, &self.running))
-    }
-
-    pub(super) fn push_job(&mut self, job: Job) {
-        self.jobs.push_back(job);
-        self.fit_jobs();
-    }
-
-    fn fit_jobs(&mut self) {
-        while json_bytes(&self.jobs) > MAX_JOB_BYTES {
-            let reread_bytes = |job: &Job| job.only.as_ref().map_or(0, |only| only.reread.bytes());
-            match self.jobs.iter_mut().max_by_key(|job| reread_bytes(job)).filter(|job| reread_bytes(job) > 0)
-            {
-                Some(job) => job.only = None,
-                None => self.merge_older_jobs(),
+/// Widens and merges jobs until they fit. `numbered` is the last number given out, and each merged job takes the next.
+pub(super) fn fit_jobs(jobs: &mut VecDeque<Job>, numbered: &mut u32) {
+    while json_bytes(jobs) > MAX_JOB_BYTES {
+        let reread_bytes = |job: &Job| job.only.as_ref().map_or(0, |only| only.reread.bytes());
+        match jobs.iter_mut().max_by_key(|job| reread_bytes(job)).filter(|job| reread_bytes(job) > 0) {
+            Some(job) => job.only = None,
+            None => {
+                *numbered += 1;
+                merge_older_jobs(jobs, *numbered);
             }
         }
     }
+}
 
-    /// The first job is spared for its progress. The newer ones are spared because the shards may still be carrying out
-    /// their renames, and a merged job does not wait for that.
-    fn merge_older_jobs(&mut self) {
-        let count = self.jobs.len();
-        let first = usize::from(count > 2);
-        let older = self.jobs.drain(first..(count / 2).max(first + 2).min(count));
-        let selector = union(&Vec::from_iter(older.map(|job| job.selector)));
-        let number = self.next_number();
-        self.jobs.insert(first, Job::new(number, selector));
-    }
+/// The first job is left alone because it has made progress. The newer jobs are left alone because the shards may
+/// still be carrying out their renames, and a merged job does not wait for a rename.
+fn merge_older_jobs(jobs: &mut VecDeque<Job>, number: u32) {
+    let count = jobs.len();
+    let first = usize::from(count > 2);
+    let older = jobs.drain(first..(count / 2).max(first + 2).min(count));
+    let selector = union(&Vec::from_iter(older.map(|job| job.selector)));
+    jobs.insert(first, Job::new(number, selector));
 }
 
 /// The narrowest that is small enough: the same collections, all in their databases, or all that are watched.
@@ -101,6 +77,6 @@ fn matching<'a>(names: impl Iterator<Item = Option<BTreeSet<&'a str>>>) -> Optio
     (json_bytes(&selector) <= MAX_MERGED_JOB_BYTES).then_some(selector)
 }
 
-fn json_bytes(value: &impl Serialize) -> usize {
+pub(super) fn json_bytes(value: &impl Serialize) -> usize {
     serde_json::to_vec(value).expect("snapshots have only string keys").len()
 }

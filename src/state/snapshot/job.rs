@@ -1,9 +1,10 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::MigratedChunks;
-use crate::event::{Filter, Namespace, Pattern, Timestamp};
+use super::migrated::{self, MigratedChunks};
+use super::reread;
+use crate::event::{Change, Filter, Namespace, Pattern, Timestamp};
 
 /// Which of the watched collections.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,5 +84,18 @@ impl Job {
 
     pub(super) fn pass(&mut self, name: &str) {
         name.clone_into(&mut self.after);
+    }
+}
+
+/// The jobs share the room for strays that each copy has to itself, since there can be many more of them.
+#[inline]
+pub(super) fn note_change(jobs: &mut VecDeque<Job>, namespace: Namespace<'_>, change: &Change<'_>) {
+    let mut room = reread::MAX_BYTES;
+    for Job { selector, only, .. } in jobs.iter_mut().filter(|job| job.only.is_some()) {
+        if selector.name().is_some_and(|name| Namespace::parse(name.as_bytes()) == namespace) {
+            migrated::note_change(only, change);
+        }
+        only.take_if(|only| only.reread.bytes() > room);
+        room -= only.as_ref().map_or(0, |only| only.reread.bytes());
     }
 }

@@ -4,14 +4,12 @@
 //! reads each shard in natural order, but only the chunks that have stayed there since the plan; its ranges then take
 //! in only the others.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
 
+use super::key::Key;
 use super::reread::RereadIds;
 use super::{Id, MigratedChunks, Natural};
 use crate::event::{Change, Timestamp};
-use crate::raw::{Document, DocumentBuf, Value};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sharded {
@@ -74,7 +72,7 @@ pub struct DuplicateKeys {
 
 /// The next read. With its outcome in place of its start, it also says what that read did.
 #[derive(Debug, Clone)]
-pub enum Piece {
+pub enum ShardedStep {
     Direct { shard: String, natural: Natural },
     Range(KeyRange),
     RereadIds(Vec<Id>),
@@ -107,12 +105,13 @@ impl Sharded {
         self.direct.iter().map(|(_, natural)| natural)
     }
 
-    pub fn pieces(&self) -> Vec<Piece> {
+    pub fn steps(&self) -> Vec<ShardedStep> {
         let reread = self.reread.ids();
-        let reread = (!reread.is_empty()).then(|| Piece::RereadIds(reread.iter().cloned().collect()));
-        let direct = self.direct.iter().cloned().map(|(shard, natural)| Piece::Direct { shard, natural });
+        let reread = (!reread.is_empty()).then(|| ShardedStep::RereadIds(reread.iter().cloned().collect()));
+        let direct =
+            self.direct.iter().cloned().map(|(shard, natural)| ShardedStep::Direct { shard, natural });
         // Only once every shard has been read is it known which chunks moved meanwhile.
-        let ranges = self.ranges.iter().filter(|_| self.direct.is_empty()).cloned().map(Piece::Range);
+        let ranges = self.ranges.iter().filter(|_| self.direct.is_empty()).cloned().map(ShardedStep::Range);
         reread.into_iter().chain(direct).chain(ranges).collect()
     }
 
@@ -120,23 +119,23 @@ impl Sharded {
         self.direct.is_empty() && self.ranges.is_empty() && self.reread.ids().is_empty()
     }
 
-    pub(super) fn advance(&mut self, read: &Piece) -> bool {
+    pub(super) fn advance(&mut self, read: &ShardedStep) -> bool {
         match read {
-            Piece::Direct { shard, natural } => {
+            ShardedStep::Direct { shard, natural } => {
                 let Some((_, own)) = self.direct.iter_mut().find(|(name, _)| name == shard) else {
                     return false;
                 };
                 own.clone_from(natural);
                 self.direct.retain(|(_, natural)| !natural.is_complete());
             }
-            Piece::Range(further) => {
+            ShardedStep::Range(further) => {
                 let Some(own) = self.ranges.iter_mut().find(|range| range.to == further.to) else {
                     return false;
                 };
                 own.clone_from(further);
                 self.ranges.retain(|range| range.from != range.to || range.duplicates.is_some());
             }
-            Piece::RereadIds(ids) => self.reread.remove(ids),
+            ShardedStep::RereadIds(ids) => self.reread.remove(ids),
         }
         true
     }
@@ -152,61 +151,5 @@ impl Sharded {
     /// Returns false if there are too many strays to keep.
     pub(super) fn note_change(&mut self, change: &Change<'_>) -> bool {
         self.reread.note(change, &self.layout.index, &self.layout.sharding.key)
-    }
-}
-
-/// A small document, such as a key or its pattern. It is stored as its bytes, like an [`Id`].
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Key(pub DocumentBuf);
-
-impl Key {
-    pub fn fields(&self) -> impl Iterator<Item = (&[u8], Value<'_>)> {
-        self.0.view().fields().flatten()
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &[u8]> {
-        self.fields().map(|(name, _)| name)
-    }
-
-    /// Its names alone, since a value can be of any size.
-    pub(super) fn without_values(&self) -> Self {
-        let mut names = DocumentBuf::default();
-        self.names().for_each(|name| names.push(name, Value::NULL));
-        Self(names)
-    }
-
-    /// The end of all keys. The last chunk includes it, though no range of an index can.
-    pub fn is_top(&self) -> bool {
-        self.fields().all(|(_, value)| value == Value::MAX_KEY)
-    }
-
-    /// The names in a document key, if this is the pattern of its shard key.
-    pub fn names_with_id(&self) -> impl Iterator<Item = &[u8]> {
-        self.names().chain(Some(b"_id".as_slice()).filter(|id| !self.names().any(|name| name == *id)))
-    }
-
-    /// As the oplog gives it: a field that the document lacks is left out.
-    pub fn document_key(&self, document: Document<'_>) -> DocumentBuf {
-        let mut key = DocumentBuf::default();
-        for name in self.names_with_id() {
-            document.at(name).into_iter().for_each(|value| key.push(name, value));
-        }
-        key
-    }
-}
-
-impl TryFrom<String> for Key {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let bytes = BASE64.decode(text).unwrap_or_default();
-        Document::new(&bytes).map(|key| Self(key.into())).map_err(|_| "a key is not BSON in base64")
-    }
-}
-
-impl From<Key> for String {
-    fn from(key: Key) -> Self {
-        BASE64.encode(key.0.view().bytes())
     }
 }

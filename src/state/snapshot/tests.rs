@@ -3,7 +3,9 @@ use std::collections::BTreeSet;
 use bson::{Bson, doc};
 use proptest::prelude::*;
 
+use super::reread::RereadIds;
 use super::*;
+use crate::event::{Change, Timestamp};
 use crate::raw::Document;
 use crate::testing::{bytes, filter, seeded};
 
@@ -50,13 +52,13 @@ proptest! {
         let (mut scan, mut copied) = (Scan::Natural(Natural::new(String::new(), 199)), Vec::new());
         let mut deletions = deletions.into_iter();
         while let Some(Step::Natural(natural)) = scan.steps().pop() {
-            let next: Vec<_> = records.range(natural.anchor().unwrap_or(0) + 1..).take(page).copied().collect();
-            let further = match natural.anchor() {
-                Some(anchor) if !records.contains(&anchor) => natural.without_anchor(),
-                _ if natural.is_seeking() => natural.sought(&next),
+            let next: Vec<_> = records.range(natural.resume_after().unwrap_or(0) + 1..).take(page).copied().collect();
+            let further = match natural.resume_after() {
+                Some(resume_after) if !records.contains(&resume_after) => natural.without_resume_record(),
+                _ if natural.is_seeking() => natural.after_seek(&next),
                 _ => {
                     copied.extend(&next);
-                    natural.copied(next.last().copied())
+                    natural.after_read(next.last().copied())
                 }
             };
             prop_assert!(scan.advance(&Advance::Natural(further)));
@@ -122,7 +124,7 @@ fn the_stored_form_stays_as_it_is() {
     let [natural, ranges] = ["a.x", "a.y"].map(|name| snapshots.begin(name.to_owned()).number);
     let start = Natural::new("p".to_owned(), 10);
     snapshots.plan(natural, Scan::Natural(start.clone()), 9);
-    snapshots.advance(natural, &Advance::Natural(start.copied(Some(4))), 3);
+    snapshots.advance(natural, &Advance::Natural(start.after_read(Some(4))), 3);
     snapshots.plan(ranges, Scan::by_ranges(vec![id(7)], 4, true), 1);
     snapshots.add(CollectionSelector::AllBut(filter(&[], &["b.x"])));
     snapshots.add(CollectionSelector::Matching(vec!["c".parse().unwrap()]));
@@ -152,7 +154,7 @@ fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
         &[key("k", 0), key("k", 8)],
     );
     let duplicates = Some(DuplicateKeys { end: key("k", 3), after: Some(key("_id", 4)) });
-    assert!(scan.advance(&Piece::Range(KeyRange {
+    assert!(scan.advance(&ShardedStep::Range(KeyRange {
         from: key("k", 2),
         to: key("k", 8),
         chunk_end: Some(key("k", 5)),

@@ -13,7 +13,7 @@ use super::scanner::{ServerScanner, Target, matching};
 use crate::mongo::{Mongos, Reply};
 use crate::raw::{DocumentBuf, Value};
 use crate::snapshot::collections::ScanError;
-use crate::state::{Id, Layout, Piece, Sharding};
+use crate::state::{Id, Layout, ShardedStep, Sharding};
 
 impl ServerScanner {
     fn routing<'a>(&'a self, router: &'a Mongos, target: Target<'a>) -> Routing<'a> {
@@ -33,25 +33,25 @@ impl ServerScanner {
         if holds { Ok(()) } else { Err(ScanError::Outdated) }
     }
 
-    pub(super) async fn read_piece(
+    pub(super) async fn read_sharded(
         &self,
         router: &Mongos,
         target: Target<'_>,
-        (layout, piece): (&Layout, Piece),
+        (layout, step): (&Layout, ShardedStep),
         limit: u32,
-    ) -> Result<(Option<Reply>, Piece), ScanError> {
+    ) -> Result<(Option<Reply>, ShardedStep), ScanError> {
         let routing = self.routing(router, target);
-        match piece {
-            Piece::Direct { shard, natural } => {
+        match step {
+            ShardedStep::Direct { shard, natural } => {
                 let owned = owned_by(&layout.sharding.key, &routing.unmoved_bounds(layout, &shard).await?);
                 let (reply, natural) = self.read_natural(target, natural, Some(owned), limit).await?;
-                Ok((reply, Piece::Direct { shard, natural }))
+                Ok((reply, ShardedStep::Direct { shard, natural }))
             }
-            Piece::Range(range) => {
+            ShardedStep::Range(range) => {
                 let (reply, range) = self.read_keys(routing, layout, range, limit).await?;
-                Ok((reply, Piece::Range(range)))
+                Ok((reply, ShardedStep::Range(range)))
             }
-            Piece::RereadIds(ids) => {
+            ShardedStep::RereadIds(ids) => {
                 let wanted = routing.wanted_bounds(layout).await?;
                 self.reread_ids(
                     target,
@@ -70,7 +70,7 @@ impl ServerScanner {
         mut ids: Vec<Id>,
         wanted: Option<RawDocumentBuf>,
         limit: u32,
-    ) -> Result<(Option<Reply>, Piece), ScanError> {
+    ) -> Result<(Option<Reply>, ShardedStep), ScanError> {
         ids.truncate(limit as usize);
         while !ids.is_empty() {
             let list = DocumentBuf::list(ids.iter().map(Id::value));
@@ -85,7 +85,7 @@ impl ServerScanner {
             }
             let reply = self.query(target, find).await?;
             if !reply.is_cut_short() {
-                return Ok((Some(reply), Piece::RereadIds(ids)));
+                return Ok((Some(reply), ShardedStep::RereadIds(ids)));
             }
             ids.truncate(ids.len() / 2);
         }

@@ -2,25 +2,24 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{EventId, Position, Timestamp};
-use crate::state::checkpoint::Checkpoint;
+use crate::event::{EventId, Position, ShardId, Timestamp};
+use crate::state::position::ShardPosition;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reach {
+pub struct PublishedPositions {
     /// Of the latest event that it may have published.
     pub time: Timestamp,
     /// By the number of the shard. A unit of a pool knows too few, and leaves none.
-    positions: Vec<(u32, Position)>,
+    positions: Vec<(ShardId, Position)>,
 }
 
-impl Reach {
-    /// `None` until a run has met the deployment.
-    pub fn of(checkpoint: &Checkpoint) -> Option<Self> {
-        let shards = checkpoint.positions();
-        let positions = shards.iter().map(|shard| (shard.number, shard.position));
+impl PublishedPositions {
+    /// `None` if there are no `shards`. With `is_split`, they are only those of one task of a pool.
+    pub fn new(shards: &[ShardPosition], is_split: bool) -> Option<Self> {
+        let positions = shards.iter().map(|shard| (shard.shard_id, shard.position));
         Some(Self {
             time: shards.iter().map(|shard| shard.position.touched()).max()?,
-            positions: positions.filter(|_| checkpoint.task.is_none()).collect(),
+            positions: positions.filter(|_| !is_split).collect(),
         })
     }
 
@@ -49,7 +48,7 @@ impl Reach {
         }
     }
 
-    fn position_in(&self, shard: u32) -> Option<Position> {
-        self.positions.iter().find(|(number, _)| *number == shard).map(|&(_, position)| position)
+    fn position_in(&self, shard: ShardId) -> Option<Position> {
+        self.positions.iter().find(|(shard_id, _)| *shard_id == shard).map(|&(_, position)| position)
     }
 }

@@ -1,0 +1,244 @@
+//! The pending jobs and the running snapshots of a stream.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use super::collection::CollectionSnapshot;
+use super::job::{self, CollectionSelector, Job, Rename};
+use super::scan::{Advance, Scan};
+use super::{bounds, migrated};
+use crate::event::{Change, Filter, Namespace, Timestamp};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Stored")]
+pub struct Snapshots {
+    pub(super) coverage: Coverage,
+    pub(super) jobs: VecDeque<Job>,
+    #[serde(rename = "copies")]
+    pub(super) running: Vec<CollectionSnapshot>,
+    /// The last number given to a job or a copy.
+    pub(super) numbered: u32,
+}
+
+/// What consumers have been, or will be, given in full.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Coverage {
+    /// The stream did not begin with a snapshot, so it copies only on request.
+    #[default]
+    NotWanted,
+    Nothing,
+    Watched(Filter),
+}
+
+/// The form in which [`Snapshots`] is written. It is read back as one.
+#[derive(Serialize)]
+struct Stored {
+    coverage: Coverage,
+    jobs: VecDeque<Job>,
+    #[serde(rename = "copies")]
+    running: Vec<CollectionSnapshot>,
+    numbered: u32,
+}
+
+impl From<Snapshots> for Stored {
+    fn from(mut snapshots: Snapshots) -> Self {
+        bounds::fit_jobs(&mut snapshots.jobs, &mut snapshots.numbered);
+        let bytes = snapshots.unbounded_bytes();
+        let Snapshots { coverage, jobs, mut running, numbered } = snapshots;
+        bounds::fit_running(&mut running, bytes);
+        Self { coverage, jobs, running, numbered }
+    }
+}
+
+impl Snapshots {
+    /// Owes a copy of everything, whatever the filter turns out to be.
+    pub fn of_everything() -> Self {
+        Self { coverage: Coverage::Nothing, ..Self::default() }
+    }
+
+    pub fn is_unused(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Whether the stream keeps consumers supplied with whole collections, as it began with a snapshot.
+    pub fn is_wanted(&self) -> bool {
+        self.coverage != Coverage::NotWanted
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.jobs.is_empty() || !self.running.is_empty() || self.coverage == Coverage::Nothing
+    }
+
+    /// Whether there was work since `earlier`, and all of it is done.
+    pub fn is_completed_since(&self, earlier: &Self) -> bool {
+        !self.is_busy() && (earlier.is_busy() || earlier.numbered < self.numbered)
+    }
+
+    pub fn running(&self) -> &[CollectionSnapshot] {
+        &self.running
+    }
+
+    pub fn snapshot(&self, number: u32) -> Option<&CollectionSnapshot> {
+        self.running.iter().find(|snapshot| snapshot.number == number)
+    }
+
+    pub fn next_job(&self) -> Option<&Job> {
+        self.jobs.front()
+    }
+
+    /// Follows a change of filter. Returns the copies that are given up because they are no longer watched.
+    pub fn watch(&mut self, filter: &Filter) -> Vec<CollectionSnapshot> {
+        let uncovered = match &self.coverage {
+            Coverage::NotWanted => None,
+            Coverage::Nothing => Some(CollectionSelector::All),
+            Coverage::Watched(covered) => {
+                (covered != filter).then(|| CollectionSelector::AllBut(covered.clone()))
+            }
+        };
+        if let Some(selector) = uncovered {
+            self.coverage = Coverage::Watched(filter.clone());
+            self.add(selector);
+        }
+        self.running.extract_if(.., |snapshot| !filter.watches(snapshot.namespace())).collect()
+    }
+
+    /// After a gap, nothing that was copied can be relied on.
+    pub fn start_over(&mut self, filter: &Filter) {
+        *self = Self { numbered: self.numbered, ..Self::of_everything() };
+        self.watch(filter);
+    }
+
+    /// Returns the job's number.
+    pub fn add(&mut self, selector: CollectionSelector) -> u32 {
+        let number = self.next_number();
+        self.push_job(Job::new(number, selector));
+        number
+    }
+
+    /// Begins the next collection of the next job.
+    pub fn begin(&mut self, name: String) -> CollectionSnapshot {
+        if let Some(job) = self.jobs.front_mut() {
+            job.pass(&name);
+        }
+        let (number, only) = (self.next_number(), self.next_job().and_then(|job| job.only.clone()));
+        let snapshot = CollectionSnapshot { only, ..CollectionSnapshot::unplanned(number, name) };
+        self.running.push_mut(snapshot).clone()
+    }
+
+    pub fn close_job(&mut self) {
+        self.jobs.pop_front();
+    }
+
+    pub fn plan(&mut self, number: u32, mut scan: Scan, expected: u64) {
+        if let Some(snapshot) = self.snapshot_mut(number) {
+            if let Some((Scan::Sharded(scan), only)) = Some(&mut scan).zip(snapshot.only.take()) {
+                scan.limit_to(only);
+            }
+            (snapshot.scan, snapshot.expected) = (Some(scan), expected);
+        }
+    }
+
+    /// Returns false if the copy has since been given up or has started again, so that the read is of no use.
+    pub fn advance(&mut self, number: u32, advance: &Advance, documents: u64) -> bool {
+        let Some(snapshot) = self.snapshot_mut(number) else { return false };
+        let applies = snapshot.scan.as_mut().is_some_and(|scan| scan.advance(advance));
+        snapshot.documents += if applies { documents } else { 0 };
+        applies
+    }
+
+    /// Natural order is that of one process, so no other can go on from the middle of it.
+    pub fn fall_back(&mut self, number: u32) {
+        if let Some(snapshot) = self.snapshot_mut(number) {
+            snapshot.start_again();
+            snapshot.fell_back = true;
+        }
+    }
+
+    pub fn plan_again(&mut self, number: u32) {
+        self.snapshot_mut(number).into_iter().for_each(CollectionSnapshot::start_again);
+    }
+
+    /// Returns whether a copy has to start again.
+    #[inline]
+    pub fn note_change(&mut self, namespace: Namespace<'_>, change: &Change<'_>) -> bool {
+        job::note_change(&mut self.jobs, namespace, change);
+        let mut starts_again = false;
+        for snapshot in self.running.iter_mut().filter(|snapshot| snapshot.namespace() == namespace) {
+            migrated::note_change(&mut snapshot.only, change);
+            if let Some(Scan::Sharded(scan)) = &mut snapshot.scan
+                && !scan.note_change(change)
+            {
+                snapshot.start_again();
+                starts_again = true;
+            }
+        }
+        starts_again
+    }
+
+    pub fn end(&mut self, number: u32) {
+        self.running.retain(|snapshot| snapshot.number != number);
+    }
+
+    pub fn note_drop(&mut self, name: &str) {
+        self.running.retain(|snapshot| snapshot.name != name);
+        // Such a job may have been listed while no collection had the name, so it cannot serve the next one that does.
+        self.jobs.retain(|job| job.selector.name() != Some(name));
+    }
+
+    /// Consumers of `to` lack its new documents, unless the stream owes them none. It always owes those of a temporary
+    /// collection, since they are what a command has just written, and their inserts were left out.
+    pub fn would_snapshot_after_rename(&self, from: &str, to: &str, filter: &Filter) -> bool {
+        let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
+        let is_owed = [from, to].into_iter().any(|name| is_watched(name) && self.is_pending(name));
+        is_watched(to) && (is_owed || Namespace::parse(from.as_bytes()).is_temporary() || self.is_wanted())
+    }
+
+    pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp, filter: &Filter) {
+        let starts_a_copy = self.would_snapshot_after_rename(from, to, filter);
+        self.note_drop(from);
+        self.note_drop(to);
+        if starts_a_copy {
+            let (number, rename) =
+                (self.next_number(), (from != to).then(|| Rename { from: from.to_owned(), at }));
+            self.push_job(Job { rename, ..Job::new(number, CollectionSelector::Named(to.to_owned())) });
+        }
+    }
+
+    /// Whether a copy that has yet to begin will show what `cloneCollectionAsCapped` has put in this collection.
+    pub fn awaits_clone(&self, name: &str) -> bool {
+        self.jobs.iter().any(|job| matches!(job.selector, CollectionSelector::Capped(_)) && job.wants(name))
+    }
+
+    /// Whether consumers have had a full snapshot that takes in this collection.
+    pub fn covers(&self, name: &str) -> bool {
+        let namespace = Namespace::parse(name.as_bytes());
+        matches!(&self.coverage, Coverage::Watched(filter) if filter.watches(namespace))
+            && !self.is_pending(name)
+    }
+
+    pub fn is_pending(&self, name: &str) -> bool {
+        self.running.iter().any(|snapshot| snapshot.name == name)
+            || self.jobs.iter().any(|job| job.wants(name))
+    }
+
+    fn snapshot_mut(&mut self, number: u32) -> Option<&mut CollectionSnapshot> {
+        self.running.iter_mut().find(|snapshot| snapshot.number == number)
+    }
+
+    /// The size as JSON with nothing left out, which is a measure of the memory that this state takes.
+    pub fn unbounded_bytes(&self) -> usize {
+        bounds::json_bytes(&(&self.coverage, &self.jobs, &self.running))
+    }
+
+    pub(super) fn push_job(&mut self, job: Job) {
+        self.jobs.push_back(job);
+        bounds::fit_jobs(&mut self.jobs, &mut self.numbered);
+    }
+
+    pub(super) fn next_number(&mut self) -> u32 {
+        self.numbered += 1;
+        self.numbered
+    }
+}

@@ -1,0 +1,71 @@
+//! The snapshots of a stream that a pool has split by shard. Each task reads the documents that its shard has at the time.
+
+use super::job::{CollectionSelector, Job};
+use super::key::Key;
+use super::migrated::MigratedChunks;
+use super::scan::Scan;
+use super::snapshots::{Coverage, Snapshots};
+
+impl Snapshots {
+    /// For a new unit.
+    pub fn without_running(&self) -> Self {
+        Self { running: Vec::new(), ..self.clone() }
+    }
+
+    /// What the whole stream owes. A collection that any unit has yet to finish is copied from its start.
+    pub fn joined<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        let parts = Vec::from_iter(parts);
+        let coverage = match parts.split_first() {
+            // A unit that has lost history copies its own part, which is no snapshot of the whole.
+            _ if parts.iter().any(|part| part.coverage == Coverage::NotWanted) => Coverage::NotWanted,
+            Some((first, others)) if others.iter().all(|it| it.coverage == first.coverage) => {
+                first.coverage.clone()
+            }
+            _ => Coverage::Nothing,
+        };
+        let numbered = parts.iter().map(|part| part.numbered).max().unwrap_or_default();
+        let mut whole = Self { coverage, numbered, ..Self::default() };
+        for job in parts.iter().flat_map(|part| &part.jobs) {
+            match whole.jobs.iter_mut().find(|known| known.selector == job.selector) {
+                Some(known) => known.after = job.after.clone().min(known.after.clone()),
+                None => {
+                    let number = whole.next_number();
+                    whole.push_job(Job { number, only: None, ..job.clone() });
+                }
+            }
+        }
+        for snapshot in parts.iter().flat_map(|part| &part.running) {
+            if !whole.is_pending(&snapshot.name) {
+                whole.add(CollectionSelector::Named(snapshot.name.clone()));
+            }
+        }
+        whole
+    }
+
+    /// Widens a job that has yet to begin, if there is one for the same collections.
+    pub fn add_once(&mut self, selector: CollectionSelector, only: Option<MigratedChunks>) {
+        // The first job may have been listed already, before a collection had its name.
+        let mut waiting = self.jobs.iter_mut().skip(1);
+        match waiting.find(|job| job.selector == selector && job.after.is_empty()) {
+            Some(job) => {
+                let both = job.only.take().zip(only);
+                job.only = both.map(|(old, new)| old.widened(new));
+            }
+            None => {
+                let number = self.next_number();
+                self.push_job(Job { only, ..Job::new(number, selector) });
+            }
+        }
+    }
+
+    /// The chunk that ends at `max` has left this shard, perhaps in the midst of being read.
+    pub fn note_departure(&mut self, chunks: &Key, max: &Key) {
+        for snapshot in &mut self.running {
+            if let Some(Scan::Sharded(scan)) = &mut snapshot.scan
+                && scan.layout.sharding.chunks == *chunks
+            {
+                scan.forget_chunks(max.is_top());
+            }
+        }
+    }
+}
