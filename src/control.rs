@@ -1,4 +1,4 @@
-//! A socket in the state folder. sled admits one process, so other commands ask the daemon that holds it.
+//! A socket in the state directory. sled admits one process, so other commands ask the daemon that holds the directory.
 //!
 //! A connection carries one request and one reply, each a line of JSON.
 
@@ -26,7 +26,7 @@ use crate::state::Checkpoint;
 use crate::status::{Status, StatusMonitor};
 use crate::telemetry::Progress;
 
-/// A checkpoint with many copies under way can take megabytes.
+/// A checkpoint with many running snapshots can take megabytes.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 const REBIND_INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -57,7 +57,7 @@ struct Daemon {
     stop: Arc<dyn Fn() + Send + Sync>,
 }
 
-/// The caller holds the folder's lock, so a socket found there is a dead daemon's.
+/// The caller holds the directory's lock, so a socket that is found there belongs to a dead daemon.
 pub fn serve(
     state_dir: &Path,
     name: &str,
@@ -110,7 +110,7 @@ pub fn unanswered(state_dir: &Path, error: &io::Error) -> Failure {
     let directory = std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned());
     Failure::fatal(
         Code::DaemonUnreachable,
-        format!("no daemon answers in the state folder {}: {error}", directory.display()),
+        format!("no daemon answers in the state directory {}: {error}", directory.display()),
         "give the --state-dir of a running `optail run`, as the user who runs it",
     )
 }
@@ -133,7 +133,7 @@ impl Daemon {
         loop {
             match timeout(REBIND_INTERVAL, until_accepted(|| listener.accept())).await {
                 Ok((stream, _)) => drop(tokio::spawn(self.clone().answer(stream))),
-                // The state folder was deleted. This fails until the store has made it again.
+                // The state directory was deleted. Listening fails until the store has created it again.
                 Err(_) if !path.exists() => listener = listen(&path).unwrap_or(listener),
                 Err(_) => {}
             }
@@ -149,7 +149,8 @@ impl Daemon {
             Request::Drain => {
                 write_line(&mut stream, &()).await?;
                 (self.stop)();
-                // Only the end of the process closes it, so the state folder is free by then.
+                // Only the end of the process closes the connection, so the state directory is unlocked when the client
+                // sees that.
                 std::mem::forget(stream);
                 Ok(())
             }
@@ -168,7 +169,7 @@ impl Daemon {
             Err(Failure::transient(
                 Code::DaemonBusy,
                 "the daemon has not confirmed the request: it is waiting for its output or for MongoDB",
-                "see its log; ask again unless that says `asked to copy`",
+                "see its log; ask again unless the log has the code `snapshot-requested`",
             ))
         })
     }

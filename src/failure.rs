@@ -14,9 +14,10 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 /// A daemon sends failures to commands that may be of another version, so the serialized names must not change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Severity {
-    /// Try again from the durable checkpoint.
+    /// A new session resumes from the durable checkpoint.
     #[serde(rename = "Passing")]
     Transient,
+    /// Retrying would not help, so the process exits.
     #[serde(rename = "Lasting")]
     Fatal,
     /// MongoDB does not know the account, or it lacks a privilege.
@@ -39,7 +40,7 @@ pub struct Failure {
     pub severity: Severity,
     pub cause: String,
     pub fix: String,
-    /// It is boxed to keep every `Result` small.
+    /// The subject is boxed to keep every `Result` small.
     pub subject: Option<Box<Subject>>,
 }
 

@@ -35,7 +35,7 @@ pub struct Kafka {
 }
 
 impl Kafka {
-    /// Starts at once. `None` is for stdout.
+    /// Starts to connect at once. The result is `None` if the output is stdout.
     pub fn connect(settings: Option<KafkaSettings>) -> impl Future<Output = Result<Option<Self>>> {
         let connect_or_ask = move || {
             let settings = settings.clone();
@@ -63,7 +63,8 @@ impl Kafka {
         }
     }
 
-    /// Returns Kafka's copy of the checkpoint, if the topic can be read.
+    /// The outer `None` means that the topic cannot be read. The inner value is the checkpoint in Kafka, if there is
+    /// one.
     pub async fn examine_checkpoint_topic(&self, report: &mut Report) -> Option<Option<Checkpoint>> {
         let topic = &self.settings.checkpoint_topic;
         let exists = report.require(self.ask("trying the checkpoint topic", DryRun::checkpoint_topic).await);
@@ -209,7 +210,7 @@ impl Kafka {
     }
 }
 
-/// One for each topic. It gets bare diffs if any collection of that topic has them.
+/// One destination for each topic. It gets partial updates if any collection of that topic has them.
 fn destinations_of<'a>(settings: &Settings, collections: impl Iterator<Item = &'a str>) -> Vec<Destination> {
     let (mut routes, mut destinations) = (Routes::new(settings), BTreeMap::new());
     for name in collections {
@@ -221,14 +222,14 @@ fn destinations_of<'a>(settings: &Settings, collections: impl Iterator<Item = &'
     destinations.into_values().collect()
 }
 
-/// That of a collection which would be watched, so that it falls under the same ACLs.
+/// The topic of an imaginary collection that would be watched, so that the sample falls under the same ACLs.
 fn sample_topic(settings: &Settings) -> String {
     let pattern = settings.decoder.filter.include.first().map_or("*.*", |pattern| pattern.as_str());
     let name = pattern.replace('*', "any");
     Routes::new(settings).get(Namespace::parse(name.as_bytes())).destination.topic.clone()
 }
 
-/// One line for the topics that have the same fix.
+/// Reports the topics that have the same fix in one line.
 fn report_failures(failures: Vec<(String, Failure)>, report: &mut Report) {
     let mut alike = Vec::<(Failure, Vec<String>)>::new();
     for (topic, failure) in failures {

@@ -17,7 +17,7 @@ pub struct MongoDb {
     pub deployment: Arc<Deployment>,
     /// The shards that answer.
     pub topology: Topology,
-    /// The names of those that do not, or `None` if the shards could not be listed.
+    /// The names of the shards that do not answer, or `None` if the shards could not be listed.
     pub absent: Option<Vec<String>>,
 }
 
@@ -48,7 +48,7 @@ pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb
     Some(MongoDb { deployment: Arc::new(deployment), topology, absent: listed.map(|_| absent) })
 }
 
-/// For the start of a line about this shard.
+/// The start of a line about this shard. It is empty outside a sharded cluster.
 pub fn shard_prefix(shard: &Shard) -> String {
     shard.address.as_ref().map(|address| format!("{address}: ")).unwrap_or_default()
 }
@@ -88,14 +88,15 @@ async fn examine_replica_set(shard: &Shard, follow: Follow, report: &mut Report)
             report.warn(
                 Code::MongodbVersionUntested,
                 &format!("{shard_prefix}MongoDB at {address} {warning}"),
-                "try the stream on a copy first",
+                "try the stream on a test deployment first",
             );
         }
     }
 
     if !knows_a_primary {
-        let cause =
-            format!("{shard_prefix}the set has no primary, and only majority-committed writes are published");
+        let cause = format!(
+            "{shard_prefix}the replica set has no primary, and only majority-committed writes are published"
+        );
         report.warn(Code::NoMajority, &cause, "bring the missing members back");
     }
     let lacks = |role| members.iter().all(|server| server.role != Some(role));
@@ -115,15 +116,15 @@ async fn examine_replica_set(shard: &Shard, follow: Follow, report: &mut Report)
         report.warn(
             Code::MongodbUnauthorized,
             &format!(
-                "{shard_prefix}this account may not read the set's configuration, so optail cannot find hidden members, and \
-                 tells a rebuilt set only by its oplog"
+                "{shard_prefix}this account may not read the replica set's configuration, so optail cannot find hidden members, and \
+                 tells a rebuilt replica set only by its oplog"
             ),
             "grant it `replSetGetConfig`, as the role `clusterMonitor` does",
         );
     }
 }
 
-/// Its version, and whether it knows of a primary.
+/// Returns the member's version, and whether the member knows of a primary.
 async fn ask(server: &ServerDescription) -> Result<(String, bool), Failure> {
     match &server.failure {
         Some(failure) => Err(Failure::clone(failure)),

@@ -1,4 +1,4 @@
-//! Whether one set's oplog can be read, how far back it goes, and whether that is far enough.
+//! Whether one replica set's oplog can be read, how far back it goes, and whether that is far enough.
 
 use futures_util::future::join_all;
 
@@ -20,18 +20,18 @@ const HOUR: u32 = 3600;
 /// An outage that begins at night lasts this long before anyone looks.
 const SHORT_WINDOW: u32 = 8 * HOUR;
 
-/// A start may lie this far after the last write of an idle set, by the same clock.
+/// The start may lie this far after the last write of an idle replica set without counting as in the future.
 const IDLE_SECONDS: u32 = 60;
 
-/// What the members of one set said when asked for the stream's start.
+/// What the members of one replica set answered when a cursor was opened at the stream's start.
 #[derive(Default)]
 pub struct OplogCheck {
     has_start: bool,
-    /// Of any member.
+    /// The oldest entry that any member has.
     oldest: Option<Oldest>,
     foreign: Option<String>,
     rolled_back: Option<RolledBack>,
-    /// With whether the stream would stop at it, though other members serve.
+    /// Each failure, and whether it would stop the stream although other members can be read.
     failures: Vec<(Failure, bool)>,
     unanswered: Vec<String>,
 }
@@ -75,7 +75,7 @@ impl OplogCheck {
         check
     }
 
-    /// `start` comes with the name of what gave it.
+    /// `start` holds the origin of the position, such as `--from`, and the position.
     pub fn judge(
         mut self,
         settings: &Settings,
@@ -84,7 +84,7 @@ impl OplogCheck {
         report: &mut Report,
     ) {
         let newest = shard.replica_set.last_write();
-        // Members tend to fail alike, so only the gravest is told.
+        // Members tend to fail alike, so only the most severe failure is reported.
         self.failures.sort_by_key(|(failure, is_decisive)| (!is_decisive, failure.is_transient()));
         let has_failed = !self.failures.is_empty();
         if let Some((failure, is_decisive)) = self.failures.into_iter().next() {
@@ -104,7 +104,7 @@ impl OplogCheck {
         let needed = start.ts();
         if self.has_start {
             report_headroom(
-                &format!("{}{what} stands {start}", shard_prefix(shard)),
+                &format!("{}{what} is {start}", shard_prefix(shard)),
                 needed,
                 oldest,
                 newest,
@@ -117,13 +117,13 @@ impl OplogCheck {
                     "no member that answers has the oplog from {needed}, so the stream would wait for {:?}",
                     self.unanswered
                 ),
-                "bring those back, or remove them from the set",
+                "bring those back, or remove them from the replica set",
             )));
         } else if let Some(foreign) = self.foreign {
             report.fail(shard.explain(Failure::new(
                 Code::DeploymentMismatch,
                 Severity::Gap,
-                format!("{what} belongs to another deployment, or the set was rebuilt: it stands {start}, but {foreign}"),
+                format!("{what} belongs to another deployment, or the replica set was rebuilt: it is {start}, but {foreign}"),
                 WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
             )));
         } else {
@@ -144,7 +144,7 @@ fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut 
     let window = newest.seconds.saturating_sub(oldest.ts.seconds);
     let fact = format!("{}the oplog can be read, and holds {}", shard_prefix(shard), duration(window));
     if oldest.starts_the_set {
-        report.ok(&format!("{fact}, all since the set was created"));
+        report.ok(&format!("{fact}, all since the replica set was created"));
     } else if window < SHORT_WINDOW {
         report.warn(
             Code::OplogWindowShort,

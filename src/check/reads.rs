@@ -1,4 +1,4 @@
-//! What the settings need besides the oplog: pre-images, documents to look up, and collections to copy.
+//! What the settings need besides the oplog: pre-images, documents to look up, and collections to snapshot.
 
 use std::collections::BTreeMap;
 
@@ -63,7 +63,7 @@ async fn examine_snapshots(
         _ => checkpoint.snapshots.clone(),
     };
     snapshots.watch(filter);
-    // `run` gives up the copy of a collection whose inserts it does not publish.
+    // `run` abandons the snapshot of a collection whose inserts it does not publish.
     let is_published = |it: Namespace<'_>| filter.watches(it) && settings.rules.plan(it).keeps("insert");
     while let Some(name) = snapshots.next_job().and_then(|job| job.selector.name()).map(str::to_owned)
         && !is_published(Namespace::parse(name.as_bytes()))
@@ -98,7 +98,7 @@ async fn examine_snapshots(
     }
 }
 
-/// The rules' own check has seen to those that are partitioned by a field.
+/// Collections that need pre-images for `partition-by` are left to [`check_rules`](crate::daemon::check_rules).
 fn examine_pre_images(settings: &Settings, inventory: &Inventory, report: &mut Report) {
     let images = settings.images;
     let needs_them = |plan: Plan| {

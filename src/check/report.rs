@@ -22,7 +22,7 @@ impl Report {
             Code::CheckFailed,
             first.severity,
             format!("`optail run` would not work: {}", counted(self.failures.len(), "failure")),
-            "mend each line that starts with `failure`, from the top",
+            "fix each line that starts with `failure`, from the top",
         ))
     }
 
@@ -34,7 +34,7 @@ impl Report {
         self.line("warning", &format!("{cause}; fix: {fix}; code: {code}"));
     }
 
-    /// Several steps can meet the same failure. It is told once.
+    /// Several steps can meet the same failure, which is reported once.
     pub(super) fn fail(&mut self, failure: Failure) {
         if !self.failures.contains(&failure) {
             self.line("failure", &format!("{}; fix: {}; code: {}", failure.cause, failure.fix, failure.code));

@@ -96,7 +96,7 @@ fn report_field(
     for (collection, Sample { fields, plan }) in samples {
         let matches = Vec::from_iter(fields.matching(field_use, path));
         if matches.is_empty() {
-            // A field that another path has seen to is not the one that was meant.
+            // A field that another path of the rules already covers is not the one that was meant.
             let is_left_out = |name: &&str| !plan.treats_as(field_use, name);
             near_misses.extend(fields.near(path).filter(is_left_out).map(|name| (name, collection)));
         }

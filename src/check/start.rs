@@ -19,7 +19,7 @@ use crate::runtime::blocking;
 use crate::source::oplog::{check_history, last_removal};
 use crate::state::{Checkpoint, Resumption, ShardPosition};
 
-/// The checkpoint as `run` would take it, which is none at all if that would start from `--from`.
+/// The checkpoint as `run` would use it. The checkpoint is empty if `run` would start from `--from` instead.
 pub async fn in_scope(
     settings: &Settings,
     brokers: Option<Arc<Brokers>>,
@@ -73,7 +73,7 @@ pub async fn examine(
         }
         (Some(Resumption::Unset), Start::At(start_position)) => {
             examine_manual_start(settings, mongodb, start_position, true, report).await;
-            // A mistyped event would otherwise be taken for another deployment's.
+            // A mistyped event id would otherwise be reported again as the position of another deployment.
             let is_invalid = report.has_failed_with(Severity::Usage) && start_position.position.names_entry();
             ("--from", if is_invalid { Vec::new() } else { mongodb.topology.positions_at(start_position) })
         }
@@ -99,7 +99,7 @@ pub async fn examine(
     }
 }
 
-/// A start that was given by hand.
+/// Checks a start that `--from` or `optail checkpoint set` gave.
 async fn examine_manual_start(
     settings: &Settings,
     mongodb: &MongoDb,
@@ -111,7 +111,7 @@ async fn examine_manual_start(
         return;
     }
     let (topology, stops) = (&mongodb.topology, settings.on_history_lost == OnHistoryLost::Stop);
-    // Its other failures are met again in each shard.
+    // The other failures of `check_history` are reported by the check of each shard's oplog.
     if is_flag
         && stops
         && start_position.position.names_entry()
@@ -135,7 +135,7 @@ async fn examine_manual_start(
     }
 }
 
-/// Those that the checkpoint has yet to read to their end, if they still answer.
+/// The removed shards whose oplog the stream has yet to read to its end, if they still answer.
 async fn removed_shards(
     settings: &Settings,
     mongodb: &MongoDb,

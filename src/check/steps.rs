@@ -15,7 +15,7 @@ const LISTING: &str = "listing the collections";
 
 pub async fn examine(settings: &mut Settings, report: &mut Report) {
     let local = stored::examine_state_directory(settings, report).await;
-    // Each takes seconds to find that nothing answers.
+    // MongoDB and Kafka are tried in parallel, as each takes seconds to show that nothing answers.
     let reaching_kafka = Kafka::connect(settings.kafka.clone());
     let mongodb = members::examine(settings, report).await;
     let kafka = report.require(reaching_kafka.await).flatten();
@@ -35,7 +35,8 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
             )
             .await,
         );
-        // Without it, patterns, pre-images and topics would go unchecked, and the check must not pass.
+        // Without the inventory, patterns, pre-images and topics would go unchecked, so a failure to list is a failure
+        // of the check.
         inventory = report
             .require(with_timeout(LISTING, mongodb.deployment.inventory(&settings.decoder.filter)).await);
         if let Some(inventory) = &inventory {
@@ -53,9 +54,9 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         local.and_then(|local| report.require(unless_corrupt(local, in_kafka.iter().flatten().next())));
     let both_were_read = local.is_some() && in_kafka.is_some();
     let local = local.flatten();
-    // Otherwise `--from` would be judged, though a checkpoint that is out of reach may override it.
+    // `--from` is checked only if no checkpoint that is out of reach could override it.
     let start_is_known = both_were_read || has_run || local.is_some();
-    // With Kafka out of reach, it is unknown whether the state folder's checkpoint is the only one.
+    // With Kafka out of reach, it is unknown whether the state directory's checkpoint is the only one.
     let checkpoint = match in_kafka {
         Some(in_kafka) => checkpoint_to_resume(settings, local.clone(), in_kafka),
         None => local.clone().unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! What a daemon needs of its host: the state folder, the checkpoint in it, and the address of `--http`.
+//! What a daemon needs of its host: the state directory, the checkpoint in it, and the address of `--http`.
 
 use std::path::Path;
 use std::{fs, io};
@@ -14,7 +14,8 @@ use crate::state::Checkpoint;
 use crate::status::http;
 use crate::store::{OpenError, StateDirectory};
 
-/// Returns what it holds, if it can be read. Damage is left to the caller if Kafka may have a copy.
+/// Returns the directory's checkpoint, or `None` after a failure has been reported. A corrupt checkpoint is left to the
+/// caller, if Kafka may have one that is intact.
 pub async fn examine_state_directory(
     settings: &Settings,
     report: &mut Report,
@@ -33,8 +34,8 @@ pub async fn examine_state_directory(
         (None, _) if directory.exists() => "holds no checkpoint of this stream",
         (None, _) => "can be created",
     };
-    report.ok(&format!("the state folder {} {state}", directory.display()));
-    // A running daemon has the address itself.
+    report.ok(&format!("the state directory {} {state}", directory.display()));
+    // A running daemon is itself listening on the address.
     if let Some(address) = settings.http.as_ref().filter(|_| !has_daemon)
         && report.require(http::listen(address).await).is_some()
     {
@@ -43,12 +44,12 @@ pub async fn examine_state_directory(
     Some(Ok(checkpoint))
 }
 
-/// Also returns whether it came from a running daemon.
+/// Returns the checkpoint, and whether it came from a running daemon.
 async fn local_checkpoint(Settings { name, state_dir, .. }: &Settings) -> Result<(Option<Checkpoint>, bool)> {
     match control::ask_for_checkpoint(state_dir).await {
         Ok(reply) if reply.name == *name => Ok((reply.checkpoint, true)),
         Ok(_) => Err(OpenError::InUse(state_dir.clone()).into()),
-        // A daemon that is frozen still holds the folder.
+        // A daemon that is frozen still holds the directory's lock.
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             Err(OpenError::InUse(state_dir.clone()).into())
         }
@@ -56,7 +57,7 @@ async fn local_checkpoint(Settings { name, state_dir, .. }: &Settings) -> Result
     }
 }
 
-/// Of the folder, or of the one in which it would be created.
+/// Checks the directory, or else the nearest ancestor that exists.
 fn check_writable(directory: &Path) -> io::Result<()> {
     for ancestor in std::path::absolute(directory)?.ancestors() {
         match fs::metadata(ancestor) {
@@ -74,7 +75,7 @@ fn check_writable(directory: &Path) -> io::Result<()> {
 fn unusable(directory: &Path, error: &io::Error) -> Failure {
     Failure::fatal(
         Code::StateDirectoryUnusable,
-        format!("cannot use the state folder {}: {error}", directory.display()),
-        "give --state-dir a folder that optail may write to",
+        format!("cannot use the state directory {}: {error}", directory.display()),
+        "give --state-dir a directory that optail may write to",
     )
 }

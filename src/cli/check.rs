@@ -9,7 +9,7 @@ use crate::config::Settings;
 use crate::failure::Result;
 
 pub async fn print_findings(mut settings: Settings) -> Result<()> {
-    // If the reader has gone, the exit code still tells.
+    // If stdout is closed, the exit code still gives the result.
     let mut report = Report::new(|line| drop(writeln!(std::io::stdout(), "{line}")));
     check::examine(&mut settings, &mut report).await;
     report.verdict()

@@ -22,11 +22,11 @@ use crate::store::{CheckpointStore, OpenError, StateDirectory};
 pub async fn show(settings: &Settings) -> Result<()> {
     let local = local_checkpoint(settings).await;
     let in_kafka = match with_kafka(settings, Brokers::read_checkpoint).await {
-        // An outage is just when an operator asks.
+        // An operator is likeliest to ask during an outage, so the local checkpoint is shown then.
         Err(failure) if failure.is_transient() && matches!(local, Ok(Some(_))) => {
             warn!(
                 code = %failure.code,
-                "{}; showing the state folder's checkpoint, though Kafka may hold a later one",
+                "{}; showing the state directory's checkpoint, though Kafka may hold a later one",
                 failure.cause
             );
             None
@@ -60,7 +60,7 @@ pub async fn show(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// A position that was set by hand has no set until a run has met one.
+/// A position that was set by hand names no replica set until a run has connected to one.
 fn describe_replica_sets(checkpoint: &Checkpoint) -> Vec<Value> {
     let describe = |set: Option<&SetIdentity>, global: GlobalPosition| {
         json!({
@@ -90,7 +90,7 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
         Some(start) => Some(resolve(settings, start).await?),
         None => None,
     };
-    // This is the way out of a damaged checkpoint, so one that cannot be read does not stop it.
+    // This command is the fix for a corrupt checkpoint, so a checkpoint that cannot be read does not stop it.
     let local = replaceable(store.load(&settings.name))?;
     let in_kafka = replaceable(with_kafka(settings, Brokers::read_checkpoint).await)?.flatten();
     let before = Checkpoint::choose(local, in_kafka).unwrap_or_default();
@@ -162,7 +162,7 @@ async fn local_checkpoint(settings: &Settings) -> Result<Option<Checkpoint>> {
             if checkpoint.is_none() && !names.is_empty() {
                 info!(
                     code = %Code::StateDirectoryShared,
-                    "the folder has checkpoints for {names:?}; choose one with --name"
+                    "the directory has checkpoints for {names:?}; choose one with --name"
                 );
             }
             Ok(checkpoint)

@@ -74,7 +74,8 @@ pub fn exit_on_panic() -> Arc<()> {
     guard
 }
 
-/// For an error in the settings themselves: what the flag or the variable asks for, whatever else is wrong.
+/// The format that the flag or the variable asks for, found without parsing the settings, so that errors in the
+/// settings use it too.
 pub fn early_format() -> LogFormat {
     let words = Vec::from_iter(std::env::args_os().map(|word| word.to_string_lossy().into_owned()));
     let flag =

@@ -56,7 +56,7 @@ enum Command {
         #[command(flatten)]
         _flags: Flags,
     },
-    /// Have the running daemon copy these collections again, while its stream goes on
+    /// Have the running daemon snapshot these collections again, while its stream goes on
     #[command(after_help = help::SNAPSHOT_EXAMPLES, mut_args = help::show_only(&["config", "state_dir", "collections"]))]
     Snapshot {
         /// db or db.coll; * is a wildcard

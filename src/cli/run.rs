@@ -17,17 +17,18 @@ use crate::store::{CheckpointStore, StateDirectory};
 use crate::telemetry::{Progress, RunningTasks};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
-/// The most that a power cut, or damage to the database, sets the checkpoint in the state folder back.
+/// The most that a power cut, or a corrupt database, sets the checkpoint in the state directory back.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(settings: Settings) -> Result<()> {
     let (shutdown_handle, shutdown) = Shutdown::on_signals()?;
     let store = Arc::new(StateDirectory::open(&settings.state_dir)?);
-    // Only from here on, as a panic of sled at a damaged database has been caught and overcome.
+    // Panics end the process only from here on, because opening the store catches sled's panic at a corrupt database
+    // and recovers.
     let _exit_on_panic = super::logging::exit_on_panic();
     let progress = Arc::new(Progress::default());
     match store.load(&settings.name) {
-        // Kafka may have a copy.
+        // The checkpoint in Kafka may be intact.
         Err(failure) if failure.severity == Severity::Corrupt && settings.kafka.is_some() => {}
         loaded => progress.set_checkpoint(loaded?),
     }

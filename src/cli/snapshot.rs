@@ -23,7 +23,7 @@ pub async fn request(settings: &Settings, lists: &[PatternList]) -> Result<()> {
     info!(
         code = %Code::SnapshotRequested,
         collections,
-        "the daemon has taken on the snapshot; collections: {collections}. Its log tells how far it has come"
+        "the daemon has accepted the snapshot request; collections: {collections}. Its log tells how far it has come"
     );
     Ok(())
 }

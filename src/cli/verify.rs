@@ -48,7 +48,7 @@ pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Ar
         return Err(Failure::fatal(
             Code::VerifyMismatch,
             format!("Kafka does not match MongoDB; {total}"),
-            "check that these are the stream's own settings. `optail snapshot NS` then mends what is missing or \
+            "check that these are the stream's own settings. `optail snapshot NS` then fixes what is missing or \
              differing; an extra key needs a tombstone, or a consumer that sweeps by --snapshot-markers",
         ));
     }
@@ -60,7 +60,7 @@ pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Ar
              documents that it never had",
         ));
     }
-    info!(code = %Code::VerifyPassed, "no damage was found; {total}");
+    info!(code = %Code::VerifyPassed, "no mismatch was found; {total}");
     Ok(())
 }
 

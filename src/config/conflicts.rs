@@ -9,7 +9,7 @@ use crate::route::{RecordValue, Rule};
 const ADD_DOCUMENTS: &str = "add --full-document lookup, or --full-document exact without --on-missing-image omit. \
      A replay has neither: there, publish whole events to a topic that is not compacted";
 
-/// Each is whether it applies, its cause and its fix.
+/// Fails with the first conflict that applies. Each tuple holds whether the conflict applies, its cause and its fix.
 fn first_of<const N: usize>(code: Code, conflicts: [(bool, &str, &str); N]) -> Result<()> {
     conflicts
         .into_iter()
@@ -69,7 +69,7 @@ impl Settings {
                 ),
                 (
                     self.snapshot.markers && self.pool_mode() == PoolMode::Shards,
-                    "--snapshot-markers enclose a whole copy, and with --pool shards each shard is copied at its own pace",
+                    "--snapshot-markers enclose a collection's whole snapshot, and with --pool shards each shard takes its own",
                     "remove it, or use --pool standby",
                 ),
                 (
@@ -84,7 +84,7 @@ impl Settings {
                 ),
                 (
                     partial_updates && compacts_updates,
-                    "topics are to be compacted, which would discard the document that a bare diff applies to",
+                    "topics are to be compacted, which would discard the document that a partial update applies to",
                     ADD_DOCUMENTS,
                 ),
             ],

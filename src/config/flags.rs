@@ -83,7 +83,7 @@ pub struct Flags {
     #[arg(long, help_heading = "Events", value_name = "TIME")]
     pub until: Option<Until>,
 
-    /// What to do when the checkpoint has fallen off the oplog
+    /// What to do when the checkpoint has expired from the oplog
     #[arg(long, help_heading = "Events", value_name = "POLICY", value_enum, ignore_case = true)]
     #[arg(default_value_t = OnHistoryLost::Stop)]
     pub on_history_lost: OnHistoryLost,
@@ -199,7 +199,7 @@ pub struct KafkaFlags {
     #[arg(long, value_name = "KIND", value_enum, ignore_case = true)]
     pub value: Option<RecordValue>,
 
-    /// Note an event that Kafka refuses in this topic and go on, instead of stopping
+    /// Note an event that Kafka rejects in this topic and go on, instead of stopping
     #[arg(long, value_name = "TOPIC", value_parser = topic_name)]
     pub dead_letter_topic: Option<String>,
 
@@ -251,7 +251,7 @@ pub enum PoolMode {
 pub enum OnHistoryLost {
     /// Exit with code 3
     Stop,
-    /// Log the gap, go on from now, and copy every watched collection again
+    /// Log the gap, go on from now, and snapshot every watched collection again
     Snapshot,
     /// Log the gap, and go on from the oldest entry left
     Skip,

@@ -2,7 +2,7 @@ use clap::ValueEnum;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum FullDocument {
-    /// The diff alone
+    /// Only the changed fields
     Off,
     /// The document as it is when optail gets to the update
     Lookup,

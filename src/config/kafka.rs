@@ -7,7 +7,8 @@ use super::{Delivery, PoolMode, secret};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
-/// librdkafka settings that a promise rests on, under all their names: the values allowed, and the reason.
+/// librdkafka settings that a guarantee depends on. Each tuple holds all the names of a setting, the values allowed,
+/// and the reason.
 const GUARDED: &[(&[&str], &[&str], &str)] = &[
     (
         &["acks", "request.required.acks"],
@@ -44,7 +45,7 @@ pub struct Pool {
     pub weight: u8,
 }
 
-/// It holds secrets, so it has no `Debug`.
+/// These settings hold secrets, so they have no `Debug`.
 #[derive(Clone)]
 pub struct KafkaSettings {
     pub brokers: String,
@@ -132,7 +133,7 @@ impl KafkaSettings {
         self.password.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Takes up what `--kafka-password-file` now holds, and returns it. A pipe can be read only once, so it is left
+    /// Reads `--kafka-password-file` again, and returns the password. A pipe can be read only once, so it is left
     /// alone.
     pub fn read_password_again(&self) -> Result<Option<String>> {
         let file = self.password_file.as_deref().filter(|file| file.is_file());
@@ -147,12 +148,12 @@ impl KafkaSettings {
         &self.stream_name
     }
 
-    /// Of the pool's group, and of its topic.
+    /// The name of the pool's consumer group, and of its topic.
     pub fn pool_name(&self) -> String {
         format!("{}-pool", self.stream_name)
     }
 
-    /// Of one shard's unit, or else of the stream.
+    /// The transactional id of one shard's task, or else of the stream.
     pub fn transactional_id(&self, shard: Option<&str>) -> String {
         let name = &self.stream_name;
         shard.map_or_else(|| format!("{name}-stream"), |shard| format!("{name}-shard-{shard}"))
@@ -214,7 +215,7 @@ mod tests {
     use super::check_guarded;
 
     #[test]
-    fn options_that_would_break_a_promise_are_refused_under_every_name() {
+    fn options_that_would_break_a_guarantee_are_refused_under_every_name() {
         for (key, value) in
             [("acks", "1"), ("topic.request.required.acks", "0"), ("delivery.timeout.ms", "9")]
         {

@@ -80,7 +80,7 @@ impl Parser {
             let Some(value) = variable(&key).filter(|value| !value.is_empty()) else { continue };
             let values = match value.to_str() {
                 Some(list) if KEYED_LISTS.contains(&name) => split_pairs(list),
-                // A list of patterns sees to its own commas.
+                // A list of patterns is split at commas later, as a collection's name may contain one.
                 Some(list) if is_list(arg) => pieces(list, &['\n']).map(OsString::from).collect(),
                 _ => vec![value],
             };

@@ -51,7 +51,7 @@ impl PoolSettings {
         serde_json::to_vec(&self.0).expect("its keys are strings")
     }
 
-    /// `pool` is another daemon's, encoded.
+    /// `pool` holds another daemon's settings, encoded.
     pub fn check_against(&self, pool: &[u8]) -> Result<()> {
         let differences = match serde_json::from_slice::<BTreeMap<String, String>>(pool) {
             Ok(pool) => Vec::from_iter(self.0.iter().filter_map(|(&setting, here)| {

@@ -12,7 +12,7 @@ use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
 use crate::route::{NO_REGEX, other_readings};
 
-/// Far more likely in a regular expression, or in a shell's pattern, than in a name.
+/// Text that is far more likely in a regular expression, or in a shell's pattern, than in a name.
 const REGEX_SIGNS: [&str; 9] = ["\\", "|", "^", "[", "{", ".+", ".?", "(.*", "(?"];
 
 /// Whether a pattern matches a collection that exists. `None` if that cannot be told.
@@ -26,7 +26,8 @@ pub struct PatternList {
     texts: Vec<String>,
     /// The whole text as one pattern, if it has a comma or space around it.
     literal: Option<Pattern>,
-    /// A variable cannot be repeated as a flag can, so there a list is the rule and a name with a comma the exception.
+    /// A variable cannot be repeated as a flag can, so a comma in a variable is taken for a separator unless a
+    /// collection is known to have that name.
     pub(super) is_from_variable: bool,
 }
 
@@ -61,12 +62,12 @@ impl PatternList {
         &self.items
     }
 
-    /// With any commas taken as part of a name.
+    /// The patterns, with any commas taken as part of a name.
     pub fn literally(&self) -> &[Pattern] {
         self.literal.as_ref().map_or(&self.items, std::slice::from_ref)
     }
 
-    /// Where `exists` cannot tell, it matches both the name and the items.
+    /// Decides whether the text is one name or a list. If `exists` cannot tell, a flag's text matches both ways.
     pub fn resolve(&self, exists: Exists<'_>) -> Vec<Pattern> {
         let Some(literal) = &self.literal else { return self.items.clone() };
         match exists(literal) {
@@ -84,7 +85,8 @@ impl PatternList {
         }
     }
 
-    /// A collection that someone creates with the name of a whole list must not lay open the collections in the list.
+    /// Someone who creates a collection with the name of a whole list must not thereby get the collections in the list
+    /// published.
     fn resolve_exclusion(&self, exists: Exists<'_>) -> Vec<Pattern> {
         let is_found = |pattern| exists(pattern) == Some(true);
         match &self.literal {
@@ -151,7 +153,8 @@ fn looks_like_regex(pattern: &Pattern) -> bool {
     REGEX_SIGNS.iter().any(|sign| pattern.as_str().contains(sign))
 }
 
-/// As a pattern it would match nothing, and so publish nothing or hide nothing. `setting` says where it was given.
+/// A regular expression that is read as a pattern would match nothing, and so publish nothing or hide nothing.
+/// `setting` says where the pattern was given.
 pub(super) fn check_is_no_regex(setting: &str, pattern: &Pattern, exists: Exists<'_>) -> Result<()> {
     if !looks_like_regex(pattern) || exists(pattern) == Some(true) {
         return Ok(());

@@ -24,7 +24,7 @@ use crate::state::{OutputName, Scope};
 
 const DEFAULT_TOPIC: &str = "{name}.{db}.{coll}";
 
-/// It holds secrets, so it has no `Debug`.
+/// The settings hold secrets, so they have no `Debug`.
 pub struct Settings {
     pub name: String,
     pub state_dir: PathBuf,
@@ -35,7 +35,7 @@ pub struct Settings {
     pub until: Option<Until>,
     pub on_history_lost: OnHistoryLost,
     pub selection: Selection,
-    /// Its filter is the `selection`, which is final only after [`resolve_names`](Self::resolve_names).
+    /// The decoder's filter is made from `selection`, and is final only after [`resolve_names`](Self::resolve_names).
     pub decoder: Decoder,
     pub images: ImageSettings,
     pub snapshot: SnapshotSettings,
@@ -46,7 +46,7 @@ pub struct Settings {
     pub schemas: Schemas,
     pub key: RecordKey,
     pub key_is_chosen: bool,
-    /// Without Kafka too, as Debezium's schemas are named after them.
+    /// Topic names are needed without Kafka too, as Debezium's schemas are named after them.
     pub topics: Topics,
     /// `None` for stdout.
     pub kafka: Option<KafkaSettings>,
@@ -125,13 +125,13 @@ impl Settings {
         if self.kafka.is_some() { Framing::Keyed } else { Framing::Lines }
     }
 
-    /// Otherwise the collection gets no snapshot, and the account need not be able to read it.
+    /// A collection whose inserts are not published gets no snapshot, and the account need not be able to read it.
     pub fn publishes_inserts(&self, namespace: Namespace<'_>) -> bool {
         self.decoder.filter.watches(namespace) && self.rules.plan(namespace).keeps("insert")
     }
 
-    /// What is watched and where it goes. `cluster` is that of the Kafka output. The order of the patterns makes no
-    /// difference.
+    /// What is watched and where it goes. `cluster` identifies the Kafka cluster, if that is the output. The order of
+    /// the patterns makes no difference.
     pub fn scope(&self, cluster: Option<&str>) -> Scope {
         let spelt = |template: &TopicTemplate| template.to_string().replace("{name}", &self.name);
         let routed = |rule: &Rule| Some((rule.collections.clone(), spelt(rule.topic.as_ref()?)));
@@ -148,7 +148,7 @@ impl Settings {
         Scope { output, filter }
     }
 
-    /// There is no server, so no format looks documents up by default.
+    /// A replay has no server, so no format looks documents up by default.
     pub fn for_replay(mut flags: Flags) -> Result<Self> {
         flags.full_document.get_or_insert(FullDocument::Off);
         let mut settings = Self::new(flags)?;

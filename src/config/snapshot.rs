@@ -16,7 +16,7 @@ pub struct SnapshotSettings {
     #[arg(value_parser = value_parser!(u8).range(1..=32))]
     pub parallelism: u8,
 
-    /// The most documents that snapshots copy in a second [default: no limit]
+    /// The most documents that snapshots read in a second [default: no limit]
     #[arg(long = "snapshot-rate", value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub rate: Option<u32>,
 

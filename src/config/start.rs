@@ -1,4 +1,4 @@
-//! The ways in which a user names a place in the stream.
+//! The ways in which a user names a position in the stream.
 
 use std::str::FromStr;
 
@@ -15,14 +15,14 @@ use crate::state::Snapshots;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Start {
     Now,
-    /// Now, with a copy of all that exists.
+    /// Now, with a snapshot of every watched collection.
     Snapshot,
     Earliest,
     At(GlobalPosition),
 }
 
 impl Start {
-    /// What a stream that starts so owes.
+    /// The snapshots that are pending when a stream starts here.
     pub fn snapshots(self) -> Snapshots {
         if self == Self::Snapshot { Snapshots::of_everything() } else { Snapshots::default() }
     }
@@ -37,8 +37,8 @@ impl FromStr for Start {
             "now" => Ok(Self::Now),
             "snapshot" => Ok(Self::Snapshot),
             _ if EventId::parse(text).is_some_and(EventId::is_of_snapshot) => Err(
-                "that is the _id of a snapshot's event, which names no place to go on from; give the _id of a \
-                 change, or copy again with `snapshot`",
+                "that is the _id of a snapshot's event, which names no position to resume from; give the _id of a \
+                 change, or start again with `snapshot`",
             ),
             "earliest" => Ok(Self::Earliest),
             _ if text.starts_with('{') => offset_time(text).map(GlobalPosition::before).map(Self::At),
@@ -107,9 +107,9 @@ fn offset_time(text: &str) -> Result<Timestamp, &'static str> {
     if [&offset["initsync"], &offset["copy"]].into_iter().any(|flag| flag == true || flag == "true") {
         return Err("that connector had not finished its snapshot; let it finish, and take its offset again");
     }
-    // Debezium streams during an incremental snapshot, and lists here the collections that it has yet to copy.
-    let uncopied = &offset["incremental_snapshot_collections"];
-    if !(uncopied.is_null() || uncopied == "" || uncopied == "[]") {
+    // Debezium streams during an incremental snapshot, and lists here the collections that it has yet to read.
+    let unfinished_collections = &offset["incremental_snapshot_collections"];
+    if !(unfinished_collections.is_null() || unfinished_collections == "" || unfinished_collections == "[]") {
         return Err(
             "that connector had not finished an incremental snapshot; let it finish, and take its offset \
                     again. Or give the offset's resume_token alone, and then run `optail snapshot NS` for each \

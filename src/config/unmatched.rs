@@ -1,7 +1,8 @@
 //! Rules and exclusions that are not known to match any collection, and so may be misspelt.
 //!
-//! Events are encoded where nothing can wait for a server. So an event that such a pattern nearly matches only asks for
-//! a search. The stream is retried from its checkpoint until that search has ended.
+//! Invariant: no event is published from a collection that such a pattern nearly matches, until the pattern is
+//! confirmed to match another collection. Events are encoded where nothing can wait for a server, so such an event only
+//! starts a search and fails transiently. Sessions resume from the checkpoint until the search has ended.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -29,11 +30,12 @@ enum Search {
     Ended(Result<SearchOutcome>),
 }
 
-/// Its clones share their doubts, so what one shard's events settle is settled for all.
+/// Clones share the list, so a pattern that one task confirms is confirmed for all tasks.
 #[derive(Clone, Default)]
 pub struct Unmatched {
     patterns: Arc<Mutex<Vec<(UnconfirmedPattern, Search)>>>,
-    /// Whoever receives a doubt must [`record_search`](Self::record_search) it. A replay has no server to search.
+    /// The receiver of a pattern must call [`record_search`](Self::record_search) for it. A replay has no server to
+    /// search.
     pub searcher: Option<UnboundedSender<UnconfirmedPattern>>,
 }
 
@@ -52,7 +54,7 @@ impl Unmatched {
             .collect()
     }
 
-    /// Those that may have been meant for this collection.
+    /// The patterns that may have been meant for this collection.
     pub fn patterns_near(&self, namespace: Namespace<'_>, rules: &Rules) -> Vec<UnconfirmedPattern> {
         self.patterns(|unconfirmed| rules.may_be_meant_for(unconfirmed, namespace))
     }
@@ -61,7 +63,7 @@ impl Unmatched {
         self.lock().is_empty()
     }
 
-    /// Ends the doubt about each pattern that matches this collection. Returns whether there was any.
+    /// Confirms each pattern that matches this collection. Returns whether there was any.
     pub fn note(&self, namespace: Namespace<'_>) -> bool {
         self.lock().extract_if(.., |(unconfirmed, _)| unconfirmed.pattern.matches(namespace)).count() > 0
     }
@@ -74,7 +76,8 @@ impl Unmatched {
         }
     }
 
-    /// Fails while `doubt` stands. The failure may pass if the search for its collections has yet to end.
+    /// Fails while the pattern is unconfirmed. The failure is transient if the search for its collections has yet to
+    /// end.
     pub fn check_confirmed(&self, unconfirmed: &UnconfirmedPattern, namespace: Namespace<'_>) -> Result<()> {
         let mut patterns = self.lock();
         let Some((_, search)) = patterns.iter_mut().find(|(other, _)| other == unconfirmed) else {
@@ -108,7 +111,7 @@ impl Unmatched {
 }
 
 impl SearchOutcome {
-    /// Whether `namespace`, which `doubt` nearly matches, may be published.
+    /// Fails unless `namespace`, which the pattern nearly matches, may be published.
     pub fn judge(self, unconfirmed: &UnconfirmedPattern, namespace: Namespace<'_>) -> Result<()> {
         let (problem, grant) = match self {
             SearchOutcome::Exists => return Ok(()),

@@ -22,7 +22,7 @@ pub struct ConnectionSettings {
     /// A warning that names the options of `--uri` that were left out, if any were.
     pub ignored_options: Option<String>,
     password_file: Option<PasswordFile>,
-    /// The same with the shards' own account, if they have one.
+    /// The same settings with the shards' own account, if they have one.
     pub for_shards: Option<Box<ConnectionSettings>>,
 }
 
@@ -68,7 +68,7 @@ impl ConnectionSettings {
         Ok(Self { uri, ignored_options, password_file, for_shards })
     }
 
-    /// As it was last read. `uri` keeps the password that the process started with.
+    /// The password as it was last read from its file. `uri` keeps the password that the process started with.
     pub fn password_in_file(&self) -> Option<String> {
         self.password_file.as_ref().map(PasswordFile::password)
     }
@@ -78,7 +78,7 @@ impl ConnectionSettings {
     }
 }
 
-/// Also returns the names of the options that it has left out.
+/// Returns the connection string, and the names of the options that were left out of it.
 fn parse(
     uri: &str,
     username: Option<&str>,
@@ -134,7 +134,8 @@ fn parse(
     Ok((parsed, options.ignored.iter().map(ToString::to_string).collect()))
 }
 
-/// Those given apart from the URI are put into it, so that the driver applies its usual defaults to them.
+/// Credentials that are given apart from the URI are put into it, so that the driver applies its usual defaults to
+/// them.
 fn credentials(
     in_uri: Option<&str>,
     username: Option<&str>,

@@ -11,7 +11,7 @@ use serde::de::{Deserializer, Error};
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum ChangeEvent {
-    /// A new document, or one that a [snapshot](Change::snapshot) copied. It replaces any with the same key.
+    /// A new document, or one that a [snapshot](Change::snapshot) has read. It replaces any with the same key.
     Insert(Change),
     /// A document was replaced whole.
     Replace(Change),
@@ -25,9 +25,9 @@ pub enum ChangeEvent {
     Rename(Change, Namespace),
     /// A database is gone. Each of its collections had a [`Drop`](Self::Drop) first.
     DropDatabase(Change),
-    /// With `--snapshot-markers`: a copy of a whole collection follows, among its changes.
+    /// With `--snapshot-markers`: a snapshot of the whole collection follows, among its changes.
     SnapshotBegin(Change),
-    /// The copy is whole. A document that had no insert since it began no longer exists.
+    /// The snapshot is complete. A document that has had no insert since the snapshot began no longer exists.
     SnapshotEnd(Change),
     /// An event that changes no document, such as those of `--ddl`, with its `operationType`.
     Other(Change, String),

@@ -1,4 +1,4 @@
-//! Holds the rules and exclusions against the collections and topics that exist, before any event is read.
+//! Checks the rules and exclusions against the collections and topics that exist, before any event is read.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use crate::mongo::Deployment;
 use crate::route::{NO_REGEX, Partitioning, Rule};
 use crate::runtime::blocking;
 
-/// A listing that fails is a failure here. What the account may not list, and what is created later, meets the same
-/// checks at its first change.
+/// Fails if the collections cannot be listed. A collection that the account may not list, or that is created later,
+/// gets the same checks at its first change.
 pub async fn check_rules(
     settings: &Settings,
     deployment: &Deployment,

@@ -24,14 +24,14 @@ pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Resu
         document_key(json, key)?;
     }
     if let Some(after) = event.change.document().or(images.after) {
-        member(json, r#","fullDocument":"#, after)?;
+        write_field(json, r#","fullDocument":"#, after)?;
     }
     if let Some(before) = images.before {
-        member(json, r#","fullDocumentBeforeChange":"#, before)?;
+        write_field(json, r#","fullDocumentBeforeChange":"#, before)?;
     }
     change(json, &event.change)?;
     if let Some(transaction) = event.commit.transaction {
-        member(json, r#","lsid":"#, transaction.session)?;
+        write_field(json, r#","lsid":"#, transaction.session)?;
         json.raw(r#","txnNumber":"#);
         json.int64(transaction.number);
     }
@@ -41,7 +41,7 @@ pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Resu
 
 fn change(json: &mut Json<'_>, change: &Change<'_>) -> Result<(), Malformed> {
     let describe = |json: &mut Json<'_>, description: &DocumentBuf| {
-        member(json, r#","operationDescription":"#, description.view())
+        write_field(json, r#","operationDescription":"#, description.view())
     };
     match change {
         Change::Update { description, .. } => update_description(json, description),
@@ -70,13 +70,15 @@ fn change(json: &mut Json<'_>, change: &Change<'_>) -> Result<(), Malformed> {
         | Change::Sharding { description, .. } => describe(json, description),
         Change::Modify { description, state_before } => {
             describe(json, description)?;
-            state_before.iter().try_for_each(|state| member(json, r#","stateBeforeChange":"#, state.view()))
+            state_before
+                .iter()
+                .try_for_each(|state| write_field(json, r#","stateBeforeChange":"#, state.view()))
         }
     }
 }
 
 #[inline]
-fn member(json: &mut Json<'_>, prefix: &str, document: Document<'_>) -> Result<(), Malformed> {
+fn write_field(json: &mut Json<'_>, prefix: &str, document: Document<'_>) -> Result<(), Malformed> {
     json.raw(prefix);
     json.document(document)
 }

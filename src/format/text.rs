@@ -114,7 +114,7 @@ pub fn repaired(text: &[u8]) -> Cow<'_, str> {
     simdutf8::basic::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text), Cow::Borrowed)
 }
 
-/// Like `position`, but it passes over 16 bytes at a time.
+/// Like `position`, but it skips 16 bytes at a time.
 #[inline(always)]
 pub fn find(text: &[u8], is_wanted: impl Fn(u8) -> bool) -> Option<usize> {
     let has_none = |block: &&[u8; 16]| !block.iter().fold(false, |any, &byte| any | is_wanted(byte));

@@ -20,7 +20,7 @@ pub struct Brokers {
     pub(super) clients: Clients,
     runtime: Handle,
     pub(super) sink_state: Arc<SharedSinkState>,
-    /// It is kept between two looks for a later claim.
+    /// The consumer is kept from one check of the claim to the next.
     pub(super) claim_reader: Mutex<Option<TopicConsumer>>,
     cluster: OnceLock<String>,
 }
@@ -52,7 +52,8 @@ impl Brokers {
         CheckpointTopic::new(&self.clients)
     }
 
-    /// What tells this cluster from others. The id alone does not, as some container images give all the same one.
+    /// The cluster's id with the brokers' addresses. The id alone does not identify a cluster, as some container images
+    /// give every cluster the same id.
     pub fn cluster(&self) -> Result<&str> {
         if let Some(known) = self.cluster.get() {
             return Ok(known);
@@ -61,7 +62,8 @@ impl Brokers {
         Ok(self.cluster.get_or_init(|| format!("{id}@{}", self.clients.settings.brokers)))
     }
 
-    /// For the topics that are partitioned by a field. Those that do not exist yet are checked when they are made.
+    /// Checks that these topics, which are partitioned by a field, have the same number of partitions. A topic that
+    /// does not exist yet is checked when the sink creates it.
     pub fn check_partitioned_alike(&self, topics: impl IntoIterator<Item = String>) -> Result<()> {
         if let Some(first) = self.admin()?.check_partitioned_alike(topics)? {
             self.sink_state.first_by_field.get_or_init(|| first);
@@ -69,7 +71,7 @@ impl Brokers {
         Ok(())
     }
 
-    /// It changes nothing, and waits for no transaction.
+    /// Reads the checkpoints of all tasks, without changing anything or waiting for an open transaction.
     pub fn read_table(&self) -> Result<CheckpointTable> {
         if self.admin()?.partitions(&self.clients.settings.checkpoint_topic)?.is_none() {
             return Ok(CheckpointTable::default());
@@ -80,7 +82,7 @@ impl Brokers {
         }
     }
 
-    /// Of the whole stream, also while that is divided.
+    /// The checkpoint of the whole stream. If the stream is split, the checkpoints of its tasks are merged.
     pub fn read_checkpoint(&self) -> Result<Option<Checkpoint>> {
         Ok(self.read_table()?.merged())
     }
@@ -96,7 +98,8 @@ impl Brokers {
         TopicAdmin::new(&self.clients, self.runtime.clone())
     }
 
-    /// Where the same terms are stored, if they are. Fails if a pool runs on others.
+    /// The offset of the stored pool settings, if they match these. Fails if they differ and the pool still has
+    /// members.
     pub fn matching_pool_settings(&self, pool_settings: &PoolSettings) -> Result<Option<i64>> {
         let Some((offset, stored)) = self.topic().last_value(POOL_SETTINGS_KEY)? else {
             return Ok(None);
@@ -108,12 +111,12 @@ impl Brokers {
         }
     }
 
-    /// For whatever would take the stream, or move its checkpoint, from outside a pool.
+    /// Guards a daemon or command that would take over the stream, or move its checkpoint, from outside a pool.
     pub fn check_no_pool_runs(&self) -> Result<()> {
         match self.topic().latest_checkpoint(View::Visible) {
             Ok(latest) if latest.pooled => {}
             Err(failure) if failure.severity != Severity::Corrupt => return Err(failure),
-            // A damaged checkpoint stops a pool too, and the caller reports or replaces it.
+            // A corrupt checkpoint stops a pool too, and the caller reports or replaces it.
             _ => return Ok(()),
         }
         let mut daemons =

@@ -27,19 +27,19 @@ pub struct DryRun {
     clients: Clients,
     admin: TopicAdmin,
     owners: Mutex<TopicOwners>,
-    /// Each one's address, or why it is out of reach.
+    /// The address of each advertised broker, or the reason why that broker is unreachable.
     pub brokers: Vec<Result<String>>,
     /// `None` if the principal may not read it.
     broker_config: Option<ConfigResource>,
 }
 
-/// Of a topic as it is, or as it would be created.
+/// Facts about a topic as it exists, or as it would be created.
 pub struct TopicFacts {
     pub name: String,
     pub exists: bool,
     /// The size of the largest record, if it can be read.
     pub limit: Option<usize>,
-    /// It would get bare diffs, and only creating it would show whether it is compacted.
+    /// The topic would get partial updates, and only creating it would show whether it is compacted.
     pub may_be_compacted: bool,
 }
 
@@ -55,7 +55,7 @@ impl Brokers {
                 format!("start it, or {CHECK_LISTENERS}"),
             )),
         };
-        // Side by side, as each that is down can take seconds.
+        // The brokers are tried in parallel, as each broker that is down can take seconds.
         let brokers = std::thread::scope(|scope| {
             let calls =
                 Vec::from_iter(advertised.iter().map(|it| (it.address(), scope.spawn(|| it.answers()))));
@@ -67,7 +67,7 @@ impl Brokers {
 }
 
 impl DryRun {
-    /// Some settings are judged only when a producer is made. It connects, but takes no transactional id.
+    /// Creates a producer, because librdkafka validates some settings only then. The producer fences nobody.
     pub fn producer(&self) -> Result<()> {
         if self.clients.settings.delivery == Delivery::ExactlyOnce {
             return self.transactional_producer().map(drop);
@@ -75,7 +75,7 @@ impl DryRun {
         RecordProducer::new(&self.clients, None, self.clients.batch_bytes()).map(drop)
     }
 
-    /// Returns whether it exists.
+    /// Checks that the checkpoint topic is usable or could be created. Returns whether it exists.
     pub fn checkpoint_topic(&self) -> Result<bool> {
         self.admin.ensure_checkpoint_topic()?;
         Ok(self.admin.partitions(&self.clients.settings.checkpoint_topic)?.is_some())
@@ -167,7 +167,7 @@ impl DryRun {
         self.clients.create(&config)
     }
 
-    /// A refusal need not name the option at fault, so the options are tried one at a time.
+    /// The broker's error need not name the `--topic-option` at fault, so the options are tried one at a time.
     fn name_rejected_option(&self, topic: &str, failure: Failure) -> Failure {
         let settings = &self.clients.settings;
         let is_rejected_with = |option: Option<&String>| {

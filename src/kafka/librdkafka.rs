@@ -64,7 +64,7 @@ impl KafkaCluster for Arc<Brokers> {
             // A reader that has failed is not kept, as it may have a long queue of old errors.
             let reader = kept.take().map_or_else(|| topic.reader(Isolation::Uncommitted), Ok)?;
             let checked = topic.check_claim(&reader, claim)?;
-            // It would otherwise go on fetching a hundred times a second.
+            // A consumer that stayed assigned would go on fetching a hundred times a second.
             *kept = reader.unassign().ok().map(|()| reader);
             Ok(checked)
         })

@@ -9,7 +9,7 @@ pub const ID_HEADER: &str = "optail.id";
 pub const OPERATION_HEADER: &str = "optail.op";
 pub const NAMESPACE_HEADER: &str = "optail.ns";
 
-/// At most what a request adds to its one batch: the names of the client, the transaction and the topic.
+/// The most that a produce request adds to its one batch: the names of the client, the transaction and the topic.
 pub const REQUEST_OVERHEAD: usize = 1024;
 
 const BATCH_HEADER_BYTES: usize = 61;
@@ -42,7 +42,7 @@ fn with_length(bytes: usize) -> usize {
     bytes + (bytes * 2).max(1).ilog2() as usize / 7 + 1
 }
 
-/// A record. Those that optail wrote have all three headers.
+/// A record that has been read from a topic. Records that optail wrote have all three headers.
 pub struct ConsumedRecord<'a> {
     pub partition: i32,
     pub offset: i64,

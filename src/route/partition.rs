@@ -10,7 +10,8 @@ pub enum Placement {
     /// The producer hashes the record's key.
     ByKey,
     ByHash(KeyHash),
-    /// The document has moved: this record is for the partition that it left, if that is another.
+    /// The document's partition field has changed. This record is for the partition that the document left, if that
+    /// differs from its new one.
     OldPartition {
         from: KeyHash,
         to: KeyHash,
@@ -41,7 +42,8 @@ pub fn place(
     }
 }
 
-/// As if the value were an `_id`, so that a user's orders meet that user's own document.
+/// Hashes the value as if it were an `_id`, so that a user's orders get the same partition number as that user's own
+/// document.
 fn hash_of(field: &FieldPath, document: Document<'_>) -> Result<KeyHash, Malformed> {
     let mut bytes = Vec::new();
     key::write_as_id(&mut bytes, field.find(document).unwrap_or(Value::NULL))?;

@@ -20,7 +20,7 @@ pub enum Partitioning {
     Everywhere,
 }
 
-/// What is `None` is left to other rules.
+/// A setting that is `None` is left to other rules.
 #[derive(Debug, Clone)]
 pub struct Rule {
     pub collections: Pattern,
@@ -39,7 +39,7 @@ pub struct Rules {
     pub list: Vec<Rule>,
     /// The patterns of `--include`. A collection that one of them names in full is surely not meant to be excluded.
     pub included: Vec<Pattern>,
-    /// There is one if any rule hashes.
+    /// The key is set if any rule hashes.
     pub hash_key: Option<HashKey>,
     pub tombstones: bool,
     pub value: RecordValue,
@@ -60,8 +60,8 @@ impl Rule {
         self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty()
     }
 
-    /// See [`other_readings`]. A pattern does not tell `db` from `db.*`, which is doubted only where a field
-    /// could leak.
+    /// See [`other_readings`]. A pattern does not tell `db` from `db.*`, so the second reading is considered only where
+    /// a field could leak.
     pub fn other_readings(&self) -> Vec<Pattern> {
         if is_database(&self.collections) && !self.redacts() {
             return Vec::new();

@@ -1,4 +1,4 @@
-//! Compares names as people write them: in any letter case, and with slips.
+//! Compares names as people write them: in any letter case, and with typos.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;

@@ -65,7 +65,8 @@ impl FromStr for TopicTemplate {
 /// keeps it, and each other takes its own alternative.
 #[derive(Debug, Clone)]
 pub struct Contested {
-    /// It is unique to the collection, or to those that the template does not tell apart. So it also stands for them.
+    /// The name that the collection takes if another has the topic. It is unique to the collection, or to those that
+    /// the template does not tell apart, so it also identifies the topic's owner.
     pub alternative: String,
     topic: String,
     uses_db: bool,

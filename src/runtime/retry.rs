@@ -13,7 +13,8 @@ use crate::failure::{Failure, Result};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
-/// A wrong address takes longer than this to fail. What fails sooner may be a mere hiccup.
+/// A first start retries only for this long. A wrong address takes longer than this to fail, and so is reported after
+/// one attempt.
 const START_UP_RETRY_WINDOW: Duration = Duration::from_millis(500);
 
 /// A listener's failure, such as a lack of file descriptors, is no reason to stop listening.
@@ -27,7 +28,7 @@ pub async fn until_accepted<T, F: Future<Output = std::io::Result<T>>>(accept: i
     }
 }
 
-/// Tries again after a failure that may pass: for ever if `patient`, and otherwise only for a moment.
+/// Retries after a transient failure: without limit if `forever`, and otherwise only briefly.
 pub async fn retrying<T, F: Future<Output = Result<T>>>(forever: bool, attempt: impl Fn() -> F) -> Result<T> {
     let (began, mut retries) = (Instant::now(), Retries::default());
     loop {
@@ -54,7 +55,7 @@ impl Retries {
                 code = %failure.code,
                 ns = failure.ns(),
                 topic = failure.topic(),
-                "{}; will keep trying, from the checkpoint. If it lasts: {}",
+                "{}; will keep trying, from the checkpoint. If it persists: {}",
                 failure.cause,
                 failure.fix
             );
@@ -75,7 +76,7 @@ impl Default for Backoff {
             ExponentialBackoffBuilder::new()
                 .with_initial_interval(FIRST_PAUSE)
                 .with_max_interval(LONGEST_PAUSE)
-                // Its own jitter cannot be seeded, so `next_pause` adds that.
+                // The crate's jitter cannot be seeded, so `next_pause` adds its own.
                 .with_randomization_factor(0.0)
                 // The crate's default is to give up after 15 minutes.
                 .with_max_elapsed_time(None)
@@ -90,11 +91,11 @@ impl Backoff {
     }
 }
 
-/// Keeps a lasting trouble in the log without flooding it.
+/// Keeps a recurring failure in the log without flooding the log.
 #[derive(Debug, Default)]
 pub struct LogThrottle {
     last: Option<Instant>,
-    /// Those that have been reported since then.
+    /// The causes that have been logged since `last`.
     causes: Vec<String>,
 }
 
@@ -112,7 +113,8 @@ impl LogThrottle {
         due
     }
 
-    /// Also true for a cause that is new, so that the first does not hide the one that lasts.
+    /// Like [`is_due`](Self::is_due), but also true for a new cause, so that the first cause does not hide the one that
+    /// persists.
     pub fn is_due_for(&mut self, cause: &str) -> bool {
         let due = self.is_due()
             || (self.causes.len() < Self::CAUSES_AN_INTERVAL && self.causes.iter().all(|told| told != cause));
@@ -122,7 +124,7 @@ impl LogThrottle {
         due
     }
 
-    /// Ends the trouble. Returns whether it had been reported.
+    /// Resets the throttle after a recovery. Returns whether anything had been logged.
     pub fn clear(&mut self) -> bool {
         self.last.take().is_some()
     }

@@ -7,7 +7,7 @@ use tracing::info;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
-/// Within the 30 seconds that Kubernetes allows by default.
+/// How long a stop may take. It is within the 30 seconds that Kubernetes allows by default.
 const GRACE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,11 +17,11 @@ enum Stage {
     Aborted,
 }
 
-/// SIGTERM or Ctrl-C finishes what is in flight. A second one, or an output that stays blocked, cuts that short.
+/// SIGTERM or Ctrl-C finishes what is in flight. A second signal, or an output that stays blocked, aborts instead.
 /// SIGHUP stops nothing.
 pub struct Shutdown(watch::Receiver<Stage>);
 
-/// Asks for what the signals ask for.
+/// Requests a shutdown as a signal does.
 #[derive(Clone)]
 pub struct ShutdownHandle(watch::Sender<Stage>);
 

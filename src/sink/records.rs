@@ -11,7 +11,7 @@ pub struct Records {
     pub bytes: Vec<u8>,
     /// Empty for stdout.
     pub index: Vec<Record>,
-    /// Of its first event.
+    /// The id of the first event.
     pub first: Option<EventId>,
     pub events: u64,
     /// How many of the events come from a snapshot.
@@ -49,8 +49,8 @@ impl Destination {
 }
 
 impl Record {
-    /// Near Kafka's default limit. A change of this size always begins a batch, so that what came before it can
-    /// be committed first and is not sent again each time it is refused.
+    /// A size near Kafka's default limit. A change of this size always begins a batch, so that the events before it can
+    /// be committed first, and are not sent again each time Kafka rejects it.
     pub const LARGE: usize = 900_000;
 
     pub fn tombstone(&self) -> Self {
@@ -63,7 +63,8 @@ impl Record {
 }
 
 impl Records {
-    /// Takes away all from this byte and this record on, which is not counted yet.
+    /// Moves the bytes from `byte` on and the records from `record` on into a new `Records`. The events that move must
+    /// not have been counted yet.
     pub fn split_off(&mut self, byte: usize, record: usize) -> Self {
         let mut index = self.index.split_off(record);
         for range in index.iter_mut().flat_map(|record| [&mut record.key, &mut record.value]) {

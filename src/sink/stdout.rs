@@ -10,7 +10,8 @@ use super::records::Records;
 use crate::failure::{Failure, Result};
 use crate::state::Checkpoint;
 
-/// It keeps no checkpoint, so only the state directory has one. The lock on that directory keeps a second daemon out.
+/// Stdout keeps no checkpoint, so only the state directory has one. The lock on that directory keeps a second daemon
+/// out.
 pub struct StdoutOutput;
 
 impl Output for StdoutOutput {

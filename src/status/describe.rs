@@ -8,7 +8,7 @@ use crate::kafka::GroupMember;
 use crate::mongo::LagSample;
 use crate::state::CheckpointTable;
 
-/// `own` gives the owner of a shard that runs here, which the `roll` may not show yet.
+/// `own` gives the owner of a shard that runs in this daemon, which `pool_members` may not show yet.
 pub fn describe(
     name: &str,
     table: &CheckpointTable,
@@ -30,14 +30,17 @@ pub fn describe(
         .iter()
         .filter(|shard_sample| shard_sample.reading.headroom_seconds.is_some_and(i64::is_negative));
     let warnings = expired.map(|shard_sample| {
-        Problem::new(Kind::State, format!("{:?}: the checkpoint has fallen off the oplog", shard_sample.name))
+        Problem::new(
+            Kind::State,
+            format!("{:?}: the checkpoint has expired from the oplog", shard_sample.name),
+        )
     });
     let global = table.merged().and_then(|merged| merged.global_position());
     Status {
         stream_position: StreamPosition {
             position: global.map(|global| global.argument()),
             time: global.map(|global| global.position.ts().date()),
-            // The worst is known only if all are.
+            // The worst figure is known only if the figure of every shard is.
             lag_seconds: of_all(samples, |it| it.lag_seconds).and_then(|all| all.into_iter().max()),
             headroom_seconds: of_all(samples, |it| it.headroom_seconds).and_then(|all| all.into_iter().min()),
         },

@@ -23,7 +23,7 @@ use crate::runtime::until_accepted;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-/// For the request and its answer together.
+/// The time allowed for a request and its response together.
 const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -52,7 +52,7 @@ async fn accept(listener: TcpListener, monitor: StatusMonitor) {
     loop {
         let (stream, _) = until_accepted(|| listener.accept()).await;
         connections.retain(|connection| !connection.is_finished());
-        // The oldest gives way, or silent clients could keep a liveness probe out.
+        // The oldest connection is closed, or idle clients could keep a liveness probe out.
         if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front().iter().for_each(JoinHandle::abort);
         }
@@ -67,7 +67,7 @@ async fn serve_connection(stream: TcpStream, monitor: StatusMonitor) {
         .half_close(true)
         .max_buf_size(MAX_REQUEST_BYTES)
         .serve_connection(TokioIo::new(stream), service);
-    // A client that is slow, or makes no sense, has only itself to tell.
+    // A slow or malformed request concerns only its client, so it is not logged.
     drop(timeout(CONNECTION_LIMIT, connection).await);
 }
 

@@ -41,12 +41,12 @@ pub fn render(status: &Status) -> String {
     let remaining = running.into_iter().flatten().map(left).sum();
     page.add(
         "optail_snapshot_active",
-        "Whether anything is still to be copied.",
+        "Whether a snapshot is running or pending.",
         [(vec![], running.is_some().into())],
     );
     page.add(
         "optail_snapshot_remaining_documents",
-        "Estimate of the documents left in the copies under way.",
+        "Estimate of the documents left in the running snapshots.",
         [(vec![], remaining)],
     );
     let daemons = status.daemons.as_ref().map(|daemons| (vec![], daemons.len() as i64));
@@ -68,7 +68,7 @@ impl Page<'_> {
         );
         self.add(
             "optail_oplog_headroom_seconds",
-            "Estimate of the time until the checkpoint falls off the oplog, if it stands still.",
+            "Estimate of the time until the checkpoint expires from the oplog, if it stands still.",
             each(&|shard| shard.stream_position.headroom_seconds),
         );
         self.add(
@@ -90,7 +90,7 @@ impl Page<'_> {
             ("optail_snapshot_documents_total", "Documents delivered by snapshots.", totals.snapshot_events),
             ("optail_retries_total", "Restarts from the checkpoint after a failure.", totals.retries),
             ("optail_dead_letters_total", "Events noted in the dead-letter topic.", totals.dead_letters),
-            ("optail_gaps_total", "Stretches of lost history that were passed over.", totals.gaps),
+            ("optail_gaps_total", "Gaps of lost history that were skipped.", totals.gaps),
             (
                 "optail_missing_images_total",
                 "Events published without their pre-image.",

@@ -1,4 +1,4 @@
-//! One account of a stream, for `optail status`, `/status`, `/readyz` and the metrics.
+//! The status of a stream, for `optail status`, `/status`, `/readyz` and the metrics.
 
 mod describe;
 pub mod http;

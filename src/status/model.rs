@@ -1,4 +1,4 @@
-//! The status as it is published. Programs read these fields, so none may ever be renamed or removed.
+//! The status as it is published. Programs read the JSON, so no serialized field may ever be renamed or removed.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -11,7 +11,7 @@ use crate::event::Timestamp;
 pub struct Status {
     pub name: String,
     pub sampled_at: String,
-    /// The one that answered, if any runs in the state folder.
+    /// The daemon that answered, if one runs in the state directory.
     pub daemon: Option<Daemon>,
     pub ready: bool,
     /// Why that daemon is not ready.
@@ -24,7 +24,7 @@ pub struct Status {
     /// Only for a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub daemons: Option<Vec<PoolDaemon>>,
-    /// `None` unless something is still to be copied.
+    /// `None` unless a snapshot is running or pending.
     pub snapshot: Option<Snapshot>,
 }
 
@@ -119,7 +119,7 @@ pub enum Kind {
     Majority,
     Kafka,
     Stalled,
-    /// Of the checkpoint, or the state folder.
+    /// A problem with the checkpoint or the state directory.
     State,
 }
 
@@ -130,7 +130,7 @@ impl Problem {
 }
 
 impl Status {
-    /// As of now, with nothing known yet.
+    /// An empty status, sampled now.
     pub fn of(name: &str) -> Self {
         let now = u32::try_from(OffsetDateTime::now_utc().unix_timestamp()).unwrap_or(0);
         Self { name: name.to_owned(), sampled_at: Timestamp::new(now, 0).date(), ..Self::default() }

@@ -65,7 +65,7 @@ impl StatusMonitor {
         Arc::clone(&self.latest.borrow())
     }
 
-    /// Sampled after the call began, unless that takes too long.
+    /// A status that was sampled after the call began, or the latest one if sampling takes too long.
     pub async fn fresh(&self) -> Arc<Status> {
         let (waiter, sampled) = oneshot::channel();
         let exchange = async {
@@ -143,7 +143,7 @@ impl Sampler {
             if is_needed { &mut status.problems } else { &mut status.warnings }
                 .extend(shard_sample.problem.clone());
         }
-        // A daemon that is cut off from Kafka loses its units, and must not then pass for a healthy standby.
+        // A daemon that is cut off from Kafka loses its tasks, and must not then look like a healthy standby.
         status
             .problems
             .extend(self.pool_members.failure.as_ref().map(|cause| Problem::new(Kind::Kafka, cause)));
@@ -172,7 +172,8 @@ impl Sampler {
         else {
             return CheckpointTable { root: self.progress.checkpoint(), ..CheckpointTable::default() };
         };
-        // Another daemon's open transaction can hide this one's commits from the board.
+        // Another daemon's open transaction can hide this daemon's commits from the watcher, so a task's own checkpoint
+        // counts if it is later.
         for task in tasks {
             let listed = match &task.shard {
                 Some(shard) => table.shards.get_mut(shard),

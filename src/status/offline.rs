@@ -1,4 +1,4 @@
-//! Finds the status when no daemon runs in the state folder.
+//! Finds the status when no daemon runs in the state directory.
 
 use std::sync::Arc;
 
@@ -81,7 +81,7 @@ fn read_state_directory(Settings { name, state_dir, .. }: &Settings) -> Result<O
     match StateDirectory::peek(state_dir, name)? {
         (None, names) if !names.is_empty() => Err(Failure::usage(
             Code::StreamNameMismatch,
-            format!("the state folder has checkpoints only for {names:?}"),
+            format!("the state directory has checkpoints only for {names:?}"),
             "choose one with --name",
         )),
         (checkpoint, _) => Ok(checkpoint),

@@ -1,4 +1,5 @@
-//! A running daemon's knowledge of who is in its pool. Each inquiry takes a connection, so they are rare.
+//! A running daemon's cached list of the members of its pool. Each request needs a new connection, so requests are
+//! rare.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,9 +16,9 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct PoolMembers {
-    /// As of the last answer.
+    /// The group members in the last answer.
     pub members: Vec<GroupMember>,
-    /// Why the last inquiry had none.
+    /// Why the last request failed, if it did.
     pub failure: Option<String>,
     answered_at: Option<Instant>,
     request: Option<JoinHandle<Result<Vec<GroupMember>>>>,

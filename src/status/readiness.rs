@@ -6,34 +6,35 @@ use super::model::{Kind, Problem};
 
 const STALL: Duration = Duration::from_secs(10);
 
-/// Of the stream, or of one unit of it, in this daemon.
+/// What readiness is judged by, for the whole stream or for one task in this daemon.
 #[derive(Default)]
 pub struct TaskHealth {
-    /// The most of any of its shards.
+    /// The highest lag of any of the task's shards.
     pub lag: Duration,
     pub has_pending_snapshot: bool,
-    /// Since its checkpoint last changed.
+    /// The time since the checkpoint last changed.
     pub time_since_progress: Duration,
     pub output_wait: Duration,
-    /// One that is being retried.
+    /// The cause of a failure that is being retried.
     pub failure: Option<String>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Readiness {
     Ready,
-    /// It could deliver nothing, but nothing is waiting.
+    /// The output is blocked, but no events have waited for long.
     Degraded(Problem),
     Stalled(Problem),
 }
 
 impl TaskHealth {
-    /// `subject` names the stream or the unit.
+    /// `subject` names the stream or the task in messages.
     pub fn judge(&self, subject: &str, to_kafka: bool) -> Readiness {
         let is_output_stuck = self.output_wait >= STALL / 2;
         let stuck_output = if to_kafka { "Kafka confirms nothing" } else { "the output is blocked" };
         let cause = if is_output_stuck { Some(stuck_output) } else { self.failure.as_deref() };
-        // A copy may take long to plan, or be throttled, so it counts only with a known obstacle.
+        // A snapshot may take long to plan, or be throttled, so it counts as waiting work only if a cause of delay is
+        // known.
         let has_work = self.lag >= STALL || (self.has_pending_snapshot && cause.is_some());
         if has_work && self.time_since_progress >= STALL {
             let why = cause.unwrap_or("it is waiting for MongoDB, or for another shard; see the log");

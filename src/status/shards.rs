@@ -1,4 +1,4 @@
-//! From checkpoints to a status: where the stream stands in each shard, and how that compares with the oplog.
+//! Finds the stream's position in each shard, and measures its lag and oplog headroom there.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,9 +19,9 @@ use crate::state::{Checkpoint, CheckpointTable, ROOT_SLOT, Resumption, ShardAddr
 /// Enough for one member to be given up on, and for the next to answer.
 const SHARD_LIMIT: Duration = Duration::from_secs(8);
 
-/// One replica set's part in the stream.
+/// The stream's position in one replica set, and what has been measured there.
 pub struct ShardSample {
-    /// Of the shard, or else of the replica set.
+    /// The name of the shard, or else of the replica set.
     pub name: String,
     address: Option<ShardAddress>,
     pub slot: i32,
@@ -46,7 +46,7 @@ impl ShardSample {
         }
     }
 
-    /// Whether every unit needs it: the only replica set, or the config server.
+    /// Whether every task needs this replica set: it is the only one, or the config server.
     pub fn identifies_deployment(&self) -> bool {
         self.address.as_ref().is_none_or(ShardAddress::is_config)
     }
@@ -84,7 +84,7 @@ impl ShardSample {
     }
 }
 
-/// What lasts from one survey to the next.
+/// Keeps connections and lag probes from one sample to the next.
 pub struct ShardSampler {
     watched: Document,
     probes: BTreeMap<String, ShardProbe>,
@@ -162,7 +162,7 @@ impl ShardProbe {
                 "check the members",
             ))
         });
-        // One that fails is looked for anew, as it may have moved.
+        // The connection to a shard that fails is not kept, as the shard may have moved to other hosts.
         self.shard = shard.clone().filter(|_| shared.is_none() && outcome.is_ok());
         shard_sample.note(shard.as_ref(), outcome);
     }
@@ -173,7 +173,7 @@ async fn connect(deployment: &Deployment, stored: &ShardAddress) -> Result<Shard
     deployment.shard(listed.unwrap_or_else(|| stored.clone())).await
 }
 
-/// The shards can be measured without `mongos`, so it gets little time.
+/// The shards can be measured without `mongos`, so the listing gets little time.
 async fn listed_shards(deployment: &Deployment) -> Vec<ShardAddress> {
     timeout(SHARD_LIMIT / 4, deployment.listed_shards()).await.ok().and_then(Result::ok).unwrap_or_default()
 }
@@ -189,7 +189,8 @@ pub fn live_checkpoints(table: &CheckpointTable) -> Vec<&Checkpoint> {
 fn from_checkpoints(table: &CheckpointTable) -> Vec<ShardSample> {
     let mut samples = BTreeMap::new();
     for checkpoint in live_checkpoints(table) {
-        // The root comes first, and may still stand in a shard that it is shedding.
+        // The root task comes first, and during a split may still have a position in a shard. That shard's own task
+        // then replaces the entry.
         let task = checkpoint.task.as_ref().filter(|task| !task.is_root());
         let is_own = |position: &ShardPosition| task.is_none_or(|task| position.is_in(&task.shard));
         for position in checkpoint.positions().into_iter().filter(is_own) {
@@ -208,7 +209,7 @@ fn from_checkpoints(table: &CheckpointTable) -> Vec<ShardSample> {
     samples.into_values().collect()
 }
 
-/// For a stream that has never run, or whose position was set by hand.
+/// The shards of a stream whose checkpoint names none: it has never run, or its position was set by hand.
 async fn from_deployment(table: &CheckpointTable, deployment: &Deployment) -> Vec<ShardSample> {
     let global = match table.root.as_ref().map(Checkpoint::resumption) {
         Some(Resumption::At(global)) => Some(global),

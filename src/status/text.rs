@@ -22,12 +22,12 @@ pub fn render(status: &Status) -> String {
     });
     sections.push(headed(["MEMBER", "SHARD", "ROLE"], members));
     let daemons = status.daemons.iter().flatten().map(|daemon| match daemon.shards.is_empty() {
-        true => row([&daemon.name, "none: it stands by"]),
+        true => row([&daemon.name, "none (standby)"]),
         false => row([&daemon.name, &daemon.shards.join(", ")]),
     });
     sections.push(headed(["DAEMON", "SHARDS"], daemons));
     let snapshots = status.snapshot.iter().flat_map(|snapshot| &snapshot.running).map(snapshot_row);
-    sections.push(headed(["COPYING", "DOCUMENTS", "DONE"], snapshots));
+    sections.push(headed(["SNAPSHOT", "DOCUMENTS", "DONE"], snapshots));
     sections.retain(|rows| !rows.is_empty());
     Vec::from_iter(sections.iter().map(|rows| aligned(rows))).join("\n")
 }
@@ -43,7 +43,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
         Some(Daemon { name, version, .. }) => {
             format!("{name}, version {version}, {}", if status.ready { "ready" } else { "NOT READY" })
         }
-        None => "none answers in this state folder".to_owned(),
+        None => "none answers in this state directory".to_owned(),
     };
     let position = stream_position.position.as_ref().zip(stream_position.time.as_ref());
     let mut rows = vec![

@@ -1,4 +1,4 @@
-//! What the pipeline tells the status about itself: once for each attempt or batch, and never for each event.
+//! What the pipeline tells the status about itself: once for each session or batch, and never for each event.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -7,10 +7,11 @@ use tokio::time::Instant;
 
 use crate::runtime::Faults;
 
-/// An attempt that has streamed for this long is over the last one's failure, even if it has had nothing to commit.
+/// A session that has streamed for this long has recovered from the last session's failure, even if it has had nothing
+/// to commit.
 const RECOVERY: Duration = Duration::from_secs(15);
 
-/// Of the stream, or of one unit of it.
+/// The activity of the whole stream, or of one task.
 #[derive(Default)]
 pub struct Activity {
     state: Mutex<State>,
@@ -20,7 +21,7 @@ pub struct Activity {
 #[derive(Default)]
 struct State {
     has_streamed: bool,
-    /// Why the last attempt ended, until the checkpoint moves again.
+    /// Why the last session ended. It is cleared when the checkpoint moves again.
     failure: Option<String>,
     streaming_since: Option<Instant>,
     moved_at: Option<Instant>,
@@ -47,20 +48,20 @@ impl Activity {
         (state.moved_at, state.failure) = (Some(Instant::now()), None);
     }
 
-    /// The output is waited for until the result is dropped.
+    /// The pipeline counts as waiting for its output until the result is dropped.
     pub fn wait_for_output(&self) -> impl Drop {
         self.state().in_output_since = Some(Instant::now());
         OutputWait(self)
     }
 
-    /// The failure that is being retried, by a new attempt or within one.
+    /// The failure that is being retried, by a new session or within one.
     pub fn failure(&self) -> Option<String> {
         let state = self.state();
         let is_recovered = state.streaming_since.is_some_and(|since| since.elapsed() >= RECOVERY);
         self.faults.oldest().or_else(|| state.failure.clone().filter(|_| !is_recovered))
     }
 
-    /// Since the checkpoint last changed.
+    /// The time since the checkpoint last changed.
     pub fn time_since_progress(&self) -> Duration {
         self.state().moved_at.map_or(Duration::ZERO, |at| at.elapsed())
     }

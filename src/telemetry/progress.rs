@@ -26,7 +26,7 @@ impl Counter {
 pub struct Totals {
     pub events: Counter,
     pub bytes: Counter,
-    /// Those of the events that snapshots made.
+    /// How many of the events come from snapshots.
     pub snapshot_events: Counter,
     pub retries: Counter,
     pub repaired_events: Counter,
@@ -35,7 +35,7 @@ pub struct Totals {
     pub missing_images: Counter,
 }
 
-/// Of the stream, or of one unit of it.
+/// The progress of the whole stream, or of one task.
 #[derive(Default)]
 pub struct Progress {
     pub totals: Arc<Totals>,
@@ -48,7 +48,7 @@ impl Progress {
         Self { totals: Arc::clone(&self.totals), ..Self::default() }
     }
 
-    /// The last one saved.
+    /// The last checkpoint that was saved.
     pub fn checkpoint(&self) -> Option<Checkpoint> {
         self.checkpoint.borrow().clone()
     }
@@ -60,13 +60,13 @@ impl Progress {
         self.checkpoint.send_replace(checkpoint);
     }
 
-    /// For a failure that ends an attempt, and may pass.
+    /// Call this for a transient failure that ends a session.
     pub fn note_retry(&self, cause: &str) {
         self.totals.retries.add(1);
         self.activity.note_failure(cause);
     }
 
-    /// Waits until the last checkpoint saved is such a one.
+    /// Waits until the last checkpoint that was saved satisfies `is_wanted`.
     pub async fn saved(&self, is_wanted: impl Fn(&Checkpoint) -> bool) {
         drop(self.checkpoint.subscribe().wait_for(|saved| saved.as_ref().is_some_and(&is_wanted)).await);
     }

@@ -1,4 +1,4 @@
-//! Shows how far each copy has durably come: as bars on a terminal, and otherwise as a log line now and then.
+//! Shows the durable progress of each snapshot: as bars on a terminal, and otherwise as a log line now and then.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -71,7 +71,7 @@ impl SnapshotBar {
             .with_style(ProgressStyle::with_template(TEMPLATE).expect("the template is valid"))
             .with_prefix(snapshot.namespace().to_string())
             .with_finish(ProgressFinish::AndClear);
-        // What an earlier run copied says nothing of the rate.
+        // The documents that an earlier run has read must not count towards the rate.
         bar.set_position(snapshot.documents);
         bar.reset_eta();
         Self { bar: if draws { BARS.add(bar) } else { bar }, logged_at: Instant::now() }
@@ -92,7 +92,7 @@ impl SnapshotBar {
                 ns = snapshot.namespace().full_name(),
                 documents = snapshot.documents,
                 expected,
-                "copied {} of about {expected} documents of {}; {}",
+                "the snapshot has read {} of about {expected} documents of {}; {}",
                 snapshot.documents,
                 snapshot.namespace(),
                 bar.message()

@@ -11,7 +11,8 @@ use crate::config::Framing;
 #[derive(Default)]
 pub struct RunningTasks {
     tasks: Mutex<Vec<TaskProgress>>,
-    /// Set if the progress of snapshots is shown, with how the events are written.
+    /// Set if the progress of snapshots is shown. The framing tells whether events go to stdout, where they would run
+    /// through the bars.
     shows_snapshots: Option<Framing>,
 }
 

@@ -23,7 +23,7 @@ pub enum Effect {
     Put(Content),
     Update(UpdateDescription),
     Delete,
-    /// It is no record of this format.
+    /// The value is not in this format.
     Unreadable,
 }
 
@@ -31,7 +31,7 @@ pub struct Codec {
     route: Rc<Route>,
     mode: JsonMode,
     key: RecordKey,
-    /// For Debezium's format. It leaves out the schemas, which say nothing about a document.
+    /// Set for Debezium's format. The envelope leaves out the schemas, which say nothing about a document.
     envelope: Option<Envelope>,
 }
 
@@ -93,7 +93,7 @@ impl Codec {
     }
 }
 
-/// Only its key and its document matter.
+/// An insert event to format a key or a document with. Its other fields are placeholders.
 fn insert<'a>(key: DocumentKey<'a>, document: Document<'a>) -> Event<'a> {
     Event {
         id: EventId::of_change(Timestamp::ZERO, NO_SHARD, 0),
@@ -107,7 +107,7 @@ fn of_document(value: &[u8]) -> Option<Effect> {
     Content::new(parse(value)?, JsonStyle::Extended).map(Effect::Put)
 }
 
-/// The public `ChangeEvent` would not do: it takes users' fields such as `$date` for wrappers, and may refuse them.
+/// The public `ChangeEvent` cannot be used: it takes users' fields such as `$date` for wrappers, and may fail on them.
 fn of_event(value: &[u8]) -> Option<Effect> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]

@@ -25,7 +25,7 @@ pub enum JsonStyle {
 pub struct Content(pub Document);
 
 impl Content {
-    /// `None` unless it is an object.
+    /// `None` unless `json` is an object.
     pub fn new(json: Value, style: JsonStyle) -> Option<Self> {
         let Value::Object(fields) = json else { return None };
         Some(Self(fields.into_iter().map(|(name, value)| (name, tree(value, style))).collect()))
@@ -43,7 +43,7 @@ impl Content {
         hasher.digest128()
     }
 
-    /// Whether it has the values of this record key, which is in relaxed JSON.
+    /// Whether the document has the values of this record key, which is in relaxed JSON.
     pub fn has_key<'a>(&self, key: &[u8], paths: impl Iterator<Item = &'a [u8]>) -> bool {
         let mut own = Document::new();
         for path in paths.map(String::from_utf8_lossy) {
@@ -57,7 +57,7 @@ impl Content {
     }
 }
 
-/// `None` unless it is such JSON, nested no deeper than optail writes it.
+/// `None` unless the text is JSON for a `T`, nested no deeper than optail writes it.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Option<T> {
     serde_json::from_slice(json).ok().or_else(|| {
         let mut parser = serde_json::Deserializer::from_slice(json);

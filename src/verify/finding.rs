@@ -1,8 +1,8 @@
-//! What is found of one key, and the counts of that.
+//! The result of comparing one key, and the counts of such results.
 
 use std::fmt;
 
-/// Where a key is judged more than once, the greatest stands.
+/// The variants are in order of severity. If a key is judged more than once, the most severe finding counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
     Matching,

@@ -1,7 +1,7 @@
-//! Replays the records of one key, and compares the outcome with what MongoDB had at the time of each read.
+//! Folds the records of one key into a document, and compares that with what MongoDB had at the time of each read.
 //!
 //! Records come in order of their ids, which rise within one document whichever shards and partitions it passes
-//! through. So a repeat follows its original, and only the current document is held.
+//! through. So a duplicate directly follows its original, and only the current document need be held.
 
 use std::collections::BTreeSet;
 
@@ -17,9 +17,9 @@ use crate::route::{Partitioning, RecordValue};
 pub struct SourceFacts<'a> {
     pub target: &'a Target,
     pub key: &'a [u8],
-    /// In order of time. A scan meets a document twice if its shard key changes, or if it starts again.
+    /// The reads in order of time. A scan meets a document twice if its shard key changes, or if the scan starts again.
     pub reads: Vec<DocumentRead>,
-    /// The first that the topic ought to have.
+    /// The time of the first insert that the topic ought to have.
     pub first_insert: Option<Timestamp>,
 }
 
@@ -27,7 +27,7 @@ pub struct SourceFacts<'a> {
 enum State {
     NoRecords,
     Deleted,
-    /// It has had updates, but nothing for them to apply to.
+    /// The document has had updates, but no record that they could apply to.
     UpdatesOnly,
     Known(Content),
     /// A record could not be read or applied, or came out of order.
@@ -41,11 +41,11 @@ pub struct Fold<'a> {
     last_applied: Option<EventId>,
     /// The partition and offset at which that event was first delivered.
     first_record: Option<(i32, i64)>,
-    /// The partitions whose last word is that the document exists.
+    /// The partitions whose last record says that the document exists.
     live_partitions: BTreeSet<i32>,
-    /// One for each reading whose time has been reached.
+    /// One finding for each read whose time has been reached.
     findings: Vec<Finding>,
-    /// From the first change after the scan began: whether the topic has had the document all along.
+    /// Whether the topic has had the document ever since the scan began. `None` until the first change after that.
     has_stayed: Option<bool>,
 }
 
@@ -67,7 +67,8 @@ impl<'a> Fold<'a> {
         &TopicRecord { id, is_old_partition_tombstone, partition, offset, ref value, .. }: &TopicRecord,
     ) {
         let Target { route, codec, history, .. } = self.facts.target;
-        // The document may have gone on to a partition that has lost more.
+        // The document may have moved on to a partition from which retention has deleted more, so older records could
+        // mislead.
         if matches!(route.plan.partitioning, Partitioning::ByField(_)) && id.ts < history.trimmed_until {
             return;
         }
@@ -82,7 +83,7 @@ impl<'a> Fold<'a> {
         }
         let earlier = self.first_record.replace((partition, offset));
         if !is_repeat {
-            // A copy is always applied, wherever it stands.
+            // A consumer always applies a snapshot event, so such an event cannot be out of order.
             let overtook =
                 !id.is_of_snapshot() && earlier.is_some_and(|(there, at)| there == partition && at > offset);
             self.apply(codec.effect(value), overtook);
@@ -106,7 +107,7 @@ impl<'a> Fold<'a> {
             return self.findings.into_iter().max();
         }
         match self.has_stayed {
-            // A change of its shard key can carry it past the scan.
+            // A change of the shard key can move a document into a range that the scan has already read.
             Some(has_stayed) => (has_stayed && self.exists()).then_some(Finding::Unverifiable),
             None if self.has_another_key() => Some(Finding::Unverifiable),
             None => (self.exists() || self.stale_partitions() > 0).then_some(Finding::Extra),
@@ -117,7 +118,8 @@ impl<'a> Fold<'a> {
         let is_bare = self.facts.target.route.plan.value == RecordValue::Document;
         self.state = match (effect, std::mem::replace(&mut self.state, State::Broken)) {
             (Effect::Unreadable, _) => State::Broken,
-            // A consumer of events drops the one that was overtaken. A consumer of documents ends up with it.
+            // A consumer of events drops an event that was overtaken, by its id. A consumer of bare documents has no
+            // id, and ends up with the stale document.
             _ if overtook && is_bare => State::Broken,
             (Effect::Put(content), _) => State::Known(content),
             (Effect::Delete, _) => State::Deleted,
@@ -139,13 +141,14 @@ impl<'a> Fold<'a> {
         }
     }
 
-    /// Judges all that was read before a change at `time`.
+    /// Judges every read that was made before a change at `time`.
     fn judge_reads_before(&mut self, time: Timestamp) {
         let Target { scanned, history, is_looked_up, .. } = self.facts.target;
         if time > scanned.began {
             self.has_stayed = Some(self.has_stayed.unwrap_or(true) && self.exists());
         }
-        // This change may have displaced the record that was right, or may show already on one side.
+        // A mismatch proves nothing if compaction may have replaced the right record with this change, or if a lookup
+        // or an inexact scan may already show this change.
         let is_uncertain = history.retention.may_be_compacted || *is_looked_up || scanned.is_inexact;
         while let Some(read) = self.facts.reads.get(self.findings.len()).filter(|it| it.time < time) {
             let finding = self.judge(read);
@@ -191,7 +194,7 @@ impl<'a> Fold<'a> {
         !matches!(self.state, State::NoRecords | State::Deleted)
     }
 
-    /// Those that the document has left, and that ought to have had a tombstone for it.
+    /// Counts the partitions that the document has left without the tombstone that they ought to have had.
     fn stale_partitions(&self) -> usize {
         let plan = &self.facts.target.route.plan;
         let gets_tombstones = matches!(plan.partitioning, Partitioning::ByField(_))

@@ -1,7 +1,7 @@
 //! Which documents a topic ought to have.
 //!
-//! A document that the topic lacks is missing only if the stream owed it. One that is older than the stream and was never
-//! copied, or whose records Kafka has deleted since, is unverifiable.
+//! A document that the topic lacks is missing only if the stream should have published it. A document is unverifiable
+//! if it is older than the stream and no snapshot has read it, or if Kafka has deleted its records.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
@@ -13,15 +13,15 @@ use crate::event::{EventId, Timestamp};
 use crate::kafka::Retention;
 use crate::state::Checkpoint;
 
-/// A record is dated by another clock than its change.
+/// A record's timestamp comes from the daemon's clock, and the time of its change from MongoDB's.
 const CLOCK_SKEW_SECONDS: i64 = 60;
 
-/// After either, a consumer has none of the collection's documents.
+/// An event after which a consumer has none of the collection's documents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reset {
-    /// It was dropped, or renamed to another name.
+    /// The collection was dropped, or renamed to another name.
     Emptied,
-    /// Another was renamed to its name, and those documents have no records here.
+    /// Another collection was renamed to this name, and its documents have no records in this topic.
     Replaced,
 }
 
@@ -31,13 +31,13 @@ pub struct History {
     pub retention: Retention,
     resets: BTreeMap<EventId, Reset>,
     first_event: Option<Timestamp>,
-    /// When each copy was first met, by its number.
+    /// The time of each snapshot's first event, by the snapshot's number.
     snapshots: HashMap<u32, Timestamp>,
     /// Kafka may have deleted the record of any change before this.
     pub trimmed_until: Timestamp,
     /// The topic ought to have every document.
     pub is_complete: bool,
-    /// It ought to have those that were inserted from this time on.
+    /// The topic ought to have the documents that were inserted from this time on.
     pub expects_inserts_from: Option<Timestamp>,
 }
 
@@ -53,7 +53,8 @@ impl History {
         self.resets.insert(id, reset);
     }
 
-    /// Once the topic has been read. `checkpoint` is from before the scan, so what it has passed holds for every read.
+    /// Call this once the topic has been read. `checkpoint` was read before the scan, so a snapshot or a drop that it
+    /// has passed precedes every read of the scan.
     pub fn close(&mut self, retention: Retention, checkpoint: &Checkpoint, name: &str) {
         self.retention = retention;
         self.trimmed_until = retention.trimmed_until_millis.map_or(Timestamp::ZERO, |millis| {

@@ -10,7 +10,7 @@ use crate::code::Code;
 use crate::failure::Result;
 use crate::mongo::{Topology, logged_inserts};
 
-/// Where a topic is not meant to be whole, only the oplog tells which of the documents are new enough to be in it.
+/// If a topic is not expected to be complete, only the oplog tells which documents are new enough to be in it.
 pub async fn spill_inserts(topology: &Topology, targets: &[Target], spill: &mut Spill) -> Result<()> {
     let partial = targets.iter().filter(|target| !target.history.is_complete);
     let partial = partial.filter_map(|it| Some((it.name.as_str(), (it, it.history.expects_inserts_from?))));

@@ -1,7 +1,7 @@
 //! Compares collections with their topics, while both go on changing.
 //!
 //! Each document is read as of some cluster time, and each record says when its change was made. Both are sorted by key
-//! on disk, so that one key at a time can be replayed to the time at which its document was read.
+//! on disk, so that the records of one key at a time can be folded up to the time at which its document was read.
 
 mod codec;
 mod compare;

@@ -1,4 +1,4 @@
-//! Reads collections a chunk at a time, each as of its own time, and notes a digest of every document.
+//! Reads collections a page at a time, each page as of its own time, and notes a digest of every document.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +29,7 @@ const TICK: Duration = Duration::from_millis(20);
 #[derive(Default)]
 struct ScanProgress {
     scanned: Scanned,
-    /// `None` until it is planned.
+    /// `None` until the scan is planned.
     scan: Option<Scan>,
     page_sizer: PageSizer,
     read: u64,
@@ -58,13 +58,13 @@ impl<'a> Scans<'a> {
         }
     }
 
-    /// No read so far shows a change later than this. The time of the last chunk would not do: a read shows a
-    /// cross-shard transaction whose commit entry comes later, and an inexact one anything.
+    /// A time after every change that any read so far can show. The time of the last page would not do: a read shows a
+    /// cross-shard transaction whose commit entry comes later, and an inexact read can show any later change.
     pub async fn latest_visible_change(&self) -> Result<Timestamp> {
         Ok(self.topology.fresh_last_write().await?.max(self.latest))
     }
 
-    /// The last write that a majority has, on any shard. It never goes back, though a new primary may know less.
+    /// The last majority-committed write on any shard. The result never goes back, though a new primary may know less.
     async fn now(&mut self) -> Result<Timestamp> {
         self.latest = self.latest.max(resolve_start(&self.topology, Start::Now).await?.position.reached());
         Ok(self.latest)
@@ -89,7 +89,7 @@ impl<'a> Scans<'a> {
         Ok(progress.scanned)
     }
 
-    /// One step, on the best member. After a failure that may pass, it can be tried again.
+    /// Takes one step on the best member. After a transient failure, the call can be repeated.
     async fn advance(
         &mut self,
         target: &Target,
@@ -204,7 +204,7 @@ fn note(
             Failure::fatal(
                 Code::DocumentInvalid,
                 format!("{} has a document that cannot be published: {error}", target.namespace()),
-                "mend it, or name only the other collections",
+                "fix it, or name only the other collections",
             )
             .with_ns(target.namespace().full_name())
         })?;

@@ -12,9 +12,9 @@ use crate::event::{EventId, Timestamp};
 use crate::failure::{Failure, Result};
 
 const MEMORY_BYTES: usize = 64 << 20;
-/// With this many, they are merged into one. It is well within the usual limit on open files.
+/// When there are this many files, they are merged into one. The number is well within the usual limit on open files.
 const MAX_FILES: usize = 512;
-/// With fewer, a file's index is in memory whole.
+/// With fewer levels, the whole index of each file is held in memory.
 const INDEX_LEVELS: u8 = 2;
 
 const DOCUMENT_READ: u8 = 0;
@@ -40,13 +40,14 @@ pub struct DocumentRead {
 /// A record in the topic.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TopicRecord {
-    /// Records that are replayed together: those of one partition for a broadcast, and otherwise all.
+    /// Records of one group are folded together. Each partition of a broadcast is a group, and otherwise there is only
+    /// one.
     pub fold_group: i32,
     pub id: EventId,
-    /// The tombstone in a partition that the document has left.
+    /// The record is the tombstone in a partition that the document has left.
     pub is_old_partition_tombstone: bool,
     pub partition: i32,
-    /// The latest repeat comes first.
+    /// Among duplicates, the highest offset sorts first.
     pub offset: i64,
     pub value: Vec<u8>,
 }
@@ -61,7 +62,7 @@ pub struct Spill(Sorter<KeepFirst>);
 
 impl Spill {
     pub fn new() -> Result<Self> {
-        // Better found now than after the first chunks.
+        // An unusable temporary directory is better found now than after the first pages.
         tempfile::tempfile().map_err(unusable)?;
         Ok(Self::within(MEMORY_BYTES))
     }
@@ -179,11 +180,11 @@ fn unusable(error: impl Display) -> Failure {
     Failure::fatal(
         Code::TemporaryFileFailed,
         format!("cannot use temporary files in {:?}: {error}", std::env::temp_dir()),
-        "set TMPDIR to a folder on a disk with room for the topics, or verify fewer collections at a time",
+        "set TMPDIR to a directory on a disk with room for the topics, or verify fewer collections at a time",
     )
 }
 
-/// Entries that sort alike are the same.
+/// Entries with equal sort keys are equal, so one of them is enough.
 pub struct KeepFirst;
 
 impl MergeFunction for KeepFirst {

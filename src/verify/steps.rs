@@ -19,8 +19,8 @@ use crate::kafka::{Brokers, TopicReader};
 use crate::mongo::Deployment;
 use crate::runtime::retrying;
 
-/// No `patterns` stand for all that is watched. `patience` is how long anything may stand still. `report` gets the
-/// collection and the record key of each finding.
+/// Empty `patterns` stand for every watched collection. `timeout` is how long the stream, MongoDB or Kafka may make no
+/// progress. `report` gets the namespace and the record key of each finding.
 pub async fn verify(
     settings: &Settings,
     patterns: Vec<Pattern>,

@@ -21,7 +21,7 @@ pub const DOCUMENT_OPERATIONS: [&str; 4] = ["insert", "update", "replace", "dele
 
 /// A collection, and what has been learnt of it so far.
 pub struct Target {
-    /// Its place among the subjects.
+    /// The index of this target in the list of all targets.
     pub number: u32,
     pub name: String,
     pub route: Rc<Route>,
@@ -70,7 +70,7 @@ impl Target {
     }
 }
 
-/// In order of name.
+/// The collections that `patterns` match, in order of name.
 pub async fn choose(settings: &Settings, topology: &Topology, patterns: Vec<Pattern>) -> Result<Vec<Target>> {
     let wanted = if patterns.is_empty() {
         CollectionSelector::All
@@ -107,7 +107,7 @@ pub async fn choose(settings: &Settings, topology: &Topology, patterns: Vec<Patt
 pub struct Scanned {
     /// Every document that existed then, and did not change since, has been read.
     pub began: Timestamp,
-    /// Its documents may show changes later than the time of their read.
+    /// The documents may show changes later than the time of their read.
     pub is_inexact: bool,
     pub shard_key: Option<Key>,
 }

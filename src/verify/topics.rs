@@ -1,4 +1,4 @@
-//! Reads the subjects' topics, and files each record under its collection and key.
+//! Reads the topics of the targets, and spills each record under its collection and key.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -18,7 +18,7 @@ use crate::route::Partitioning;
 use crate::runtime::LogThrottle;
 use crate::state::Checkpoint;
 
-/// The subjects that share a topic, by name.
+/// The targets that share a topic, by namespace.
 type TopicTargets<'a> = HashMap<Vec<u8>, &'a mut Target>;
 
 /// `checkpoint` is from before the first scan.
@@ -71,7 +71,8 @@ fn spill_for_targets(
     spill: &mut Spill,
 ) -> Result<()> {
     let (Some(id), Some(operation), Some(namespace)) = (record.id, record.operation, record.namespace) else {
-        // Another producer wrote it. Consumers meet it all the same, after all that came before it.
+        // Another producer wrote this record. Consumers meet it all the same, so it gets an id that sorts after the
+        // earlier records of its partition.
         let id = EventId::of_snapshot(*latest, u32::MAX, record.offset.unsigned_abs().into());
         return topic_targets.values().try_for_each(|target| spill_record(record, id, target, spill));
     };

@@ -18,7 +18,7 @@ use crate::state::Checkpoint;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Tries again after a failure that may pass, for `patience` from the first.
+/// Retries after a transient failure, until `timeout` has passed since the first.
 pub async fn with_retries<T>(timeout: Duration, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let (mut failed_at, mut backoff) = (None, Backoff::default());
     loop {
@@ -35,7 +35,7 @@ pub async fn with_retries<T>(timeout: Duration, mut attempt: impl AsyncFnMut() -
     }
 }
 
-/// Fails unless there is such a stream, and it follows this deployment.
+/// The stream's checkpoint in Kafka. Fails if there is none, or if it belongs to another deployment.
 pub async fn checkpoint_of(kafka: &Brokers, settings: &Settings, live: &Deployment) -> Result<Checkpoint> {
     let in_kafka = retrying(false, async || block_in_place(|| kafka.read_checkpoint())).await?;
     let checkpoint = in_kafka.filter(|in_kafka| in_kafka.global_position().is_some()).ok_or_else(|| {

@@ -67,7 +67,7 @@ const ALLOW_INVALID_HOSTNAMES: [&str; 2] = ["tlsAllowInvalidHostnames", "sslInva
 /// They turn off checks that the driver does not make.
 const REVOCATION_CHECKS: [&str; 2] = ["tlsDisableCertificateRevocationCheck", "tlsDisableOCSPEndpointCheck"];
 
-/// An unknown name that starts like this is about TLS, signing in, or the way to the server.
+/// An unknown name that starts like this is about TLS, authentication, or the way to the server.
 const SECURITY_PREFIXES: [&str; 6] = ["tsl", "auth", "cert", "user", "pass", "proxy"];
 
 /// So is one that has any of these in it, such as `useSSL`.
@@ -194,7 +194,7 @@ fn check_harmless(name: &str) -> Result<()> {
         Some(meant) => format!("write {meant}, or remove it"),
         None if SECURITY_PREFIXES.iter().any(|prefix| lower.starts_with(prefix))
  || ENCRYPTION_WORDS.iter().any(|word| lower.contains(word)) => {
-            "it seems to be about TLS, signing in or a proxy, so it is not ignored. Remove it, or use an option that \
+            "it seems to be about TLS, authentication or a proxy, so it is not ignored. Remove it, or use an option that \
              docs/security.md lists"
                 .to_owned()
         }

@@ -33,7 +33,7 @@ impl PasswordFile {
             Ok(Some(password)) if self.password.send_replace(password.clone()) != password => {
                 info!(
                     code = %Code::PasswordChanged,
-                    "--{}-file has changed; signing in with the new password",
+                    "--{}-file has changed; authenticating with the new password",
                     self.flag
                 );
             }

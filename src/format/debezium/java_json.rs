@@ -176,7 +176,7 @@ impl<'a> JavaJson<'a> {
     }
 
     #[inline(always)]
-    fn member(&mut self, name: &str, write: impl FnOnce(&mut Self)) {
+    fn named(&mut self, name: &str, write: impl FnOnce(&mut Self)) {
         self.raw(r#"\""#);
         self.raw(name);
         self.raw(r#"\": "#);
@@ -186,15 +186,15 @@ impl<'a> JavaJson<'a> {
     #[inline(always)]
     fn wrapped(&mut self, tag: &str, write: impl FnOnce(&mut Self)) {
         self.raw("{");
-        self.member(tag, write);
+        self.named(tag, write);
         self.raw("}");
     }
 
     fn pair(&mut self, first: (&str, impl FnOnce(&mut Self)), second: (&str, impl FnOnce(&mut Self))) {
         self.raw("{");
-        self.member(first.0, first.1);
+        self.named(first.0, first.1);
         self.comma();
-        self.member(second.0, second.1);
+        self.named(second.0, second.1);
         self.raw("}");
     }
 

@@ -12,10 +12,10 @@ use crate::state::{Checkpoint, CheckpointTable};
 
 /// Marks a checkpoint that was written in a transaction, whose writer may have left another open.
 pub const TRANSACTIONAL_HEADER: &str = "optail.transactional";
-/// Marks one that a pool wrote, which may still be running.
+/// Marks a checkpoint that was written by a pool, which may still be running.
 pub const POOL_HEADER: &str = "optail.pool";
 
-/// No stream's name has a slash in it.
+/// A key with this prefix cannot collide with the stream's own key, as no stream's name has a slash in it.
 const SHARD_PREFIX: &str = "/shard/";
 pub const REQUEST_PREFIX: &str = "/snapshot/";
 
@@ -44,11 +44,11 @@ pub fn checkpoint_in(settings: &KafkaSettings, record: &impl Message) -> Result<
 #[derive(Default)]
 pub struct TableBuilder {
     pub table: CheckpointTable,
-    /// Whether a pool wrote the root's checkpoint.
+    /// Whether a pool wrote the root task's checkpoint.
     pub is_pooled: bool,
     /// The offsets of the snapshot requests, by key.
     request_keys: BTreeMap<String, i64>,
-    /// By key, the latest records that cannot be read.
+    /// The error of each key whose latest record cannot be decoded.
     corrupt_records: BTreeMap<String, Failure>,
 }
 
@@ -66,7 +66,7 @@ impl TableBuilder {
         match (checkpoint_in(settings, record), shard) {
             (Err(failure), _) => drop(self.corrupt_records.insert(key.to_string(), failure)),
             (Ok(checkpoint), None) => {
-                // What is left of an earlier division no longer matters.
+                // The stream is no longer split, so corrupt checkpoints of an earlier epoch's tasks do not matter.
                 if checkpoint.as_ref().is_none_or(|root| root.task.is_none()) {
                     self.corrupt_records.clear();
                 }
@@ -89,7 +89,8 @@ impl TableBuilder {
         }
     }
 
-    /// None while a checkpoint is missing or damaged, as its unit may have yet to take them on.
+    /// The keys of the snapshot requests that every task has served. The list is empty while a checkpoint is missing or
+    /// corrupt, as that checkpoint's task may still need the requests.
     pub fn served_requests(&self) -> Vec<String> {
         let Ok(table) = self.table() else { return Vec::new() };
         let served = self.request_keys.iter().filter(|&(_, &offset)| table.has_served(offset));

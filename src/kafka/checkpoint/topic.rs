@@ -1,4 +1,5 @@
-//! The checkpoint topic. Its first partition holds the checkpoint, the claim of the newest daemon, and what a pool adds.
+//! Reads and writes the checkpoint topic. Its first partition holds the checkpoints, the claim of the newest daemon,
+//! the owners of contested topic names, and a pool's settings and snapshot requests.
 
 use std::ops::ControlFlow;
 use std::time::Duration;
@@ -43,13 +44,13 @@ impl<'a> CheckpointTopic<'a> {
         Self { clients, topic: &clients.settings.checkpoint_topic }
     }
 
-    /// For a key that is written outside transactions. With its offset.
+    /// The offset and value of the last record with this key, which must be a key that is written outside transactions.
     pub fn last_value(&self, key: &str) -> Result<Option<(i64, Vec<u8>)>> {
         let last = self.last_record(&self.reader(Isolation::Uncommitted)?, key, Offset::Beginning)?;
         Ok(last.and_then(|record| Some((record.offset(), record.payload()?.to_vec()))))
     }
 
-    /// A reader from the start, whose requests wait at the end for more.
+    /// A consumer that reads from the start of the topic, and then waits at the end for more records.
     pub fn tailing_reader(&self) -> Result<BaseConsumer<ClientEvents>> {
         let mut config = self.reader_config(Isolation::Committed);
         config
@@ -73,7 +74,7 @@ impl<'a> CheckpointTopic<'a> {
         self.write(FutureRecord::to(self.topic).key(key)).map(drop)
     }
 
-    /// Empty for a service that gives none.
+    /// The id is empty for a service that gives none.
     pub fn cluster_id(&self) -> Result<String> {
         let reader = self.reader(Isolation::Uncommitted)?;
         let metadata = reader.fetch_metadata(Some(self.topic), REQUEST_TIMEOUT);
@@ -123,7 +124,8 @@ impl<'a> CheckpointTopic<'a> {
         contents.table().cloned()
     }
 
-    /// Reads ever longer stretches before the end, so that a topic that is compacted late costs no time.
+    /// Reads ever longer ranges of offsets before the end, so that a topic that has not been compacted yet is not read
+    /// whole.
     pub fn latest_checkpoint(&self, view: View) -> Result<LatestCheckpoint> {
         let reader = &self.reader_of(view)?;
         let (start, end) = self.watermarks(reader)?;
@@ -166,7 +168,7 @@ impl<'a> CheckpointTopic<'a> {
         assigned.and_then(|()| reader.assign(&assignment)).map_err(|error| self.cannot_read(reader, &error))
     }
 
-    /// To the end that the topic had at the call, as a busy pool keeps moving it.
+    /// Reads up to the end offset that the topic had at the call, as a busy pool keeps moving the end.
     fn read(
         &self,
         reader: &TopicConsumer,

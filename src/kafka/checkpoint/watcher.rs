@@ -1,4 +1,7 @@
 //! The checkpoint topic as a daemon of a pool sees it: read from its start, and then followed.
+//!
+//! Invariant: the table holds exactly the committed records before `next_offset`. One thread applies the records in
+//! order, and nothing is stored locally, so a daemon that restarts builds the same table again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,14 +20,15 @@ use crate::kafka::cluster::TableWatcher;
 use crate::runtime::blocking;
 use crate::state::CheckpointTable;
 
-/// A transaction's marker moves the position but is never delivered, so it is noticed only between polls.
+/// A transaction marker moves the consumer's position but is never delivered, so it is noticed only when a poll times
+/// out.
 const POLL_TIME: Duration = Duration::from_millis(25);
 
 #[derive(Clone)]
 pub struct CheckpointWatcher {
     clients: Clients,
     view: watch::Receiver<WatchedTable>,
-    /// Only it can tell where the topic ends while a transaction is open.
+    /// Only a `read_uncommitted` consumer can tell where the topic ends while a transaction is open.
     uncommitted: Arc<TopicConsumer>,
 }
 
@@ -38,7 +42,8 @@ struct WatchedTable {
 }
 
 impl CheckpointWatcher {
-    /// This daemon's `terms` are those at `terms_offset`. Any later ones must agree with them.
+    /// This daemon's `pool_settings` match the record at `settings_offset`. Any later record of settings must match
+    /// them too, or the daemon leaves the pool.
     pub fn start(clients: &Clients, pool_settings: PoolSettings, settings_offset: i64) -> Result<Self> {
         let topic = CheckpointTopic::new(clients);
         let (reader, uncommitted) =
@@ -79,12 +84,13 @@ impl CheckpointWatcher {
         Ok(watcher)
     }
 
-    /// The keys of the snapshot requests that no unit will read again.
+    /// The keys of the snapshot requests that no task will read again.
     pub fn served_requests(&self) -> Vec<String> {
         self.view.borrow().contents.served_requests()
     }
 
-    /// However long the topic is, for as long as it keeps coming.
+    /// Waits until the table has every record before `end`. The timeout applies to each record, so the topic may be of
+    /// any length.
     async fn read_through(&self, end: i64) -> Result<()> {
         let mut view = self.view.clone();
         while view.borrow_and_update().next_offset < end {
@@ -107,7 +113,7 @@ impl CheckpointWatcher {
     async fn end(&self) -> Result<i64> {
         let (watcher, read) = (self.clone(), self.view.borrow().next_offset);
         let asked = blocking(move || {
-            // This reader is never polled, so it does not hear why it fails.
+            // This consumer is never polled, so it cannot tell a failed authentication from another error.
             let watermarks = CheckpointTopic::new(&watcher.clients).watermarks(&watcher.uncommitted);
             watermarks
                 .inspect_err(|_| renew_password(&watcher.clients.settings, watcher.uncommitted.client()))
@@ -158,8 +164,8 @@ fn position(reader: &BaseConsumer<ClientEvents>) -> i64 {
 pub fn topic_deleted(topic: &str) -> Failure {
     Failure::fatal(
         Code::TopicDeleted,
-        format!("topic {topic} has been deleted or cut short, and the pool's checkpoints with it"),
-        "restart every daemon with its state folder, which has a recent copy; the last events may come again",
+        format!("topic {topic} has been deleted or truncated, and the pool's checkpoints with it"),
+        "restart every daemon with its state directory, which has a recent checkpoint; the last events may come again",
     )
     .with_topic(topic)
 }

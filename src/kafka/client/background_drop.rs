@@ -1,9 +1,9 @@
-//! rdkafka takes up to 100 ms to close a client, and a start uses several.
+//! Closes clients in the background, because rdkafka takes up to 100 ms to close one and a start uses several.
 
 use std::ops::Deref;
 
-/// A client that is closed on a thread of its own.
-/// It outlives its owner a little, so it must have nothing left to send.
+/// A client that is closed on a thread of its own. The client outlives its owner a little, so it must have nothing left
+/// to send.
 pub struct BackgroundDrop<T: Send + 'static>(Option<T>);
 
 impl<T: Send> BackgroundDrop<T> {
@@ -11,7 +11,7 @@ impl<T: Send> BackgroundDrop<T> {
         Self(Some(client))
     }
 
-    /// For a client that may still send something. It must be the last use.
+    /// Closes a client that may still send something, and waits for that. The client must not be used afterwards.
     pub fn close_now(&mut self) {
         self.0 = None;
     }

@@ -24,9 +24,9 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("client.id", "optail"),
     // A topic made by the broker would miss the settings that the user gave, and compaction for the checkpoint.
     ("allow.auto.create.topics", "false"),
-    // The topic's own limit is then the only one to raise.
+    // With this limit out of the way, a user with large records has only the topic's limit to raise.
     ("message.max.bytes", "1000000000"),
-    // Half of it is also the pause between a client's first two connections.
+    // librdkafka also waits half of this time between a client's first two connections.
     ("reconnect.backoff.ms", "20"),
     ("reconnect.backoff.max.ms", "2000"),
     ("socket.keepalive.enable", "true"),
@@ -109,13 +109,13 @@ impl Clients {
     }
 }
 
-/// For a client that lasts as long as the process, after an error. Its next connection uses the password that
-/// `--kafka-password-file` now holds.
+/// Gives a long-lived client, after an error, the password that `--kafka-password-file` now holds. The client uses it
+/// for its next connection.
 pub fn renew_password(settings: &KafkaSettings, client: &Client<impl ClientContext>) {
     if let (Some(user), Ok(Some(password))) =
         (settings.client_options.get("sasl.username"), settings.read_password_again())
     {
-        // That fails only for a password with a NUL in it, and the client then keeps the old one.
+        // The call fails only for a password with a NUL in it, and the client then keeps the old password.
         drop(client.sasl_set_credentials(user, &password));
     }
 }

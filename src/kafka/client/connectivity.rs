@@ -17,7 +17,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 pub const CHECK_LISTENERS: &str =
     "set advertised.listeners on the brokers to addresses that can be reached from here";
 
-/// All later requests go to the addresses that the brokers advertise, which in a container are often wrong.
+/// A broker's advertised address. Every request after the first goes there, and in a container the address is often
+/// wrong.
 pub struct AdvertisedBroker {
     pub host: String,
     port: u16,
@@ -62,11 +63,12 @@ pub fn advertised_brokers(clients: &Clients) -> Result<Vec<AdvertisedBroker>> {
     Ok(probe(clients, "reach Kafka")?.brokers().iter().map(AdvertisedBroker::from).collect())
 }
 
-/// Signs in on a new connection. If that fails, the failure has the connection's own error.
+/// Fetches metadata on a new connection. If that fails, the failure names the connection's own error.
 pub fn probe(clients: &Clients, action: &str) -> Result<Metadata> {
     let settings = &clients.settings;
     let probe: BaseProducer<_> = clients.create(&clients.plain())?;
-    // Polling hands over the connection errors, which say more than the timeout does. They queue behind log lines.
+    // Only a poll delivers the connection errors, which say more than the timeout does. The errors queue behind log
+    // lines, so one poll is not enough.
     let is_asking = AtomicBool::new(true);
     let metadata = std::thread::scope(|scope| {
         scope.spawn(|| {

@@ -24,7 +24,7 @@ pub const WINDOW_BYTES: usize = 8 << 20;
 /// What librdkafka's threads report.
 #[derive(Default)]
 pub struct ClientEvents {
-    /// The one that its client was made with.
+    /// The password that the client was created with.
     password: Option<String>,
     /// A producer's debug log is always on, but is shown only if the user has asked for it.
     hides_debug: bool,
@@ -61,7 +61,8 @@ impl ClientEvents {
         self.unconfirmed_bytes.fetch_add(bytes, Ordering::AcqRel);
     }
 
-    /// Wakes a waiting sender only at the two marks that it waits for.
+    /// A sender waits for either half of the window or all of it to be confirmed, so it is woken only at those two
+    /// marks.
     pub fn remove_unconfirmed(&self, bytes: usize) {
         let before = self.unconfirmed_bytes.fetch_sub(bytes, Ordering::AcqRel);
         let after = before - bytes;
@@ -75,7 +76,8 @@ impl ClientEvents {
         drop(self.changed.wait_timeout_while(self.reports(), timeout, |_| self.unconfirmed_bytes() > bytes));
     }
 
-    /// A password that is refused may have been replaced in its file, and then deserves another attempt.
+    /// Turns an error into a failure. A failed authentication is transient if the password file has changed since the
+    /// client was created.
     pub fn explain(&self, settings: &KafkaSettings, action: &str, error: &KafkaError) -> Failure {
         let connection_error = self.reports().connection_error.clone();
         let is_rejected =
@@ -110,7 +112,7 @@ impl ClientContext for ClientEvents {
 
     fn error(&self, error: KafkaError, reason: &str) {
         debug!("librdkafka: {reason:?}");
-        // "All brokers down" follows the error that says why. The other two are routine for a reader that joins no
+        // "All brokers down" follows the error that says why. The other two are routine for a consumer that joins no
         // group, and must not be taken for the cause of a later timeout.
         let says_nothing = [
             RDKafkaErrorCode::AllBrokersDown,
@@ -132,7 +134,8 @@ impl ProducerContext for ClientEvents {
     type DeliveryOpaque = usize;
 
     fn delivery(&self, result: &DeliveryResult<'_>, bytes: usize) {
-        // A failure is noted before its bytes are settled, so whoever sees them settled also sees the failure.
+        // The failure is recorded before the record's bytes are released, so a sender that sees no unconfirmed bytes
+        // also sees the failure.
         if let Err((error, message)) = result {
             let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
             let (undelivered, mut reports) = (Undelivered::new(code, bytes, message), self.reports());

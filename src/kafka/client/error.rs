@@ -39,7 +39,8 @@ impl ConnectionError {
     }
 }
 
-/// An error may pass unless it is known to be permanent. `trouble` is the latest error of a connection.
+/// An error is transient unless it is known to be fatal. `connection_error` is the client's latest error of a
+/// connection.
 pub fn explain_error(
     settings: &KafkaSettings,
     action: &str,
@@ -94,7 +95,7 @@ pub fn explain_error(
                 format!("stop the other program that uses the group {name}-pool, or choose another --name"),
             )
         }
-        // With ZooKeeper only the brokers that are up count, so a rolling restart brings this about.
+        // With ZooKeeper only the brokers that are up count as replicas, so a rolling restart causes this error.
         KafkaCode::InvalidReplicationFactor => (
             Code::TopicSettingsRejected,
             Severity::Transient,
@@ -108,7 +109,7 @@ pub fn explain_error(
         KafkaCode::InvalidTopic => (
             Code::TopicNameCollision,
             Severity::Fatal,
-            "choose another --name: Kafka refuses a topic that differs from an existing one only in `.` and `_`".to_owned(),
+            "choose another --name: Kafka rejects a topic that differs from an existing one only in `.` and `_`".to_owned(),
         ),
         // A transaction that timed out looks the same as a takeover. The claim, or a pool's group, tells them apart.
         KafkaCode::Fenced | KafkaCode::ProducerFenced => (
@@ -137,14 +138,14 @@ pub fn explain_error(
             (
                 Code::KafkaRequestRejected,
                 Severity::Fatal,
-                "look in the broker's log, mend the cause and restart; nothing is lost".to_owned(),
+                "look in the broker's log, fix the cause and restart; nothing is lost".to_owned(),
             )
         }
         _ if is_unanswered(error) => (Code::KafkaUnreachable, Severity::Transient, CHECK_BROKERS.to_owned()),
         _ => (
             Code::KafkaRequestFailed,
             Severity::Transient,
-            "check that the brokers are well, and look in their logs".to_owned(),
+            "check that the brokers are healthy, and look in their logs".to_owned(),
         ),
     };
     Failure::new(code, severity, format!("cannot {action} at {}: {detail}", settings.brokers), fix)

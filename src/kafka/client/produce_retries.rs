@@ -11,7 +11,8 @@ use std::collections::HashMap;
 
 const LOST_CONNECTION: &str = "Local: Broker transport failure";
 
-/// A broker that goes down costs a batch one connection, as the batch then waits for the next. So many are no accident.
+/// A broker that goes down costs a batch only one connection, as the batch then waits until the broker is back. So this
+/// many lost connections point at the batch itself.
 const MAX_LOST_CONNECTIONS: u32 = 4;
 
 /// By partition, the errors since its last delivery.
@@ -22,7 +23,8 @@ pub struct ProduceRetries(HashMap<String, Errors>);
 struct Errors {
     latest: String,
     lost_connections: u32,
-    /// The id of the first message that is undelivered. The batches behind its own fail along with that.
+    /// The id of the partition's first undelivered message. Later batches fail along with that message's batch, so
+    /// their errors are not counted.
     first_message: Option<u64>,
 }
 

@@ -11,7 +11,7 @@ use crate::kafka::wire::ID_HEADER;
 pub struct Undelivered {
     pub code: KafkaCode,
     pub topic: String,
-    /// Of its key and value.
+    /// The size of the record's key and value.
     pub bytes: usize,
     /// `None` for a checkpoint or a dead letter.
     pub id: Option<EventId>,
@@ -25,12 +25,12 @@ impl Undelivered {
         Self { code, topic: message.topic().to_owned(), bytes, id }
     }
 
-    /// Whether the producer gave it up without any answer from a broker.
+    /// Whether the producer discarded the record without any answer from a broker.
     pub fn is_purged(&self) -> bool {
         matches!(self.code, KafkaCode::PurgeQueue | KafkaCode::PurgeInflight)
     }
 
-    /// One refusal fails many records. The largest of those refused outright is the likeliest cause.
+    /// One rejection fails many records. The largest of those that the broker itself rejected is the likeliest cause.
     pub fn outranks(&self, other: &Self) -> bool {
         let rank = |code| match code {
             KafkaCode::MessageSizeTooLarge | KafkaCode::MessageBatchTooLarge | KafkaCode::InvalidRecord => 2,

@@ -1,4 +1,4 @@
-//! Who is in the pool, as the group's coordinator has it.
+//! The members of the pool's group, as the group's coordinator lists them.
 
 use std::time::Duration;
 
@@ -12,10 +12,10 @@ use crate::kafka::client::{Clients, REQUEST_TIMEOUT};
 
 const ERROR_POLL_TIME: Duration = Duration::from_millis(500);
 
-/// A daemon is as many of these as its weight.
+/// A daemon has as many group members as its `--pool-weight`.
 pub struct GroupMember {
     pub daemon: String,
-    /// None while the group deals them out anew.
+    /// Empty during a rebalance.
     pub slots: Vec<i32>,
 }
 
@@ -33,7 +33,7 @@ fn reach_coordinator(clients: &Clients) -> Result<()> {
     any_partition.add_partition(&settings.checkpoint_topic, CHECKPOINT_PARTITION);
     let reader = CheckpointTopic::new(clients).reader(Isolation::Uncommitted)?;
     let Err(error) = reader.committed_offsets(any_partition, REQUEST_TIMEOUT) else { return Ok(()) };
-    // The request itself merely times out. A refusal of the group is handed over by a poll.
+    // The request itself only times out. If the principal may not describe the group, a poll delivers that error.
     let error = reader.poll(ERROR_POLL_TIME).and_then(Result::err).unwrap_or(error);
     Err(reader.context().explain(settings, &format!("describe group {}", settings.pool_name()), &error))
 }

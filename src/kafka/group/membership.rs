@@ -1,4 +1,9 @@
-//! Membership of the consumer group `{name}-pool`. Its topic holds no records: each partition stands for a slot.
+//! Membership of the consumer group `{name}-pool`. The group's topic holds no records: each partition stands for a
+//! slot.
+//!
+//! Invariant: a lease is marked as revoked before its group member rejoins the group. A revocation also blocks the
+//! rebalance until the daemon has stopped the slot's task, so the slot reaches another daemon earlier only if the group
+//! has expelled this member.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,25 +25,26 @@ use crate::kafka::client::{ClientEvents, Clients, renew_password};
 use crate::kafka::cluster::{GroupEvent, GroupEvents};
 
 const POLL_TIME: Duration = Duration::from_secs(1);
-/// After this, the group's timeout will do.
+/// A daemon that is still listed after this time exits anyway, and the group's session timeout removes it.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("session.timeout.ms", "10000"),
-    // The others learn from a heartbeat that a daemon has left, so this is most of a drain's pause.
+    // The other daemons learn from a heartbeat that a daemon has left, so this interval is most of the pause of `optail
+    // drain`.
     ("heartbeat.interval.ms", "250"),
-    // They learn of a new shard's slot from the metadata.
+    // The daemons learn of a new shard's slot from the topic's metadata.
     ("topic.metadata.refresh.interval.ms", "1000"),
 ];
 
-/// One slot, from its assignment to its revocation.
+/// A daemon's hold on one slot, from its assignment to its revocation.
 pub struct Lease {
     pub slot: i32,
     member: Weak<BaseConsumer<GroupContext>>,
     is_revoked: AtomicBool,
 }
 
-/// A daemon joins once for each unit of its weight.
+/// A daemon's consumers in the group. It has as many as its `--pool-weight`.
 pub struct Group {
     clients: Clients,
     daemon: String,
@@ -64,7 +70,7 @@ impl Group {
         config
             .set("client.id", daemon)
             .set("group.id", settings.pool_name())
-            // The newer protocol leaves the timeout to the broker, whose least is 45 s.
+            // The newer protocol leaves the session timeout to the broker, whose minimum is 45 s.
             .set("group.protocol", "classic")
             .set("partition.assignment.strategy", "cooperative-sticky")
             .set("enable.auto.commit", "false")
@@ -89,8 +95,8 @@ impl Group {
         Ok((group, receiver))
     }
 
-    /// A member that is closed during a rebalance does not say goodbye, and its slots would wait for the timeout. One
-    /// that unsubscribes does so when the rebalance is over.
+    /// A group member that is closed during a rebalance sends no `LeaveGroup` request, so its slots would be idle until
+    /// the session timeout. A group member that unsubscribes sends the request once the rebalance is over.
     pub fn leave(self) {
         self.members.iter().for_each(|member| member.unsubscribe());
         let is_listed = |members: Vec<GroupMember>| members.iter().any(|member| member.daemon == self.daemon);
@@ -101,7 +107,7 @@ impl Group {
     }
 }
 
-/// Until the process ends.
+/// Polls until the process ends. The rebalance callbacks run within the polls.
 fn poll_group(member: &BaseConsumer<GroupContext>) {
     loop {
         let Some(Err(error)) = member.poll(POLL_TIME) else { continue };
@@ -114,7 +120,7 @@ fn poll_group(member: &BaseConsumer<GroupContext>) {
             code if code.is_some_and(is_fatal) || matches!(error, KafkaError::MessageConsumptionFatal(_)) => {
                 GroupEvent::Failed(member.context().explain(&error))
             }
-            // The client gets over any other by itself.
+            // librdkafka recovers from any other error by itself.
             _ => continue,
         };
         drop(member.context().events.send(event));
@@ -133,12 +139,13 @@ fn is_fatal(code: KafkaCode) -> bool {
 }
 
 impl Lease {
-    /// The coordinator takes an offset only from a current member, and a member rejoins only after its revocations.
+    /// Commits an offset for the slot as a proof of ownership. The group's coordinator accepts a commit only from a
+    /// current group member, and a group member rejoins only after its revoked leases have been marked.
     pub fn confirm(&self) -> Result<()> {
         let over = |detail: &str| {
             Failure::transient(
                 Code::TaskUnconfirmed,
-                format!("the pool does not confirm that this daemon has the task{detail}"),
+                format!("the pool's consumer group does not confirm this daemon's lease on the task{detail}"),
                 "check the brokers",
             )
         };

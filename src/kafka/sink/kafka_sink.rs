@@ -26,7 +26,7 @@ use crate::sink::{Record, Records, SendError, Sink};
 use crate::state::Checkpoint;
 use crate::telemetry::Totals;
 
-/// What one sink leaves for the next.
+/// The state that all sinks of a daemon share, across sessions and tasks.
 pub struct SharedSinkState {
     totals: Arc<Totals>,
     rejections: Mutex<Rejections>,
@@ -55,7 +55,7 @@ pub struct KafkaSink {
     topics: TopicCache,
     compresses: bool,
     known: KnownRejections,
-    /// While it is set, that suspect is the only record on its way.
+    /// While this is set, a suspect is the only record in flight.
     is_trying_suspect: bool,
     /// The events that have had a dead letter since the last commit.
     dead_letters: Vec<EventId>,
@@ -95,7 +95,7 @@ impl Sink for KafkaSink {
 }
 
 enum Sent {
-    /// The record is on its way, or has a dead letter, or is not needed.
+    /// The record is in flight, or has a dead letter, or is not needed.
     Taken,
     SinkOutdated,
 }
@@ -156,7 +156,8 @@ impl KafkaSink {
             return self.reject(&rejected(reason));
         }
 
-        // The broker may refuse such a record. Nothing must overtake it meanwhile, or be taken for the cause.
+        // The broker may reject a suspect, or a large record whose size could not be checked. Such a record is sent
+        // alone, so that no other record overtakes it or is taken for the cause.
         let is_suspect = self.known.suspects(record);
         let is_unchecked = size.is_none() || topic.record_limit.is_none();
         let goes_alone = is_suspect || (is_unchecked && record.size() >= self.producer.batch_bytes());
@@ -202,8 +203,8 @@ impl KafkaSink {
         limit.is_some_and(|limit| size > limit).then_some(Reason::TooLargeForRequest { limit })
     }
 
-    /// A producer's batch size is fixed, so a lower limit takes a new producer. Returns false if that takes a new sink
-    /// too, because the producer is in a transaction.
+    /// A producer's batch size is fixed, so a lower limit needs a new producer. Returns false if it needs a new sink
+    /// too, because the producer is transactional.
     fn fit_batches_to(&mut self, limit: Option<usize>) -> Result<bool, ProduceError> {
         let Some(limit) = limit.filter(|&limit| limit.max(1) < self.producer.batch_bytes()) else {
             return Ok(true);
@@ -220,8 +221,8 @@ impl KafkaSink {
         Ok(true)
     }
 
-    /// All topics that are partitioned by a field must have as many partitions. Returns false if they do, but this sink
-    /// has a count from before partitions were added.
+    /// Fails unless all topics that are partitioned by a field have the same number of partitions. Returns false if
+    /// they do, but this sink has cached a count from before partitions were added.
     fn has_current_partition_counts(&mut self, placement: Placement, topic: &Topic) -> Result<bool> {
         if matches!(placement, Placement::ByKey | Placement::Everywhere) {
             return Ok(true);
@@ -292,7 +293,7 @@ impl KafkaSink {
                 self.explain_lost_connections(&undelivered)
             }
             ProduceError::Undelivered(undelivered) => {
-                // A purged record is the victim of another's failure, so its topic says nothing.
+                // A purged record failed because of another record, so its topic says nothing about the cause.
                 let action = match undelivered.is_purged() {
                     true => "write to Kafka".to_owned(),
                     false => format!("write to topic {}", undelivered.topic),
@@ -308,7 +309,7 @@ impl KafkaSink {
         }
     }
 
-    /// `largest` is the largest of the records that were on their way each time.
+    /// `largest` is the largest record that was in flight while the broker kept closing the connection.
     fn explain_lost_connections(&self, largest: &Undelivered) -> Failure {
         let most_bytes = largest.bytes.max(self.producer.batch_bytes());
         // Smaller batches do no harm. But no record is blamed where the broker says that its limit is higher.
@@ -328,7 +329,7 @@ impl KafkaSink {
         ).with_topic(&largest.topic)
     }
 
-    /// Returns whether another attempt will fare differently.
+    /// Returns whether anything was learnt that makes the next session behave differently.
     fn learn(&self, undelivered: &Undelivered) -> bool {
         let sent = SendConditions {
             batch_bytes: self.producer.batch_bytes(),
@@ -339,7 +340,8 @@ impl KafkaSink {
     }
 }
 
-/// `None` if the record is not needed. For one that the producer places, a range of one.
+/// The partitions to send a record to, or `None` if the record is not needed. If the producer chooses the partition by
+/// key, the range only says to send once.
 fn partitions(placement: Placement, topic: &Topic) -> Option<RangeInclusive<i32>> {
     let only = |hash: KeyHash| hash.partition(topic.partitions)..=hash.partition(topic.partitions);
     match placement {

@@ -1,4 +1,7 @@
 //! A producer that bounds its unconfirmed bytes, and knows when all of them are confirmed.
+//!
+//! Invariant: no record lands in a partition after an earlier record for that partition has failed. The producer is
+//! idempotent, never times a record out, and stops at the first rejection. A transactional producer aborts instead.
 
 use std::time::Duration;
 
@@ -32,7 +35,7 @@ pub struct Outgoing<'a> {
 }
 
 pub enum ProduceError {
-    /// Nothing was sent, and the producer is as it was.
+    /// Nothing was sent, and the producer can still be used.
     TooLargeForClient,
     Undelivered(Box<Undelivered>),
     Failed(Failure),
@@ -50,7 +53,7 @@ pub struct RecordProducer {
     batch_bytes: usize,
     transactional: bool,
     in_transaction: bool,
-    /// Nothing has been asked of it since a commit that went well.
+    /// Nothing has been sent since the last successful commit.
     is_committed: bool,
 }
 
@@ -65,12 +68,12 @@ impl RecordProducer {
         if let Some(id) = transactional_id {
             config.set("transactional.id", id);
         } else {
-            // Otherwise a record can time out or be refused while later ones land.
+            // Without these, a record could time out or be rejected while later records land.
             config.set("message.timeout.ms", "0").set("enable.gapless.guarantee", "true");
         }
         let producer: ThreadedProducer<_> = clients.create(&config)?;
-        // librdkafka asks for a producer id every half second, or at an answer from a broker that it has learnt of.
-        // The first answer is only from the address that it was given.
+        // librdkafka asks for a producer id every half second, or as soon as a broker that it knows from metadata
+        // answers. The first request reaches only the bootstrap address, so a second one is needed to save that wait.
         let ask =
             || producer.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), REQUEST_TIMEOUT);
         drop(ask().and_then(|_| ask()));
@@ -84,7 +87,7 @@ impl RecordProducer {
         })
     }
 
-    /// A record at least this large travels alone.
+    /// A record at least this large is sent in a batch of its own.
     pub fn batch_bytes(&self) -> usize {
         self.batch_bytes
     }
@@ -134,7 +137,7 @@ impl RecordProducer {
             match error.rdkafka_error_code() {
                 Some(KafkaCode::MessageSizeTooLarge) => return Err(ProduceError::TooLargeForClient),
                 Some(KafkaCode::QueueFull) if has_flushed => return Err(queue_too_small(bytes).into()),
-                // Draining also brings to light the failed record that stopped the producer, if one did.
+                // The flush also reports the failed record that stopped the producer, if there is one.
                 code => {
                     self.flush()?;
                     if code != Some(KafkaCode::QueueFull) {
@@ -149,8 +152,8 @@ impl RecordProducer {
     /// Returns once every record sent is confirmed, however long the brokers are away.
     pub fn flush(&self) -> Result<(), ProduceError> {
         self.wait_until_at_most(0)?;
-        // A record keeps its place in librdkafka's queue until its report is freed, just after we hear of it. A
-        // commit that finds one there flushes in steps of 100 ms.
+        // A record keeps its place in librdkafka's queue until its delivery report is freed, just after the callback. A
+        // commit that finds a record there flushes in steps of 100 ms.
         let deadline = Instant::now() + Duration::from_millis(50);
         while self.producer.in_flight_count() > 0 && Instant::now() < deadline {
             std::thread::yield_now();
@@ -183,7 +186,8 @@ impl RecordProducer {
             let settled = context.unconfirmed_bytes() <= bytes;
             let failed =
                 context.reports().undelivered.is_some() || self.producer.client().fatal_error().is_some();
-            // One more turn lets the report of the record at fault arrive, behind those of its victims.
+            // One more turn lets the report of the record at fault arrive, after the reports of the records that failed
+            // with it.
             if failed && (has_failed || context.unconfirmed_bytes() == 0) {
                 return Err(self.failure());
             }
@@ -216,7 +220,7 @@ impl RecordProducer {
         context.unconfirmed_bytes() > MIN_REQUEST_LIMIT && context.reports().retries.keeps_losing_connection()
     }
 
-    /// Purging reports every unconfirmed record, and the largest of them outranks the others.
+    /// A purge fails every unconfirmed record, and the largest of them outranks the others as the cause.
     fn fail_largest_record(&self) -> ProduceError {
         self.producer.purge(PurgeConfig::default().queue().inflight());
         self.producer.context().wait_until_at_most(0, REQUEST_TIMEOUT);
@@ -229,7 +233,8 @@ impl RecordProducer {
         error
     }
 
-    /// librdkafka would offer a refused password for ever. The next attempt finds out whether the refusal lasts.
+    /// librdkafka would retry a wrong password for ever. The failure is transient, because the next session connects
+    /// anew and finds out whether it is fatal.
     fn check_authenticated(&self) -> Result<()> {
         if !self
             .producer
@@ -255,7 +260,7 @@ impl RecordProducer {
     }
 
     fn failure(&self) -> ProduceError {
-        // The records of a producer that is fenced are merely purged, which would say nothing.
+        // The records of a fenced producer are only purged, which would not name the cause.
         let is_fenced =
             self.producer.client().fatal_error().is_some_and(|(code, _)| code == KafkaCode::Fenced);
         let undelivered = self.producer.context().reports().undelivered.clone().filter(|_| !is_fenced);
@@ -272,7 +277,8 @@ impl Drop for RecordProducer {
         if self.in_transaction {
             drop(self.producer.abort_transaction(Duration::from_secs(2)));
         }
-        // What it still sent could land after the records of the next producer.
+        // A producer that is closed in the background could still send records, which would land after those of the
+        // next producer.
         if !self.is_committed {
             self.producer.close_now();
         }

@@ -1,8 +1,11 @@
-//! Records that Kafka will not take.
+//! Finds out which record Kafka rejects, and why.
 //!
-//! A broker refuses a whole batch, and the producer stops. What is learnt then outlives the producer: when the
-//! stream is replayed from its checkpoint, the record at fault is known before it is sent again. A record is found to be
-//! at fault only if it was refused in a batch of its own.
+//! A broker rejects a whole batch, and the producer then stops. What the failure shows is kept for the next session,
+//! which resumes from the checkpoint and so knows the record at fault before it sends that record again.
+//!
+//! Invariant: a record counts as rejected only if the broker rejected it in a batch of its own. Otherwise batches are
+//! made smaller, or the suspects are sent alone. The knowledge is held only in memory, and after a crash the same
+//! records fail in the same way again.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,7 +19,8 @@ use crate::kafka::client::Undelivered;
 use crate::kafka::wire;
 use crate::sink::Record;
 
-/// No broker is taken to have a lower limit on requests, so a connection that is lost with less on it is an outage.
+/// No broker is assumed to limit requests to less than this, so a connection that is lost with fewer bytes in flight
+/// counts as an outage.
 pub const MIN_REQUEST_LIMIT: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,18 +34,20 @@ pub enum Reason {
 
 /// How the producer that failed had sent its records.
 pub struct SendConditions {
-    /// Its own, as another task of a pool may have lowered that of later producers.
+    /// The batch size of that producer. Another task of a pool may since have lowered the batch size of later
+    /// producers.
     pub batch_bytes: usize,
-    /// Whether the undelivered record was a suspect, and so the only one on its way.
+    /// Whether the undelivered record was a suspect, and so the only record in flight.
     pub was_suspect: bool,
     /// The events whose records the broker called invalid.
     pub invalid: Vec<EventId>,
 }
 
-/// What earlier attempts have found out about single events. Each is filed under its id on any attempt.
+/// What earlier sessions have found out about single events. The keys are ids in the form that is the same in every
+/// session.
 #[derive(Debug, Clone, Default)]
 pub struct KnownRejections {
-    /// These may be at fault, and are sent alone to find out.
+    /// Events that may be at fault. Each is sent alone to find out.
     suspects: HashSet<EventId>,
     rejected: HashMap<EventId, Vec<(Undelivered, Reason)>>,
 }
@@ -51,7 +57,8 @@ impl KnownRejections {
         self.suspects.contains(&record.id.without_read_time())
     }
 
-    /// A smaller record of the same event is not refused: it is a tombstone, or a copy of a document that has changed.
+    /// A smaller record of the same event is not rejected: it is a tombstone, or a snapshot event of a document that
+    /// has changed since.
     pub fn reason_to_reject(&self, record: &Record, topic: &str) -> Option<Reason> {
         let mut rejections = self.rejected.get(&record.id.without_read_time())?.iter();
         rejections
@@ -60,7 +67,7 @@ impl KnownRejections {
     }
 }
 
-/// A pool's tasks share it, so each forgets only the events that it has dealt with itself.
+/// The tasks of a pool share this, so each task forgets only the events that it has dealt with itself.
 #[derive(Debug)]
 pub struct Rejections {
     batch_bytes: usize,
@@ -81,7 +88,7 @@ impl Rejections {
         self.batch_bytes = self.batch_bytes.min(limit.max(1));
     }
 
-    /// Returns whether another attempt will fare differently.
+    /// Returns whether anything was learnt that makes the next session behave differently.
     pub fn learn(&mut self, undelivered: &Undelivered, sent: SendConditions) -> bool {
         let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batch_bytes;
         let reason = match undelivered.code {
@@ -99,7 +106,7 @@ impl Rejections {
             {
                 Reason::TooLargeForRequest { limit: None }
             }
-            // An outage looks the same. But the next attempt commits a checkpoint before it sends the suspect, and so
+            // An outage looks the same. But the next session commits a checkpoint before it sends the suspect, and so
             // shows that smaller requests get through.
             KafkaCode::BrokerTransportFailure if had_own_batch => return self.suspect(undelivered.id),
             KafkaCode::BrokerTransportFailure => {
@@ -117,18 +124,18 @@ impl Rejections {
         self.known.clone()
     }
 
-    /// For an event that Kafka has taken.
+    /// Call this when Kafka has accepted the event.
     pub fn clear_suspect(&mut self, id: EventId) {
         self.known.suspects.remove(&id.without_read_time());
     }
 
-    /// For an event whose dead letter is committed, so that it will not be replayed.
+    /// Call this when the event's dead letter is committed, so that the event will not be sent again.
     pub fn forget(&mut self, id: EventId) {
         self.clear_suspect(id);
         self.known.rejected.remove(&id.without_read_time());
     }
 
-    /// Returns whether there were any.
+    /// Returns whether `ids` had any event.
     fn suspect(&mut self, ids: impl IntoIterator<Item = EventId>) -> bool {
         let ids = Vec::from_iter(ids.into_iter().map(EventId::without_read_time));
         self.known.suspects.extend(&ids);
@@ -165,7 +172,7 @@ impl RejectedRecord<'_> {
     pub fn cause(&self) -> String {
         let Self { record, topic, .. } = self;
         format!(
-            "Kafka refuses the {} of {} in {:?} (event {}, {} bytes) for topic {topic}: {}",
+            "Kafka rejects the {} of {} in {:?} (event {}, {} bytes) for topic {topic}: {}",
             record.operation,
             abridged(self.key),
             record.destination.namespace,
@@ -208,7 +215,7 @@ impl RejectedRecord<'_> {
         .with_topic(self.topic)
     }
 
-    /// It says which event is missing, and holds nothing of the document but its key.
+    /// A dead letter says which event is missing, and holds nothing of the document but its key.
     pub fn dead_letter(&self) -> Vec<u8> {
         let Self { record, topic, .. } = self;
         let letter = serde_json::json!({

@@ -18,7 +18,7 @@ use crate::sink::Record;
 const FRESHNESS: Duration = Duration::from_secs(2);
 /// Compaction that is turned on is noticed within this time.
 const CONFIG_FRESHNESS: Duration = Duration::from_secs(15);
-/// Where listing all topics is slow, it is done less often, so that it takes at most one part in so many of the time.
+/// Where listing all topics is slow, the pause between two listings is this many times as long as one listing.
 const TIME_PER_LISTING: u32 = 20;
 /// The settings of one topic take some 3 KB.
 const CONFIGS_PER_REQUEST: usize = 500;
@@ -30,7 +30,7 @@ pub struct Topic {
     pub partitions: i32,
     /// `None` if it cannot be read.
     pub record_limit: Option<usize>,
-    /// It is known not to be compacted.
+    /// The topic is known not to be compacted.
     takes_partial_updates: bool,
     described: Instant,
 }
@@ -38,10 +38,10 @@ pub struct Topic {
 pub struct TopicCache {
     pub admin: TopicAdmin,
     owners: TopicOwners,
-    /// By the unique name of their destination.
+    /// The keys are the unique names of the destinations.
     topics: HashMap<String, Arc<Topic>>,
     counts_expire: Instant,
-    /// With the time when it was asked for.
+    /// The brokers' limit on a request, if they show it, and the time when it was read.
     request_limit: Option<(Option<usize>, Instant)>,
 }
 
@@ -51,8 +51,8 @@ impl TopicCache {
         Self { admin, owners, topics: HashMap::new(), counts_expire, request_limit: None }
     }
 
-    /// The record's topic, which is created if it is missing. Fails if the record could be a bare diff in a compacted
-    /// topic. `size` is the record's, if that is known.
+    /// The record's topic, which is created if it is missing. Fails if the record could be a partial update in a
+    /// compacted topic. `size` is the record's size, if that is known.
     pub fn for_record(&mut self, record: &Record, size: Option<usize>) -> Result<Arc<Topic>> {
         let (destination, key) = (&record.destination, record.destination.unique_name());
         if record.placement != Placement::ByKey && Instant::now() > self.counts_expire {
@@ -82,7 +82,7 @@ impl TopicCache {
         Ok(topic)
     }
 
-    /// It is created if it is missing.
+    /// The topic of this name, which is created if it is missing.
     pub fn named(&mut self, name: &str) -> Result<Arc<Topic>> {
         match self.topics.get(name) {
             Some(topic) => Ok(Arc::clone(topic)),
@@ -90,9 +90,11 @@ impl TopicCache {
         }
     }
 
-    /// The brokers' limit on a request, if they show it. It is read again before a record of `size` is refused for it.
+    /// The brokers' limit on a request, if they show it. The limit is read again before a record of `size` is rejected
+    /// for exceeding it.
     ///
-    /// A failure to read it does no harm: the broker then closes the connection on such a record, which is noticed too.
+    /// A failure to read the limit does no harm: the broker then closes the connection on such a record, which is
+    /// noticed too.
     pub fn request_limit(&mut self, size: usize) -> Option<usize> {
         self.request_limit
             .take_if(|(limit, read)| limit.is_some_and(|limit| size > limit) && read.elapsed() > FRESHNESS);
@@ -137,7 +139,8 @@ impl TopicCache {
         Ok(())
     }
 
-    /// Of the topic under `key`, and of others that will soon be due.
+    /// Reads the settings of the topic under `key` again, and in the same request those of other topics that will soon
+    /// be due.
     fn refresh_configs(&mut self, key: &str) -> Result<()> {
         let (own, others): (Vec<_>, Vec<_>) = self.topics.iter_mut().partition(|(other, _)| *other == key);
         let due = others.into_iter().filter(|(_, topic)| topic.described.elapsed() > CONFIG_FRESHNESS / 2);

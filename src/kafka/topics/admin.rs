@@ -28,7 +28,7 @@ pub struct TopicAdmin {
     pub client: BackgroundDrop<AdminClient<ClientEvents>>,
     pub runtime: Handle,
     pub allowed_settings: AllowedSettings,
-    /// The brokers then say whether they would create a topic, and create none.
+    /// If this is set, the brokers only say whether they would create a topic.
     pub validate_only: bool,
 }
 
@@ -59,7 +59,7 @@ impl TopicConfig {
         Err(Failure::fatal(
             Code::TopicCompacted,
             format!(
-                "topic {topic} is compacted, which would discard the document that a bare diff applies to"
+                "topic {topic} is compacted, which would discard the document that a partial update applies to"
             ),
             "add --full-document lookup, or exact without --on-missing-image omit; or set cleanup.policy=delete on it",
         ).with_topic(topic))
@@ -77,7 +77,7 @@ impl TopicAdmin {
         })
     }
 
-    /// The name under which `wanted` exists, and its number of partitions. Kafka refuses a topic that differs from
+    /// The name under which `wanted` exists, and its number of partitions. Kafka rejects a topic that differs from
     /// another only in `.` against `_`, so the later of two such names has a suffix.
     pub fn find(&self, wanted: &str) -> Result<Option<(String, i32)>> {
         for name in [wanted.to_owned(), with_suffix(wanted)] {
@@ -104,7 +104,8 @@ impl TopicAdmin {
         Err(self.explain(&format!("look up topic {topic}"), &KafkaError::MetadataFetch(code)))
     }
 
-    /// In one request, which can name one topic or else asks for all. A topic that is not well is left out.
+    /// The partition counts of `only` that topic, or else of all topics, from one request. A topic with an error is
+    /// left out.
     pub fn partition_counts(&self, only: Option<&str>) -> Result<HashMap<String, i32>> {
         let metadata = self.metadata(only)?;
         let topics =
@@ -112,7 +113,7 @@ impl TopicAdmin {
         Ok(topics.map(|it| (it.name().to_owned(), it.partitions().len() as i32)).collect())
     }
 
-    /// Returns the first of these topics that exists.
+    /// Fails unless those of the topics that exist have the same number of partitions. Returns the first that exists.
     pub fn check_partitioned_alike(
         &self,
         topics: impl IntoIterator<Item = String>,
@@ -135,8 +136,9 @@ impl TopicAdmin {
         Ok(first.map(|(topic, _)| topic))
     }
 
-    /// In one request, and in the order of `topics`. rdkafka drops the error of a single topic, so `None` stands for any:
-    /// most often the principal lacks DescribeConfigs, or the broker has yet to learn of the topic.
+    /// The settings of the topics in the same order, from one request. rdkafka drops the error of a single topic, so
+    /// `None` stands for any error: most often the principal lacks DescribeConfigs, or the broker has yet to learn of
+    /// the topic.
     pub fn configs(&self, topics: &[&str]) -> Result<Vec<Option<TopicConfig>>> {
         let resources = Vec::from_iter(topics.iter().map(|topic| ResourceSpecifier::Topic(topic)));
         let action = format!("read the settings of topic {}", topics.first().unwrap_or(&""));
@@ -150,12 +152,14 @@ impl TopicAdmin {
 
     /// Fails unless the topic is known not to be compacted.
     pub fn config_for_partial_updates(&self, topic: &str) -> Result<TopicConfig> {
-        let config =
-            self.required_config(topic, "compaction would discard the document that a bare diff applies to")?;
+        let config = self.required_config(
+            topic,
+            "compaction would discard the document that a partial update applies to",
+        )?;
         config.check_takes_partial_updates(topic).map(|()| config)
     }
 
-    /// For a guard, which must not pass unless it has seen the settings. `danger` is what it guards against.
+    /// The settings for a safety check, which must not pass without them. `danger` says what the check prevents.
     pub fn required_config(&self, topic: &str, danger: &str) -> Result<TopicConfig> {
         let deadline = Instant::now() + METADATA_PROPAGATION_TIME;
         loop {
@@ -193,7 +197,7 @@ impl TopicAdmin {
         Ok(self.broker_config()?.and_then(|config| config.get(REQUEST_LIMIT)?.value.as_ref()?.parse().ok()))
     }
 
-    /// Of one topic, or else of all.
+    /// The metadata of one topic, or else of all topics.
     pub fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
         self.client.inner().fetch_metadata(topic, REQUEST_TIMEOUT).map_err(|error| {
             self.explain(
@@ -212,7 +216,8 @@ impl TopicAdmin {
         Ok(described.map_err(|error| self.explain(action, &error))?.into_iter().map(Result::ok).collect())
     }
 
-    /// An admin client is never told why its connections fail, so after silence another client finds that out.
+    /// An admin client is never told why its connections fail, so if a request went unanswered, another client connects
+    /// to find the cause.
     pub fn explain(&self, action: &str, error: &KafkaError) -> Failure {
         let found = is_unanswered(error).then(|| probe(&self.clients, action).err()).flatten();
         found.unwrap_or_else(|| explain_error(&self.clients.settings, action, error, None))
@@ -228,7 +233,8 @@ pub fn admin_options() -> AdminOptions {
     AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT))
 }
 
-/// By setting, what the broker allowed for the last topic. The search for it takes some thirty requests.
+/// For each preferred setting, the value that the broker allowed for the last topic. The search for a value takes some
+/// thirty requests.
 #[derive(Default)]
 pub struct AllowedSettings(Mutex<HashMap<&'static str, u32>>);
 

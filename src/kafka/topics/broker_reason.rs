@@ -1,4 +1,4 @@
-//! Asks a broker why it refuses to create a topic.
+//! Asks a broker why it will not create a topic.
 //!
 //! The broker's answer has a message, such as the rule of its policy that the topic breaks. rdkafka passes on only the
 //! error code, and librdkafka does not log the message. So the request is made again here, with `validate_only`, on a
@@ -22,7 +22,7 @@ use crate::kafka::client::AdvertisedBroker;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_RESPONSE_BYTES: u32 = 64 << 10;
-/// Kafka stores no SCRAM credential with more.
+/// Kafka stores no SCRAM credential with more iterations.
 const MAX_SCRAM_ITERATIONS: usize = 16_384;
 
 /// With any other `ssl.` option, this connection could trust a server that librdkafka would not, so none is made.
@@ -38,7 +38,7 @@ const SASL_HANDSHAKE: (i16, i16) = (17, 1);
 const CREATE_TOPICS: (i16, i16) = (19, 4);
 const SASL_AUTHENTICATE: (i16, i16) = (36, 0);
 
-/// `None` unless the broker refuses the topic with `code` again, and says why.
+/// `None` unless the broker rejects the topic with `code` again, and says why.
 pub fn rejection_message(
     settings: &KafkaSettings,
     broker: &AdvertisedBroker,
@@ -137,7 +137,7 @@ impl Connection {
     }
 }
 
-/// It always verifies the broker's certificate and name.
+/// The connector always verifies the broker's certificate and name.
 fn tls_connector(settings: &KafkaSettings) -> Option<SslConnector> {
     let options = &settings.client_options;
     if options.keys().any(|key| key.starts_with("ssl.") && !KNOWN_TLS_OPTIONS.contains(&key.as_str())) {
@@ -145,7 +145,7 @@ fn tls_connector(settings: &KafkaSettings) -> Option<SslConnector> {
     }
     let mut connector = SslConnector::builder(SslMethod::tls_client()).ok()?;
     if let Some(authority) = options.get("ssl.ca.location") {
-        // It takes the place of the system's authorities.
+        // The given authority replaces the system's authorities.
         connector.set_cert_store(X509StoreBuilder::new().ok()?.build());
         connector.set_ca_file(authority).ok()?;
     }

@@ -19,7 +19,7 @@ use crate::failure::{Failure, Result, Severity};
 use crate::kafka::client::{AdvertisedBroker, REQUEST_TIMEOUT};
 use crate::route::with_suffix;
 
-/// In a request to create a topic.
+/// In a request to create a topic, this value stands for the broker's default.
 const BROKER_DEFAULT: i32 = -1;
 
 /// Small segments let compaction keep the checkpoint topic short.
@@ -31,7 +31,7 @@ const LARGE_RECORDS: Preference = Preference { key: "max.message.bytes", best: 5
 struct Preference {
     key: &'static str,
     best: u32,
-    /// If the broker refuses even this, its own default is used.
+    /// If the broker rejects even this value, its own default is used.
     worst: u32,
 }
 
@@ -47,7 +47,8 @@ impl TopicAdmin {
             let config = BTreeMap::from([("cleanup.policy".to_owned(), "compact".to_owned())]);
             return match self.create(self.spec(topic, 1, config), Some(&SMALL_SEGMENTS)) {
                 Ok(_) => Ok(()),
-                // At a first start that is a wrong setting, rather than a broker that is being restarted.
+                // The checkpoint topic is created at a first start, when a wrong setting is likelier than a broker that
+                // is restarting.
                 Err(error) if error.is(KafkaCode::InvalidReplicationFactor) => {
                     Err(Failure { severity: Severity::Fatal, ..self.cannot_create(topic, error) })
                 }
@@ -66,7 +67,7 @@ impl TopicAdmin {
         }
     }
 
-    /// With at least this many partitions.
+    /// Creates the pool's topic, or grows it, so that it has a partition for each of the slots.
     pub fn ensure_pool_topic(&self, slots: i32) -> Result<()> {
         let topic = &self.clients.settings.pool_name();
         match self.partitions(topic)? {
@@ -89,7 +90,7 @@ impl TopicAdmin {
                     .map_err(cannot)?
                     .pop()
                 {
-                    // That is the answer if another daemon has just added them.
+                    // The broker answers `InvalidPartitions` if another daemon has just added the partitions.
                     Some(Err((_, code))) if code != KafkaCode::InvalidPartitions => {
                         Err(cannot(KafkaError::AdminOp(code)))
                     }
@@ -99,7 +100,7 @@ impl TopicAdmin {
         }
     }
 
-    /// For a topic that [`find`](Self::find) does not find. Returns it as it was created.
+    /// Creates a topic that [`find`](Self::find) does not find. Returns the topic as it was created.
     pub fn create_event_topic(&self, wanted: &str) -> Result<TopicSpec> {
         let settings = &self.clients.settings;
         let create = |name: &str| {
@@ -183,7 +184,8 @@ impl TopicAdmin {
 
     fn cannot_create(&self, topic: &str, error: NotCreated) -> Failure {
         let settings = &self.clients.settings;
-        // What a user must know to create it. `--topic-option` reaches only the others.
+        // `how` is what a user must know to create one of optail's own topics, which `--topic-option` does not apply
+        // to.
         let how = match topic {
             _ if topic == settings.checkpoint_topic => " with one partition and cleanup.policy=compact",
             _ if topic == settings.pool_name() => {
@@ -235,7 +237,7 @@ fn is_about_settings(error: &KafkaError) -> bool {
     )
 }
 
-/// Bisects for the allowed value that is nearest to `refused`, going no further from it than `worst`.
+/// Bisects for the allowed value that is nearest to `rejected`, going no further from it than `worst`.
 fn nearest_allowed<E>(
     mut rejected: u32,
     worst: u32,

@@ -1,8 +1,9 @@
-//! Which collection has a topic name that several can arrive at.
+//! Decides which collection gets a topic name that several collections map to.
 //!
-//! The checkpoint topic holds a record `/topic/NAME` for each such name, whose value stands for the owner. It is written
-//! before the owner's first event, and of two the earlier counts. So every run, and every task of a pool, comes to the
-//! same answer. A topic that is older than its record belongs to the collection whose events it holds.
+//! Invariant: a name's owner never changes. The checkpoint topic holds a record `/topic/NAME` for each such name, whose
+//! value stands for the owner, and of two records the earlier counts. The record is written before the owner's first
+//! event, so a crash cannot leave events without an owner, and every task of a pool comes to the same answer. A topic
+//! that is older than its record belongs to the collection whose events it holds.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -27,17 +28,17 @@ const KEY_PREFIX: &str = "/topic/";
 
 #[derive(Default)]
 pub struct TopicOwners {
-    /// By topic, the alternative name of its owner.
+    /// For each contested topic, the alternative topic name of its owner, which identifies the owner.
     owners: HashMap<String, String>,
-    /// In the checkpoint topic.
+    /// The next offset to read in the checkpoint topic.
     next_offset: i64,
-    /// It is made on first use, as most streams have no contested name.
+    /// The consumer is created on first use, as most streams have no contested name.
     reader: Option<TopicConsumer>,
     is_read_only: bool,
 }
 
 impl TopicOwners {
-    /// For a command that must change nothing. The names that it gives out are only remembered.
+    /// For a command that must change nothing. The owners that it assigns are kept only in memory.
     pub fn read_only() -> Self {
         Self { is_read_only: true, ..Self::default() }
     }
@@ -62,9 +63,9 @@ impl TopicOwners {
         Ok(contested.alternative.clone())
     }
 
-    /// Finds the owner of `topic`, or makes it the one who asks.
+    /// Finds the owner of `topic`. If there is none, the collection of `contested` becomes the owner.
     fn find_or_assign_owner(&mut self, admin: &TopicAdmin, topic: &str, contested: &Contested) -> Result<()> {
-        // A replay can run without one.
+        // `optail replay` can run without a checkpoint topic.
         let has_checkpoint_topic = admin.partitions(&admin.clients.settings.checkpoint_topic)?.is_some();
         if has_checkpoint_topic {
             self.catch_up(admin)?;
@@ -114,7 +115,8 @@ impl TopicOwners {
         for partition in 0..partitions {
             let scanned = scan(reader, &topic, partition, 0, |record| {
                 let record = consumed_record(record);
-                // In its target's topic, a rename bears the name of its source.
+                // A rename event in the target's topic has the namespace of the source, so it says nothing of the
+                // owner.
                 if record.operation == Some(b"rename") {
                     return ControlFlow::Continue(());
                 }

@@ -22,24 +22,24 @@ use crate::runtime::LogThrottle;
 use crate::sink::Destination;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// Those of a daemon that is well end sooner.
+/// The transactions of a healthy daemon end sooner than this.
 const LONG_TRANSACTION: Duration = Duration::from_secs(1);
 const PREFETCH_KILOBYTES: &str = "8192";
 const FETCH_BYTES: &str = "8388608";
 
-/// While a compacted topic is read, a record that has just come can displace one that is still to be read. So what has
-/// come meanwhile is read too, until a pass is this short or there have been this many.
+/// While a compacted topic is read, a new record can displace an older one that is still to be read. So the records
+/// that arrive meanwhile are read too, until a pass is this short or there have been `MAX_PASSES`.
 const SHORT_PASS: Duration = Duration::from_secs(1);
 const MAX_PASSES: usize = 8;
 
-/// What a topic may have lost by itself.
+/// What Kafka may have removed from a topic by compaction or retention.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Retention {
     /// Zero if there is no such topic.
     pub partitions: i32,
-    /// Also if its settings cannot be read.
+    /// This is also set if the topic's settings cannot be read.
     pub may_be_compacted: bool,
-    /// If records have been deleted from its beginning: they were published no later than this.
+    /// Set if records have been deleted from the start of the topic. None of them was published later than this.
     pub trimmed_until_millis: Option<i64>,
 }
 
@@ -49,13 +49,13 @@ pub struct TopicReader {
     admin: TopicAdmin,
     owners: RefCell<TopicOwners>,
     committed: BaseConsumer<ClientEvents>,
-    /// Only it sees past an open transaction.
+    /// Only a `read_uncommitted` consumer sees past an open transaction.
     uncommitted: BaseConsumer<ClientEvents>,
     timeout: Duration,
 }
 
 impl TopicReader {
-    /// `patience` is how long Kafka may give nothing new.
+    /// `timeout` is how long Kafka may deliver nothing before a read fails.
     pub fn new(settings: KafkaSettings, timeout: Duration) -> Result<Self> {
         let clients = Clients::new(settings.clone());
         let consumer = |isolation| {
@@ -124,7 +124,7 @@ impl TopicReader {
         Ok(Retention { partitions, may_be_compacted, trimmed_until_millis })
     }
 
-    /// From the `next` offset of each partition to where it now ends.
+    /// Reads from the `next` offset of each partition to its present end.
     fn pass(
         &self,
         topic: &str,
@@ -173,7 +173,8 @@ impl TopicReader {
         self.committed.unassign().map_err(cannot_read)
     }
 
-    /// Where a partition now ends, once every transaction before that has ended: an open one hides all after it.
+    /// Waits until every transaction before a partition's present end has ended, and returns that end. An open
+    /// transaction hides all records after its first.
     fn settled_end(&self, topic: &str, partition: i32) -> Result<i64> {
         let (_, end) = self.watermarks(&self.uncommitted, topic, partition)?;
         let (began, mut throttle) = (Instant::now(), LogThrottle::default());
@@ -204,7 +205,7 @@ impl TopicReader {
         })
     }
 
-    /// A change of leader must not undo hours of scanning.
+    /// Retries transient failures, because a change of leader must not undo hours of scanning.
     fn with_retries<T>(&self, request: impl Fn() -> Result<T>) -> Result<T> {
         let began = Instant::now();
         loop {
