@@ -23,8 +23,8 @@ pub async fn examine_state_directory(
     let directory = &settings.state_dir;
     report.require(check_writable(directory).map_err(|error| unusable(directory, &error)))?;
     let (checkpoint, has_daemon) = match local_checkpoint(settings).await {
-        Err(damage) if damage.severity == Severity::Corrupt && settings.kafka.is_some() => {
-            return Some(Err(damage));
+        Err(corrupt) if corrupt.severity == Severity::Corrupt && settings.kafka.is_some() => {
+            return Some(Err(corrupt));
         }
         found => report.require(found)?,
     };

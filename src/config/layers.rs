@@ -255,8 +255,8 @@ mod tests {
     use crate::format::JsonMode;
 
     fn layered(arguments: &[&str], variables: &[(&str, &str)], file: &str) -> Result<Flags> {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("optail.toml");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("optail.toml");
         std::fs::write(&path, file).unwrap();
         let command = Flags::augment_args(Command::new("optail").no_binary_name(true));
         let matches = command.get_matches_from([&["--config", path.to_str().unwrap()], arguments].concat());
@@ -264,7 +264,7 @@ mod tests {
     }
 
     fn invalid(variables: &[(&str, &str)], file: &str) -> String {
-        layered(&[], variables, file).err().expect("a refusal").to_string()
+        layered(&[], variables, file).err().expect("the settings are invalid").to_string()
     }
 
     #[test]

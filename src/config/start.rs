@@ -173,8 +173,8 @@ mod tests {
         let ts = Timestamp::new(7, 8);
         let named = [Position::Within { ts, index: 3 }, Position::After { ts }]
             .map(|position| GlobalPosition { shard: ShardId(9), position });
-        for cut in named.into_iter().chain([GlobalPosition::before(ts)]) {
-            assert_eq!(cut.argument().parse(), Ok(Start::At(cut)));
+        for position in named.into_iter().chain([GlobalPosition::before(ts)]) {
+            assert_eq!(position.argument().parse(), Ok(Start::At(position)));
         }
     }
 

@@ -6,8 +6,8 @@ use crate::event::EventId;
 use crate::sink::Record;
 
 pub const ID_HEADER: &str = "optail.id";
-pub const OPERATION_HEADER: &str = "optail.op";
-pub const NAMESPACE_HEADER: &str = "optail.ns";
+const OPERATION_HEADER: &str = "optail.op";
+const NAMESPACE_HEADER: &str = "optail.ns";
 
 /// The most that a produce request adds to its one batch: the names of the client, the transaction and the topic.
 pub const REQUEST_OVERHEAD: usize = 1024;

@@ -139,7 +139,7 @@ impl Sorted {
     fn advance(&mut self) -> Result<()> {
         let next = self.rest.next().map_err(unusable)?;
         let decoded =
-            next.map(|(order, value)| decode(order, value).ok_or_else(|| unusable("one is damaged")));
+            next.map(|(order, value)| decode(order, value).ok_or_else(|| unusable("one is corrupt")));
         self.next = decoded.transpose()?;
         Ok(())
     }

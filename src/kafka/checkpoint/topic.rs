@@ -24,6 +24,7 @@ use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 pub const CHECKPOINT_PARTITION: i32 = 0;
 const CLAIM_KEY: &str = "/claim";
+/// The key of the settings that all daemons of a pool must share.
 pub const POOL_SETTINGS_KEY: &str = "/terms";
 
 pub type TopicConsumer = BackgroundDrop<BaseConsumer<ClientEvents>>;
@@ -147,12 +148,7 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     /// The last record with this key from `offset` on.
-    pub fn last_record(
-        &self,
-        reader: &TopicConsumer,
-        key: &str,
-        offset: Offset,
-    ) -> Result<Option<OwnedMessage>> {
+    fn last_record(&self, reader: &TopicConsumer, key: &str, offset: Offset) -> Result<Option<OwnedMessage>> {
         let mut last = None;
         self.read(reader, offset, |record| {
             if record.key() == Some(key.as_bytes()) {
