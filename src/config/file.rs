@@ -13,8 +13,3 @@ pub fn read_small(path: &Path) -> io::Result<String> {
     }
     String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8"))
 }
-
-/// The spelling of a file key in which it is compared with the names of flags.
-pub(super) fn normalised(key: &str) -> String {
-    key.to_lowercase().replace('_', "-")
-}

@@ -10,10 +10,10 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::Flags;
-use super::file::normalised;
+use super::keys::{normalised, suggestion};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
-use crate::route::{NameKind, Rule, nearest_name};
+use crate::route::Rule;
 
 /// Lists of `K=V` add up across the layers, the stronger layer winning key by key.
 const KEYED_LISTS: [&str; 2] = ["kafka-option", "topic-option"];
@@ -160,10 +160,6 @@ impl Parser {
             "keys stand at the top level, named like the flags in `optail run --help`".to_owned()
         })
     }
-}
-
-pub(super) fn suggestion<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
-    nearest_name(NameKind::Setting, misspelt, names).map(|name| format!("did you mean {name:?}?"))
 }
 
 fn is_list(arg: &Arg) -> bool {

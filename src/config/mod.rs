@@ -5,6 +5,7 @@ mod file;
 mod flags;
 mod images;
 mod kafka;
+mod keys;
 mod layers;
 mod pool_settings;
 mod rules;

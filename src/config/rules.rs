@@ -5,8 +5,7 @@ use std::str::FromStr;
 use clap::ValueEnum;
 use toml::{Table, Value};
 
-use super::file::normalised;
-use super::layers::suggestion;
+use super::keys::{normalised, suggestion};
 use super::selection;
 use crate::code::Code;
 use crate::event::Change;
