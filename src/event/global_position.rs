@@ -74,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn a_shard_keeps_its_number() {
+    fn a_shard_keeps_its_id() {
         assert_eq!(["config", "s0"].map(ShardId::of), [0x200b_15e8, 0xebb9_9577].map(ShardId));
     }
 }

@@ -122,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_sorts_between_the_changes_at_its_time_and_the_next() {
+    fn a_snapshot_event_sorts_between_the_changes_at_its_time_and_the_next() {
         let [ts, next] = [1, 2].map(|increment| Timestamp::new(9, increment));
         assert!(EventId::of_change(ts, ShardId(u32::MAX - 1), u32::MAX) < EventId::of_snapshot(ts, 0, 0));
         assert!(EventId::of_snapshot(ts, u32::MAX, u128::MAX) < EventId::of_change(next, ShardId(0), 0));

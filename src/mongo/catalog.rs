@@ -1,9 +1,11 @@
 //! What the server says of its collections.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use bson::{Document, Utf8Lossy, doc};
 use futures_util::TryStreamExt;
+use mongodb::Client;
 use serde::Deserialize;
 
 use super::error::{UNAUTHORIZED, may_not_read, refused};
@@ -33,12 +35,31 @@ struct Options {
     capped: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DatabaseListing {
+    /// It takes the `listDatabases` privilege.
+    All,
+    /// The databases in which the account has some privilege.
+    Authorized,
+}
+
 impl Server {
-    pub async fn databases(&self) -> Result<Vec<String>> {
-        let list = async |client: mongodb::Client| {
-            refused(client.list_database_names().authorized_databases(false).await, &[UNAUTHORIZED])
+    /// `None` only if the server says that the account lacks the privilege.
+    pub(super) async fn databases_if_permitted(
+        &self,
+        listing: DatabaseListing,
+        limit: Duration,
+    ) -> Result<Option<Vec<String>>> {
+        let list = async move |client: Client| {
+            let names =
+                client.list_database_names().authorized_databases(listing == DatabaseListing::Authorized);
+            refused(names.await, &[UNAUTHORIZED])
         };
-        self.call(10 * self.timeout(), list).await?.map_err(|_| {
+        Ok(self.call(limit, list).await?.ok())
+    }
+
+    pub async fn databases(&self) -> Result<Vec<String>> {
+        self.databases_if_permitted(DatabaseListing::All, 10 * self.timeout()).await?.ok_or_else(|| {
             Failure::fatal(
                 Code::MongodbUnauthorized,
                 format!(
@@ -64,7 +85,7 @@ impl Server {
     }
 
     /// `None` only if the server says that the account lacks the privilege.
-    pub async fn collections_if_permitted(
+    pub(super) async fn collections_if_permitted(
         &self,
         database: &str,
         filter: Document,
@@ -79,6 +100,48 @@ impl Server {
         })
     }
 
+    /// The names of the collections on which the account has some privilege. It may ask for these even in a database
+    /// whose collections it may not list.
+    pub(super) async fn authorized_collections(&self, database: &str) -> Result<Vec<String>> {
+        let database = database.to_owned();
+        let list = async move |client: Client| {
+            let database = client.database(&database);
+            let names = database.list_collection_names().filter(doc! { "type": "collection" });
+            refused(names.authorized_collections(true).await, &[UNAUTHORIZED])
+        };
+        Ok(self.call(10 * self.timeout(), list).await?.unwrap_or_default())
+    }
+
+    /// From the collection's metadata, so it is quick and may be a little off.
+    pub async fn count(&self, name: &str) -> Result<u64> {
+        let (database, collection) = name.split_once('.').unwrap_or_default();
+        let limit = 10 * self.timeout();
+        let (database, command) =
+            (database.to_owned(), doc! { "count": collection, "maxTimeMS": max_time_ms(limit) });
+        let count = async move |client: Client| {
+            refused(client.database(&database).run_command(command).await, &[UNAUTHORIZED])
+        };
+        let reply = self.call(limit, count).await?;
+        let reply = reply.map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))?;
+        let count = reply.get_i64("n").or_else(|_| reply.get_i32("n").map(i64::from));
+        Ok(count.map_err(|error| self.unexpected_reply(error))?.try_into().unwrap_or(0))
+    }
+
+    /// Fails unless the account may read the collection, which need not exist.
+    pub async fn try_find(&self, name: &str) -> Result<()> {
+        let (database, collection) = name.split_once('.').unwrap_or_default();
+        let database = database.to_owned();
+        let command = doc! {
+            "find": collection, "filter": { "_id": bson::Bson::MinKey }, "limit": 1, "singleBatch": true,
+            "maxTimeMS": max_time_ms(self.timeout()),
+        };
+        let find = async move |client: Client| {
+            refused(client.database(&database).run_command(command).as_raw().await, &[UNAUTHORIZED])
+        };
+        let reply = self.call(self.timeout(), find).await?;
+        reply.map(drop).map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))
+    }
+
     /// The first and the last documents on disk, which show both old and new shapes. `None` if the account may not
     /// read them.
     pub async fn sample(&self, collection: &Collection) -> Result<Option<Vec<DocumentBuf>>> {
@@ -89,7 +152,7 @@ impl Server {
             let command = doc! {
                 "find": name, "hint": { "$natural": direction }, "limit": SAMPLE_FROM_EACH_END, "singleBatch": true,
             };
-            let find = async move |client: mongodb::Client| {
+            let find = async move |client: Client| {
                 refused(client.database(&database).run_command(command).as_raw().await, &[UNAUTHORIZED])
             };
             let Ok(reply) = self.call(2 * self.timeout(), find).await? else { return Ok(None) };
@@ -104,11 +167,7 @@ impl Server {
     }
 }
 
-async fn list(
-    client: &mongodb::Client,
-    database: &str,
-    filter: Document,
-) -> mongodb::error::Result<Vec<Collection>> {
+async fn list(client: &Client, database: &str, filter: Document) -> mongodb::error::Result<Vec<Collection>> {
     let command = doc! { "listCollections": 1, "filter": filter, "cursor": {} };
     let cursor =
         client.database(database).run_cursor_command(command).await?.with_type::<Utf8Lossy<Listed>>();
@@ -119,21 +178,4 @@ async fn list(
         is_capped: options.capped,
     };
     cursor.map_ok(describe).try_collect().await
-}
-
-impl Server {
-    /// Fails unless the account may read the collection, which need not exist.
-    pub async fn try_find(&self, name: &str) -> Result<()> {
-        let (database, collection) = name.split_once('.').unwrap_or_default();
-        let database = database.to_owned();
-        let command = doc! {
-            "find": collection, "filter": { "_id": bson::Bson::MinKey }, "limit": 1, "singleBatch": true,
-            "maxTimeMS": max_time_ms(self.timeout()),
-        };
-        let find = async move |client: mongodb::Client| {
-            refused(client.database(&database).run_command(command).as_raw().await, &[UNAUTHORIZED])
-        };
-        let reply = self.call(self.timeout(), find).await?;
-        reply.map(drop).map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))
-    }
 }

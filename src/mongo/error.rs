@@ -17,7 +17,7 @@ pub const UNAUTHORIZED: i32 = 13;
 /// How a member that has not heard of a time yet refuses to wait for it.
 pub const INVALID_OPTIONS: i32 = 72;
 /// What tells that refusal from the others with its code, in every version.
-const TIME_UNHEARD_OF: &str = "must not be greater than the current clusterTime";
+const TIME_NOT_YET_KNOWN: &str = "must not be greater than the current clusterTime";
 /// How a view refuses an option that only a collection takes.
 pub const INVALID_PIPELINE_OPERATOR: i32 = 168;
 pub const SNAPSHOT_TOO_OLD: i32 = 239;
@@ -143,10 +143,11 @@ pub fn is_refused_sign_in(error: &Error) -> bool {
 
 /// Names the shard. optail connects to it directly, so advice on `--uri` would mislead.
 pub fn of_shard(shard: &ShardAddress, failure: Failure) -> Failure {
-    let Failure { severity, cause, mut fix, .. } = failure;
-    if fix == CHECK_ADDRESS {
+    let Failure { code, severity, cause, mut fix, .. } = failure;
+    if code == Code::MongodbUnreachable {
         fix = format!(
-            "optail reads each member itself, so one of {:?} must be reachable from here",
+            "optail reads each member itself, under the name that its replica set advertises, so one of {:?} must be \
+             running and reachable from here",
             shard.hosts
         );
     } else if severity == Severity::Denied && !shard.is_config() {
@@ -163,7 +164,7 @@ pub fn of_shard(shard: &ShardAddress, failure: Failure) -> Failure {
 pub fn refused<T>(outcome: Result<T, Error>, codes: &[i32]) -> Result<Result<T, i32>, Error> {
     let is_expected = |reply: &CommandError| {
         codes.contains(&reply.code)
-            && (reply.code != INVALID_OPTIONS || reply.message.contains(TIME_UNHEARD_OF))
+            && (reply.code != INVALID_OPTIONS || reply.message.contains(TIME_NOT_YET_KNOWN))
     };
     outcome.map(Ok).or_else(|error| match &*error.kind {
         ErrorKind::Command(reply) if is_expected(reply) => Ok(Err(reply.code)),

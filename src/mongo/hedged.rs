@@ -16,15 +16,15 @@ use crate::order::{Follow, Role};
 pub struct HedgedReader<M> {
     replica_set: ReplicaSet<M>,
     /// How long each member gets before the next is asked as well.
-    head_start: Duration,
+    hedge_delay: Duration,
     /// It is asked first, and then becomes whichever answered.
     preferred: RefCell<Option<Arc<str>>>,
 }
 
 impl<M: Member> HedgedReader<M> {
     pub fn new(replica_set: ReplicaSet<M>, follow: Follow) -> Self {
-        let head_start = Duration::from_millis(if follow == Follow::All { 300 } else { 5000 });
-        Self { replica_set, head_start, preferred: RefCell::default() }
+        let hedge_delay = Duration::from_millis(if follow == Follow::All { 300 } else { 5000 });
+        Self { replica_set, hedge_delay, preferred: RefCell::default() }
     }
 
     pub fn prefer(&self, address: Option<Arc<str>>) {
@@ -33,13 +33,14 @@ impl<M: Member> HedgedReader<M> {
 
     /// The first answer and who gave it, or each member's reason for giving none.
     pub async fn ask<T, E>(&self, question: impl AsyncFn(&M) -> Result<T, E>) -> Result<(M, T), Vec<E>> {
-        let mut members: Vec<_> = self.replica_set.members().iter().map(|seat| seat.member.clone()).collect();
+        let mut members: Vec<_> =
+            self.replica_set.members().iter().map(|description| description.member.clone()).collect();
         members.sort_by_key(|member| self.preferred.borrow().as_deref() != Some(member.address()));
         let (mut waiting, mut asked, mut reasons) = (members.iter(), FuturesUnordered::new(), Vec::new());
         let question = &question;
         loop {
             asked.extend(waiting.next().map(|member| async move { (member, question(member).await) }));
-            match tokio::time::timeout(self.head_start, asked.next()).await {
+            match tokio::time::timeout(self.hedge_delay, asked.next()).await {
                 Ok(Some((member, Ok(answer)))) => {
                     self.preferred.replace(Some(member.address().into()));
                     return Ok((member.clone(), answer));
@@ -55,8 +56,10 @@ impl<M: Member> HedgedReader<M> {
     /// its roles, so a refusal is final only if it is the primary's, or every member's.
     pub async fn answer<T>(&self, question: impl AsyncFn(&M) -> Result<T>) -> Result<(M, T)> {
         let members = self.replica_set.members();
-        let primary =
-            members.iter().find(|seat| seat.role == Some(Role::Primary)).map(|it| it.member.address());
+        let primary = members
+            .iter()
+            .find(|description| description.role == Some(Role::Primary))
+            .map(|it| it.member.address());
         let asked = self.ask(async |member| {
             question(member).await.map_err(|failure| (Some(member.address()) != primary, failure))
         });
@@ -72,7 +75,10 @@ impl<M: Member> HedgedReader<M> {
     /// The members besides this one that are likely to answer at once.
     pub fn others(&self, than: &M) -> Vec<M> {
         let members = self.replica_set.members();
-        let ready = members.iter().filter(|seat| seat.role != Some(Role::Unavailable));
-        ready.map(|seat| seat.member.clone()).filter(|member| member.address() != than.address()).collect()
+        let ready = members.iter().filter(|description| description.role != Some(Role::Unavailable));
+        ready
+            .map(|description| description.member.clone())
+            .filter(|member| member.address() != than.address())
+            .collect()
     }
 }

@@ -38,9 +38,10 @@ pub struct HelloResponse {
     pub data_members: Vec<String>,
 }
 
+/// The reply to `hello`, from a member or a `mongos`.
 #[derive(Deserialize, Default)]
 #[serde(rename_all = "camelCase", default)]
-struct Hello {
+pub(super) struct Hello {
     msg: Option<String>,
     /// Set by a mongod that runs with `--replSet` but is in no set.
     isreplicaset: bool,
@@ -57,6 +58,27 @@ struct Hello {
     last_write: Option<LastWrite>,
     topology_version: Option<TopologyVersion>,
     operation_time: Option<bson::Timestamp>,
+    pub local_time: Option<bson::DateTime>,
+    pub max_wire_version: Option<i32>,
+}
+
+impl Hello {
+    pub fn is_of_mongos(&self) -> bool {
+        self.msg.as_deref() == Some("isdbgrid")
+    }
+
+    pub fn knows_a_primary(&self) -> bool {
+        self.primary.is_some()
+    }
+
+    pub fn role(&self) -> Role {
+        match self {
+            Self { is_writable_primary: true, .. } => Role::Primary,
+            Self { secondary: true, secondary_delay_secs: 0, .. } => Role::Secondary,
+            Self { secondary: true, .. } => Role::Delayed,
+            _ => Role::Unavailable,
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -142,9 +164,9 @@ impl Server {
         };
         Ok(HelloResponse {
             identity: SetIdentity { name: set_name, id },
-            role: role(&hello),
+            role: hello.role(),
             is_arbiter: hello.arbiter_only,
-            knows_a_primary: hello.primary.is_some(),
+            knows_a_primary: hello.knows_a_primary(),
             heartbeat,
             config_version: hello.set_version,
             name: hello.me.unwrap_or_else(|| self.address().to_owned()),
@@ -156,7 +178,7 @@ impl Server {
         Ok(self.hello().await?.1)
     }
 
-    async fn hello(&self) -> Result<(Hello, Heartbeat)> {
+    pub(super) async fn hello(&self) -> Result<(Hello, Heartbeat)> {
         let asked_at = Instant::now();
         let hello: Hello = self.parse(self.admin_command(doc! { "hello": 1 }).await?)?;
         let written = hello.last_write.as_ref().map(|write| &write.op_time);
@@ -174,10 +196,6 @@ impl Server {
             round_trip: asked_at.elapsed(),
         };
         Ok((hello, heartbeat))
-    }
-
-    pub async fn is_primary(&self) -> Result<bool> {
-        Ok(self.hello().await?.0.is_writable_primary)
     }
 
     pub async fn version(&self) -> Result<String> {
@@ -206,7 +224,7 @@ impl Server {
         reply.await?.map(|reply| Ok(self.parse::<ConfigReply>(reply)?.config)).transpose()
     }
 
-    pub async fn admin_command(&self, command: Document) -> Result<Document> {
+    async fn admin_command(&self, command: Document) -> Result<Document> {
         self.call(self.timeout(), |client| async move { client.database("admin").run_command(command).await })
             .await
     }
@@ -217,7 +235,7 @@ impl Server {
 
     fn not_a_member(&self, hello: &Hello) -> Failure {
         let address = self.address();
-        if hello.msg.as_deref() == Some("isdbgrid") {
+        if hello.is_of_mongos() {
             Failure::fatal(
                 Code::NotAReplicaSet,
                 format!("{address} is a mongos, where a member of a replica set was expected"),
@@ -236,15 +254,6 @@ impl Server {
                 "restart it with `--replSet rs0` and run rs.initiate() once; a set of one member is enough",
             )
         }
-    }
-}
-
-fn role(hello: &Hello) -> Role {
-    match hello {
-        Hello { is_writable_primary: true, .. } => Role::Primary,
-        Hello { secondary: true, secondary_delay_secs: 0, .. } => Role::Secondary,
-        Hello { secondary: true, .. } => Role::Delayed,
-        _ => Role::Unavailable,
     }
 }
 

@@ -10,7 +10,7 @@ use crate::event::{DocumentKey, Timestamp};
 use crate::failure::Result;
 use crate::raw::{Document, Value};
 
-const INSERTS_A_BATCH: u32 = 10_000;
+const INSERTS_PER_BATCH: u32 = 10_000;
 
 /// Visits the collection, key and time of each insert into `collections` from `since` on, as far as the oplogs reach
 /// back. The time of one in a transaction may be before its commit.
@@ -48,14 +48,14 @@ pub async fn logged_inserts(
             (shard.replica_set.primary_preferred().await.map_err(explain)?, aggregate.clone());
         let open = async |client: Client| {
             let local = client.database("local");
-            let cursor = local.run_cursor_command(aggregate).batch_size(INSERTS_A_BATCH).await?;
+            let cursor = local.run_cursor_command(aggregate).batch_size(INSERTS_PER_BATCH).await?;
             Ok(cursor.with_type::<RawDocumentBuf>())
         };
         let mut cursor = member.call(SCAN_LIMIT, open).await.map_err(explain)?;
         loop {
             let take = async move |_| {
                 let mut batch = Vec::new();
-                while batch.len() < INSERTS_A_BATCH as usize
+                while batch.len() < INSERTS_PER_BATCH as usize
                     && let Some(insert) = cursor.try_next().await?
                 {
                     batch.push(insert);

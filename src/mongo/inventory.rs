@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use bson::{Document, doc};
 use futures_util::{StreamExt, stream};
-use mongodb::Client;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::Deployment;
-use super::error::{UNAUTHORIZED, refused};
+use super::catalog::DatabaseListing;
 use super::oplog_reads::SCAN_LIMIT;
 use super::server::Server;
 use crate::code::Code;
@@ -25,7 +24,7 @@ use crate::runtime::retrying;
 const LISTINGS_AT_ONCE: usize = 8;
 
 /// A warning is not worth holding up a start for longer. It then comes while the stream runs.
-const START_PATIENCE: Duration = Duration::from_secs(2);
+const START_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Inventory {
     /// In the included databases, whether or not they are watched. Views and time series are among them.
@@ -59,7 +58,7 @@ pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
             }
         }
     });
-    drop(tokio::time::timeout(START_PATIENCE, warn).await);
+    drop(tokio::time::timeout(START_WAIT, warn).await);
 }
 
 impl Deployment {
@@ -69,12 +68,16 @@ impl Deployment {
     }
 
     /// See [`Settings::resolve_names`]. If `patient`, it waits out an outage.
-    pub async fn resolve_names(self: &Arc<Self>, settings: &mut Settings, patient: bool) -> Result<()> {
+    pub async fn resolve_names(
+        self: &Arc<Self>,
+        settings: &mut Settings,
+        retries_outage: bool,
+    ) -> Result<()> {
         let in_question = Filter { include: settings.patterns_in_question(), ..Filter::default() };
         if in_question.include.is_empty() {
             settings.resolve_names(&|_| None)?;
         } else {
-            let inventory = retrying(patient, || self.inventory(&in_question)).await?;
+            let inventory = retrying(retries_outage, || self.inventory(&in_question)).await?;
             settings.resolve_names(&|pattern| inventory.has_match(pattern))?;
         }
         Arc::clone(self).search_on_request(&mut settings.unmatched);
@@ -105,7 +108,7 @@ impl Deployment {
             return Ok(SearchOutcome::NotListed);
         }
         for database in &inventory.unlisted {
-            let names = permitted_collections(&default_server, database).await?;
+            let names = default_server.authorized_collections(database).await?;
             let database = Namespace::parse(database.as_bytes());
             if names.iter().any(|name| pattern.matches(database.collection(name.as_bytes()))) {
                 return Ok(SearchOutcome::Exists);
@@ -122,9 +125,10 @@ impl Deployment {
 }
 
 impl Inventory {
-    async fn take(member: &Server, filter: &Filter) -> Result<Self> {
-        let permitted = database_names(member, true).await?.unwrap_or_default();
-        let databases = database_names(member, false).await?;
+    async fn take(server: &Server, filter: &Filter) -> Result<Self> {
+        let names = |listing| server.databases_if_permitted(listing, server.timeout());
+        let permitted = BTreeSet::from_iter(names(DatabaseListing::Authorized).await?.unwrap_or_default());
+        let databases = names(DatabaseListing::All).await?.map(BTreeSet::from_iter);
         let included = filter.without_excludes();
         let mut wanted = databases.clone().unwrap_or_else(|| permitted.clone());
         wanted.retain(|database| included.watches(Namespace::parse(database.as_bytes())));
@@ -133,7 +137,7 @@ impl Inventory {
         }
 
         let list = |database: String| async move {
-            (member.collections_if_permitted(&database, doc! {}).await, database)
+            (server.collections_if_permitted(&database, doc! {}).await, database)
         };
         let mut listings = stream::iter(wanted).map(list).buffered(LISTINGS_AT_ONCE);
         let (mut collections, mut unlisted) = (Vec::new(), BTreeSet::new());
@@ -248,38 +252,19 @@ impl Inventory {
     }
 }
 
-/// `None` if the account may not ask.
-async fn database_names(member: &Server, only_permitted: bool) -> Result<Option<BTreeSet<String>>> {
-    let list = async move |client: Client| {
-        refused(client.list_database_names().authorized_databases(only_permitted).await, &[UNAUTHORIZED])
-    };
-    Ok(member.call(member.timeout(), list).await?.ok().map(BTreeSet::from_iter))
-}
-
-/// An account that may not list a database's collections may still ask for those that it has some privilege on.
-async fn permitted_collections(member: &Server, database: &str) -> Result<Vec<String>> {
-    let database = database.to_owned();
-    let list = async move |client: Client| {
-        let database = client.database(&database);
-        let names = database.list_collection_names().filter(doc! { "type": "collection" });
-        refused(names.authorized_collections(true).await, &[UNAUTHORIZED])
-    };
-    Ok(member.call(10 * member.timeout(), list).await?.unwrap_or_default())
-}
-
 /// Whether the oplog names a collection that `pattern` matches. The search starts at the newest entry, so it is long
 /// only for a collection that is absent or idle. It is then as silent as a connection that hangs, so its time grows.
-async fn has_logged(member: &Server, pattern: &Pattern) -> Result<bool> {
+async fn has_logged(server: &Server, pattern: &Pattern) -> Result<bool> {
     let operation = operations_on(pattern);
     let find = doc! {
         "filter": { "$or": [&operation, { "o.applyOps": { "$elemMatch": &operation }, "op": "c" }] },
         "sort": { "$natural": -1 },
         "projection": { "ts": 1 },
     };
-    let mut limit = 2 * member.timeout();
+    let mut limit = 2 * server.timeout();
     loop {
         let began = Instant::now();
-        match member.find_entry(limit, find.clone()).await {
+        match server.find_entry(limit, find.clone()).await {
             Err(_) if began.elapsed() >= limit && limit < SCAN_LIMIT => limit = SCAN_LIMIT.min(4 * limit),
             found => return Ok(found?.is_some()),
         }
@@ -298,11 +283,11 @@ fn operations_on(pattern: &Pattern) -> Document {
     let (db, coll) = pattern.as_str().split_once('.').unwrap_or_default();
     let (db, coll) =
         (format!(r"(?!(?:admin|config|local)\.){}", expression(db, "[^.]*")), expression(coll, ".*"));
-    let whole = |expression: &str| doc! { "$regex": format!(r"^{expression}\z"), "$options": "s" };
-    let name = whole(&format!(r"{db}\.{coll}"));
+    let anchored = |expression: &str| doc! { "$regex": format!(r"^{expression}\z"), "$options": "s" };
+    let name = anchored(&format!(r"{db}\.{coll}"));
     doc! { "$or": [
         { "op": { "$ne": "c" }, "ns": &name },
         { "op": "c", "o.to": &name },
-        { "op": "c", "o.create": whole(&coll), "ns": whole(&format!(r"{db}\.\$cmd")) },
+        { "op": "c", "o.create": anchored(&coll), "ns": anchored(&format!(r"{db}\.\$cmd")) },
     ] }
 }

@@ -28,18 +28,19 @@ pub struct Mongos {
     /// For connecting to the shards.
     pub shard_settings: ClientSettings,
     /// What it was last told of the clock.
-    told: Arc<Mutex<Option<ClusterTime>>>,
+    gossiped: Arc<Mutex<Option<ClusterTime>>>,
 }
 
 impl Mongos {
     /// `None` unless the URI leads to a `mongos`.
     pub async fn discover(settings: &ClientSettings, shard_settings: ClientSettings) -> Result<Option<Self>> {
         let server = Server::router(settings)?;
-        let hello = server.admin_command(doc! { "hello": 1 }).await?;
-        if !hello.get_str("msg").is_ok_and(|message| message == "isdbgrid") {
+        let (hello, _) = server.hello().await?;
+        if !hello.is_of_mongos() {
             return Ok(None);
         }
-        let version = hello.get_i32("maxWireVersion").map_err(|error| server.unexpected_reply(error))?;
+        let version =
+            hello.max_wire_version.ok_or_else(|| server.unexpected_reply("it has no maxWireVersion"))?;
         if version < OLDEST_WIRE_VERSION {
             return Err(Failure::fatal(
                 Code::MongodbUnsupported,
@@ -51,17 +52,17 @@ impl Mongos {
             logs_moves_as_drops: version < WIRE_VERSION_OF_8_0,
             server,
             shard_settings,
-            told: Arc::default(),
+            gossiped: Arc::default(),
         }))
     }
 
     /// Ready to read as of any time that the stream has come to.
     pub async fn server(&self) -> Result<&Server> {
-        let mut told = self.told.lock().await;
-        if *told != self.server.clock().latest() {
+        let mut gossiped = self.gossiped.lock().await;
+        if *gossiped != self.server.clock().latest() {
             let latest = self.server.clock().latest();
             self.server.exchange_cluster_time().await?;
-            *told = latest;
+            *gossiped = latest;
         }
         Ok(&self.server)
     }

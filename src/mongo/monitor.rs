@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tracing::{debug, info, warn};
 
 use super::client::ClientSettings;
-use super::error::{CHECK_ADDRESS, CHECK_ADVERTISED};
+use super::error::CHECK_ADVERTISED;
 use super::hello::HelloResponse;
 use super::majority::MajorityWatch;
 use super::replica_set::{ReplicaSet, ReplicaSetUpdater, ServerDescription};
@@ -45,12 +45,12 @@ struct Endpoint {
 
 impl Endpoint {
     fn failed(&mut self, mut failure: Failure) {
-        let is_out_of_reach = !self.is_seed && failure.fix == CHECK_ADDRESS;
-        if is_out_of_reach {
+        let is_unreachable = !self.is_seed && failure.code == Code::MongodbUnreachable;
+        if is_unreachable {
             CHECK_ADVERTISED.clone_into(&mut failure.fix);
         }
         // The tail reports the failures that matter to it, but cannot tell a name that has never worked.
-        if is_out_of_reach && self.name.is_none() && self.failure.is_none() {
+        if is_unreachable && self.name.is_none() && self.failure.is_none() {
             warn!(code = %failure.code, "{}; {}", failure.cause, failure.fix);
         } else {
             debug!("{}", failure.cause);
@@ -109,7 +109,7 @@ impl Monitor {
     async fn next_probe(&mut self) -> Option<(String, Result<HelloResponse>)> {
         let (address, outcome) = self.probes.join_next().await?.ok()?;
         self.probing.retain(|other| *other != address);
-        let outcome = outcome.and_then(|hello| self.vet(&address, hello));
+        let outcome = outcome.and_then(|hello| self.validate(&address, hello));
         Some((address, outcome))
     }
 
@@ -167,7 +167,7 @@ impl Monitor {
             && self.endpoints.iter().all(|(other, endpoint)| other == address || endpoint.hello.is_none())
     }
 
-    fn vet(&self, address: &str, hello: HelloResponse) -> Result<HelloResponse> {
+    fn validate(&self, address: &str, hello: HelloResponse) -> Result<HelloResponse> {
         let (name, found) = (&hello.name, &hello.identity);
         match (&self.view, &self.settings.options.repl_set_name) {
             (Some(view), _)
@@ -254,8 +254,8 @@ impl Monitor {
             let name = endpoint.name.as_ref().unwrap_or(address);
             let hello = endpoint.hello.as_ref();
             // A hidden member named in the URI is listed nowhere that we may be able to read.
-            let says_it_holds_data = hello.is_some_and(|hello| !hello.is_arbiter);
-            if !endpoint.is_seed || self.is_direct() || listed(name) || says_it_holds_data {
+            let reports_holding_data = hello.is_some_and(|hello| !hello.is_arbiter);
+            if !endpoint.is_seed || self.is_direct() || listed(name) || reports_holding_data {
                 by_name.entry(name).or_insert_with(|| ServerDescription {
                     member: endpoint.member.clone(),
                     role: hello

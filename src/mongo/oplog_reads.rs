@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::order::Role;
 use bson::{Document, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
 use mongodb::Client;
@@ -58,7 +59,7 @@ impl Server {
                 Err(failure) if began.elapsed() >= limit && limit < SCAN_LIMIT => {
                     warn!(
                         code = %Code::OplogSearchSlow,
-                        member = self.address(),
+                        server = self.address(),
                         "{}; searching its oplog again, with more time",
                         failure.cause
                     );
@@ -111,7 +112,9 @@ impl Server {
 
     /// A member's oplog is empty while it first syncs, but a primary has logged its own election.
     async fn check_has_oplog(&self) -> Result<()> {
-        if self.is_primary().await? && self.find_entry(self.timeout(), doc! {}).await?.is_none() {
+        if self.hello().await?.0.role() == Role::Primary
+            && self.find_entry(self.timeout(), doc! {}).await?.is_none()
+        {
             return Err(no_oplog(self.address(), "it calls itself a primary, yet local.oplog.rs is empty"));
         }
         Ok(())

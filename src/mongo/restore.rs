@@ -12,8 +12,8 @@ use crate::state::SetIdentity;
 
 /// Whether `live` has the name of `former`, and was initiated after it, and not before the second `since`.
 pub fn has_replaced(live: &SetIdentity, former: &SetIdentity, since: u32) -> bool {
-    let initiated = |set: &SetIdentity| {
-        Some(ObjectId::parse_str(set.id.as_ref()?).ok()?.timestamp().timestamp_millis() / 1000)
+    let initiated = |replica_set: &SetIdentity| {
+        Some(ObjectId::parse_str(replica_set.id.as_ref()?).ok()?.timestamp().timestamp_millis() / 1000)
     };
     let is_later = |(live, former): (i64, i64)| live >= former.max(since.into());
     live.name == former.name
@@ -35,12 +35,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_namesake_that_was_initiated_after_the_position_is_a_restored_set() {
-        let set = |name: &str, second: u32| SetIdentity {
+    fn only_a_replica_set_of_the_same_name_initiated_after_the_position_counts_as_restored() {
+        let replica_set = |name: &str, second: u32| SetIdentity {
             name: name.to_owned(),
             id: Some(format!("{second:08x}{:016x}", 0)),
         };
-        let live = [set("rs0", 30), set("rs0", 15), set("rs1", 30), set("rs0", 10)];
-        assert_eq!(live.map(|live| has_replaced(&live, &set("rs0", 10), 20)), [true, false, false, false]);
+        let live =
+            [replica_set("rs0", 30), replica_set("rs0", 15), replica_set("rs1", 30), replica_set("rs0", 10)];
+        assert_eq!(
+            live.map(|live| has_replaced(&live, &replica_set("rs0", 10), 20)),
+            [true, false, false, false]
+        );
     }
 }

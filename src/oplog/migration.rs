@@ -99,14 +99,14 @@ impl Operation<'_> {
     fn change_of_name(&self, filter: &Filter) -> Result<Option<Migration>, DecodeError> {
         let name = self.o2.or(self.o).and_then(|key| key.at(b"_id")).and_then(owned_text);
         let name = name.ok_or(DecodeError::Field("_id"))?;
-        let is_whole = self.o.is_some_and(|body| body.at(b"_id").is_some());
+        let is_replacement = self.o.is_some_and(|body| body.at(b"_id").is_some());
         Ok(match self.op {
             _ if !filter.watches(Namespace::parse(name.as_bytes())) => None,
             b"i" | b"d" => Some(Migration::Name),
             _ if self.ns == DATABASES.as_bytes() => {
-                (is_whole || self.sets("primary")).then_some(Migration::Database(name))
+                (is_replacement || self.sets("primary")).then_some(Migration::Database(name))
             }
-            _ if is_whole || self.sets("uuid") => Some(Migration::Collection(name)),
+            _ if is_replacement || self.sets("uuid") => Some(Migration::Collection(name)),
             _ => self.sets("lastmodEpoch").then_some(Migration::Name),
         })
     }

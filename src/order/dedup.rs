@@ -37,9 +37,9 @@ pub struct Lineage {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Verdict {
+pub struct DedupOutcome {
     /// It reaches beyond the frontier.
-    pub fresh: bool,
+    pub is_new: bool,
     pub keep_cursor: bool,
 }
 
@@ -48,55 +48,55 @@ pub struct Dedup<M> {
     frontier: Position,
     /// The election term at the frontier.
     term: Option<i64>,
-    shipper: Option<M>,
+    catch_up_source: Option<M>,
 }
 
 impl<M: PartialEq + Clone> Dedup<M> {
     pub fn new(start: Position) -> Self {
-        Self { frontier: start, term: None, shipper: None }
+        Self { frontier: start, term: None, catch_up_source: None }
     }
 
     pub fn frontier(&self) -> Position {
         self.frontier
     }
 
-    pub fn has_shipper(&self) -> bool {
-        self.shipper.is_some()
+    pub fn has_catch_up_source(&self) -> bool {
+        self.catch_up_source.is_some()
     }
 
     pub fn may_open(&self, member: &M) -> bool {
-        self.shipper.as_ref().is_none_or(|shipper| shipper == member)
+        self.catch_up_source.as_ref().is_none_or(|catch_up_source| catch_up_source == member)
     }
 
-    pub fn offer(&mut self, member: &M, offer: BatchBounds, lineage: Lineage) -> Verdict {
-        let fresh = !self.frontier.has_passed(offer.through);
-        if fresh {
+    pub fn record(&mut self, member: &M, bounds: BatchBounds, lineage: Lineage) -> DedupOutcome {
+        let is_new = !self.frontier.has_passed(bounds.through);
+        if is_new {
             if lineage.term != self.term && lineage.from != self.frontier {
-                self.withdraw(member);
-                return Verdict { fresh: false, keep_cursor: false };
+                self.cursor_closed(member);
+                return DedupOutcome { is_new: false, keep_cursor: false };
             }
             self.term = lineage.term;
         }
-        self.frontier.pass(offer.through);
-        if offer.backlog && fresh && self.may_open(member) {
-            self.shipper = Some(member.clone());
-            return Verdict { fresh, keep_cursor: true };
+        self.frontier.pass(bounds.through);
+        if bounds.backlog && is_new && self.may_open(member) {
+            self.catch_up_source = Some(member.clone());
+            return DedupOutcome { is_new, keep_cursor: true };
         }
-        self.withdraw(member);
+        self.cursor_closed(member);
         // Zero is from a member that has yet to reach the place where its cursor starts.
-        let stale = offer.through != Timestamp::ZERO
-            && offer.through.seconds.saturating_add(STALE_SECONDS) < self.frontier.ts().seconds;
-        Verdict { fresh, keep_cursor: !offer.backlog && !stale }
+        let stale = bounds.through != Timestamp::ZERO
+            && bounds.through.seconds.saturating_add(STALE_SECONDS) < self.frontier.ts().seconds;
+        DedupOutcome { is_new, keep_cursor: !bounds.backlog && !stale }
     }
 
     /// The member's cursor is gone.
-    pub fn withdraw(&mut self, member: &M) {
-        self.shipper.take_if(|shipper| shipper == member);
+    pub fn cursor_closed(&mut self, member: &M) {
+        self.catch_up_source.take_if(|catch_up_source| catch_up_source == member);
     }
 
     /// The shipper has kept the stream waiting: let the others try.
-    pub fn reopen(&mut self) {
-        self.shipper = None;
+    pub fn release_catch_up_source(&mut self) {
+        self.catch_up_source = None;
     }
 }
 
@@ -115,7 +115,7 @@ mod tests {
 
     /// Three members over one oplog, whose entries are numbered from 1.
     struct Simulation {
-        race: Dedup<usize>,
+        dedup: Dedup<usize>,
         cursors: [Option<u32>; 3],
         published: Vec<u32>,
         shipped: u32,
@@ -123,23 +123,24 @@ mod tests {
 
     impl Simulation {
         fn new() -> Self {
-            let race = Dedup::new(Position::After { ts: Timestamp::new(1, 0) });
-            Self { race, cursors: [Some(0); 3], published: Vec::new(), shipped: 0 }
+            let dedup = Dedup::new(Position::After { ts: Timestamp::new(1, 0) });
+            Self { dedup, cursors: [Some(0); 3], published: Vec::new(), shipped: 0 }
         }
 
         fn reply(&mut self, member: usize, head: u32) {
-            let frontier = self.race.frontier().ts().increment;
-            let opened = self.race.may_open(&member).then_some(frontier);
+            let frontier = self.dedup.frontier().ts().increment;
+            let opened = self.dedup.may_open(&member).then_some(frontier);
             let Some(after) = self.cursors[member].or(opened) else { return };
             let through = head.clamp(after, after + FULL);
             self.shipped += through - after;
-            let offer = BatchBounds { through: Timestamp::new(1, through), backlog: through - after == FULL };
+            let bounds =
+                BatchBounds { through: Timestamp::new(1, through), backlog: through - after == FULL };
             // There is an election after every 70 entries.
-            let verdict = self.race.offer(&member, offer, lineage(after, (through / 70).into()));
-            if verdict.fresh {
+            let outcome = self.dedup.record(&member, bounds, lineage(after, (through / 70).into()));
+            if outcome.is_new {
                 self.published.extend((after + 1..=through).filter(|&entry| entry > frontier));
             }
-            self.cursors[member] = verdict.keep_cursor.then_some(through);
+            self.cursors[member] = outcome.keep_cursor.then_some(through);
         }
     }
 
@@ -153,17 +154,17 @@ mod tests {
             let mut simulation = Simulation::new();
             for (member, head, fault) in steps {
                 match fault {
-                    0 => simulation.race.reopen(),
+                    0 => simulation.dedup.release_catch_up_source(),
                     1 => {
                         simulation.cursors[member] = None;
-                        simulation.race.withdraw(&member);
+                        simulation.dedup.cursor_closed(&member);
                     }
                     _ => simulation.reply(member, head),
                 }
             }
             // One healthy member is enough, whatever state the others were left in.
             for _ in 0..70 {
-                simulation.race.reopen();
+                simulation.dedup.release_catch_up_source();
                 simulation.reply(0, 300);
             }
             prop_assert_eq!(simulation.published, (1..=300).collect::<Vec<_>>());
@@ -171,7 +172,7 @@ mod tests {
     }
 
     #[test]
-    fn a_backlog_is_shipped_by_one_member() {
+    fn a_backlog_is_read_from_one_member() {
         let mut simulation = Simulation::new();
         for turn in 0..330 {
             simulation.reply(turn % 3, 1005);
@@ -183,21 +184,21 @@ mod tests {
 
     #[test]
     fn a_new_term_is_taken_only_from_a_cursor_at_the_frontier() {
-        let mut race = Dedup::new(lineage(0, 1).from);
-        let mut offer = |through, tie| {
-            race.offer(&0, BatchBounds { through: Timestamp::new(1, through), backlog: false }, tie)
+        let mut dedup = Dedup::new(lineage(0, 1).from);
+        let mut bounds = |through, tie| {
+            dedup.record(&0, BatchBounds { through: Timestamp::new(1, through), backlog: false }, tie)
         };
-        assert!(offer(5, lineage(0, 1)).fresh && offer(7, lineage(3, 1)).fresh);
-        assert_eq!(offer(9, lineage(3, 2)), Verdict { fresh: false, keep_cursor: false });
-        assert!(offer(9, lineage(7, 2)).fresh);
-        assert!(!offer(11, lineage(7, 1)).fresh, "the old primary's entries are another history");
+        assert!(bounds(5, lineage(0, 1)).is_new && bounds(7, lineage(3, 1)).is_new);
+        assert_eq!(bounds(9, lineage(3, 2)), DedupOutcome { is_new: false, keep_cursor: false });
+        assert!(bounds(9, lineage(7, 2)).is_new);
+        assert!(!bounds(11, lineage(7, 1)).is_new, "the old primary's entries are another history");
     }
 
     #[test]
     fn a_member_far_behind_loses_its_cursor() {
-        let mut race = Dedup::new(Position::After { ts: Timestamp::new(100, 1) });
+        let mut dedup = Dedup::new(Position::After { ts: Timestamp::new(100, 1) });
         let mut kept =
-            |through| race.offer(&0, BatchBounds { through, backlog: false }, lineage(0, 1)).keep_cursor;
+            |through| dedup.record(&0, BatchBounds { through, backlog: false }, lineage(0, 1)).keep_cursor;
         assert!(kept(Timestamp::new(95, 1)) && kept(Timestamp::ZERO) && !kept(Timestamp::new(80, 1)));
     }
 }

@@ -26,13 +26,13 @@ pub enum Effect {
 #[derive(Debug, Default)]
 pub struct Moves {
     /// The ordinals that went with an earlier part.
-    pub taken: HashSet<u32>,
+    pub already_emitted: HashSet<u32>,
     /// In the order to publish them.
-    pub pulls: Vec<Pull>,
+    pub hoisted: Vec<HoistedWrite>,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Pull {
+pub struct HoistedWrite {
     /// The ordinal of the insert that it goes before.
     pub before: u32,
     pub part: usize,
@@ -73,12 +73,16 @@ pub fn moves(parts: &[&[Write]], turn: usize) -> Moves {
             }));
             // The shard that had it at first goes before those that it passed through.
             departures.sort_by_key(|(_, writes)| writes[0].effect == Effect::Insert);
-            for (part, pulled) in departures {
-                let ordinals = pulled.iter().map(|pulled| pulled.ordinal);
+            for (part, writes) in departures {
+                let ordinals = writes.iter().map(|write| write.ordinal);
                 if part == turn {
-                    moves.taken.extend(ordinals);
+                    moves.already_emitted.extend(ordinals);
                 } else if current == turn {
-                    moves.pulls.extend(ordinals.map(|ordinal| Pull { before: write.ordinal, part, ordinal }));
+                    moves.hoisted.extend(ordinals.map(|ordinal| HoistedWrite {
+                        before: write.ordinal,
+                        part,
+                        ordinal,
+                    }));
                 }
             }
         }

@@ -38,9 +38,9 @@ fn transaction(steps: &[(u64, Option<usize>)]) -> [Vec<Write>; 3] {
 fn published(parts: &[&[Write]]) -> Vec<(usize, Write)> {
     let mut published = Vec::new();
     for (turn, writes) in parts.iter().enumerate() {
-        let Moves { taken, pulls } = moves(parts, turn);
-        for write in writes.iter().filter(|write| !taken.contains(&write.ordinal)) {
-            let pulled = pulls.iter().filter(|pull| pull.before == write.ordinal);
+        let Moves { already_emitted, hoisted } = moves(parts, turn);
+        for write in writes.iter().filter(|write| !already_emitted.contains(&write.ordinal)) {
+            let pulled = hoisted.iter().filter(|pull| pull.before == write.ordinal);
             published.extend(pulled.map(|pull| (pull.part, parts[pull.part][pull.ordinal as usize])));
             published.push((turn, *write));
         }
@@ -61,7 +61,7 @@ proptest! {
             let Some(oplog) = oplogs.get(shard) else { continue };
             let (from, through) = (merge.through(shard), merge.through(shard) + reach);
             merge.push(shard, Vec::from_iter(oplog.range(from.saturating_sub(overlap)..=through).copied()), through);
-            merged.extend(merge.entries(merge.watermark()).map(|(shard, run, place)| (run[place], shard)));
+            merged.extend(merge.entries(merge.watermark()).map(|(shard, batch, place)| (batch[place], shard)));
             merge.release(merge.watermark());
         }
         let mut all = Vec::from_iter(oplogs.iter().zip(0..).flat_map(|(oplog, shard)| oplog.iter().map(move |&ts| (ts, shard))));
@@ -96,7 +96,7 @@ proptest! {
 }
 
 #[test]
-fn a_ration_follows_the_size_of_entries_and_cuts_what_is_too_large() {
+fn a_budget_follows_the_size_of_entries_and_truncates_an_oversized_reply() {
     let reply = |entries: usize, bytes_each: usize| Vec::from_iter((1..=entries).map(|n| n * bytes_each));
     let alone = BatchBudget::among(1);
     assert_eq!(

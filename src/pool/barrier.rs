@@ -129,7 +129,7 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
         chunk: &ChunkMigration,
         snapshots: &mut Snapshots,
     ) -> Result<Option<SnapshotHandoff>> {
-        snapshots.note_departure(&Key(chunk.collection.clone()), &Key(chunk.max.clone()));
+        snapshots.note_chunk_departure(&Key(chunk.collection.clone()), &Key(chunk.max.clone()));
         let name = self.connector.collection_name(&chunk.collection, self.time).await?;
         Ok(name.filter(|name| snapshots.is_pending(name)).map(|name| SnapshotHandoff {
             at: self.time,

@@ -18,7 +18,7 @@ const PLAIN_VERSION: u64 = 1;
 const SPLIT_VERSION: u64 = 2;
 
 /// In place of a set's name: a position set by hand belongs to whichever set is met next.
-const ANY_SET: &str = "*";
+const ANY_REPLICA_SET: &str = "*";
 
 pub const WAYS_OUT_OF_ANOTHER_DEPLOYMENT: &str = "point --uri at the original deployment; or give this one its own --name; \
      or, accepting the gap, run `optail checkpoint reset` or `optail checkpoint set POSITION`";
@@ -39,7 +39,8 @@ pub struct Checkpoint {
     /// When it was last set or reset by hand, in milliseconds since 1970, or zero.
     pub moved_at: u64,
     /// By the name of the replica set. Empty after a reset.
-    pub(super) sets: BTreeMap<String, SetCheckpoint>,
+    #[serde(rename = "sets")]
+    pub(super) replica_sets: BTreeMap<String, StoredPosition>,
     /// Every cross-shard transaction that is still open was prepared at this time or later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prepared_since: Option<Timestamp>,
@@ -49,15 +50,15 @@ pub struct Checkpoint {
     #[serde(rename = "unit", default, skip_serializing_if = "Option::is_none")]
     pub task: Option<Task>,
     /// How far each set had come when the stream was made whole again. They are kept until all have come further.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub(super) floors: BTreeMap<String, Position>,
+    #[serde(rename = "floors", default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) merge_positions: BTreeMap<String, Position>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) scopes: Option<Scopes>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct SetCheckpoint {
+pub(super) struct StoredPosition {
     replica_set_id: Option<String>,
     pub(super) position: Position,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -75,8 +76,11 @@ impl Checkpoint {
             #[serde(flatten)]
             checkpoint: &'a Checkpoint,
         }
-        let version =
-            if self.task.is_none() && self.floors.is_empty() { PLAIN_VERSION } else { SPLIT_VERSION };
+        let version = if self.task.is_none() && self.merge_positions.is_empty() {
+            PLAIN_VERSION
+        } else {
+            SPLIT_VERSION
+        };
         serde_json::to_vec(&Versioned { version, checkpoint: self })
             .expect("a checkpoint has only string keys")
     }
@@ -109,43 +113,46 @@ impl Checkpoint {
 
     /// Kafka's copy is written first and says what Kafka really holds. Only a later move by hand beats it, and not
     /// once a run has gone on from there: that run went to stdout, or the copy would show it.
-    pub fn choose(local: Option<Self>, copy: Option<Self>) -> Option<Self> {
-        match (local, copy) {
-            (Some(local), Some(copy)) => {
-                let as_moved = local.sets.keys().all(|name| name == ANY_SET);
-                Some(if as_moved && local.moved_at > copy.moved_at { local } else { copy })
+    pub fn choose(local: Option<Self>, in_kafka: Option<Self>) -> Option<Self> {
+        match (local, in_kafka) {
+            (Some(local), Some(in_kafka)) => {
+                let as_moved = local.replica_sets.keys().all(|name| name == ANY_REPLICA_SET);
+                Some(if as_moved && local.moved_at > in_kafka.moved_at { local } else { in_kafka })
             }
-            (local, copy) => local.or(copy),
+            (local, in_kafka) => local.or(in_kafka),
         }
     }
 
     /// The successor of this checkpoint after `checkpoint set`, or with no position after `checkpoint reset`.
-    pub fn moved_by_hand(&self, cut: Option<GlobalPosition>, now_millis: u64) -> Self {
-        let set = cut.map(|GlobalPosition { shard, position }| {
+    pub fn moved_by_hand(&self, start: Option<GlobalPosition>, now_millis: u64) -> Self {
+        let set = start.map(|GlobalPosition { shard, position }| {
             let shard_number = (shard != NO_SHARD).then_some(shard);
-            (ANY_SET.to_owned(), SetCheckpoint { replica_set_id: None, position, shard: None, shard_number })
+            (
+                ANY_REPLICA_SET.to_owned(),
+                StoredPosition { replica_set_id: None, position, shard: None, shard_number },
+            )
         });
         Self {
             moved_at: now_millis.max(self.moved_at + 1),
-            sets: set.into_iter().collect(),
-            snapshots: cut.map(|_| self.snapshots.clone()).unwrap_or_default(),
+            replica_sets: set.into_iter().collect(),
+            snapshots: start.map(|_| self.snapshots.clone()).unwrap_or_default(),
             scopes: self.scope().cloned().map(Scopes::new),
             ..Self::default()
         }
     }
 
     pub fn resumption(&self) -> Resumption {
-        let standing = |(name, set): (&String, &SetCheckpoint)| {
+        let stored = |(name, set): (&String, &StoredPosition)| {
             let identity = SetIdentity { name: name.clone(), id: set.replica_set_id.clone() };
             ShardPosition::new(identity, set.shard.clone(), set.position)
         };
-        match self.sets.get(ANY_SET) {
+        match self.replica_sets.get(ANY_REPLICA_SET) {
             Some(set) => Resumption::At(GlobalPosition {
                 shard: set.shard_number.unwrap_or(NO_SHARD),
                 position: set.position,
             }),
-            None if self.sets.is_empty() => Resumption::Unset,
-            None => Resumption::From(self.sets.iter().map(standing).collect()),
+            None if self.replica_sets.is_empty() => Resumption::Unset,
+            None => Resumption::From(self.replica_sets.iter().map(stored).collect()),
         }
     }
 
@@ -156,29 +163,29 @@ impl Checkpoint {
 
     /// The latest time that every set has passed.
     pub fn reached(&self) -> Timestamp {
-        self.sets.values().map(|set| set.position.reached()).min().unwrap_or_default()
+        self.replica_sets.values().map(|set| set.position.reached()).min().unwrap_or_default()
     }
 
     /// Whether it is the final checkpoint of a unit whose shard has been removed.
     pub fn is_finished(&self) -> bool {
-        let shards = || self.sets.values().flat_map(|set| &set.shard);
+        let shards = || self.replica_sets.values().flat_map(|set| &set.shard);
         self.task.as_ref().is_some_and(|task| shards().all(|shard| shard.name != task.shard))
     }
 
     /// Up to this time, shards may have published their parts of a transaction without regard to one another.
     pub fn split_through(&self) -> Option<Timestamp> {
-        self.floors.values().map(|floor| floor.touched()).max()
+        self.merge_positions.values().map(|position| position.touched()).max()
     }
 
     /// The latest place that every shard has passed.
     pub fn global_position(&self) -> Option<GlobalPosition> {
         match self.resumption() {
             Resumption::Unset => None,
-            Resumption::At(cut) => Some(cut),
+            Resumption::At(start) => Some(start),
             Resumption::From(positions) => positions
                 .iter()
                 .map(ShardPosition::global_position)
-                .min_by_key(|cut| (cut.position.reached(), cut.shard)),
+                .min_by_key(|start| (start.position.reached(), start.shard)),
         }
     }
 
@@ -191,7 +198,7 @@ impl Checkpoint {
     ) -> Result<()> {
         let Resumption::From(positions) = self.resumption() else { return Ok(()) };
         let kind = |is_cluster| if is_cluster { "the sharded cluster whose config server is " } else { "" };
-        match positions.iter().find(|standing| standing.identifies_deployment()) {
+        match positions.iter().find(|stored| stored.identifies_deployment()) {
             Some(ShardPosition { set, shard, position, .. })
                 if !set.is_same_as(live) || shard.is_some() != is_cluster =>
             {
@@ -220,28 +227,32 @@ impl Checkpoint {
     }
 
     pub fn move_to(&mut self, point: &ResumePoint) {
-        (self.sets, self.prepared_since) = (self.sets_at(&point.shards), point.prepared_since);
+        (self.replica_sets, self.prepared_since) =
+            (self.replica_sets_at(&point.shards), point.prepared_since);
     }
 
     /// Forgets that the stream was split, once no shard and no open transaction is from that time.
     pub fn forget_passed_split(&mut self) {
-        if !self.floors.is_empty() && self.prepared_since.min(Some(self.reached())) > self.split_through() {
-            self.floors.clear();
+        if !self.merge_positions.is_empty()
+            && self.prepared_since.min(Some(self.reached())) > self.split_through()
+        {
+            self.merge_positions.clear();
         }
     }
 
     /// This checkpoint at new positions.
     pub fn at(&self, positions: &[ShardPosition]) -> Self {
-        Self { sets: self.sets_at(positions), ..self.clone() }
+        Self { replica_sets: self.replica_sets_at(positions), ..self.clone() }
     }
 
     /// A replica set's id is kept once it is known, even if it can no longer be read.
-    fn sets_at(&self, positions: &[ShardPosition]) -> BTreeMap<String, SetCheckpoint> {
-        let sets = positions.iter().map(|ShardPosition { set, shard, position, .. }| {
-            let replica_set_id = set.id.clone().or_else(|| self.sets.get(&set.name)?.replica_set_id.clone());
+    fn replica_sets_at(&self, positions: &[ShardPosition]) -> BTreeMap<String, StoredPosition> {
+        let replica_sets = positions.iter().map(|ShardPosition { set, shard, position, .. }| {
+            let replica_set_id =
+                set.id.clone().or_else(|| self.replica_sets.get(&set.name)?.replica_set_id.clone());
             (
                 set.name.clone(),
-                SetCheckpoint {
+                StoredPosition {
                     replica_set_id,
                     position: *position,
                     shard: shard.clone(),
@@ -249,6 +260,6 @@ impl Checkpoint {
                 },
             )
         });
-        sets.collect()
+        replica_sets.collect()
     }
 }

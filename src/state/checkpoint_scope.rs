@@ -46,7 +46,7 @@ impl Checkpoint {
         let published = self.published().filter(|_| returning.is_some());
         self.scopes.iter_mut().for_each(|scopes| scopes.go_back_from(published.clone()));
         self.prepared_since = returning.and_then(|returning| returning.prepared_since);
-        self.floors.clear();
+        self.merge_positions.clear();
     }
 
     /// Forgets the ends that no daemon could go back to.

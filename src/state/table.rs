@@ -70,26 +70,35 @@ impl CheckpointTable {
 
     /// A shard that has yet to arrive at the hand-over at `time`: `donor`, or if that is unknown, any.
     pub fn awaited(&self, donor: Option<&str>, time: Timestamp) -> Option<&str> {
-        self.straggler(donor, |task, checkpoint| checkpoint.reached() >= time || task.barrier >= Some(time))
+        self.first_pending_task(donor, |task, checkpoint| {
+            checkpoint.reached() >= time || task.barrier >= Some(time)
+        })
     }
 
     pub fn is_acknowledged(&self, handoff: &SnapshotHandoff) -> bool {
-        self.straggler(handoff.recipient.as_deref(), |_, recipient| recipient.reached() >= handoff.at)
-            .is_none()
+        self.first_pending_task(handoff.recipient.as_deref(), |_, recipient| {
+            recipient.reached() >= handoff.at
+        })
+        .is_none()
     }
 
     /// A unit that has yet to pass `test`: that of `shard`, or with no shard, any. For a shard without a unit the
     /// root is asked instead: once that has passed, the shard has either got one or has nothing more to publish.
-    fn straggler(&self, shard: Option<&str>, test: impl Fn(&Task, &Checkpoint) -> bool) -> Option<&str> {
+    fn first_pending_task(
+        &self,
+        shard: Option<&str>,
+        test: impl Fn(&Task, &Checkpoint) -> bool,
+    ) -> Option<&str> {
         let has_task = shard.is_some_and(|shard| self.live_task(shard).is_some());
         let mut asked = self.live_tasks().filter(|(task, _)| match shard {
             Some(shard) if has_task => task.shard == shard,
             Some(_) => task.is_root(),
             None => true,
         });
-        let is_shedding = |task: &Task, checkpoint: &Checkpoint| task.is_root() && checkpoint.sets.len() > 1;
+        let is_spawning =
+            |task: &Task, checkpoint: &Checkpoint| task.is_root() && checkpoint.replica_sets.len() > 1;
         let failing =
-            asked.find(|&(task, checkpoint)| !test(task, checkpoint) || is_shedding(task, checkpoint));
+            asked.find(|&(task, checkpoint)| !test(task, checkpoint) || is_spawning(task, checkpoint));
         failing.map(|(task, _)| task.shard.as_str()).or(self.root_task().is_none().then_some(CONFIG_SHARD))
     }
 
@@ -133,8 +142,8 @@ impl CheckpointTable {
         for ((shard, own), slot) in
             named.filter(|(shard, _)| self.live_task(shard).is_none()).zip((0..).filter(is_free))
         {
-            let retired = self.tasks().find(|(former, _)| former.shard == shard);
-            let handoffs = retired.map(|(former, _)| former.handoffs.clone()).unwrap_or_default();
+            let finished = self.tasks().find(|(former, _)| former.shard == shard);
+            let handoffs = finished.map(|(former, _)| former.handoffs.clone()).unwrap_or_default();
             let position = Position::Time { ts: own.position.reached().next() };
             let positions =
                 config.iter().map(|config| ShardPosition { position, ..config.clone() }).chain([own]);
@@ -163,17 +172,17 @@ impl CheckpointTable {
         }
         let mut positions = root.positions();
         for (task, checkpoint) in self.live_tasks().filter(|(task, _)| !task.is_root()) {
-            positions.retain(|standing| !standing.is_in(&task.shard));
+            positions.retain(|stored| !stored.is_in(&task.shard));
             positions.extend(checkpoint.positions().into_iter().filter(|own| own.is_in(&task.shard)));
         }
 
         let parts = || self.live_tasks().map(|(_, checkpoint)| checkpoint);
-        let mut snapshots = Snapshots::joined(parts().map(|part| &part.snapshots));
+        let mut snapshots = Snapshots::merged(parts().map(|part| &part.snapshots));
         let requested = self
             .requests_from(self.least_request_offset())
             .map(|(_, request)| CollectionSelector::Matching(request.patterns.clone()));
-        let bequeathed = self.handoffs().filter(|it| !self.is_acknowledged(it)).map(|it| it.selector.clone());
-        requested.chain(bequeathed).for_each(|selector| snapshots.add_once(selector, None));
+        let handed_off = self.handoffs().filter(|it| !self.is_acknowledged(it)).map(|it| it.selector.clone());
+        requested.chain(handed_off).for_each(|selector| snapshots.add_once(selector, None));
         // After a change of settings, some units may have yet to run with the new scope.
         let mut root = root.clone();
         for scope in parts().filter_map(Checkpoint::scope) {
@@ -181,7 +190,10 @@ impl CheckpointTable {
         }
         Some(Checkpoint {
             task: None,
-            floors: positions.iter().map(|standing| (standing.set.name.clone(), standing.position)).collect(),
+            merge_positions: positions
+                .iter()
+                .map(|stored| (stored.set.name.clone(), stored.position))
+                .collect(),
             prepared_since: parts().filter_map(|part| part.prepared_since).min(),
             ..root.at(&positions).with_snapshots(snapshots)
         })

@@ -54,7 +54,7 @@ fn the_id_decides_where_both_are_known_and_the_name_otherwise() {
 }
 
 #[test]
-fn the_copy_wins_unless_the_local_one_was_moved_by_hand() {
+fn the_checkpoint_in_kafka_wins_unless_the_local_one_was_moved_by_hand() {
     let [behind, ahead] =
         [1, 2].map(|seconds| Checkpoint::default().at(&at(set("rs", None), after(seconds))));
     assert_eq!(Checkpoint::choose(Some(ahead.clone()), Some(behind.clone())), Some(behind.clone()));
@@ -78,7 +78,7 @@ fn spawn_tasks(table: &mut CheckpointTable, positions: &[ShardPosition]) {
     table.root = Some(root);
 }
 
-fn divided() -> CheckpointTable {
+fn split() -> CheckpointTable {
     let mut table = CheckpointTable::default();
     spawn_tasks(&mut table, &[CONFIG_SHARD, "a", "b"].map(|name| shard(name, 10)));
     table
@@ -96,10 +96,10 @@ fn slots(table: &CheckpointTable) -> Vec<(&str, i32)> {
 #[test]
 fn version_2_keeps_its_form() {
     let root = r#"{"version":2,"movedAt":0,"sets":{"config-set":{"replicaSetId":null,"position":{"kind":"time","ts":{"t":10,"i":0}},"shard":{"name":"config","hosts":"config-set/h:1"}}},"unit":{"division":"d","shard":"config","slot":0,"heard":0,"founded":["a","b"]}}"#;
-    assert_eq!(String::from_utf8(divided().root.unwrap().encode()).unwrap(), root);
+    assert_eq!(String::from_utf8(split().root.unwrap().encode()).unwrap(), root);
     let task = r#"{"version":2,"movedAt":0,"sets":{},"snapshots":{"coverage":"notWanted","jobs":[{"number":1,"wanted":{"named":"a.b"},"after":"","only":{"since":{"t":1,"i":2},"shardKey":"BQAAAAA=","strays":[]}}],"copies":[],"numbered":1},"unit":{"division":"d","shard":"a","slot":3,"heard":7,"arrived":{"t":5,"i":6},"bequests":[{"at":{"t":5,"i":6},"heir":"b","wanted":{"named":"a.b"},"only":null}],"closed":true}}"#;
-    let whole = r#"{"version":2,"movedAt":0,"sets":{},"floors":{"rs":{"kind":"after","ts":{"t":5,"i":1}}}}"#;
-    for stored in [root, task, whole] {
+    let merged = r#"{"version":2,"movedAt":0,"sets":{},"floors":{"rs":{"kind":"after","ts":{"t":5,"i":1}}}}"#;
+    for stored in [root, task, merged] {
         assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").unwrap().encode(), stored.as_bytes());
     }
     let request = PoolSnapshotRequest { epoch: "d".to_owned(), patterns: vec!["a".parse().unwrap()] };
@@ -107,8 +107,8 @@ fn version_2_keeps_its_form() {
 }
 
 #[test]
-fn a_retired_shards_slot_is_used_again_and_a_live_unit_is_never_founded_twice() {
-    let mut table = divided();
+fn a_finished_tasks_slot_is_reused_and_a_live_task_is_never_spawned_twice() {
+    let mut table = split();
     assert_eq!(slots(&table), [(CONFIG_SHARD, 0), ("a", 0), ("b", 1)]);
     advance(&mut table, "a", &[shard(CONFIG_SHARD, 20)]);
     spawn_tasks(&mut table, &[CONFIG_SHARD, "b", "c", "d"].map(|name| shard(name, 30)));
@@ -121,8 +121,8 @@ fn a_retired_shards_slot_is_used_again_and_a_live_unit_is_never_founded_twice() 
 }
 
 #[test]
-fn a_receiver_waits_for_its_donor_alone_and_for_the_root_to_vouch_for_one_without_a_unit() {
-    let (mut table, time) = (divided(), Timestamp::new(15, 1));
+fn a_recipient_waits_for_its_donor_alone_or_for_the_root_if_the_donor_has_no_task() {
+    let (mut table, time) = (split(), Timestamp::new(15, 1));
     let awaited = |table: &CheckpointTable| {
         [Some("a"), Some("new"), None].map(|it| table.awaited(it, time).map(str::to_owned))
     };
@@ -140,21 +140,21 @@ fn a_receiver_waits_for_its_donor_alone_and_for_the_root_to_vouch_for_one_withou
 }
 
 #[test]
-fn a_stream_made_whole_never_goes_back_behind_what_a_unit_published() {
-    let mut table = divided();
+fn a_merged_stream_never_goes_back_behind_what_a_task_published() {
+    let mut table = split();
     advance(&mut table, "a", &[shard(CONFIG_SHARD, 50), shard("a", 50)]);
-    let whole = table.merged().unwrap();
+    let merged = table.merged().unwrap();
     let seconds = |checkpoint: &Checkpoint| {
         Vec::from_iter(checkpoint.positions().iter().map(|it| it.position.ts().seconds))
     };
-    assert_eq!((seconds(&whole), &whole.task), (vec![50, 10, 10], &None));
+    assert_eq!((seconds(&merged), &merged.task), (vec![50, 10, 10], &None));
 
-    let mut advanced = whole.clone();
-    advanced.move_to(&whole.resume_point().advanced_to(GlobalPosition::before(Timestamp::new(20, 0))));
+    let mut advanced = merged.clone();
+    advanced.move_to(&merged.resume_point().advanced_to(GlobalPosition::before(Timestamp::new(20, 0))));
     assert_eq!(seconds(&advanced), [50, 20, 20]);
 
     let open_since = |seconds| {
-        let mut further = whole.at(&[CONFIG_SHARD, "a", "b"].map(|name| shard(name, 60)));
+        let mut further = merged.at(&[CONFIG_SHARD, "a", "b"].map(|name| shard(name, 60)));
         further.prepared_since = Some(Timestamp::new(seconds, 0));
         further.forget_passed_split();
         further
@@ -164,8 +164,8 @@ fn a_stream_made_whole_never_goes_back_behind_what_a_unit_published() {
 }
 
 #[test]
-fn a_stream_made_whole_owes_all_that_any_unit_owed_or_had_yet_to_take_on() {
-    let mut table = divided();
+fn a_merged_stream_keeps_every_pending_snapshot_and_request_of_its_tasks() {
+    let mut table = split();
     let a = table.shards.get_mut("a").unwrap();
     a.snapshots.add(CollectionSelector::Named("db.begun".to_owned()));
     a.snapshots.begin("db.begun".to_owned());
@@ -178,13 +178,13 @@ fn a_stream_made_whole_owes_all_that_any_unit_owed_or_had_yet_to_take_on() {
             only: None,
         });
     }
-    for (offset, division, name) in [(1, "d", "db.requested"), (2, "earlier", "db.stale")] {
+    for (offset, epoch, name) in [(1, "d", "db.requested"), (2, "earlier", "db.stale")] {
         table.requests.insert(
             offset,
-            PoolSnapshotRequest { epoch: division.to_owned(), patterns: vec![name.parse().unwrap()] },
+            PoolSnapshotRequest { epoch: epoch.to_owned(), patterns: vec![name.parse().unwrap()] },
         );
     }
-    let owed = table.merged().unwrap().snapshots;
+    let pending = table.merged().unwrap().snapshots;
     let names = ["db.begun", "db.bequeathed", "db.requested", "db.taken", "db.stale"];
-    assert_eq!(names.map(|name| owed.is_pending(name)), [true, true, true, false, false]);
+    assert_eq!(names.map(|name| pending.is_pending(name)), [true, true, true, false, false]);
 }

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-pub const FOLDER: &str = "backup";
+pub const DIRECTORY: &str = "backup";
 pub const LIST_FILE: &str = "streams";
 const SUFFIX: &str = ".checkpoint";
 
 pub struct Backups {
-    folder: PathBuf,
+    directory: PathBuf,
     list_file: PathBuf,
     /// What the files hold.
     entries: Entries,
@@ -22,9 +22,9 @@ pub struct Backups {
 }
 
 impl Backups {
-    pub fn in_folder(state_folder: &Path) -> Self {
-        let (folder, list_file) = (state_folder.join(FOLDER), state_folder.join(LIST_FILE));
-        Self { folder, list_file, entries: Entries::new(), listed: BTreeSet::new() }
+    pub fn in_directory(state_directory: &Path) -> Self {
+        let (directory, list_file) = (state_directory.join(DIRECTORY), state_directory.join(LIST_FILE));
+        Self { directory, list_file, entries: Entries::new(), listed: BTreeSet::new() }
     }
 
     /// For a state folder that has never been used.
@@ -47,7 +47,7 @@ impl Backups {
             .collect();
         let mut names = self.listed.clone();
         for file in
-            self.folder.is_dir().then(|| fs::read_dir(&self.folder)).transpose()?.into_iter().flatten()
+            self.directory.is_dir().then(|| fs::read_dir(&self.directory)).transpose()?.into_iter().flatten()
         {
             let file = file?.file_name();
             let Some(name) = file.to_str().and_then(|file| file.strip_suffix(SUFFIX)) else { continue };
@@ -62,7 +62,7 @@ impl Backups {
         for (name, bytes) in entries {
             let path = self.path(name);
             if self.entries.get(name) != Some(bytes) || !path.exists() {
-                fs::create_dir_all(&self.folder)?;
+                fs::create_dir_all(&self.directory)?;
                 write_checked(&path, bytes)?;
                 self.entries.insert(name.clone(), bytes.clone());
             }
@@ -75,7 +75,7 @@ impl Backups {
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{name}{SUFFIX}"))
+        self.directory.join(format!("{name}{SUFFIX}"))
     }
 }
 
@@ -92,7 +92,7 @@ fn write_checked(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.write_all(&[checksum(bytes).as_bytes(), bytes].concat())?;
     file.sync_all()?;
     fs::rename(unfinished, path)?;
-    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
 }
 
 fn checksum(bytes: &[u8]) -> String {

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use super::backup::Entries;
 
-pub const FOLDER: &str = "sled";
-const DAMAGED_FOLDER: &str = "sled.damaged";
+pub const DIRECTORY: &str = "sled";
+const DAMAGED_DIRECTORY: &str = "sled.damaged";
 const KEY_PREFIX: &str = "checkpoint/";
 
 pub struct Database {
@@ -19,14 +19,14 @@ pub struct Database {
 
 impl Database {
     /// With all of its checkpoints. `None` if it is missing or damaged.
-    pub fn open(state_folder: &Path) -> io::Result<Option<(Self, Entries)>> {
-        let folder = state_folder.join(FOLDER);
-        if !folder.is_dir() || !folder.join("db").try_exists()? {
+    pub fn open(state_directory: &Path) -> io::Result<Option<(Self, Entries)>> {
+        let directory = state_directory.join(DIRECTORY);
+        if !directory.is_dir() || !directory.join("db").try_exists()? {
             return Ok(None);
         }
-        remove_unfinished_snapshots(&folder)?;
+        remove_unfinished_snapshots(&directory)?;
         let read = || -> sled::Result<_> {
-            let database = Self::create(&folder)?;
+            let database = Self::create(&directory)?;
             let entry = |(key, value): (sled::IVec, sled::IVec)| {
                 (String::from_utf8_lossy(&key[KEY_PREFIX.len()..]).into_owned(), value.to_vec())
             };
@@ -36,28 +36,28 @@ impl Database {
         // sled panics at some kinds of damage.
         match std::panic::catch_unwind(read) {
             Ok(Ok(opened)) => Ok(Some(opened)),
-            Ok(Err(sled::Error::Io(error))) if is_of_the_system(&error) => Err(error),
+            Ok(Err(sled::Error::Io(error))) if is_system_error(&error) => Err(error),
             Ok(Err(_)) | Err(_) => Ok(None),
         }
     }
 
     /// A new database with these checkpoints, in place of whatever is there. The first that is replaced is kept for
     /// whoever wants to search it, since a folder without backups has no other trace of its checkpoint.
-    pub fn replace(state_folder: &Path, entries: &Entries) -> io::Result<Self> {
-        let (folder, kept) = (state_folder.join(FOLDER), state_folder.join(DAMAGED_FOLDER));
-        match (folder.try_exists()?, kept.try_exists()?) {
+    pub fn replace(state_directory: &Path, entries: &Entries) -> io::Result<Self> {
+        let (directory, kept) = (state_directory.join(DIRECTORY), state_directory.join(DAMAGED_DIRECTORY));
+        match (directory.try_exists()?, kept.try_exists()?) {
             (false, _) => {}
-            (true, false) => fs::rename(&folder, kept)?,
-            (true, true) => fs::remove_dir_all(&folder)?,
+            (true, false) => fs::rename(&directory, kept)?,
+            (true, true) => fs::remove_dir_all(&directory)?,
         }
-        let database = Self::create(&folder)?;
+        let database = Self::create(&directory)?;
         entries.iter().try_for_each(|(name, bytes)| database.save(name, bytes))?;
         Ok(database)
     }
 
-    fn create(folder: &Path) -> sled::Result<Self> {
-        let db = sled::Config::new().path(folder).cache_capacity(1 << 20).open()?;
-        let log = folder.join("db");
+    fn create(directory: &Path) -> sled::Result<Self> {
+        let db = sled::Config::new().path(directory).cache_capacity(1 << 20).open()?;
+        let log = directory.join("db");
         Ok(Self { db, log: (File::open(&log)?, log) })
     }
 
@@ -72,7 +72,7 @@ impl Database {
 }
 
 /// Whether it is a fault such as a full disk or a missing permission, which says nothing of the files' contents.
-fn is_of_the_system(error: &io::Error) -> bool {
+fn is_system_error(error: &io::Error) -> bool {
     use io::ErrorKind::{InvalidData, InvalidInput, IsADirectory, NotADirectory, NotFound, UnexpectedEof};
     !matches!(
         error.kind(),
@@ -81,8 +81,8 @@ fn is_of_the_system(error: &io::Error) -> bool {
 }
 
 /// A kill while sled opens can leave half of a snapshot, which it would then take for damage.
-fn remove_unfinished_snapshots(folder: &Path) -> io::Result<()> {
-    for file in fs::read_dir(folder)? {
+fn remove_unfinished_snapshots(directory: &Path) -> io::Result<()> {
+    for file in fs::read_dir(directory)? {
         let path = file?.path();
         if path.extension().is_some_and(|extension| extension == "generating") {
             fs::remove_file(path)?;

@@ -23,7 +23,7 @@ use crate::state::Checkpoint;
 const LOCK_FILE: &str = "lock";
 
 pub struct StateDirectory {
-    folder: PathBuf,
+    directory: PathBuf,
     state: Mutex<State>,
     /// It has a lock of its own, so that no save waits for a sync to disk.
     backups: Mutex<Backups>,
@@ -47,9 +47,9 @@ pub enum OpenError {
 impl From<OpenError> for Failure {
     fn from(error: OpenError) -> Self {
         match error {
-            OpenError::InUse(folder) => Self::fatal(
+            OpenError::InUse(directory) => Self::fatal(
                 Code::StateDirectoryLocked,
-                format!("another optail is using the state folder {}", folder.display()),
+                format!("another optail is using the state folder {}", directory.display()),
                 "stop that one first; to run a second stream, give it its own --state-dir and --name",
             ),
             OpenError::Unusable(failure) => failure,
@@ -58,15 +58,15 @@ impl From<OpenError> for Failure {
 }
 
 impl StateDirectory {
-    pub fn open(folder: &Path) -> Result<Self, OpenError> {
-        Self::open_at(folder, folder)
+    pub fn open(directory: &Path) -> Result<Self, OpenError> {
+        Self::open_at(directory, directory)
     }
 
     /// `folder` is what messages call `place`.
-    fn open_at(place: &Path, folder: &Path) -> Result<Self, OpenError> {
-        let unusable = |error: io::Error| OpenError::Unusable(unusable(folder, &error));
-        create_folder(place).map_err(unusable)?;
-        let mut backups = Backups::in_folder(place);
+    fn open_at(place: &Path, directory: &Path) -> Result<Self, OpenError> {
+        let unusable = |error: io::Error| OpenError::Unusable(unusable(directory, &error));
+        create_directory(place).map_err(unusable)?;
+        let mut backups = Backups::in_directory(place);
         if present_parts(place).map_err(unusable)?.is_empty() {
             backups.begin_list().map_err(unusable)?;
         }
@@ -82,7 +82,7 @@ impl StateDirectory {
                 code = %Code::CheckpointRestored,
                 stream = name,
                 "the database in {} is damaged; the checkpoint of {name:?} is taken from its backup",
-                folder.display()
+                directory.display()
             );
         }
         let is_unused = listed.as_ref().is_some_and(BTreeSet::is_empty);
@@ -91,7 +91,7 @@ impl StateDirectory {
         let database = database.map_or_else(|| Database::replace(place, entries), Ok).map_err(unusable)?;
         backups.write(entries).map_err(unusable)?;
         Ok(Self {
-            folder: folder.to_owned(),
+            directory: directory.to_owned(),
             // A folder of a release that kept no list is believed if sled has any checkpoint.
             known: listed.or_else(|| (!entries.is_empty()).then(BTreeSet::new)),
             state: Mutex::new(State { entries: std::mem::take(entries), database, lock }),
@@ -101,58 +101,58 @@ impl StateDirectory {
 
     /// Reads a temporary copy: sled writes to what it opens, and the lock would turn away a daemon that is starting.
     /// Returns the stream's checkpoint, and the names of all that have one.
-    pub fn peek(folder: &Path, name: &str) -> Result<(Option<Checkpoint>, Vec<String>)> {
+    pub fn peek(directory: &Path, name: &str) -> Result<(Option<Checkpoint>, Vec<String>)> {
         let unreadable = |error: io::Error| {
             Failure::fatal(
                 Code::TemporaryFileFailed,
-                format!("cannot read a temporary copy of the state folder {}: {error}", folder.display()),
+                format!("cannot read a temporary copy of the state folder {}: {error}", directory.display()),
                 "run this as the daemon's user, with TMPDIR naming a folder that it may write to",
             )
         };
-        let parts = present_parts(folder).map_err(unreadable)?;
+        let parts = present_parts(directory).map_err(unreadable)?;
         if parts.is_empty() {
             return Ok((None, Vec::new()));
         }
         let place = tempfile::tempdir().map_err(unreadable)?;
         for part in parts {
-            copy_tree(&folder.join(part), &place.path().join(part)).map_err(unreadable)?;
+            copy_tree(&directory.join(part), &place.path().join(part)).map_err(unreadable)?;
         }
-        let store = Self::open_at(place.path(), folder)?;
+        let store = Self::open_at(place.path(), directory)?;
         Ok((store.load(name)?, store.names()))
     }
 
     /// Writes to a deleted file succeed, so only a look at the folder shows the loss. Returns whether there was one.
     fn restore(&self, state: &mut State) -> Result<bool> {
-        let (folder, unusable) = (&self.folder, |error: io::Error| unusable(&self.folder, &error));
-        let has_lock = is_still_at(&state.lock, &folder.join(LOCK_FILE));
+        let (directory, unusable) = (&self.directory, |error: io::Error| unusable(&self.directory, &error));
+        let has_lock = is_still_at(&state.lock, &directory.join(LOCK_FILE));
         if has_lock && state.database.is_in_place() {
             return Ok(false);
         }
         warn!(
             code = %Code::StateDirectoryReplaced,
             "the state folder {} has been deleted or replaced; saving the checkpoint there again",
-            folder.display()
+            directory.display()
         );
         if !has_lock {
-            create_folder(folder).map_err(unusable)?;
-            state.lock = lock(folder)?;
+            create_directory(directory).map_err(unusable)?;
+            state.lock = lock(directory)?;
         }
-        state.database = Database::replace(folder, &state.entries).map_err(unusable)?;
+        state.database = Database::replace(directory, &state.entries).map_err(unusable)?;
         Ok(true)
     }
 }
 
 impl CheckpointStore for StateDirectory {
     fn load(&self, name: &str) -> Result<Option<Checkpoint>> {
-        let folder = self.folder.display().to_string();
-        match (held(&self.state).entries.get(name), &self.known) {
-            (Some(bytes), _) => Checkpoint::decode(bytes, &folder).map(Some),
+        let directory = self.directory.display().to_string();
+        match (locked(&self.state).entries.get(name), &self.known) {
+            (Some(bytes), _) => Checkpoint::decode(bytes, &directory).map(Some),
             (None, Some(names)) if !names.contains(name) => Ok(None),
             (None, _) => Err(Failure::new(
                 Code::CheckpointCorrupt,
                 Severity::Corrupt,
                 format!(
-                    "the state folder {folder} has been used, but is damaged: it has no checkpoint of {name:?} that can be read"
+                    "the state folder {directory} has been used, but is damaged: it has no checkpoint of {name:?} that can be read"
                 ),
                 "restore the folder; or run `optail checkpoint set POSITION` with the _id of the last event that was \
                  handled, or with `snapshot` to copy everything again; or, if the stream has never published \
@@ -162,27 +162,27 @@ impl CheckpointStore for StateDirectory {
     }
 
     fn save(&self, name: &str, checkpoint: &Checkpoint) -> Result<()> {
-        let (mut state, bytes) = (held(&self.state), checkpoint.encode());
+        let (mut state, bytes) = (locked(&self.state), checkpoint.encode());
         let saved = state.database.save(name, &bytes);
         state.entries.insert(name.to_owned(), bytes);
         match saved {
             Err(_) if self.restore(&mut state)? => Ok(()),
-            saved => saved.map_err(|error| unusable(&self.folder, &error)),
+            saved => saved.map_err(|error| unusable(&self.directory, &error)),
         }
     }
 
     fn sync(&self) -> Result<()> {
-        let mut backups = held(&self.backups);
+        let mut backups = locked(&self.backups);
         let entries = {
-            let mut state = held(&self.state);
+            let mut state = locked(&self.state);
             self.restore(&mut state)?;
             state.entries.clone()
         };
-        backups.write(&entries).map_err(|error| unusable(&self.folder, &error))
+        backups.write(&entries).map_err(|error| unusable(&self.directory, &error))
     }
 
     fn names(&self) -> Vec<String> {
-        held(&self.state).entries.keys().cloned().collect()
+        locked(&self.state).entries.keys().cloned().collect()
     }
 }
 
@@ -196,24 +196,24 @@ fn is_behind(stored: &[u8], backup: &[u8]) -> bool {
     }
 }
 
-fn present_parts(folder: &Path) -> io::Result<Vec<&'static str>> {
+fn present_parts(directory: &Path) -> io::Result<Vec<&'static str>> {
     let mut parts = Vec::new();
-    for part in [LOCK_FILE, database::FOLDER, backup::FOLDER, backup::LIST_FILE] {
-        parts.extend(folder.join(part).try_exists()?.then_some(part));
+    for part in [LOCK_FILE, database::DIRECTORY, backup::DIRECTORY, backup::LIST_FILE] {
+        parts.extend(directory.join(part).try_exists()?.then_some(part));
     }
     Ok(parts)
 }
 
-fn create_folder(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+fn create_directory(directory: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }
 
-fn lock(folder: &Path) -> Result<File, OpenError> {
-    let unusable = |error: io::Error| OpenError::Unusable(unusable(folder, &error));
-    let file = File::create(folder.join(LOCK_FILE)).map_err(unusable)?;
+fn lock(directory: &Path) -> Result<File, OpenError> {
+    let unusable = |error: io::Error| OpenError::Unusable(unusable(directory, &error));
+    let file = File::create(directory.join(LOCK_FILE)).map_err(unusable)?;
     match file.try_lock() {
         Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(OpenError::InUse(folder.to_owned())),
+        Err(TryLockError::WouldBlock) => Err(OpenError::InUse(directory.to_owned())),
         Err(TryLockError::Error(error)) => Err(unusable(error)),
     }
 }
@@ -229,14 +229,14 @@ pub(super) fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
     })
 }
 
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn unusable(folder: &Path, error: &dyn fmt::Display) -> Failure {
+fn unusable(directory: &Path, error: &dyn fmt::Display) -> Failure {
     Failure::fatal(
         Code::StateDirectoryUnusable,
-        format!("cannot use the state folder {}: {error}", folder.display()),
+        format!("cannot use the state folder {}: {error}", directory.display()),
         "give --state-dir a folder that optail may write to, on a disk with room",
     )
 }

@@ -9,6 +9,8 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::list::{await_rename, list_committed, list_uncommitted};
+use super::plan::plan_scan;
+use super::read::read_page;
 use super::scanner::ServerScanner;
 use crate::config::Settings;
 use crate::event::{Collection, Filter, Timestamp};
@@ -152,7 +154,7 @@ impl Scanner for ServerScanner {
         time: Timestamp,
         options: ScanOptions,
     ) -> BoxFuture<'a, Result<ScanPlan, ScanError>> {
-        self.plan_scan(name, time, options).boxed()
+        plan_scan(self, name, time, options).boxed()
     }
 
     fn read<'a>(
@@ -162,6 +164,6 @@ impl Scanner for ServerScanner {
         time: Timestamp,
         limit: u32,
     ) -> BoxFuture<'a, Result<Page, ScanError>> {
-        self.read_page(name, step, time, limit).boxed()
+        read_page(self, name, step, time, limit).boxed()
     }
 }

@@ -4,30 +4,29 @@ use std::time::Duration;
 
 use bson::doc;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use mongodb::Client;
 use tokio::time::Instant;
 
 use crate::code::Code;
 use crate::event::{Collection, Filter, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::mongo::{ReplicaSet, Server, Topology, UNAUTHORIZED, max_time_ms, may_not_read, refused};
+use crate::mongo::{ReplicaSet, Server, Topology};
 use crate::snapshot::collections::Listing;
 use crate::state::{CollectionSelector, Rename};
 
 const COUNTS_AT_ONCE: usize = 8;
 const COMMIT_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const RENAME_CHECK_INTERVAL: Duration = Duration::from_millis(100);
-const RENAME_PATIENCE: Duration = Duration::from_secs(5);
+const RENAME_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// As of `position` or later. With nothing `wanted`, it finds only the time.
 pub async fn list_committed(
     topology: &Topology,
     filter: &Filter,
-    wanted: Option<&CollectionSelector>,
+    selector: Option<&CollectionSelector>,
     position: Timestamp,
 ) -> Result<Listing> {
-    let member = lister(topology).await?;
-    let before = member.heartbeat().await?;
+    let server = listing_server(topology).await?;
+    let before = server.heartbeat().await?;
     let time = if topology.is_cluster() { topology.fresh_last_write().await? } else { before.last_write };
     if time < position {
         return Err(Failure::transient(
@@ -36,14 +35,14 @@ pub async fn list_committed(
             "check that it replicates",
         ));
     }
-    let Some(wanted) = wanted else { return Ok(Listing { collections: Vec::new(), time }) };
-    let collections = list(&member, filter, wanted).await?;
+    let Some(selector) = selector else { return Ok(Listing { collections: Vec::new(), time }) };
+    let collections = list(&server, filter, selector).await?;
     // A cluster carries a drop through once it has begun.
     if topology.is_cluster() {
         return Ok(Listing { collections, time: topology.fresh_last_write().await? });
     }
-    let time = member.heartbeat().await?.last_write;
-    await_commit(&topology.shards[0].replica_set, &member, before.last_write_term, time).await?;
+    let time = server.heartbeat().await?.last_write;
+    await_commit(&topology.shards[0].replica_set, &server, before.last_write_term, time).await?;
     Ok(Listing { collections, time })
 }
 
@@ -51,7 +50,7 @@ pub async fn list_committed(
 pub async fn await_rename(topology: &Topology, Rename { from, at }: &Rename) -> Result<()> {
     let (Some(router), began) = (&topology.router, Instant::now()) else { return Ok(()) };
     while router.has_name_from_before(from, *at).await? {
-        if began.elapsed() > RENAME_PATIENCE {
+        if began.elapsed() > RENAME_TIMEOUT {
             let from = Namespace::parse(from.as_bytes());
             return Err(Failure::transient(
                 Code::CollectionChanged,
@@ -68,12 +67,12 @@ pub async fn await_rename(topology: &Topology, Rename { from, at }: &Rename) -> 
 pub async fn list_uncommitted(
     topology: &Topology,
     filter: &Filter,
-    wanted: &CollectionSelector,
+    selector: &CollectionSelector,
 ) -> Result<Vec<Collection>> {
-    list(&lister(topology).await?, filter, wanted).await
+    list(&listing_server(topology).await?, filter, selector).await
 }
 
-async fn lister(topology: &Topology) -> Result<Server> {
+async fn listing_server(topology: &Topology) -> Result<Server> {
     match &topology.router {
         Some(router) => router.server().await.cloned(),
         None => topology.shards[0].replica_set.primary_preferred().await,
@@ -81,14 +80,14 @@ async fn lister(topology: &Topology) -> Result<Server> {
 }
 
 /// A listing shows uncommitted drops, and a rollback would bring such a collection back with no event.
-async fn await_commit(replica_set: &ReplicaSet, member: &Server, term: i64, time: Timestamp) -> Result<()> {
+async fn await_commit(replica_set: &ReplicaSet, server: &Server, term: i64, time: Timestamp) -> Result<()> {
     loop {
-        let heartbeat = member.heartbeat().await?;
+        let heartbeat = server.heartbeat().await?;
         let is_decided = heartbeat.last_committed >= time;
         if is_decided && heartbeat.last_committed_term == term {
             return Ok(());
         }
-        if is_decided || replica_set.primary_preferred().await?.address() != member.address() {
+        if is_decided || replica_set.primary_preferred().await?.address() != server.address() {
             return Err(Failure::transient(
                 Code::PrimaryChanged,
                 "the set changed its primary while the collections to copy were listed",
@@ -99,47 +98,30 @@ async fn await_commit(replica_set: &ReplicaSet, member: &Server, term: i64, time
     }
 }
 
-async fn list(member: &Server, filter: &Filter, wanted: &CollectionSelector) -> Result<Vec<Collection>> {
-    if wanted.name().is_some_and(|name| !filter.watches(Namespace::parse(name.as_bytes()))) {
+async fn list(server: &Server, filter: &Filter, selector: &CollectionSelector) -> Result<Vec<Collection>> {
+    if selector.name().is_some_and(|name| !filter.watches(Namespace::parse(name.as_bytes()))) {
         return Ok(Vec::new());
     }
-    let databases = match wanted.databases(filter) {
+    let databases = match selector.databases(filter) {
         Some(named) => named.into_iter().map(str::to_owned).collect(),
-        None => member.databases().await?,
+        None => server.databases().await?,
     };
-    let only = wanted.name().and_then(|name| name.split_once('.'));
+    let only = selector.name().and_then(|name| name.split_once('.'));
     let only = only.map_or(doc! {}, |(_, collection)| doc! { "name": collection });
     let mut collections = Vec::new();
     for database in databases {
         if filter.watches(Namespace::parse(database.as_bytes())) {
-            let listed = member.collections(&database, only.clone()).await?.into_iter();
+            let listed = server.collections(&database, only.clone()).await?.into_iter();
             collections
-                .extend(listed.filter(|it| filter.watches(it.namespace()) && wanted.includes(&it.name)));
+                .extend(listed.filter(|it| filter.watches(it.namespace()) && selector.includes(&it.name)));
         }
     }
-    collections.retain(|it| it.is_capped || !matches!(wanted, CollectionSelector::Capped(_)));
+    collections.retain(|it| it.is_capped || !matches!(selector, CollectionSelector::Capped(_)));
     collections.sort_by(|a, b| a.name.cmp(&b.name));
 
     // A missing privilege is better found now than hours into the copy.
     let counts: Vec<_> =
-        collections.iter().filter(|it| it.holds_documents()).map(|it| member.count(&it.name)).collect();
+        collections.iter().filter(|it| it.holds_documents()).map(|it| server.count(&it.name)).collect();
     stream::iter(counts).buffered(COUNTS_AT_ONCE).try_collect::<Vec<_>>().await?;
     Ok(collections)
-}
-
-impl Server {
-    /// From the collection's metadata, so it is quick and may be a little off.
-    pub async fn count(&self, name: &str) -> Result<u64> {
-        let (database, collection) = name.split_once('.').unwrap_or_default();
-        let limit = 10 * self.timeout();
-        let (database, command) =
-            (database.to_owned(), doc! { "count": collection, "maxTimeMS": max_time_ms(limit) });
-        let count = async move |client: Client| {
-            refused(client.database(&database).run_command(command).await, &[UNAUTHORIZED])
-        };
-        let reply = self.call(limit, count).await?;
-        let reply = reply.map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))?;
-        let count = reply.get_i64("n").or_else(|_| reply.get_i32("n").map(i64::from));
-        Ok(count.map_err(|error| self.unexpected_reply(error))?.try_into().unwrap_or(0))
-    }
 }

@@ -2,6 +2,7 @@
 
 mod collections;
 mod list;
+mod natural;
 mod plan;
 mod read;
 mod scanner;

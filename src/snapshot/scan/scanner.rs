@@ -30,7 +30,7 @@ const COMMAND_NOT_SUPPORTED_ON_VIEW: i32 = 166;
 const KEY_NOT_FOUND: i32 = 211;
 const STALE_CHUNK_HISTORY: i32 = 250;
 const MIGRATION_CONFLICT: i32 = 272;
-const SAMPLE_REPEATS_ITSELF: i32 = 28799;
+const SAMPLE_FOUND_DUPLICATES: i32 = 28799;
 const REFUSALS: &[i32] = &[
     UNAUTHORIZED,
     INVALID_OPTIONS,
@@ -41,7 +41,7 @@ const REFUSALS: &[i32] = &[
     SNAPSHOT_UNAVAILABLE,
     STALE_CHUNK_HISTORY,
     MIGRATION_CONFLICT,
-    SAMPLE_REPEATS_ITSELF,
+    SAMPLE_FOUND_DUPLICATES,
 ];
 
 #[derive(Clone)]
@@ -92,10 +92,14 @@ impl Target<'_> {
 }
 
 impl ServerScanner {
-    pub(super) fn of_member(seat: &ServerDescription, shard: &Shard, topology: &Topology) -> Option<Self> {
-        let heartbeat = seat.heartbeat?;
+    pub(super) fn of_member(
+        description: &ServerDescription,
+        shard: &Shard,
+        topology: &Topology,
+    ) -> Option<Self> {
+        let heartbeat = description.heartbeat?;
         Some(Self {
-            server: seat.member.clone(),
+            server: description.member.clone(),
             shards: Vec::new(),
             router: topology.router.clone(),
             shard: shard.address.clone(),
@@ -175,7 +179,7 @@ impl ServerScanner {
                 Err(SNAPSHOT_UNAVAILABLE | STALE_CHUNK_HISTORY | MIGRATION_CONFLICT) => {
                     Err(ScanError::Unavailable)
                 }
-                Err(code) => Err(self.trouble(&format!("refused a read with error {code}")).into()),
+                Err(code) => Err(self.read_failure(&format!("refused a read with error {code}")).into()),
             };
         }
     }
@@ -201,7 +205,7 @@ impl ServerScanner {
         if found.is_some_and(|found| found.to_hex() == process) {
             Ok(())
         } else {
-            Err(self.trouble("has restarted"))
+            Err(self.read_failure("has restarted"))
         }
     }
 
@@ -216,31 +220,31 @@ impl ServerScanner {
             return work.await;
         }
         let began = Instant::now();
-        let trouble = async {
+        let watchdog = async {
             loop {
                 sleep(CHECK_INTERVAL).await;
                 match timeout(CHECK_INTERVAL + 8 * self.round_trip, self.server.heartbeat()).await {
                     Ok(Ok(heartbeat)) if heartbeat.last_committed >= time || began.elapsed() < lag_limit => {}
-                    Ok(Ok(_)) => return self.trouble("is behind the stream"),
+                    Ok(Ok(_)) => return self.read_failure("is behind the stream"),
                     Ok(Err(failure)) => return failure,
-                    Err(_) => return self.trouble("does not answer"),
+                    Err(_) => return self.read_failure("does not answer"),
                 }
             }
         };
         tokio::select! {
             biased;
             outcome = work => outcome,
-            failure = trouble => Err(failure.into()),
+            failure = watchdog => Err(failure.into()),
         }
     }
 
     /// One thing from each document of a reply.
     pub(super) fn each<T>(&self, reply: &Reply, take: impl Fn(Document<'_>) -> Option<T>) -> Result<Vec<T>> {
-        let taken = reply.documents().map(|document| take(document?).ok_or(Malformed::Length));
-        taken.collect::<Result<_, _>>().map_err(|error| self.server.unexpected_reply(error))
+        let values = reply.documents().map(|document| take(document?).ok_or(Malformed::Length));
+        values.collect::<Result<_, _>>().map_err(|error| self.server.unexpected_reply(error))
     }
 
-    fn trouble(&self, what: &str) -> Failure {
+    fn read_failure(&self, what: &str) -> Failure {
         Failure::transient(
             Code::SnapshotReadFailed,
             format!("MongoDB at {} {what}", self.server.address()),

@@ -19,18 +19,18 @@ const SHORTEST_REPLY_LIMIT: Duration = Duration::from_secs(10);
 const REPLY_LIMIT_IN_REPLY_TIMES: u32 = 4;
 
 /// A member that is starting or stopping can refuse for a moment in ways that look final.
-const REFUSALS_TO_BELIEVE: u32 = 3;
+const REFUSALS_BEFORE_FATAL: u32 = 3;
 
 pub struct MemberState<M> {
     pub description: ServerDescription<M>,
     /// The number of the fetch that is under way. The results of others are dropped.
     pub fetch: Option<u64>,
     pub error: Option<CursorError>,
-    pub rests_until: Instant,
+    pub retry_at: Instant,
     pub reply_limit: Duration,
     failures: u32,
     /// Whether its setback is more than a cursor that has to be opened again.
-    is_in_trouble: bool,
+    is_failing_persistently: bool,
     refusals: u32,
     backoff: Backoff,
     throttle: LogThrottle,
@@ -42,10 +42,10 @@ impl<M: Member> MemberState<M> {
             description,
             fetch: None,
             error: None,
-            rests_until: Instant::now(),
+            retry_at: Instant::now(),
             reply_limit: SHORTEST_REPLY_LIMIT,
             failures: 0,
-            is_in_trouble: false,
+            is_failing_persistently: false,
             refusals: 0,
             backoff: Backoff::default(),
             throttle: LogThrottle::default(),
@@ -57,7 +57,7 @@ impl<M: Member> MemberState<M> {
     }
 
     pub fn succeeded(&mut self, took: Duration) {
-        (self.fetch, self.error, self.is_in_trouble) = (None, None, false);
+        (self.fetch, self.error, self.is_failing_persistently) = (None, None, false);
         self.reply_limit = SHORTEST_REPLY_LIMIT.max(REPLY_LIMIT_IN_REPLY_TIMES * took);
         if self.failures > 0 {
             (self.failures, self.refusals, self.backoff) = (0, 0, Backoff::default());
@@ -75,9 +75,9 @@ impl<M: Member> MemberState<M> {
         self.fetch = None;
         self.failures += 1;
         // A cursor that opens again at the first try is routine, unless it has kept the stream waiting.
-        self.is_in_trouble = self.failures > 1 || has_timed_out;
+        self.is_failing_persistently = self.failures > 1 || has_timed_out;
         self.refusals += u32::from(matches!(&error, CursorError::Failed(failure) if !failure.is_transient()));
-        self.rests_until = Instant::now() + self.backoff.next_pause();
+        self.retry_at = Instant::now() + self.backoff.next_pause();
         let (code, cause) = match &error {
             CursorError::Failed(failure) => (failure.code, failure.cause.clone()),
             CursorError::Expired { oldest } => (
@@ -90,7 +90,7 @@ impl<M: Member> MemberState<M> {
             ),
             CursorError::Foreign(reason) => (Code::MemberDiverged, format!("{} {reason}", self.address())),
         };
-        if self.is_in_trouble && self.throttle.is_due_for(&cause) {
+        if self.is_failing_persistently && self.throttle.is_due_for(&cause) {
             warn!(code = %code, member = self.address(), "{cause}; will keep trying");
         } else {
             debug!("{cause}");
@@ -99,7 +99,7 @@ impl<M: Member> MemberState<M> {
     }
 
     /// Once the stream has come as far as a member's oplog reaches, that member is of use again.
-    pub fn forgive_short_oplog(&mut self, frontier: Position) {
+    pub fn clear_outdated_expiry(&mut self, frontier: Position) {
         self.error
             .take_if(|error| matches!(error, CursorError::Expired { oldest } if *oldest <= frontier.ts()));
     }
@@ -114,7 +114,7 @@ impl<M: Member> MemberState<M> {
     pub fn refusal(&self) -> Option<&Failure> {
         match &self.error {
             Some(CursorError::Failed(failure))
-                if !failure.is_transient() && self.refusals >= REFUSALS_TO_BELIEVE =>
+                if !failure.is_transient() && self.refusals >= REFUSALS_BEFORE_FATAL =>
             {
                 Some(failure)
             }
@@ -123,9 +123,9 @@ impl<M: Member> MemberState<M> {
     }
 
     /// The failure that it is being retried after.
-    pub fn trouble(&self) -> Option<&Failure> {
+    pub fn persistent_failure(&self) -> Option<&Failure> {
         match &self.error {
-            Some(CursorError::Failed(failure)) if self.is_in_trouble => Some(failure),
+            Some(CursorError::Failed(failure)) if self.is_failing_persistently => Some(failure),
             _ => None,
         }
     }

@@ -223,7 +223,7 @@ impl<M: OplogMember> MergedOplog<M> {
             }
         }
         let (input, bounds) = (&mut self.inputs[shard], batch.bounds);
-        (input.supplier, input.scanned) = (tail.supplier(), Some(bounds.through));
+        (input.supplier, input.scanned) = (tail.last_source(), Some(bounds.through));
         (input.tail, input.is_backlog) = (Some(tail), bounds.backlog);
         self.merge.push(shard, batch, bounds.through);
         Ok(())

@@ -27,8 +27,8 @@ use crate::source::lost::LostHistory;
 use crate::state::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
 
 /// How long the stream waits for the one member that ships a backlog before it asks the others.
-const BACKLOG_SUPPLIER_WAIT: Duration = Duration::from_millis(300);
-const SILENCE_WORTH_A_WARNING: Duration = Duration::from_secs(5);
+const CATCH_UP_SOURCE_WAIT: Duration = Duration::from_millis(300);
+const SILENCE_BEFORE_WARNING: Duration = Duration::from_secs(5);
 
 type Address = Arc<str>;
 
@@ -54,7 +54,7 @@ pub struct Tail<M: OplogMember> {
     states: BTreeMap<Address, MemberState<M>>,
     fetches: JoinSet<Fetched<M>>,
     fetches_begun: u64,
-    last_supplier: Option<Address>,
+    last_source: Option<Address>,
     /// When the next span was first asked for.
     asked: Option<Instant>,
     throttle: LogThrottle,
@@ -79,7 +79,7 @@ impl<M: OplogMember> Tail<M> {
             states: BTreeMap::new(),
             fetches: JoinSet::new(),
             fetches_begun: 0,
-            last_supplier: None,
+            last_source: None,
             asked: None,
             throttle: LogThrottle::default(),
             fault: None,
@@ -87,8 +87,8 @@ impl<M: OplogMember> Tail<M> {
     }
 
     /// The member that gave the latest span.
-    pub fn supplier(&self) -> Option<Address> {
-        self.last_supplier.clone()
+    pub fn last_source(&self) -> Option<Address> {
+        self.last_source.clone()
     }
 
     /// The next span that reaches beyond all before it. It may begin with entries that were already given.
@@ -99,10 +99,10 @@ impl<M: OplogMember> Tail<M> {
             let members_changed = self.replica_set.changed();
             self.open_cursors();
             self.check_for_end(asked)?;
-            self.fault = self.trouble().map(|failure| faults.report(&failure.cause));
+            self.fault = self.persistent_failure().map(|failure| faults.report(&failure.cause));
             let now = Instant::now();
-            let rested =
-                self.states.values().map(|state| state.rests_until).filter(|&until| until > now).min();
+            let next_retry =
+                self.states.values().map(|state| state.retry_at).filter(|&until| until > now).min();
             tokio::select! {
                 biased;
                 Some(Ok(fetched)) = self.fetches.join_next() => {
@@ -111,8 +111,8 @@ impl<M: OplogMember> Tail<M> {
                         return Ok(batch);
                     }
                 }
-                () = sleep_until(asked + BACKLOG_SUPPLIER_WAIT), if self.dedup.has_shipper() => self.dedup.reopen(),
-                () = sleep_until(rested.unwrap_or(now)), if rested.is_some() => {}
+                () = sleep_until(asked + CATCH_UP_SOURCE_WAIT), if self.dedup.has_catch_up_source() => self.dedup.release_catch_up_source(),
+                () = sleep_until(next_retry.unwrap_or(now)), if next_retry.is_some() => {}
                 () = members_changed => {}
             }
         }
@@ -124,24 +124,24 @@ impl<M: OplogMember> Tail<M> {
             Ok(reply) => reply,
             Err(error) => {
                 state.failed(error, took);
-                self.dedup.withdraw(&address);
+                self.dedup.cursor_closed(&address);
                 return None;
             }
         };
         state.succeeded(took);
         let limit = state.reply_limit;
-        let verdict = self.dedup.offer(&address, batch.bounds, batch.lineage);
+        let decision = self.dedup.record(&address, batch.bounds, batch.lineage);
         match cursor {
-            Some(cursor) if verdict.keep_cursor => self.begin_fetch(&address, cursor.next(limit)),
+            Some(cursor) if decision.keep_cursor => self.begin_fetch(&address, cursor.next(limit)),
             Some(_) => {}
             None => self.budget = batch.budget,
         }
-        verdict.fresh.then(|| {
+        decision.is_new.then(|| {
             self.throttle.clear();
-            if self.follow != Follow::All && self.last_supplier.as_ref() != Some(&address) {
+            if self.follow != Follow::All && self.last_source.as_ref() != Some(&address) {
                 info!(code = %Code::MemberFollowed, member = %address, "following {address}");
             }
-            self.last_supplier = Some(address);
+            self.last_source = Some(address);
             batch
         })
     }
@@ -173,10 +173,10 @@ impl<M: OplogMember> Tail<M> {
                     (description.member.address().into(), MemberState::new(description.clone()))
                 });
             state.description = description.clone();
-            state.forgive_short_oplog(frontier);
+            state.clear_outdated_expiry(frontier);
             self.states.insert(address, state);
         }
-        former.keys().for_each(|address| self.dedup.withdraw(address));
+        former.keys().for_each(|address| self.dedup.cursor_closed(address));
 
         let chosen = self.wanted_role().map(|role| {
             order::choose(role, &self.states.values().map(MemberState::candidate).collect::<Vec<_>>())
@@ -185,9 +185,9 @@ impl<M: OplogMember> Tail<M> {
         for (index, (address, state)) in self.states.iter_mut().enumerate() {
             if chosen.is_some_and(|chosen| chosen != Some(index)) {
                 state.fetch = None;
-                self.dedup.withdraw(address);
+                self.dedup.cursor_closed(address);
             } else if state.fetch.is_none()
-                && state.rests_until <= Instant::now()
+                && state.retry_at <= Instant::now()
                 && self.dedup.may_open(address)
             {
                 to_open.push((Arc::clone(address), state.description.member.clone(), state.reply_limit));
@@ -195,10 +195,10 @@ impl<M: OplogMember> Tail<M> {
         }
         for (address, member, limit) in to_open {
             debug!("opening a cursor on {address} {frontier}");
-            let (set, query, budget) =
+            let (identity, query, budget) =
                 (self.replica_set.identity.clone(), Arc::clone(&self.query), self.budget);
             self.begin_fetch(&address, async move {
-                Cursor::open(member, &set, &query, frontier, budget, limit).await?.next(limit).await
+                Cursor::open(member, &identity, &query, frontier, budget, limit).await?.next(limit).await
             });
         }
     }
@@ -254,7 +254,7 @@ impl<M: OplogMember> Tail<M> {
                 ),
                 WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
             ))),
-            _ if asked.elapsed() >= SILENCE_WORTH_A_WARNING => {
+            _ if asked.elapsed() >= SILENCE_BEFORE_WARNING => {
                 self.explain_silence();
                 Ok(())
             }
@@ -267,8 +267,8 @@ impl<M: OplogMember> Tail<M> {
     }
 
     /// What keeps the stream waiting, if that is a failure.
-    fn trouble(&self) -> Option<&Failure> {
-        self.states.values().find_map(MemberState::trouble).filter(|_| !self.is_being_served())
+    fn persistent_failure(&self) -> Option<&Failure> {
+        self.states.values().find_map(MemberState::persistent_failure).filter(|_| !self.is_being_served())
     }
 
     fn explain_silence(&mut self) {
@@ -277,11 +277,11 @@ impl<M: OplogMember> Tail<M> {
         }
         let states = || self.states.values();
         if states().any(MemberState::lacks_history) && self.throttle.is_due() {
-            let unheard: Vec<_> =
+            let unanswered: Vec<_> =
                 states().filter(|state| !state.lacks_history()).map(MemberState::address).collect();
             warn!(
                 code = %Code::OplogUnavailable,
-                "no member that answers has the oplog from {}; waiting for {unheard:?}, which may. If they will not \
+                "no member that answers has the oplog from {}; waiting for {unanswered:?}, which may. If they will not \
                  come back, remove them from the set, or name one member in --uri with directConnection=true",
                 self.dedup.frontier().ts()
             );
@@ -289,8 +289,8 @@ impl<M: OplogMember> Tail<M> {
             self.wanted_role().filter(|&role| states().all(|state| state.role() != role))
             && self.throttle.is_due()
         {
-            let troubles = states().filter_map(|state| state.description.failure.as_deref());
-            let why = String::from_iter(troubles.flat_map(|failure| ["; ", &failure.cause]));
+            let failures = states().filter_map(|state| state.description.failure.as_deref());
+            let why = String::from_iter(failures.flat_map(|failure| ["; ", &failure.cause]));
             warn!(
                 code = %Code::NoEligibleMember,
                 "waiting for a member in the role {role:?}, as --follow asks; --follow all reads any member{why}"

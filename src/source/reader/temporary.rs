@@ -14,12 +14,12 @@ const BATCH_BYTES: usize = 1 << 20;
 #[derive(Default)]
 pub struct TemporaryCollections {
     /// By full name. Only those whose every write the dump has shown.
-    open: HashMap<String, Kept<BufWriter<File>>>,
+    open: HashMap<String, SpilledCollection<BufWriter<File>>>,
     /// The watched collections that the dump has created as capped.
     capped: HashSet<String>,
 }
 
-struct Kept<F> {
+struct SpilledCollection<F> {
     /// The documents as BSON, in the order of their inserts.
     file: F,
     is_capped: bool,
@@ -29,7 +29,7 @@ struct Kept<F> {
 }
 
 /// What a temporary collection held at its rename.
-pub struct Contents(Kept<BufReader<File>>);
+pub struct Contents(SpilledCollection<BufReader<File>>);
 
 /// Documents that an operation gives to a collection without an event of their own.
 pub enum Arrival<'a> {
@@ -69,13 +69,13 @@ impl TemporaryCollections {
         match (step, self.open.get_mut(&name)) {
             (FillStep::Create { is_capped }, _) => {
                 let file = BufWriter::new(tempfile::tempfile()?);
-                self.open.insert(name, Kept { file, is_capped, inserted: 0, deleted: 0 });
+                self.open.insert(name, SpilledCollection { file, is_capped, inserted: 0, deleted: 0 });
             }
-            (FillStep::Insert(document), Some(kept)) => {
-                kept.file.write_all(document.bytes())?;
-                kept.inserted += 1;
+            (FillStep::Insert(document), Some(spilled)) => {
+                spilled.file.write_all(document.bytes())?;
+                spilled.inserted += 1;
             }
-            (FillStep::Delete, Some(kept)) if kept.is_capped => kept.deleted += 1,
+            (FillStep::Delete, Some(spilled)) if spilled.is_capped => spilled.deleted += 1,
             (FillStep::Rename { to }, _) => {
                 let contents = self.open.remove(&name).map(Contents::read_back).transpose()?;
                 return Ok(Some(Arrival::Renamed { to, contents }));
@@ -87,20 +87,22 @@ impl TemporaryCollections {
 }
 
 impl Contents {
-    fn read_back(Kept { file, is_capped, inserted, deleted }: Kept<BufWriter<File>>) -> io::Result<Self> {
+    fn read_back(
+        SpilledCollection { file, is_capped, inserted, deleted }: SpilledCollection<BufWriter<File>>,
+    ) -> io::Result<Self> {
         let mut file = file.into_inner()?;
         file.rewind()?;
-        Ok(Self(Kept { file: BufReader::new(file), is_capped, inserted, deleted }))
+        Ok(Self(SpilledCollection { file: BufReader::new(file), is_capped, inserted, deleted }))
     }
 
     /// As many documents as fit a batch, and at least one. None at the end.
     pub fn next_batch(&mut self) -> Result<Vec<Vec<u8>>> {
-        let (kept, mut batch, mut bytes) = (&mut self.0, Vec::new(), 0);
-        while kept.inserted > 0 && bytes < BATCH_BYTES {
-            let document = read_document(&mut kept.file).map_err(explain)?;
-            kept.inserted -= 1;
-            if kept.deleted > 0 {
-                kept.deleted -= 1;
+        let (spilled, mut batch, mut bytes) = (&mut self.0, Vec::new(), 0);
+        while spilled.inserted > 0 && bytes < BATCH_BYTES {
+            let document = read_document(&mut spilled.file).map_err(explain)?;
+            spilled.inserted -= 1;
+            if spilled.deleted > 0 {
+                spilled.deleted -= 1;
             } else {
                 bytes += document.len();
                 batch.push(document);

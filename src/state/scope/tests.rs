@@ -35,7 +35,7 @@ fn run(
     }
     checkpoint.prune_scopes();
     *checkpoint = Checkpoint::decode(&checkpoint.encode(), "a test").unwrap();
-    let start = checkpoint.global_position().map_or(Position::Time { ts: time(1) }, |cut| cut.position);
+    let start = checkpoint.global_position().map_or(Position::Time { ts: time(1) }, |start| start.position);
     let writes = (1..=until).flat_map(|second| names.iter().map(move |&name| (name, second)));
     let is_published = |&(name, second): &(&str, u32)| {
         let (id, namespace) =
@@ -69,7 +69,7 @@ fn what_an_exclude_hid_stays_hidden() {
 }
 
 #[test]
-fn after_another_daemons_exclude_the_own_state_folder_gets_the_missed_events_and_any_other_a_copy() {
+fn after_another_daemons_exclude_the_own_directory_gets_the_missed_events_and_any_other_a_snapshot() {
     let mut local = Checkpoint::default();
     run(&mut local, on_stdout(&[], &[]), &[], 1);
     let mut copy = local.clone();
@@ -96,7 +96,7 @@ fn a_position_that_was_set_for_another_scope_does_not_move_this_one() {
 }
 
 #[test]
-fn a_state_folder_that_is_ahead_with_other_collections_hides_none_of_these() {
+fn a_state_directory_that_is_ahead_with_other_collections_hides_none_of_these() {
     let (mut copy, mut local) = (Checkpoint::default(), Checkpoint::default());
     run(&mut copy, on_stdout(&["a"], &[]), &[], 1);
     run(&mut local, on_stdout(&["b"], &[]), &[], 5);
@@ -140,7 +140,7 @@ proptest! {
 
     /// A run may also be stopped while it goes back, before it has come as far as the one before it.
     #[test]
-    fn whatever_is_included_by_turns_each_collection_gets_an_unbroken_run_of_events(
+    fn whatever_is_included_by_turns_each_collection_gets_its_events_without_a_gap(
         runs in prop::collection::vec((patterns(), 0..4u32), 1..8),
     ) {
         let (mut checkpoint, mut events, mut now) = (Checkpoint::default(), Vec::new(), 4);

@@ -30,9 +30,9 @@ impl RereadIds {
         self.bytes <= MAX_BYTES
     }
 
-    pub fn remove(&mut self, copied: &[Id]) {
+    pub fn remove(&mut self, read: &[Id]) {
         let ids = Arc::make_mut(&mut self.ids);
-        self.bytes -= copied.iter().filter(|id| ids.remove(id)).map(|id| id.bytes().len()).sum::<usize>();
+        self.bytes -= read.iter().filter(|id| ids.remove(id)).map(|id| id.bytes().len()).sum::<usize>();
     }
 
     pub fn ids(&self) -> &BTreeSet<Id> {

@@ -56,13 +56,14 @@ impl Scan {
     /// `ids` ascend, and end with the greatest. The cuts are their quantiles.
     pub fn by_ranges(mut ids: Vec<Id>, count: usize, exact: bool) -> Self {
         ids.dedup();
-        let cuts = (1..=count).filter_map(|part| ids.get((part * ids.len()).div_ceil(count).checked_sub(1)?));
+        let boundaries =
+            (1..=count).filter_map(|part| ids.get((part * ids.len()).div_ceil(count).checked_sub(1)?));
         // Nothing lies below MinKey, and the server refuses a range that says so.
-        let mut cuts: Vec<_> =
-            cuts.filter(|id| id.value().decode() != Ok(Decoded::MinKey)).map(Some).collect();
-        cuts.dedup();
-        let starts = [None].into_iter().chain(cuts.iter().copied());
-        let ranges = starts.zip(cuts.iter().copied().chain([None]));
+        let mut boundaries: Vec<_> =
+            boundaries.filter(|id| id.value().decode() != Ok(Decoded::MinKey)).map(Some).collect();
+        boundaries.dedup();
+        let starts = [None].into_iter().chain(boundaries.iter().copied());
+        let ranges = starts.zip(boundaries.iter().copied().chain([None]));
         let ranges =
             ranges.map(|(from, to)| Range { from: from.cloned(), from_is_read: false, to: to.cloned() });
         Self::Ranges { ranges: ranges.collect(), exact }

@@ -191,15 +191,16 @@ impl Snapshots {
     /// collection, since they are what a command has just written, and their inserts were left out.
     pub fn would_snapshot_after_rename(&self, from: &str, to: &str, filter: &Filter) -> bool {
         let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
-        let is_owed = [from, to].into_iter().any(|name| is_watched(name) && self.is_pending(name));
-        is_watched(to) && (is_owed || Namespace::parse(from.as_bytes()).is_temporary() || self.is_wanted())
+        let was_pending = [from, to].into_iter().any(|name| is_watched(name) && self.is_pending(name));
+        is_watched(to)
+            && (was_pending || Namespace::parse(from.as_bytes()).is_temporary() || self.is_wanted())
     }
 
     pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp, filter: &Filter) {
-        let starts_a_copy = self.would_snapshot_after_rename(from, to, filter);
+        let starts_a_snapshot = self.would_snapshot_after_rename(from, to, filter);
         self.note_drop(from);
         self.note_drop(to);
-        if starts_a_copy {
+        if starts_a_snapshot {
             let (number, rename) =
                 (self.next_number(), (from != to).then(|| Rename { from: from.to_owned(), at }));
             self.push_job(Job { rename, ..Job::new(number, CollectionSelector::Named(to.to_owned())) });

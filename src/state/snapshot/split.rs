@@ -13,7 +13,7 @@ impl Snapshots {
     }
 
     /// What the whole stream owes. A collection that any unit has yet to finish is copied from its start.
-    pub fn joined<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+    pub fn merged<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
         let parts = Vec::from_iter(parts);
         let coverage = match parts.split_first() {
             // A unit that has lost history copies its own part, which is no snapshot of the whole.
@@ -24,22 +24,22 @@ impl Snapshots {
             _ => Coverage::Nothing,
         };
         let numbered = parts.iter().map(|part| part.numbered).max().unwrap_or_default();
-        let mut whole = Self { coverage, numbered, ..Self::default() };
+        let mut merged = Self { coverage, numbered, ..Self::default() };
         for job in parts.iter().flat_map(|part| &part.jobs) {
-            match whole.jobs.iter_mut().find(|known| known.selector == job.selector) {
+            match merged.jobs.iter_mut().find(|known| known.selector == job.selector) {
                 Some(known) => known.after = job.after.clone().min(known.after.clone()),
                 None => {
-                    let number = whole.next_number();
-                    whole.push_job(Job { number, only: None, ..job.clone() });
+                    let number = merged.next_number();
+                    merged.push_job(Job { number, only: None, ..job.clone() });
                 }
             }
         }
         for snapshot in parts.iter().flat_map(|part| &part.running) {
-            if !whole.is_pending(&snapshot.name) {
-                whole.add(CollectionSelector::Named(snapshot.name.clone()));
+            if !merged.is_pending(&snapshot.name) {
+                merged.add(CollectionSelector::Named(snapshot.name.clone()));
             }
         }
-        whole
+        merged
     }
 
     /// Widens a job that has yet to begin, if there is one for the same collections.
@@ -59,7 +59,7 @@ impl Snapshots {
     }
 
     /// The chunk that ends at `max` has left this shard, perhaps in the midst of being read.
-    pub fn note_departure(&mut self, chunks: &Key, max: &Key) {
+    pub fn note_chunk_departure(&mut self, chunks: &Key, max: &Key) {
         for snapshot in &mut self.running {
             if let Some(Scan::Sharded(scan)) = &mut snapshot.scan
                 && scan.layout.sharding.chunks == *chunks

@@ -19,12 +19,12 @@ fn ends(scan: Scan) -> Vec<Option<Id>> {
     ranges.into_iter().map(|range| range.to).collect()
 }
 
-fn owed<'a>(snapshots: &Snapshots, names: &[&'a str]) -> Vec<&'a str> {
+fn pending<'a>(snapshots: &Snapshots, names: &[&'a str]) -> Vec<&'a str> {
     names.iter().copied().filter(|name| snapshots.jobs.iter().any(|job| job.wants(name))).collect()
 }
 
 #[test]
-fn ranges_are_cut_at_quantiles_however_skewed_the_ids_are() {
+fn ranges_end_at_quantiles_however_skewed_the_ids_are() {
     let ids = [1, 2, 3, 4, 5, 6, 1000, 1_000_000].map(id).to_vec();
     assert_eq!(
         ends(Scan::by_ranges(ids, 4, true)),
@@ -73,7 +73,7 @@ proptest! {
 }
 
 #[test]
-fn only_a_stream_that_began_with_a_snapshot_copies_what_its_filter_gains() {
+fn only_a_stream_that_began_with_a_snapshot_snapshots_what_its_filter_gains() {
     let names = ["a.x", "b.x"];
     let mut plain = Snapshots::default();
     plain.watch(&filter(&["a", "b"], &[]));
@@ -83,22 +83,22 @@ fn only_a_stream_that_began_with_a_snapshot_copies_what_its_filter_gains() {
     let mut snapshots = Snapshots::of_everything();
     for (include, expected) in [(&["a"][..], &names[..]), (&["a"], &[]), (&["a", "b"], &["b.x"])] {
         snapshots.watch(&filter(include, &[]));
-        assert_eq!(owed(&snapshots, &names), expected);
+        assert_eq!(pending(&snapshots, &names), expected);
         snapshots.close_job();
     }
     snapshots.note_rename("c.x", "a.x", Timestamp::ZERO, &filter(&["a"], &[]));
-    assert_eq!(owed(&snapshots, &names), ["a.x"]);
+    assert_eq!(pending(&snapshots, &names), ["a.x"]);
 }
 
 #[test]
-fn a_requested_copy_follows_a_rename_and_ends_with_a_drop() {
+fn a_requested_snapshot_follows_a_rename_and_ends_with_a_drop() {
     let (names, all) = (["a.1", "a.2", "b.1", "b.2"], filter(&[], &[]));
     let mut snapshots = Snapshots::default();
     snapshots.add(CollectionSelector::Matching(vec!["a".parse().unwrap()]));
     let first = snapshots.begin("a.1".to_owned()).number;
     snapshots.note_rename("a.1", "b.1", Timestamp::ZERO, &all);
     snapshots.note_rename("a.2", "b.2", Timestamp::ZERO, &all);
-    assert_eq!((snapshots.snapshot(first), owed(&snapshots, &names)), (None, vec!["a.2", "b.1", "b.2"]));
+    assert_eq!((snapshots.snapshot(first), pending(&snapshots, &names)), (None, vec!["a.2", "b.1", "b.2"]));
 
     let second = snapshots.begin("a.2".to_owned()).number;
     snapshots.plan(second, Scan::by_ranges(vec![id(1)], 1, true), 1);
@@ -171,12 +171,12 @@ fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
 }
 
 #[test]
-fn what_a_command_wrote_to_a_temporary_collection_is_owed_to_a_watched_target_by_any_stream() {
+fn any_stream_snapshots_the_watched_target_of_a_temporary_collection() {
     let (mut snapshots, watched) = (Snapshots::default(), filter(&["a"], &[]));
     for to in ["a.x", "b.x"] {
         snapshots.note_rename("a.tmpWr8tw.renameCollection", to, Timestamp::ZERO, &watched);
     }
-    assert_eq!(owed(&snapshots, &["a.x", "a.y", "b.x"]), ["a.x"]);
+    assert_eq!(pending(&snapshots, &["a.x", "a.y", "b.x"]), ["a.x"]);
     snapshots.note_drop("a.x");
     assert!(!snapshots.is_busy());
 }
@@ -195,18 +195,18 @@ fn only_the_largest_scans_lose_their_progress_in_a_restart() {
         snapshots.plan(number, Scan::by_ranges(vec![id("x".repeat(bytes))], 1, true), 1);
     }
     let restarted = after_a_restart(&snapshots);
-    let is_whole =
+    let is_intact =
         restarted.running.iter().zip(&snapshots.running).map(|(stored, running)| stored == running);
-    assert_eq!(Vec::from_iter(is_whole), [true, false, false, true]);
-    assert!(restarted.running[1..3].iter().all(|copy| copy.scan.is_none()));
+    assert_eq!(Vec::from_iter(is_intact), [true, false, false, true]);
+    assert!(restarted.running[1..3].iter().all(|snapshot| snapshot.scan.is_none()));
 }
 
 #[test]
-fn too_many_jobs_are_merged_into_no_more_than_is_needed_to_owe_them_all() {
+fn too_many_jobs_are_merged_into_the_narrowest_that_covers_them_all() {
     let long = |n: usize| format!("{n:0>200}");
     let in_one_database = |n| format!("a.{}", long(n));
     let in_many = |n| format!("{}.x", long(n));
-    for (names, others_owed) in [
+    for (names, others_pending) in [
         (Vec::from_iter((0..900).map(|n| format!("a.{n:0>100}"))), &[][..]),
         ((0..1100).map(in_one_database).collect(), &["a.other"]),
         ((0..1100).map(in_many).collect(), &["a.other", "b.other"]),
@@ -226,13 +226,13 @@ fn too_many_jobs_are_merged_into_no_more_than_is_needed_to_owe_them_all() {
                 merged.jobs.len() < names.len()
                     && names.iter().step_by(7).all(|name| merged.is_pending(name))
             );
-            assert_eq!(owed(&merged, &["a.other", "b.other"]), others_owed);
+            assert_eq!(pending(&merged, &["a.other", "b.other"]), others_pending);
         }
     }
 }
 
 #[test]
-fn strays_are_counted_once_and_their_room_is_freed_as_they_are_copied() {
+fn reread_ids_are_counted_once_and_their_room_is_freed_as_they_are_read() {
     let (mut reread, key) =
         (RereadIds::default(), Key(Document::new(&bytes(&doc! { "k": 1 })).unwrap().into()));
     let note = |reread: &mut RereadIds, n: usize| {

@@ -52,11 +52,11 @@ fn values_of(key: &Key) -> RawDocumentBuf {
 
 /// `bound` may be a chunk's, which lacks the fields that the index has beyond the shard key.
 pub fn in_index(index: &Key, bound: &Key) -> Key {
-    let mut whole = bound.0.clone();
+    let mut key = bound.0.clone();
     for (name, direction) in index.fields().skip(bound.fields().count()) {
-        whole.push(name, if is_descending(direction) { Value::MAX_KEY } else { Value::MIN_KEY });
+        key.push(name, if is_descending(direction) { Value::MAX_KEY } else { Value::MIN_KEY });
     }
-    Key(whole)
+    Key(key)
 }
 
 /// False only if the server is sure to tell them apart. To it, 1 and 1.0 are the same, also within a document.

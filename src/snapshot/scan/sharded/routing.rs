@@ -9,7 +9,7 @@ use crate::failure::Failure;
 use crate::mongo::Mongos;
 use crate::raw::{Document, DocumentBuf, Value};
 use crate::snapshot::collections::ScanError;
-use crate::snapshot::scan::scanner::Target;
+use crate::snapshot::scan::scanner::{ServerScanner, Target};
 use crate::state::{Key, KeyRange, Layout, PlannedChunks, Sharding};
 
 /// A move is dated a moment before it commits, so one that commits after the plan can be dated before it.
@@ -23,7 +23,11 @@ pub struct Routing<'a> {
     pub task_shard: Option<&'a str>,
 }
 
-impl Routing<'_> {
+impl<'a> Routing<'a> {
+    pub fn new(scanner: &'a ServerScanner, router: &'a Mongos, target: Target<'a>) -> Self {
+        Self { router, target, task_shard: scanner.task_shard.as_deref() }
+    }
+
     /// `None` if the collection is not sharded.
     pub async fn sharding(self) -> Result<Option<Sharding>, ScanError> {
         let wanted = rawdoc! { "$match": { "_id": self.target.name, "unsplittable": { "$ne": true } } };
@@ -40,16 +44,18 @@ impl Routing<'_> {
     pub async fn is_wanted(self) -> Result<bool, ScanError> {
         let Some(task_shard) = self.task_shard else { return Ok(true) };
         let named = |name: &str| [rawdoc! { "$match": { "_id": name } }];
-        let is_unit = |field: &'static [u8]| {
+        let is_task_shard = |field: &'static [u8]| {
             move |found: Document<'_>| Some(found.at(field)?.as_text()? == task_shard.as_bytes())
         };
         let uuid = |found: Document<'_>| Some(DocumentBuf::of("uuid", found.at(b"uuid")?));
         // One that has been moved has a chunk of its own. Any other is on its database's primary shard.
         let owners = match self.aggregate("collections", named(self.target.name), uuid).await?.pop() {
             Some(uuid) => {
-                self.aggregate("chunks", [rawdoc! { "$match": raw(&uuid) }], is_unit(b"shard")).await?
+                self.aggregate("chunks", [rawdoc! { "$match": raw(&uuid) }], is_task_shard(b"shard")).await?
             }
-            None => self.aggregate("databases", named(self.target.database()), is_unit(b"primary")).await?,
+            None => {
+                self.aggregate("databases", named(self.target.database()), is_task_shard(b"primary")).await?
+            }
         };
         Ok(owners.contains(&true))
     }
