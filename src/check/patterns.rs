@@ -19,16 +19,18 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
         {
             let cause = format!("{setting} {:?} matches nothing that is included", pattern.as_str());
             report.warn(Code::PatternUnmatched, &cause, "check its spelling and case, or remove it");
-        } else if let Some(doubt) = inventory.doubt(setting, pattern) {
-            report.warn(doubt.code, &doubt.cause, &doubt.fix);
+        } else if let Some(lint) = inventory.lint_pattern(setting, pattern) {
+            report.warn(lint.code, &lint.cause, &lint.fix);
         }
     }
 
-    for doubt in settings.unmatched.doubts(|doubt| !inventory.covers(Some(&doubt.pattern))) {
+    for unconfirmed in
+        settings.unmatched.patterns(|unconfirmed| !inventory.covers(Some(&unconfirmed.pattern)))
+    {
         report.warn(
             Code::PatternUnconfirmed,
             &format!(
-                "optail cannot list collections to confirm {doubt}, so the stream stops at a collection with nearly \
+                "optail cannot list collections to confirm {unconfirmed}, so the stream stops at a collection with nearly \
                  that name, unless the oplog still shows one that the pattern matches"
             ),
             "grant `listCollections` (and `listDatabases` for a * in a database's name), or give each such \
@@ -41,7 +43,7 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
     }
 
     let watched = Vec::from_iter(inventory.watched(filter).map(|collection| collection.name.as_str()));
-    let is_whole = match &filter.include[..] {
+    let is_fully_listed = match &filter.include[..] {
         [] => inventory.covers(None),
         patterns => patterns.iter().all(|pattern| inventory.covers(Some(pattern))),
     };
@@ -52,7 +54,7 @@ pub fn examine(settings: &Settings, inventory: &Inventory, report: &mut Report) 
             listed(&watched)
         ));
     }
-    if !is_whole {
+    if !is_fully_listed {
         report.warn(
             Code::MongodbUnauthorized,
             "this account may not list all that is watched, so patterns, pre-images and topics are checked only in part",

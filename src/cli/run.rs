@@ -12,36 +12,38 @@ use crate::daemon::Daemon;
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::LocalCheckpoint;
 use crate::runtime::{Shutdown, blocking};
-use crate::status::{Monitor, Overview, http};
+use crate::status::{StatusMonitor, StatusSources, http};
 use crate::store::{CheckpointStore, StateDirectory};
 use crate::telemetry::{Progress, RunningTasks};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
-/// The most that a power cut, or damage to the database, sets the checkpoint in the state folder back.
+/// The most that a power cut, or a corrupt database, sets the checkpoint in the state directory back.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(settings: Settings) -> Result<()> {
-    let (stopper, shutdown) = Shutdown::on_signals()?;
+    let (shutdown_handle, shutdown) = Shutdown::on_signals()?;
     let store = Arc::new(StateDirectory::open(&settings.state_dir)?);
-    // Only from here on, as a panic of sled at a damaged database has been caught and overcome.
+    // Panics end the process only from here on, because opening the store catches sled's panic at a corrupt database
+    // and recovers.
     let _exit_on_panic = super::logging::exit_on_panic();
     let progress = Arc::new(Progress::default());
     match store.load(&settings.name) {
-        // Kafka may have a copy.
+        // The checkpoint in Kafka may be intact.
         Err(failure) if failure.severity == Severity::Corrupt && settings.kafka.is_some() => {}
         loaded => progress.set_checkpoint(loaded?),
     }
-    let overview = Arc::new(Overview::new(RunningTasks::showing_snapshots(settings.framing())));
-    let monitor = Monitor::start(&settings, &progress, &overview);
+    let sources = Arc::new(StatusSources::new(RunningTasks::showing_snapshots(settings.framing())));
+    let monitor = StatusMonitor::start(&settings, &progress, &sources);
     if let Some(address) = &settings.http {
         http::serve(address, monitor.clone()).await?;
     }
-    let requests =
-        control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || stopper.finish());
+    let requests = control::serve(&settings.state_dir, &settings.name, &progress, monitor, move || {
+        shutdown_handle.finish()
+    });
 
     let streaming = async {
         let local = LocalCheckpoint::new(store.clone(), &settings.name);
-        let connecting = Daemon::connect(settings, local, Arc::clone(&progress), overview);
+        let connecting = Daemon::connect(settings, local, Arc::clone(&progress), sources);
         let Some(daemon) = shutdown.unless_requested(connecting).await.transpose()? else { return Ok(()) };
         tokio::spawn(log_progress(Arc::clone(&progress)));
         daemon
@@ -54,11 +56,11 @@ pub async fn run(settings: Settings) -> Result<()> {
         failure = keep_syncing(&store) => Err(failure),
     };
     let synced = store.sync();
-    if let (Err(_), Some(cut)) = (&synced, progress.checkpoint().and_then(|it| it.global_position())) {
+    if let (Err(_), Some(global)) = (&synced, progress.checkpoint().and_then(|it| it.global_position())) {
         warn!(
             code = %Code::CheckpointNotSaved,
             "the checkpoint may be lost; `optail checkpoint set {}` restores its position",
-            cut.argument()
+            global.argument()
         );
     }
     ended.and(synced)

@@ -44,11 +44,11 @@ pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Ar
     };
     let total = verify::verify(&settings, collections, Duration::from_secs(wait.into()), print).await?;
     written(out.flush())?;
-    if total.has_damage() {
+    if total.has_mismatch() {
         return Err(Failure::fatal(
             Code::VerifyMismatch,
             format!("Kafka does not match MongoDB; {total}"),
-            "check that these are the stream's own settings. `optail snapshot NS` then mends what is missing or \
+            "check that these are the stream's own settings. `optail snapshot NS` then fixes what is missing or \
              differing; an extra key needs a tombstone, or a consumer that sweeps by --snapshot-markers",
         ));
     }
@@ -60,7 +60,7 @@ pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Ar
              documents that it never had",
         ));
     }
-    info!(code = %Code::VerifyPassed, "no damage was found; {total}");
+    info!(code = %Code::VerifyPassed, "no mismatch was found; {total}");
     Ok(())
 }
 
@@ -71,7 +71,7 @@ async fn resolve_names(settings: &mut Settings, lists: &[PatternList]) -> Result
     if include.is_empty() {
         return Ok(lists.iter().flat_map(PatternList::items).cloned().collect());
     }
-    let deployment = retrying(false, || Deployment::discover(&settings.login)).await?;
+    let deployment = retrying(false, || Deployment::discover(&settings.connection)).await?;
     let in_question = Filter { include, ..Filter::default() };
     let inventory = retrying(false, || deployment.inventory(&in_question)).await?;
     let exists = |pattern: &Pattern| inventory.has_match(pattern);

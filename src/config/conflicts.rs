@@ -9,7 +9,7 @@ use crate::route::{RecordValue, Rule};
 const ADD_DOCUMENTS: &str = "add --full-document lookup, or --full-document exact without --on-missing-image omit. \
      A replay has neither: there, publish whole events to a topic that is not compacted";
 
-/// Each is whether it applies, its cause and its fix.
+/// Fails with the first conflict that applies. Each tuple holds whether the conflict applies, its cause and its fix.
 fn first_of<const N: usize>(code: Code, conflicts: [(bool, &str, &str); N]) -> Result<()> {
     conflicts
         .into_iter()
@@ -21,7 +21,7 @@ impl Settings {
     pub(super) fn check(&self) -> Result<()> {
         let rules = &self.rules.list;
         let debezium = self.format == Format::Debezium;
-        let bare_diffs = self.images.leaves_partial_updates();
+        let partial_updates = self.images.leaves_partial_updates();
         let documents_alone = self.rules.value == RecordValue::Document
             || rules.iter().any(|rule| rule.value == Some(RecordValue::Document));
         let policy = self.kafka.as_ref().and_then(|kafka| kafka.topic_options.get("cleanup.policy"));
@@ -29,7 +29,10 @@ impl Settings {
         let compacts_updates = policy.is_some_and(|policy| policy.contains("compact"))
             && rules.iter().all(|rule| rule.operations.is_none());
         let needs_kafka = rules.iter().any(|rule| {
-            rule.topic.is_some() || rule.spread.is_some() || rule.tombstones.is_some() || rule.value.is_some()
+            rule.topic.is_some()
+                || rule.partitioning.is_some()
+                || rule.tombstones.is_some()
+                || rule.value.is_some()
         });
         first_of(
             Code::SettingsConflict,
@@ -66,7 +69,7 @@ impl Settings {
                 ),
                 (
                     self.snapshot.markers && self.pool_mode() == PoolMode::Shards,
-                    "--snapshot-markers enclose a whole copy, and with --pool shards each shard is copied at its own pace",
+                    "--snapshot-markers enclose a collection's whole snapshot, and with --pool shards each shard takes its own",
                     "remove it, or use --pool standby",
                 ),
                 (
@@ -75,13 +78,13 @@ impl Settings {
                     "drain the pool, and run one daemon with --pool off",
                 ),
                 (
-                    bare_diffs && documents_alone,
+                    partial_updates && documents_alone,
                     "the value is to be the document, but an update would have none",
                     ADD_DOCUMENTS,
                 ),
                 (
-                    bare_diffs && compacts_updates,
-                    "topics are to be compacted, which would discard the document that a bare diff applies to",
+                    partial_updates && compacts_updates,
+                    "topics are to be compacted, which would discard the document that a partial update applies to",
                     ADD_DOCUMENTS,
                 ),
             ],

@@ -10,6 +10,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::Flags;
+use super::keys::{normalised, suggestion};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::route::Rule;
@@ -79,7 +80,7 @@ impl Parser {
             let Some(value) = variable(&key).filter(|value| !value.is_empty()) else { continue };
             let values = match value.to_str() {
                 Some(list) if KEYED_LISTS.contains(&name) => split_pairs(list),
-                // A list of patterns sees to its own commas.
+                // A list of patterns is split at commas later, as a collection's name may contain one.
                 Some(list) if is_list(arg) => pieces(list, &['\n']).map(OsString::from).collect(),
                 _ => vec![value],
             };
@@ -159,16 +160,6 @@ impl Parser {
             "keys stand at the top level, named like the flags in `optail run --help`".to_owned()
         })
     }
-}
-
-pub(super) fn normalised(key: &str) -> String {
-    key.to_lowercase().replace('_', "-")
-}
-
-pub(super) fn suggestion<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
-    let likeness = |name: &str| strsim::jaro_winkler(misspelt, name);
-    let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    (likeness(nearest) > 0.8).then(|| format!("did you mean {nearest:?}?"))
 }
 
 fn is_list(arg: &Arg) -> bool {
@@ -260,16 +251,16 @@ mod tests {
     use crate::format::JsonMode;
 
     fn layered(arguments: &[&str], variables: &[(&str, &str)], file: &str) -> Result<Flags> {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("optail.toml");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("optail.toml");
         std::fs::write(&path, file).unwrap();
         let command = Flags::augment_args(Command::new("optail").no_binary_name(true));
         let matches = command.get_matches_from([&["--config", path.to_str().unwrap()], arguments].concat());
         gather(&matches, |key| variables.iter().find(|(name, _)| *name == key).map(|(_, value)| value.into()))
     }
 
-    fn refusal(variables: &[(&str, &str)], file: &str) -> String {
-        layered(&[], variables, file).err().expect("a refusal").to_string()
+    fn invalid(variables: &[(&str, &str)], file: &str) -> String {
+        layered(&[], variables, file).err().expect("the settings are invalid").to_string()
     }
 
     #[test]
@@ -314,21 +305,21 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_with_its_origin() {
-        assert!(refusal(&[], "inclde = ['a']").contains(r#"did you mean "include"?"#));
-        assert!(refusal(&[], "json = 'strict'").contains("optail.toml: invalid value 'strict'"));
-        assert!(refusal(&[], "name = ['a']").contains("give it a single value"));
-        assert!(refusal(&[], "state-dir = 'a'\nstate_dir = 'b'").contains("set twice"));
+        assert!(invalid(&[], "inclde = ['a']").contains(r#"did you mean "include"?"#));
+        assert!(invalid(&[], "json = 'strict'").contains("optail.toml: invalid value 'strict'"));
+        assert!(invalid(&[], "name = ['a']").contains("give it a single value"));
+        assert!(invalid(&[], "state-dir = 'a'\nstate_dir = 'b'").contains("set twice"));
         assert!(
-            refusal(&[("OPTAIL_PARTITIONS", "many")], "")
+            invalid(&[("OPTAIL_PARTITIONS", "many")], "")
                 .starts_with("OPTAIL_PARTITIONS: invalid value 'many'")
         );
-        assert!(refusal(&[], r#"state-dir = "data\testing""#).contains("between single quotes"));
-        assert!(refusal(&[], &"#".repeat(2 << 20)).contains("larger than 1 MiB"));
+        assert!(invalid(&[], r#"state-dir = "data\testing""#).contains("between single quotes"));
+        assert!(invalid(&[], &"#".repeat(2 << 20)).contains("larger than 1 MiB"));
     }
 
     #[test]
     fn a_syntax_error_gives_the_line_but_not_its_text() {
-        let message = refusal(&[], "name = 'a'\npassword = hunter2");
+        let message = invalid(&[], "name = 'a'\npassword = hunter2");
         assert!(message.contains("line 2") && !message.contains("hunter2"), "{message}");
     }
 

@@ -13,7 +13,7 @@ use super::Settings;
 use crate::code::Code;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::route::{FieldPath, HashKey, Rule, Spread};
+use crate::route::{FieldPath, HashKey, Partitioning, Rule};
 
 pub struct PoolSettings(BTreeMap<&'static str, String>);
 
@@ -51,7 +51,7 @@ impl PoolSettings {
         serde_json::to_vec(&self.0).expect("its keys are strings")
     }
 
-    /// `pool` is another daemon's, encoded.
+    /// `pool` holds another daemon's settings, encoded.
     pub fn check_against(&self, pool: &[u8]) -> Result<()> {
         let differences = match serde_json::from_slice::<BTreeMap<String, String>>(pool) {
             Ok(pool) => Vec::from_iter(self.0.iter().filter_map(|(&setting, here)| {
@@ -83,14 +83,14 @@ fn sorted(patterns: &[Pattern]) -> String {
 }
 
 fn describe(
-    Rule { collections, topic, operations, keep, drop, hash, spread, tombstones, value }: &Rule,
+    Rule { collections, topic, operations, keep, drop, hash, partitioning, tombstones, value }: &Rule,
 ) -> Value {
     let path = |path: &FieldPath| Value::from_iter(path.names());
     let paths = |paths: &[FieldPath]| Value::from_iter(paths.iter().map(path));
-    let spread = spread.as_ref().map(|spread| match spread {
-        Spread::ByKey => false.into(),
-        Spread::ByField(field) => path(field),
-        Spread::Everywhere => true.into(),
+    let partitioning = partitioning.as_ref().map(|partitioning| match partitioning {
+        Partitioning::ByKey => false.into(),
+        Partitioning::ByField(field) => path(field),
+        Partitioning::Everywhere => true.into(),
     });
     let (topic, keep) = (topic.as_ref().map(ToString::to_string), keep.as_deref().map(paths));
     json!([
@@ -100,7 +100,7 @@ fn describe(
         keep,
         paths(drop),
         paths(hash),
-        spread,
+        partitioning,
         tombstones,
         value.map(name)
     ])
@@ -114,7 +114,7 @@ mod tests {
     use crate::config::Flags;
 
     #[test]
-    fn terms_keep_their_form_and_only_those_that_both_know_are_compared() {
+    fn pool_settings_keep_their_form_and_only_those_that_both_know_are_compared() {
         let arguments =
             ["optail", "--kafka=b:1", "--pool=shards", "--include=b", "--include=a.x", "--hash-key=k"];
         let matches = Flags::augment_args(Command::new("optail")).get_matches_from(arguments);
@@ -122,12 +122,12 @@ mod tests {
         let rules =
             crate::config::rules::parse(rule.parse::<toml::Table>().unwrap()["rule"].clone(), "a test")
                 .unwrap();
-        let terms = PoolSettings::of(
+        let pool_settings = PoolSettings::of(
             &Settings::new(Flags { rules, ..Flags::from_arg_matches(&matches).unwrap() }).unwrap(),
         );
         let stored = r#"{"before":"false","ddl":"false","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
-        assert_eq!(String::from_utf8(terms.encode()).unwrap(), stored);
-        assert_eq!(terms.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
-        assert!(terms.check_against(br#"{"ddl":"true"}"#).is_err());
+        assert_eq!(String::from_utf8(pool_settings.encode()).unwrap(), stored);
+        assert_eq!(pool_settings.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
+        assert!(pool_settings.check_against(br#"{"ddl":"true"}"#).is_err());
     }
 }

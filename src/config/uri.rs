@@ -17,16 +17,16 @@ const FORM: &str =
     "write it as mongodb://[USER@]HOST[:PORT][,HOST...]/[?OPTIONS] or mongodb+srv://[USER@]NAME/";
 
 #[derive(Clone)]
-pub struct Login {
+pub struct ConnectionSettings {
     pub uri: ConnectionString,
     /// A warning that names the options of `--uri` that were left out, if any were.
     pub ignored_options: Option<String>,
     password_file: Option<PasswordFile>,
-    /// The same with the shards' own account, if they have one.
-    pub for_shards: Option<Box<Login>>,
+    /// The same settings with the shards' own account, if they have one.
+    pub for_shards: Option<Box<ConnectionSettings>>,
 }
 
-impl Login {
+impl ConnectionSettings {
     pub(super) fn new(flags: &Flags) -> Result<Self> {
         let password = secret::read("password", flags.password.as_deref(), flags.password_file.as_deref())?;
         let shard_password = secret::read(
@@ -68,7 +68,7 @@ impl Login {
         Ok(Self { uri, ignored_options, password_file, for_shards })
     }
 
-    /// As it was last read. `uri` keeps the password that the process started with.
+    /// The password as it was last read from its file. `uri` keeps the password that the process started with.
     pub fn password_in_file(&self) -> Option<String> {
         self.password_file.as_ref().map(PasswordFile::password)
     }
@@ -78,7 +78,7 @@ impl Login {
     }
 }
 
-/// Also returns the names of the options that it has left out.
+/// Returns the connection string, and the names of the options that were left out of it.
 fn parse(
     uri: &str,
     username: Option<&str>,
@@ -134,7 +134,8 @@ fn parse(
     Ok((parsed, options.ignored.iter().map(ToString::to_string).collect()))
 }
 
-/// Those given apart from the URI are put into it, so that the driver applies its usual defaults to them.
+/// Credentials that are given apart from the URI are put into it, so that the driver applies its usual defaults to
+/// them.
 fn credentials(
     in_uri: Option<&str>,
     username: Option<&str>,

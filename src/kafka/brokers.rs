@@ -4,12 +4,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::runtime::Handle;
 
-use super::checkpoint_topic::{CheckpointTopic, Reader, TERMS_KEY};
-use super::client::Clients;
+use super::checkpoint::{CheckpointTopic, POOL_SETTINGS_KEY, TopicConsumer};
+use super::client::{Clients, check_connectivity};
 use super::cluster::View;
-use super::connectivity::first_contact;
-use super::group_members::{GroupMember, list_members};
-use super::sink::SinkMemory;
+use super::group::{GroupMember, list_members};
+use super::sink::SharedSinkState;
 use super::topics::TopicAdmin;
 use crate::code::Code;
 use crate::config::{KafkaSettings, PoolSettings};
@@ -20,9 +19,9 @@ use crate::telemetry::Totals;
 pub struct Brokers {
     pub(super) clients: Clients,
     runtime: Handle,
-    pub(super) sink_memory: Arc<SinkMemory>,
-    /// It is kept between two looks for a later claim.
-    pub(super) claim_reader: Mutex<Option<Reader>>,
+    pub(super) sink_state: Arc<SharedSinkState>,
+    /// The consumer is kept from one check of the claim to the next.
+    pub(super) claim_reader: Mutex<Option<TopicConsumer>>,
     cluster: OnceLock<String>,
 }
 
@@ -30,12 +29,12 @@ impl Brokers {
     /// Fails within seconds if no broker can be reached.
     pub fn connect(settings: KafkaSettings, totals: Arc<Totals>) -> Result<Arc<Self>> {
         let clients = Clients::new(settings);
-        first_contact(&clients)?;
-        let (sink_memory, runtime) = (Arc::new(SinkMemory::new(&clients, totals)), Handle::current());
+        check_connectivity(&clients)?;
+        let (sink_state, runtime) = (Arc::new(SharedSinkState::new(&clients, totals)), Handle::current());
         Ok(Arc::new(Self {
             clients,
             runtime,
-            sink_memory,
+            sink_state,
             claim_reader: Mutex::default(),
             cluster: OnceLock::new(),
         }))
@@ -53,7 +52,8 @@ impl Brokers {
         CheckpointTopic::new(&self.clients)
     }
 
-    /// What tells this cluster from others. The id alone does not, as some container images give all the same one.
+    /// The cluster's id with the brokers' addresses. The id alone does not identify a cluster, as some container images
+    /// give every cluster the same id.
     pub fn cluster(&self) -> Result<&str> {
         if let Some(known) = self.cluster.get() {
             return Ok(known);
@@ -62,26 +62,27 @@ impl Brokers {
         Ok(self.cluster.get_or_init(|| format!("{id}@{}", self.clients.settings.brokers)))
     }
 
-    /// For the topics that are partitioned by a field. Those that do not exist yet are checked when they are made.
+    /// Checks that these topics, which are partitioned by a field, have the same number of partitions. A topic that
+    /// does not exist yet is checked when the sink creates it.
     pub fn check_partitioned_alike(&self, topics: impl IntoIterator<Item = String>) -> Result<()> {
         if let Some(first) = self.admin()?.check_partitioned_alike(topics)? {
-            self.sink_memory.first_by_field.get_or_init(|| first);
+            self.sink_state.first_by_field.get_or_init(|| first);
         }
         Ok(())
     }
 
-    /// It changes nothing, and waits for no transaction.
+    /// Reads the checkpoints of all tasks, without changing anything or waiting for an open transaction.
     pub fn read_table(&self) -> Result<CheckpointTable> {
         if self.admin()?.partitions(&self.clients.settings.checkpoint_topic)?.is_none() {
             return Ok(CheckpointTable::default());
         }
         match self.topic().latest_checkpoint(View::Visible)? {
-            divided if divided.is_split() => self.topic().table(View::Visible),
-            whole => Ok(CheckpointTable { root: whole.checkpoint, ..CheckpointTable::default() }),
+            split if split.is_split() => self.topic().table(View::Visible),
+            unsplit => Ok(CheckpointTable { root: unsplit.checkpoint, ..CheckpointTable::default() }),
         }
     }
 
-    /// Of the whole stream, also while that is divided.
+    /// The checkpoint of the whole stream. If the stream is split, the checkpoints of its tasks are merged.
     pub fn read_checkpoint(&self) -> Result<Option<Checkpoint>> {
         Ok(self.read_table()?.merged())
     }
@@ -89,7 +90,7 @@ impl Brokers {
     /// For `checkpoint set` and `reset`.
     pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
         self.admin()?.ensure_checkpoint_topic()?;
-        self.check_pool_has_left()?;
+        self.check_no_pool_runs()?;
         self.topic().overwrite(checkpoint)
     }
 
@@ -97,24 +98,25 @@ impl Brokers {
         TopicAdmin::new(&self.clients, self.runtime.clone())
     }
 
-    /// Where the same terms are stored, if they are. Fails if a pool runs on others.
-    pub fn agreed_terms(&self, terms: &PoolSettings) -> Result<Option<i64>> {
-        let Some((offset, stored)) = self.topic().last_value(TERMS_KEY)? else {
+    /// The offset of the stored pool settings, if they match these. Fails if they differ and the pool still has
+    /// members.
+    pub fn matching_pool_settings(&self, pool_settings: &PoolSettings) -> Result<Option<i64>> {
+        let Some((offset, stored)) = self.topic().last_value(POOL_SETTINGS_KEY)? else {
             return Ok(None);
         };
-        match terms.check_against(&stored) {
+        match pool_settings.check_against(&stored) {
             Ok(()) => Ok(Some(offset)),
             Err(_) if list_members(&self.clients)?.is_empty() => Ok(None),
-            Err(refusal) => Err(refusal),
+            Err(rejection) => Err(rejection),
         }
     }
 
-    /// For whatever would take the stream, or move its checkpoint, from outside a pool.
-    pub fn check_pool_has_left(&self) -> Result<()> {
+    /// Guards a daemon or command that would take over the stream, or move its checkpoint, from outside a pool.
+    pub fn check_no_pool_runs(&self) -> Result<()> {
         match self.topic().latest_checkpoint(View::Visible) {
             Ok(latest) if latest.pooled => {}
             Err(failure) if failure.severity != Severity::Corrupt => return Err(failure),
-            // A damaged checkpoint stops a pool too, and the caller reports or replaces it.
+            // A corrupt checkpoint stops a pool too, and the caller reports or replaces it.
             _ => return Ok(()),
         }
         let mut daemons =

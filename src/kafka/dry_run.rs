@@ -9,11 +9,9 @@ use rdkafka::producer::{BaseProducer, Producer};
 use tokio::runtime::Handle;
 
 use super::Brokers;
-use super::client::{ClientEvents, Clients, REQUEST_TIMEOUT};
-use super::connectivity::{CHECK_LISTENERS, advertised_brokers};
-use super::producer::RecordProducer;
-use super::topic_owners::TopicOwners;
-use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig};
+use super::client::{CHECK_LISTENERS, ClientEvents, Clients, REQUEST_TIMEOUT, advertised_brokers};
+use super::sink::RecordProducer;
+use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig, TopicOwners};
 use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::{Failure, Result};
@@ -29,19 +27,19 @@ pub struct DryRun {
     clients: Clients,
     admin: TopicAdmin,
     owners: Mutex<TopicOwners>,
-    /// Each one's address, or why it is out of reach.
+    /// The address of each advertised broker, or the reason why that broker is unreachable.
     pub brokers: Vec<Result<String>>,
     /// `None` if the principal may not read it.
     broker_config: Option<ConfigResource>,
 }
 
-/// Of a topic as it is, or as it would be created.
+/// Facts about a topic as it exists, or as it would be created.
 pub struct TopicFacts {
     pub name: String,
     pub exists: bool,
     /// The size of the largest record, if it can be read.
     pub limit: Option<usize>,
-    /// It would get bare diffs, and only creating it would show whether it is compacted.
+    /// The topic would get partial updates, and only creating it would show whether it is compacted.
     pub may_be_compacted: bool,
 }
 
@@ -57,7 +55,7 @@ impl Brokers {
                 format!("start it, or {CHECK_LISTENERS}"),
             )),
         };
-        // Side by side, as each that is down can take seconds.
+        // The brokers are tried in parallel, as each broker that is down can take seconds.
         let brokers = std::thread::scope(|scope| {
             let calls =
                 Vec::from_iter(advertised.iter().map(|it| (it.address(), scope.spawn(|| it.answers()))));
@@ -69,7 +67,7 @@ impl Brokers {
 }
 
 impl DryRun {
-    /// Some settings are judged only when a producer is made. It connects, but takes no transactional id.
+    /// Creates a producer, because librdkafka validates some settings only then. The producer fences nobody.
     pub fn producer(&self) -> Result<()> {
         if self.clients.settings.delivery == Delivery::ExactlyOnce {
             return self.transactional_producer().map(drop);
@@ -77,7 +75,7 @@ impl DryRun {
         RecordProducer::new(&self.clients, None, self.clients.batch_bytes()).map(drop)
     }
 
-    /// Returns whether it exists.
+    /// Checks that the checkpoint topic is usable or could be created. Returns whether it exists.
     pub fn checkpoint_topic(&self) -> Result<bool> {
         self.admin.ensure_checkpoint_topic()?;
         Ok(self.admin.partitions(&self.clients.settings.checkpoint_topic)?.is_some())
@@ -105,8 +103,10 @@ impl DryRun {
             let limit = config.and_then(|config| config.record_limit);
             return Ok(TopicFacts { name, exists: true, limit, may_be_compacted: false });
         }
-        let topic =
-            self.admin.create_event_topic(wanted).map_err(|failure| self.blame_option(wanted, failure))?;
+        let topic = self
+            .admin
+            .create_event_topic(wanted)
+            .map_err(|failure| self.name_rejected_option(wanted, failure))?;
         let setting = |own: &str, inherited| {
             topic.config.get(own).map(String::as_str).or(self.broker_setting(inherited))
         };
@@ -123,17 +123,17 @@ impl DryRun {
     /// Starts a producer as `NAME-check`. The stream's own id would fence its daemon.
     pub fn transactions(&self) -> Result<()> {
         let settings = &self.clients.settings;
-        let copies = self.broker_setting("transaction.state.log.replication.factor");
+        let replicas = self.broker_setting("transaction.state.log.replication.factor");
         let brokers = self.brokers.len();
         // The brokers would say nothing of this, and the producer would wait for ever.
-        if let Some(copies) =
-            copies.and_then(|it| it.parse::<usize>().ok()).filter(|&copies| copies > brokers)
+        if let Some(replicas) =
+            replicas.and_then(|it| it.parse::<usize>().ok()).filter(|&replicas| replicas > brokers)
             && self.admin.partitions(TRANSACTION_LOG) == Ok(None)
         {
             return Err(Failure::transient(
                 Code::KafkaTransactionsUnavailable,
                 format!(
-                    "Kafka at {} cannot start transactions: their log needs {copies} brokers, and it has {brokers}",
+                    "Kafka at {} cannot start transactions: their log needs {replicas} brokers, and it has {brokers}",
                     settings.brokers
                 ),
                 CHECK_TRANSACTION_LOG,
@@ -167,10 +167,10 @@ impl DryRun {
         self.clients.create(&config)
     }
 
-    /// A refusal need not name the option at fault, so the options are tried one at a time.
-    fn blame_option(&self, topic: &str, failure: Failure) -> Failure {
+    /// The broker's error need not name the `--topic-option` at fault, so the options are tried one at a time.
+    fn name_rejected_option(&self, topic: &str, failure: Failure) -> Failure {
         let settings = &self.clients.settings;
-        let is_refused_with = |option: Option<&String>| {
+        let is_rejected_with = |option: Option<&String>| {
             let mut alone = KafkaSettings::clone(settings);
             alone.topic_options.retain(|key, _| Some(key) == option);
             let clients = Clients::new(alone);
@@ -178,10 +178,10 @@ impl DryRun {
                 .and_then(|admin| admin.create_event_topic(topic))
                 .is_err_and(|it| !it.is_transient())
         };
-        if failure.is_transient() || settings.topic_options.is_empty() || is_refused_with(None) {
+        if failure.is_transient() || settings.topic_options.is_empty() || is_rejected_with(None) {
             return failure;
         }
-        match settings.topic_options.keys().find(|&key| is_refused_with(Some(key))) {
+        match settings.topic_options.keys().find(|&key| is_rejected_with(Some(key))) {
             Some(key) => {
                 Failure { fix: format!("correct the name or value of --topic-option {key:?}"), ..failure }
             }

@@ -6,28 +6,25 @@ use std::time::Duration;
 
 use bson::{Document, doc};
 use futures_util::{StreamExt, stream};
-use mongodb::Client;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::Deployment;
-use super::error::{UNAUTHORIZED, refused};
-use super::server::{SCAN_LIMIT, Server};
+use super::catalog::DatabaseListing;
+use super::oplog_reads::SCAN_LIMIT;
+use super::server::Server;
 use crate::code::Code;
-use crate::config::{Finding, Settings, Unmatched};
+use crate::config::{SearchOutcome, Settings, Unmatched};
 use crate::event::{Collection, Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
-use crate::route::{Doubt, Purpose};
+use crate::route::{NameKind, Purpose, UnconfirmedPattern, nearest_name};
 use crate::runtime::retrying;
 
 const LISTINGS_AT_ONCE: usize = 8;
 
 /// A warning is not worth holding up a start for longer. It then comes while the stream runs.
-const START_PATIENCE: Duration = Duration::from_secs(2);
-
-/// Of a name that is offered in place of a misspelt one, from 0 to 1.
-const LEAST_LIKENESS: f64 = 0.7;
+const START_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Inventory {
     /// In the included databases, whether or not they are watched. Views and time series are among them.
@@ -47,7 +44,7 @@ pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
         let take = async { Inventory::take(&default_server?, &filter).await };
         match take.await {
             Ok(inventory) => {
-                let includes = filter.include.iter().filter_map(|it| inventory.doubt("--include", it));
+                let includes = filter.include.iter().filter_map(|it| inventory.lint_pattern("--include", it));
                 for idle in includes.chain(inventory.left_out_time_series(&filter)) {
                     warn!(code = %idle.code, "{}; {}", idle.cause, idle.fix);
                 }
@@ -61,7 +58,7 @@ pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
             }
         }
     });
-    drop(tokio::time::timeout(START_PATIENCE, warn).await);
+    drop(tokio::time::timeout(START_WAIT, warn).await);
 }
 
 impl Deployment {
@@ -71,12 +68,16 @@ impl Deployment {
     }
 
     /// See [`Settings::resolve_names`]. If `patient`, it waits out an outage.
-    pub async fn resolve_names(self: &Arc<Self>, settings: &mut Settings, patient: bool) -> Result<()> {
+    pub async fn resolve_names(
+        self: &Arc<Self>,
+        settings: &mut Settings,
+        retries_outage: bool,
+    ) -> Result<()> {
         let in_question = Filter { include: settings.patterns_in_question(), ..Filter::default() };
         if in_question.include.is_empty() {
             settings.resolve_names(&|_| None)?;
         } else {
-            let inventory = retrying(patient, || self.inventory(&in_question)).await?;
+            let inventory = retrying(retries_outage, || self.inventory(&in_question)).await?;
             settings.resolve_names(&|pattern| inventory.has_match(pattern))?;
         }
         Arc::clone(self).search_on_request(&mut settings.unmatched);
@@ -89,44 +90,45 @@ impl Deployment {
         unmatched.searcher = Some(searcher);
         tokio::spawn(async move {
             while let Some(doubt) = requests.recv().await {
-                shared.settle(&doubt, retrying(true, || self.search_for(&doubt)).await);
+                shared.record_search(&doubt, retrying(true, || self.search_for(&doubt)).await);
             }
         });
     }
 
     /// Whether the pattern matches a collection now, as far as the account can tell. A whole listing has the last word,
     /// since the oplog also shows names that have been changed since.
-    pub async fn search_for(&self, doubt: &Doubt) -> Result<Finding> {
+    pub async fn search_for(&self, doubt: &UnconfirmedPattern) -> Result<SearchOutcome> {
         let (pattern, default_server) = (&doubt.pattern, self.default_server().await?);
         let only_this = Filter { include: vec![pattern.clone()], ..Filter::default() };
         let inventory = Inventory::take(&default_server, &only_this).await?;
         if inventory.confirms(doubt) {
-            return Ok(Finding::Exists);
+            return Ok(SearchOutcome::Exists);
         }
         if inventory.covers(Some(pattern)) {
-            return Ok(Finding::NotListed);
+            return Ok(SearchOutcome::NotListed);
         }
         for database in &inventory.unlisted {
-            let names = permitted_collections(&default_server, database).await?;
+            let names = default_server.authorized_collections(database).await?;
             let database = Namespace::parse(database.as_bytes());
             if names.iter().any(|name| pattern.matches(database.collection(name.as_bytes()))) {
-                return Ok(Finding::Exists);
+                return Ok(SearchOutcome::Exists);
             }
         }
         for shard in &self.topology().await?.shards {
             let search = async { has_logged(&shard.replica_set.primary_preferred().await?, pattern).await };
             if search.await.map_err(|failure| shard.explain(failure))? {
-                return Ok(Finding::Exists);
+                return Ok(SearchOutcome::Exists);
             }
         }
-        Ok(Finding::NotInOplog)
+        Ok(SearchOutcome::NotInOplog)
     }
 }
 
 impl Inventory {
-    async fn take(member: &Server, filter: &Filter) -> Result<Self> {
-        let permitted = database_names(member, true).await?.unwrap_or_default();
-        let databases = database_names(member, false).await?;
+    async fn take(server: &Server, filter: &Filter) -> Result<Self> {
+        let names = |listing| server.databases_if_permitted(listing, server.timeout());
+        let permitted = BTreeSet::from_iter(names(DatabaseListing::Authorized).await?.unwrap_or_default());
+        let databases = names(DatabaseListing::All).await?.map(BTreeSet::from_iter);
         let included = filter.without_excludes();
         let mut wanted = databases.clone().unwrap_or_else(|| permitted.clone());
         wanted.retain(|database| included.watches(Namespace::parse(database.as_bytes())));
@@ -135,7 +137,7 @@ impl Inventory {
         }
 
         let list = |database: String| async move {
-            (member.collections_if_permitted(&database, doc! {}).await, database)
+            (server.collections_if_permitted(&database, doc! {}).await, database)
         };
         let mut listings = stream::iter(wanted).map(list).buffered(LISTINGS_AT_ONCE);
         let (mut collections, mut unlisted) = (Vec::new(), BTreeSet::new());
@@ -182,7 +184,7 @@ impl Inventory {
     }
 
     /// Whether the pattern matches something that it can be meant for. A rule for a view would hide nothing.
-    pub fn confirms(&self, Doubt { purpose, pattern, .. }: &Doubt) -> bool {
+    pub fn confirms(&self, UnconfirmedPattern { purpose, pattern, .. }: &UnconfirmedPattern) -> bool {
         let mut matching = self.collections.iter().filter(|it| pattern.matches(it.namespace()));
         matching.any(|it| it.holds_documents() || *purpose == Purpose::Exclusion)
     }
@@ -204,7 +206,7 @@ impl Inventory {
     }
 
     /// Why `pattern` seems to be a mistake, if it does. `setting` says where it was given.
-    pub fn doubt(&self, setting: &str, pattern: &Pattern) -> Option<Failure> {
+    pub fn lint_pattern(&self, setting: &str, pattern: &Pattern) -> Option<Failure> {
         let text = pattern.as_str();
         let matching = || self.collections.iter().filter(|it| pattern.matches(it.namespace()));
         // A time series is excluded to end the warning that it is left out.
@@ -240,52 +242,29 @@ impl Inventory {
         let names = || self.collections.iter().filter_map(|it| it.name.split_once('.'));
         if databases.contains(database) {
             let siblings = names().filter(|(other, _)| *other == database).map(|(_, name)| name);
-            return likest(collection, siblings).map(|name| format!("{database}.{name}"));
+            return nearest_name(NameKind::Namespace, collection, siblings)
+                .map(|name| format!("{database}.{name}"));
         }
         let candidates =
             databases.iter().filter(|name| Filter::default().watches(Namespace::parse(name.as_bytes())));
-        likest(database, candidates.map(String::as_str)).map(|name| format!("{name}.{collection}"))
+        nearest_name(NameKind::Namespace, database, candidates.map(String::as_str))
+            .map(|name| format!("{name}.{collection}"))
     }
-}
-
-fn likest<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let likeness =
-        |name: &str| strsim::normalized_damerau_levenshtein(&misspelt.to_lowercase(), &name.to_lowercase());
-    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|name| likeness(name) >= LEAST_LIKENESS)
-}
-
-/// `None` if the account may not ask.
-async fn database_names(member: &Server, only_permitted: bool) -> Result<Option<BTreeSet<String>>> {
-    let list = async move |client: Client| {
-        refused(client.list_database_names().authorized_databases(only_permitted).await, &[UNAUTHORIZED])
-    };
-    Ok(member.call(member.timeout(), list).await?.ok().map(BTreeSet::from_iter))
-}
-
-/// An account that may not list a database's collections may still ask for those that it has some privilege on.
-async fn permitted_collections(member: &Server, database: &str) -> Result<Vec<String>> {
-    let database = database.to_owned();
-    let list = async move |client: Client| {
-        let database = client.database(&database);
-        let names = database.list_collection_names().filter(doc! { "type": "collection" });
-        refused(names.authorized_collections(true).await, &[UNAUTHORIZED])
-    };
-    Ok(member.call(10 * member.timeout(), list).await?.unwrap_or_default())
 }
 
 /// Whether the oplog names a collection that `pattern` matches. The search starts at the newest entry, so it is long
 /// only for a collection that is absent or idle. It is then as silent as a connection that hangs, so its time grows.
-async fn has_logged(member: &Server, pattern: &Pattern) -> Result<bool> {
+async fn has_logged(server: &Server, pattern: &Pattern) -> Result<bool> {
     let operation = operations_on(pattern);
     let find = doc! {
         "filter": { "$or": [&operation, { "o.applyOps": { "$elemMatch": &operation }, "op": "c" }] },
         "sort": { "$natural": -1 },
         "projection": { "ts": 1 },
     };
-    let mut limit = 2 * member.timeout();
+    let mut limit = 2 * server.timeout();
     loop {
         let began = Instant::now();
-        match member.find_entry(limit, find.clone()).await {
+        match server.find_entry(limit, find.clone()).await {
             Err(_) if began.elapsed() >= limit && limit < SCAN_LIMIT => limit = SCAN_LIMIT.min(4 * limit),
             found => return Ok(found?.is_some()),
         }
@@ -304,11 +283,11 @@ fn operations_on(pattern: &Pattern) -> Document {
     let (db, coll) = pattern.as_str().split_once('.').unwrap_or_default();
     let (db, coll) =
         (format!(r"(?!(?:admin|config|local)\.){}", expression(db, "[^.]*")), expression(coll, ".*"));
-    let whole = |expression: &str| doc! { "$regex": format!(r"^{expression}\z"), "$options": "s" };
-    let name = whole(&format!(r"{db}\.{coll}"));
+    let anchored = |expression: &str| doc! { "$regex": format!(r"^{expression}\z"), "$options": "s" };
+    let name = anchored(&format!(r"{db}\.{coll}"));
     doc! { "$or": [
         { "op": { "$ne": "c" }, "ns": &name },
         { "op": "c", "o.to": &name },
-        { "op": "c", "o.create": whole(&coll), "ns": whole(&format!(r"{db}\.\$cmd")) },
+        { "op": "c", "o.create": anchored(&coll), "ns": anchored(&format!(r"{db}\.\$cmd")) },
     ] }
 }

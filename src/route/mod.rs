@@ -1,6 +1,5 @@
 //! Which of the watched events are published, what is taken out of them, and where they go.
 
-mod doubt;
 mod field;
 mod field_counts;
 mod partition;
@@ -11,13 +10,14 @@ mod spelling;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod unconfirmed;
 
-pub use doubt::{Doubt, NO_REGEX, Purpose};
-pub use field::{FieldPath, FieldUse};
-pub use field_counts::FieldCounts;
-pub use partition::{KeyHash, Placement, place};
-pub use redact::{HashKey, Redaction};
-pub use redacted::Redacted;
-pub use rules::{Plan, RecordValue, Rule, Rules, Spread};
-pub use spelling::other_readings;
-pub use topic::{Contested, TopicTemplate, Topics, is_legal_topic, with_suffix};
+pub use self::field::{FieldPath, FieldUse};
+pub use self::field_counts::FieldCounts;
+pub use self::partition::{KeyHash, Placement, place};
+pub use self::redact::{HashKey, Redaction};
+pub use self::redacted::Redacted;
+pub use self::rules::{Partitioning, Plan, RecordValue, Rule, Rules};
+pub use self::spelling::{NameKind, nearest_name, other_readings};
+pub use self::topic::{Contested, TopicTemplate, Topics, is_legal_topic, with_suffix};
+pub use self::unconfirmed::{NO_REGEX, Purpose, UnconfirmedPattern};

@@ -16,20 +16,20 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::info;
 
-use super::{Monitor, Status, metrics, text};
+use super::{Status, StatusMonitor, metrics, text};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::runtime::until_accepted;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-/// For the request and its answer together.
+/// The time allowed for a request and its response together.
 const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const ROUTES: &str = "optail serves /metrics, /healthz, /readyz and /status\n";
 
-pub async fn serve(address: &str, monitor: Monitor) -> Result<()> {
+pub async fn serve(address: &str, monitor: StatusMonitor) -> Result<()> {
     let (listener, address) = listen(address).await?;
     info!(code = %Code::HttpListening, address = %address, "serving status and metrics at http://{address}");
     tokio::spawn(accept(listener, monitor));
@@ -47,27 +47,27 @@ pub async fn listen(address: &str) -> Result<(TcpListener, SocketAddr)> {
     })
 }
 
-async fn accept(listener: TcpListener, monitor: Monitor) {
+async fn accept(listener: TcpListener, monitor: StatusMonitor) {
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let (stream, _) = until_accepted(|| listener.accept()).await;
         connections.retain(|connection| !connection.is_finished());
-        // The oldest gives way, or silent clients could keep a liveness probe out.
+        // The oldest connection is closed, or idle clients could keep a liveness probe out.
         if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front().iter().for_each(JoinHandle::abort);
         }
-        connections.push_back(tokio::spawn(converse(stream, monitor.clone())));
+        connections.push_back(tokio::spawn(serve_connection(stream, monitor.clone())));
     }
 }
 
-async fn converse(stream: TcpStream, monitor: Monitor) {
+async fn serve_connection(stream: TcpStream, monitor: StatusMonitor) {
     let service = service_fn(|request| ready(Ok::<_, Infallible>(answer(&request, &monitor.latest()))));
     let connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
         .max_buf_size(MAX_REQUEST_BYTES)
         .serve_connection(TokioIo::new(stream), service);
-    // A client that is slow, or makes no sense, has only itself to tell.
+    // A slow or malformed request concerns only its client, so it is not logged.
     drop(timeout(CONNECTION_LIMIT, connection).await);
 }
 

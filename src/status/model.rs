@@ -1,4 +1,4 @@
-//! The status as it is published. Programs read these fields, so none may ever be renamed or removed.
+//! The status as it is published. Programs read the JSON, so no serialized field may ever be renamed or removed.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -11,7 +11,7 @@ use crate::event::Timestamp;
 pub struct Status {
     pub name: String,
     pub sampled_at: String,
-    /// The one that answered, if any runs in the state folder.
+    /// The daemon that answered, if one runs in the state directory.
     pub daemon: Option<Daemon>,
     pub ready: bool,
     /// Why that daemon is not ready.
@@ -19,18 +19,18 @@ pub struct Status {
     /// What else is wrong, or could not be found out.
     pub warnings: Vec<Problem>,
     #[serde(flatten)]
-    pub place: Place,
+    pub stream_position: StreamPosition,
     pub shards: Vec<Shard>,
     /// Only for a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub daemons: Option<Vec<PoolDaemon>>,
-    /// `None` unless something is still to be copied.
+    /// `None` unless a snapshot is running or pending.
     pub snapshot: Option<Snapshot>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Place {
+pub struct StreamPosition {
     pub position: Option<String>,
     pub time: Option<String>,
     pub lag_seconds: Option<u32>,
@@ -51,7 +51,8 @@ pub struct Daemon {
 pub struct Rates {
     pub events_per_second: f64,
     pub bytes_per_second: f64,
-    pub copies_per_second: f64,
+    #[serde(rename = "copiesPerSecond")]
+    pub snapshot_events_per_second: f64,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -59,7 +60,8 @@ pub struct Rates {
 pub struct Totals {
     pub events: u64,
     pub bytes: u64,
-    pub copies: u64,
+    #[serde(rename = "copies")]
+    pub snapshot_events: u64,
     pub retries: u64,
     pub dead_letters: u64,
     pub gaps: u64,
@@ -73,7 +75,7 @@ pub struct Shard {
     pub name: String,
     pub owner: Option<String>,
     #[serde(flatten)]
-    pub place: Place,
+    pub stream_position: StreamPosition,
     pub members: Vec<Member>,
 }
 
@@ -91,13 +93,15 @@ pub struct PoolDaemon {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
-    pub copying: Vec<Copying>,
+    #[serde(rename = "copying")]
+    pub running: Vec<RunningSnapshot>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Copying {
+pub struct RunningSnapshot {
     pub namespace: String,
-    pub copied: u64,
+    #[serde(rename = "copied")]
+    pub documents: u64,
     pub expected: u64,
 }
 
@@ -115,7 +119,7 @@ pub enum Kind {
     Majority,
     Kafka,
     Stalled,
-    /// Of the checkpoint, or the state folder.
+    /// A problem with the checkpoint or the state directory.
     State,
 }
 
@@ -126,7 +130,7 @@ impl Problem {
 }
 
 impl Status {
-    /// As of now, with nothing known yet.
+    /// An empty status, sampled now.
     pub fn of(name: &str) -> Self {
         let now = u32::try_from(OffsetDateTime::now_utc().unix_timestamp()).unwrap_or(0);
         Self { name: name.to_owned(), sampled_at: Timestamp::new(now, 0).date(), ..Self::default() }

@@ -1,0 +1,84 @@
+//! Finds out within seconds whether the brokers can be used at all.
+
+use std::net::{TcpStream, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rdkafka::metadata::{Metadata, MetadataBroker};
+use rdkafka::producer::{BaseProducer, Producer};
+
+use super::config::Clients;
+use crate::code::Code;
+use crate::failure::{Failure, Result};
+
+const METADATA_TIMEOUT: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub const CHECK_LISTENERS: &str =
+    "set advertised.listeners on the brokers to addresses that can be reached from here";
+
+/// A broker's advertised address. Every request after the first goes there, and in a container the address is often
+/// wrong.
+pub struct AdvertisedBroker {
+    pub host: String,
+    port: u16,
+}
+
+impl From<&MetadataBroker> for AdvertisedBroker {
+    fn from(broker: &MetadataBroker) -> Self {
+        Self { host: broker.host().to_owned(), port: broker.port() as u16 }
+    }
+}
+
+impl AdvertisedBroker {
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
+    pub fn connect(&self) -> Option<TcpStream> {
+        let mut addresses = (self.host.as_str(), self.port).to_socket_addrs().ok()?;
+        addresses.find_map(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).ok())
+    }
+
+    pub fn answers(&self) -> bool {
+        self.connect().is_some()
+    }
+}
+
+pub fn check_connectivity(clients: &Clients) -> Result<()> {
+    let brokers = advertised_brokers(clients)?;
+    if brokers.iter().any(AdvertisedBroker::answers) {
+        return Ok(());
+    }
+    let (given, shown) =
+        (&clients.settings.brokers, Vec::from_iter(brokers.iter().map(AdvertisedBroker::address)));
+    Err(Failure::transient(
+        Code::KafkaBrokerUnreachable,
+        format!("Kafka at {given} advertises the brokers {shown:?}, and none of those answers"),
+        CHECK_LISTENERS,
+    ))
+}
+
+pub fn advertised_brokers(clients: &Clients) -> Result<Vec<AdvertisedBroker>> {
+    Ok(probe(clients, "reach Kafka")?.brokers().iter().map(AdvertisedBroker::from).collect())
+}
+
+/// Fetches metadata on a new connection. If that fails, the failure names the connection's own error.
+pub fn probe(clients: &Clients, action: &str) -> Result<Metadata> {
+    let settings = &clients.settings;
+    let probe: BaseProducer<_> = clients.create(&clients.plain())?;
+    // Only a poll delivers the connection errors, which say more than the timeout does. The errors queue behind log
+    // lines, so one poll is not enough.
+    let is_asking = AtomicBool::new(true);
+    let metadata = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while is_asking.load(Ordering::Relaxed) {
+                probe.poll(Duration::from_millis(2));
+            }
+        });
+        let answer = probe.client().fetch_metadata(Some(&settings.checkpoint_topic), METADATA_TIMEOUT);
+        is_asking.store(false, Ordering::Relaxed);
+        answer
+    });
+    metadata.map_err(|error| probe.context().explain(settings, action, &error))
+}

@@ -1,0 +1,353 @@
+//! Sends records and checkpoints through one producer.
+//!
+//! Invariant: a checkpoint becomes visible only when every record before it is durable. An at-least-once sink flushes the
+//! records before it sends the checkpoint, and an exactly-once sink commits both in one transaction. So a crash can leave
+//! records without their checkpoint, which are then sent again, but never a checkpoint without its records.
+
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
+use tokio::task::block_in_place;
+use tracing::{debug, warn};
+
+use super::producer::{Outgoing, ProduceError, RecordProducer};
+use super::rejection::{KnownRejections, Reason, RejectedRecord, Rejections, SendConditions};
+use super::topic_cache::{Topic, TopicCache};
+use crate::code::Code;
+use crate::event::EventId;
+use crate::failure::{Failure, Result};
+use crate::kafka::checkpoint::{CHECKPOINT_PARTITION, checkpoint_headers, checkpoint_key};
+use crate::kafka::client::{Clients, Undelivered};
+use crate::kafka::topics::TopicAdmin;
+use crate::kafka::wire;
+use crate::route::{KeyHash, Placement};
+use crate::sink::{Record, Records, SendError, Sink};
+use crate::state::Checkpoint;
+use crate::telemetry::Totals;
+
+/// The state that all sinks of a daemon share, across sessions and tasks.
+pub struct SharedSinkState {
+    totals: Arc<Totals>,
+    rejections: Mutex<Rejections>,
+    /// The first topic known to be partitioned by a field. The others must have as many partitions.
+    pub first_by_field: OnceLock<String>,
+}
+
+impl SharedSinkState {
+    pub fn new(clients: &Clients, totals: Arc<Totals>) -> Self {
+        Self {
+            totals,
+            rejections: Mutex::new(Rejections::new(clients.batch_bytes())),
+            first_by_field: OnceLock::new(),
+        }
+    }
+
+    pub fn rejections(&self) -> MutexGuard<'_, Rejections> {
+        self.rejections.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct KafkaSink {
+    clients: Clients,
+    shared: Arc<SharedSinkState>,
+    producer: RecordProducer,
+    topics: TopicCache,
+    compresses: bool,
+    known: KnownRejections,
+    /// While this is set, a suspect is the only record in flight.
+    is_trying_suspect: bool,
+    /// The events that have had a dead letter since the last commit.
+    dead_letters: Vec<EventId>,
+}
+
+impl Sink for KafkaSink {
+    async fn send(&mut self, records: &Records) -> Result<(), SendError> {
+        block_in_place(|| {
+            let mut previous = None;
+            for record in &records.index {
+                let can_stop_before =
+                    previous.replace(record.id) != Some(record.id) && !record.id.is_of_snapshot();
+                match self.send_record(record, &records.bytes).map_err(|error| self.explain(error)) {
+                    Ok(Sent::Taken) => {}
+                    Ok(Sent::SinkOutdated) => return Err(SendError::Outdated),
+                    Err(failure) if can_stop_before && !failure.is_transient() => {
+                        return Err(SendError::Rejected { event: record.id, failure });
+                    }
+                    Err(failure) => return Err(failure.into()),
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()> {
+        block_in_place(|| self.commit_with(checkpoints).map_err(|error| self.explain(error)))?;
+        for id in self.dead_letters.drain(..) {
+            self.shared.rejections().forget(id);
+        }
+        Ok(())
+    }
+
+    fn is_transactional(&self) -> bool {
+        self.producer.is_transactional()
+    }
+}
+
+enum Sent {
+    /// The record is in flight, or has a dead letter, or is not needed.
+    Taken,
+    SinkOutdated,
+}
+
+impl KafkaSink {
+    pub fn new(
+        clients: Clients,
+        shared: Arc<SharedSinkState>,
+        producer: RecordProducer,
+        admin: TopicAdmin,
+    ) -> Self {
+        let (known, topics) = (shared.rejections().known(), TopicCache::new(admin));
+        let compresses = clients.compresses();
+        Self {
+            clients,
+            shared,
+            producer,
+            topics,
+            compresses,
+            known,
+            is_trying_suspect: false,
+            dead_letters: Vec::new(),
+        }
+    }
+
+    fn commit_with(&mut self, checkpoints: &[Checkpoint]) -> Result<(), ProduceError> {
+        let (settings, transactional) = (&self.clients.settings, self.producer.is_transactional());
+        // An open transaction in the checkpoint topic hides all later checkpoints from the rest of a pool.
+        if !transactional || settings.pool.is_some() {
+            self.producer.flush()?;
+        }
+        for checkpoint in checkpoints {
+            self.producer.send(Outgoing {
+                topic: &settings.checkpoint_topic,
+                partition: Some(CHECKPOINT_PARTITION),
+                key: checkpoint_key(settings, checkpoint).as_bytes(),
+                value: &checkpoint.encode(),
+                headers: checkpoint_headers(settings, transactional),
+            })?;
+        }
+        self.producer.commit()
+    }
+
+    fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<Sent, ProduceError> {
+        let (key, value) = (&bytes[record.key.clone()], &bytes[record.value.clone()]);
+        // Compression leaves a record's size unknown until the broker has it.
+        let size = (!self.compresses).then(|| wire::size(record));
+        let topic = self.topics.for_record(record, size)?;
+        if !self.fit_batches_to(topic.record_limit)?
+            || !self.has_current_partition_counts(record.placement, &topic)?
+        {
+            return Ok(Sent::SinkOutdated);
+        }
+        let Some(partitions) = partitions(record.placement, &topic) else { return Ok(Sent::Taken) };
+        let shown_key = &key[record.destination.key_schema_bytes..];
+        let rejected = |reason| RejectedRecord { record, key: shown_key, topic: &topic.name, reason };
+        if let Some(reason) = self.reason_to_reject(record, size, &topic) {
+            return self.reject(&rejected(reason));
+        }
+
+        // The broker may reject a suspect, or a large record whose size could not be checked. Such a record is sent
+        // alone, so that no other record overtakes it or is taken for the cause.
+        let is_suspect = self.known.suspects(record);
+        let is_unchecked = size.is_none() || topic.record_limit.is_none();
+        let goes_alone = is_suspect || (is_unchecked && record.size() >= self.producer.batch_bytes());
+        if goes_alone {
+            self.producer.flush()?;
+        }
+        self.is_trying_suspect = is_suspect;
+        for partition in partitions {
+            let partition = (record.placement != Placement::ByKey).then_some(partition);
+            match self.producer.send(Outgoing {
+                topic: &topic.name,
+                partition,
+                key,
+                value,
+                headers: Some(wire::headers(record)),
+            }) {
+                Err(ProduceError::TooLargeForClient) => {
+                    self.is_trying_suspect = false;
+                    return self.reject(&rejected(Reason::TooLargeForClient));
+                }
+                sent => sent?,
+            }
+        }
+        if goes_alone {
+            self.producer.flush()?;
+        }
+        if std::mem::take(&mut self.is_trying_suspect) {
+            self.shared.rejections().clear_suspect(record.id);
+        }
+        Ok(Sent::Taken)
+    }
+
+    /// `size` is `None` if only the broker can tell it.
+    fn reason_to_reject(&mut self, record: &Record, size: Option<usize>, topic: &Topic) -> Option<Reason> {
+        if let Some(reason) = self.known.reason_to_reject(record, &topic.name) {
+            return Some(reason);
+        }
+        let size = size?;
+        if topic.record_limit.is_some_and(|limit| size > limit) {
+            return Some(Reason::TooLargeForTopic { limit: topic.record_limit });
+        }
+        let limit = (size >= self.producer.batch_bytes()).then(|| self.topics.request_limit(size)).flatten();
+        limit.is_some_and(|limit| size > limit).then_some(Reason::TooLargeForRequest { limit })
+    }
+
+    /// A producer's batch size is fixed, so a lower limit needs a new producer. Returns false if it needs a new sink
+    /// too, because the producer is transactional.
+    fn fit_batches_to(&mut self, limit: Option<usize>) -> Result<bool, ProduceError> {
+        let Some(limit) = limit.filter(|&limit| limit.max(1) < self.producer.batch_bytes()) else {
+            return Ok(true);
+        };
+        debug!("a topic takes only batches of up to {limit} bytes");
+        self.shared.rejections().fit_batches_to(limit);
+        if self.producer.is_transactional() {
+            return Ok(false);
+        }
+        // No record of the new producer can overtake one of the old, as all of those are confirmed first.
+        self.producer.commit()?;
+        let batch_bytes = self.shared.rejections().batch_bytes();
+        self.producer = RecordProducer::new(&self.clients, None, batch_bytes)?;
+        Ok(true)
+    }
+
+    /// Fails unless all topics that are partitioned by a field have the same number of partitions. Returns false if
+    /// they do, but this sink has cached a count from before partitions were added.
+    fn has_current_partition_counts(&mut self, placement: Placement, topic: &Topic) -> Result<bool> {
+        if matches!(placement, Placement::ByKey | Placement::Everywhere) {
+            return Ok(true);
+        }
+        let first = self.topics.named(self.shared.first_by_field.get_or_init(|| topic.name.clone()))?;
+        if first.partitions != topic.partitions {
+            self.topics.admin.check_partitioned_alike([first.name.clone(), topic.name.clone()])?;
+        }
+        Ok(first.partitions == topic.partitions)
+    }
+
+    fn reject(&mut self, rejected: &RejectedRecord<'_>) -> Result<Sent, ProduceError> {
+        let Some(wanted) = &self.clients.settings.dead_letter_topic.clone() else {
+            return Err(rejected.stop().into());
+        };
+        // An event can have several records.
+        if self.dead_letters.last() == Some(&rejected.record.id) {
+            return Ok(Sent::Taken);
+        }
+        let topic = self.topics.named(wanted)?;
+        if !self.fit_batches_to(topic.record_limit)? {
+            return Ok(Sent::SinkOutdated);
+        }
+        let (id, letter) = (rejected.record.id, rejected.dead_letter());
+        self.producer.send(Outgoing {
+            topic: &topic.name,
+            partition: None,
+            key: &id.text(),
+            value: &letter,
+            headers: None,
+        })?;
+        self.dead_letters.push(id);
+        let total = self.shared.totals.dead_letters.add(1);
+        warn!(
+            code = %Code::RecordDeadLettered,
+            ns = &*rejected.record.destination.namespace,
+            topic = rejected.topic,
+            event = %id,
+            total,
+            "{}; noted in {} (dead letters so far: {total})",
+            rejected.cause(),
+            topic.name
+        );
+        Ok(Sent::Taken)
+    }
+
+    fn explain(&self, error: ProduceError) -> Failure {
+        match error {
+            ProduceError::Failed(failure) => failure,
+            ProduceError::TooLargeForClient => Failure::fatal(
+                Code::RecordTooLarge,
+                "a checkpoint or dead letter is larger than the client's message.max.bytes",
+                "raise or remove --kafka-option message.max.bytes",
+            ),
+            ProduceError::Undelivered(undelivered)
+                if self.topics.admin.partitions(&undelivered.topic) == Ok(None) =>
+            {
+                Failure::transient(
+                    Code::TopicDeleted,
+                    format!("topic {} has been deleted, with the records that it had", undelivered.topic),
+                    "find what deletes it",
+                )
+                .with_topic(&undelivered.topic)
+            }
+            ProduceError::Undelivered(undelivered)
+                if undelivered.code == KafkaCode::BrokerTransportFailure =>
+            {
+                self.explain_lost_connections(&undelivered)
+            }
+            ProduceError::Undelivered(undelivered) => {
+                // A purged record failed because of another record, so its topic says nothing about the cause.
+                let action = match undelivered.is_purged() {
+                    true => "write to Kafka".to_owned(),
+                    false => format!("write to topic {}", undelivered.topic),
+                };
+                let failure =
+                    self.producer.explain(&action, &KafkaError::MessageProduction(undelivered.code));
+                if self.learn(&undelivered) {
+                    Failure::transient(failure.code, failure.cause, failure.fix)
+                } else {
+                    failure
+                }
+            }
+        }
+    }
+
+    /// `largest` is the largest record that was in flight while the broker kept closing the connection.
+    fn explain_lost_connections(&self, largest: &Undelivered) -> Failure {
+        let most_bytes = largest.bytes.max(self.producer.batch_bytes());
+        // Smaller batches do no harm. But no record is blamed where the broker says that its limit is higher.
+        let limit = self.topics.admin.request_limit().ok().flatten();
+        if largest.bytes < most_bytes
+            || limit.is_none_or(|limit| largest.bytes + wire::REQUEST_OVERHEAD > limit)
+        {
+            self.learn(largest);
+        }
+        Failure::transient(
+            Code::KafkaConnectionClosed,
+            format!(
+                "Kafka at {} closes the connection each time it is sent a request of up to {most_bytes} bytes for topic {}",
+                self.clients.settings.brokers, largest.topic
+            ),
+            "raise socket.request.max.bytes on the brokers, and look for a proxy with a limit of its own",
+        ).with_topic(&largest.topic)
+    }
+
+    /// Returns whether anything was learnt that makes the next session behave differently.
+    fn learn(&self, undelivered: &Undelivered) -> bool {
+        let sent = SendConditions {
+            batch_bytes: self.producer.batch_bytes(),
+            was_suspect: self.is_trying_suspect,
+            invalid: self.producer.invalid_events(),
+        };
+        self.shared.rejections().learn(undelivered, sent)
+    }
+}
+
+/// The partitions to send a record to, or `None` if the record is not needed. If the producer chooses the partition by
+/// key, the range only says to send once.
+fn partitions(placement: Placement, topic: &Topic) -> Option<RangeInclusive<i32>> {
+    let only = |hash: KeyHash| hash.partition(topic.partitions)..=hash.partition(topic.partitions);
+    match placement {
+        Placement::ByKey => Some(0..=0),
+        Placement::Everywhere => Some(0..=topic.partitions - 1),
+        Placement::ByHash(hash) => Some(only(hash)),
+        Placement::OldPartition { from, to } => Some(only(from)).filter(|old| *old != only(to)),
+    }
+}

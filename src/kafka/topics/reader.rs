@@ -1,0 +1,224 @@
+//! Reads a topic of events back, as a `read_committed` consumer does. It joins no group and stores no offset.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset, TopicPartitionList};
+use tokio::time::Instant;
+use tracing::info;
+
+use super::admin::TopicAdmin;
+use super::owners::TopicOwners;
+use crate::code::Code;
+use crate::config::KafkaSettings;
+use crate::failure::{Failure, Result};
+use crate::kafka::client::{ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll};
+use crate::kafka::wire::{ConsumedRecord, consumed_record};
+use crate::runtime::LogThrottle;
+use crate::sink::Destination;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// The transactions of a healthy daemon end sooner than this.
+const LONG_TRANSACTION: Duration = Duration::from_secs(1);
+const PREFETCH_KILOBYTES: &str = "8192";
+const FETCH_BYTES: &str = "8388608";
+
+/// While a compacted topic is read, a new record can displace an older one that is still to be read. So the records
+/// that arrive meanwhile are read too, until a pass is this short or there have been `MAX_PASSES`.
+const SHORT_PASS: Duration = Duration::from_secs(1);
+const MAX_PASSES: usize = 8;
+
+/// What Kafka may have removed from a topic by compaction or retention.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Retention {
+    /// Zero if there is no such topic.
+    pub partitions: i32,
+    /// This is also set if the topic's settings cannot be read.
+    pub may_be_compacted: bool,
+    /// Set if records have been deleted from the start of the topic. None of them was published later than this.
+    pub trimmed_until_millis: Option<i64>,
+}
+
+/// Its methods block.
+pub struct TopicReader {
+    settings: KafkaSettings,
+    admin: TopicAdmin,
+    owners: RefCell<TopicOwners>,
+    committed: BaseConsumer<ClientEvents>,
+    /// Only a `read_uncommitted` consumer sees past an open transaction.
+    uncommitted: BaseConsumer<ClientEvents>,
+    timeout: Duration,
+}
+
+impl TopicReader {
+    /// `timeout` is how long Kafka may deliver nothing before a read fails.
+    pub fn new(settings: KafkaSettings, timeout: Duration) -> Result<Self> {
+        let clients = Clients::new(settings.clone());
+        let consumer = |isolation| {
+            let mut config = clients.plain();
+            config
+                .set("group.id", settings.pool_name())
+                .set("enable.auto.commit", "false")
+                .set("enable.partition.eof", "true")
+                .set("auto.offset.reset", "error")
+                .set("isolation.level", isolation)
+                .set("fetch.wait.max.ms", "10")
+                .set("fetch.queue.backoff.ms", "10")
+                .set("fetch.max.bytes", FETCH_BYTES)
+                .set("receive.message.max.bytes", i32::MAX.to_string())
+                .set("queued.max.messages.kbytes", PREFETCH_KILOBYTES)
+                .remove("message.max.bytes");
+            clients.create(&config)
+        };
+        Ok(Self {
+            admin: TopicAdmin::new(&clients, tokio::runtime::Handle::current())?,
+            owners: RefCell::new(TopicOwners::read_only()),
+            committed: consumer("read_committed")?,
+            uncommitted: consumer("read_uncommitted")?,
+            settings,
+            timeout,
+        })
+    }
+
+    /// The name that the sink would ask for.
+    pub fn topic_of(&self, destination: &Destination) -> Result<String> {
+        self.with_retries(|| self.owners.borrow_mut().topic_of(&self.admin, destination))
+    }
+
+    /// Visits at least every record that was committed before this call, in order within each partition.
+    /// `wanted` is from [`topic_of`](Self::topic_of).
+    pub fn read(
+        &self,
+        wanted: &str,
+        mut visit: impl FnMut(ConsumedRecord<'_>) -> Result<()>,
+    ) -> Result<Retention> {
+        let Some((topic, partitions)) = self.with_retries(|| self.admin.find(wanted))? else {
+            return Ok(Retention::default());
+        };
+        let config = self.with_retries(|| self.admin.config(&topic))?;
+        let may_be_compacted = config.is_none_or(|config| config.is_compacted());
+        let mut next = BTreeMap::new();
+        for partition in 0..partitions {
+            next.insert(partition, self.watermarks(&self.uncommitted, &topic, partition)?.0);
+        }
+        let trimmed = next.iter().filter(|&(_, &start)| start > 0);
+        let mut first_published = BTreeMap::from_iter(trimmed.map(|(&partition, _)| (partition, None)));
+
+        for _ in 0..if may_be_compacted { MAX_PASSES } else { 1 } {
+            let began = Instant::now();
+            self.pass(&topic, &mut next, |message| {
+                if let Some(first @ None) = first_published.get_mut(&message.partition()) {
+                    *first = message.timestamp().to_millis();
+                }
+                visit(consumed_record(message))
+            })?;
+            if began.elapsed() < SHORT_PASS {
+                break;
+            }
+        }
+        let trimmed_until_millis = first_published.into_values().map(|first| first.unwrap_or(i64::MAX)).max();
+        Ok(Retention { partitions, may_be_compacted, trimmed_until_millis })
+    }
+
+    /// Reads from the `next` offset of each partition to its present end.
+    fn pass(
+        &self,
+        topic: &str,
+        next: &mut BTreeMap<i32, i64>,
+        mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let cannot_read = |error| self.cannot_read(&self.committed, topic, &error);
+        let (mut ends, mut assignment) = (BTreeMap::new(), TopicPartitionList::new());
+        for (&partition, from) in next {
+            let end = self.settled_end(topic, partition)?;
+            if *from < end {
+                let from = Offset::Offset(std::mem::replace(from, end));
+                assignment.add_partition_offset(topic, partition, from).map_err(cannot_read)?;
+                ends.insert(partition, end);
+            }
+        }
+        self.committed.assign(&assignment).map_err(cannot_read)?;
+
+        let (mut last_record_at, mut last_error) = (Instant::now(), KafkaCode::OperationTimedOut);
+        while !ends.is_empty() {
+            match poll(&self.committed, POLL_INTERVAL, Retry::Transient(&self.settings)) {
+                Ok(Polled::Record(message)) => match ends.get(&message.partition()) {
+                    Some(&end) if message.offset() < end => {
+                        visit(&message)?;
+                        last_record_at = Instant::now();
+                    }
+                    _ => drop(ends.remove(&message.partition())),
+                },
+                Ok(Polled::EndOfPartition(partition)) => drop(ends.remove(&partition)),
+                Err(KafkaError::MessageConsumption(KafkaCode::AutoOffsetReset)) => {
+                    return Err(Failure::transient(
+                        Code::TopicTruncated,
+                        format!("Kafka deleted records of topic {topic} while they were being read"),
+                        "try again",
+                    )
+                    .with_topic(topic));
+                }
+                Ok(Polled::TimedOut | Polled::Ignored) => {}
+                Ok(Polled::Retrying(error)) => last_error = error.rdkafka_error_code().unwrap_or(last_error),
+                Err(error) => return Err(cannot_read(error)),
+            }
+            if last_record_at.elapsed() > self.timeout.max(REQUEST_TIMEOUT) {
+                return Err(cannot_read(KafkaError::MessageConsumption(last_error)));
+            }
+        }
+        self.committed.unassign().map_err(cannot_read)
+    }
+
+    /// Waits until every transaction before a partition's present end has ended, and returns that end. An open
+    /// transaction hides all records after its first.
+    fn settled_end(&self, topic: &str, partition: i32) -> Result<i64> {
+        let (_, end) = self.watermarks(&self.uncommitted, topic, partition)?;
+        let (began, mut throttle) = (Instant::now(), LogThrottle::default());
+        while self.watermarks(&self.committed, topic, partition)?.1 < end {
+            let cause = format!("a transaction is still open in partition {partition} of topic {topic}");
+            if began.elapsed() > self.timeout {
+                let fix =
+                    "wait for Kafka to time it out; if it stays, see `kafka-transactions.sh find-hanging`";
+                return Err(Failure::transient(Code::KafkaTransactionOpen, cause, fix).with_topic(topic));
+            }
+            if began.elapsed() > LONG_TRANSACTION && throttle.is_due() {
+                info!(code = %Code::KafkaTransactionOpen, topic, partition, "{cause}; waiting for it to end");
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        Ok(end)
+    }
+
+    fn watermarks(
+        &self,
+        reader: &BaseConsumer<ClientEvents>,
+        topic: &str,
+        partition: i32,
+    ) -> Result<(i64, i64)> {
+        self.with_retries(|| {
+            let watermarks = reader.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
+            watermarks.map_err(|error| self.cannot_read(reader, topic, &error))
+        })
+    }
+
+    /// Retries transient failures, because a change of leader must not undo hours of scanning.
+    fn with_retries<T>(&self, request: impl Fn() -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            match request() {
+                Err(failure) if failure.is_transient() && began.elapsed() < self.timeout => {
+                    std::thread::sleep(POLL_INTERVAL)
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn cannot_read(&self, reader: &BaseConsumer<ClientEvents>, topic: &str, error: &KafkaError) -> Failure {
+        reader.context().explain(&self.settings, &format!("read topic {topic}"), error)
+    }
+}

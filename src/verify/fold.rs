@@ -1,0 +1,215 @@
+//! Folds the records of one key into a document, and compares that with what MongoDB had at the time of each read.
+//!
+//! Records come in order of their ids, which rise within one document whichever shards and partitions it passes
+//! through. So a duplicate directly follows its original, and only the current document need be held.
+
+use std::collections::BTreeSet;
+
+use super::codec::Effect;
+use super::content::Content;
+use super::finding::Finding;
+use super::spill::{DocumentRead, TopicRecord};
+use super::target::Target;
+use crate::event::{EventId, Timestamp};
+use crate::route::{Partitioning, RecordValue};
+
+/// What MongoDB says of one key.
+pub struct SourceFacts<'a> {
+    pub target: &'a Target,
+    pub key: &'a [u8],
+    /// The reads in order of time. A scan meets a document twice if its shard key changes, or if the scan starts again.
+    pub reads: Vec<DocumentRead>,
+    /// The time of the first insert that the topic ought to have.
+    pub first_insert: Option<Timestamp>,
+}
+
+/// The document, by the records so far.
+enum State {
+    NoRecords,
+    Deleted,
+    /// The document has had updates, but no record that they could apply to.
+    UpdatesOnly,
+    Known(Content),
+    /// A record could not be read or applied, or came out of order.
+    Broken,
+}
+
+pub struct Fold<'a> {
+    facts: &'a SourceFacts<'a>,
+    state: State,
+    /// The last event or reset that was applied.
+    last_applied: Option<EventId>,
+    /// The partition and offset at which that event was first delivered.
+    first_record: Option<(i32, i64)>,
+    /// The partitions whose last record says that the document exists.
+    live_partitions: BTreeSet<i32>,
+    /// One finding for each read whose time has been reached.
+    findings: Vec<Finding>,
+    /// Whether the topic has had the document ever since the scan began. `None` until the first change after that.
+    has_stayed: Option<bool>,
+}
+
+impl<'a> Fold<'a> {
+    pub fn new(facts: &'a SourceFacts<'a>) -> Self {
+        Self {
+            facts,
+            state: State::NoRecords,
+            last_applied: None,
+            first_record: None,
+            live_partitions: BTreeSet::new(),
+            findings: Vec::new(),
+            has_stayed: None,
+        }
+    }
+
+    pub fn take(
+        &mut self,
+        &TopicRecord { id, is_old_partition_tombstone, partition, offset, ref value, .. }: &TopicRecord,
+    ) {
+        let Target { route, codec, history, .. } = self.facts.target;
+        // The document may have moved on to a partition from which retention has deleted more, so older records could
+        // mislead.
+        if matches!(route.plan.partitioning, Partitioning::ByField(_)) && id.ts < history.trimmed_until {
+            return;
+        }
+        self.apply_resets_before(Some(id));
+        let is_repeat = self.last_applied == Some(id);
+        if !is_repeat {
+            self.judge_reads_before(id.ts);
+        }
+        if is_old_partition_tombstone {
+            self.live_partitions.remove(&partition);
+            return;
+        }
+        let earlier = self.first_record.replace((partition, offset));
+        if !is_repeat {
+            // A consumer always applies a snapshot event, so such an event cannot be out of order.
+            let overtook =
+                !id.is_of_snapshot() && earlier.is_some_and(|(there, at)| there == partition && at > offset);
+            self.apply(codec.effect(value), overtook);
+            self.last_applied = Some(id);
+            self.look_ahead();
+        }
+        if self.exists() {
+            self.live_partitions.insert(partition);
+        } else {
+            self.live_partitions.remove(&partition);
+        }
+    }
+
+    /// `None` if the scan did not meet the document, and the topic too lacked it at some time since the scan began.
+    pub fn finish(mut self) -> Option<Finding> {
+        self.apply_resets_before(None);
+        while let Some(read) = self.facts.reads.get(self.findings.len()) {
+            self.findings.push(self.judge(read));
+        }
+        if !self.facts.reads.is_empty() {
+            return self.findings.into_iter().max();
+        }
+        match self.has_stayed {
+            // A change of the shard key can move a document into a range that the scan has already read.
+            Some(has_stayed) => (has_stayed && self.exists()).then_some(Finding::Unverifiable),
+            None if self.has_another_key() => Some(Finding::Unverifiable),
+            None => (self.exists() || self.stale_partitions() > 0).then_some(Finding::Extra),
+        }
+    }
+
+    fn apply(&mut self, effect: Effect, overtook: bool) {
+        let is_bare = self.facts.target.route.plan.value == RecordValue::Document;
+        self.state = match (effect, std::mem::replace(&mut self.state, State::Broken)) {
+            (Effect::Unreadable, _) => State::Broken,
+            // A consumer of events drops an event that was overtaken, by its id. A consumer of bare documents has no
+            // id, and ends up with the stale document.
+            _ if overtook && is_bare => State::Broken,
+            (Effect::Put(content), _) => State::Known(content),
+            (Effect::Delete, _) => State::Deleted,
+            (Effect::Update(_), _) if overtook => State::Broken,
+            (Effect::Update(update), State::Known(content)) => {
+                content.updated(&update).map_or(State::Broken, State::Known)
+            }
+            (Effect::Update(_), State::NoRecords) => State::UpdatesOnly,
+            (Effect::Update(_), unchanged) => unchanged,
+        };
+    }
+
+    fn apply_resets_before(&mut self, event: Option<EventId>) {
+        let resets = self.facts.target.history.resets_after(self.last_applied);
+        for reset in resets.take_while(|&reset| event.is_none_or(|event| reset < event)) {
+            self.judge_reads_before(reset.ts);
+            (self.state, self.last_applied, self.first_record) = (State::NoRecords, Some(reset), None);
+            self.live_partitions.clear();
+        }
+    }
+
+    /// Judges every read that was made before a change at `time`.
+    fn judge_reads_before(&mut self, time: Timestamp) {
+        let Target { scanned, history, is_looked_up, .. } = self.facts.target;
+        if time > scanned.began {
+            self.has_stayed = Some(self.has_stayed.unwrap_or(true) && self.exists());
+        }
+        // A mismatch proves nothing if compaction may have replaced the right record with this change, or if a lookup
+        // or an inexact scan may already show this change.
+        let is_uncertain = history.retention.may_be_compacted || *is_looked_up || scanned.is_inexact;
+        while let Some(read) = self.facts.reads.get(self.findings.len()).filter(|it| it.time < time) {
+            let finding = self.judge(read);
+            self.findings.push(if is_uncertain { finding.min(Finding::Unverifiable) } else { finding });
+        }
+    }
+
+    /// A read on a cluster shows a cross-shard transaction a moment before the time of its events.
+    fn look_ahead(&mut self) {
+        if let State::Known(content) = &self.state
+            && self.facts.target.is_in_cluster
+        {
+            for (finding, read) in self.findings.iter_mut().zip(&self.facts.reads) {
+                if *finding != Finding::Matching && content.digest() == read.digest {
+                    *finding = Finding::Matching;
+                }
+            }
+        }
+    }
+
+    fn judge(&self, read: &DocumentRead) -> Finding {
+        let Target { history, has_shard_key_in_key, .. } = self.facts.target;
+        let is_expected =
+            history.is_complete || self.facts.first_insert.is_some_and(|time| time <= read.time);
+        match &self.state {
+            State::Known(content) if content.digest() == read.digest => {
+                if self.stale_partitions() > 0 {
+                    Finding::Extra
+                } else {
+                    Finding::Matching
+                }
+            }
+            State::Known(_) if self.has_another_key() => Finding::Unverifiable,
+            State::Known(_) | State::Broken => Finding::Differing,
+            State::UpdatesOnly if history.retention.may_be_compacted => Finding::Unverifiable,
+            State::Deleted if !has_shard_key_in_key => Finding::Missing,
+            _ if is_expected => Finding::Missing,
+            _ => Finding::Unverifiable,
+        }
+    }
+
+    fn exists(&self) -> bool {
+        !matches!(self.state, State::NoRecords | State::Deleted)
+    }
+
+    /// Counts the partitions that the document has left without the tombstone that they ought to have had.
+    fn stale_partitions(&self) -> usize {
+        let plan = &self.facts.target.route.plan;
+        let gets_tombstones = matches!(plan.partitioning, Partitioning::ByField(_))
+            && (plan.tombstones || plan.value == RecordValue::Document);
+        if gets_tombstones { self.live_partitions.len().saturating_sub(self.exists().into()) } else { 0 }
+    }
+
+    /// Whether the document may live on under another record key, which no record announces.
+    fn has_another_key(&self) -> bool {
+        let SourceFacts { target, key, .. } = self.facts;
+        target.has_shard_key_in_key
+            && match (&self.state, &target.scanned.shard_key) {
+                (State::Known(content), Some(pattern)) => !content.has_key(key, pattern.names_with_id()),
+                (State::Known(content), None) => !content.has_key(key, [b"_id".as_slice()].into_iter()),
+                (state, _) => matches!(state, State::UpdatesOnly),
+            }
+    }
+}

@@ -1,0 +1,113 @@
+//! The collections to verify.
+
+use std::rc::Rc;
+
+use tracing::warn;
+
+use super::codec::Codec;
+use super::history::History;
+use crate::code::Code;
+use crate::config::{FullDocument, Settings};
+use crate::event::{Namespace, Pattern, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::format::key::RecordKey;
+use crate::mongo::Topology;
+use crate::pipeline::{Route, Routes};
+use crate::runtime::retrying;
+use crate::snapshot::list_committed;
+use crate::state::{CollectionSelector, Key};
+
+pub const DOCUMENT_OPERATIONS: [&str; 4] = ["insert", "update", "replace", "delete"];
+
+/// A collection, and what has been learnt of it so far.
+pub struct Target {
+    /// The index of this target in the list of all targets.
+    pub number: u32,
+    pub name: String,
+    pub route: Rc<Route>,
+    pub codec: Codec,
+    pub is_in_cluster: bool,
+    pub has_shard_key_in_key: bool,
+    pub is_looked_up: bool,
+    pub scanned: Scanned,
+    pub history: History,
+}
+
+impl Target {
+    pub fn new(settings: &Settings, number: u32, name: String, is_in_cluster: bool) -> Self {
+        let namespace = Namespace::parse(name.as_bytes());
+        let route = Routes::new(settings).get(namespace);
+        Self {
+            codec: Codec::new(settings, namespace, Rc::clone(&route)),
+            has_shard_key_in_key: is_in_cluster && settings.key == RecordKey::DocumentKey,
+            is_looked_up: settings.images.full_document == FullDocument::Lookup,
+            scanned: Scanned::default(),
+            history: History::default(),
+            number,
+            name,
+            route,
+            is_in_cluster,
+        }
+    }
+
+    pub fn namespace(&self) -> Namespace<'_> {
+        Namespace::parse(self.name.as_bytes())
+    }
+
+    fn check_rules(&self) -> Result<()> {
+        match DOCUMENT_OPERATIONS.into_iter().find(|operation| !self.route.plan.keeps(operation)) {
+            None => Ok(()),
+            Some(operation) => Err(Failure::usage(
+                Code::VerifyUnsupported,
+                format!(
+                    "{} cannot be verified: a rule's `operations` leaves out {operation}, so its topic is not meant \
+                     to match it",
+                    self.namespace()
+                ),
+                "name only the other collections, as in `optail verify db.coll`",
+            ).with_ns(self.namespace().full_name())),
+        }
+    }
+}
+
+/// The collections that `patterns` match, in order of name.
+pub async fn choose(settings: &Settings, topology: &Topology, patterns: Vec<Pattern>) -> Result<Vec<Target>> {
+    let wanted = if patterns.is_empty() {
+        CollectionSelector::All
+    } else {
+        CollectionSelector::Matching(patterns.clone())
+    };
+    let list = || list_committed(topology, &settings.decoder.filter, Some(&wanted), Timestamp::ZERO);
+    let mut targets = Vec::new();
+    for collection in retrying(false, list).await?.collections {
+        if collection.holds_documents() {
+            let target = Target::new(settings, targets.len() as u32, collection.name, topology.is_cluster());
+            targets.push_mut(target).check_rules()?;
+        } else {
+            warn!(
+                code = %Code::VerifyUnsupported,
+                ns = collection.namespace().full_name(),
+                "{} is not verified: a {} has no events",
+                collection.namespace(),
+                collection.kind
+            );
+        }
+    }
+    let is_idle = |pattern: &&Pattern| !targets.iter().any(|target| pattern.matches(target.namespace()));
+    let cause = match patterns.iter().find(is_idle) {
+        Some(pattern) => format!("{:?} matches no collection that is watched", pattern.as_str()),
+        None if targets.is_empty() => "there is no collection that is watched".to_owned(),
+        None => return Ok(targets),
+    };
+    Err(Failure::usage(Code::PatternUnmatched, cause, "check the name, --uri, --include and --exclude"))
+}
+
+/// What the scan of a collection has shown besides its documents.
+#[derive(Default)]
+pub struct Scanned {
+    /// Every document that existed then, and did not change since, has been read.
+    pub began: Timestamp,
+    /// The documents may show changes later than the time of their read.
+    pub is_inexact: bool,
+    pub shard_key: Option<Key>,
+}
