@@ -25,7 +25,7 @@ jobs:
           path: |
             ~/.cache/optail
             ~/.cargo/registry
-          key: ci-${{ hashFiles('Cargo.lock', '.ci/run', 'xtask/src/servers/install.rs', 'xtask/src/peers/*.rs') }}
+          key: ci-${{ hashFiles('Cargo.lock', '.ci/run', 'xtask/src/servers/install.rs', 'xtask/src/connectors/*.rs') }}
           restore-keys: ci-
       - run: .ci/run --full
 
