@@ -16,10 +16,11 @@ pub struct SourceEvent<'a> {
     pub pre_image: PreImageId<'a>,
 }
 
-/// What the server files the pre-image of an operation under.
+/// The key under which the server stores the pre-image of an operation.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct PreImageId<'a> {
-    /// The shard that logged the operation. Another shard's commit may be the one that publishes it.
+    /// The shard that logged the operation. In a cross-shard transaction, the event may be published with another
+    /// shard's commit.
     pub shard: ShardIndex,
     /// The collection's UUID.
     pub collection: Option<Value<'a>>,
@@ -34,7 +35,7 @@ pub struct OperationId {
     pub index: u32,
 }
 
-/// A shard's place among those that one source reads. It means nothing to another source, and is never stored.
+/// A shard's index among the shards that one source reads. It means nothing to another source, and is never stored.
 pub type ShardIndex = usize;
 
 type Events<'a> = Vec<SourceEvent<'a>>;

@@ -70,7 +70,7 @@ impl Pattern {
         &self.text
     }
 
-    /// Whether it can only match what is never published.
+    /// Whether the pattern matches only namespaces that are never published.
     pub fn is_internal(&self) -> bool {
         is_internal(Namespace::parse(self.text.as_bytes()))
     }

@@ -1,7 +1,7 @@
 use super::shard_id::{NO_SHARD, ShardId};
 use super::{EventId, Position, Timestamp};
 
-/// A place in the merged stream, which goes by time, then by shard, then by index.
+/// A position in the merged stream, which is ordered by time, then by shard, then by index in the commit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GlobalPosition {
     pub shard: ShardId,
@@ -13,7 +13,7 @@ impl GlobalPosition {
         Self { shard: NO_SHARD, position: Position::Time { ts } }
     }
 
-    /// Where it passes through this shard's oplog.
+    /// The equivalent position in this shard's oplog.
     pub fn in_shard(self, shard: ShardId) -> Position {
         let ts = self.position.ts();
         match self.position {
@@ -23,7 +23,7 @@ impl GlobalPosition {
         }
     }
 
-    /// As `--from` and `checkpoint set` take it.
+    /// The position in the form that `--from` and `checkpoint set` take.
     pub fn argument(self) -> String {
         let after = |ts, index| EventId::of_change(ts, self.shard, index).to_string();
         match self.position {
@@ -37,7 +37,8 @@ impl GlobalPosition {
 }
 
 impl EventId {
-    /// Only a change has a place of its own in the stream.
+    /// The position before this event. It is meaningful only for a change, because a snapshot event is not in the
+    /// oplog.
     pub fn before(self) -> GlobalPosition {
         GlobalPosition { shard: self.shard, position: Position::Within { ts: self.ts, index: self.index } }
     }

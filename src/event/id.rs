@@ -7,15 +7,16 @@ use super::timestamp::Timestamp;
 const CHANGE_LENGTH: usize = 34;
 const SNAPSHOT_LENGTH: usize = CHANGE_LENGTH + 33;
 
-/// An event's `_id`. Its text is `TIME-SHARD-INDEX` in fixed-width hex, which sorts as the changes do, or
-/// `TIME-ffffffff-COPY-HASH` for the events of a snapshot.
+/// An event's `_id`. For a change, its text is `TIME-SHARD-INDEX` in fixed-width hex, which sorts as the changes do.
+/// For a snapshot event, it is `TIME-ffffffff-NUMBER-HASH`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EventId {
     pub ts: Timestamp,
     pub shard: ShardId,
-    /// The place in its commit, counting operations that are not watched too; or the number of its copy.
+    /// For a change, its index in its commit, counting unwatched operations too. For a snapshot event, the number of
+    /// the collection's snapshot.
     pub index: u32,
-    /// Of a copied document's namespace and key.
+    /// For a snapshot event, the hash of the document's namespace and key.
     hash: [u8; 16],
 }
 
@@ -40,7 +41,8 @@ impl EventId {
         self.shard == SNAPSHOT
     }
 
-    /// What stays the same when the event is made again: a document is then copied at another time.
+    /// The part of the id that is the same in every session. After a restart, a snapshot may read the same document at
+    /// another time and under another number.
     pub fn without_read_time(self) -> Self {
         if self.is_of_snapshot() { Self { ts: Timestamp::ZERO, index: 0, ..self } } else { self }
     }

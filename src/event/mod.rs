@@ -1,4 +1,4 @@
-//! The vocabulary: change events that borrow raw BSON, and the places in the stream where they stand.
+//! Change events that borrow raw BSON, their ids, and positions in the stream.
 
 mod batch;
 mod change;
@@ -13,16 +13,15 @@ mod timestamp;
 mod update;
 
 pub use self::batch::{CatalogChange, EventBatch, OperationId, PreImageId, ShardIndex, SourceEvent};
+pub use self::change::{
+    Change, CollectionKind, Commit, DocumentKey, Event, Images, TransactionId, document_hash,
+};
 pub use self::collection::Collection;
 pub use self::filter::{Filter, Pattern};
 pub use self::global_position::GlobalPosition;
 pub use self::id::{EventId, hex_pair};
 pub use self::namespace::Namespace;
 pub use self::position::Position;
+pub use self::shard_id::{NO_SHARD, ShardId};
 pub use self::timestamp::Timestamp;
 pub use self::update::{Segment, UpdateDescription};
-
-pub use self::change::{
-    Change, CollectionKind, Commit, DocumentKey, Event, Images, TransactionId, document_hash,
-};
-pub use self::shard_id::{NO_SHARD, ShardId};

@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Timestamp;
 
-/// A place between two changes of one replica set. All before it is done, and nothing after it.
+/// A position between two changes of one replica set. Every change before it has been handled, and none after it.
 ///
-/// `Within` and `After` name an entry, which must be found there on resuming: that is the proof that no
-/// history is missing. A `Time` names none, so it needs an oplog that reaches back at least that far.
+/// `Within` and `After` name an entry. On resuming, that entry must be found, which proves that no history is missing.
+/// A `Time` names no entry, so it needs an oplog that reaches back at least that far.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Position {
@@ -29,12 +29,12 @@ impl Position {
         !matches!(self, Self::Time { .. })
     }
 
-    /// The latest time that it has passed.
+    /// The latest time whose changes all lie before this position.
     pub fn reached(self) -> Timestamp {
         if let Self::After { ts } = self { ts } else { self.ts().previous() }
     }
 
-    /// The latest time of which it has passed anything.
+    /// The latest time of which at least one change lies before this position.
     pub fn touched(self) -> Timestamp {
         if let Self::Within { ts, index: 1.. } = self { ts } else { self.reached() }
     }

@@ -19,7 +19,7 @@ pub struct UpdateDescription<'a> {
     removed: Vec<Range<usize>>,
     truncated: Vec<(Range<usize>, u32)>,
     ambiguous: Vec<(Range<usize>, Vec<Segment<'a>>)>,
-    /// Made from `$set` and `$unset`, whose paths come already joined and which never truncate.
+    /// Whether the update used `$set` and `$unset`, whose paths come already joined and which never truncate.
     from_operators: bool,
     escapes_names: bool,
 }
@@ -49,8 +49,8 @@ impl<'a> UpdateDescription<'a> {
         self.truncated.push((path, length));
     }
 
-    /// Names with dots can make two paths read alike. A consumer would then lose one of the changes, or apply it in
-    /// the other's place.
+    /// Whether two paths have the same text, as field names with dots can cause. A consumer would then lose one of the
+    /// changes, or apply it to the wrong field.
     #[inline]
     pub fn has_equal_paths(&self) -> bool {
         if self.ambiguous.is_empty() {

@@ -1,4 +1,5 @@
-//! Finds out what a client's `applyOps` did: which collection a UUID stood for, and what an update left there.
+//! Finds out what a client's `applyOps` command did: which collection a UUID stood for, and which document an update
+//! left behind. Before MongoDB 7.0 the oplog records neither.
 
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ enum UuidLookup {
     Denied,
 }
 
-/// The full name that the collection had at `time`. `claimed` is the one that the client gave.
+/// The full name that the collection with this UUID had at `time`. `claimed` is the name that the client gave.
 pub async fn name_at(
     member: &Server,
     uuid: Value<'_>,
@@ -50,7 +51,7 @@ pub async fn name_at(
             name => name,
         },
     };
-    // The oplog is read after the lists, so it has every rename that they show.
+    // The oplog is read after the listings, so it contains every rename that the listings reflect.
     let former = name_before_next_change(member, &uuid, time).await?;
     former.or(current).ok_or_else(|| may_not_list(member, claimed, time))
 }
@@ -108,7 +109,14 @@ async fn look_up_uuid(member: &Server, database: &str, uuid: &Bson) -> Result<Uu
 
 async fn name_in_any_database(member: &Server, uuid: &Bson) -> Result<Option<String>> {
     let databases = member.databases_if_permitted(DatabaseListing::Authorized, REPLY_LIMIT).await?;
-    for database in databases.unwrap_or_default() {
+    let databases = databases.ok_or_else(|| {
+        Failure::denied(
+            Code::MongodbUnauthorized,
+            format!("MongoDB at {} does not let this account list its databases", member.address()),
+            "grant it `listDatabases`; nothing is lost",
+        )
+    })?;
+    for database in databases {
         if let UuidLookup::Named(name) = look_up_uuid(member, &database, uuid).await? {
             return Ok(Some(name));
         }

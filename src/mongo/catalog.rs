@@ -1,4 +1,4 @@
-//! What the server says of its collections.
+//! Lists a server's databases and collections, and counts and samples their documents.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -112,7 +112,7 @@ impl Server {
         Ok(self.call(10 * self.timeout(), list).await?.unwrap_or_default())
     }
 
-    /// From the collection's metadata, so it is quick and may be a little off.
+    /// The number of documents according to the collection's metadata, which is quick and may be slightly off.
     pub async fn count(&self, name: &str) -> Result<u64> {
         let (database, collection) = name.split_once('.').unwrap_or_default();
         let limit = 10 * self.timeout();

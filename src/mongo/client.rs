@@ -1,5 +1,5 @@
-//! The driver's client. It keeps for life the password and the TLS files that it was built with, so it is replaced
-//! when they may have been rotated.
+//! The driver's client. A client keeps the password and the TLS files that it was built with, so it is replaced when
+//! those may have been rotated.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
@@ -48,7 +48,7 @@ pub struct RenewableClient {
 
 struct Built {
     client: Client,
-    /// When the TLS files that it has loaded were written.
+    /// The modification times of the TLS files that the client has loaded.
     tls_file_times: Vec<SystemTime>,
 }
 
@@ -81,7 +81,7 @@ impl RenewableClient {
         self.settings.connection.reload_password();
     }
 
-    /// A new client, which takes no other's place.
+    /// A new client that does not replace the current one.
     pub fn spare(&self) -> Result<Client> {
         self.settings.build()
     }

@@ -2,8 +2,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use mongodb::ClusterTime;
 
-/// The latest cluster time that any server has sent. A server refuses to wait for a time that it has not heard of, and
-/// takes one only with the signature of another server. So optail passes on what it hears.
+/// The latest cluster time that any server has sent. A server refuses to wait for a time later than its own cluster
+/// time, and advances its cluster time only to a value that another server has signed. So optail gossips the signed
+/// values between servers.
 #[derive(Clone, Default)]
 pub struct Clock(Arc<Mutex<Option<ClusterTime>>>);
 

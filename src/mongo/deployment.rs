@@ -1,4 +1,4 @@
-//! What the URI leads to, and the way from there to each replica set.
+//! The replica set or sharded cluster that `--uri` names, and how to connect to each of its replica sets.
 
 use std::time::Duration;
 
@@ -55,9 +55,9 @@ impl<M: Member> Deployment<M> {
         )
     }
 
-    /// Like [`check_identity`](Self::check_identity), but a deployment that was restored passes if `policy` allows a gap.
-    /// The failure that the policy overrules is then returned. A stream that is split by shard never passes, because
-    /// the checkpoints of its other tasks would stay behind.
+    /// Like [`check_identity`](Self::check_identity), but accepts a deployment that was restored from a backup if
+    /// `policy` allows a gap, and then returns the failure that the policy overruled. A stream that is split by shard
+    /// is never accepted, because the checkpoints of its other tasks would still name the old deployment.
     pub fn check_identity_or_restore(
         &self,
         checkpoint: &Checkpoint,
@@ -93,13 +93,15 @@ impl<M: Member> Deployment<M> {
         router.sharded_beyond_id().await
     }
 
-    /// As it is now.
+    /// The topology with the shards that the cluster lists now.
     pub async fn topology(&self) -> Result<Topology<M>> {
         let shards = try_join_all(self.listed_shards().await?.into_iter().map(|address| self.shard(address)));
         self.with_shards(shards.await?)
     }
 
-    /// As a checkpoint has it, however long that takes. Also returns the shards that have vanished since.
+    /// The topology with the shards that a checkpoint names. The call waits for unreachable shards without a limit,
+    /// unless they have been removed. The second result holds the positions in removed shards that can no longer be
+    /// read.
     pub async fn topology_of(
         &self,
         positions: &[ShardPosition],

@@ -1,4 +1,4 @@
-//! The driver's side of [`Member`] and [`Router`], and the discovery of what a URI leads to.
+//! Implements [`Member`] and [`Router`] with the MongoDB driver, and discovers what kind of deployment a URI names.
 
 use std::time::Duration;
 
@@ -88,7 +88,7 @@ impl Deployment {
         let settings = ClientSettings { options, connection: connection.clone(), clock: Clock::default() };
         match monitor_replica_set(settings.clone()).await {
             Ok(replica_set) => Ok(Self::new(Shard::new(None, replica_set), None)),
-            // Something answered, but as no member.
+            // A server answered, but it is not a member of a replica set. It may be a `mongos`.
             Err(failure) if failure.severity == Severity::Fatal => {
                 let mut shard_settings = settings.clone();
                 if let Some(connection) = &connection.for_shards {
@@ -114,7 +114,7 @@ impl Deployment {
     }
 }
 
-/// It inherits TLS, credentials and compression from `settings`.
+/// The connections to the shard inherit TLS, credentials and compression from `settings`.
 async fn connect(settings: &ClientSettings, shard: &ShardAddress) -> Result<ReplicaSet> {
     let mut settings = settings.clone();
     let options = &mut settings.options;

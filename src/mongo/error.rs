@@ -1,7 +1,8 @@
-//! What a MongoDB error means for the stream, and what to tell the operator.
+//! Classifies MongoDB's errors, and says what the operator can do about each.
 //!
-//! An error may pass unless it is known to be permanent. Each release of MongoDB adds codes for overload and for
-//! changes of state, and a stream that retries loses nothing, while one that exits may outlast the oplog.
+//! An error is transient unless it is known to be permanent. Each release of MongoDB adds codes for overload and for
+//! changes of state. A stream that retries loses nothing, while the position of a stream that has exited may expire
+//! from the oplog.
 
 use mongodb::error::{
     CommandError, Error, ErrorKind, RESUMABLE_CHANGE_STREAM_ERROR, RETRYABLE_ERROR, SYSTEM_OVERLOADED_ERROR,
@@ -14,11 +15,11 @@ use crate::failure::{Failure, Severity};
 use crate::state::ShardAddress;
 
 pub const UNAUTHORIZED: i32 = 13;
-/// How a member that has not heard of a time yet refuses to wait for it.
+/// A member gives this code when asked to wait for a time later than its own cluster time.
 pub const INVALID_OPTIONS: i32 = 72;
-/// What tells that refusal from the others with its code, in every version.
+/// In every version, this text distinguishes that refusal from the others with the same code.
 const TIME_NOT_YET_KNOWN: &str = "must not be greater than the current clusterTime";
-/// How a view refuses an option that only a collection takes.
+/// A view gives this code for an option that only a collection accepts.
 pub const INVALID_PIPELINE_OPERATOR: i32 = 168;
 pub const SNAPSHOT_TOO_OLD: i32 = 239;
 pub const SNAPSHOT_UNAVAILABLE: i32 = 246;
@@ -27,7 +28,7 @@ pub const SNAPSHOT_UNAVAILABLE: i32 = 246;
 const RETRYABLE_LABELS: [&str; 4] =
     [RETRYABLE_ERROR, SYSTEM_OVERLOADED_ERROR, RESUMABLE_CHANGE_STREAM_ERROR, TRANSIENT_TRANSACTION_ERROR];
 
-/// The server does not take the request itself, so it will answer the same every time.
+/// With these codes the server rejects the request itself, so a retry would get the same answer.
 const PERMANENT_CODES: [i32; 19] = [
     2,     // BadValue
     9,     // FailedToParse
@@ -50,7 +51,7 @@ const PERMANENT_CODES: [i32; 19] = [
     40415, // IDLUnknownField
 ];
 
-/// How a server says that the account, its password or its mechanism is wrong.
+/// With these codes a server says that the account, its password or its mechanism is wrong.
 const SIGN_IN_REFUSALS: [i32; 3] = [
     11, // UserNotFound
     UNAUTHORIZED,
@@ -60,9 +61,9 @@ const SIGN_IN_REFUSALS: [i32; 3] = [
 pub const CHECK_ADDRESS: &str = "check the host and port in --uri, that mongod runs there, and that tls=true is set \
      exactly when the server wants TLS (with tlsCAFile=FILE for a private CA)";
 
-pub const CHECK_ADVERTISED: &str = "the set advertises that member under this name, which may be known only inside a \
-     container network. Start the member, or make the name resolve here; for a replica set you can instead list in \
-     --uri an address of each member that works here";
+pub const CHECK_ADVERTISED: &str = "the replica set advertises that member under this name, which may be known only \
+    inside a container network. Start the member, or make the name resolve here; outside a sharded cluster you can \
+    instead list in --uri an address of each member that works here";
 
 /// Only `error.kind` is ever shown: the error itself prints the server's whole reply.
 pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> Failure {
@@ -119,7 +120,7 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
         // The driver reports a connection that closes in the middle of a reply as malformed BSON.
         other => Failure::transient(
             Code::MongodbInterrupted,
-            format!("MongoDB at {address} gave no whole reply: {other}"),
+            format!("MongoDB at {address} gave an incomplete reply: {other}"),
             "check the network to that member and any proxy on the way, and look in the member's log",
         ),
     }
@@ -141,7 +142,8 @@ pub fn is_refused_sign_in(error: &Error) -> bool {
     matches!(*error.kind, ErrorKind::Authentication { .. }) && interruption_of_sign_in(error).is_none()
 }
 
-/// Names the shard. optail connects to it directly, so advice on `--uri` would mislead.
+/// Adds the shard's name to a failure. optail connects to a shard directly, so advice about `--uri` would mislead and
+/// is replaced.
 pub fn of_shard(shard: &ShardAddress, failure: Failure) -> Failure {
     let Failure { code, severity, cause, mut fix, .. } = failure;
     if code == Code::MongodbUnreachable {
@@ -160,7 +162,8 @@ pub fn of_shard(shard: &ShardAddress, failure: Failure) -> Failure {
     Failure { cause: format!("{shard}: {cause}"), fix, ..failure }
 }
 
-/// Sets the server's refusals with these codes apart from its failures.
+/// Turns a server error with one of these `codes` into the inner error, for the caller to handle. Any other error stays
+/// the outer one.
 pub fn refused<T>(outcome: Result<T, Error>, codes: &[i32]) -> Result<Result<T, i32>, Error> {
     let is_expected = |reply: &CommandError| {
         codes.contains(&reply.code)

@@ -16,7 +16,8 @@ use crate::raw::{DocumentBuf, Malformed};
 
 const REPLY_LIMIT: Duration = Duration::from_secs(60);
 
-/// The first batch of the documents that match, once the server has majority-committed `time`. All is raw, as an id need not be UTF-8.
+/// The first batch of the documents that match, once the server has majority-committed `time`. The command and the
+/// reply stay raw BSON, because an `_id` need not be UTF-8.
 pub async fn find_after(
     server: &Server,
     namespace: Namespace<'_>,

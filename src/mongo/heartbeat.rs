@@ -8,11 +8,12 @@ use crate::event::Timestamp;
 /// The part of a member's `hello` response that changes from moment to moment.
 #[derive(Debug, Clone, Copy)]
 pub struct Heartbeat {
-    /// It is another after every restart.
+    /// The id of the server's process, which changes with every restart.
     pub process: Option<ObjectId>,
     pub last_write: Timestamp,
     pub last_committed: Timestamp,
-    /// The election terms of those two. Writes of one term are one line of history.
+    /// The election terms of the last write and of the last committed write. Two members that have a write of the same
+    /// term agree on all history before it.
     pub last_write_term: i64,
     pub last_committed_term: i64,
     pub asked_at: Instant,

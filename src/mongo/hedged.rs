@@ -1,4 +1,5 @@
-//! Puts a question to the members until one has the answer, so that a frozen or lagging one costs only a moment.
+//! Hedged reads: asks one member after another until one answers, so that a frozen or lagging member causes only a
+//! short delay.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ pub struct HedgedReader<M> {
     replica_set: ReplicaSet<M>,
     /// How long each member gets before the next is asked as well.
     hedge_delay: Duration,
-    /// It is asked first, and then becomes whichever answered.
+    /// The member to ask first. After each read it is the member that answered.
     preferred: RefCell<Option<Arc<str>>>,
 }
 
@@ -52,8 +53,8 @@ impl<M: Member> HedgedReader<M> {
         }
     }
 
-    /// Like [`ask`](Self::ask), with one failure for the whole set. A member that is syncing may lack the account or
-    /// its roles, so a refusal is final only if it is the primary's, or every member's.
+    /// Like [`ask`](Self::ask), but returns one failure for the whole replica set. A member that is syncing may lack
+    /// the account or its roles, so a refusal is fatal only if it comes from the primary or from every member.
     pub async fn answer<T>(&self, question: impl AsyncFn(&M) -> Result<T>) -> Result<(M, T)> {
         let members = self.replica_set.members();
         let primary = members

@@ -1,4 +1,4 @@
-//! What a member says of itself and of its set.
+//! Asks a server about itself and its replica set, with `hello`, `replSetGetConfig` and `buildInfo`.
 
 use std::collections::HashMap;
 
@@ -21,13 +21,14 @@ use crate::state::SetIdentity;
 const OLDEST_TESTED: [i32; 2] = [5, 0];
 const NEWEST_TESTED: [i32; 2] = [8, 3];
 
-/// How a server or a managed service's proxy says that the account may not read the set's configuration.
+/// With these codes a server, or a managed service's proxy, says that the account may not read the replica set's
+/// configuration.
 const CONFIG_DENIED: [i32; 5] = [UNAUTHORIZED, 59, 115, 303, 8000];
 
 #[derive(Debug, Clone)]
 pub struct HelloResponse {
     pub identity: SetIdentity,
-    /// Its name in the set, which need not be the address that reached it.
+    /// The member's name in the replica set, which need not be the address that reached it.
     pub name: String,
     pub role: Role,
     pub is_arbiter: bool,
@@ -118,7 +119,7 @@ struct ConfigMember {
     host: String,
     #[serde(default)]
     arbiter_only: bool,
-    /// Its other addresses, by the name of the network that each is for.
+    /// The member's other addresses, by the name of their split horizon.
     #[serde(default)]
     horizons: HashMap<String, String>,
 }
@@ -130,8 +131,9 @@ struct ConfigSettings {
 }
 
 impl Config {
-    /// With split horizons, each member has an address in each of several networks. `hello` answers with those of the
-    /// network that the connection came through, so `me`, the member's own address there, tells which one this is.
+    /// With split horizons, each member has an address in each of several networks. `hello` answers with the addresses
+    /// of the network that the connection came through. So `me`, the member's own address in that reply, identifies the
+    /// network.
     fn data_members(&self, me: &str) -> Vec<String> {
         let mut addresses = self.members.iter().flat_map(|member| &member.horizons);
         let horizon = addresses.find(|(_, address)| address.eq_ignore_ascii_case(me)).map(|(name, _)| name);
@@ -187,7 +189,7 @@ impl Server {
         let time = |op_time: Option<&OpTime>| op_time.map_or(Timestamp::ZERO, |op_time| op_time.ts.into());
         let heartbeat = Heartbeat {
             process: hello.topology_version.as_ref().map(|version| version.process_id),
-            // A mongos has no oplog, but knows a time after all that it has shown.
+            // A mongos has no oplog, but its operation time is later than every write that it has returned.
             last_write: hello.operation_time.filter(|_| self.is_router()).map_or(time(written), Into::into),
             last_committed: time(committed),
             last_write_term: term(written),
@@ -239,7 +241,7 @@ impl Server {
             Failure::fatal(
                 Code::NotAReplicaSet,
                 format!("{address} is a mongos, where a member of a replica set was expected"),
-                "name only members of one set in --uri, or only mongos",
+                "name only members of one replica set in --uri, or only mongos",
             )
         } else if hello.isreplicaset {
             Failure::transient(
@@ -251,13 +253,14 @@ impl Server {
             Failure::fatal(
                 Code::NotAReplicaSet,
                 format!("MongoDB at {address} is a standalone server, which has no oplog"),
-                "restart it with `--replSet rs0` and run rs.initiate() once; a set of one member is enough",
+                "restart it with `--replSet rs0` and run rs.initiate() once; a replica set of one member is enough",
             )
         }
     }
 }
 
-/// The oplog's format is internal to MongoDB, and may change in any release.
+/// A warning if optail is not tested with this version. The oplog's format is internal to MongoDB, and may change in
+/// any release.
 pub fn untested(version: &str) -> Option<String> {
     let mut numbers = version.split('.').map(|number| number.parse().ok());
     let release = [numbers.next()??, numbers.next()??];

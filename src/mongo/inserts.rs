@@ -1,4 +1,4 @@
-//! Which documents the oplogs show to have been inserted.
+//! Searches the oplogs for inserts, for `optail verify`.
 
 use bson::{RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
@@ -13,7 +13,7 @@ use crate::raw::{Document, Value};
 const INSERTS_PER_BATCH: u32 = 10_000;
 
 /// Visits the collection, key and time of each insert into `collections` from `since` on, as far as the oplogs reach
-/// back. The time of one in a transaction may be before its commit.
+/// back. For an insert in a transaction, the time may be earlier than the commit.
 pub async fn logged_inserts(
     topology: &Topology,
     collections: &[&str],
@@ -38,7 +38,7 @@ pub async fn logged_inserts(
             { "$match": &insert },
         ],
         "cursor": {},
-        // This is no limit, not even the cluster's default. Each batch has its own deadline.
+        // Zero disables the limit, including the cluster's default. Each batch has its own deadline.
         "maxTimeMS": 0,
         "readConcern": { "level": "majority" },
     };

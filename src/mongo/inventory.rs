@@ -1,4 +1,5 @@
-//! What exists where `--include` points, as far as the account may see, and so which patterns match nothing.
+//! Lists the collections in the included databases, as far as the account may see them, to find the patterns that match
+//! nothing.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -23,21 +24,22 @@ use crate::runtime::retrying;
 
 const LISTINGS_AT_ONCE: usize = 8;
 
-/// A warning is not worth holding up a start for longer. It then comes while the stream runs.
+/// How long the start waits for the warnings. If the listing takes longer, they are logged while the stream runs.
 const START_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Inventory {
-    /// In the included databases, whether or not they are watched. Views and time series are among them.
+    /// All collections in the included databases, watched or not. Views and time series are among them.
     collections: Vec<Collection>,
-    /// Those in which the account has some privilege.
+    /// The databases in which the account has some privilege.
     permitted: BTreeSet<String>,
-    /// `None` if the account may not list them.
+    /// All databases, or `None` if the account may not list them.
     databases: Option<BTreeSet<String>>,
-    /// The included databases whose collections it may not list.
+    /// The included databases whose collections the account may not list.
     unlisted: BTreeSet<String>,
 }
 
-/// A misspelt `--include` looks just like an idle database, and so does a time series.
+/// Warns of a misspelt `--include` and of time series. Neither gives events, so either would look like an idle
+/// database.
 pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
     let (default_server, filter) = (deployment.default_server().await, filter.clone());
     let warn = tokio::spawn(async move {
@@ -62,12 +64,12 @@ pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
 }
 
 impl Deployment {
-    /// Of the databases that `filter` includes.
+    /// The inventory of the databases that `filter` includes.
     pub async fn inventory(&self, filter: &Filter) -> Result<Inventory> {
         Inventory::take(&self.default_server().await?, filter).await
     }
 
-    /// See [`Settings::resolve_names`]. If `patient`, it waits out an outage.
+    /// See [`Settings::resolve_names`]. With `retries_outage`, the call waits until an unreachable deployment is back.
     pub async fn resolve_names(
         self: &Arc<Self>,
         settings: &mut Settings,
@@ -95,8 +97,8 @@ impl Deployment {
         });
     }
 
-    /// Whether the pattern matches a collection now, as far as the account can tell. A whole listing has the last word,
-    /// since the oplog also shows names that have been changed since.
+    /// Whether the pattern matches a collection now, as far as the account can tell. A complete listing decides. The
+    /// oplog is searched only without one, because the oplog also shows names that no longer exist.
     pub async fn search_for(&self, doubt: &UnconfirmedPattern) -> Result<SearchOutcome> {
         let (pattern, default_server) = (&doubt.pattern, self.default_server().await?);
         let only_this = Filter { include: vec![pattern.clone()], ..Filter::default() };
@@ -152,12 +154,12 @@ impl Inventory {
         Ok(Self { collections, permitted, databases, unlisted })
     }
 
-    /// Those whose changes `filter` would publish.
+    /// The collections whose changes `filter` would publish.
     pub fn watched<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Collection> {
         self.collections.iter().filter(|it| it.holds_documents() && filter.watches(it.namespace()))
     }
 
-    /// Names those that `filter` would watch, if they were ordinary collections.
+    /// A warning that names the time series which `filter` would watch if they were ordinary collections.
     pub fn left_out_time_series(&self, filter: &Filter) -> Option<Failure> {
         let left_out =
             self.collections.iter().filter(|it| it.is_time_series() && filter.watches(it.namespace()));
@@ -176,7 +178,8 @@ impl Inventory {
         if self.collections.iter().any(|it| it.holds_documents() && pattern.matches(it.namespace())) {
             return Some(true);
         }
-        // An account that was set up for the database `shop` shows that `shop,crm` is not the name of another.
+        // If the account has privileges in `shop` but none in `shop,crm`, the latter is a mistyped list and not a
+        // database.
         let is_list_of_permitted = pattern.database().is_some_and(|name| {
             !self.has_privileges_in(name) && name.split(',').any(|item| self.has_privileges_in(item.trim()))
         });
@@ -194,7 +197,7 @@ impl Inventory {
         self.covers(Some(pattern)) && !self.collections.iter().any(|it| pattern.matches(it.namespace()))
     }
 
-    /// Whether it holds every included collection that `pattern` can match. `None` stands for all.
+    /// Whether the inventory has every included collection that `pattern` can match. `None` stands for all collections.
     pub fn covers(&self, pattern: Option<&Pattern>) -> bool {
         let filter = Filter { include: Vec::from_iter(pattern.cloned()), ..Filter::default() };
         (self.databases.is_some() || pattern.is_some_and(|pattern| pattern.database().is_some()))
@@ -235,7 +238,7 @@ impl Inventory {
         ))
     }
 
-    /// In the wrong part of the name: the database if there is no such one, and otherwise the collection.
+    /// A correction of the pattern: of its database if no such database exists, and otherwise of its collection.
     fn nearest(&self, pattern: &Pattern) -> Option<String> {
         let (database, collection) = pattern.as_str().split_once('.')?;
         let databases = self.databases.as_ref().unwrap_or(&self.permitted);
@@ -253,7 +256,8 @@ impl Inventory {
 }
 
 /// Whether the oplog names a collection that `pattern` matches. The search starts at the newest entry, so it is long
-/// only for a collection that is absent or idle. It is then as silent as a connection that hangs, so its time grows.
+/// only for a collection that is absent or idle. A long search cannot be told from a hung connection, so the time limit
+/// starts short and grows.
 async fn has_logged(server: &Server, pattern: &Pattern) -> Result<bool> {
     let operation = operations_on(pattern);
     let find = doc! {

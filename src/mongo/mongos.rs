@@ -1,4 +1,4 @@
-//! The cluster's `mongos`: it names the shards, and reads documents wherever they are, without orphans.
+//! The cluster's `mongos`. It lists the shards, and reads documents from whichever shard owns them, without orphans.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub struct Mongos {
     server: Server,
     /// For connecting to the shards.
     pub shard_settings: ClientSettings,
-    /// What it was last told of the clock.
+    /// The latest cluster time that has been sent to the `mongos`.
     gossiped: Arc<Mutex<Option<ClusterTime>>>,
 }
 
@@ -56,7 +56,8 @@ impl Mongos {
         }))
     }
 
-    /// Ready to read as of any time that the stream has come to.
+    /// The `mongos`, after it has been sent the latest cluster time, so that it accepts a read at any time that the
+    /// stream has reached.
     pub async fn server(&self) -> Result<&Server> {
         let mut gossiped = self.gossiped.lock().await;
         if *gossiped != self.server.clock().latest() {
@@ -67,7 +68,8 @@ impl Mongos {
         Ok(&self.server)
     }
 
-    /// For a caller that reads the config database first, which brings its clock up to date.
+    /// The `mongos` without that exchange. It suits a caller that reads the config database first, which also sends the
+    /// cluster time.
     pub fn unsynchronised(&self) -> &Server {
         &self.server
     }
@@ -87,7 +89,7 @@ impl Mongos {
         Ok(ShardAddress { name: CONFIG_SHARD.to_owned(), hosts: hosts.to_owned() })
     }
 
-    /// Besides the config server. The list is no older than `after`.
+    /// The shards besides the config server. The list is no older than `after`.
     pub async fn shards(&self, after: Option<Timestamp>) -> Result<Vec<ShardAddress>> {
         let mut concern = doc! { "level": "majority" };
         concern.extend(after.map(|time| ("afterClusterTime".to_owned(), time.into())));
@@ -139,8 +141,8 @@ impl Mongos {
         Ok(found.first().and_then(name))
     }
 
-    /// Whether the config server still has this name as it was given before `time`. A rename ends that, once every
-    /// shard has done its part.
+    /// Whether `config.collections` still has a collection that got this name before `time`. A rename removes that
+    /// record once every shard has renamed its part.
     pub async fn has_name_from_before(&self, name: &str, time: Timestamp) -> Result<bool> {
         let filter = rawdoc! { "_id": name, "timestamp": { "$lt": bson::Timestamp::from(time) } };
         Ok(!self.current_collections(filter).await?.is_empty())
@@ -155,7 +157,8 @@ impl Mongos {
         })
     }
 
-    /// All that a `find` or an `aggregate` gives, or `None` if it cannot be had as of the time that it asks for.
+    /// All results of a `find` or an `aggregate` in the config database, or `None` if the server cannot read at the
+    /// time that the command asks for.
     pub async fn read_config(&self, mut command: RawDocumentBuf) -> Result<Option<Vec<RawDocumentBuf>>> {
         let limit = 10 * self.server.timeout();
         command.append(bson::cstr!("maxTimeMS"), max_time_ms(limit));

@@ -1,4 +1,4 @@
-//! Who the members are, how to reach them, and what state they are in, kept current in the background.
+//! Discovers the members of a replica set, and keeps their addresses and states current in the background.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,8 +22,8 @@ use crate::state::SetIdentity;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Returns as soon as one address in the URI answers as a member, so a frozen one costs no time. The monitor runs for as
-/// long as anyone holds the result.
+/// Returns as soon as one address in the URI answers as a member, so a frozen member causes no delay. The monitor runs
+/// for as long as anyone holds the result.
 pub async fn monitor_replica_set(settings: ClientSettings) -> Result<ReplicaSet> {
     let mut monitor = Monitor::new(settings)?;
     let identity = monitor.first_response().await?;
@@ -32,13 +32,14 @@ pub async fn monitor_replica_set(settings: ClientSettings) -> Result<ReplicaSet>
     Ok(replica_set)
 }
 
-/// An address that is probed: one from the URI, or one that the set advertises.
+/// An address that is probed: one from the URI, or one that the replica set advertises.
 struct Endpoint {
     member: Server,
     is_seed: bool,
-    /// The name that it last gave. It is kept through an outage, as the way to reach that member.
+    /// The member name that this address last reported. It is kept through an outage, so that the member is still
+    /// sought at this address.
     name: Option<String>,
-    /// After its first probe, it has one of these two.
+    /// After the first probe, exactly one of `hello` and `failure` is set.
     hello: Option<HelloResponse>,
     failure: Option<Arc<Failure>>,
 }
@@ -49,7 +50,7 @@ impl Endpoint {
         if is_unreachable {
             CHECK_ADVERTISED.clone_into(&mut failure.fix);
         }
-        // The tail reports the failures that matter to it, but cannot tell a name that has never worked.
+        // The tail reports failed reads, but only the monitor knows that an advertised name has never worked.
         if is_unreachable && self.name.is_none() && self.failure.is_none() {
             warn!(code = %failure.code, "{}; {}", failure.cause, failure.fix);
         } else {
@@ -61,7 +62,7 @@ impl Endpoint {
 
 struct Monitor {
     settings: ClientSettings,
-    /// The view of the member with the newest configuration.
+    /// The response of the member with the newest configuration.
     view: Option<HelloResponse>,
     endpoints: BTreeMap<String, Endpoint>,
     probes: JoinSet<(String, Result<HelloResponse>)>,
@@ -120,7 +121,7 @@ impl Monitor {
                 Ok(hello) => {
                     let identity = hello.identity.clone();
                     self.note(&address, Ok(hello));
-                    // Seeds that have already failed get their next turn too.
+                    // The seeds that have already failed must be probed again too.
                     for seed in Vec::from_iter(self.endpoints.keys().cloned()) {
                         self.probe(seed, PROBE_INTERVAL);
                     }
@@ -129,7 +130,7 @@ impl Monitor {
                 Err(failure) => failures.push(failure),
             }
         }
-        // A refusal says more than a silence.
+        // A fatal failure tells the operator more than a timeout does.
         Err(failures
             .into_iter()
             .min_by_key(Failure::is_transient)
@@ -161,7 +162,8 @@ impl Monitor {
         self.settings.options.direct_connection == Some(true)
     }
 
-    /// While any member of the former set answers, the newer set is a stranger.
+    /// Whether the response comes from a newer replica set of the same name. That counts as a replacement only once no
+    /// member of the former replica set answers.
     fn is_of_a_replacement(&self, address: &str, hello: &HelloResponse) -> bool {
         self.view.as_ref().is_some_and(|view| has_replaced(&hello.identity, &view.identity, 0))
             && self.endpoints.iter().all(|(other, endpoint)| other == address || endpoint.hello.is_none())
@@ -202,7 +204,7 @@ impl Monitor {
         };
         endpoint.failure = None;
         if previous.is_none() {
-            // It may have been away for an upgrade.
+            // The member may have been down for an upgrade.
             let member = endpoint.member.clone();
             tokio::spawn(async move { member.warn_if_untested().await });
         }
@@ -223,8 +225,8 @@ impl Monitor {
         self.follow_view();
     }
 
-    /// A member that answered at an address from the URI is reached there, whatever name it advertises: from
-    /// outside a container that name may not resolve.
+    /// Probes the members that the configuration lists. A member that answered at an address from the URI is reached
+    /// there, because the name that it advertises may not resolve outside a container.
     fn follow_view(&mut self) {
         let Some(view) = self.view.as_ref().filter(|_| !self.is_direct()) else { return };
         let has_seed =
@@ -253,7 +255,7 @@ impl Monitor {
         for (address, endpoint) in &self.endpoints {
             let name = endpoint.name.as_ref().unwrap_or(address);
             let hello = endpoint.hello.as_ref();
-            // A hidden member named in the URI is listed nowhere that we may be able to read.
+            // A hidden member is listed only in the configuration, which the account may not be allowed to read.
             let reports_holding_data = hello.is_some_and(|hello| !hello.is_arbiter);
             if !endpoint.is_seed || self.is_direct() || listed(name) || reports_holding_data {
                 by_name.entry(name).or_insert_with(|| ServerDescription {

@@ -24,7 +24,7 @@ const FIRST_SCAN_LIMIT: Duration = Duration::from_secs(10);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Oldest {
     pub ts: Timestamp,
-    /// The set was born here, so nothing came before.
+    /// The entry records the initiation of the replica set, so no earlier entry has ever existed.
     pub starts_the_set: bool,
 }
 
@@ -42,8 +42,8 @@ impl Server {
         Ok(first.and_then(|entry| entry.as_document()).map(ToOwned::to_owned))
     }
 
-    /// Every committed entry that matches. A long scan is as silent as a connection that hangs, so the time that it is
-    /// given starts short and grows.
+    /// Every committed entry that matches. A long scan cannot be told from a hung connection, so the time limit starts
+    /// short and grows.
     pub async fn scan_oplog(&self, filter: Document, projection: Document) -> Result<Vec<RawDocumentBuf>> {
         let mut limit = FIRST_SCAN_LIMIT;
         loop {
@@ -87,7 +87,8 @@ impl Server {
         Ok(Oldest { ts, starts_the_set })
     }
 
-    /// A reverse scan at a weaker read concern can see past a write that is still under way.
+    /// The time of the newest majority-committed entry. A reverse scan at a weaker read concern can see past a write
+    /// that is still under way.
     pub async fn newest_committed(&self) -> Result<Timestamp> {
         Ok(self.end_of_oplog(-1, "majority").await?.0)
     }
@@ -110,7 +111,8 @@ impl Server {
         Ok((ts.into(), entry))
     }
 
-    /// A member's oplog is empty while it first syncs, but a primary has logged its own election.
+    /// Fails if a primary has an empty oplog. A member's oplog is empty during its initial sync, but a real primary has
+    /// logged its own election.
     async fn check_has_oplog(&self) -> Result<()> {
         if self.hello().await?.0.role() == Role::Primary
             && self.find_entry(self.timeout(), doc! {}).await?.is_none()

@@ -45,12 +45,12 @@ impl<M> ServerDescription<M> {
 
 #[derive(Clone)]
 pub struct ReplicaSet<M = Server> {
-    /// The set that the holder is reading. See [`latest_identity`](Self::latest_identity).
+    /// The replica set that the holder is reading. See [`latest_identity`](Self::latest_identity).
     pub identity: SetIdentity,
     shared: Arc<Shared<M>>,
 }
 
-/// The monitor's end. It does not keep the set alive.
+/// The monitor's end. It does not keep the replica set alive.
 pub struct ReplicaSetUpdater<M = Server>(Weak<Shared<M>>);
 
 /// A `watch` channel would do, but it wakes its receivers in a random order, which a simulation could not repeat.
@@ -72,7 +72,7 @@ impl<M: Clone> ReplicaSet<M> {
         (Self { identity, shared }, updater)
     }
 
-    /// It differs from `identity` once the members have been initiated as a new set.
+    /// It differs from `identity` once the members have been initiated as a new replica set.
     pub fn latest_identity(&self) -> SetIdentity {
         self.shared.latest().identity.clone()
     }
@@ -161,7 +161,8 @@ impl<M: Clone> ReplicaSet<M> {
 }
 
 impl<M> ReplicaSetUpdater<M> {
-    /// `identity` is given only if the members have been initiated as a new set. Returns false once nobody holds the set.
+    /// `identity` is given only if the members have been initiated as a new replica set. Returns false once every
+    /// [`ReplicaSet`] has been dropped.
     pub fn report(&self, identity: Option<SetIdentity>, members: Arc<[ServerDescription<M>]>) -> bool {
         let Some(shared) = self.0.upgrade() else { return false };
         {

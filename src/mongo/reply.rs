@@ -25,7 +25,7 @@ impl Reply {
         first_batch(&self.0)
     }
 
-    /// They share the reply, and are not copied.
+    /// The documents as slices of the reply, without a copy.
     pub fn shared_documents(&self) -> Result<Vec<Bytes>, Malformed> {
         self.documents().map(|document| Ok(self.0.slice_ref(document?.bytes()))).collect()
     }
@@ -38,7 +38,7 @@ impl Reply {
         self.documents().next().is_none()
     }
 
-    /// Whether its cursor had more, where it was not told to give a single batch.
+    /// Whether the cursor had more documents. It is meaningful only for a command without `singleBatch`.
     pub fn is_cut_short(&self) -> bool {
         cursor_field(&self.0, "id").and_then(Value::as_integer) != Some(0)
     }

@@ -1,8 +1,8 @@
-//! Tells a replica set that was restored from one that `--uri` names by mistake.
+//! Distinguishes a replica set that was restored from a backup from one that `--uri` names by mistake.
 //!
-//! MongoDB's procedure for a restore initiates the set anew, which gives it a new `replicaSetId`. That id holds the
-//! time of its making. A set of the same name that was initiated after the stream's position is taken for the restored
-//! one. A set that already existed then is another deployment.
+//! MongoDB's restore procedure initiates the replica set again, which gives it a new `replicaSetId`. That id contains
+//! its creation time. A replica set of the same name that was initiated after the stream's position counts as the
+//! restored one. A replica set that already existed at that position is another deployment.
 
 use bson::oid::ObjectId;
 
@@ -10,7 +10,7 @@ use crate::code::Code;
 use crate::failure::Failure;
 use crate::state::SetIdentity;
 
-/// Whether `live` has the name of `former`, and was initiated after it, and not before the second `since`.
+/// Whether `live` has the name of `former`, and was initiated no earlier than both `former` and the second `since`.
 pub fn has_replaced(live: &SetIdentity, former: &SetIdentity, since: u32) -> bool {
     let initiated = |replica_set: &SetIdentity| {
         Some(ObjectId::parse_str(replica_set.id.as_ref()?).ok()?.timestamp().timestamp_millis() / 1000)
@@ -21,12 +21,13 @@ pub fn has_replaced(live: &SetIdentity, former: &SetIdentity, since: u32) -> boo
         && initiated(live).zip(initiated(former)).is_some_and(is_later)
 }
 
-/// It ends the attempt. The next one compares the checkpoint with the new set, as a restart would.
+/// This failure ends the session. The next session compares the checkpoint with the new replica set, as a restart
+/// would.
 pub fn reinitiated(live: &SetIdentity) -> Failure {
     Failure::transient(
         Code::ReplicaSetReinitiated,
-        format!("the members have been initiated anew, as {live}"),
-        "stop any member of the former set",
+        format!("the members have been initiated again, as {live}"),
+        "stop any member of the former replica set",
     )
 }
 

@@ -1,4 +1,5 @@
-//! A connection to one member, or to the `mongos` of a cluster, and the small questions that are put to it.
+//! A connection to one member or to the `mongos` of a cluster. Every driver call goes through it, and gets a deadline
+//! and a classified failure.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -24,7 +25,7 @@ const SELECTION_TIMEOUT: Duration = Duration::from_secs(3);
 /// For a call that moves little data, on top of the time that connecting may take.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// With the driver's 10, a question about the member's health could queue behind a snapshot's slow reads.
+/// With the driver's default of 10, a heartbeat could queue behind a snapshot's slow reads.
 const MAX_CONNECTIONS: u32 = 100;
 
 /// A server that is starting or stopping can refuse good credentials for a moment.
@@ -42,7 +43,8 @@ pub struct Server {
     client: Arc<RenewableClient>,
     is_router: bool,
     timeout: Duration,
-    /// Why the driver last failed to reach it. Its own timeout error buries this in a dump of its state.
+    /// Why the driver last failed to reach the server. The driver's own timeout error buries the reason in a dump of
+    /// its state.
     last_heartbeat: Arc<Mutex<Option<String>>>,
 }
 
@@ -53,7 +55,8 @@ impl Server {
         let options = &mut settings.options;
         options.hosts = vec![address.clone()];
         options.direct_connection = Some(true);
-        // The driver would call a member of another set unreachable. The roster says what is really wrong.
+        // The driver would report a member of another replica set as unreachable. The monitor reports the mismatch
+        // instead.
         options.repl_set_name = None;
         options.selection_criteria = None;
         options.srv_max_hosts = None;
@@ -99,7 +102,8 @@ impl Server {
         self.client.clock()
     }
 
-    /// Afterwards both the server and this daemon know the later of their cluster times. It writes nothing.
+    /// Gossips the cluster time: afterwards the server and this daemon both know the later of their two times. It
+    /// writes nothing.
     pub async fn exchange_cluster_time(&self) -> Result<()> {
         let latest = self.clock().latest();
         let ping = self.call(self.timeout, |client| async move {
@@ -120,8 +124,8 @@ impl Server {
         self.client.options().selection_criteria.clone()
     }
 
-    /// An option of `find` that changes nothing here, but that a view refuses. One that has taken a collection's
-    /// name could show documents that are not watched.
+    /// An option of `find` that has no effect here, but that a view rejects. A view that has taken a collection's name
+    /// could otherwise return documents that are not watched.
     pub fn view_guard(&self) -> &'static bson::raw::CStr {
         if self.is_router { bson::cstr!("noCursorTimeout") } else { bson::cstr!("allowPartialResults") }
     }
@@ -161,9 +165,9 @@ impl Server {
         answer.map_err(|sign| unsupported::no_oplog(self.address(), &sign))
     }
 
-    /// The driver's futures should not be dropped half-way, so the call gets a task that outlives a caller who loses
-    /// interest. Only the deadline ends it. The driver then closes its connection, which would otherwise hold a place
-    /// in the pool for as long as it hangs.
+    /// The driver's futures should not be dropped half-way, so the call runs in a task that outlives a cancelled
+    /// caller. Only the deadline cancels the call. The driver then closes the connection, which would otherwise occupy
+    /// the connection pool for as long as it hangs.
     async fn within<T: Send + 'static>(
         &self,
         limit: Duration,
@@ -184,10 +188,11 @@ impl Server {
         }
     }
 
-    /// Decides what a refused sign-in means: it is final only if the secrets, read again, are refused too.
+    /// Classifies a refused sign-in. The refusal is fatal only if the server also refuses the credentials after they
+    /// have been reloaded.
     ///
-    /// After a refusal, a client calls the server unreachable until its next heartbeat. So the client is replaced even
-    /// if the secrets are the same, and the second try is made with a spare one.
+    /// After a refusal, a client reports the server as unreachable until its next heartbeat. So the client is replaced
+    /// even if the credentials are the same, and the second try uses a spare client.
     async fn sign_in_again(&self) -> Failure {
         self.client.reload_password();
         self.client.renew();

@@ -13,7 +13,7 @@ use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::state::{ShardAddress, ShardPosition, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
 
-/// A replica set. It has no address unless it is in a cluster.
+/// A replica set that the stream reads. It has a shard address only in a sharded cluster.
 #[derive(Clone)]
 pub struct Shard<M = Server> {
     pub address: Option<ShardAddress>,
@@ -42,14 +42,15 @@ impl<M> Shard<M> {
         ShardPosition::new(self.replica_set.identity.clone(), self.address.clone(), position)
     }
 
-    /// Fails if it is not the replica set that the stream stood in.
+    /// The position to resume from. Fails if the stored position belongs to another replica set.
     pub fn resume(&self, ShardPosition { set, position, .. }: &ShardPosition) -> Result<ShardPosition> {
         let live = &self.replica_set.identity;
         if set.is_same_as(live) {
             return Ok(self.stored_position(*position));
         }
-        let cause =
-            format!("the set was rebuilt: the checkpoint stands {position} in {set}, but it is now {live}");
+        let cause = format!(
+            "the replica set was rebuilt: the checkpoint is {position} in {set}, but it is now {live}"
+        );
         Err(self.explain(Failure::new(
             Code::DeploymentMismatch,
             Severity::Gap,
@@ -58,7 +59,7 @@ impl<M> Shard<M> {
         )))
     }
 
-    /// Says which shard it is about.
+    /// Adds this shard's name to the failure.
     pub fn explain(&self, failure: Failure) -> Failure {
         match &self.address {
             Some(address) => of_shard(address, failure),
@@ -68,10 +69,11 @@ impl<M> Shard<M> {
 }
 
 pub struct Topology<M: Member = Server> {
-    /// In order of their numbers. Elsewhere a shard is its place in this list.
+    /// Sorted by id. A `ShardIndex` is an index into this list.
     pub shards: Vec<Shard<M>>,
     pub router: Option<M::Router>,
-    /// In a unit of a pool, its shard. The only other is the config server, which is read for what it says of shards.
+    /// In a pool's task, the shard whose changes the task publishes. The only other entry of `shards` is then the
+    /// config server, which is read for changes of shards and for chunk migrations.
     pub task_shard: Option<String>,
 }
 
@@ -109,7 +111,7 @@ impl<M: Member> Topology<M> {
         self.shards.iter().any(|shard| shard.name() == Some(name))
     }
 
-    /// The latest that any member has told of, which may be a second or so old.
+    /// The latest write that any member has reported, which may be a second or so old.
     pub fn last_write(&self) -> Timestamp {
         self.shards.iter().map(|shard| shard.replica_set.last_write()).max().unwrap_or_default()
     }

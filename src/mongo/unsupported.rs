@@ -1,5 +1,5 @@
-//! Services that speak MongoDB's protocol but offer no oplog. They are told by their host names or, as through a
-//! tunnel, by how they answer.
+//! Detects services that speak MongoDB's protocol but have no oplog. They are recognised by their host names or, behind
+//! a tunnel, by their error codes.
 
 use mongodb::error::ErrorKind;
 use mongodb::options::ServerAddress;
@@ -23,7 +23,8 @@ const UNSUPPORTED: [i32; 5] = [
     303, // DocumentDB's "Feature not supported"
 ];
 
-/// It comes before any connection, so that nobody mends TLS and passwords only to learn this.
+/// Runs before any connection is made, so that nobody fixes TLS and passwords only to learn that the service is
+/// unsupported.
 pub fn check_name(address: &ServerAddress) -> Result<()> {
     let ServerAddress::Tcp { host, .. } = address else { return Ok(()) };
     let host = host.trim_end_matches('.').to_ascii_lowercase();

@@ -1,15 +1,16 @@
 //! The operations of a client's own `applyOps` command.
 //!
-//! Before 7.0 the server logs that command as it was sent, and not what it did. It goes by an operation's `ui` whatever
-//! the `ns` says, an update may create its document or use any operator, and a key may have fields that it ignores.
-//! The caller finds out the collection and the document, and the operation is then written as a later server logs it.
+//! Before 7.0 the server logs that command as it was sent, and not what it did. The server picks the collection by an
+//! operation's `ui` whatever its `ns` says, an update may create its document or use any operator, and a key may have
+//! fields that the server ignores. So the caller looks up the collection and the resulting document, and this module
+//! rewrites the operation as a later server would log it.
 
 use super::{DecodeError, Operation, update};
 use crate::event::{Filter, UpdateDescription};
 use crate::raw::{Document, DocumentBuf, Value};
 
 impl<'a> Operation<'a> {
-    /// The collection's UUID, if this is such a write to a user's collection.
+    /// The collection's UUID, if this operation is a client's `applyOps` write to a user's collection.
     #[inline]
     pub fn client_target(&self) -> Option<Value<'a>> {
         self.collection.filter(|_| {
@@ -28,7 +29,8 @@ impl<'a> Operation<'a> {
         self.o2.unwrap_or(Document::EMPTY).get("_id")?.ok_or(DecodeError::Field("o2")).map(Some)
     }
 
-    /// For [`read`](Self::read). With a `result`, an update becomes the replacement by that document.
+    /// The operation as it took effect, for [`read`](Self::read). With a `result`, an update becomes a replacement by
+    /// that document.
     pub fn as_applied(
         &self,
         namespace: &str,

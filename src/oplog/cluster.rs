@@ -7,7 +7,7 @@ use crate::raw::{Document, Value};
 
 pub const SHARDS_NAMESPACE: &str = "config.shards";
 
-/// From the config server's oplog.
+/// The addition or removal of a shard, as the config server's oplog records it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ShardChange {
     Added { name: String, hosts: String },
@@ -53,10 +53,10 @@ impl Entry<'_> {
 }
 
 impl<'a> Operation<'a> {
-    /// What it does to a document, and that document's `_id`.
+    /// What the operation does to a document, and that document's `_id`.
     pub fn effect(&self) -> Option<(Effect, Value<'a>)> {
         let (effect, holder) = match self.op {
-            // It is never published, in its own place or another.
+            // Such an operation gives no event, so it takes no part in the ordering.
             _ if self.from_migrate || self.is_timeseries || self.unknown_field.is_some() => return None,
             b"i" => (Effect::Insert, self.o),
             b"u" => (Effect::Change, self.o2),

@@ -89,7 +89,7 @@ fn rename<'a>(filter: &Filter, ddl: bool, command: Document<'a>, from: Value<'a>
 }
 
 impl<'a> Operation<'a> {
-    /// The two names in a rename that another shard tells of, and that so gives no event here.
+    /// The source and target of a rename that gives no event on this shard, because another shard logs the event.
     pub fn silent_rename(&self) -> Option<[Namespace<'a>; 2]> {
         let (_, from) =
             self.command().ok()?.filter(|&(name, _)| self.from_migrate && name == b"renameCollection")?;
@@ -98,7 +98,7 @@ impl<'a> Operation<'a> {
         Some(names).filter(|[from, _]| from.is_temporary() || Filter::default().watches(*from))
     }
 
-    /// The collection of an insert that the server made for a copy of its own, and that so gives no event.
+    /// The collection of an insert that the server made to copy or migrate data, and that therefore gives no event.
     pub fn silent_insert(&self) -> Option<Namespace<'a>> {
         (self.from_migrate && !self.is_timeseries && self.op == b"i").then(|| self.namespace())
     }

@@ -33,12 +33,13 @@ impl Decoder {
             .unwrap_or_else(|| operation.namespace())
     }
 
-    /// Whether the entry may give an event, or stop the stream, so that it is worth not holding back.
+    /// Whether the entry may give an event or stop the stream. Only such an entry is worth asking idle shards for a
+    /// noop, to advance the watermark past it.
     pub fn is_urgent(&self, raw: Document<'_>) -> bool {
         let urgent = || {
             let entry = Entry::parse(raw)?;
             let mut operations = entry.operations();
-            while entry.role == EntryRole::Whole
+            while entry.role == EntryRole::SelfContained
                 && let Some(operation) = operations.next()?
             {
                 if operation.client_target().is_some() || self.decode(&operation)?.is_some() {

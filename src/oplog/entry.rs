@@ -12,13 +12,13 @@ pub struct Operation<'a> {
     pub(super) o2: Option<Document<'a>>,
     /// The collection's UUID. Old servers log none.
     pub collection: Option<Value<'a>>,
-    /// The server is moving data, not changing it.
+    /// The server wrote it to move data, as in a chunk migration, and not to change data.
     pub(super) from_migrate: bool,
     /// It writes the buckets of a time series. From MongoDB 9.0 they have the name of the time series itself.
     pub(super) is_timeseries: bool,
     /// It is logged as a client sent it in `applyOps`; see [`client_ops`](super::client_ops).
     pub(super) is_from_client: bool,
-    /// The first field that is not [`known`], here or in an entry that holds or commits it.
+    /// The first field that is not [`known`], in this operation or in an entry that holds or commits it.
     pub(super) unknown_field: Option<&'a [u8]>,
 }
 
@@ -89,9 +89,10 @@ impl<'a> Operation<'a> {
         self.unknown_field = self.unknown_field.or(outer.unknown_field);
     }
 
-    /// For an `applyOps` outside any session. One that a client nests in another is logged alone, without the `$db` that
-    /// marks a client's command, and so looks like one of the batches that later servers make. Those update a user's
-    /// document only together with the tables of an index that is being built.
+    /// Whether this `applyOps`, which has no session, was nested in a client's `applyOps`. Such a command is logged
+    /// alone, without the `$db` that marks a client's command, and so looks like the batches that later servers write.
+    /// The difference is that a server's batch updates a user's document only together with the tables of an index
+    /// build.
     fn is_nested_in_client_command(&self) -> bool {
         let Some(list) = self.o.and_then(|o| o.at(b"applyOps")?.as_array()) else { return false };
         let listed = || list.fields().filter_map(|element| element.ok()?.1.as_document());
@@ -137,7 +138,7 @@ impl<'a> Operation<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum EntryRole {
     /// It commits its own operations, and no others.
-    Whole,
+    SelfContained,
     /// It holds operations that a later entry may commit.
     Part,
     /// It commits the entries that lead back from `previous`, and then its own operations.
@@ -169,8 +170,11 @@ impl<'a> Entry<'a> {
             _ => {}
         })?;
         let ts = Timestamp::from_bits(ts.ok_or(DecodeError::Field("ts"))?);
-        let mut entry =
-            Self { commit: Commit { ts, wall_millis, transaction: None }, role: EntryRole::Whole, operation };
+        let mut entry = Self {
+            commit: Commit { ts, wall_millis, transaction: None },
+            role: EntryRole::SelfContained,
+            operation,
+        };
 
         if let Some((name @ (b"applyOps" | b"commitTransaction" | b"abortTransaction"), _)) =
             operation.command()?
@@ -187,15 +191,15 @@ impl<'a> Entry<'a> {
                 && operation.is_nested_in_client_command();
             entry.commit.transaction = transaction.filter(|_| !is_retryable);
             entry.role = match link(previous, ts)? {
-                _ if name == b"abortTransaction" => EntryRole::Whole,
+                _ if name == b"abortTransaction" => EntryRole::SelfContained,
                 _ if awaits_commit(command)? => EntryRole::Part,
                 Some(previous) if is_retryable => match earlier_operations(command)? {
-                    0 => EntryRole::Whole,
+                    0 => EntryRole::SelfContained,
                     count => EntryRole::Last { previous, earlier_operations: Some(count) },
                 },
                 Some(previous) => EntryRole::Last { previous, earlier_operations: None },
                 None if name == b"commitTransaction" => return Err(DecodeError::Field("prevOpTime")),
-                None => EntryRole::Whole,
+                None => EntryRole::SelfContained,
             };
         }
         Ok(entry)
@@ -217,7 +221,8 @@ impl<'a> Entry<'a> {
         Operations { own: Some(self.operation), lists: Vec::new() }
     }
 
-    /// The same for a part of a transaction, which is understood only if its commit is.
+    /// The operations of an earlier entry of the transaction that `last` commits. An unknown field in `last` counts
+    /// against each of them.
     pub fn operations_committed_by(&self, last: &Self) -> Result<Operations<'a>, DecodeError> {
         let mut commit = last.operation;
         if let Some((b"applyOps", _)) = commit.command()? {
@@ -237,7 +242,8 @@ fn listed_operations(command: Document<'_>) -> usize {
     command.at(b"applyOps").and_then(Value::as_array).map_or(0, |list| list.fields().count())
 }
 
-/// `count` is of all the entries of a write, and is left out if there is only one.
+/// How many operations the earlier entries of a retryable write hold. The entry's `count` covers all entries of the
+/// write, and is absent if there is only one.
 fn earlier_operations(command: Document<'_>) -> Result<usize, DecodeError> {
     let Some(count) = command.get("count")? else { return Ok(0) };
     let count = count.as_integer().and_then(|count| usize::try_from(count).ok());

@@ -22,7 +22,7 @@ pub fn not_understood(id: EventId, namespace: Namespace<'_>, error: &DecodeError
     )
 }
 
-/// `shard` is the number of its shard, if to pass over the entry would help.
+/// `shard` is given only if skipping the entry would let the stream go on.
 #[cold]
 pub fn unreadable_entry(ts: Timestamp, shard: Option<ShardId>, error: &DecodeError) -> Failure {
     stop(

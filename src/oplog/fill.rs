@@ -1,5 +1,5 @@
-//! The steps by which `$out` and its like fill a collection. They give no events, but a replay, which has no server
-//! to copy from, rebuilds the result from them.
+//! The steps by which `$out` and similar commands fill a collection. They give no events, but a replay has no server to
+//! snapshot, and so rebuilds the result from them.
 
 use super::Operation;
 use crate::event::Namespace;
@@ -49,7 +49,7 @@ impl<'a> Operation<'a> {
         }
     }
 
-    /// The same write, without the mark that keeps it from being an event.
+    /// The same write without `fromMigrate`, so that it gives an event.
     pub fn unmarked(self) -> Self {
         Self { from_migrate: false, ..self }
     }

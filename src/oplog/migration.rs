@@ -1,7 +1,8 @@
-//! What the config server's oplog says of documents that pass from one shard to another.
+//! Finds chunk migrations and other changes of placement in the config server's oplog.
 //!
-//! The donor stops writing before the config server logs the hand-over, and the receiver starts only once it has read
-//! that. So the entry's time lies between the last change on the one and the first on the other.
+//! The donor stops writing before the config server logs a migration, and the recipient starts writing only after it
+//! has read that entry. So the entry's time lies between the last change on the donor and the first change on the
+//! recipient.
 
 use super::entry::owned_text;
 use super::{DecodeError, Entry, Operation};
@@ -16,11 +17,11 @@ pub const PLACEMENT_NAMESPACES: [&str; 3] = [CHUNKS, COLLECTIONS, DATABASES];
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Migration {
     Chunk(ChunkMigration),
-    /// It is resharded or moved.
+    /// The collection is resharded or moved.
     Collection(String),
-    /// It has another primary shard.
+    /// The database has a new primary shard.
     Database(String),
-    /// No document moves. But a name is taken, given up or sharded, so its next changes may be on another shard.
+    /// No document moves, but a namespace is created, dropped or sharded, so its next changes may be on another shard.
     Name,
 }
 
@@ -37,7 +38,7 @@ pub struct ChunkMigration {
 }
 
 impl Migration {
-    /// `None` if it can be any shard.
+    /// `None` if the donor can be any shard.
     pub fn donor(&self) -> Option<&str> {
         if let Self::Chunk(chunk) = self { chunk.donor.as_deref() } else { None }
     }
@@ -52,7 +53,8 @@ impl Migration {
 }
 
 impl Entry<'_> {
-    /// Chunks are named by their collection's UUID, so those of unwatched collections are among them.
+    /// The migrations that this entry commits. A chunk names its collection only by UUID, so the chunks of unwatched
+    /// collections are included.
     pub fn migrations(&self, filter: &Filter) -> Result<Vec<Migration>, DecodeError> {
         let (mut migrations, mut chunks) = (Vec::new(), Vec::<ChunkMigration>::new());
         let (mut operations, mut is_merge) = (self.operations(), false);
@@ -66,7 +68,7 @@ impl Entry<'_> {
         }
         let is_split =
             matches!(&chunks[..], [first, _, ..] if chunks.iter().all(|it| it.recipient == first.recipient));
-        // The chunks of a new collection come from nowhere.
+        // A merge or a split moves no documents, and the chunks of a new collection have no donor.
         chunks.retain(|chunk| !is_merge && !is_split && !chunk.is_new);
         // A move also rewrites some chunks that stay on its donor, with their older history.
         let latest = chunks.iter().map(|chunk| chunk.since).max();

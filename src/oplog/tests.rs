@@ -177,7 +177,7 @@ fn moved_data_gives_no_event_whichever_level_says_so() {
 #[test]
 fn each_entry_of_a_transaction_knows_its_part() {
     let last = Ok(EntryRole::Last { previous: EARLIER, earlier_operations: None });
-    assert_eq!(role(&in_session(doc! { "applyOps": [] }, Timestamp::ZERO)), Ok(EntryRole::Whole));
+    assert_eq!(role(&in_session(doc! { "applyOps": [] }, Timestamp::ZERO)), Ok(EntryRole::SelfContained));
     assert_eq!(role(&in_session(doc! { "applyOps": [], "partialTxn": true }, EARLIER)), Ok(EntryRole::Part));
     assert_eq!(
         role(&in_session(doc! { "applyOps": [], "prepare": true }, Timestamp::ZERO)),
@@ -191,7 +191,7 @@ fn each_entry_of_a_transaction_knows_its_part() {
 #[test]
 fn a_retryable_batch_is_no_transaction() {
     let batch = with(in_session(doc! { "applyOps": [insert("a.b")] }, EARLIER), doc! { "multiOpType": 1 });
-    assert_eq!(role(&batch), Ok(EntryRole::Whole));
+    assert_eq!(role(&batch), Ok(EntryRole::SelfContained));
     assert_eq!(events(&batch).unwrap()[0].get("txnNumber"), None);
 }
 

@@ -1,18 +1,18 @@
-//! How large one shard's replies may be, so that those of all shards fit one budget.
+//! Limits the size of each shard's replies, so that the replies of all shards fit one memory budget.
 //!
-//! A cursor can be limited only in entries. So the limit follows the size of the entries, and a reply that is too
-//! large all the same is cut short.
+//! A cursor's batch can be limited only by its number of entries. So that limit follows the size of the entries, and a
+//! reply that is still too large is truncated.
 
-/// For one reply from each shard.
+/// The total for one reply from each shard.
 const BUDGET_BYTES: usize = 32 << 20;
 
 /// Replies of a couple of megabytes stay in the CPU's cache, and let reading and formatting overlap.
 const MAX_ENTRIES: usize = 4096;
-/// A cursor's first entry may only prove its start.
+/// A cursor's first entry may be one that was already read, which only proves that no history is missing.
 const MIN_ENTRIES: usize = 2;
 const LIKELY_ENTRY_BYTES: usize = 1024;
 
-/// A trickle of small replies is gathered up to this size, so that one wait for an idle shard serves them all.
+/// Small replies are buffered up to this size, so that one wait for an idle shard serves them all.
 const GATHERED_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,12 +31,13 @@ impl BatchBudget {
         buffered_bytes < GATHERED_BYTES.min(self.bytes / 2)
     }
 
-    /// How many entries to keep of a reply, in which they end at these offsets.
+    /// How many entries of a reply to keep. `ends` are the byte offsets at which its entries end.
     pub fn keeps(self, ends: &[usize]) -> usize {
         ends.partition_point(|&end| end <= self.bytes).max(MIN_ENTRIES).min(ends.len())
     }
 
-    /// The ration after such a reply. A change takes a new cursor, so only a large one is made.
+    /// The budget after a reply whose entries end at `ends`. A new limit needs a new cursor, so the limit changes only
+    /// when it is far off.
     pub fn after(self, ends: &[usize]) -> Self {
         match ends.last() {
             Some(&bytes) if bytes > self.bytes || (ends.len() == self.entries && bytes < self.bytes / 4) => {

@@ -2,7 +2,7 @@
 
 use crate::event::Timestamp;
 
-/// An idle set writes only every 10 seconds, so a healthy secondary can briefly seem that far behind.
+/// An idle replica set writes only every 10 seconds, so a healthy secondary can briefly seem that far behind.
 pub const MAX_LAG_SECONDS: u32 = 15;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -34,7 +34,8 @@ pub struct Candidate {
     pub lacks_history: bool,
 }
 
-/// The index of the member to read. Another role stands in only when the wanted one has lost the history.
+/// The index of the member to read. A member in another role is chosen only if every member in the wanted role lacks
+/// the history.
 pub fn choose(wanted: Role, candidates: &[Candidate]) -> Option<usize> {
     let mut of_wanted_role = candidates.iter().filter(|candidate| candidate.role == wanted).peekable();
     let any_role_will_do =

@@ -1,21 +1,24 @@
-//! Every entry once, from whichever member has it first.
+//! Takes every oplog entry once, from whichever member delivers it first.
 //!
-//! A cursor opens at the frontier and then reads without gaps, and the frontier only advances. So whatever a
-//! member offers begins at or before the frontier, and taking the part beyond it can skip nothing.
+//! The frontier is the position after the last entry taken. Invariant: no entry before the frontier has been skipped. A
+//! cursor opens at the frontier and then reads without gaps, and the frontier only advances. So every reply begins at
+//! or before the frontier, and taking the part beyond the frontier skips nothing.
 //!
-//! That holds while the members share one history. A forced reconfiguration can make a primary of a member that lacks
-//! committed entries, and its cursor would then pass the frontier without having read it. But each primary has its own
-//! election term, and the entries of one term are one line of history. So an offer that ends in the frontier's term
-//! includes the frontier. One that ends in another term is taken only from a cursor that stood exactly at the
-//! frontier. Any other cursor is opened there again, and so has to prove that its member has that entry.
+//! That argument holds while the members share one history. A forced reconfiguration can make a primary of a member
+//! that lacks committed entries, and that member's cursor would pass the frontier without having read it. But each
+//! primary has its own election term, and the entries of one term form one history. So a reply that ends in the
+//! frontier's term continues from the frontier. A reply that ends in another term is taken only from a cursor that
+//! stood exactly at the frontier. Any other cursor is reopened at the frontier, and so has to prove that its member has
+//! that entry.
 //!
-//! At the head of the oplog every member is read, which is what hides a frozen one. A backlog would be shipped
-//! once per member, so there one member, the shipper, keeps its cursor and the others wait until it has caught
-//! up, failed or stalled.
+//! At the head of the oplog every member is read, so a frozen member causes no delay. A backlog would then be
+//! transferred once for each member. So during a backlog only one member, the catch-up source, keeps its cursor. The
+//! other members wait until the catch-up source has caught up, failed or stalled.
 
 use crate::event::{Position, Timestamp};
 
-/// A cursor this far behind the frontier is reopened there, so that a delayed member ships nothing.
+/// A cursor this far behind the frontier is reopened there, so that a delayed member does not send entries that were
+/// already taken.
 const STALE_SECONDS: u32 = 10;
 
 /// What one reply covers.
@@ -30,15 +33,15 @@ pub struct BatchBounds {
 /// What ties a reply to the entries before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Lineage {
-    /// Where its cursor stood before it.
+    /// The position of the cursor before the reply.
     pub from: Position,
-    /// The election term in which it ends, once the cursor has read an entry.
+    /// The election term in which the reply ends, once the cursor has read an entry.
     pub term: Option<i64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct DedupOutcome {
-    /// It reaches beyond the frontier.
+    /// The reply reaches beyond the frontier.
     pub is_new: bool,
     pub keep_cursor: bool,
 }
@@ -83,18 +86,18 @@ impl<M: PartialEq + Clone> Dedup<M> {
             return DedupOutcome { is_new, keep_cursor: true };
         }
         self.cursor_closed(member);
-        // Zero is from a member that has yet to reach the place where its cursor starts.
+        // A member reports zero while it has yet to reach the position at which its cursor starts.
         let stale = bounds.through != Timestamp::ZERO
             && bounds.through.seconds.saturating_add(STALE_SECONDS) < self.frontier.ts().seconds;
         DedupOutcome { is_new, keep_cursor: !bounds.backlog && !stale }
     }
 
-    /// The member's cursor is gone.
+    /// A member without a cursor cannot remain the catch-up source.
     pub fn cursor_closed(&mut self, member: &M) {
         self.catch_up_source.take_if(|catch_up_source| catch_up_source == member);
     }
 
-    /// The shipper has kept the stream waiting: let the others try.
+    /// Lets the other members open cursors, because the catch-up source has kept the stream waiting.
     pub fn release_catch_up_source(&mut self) {
         self.catch_up_source = None;
     }

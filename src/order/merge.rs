@@ -1,7 +1,7 @@
-//! The entries of several shards as one stream, by time and then by shard.
+//! Merges the entries of several shards into one stream, ordered by time and then by shard.
 //!
-//! Each shard says how far it has been read. Up to the least of those times nothing can still come, so all that is in
-//! hand up to there can go.
+//! Each shard reports the time up to which it has been read. The earliest of those times is the watermark. No entry at
+//! or before the watermark can still arrive, so the buffered entries up to the watermark are in their final order.
 
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
@@ -21,20 +21,21 @@ pub struct Merge<B: SortedBatch> {
 }
 
 struct Input<B: SortedBatch> {
-    /// Each with the first of its entries that has yet to go.
+    /// Each batch, with the index of its first entry that has not been released.
     batches: VecDeque<(B, usize)>,
     bytes: usize,
     through: B::Time,
 }
 
 impl<B: SortedBatch> Merge<B> {
-    /// For each shard, the time up to which its entries are not wanted. There must be a shard.
+    /// `starts` has, for each shard, the time up to which its entries are not wanted. There must be at least one shard.
     pub fn new(starts: impl IntoIterator<Item = B::Time>) -> Self {
         let input = |through| Input { batches: VecDeque::new(), bytes: 0, through };
         Self { inputs: starts.into_iter().map(input).collect() }
     }
 
-    /// `run` has all the shard's entries that are new, up to `through`. It may begin with some that are not.
+    /// `batch` must have all of the shard's new entries up to `through`. It may begin with entries that were pushed
+    /// before.
     pub fn push(&mut self, shard: usize, batch: B, through: B::Time) {
         let input = &mut self.inputs[shard];
         let first = batch.times().partition_point(|&time| time <= input.through);
@@ -61,12 +62,13 @@ impl<B: SortedBatch> Merge<B> {
             .is_some_and(|&last| last > time)
     }
 
-    /// How far the stream can go.
+    /// The time that all shards have reached.
     pub fn watermark(&self) -> B::Time {
         self.inputs.iter().map(|input| input.through).min().expect("there is a shard")
     }
 
-    /// Each with its shard, its run and its place there. `through` must not lie beyond the horizon.
+    /// The entries up to `through` in merged order, each as its shard, its batch and its index in that batch. `through`
+    /// must not be later than the watermark.
     pub fn entries(&self, through: B::Time) -> impl Iterator<Item = (usize, &B, usize)> {
         let mut queues = Vec::from_iter(self.inputs.iter().map(|input| input.entries(through).peekable()));
         let heads =
@@ -84,7 +86,7 @@ impl<B: SortedBatch> Merge<B> {
         })
     }
 
-    /// Lets go of the entries up to this time.
+    /// Frees the entries up to this time.
     pub fn release(&mut self, through: B::Time) {
         for input in &mut self.inputs {
             while let Some((batch, first)) = input.batches.front_mut() {

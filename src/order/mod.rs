@@ -1,4 +1,5 @@
-//! One stream out of several members, which all offer the same entries, and out of several shards, which do not.
+//! Makes one ordered stream out of several members, which all have the same entries, and out of several shards, which
+//! have different entries.
 
 mod budget;
 mod choice;

@@ -1,16 +1,18 @@
-//! Keeps a document that a transaction moves between shards from being deleted after it has arrived.
+//! Orders the writes of a transaction that moves a document between shards, so that a consumer does not see the delete
+//! after the insert.
 //!
-//! Each shard commits its part at a time of its own, so the insert may come first. To wait for the delete could
-//! deadlock, as moves can cross. But every part is prepared before any commits, so the delete is known by then: it is
-//! pulled forward, with whatever its shard did to the document before it.
+//! Each shard commits its part of the transaction at a time of its own, so the insert may come first. Waiting for the
+//! delete could deadlock, because two documents can move in opposite directions. But every part is prepared before any
+//! part commits, so the delete is known when the insert commits. The delete is therefore hoisted before the insert,
+//! together with its shard's earlier writes to that document.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Write {
-    /// A hash of its namespace and `_id`.
+    /// A hash of the document's namespace and `_id`.
     pub document: u64,
-    /// Its place among the operations of its part.
+    /// The index of the write among the operations of its part.
     pub ordinal: u32,
     pub effect: Effect,
 }
@@ -22,24 +24,25 @@ pub enum Effect {
     Delete,
 }
 
-/// How one part differs from what its shard logged.
+/// How the events of one shard's part of a transaction differ from what that shard logged.
 #[derive(Debug, Default)]
 pub struct Moves {
-    /// The ordinals that went with an earlier part.
-    pub already_emitted: HashSet<u32>,
-    /// In the order to publish them.
+    /// The ordinals of the writes that were hoisted into an earlier part.
+    pub already_published: HashSet<u32>,
+    /// The writes of later parts to publish with this one, in order.
     pub hoisted: Vec<HoistedWrite>,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct HoistedWrite {
-    /// The ordinal of the insert that it goes before.
+    /// The ordinal of the insert that this write goes before.
     pub before: u32,
     pub part: usize,
     pub ordinal: u32,
 }
 
-/// The parts before `turn` have committed, in that order. Their turns are played again, so that no state is needed.
+/// The reordering for the part at index `turn`. The parts before it have committed, in that order. Their reorderings
+/// are computed again, so that no state has to survive a restart.
 pub fn moves(parts: &[&[Write]], turn: usize) -> Moves {
     let those = |effect| parts.iter().flat_map(|part| *part).filter(move |write| write.effect == effect);
     let deleted: HashSet<_> = those(Effect::Delete).map(|write| write.document).collect();
@@ -60,7 +63,7 @@ pub fn moves(parts: &[&[Write]], turn: usize) -> Moves {
             if own.pop_front_if(|next| next == write).is_none() || write.effect != Effect::Insert {
                 continue;
             }
-            // Where the document stays, no delete may be left to follow.
+            // If the document ends up on this shard, every delete on another shard must come before this insert.
             let stays = !own.iter().any(is_delete);
             let mut departures = Vec::from_iter((current + 1..parts.len()).filter_map(|part| {
                 let theirs = left.get_mut(&(part, write.document))?;
@@ -71,12 +74,12 @@ pub fn moves(parts: &[&[Write]], turn: usize) -> Moves {
                 }?;
                 Some((part, Vec::from_iter(theirs.drain(..=last))))
             }));
-            // The shard that had it at first goes before those that it passed through.
+            // The shard that had the document at first goes before the shards that the document passed through.
             departures.sort_by_key(|(_, writes)| writes[0].effect == Effect::Insert);
             for (part, writes) in departures {
                 let ordinals = writes.iter().map(|write| write.ordinal);
                 if part == turn {
-                    moves.already_emitted.extend(ordinals);
+                    moves.already_published.extend(ordinals);
                 } else if current == turn {
                     moves.hoisted.extend(ordinals.map(|ordinal| HoistedWrite {
                         before: write.ordinal,

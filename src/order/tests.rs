@@ -38,8 +38,8 @@ fn transaction(steps: &[(u64, Option<usize>)]) -> [Vec<Write>; 3] {
 fn published(parts: &[&[Write]]) -> Vec<(usize, Write)> {
     let mut published = Vec::new();
     for (turn, writes) in parts.iter().enumerate() {
-        let Moves { already_emitted, hoisted } = moves(parts, turn);
-        for write in writes.iter().filter(|write| !already_emitted.contains(&write.ordinal)) {
+        let Moves { already_published, hoisted } = moves(parts, turn);
+        for write in writes.iter().filter(|write| !already_published.contains(&write.ordinal)) {
             let pulled = hoisted.iter().filter(|pull| pull.before == write.ordinal);
             published.extend(pulled.map(|pull| (pull.part, parts[pull.part][pull.ordinal as usize])));
             published.push((turn, *write));

@@ -29,7 +29,7 @@ pub(super) fn split_at_nul(bytes: &[u8]) -> Result<(&[u8], &[u8]), Malformed> {
 
 /// A word at a time, and inline: most names are too short to pay for a call to `memchr`.
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub(super) fn find_nul(bytes: &[u8]) -> Option<usize> {
+fn find_nul(bytes: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
     let mut rest = bytes;
     while let Some((word, after)) = rest.split_first_chunk() {

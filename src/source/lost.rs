@@ -27,11 +27,11 @@ impl From<LostHistory> for Failure {
     }
 }
 
-/// The set no longer has an entry that the stream has passed, though its oplog has not rolled over since.
+/// The replica set no longer has an entry that the stream has passed, although that entry has not expired.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RolledBack {
     pub missing: Timestamp,
-    /// The first entry that the set has after that time.
+    /// The first entry that the replica set has after that time.
     pub next: Timestamp,
 }
 
@@ -41,9 +41,9 @@ impl From<RolledBack> for Failure {
             Code::HistoryRolledBack,
             Severity::Gap,
             format!(
-                "history is lost: the stream has read the oplog up to {missing}, but the replica set has no entry at that time, \
-                 and goes on at {next}. It was restored from a backup or reconfigured by force, so the output may \
-                 hold changes that MongoDB has lost"
+                "history is lost: the stream has read the oplog up to {missing}, but the replica set has no entry at \
+                 that time, and goes on at {next}. It was restored from a backup or reconfigured by force, so the \
+                 output may hold changes that MongoDB has lost"
             ),
             "check that --uri names the right deployment. To take a new snapshot, run with --on-history-lost \
              snapshot. To go on and leave the output as it is, run with --on-history-lost skip",
@@ -51,7 +51,7 @@ impl From<RolledBack> for Failure {
     }
 }
 
-/// Lost history stands apart because a policy may let the stream go on.
+/// Lost history is a separate case because `--on-history-lost` may let the stream go on.
 #[derive(Debug)]
 pub enum OplogError {
     Lost(LostHistory),

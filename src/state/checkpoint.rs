@@ -1,4 +1,7 @@
-//! How far the stream has safely come, in which deployment, and for which output and collections.
+//! The checkpoint: how far the stream has durably published, in which deployment, and for which output and collections.
+//!
+//! Its JSON is stored in the state directory and in Kafka, and other releases read it. So a field that is renamed in
+//! Rust keeps its stored name.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,21 +17,23 @@ use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 
 const PLAIN_VERSION: u64 = 1;
-/// Only for what a reader of the plain version would take for something else, so that it refuses.
+/// Written only when the checkpoint has a task or merge positions. A release that knows only the plain version would
+/// misread those, and so must refuse the checkpoint.
 const SPLIT_VERSION: u64 = 2;
 
-/// In place of a set's name: a position set by hand belongs to whichever set is met next.
+/// Takes the place of a replica set's name in a position that was set by hand. Such a position applies to whichever
+/// deployment the next session connects to.
 const ANY_REPLICA_SET: &str = "*";
 
 pub const WAYS_OUT_OF_ANOTHER_DEPLOYMENT: &str = "point --uri at the original deployment; or give this one its own --name; \
      or, accepting the gap, run `optail checkpoint reset` or `optail checkpoint set POSITION`";
 
-/// Where a checkpoint has a stream go on.
+/// Where a stream resumes from a checkpoint.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Resumption {
-    /// It was reset.
+    /// The checkpoint was reset.
     Unset,
-    /// It was set by hand, for whichever deployment is met next.
+    /// The checkpoint was set by hand, and no session has tied it to a deployment yet.
     At(GlobalPosition),
     From(Vec<ShardPosition>),
 }
@@ -36,7 +41,7 @@ pub enum Resumption {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
-    /// When it was last set or reset by hand, in milliseconds since 1970, or zero.
+    /// When the checkpoint was last set or reset by hand, in milliseconds since 1970, or zero.
     pub moved_at: u64,
     /// By the name of the replica set. Empty after a reset.
     #[serde(rename = "sets")]
@@ -46,10 +51,11 @@ pub struct Checkpoint {
     pub prepared_since: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
     pub snapshots: Snapshots,
-    /// While a pool has the stream divided by shard.
+    /// Present while a pool has the stream split by shard.
     #[serde(rename = "unit", default, skip_serializing_if = "Option::is_none")]
     pub task: Option<Task>,
-    /// How far each set had come when the stream was made whole again. They are kept until all have come further.
+    /// The position in each replica set when a pool's tasks were merged. They are kept until every shard has passed the
+    /// latest of them.
     #[serde(rename = "floors", default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) merge_positions: BTreeMap<String, Position>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -63,7 +69,7 @@ pub(super) struct StoredPosition {
     pub(super) position: Position,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     shard: Option<ShardAddress>,
-    /// Of the shard that a position set by hand lies in.
+    /// For a position that was set by hand, the shard that it lies in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     shard_number: Option<ShardId>,
 }
@@ -111,8 +117,10 @@ impl Checkpoint {
         }
     }
 
-    /// Kafka's copy is written first and says what Kafka really holds. Only a later move by hand beats it, and not
-    /// once a run has gone on from there: that run went to stdout, or the copy would show it.
+    /// Chooses between the checkpoint in the state directory and the checkpoint in Kafka. The one in Kafka is written
+    /// first and matches the records that Kafka holds, so it normally wins. The local one wins only if it was moved by
+    /// hand more recently and no session has resumed from it. Such a session must have written to stdout, or the
+    /// checkpoint in Kafka would show the move.
     pub fn choose(local: Option<Self>, in_kafka: Option<Self>) -> Option<Self> {
         match (local, in_kafka) {
             (Some(local), Some(in_kafka)) => {
@@ -125,7 +133,7 @@ impl Checkpoint {
 
     /// The successor of this checkpoint after `checkpoint set`, or with no position after `checkpoint reset`.
     pub fn moved_by_hand(&self, start: Option<GlobalPosition>, now_millis: u64) -> Self {
-        let set = start.map(|GlobalPosition { shard, position }| {
+        let stored = start.map(|GlobalPosition { shard, position }| {
             let shard_number = (shard != NO_SHARD).then_some(shard);
             (
                 ANY_REPLICA_SET.to_owned(),
@@ -134,7 +142,7 @@ impl Checkpoint {
         });
         Self {
             moved_at: now_millis.max(self.moved_at + 1),
-            replica_sets: set.into_iter().collect(),
+            replica_sets: stored.into_iter().collect(),
             snapshots: start.map(|_| self.snapshots.clone()).unwrap_or_default(),
             scopes: self.scope().cloned().map(Scopes::new),
             ..Self::default()
@@ -142,42 +150,43 @@ impl Checkpoint {
     }
 
     pub fn resumption(&self) -> Resumption {
-        let stored = |(name, set): (&String, &StoredPosition)| {
-            let identity = SetIdentity { name: name.clone(), id: set.replica_set_id.clone() };
-            ShardPosition::new(identity, set.shard.clone(), set.position)
+        let position = |(name, stored): (&String, &StoredPosition)| {
+            let identity = SetIdentity { name: name.clone(), id: stored.replica_set_id.clone() };
+            ShardPosition::new(identity, stored.shard.clone(), stored.position)
         };
         match self.replica_sets.get(ANY_REPLICA_SET) {
-            Some(set) => Resumption::At(GlobalPosition {
-                shard: set.shard_number.unwrap_or(NO_SHARD),
-                position: set.position,
+            Some(stored) => Resumption::At(GlobalPosition {
+                shard: stored.shard_number.unwrap_or(NO_SHARD),
+                position: stored.position,
             }),
             None if self.replica_sets.is_empty() => Resumption::Unset,
-            None => Resumption::From(self.replica_sets.iter().map(stored).collect()),
+            None => Resumption::From(self.replica_sets.iter().map(position).collect()),
         }
     }
 
-    /// None unless a run has met the deployment.
+    /// Empty until a session has connected to the deployment.
     pub fn positions(&self) -> Vec<ShardPosition> {
         if let Resumption::From(positions) = self.resumption() { positions } else { Vec::new() }
     }
 
-    /// The latest time that every set has passed.
+    /// The latest time that every replica set has passed.
     pub fn reached(&self) -> Timestamp {
-        self.replica_sets.values().map(|set| set.position.reached()).min().unwrap_or_default()
+        self.replica_sets.values().map(|stored| stored.position.reached()).min().unwrap_or_default()
     }
 
-    /// Whether it is the final checkpoint of a unit whose shard has been removed.
+    /// Whether this is the final checkpoint of a task whose shard has been removed.
     pub fn is_finished(&self) -> bool {
-        let shards = || self.replica_sets.values().flat_map(|set| &set.shard);
+        let shards = || self.replica_sets.values().flat_map(|stored| &stored.shard);
         self.task.as_ref().is_some_and(|task| shards().all(|shard| shard.name != task.shard))
     }
 
-    /// Up to this time, shards may have published their parts of a transaction without regard to one another.
+    /// Up to this time the stream was split, so each shard may have published its part of a transaction independently
+    /// of the others.
     pub fn split_through(&self) -> Option<Timestamp> {
         self.merge_positions.values().map(|position| position.touched()).max()
     }
 
-    /// The latest place that every shard has passed.
+    /// The latest position that every shard has passed.
     pub fn global_position(&self) -> Option<GlobalPosition> {
         match self.resumption() {
             Resumption::Unset => None,
@@ -189,7 +198,8 @@ impl Checkpoint {
         }
     }
 
-    /// `live` is the deployment's replica set, or a cluster's config server. `now` describes its oplog.
+    /// Fails if the checkpoint belongs to another deployment. `live` is the deployment's replica set, or a cluster's
+    /// config server. `now` is the time of its last write, for the message.
     pub fn check_belongs_to(
         &self,
         live: &SetIdentity,
@@ -206,7 +216,7 @@ impl Checkpoint {
                     Code::DeploymentMismatch,
                     Severity::Gap,
                     format!(
-                        "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {position} \
+                        "the checkpoint belongs to another deployment, or the replica set was rebuilt: it is {position} \
                          in {}{set}, but --uri leads to {}{live}, whose last write is {now}",
                         kind(shard.is_some()),
                         kind(is_cluster)
@@ -231,7 +241,7 @@ impl Checkpoint {
             (self.replica_sets_at(&point.shards), point.prepared_since);
     }
 
-    /// Forgets that the stream was split, once no shard and no open transaction is from that time.
+    /// Drops the merge positions once every shard, and every open transaction, is later than all of them.
     pub fn forget_passed_split(&mut self) {
         if !self.merge_positions.is_empty()
             && self.prepared_since.min(Some(self.reached())) > self.split_through()

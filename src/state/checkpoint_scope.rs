@@ -5,13 +5,13 @@ use super::scope::{OutputName, PublishedPositions, Returning, Scope, ScopeChange
 use crate::event::{EventId, Namespace};
 
 impl Checkpoint {
-    /// `None` if it is new, or of a release that kept no scope.
+    /// `None` if the checkpoint is new, or was written by a release that stored no scope.
     pub fn scope(&self) -> Option<&Scope> {
         self.scopes.as_ref().map(Scopes::current)
     }
 
-    /// For a checkpoint that was read from this Kafka cluster, and so is good for it. The cluster may have been known
-    /// by another address, or be a mirror of the one that the checkpoint names.
+    /// Records that the checkpoint was read from the Kafka cluster `live`, and is therefore valid for it. The
+    /// checkpoint may name that cluster by another address, or may name the cluster that `live` mirrors.
     pub fn found_in(mut self, live: &str) -> Self {
         for scope in self.scopes.iter_mut().flat_map(Scopes::all_mut) {
             if let OutputName::Kafka { cluster, .. } = &mut scope.output {
@@ -21,8 +21,8 @@ impl Checkpoint {
         self
     }
 
-    /// Makes `scope` the current one. `local` is the checkpoint in the state folder, which this one may have been
-    /// preferred to: if that was reached with another scope, it still tells how far that scope has come.
+    /// Makes `scope` the current one. `local` is the checkpoint in the state directory, over which this checkpoint may
+    /// have been chosen. If `local` has another scope, it still records how far that scope was published.
     pub fn enter_scope(&mut self, scope: Scope, local: Option<&Self>) -> Option<ScopeChange> {
         let local = local.and_then(|local| Some((local, local.scope_end()?)));
         let Some(here) = self.scope_end() else {
@@ -41,7 +41,8 @@ impl Checkpoint {
         (here.scope != scope).then(|| scopes.change(here, scope, is_same_directory))
     }
 
-    /// Before the stream starts afresh, or goes back for `returning`. The ends of the scopes replace the floors.
+    /// Call it before the stream starts afresh, or goes back for `returning`. The merge positions are dropped, because
+    /// the ends of the scopes now say which events are repeats.
     pub fn prepare_jump(&mut self, returning: Option<&Returning>) {
         let published = self.published().filter(|_| returning.is_some());
         self.scopes.iter_mut().for_each(|scopes| scopes.go_back_from(published.clone()));
@@ -49,13 +50,14 @@ impl Checkpoint {
         self.merge_positions.clear();
     }
 
-    /// Forgets the ends that no daemon could go back to.
+    /// Forgets the ends of earlier scopes that no daemon could go back to.
     pub fn prune_scopes(&mut self) {
         let reached = self.reached();
         self.scopes.iter_mut().for_each(|scopes| scopes.prune(reached));
     }
 
-    /// Whether the stream has gone back over this event for the sake of other collections.
+    /// Whether this event is to be left out, because the stream has gone back over it only for the sake of other
+    /// collections.
     #[inline]
     pub fn is_repeat(&self, id: EventId, namespace: Namespace<'_>) -> bool {
         self.scopes.as_ref().is_some_and(|scopes| scopes.is_repeat(id, namespace))
@@ -66,7 +68,8 @@ impl Checkpoint {
         PublishedPositions::new(&self.positions(), self.task.is_some())
     }
 
-    /// The current scope, if it ended here. A position that was set by hand is no end, as nothing was published there.
+    /// The end that the current scope would have at this checkpoint. A position that was set by hand gives none,
+    /// because nothing was published there.
     fn scope_end(&self) -> Option<ScopeEnd> {
         Some(ScopeEnd::new(
             self.scope()?.clone(),

@@ -1,4 +1,4 @@
-//! A replica set, and where the stream stands in it.
+//! The identity of a replica set, and the stream's position in each shard.
 
 use std::fmt;
 
@@ -7,14 +7,15 @@ use serde::{Deserialize, Serialize};
 use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::oplog::ShardChange;
 
-/// The config server's name as a shard. It is followed even if it is none, as its oplog tells of the others.
+/// The config server's name as a shard. Its oplog is read even if it holds no user data, because that oplog records
+/// changes of shards.
 pub const CONFIG_SHARD: &str = "config";
 
 /// What tells one replica set from another. Host names play no part.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SetIdentity {
     pub name: String,
-    /// `replicaSetId`, if the account may read it. It changes when a set is rebuilt.
+    /// `replicaSetId`, if the account may read it. It changes when a replica set is rebuilt.
     pub id: Option<String>,
 }
 
@@ -71,12 +72,12 @@ impl ShardPosition {
         Self { set, shard, shard_id, position }
     }
 
-    /// In a shard that has not been met yet.
+    /// A position in a shard that no session has connected to yet, so that the id of its replica set is unknown.
     pub fn in_new_shard(shard: ShardAddress, position: Position) -> Self {
         Self::new(SetIdentity { name: shard.set_name().to_owned(), id: None }, Some(shard), position)
     }
 
-    /// Whether its set is the one that tells this deployment from others: the only one, or the config server.
+    /// Whether this position is in the replica set that identifies the deployment: the only one, or the config server.
     pub fn identifies_deployment(&self) -> bool {
         self.shard.as_ref().is_none_or(ShardAddress::is_config)
     }
@@ -122,7 +123,8 @@ impl ResumePoint {
         advanced
     }
 
-    /// This point must lie just before `time`, at which the config server logged the change.
+    /// The resume point after a shard was added or removed. This point must lie just before `time`, at which the config
+    /// server logged the change.
     pub fn after_shard_change(mut self, time: Timestamp, change: ShardChange) -> Self {
         match change {
             ShardChange::Added { name, hosts } => self

@@ -1,8 +1,10 @@
-//! The latest checkpoints in a stream's topic: the root's, and while the stream is divided, one for each shard.
+//! The latest checkpoints in a stream's checkpoint topic: the root task's, and while the stream is split, one for each
+//! shard.
 //!
-//! The root reads the config server's oplog, so it is the first to learn of a shard. It stands in a new one for a
-//! moment, and then sheds it as a unit, in the same commit as it lets go of it. So no shard is ever in two
-//! checkpoints, or in none.
+//! Invariant: exactly one task publishes each shard. The root task reads the config server's oplog, so it is the first
+//! to learn of a new shard, and adds that shard to its own checkpoint. One Kafka transaction then removes the shard
+//! from the root task's checkpoint and writes the first checkpoint of the shard's task. A crash leaves both writes or
+//! neither.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +15,7 @@ use super::task::{SnapshotHandoff, Task};
 use super::{CONFIG_SHARD, Checkpoint, ShardPosition};
 use crate::event::{Pattern, Position, Timestamp};
 
-/// For every unit of a division to copy its part of these collections.
+/// Asks every task of an epoch to snapshot its shard's part of these collections.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolSnapshotRequest {
     #[serde(rename = "division")]
@@ -24,19 +26,19 @@ pub struct PoolSnapshotRequest {
 #[derive(Debug, Clone, Default)]
 pub struct CheckpointTable {
     pub root: Option<Checkpoint>,
-    /// Those of earlier divisions too.
+    /// By the name of the shard. Checkpoints from earlier epochs are included.
     pub shards: BTreeMap<String, Checkpoint>,
     /// By their offset in the topic.
     pub requests: BTreeMap<i64, PoolSnapshotRequest>,
 }
 
 impl CheckpointTable {
-    /// The root's part in the division, if the stream is divided.
+    /// The root task, if the stream is split.
     pub fn root_task(&self) -> Option<&Task> {
         self.root.as_ref()?.task.as_ref()
     }
 
-    /// The root comes first. Retired units are among them.
+    /// The tasks of the current epoch, including finished ones. The root task comes first.
     pub fn tasks(&self) -> impl Iterator<Item = (&Task, &Checkpoint)> {
         let all = self.root.iter().chain(self.shards.values());
         all.filter_map(|checkpoint| Some((checkpoint.task.as_ref()?, checkpoint)))
@@ -51,7 +53,7 @@ impl CheckpointTable {
         self.live_tasks().find(|(task, _)| task.shard == shard).map(|(_, checkpoint)| checkpoint)
     }
 
-    /// A shard whose unit should be here.
+    /// A shard for which the root task has spawned a task, but whose checkpoint is missing from the topic.
     pub fn missing_task(&self) -> Option<&str> {
         let root = self.root_task()?;
         let is_here = |shard: &&String| {
@@ -68,7 +70,8 @@ impl CheckpointTable {
         self.live_tasks().map(|(task, _)| task.slot + 1).max().unwrap_or(1)
     }
 
-    /// A shard that has yet to arrive at the hand-over at `time`: `donor`, or if that is unknown, any.
+    /// A shard that has yet to reach the migration barrier at `time`. Only `donor` is considered, or every shard if the
+    /// donor is unknown.
     pub fn awaited(&self, donor: Option<&str>, time: Timestamp) -> Option<&str> {
         self.first_pending_task(donor, |task, checkpoint| {
             checkpoint.reached() >= time || task.barrier >= Some(time)
@@ -82,8 +85,9 @@ impl CheckpointTable {
         .is_none()
     }
 
-    /// A unit that has yet to pass `test`: that of `shard`, or with no shard, any. For a shard without a unit the
-    /// root is asked instead: once that has passed, the shard has either got one or has nothing more to publish.
+    /// The shard of a task that fails `test`. Only the task of `shard` is tested, or every task if `shard` is `None`.
+    /// If the shard has no task, the root task is tested instead: once the root task passes, the shard either has a
+    /// task or has nothing more to publish.
     fn first_pending_task(
         &self,
         shard: Option<&str>,
@@ -120,7 +124,7 @@ impl CheckpointTable {
         }
     }
 
-    /// Whether every unit has taken on the request at this offset, or its division is over.
+    /// Whether every task has made a job of the request at this offset, or the request's epoch is over.
     pub fn has_served(&self, request: i64) -> bool {
         self.requests_from(self.least_request_offset()).all(|(pending, _)| pending != request)
     }
@@ -129,13 +133,14 @@ impl CheckpointTable {
         self.live_tasks().map(|(task, _)| task.request_offset).min().unwrap_or_default()
     }
 
-    /// Takes the shards out of the root's checkpoint. Returns the first checkpoint of each that has no unit yet.
+    /// Removes the shards from the root task's checkpoint. Returns the first checkpoint of a new task for each shard
+    /// that has no task yet.
     pub fn spawn_tasks(&self, root: &mut Checkpoint) -> Vec<Checkpoint> {
         let Some(mut root_task) = root.task.clone() else { return Vec::new() };
         let (config, shards): (Vec<_>, Vec<_>) =
             root.positions().into_iter().partition(ShardPosition::identifies_deployment);
         let named = shards.into_iter().filter_map(|own| Some((own.shard_name()?.to_owned(), own)));
-        // The config server is light work, so the first shard shares its slot.
+        // The root task has little work, so the first shard's task shares its slot.
         let is_free = |slot: &i32| self.live_tasks().all(|(task, _)| task.is_root() || task.slot != *slot);
 
         let mut spawned = Vec::new();
@@ -164,7 +169,7 @@ impl CheckpointTable {
         spawned
     }
 
-    /// The checkpoint from which one daemon goes on with the whole stream.
+    /// The checkpoint from which one daemon continues the stream with all shards.
     pub fn merged(&self) -> Option<Checkpoint> {
         let root = self.root.as_ref()?;
         if root.task.is_none() {
@@ -183,7 +188,7 @@ impl CheckpointTable {
             .map(|(_, request)| CollectionSelector::Matching(request.patterns.clone()));
         let handed_off = self.handoffs().filter(|it| !self.is_acknowledged(it)).map(|it| it.selector.clone());
         requested.chain(handed_off).for_each(|selector| snapshots.add_once(selector, None));
-        // After a change of settings, some units may have yet to run with the new scope.
+        // After a change of settings, some tasks may have yet to run with the new scope.
         let mut root = root.clone();
         for scope in parts().filter_map(Checkpoint::scope) {
             root.enter_scope(scope.clone(), None);

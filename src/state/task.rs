@@ -1,4 +1,4 @@
-//! What a checkpoint holds besides its positions, once a pool has divided the stream by shard.
+//! What a checkpoint holds besides its positions, once a pool has split the stream by shard.
 
 use std::collections::BTreeSet;
 
@@ -8,35 +8,38 @@ use super::CONFIG_SHARD;
 use super::snapshot::{CollectionSelector, MigratedChunks};
 use crate::event::Timestamp;
 
-/// The slot of the root unit: the whole stream, or once that is divided, the config server.
+/// The slot of the root task. That task reads all shards until the stream is split, and afterwards only the config
+/// server.
 pub const ROOT_SLOT: i32 = 0;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Task {
-    /// Tells the units of this division from those that an earlier one left in the topic.
+    /// Distinguishes the tasks of this split from those that an earlier split left in the topic.
     #[serde(rename = "division")]
     pub epoch: String,
     pub shard: String,
-    /// Whoever the group gives this partition of the pool's topic runs the unit.
+    /// The daemon to which the consumer group assigns this partition of the pool's topic runs the task.
     pub slot: i32,
-    /// It has taken on the snapshot requests before this offset of the checkpoint topic.
+    /// The task has made jobs of the snapshot requests before this offset of the checkpoint topic.
     #[serde(rename = "heard")]
     pub request_offset: i64,
-    /// Its latest hand-over. All before that is published, and its bequests are made.
+    /// The latest migration barrier that the task has reached. It has published all changes before that time, and
+    /// recorded its snapshot handoffs.
     #[serde(rename = "arrived", default, skip_serializing_if = "Option::is_none")]
     pub barrier: Option<Timestamp>,
     #[serde(rename = "bequests", default, skip_serializing_if = "Vec::is_empty")]
     pub handoffs: Vec<SnapshotHandoff>,
-    /// Of the root: the shards that it has given a checkpoint, so that the loss of one is noticed.
+    /// In the root task, the shards for which it has written a first checkpoint, so that the loss of one is noticed.
     #[serde(rename = "founded", default, skip_serializing_if = "BTreeSet::is_empty")]
     pub spawned: BTreeSet<String>,
-    /// Of the root: the stream is being made whole again, so no unit may start.
+    /// In the root task, whether the tasks are being merged, so that none may start.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub closed: bool,
 }
 
-/// Documents that left a shard before it had copied them. It is kept until every heir has passed the hand-over.
+/// Documents that migrated away from a shard before its task had snapshotted them, so that the recipient must do so.
+/// The donor keeps the handoff until every recipient has passed the migration barrier.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SnapshotHandoff {
     pub at: Timestamp,

@@ -1,6 +1,7 @@
-//! A file for each stream with a recent checkpoint of it, and a list of the streams that have such a file.
+//! A backup file with a recent checkpoint of each stream, and a list of the streams that have such a file.
 //!
-//! Each file begins with a checksum. Unlike sled's, each is synced to disk before it replaces the last, whatever its size.
+//! Each file begins with a checksum. A new version is synced to disk before it is renamed over the old one, so a power
+//! cut leaves one of the two intact. sled gives no such guarantee for a large value.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -27,7 +28,7 @@ impl Backups {
         Self { directory, list_file, entries: Entries::new(), listed: BTreeSet::new() }
     }
 
-    /// For a state folder that has never been used.
+    /// For a state directory that has never been used.
     pub fn begin_list(&self) -> io::Result<()> {
         write_checked(&self.list_file, &[])
     }
@@ -57,7 +58,7 @@ impl Backups {
         Ok((list.is_some() || !names.is_empty()).then_some(names))
     }
 
-    /// Writes those that have changed, or whose file is gone.
+    /// Writes the checkpoints that have changed, or whose file is gone.
     pub fn write(&mut self, entries: &Entries) -> io::Result<()> {
         for (name, bytes) in entries {
             let path = self.path(name);

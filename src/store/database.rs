@@ -1,4 +1,4 @@
-//! The sled database in the state folder.
+//! The sled database in the state directory.
 
 use std::fs::{self, File};
 use std::io;
@@ -18,7 +18,7 @@ pub struct Database {
 }
 
 impl Database {
-    /// With all of its checkpoints. `None` if it is missing or damaged.
+    /// Opens the database and reads all of its checkpoints. `None` if it is missing or damaged.
     pub fn open(state_directory: &Path) -> io::Result<Option<(Self, Entries)>> {
         let directory = state_directory.join(DIRECTORY);
         if !directory.is_dir() || !directory.join("db").try_exists()? {
@@ -41,8 +41,8 @@ impl Database {
         }
     }
 
-    /// A new database with these checkpoints, in place of whatever is there. The first that is replaced is kept for
-    /// whoever wants to search it, since a folder without backups has no other trace of its checkpoint.
+    /// Creates a database with these checkpoints, in place of the existing one. The first database that is replaced is
+    /// kept for manual recovery, since a directory without backups has no other trace of its checkpoint.
     pub fn replace(state_directory: &Path, entries: &Entries) -> io::Result<Self> {
         let (directory, kept) = (state_directory.join(DIRECTORY), state_directory.join(DAMAGED_DIRECTORY));
         match (directory.try_exists()?, kept.try_exists()?) {
@@ -71,7 +71,7 @@ impl Database {
     }
 }
 
-/// Whether it is a fault such as a full disk or a missing permission, which says nothing of the files' contents.
+/// Whether the error is one such as a full disk or a missing permission, which says nothing about the files' contents.
 fn is_system_error(error: &io::Error) -> bool {
     use io::ErrorKind::{InvalidData, InvalidInput, IsADirectory, NotADirectory, NotFound, UnexpectedEof};
     !matches!(
@@ -80,7 +80,7 @@ fn is_system_error(error: &io::Error) -> bool {
     )
 }
 
-/// A kill while sled opens can leave half of a snapshot, which it would then take for damage.
+/// A kill while sled opens can leave half of one of sled's own snapshot files, which sled would then take for damage.
 fn remove_unfinished_snapshots(directory: &Path) -> io::Result<()> {
     for file in fs::read_dir(directory)? {
         let path = file?.path();

@@ -1,8 +1,9 @@
-//! The state folder: a sled database and a backup of each checkpoint in it, used by one process at a time.
+//! The state directory: a sled database and a backup of each checkpoint in it, used by one process at a time.
 //!
-//! sled takes a damaged log for one that ends there, and says nothing. So its answer that a stream has no checkpoint
-//! is believed only if the folder's list of streams is whole, and lacks that stream too. Any checkpoint that was once
-//! saved is safe to resume from, as to fall behind only repeats events.
+//! Invariant: a stream that has had a checkpoint is never taken for a new stream. sled silently treats a damaged log as
+//! one that ends at the damage. So when sled has no checkpoint for a stream, that is believed only if the directory's
+//! list of streams is intact and lacks the stream too. Otherwise the backup is used. Any checkpoint that was once saved
+//! is safe to resume from, because an older position only repeats events.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -25,7 +26,7 @@ const LOCK_FILE: &str = "lock";
 pub struct StateDirectory {
     directory: PathBuf,
     state: Mutex<State>,
-    /// It has a lock of its own, so that no save waits for a sync to disk.
+    /// The backups have a lock of their own, so that no save waits for a sync to disk.
     backups: Mutex<Backups>,
     /// The streams that had a checkpoint here before. `None` if damage has left no sign of which did.
     known: Option<BTreeSet<String>>,
@@ -34,7 +35,8 @@ pub struct StateDirectory {
 struct State {
     entries: Entries,
     database: Database,
-    /// Taken before sled is touched, because opening may repair files. The system frees it however we end.
+    /// The lock is taken before sled is opened, because opening may repair files. The system releases it however the
+    /// process ends.
     lock: File,
 }
 
@@ -49,7 +51,7 @@ impl From<OpenError> for Failure {
         match error {
             OpenError::InUse(directory) => Self::fatal(
                 Code::StateDirectoryLocked,
-                format!("another optail is using the state folder {}", directory.display()),
+                format!("another optail is using the state directory {}", directory.display()),
                 "stop that one first; to run a second stream, give it its own --state-dir and --name",
             ),
             OpenError::Unusable(failure) => failure,
@@ -62,7 +64,7 @@ impl StateDirectory {
         Self::open_at(directory, directory)
     }
 
-    /// `folder` is what messages call `place`.
+    /// Opens the files in `place`, while messages name `directory`. The two differ for a temporary copy.
     fn open_at(place: &Path, directory: &Path) -> Result<Self, OpenError> {
         let unusable = |error: io::Error| OpenError::Unusable(unusable(directory, &error));
         create_directory(place).map_err(unusable)?;
@@ -92,7 +94,7 @@ impl StateDirectory {
         backups.write(entries).map_err(unusable)?;
         Ok(Self {
             directory: directory.to_owned(),
-            // A folder of a release that kept no list is believed if sled has any checkpoint.
+            // An older release kept no list of streams. Its directory is trusted if sled has any checkpoint.
             known: listed.or_else(|| (!entries.is_empty()).then(BTreeSet::new)),
             state: Mutex::new(State { entries: std::mem::take(entries), database, lock }),
             backups: Mutex::new(backups),
@@ -105,8 +107,11 @@ impl StateDirectory {
         let unreadable = |error: io::Error| {
             Failure::fatal(
                 Code::TemporaryFileFailed,
-                format!("cannot read a temporary copy of the state folder {}: {error}", directory.display()),
-                "run this as the daemon's user, with TMPDIR naming a folder that it may write to",
+                format!(
+                    "cannot read a temporary copy of the state directory {}: {error}",
+                    directory.display()
+                ),
+                "run this as the daemon's user, with TMPDIR naming a directory that it may write to",
             )
         };
         let parts = present_parts(directory).map_err(unreadable)?;
@@ -121,7 +126,8 @@ impl StateDirectory {
         Ok((store.load(name)?, store.names()))
     }
 
-    /// Writes to a deleted file succeed, so only a look at the folder shows the loss. Returns whether there was one.
+    /// Recreates the directory if it was deleted or replaced, and returns whether it was. Writes to a deleted file
+    /// succeed, so only a check of the paths shows the loss.
     fn restore(&self, state: &mut State) -> Result<bool> {
         let (directory, unusable) = (&self.directory, |error: io::Error| unusable(&self.directory, &error));
         let has_lock = is_still_at(&state.lock, &directory.join(LOCK_FILE));
@@ -130,7 +136,7 @@ impl StateDirectory {
         }
         warn!(
             code = %Code::StateDirectoryReplaced,
-            "the state folder {} has been deleted or replaced; saving the checkpoint there again",
+            "the state directory {} has been deleted or replaced; saving the checkpoint there again",
             directory.display()
         );
         if !has_lock {
@@ -152,10 +158,11 @@ impl CheckpointStore for StateDirectory {
                 Code::CheckpointCorrupt,
                 Severity::Corrupt,
                 format!(
-                    "the state folder {directory} has been used, but is damaged: it has no checkpoint of {name:?} that can be read"
+                    "the state directory {directory} has been used, but is damaged: it has no checkpoint of {name:?} \
+                     that can be read"
                 ),
-                "restore the folder; or run `optail checkpoint set POSITION` with the _id of the last event that was \
-                 handled, or with `snapshot` to copy everything again; or, if the stream has never published \
+                "restore the directory; or run `optail checkpoint set POSITION` with the _id of the last event that was \
+                 handled, or with `snapshot` to take a new snapshot; or, if the stream has never published \
                  anything, `optail checkpoint reset`",
             )),
         }
@@ -186,7 +193,8 @@ impl CheckpointStore for StateDirectory {
     }
 }
 
-/// A checkpoint of a newer release is behind nothing, so that it is refused and kept.
+/// Whether the backup should replace the stored checkpoint. A checkpoint from a newer release is never replaced, so
+/// that it is refused and kept.
 fn is_behind(stored: &[u8], backup: &[u8]) -> bool {
     let rank = |checkpoint: Checkpoint| (checkpoint.moved_at, checkpoint.reached());
     match [stored, backup].map(|bytes| Checkpoint::decode(bytes, "")) {
@@ -236,7 +244,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn unusable(directory: &Path, error: &dyn fmt::Display) -> Failure {
     Failure::fatal(
         Code::StateDirectoryUnusable,
-        format!("cannot use the state folder {}: {error}", directory.display()),
-        "give --state-dir a folder that optail may write to, on a disk with room",
+        format!("cannot use the state directory {}: {error}", directory.display()),
+        "give --state-dir a directory that optail may write to, on a disk with room",
     )
 }

@@ -37,19 +37,19 @@ fn after_runs(runs: u32) -> TempDir {
 #[test]
 fn damage_to_any_one_file_loses_nothing_and_the_store_works_afterwards() {
     for runs in [1, 3] {
-        let whole = after_runs(runs);
+        let intact = after_runs(runs);
         let listed =
-            [database::DIRECTORY, backup::DIRECTORY].map(|it| fs::read_dir(whole.path().join(it)).unwrap());
+            [database::DIRECTORY, backup::DIRECTORY].map(|it| fs::read_dir(intact.path().join(it)).unwrap());
         for path in listed.into_iter().flatten().map(|file| file.unwrap().path()).filter(|it| it.is_file()) {
             let bytes = fs::read(&path).unwrap();
-            let cut = |length: usize| bytes[..length.min(bytes.len())].to_vec();
+            let truncated = |length: usize| bytes[..length.min(bytes.len())].to_vec();
             let flipped =
                 |at| Vec::from_iter(bytes.iter().zip(0..).map(|(byte, it)| byte ^ u8::from(it == at)));
             for (case, damaged) in
-                [0, 100].map(cut).into_iter().chain([3, 25, 60, 130, 200].map(flipped)).enumerate()
+                [0, 100].map(truncated).into_iter().chain([3, 25, 60, 130, 200].map(flipped)).enumerate()
             {
-                let directory = copy_of(whole.path());
-                fs::write(directory.path().join(path.strip_prefix(&whole).unwrap()), damaged).unwrap();
+                let directory = copy_of(intact.path());
+                fs::write(directory.path().join(path.strip_prefix(&intact).unwrap()), damaged).unwrap();
                 let store = StateDirectory::open(directory.path()).unwrap();
                 assert_eq!(store.load("s"), Ok(Some(after(runs))), "case {case} of {}", path.display());
                 store.save("s", &after(9)).unwrap();
@@ -80,7 +80,7 @@ fn a_checkpoint_too_large_for_sleds_log_outlasts_the_loss_of_its_blob() {
 #[test]
 fn a_directory_that_has_lost_both_database_and_backup_is_damaged_at_every_start() {
     let backup = "backup/s.checkpoint";
-    // Without `streams`, the folder is as a cleaner of old files leaves it, or as one of the first release.
+    // Without `streams`, the directory is as a cleaner of old files leaves it, or as one of the first release.
     for deleted in [&["sled/db", backup][..], &["sled/db", backup, "streams", "lock"]] {
         let mut directory = after_runs(1);
         deleted.iter().for_each(|file| fs::remove_file(directory.path().join(file)).unwrap());

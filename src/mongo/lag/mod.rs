@@ -1,7 +1,8 @@
-//! Measures a position against one replica set's oplog. It reads only times, and takes "now" from the server.
+//! Measures a position against one replica set's oplog. The probe reads only timestamps, and takes the current time
+//! from the server.
 //!
-//! Lag is the age of the oldest watched change beyond the position. The distance to the last write would not do:
-//! a quiet stream stands up to ten seconds before that, waiting for an idle shard's noop.
+//! Lag is the age of the oldest watched change beyond the position. The distance to the last write would overstate it:
+//! a quiet stream stays up to ten seconds behind the last write while it waits for an idle shard's noop.
 
 mod probe;
 mod watched;

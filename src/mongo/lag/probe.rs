@@ -17,7 +17,7 @@ use crate::mongo::server::{Server, max_time_ms};
 use crate::mongo::{ReplicaSet, ServerDescription};
 use crate::order::Role;
 
-/// For members that have been found only just now.
+/// How long to wait for the first heartbeats of newly discovered members.
 const DISCOVERY_WAIT: Duration = Duration::from_secs(1);
 const OPLOG_WINDOW_INTERVAL: Duration = Duration::from_secs(10);
 const SEARCH_LIMIT_MS: i32 = 500;
@@ -29,21 +29,21 @@ const CLOSE_SECONDS: u32 = 1;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct LagSample {
     pub lag_seconds: Option<u32>,
-    /// Negative once the position has fallen off.
+    /// How long until the position expires from the oplog. It is negative once the position has expired.
     pub headroom_seconds: Option<i64>,
-    /// Why the set commits nothing.
+    /// Why the replica set commits nothing, if that is so.
     pub lacks_majority: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
 pub struct LagPosition {
-    /// All up to here is delivered.
+    /// All changes up to this time are delivered.
     pub reached: Timestamp,
     /// A restart needs the oplog from here.
     pub needed: Timestamp,
 }
 
-/// It remembers enough not to search the same entries twice.
+/// Keeps state between samples, so that it does not search the same entries twice.
 #[derive(Default)]
 pub struct LagProbe {
     reached: Timestamp,
@@ -55,7 +55,7 @@ pub struct LagProbe {
 #[derive(Clone, Copy)]
 struct OplogWindow {
     oldest: Oldest,
-    /// Until the oplog is full, at its average rate so far.
+    /// The time until the oplog is full, at its average rate of growth so far.
     spare_seconds: Option<i64>,
     read_at: Instant,
 }
@@ -200,7 +200,8 @@ impl OplogHead {
     }
 }
 
-/// If the search takes too long, the earliest time that such an entry could have.
+/// The time of the first matching entry in the range. If the search takes too long, the earliest time that such an
+/// entry could have.
 async fn first_entry(
     member: &Server,
     after: Timestamp,

@@ -1,6 +1,8 @@
-//! Tells the entries that the stream hurries to deliver from those that it may leave for an idle shard's next noop.
+//! The filter for the entries that count as lag. The stream delivers these at once, while it may leave others until an
+//! idle shard's next noop.
 //!
-//! Unlike the tail's query this may miss a rare entry, as it only measures. It must not match more.
+//! The filter only measures, so unlike the tail's query it may miss a rare entry. It must not match an entry that gives
+//! no event, or an idle stream would seem to lag.
 
 use bson::{Document, doc};
 
@@ -21,7 +23,7 @@ pub fn watched_entries(filter: &Filter) -> Document {
     let dropped = doc! { "$concat": [database, ".", { "$convert": { "input": "$o.drop", "to": "string", "onError": "" } }] };
     let commands = [
         doc! { "o.applyOps": { "$elemMatch": &write }, "o.prepare": { "$ne": true }, "o.partialTxn": { "$ne": true } },
-        // What a cross-shard or a large transaction holds is not in its last entry.
+        // The last entry of a cross-shard or a large transaction does not show what the transaction wrote.
         doc! { "o.commitTransaction": { "$exists": true } },
         doc! { "o.applyOps": { "$exists": true }, "o.count": { "$exists": true }, "o.prepare": { "$ne": true } },
         doc! { "o.renameCollection": { "$regex": &watched } },

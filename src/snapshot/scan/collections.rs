@@ -61,7 +61,7 @@ impl LiveCollections {
         ServerScanner::of_member(best, shard, &self.topology)
     }
 
-    /// The stream waits for each read, so a member that has failed must first be heard from again.
+    /// The stream waits for each read, so a member whose read has failed is used again only after a newer heartbeat.
     fn is_ready(&self, member: &ServerDescription) -> bool {
         let failed_at = self.avoidance(member).and_then(|avoided| avoided.failed_at);
         member.is_readable() && member.heartbeat.map(|it| it.asked_at) > failed_at

@@ -1,4 +1,4 @@
-//! Finds the collections that a job is to copy.
+//! Lists the collections that a snapshot job selects.
 
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ const COMMIT_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const RENAME_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RENAME_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// As of `position` or later. With nothing `wanted`, it finds only the time.
+/// Lists the collections as of `position` or later, and waits until no rollback can change the listing. Without a
+/// `selector`, only the time is returned.
 pub async fn list_committed(
     topology: &Topology,
     filter: &Filter,
@@ -37,7 +38,7 @@ pub async fn list_committed(
     }
     let Some(selector) = selector else { return Ok(Listing { collections: Vec::new(), time }) };
     let collections = list(&server, filter, selector).await?;
-    // A cluster carries a drop through once it has begun.
+    // A cluster always completes a drop that it has begun, so there is no rollback to wait for.
     if topology.is_cluster() {
         return Ok(Listing { collections, time: topology.fresh_last_write().await? });
     }
@@ -54,7 +55,7 @@ pub async fn await_rename(topology: &Topology, Rename { from, at }: &Rename) -> 
             let from = Namespace::parse(from.as_bytes());
             return Err(Failure::transient(
                 Code::CollectionChanged,
-                format!("the cluster has yet to finish the rename of {from}, so its copy cannot begin"),
+                format!("the cluster has yet to finish the rename of {from}, so its snapshot cannot begin"),
                 "check that every shard has a primary",
             ));
         }
@@ -63,7 +64,7 @@ pub async fn await_rename(topology: &Topology, Rename { from, at }: &Rename) -> 
     Ok(())
 }
 
-/// What matches at this moment, which a rollback may yet change.
+/// The collections that match at this moment, which a rollback may yet change.
 pub async fn list_uncommitted(
     topology: &Topology,
     filter: &Filter,
@@ -79,7 +80,8 @@ async fn listing_server(topology: &Topology) -> Result<Server> {
     }
 }
 
-/// A listing shows uncommitted drops, and a rollback would bring such a collection back with no event.
+/// Waits until `time` is majority-committed in `term`. A listing reflects uncommitted drops, and a rollback would bring
+/// such a collection back without an event.
 async fn await_commit(replica_set: &ReplicaSet, server: &Server, term: i64, time: Timestamp) -> Result<()> {
     loop {
         let heartbeat = server.heartbeat().await?;
@@ -90,7 +92,7 @@ async fn await_commit(replica_set: &ReplicaSet, server: &Server, term: i64, time
         if is_decided || replica_set.primary_preferred().await?.address() != server.address() {
             return Err(Failure::transient(
                 Code::PrimaryChanged,
-                "the set changed its primary while the collections to copy were listed",
+                "the replica set changed its primary while the collections to snapshot were listed",
                 "check that it keeps one",
             ));
         }
@@ -119,7 +121,7 @@ async fn list(server: &Server, filter: &Filter, selector: &CollectionSelector) -
     collections.retain(|it| it.is_capped || !matches!(selector, CollectionSelector::Capped(_)));
     collections.sort_by(|a, b| a.name.cmp(&b.name));
 
-    // A missing privilege is better found now than hours into the copy.
+    // A missing privilege is better found now than hours into the snapshot.
     let counts: Vec<_> =
         collections.iter().filter(|it| it.holds_documents()).map(|it| server.count(&it.name)).collect();
     stream::iter(counts).buffered(COUNTS_AT_ONCE).try_collect::<Vec<_>>().await?;

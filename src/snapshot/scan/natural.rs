@@ -12,7 +12,7 @@ use crate::state::Natural;
 
 const RECORDS_PER_SEEK: u32 = 20_000;
 
-/// No other member can stand in during a natural scan, so it is worth a longer wait.
+/// No other member can continue a natural scan, so a lagging member gets longer to catch up.
 const NATURAL_LAG_LIMIT: Duration = Duration::from_secs(3);
 
 pub async fn plan_natural(
@@ -27,7 +27,8 @@ pub async fn plan_natural(
     Ok(Natural::new(process, last.unwrap_or(0)))
 }
 
-/// `wanted` is a filter.
+/// Reads the next page of the documents that match the filter `wanted`. There is no reply if the read only served to
+/// find the scan's place again.
 pub async fn read_natural(
     scanner: &ServerScanner,
     target: Target<'_>,
@@ -47,7 +48,7 @@ pub async fn read_natural(
     }
     let read = async {
         let answer = scanner.query(target, find).await;
-        // Before 8.0 another process would take the record id without complaint.
+        // Before 8.0, a restarted server would accept the record id although it may now mean another record.
         scanner.confirm_process(&natural.process).await?;
         answer
     };

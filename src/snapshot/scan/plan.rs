@@ -12,12 +12,13 @@ use crate::mongo::Reply;
 use crate::snapshot::collections::{ScanError, ScanOptions, ScanPlan};
 use crate::state::{Id, Scan, ScanChoice, is_scattered};
 
-/// How many of the first ids show whether the index follows the order on disk. No fewer are worth cutting up.
+/// How many of the first ids are read to see whether the index follows the order on disk. A smaller collection is not
+/// split into ranges.
 const PROBE_LENGTH: u32 = 1000;
 const SAMPLES_PER_RANGE: usize = 32;
-/// Each cut is in every checkpoint.
+/// The boundaries of the ranges are stored in every checkpoint, so a large `_id` is not used as one.
 const MAX_BOUNDARY_BYTES: usize = 1024;
-/// No more than this many documents are soon copied, whichever the scan.
+/// A collection of up to this many documents is read quickly by either kind of scan.
 const SMALL_COLLECTION: u64 = 100_000;
 
 /// The scan takes in every document that exists at `time`.
@@ -92,7 +93,7 @@ async fn by_id(
     scanner.query(target, find).await
 }
 
-/// The server sorts them, as only it knows the collation.
+/// A sorted random sample of ids. The server sorts them, because only the server knows the collation.
 async fn sample(scanner: &ServerScanner, target: Target<'_>, size: usize) -> Result<Vec<Id>, ScanError> {
     let aggregate = rawdoc! {
         "aggregate": target.collection(),

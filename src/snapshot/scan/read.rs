@@ -1,4 +1,4 @@
-//! Reads the next documents of a scan.
+//! Reads the next page of a scan.
 
 use std::time::Duration;
 
@@ -61,7 +61,7 @@ async fn read_range(
         RawDocumentBuf::from_bytes(document.bytes().to_vec())
             .map_err(|error| scanner.server.unexpected_reply(error))
     };
-    // A comparison matches only ids of its own type. The bounds of an index take in all.
+    // A query's comparison matches only ids of its own type, while index bounds cover all types.
     let mut find = target.find(if to.is_some() { limit } else { 1 });
     find.append(cstr!("hint"), rawdoc! { "_id": 1 });
     if let Some(from) = &from {
@@ -71,7 +71,7 @@ async fn read_range(
         } else {
             find.append(cstr!("min"), raw(from.document())?);
         }
-        // Only a range with an end is read twice, so this is never MaxKey.
+        // Only a range with an end has a second page, so `from` is never MaxKey here.
         if from_is_read {
             let others = DocumentBuf::of("_id", DocumentBuf::of("$ne", from.value()).view());
             find.append(cstr!("filter"), raw(others.view())?);

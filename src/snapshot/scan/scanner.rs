@@ -1,4 +1,5 @@
-//! One command as of a cluster time, on a member that is not allowed to keep the stream waiting.
+//! Runs one read at a cluster time, and gives it up if the member is silent or behind, because the stream waits for
+//! each read.
 
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ use crate::snapshot::collections::ScanError;
 use crate::state::ShardAddress;
 
 const REPLY_LIMIT: Duration = Duration::from_secs(120);
-/// While a read takes long, the member is asked this often whether it is well, and has this long to answer.
+/// During a long read, the member is sent a heartbeat this often, and has this long to answer.
 const CHECK_INTERVAL: Duration = Duration::from_millis(300);
 const CLOCK_WAIT: Duration = Duration::from_millis(5);
 
@@ -47,7 +48,7 @@ const REFUSALS: &[i32] = &[
 #[derive(Clone)]
 pub struct ServerScanner {
     pub(super) server: Server,
-    /// On a cluster, also if `member` is a shard's.
+    /// Present on a sharded cluster, even if `server` is a member of a shard.
     pub(super) router: Option<Mongos>,
     shard: Option<ShardAddress>,
     /// For a `mongos`, a member of each shard by its name, for scans that read the shards directly.
@@ -63,7 +64,7 @@ pub struct ServerScanner {
 pub(super) struct Target<'a> {
     pub name: &'a str,
     pub time: Timestamp,
-    /// Otherwise as of that time or later.
+    /// If false, the read is as of that time or later.
     pub exact: bool,
 }
 
@@ -85,7 +86,7 @@ impl Target<'_> {
         }
     }
 
-    /// Its reply says whether it was cut short.
+    /// Like `find`, but the reply shows whether the size limit of a batch truncated it.
     pub fn find_all(&self, limit: u32) -> RawDocumentBuf {
         rawdoc! { "find": self.collection(), "limit": i64::from(limit), "batchSize": i64::from(limit) + 1 }
     }
@@ -199,7 +200,7 @@ impl ServerScanner {
             .map_or_else(ScanError::Failed, |heartbeat| ScanError::Gone { by: heartbeat.last_write })
     }
 
-    /// Fails unless all that it has answered so far came from this process.
+    /// Fails if the server has restarted, so that its answers so far may not all have come from `process`.
     pub(super) async fn confirm_process(&self, process: &str) -> Result<()> {
         let found = self.server.heartbeat().await?.process;
         if found.is_some_and(|found| found.to_hex() == process) {
@@ -209,7 +210,8 @@ impl ServerScanner {
         }
     }
 
-    /// Waits for a slow disk, but not for a member that is silent, nor beyond `lag_limit` for one to reach `time`.
+    /// Runs `work` while watching the member. A slow disk is tolerated. The call fails if the member stops answering,
+    /// or has not reached `time` within `lag_limit`.
     pub(super) async fn supervised<T>(
         &self,
         time: Timestamp,
@@ -238,7 +240,7 @@ impl ServerScanner {
         }
     }
 
-    /// One thing from each document of a reply.
+    /// Extracts one value from each document of a reply.
     pub(super) fn each<T>(&self, reply: &Reply, take: impl Fn(Document<'_>) -> Option<T>) -> Result<Vec<T>> {
         let values = reply.documents().map(|document| take(document?).ok_or(Malformed::Length));
         values.collect::<Result<_, _>>().map_err(|error| self.server.unexpected_reply(error))
@@ -253,7 +255,7 @@ impl ServerScanner {
     }
 }
 
-/// A clustered collection has none: its records go by `_id`.
+/// `None` for a clustered collection, whose records are keyed by `_id`.
 pub(super) fn record_id(document: Document<'_>) -> Option<i64> {
     document.get("$recordId").ok()??.as_integer()
 }

@@ -1,4 +1,4 @@
-//! What holds for an entry of a dump in either form.
+//! The size limit and the read errors that BSON and JSON dumps share.
 
 use std::io;
 

@@ -29,10 +29,10 @@ pub struct Dump {
     input: BufReader<Input>,
     /// `None` for BSON.
     json: Option<JsonEntries>,
-    /// Of the next entry, in the bytes after any gzip.
+    /// The offset of the next entry in the decompressed input.
     offset: u64,
     latest: Option<Timestamp>,
-    /// It is reported once the entries before it have been taken.
+    /// A failure that is reported once the entries before it have been returned.
     failure: Option<Failure>,
 }
 
@@ -60,7 +60,7 @@ impl Dump {
             return Err(Failure::fatal(
                 Code::DumpInvalid,
                 format!("{name} is a mongodump archive"),
-                "dump to a folder instead, and give its oplog.bson",
+                "dump to a directory instead, and give its oplog.bson",
             ));
         }
         // Text has no control byte where BSON has the top of its length.
@@ -70,7 +70,8 @@ impl Dump {
         Ok(Self { name, input, json, offset: 0, latest: None, failure: None })
     }
 
-    /// Entries with their times: those that have arrived, and at least one. None at the end.
+    /// The entries that are available without waiting, and at least one, each with its time. Empty at the end of the
+    /// dump.
     pub fn next_batch(&mut self) -> Result<Vec<(Timestamp, Vec<u8>)>> {
         let (mut batch, start) = (Vec::new(), self.offset);
         while self.failure.is_none() {

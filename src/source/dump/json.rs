@@ -12,7 +12,7 @@ const BYTE_ORDER_MARK: [u8; 3] = [0xef, 0xbb, 0xbf];
 pub struct JsonEntries {
     /// The line ends that have been read.
     line_ends: u64,
-    /// Those before the latest entry.
+    /// The line ends before the latest entry.
     line_ends_before_entry: u64,
     is_in_array: bool,
 }

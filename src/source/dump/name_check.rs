@@ -6,10 +6,10 @@ use crate::config::Settings;
 use crate::event::{Namespace, Timestamp};
 use crate::raw::{Document, Value};
 
-/// Takes the place of a listing: it shows which rules and exclusions match a collection in the dump.
+/// Finds out which rules and exclusions match a collection in the dump. A replay has no server to list collections on.
 pub struct NameCheck<'a> {
     settings: &'a Settings,
-    /// The dump, until it has been read ahead. A pipe cannot be.
+    /// The dump's path, until the dump has been read ahead. `None` for a pipe, which cannot be read twice.
     file: Option<&'a Path>,
     seen: HashSet<Vec<u8>>,
 }
@@ -40,7 +40,7 @@ impl<'a> NameCheck<'a> {
         }
     }
 
-    /// Returns those that are new.
+    /// Returns the collection names that no earlier batch had.
     fn note_names(&mut self, batch: &[(Timestamp, Vec<u8>)]) -> Vec<Vec<u8>> {
         let (unmatched, mut new) = (&self.settings.unmatched, Vec::new());
         if unmatched.is_empty() {

@@ -18,7 +18,7 @@ use crate::state::ResumePoint;
 
 pub struct DumpSource<'a> {
     dump: Dump,
-    /// Entries that have been read from the file, and not yet been given.
+    /// The first batch, which was read to find the start and has yet to be decoded.
     first: Option<Vec<(Timestamp, Vec<u8>)>>,
     name_check: NameCheck<'a>,
     spool: Spool,
@@ -26,7 +26,7 @@ pub struct DumpSource<'a> {
 }
 
 impl<'a> DumpSource<'a> {
-    /// `first` is the first batch of `dump`, which is the `file` opened.
+    /// `dump` is the opened `file`, and `first` is the batch that has already been read from it.
     pub fn new(
         settings: &'a Arc<Settings>,
         file: &'a Path,
@@ -69,7 +69,7 @@ impl Source for DumpSource<'_> {
     async fn read(&mut self, until: Option<Timestamp>) -> Result<Option<Item>> {
         let mut item = self.reader.read(until, &self.spool, None).await?;
         if let Some(Item::Gap(Gap { failure, .. })) = &mut item {
-            // The usual ways out of lost history need a server and a checkpoint.
+            // The usual fixes for lost history need a server and a checkpoint.
             "give a dump that begins earlier, or go on without those changes with --on-history-lost skip"
                 .clone_into(&mut failure.fix);
         }

@@ -75,6 +75,6 @@ fn explain(error: io::Error) -> Failure {
     Failure::fatal(
         Code::TemporaryFileFailed,
         format!("cannot keep a transaction in a temporary file: {error}"),
-        "set TMPDIR to a folder with room for the dump's large transactions",
+        "set TMPDIR to a directory with room for the dump's large transactions",
     )
 }

@@ -10,7 +10,7 @@ use crate::state::CONFIG_SHARD;
 
 pub enum ConfigChange {
     Shard(ShardChange),
-    /// Only for a unit of a pool. A stream that merges all shards is in order without them.
+    /// Only a pool's task needs these. A stream that merges all shards by time is in order without them.
     Migrations(Vec<Migration>),
 }
 
@@ -28,7 +28,7 @@ impl ConfigChange {
     ) -> Result<Vec<Self>> {
         let read = || {
             let entry = match parse_entry(raw) {
-                // The reader stops at it, once all before it is published.
+                // The entry reader will stop at this entry, after it has published all entries before it.
                 Err(_) if topology.task_shard.is_none() => return Ok(Vec::new()),
                 parsed => parsed?,
             };
@@ -51,7 +51,8 @@ impl ConfigChange {
     }
 }
 
-/// A new stream follows from its start even the shards that were added later. The root of a pool minds them all.
+/// Whether the change affects this stream. A new stream already reads the shards that were added after its start
+/// position. In a pool, the root task acts on every change, and another task only on the removal of its own shard.
 fn matters(change: &ShardChange, topology: &Topology<impl Member>) -> bool {
     let task = topology.task_shard.as_deref();
     match change {

@@ -19,7 +19,7 @@ use crate::raw::{Document, DocumentBuf, Value};
 use crate::source::item::Documents;
 
 const COLLECTIONS_AT_ONCE: usize = 4;
-/// The most that one request holds. It is what one reply can.
+/// The most bytes of documents that one request returns. It equals the limit of one reply.
 const MAX_BYTES: usize = 16 << 20;
 
 const PRE_IMAGES: Namespace<'static> = Namespace { db: b"config", coll: Some(b"system.preimages") };
@@ -31,7 +31,8 @@ pub async fn look_up<M: OplogMember>(
     time: Timestamp,
     unique: bool,
 ) -> Result<Documents> {
-    // A document may have left the shard that changed it, and left an orphan there. So a cluster is read by its router.
+    // A document may have migrated from the shard that changed it, and left an orphan there. So a cluster is read
+    // through `mongos`.
     let find = async |namespace, filter: &DocumentBuf| match &lookup.topology.router {
         Some(router) => router.find(namespace, filter, time).await,
         None => {
@@ -73,7 +74,7 @@ async fn pre_images_on(
     let filter = by_id(&pre_image_range(collection, operations));
     let (member, found) = reader.answer(async |member| member.find(PRE_IMAGES, &filter, time).await).await?;
     let mut images = pre_images_in(&found, operations);
-    // A member that has resynced lacks the older ones.
+    // A member that has resynced lacks the older pre-images, so the other members are asked for any that are missing.
     for other in reader.others(&member) {
         let Some(images) = images.as_mut().filter(|images| images.contains(&None)) else { break };
         let Ok(Ok(found)) = timeout(other.timeout(), other.find(PRE_IMAGES, &filter, time)).await else {
@@ -135,7 +136,7 @@ fn id_of(document: &DocumentBuf) -> Option<Value<'_>> {
     document.view().get("_id").ok()?
 }
 
-/// What is not in a reply that was cut short may still exist.
+/// `None` if a document is missing from a truncated reply, because that document may still exist.
 fn aligned(reply: &Found, found: impl Iterator<Item = Option<Rc<DocumentBuf>>>) -> Documents {
     Some(Vec::from_iter(found)).filter(|found| !reply.has_more || !found.contains(&None))
 }

@@ -1,4 +1,4 @@
-//! How reading one member has been going.
+//! The state of the tail's cursor on one member: its fetch, its failures and its backoff.
 
 use std::time::Duration;
 
@@ -13,12 +13,13 @@ use crate::mongo::{Member, ServerDescription};
 use crate::order::{Candidate, Role};
 use crate::runtime::{Backoff, LogThrottle};
 
-/// A connection can hang while the member still answers on others. But a filtered scan of a long backlog is silent
-/// too, so the limit doubles each time it is reached, and after a reply it follows the time which that reply took.
+/// A connection can hang while the member still answers on other connections, so each reply has a time limit. But a
+/// filtered scan of a long backlog is silent too. So the limit doubles each time it is reached, and after a reply it is
+/// a multiple of the time which that reply took.
 const SHORTEST_REPLY_LIMIT: Duration = Duration::from_secs(10);
 const REPLY_LIMIT_IN_REPLY_TIMES: u32 = 4;
 
-/// A member that is starting or stopping can refuse for a moment in ways that look final.
+/// A member that is starting or stopping can briefly give errors that look fatal.
 const REFUSALS_BEFORE_FATAL: u32 = 3;
 
 pub struct MemberState<M> {
@@ -29,7 +30,7 @@ pub struct MemberState<M> {
     pub retry_at: Instant,
     pub reply_limit: Duration,
     failures: u32,
-    /// Whether its setback is more than a cursor that has to be opened again.
+    /// Whether the member has failed repeatedly or timed out. One cursor that has to be reopened does not count.
     is_failing_persistently: bool,
     refusals: u32,
     backoff: Backoff,
@@ -98,7 +99,7 @@ impl<M: Member> MemberState<M> {
         self.error = Some(error);
     }
 
-    /// Once the stream has come as far as a member's oplog reaches, that member is of use again.
+    /// Makes a member eligible again once the frontier has reached the oldest entry of its oplog.
     pub fn clear_outdated_expiry(&mut self, frontier: Position) {
         self.error
             .take_if(|error| matches!(error, CursorError::Expired { oldest } if *oldest <= frontier.ts()));
@@ -122,7 +123,7 @@ impl<M: Member> MemberState<M> {
         }
     }
 
-    /// The failure that it is being retried after.
+    /// The failure after which the member is being retried, unless it is a routine one.
     pub fn persistent_failure(&self) -> Option<&Failure> {
         match &self.error {
             Some(CursorError::Failed(failure)) if self.is_failing_persistently => Some(failure),

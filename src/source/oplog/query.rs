@@ -12,7 +12,8 @@ use crate::mongo::max_time_ms;
 use crate::oplog::Decoder;
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
-/// Other shards' events wait to hear that this one has only unwatched writes, which do not end the wait.
+/// Unwatched writes do not end the server's wait, but other shards' events are held until this shard reports its
+/// progress. So a filtered shard reports more often.
 const IDLE_WAIT_OF_A_FILTERED_SHARD: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
@@ -24,11 +25,12 @@ pub struct OplogQuery {
 }
 
 impl OplogQuery {
-    /// `also` are the namespaces in which a config server tells of its cluster. A replica set has none.
+    /// `also` are the namespaces in which a config server records changes to its cluster. It is empty for a replica
+    /// set.
     pub fn new(decoder: &Decoder, until: Option<Timestamp>, also: &[&str]) -> Self {
         let is_cluster = !also.is_empty();
         let wanted = writes(decoder).map(|mut write| {
-            // A noop moves the merge on, and may tell of a change of sharding.
+            // A noop advances the watermark, and may record a change of sharding.
             let mut noops = doc! { "op": "n" };
             if !is_cluster && !decoder.ddl {
                 // The tail needs the first entry of each election term, to tell which term a cursor is in.
@@ -41,7 +43,7 @@ impl OplogQuery {
                 wanted.push(doc! { "op": "c", "o.prepare": true });
             }
             wanted.extend([write.clone(), commands(write)]);
-            // The end is then seen as an entry, at once and whatever it touches.
+            // The first entry from `until` on is sent even if unwatched, so that the stream sees its end at once.
             wanted.extend(until.map(|until| doc! { "ts": { "$gte": until } }));
             wanted
         });
@@ -50,7 +52,7 @@ impl OplogQuery {
         Self { wanted, idle_wait }
     }
 
-    /// For a config server whose own documents another unit publishes.
+    /// For a config server whose user data, if it has any, another task publishes.
     pub fn of_only(namespaces: &[&str]) -> Self {
         let write = doc! { "ns": { "$in": namespaces } };
         let wanted = vec![doc! { "op": "n" }, write.clone(), commands(write)];
@@ -61,7 +63,7 @@ impl OplogQuery {
         // The server seeks only by a condition on `ts` at the top level.
         let mut filter = doc! { "ts": { "$gte": from } };
         if let Some(wanted) = &self.wanted {
-            // The entry at `from` proves that history is whole, so it is sent even if unwatched.
+            // The entry at `from` proves that no history is missing, so it is sent even if unwatched.
             filter.insert("$or", [&[doc! { "ts": from }], wanted.as_slice()].concat());
         }
         doc! {
@@ -111,7 +113,7 @@ fn commands(write: Document) -> Document {
     }
 }
 
-/// All that the pattern matches, and maybe more.
+/// A condition for all namespaces that the pattern matches, and maybe more.
 fn at_least(pattern: &Pattern) -> Option<Document> {
     match pattern.as_str().split_once('*') {
         None => Some(doc! { "ns": pattern.as_str() }),
@@ -124,7 +126,7 @@ fn at_least(pattern: &Pattern) -> Option<Document> {
     }
 }
 
-/// All that the pattern matches, and no more.
+/// A condition for exactly the namespaces that the pattern matches, if there is one.
 fn exactly(pattern: &Pattern) -> Option<Document> {
     let is_prefix = !pattern.as_str().trim_end_matches('*').contains('*');
     is_prefix.then(|| at_least(pattern)).flatten()

@@ -1,7 +1,8 @@
-//! The oplog of a replica set as one unbroken stream, whichever members are up.
+//! Reads the oplog of a replica set as one stream without gaps, whichever members are up. [`Dedup`] explains why no
+//! entry is skipped or repeated.
 //!
-//! Each cursor has exactly one fetch under way, started when its last reply was taken. So the next reply
-//! arrives while this one is formatted, and a caller that stops asking holds at most one reply per member.
+//! Each cursor has exactly one fetch under way, started when its last reply was taken. So the next reply arrives while
+//! this one is encoded, and a caller that stops reading holds at most one reply for each member.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ use crate::runtime::{Fault, Faults, LogThrottle};
 use crate::source::lost::LostHistory;
 use crate::state::WAYS_OUT_OF_ANOTHER_DEPLOYMENT;
 
-/// How long the stream waits for the one member that ships a backlog before it asks the others.
+/// How long the stream waits for the catch-up source before it opens cursors on the other members.
 const CATCH_UP_SOURCE_WAIT: Duration = Duration::from_millis(300);
 const SILENCE_BEFORE_WARNING: Duration = Duration::from_secs(5);
 
@@ -55,7 +56,7 @@ pub struct Tail<M: OplogMember> {
     fetches: JoinSet<Fetched<M>>,
     fetches_begun: u64,
     last_source: Option<Address>,
-    /// When the next span was first asked for.
+    /// When the caller began to wait for the next batch.
     asked: Option<Instant>,
     throttle: LogThrottle,
     /// Held while no member can be read.
@@ -86,13 +87,13 @@ impl<M: OplogMember> Tail<M> {
         }
     }
 
-    /// The member that gave the latest span.
+    /// The member that supplied the latest batch.
     pub fn last_source(&self) -> Option<Address> {
         self.last_source.clone()
     }
 
-    /// The next span that reaches beyond all before it. It may begin with entries that were already given.
-    /// Nothing is lost if the call is dropped.
+    /// The next batch that reaches beyond the frontier. It may begin with entries that were already returned. Nothing
+    /// is lost if the call is dropped.
     pub async fn next(&mut self, faults: &Faults) -> Result<OplogBatch, TailEnd> {
         let asked = *self.asked.get_or_insert_with(Instant::now);
         loop {
@@ -163,7 +164,8 @@ impl<M: OplogMember> Tail<M> {
         });
     }
 
-    /// Brings the lanes in line with the roster, and gives a cursor to each that should have one.
+    /// Updates the member states from the replica set's monitor, and opens a cursor on each member that should have
+    /// one.
     fn open_cursors(&mut self) {
         let frontier = self.dedup.frontier();
         let mut former = std::mem::take(&mut self.states);
@@ -211,7 +213,8 @@ impl<M: OplogMember> Tail<M> {
         }
     }
 
-    /// History is lost only when every member has said that it lacks it: one that is down may still have it.
+    /// Fails if no member can continue. History counts as lost only when every member has said that it lacks it,
+    /// because a member that is down may still have it.
     fn check_for_end(&mut self, asked: Instant) -> Result<(), TailEnd> {
         if self.replica_set.is_replaced() {
             return Err(TailEnd::Failed(reinitiated(&self.replica_set.latest_identity())));
@@ -250,7 +253,8 @@ impl<M: OplogMember> Tail<M> {
                 Code::DeploymentMismatch,
                 Severity::Gap,
                 format!(
-                    "the checkpoint belongs to another deployment, or the set was rebuilt: it stands {frontier}, but {foreign}"
+                    "the checkpoint belongs to another deployment, or the replica set was rebuilt: it is {frontier}, \
+                     but {foreign}"
                 ),
                 WAYS_OUT_OF_ANOTHER_DEPLOYMENT,
             ))),
@@ -282,7 +286,7 @@ impl<M: OplogMember> Tail<M> {
             warn!(
                 code = %Code::OplogUnavailable,
                 "no member that answers has the oplog from {}; waiting for {unanswered:?}, which may. If they will not \
-                 come back, remove them from the set, or name one member in --uri with directConnection=true",
+                 come back, remove them from the replica set, or name one member in --uri with directConnection=true",
                 self.dedup.frontier().ts()
             );
         } else if let Some(role) =

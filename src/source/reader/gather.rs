@@ -163,7 +163,7 @@ impl Gatherer {
         let unreadable = |error| unreadable_entry(ts, Some(number), &error);
         let entry = parsed.map_err(unreadable)?;
         match entry.role {
-            EntryRole::Whole => {
+            EntryRole::SelfContained => {
                 let (mut operations, mut index) = (entry.operations(), 0);
                 while let Some(operation) = operations.next().map_err(unreadable)? {
                     if has_server

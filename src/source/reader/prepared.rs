@@ -128,7 +128,7 @@ impl PreparedTransactions {
             part.load_writes(lookup).await?;
         }
         let writes = Vec::from_iter(parts.iter().map(|part| part.writes.as_deref().unwrap_or_default()));
-        let order::Moves { already_emitted: taken, hoisted: pulls } = order::moves(&writes, turn);
+        let order::Moves { already_published: taken, hoisted: pulls } = order::moves(&writes, turn);
 
         let mut reordering = Reordering { already_published: taken, ..Reordering::default() };
         let mut found = HashMap::new();

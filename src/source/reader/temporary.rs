@@ -1,4 +1,5 @@
-//! Keeps the documents of the server's temporary collections on disk, until a rename shows whose they are.
+//! For a replay, keeps the documents of the server's temporary collections on disk until a rename shows which
+//! collection they are for.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -13,7 +14,7 @@ const BATCH_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct TemporaryCollections {
-    /// By full name. Only those whose every write the dump has shown.
+    /// By full name. A collection is kept only if the dump has shown every write to it.
     open: HashMap<String, SpilledCollection<BufWriter<File>>>,
     /// The watched collections that the dump has created as capped.
     capped: HashSet<String>,
@@ -95,7 +96,7 @@ impl Contents {
         Ok(Self(SpilledCollection { file: BufReader::new(file), is_capped, inserted, deleted }))
     }
 
-    /// As many documents as fit a batch, and at least one. None at the end.
+    /// As many documents as fit a batch, and at least one. Empty at the end.
     pub fn next_batch(&mut self) -> Result<Vec<Vec<u8>>> {
         let (spilled, mut batch, mut bytes) = (&mut self.0, Vec::new(), 0);
         while spilled.inserted > 0 && bytes < BATCH_BYTES {
@@ -124,6 +125,6 @@ fn explain(error: io::Error) -> Failure {
     Failure::fatal(
         Code::TemporaryFileFailed,
         format!("cannot keep the output of a command such as $out in a temporary file: {error}"),
-        "set TMPDIR to a folder with room for it",
+        "set TMPDIR to a directory with room for it",
     )
 }

@@ -13,10 +13,10 @@ pub const MAX_ENDS_BYTES: usize = 128 << 10;
 #[serde(rename_all = "camelCase")]
 pub struct Scopes {
     current: Scope,
-    /// In the order of their times.
+    /// Sorted by the time up to which each was published.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ends: Vec<ScopeEnd>,
-    /// How far the stream had come when it went back. A collection that is new to it starts there.
+    /// How far the stream had published when it went back. A collection that it has never published starts there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     went_back_from: Option<PublishedPositions>,
 }
@@ -38,7 +38,7 @@ pub struct ScopeEnd {
 #[serde(rename_all = "camelCase")]
 struct Exclusion {
     pattern: Pattern,
-    /// It came with a change of settings in one state folder, and so not from a second stream.
+    /// The pattern came from a change of settings within one state directory, and therefore not from a second stream.
     is_on_purpose: bool,
 }
 
@@ -55,8 +55,8 @@ impl Scopes {
         self.ends.iter_mut().map(|end| &mut end.scope).chain([&mut self.current])
     }
 
-    /// Takes in what a state folder knows. `own` is where its own scope ended, and has no exclusions: those that are
-    /// noted here for the same place were another daemon's.
+    /// Adds the ends that the state directory's checkpoint knows. `own` is the end of that checkpoint's scope. It has
+    /// no exclusions, and replaces an end here at the same position, whose exclusions came from another daemon.
     pub fn learn_from(&mut self, local: &Self, own: ScopeEnd) {
         for end in &local.ends {
             if self
@@ -109,7 +109,7 @@ impl Scopes {
             readmitted,
             returning: (!missed.is_empty()).then(|| Returning {
                 patterns,
-                // An unknown time sorts first, and so makes the whole unknown.
+                // `None` sorts first, so one unknown time makes the result unknown.
                 since: starts().map(|end| end.published.earliest()).min().flatten(),
                 prepared_since: starts().filter_map(|end| end.prepared_since).min(),
                 had_pending_snapshots: missed.iter().any(|end| end.had_pending_snapshots),
@@ -117,7 +117,8 @@ impl Scopes {
         }
     }
 
-    /// With no `reach`, the stream starts afresh, and all of its collections with it.
+    /// Records how far the stream had published before it goes back. With `None`, the stream starts afresh for all
+    /// collections.
     pub fn go_back_from(&mut self, mut published: Option<PublishedPositions>) {
         if let Some((published, earlier)) = published.as_mut().zip(self.went_back_from.as_ref()) {
             published.extend_to(earlier);
@@ -141,7 +142,7 @@ impl Scopes {
         if let Some(live) = self.current.output.cluster() {
             self.ends.retain(|end| end.scope.output.cluster().is_none_or(|cluster| cluster == live));
         }
-        // Until the stream has passed them all, each end has a say in what is a repeat.
+        // Every end is needed to recognise repeats until the stream has passed all ends.
         if self.ends.iter().all(|end| end.published.time <= reached) {
             self.went_back_from = None;
             for index in (0..self.ends.len()).rev() {
@@ -162,7 +163,7 @@ impl Scopes {
         }
     }
 
-    /// Of two ends of one scope the later is kept, or at equal times the new one.
+    /// Keeps one end for each scope: the later one, or at equal times the new one.
     fn add(&mut self, mut new: ScopeEnd) {
         if let Some(index) = self.ends.iter().position(|end| end.scope == new.scope) {
             if self.ends[index].published.time > new.published.time {

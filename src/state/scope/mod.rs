@@ -1,9 +1,10 @@
-//! What a checkpoint's position is good for: the collections that were watched, and where the events of each went.
+//! The scope of a checkpoint: the collections that were watched, and the topic to which the events of each went.
 //!
-//! A position says nothing of other collections or other topics. So when a daemon with another scope goes on from a
-//! checkpoint, the checkpoint remembers where the earlier scope ended. A daemon that later publishes those collections
-//! again goes back there, and leaves out the events that consumers have had meanwhile. Two streams that share a name
-//! by mistake then lose nothing, and need not be told from one stream whose `--include` is changed and changed back.
+//! A position says nothing about other collections or other topics. So when a daemon with another scope resumes from a
+//! checkpoint, the checkpoint records where the earlier scope ended. A daemon that later publishes those collections
+//! again goes back to that end, and leaves out the events that consumers have received meanwhile. Two streams that
+//! share a name by mistake therefore lose nothing, and need not be distinguished from one stream whose `--include` is
+//! changed and changed back.
 
 mod change;
 mod definition;

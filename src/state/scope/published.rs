@@ -7,9 +7,9 @@ use crate::state::position::ShardPosition;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishedPositions {
-    /// Of the latest event that it may have published.
+    /// The time of the latest event that may have been published.
     pub time: Timestamp,
-    /// By the number of the shard. A unit of a pool knows too few, and leaves none.
+    /// Empty for a pool's task, which does not know the positions of the other shards.
     positions: Vec<(ShardId, Position)>,
 }
 
@@ -27,12 +27,12 @@ impl PublishedPositions {
         self.positions.iter().map(|(_, position)| position.ts()).min()
     }
 
-    /// Within one transaction, the time does not tell which has come further.
+    /// It is also true at equal times with different positions, because all operations of a transaction share one time.
     pub fn may_be_behind(&self, other: &Self) -> bool {
         self.time <= other.time && self != other
     }
 
-    /// No shard stays behind where it is in `other`.
+    /// Advances each shard to its position in `other`, if that is later.
     pub fn extend_to(&mut self, other: &Self) {
         self.time = self.time.max(other.time);
         for (shard, position) in &mut self.positions {

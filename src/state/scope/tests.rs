@@ -72,13 +72,14 @@ fn what_an_exclude_hid_stays_hidden() {
 fn after_another_daemons_exclude_the_own_directory_gets_the_missed_events_and_any_other_a_snapshot() {
     let mut local = Checkpoint::default();
     run(&mut local, on_stdout(&[], &[]), &[], 1);
-    let mut copy = local.clone();
-    copy.enter_scope(on_stdout(&[], &["a"]), None);
-    let (copy, a) = (moved(&copy, Position::After { ts: time(5) }), filter(&["a"], &[]).include);
+    let mut in_kafka = local.clone();
+    in_kafka.enter_scope(on_stdout(&[], &["a"]), None);
+    let (in_kafka, a) = (moved(&in_kafka, Position::After { ts: time(5) }), filter(&["a"], &[]).include);
 
-    let returning = copy.clone().enter_scope(on_stdout(&[], &[]), Some(&local)).unwrap().returning.unwrap();
+    let returning =
+        in_kafka.clone().enter_scope(on_stdout(&[], &[]), Some(&local)).unwrap().returning.unwrap();
     assert_eq!((&returning.patterns, returning.since), (&a, Some(time(1))));
-    let change = copy.clone().enter_scope(on_stdout(&[], &[]), None).unwrap();
+    let change = in_kafka.clone().enter_scope(on_stdout(&[], &[]), None).unwrap();
     assert_eq!((change.readmitted, change.returning), (a, None));
 }
 
@@ -86,10 +87,10 @@ fn after_another_daemons_exclude_the_own_directory_gets_the_missed_events_and_an
 fn a_position_that_was_set_for_another_scope_does_not_move_this_one() {
     let mut local = Checkpoint::default();
     run(&mut local, on_stdout(&["a"], &[]), &[], 1);
-    let mut copy = local.clone();
+    let mut in_kafka = local.clone();
     let set = |checkpoint: &Checkpoint| checkpoint.moved_by_hand(Some(GlobalPosition::before(time(9))), 1);
-    run(&mut copy, on_stdout(&["b"], &[]), &[], 2);
-    for (mut moved, reached) in [(set(&copy), time(1)), (set(&local), time(9).previous())] {
+    run(&mut in_kafka, on_stdout(&["b"], &[]), &[], 2);
+    for (mut moved, reached) in [(set(&in_kafka), time(1)), (set(&local), time(9).previous())] {
         moved.enter_scope(on_stdout(&["a"], &[]), Some(&local));
         assert_eq!(moved.reached(), reached);
     }
@@ -97,11 +98,11 @@ fn a_position_that_was_set_for_another_scope_does_not_move_this_one() {
 
 #[test]
 fn a_state_directory_that_is_ahead_with_other_collections_hides_none_of_these() {
-    let (mut copy, mut local) = (Checkpoint::default(), Checkpoint::default());
-    run(&mut copy, on_stdout(&["a"], &[]), &[], 1);
+    let (mut in_kafka, mut local) = (Checkpoint::default(), Checkpoint::default());
+    run(&mut in_kafka, on_stdout(&["a"], &[]), &[], 1);
     run(&mut local, on_stdout(&["b"], &[]), &[], 5);
-    assert_eq!(copy.enter_scope(on_stdout(&["a"], &[]), Some(&local)), None);
-    assert!(!copy.is_repeat(EventId::of_change(time(3), NO_SHARD, 0), Namespace::parse(b"a.x")));
+    assert_eq!(in_kafka.enter_scope(on_stdout(&["a"], &[]), Some(&local)), None);
+    assert!(!in_kafka.is_repeat(EventId::of_change(time(3), NO_SHARD, 0), Namespace::parse(b"a.x")));
 }
 
 #[test]

@@ -1,8 +1,8 @@
-//! Holds what is stored of snapshots to one size, whatever the ids, the shards and the number of collections.
+//! Limits the size of the stored snapshot state, whatever the ids, the shards and the number of collections.
 //!
-//! It is always correct to owe more than is needed, since a consumer upserts each copy. So too many jobs are merged into
-//! a wider one, and a copy whose progress is too large is stored as not yet planned. The running scan keeps its
-//! progress in memory, and only a restart repeats that collection.
+//! It is always correct to snapshot more than is needed, because a consumer upserts each document. So too many jobs are
+//! merged into a wider job, and a snapshot whose progress is too large is stored as not yet planned. The running scan
+//! keeps its progress in memory, so only a restart repeats that collection.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, VecDeque};
@@ -57,7 +57,8 @@ fn merge_older_jobs(jobs: &mut VecDeque<Job>, number: u32) {
     jobs.insert(first, Job::new(number, selector));
 }
 
-/// The narrowest that is small enough: the same collections, all in their databases, or all that are watched.
+/// The narrowest selector that covers all `parts` and is small enough: the same collections, all collections in their
+/// databases, or all that are watched.
 fn union(parts: &[CollectionSelector]) -> CollectionSelector {
     let unfiltered = Filter::default();
     let collections = parts.iter().map(|selector| match selector {

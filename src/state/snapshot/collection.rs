@@ -18,9 +18,10 @@ pub struct CollectionSnapshot {
     pub expected: u64,
     /// `None` until it is planned.
     pub scan: Option<Scan>,
-    /// Its scan in natural order could not be finished.
+    /// The scan in natural order could not be finished, so the next plan must use ranges.
     pub fell_back: bool,
-    /// Of its job, until the scan takes it over. A copy that starts again takes in all.
+    /// The job's limit to migrated chunks, until the planned scan takes it over. A snapshot that starts again reads all
+    /// chunks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub only: Option<MigratedChunks>,
 }
@@ -34,7 +35,7 @@ impl CollectionSnapshot {
         Namespace::parse(self.name.as_bytes())
     }
 
-    /// Its pattern, if the collection is sharded.
+    /// The shard key pattern, if the collection is sharded.
     pub fn shard_key(&self) -> Option<&Key> {
         if let Some(Scan::Sharded(scan)) = &self.scan { Some(&scan.layout.sharding.key) } else { None }
     }

@@ -6,14 +6,14 @@ use super::migrated::{self, MigratedChunks};
 use super::reread;
 use crate::event::{Change, Filter, Namespace, Pattern, Timestamp};
 
-/// Which of the watched collections.
+/// Selects some of the watched collections for a snapshot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum CollectionSelector {
     All,
     AllBut(Filter),
     Matching(Vec<Pattern>),
-    /// A name may have a `*` in it, so it is no pattern.
+    /// One exact name. It is not a pattern, because a name may contain `*`.
     Named(String),
     /// The collection of this name, if it is capped.
     Capped(String),
@@ -35,7 +35,8 @@ impl CollectionSelector {
         }
     }
 
-    /// Where to look, if that can be told without a list of all databases, which takes a privilege of its own.
+    /// The databases to list, if the patterns name them. Otherwise all databases must be listed, which takes a
+    /// privilege of its own.
     pub fn databases<'a>(&'a self, filter: &'a Filter) -> Option<BTreeSet<&'a str>> {
         let named = |patterns: &'a [Pattern]| {
             patterns
@@ -57,11 +58,11 @@ pub struct Job {
     pub number: u32,
     #[serde(rename = "wanted")]
     pub selector: CollectionSelector,
-    /// The last collection that it has begun.
+    /// The last collection whose snapshot this job has begun.
     pub(super) after: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) only: Option<MigratedChunks>,
-    /// What gave its collection that name. Other shards may have yet to follow.
+    /// The rename that gave the collection its name. Other shards may not have carried it out yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rename: Option<Rename>,
 }
@@ -87,7 +88,8 @@ impl Job {
     }
 }
 
-/// The jobs share the room for strays that each copy has to itself, since there can be many more of them.
+/// Notes the ids to reread for each job. All jobs share one size limit, while each running snapshot has its own,
+/// because there can be many more jobs.
 #[inline]
 pub(super) fn note_change(jobs: &mut VecDeque<Job>, namespace: Namespace<'_>, change: &Change<'_>) {
     let mut room = reread::MAX_BYTES;

@@ -35,7 +35,7 @@ impl Id {
     }
 }
 
-/// By their bytes, which serves for a set. It is not the server's order.
+/// Ids are ordered by their bytes, so that they can be kept in a set. This is not the server's order.
 impl Ord for Id {
     fn cmp(&self, other: &Self) -> Ordering {
         self.bytes().cmp(other.bytes())
@@ -77,14 +77,15 @@ impl Key {
         self.fields().map(|(name, _)| name)
     }
 
-    /// Its names alone, since a value can be of any size.
+    /// The key with its names alone, since a value can be of any size.
     pub(super) fn without_values(&self) -> Self {
         let mut names = DocumentBuf::default();
         self.names().for_each(|name| names.push(name, Value::NULL));
         Self(names)
     }
 
-    /// The end of all keys. The last chunk includes it, though no range of an index can.
+    /// Whether every field is `MaxKey`. The last chunk includes that key, but a range of an index cannot, because its
+    /// end is exclusive.
     pub fn is_top(&self) -> bool {
         self.fields().all(|(_, value)| value == Value::MAX_KEY)
     }
@@ -94,7 +95,7 @@ impl Key {
         self.names().chain(Some(b"_id".as_slice()).filter(|id| !self.names().any(|name| name == *id)))
     }
 
-    /// As the oplog gives it: a field that the document lacks is left out.
+    /// The document key as the oplog gives it: a field that the document lacks is left out.
     pub fn document_key(&self, document: Document<'_>) -> DocumentBuf {
         let mut key = DocumentBuf::default();
         for name in self.names_with_id() {

@@ -6,14 +6,16 @@ use super::key::Key;
 use super::reread::RereadIds;
 use crate::event::{Change, Timestamp};
 
-/// Limits a copy of a sharded collection to the chunks that have come to its shard since a time.
+/// Limits the snapshot of a sharded collection to the chunks that have migrated to the task's shard since a time.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MigratedChunks {
     pub since: Timestamp,
-    /// Any key with its fields. `None` if no chunk has come, so that only unsharded collections are copied.
+    /// A key with the field names of the shard key. `None` if no chunk has migrated, so that only unsharded collections
+    /// are read.
     shard_key: Option<Key>,
-    /// Until the scan begins, a change of key can carry a document from those chunks to an older one.
+    /// Before the scan begins, a change of shard key can move a document from a migrated chunk to one that the scan
+    /// leaves out.
     #[serde(rename = "strays")]
     pub(super) reread: RereadIds,
 }
@@ -29,7 +31,7 @@ impl MigratedChunks {
     }
 }
 
-/// With too many strays to keep, all is copied.
+/// If there are too many ids to reread, the limit is dropped and the snapshot reads all chunks.
 pub(super) fn note_change(only: &mut Option<MigratedChunks>, change: &Change<'_>) {
     if let Some(MigratedChunks { shard_key: Some(key), reread, .. }) = only
         && !reread.note(change, key, key)

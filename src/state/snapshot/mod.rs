@@ -1,7 +1,10 @@
-//! What is still to be copied, as the checkpoint holds it.
+//! The snapshot state in a checkpoint: which collections are pending, and how far each running scan has come.
 //!
-//! A job names collections by pattern and works through them in order of name. So this state grows with the copies
-//! under way, and not with the number of collections. `bounds` holds it to one size in all other cases.
+//! Invariant: a collection leaves this state only with the checkpoint that follows its last snapshot event. A crash
+//! therefore repeats pages, and never skips one.
+//!
+//! A job names collections by pattern and works through them in order of name. So the state grows with the running
+//! snapshots, and not with the number of collections. `bounds` limits its size in all other cases.
 
 mod bounds;
 mod collection;

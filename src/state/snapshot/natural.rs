@@ -2,18 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-/// How many of its last places a natural scan remembers, in case their documents are deleted.
+/// How many recent record ids a scan keeps to resume after, in case some of their documents are deleted.
 const MAX_RESUME_RECORDS: usize = 8;
 
 /// Neighbours by `_id` that lie further apart than this many records each cost a random read.
 const SCATTERED: u64 = 10_000;
 
-/// By record id, which starts at 1 and means something only within one `mongod` process.
+/// A scan by record id. Record ids start at 1, and are valid only within one `mongod` process.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Natural {
     pub process: String,
-    /// The server goes on only after a record that still exists. These are the latest to try, the last first.
+    /// The server resumes only after a record that still exists. These are the candidates, and the last is tried first.
     #[serde(rename = "trail")]
     resume_records: Vec<i64>,
     #[serde(rename = "copiedThrough")]
@@ -30,17 +30,18 @@ impl Natural {
         self.read_through >= self.last
     }
 
-    /// The record to go on after.
+    /// The record id for `$_resumeAfter`.
     pub fn resume_after(&self) -> Option<i64> {
         self.resume_records.last().copied()
     }
 
-    /// Whether documents after the anchor may be copied already, so that the next read should only look at ids.
+    /// Whether the scan resumes before documents that it has already read. The next read then fetches only ids, to find
+    /// its place again.
     pub fn is_seeking(&self) -> bool {
         self.resume_after().unwrap_or(0) < self.read_through
     }
 
-    /// `None` at the end of the collection.
+    /// The scan after a page that ended at the record `through`, which is `None` at the end of the collection.
     pub fn after_read(mut self, through: Option<i64>) -> Self {
         self.read_through = through.unwrap_or(self.last);
         self.push_resume_record(through);
@@ -52,7 +53,7 @@ impl Natural {
         self
     }
 
-    /// `records` are the next ones after the anchor.
+    /// The scan after a seek. `records` are the record ids that follow [`resume_after`](Self::resume_after).
     pub fn after_seek(mut self, records: &[i64]) -> Self {
         let (read, new) = records.split_at(records.partition_point(|&id| id <= self.read_through));
         self.push_resume_record(read.last().copied());
@@ -68,7 +69,8 @@ impl Natural {
     }
 }
 
-/// `records` are the record ids of documents that follow one another by `_id`.
+/// Whether a scan by `_id` would mostly make random reads. `records` are the record ids of documents that follow one
+/// another by `_id`.
 pub fn is_scattered(records: &[i64]) -> bool {
     let far_apart = records.windows(2).filter(|pair| pair[0].abs_diff(pair[1]) > SCATTERED).count();
     2 * far_apart > records.len()

@@ -1,4 +1,5 @@
-//! A change of its shard key can carry a document from ahead of a scan to behind it. Such documents are read one by one.
+//! A change of shard key can move a document from ahead of a scan to behind it. The scan would miss such a document, so
+//! it is reread by its `_id`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,19 +9,20 @@ use serde::{Deserialize, Serialize};
 use super::{Id, Key};
 use crate::event::{Change, DocumentKey};
 
-/// Of the ids of one copy. With more, it is as well to copy the collection again.
+/// The limit for the ids of one snapshot. Beyond it, the collection is read again from its start.
 pub(super) const MAX_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "BTreeSet<Id>", into = "BTreeSet<Id>")]
 pub(super) struct RereadIds {
-    /// Each batch has a checkpoint of its own, and they share this until it changes.
+    /// Each batch has its own clone of the checkpoint, and the clones share this set until it changes.
     ids: Arc<BTreeSet<Id>>,
     bytes: usize,
 }
 
 impl RereadIds {
-    /// `index` is that of the scan, and begins with `shard_key`. Returns false if there are too many to keep.
+    /// Notes the document's id if the change may move it within `index`, which the scan follows and which begins with
+    /// `shard_key`. Returns false if there are too many ids to keep.
     pub fn note(&mut self, change: &Change<'_>, index: &Key, shard_key: &Key) -> bool {
         let id = change.key().and_then(DocumentKey::id).filter(|_| may_reorder(change, index, shard_key));
         if let Some(id) = id.map(Id::new).filter(|id| !self.ids.contains(id)) {

@@ -1,7 +1,7 @@
-//! How far the scan of one collection has come.
+//! The progress of the scan of one collection.
 //!
-//! A scan ends at the last document that existed when it was planned. Later ones come as inserts, and to chase them
-//! could take for ever.
+//! A scan ends at the last document that existed when it was planned. Later documents arrive as insert events, and a
+//! scan that followed them might never end.
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,8 @@ pub enum ScanChoice {
 #[serde(rename_all = "camelCase")]
 pub enum Scan {
     Natural(Natural),
-    /// Those that are not finished. Where the server cannot read the collection as of a time, it is not `exact`.
+    /// The unfinished ranges of `_id`. `exact` is false if the server cannot read the collection at a given cluster
+    /// time.
     Ranges {
         ranges: Vec<Range>,
         exact: bool,
@@ -40,11 +41,12 @@ pub enum Step {
     Sharded(Layout, ShardedStep),
 }
 
-/// What a read did to its scan.
+/// The progress that one page has made.
 #[derive(Debug, Clone)]
 pub enum Advance {
     Natural(Natural),
-    /// In the range that ends at `to`, it came as far as `last`, or found nothing more.
+    /// The page came from the range that ends at `to`. `last` is its last `_id`, or `None` if the range had no more
+    /// documents.
     Range {
         to: Option<Id>,
         last: Option<Id>,
@@ -53,7 +55,8 @@ pub enum Advance {
 }
 
 impl Scan {
-    /// `ids` ascend, and end with the greatest. The cuts are their quantiles.
+    /// Splits a collection into up to `count` ranges, at the quantiles of `ids`. The ids must ascend and end with the
+    /// collection's greatest.
     pub fn by_ranges(mut ids: Vec<Id>, count: usize, exact: bool) -> Self {
         ids.dedup();
         let boundaries =
@@ -73,7 +76,7 @@ impl Scan {
         Self::Ranges { ranges: Vec::new(), exact: true }
     }
 
-    /// Those that can be taken side by side. There are none once it is complete.
+    /// The reads that can run in parallel. A complete scan has none.
     pub fn steps(&self) -> Vec<Step> {
         match self {
             _ if self.is_complete() => Vec::new(),
@@ -95,7 +98,7 @@ impl Scan {
         }
     }
 
-    /// The parts of it that only one process can go on with.
+    /// The parts of the scan that only one `mongod` process can continue.
     pub fn naturals(&self) -> Vec<&Natural> {
         match self {
             Self::Natural(natural) => vec![natural],
@@ -122,13 +125,13 @@ impl Scan {
     }
 }
 
-/// In the order of the `_id` index, which spans all types and follows the collection's collation.
+/// A range in the order of the `_id` index, which spans all types and follows the collection's collation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Range {
     pub from: Option<Id>,
     #[serde(rename = "fromIsCopied")]
     pub from_is_read: bool,
-    /// Exclusive. The one range without it stands for the greatest `_id` alone.
+    /// Exclusive. The last range has no end, and stands for the greatest `_id` alone.
     pub to: Option<Id>,
 }

@@ -1,8 +1,8 @@
-//! How far the scan of a sharded collection has come.
+//! The progress of the scan of a sharded collection.
 //!
-//! Ranges of the shard key are read through `mongos`, which finds them wherever they have moved. A direct scan first
-//! reads each shard in natural order, but only the chunks that have stayed there since the plan; its ranges then take
-//! in only the others.
+//! Ranges of the shard key are read through `mongos`, which finds their documents even after a chunk migration. A
+//! direct scan first reads each shard in natural order, but only the chunks that have stayed on that shard since the
+//! plan. Its ranges then cover only the chunks that have migrated.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use crate::event::{Change, Timestamp};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sharded {
     pub layout: Layout,
-    /// Those that are not finished, by shard.
+    /// The unfinished direct scans, by the name of their shard.
     direct: Vec<(String, Natural)>,
     ranges: Vec<KeyRange>,
     #[serde(rename = "strays")]
@@ -27,21 +27,22 @@ pub struct Layout {
     pub sharding: Sharding,
     /// The key of an index that begins with the shard key.
     pub index: Key,
-    /// For a direct scan.
+    /// Present for a direct scan, to recognise the chunks that have not migrated since the plan.
     pub unmoved: Option<PlannedChunks>,
-    /// In a unit of a pool, only the chunks that its shard has had since this time are read.
+    /// In a pool's task, only the chunks that have migrated to its shard since this time are read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sharding {
-    /// `{uuid: ...}`, which picks the collection's chunks. It is another after a resharding.
+    /// `{uuid: ...}`, the filter for the collection's chunks. A resharding changes it.
     pub chunks: Key,
     pub key: Key,
 }
 
-/// A chunk has not moved since the plan if its version, or the time since which its shard has it, is at most this.
+/// A chunk has not migrated since the plan if its version is at most `version`, or if it has been on its shard since
+/// `since` or earlier.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlannedChunks {
     pub version: Timestamp,
@@ -54,23 +55,24 @@ pub struct PlannedChunks {
 pub struct KeyRange {
     pub from: Key,
     pub to: Key,
-    /// Of the chunk that `from` lies in, once that has been looked up.
+    /// The end of the chunk that `from` lies in, once that has been looked up.
     pub chunk_end: Option<Key>,
     #[serde(rename = "crowd")]
     pub duplicates: Option<DuplicateKeys>,
-    /// In the last range, the first field of the greatest key when it was first read. Later keys come as changes.
+    /// In the last range, the first field of the greatest key when the range was first read. Greater keys arrive as
+    /// change events.
     pub greatest: Option<Key>,
 }
 
-/// The keys up to `end` have too many documents for one read, so they are taken in order of `_id`.
+/// The keys up to `end` have too many documents for one page, so those documents are read in order of `_id`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DuplicateKeys {
     pub end: Key,
-    /// The document key of the last one copied.
+    /// The document key of the last document that was read.
     pub after: Option<Key>,
 }
 
-/// The next read. With its outcome in place of its start, it also says what that read did.
+/// The next read of a sharded scan. A page reports its progress in the same form, as the state after the read.
 #[derive(Debug, Clone)]
 pub enum ShardedStep {
     Direct { shard: String, natural: Natural },
@@ -110,7 +112,7 @@ impl Sharded {
         let reread = (!reread.is_empty()).then(|| ShardedStep::RereadIds(reread.iter().cloned().collect()));
         let direct =
             self.direct.iter().cloned().map(|(shard, natural)| ShardedStep::Direct { shard, natural });
-        // Only once every shard has been read is it known which chunks moved meanwhile.
+        // The ranges wait for the direct scans, because only then is it known which chunks migrated meanwhile.
         let ranges = self.ranges.iter().filter(|_| self.direct.is_empty()).cloned().map(ShardedStep::Range);
         reread.into_iter().chain(direct).chain(ranges).collect()
     }
@@ -140,7 +142,8 @@ impl Sharded {
         true
     }
 
-    /// Makes each range look up its chunk again. The greatest key lies in no chunk's bounds, and goes with the last.
+    /// Makes each range look up its chunk again. The all-`MaxKey` key lies within no chunk's bounds, and belongs to the
+    /// last chunk.
     pub(super) fn forget_chunks(&mut self, last_has_left: bool) {
         self.ranges.retain(|range| !(last_has_left && range.from.is_top()));
         for range in self.ranges.iter_mut().filter(|range| !range.from.is_top()) {
@@ -148,7 +151,7 @@ impl Sharded {
         }
     }
 
-    /// Returns false if there are too many strays to keep.
+    /// Returns false if there are too many ids to reread.
     pub(super) fn note_change(&mut self, change: &Change<'_>) -> bool {
         self.reread.note(change, &self.layout.index, &self.layout.sharding.key)
     }

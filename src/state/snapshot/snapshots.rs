@@ -17,22 +17,22 @@ pub struct Snapshots {
     pub(super) jobs: VecDeque<Job>,
     #[serde(rename = "copies")]
     pub(super) running: Vec<CollectionSnapshot>,
-    /// The last number given to a job or a copy.
+    /// The last number given to a job or a snapshot.
     pub(super) numbered: u32,
 }
 
-/// What consumers have been, or will be, given in full.
+/// The collections of which consumers have had a full snapshot, or for which one is pending.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) enum Coverage {
-    /// The stream did not begin with a snapshot, so it copies only on request.
+    /// The stream did not begin with a snapshot, so it takes snapshots only on request.
     #[default]
     NotWanted,
     Nothing,
     Watched(Filter),
 }
 
-/// The form in which [`Snapshots`] is written. It is read back as one.
+/// The form in which [`Snapshots`] is written, after `bounds` has limited its size.
 #[derive(Serialize)]
 struct Stored {
     coverage: Coverage,
@@ -53,7 +53,7 @@ impl From<Snapshots> for Stored {
 }
 
 impl Snapshots {
-    /// Owes a copy of everything, whatever the filter turns out to be.
+    /// Makes a snapshot of every watched collection pending, whatever the filter turns out to be.
     pub fn of_everything() -> Self {
         Self { coverage: Coverage::Nothing, ..Self::default() }
     }
@@ -62,7 +62,7 @@ impl Snapshots {
         *self == Self::default()
     }
 
-    /// Whether the stream keeps consumers supplied with whole collections, as it began with a snapshot.
+    /// Whether the stream began with a snapshot, and so also snapshots the collections that it gains later.
     pub fn is_wanted(&self) -> bool {
         self.coverage != Coverage::NotWanted
     }
@@ -88,7 +88,8 @@ impl Snapshots {
         self.jobs.front()
     }
 
-    /// Follows a change of filter. Returns the copies that are given up because they are no longer watched.
+    /// Adds a job for the collections that a new filter gains. Returns the running snapshots that are cancelled because
+    /// their collections are no longer watched.
     pub fn watch(&mut self, filter: &Filter) -> Vec<CollectionSnapshot> {
         let uncovered = match &self.coverage {
             Coverage::NotWanted => None,
@@ -104,7 +105,7 @@ impl Snapshots {
         self.running.extract_if(.., |snapshot| !filter.watches(snapshot.namespace())).collect()
     }
 
-    /// After a gap, nothing that was copied can be relied on.
+    /// Makes every watched collection pending again, because a gap invalidates the earlier snapshots.
     pub fn start_over(&mut self, filter: &Filter) {
         *self = Self { numbered: self.numbered, ..Self::of_everything() };
         self.watch(filter);
@@ -140,7 +141,7 @@ impl Snapshots {
         }
     }
 
-    /// Returns false if the copy has since been given up or has started again, so that the read is of no use.
+    /// Returns false if the snapshot has since been cancelled or has started again, so that the page must be discarded.
     pub fn advance(&mut self, number: u32, advance: &Advance, documents: u64) -> bool {
         let Some(snapshot) = self.snapshot_mut(number) else { return false };
         let applies = snapshot.scan.as_mut().is_some_and(|scan| scan.advance(advance));
@@ -148,7 +149,8 @@ impl Snapshots {
         applies
     }
 
-    /// Natural order is that of one process, so no other can go on from the middle of it.
+    /// Starts the snapshot again without a natural scan. Record ids are valid within one `mongod` process, so no other
+    /// process can resume such a scan.
     pub fn fall_back(&mut self, number: u32) {
         if let Some(snapshot) = self.snapshot_mut(number) {
             snapshot.start_again();
@@ -160,7 +162,7 @@ impl Snapshots {
         self.snapshot_mut(number).into_iter().for_each(CollectionSnapshot::start_again);
     }
 
-    /// Returns whether a copy has to start again.
+    /// Returns whether a snapshot has to start again.
     #[inline]
     pub fn note_change(&mut self, namespace: Namespace<'_>, change: &Change<'_>) -> bool {
         job::note_change(&mut self.jobs, namespace, change);
@@ -183,12 +185,14 @@ impl Snapshots {
 
     pub fn note_drop(&mut self, name: &str) {
         self.running.retain(|snapshot| snapshot.name != name);
-        // Such a job may have been listed while no collection had the name, so it cannot serve the next one that does.
+        // A job for this name may have been listed while no collection had the name, so it would miss the next
+        // collection that takes it.
         self.jobs.retain(|job| job.selector.name() != Some(name));
     }
 
-    /// Consumers of `to` lack its new documents, unless the stream owes them none. It always owes those of a temporary
-    /// collection, since they are what a command has just written, and their inserts were left out.
+    /// Whether a rename makes a snapshot of `to` pending, since a rename gives `to` documents without events. That is
+    /// so if the stream began with a snapshot, or if a snapshot of either name was pending. It is always so for a
+    /// temporary `from`, which holds the output of a command whose inserts gave no events.
     pub fn would_snapshot_after_rename(&self, from: &str, to: &str, filter: &Filter) -> bool {
         let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
         let was_pending = [from, to].into_iter().any(|name| is_watched(name) && self.is_pending(name));
@@ -207,7 +211,7 @@ impl Snapshots {
         }
     }
 
-    /// Whether a copy that has yet to begin will show what `cloneCollectionAsCapped` has put in this collection.
+    /// Whether a snapshot that has yet to begin will show what `cloneCollectionAsCapped` has put in this collection.
     pub fn awaits_clone(&self, name: &str) -> bool {
         self.jobs.iter().any(|job| matches!(job.selector, CollectionSelector::Capped(_)) && job.wants(name))
     }

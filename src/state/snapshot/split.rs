@@ -7,16 +7,16 @@ use super::scan::Scan;
 use super::snapshots::{Coverage, Snapshots};
 
 impl Snapshots {
-    /// For a new unit.
+    /// The state that a new task starts with.
     pub fn without_running(&self) -> Self {
         Self { running: Vec::new(), ..self.clone() }
     }
 
-    /// What the whole stream owes. A collection that any unit has yet to finish is copied from its start.
+    /// The state of the merged stream. A collection that any task has yet to finish is snapshotted from its start.
     pub fn merged<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
         let parts = Vec::from_iter(parts);
         let coverage = match parts.split_first() {
-            // A unit that has lost history copies its own part, which is no snapshot of the whole.
+            // A task that has lost history snapshots only its own shard, which does not cover the merged stream.
             _ if parts.iter().any(|part| part.coverage == Coverage::NotWanted) => Coverage::NotWanted,
             Some((first, others)) if others.iter().all(|it| it.coverage == first.coverage) => {
                 first.coverage.clone()
@@ -42,9 +42,9 @@ impl Snapshots {
         merged
     }
 
-    /// Widens a job that has yet to begin, if there is one for the same collections.
+    /// Adds a job, or widens one for the same collections that has yet to begin.
     pub fn add_once(&mut self, selector: CollectionSelector, only: Option<MigratedChunks>) {
-        // The first job may have been listed already, before a collection had its name.
+        // The first job is skipped: its collections may have been listed already, before the new one had its name.
         let mut waiting = self.jobs.iter_mut().skip(1);
         match waiting.find(|job| job.selector == selector && job.after.is_empty()) {
             Some(job) => {
@@ -58,7 +58,7 @@ impl Snapshots {
         }
     }
 
-    /// The chunk that ends at `max` has left this shard, perhaps in the midst of being read.
+    /// The chunk that ends at `max` has migrated away from this shard, perhaps while it was being read.
     pub fn note_chunk_departure(&mut self, chunks: &Key, max: &Key) {
         for snapshot in &mut self.running {
             if let Some(Scan::Sharded(scan)) = &mut snapshot.scan

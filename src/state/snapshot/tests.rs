@@ -49,7 +49,7 @@ proptest! {
         page in 1..9usize,
     ) {
         let mut records: BTreeSet<i64> = (1..200).collect();
-        let (mut scan, mut copied) = (Scan::Natural(Natural::new(String::new(), 199)), Vec::new());
+        let (mut scan, mut read) = (Scan::Natural(Natural::new(String::new(), 199)), Vec::new());
         let mut deletions = deletions.into_iter();
         while let Some(Step::Natural(natural)) = scan.steps().pop() {
             let next: Vec<_> = records.range(natural.resume_after().unwrap_or(0) + 1..).take(page).copied().collect();
@@ -57,18 +57,18 @@ proptest! {
                 Some(resume_after) if !records.contains(&resume_after) => natural.without_resume_record(),
                 _ if natural.is_seeking() => natural.after_seek(&next),
                 _ => {
-                    copied.extend(&next);
+                    read.extend(&next);
                     natural.after_read(next.last().copied())
                 }
             };
             prop_assert!(scan.advance(&Advance::Natural(further)));
             if let Some((through, count)) = deletions.next() {
-                let through = if through % 2 == 0 { copied.last().copied().unwrap_or(0) } else { through };
+                let through = if through % 2 == 0 { read.last().copied().unwrap_or(0) } else { through };
                 records.retain(|record| !(through - count / 4..=through).contains(record));
             }
         }
-        prop_assert!(copied.is_sorted_by(|a, b| a < b), "{copied:?}");
-        prop_assert!(records.is_subset(&copied.into_iter().collect()));
+        prop_assert!(read.is_sorted_by(|a, b| a < b), "{read:?}");
+        prop_assert!(records.is_subset(&read.into_iter().collect()));
     }
 }
 

@@ -33,7 +33,7 @@ fn path(name: &[u8]) -> String {
     format!("${}", String::from_utf8_lossy(name))
 }
 
-/// As an index sees a field.
+/// A field's value as an index has it: a missing field is null.
 fn or_null(name: &[u8]) -> RawBson {
     rawbson!({ "$ifNull": [path(name), null] })
 }
@@ -50,7 +50,7 @@ fn values_of(key: &Key) -> RawDocumentBuf {
     literal(Value::array(DocumentBuf::list(key.fields().map(|(_, value)| value)).view()))
 }
 
-/// `bound` may be a chunk's, which lacks the fields that the index has beyond the shard key.
+/// Extends `bound` to a key of `index`. A chunk's bound lacks the fields that the index has beyond the shard key.
 pub fn in_index(index: &Key, bound: &Key) -> Key {
     let mut key = bound.0.clone();
     for (name, direction) in index.fields().skip(bound.fields().count()) {
@@ -59,7 +59,8 @@ pub fn in_index(index: &Key, bound: &Key) -> Key {
     Key(key)
 }
 
-/// False only if the server is sure to tell them apart. To it, 1 and 1.0 are the same, also within a document.
+/// False only if the server is sure to distinguish the two keys. The server treats 1 and 1.0 as equal, also within a
+/// document.
 pub fn may_be_same(one: &Key, other: &Key) -> bool {
     fn documents(one: Document<'_>, other: Document<'_>) -> bool {
         one.fields().flatten().zip(other.fields().flatten()).all(|((_, one), (_, other))| values(one, other))
@@ -90,7 +91,8 @@ pub fn differs_from(index: &Key, key: &Key) -> RawDocumentBuf {
     rawdoc! { "$ne": [key_of_document(index), values_of(key)] }
 }
 
-/// The order of a crowd, and the condition that a document comes after the one with this document key.
+/// The sort order for documents with the same shard key, and the condition that a document comes after the document key
+/// `after`.
 pub fn duplicate_key_order(shard_key: &Key, after: Option<&Key>) -> (RawDocumentBuf, Option<RawDocumentBuf>) {
     let names = || [b"_id".as_slice()].into_iter().chain(shard_key.names().filter(|name| *name != b"_id"));
     let mut sort = DocumentBuf::default();
@@ -136,9 +138,10 @@ pub fn between(
     matching(find, rawdoc! { "$expr": { "$and": conditions } });
 }
 
-/// A filter. `bounds` ascend, and begin and end the ranges that are owned.
+/// A filter for the documents in some ranges of the shard key. `bounds` ascend, and alternately begin and end a range.
 pub fn owned_by(shard_key: &Key, bounds: &[Key]) -> RawDocumentBuf {
-    /// A binary search. The keys below `bounds` are owned if an odd number of others came before.
+    /// A binary search. `before` counts the bounds below this slice, and a key is in a range if an odd number of bounds
+    /// lie at or below it.
     fn search(bounds: &[Key], before: usize) -> RawBson {
         let (below, rest) = bounds.split_at(bounds.len() / 2);
         let Some((middle, above)) = rest.split_first() else { return (before % 2 == 1).into() };

@@ -17,7 +17,8 @@ use crate::snapshot::scan::natural::plan_natural;
 use crate::snapshot::scan::scanner::{ServerScanner, Target};
 use crate::state::{Key, Layout, Natural, Scan, ScanChoice, Sharded, Sharding};
 
-/// `None` if the collection is not sharded, and is wanted whole. It has about `count` documents.
+/// `None` if the collection is not sharded and needs an ordinary scan. `count` is the approximate number of its
+/// documents.
 pub async fn plan_sharded(
     scanner: &ServerScanner,
     router: &Mongos,
@@ -64,8 +65,8 @@ async fn plan_direct(
     Ok((name, plan_natural(scanner, target, process.to_hex()).await?))
 }
 
-/// The shortest index that has every document, in the order of the shard key; and whether the collection is
-/// clustered, and so has no record ids to scan by.
+/// Returns the shortest index that has every document in the order of the shard key, and whether the collection is
+/// clustered. A clustered collection has no record ids to scan by.
 async fn index_on(
     scanner: &ServerScanner,
     target: Target<'_>,

@@ -1,7 +1,7 @@
 //! Reads a range of shard keys through `mongos`.
 //!
-//! Many documents can have one key, in an order that changes when their chunk moves. So a read ends between two keys,
-//! which a probe of the index finds first.
+//! Many documents can have the same shard key, and their order changes when their chunk migrates. So a page ends
+//! between two keys, and a probe of the index finds that end first.
 
 use bson::{RawDocumentBuf, cstr, rawdoc};
 
@@ -30,7 +30,8 @@ pub async fn read_keys(
                 return Ok((None, KeyRange { from: range.to.clone(), ..range }));
             };
             range.from = from;
-            // Not in the plan, since only from here on is a key that rises past it noticed.
+            // The greatest key is read now and not in the plan, because only from now on is a document reread if its
+            // key rises past it.
             if range.greatest.is_none() && range.to.is_top() {
                 range.greatest = greatest_key(scanner, target, &layout.index).await?;
             }
@@ -58,7 +59,7 @@ pub async fn read_keys(
                 let mut find = target.find_all(limit + 1);
                 between(&mut find, layout, &range, &end, None);
                 let reply = scanner.query(target, find).await?;
-                // Its documents may be too large for one reply, or the chunk may have been split among shards.
+                // The documents may be too large for one reply, or the chunk may have been split among shards.
                 if !reply.is_cut_short() && reply.documents().count() <= limit as usize {
                     return Ok((Some(reply), past(end)));
                 }
@@ -86,7 +87,7 @@ pub async fn read_keys(
     Ok((Some(reply), advanced))
 }
 
-/// Of the first field alone.
+/// The first field of the greatest key in the index, or `None` if that field is hashed.
 async fn greatest_key(
     scanner: &ServerScanner,
     target: Target<'_>,
@@ -106,7 +107,8 @@ async fn greatest_key(
     Ok(scanner.each(&scanner.query(target, find).await?, first_field)?.pop())
 }
 
-/// Where a read of about `limit` documents ends, and whether it is for the first key alone, which may have more.
+/// Returns the key at which a page of about `limit` documents ends, and whether the page covers only its first key. In
+/// that case the key may have more than `limit` documents.
 async fn find_end(
     scanner: &ServerScanner,
     target: Target<'_>,

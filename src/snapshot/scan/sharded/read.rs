@@ -12,7 +12,8 @@ use crate::snapshot::scan::natural::read_natural;
 use crate::snapshot::scan::scanner::{ServerScanner, Target, matching};
 use crate::state::{Id, Layout, ShardedStep, Sharding};
 
-/// Misses unless the collection was sharded so at that time; or if it was not, unless it was still wanted.
+/// Returns `Outdated` if the sharding has changed since the plan, or if an unsharded collection has left this task's
+/// shard.
 pub async fn confirm_sharding(
     scanner: &ServerScanner,
     target: Target<'_>,

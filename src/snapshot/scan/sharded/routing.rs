@@ -12,14 +12,14 @@ use crate::snapshot::collections::ScanError;
 use crate::snapshot::scan::scanner::{ServerScanner, Target};
 use crate::state::{Key, KeyRange, Layout, PlannedChunks, Sharding};
 
-/// A move is dated a moment before it commits, so one that commits after the plan can be dated before it.
+/// A migration is dated a moment before it commits, so one that commits after the plan can be dated before the plan.
 const LONGEST_COMMIT_SECONDS: u32 = 60;
 
 #[derive(Clone, Copy)]
 pub struct Routing<'a> {
     pub router: &'a Mongos,
     pub target: Target<'a>,
-    /// In a unit of a pool, the one shard whose documents are wanted.
+    /// In a pool's task, the one shard whose documents are read.
     pub task_shard: Option<&'a str>,
 }
 
@@ -40,7 +40,7 @@ impl<'a> Routing<'a> {
         Ok(found.await?.pop())
     }
 
-    /// For a collection that is not sharded.
+    /// Whether an unsharded collection is on the task's shard. It is always true outside a pool.
     pub async fn is_wanted(self) -> Result<bool, ScanError> {
         let Some(task_shard) = self.task_shard else { return Ok(true) };
         let named = |name: &str| [rawdoc! { "$match": { "_id": name } }];
@@ -48,7 +48,7 @@ impl<'a> Routing<'a> {
             move |found: Document<'_>| Some(found.at(field)?.as_text()? == task_shard.as_bytes())
         };
         let uuid = |found: Document<'_>| Some(DocumentBuf::of("uuid", found.at(b"uuid")?));
-        // One that has been moved has a chunk of its own. Any other is on its database's primary shard.
+        // A collection that has been moved has a chunk of its own. Any other is on its database's primary shard.
         let owners = match self.aggregate("collections", named(self.target.name), uuid).await?.pop() {
             Some(uuid) => {
                 self.aggregate("chunks", [rawdoc! { "$match": raw(&uuid) }], is_task_shard(b"shard")).await?
@@ -70,7 +70,7 @@ impl<'a> Routing<'a> {
         Ok([least].into_iter().chain(buckets.into_iter().map(|[_, max]| max)).collect())
     }
 
-    /// The shards that have chunks, and what tells the chunks that move later from the others.
+    /// Returns the shards that have chunks, and the versions by which later migrations are recognised.
     pub async fn owners(self, sharding: &Sharding) -> Result<(Vec<String>, PlannedChunks), ScanError> {
         let by_shard = rawdoc! { "$group": { "_id": "$shard", "version": { "$max": "$lastmod" } } };
         let owners = self.aggregate("chunks", [chunks_of(sharding), by_shard], |owner| {
@@ -82,12 +82,12 @@ impl<'a> Routing<'a> {
         Ok((names, PlannedChunks { version: versions.into_iter().max().unwrap_or_default(), since }))
     }
 
-    /// Where the ranges begin and end that this shard has had since the plan.
+    /// The bounds of the key ranges that have stayed on this shard since the plan.
     pub async fn unmoved_bounds(self, layout: &Layout, shard: &str) -> Result<Vec<Key>, ScanError> {
         self.joined_bounds(layout, rawdoc! { "shard": shard, "$nor": [moved(layout)] }).await
     }
 
-    /// Where the ranges begin and end that the unit's shard has, if there is a unit.
+    /// The bounds of the key ranges on the task's shard, or `None` outside a pool.
     pub async fn wanted_bounds(self, layout: &Layout) -> Result<Option<Vec<Key>>, ScanError> {
         let Some(task_shard) = self.task_shard else { return Ok(None) };
         self.joined_bounds(layout, rawdoc! { "shard": task_shard }).await.map(Some)
@@ -110,7 +110,7 @@ impl<'a> Routing<'a> {
         Ok(joined)
     }
 
-    /// What lies in `range` of the first chunk there that is to be read through mongos.
+    /// The bounds of the first chunk in `range` that is to be read through `mongos`, clipped to `range`.
     pub async fn next_chunk(self, layout: &Layout, range: &KeyRange) -> Result<Option<[Key; 2]>, ScanError> {
         let [from, to] = [&range.from, &range.to].map(|bound| literal(bound.0.view()));
         let mut wanted =
@@ -161,7 +161,8 @@ fn chunks_of(sharding: &Sharding) -> RawDocumentBuf {
     rawdoc! { "$match": raw(&sharding.chunks.0) }
 }
 
-/// Without a direct scan, every chunk counts as moved. Once a chunk matches, so do all that are made of it.
+/// A filter for the chunks that have migrated since the plan. Without a direct scan, it matches every chunk. Once a
+/// chunk matches, so does every chunk that a split or merge makes of it.
 fn moved(layout: &Layout) -> RawDocumentBuf {
     layout.unmoved.map_or_else(RawDocumentBuf::new, |PlannedChunks { version, since }| {
         let [version, since] = [version, since].map(bson::Timestamp::from);
