@@ -92,7 +92,7 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, stream: shop }
             exp_annotations:
-              summary: "shop has passed over lost history"
+              summary: "shop has skipped lost history"
 
   - interval: 1m
     input_series:
@@ -105,4 +105,4 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, stream: shop }
             exp_annotations:
-              summary: "Kafka has refused events of shop; see its dead-letter topic"
+              summary: "Kafka has rejected events of shop; see its dead-letter topic"

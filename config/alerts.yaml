@@ -49,7 +49,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.stream }} has passed over lost history"
+          summary: "{{ $labels.stream }} has skipped lost history"
 
       - alert: OptailDeadLetters
         expr: >-
@@ -58,4 +58,4 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Kafka has refused events of {{ $labels.stream }}; see its dead-letter topic"
+          summary: "Kafka has rejected events of {{ $labels.stream }}; see its dead-letter topic"

@@ -36,7 +36,7 @@ spec:
       automountServiceAccountToken: false
       # A Service whose name begins with optail would add OPTAIL_* variables.
       enableServiceLinks: false
-      # optail hands over and exits within 20 s.
+      # optail releases its tasks to the pool and exits within 20 s.
       terminationGracePeriodSeconds: 30
       securityContext:
         runAsNonRoot: true
@@ -71,7 +71,7 @@ spec:
           ports:
             - name: http
               containerPort: 9464
-          # About the process alone: a restart does not mend an outage of MongoDB or Kafka.
+          # About the process alone: a restart does not fix an outage of MongoDB or Kafka.
           livenessProbe:
             httpGet:
               path: /healthz

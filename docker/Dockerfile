@@ -20,7 +20,7 @@ LABEL org.opencontainers.image.title="optail" \
 COPY --from=build /out/bin/optail /usr/local/bin/
 COPY --from=build /out/libz.so.1 /usr/lib/
 COPY LICENSE /usr/share/doc/optail/
-# A new named volume takes its owner from this folder.
+# A new named volume takes its owner from this directory.
 COPY --from=build --chown=65532:65532 /out/state /var/lib/optail
 # By number, so that Kubernetes can tell that it is not root.
 USER 65532:65532

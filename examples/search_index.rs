@@ -31,7 +31,8 @@ struct Index {
 
 impl Index {
     fn apply(&mut self, event: ChangeEvent) -> Result<()> {
-        // At-least-once delivery can repeat events, and a diff must not be applied twice. A copy is never stale.
+        // At-least-once delivery can repeat events, and a partial update must not be applied twice.
+        // A snapshot event is never stale.
         if event.change().id <= self.last_event && !event.change().snapshot {
             return Ok(());
         }
@@ -49,9 +50,9 @@ impl Index {
                     apply_update(&mut document, &update)?;
                     self.insert(key, Some(document));
                 }
-                None => eprintln!("{key} is not indexed until a snapshot copies it"),
+                None => eprintln!("{key} is not indexed until a snapshot publishes it"),
             },
-            // After a rename, either end no longer holds what this topic has told of.
+            // After a rename, neither the source nor the target holds the documents that this topic has described.
             ChangeEvent::Drop(_) | ChangeEvent::Rename(..) => *self = Self::default(),
             _ => {}
         }
@@ -62,7 +63,8 @@ impl Index {
     /// The document is deleted, or has moved to another partition.
     fn apply_tombstone(&mut self, record: &impl Message) -> Result<()> {
         let id = record.headers().and_then(|all| all.iter().find(|header| header.key == "optail.id")?.value);
-        // It has the id of the change before it. An older one is a repeat, and the document may be back since.
+        // A tombstone has the id of the change that it follows. One with an older id is a repeat, and the document
+        // may have been inserted again since.
         if id.is_none_or(|id| id >= self.last_event.as_bytes()) {
             self.remove(&parse::<Document>(record.key().unwrap_or_default())?.to_string());
         }
