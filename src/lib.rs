@@ -43,6 +43,8 @@ mod pool;
 mod raw;
 mod route;
 mod runtime;
+#[cfg(test)]
+mod simulator;
 mod sink;
 mod snapshot;
 mod source;

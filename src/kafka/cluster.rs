@@ -31,7 +31,7 @@ pub trait KafkaCluster: Clone + Send + Sync + 'static {
     async fn checkpoint_table(&self, view: View) -> Result<CheckpointTable>;
 
     /// Of the whole stream, also while that is split. It changes nothing, and waits for no transaction.
-    async fn whole_checkpoint(&self) -> Result<Option<Checkpoint>>;
+    async fn merged_checkpoint(&self) -> Result<Option<Checkpoint>>;
 
     /// For a checkpoint that was moved by hand. Fails while a pool runs.
     async fn overwrite_checkpoint(&self, checkpoint: Checkpoint) -> Result<()>;

@@ -45,7 +45,7 @@ impl KafkaCluster for Arc<Brokers> {
         on(self, move |brokers| brokers.topic().table(view)).await
     }
 
-    async fn whole_checkpoint(&self) -> Result<Option<Checkpoint>> {
+    async fn merged_checkpoint(&self) -> Result<Option<Checkpoint>> {
         on(self, Brokers::read_checkpoint).await
     }
 

@@ -27,3 +27,7 @@ pub use self::group::GroupMember;
 pub use self::output::KafkaOutput;
 pub use self::topics::{Retention, TopicReader};
 pub use self::wire::ConsumedRecord;
+
+// For the models in the simulator.
+#[cfg(test)]
+pub use self::cluster::{Claim, LatestCheckpoint, View};

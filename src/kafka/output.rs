@@ -69,9 +69,9 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
         let settled = kafka.latest_checkpoint(View::Settled).await?;
         let (fenced, checkpoint) = match fenced {
             Some(root) if settled.is_split() => {
-                let (root, whole) =
+                let (root, merged) =
                     merge_tasks(&kafka, root, kafka.checkpoint_table(View::Settled).await?).await?;
-                (Some(root), whole)
+                (Some(root), merged)
             }
             fenced => (fenced, settled.checkpoint),
         };

@@ -1,6 +1,6 @@
 //! Classifies MongoDB's errors, and says what the operator can do about each.
 //!
-//! An error is transient unless it is known to be permanent. Each release of MongoDB adds codes for overload and for
+//! An error is transient unless it is known to be fatal. Each release of MongoDB adds codes for overload and for
 //! changes of state. A stream that retries loses nothing, while the position of a stream that has exited may expire
 //! from the oplog.
 

@@ -91,19 +91,19 @@ impl Deployment {
         let (shared, (searcher, mut requests)) = (unmatched.clone(), mpsc::unbounded_channel());
         unmatched.searcher = Some(searcher);
         tokio::spawn(async move {
-            while let Some(doubt) = requests.recv().await {
-                shared.record_search(&doubt, retrying(true, || self.search_for(&doubt)).await);
+            while let Some(unconfirmed) = requests.recv().await {
+                shared.record_search(&unconfirmed, retrying(true, || self.search_for(&unconfirmed)).await);
             }
         });
     }
 
     /// Whether the pattern matches a collection now, as far as the account can tell. A complete listing decides. The
     /// oplog is searched only without one, because the oplog also shows names that no longer exist.
-    pub async fn search_for(&self, doubt: &UnconfirmedPattern) -> Result<SearchOutcome> {
-        let (pattern, default_server) = (&doubt.pattern, self.default_server().await?);
+    pub async fn search_for(&self, unconfirmed: &UnconfirmedPattern) -> Result<SearchOutcome> {
+        let (pattern, default_server) = (&unconfirmed.pattern, self.default_server().await?);
         let only_this = Filter { include: vec![pattern.clone()], ..Filter::default() };
         let inventory = Inventory::take(&default_server, &only_this).await?;
-        if inventory.confirms(doubt) {
+        if inventory.confirms(unconfirmed) {
             return Ok(SearchOutcome::Exists);
         }
         if inventory.covers(Some(pattern)) {

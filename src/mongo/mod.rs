@@ -45,3 +45,7 @@ pub use self::reply::Reply;
 pub use self::restore::{has_replaced, reinitiated};
 pub use self::server::{Server, max_time_ms};
 pub use self::topology::{Shard, Topology};
+
+// For the models in the simulator.
+#[cfg(test)]
+pub use self::heartbeat::Heartbeat;

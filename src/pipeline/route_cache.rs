@@ -19,7 +19,7 @@ pub struct Route {
     /// For the Debezium format.
     pub envelope: Option<Envelope>,
     /// The patterns that may have been meant for this collection, when the route was made.
-    pub doubts: Vec<UnconfirmedPattern>,
+    pub unconfirmed: Vec<UnconfirmedPattern>,
 }
 
 impl Route {
@@ -34,7 +34,7 @@ impl Route {
     #[inline]
     pub fn check_spelling(&self, unmatched: &Unmatched) -> Result<()> {
         let namespace = || Namespace::parse(self.destination.namespace.as_bytes());
-        self.doubts.iter().try_for_each(|doubt| unmatched.check_confirmed(doubt, namespace()))
+        self.unconfirmed.iter().try_for_each(|pattern| unmatched.check_confirmed(pattern, namespace()))
     }
 }
 
@@ -63,7 +63,7 @@ impl<'a> Routes<'a> {
 
     fn switch_to(&mut self, namespace: Namespace<'_>) -> Rc<Route> {
         let is_new = !self.known.contains_key(&self.name);
-        // The known routes may doubt a pattern that this collection shows to be right.
+        // The known routes may list a pattern as unconfirmed that this collection shows to be right.
         if is_new && (self.settings.unmatched.note(namespace) || self.known.len() >= MAX_KNOWN_NAMESPACES) {
             self.known.clear();
         }
@@ -87,6 +87,6 @@ fn route(settings: &Settings, namespace: Namespace<'_>) -> Route {
             && settings.images.leaves_partial_updates(),
         key_schema_bytes: envelope.as_ref().map_or(0, Envelope::key_schema_bytes),
     };
-    let doubts = settings.unmatched.patterns_near(namespace, &settings.rules);
-    Route { plan, destination: Arc::new(destination), envelope, doubts }
+    let unconfirmed = settings.unmatched.patterns_near(namespace, &settings.rules);
+    Route { plan, destination: Arc::new(destination), envelope, unconfirmed }
 }

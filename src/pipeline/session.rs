@@ -76,7 +76,10 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
                 Ok(Exit::Stopped) => return Ok(()),
                 Ok(Exit::Restart) => {}
                 // The pool stops this task as soon as it has read the final checkpoint.
-                Ok(Exit::ShardFinished) => return Ok(shutdown.requested().await),
+                Ok(Exit::ShardFinished) => {
+                    shutdown.requested().await;
+                    return Ok(());
+                }
                 Err(failure) if failure.is_transient() => {
                     self.progress.note_retry(&failure.cause);
                     if has_delivered || began.elapsed() >= HEALTHY_SESSION {

@@ -22,3 +22,7 @@ pub use self::rate_limit::RateLimiter;
 pub use self::requests::{SnapshotRequest, check_request, log_request};
 pub use self::scan::{LiveCollections, list_committed, list_uncommitted};
 pub use self::snapshotter::Snapshotter;
+
+// For the models in the simulator.
+#[cfg(test)]
+pub use self::collections::{Listing, ScanPlan, Unavailable};

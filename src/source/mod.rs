@@ -10,3 +10,7 @@ mod reader;
 pub use self::connector::{Connector, Located, OpenedSource, SourceOptions};
 pub use self::item::{ChangeBatch, Gap, Item, Ready, Source};
 pub use self::lost::{LostHistory, RolledBack};
+
+// For the models in the simulator.
+#[cfg(test)]
+pub use self::reader::ClientWrite;

@@ -5,6 +5,7 @@ mod corpus;
 mod demo;
 mod manifest;
 mod package;
+mod simulate;
 mod stored_state;
 mod test;
 
@@ -32,6 +33,8 @@ enum Xtask {
     Bench(bench::Options),
     /// Inject faults under writes, then check Kafka against the server's change stream
     Chaos(chaos::Plan),
+    /// Run the deterministic simulator on many seeds, or replay one
+    Simulate(simulate::Options),
     /// Check the JSON of every valid case in MongoDB's BSON corpus
     Corpus {
         /// The corpus's directory of JSON files
@@ -67,6 +70,7 @@ fn main() -> Result<()> {
         Xtask::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
         Xtask::Bench(options) => bench::run(&build_optail()?, &options),
         Xtask::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),
+        Xtask::Simulate(options) => simulate::run(&options),
         Xtask::Corpus { directory } => corpus::run(build_optail()?, &directory),
         Xtask::Install { full } => install(full),
         Xtask::Package => package::check(),

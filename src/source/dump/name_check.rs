@@ -26,13 +26,13 @@ impl<'a> NameCheck<'a> {
     /// Reads the whole dump ahead only if an event of this batch could otherwise stop the replay.
     pub fn note(&mut self, batch: &[(Timestamp, Vec<u8>)]) {
         let Settings { rules, unmatched, decoder, .. } = self.settings;
-        let is_doubted = |name: &Vec<u8>| {
+        let is_unconfirmed = |name: &Vec<u8>| {
             let namespace = Namespace::parse(name);
             decoder.filter.watches(namespace) && !unmatched.patterns_near(namespace, rules).is_empty()
         };
-        let has_doubts = self.note_names(batch).iter().any(is_doubted);
+        let has_unconfirmed = self.note_names(batch).iter().any(is_unconfirmed);
         // Damage ends the reading ahead. The replay reports it, after it has published what comes before.
-        let Some(Ok(mut dump)) = self.file.take_if(|_| has_doubts).map(Dump::open) else { return };
+        let Some(Ok(mut dump)) = self.file.take_if(|_| has_unconfirmed).map(Dump::open) else { return };
         while !unmatched.is_empty()
             && let Some(batch) = dump.next_batch().ok().filter(|batch| !batch.is_empty())
         {

@@ -23,3 +23,7 @@ pub use self::cursor::CursorError;
 pub use self::noop::NoopTrigger;
 pub use self::probe::try_cursor;
 pub use self::start::{check_history, last_removal, resolve_start};
+
+// For the models in the simulator.
+#[cfg(test)]
+pub use self::{member::OplogMember, query::OplogQuery};

@@ -27,14 +27,15 @@ impl DumpedDocuments {
         target: Namespace<'_>,
         contents: Option<Contents>,
         has_markers: bool,
-    ) -> Result<Self, Gap> {
+    ) -> Result<Self, Box<Gap>> {
         if contents.is_none() {
             let skipped =
                 format!("the documents that a command such as $out put into {target} at {}", rename.ts);
             let cause = format!("history is lost: the dump does not show all of {skipped}");
             let failure =
                 Failure::new(Code::HistoryLost, Severity::Gap, cause, "give a dump that begins earlier");
-            return Err(Gap { failure: failure.with_ns(target.full_name()), skipped, resume_at: None });
+            let failure = failure.with_ns(target.full_name());
+            return Err(Box::new(Gap { failure, skipped, resume_at: None }));
         }
         let snapshot = CollectionSnapshot::unplanned(rename.index, target.full_name());
         Ok(Self { snapshot, time: rename.ts, contents, has_markers, has_begun: false })

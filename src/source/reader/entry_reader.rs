@@ -237,7 +237,7 @@ impl EntryReader {
         match self.gatherer.take_dumped() {
             Some(Ok(documents)) => self.dumped = Some(documents),
             // It goes before the rename, which would leave consumers with an empty collection.
-            Some(Err(gap)) => self.ready.push_back(Item::Gap(gap)),
+            Some(Err(gap)) => self.ready.push_back(Item::Gap(*gap)),
             None => {}
         }
         if events.events().is_empty() && catalog_change.is_none() && !is_last {

@@ -74,7 +74,7 @@ pub struct Gatherer {
     clone_target: Option<Vec<u8>>,
     has_seen_command: bool,
     catalog_change: Option<CatalogChange>,
-    dumped: Option<Result<DumpedDocuments, Gap>>,
+    dumped: Option<Result<DumpedDocuments, Box<Gap>>>,
 }
 
 impl Gatherer {
@@ -129,7 +129,7 @@ impl Gatherer {
         self.catalog_change.take()
     }
 
-    pub fn take_dumped(&mut self) -> Option<Result<DumpedDocuments, Gap>> {
+    pub fn take_dumped(&mut self) -> Option<Result<DumpedDocuments, Box<Gap>>> {
         self.dumped.take()
     }
 

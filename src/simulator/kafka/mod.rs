@@ -1,0 +1,11 @@
+//! The model of Kafka: transactions, the checkpoint topic, and the consumer group.
+
+mod broker;
+mod client;
+mod group;
+mod sink;
+mod watcher;
+
+pub use self::broker::KafkaModel;
+pub use self::client::SimKafka;
+pub use self::group::SESSION_TIMEOUT;

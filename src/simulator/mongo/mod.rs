@@ -1,0 +1,20 @@
+//! The model of MongoDB: replica sets with elections and rollbacks, and a sharded cluster of them.
+
+mod collection;
+mod collections;
+mod ddl;
+mod member;
+mod model;
+mod replica_set;
+mod router;
+mod writes;
+
+pub use self::collection::{DATABASE, LATEST, Version};
+pub use self::collections::SimCollections;
+pub use self::ddl::{
+    add_shard, create_collection, drop_collection, migrate_chunk, remove_shard, rename_collection,
+};
+pub use self::model::MongoModel;
+pub use self::replica_set::{MemberModel, MemberStatus, ReplicaSetModel};
+pub use self::router::discover;
+pub use self::writes::Writer;
