@@ -25,8 +25,8 @@ pub struct Checker<'a> {
     initial: BTreeMap<i32, i32>,
     documents: BTreeMap<i32, Delivered>,
     collection_changes: Vec<(String, String)>,
-    /// Of the changes so far.
-    highest_id: Option<EventId>,
+    /// Of the changes so far, in each topic.
+    highest_ids: BTreeMap<String, Option<EventId>>,
 }
 
 /// What a consumer has had of one document.
@@ -45,7 +45,7 @@ impl<'a> Checker<'a> {
             initial,
             documents: BTreeMap::new(),
             collection_changes: Vec::new(),
-            highest_id: None,
+            highest_ids: BTreeMap::new(),
         }
     }
 
@@ -68,9 +68,12 @@ impl<'a> Checker<'a> {
 
     pub fn check_complete(&self, requests: &[ConfirmedRequest]) -> Result<(), String> {
         self.check_delivered_through(LATEST)?;
-        let mut expected = Vec::from_iter(
-            self.mongo.collection_changes.iter().map(|(it, name)| (it.to_string(), name.clone())),
-        );
+        let mut expected = Vec::new();
+        for &(operation, ref name) in &self.mongo.collection_changes {
+            // In Kafka, the topics of both names get a rename.
+            let records = if operation == "rename" && self.scenario.mode != Mode::Stdout { 2 } else { 1 };
+            expected.extend(std::iter::repeat_n((operation.to_owned(), name.clone()), records));
+        }
         let mut delivered = self.collection_changes.clone();
         expected.sort();
         delivered.sort();
@@ -106,10 +109,11 @@ impl<'a> Checker<'a> {
             format!("{}.{}", text(&event["ns"]["db"]), text(&event["ns"]["coll"])),
         );
         if !id.is_of_snapshot() && self.scenario.mode != Mode::PoolShards {
-            match self.highest_id >= Some(id) {
+            let highest = self.highest_ids.entry(published.topic.clone()).or_default();
+            match *highest >= Some(id) {
                 true if self.scenario.may_repeat() => return Ok(()),
                 true => return Err("repeated or out of order: its _id does not ascend".to_owned()),
-                false => self.highest_id = Some(id),
+                false => *highest = Some(id),
             }
         }
         let Some(document) = number(&event["documentKey"]["_id"]) else {
@@ -143,7 +147,10 @@ impl<'a> Checker<'a> {
             if whole.is_some() && whole < serial {
                 return Err("the document that was looked up is older than its change".to_owned());
             }
-            let committed_at = self.mongo.committed_at(expected).filter(|&at| at <= published.visible_at);
+            // The delete and the insert of a move are one transaction, which is decided once either shard commits it.
+            let parts = changes[delivered.changes..].iter().take(if operation == "delete" { 2 } else { 1 });
+            let committed_at = parts.filter_map(|part| self.mongo.committed_at(part)).min();
+            let committed_at = committed_at.filter(|&at| at <= published.visible_at);
             let delay =
                 published.visible_at - committed_at.ok_or("it was published before a majority had it")?;
             if self.scenario.delay_bound().is_some_and(|bound| delay > bound) {

@@ -71,7 +71,12 @@ impl Sink for SimStdout {
         // A crash can fall between any two lines.
         for line in records.bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
             self.0.travel().await;
-            let line = Published { json: line.to_vec(), visible_at: Instant::now(), is_late: false };
+            let line = Published {
+                topic: String::new(),
+                json: line.to_vec(),
+                visible_at: Instant::now(),
+                is_late: false,
+            };
             self.0.world.with(|world| world.stdout.lines.push(line));
         }
         Ok(())

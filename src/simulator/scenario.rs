@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::kafka::SESSION_TIMEOUT;
-use super::mongo::DATABASE;
+use super::mongo::{DATABASE, READ_LIMIT};
 use crate::config::Settings;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -99,6 +99,8 @@ impl Scenario {
     /// The longest that a change may take from its majority commit to the consumer.
     pub fn delay_bound(&self) -> Option<Duration> {
         match self.profile {
+            // Changes wait for a page that is being read from the faulty member.
+            Profile::OneMember if self.starts_with_snapshot => Some(READ_LIMIT + Duration::from_secs(1)),
             Profile::OneMember => Some(Duration::from_secs(1)),
             Profile::Failover => Some(SESSION_TIMEOUT + Duration::from_millis(1500)),
             _ => None,

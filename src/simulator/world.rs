@@ -67,6 +67,8 @@ pub struct ProcessState {
 
 /// An event as a consumer finds it.
 pub struct Published {
+    /// Empty for stdout.
+    pub topic: String,
     pub json: Vec<u8>,
     pub visible_at: Instant,
     /// A daemon that delivers at least once sent it after a newer daemon had claimed the stream.

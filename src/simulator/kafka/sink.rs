@@ -15,7 +15,8 @@ pub struct SimKafkaSink {
     /// `None` for at-least-once delivery.
     producer: Option<ProducerId>,
     is_pooled: bool,
-    unsent: Vec<Vec<u8>>,
+    /// Each value with its topic.
+    unsent: Vec<(String, Vec<u8>)>,
 }
 
 impl SimKafkaSink {
@@ -23,11 +24,15 @@ impl SimKafkaSink {
         Self { link, producer, is_pooled, unsent: Vec::new() }
     }
 
-    async fn produce(&self, values: Vec<Vec<u8>>, records: Vec<TopicRecord>) -> Result<()> {
+    async fn produce(&self, values: Vec<(String, Vec<u8>)>, records: Vec<TopicRecord>) -> Result<()> {
         let produce = |world: &mut WorldState| {
             let is_late = self.producer.is_none() && world.kafka.claimed_by != Some(self.link.process);
-            let events =
-                values.into_iter().map(|json| Published { json, visible_at: Instant::now(), is_late });
+            let events = values.into_iter().map(|(topic, json)| Published {
+                topic,
+                json,
+                visible_at: Instant::now(),
+                is_late,
+            });
             world.kafka.produce(self.producer.as_ref(), events.collect(), records)
         };
         self.link.call_until_answered(Service::Kafka, KafkaModel::reachability, produce).await
@@ -41,7 +46,10 @@ impl SimKafkaSink {
 
 impl Sink for SimKafkaSink {
     async fn send(&mut self, records: &Records) -> Result<(), SendError> {
-        self.unsent.extend(records.index.iter().map(|record| records.bytes[record.value.clone()].to_vec()));
+        for record in &records.index {
+            self.unsent
+                .push((record.destination.topic.clone(), records.bytes[record.value.clone()].to_vec()));
+        }
         if self.link.world.with(|world| world.rng.bool()) {
             self.flush().await?;
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bson::doc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tokio::time::Instant;
 
 use super::collection::{CollectionModel, KEYS, Version, chunk_bound};
 use super::member::{SimMember, raw};
@@ -22,7 +23,8 @@ use crate::state::{
     ShardedStep, Sharding, Step,
 };
 
-const READ_LIMIT: Duration = Duration::from_secs(2);
+/// The real scanner gives up on a member that lags after this long.
+pub const READ_LIMIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct SimCollections {
@@ -44,8 +46,9 @@ impl SimCollections {
         match (&self.topology.router, &self.member) {
             (Some(mongos), _) => mongos.ask(serve).await,
             (None, Some(ServerDescription { member, .. })) => {
+                let deadline = Instant::now() + READ_LIMIT;
                 member.await_commit(time, READ_LIMIT).await?;
-                member.ask(READ_LIMIT, serve).await
+                member.ask(deadline - Instant::now(), serve).await
             }
             (None, None) => {
                 self.topology.shards[0].replica_set.primary_preferred().await?.ask(READ_LIMIT, serve).await

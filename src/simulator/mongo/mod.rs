@@ -10,7 +10,7 @@ mod router;
 mod writes;
 
 pub use self::collection::{DATABASE, LATEST, Version};
-pub use self::collections::SimCollections;
+pub use self::collections::{READ_LIMIT, SimCollections};
 pub use self::ddl::{
     add_shard, create_collection, drop_collection, migrate_chunk, remove_shard, rename_collection,
 };

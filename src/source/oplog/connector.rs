@@ -1,17 +1,17 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::member::OplogMember;
+use super::recall::recall_prepared;
 use super::source::OplogSource;
 use super::start::{check_history, last_removal, resolve_start};
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::event::{GlobalPosition, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::mongo::{Deployment, Member, Router, Server, Shard, Topology, member_behind};
+use crate::mongo::{Deployment, Member, Router, Server, Shard, Topology};
 use crate::raw::DocumentBuf;
 use crate::snapshot::Collections;
 use crate::source::connector::{Connector, Located, OpenedSource, SourceOptions};
-use crate::source::reader::PreparedTransactions;
-use crate::state::{Checkpoint, ResumePoint, ShardAddress, ShardPosition};
+use crate::state::{Checkpoint, ResumePoint, ShardAddress};
 
 /// Gives the collections of the part of a deployment that one source reads.
 type CollectionsOf<M> = Box<dyn Fn(Arc<Topology<M>>) -> Arc<dyn Collections> + Send + Sync>;
@@ -118,27 +118,4 @@ impl<M: OplogMember> Connector for OplogConnector<M> {
         let Some(router) = self.deployment.router() else { return Ok(None) };
         router.collection_name(uuid, time).await
     }
-}
-
-/// Finds the cross-shard transactions that are open where the stream starts.
-async fn recall_prepared<M: OplogMember>(
-    topology: &Topology<M>,
-    start: &ResumePoint,
-    split_through: Option<Timestamp>,
-) -> Result<PreparedTransactions> {
-    /// A stream with no record of them knows of the transactions that were prepared this long before its start.
-    const FIRST_LOOK_BACK_SECONDS: u32 = 15;
-    let first = Timestamp::new(start.reached().seconds.saturating_sub(FIRST_LOOK_BACK_SECONDS), 0);
-    let since = start.prepared_since.unwrap_or(first);
-    let steps = topology.ask_each(async |shard| {
-        let stored =
-            start.shards.iter().find(|it| it.shard_id == shard.id).filter(|_| topology.publishes(shard));
-        let Some(ShardPosition { position, .. }) = stored else { return Ok(Vec::new()) };
-        let (member, through) = (shard.replica_set.primary_preferred().await?, position.reached());
-        if position.names_entry() && member.newest_committed().await? < through {
-            return Err(member_behind(member.address(), through));
-        }
-        member.transaction_steps(since, through).await
-    });
-    Ok(PreparedTransactions::recall(&steps.await?, split_through))
 }

@@ -13,6 +13,7 @@ mod merge;
 mod noop;
 mod probe;
 mod query;
+mod recall;
 mod server;
 mod source;
 mod start;

@@ -12,7 +12,7 @@ use crate::event::{OperationId, ShardIndex, Timestamp, TransactionId, document_h
 use crate::oplog::{Entry, Operation, Phase};
 use crate::order;
 use crate::source::item::OpenTransactions;
-use crate::source::lost::OplogError;
+use crate::source::lost::{LostHistory, OplogError};
 
 /// Prepare entries are kept up to this size in all, which spares their commits a trip to the server.
 const KEPT_BYTES: usize = 4 << 20;
@@ -37,6 +37,8 @@ struct Part {
     entry: Option<Bytes>,
     /// They are read when they are first needed.
     writes: Option<Vec<order::Write>>,
+    /// Set if another shard's part may have expired unseen, so that it is unknown what has been published.
+    lost: Option<LostHistory>,
 }
 
 /// How a part is published, where that differs from how it was logged. See [`order::moves`].
@@ -58,8 +60,9 @@ pub struct Hoisted {
 }
 
 impl PreparedTransactions {
-    /// `steps` are each shard's prepare, commit and abort entries before the stream's start.
-    pub fn recall(steps: &[Vec<Bytes>], split_through: Option<Timestamp>) -> Self {
+    /// `steps` are each shard's prepare, commit and abort entries before the stream's start. With `lost`, some may
+    /// have expired, and each transaction that is still open becomes a gap at its commit.
+    pub fn recall(steps: &[Vec<Bytes>], lost: Option<LostHistory>, split_through: Option<Timestamp>) -> Self {
         let mut entries = Vec::new();
         for (shard, steps) in steps.iter().enumerate() {
             entries.extend(steps.iter().flat_map(|raw| parse_entry(raw)).map(|entry| (shard, entry)));
@@ -67,6 +70,7 @@ impl PreparedTransactions {
         entries.sort_by_key(|(shard, entry)| (entry.commit.ts, *shard));
         let mut prepared = Self { open: BTreeMap::new(), kept_bytes: 0, split_through };
         entries.iter().for_each(|(shard, entry)| prepared.note(*shard, entry, None));
+        prepared.open.values_mut().flatten().for_each(|part| part.lost = lost);
         prepared
     }
 
@@ -81,7 +85,7 @@ impl PreparedTransactions {
                 // A slice of the reply would keep all of the reply in memory.
                 let entry =
                     raw.filter(|raw| self.kept_bytes + raw.len() <= KEPT_BYTES).map(Bytes::copy_from_slice);
-                parts.push(Part { shard, prepared: ts, committed: None, entry, writes: None });
+                parts.push(Part { shard, prepared: ts, committed: None, entry, writes: None, lost: None });
             }
             Phase::Committed => {
                 parts.iter_mut().filter(|part| part.shard == shard).for_each(|part| part.committed = Some(ts))
@@ -117,6 +121,9 @@ impl PreparedTransactions {
     ) -> Result<Reordering, OplogError> {
         let is_unsplit = |part: &Part| Some(part.prepared) > self.split_through;
         let parts = self.open.get_mut(&key_of(id));
+        if let Some(lost) = parts.iter().flat_map(|parts| parts.iter()).find_map(|part| part.lost) {
+            return Err(OplogError::Lost(lost));
+        }
         let Some(parts) = parts.filter(|parts| parts.len() > 1 && parts.iter().all(is_unsplit)) else {
             return Ok(Reordering::default());
         };
