@@ -35,8 +35,15 @@ impl<S> ClaimedSink<S> {
         Self { sink, looks: None }
     }
 
-    pub fn watching(sink: S, kafka: impl KafkaCluster, claim: Claim, stream_name: &str) -> Self {
-        let (sender, looks) = watch::channel(Look { began: Instant::now(), verdict: Ok(()) });
+    /// The claim was the latest at `checked_at`. The daemon may have been frozen since.
+    pub fn watching(
+        sink: S,
+        kafka: impl KafkaCluster,
+        claim: Claim,
+        checked_at: Instant,
+        stream_name: &str,
+    ) -> Self {
+        let (sender, looks) = watch::channel(Look { began: checked_at, verdict: Ok(()) });
         tokio::spawn(keep_looking(kafka, claim, taken_over(stream_name), sender));
         Self { sink, looks: Some(looks) }
     }

@@ -6,6 +6,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::claim::{ClaimedSink, taken_over};
 use super::cluster::{Claim, KafkaCluster, View};
 use super::fencing::{fence_tasks, merge_tasks};
@@ -56,6 +58,7 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
         if latest.pooled {
             kafka.check_no_pool_runs().await?;
         }
+        let checked_at = Instant::now();
         let claim = self.hold_claim().await?;
 
         let mut fenced = None;
@@ -81,6 +84,7 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
                 kafka.sink(None).await?,
                 kafka.clone(),
                 claim,
+                checked_at,
                 self.settings.stream_name(),
             ),
         };

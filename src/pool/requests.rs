@@ -9,7 +9,7 @@ use crate::failure::{Failure, Result};
 use crate::kafka::KafkaCluster;
 use crate::snapshot::{SnapshotRequest, check_request, log_request};
 use crate::source::Connector;
-use crate::state::PoolSnapshotRequest;
+use crate::state::{PoolSnapshotRequest, Task};
 
 /// While the stream is whole, only the daemon that runs its `root` task can take a request. Once it is split, any daemon
 /// appends the request to the checkpoint topic, where every task finds it.
@@ -19,10 +19,15 @@ pub async fn answer<C: Connector, K: KafkaCluster>(
     watcher: &K::Watcher,
     root: Option<mpsc::Sender<SnapshotRequest>>,
 ) {
-    let epoch = watcher.look(|table| table.root_task().map(|root| root.epoch.clone()));
-    let outcome = match (epoch, root) {
+    let outcome = match (watcher.look(|table| table.root_task().cloned()), root) {
         (Err(failure), _) => Err(failure),
-        (Ok(Some(epoch)), _) => {
+        // The merge may have read the topic for the last time, and would then never see the request.
+        (Ok(Some(task)), _) if task.closed || !daemon.splits_by_shard() => Err(Failure::transient(
+            Code::DaemonBusy,
+            "the pool is merging the tasks of its shards into one stream",
+            "try again",
+        )),
+        (Ok(Some(Task { epoch, .. })), _) => {
             append(PoolSnapshotRequest { epoch, patterns: request.patterns }, daemon).await
         }
         (Ok(None), Some(root)) => return drop(root.send(request).await),

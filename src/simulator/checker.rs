@@ -33,6 +33,8 @@ pub struct Checker<'a> {
 #[derive(Default)]
 struct Delivered {
     changes: usize,
+    /// Whether a replaced daemon delivered the last of them.
+    is_last_change_late: bool,
     /// The collection of its last event, and when that became visible.
     last: Option<(String, Instant)>,
 }
@@ -127,8 +129,8 @@ impl<'a> Checker<'a> {
             let current = changes[..delivered.changes]
                 .last()
                 .map_or(self.initial.get(&document).copied(), |last| last.serial);
-            // What a replaced daemon had sent may arrive late, as the guarantees say.
-            if whole != current && !published.is_late {
+            // Kafka does not fence at-least-once delivery, so the events of two daemons can interleave for a moment.
+            if whole != current && !published.is_late && !delivered.is_last_change_late {
                 return Err(format!(
                     "inexact snapshot: at this place in the stream, the document's serial is {current:?}"
                 ));
@@ -149,14 +151,17 @@ impl<'a> Checker<'a> {
             }
             // The delete and the insert of a move are one transaction, which is decided once either shard commits it.
             let parts = changes[delivered.changes..].iter().take(if operation == "delete" { 2 } else { 1 });
-            let committed_at = parts.filter_map(|part| self.mongo.committed_at(part)).min();
-            let committed_at = committed_at.filter(|&at| at <= published.visible_at);
-            let delay =
-                published.visible_at - committed_at.ok_or("it was published before a majority had it")?;
+            let mut commits = parts.filter_map(|part| self.mongo.entry_of(part)?.committed_at);
+            if !commits.any(|at| at <= published.visible_at) {
+                return Err("it was published before a majority had it".to_owned());
+            }
+            let readable_at = self.mongo.entry_of(expected).and_then(|entry| entry.readable_at);
+            let delay = readable_at.map(|at| published.visible_at - at).unwrap_or_default();
             if self.scenario.delay_bound().is_some_and(|bound| delay > bound) {
                 return Err(format!("late: it took {delay:?} after its commit"));
             }
             delivered.changes += 1;
+            delivered.is_last_change_late = published.is_late;
         }
         if !(published.is_late && id.is_of_snapshot() && delivered.last.is_some()) {
             delivered.last = Some((collection, published.visible_at));

@@ -102,6 +102,8 @@ impl Run {
                 Mode::Stdout => std::mem::take(&mut world.stdout.lines),
                 _ => world.kafka.take_committed_events(),
             };
+            // Kafka does not fence at-least-once delivery, so a replaced daemon's last checkpoint can lack a request.
+            self.confirmed.borrow_mut().retain(|request| Some(request.made_at) > world.kafka.overwritten_at);
             let mut checker = Checker::new(&self.scenario, &world.mongo, initial);
             events.iter().try_for_each(|event| checker.take(event))?;
             match stopped_at {
@@ -210,12 +212,9 @@ impl Run {
         let (reply, answer) = oneshot::channel();
         process.requests.try_send(SnapshotRequest { patterns: vec![name.parse().ok()?], reply }).ok()?;
         let request = ConfirmedRequest { collection, names, made_at: Instant::now() };
-        let (confirmed, world, id) = (Rc::clone(&self.confirmed), self.world.clone(), process.id);
-        let is_at_least_once = self.scenario.mode == Mode::AtLeastOnce;
+        let confirmed = Rc::clone(&self.confirmed);
         tokio::task::spawn_local(async move {
-            // A daemon that delivers at least once can confirm a request just after a newer one has taken over.
-            let is_replaced = || is_at_least_once && world.with(|world| world.kafka.claimed_by != Some(id));
-            if answer.await.is_ok_and(|answer| answer.is_ok()) && !is_replaced() {
+            if answer.await.is_ok_and(|answer| answer.is_ok()) {
                 confirmed.borrow_mut().push(request);
             }
         });

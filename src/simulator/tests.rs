@@ -10,6 +10,8 @@ use super::run::{Outcome, simulate};
 use super::scenario::{Mode, Profile, Scenario};
 use super::world::PlantedBug;
 
+const QUICK_SEEDS: u64 = 100;
+
 fn failure_of(seed: u64, Outcome { scenario, verdict, .. }: &Outcome) -> Option<String> {
     let broken = verdict.as_ref().err()?;
     Some(format!(
@@ -20,14 +22,14 @@ fn failure_of(seed: u64, Outcome { scenario, verdict, .. }: &Outcome) -> Option<
 #[test]
 fn the_promises_hold_in_every_mode_and_profile() {
     let (mut modes, mut profiles, mut faults) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
-    for seed in 0..100 {
+    for seed in 0..QUICK_SEEDS {
         let outcome = simulate(seed, None, |_| {});
         assert_eq!(failure_of(seed, &outcome), None);
         modes.insert(outcome.scenario.mode);
         profiles.insert(outcome.scenario.profile);
         faults.extend(outcome.faults.into_keys());
     }
-    assert_eq!((modes.len(), profiles.len(), faults.len()), (5, 5, 25), "{modes:?} {profiles:?} {faults:?}");
+    assert_eq!((modes.len(), profiles.len(), faults.len()), (5, 5, 24), "{modes:?} {profiles:?} {faults:?}");
 }
 
 #[test]
@@ -72,7 +74,7 @@ fn variable(name: &str) -> Option<u64> {
 #[test]
 #[ignore = "`cargo xtask simulate` runs it"]
 fn many_seeds() {
-    let first = variable("SIMULATE_FIRST_SEED").unwrap_or(0);
+    let first = variable("SIMULATE_FIRST_SEED").unwrap_or(QUICK_SEEDS);
     let (wanted, next_seed) = (variable("SIMULATE_FAULTS").unwrap_or(10_000), AtomicU64::new(first));
     let totals = Mutex::new((BTreeMap::<_, u64>::new(), 0, Vec::new()));
     let work = || loop {

@@ -27,6 +27,9 @@ impl SimKafkaSink {
     async fn produce(&self, values: Vec<(String, Vec<u8>)>, records: Vec<TopicRecord>) -> Result<()> {
         let produce = |world: &mut WorldState| {
             let is_late = self.producer.is_none() && world.kafka.claimed_by != Some(self.link.process);
+            if is_late && !records.is_empty() {
+                world.kafka.overwritten_at = Some(Instant::now());
+            }
             let events = values.into_iter().map(|(topic, json)| Published {
                 topic,
                 json,

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::collection::CollectionModel;
-use super::replica_set::{EntryKind, ReplicaSetModel};
+use super::replica_set::{EntryKind, LogEntry, ReplicaSetModel};
 use crate::event::Timestamp;
 use crate::state::{CONFIG_SHARD, ShardAddress};
 
@@ -121,10 +121,10 @@ impl MongoModel {
         self.sets.iter_mut().fold(false, |is_behind, set| set.replicate(rng) | is_behind)
     }
 
-    /// When a majority first had the change.
-    pub fn committed_at(&self, change: &ExpectedChange) -> Option<Instant> {
+    /// The entry that commits the change.
+    pub fn entry_of(&self, change: &ExpectedChange) -> Option<&LogEntry> {
         let (set, ts) = change.commit?;
         let log = &self.sets[set].log;
-        log[log.partition_point(|entry| entry.ts < ts)].committed_at
+        log.get(log.partition_point(|entry| entry.ts < ts))
     }
 }

@@ -41,6 +41,8 @@ pub struct LogEntry {
     pub bytes: Bytes,
     pub kind: EntryKind,
     pub committed_at: Option<Instant>,
+    /// From then on two members know it to be committed, so it can be read whichever member fails.
+    pub readable_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -134,7 +136,7 @@ impl ReplicaSetModel {
         whole.extend(entry);
         debug!("{} logs {whole}", self.name);
         let bytes = whole.to_vec().unwrap().into();
-        self.log.push(LogEntry { ts, term: self.term, bytes, kind, committed_at: None });
+        self.log.push(LogEntry { ts, term: self.term, bytes, kind, committed_at: None, readable_at: None });
         self.written_at = Instant::now();
         ts
     }
@@ -190,6 +192,10 @@ impl ReplicaSetModel {
             }
             is_behind |= member.applied < length || member.committed < known;
         }
+        let mut known = self.members.each_ref().map(|member| member.committed);
+        known.sort_unstable();
+        let newly_readable = self.log[..known[1]].iter_mut().rev().take_while(|it| it.readable_at.is_none());
+        newly_readable.for_each(|entry| entry.readable_at = Some(Instant::now()));
         is_behind
     }
 
