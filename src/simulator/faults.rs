@@ -262,7 +262,7 @@ impl Injector<'_> {
         }
     }
 
-    async fn kill_all(&mut self) {
+    pub async fn kill_all(&mut self) {
         while !self.fleet.processes.is_empty() {
             self.world.with(|world| {
                 self.fleet.processes.iter().for_each(|it| _ = crash_in(&mut world.processes[it.id], 0))
@@ -281,6 +281,6 @@ pub fn crash_in(process: &mut ProcessState, wakes: u32) -> bool {
     process.crashes_in.replace(wakes).is_none()
 }
 
-fn expire_oplog(member: &mut MemberModel) -> bool {
+pub fn expire_oplog(member: &mut MemberModel) -> bool {
     std::mem::replace(&mut member.oldest, member.committed - 1) != member.oldest
 }

@@ -12,6 +12,7 @@ mod host;
 mod kafka;
 mod link;
 mod mongo;
+mod regressions;
 mod run;
 mod scenario;
 mod tests;

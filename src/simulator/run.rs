@@ -53,9 +53,7 @@ pub fn simulate(seed: u64, planted_bug: Option<PlantedBug>, adjust: impl FnOnce(
     let mut rng = Rng::with_seed(seed ^ 0x5eed);
     let mut scenario = Scenario::choose(&mut rng);
     adjust(&mut scenario);
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    LocalSet::new().block_on(&runtime, async {
+    in_virtual_time(async {
         let world = World::new(rng, MongoModel::new(scenario.is_sharded), planted_bug);
         let fleet = Fleet::new(world.clone(), &scenario);
         let mut run = Run { world, scenario, fleet, confirmed: Rc::default() };
@@ -68,6 +66,12 @@ pub fn simulate(seed: u64, planted_bug: Option<PlantedBug>, adjust: impl FnOnce(
             verdict,
         })
     })
+}
+
+pub fn in_virtual_time<T>(run: impl Future<Output = T>) -> T {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    LocalSet::new().block_on(&runtime, run)
 }
 
 impl Run {
@@ -272,7 +276,7 @@ fn is_healed(world: &mut WorldState) -> bool {
     world.mongo.sets.iter().all(is_well) && world.mongo.prepared.is_empty() && !world.kafka.is_down
 }
 
-async fn keep_servers_running(world: World) {
+pub async fn keep_servers_running(world: World) {
     let written = world.with(|world| Arc::clone(&world.mongo.written));
     loop {
         let is_behind = world.with(|WorldState { mongo, kafka, rng, .. }| {

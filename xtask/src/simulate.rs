@@ -23,8 +23,10 @@ pub fn run(options: &Options) -> Result<()> {
     let test = match options.replay {
         Some(_) => "one_seed_with_its_log",
         None => {
-            // Unlike the release profile, this keeps the debug assertions and reuses the compiled dependencies.
-            command.args(["--config", "profile.dev.package.optail.opt-level=2"]);
+            command.arg("--release");
+            for setting in ["debug-assertions=true", "overflow-checks=true", "codegen-units=16"] {
+                command.args(["--config", &format!("profile.release.package.optail.{setting}")]);
+            }
             "many_seeds"
         }
     };

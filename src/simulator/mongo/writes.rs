@@ -117,7 +117,7 @@ impl Writer<'_> {
     }
 
     /// Writes on two shards, or a change of shard key that moves a document from one to the other.
-    fn cross_shard_transaction(&mut self) -> Option<()> {
+    pub fn cross_shard_transaction(&mut self) -> Option<()> {
         let writes = if self.changes_shard_keys && self.rng.bool() {
             let before = self.unlocked_document()?;
             let after = Version { key: self.rng.i32(0..KEYS), serial: self.mongo.next_serial(), ..before };

@@ -1,0 +1,145 @@
+//! Faults that seeds have found, each staged by hand. A seed would not do: any change to the code changes what it runs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+
+use super::daemon::Fleet;
+use super::faults::{Injector, expire_oplog};
+use super::kafka::SESSION_TIMEOUT;
+use super::link::Link;
+use super::mongo::{MemberStatus, MongoModel, SimCollections, Writer, create_collection, discover};
+use super::run::{in_virtual_time, keep_servers_running};
+use super::scenario::{Mode, Scenario};
+use super::world::{ProcessState, World, WorldState};
+use crate::code::Code;
+use crate::config::Start;
+use crate::event::{GlobalPosition, Timestamp};
+use crate::failure::Result;
+use crate::snapshot::SnapshotRequest;
+use crate::source::oplog::OplogConnector;
+use crate::source::{Connector, Item, Source, SourceOptions};
+use crate::state::{Checkpoint, ResumePoint};
+
+/// In virtual time, all that can happen without a fault has happened by then.
+const SETTLED: Duration = Duration::from_secs(3);
+
+#[test]
+fn a_restart_finds_a_prepared_transaction_that_a_cut_off_primary_lacks() {
+    in_virtual_time(async {
+        let world = cluster();
+        world.with(|world| world.mongo.sets[0].cut_off_primary());
+        sleep(SETTLED).await;
+        let prepared = prepare_transaction(&world).await;
+        // The new primary goes down, so that only the old one claims the role.
+        let new_primary = world.with(|world| world.mongo.sets[0].primary.unwrap());
+        world.with(|world| world.mongo.sets[0].set_state(new_primary, MemberStatus::Down));
+        assert!(resume(&world, prepared).await.is_err_and(|failure| failure.is_transient()));
+
+        world.with(|world| (0..3).for_each(|it| world.mongo.sets[0].set_state(it, MemberStatus::Up)));
+        sleep(SETTLED).await;
+        assert_eq!(resume(&world, prepared).await.unwrap().unsettled_documents().await.unwrap().len(), 2);
+    });
+}
+
+#[test]
+fn a_restart_finds_a_prepared_transaction_that_has_expired_on_the_primary() {
+    in_virtual_time(async {
+        let world = cluster();
+        let prepared = prepare_transaction(&world).await;
+        world.with(|world| expire_oplog(&mut world.mongo.sets[0].members[0]));
+        assert_eq!(resume(&world, prepared).await.unwrap().unsettled_documents().await.unwrap().len(), 2);
+    });
+}
+
+#[test]
+fn a_transaction_whose_other_part_may_have_expired_on_every_member_is_a_gap() {
+    in_virtual_time(async {
+        let world = cluster();
+        let prepared = prepare_transaction(&world).await;
+        world.with(|world| world.mongo.sets[0].members.iter_mut().for_each(|it| _ = expire_oplog(it)));
+        let mut source = resume(&world, prepared).await.unwrap();
+        // Only the other shard, whose own part is still in its oplog, commits.
+        world.with(|world| world.mongo.prepared[1].due = Instant::now());
+        loop {
+            match source.read(None).await.unwrap() {
+                Some(Item::Gap(gap)) => return assert_eq!(gap.failure.code, Code::HistoryLost),
+                Some(Item::Changes(batch)) => assert!(batch.events.events().is_empty()),
+                _ => drop(source.wait(None).await.unwrap()),
+            }
+        }
+    });
+}
+
+#[test]
+fn a_pool_that_is_about_to_merge_its_tasks_does_not_confirm_a_snapshot_request() {
+    in_virtual_time(async {
+        let (world, scenario) = (cluster(), scenario(Mode::PoolShards));
+        let mut fleet = Fleet::new(world.clone(), &scenario);
+        fleet.supervise().await;
+        sleep(SESSION_TIMEOUT * 2).await;
+        assert_eq!(request_snapshot(&fleet).await.map(drop), Ok(()));
+
+        Injector { world: &world, scenario: &scenario, fleet: &mut fleet }.kill_all().await;
+        sleep(SESSION_TIMEOUT).await;
+        fleet.change_mode(&scenario, Mode::PoolStandby);
+        fleet.supervise().await;
+        assert_eq!(request_snapshot(&fleet).await.map_err(|failure| failure.code), Err(Code::DaemonBusy));
+    });
+}
+
+/// It has one sharded collection.
+fn cluster() -> World {
+    let world = World::new(Rng::with_seed(1), MongoModel::new(true), None);
+    world.with(|WorldState { mongo, rng, .. }| {
+        create_collection(mongo, rng, true).unwrap();
+        let owners = mongo.collections[0].chunks.iter_mut().zip([0, 1].into_iter().cycle());
+        owners.for_each(|(chunk, shard)| *chunk = vec![(Timestamp::ZERO, shard)]);
+    });
+    tokio::task::spawn_local(keep_servers_running(world.clone()));
+    world
+}
+
+fn scenario(mode: Mode) -> Scenario {
+    let any = Scenario::choose(&mut Rng::with_seed(1));
+    Scenario { mode, is_sharded: true, starts_with_snapshot: false, follow: "all", ..any }
+}
+
+/// Inserts a document on each shard, in a transaction that stays open. Later noops follow on every replica set. Returns
+/// when it was prepared, and a time after the noops.
+async fn prepare_transaction(world: &World) -> (Timestamp, Timestamp) {
+    let prepared = world.with(|WorldState { mongo, rng, .. }| {
+        while mongo.prepared.is_empty() {
+            Writer { mongo, rng, collection: 0, changes_shard_keys: false }.cross_shard_transaction();
+        }
+        mongo.prepared.sort_by_key(|part| part.set);
+        mongo.prepared.iter_mut().for_each(|part| part.due += Duration::from_secs(3600));
+        mongo.prepared[0].prepares.map(|(_, ts)| ts).into_iter().min().unwrap()
+    });
+    sleep(SETTLED).await;
+    world.with(|world| world.mongo.sets.iter_mut().for_each(|set| _ = set.log_noop("periodic noop")));
+    sleep(SETTLED).await;
+    (prepared, world.with(|world| world.mongo.last_write().next()))
+}
+
+async fn resume(world: &World, (prepared, at): (Timestamp, Timestamp)) -> Result<impl Source + use<>> {
+    world.with(|world| world.processes.push(ProcessState::default()));
+    let deployment = Arc::new(discover(Link { world: world.clone(), process: 0 }).await?);
+    let settings = Arc::new(scenario(Mode::Stdout).settings(Mode::Stdout));
+    let connector = OplogConnector::new(settings, deployment, |it| Arc::new(SimCollections::new(it)));
+    let shards = connector.locate(Start::At(GlobalPosition::before(at))).await?.shards;
+    let mut checkpoint = Checkpoint::default();
+    checkpoint.move_to(&ResumePoint { shards, prepared_since: Some(prepared) });
+    let options = SourceOptions { until: None, faults: Default::default() };
+    Ok(connector.open(&checkpoint, options).await?.source)
+}
+
+async fn request_snapshot(fleet: &Fleet) -> Result<usize> {
+    let (reply, answer) = oneshot::channel();
+    let request = SnapshotRequest { patterns: vec!["db".parse().unwrap()], reply };
+    assert!(fleet.processes[0].requests.send(request).await.is_ok());
+    answer.await.unwrap()
+}
