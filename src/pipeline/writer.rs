@@ -141,7 +141,13 @@ impl<S: Sink> SinkWriter<S> {
         if due <= now || batch.on_commit.is_some() {
             self.commit().await?;
         }
-        batch.on_commit.into_iter().for_each(|notify| notify());
+        if let Some(notify) = batch.on_commit {
+            // A lost checkpoint otherwise only repeats events, but this one holds a request that is about to be confirmed.
+            if let Checkpoints::InSinkAndDirectory(local) = &self.destination {
+                local.sync()?;
+            }
+            notify();
+        }
         Ok(ControlFlow::Continue(()))
     }
 

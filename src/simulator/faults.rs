@@ -243,7 +243,7 @@ impl Injector<'_> {
                 self.kill_all().await;
                 self.fleet.only_store()?.cut_power();
                 self.world.with(|world| world.stdout.lines.truncate(world.stdout.synced));
-                Some(POWER_CUT)
+                Some("power cut")
             }
             Mode::PoolShards if self.roll(2) == 0 => {
                 if self.roll(2) == 0 {
@@ -272,8 +272,6 @@ impl Injector<'_> {
         }
     }
 }
-
-pub const POWER_CUT: &str = "power cut";
 
 /// Returns false if the process is about to crash already.
 pub fn crash_in(process: &mut ProcessState, wakes: u32) -> bool {

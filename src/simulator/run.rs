@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::checker::{Checker, ConfirmedRequest};
 use super::daemon::Fleet;
-use super::faults::{Injector, LONGEST_FAULT, POWER_CUT, crash_in};
+use super::faults::{Injector, LONGEST_FAULT, crash_in};
 use super::mongo::{MemberStatus, MongoModel, ReplicaSetModel, Writer, create_collection};
 use super::scenario::{Mode, Profile, Scenario};
 use super::world::{PlantedBug, World, WorldState};
@@ -175,15 +175,9 @@ impl Run {
                     Duration::ZERO
                 };
                 next_fault += pause + self.world.millis(0..2 * fault_gap_ms);
-                let power_cuts = |world: &mut WorldState| world.faults.get(POWER_CUT).copied();
-                let before = self.world.with(power_cuts);
                 Injector { world: &self.world, scenario: &self.scenario, fleet: &mut self.fleet }
                     .inject()
                     .await;
-                if self.world.with(power_cuts) != before {
-                    // The state directory is synced only once a second, so it may have lost a request.
-                    self.confirmed.borrow_mut().clear();
-                }
                 if self.scenario.delay_bound().is_none() && self.world.with(|world| world.rng.u8(..30) == 0) {
                     self.request_snapshot();
                 }

@@ -211,6 +211,19 @@ fn a_replay_takes_a_range_and_publishes_to_kafka_without_a_checkpoint() -> Resul
     Ok(())
 }
 
+/// Kafka applies the limit to a whole batch of records.
+#[test]
+fn a_replay_fits_its_batches_to_a_topic_with_a_low_limit() -> Result<()> {
+    let padded = |id: u32| {
+        entry(id, doc! { "op": "i", "ns": "shop.items", "o": { "_id": id, "text": "x".repeat(5000) } })
+    };
+    let flags =
+        ["--kafka", &BROKER.address(), "--name", "low-limit", "--topic-option", "max.message.bytes=20000"];
+    replay(&as_bson(&Vec::from_iter((0..100).map(padded))), &flags)?.exits_with(0)?;
+    assert_eq!(distinct(record_ids(&read_topic(&BROKER, "low-limit.shop.items")?)), numbers(0..100));
+    Ok(())
+}
+
 #[test]
 fn a_rule_that_would_change_a_shard_key_stops_the_stream() -> Result<()> {
     let optail = optail()?;
