@@ -1,12 +1,12 @@
 //! A change event, which borrows its documents from the oplog entry or the snapshot page that it came from.
 
-use crate::raw::{Document, DocumentBuf, Value};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::id::EventId;
 use super::namespace::Namespace;
 use super::timestamp::Timestamp;
 use super::update::UpdateDescription;
+use crate::raw::{Document, DocumentBuf, Value};
 
 #[derive(Debug)]
 pub struct Event<'a> {

@@ -1,11 +1,11 @@
 //! Ends the tasks of a stream that is split by shard, so that one daemon or one task can run all of it.
 
-use crate::sink::Sink;
 use futures_util::future::try_join_all;
 
 use super::cluster::{KafkaCluster, View};
 use crate::failure::Result;
 use crate::runtime::{on_own_thread, outcome_of};
+use crate::sink::Sink;
 use crate::state::{Checkpoint, CheckpointTable};
 
 /// Makes one checkpoint of all. `root` must have fenced the root task, and `table` must have been read after that.

@@ -1,13 +1,15 @@
 //! Detects a replica set that cannot commit or does not replicate. To the stream, it would look like an idle one.
 
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::{info, warn};
+
 use super::hello::HelloResponse;
 use crate::code::Code;
 use crate::event::Timestamp;
 use crate::order::Role;
 use crate::runtime::LogThrottle;
-use std::time::Duration;
-use tokio::time::Instant;
-use tracing::{info, warn};
 
 /// How long a symptom may last before it is reported.
 pub const MAJORITY_GRACE: Duration = Duration::from_secs(5);

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::order::Role;
 use bson::{Document, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
 use mongodb::Client;
@@ -14,6 +13,7 @@ use super::unsupported::no_oplog;
 use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
+use crate::order::Role;
 
 /// For a scan that may have to go through the whole oplog.
 pub const SCAN_LIMIT: Duration = Duration::from_secs(3600);

@@ -1,4 +1,3 @@
-use crate::kafka::TableWatcher;
 use std::sync::Arc;
 
 use bson::oid::ObjectId;
@@ -11,6 +10,7 @@ use crate::code::Code;
 use crate::event::{Position, Timestamp};
 use crate::failure::Result;
 use crate::kafka::KafkaCluster;
+use crate::kafka::TableWatcher;
 use crate::oplog::Migration;
 use crate::pipeline::{Coordinator, Standalone};
 use crate::snapshot::SnapshotRequest;

@@ -1,6 +1,5 @@
 //! A daemon's time in the pool: it enters, follows the group's assignments, and leaves.
 
-use crate::kafka::TableWatcher;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
@@ -18,6 +17,7 @@ use super::supervisor::TaskSupervisor;
 use crate::code::Code;
 use crate::config::PoolSettings;
 use crate::failure::{Failure, Result};
+use crate::kafka::TableWatcher;
 use crate::kafka::{GroupEvent, GroupEvents, KafkaCluster};
 use crate::runtime::{Shutdown, retrying};
 use crate::snapshot::SnapshotRequest;

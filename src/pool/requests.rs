@@ -1,12 +1,12 @@
 //! `optail snapshot` in a pool.
 
-use crate::kafka::TableWatcher;
 use tokio::sync::mpsc;
 
 use super::daemon::PoolDaemon;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::kafka::KafkaCluster;
+use crate::kafka::TableWatcher;
 use crate::snapshot::{SnapshotRequest, check_request, log_request};
 use crate::source::Connector;
 use crate::state::{PoolSnapshotRequest, Task};

@@ -1,6 +1,5 @@
 //! The tasks that this daemon runs. Each has a thread of its own, so one that waits or is busy holds up no other.
 
-use crate::kafka::TableWatcher;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +15,7 @@ use super::task_output::TaskOutput;
 use crate::code::Code;
 use crate::failure::Result;
 use crate::kafka::KafkaCluster;
+use crate::kafka::TableWatcher;
 use crate::pipeline::Pipeline;
 use crate::runtime::{Shutdown, ShutdownHandle, on_own_thread, outcome_of};
 use crate::snapshot::SnapshotRequest;

@@ -4,7 +4,6 @@
 //! checkpoint. Whoever is assigned the slot after the second step fences after the first. So a daemon that wakes from a
 //! freeze at any point can at worst make its successor start again, and can never commit after the successor's read.
 
-use crate::kafka::TableWatcher;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use super::daemon::PoolDaemon;
 use crate::code::Code;
 use crate::config::PoolMode;
 use crate::failure::{Failure, Result};
+use crate::kafka::TableWatcher;
 use crate::kafka::{KafkaCluster, fence_tasks, merge_tasks, transaction_still_open};
 use crate::sink::{OpenedOutput, Output};
 use crate::state::{Checkpoint, CheckpointTable};

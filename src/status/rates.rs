@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::model::{Rates, Totals};

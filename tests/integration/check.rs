@@ -1,8 +1,8 @@
 //! `optail check`.
 
-mod lookalikes;
 mod misconfigured_servers;
 mod privileges;
+mod unsupported_services;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -30,7 +30,7 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
-/// A debug build into the workspace's target directory, so that no dependency is compiled again.
+/// A debug build into the workspace's target directory, so that most dependencies are compiled already.
 fn install(archive: &Path, outside: &Path, target: &Path) -> Result<PathBuf> {
     let source = outside.join("source");
     std::fs::create_dir(&source)?;

@@ -1,6 +1,5 @@
 //! Reads a dumped oplog: BSON as `mongodump` writes it, or Extended JSON as `mongoexport` does, plain or gzipped.
 
-use super::entry::unreadable;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
@@ -8,6 +7,7 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 
 use super::entry::MAX_ENTRY_BYTES;
+use super::entry::unreadable;
 use super::json::JsonEntries;
 use crate::code::Code;
 use crate::event::Timestamp;

@@ -1,8 +1,8 @@
 //! Finds the entries in a text of JSON: one to a line or spread over many, and within an array or not.
 
-use super::entry::unreadable;
 use std::io::{self, BufRead, Read};
 
+use super::entry::unreadable;
 use super::extended_json;
 
 /// Editors on Windows put it at the start of a file, and files may have been joined.
