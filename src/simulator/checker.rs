@@ -37,6 +37,8 @@ struct Delivered {
     is_last_change_late: bool,
     /// The collection of its last event, and when that became visible.
     last: Option<(String, Instant)>,
+    /// The latest cluster time of any of its events.
+    reached: Timestamp,
 }
 
 impl<'a> Checker<'a> {
@@ -163,7 +165,8 @@ impl<'a> Checker<'a> {
             delivered.changes += 1;
             delivered.is_last_change_late = published.is_late;
         }
-        if !(published.is_late && id.is_of_snapshot() && delivered.last.is_some()) {
+        delivered.reached = delivered.reached.max(id.ts);
+        if !published.is_late || id.ts == delivered.reached {
             delivered.last = Some((collection, published.visible_at));
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Lists, plans and reads collections as of a time. A page has only a few documents, so that snapshots meet many faults.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bson::doc;
@@ -25,17 +25,26 @@ use crate::state::{
 
 /// The real scanner gives up on a member that lags after this long.
 pub const READ_LIMIT: Duration = Duration::from_secs(3);
+/// After a failed read, the real scanner leaves a member alone until its next heartbeat.
+const REST: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct SimCollections {
     topology: Arc<Topology<SimMember>>,
     /// On a replica set, the member that is read.
     member: Option<ServerDescription<SimMember>>,
+    /// By address.
+    failed_at: Arc<Mutex<BTreeMap<String, Instant>>>,
 }
 
 impl SimCollections {
     pub fn new(topology: Arc<Topology<SimMember>>) -> Self {
-        Self { topology, member: None }
+        Self { topology, member: None, failed_at: Arc::default() }
+    }
+
+    fn is_ready(&self, description: &ServerDescription<SimMember>) -> bool {
+        let failed_at = self.failed_at.lock().unwrap().get(description.member.address()).copied();
+        description.is_readable() && failed_at.is_none_or(|at| at.elapsed() >= REST)
     }
 
     fn reading(&self, member: &ServerDescription<SimMember>) -> Arc<dyn Scanner> {
@@ -221,7 +230,7 @@ impl Collections for SimCollections {
         let members = self.topology.shards[0].replica_set.members();
         let best = members
             .iter()
-            .filter(|member| member.is_readable())
+            .filter(|member| self.is_ready(member))
             .max_by_key(|it| it.heartbeat.map(|it| it.last_committed));
         best.map(|member| self.reading(member))
     }
@@ -230,14 +239,18 @@ impl Collections for SimCollections {
         let members = self.topology.shards[0].replica_set.members();
         let process_of = |member: &ServerDescription<SimMember>| Some(member.heartbeat?.process?.to_hex());
         match members.iter().find(|member| process_of(member).as_deref() == Some(process)) {
-            Some(member) => Ok(self.reading(member)),
+            Some(member) if self.is_ready(member) => Ok(self.reading(member)),
+            Some(_) => Err(Unavailable::ForNow),
             None if members.iter().all(|member| member.heartbeat.is_some()) => Err(Unavailable::ForGood),
             None => Err(Unavailable::ForNow),
         }
     }
 
-    /// The member that has committed most is always the one that is read.
-    fn avoid(&self, _: &str, _: bool) {}
+    fn avoid(&self, address: &str, has_failed: bool) {
+        if has_failed {
+            self.failed_at.lock().unwrap().insert(address.to_owned(), Instant::now());
+        }
+    }
 }
 
 impl Scanner for SimCollections {
