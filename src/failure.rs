@@ -47,8 +47,11 @@ pub struct Failure {
 /// What a failure is about, for the fields of the JSON log.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subject {
-    ns: Option<String>,
-    topic: Option<String>,
+    pub ns: Option<String>,
+    pub topic: Option<String>,
+    pub member: Option<String>,
+    pub pattern: Option<String>,
+    pub event: Option<String>,
 }
 
 impl Failure {
@@ -93,12 +96,23 @@ impl Failure {
         self
     }
 
-    pub fn ns(&self) -> Option<&str> {
-        self.subject.as_ref()?.ns.as_deref()
+    pub fn with_member(mut self, member: impl Into<String>) -> Self {
+        self.subject.get_or_insert_default().member = Some(member.into());
+        self
     }
 
-    pub fn topic(&self) -> Option<&str> {
-        self.subject.as_ref()?.topic.as_deref()
+    pub fn with_pattern(mut self, pattern: impl Into<String>) -> Self {
+        self.subject.get_or_insert_default().pattern = Some(pattern.into());
+        self
+    }
+
+    pub fn with_event(mut self, event: impl Into<String>) -> Self {
+        self.subject.get_or_insert_default().event = Some(event.into());
+        self
+    }
+
+    pub fn subject(&self) -> Subject {
+        self.subject.as_deref().cloned().unwrap_or_default()
     }
 
     pub fn is_transient(&self) -> bool {

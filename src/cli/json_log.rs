@@ -13,7 +13,7 @@ use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::code::Code;
-use crate::failure::Failure;
+use crate::failure::{Failure, Subject};
 
 pub struct JsonLines;
 
@@ -84,7 +84,10 @@ pub fn write_error(failure: &Failure) {
     let mut line = line(Level::ERROR, &failure.cause);
     line["fix"] = failure.fix.as_str().into();
     line["code"] = failure.code.as_str().into();
-    for (key, value) in [("ns", failure.ns()), ("topic", failure.topic())] {
+    let Subject { ns, topic, member, pattern, event } = failure.subject();
+    for (key, value) in
+        [("ns", ns), ("topic", topic), ("member", member), ("pattern", pattern), ("event", event)]
+    {
         if let Some(value) = value {
             line[key] = value.into();
         }

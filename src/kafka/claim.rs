@@ -1,5 +1,5 @@
 //! Stops a daemon that delivers at least once when a newer one has claimed its stream. Kafka fences only transactional
-//! producers, so such a daemon has to keep looking at the checkpoint topic.
+//! producers, so such a daemon has to keep checking the checkpoint topic.
 
 use std::time::Duration;
 
@@ -13,18 +13,18 @@ use crate::failure::{Failure, Result};
 use crate::sink::{Records, SendError, Sink};
 use crate::state::Checkpoint;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// After a longer time without a look, as after a freeze, nothing is sent until the next look has ended.
-const MAX_TIME_UNSEEN: Duration = Duration::from_secs(3);
+/// After a longer time without a check, as after a freeze, nothing is sent until the next check has ended.
+const MAX_TIME_UNCHECKED: Duration = Duration::from_secs(3);
 
 pub struct ClaimedSink<S> {
     sink: S,
     /// `None` if Kafka fences the sink's producer.
-    looks: Option<watch::Receiver<Look>>,
+    checks: Option<watch::Receiver<ClaimCheck>>,
 }
 
-struct Look {
+struct ClaimCheck {
     began: Instant,
     /// Why this daemon must stop.
     verdict: Result<()>,
@@ -32,7 +32,7 @@ struct Look {
 
 impl<S> ClaimedSink<S> {
     pub fn fenced(sink: S) -> Self {
-        Self { sink, looks: None }
+        Self { sink, checks: None }
     }
 
     /// The claim was the latest at `checked_at`. The daemon may have been frozen since.
@@ -43,16 +43,17 @@ impl<S> ClaimedSink<S> {
         checked_at: Instant,
         stream_name: &str,
     ) -> Self {
-        let (sender, looks) = watch::channel(Look { began: checked_at, verdict: Ok(()) });
-        tokio::spawn(keep_looking(kafka, claim, taken_over(stream_name), sender));
-        Self { sink, looks: Some(looks) }
+        let (sender, checks) = watch::channel(ClaimCheck { began: checked_at, verdict: Ok(()) });
+        tokio::spawn(keep_checking(kafka, claim, taken_over(stream_name), sender));
+        Self { sink, checks: Some(checks) }
     }
 
     async fn check_claim(&mut self) -> Result<()> {
-        let (Some(looks), now) = (&mut self.looks, Instant::now()) else { return Ok(()) };
-        match looks.wait_for(|look| look.verdict.is_err() || look.began + MAX_TIME_UNSEEN >= now).await {
-            Ok(look) => look.verdict.clone(),
-            // Without a verdict, the looking ends only when the process does.
+        let (Some(checks), now) = (&mut self.checks, Instant::now()) else { return Ok(()) };
+        match checks.wait_for(|check| check.verdict.is_err() || check.began + MAX_TIME_UNCHECKED >= now).await
+        {
+            Ok(check) => check.verdict.clone(),
+            // Without a verdict, the checking ends only when the process does.
             Err(_) => std::future::pending().await,
         }
     }
@@ -74,16 +75,16 @@ impl<S: Sink> Sink for ClaimedSink<S> {
     }
 }
 
-/// A look that fails in an outage gives no verdict. The checkpoint goes to the same partition, so the sink is then held
+/// A check that fails in an outage gives no verdict. The checkpoint goes to the same partition, so the sink is then held
 /// up too, and says why.
-async fn keep_looking(
+async fn keep_checking(
     kafka: impl KafkaCluster,
     mut claim: Claim,
     taken_over: Failure,
-    looks: watch::Sender<Look>,
+    checks: watch::Sender<ClaimCheck>,
 ) {
     loop {
-        sleep(LOOK_INTERVAL).await;
+        sleep(CHECK_INTERVAL).await;
         let began = Instant::now();
         let verdict = match kafka.check_claim(claim.clone()).await {
             Ok(Some(checked)) => {
@@ -92,13 +93,13 @@ async fn keep_looking(
             }
             Ok(None) => Err(taken_over.clone()),
             Err(failure) if failure.is_transient() => {
-                debug!("cannot look for the claim of a newer daemon: {}", failure.cause);
+                debug!("cannot check for the claim of a newer daemon: {}", failure.cause);
                 Ok(())
             }
             Err(failure) => Err(failure),
         };
         let is_final = verdict.is_err();
-        if looks.send(Look { began, verdict }).is_err() || is_final {
+        if checks.send(ClaimCheck { began, verdict }).is_err() || is_final {
             return;
         }
     }

@@ -29,7 +29,7 @@ const RETRYABLE_LABELS: [&str; 4] =
     [RETRYABLE_ERROR, SYSTEM_OVERLOADED_ERROR, RESUMABLE_CHANGE_STREAM_ERROR, TRANSIENT_TRANSACTION_ERROR];
 
 /// With these codes the server rejects the request itself, so a retry would get the same answer.
-const PERMANENT_CODES: [i32; 19] = [
+const FATAL_CODES: [i32; 19] = [
     2,     // BadValue
     9,     // FailedToParse
     14,    // TypeMismatch
@@ -88,7 +88,7 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
             Some(interruption) => explain(address, interruption, last_heartbeat),
             None => Failure::denied(
                 Code::MongodbAuthFailed,
-                format!("MongoDB at {address} refused the credentials: {message}"),
+                format!("MongoDB at {address} rejected the credentials: {message}"),
                 "check the user name and password, and that authSource in --uri names the user's database",
             ),
         },
@@ -127,7 +127,7 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
 }
 
 fn is_permanent(error: &Error) -> bool {
-    matches!(&*error.kind, ErrorKind::Command(reply) if PERMANENT_CODES.contains(&reply.code))
+    matches!(&*error.kind, ErrorKind::Command(reply) if FATAL_CODES.contains(&reply.code))
         && !RETRYABLE_LABELS.iter().any(|label| error.contains_label(label))
 }
 

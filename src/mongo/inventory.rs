@@ -18,7 +18,7 @@ use super::server::Server;
 use crate::code::Code;
 use crate::config::{SearchOutcome, Settings, Unmatched};
 use crate::event::{Collection, Filter, Namespace, Pattern};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Subject};
 use crate::route::{NameKind, Purpose, UnconfirmedPattern, nearest_name};
 use crate::runtime::retrying;
 
@@ -48,7 +48,8 @@ pub async fn warn_of_idle_includes(deployment: &Deployment, filter: &Filter) {
             Ok(inventory) => {
                 let includes = filter.include.iter().filter_map(|it| inventory.lint_pattern("--include", it));
                 for idle in includes.chain(inventory.left_out_time_series(&filter)) {
-                    warn!(code = %idle.code, "{}; {}", idle.cause, idle.fix);
+                    let Subject { ns, pattern, .. } = idle.subject();
+                    warn!(code = %idle.code, ns, pattern, "{}; {}", idle.cause, idle.fix);
                 }
             }
             Err(failure) => {
@@ -217,11 +218,16 @@ impl Inventory {
             return None;
         }
         if self.covers(Some(pattern)) && matching().next().is_some() {
-            return Some(Failure::usage(
-                Code::PatternUnpublishable,
-                format!("{setting} {text:?} matches only views or time series, which have no change events"),
-                "name an ordinary collection",
-            ));
+            return Some(
+                Failure::usage(
+                    Code::PatternUnpublishable,
+                    format!(
+                        "{setting} {text:?} matches only views or time series, which have no change events"
+                    ),
+                    "name an ordinary collection",
+                )
+                .with_pattern(text),
+            );
         }
         let hint = self.nearest(pattern).map(|name| format!("did you mean {name:?}?"));
         let which = match (self.covers(Some(pattern)), &hint) {
@@ -229,13 +235,16 @@ impl Inventory {
             (false, Some(_)) => "this account may list",
             (false, None) => return None,
         };
-        Some(Failure::usage(
-            Code::PatternUnmatched,
-            format!("{setting} {text:?} matches no collection that {which}"),
-            hint.unwrap_or_else(|| {
-                "check its spelling and case, unless the collection is yet to come".to_owned()
-            }),
-        ))
+        Some(
+            Failure::usage(
+                Code::PatternUnmatched,
+                format!("{setting} {text:?} matches no collection that {which}"),
+                hint.unwrap_or_else(|| {
+                    "check its spelling and case, unless the collection is yet to come".to_owned()
+                }),
+            )
+            .with_pattern(text),
+        )
     }
 
     /// A correction of the pattern: of its database if no such database exists, and otherwise of its collection.

@@ -202,7 +202,7 @@ impl Server {
         match self.within(self.timeout, ping).await {
             Ok(Ok(_)) => Failure::transient(
                 Code::MongodbAuthFailed,
-                format!("MongoDB at {} refused one sign-in, and accepted the next", self.address),
+                format!("MongoDB at {} rejected one sign-in, and accepted the next", self.address),
                 "look in that member's log",
             ),
             Ok(Err(error)) => self.explain(&error),
@@ -212,6 +212,7 @@ impl Server {
 
     fn explain(&self, error: &Error) -> Failure {
         explain(&self.address, error, self.last_heartbeat.lock().ok().and_then(|noted| noted.clone()))
+            .with_member(&*self.address)
     }
 
     pub fn unexpected_reply(&self, problem: impl std::fmt::Display) -> Failure {

@@ -155,7 +155,7 @@ impl<'s> ImageFetcher<'s> {
                  longer than optail can fall behind. To get past the changes that have none, {way_past}"
             ),
         );
-        Err(failure.with_ns(event.namespace.full_name()))
+        Err(failure.with_ns(event.namespace.full_name()).with_event(event.id.to_string()))
     }
 }
 

@@ -122,9 +122,10 @@ impl<C: Connector, K: KafkaCluster> TaskSupervisor<C, K> {
                 progress: Arc::clone(&progress),
                 until: None,
             };
-            info!(code = %Code::TaskAssigned, "taking over");
+            let task = if shard.is_some() { "this shard's task" } else { "the root task" };
+            info!(code = %Code::TaskAssigned, "taking over {task}");
             let ended = daemon.tasks.observe(shard, progress, pipeline.run(&shutdown)).await;
-            ended.inspect(|()| info!(code = %Code::TaskReleased, "released"))
+            ended.inspect(|()| info!(code = %Code::TaskReleased, "released {task}"))
         });
         RunningTask { handle, requests, thread }
     }

@@ -8,7 +8,7 @@ use backoff::{ExponentialBackoff, ExponentialBackoffBuilder};
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Subject};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
@@ -51,10 +51,14 @@ pub struct Retries {
 impl Retries {
     pub async fn pause_after(&mut self, failure: &Failure) {
         if self.throttle.is_due_for(&failure.cause) {
+            let Subject { ns, topic, member, pattern, event } = failure.subject();
             warn!(
                 code = %failure.code,
-                ns = failure.ns(),
-                topic = failure.topic(),
+                ns,
+                topic,
+                member,
+                pattern,
+                event,
                 "{}; will keep trying, from the checkpoint. If it persists: {}",
                 failure.cause,
                 failure.fix

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value as Json;
 use tokio::time::Instant;
 
-use super::mongo::{LATEST, MongoModel, Version};
+use super::mongo::{ExpectedChange, LATEST, MongoModel, Version};
 use super::scenario::{Mode, Scenario};
 use super::world::Published;
 use crate::event::{EventId, Timestamp};
@@ -35,10 +35,10 @@ struct Delivered {
     changes: usize,
     /// Whether a replaced daemon delivered the last of them.
     is_last_change_late: bool,
-    /// The collection of its last event, and when that became visible.
-    last: Option<(String, Instant)>,
-    /// The latest cluster time of any of its events.
-    reached: Timestamp,
+    /// The collection of the last event that held all of it, and when that became visible.
+    last_whole: Option<(String, Instant)>,
+    /// The cluster time of that event.
+    whole_as_of: Timestamp,
 }
 
 impl<'a> Checker<'a> {
@@ -64,7 +64,7 @@ impl<'a> Checker<'a> {
         for (id, changes) in &self.mongo.changes {
             let next = changes.get(self.documents.get(id).map_or(0, |delivered| delivered.changes));
             if let Some(missing) = next.filter(|next| next.commit.is_some_and(|(_, ts)| ts <= checkpoint)) {
-                return Err(format!("lost: document {id} never got {missing:?}"));
+                return Err(format!("skipped: document {id} never got {missing:?}"));
             }
         }
         Ok(())
@@ -93,10 +93,10 @@ impl<'a> Checker<'a> {
                 continue;
             }
             for Version { id, .. } in collection.documents_at(LATEST) {
-                let last = self.documents.get(&id).and_then(|delivered| delivered.last.as_ref());
+                let last = self.documents.get(&id).and_then(|delivered| delivered.last_whole.as_ref());
                 if !last.is_some_and(|(last_name, at)| last_name == name && Some(*at) >= requested_at) {
                     return Err(format!(
-                        "the snapshot of {name} lacks document {id}, whose last event is {last:?}"
+                        "the snapshot of {name} lacks document {id}, whose last whole event is {last:?}"
                     ));
                 }
             }
@@ -116,7 +116,7 @@ impl<'a> Checker<'a> {
             let highest = self.highest_ids.entry(published.topic.clone()).or_default();
             match *highest >= Some(id) {
                 true if self.scenario.may_repeat() => return Ok(()),
-                true => return Err("repeated or out of order: its _id does not ascend".to_owned()),
+                true => return Err("its _id does not ascend".to_owned()),
                 false => *highest = Some(id),
             }
         }
@@ -139,20 +139,20 @@ impl<'a> Checker<'a> {
             }
         } else {
             let serial = number(&event["updateDescription"]["updatedFields"]["n"]).or(whole);
-            let expected =
-                changes.get(delivered.changes).ok_or("repeated: the document has had all its changes")?;
-            if (expected.operation, &expected.collection, expected.serial)
-                != (&*operation, &collection, serial)
-            {
-                return Err(format!(
-                    "lost, repeated or out of order: the document's next change is {expected:?}"
-                ));
-            }
+            let is_this = |it: &ExpectedChange| {
+                (it.operation, &it.collection, it.serial) == (&*operation, &collection, serial)
+            };
+            let (earlier, later) = changes.split_at(delivered.changes);
+            let expected = match later.first() {
+                Some(next) if is_this(next) => next,
+                _ if earlier.iter().any(is_this) => return Err("repeated".to_owned()),
+                next => return Err(format!("skipped: the document's next change is {next:?}")),
+            };
             if whole.is_some() && whole < serial {
                 return Err("the document that was looked up is older than its change".to_owned());
             }
             // The delete and the insert of a move are one transaction, which is decided once either shard commits it.
-            let parts = changes[delivered.changes..].iter().take(if operation == "delete" { 2 } else { 1 });
+            let parts = later.iter().take(if operation == "delete" { 2 } else { 1 });
             let mut commits = parts.filter_map(|part| self.mongo.entry_of(part)?.committed_at);
             if !commits.any(|at| at <= published.visible_at) {
                 return Err("it was published before a majority had it".to_owned());
@@ -165,9 +165,10 @@ impl<'a> Checker<'a> {
             delivered.changes += 1;
             delivered.is_last_change_late = published.is_late;
         }
-        delivered.reached = delivered.reached.max(id.ts);
-        if !published.is_late || id.ts == delivered.reached {
-            delivered.last = Some((collection, published.visible_at));
+        let is_whole = matches!(&*operation, "insert" | "replace");
+        if is_whole && (!published.is_late || id.ts >= delivered.whole_as_of) {
+            delivered.whole_as_of = id.ts;
+            delivered.last_whole = Some((collection, published.visible_at));
         }
         Ok(())
     }

@@ -62,6 +62,7 @@ fn a_transaction_whose_other_part_may_have_expired_on_every_member_is_a_gap() {
         let prepared = prepare_transaction(&world).await;
         world.with(|world| world.mongo.sets[0].members.iter_mut().for_each(|it| _ = expire_oplog(it)));
         let mut source = resume(&world, prepared).await.unwrap();
+        assert_eq!(source.open_transactions().oldest, Some(prepared.0));
         // Only the other shard, whose own part is still in its oplog, commits.
         world.with(|world| world.mongo.prepared[1].due = Instant::now());
         loop {

@@ -77,7 +77,7 @@ impl Scenario {
         Self {
             mode,
             profile,
-            is_sharded: mode == Mode::PoolShards || (profile != Profile::OneMember && rng.bool()),
+            is_sharded: mode == Mode::PoolShards || rng.bool(),
             starts_with_snapshot: rng.u8(..3) > 0,
             looks_up: rng.u8(..4) == 0,
             snapshot_rate: rng.choice([5, 20, 100]).unwrap(),

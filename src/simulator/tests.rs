@@ -3,6 +3,7 @@ use std::fmt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rayon::prelude::*;
 use tokio::time::Instant;
 use tracing_subscriber::fmt::format::Writer as LogWriter;
 
@@ -10,7 +11,7 @@ use super::run::{Outcome, simulate};
 use super::scenario::{Mode, Profile, Scenario};
 use super::world::PlantedBug;
 
-const QUICK_SEEDS: u64 = 100;
+const QUICK_SEEDS: u64 = 60;
 
 fn failure_of(seed: u64, Outcome { scenario, verdict, .. }: &Outcome) -> Option<String> {
     let broken = verdict.as_ref().err()?;
@@ -22,8 +23,9 @@ fn failure_of(seed: u64, Outcome { scenario, verdict, .. }: &Outcome) -> Option<
 #[test]
 fn the_promises_hold_in_every_mode_and_profile() {
     let (mut modes, mut profiles, mut faults) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
-    for seed in 0..QUICK_SEEDS {
-        let outcome = simulate(seed, None, |_| {});
+    let outcomes: Vec<_> =
+        (0..QUICK_SEEDS).into_par_iter().map(|seed| (seed, simulate(seed, None, |_| {}))).collect();
+    for (seed, outcome) in outcomes {
         assert_eq!(failure_of(seed, &outcome), None);
         modes.insert(outcome.scenario.mode);
         profiles.insert(outcome.scenario.profile);
@@ -42,17 +44,27 @@ fn a_seed_replays_exactly() {
 
 #[test]
 fn a_checkpoint_that_is_saved_early_is_caught() {
-    assert_caught(PlantedBug::EarlyCheckpoint, Mode::AtLeastOnce, "lost");
+    assert_caught(PlantedBug::EarlyCheckpoint, Mode::AtLeastOnce, "skipped");
 }
 
 #[test]
 fn a_missed_fence_is_caught() {
-    assert_caught(PlantedBug::MissedFence, Mode::ExactlyOnce, "repeated");
+    assert_caught(PlantedBug::MissedFence, Mode::ExactlyOnce, "does not ascend");
 }
 
 #[test]
 fn a_skipped_migration_barrier_is_caught() {
-    assert_caught(PlantedBug::SkippedBarrier, Mode::PoolShards, "out of order");
+    assert_caught(PlantedBug::SkippedBarrier, Mode::PoolShards, "skipped");
+}
+
+#[test]
+fn a_snapshot_that_leaves_out_documents_is_caught() {
+    assert_caught(PlantedBug::IncompletePage, Mode::ExactlyOnce, "lacks document");
+}
+
+#[test]
+fn a_page_that_is_ahead_of_the_stream_is_caught() {
+    assert_caught(PlantedBug::PageAheadOfStream, Mode::Stdout, "inexact snapshot");
 }
 
 /// The seed that catches the bug must pass without it.

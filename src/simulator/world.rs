@@ -27,7 +27,7 @@ pub struct WorldState {
     /// Every process that has been started, by its id.
     pub processes: Vec<ProcessState>,
     pub planted_bug: Option<PlantedBug>,
-    /// How many faults of each kind have taken effect.
+    /// How many faults of each kind have been injected.
     pub faults: BTreeMap<&'static str, u64>,
     began: Instant,
     trace: u64,
@@ -42,6 +42,10 @@ pub enum PlantedBug {
     MissedFence,
     /// Every other task seems to have arrived at every migration barrier.
     SkippedBarrier,
+    /// A page lacks each document that has been updated since it was inserted.
+    IncompletePage,
+    /// A page holds the documents as they are now, and not as of its time.
+    PageAheadOfStream,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -45,6 +45,9 @@ pub trait Sink: Send + 'static {
 
 pub enum SendError {
     /// Nothing of this event was sent, and all before it were. The sink can still commit those.
+    ///
+    /// It is never a snapshot event: a page has one checkpoint, so a part of one must not be committed. A snapshot event
+    /// that is rejected gives [`Failed`](Self::Failed).
     Rejected {
         event: EventId,
         failure: Failure,

@@ -112,6 +112,7 @@ fn log_plan(snapshot: &CollectionSnapshot, ScanPlan { scan, expected }: &ScanPla
     info!(
         code = %Code::SnapshotCollectionStarted,
         ns,
+        member = address,
         expected,
         "taking a snapshot of {namespace} {how} from {server}; documents: about {expected}"
     );

@@ -99,7 +99,8 @@ pub async fn check_request(
                     reason.unwrap_or("it matches no collection that exists and that the daemon watches")
                 ),
                 "check the name, with its letter case, and the daemon's --include and --exclude",
-            ));
+            )
+            .with_pattern(pattern.as_str()));
         }
     }
     Ok(found.iter().filter(is_taken).count())

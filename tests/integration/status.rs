@@ -175,10 +175,25 @@ fn a_standby_is_ready_and_names_the_daemon_that_works() -> Result<()> {
 #[test]
 fn in_json_mode_all_of_stderr_is_json() -> Result<()> {
     let stream = Stream::new()?;
-    let optail = stream.optail.with(&["--log-format", "json"]);
+    let optail = stream.optail.clone().with(&["--log-format", "json"]);
     let lines = log_lines(&optail.catch_up(&[])?)?;
     let start = lines.iter().find(|line| line["code"] == "stream-started").expect("the start is logged");
     assert!(start["level"] == "info" && start["time"].is_string(), "{start}");
+
+    stream.insert(0..1)?;
+    stream.items.delete_one(doc! { "_id": 0 }).wait()?;
+    let lines = log_lines(&optail.spawn(&["--before"])?.exits_with(1)?)?;
+    let stop = lines.last().expect("the failure is logged");
+    assert!(
+        stop["code"] == "pre-image-missing" && stop["ns"] == stream.namespace() && stop["event"].is_string(),
+        "{stop}"
+    );
+
+    let lines = log_lines(&optail.catch_up(&["--include", "absent.things"])?)?;
+    assert!(
+        lines.iter().any(|it| it["code"] == "pattern-unmatched" && it["pattern"] == "absent.things"),
+        "{lines:?}"
+    );
 
     for (flag, code) in [("--unknown", 2), ("--config=absent\n.toml", 2), ("--state-dir=/dev/null/x", 1)] {
         let lines = log_lines(&optail.spawn(&[flag])?.exits_with(code)?)?;

@@ -6,7 +6,7 @@ use crate::cargo;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run one seed after another, on every core, until this many faults have taken effect
+    /// Run one seed after another, on every core, until this many faults have been injected
     #[arg(long, default_value_t = 1_000_000)]
     faults: u64,
     /// The seed to begin with

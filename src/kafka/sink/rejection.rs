@@ -213,6 +213,7 @@ impl RejectedRecord<'_> {
         )
         .with_ns(&*self.record.destination.namespace)
         .with_topic(self.topic)
+        .with_event(self.record.id.to_string())
     }
 
     /// A dead letter says which event is missing, and holds nothing of the document but its key.

@@ -22,7 +22,8 @@ pub struct KafkaModel {
     pub group: GroupModel,
     /// The process that wrote the latest claim.
     pub claimed_by: Option<usize>,
-    /// When a replaced daemon that delivers at least once last wrote its checkpoint over that of its successor.
+    /// When a replaced daemon that delivers at least once last wrote its checkpoint over that of its successor, with a
+    /// snapshot pending in either.
     pub overwritten_at: Option<Instant>,
     /// It is notified when more of the checkpoint topic can be read.
     pub changed: Arc<Notify>,

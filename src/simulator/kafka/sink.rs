@@ -27,7 +27,11 @@ impl SimKafkaSink {
     async fn produce(&self, values: Vec<(String, Vec<u8>)>, records: Vec<TopicRecord>) -> Result<()> {
         let produce = |world: &mut WorldState| {
             let is_late = self.producer.is_none() && world.kafka.claimed_by != Some(self.link.process);
-            if is_late && !records.is_empty() {
+            let has_snapshots = |it: &TopicRecord| matches!(it, TopicRecord::Checkpoint { checkpoint, .. } if checkpoint.snapshots.is_busy());
+            let replaces_snapshots =
+                || world.kafka.read().table.root.is_some_and(|it| it.snapshots.is_busy());
+            if is_late && (records.iter().any(has_snapshots) || (!records.is_empty() && replaces_snapshots()))
+            {
                 world.kafka.overwritten_at = Some(Instant::now());
             }
             let events = values.into_iter().map(|(topic, json)| Published {

@@ -9,14 +9,14 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::collection::{CollectionModel, KEYS, Version, chunk_bound};
+use super::collection::{CollectionModel, KEYS, LATEST, Version, chunk_bound};
 use super::member::{SimMember, raw};
 use super::model::MongoModel;
 use crate::event::{Collection, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Member, ServerDescription, Topology};
 use crate::raw::Value;
-use crate::simulator::world::WorldState;
+use crate::simulator::world::{PlantedBug, WorldState};
 use crate::snapshot::{Collections, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable};
 use crate::state::{
     Advance, CollectionSelector, Id, Job, Key, Layout, Natural, Range, Scan, ScanChoice, Sharded,
@@ -135,7 +135,8 @@ impl SimCollections {
     ) -> Result<Page, ScanError> {
         let (limit, mongo) = (world.rng.usize(1..4).min(limit as usize), &world.mongo);
         let collection = Self::open(mongo, name, time)?;
-        let all = collection.documents_at(time);
+        let is_ahead = world.planted_bug == Some(PlantedBug::PageAheadOfStream);
+        let all = collection.documents_at(if is_ahead { LATEST } else { time });
         let planned = if let Step::Sharded(layout, _) = &step { Some(&layout.sharding) } else { None };
         if planned != collection.is_sharded().then(|| sharding_of(collection)).as_ref() {
             return Err(ScanError::Outdated);
@@ -180,7 +181,13 @@ impl SimCollections {
             }
             Step::Sharded(_, ShardedStep::Direct { .. }) => unreachable!("the model plans no direct scan"),
         };
-        let documents = found.iter().map(|version| raw(&version.document()).into()).collect();
+        let is_dropped =
+            |it: &Version| world.planted_bug == Some(PlantedBug::IncompletePage) && it.serial != it.id;
+        let documents = found
+            .iter()
+            .filter(|it| !is_dropped(it))
+            .map(|version| raw(&version.document()).into())
+            .collect();
         Ok(Page { documents, advance, took: Duration::from_millis(1) })
     }
 }

@@ -14,7 +14,7 @@ pub use self::collections::{READ_LIMIT, SimCollections};
 pub use self::ddl::{
     add_shard, create_collection, drop_collection, migrate_chunk, remove_shard, rename_collection,
 };
-pub use self::model::MongoModel;
+pub use self::model::{ExpectedChange, MongoModel};
 pub use self::replica_set::{MemberModel, MemberStatus, ReplicaSetModel};
 pub use self::router::discover;
 pub use self::writes::Writer;

@@ -180,7 +180,7 @@ impl ServerScanner {
                 Err(SNAPSHOT_UNAVAILABLE | STALE_CHUNK_HISTORY | MIGRATION_CONFLICT) => {
                     Err(ScanError::Unavailable)
                 }
-                Err(code) => Err(self.read_failure(&format!("refused a read with error {code}")).into()),
+                Err(code) => Err(self.read_failure(&format!("rejected a read with error {code}")).into()),
             };
         }
     }

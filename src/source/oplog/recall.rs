@@ -19,7 +19,7 @@ const FIRST_LOOK_BACK_SECONDS: u32 = 15;
 
 /// One shard's prepare, commit and abort entries.
 #[derive(Default)]
-struct Steps {
+struct TransactionSteps {
     entries: Vec<Bytes>,
     /// Set if the earliest may have expired.
     lost: Option<LostHistory>,
@@ -33,7 +33,7 @@ pub async fn recall_prepared<M: OplogMember>(
     let steps = topology.ask_each(async |shard| {
         let stored = start.shards.iter().find(|it| it.shard_id == shard.id);
         match (stored.filter(|_| topology.publishes(shard)), start.prepared_since) {
-            (None, _) => Ok(Steps::default()),
+            (None, _) => Ok(TransactionSteps::default()),
             (Some(stored), Some(since)) => proved_steps(&shard.replica_set, since, stored.position).await,
             (Some(stored), None) => recent_steps(&shard.replica_set, start.reached(), stored.position).await,
         }
@@ -49,13 +49,13 @@ async fn recent_steps(
     replica_set: &ReplicaSet<impl OplogMember>,
     start: Timestamp,
     position: Position,
-) -> Result<Steps> {
+) -> Result<TransactionSteps> {
     let member = replica_set.primary_preferred().await?;
     if position.names_entry() {
         require_committed(&member, position).await?;
     }
     let since = Timestamp::new(start.seconds.saturating_sub(FIRST_LOOK_BACK_SECONDS), 0);
-    Ok(Steps { entries: member.transaction_steps(since, position.reached()).await?, lost: None })
+    Ok(TransactionSteps { entries: member.transaction_steps(since, position.reached()).await?, lost: None })
 }
 
 /// From the primary, or if its oplog is too short, from the member whose oplog reaches back furthest.
@@ -63,13 +63,13 @@ async fn proved_steps<M: OplogMember>(
     replica_set: &ReplicaSet<M>,
     since: Timestamp,
     position: Position,
-) -> Result<Steps> {
+) -> Result<TransactionSteps> {
     let steps_on = async |member: &M| {
         require_committed(member, position).await?;
         let entries = member.transaction_steps(since, position.reached()).await?;
         let oldest = member.oldest_entry().await?;
-        let has_expired = !oldest.starts_the_set && oldest.ts > since.next();
-        Ok::<_, Failure>(Steps {
+        let has_expired = !oldest.starts_the_set && oldest.ts > since;
+        Ok::<_, Failure>(TransactionSteps {
             entries,
             lost: has_expired.then_some(LostHistory { needed: since, oldest: oldest.ts }),
         })

@@ -102,7 +102,8 @@ impl PreparedTransactions {
     pub fn summary(&self) -> OpenTransactions {
         let parts = || self.open.values().flatten();
         OpenTransactions {
-            oldest: parts().map(|part| part.prepared).min(),
+            // The checkpoint keeps the time that is lost, so that another restart finds the loss again.
+            oldest: parts().map(|part| part.lost.map_or(part.prepared, |lost| lost.needed)).min(),
             is_any_half_published: parts().any(|part| part.committed.is_some()),
         }
     }

@@ -78,7 +78,7 @@ fn with_every_file_damaged_the_checkpoint_in_kafka_takes_over() -> Result<()> {
     truncate_all(&directory, 40)?;
     stream.optail.check(&[])?.exits_with(0)?;
     assert_eq!(stream.optail.position()?, position);
-    stream.optail.catch_up(&[])?.reports("checkpoint-restored", &["Kafka"])?;
+    stream.optail.catch_up(&[])?.reports("checkpoint-restored", &["checkpoint topic"])?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..10));
     Ok(())
 }
