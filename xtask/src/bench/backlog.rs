@@ -1,4 +1,4 @@
-//! A stretch of oplog for the contenders to catch up on.
+//! A span of oplog for the contenders to catch up on.
 
 use std::ops::Range;
 

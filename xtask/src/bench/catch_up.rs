@@ -15,8 +15,8 @@ use super::race::race;
 use super::report::{LEEWAY, Report};
 use super::topics::Topics;
 
-const MEGABYTES_TO_STDOUT: f64 = 64.0;
-const MEGABYTES_TO_KAFKA: f64 = 128.0;
+pub const MEGABYTES_TO_STDOUT: f64 = 64.0;
+pub const MEGABYTES_TO_KAFKA: f64 = 128.0;
 
 pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let replica_set = ReplicaSetPlan { cache_gigabytes: 4.0, ..ReplicaSetPlan::of(1) }.start()?;

@@ -4,6 +4,7 @@ mod backlog;
 mod bare;
 mod catch_up;
 mod chart;
+mod compare;
 mod delay;
 mod freeze;
 mod idle;
@@ -23,7 +24,7 @@ mod workloads;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 use xtask::daemon::Optail;
 
@@ -41,6 +42,9 @@ pub struct Options {
     /// Draw the rates of catch-up and snapshot into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Instead of the sections, race this build against another binary of optail, in catch-up and snapshots
+    #[arg(long, value_name = "BINARY", conflicts_with_all = ["sections", "chart"])]
+    beside: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -73,6 +77,10 @@ enum Section {
 
 pub fn run(optail: &Optail, options: &Options) -> Result<()> {
     let (report, changes) = (&mut Report::default(), options.thousands * 1000);
+    if let Some(binary) = &options.beside {
+        compare::run(optail, &Optail::new(binary.canonicalize()?)?, changes, report)?;
+        return report.verdict();
+    }
     let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
     for section in sections {
         println!("== {section:?}");
@@ -99,6 +107,5 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
             std::fs::write(file, chart::svg(&report.panels)?)?;
         }
     }
-    ensure!(report.missed.is_empty(), "missed: {}", report.missed.join("; "));
-    Ok(())
+    report.verdict()
 }

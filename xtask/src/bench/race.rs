@@ -110,6 +110,7 @@ pub fn watch_to_end(mut run: Run, events: i64) -> Result<(Instant, f64)> {
     }
     let ended = Instant::now();
     ensure!(peak > 0, "cannot read the memory of a process; the benchmark needs Linux");
-    run.exits_with(0)?.reports("stopped", &[&format!("events: {events};")])?;
+    let log = run.exits_with(0)?.log()?;
+    ensure!(log.contains(&format!("events: {events};")), "optail did not deliver {events} events:\n{log}");
     Ok((ended, peak as f64 / MEGABYTE))
 }

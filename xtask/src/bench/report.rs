@@ -1,5 +1,7 @@
 //! What a run has found: which targets it missed, and the rates for the chart.
 
+use anyhow::{Result, ensure};
+
 use super::chart::Panel;
 use super::race::Row;
 
@@ -13,6 +15,11 @@ pub struct Report {
 }
 
 impl Report {
+    pub fn verdict(&self) -> Result<()> {
+        ensure!(self.missed.is_empty(), "missed: {}", self.missed.join("; "));
+        Ok(())
+    }
+
     pub fn at_least(&mut self, what: &str, measured: f64, target: f64) {
         self.judge(format!("{what}: {measured:.2} (target: at least {target:.2})"), measured >= target);
     }

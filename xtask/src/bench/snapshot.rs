@@ -17,7 +17,7 @@ use super::other_connectors;
 use super::race::{Sample, race};
 use super::report::{LEEWAY, Report};
 
-const TARGET_MEGABYTES: f64 = 150.0;
+pub const TARGET_MEGABYTES: f64 = 150.0;
 
 pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
     let replica_set = ReplicaSetPlan { cache_gigabytes: 8.0, ..ReplicaSetPlan::of(1) }.start()?;
@@ -60,7 +60,7 @@ pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-fn load(replica_set: &ReplicaSet, ids: Range<i64>) -> Result<()> {
+pub fn load(replica_set: &ReplicaSet, ids: Range<i64>) -> Result<()> {
     const BATCH: i64 = 500;
     eprintln!("loading {} documents", ids.end - ids.start);
     let mut rng = StdRng::seed_from_u64(1);
