@@ -88,6 +88,9 @@ impl DerefMut for ReplicaSet {
 impl ReplicaSet {
     pub fn initiate(&self, mut config: Document) -> Result<()> {
         config.insert("_id", &self.name);
+        // A server listens before it answers, and on a busy machine that takes longer than its client waits.
+        let answers = |member: &Mongod| member.admin(doc! { "hello": 1 }).is_ok();
+        wait_until("all members to answer", || Ok(self.members.iter().all(answers)))?;
         self.members[0].admin(doc! { "replSetInitiate": config })?;
         self.wait_until_all_joined()?;
         self.elect(0)
