@@ -11,6 +11,7 @@ use xtask::servers::{Broker, ReplicaSetPlan};
 use crate::fixtures::*;
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn the_checkpoint_never_gets_ahead_of_a_slow_broker() -> Result<()> {
     through_a_frozen_broker_and_a_stop(250_000, 20_000)
 }
@@ -91,6 +92,7 @@ fn the_checkpoint_stands_still_through_an_outage_and_nothing_floods_after_it() -
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn deletes_and_reinserts_keep_their_order_through_a_broker_restart() -> Result<()> {
     let mut broker = Broker::start()?;
     let stream = Stream::new()?.to(&broker);

@@ -53,6 +53,7 @@ fn idle_shards_log_a_noop_only_for_an_event_that_waits() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn a_shard_that_is_down_holds_back_what_followed_its_chunk_to_another() -> Result<()> {
     let (mut cluster, stream) = on_two_shards(ClusterPlan::of(2))?;
     let mut run = stream.optail.start(&[])?;
@@ -133,6 +134,7 @@ fn a_delete_is_pulled_forward_from_a_shard_that_has_only_prepared_it_long_ago() 
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanished() -> Result<()> {
     let (mut cluster, stream) = on_two_shards(ClusterPlan::of(2))?;
     let start = time_flag(cluster.mark()?);
@@ -175,6 +177,7 @@ fn shards_that_come_and_go_while_it_is_stopped_are_read_unless_they_have_vanishe
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn history_that_one_shard_has_lost_names_it_and_follows_the_policy() -> Result<()> {
     let ReplicaSetPlan { oplog_megabytes, options, .. } = short_oplog(1);
     let (cluster, stream) = on_two_shards(ClusterPlan { oplog_megabytes, options, ..ClusterPlan::of(2) })?;

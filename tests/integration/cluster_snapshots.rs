@@ -96,6 +96,7 @@ fn exact_on_8_3() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn every_kind_of_shard_key_gives_each_document_once() -> Result<()> {
     let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with_snapshot();
     let odd =
@@ -275,6 +276,7 @@ fn a_read_goes_to_one_shard_and_takes_no_further_batch() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn a_natural_scan_goes_on_after_an_outage_of_the_config_server() -> Result<()> {
     // This is well beyond the wait for a member that is being read.
     const OUTAGE: Duration = Duration::from_secs(25);

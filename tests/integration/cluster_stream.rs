@@ -191,6 +191,7 @@ fn a_cluster_older_than_6_0_is_refused() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn exact_images_are_those_of_the_change_stream_also_for_moved_documents() -> Result<()> {
     let stream = Stream::of_accounts(&CLUSTER, doc! { "k": 1 }, 100)?;
     CLUSTER.command(

@@ -72,6 +72,7 @@ fn images_equal_those_of_the_change_stream_on_other_versions() -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn applying_each_update_to_its_before_image_gives_its_after_image() -> Result<()> {
     let (mut updates, mut disambiguated) = (0, 0);
     for json in same_images_on(MONGODB_VERSIONS[3], 2)? {

@@ -89,6 +89,7 @@ fn one_address_finds_all_members_unless_the_connection_is_direct() -> Result<()>
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn a_backlog_is_not_shipped_once_per_member() -> Result<()> {
     const MEGABYTES: i64 = 200;
     let replica_set = ReplicaSetPlan::of(3).start()?;

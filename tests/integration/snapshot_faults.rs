@@ -167,6 +167,7 @@ fn a_new_collection_of_the_same_name_does_not_pass_for_the_end_of_a_snapshot() -
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn ranges_go_on_from_another_member_and_natural_order_falls_back() -> Result<()> {
     let mut replica_set = ReplicaSetPlan::of(3).start()?;
     for (scan, restarts) in [("ranges", false), ("natural", false), ("natural", true)] {

@@ -37,6 +37,7 @@ fn assert_every_checkpoint_is_bounded(stream: &Stream) -> Result<()> {
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn a_snapshot_completes_after_the_indexed_fields_of_four_sharded_collections_were_all_updated() -> Result<()>
 {
     // Their ids add up to as much as those of 17,000 numbered documents.

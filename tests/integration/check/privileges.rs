@@ -62,6 +62,7 @@ fn each_privilege_that_the_settings_need_is_named_until_it_is_granted() -> Resul
 }
 
 #[test]
+#[ignore = "full tier: it is among the slowest"]
 fn the_documented_acls_are_needed_and_enough() -> Result<()> {
     let stream = sasl_stream("PLAIN", "limited")?.with(&["--delivery", "exactly-once"]);
     check(&stream.optail, &["--kafka-password", "sesame"], 1)?.fails("kafka-auth-failed", &["password"])?;
