@@ -13,8 +13,7 @@ use super::daemon::PoolDaemon;
 use crate::code::Code;
 use crate::config::PoolMode;
 use crate::failure::{Failure, Result};
-use crate::kafka::TableWatcher;
-use crate::kafka::{KafkaCluster, fence_tasks, merge_tasks, transaction_still_open};
+use crate::kafka::{KafkaCluster, TableWatcher, fence_tasks, merge_tasks, transaction_still_open};
 use crate::sink::{OpenedOutput, Output};
 use crate::state::{Checkpoint, CheckpointTable};
 

@@ -6,8 +6,7 @@ use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
-use super::entry::MAX_ENTRY_BYTES;
-use super::entry::unreadable;
+use super::entry::{MAX_ENTRY_BYTES, unreadable};
 use super::json::JsonEntries;
 use crate::code::Code;
 use crate::event::Timestamp;

@@ -8,6 +8,7 @@ use tracing::debug;
 
 use super::member::OplogMember;
 use crate::event::Timestamp;
+use crate::failure::Result;
 use crate::mongo::ReplicaSet;
 
 /// A shard that is busy gets there by itself in this time.
@@ -31,18 +32,20 @@ impl NoopTrigger {
     }
 }
 
+/// Returns once the member has committed an entry at `time` or later.
+pub async fn bring_to(member: &impl OplogMember, time: Timestamp) -> Result<()> {
+    // A server refuses to wait for a time that it has not heard of.
+    member.exchange_cluster_time().await?;
+    member.advance_to(time).await
+}
+
 async fn run(replica_set: ReplicaSet<impl OplogMember>, mut goals: watch::Receiver<Option<Timestamp>>) {
     let mut reached = None;
     while goals.wait_for(|&goal| goal > reached).await.is_ok() && goals.has_changed().is_ok() {
         let began = Instant::now();
         sleep(GRACE).await;
         let Some(goal) = *goals.borrow() else { continue };
-        let advance = async {
-            let member = replica_set.primary_preferred().await?;
-            // A server refuses to wait for a time that it has not heard of.
-            member.exchange_cluster_time().await?;
-            member.advance_to(goal).await
-        };
+        let advance = async { bring_to(&replica_set.primary_preferred().await?, goal).await };
         match advance.await {
             Ok(()) => reached = Some(goal),
             // The merge warns if the shard stays behind.

@@ -6,6 +6,7 @@
 use bytes::Bytes;
 
 use super::member::OplogMember;
+use super::noop::bring_to;
 use crate::code::Code;
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result};
@@ -107,6 +108,5 @@ async fn require_committed(member: &impl OplogMember, position: Position) -> Res
         return Err(member_behind(member.address(), through));
     }
     // An idle shard may have no entry that late, and shows by a noop that it has nothing before.
-    member.exchange_cluster_time().await?;
-    member.advance_to(through).await
+    bring_to(member, through).await
 }
