@@ -12,7 +12,9 @@ pub fn quick() -> Result<()> {
 
 pub fn full() -> Result<()> {
     install(true)?;
-    cargo_test(&["--include-ignored"])?;
+    cargo_test(&[])?;
+    // Most of these start servers of their own, which a small machine cannot run eight sets of.
+    cargo_test(&["--ignored", "--test-threads", "4"])?;
     for plan in long_chaos_runs() {
         println!("chaos run: {plan:?}");
         println!("{}", chaos::run(&build_optail()?, &plan).with_context(|| format!("in {plan:?}"))?);
