@@ -168,7 +168,7 @@ impl Daemon {
         timeout(LONG_TIMEOUT, exchange).await.ok().flatten().unwrap_or_else(|| {
             Err(Failure::transient(
                 Code::DaemonBusy,
-                "the daemon has not confirmed the request: it is waiting for its output or for MongoDB",
+                "the daemon has not confirmed the request: it is stopping, or is waiting for its output or for MongoDB",
                 "see its log; ask again unless the log has the code `snapshot-requested`",
             ))
         })

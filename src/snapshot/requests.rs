@@ -28,6 +28,7 @@ pub struct Requests {
 
 /// A request whose job is only in memory so far.
 pub struct Accepted {
+    patterns: Vec<Pattern>,
     reply: oneshot::Sender<Result<usize>>,
     collections: usize,
 }
@@ -55,9 +56,8 @@ impl Requests {
         for (SnapshotRequest { patterns, reply }, matches) in self.checks.take_done().await {
             match matches {
                 Ok(collections) if !reply.is_closed() => {
-                    log_request(&patterns);
-                    snapshots.add(CollectionSelector::Matching(patterns));
-                    accepted.push(Accepted { reply, collections });
+                    snapshots.add(CollectionSelector::Matching(patterns.clone()));
+                    accepted.push(Accepted { patterns, reply, collections });
                 }
                 refusal => drop(reply.send(refusal)),
             }
@@ -67,7 +67,9 @@ impl Requests {
 }
 
 impl Accepted {
+    /// The log line tells a client that has given up waiting that it need not ask again, so it must not come earlier.
     pub fn confirm(self) {
+        log_request(&self.patterns);
         drop(self.reply.send(Ok(self.collections)));
     }
 }
