@@ -1,73 +1,133 @@
-//! Stops a daemon that delivers at least once when a newer one has claimed its stream. Kafka fences only transactional
-//! producers, so such a daemon has to keep checking the checkpoint topic.
+//! Keeps a daemon that delivers at least once from harming the stream once a newer daemon has claimed it. Kafka fences
+//! only transactional producers, so such a daemon keeps checking the checkpoint topic for a later claim.
+//!
+//! No check can hold back what the producer already has: after a freeze or a network partition, that may arrive at any
+//! time. Three invariants make it harmless.
+//!
+//! - A change is sent only if it was read within [`MAX_TIME_UNCHECKED`] of the start of a check that found no later
+//!   claim. The newer daemon lets that long pass before it takes a snapshot, so no snapshot event of its own is older
+//!   than a change that the replaced daemon delivers.
+//! - A checkpoint names the claim of its writer. Readers pass over it if it follows a later claim, so it does not undo
+//!   what the newer daemon has committed.
+//! - A request is confirmed only after a check that began when the request's checkpoint was durable. Any later claim
+//!   follows that checkpoint, so the newer daemon reads it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
-use tracing::debug;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout, timeout_at};
+use tracing::{info, warn};
 
-use super::cluster::{Claim, KafkaCluster};
+use super::cluster::{CheckpointTopicSink, Claim, KafkaCluster};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
+use crate::runtime::LogThrottle;
 use crate::sink::{Records, SendError, Sink};
 use crate::state::Checkpoint;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// After a longer time without a check, as after a freeze, nothing is sent until the next check has ended.
-const MAX_TIME_UNCHECKED: Duration = Duration::from_secs(3);
+/// After a longer time without a successful check, nothing is sent until the next one. Daemons of different releases
+/// rely on each other's value, so it must not change.
+pub const MAX_TIME_UNCHECKED: Duration = Duration::from_secs(3);
+
+/// How often a wait for a check looks at why it lasts.
+const WAIT_STEP: Duration = Duration::from_secs(1);
+
+const STALL_WARNING_TIME: Duration = Duration::from_secs(5);
 
 pub struct ClaimedSink<S> {
     sink: S,
     /// `None` if Kafka fences the sink's producer.
     checks: Option<watch::Receiver<ClaimCheck>>,
+    check_now: Arc<Notify>,
+    last_committed: Vec<Checkpoint>,
 }
 
 struct ClaimCheck {
-    began: Instant,
-    /// Why this daemon must stop.
-    verdict: Result<()>,
+    /// As of the last successful check.
+    claim: Claim,
+    /// Of the last check, if it has failed since. Unless it is transient, the daemon must stop.
+    failure: Option<Failure>,
 }
 
-impl<S> ClaimedSink<S> {
+impl ClaimCheck {
+    fn verdict(&self) -> Result<()> {
+        self.failure.clone().filter(|failure| !failure.is_transient()).map_or(Ok(()), Err)
+    }
+}
+
+impl<S: CheckpointTopicSink> ClaimedSink<S> {
     pub fn fenced(sink: S) -> Self {
-        Self { sink, checks: None }
+        Self { sink, checks: None, check_now: Arc::default(), last_committed: Vec::new() }
     }
 
-    /// The claim was the latest at `checked_at`. The daemon may have been frozen since.
-    pub fn watching(
-        sink: S,
-        kafka: impl KafkaCluster,
-        claim: Claim,
-        checked_at: Instant,
-        stream_name: &str,
-    ) -> Self {
-        let (sender, checks) = watch::channel(ClaimCheck { began: checked_at, verdict: Ok(()) });
-        tokio::spawn(keep_checking(kafka, claim, taken_over(stream_name), sender));
-        Self { sink, checks: Some(checks) }
+    pub fn watching(sink: S, kafka: impl KafkaCluster, claim: Claim, stream_name: &str) -> Self {
+        let first = ClaimCheck { claim, failure: None };
+        let ((sender, checks), check_now) = (watch::channel(first), Arc::default());
+        tokio::spawn(keep_checking(kafka, taken_over(stream_name), Arc::clone(&check_now), sender));
+        Self { sink, checks: Some(checks), check_now, last_committed: Vec::new() }
     }
 
-    async fn check_claim(&mut self) -> Result<()> {
-        let (Some(checks), now) = (&mut self.checks, Instant::now()) else { return Ok(()) };
-        match checks.wait_for(|check| check.verdict.is_err() || check.began + MAX_TIME_UNCHECKED >= now).await
-        {
-            Ok(check) => check.verdict.clone(),
+    /// Whether a successful check began no more than `slack` before `time`. It waits one step for such a check.
+    async fn is_checked(&mut self, time: Instant, slack: Duration) -> Result<bool> {
+        let Some(checks) = &mut self.checks else { return Ok(true) };
+        let decides = |check: &ClaimCheck| check.claim.checked_at + slack >= time || check.verdict().is_err();
+        match timeout(WAIT_STEP, checks.wait_for(decides)).await.map(|check| check.map(|it| it.verdict())) {
+            Ok(Ok(verdict)) => verdict.map(|()| true),
             // Without a verdict, the checking ends only when the process does.
-            Err(_) => std::future::pending().await,
+            Ok(Err(_)) => std::future::pending().await,
+            Err(_) => Ok(false),
         }
     }
+
+    /// Returns once a successful check began no more than `slack` before `time`.
+    ///
+    /// While checks fail, the last checkpoint is written again, which changes nothing. It goes to the partition that
+    /// they cannot read, so the sink meets the same fault, and ends the session if that is what the fault calls for.
+    async fn wait_for_check(&mut self, time: Instant, slack: Duration) -> Result<()> {
+        let mut throttle = LogThrottle::default();
+        while !self.is_checked(time, slack).await? {
+            let failure = self.checks.as_ref().and_then(|checks| checks.borrow().failure.clone());
+            if time.elapsed() >= STALL_WARNING_TIME && throttle.is_due() {
+                let cause = failure.as_ref().map_or("Kafka is slow to answer", |failure| &failure.cause);
+                warn!(
+                    code = %Code::KafkaStalled,
+                    "waiting to check that no newer optail has the stream ({cause}); the checkpoint stands still and nothing is lost"
+                );
+            }
+            if failure.is_some() {
+                self.sink.commit(&self.last_committed).await?;
+            }
+        }
+        if throttle.clear() {
+            info!(code = %Code::KafkaRecovered, "Kafka answers again, and this is still the newest optail");
+        }
+        Ok(())
+    }
 }
 
-impl<S: Sink> Sink for ClaimedSink<S> {
+impl<S: CheckpointTopicSink> Sink for ClaimedSink<S> {
     async fn send(&mut self, records: &Records) -> Result<(), SendError> {
-        self.check_claim().await?;
+        self.wait_for_check(Instant::now(), MAX_TIME_UNCHECKED).await?;
         self.sink.send(records).await
     }
 
+    /// It waits a little for a recent check, but can do without: readers can tell a late checkpoint.
     async fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()> {
-        self.check_claim().await?;
+        self.is_checked(Instant::now(), MAX_TIME_UNCHECKED).await?;
+        if let Some(checks) = &self.checks {
+            self.sink.set_claim(checks.borrow().claim.clone());
+            checkpoints.clone_into(&mut self.last_committed);
+        }
         self.sink.commit(checkpoints).await
+    }
+
+    async fn confirm_commit(&mut self) -> Result<()> {
+        let committed_by = Instant::now();
+        self.check_now.notify_one();
+        self.wait_for_check(committed_by, Duration::ZERO).await
     }
 
     fn is_transactional(&self) -> bool {
@@ -75,32 +135,20 @@ impl<S: Sink> Sink for ClaimedSink<S> {
     }
 }
 
-/// A check that fails in an outage gives no verdict. The checkpoint goes to the same partition, so the sink is then held
-/// up too, and says why.
 async fn keep_checking(
     kafka: impl KafkaCluster,
-    mut claim: Claim,
     taken_over: Failure,
+    check_now: Arc<Notify>,
     checks: watch::Sender<ClaimCheck>,
 ) {
-    loop {
-        sleep(CHECK_INTERVAL).await;
-        let began = Instant::now();
-        let verdict = match kafka.check_claim(claim.clone()).await {
-            Ok(Some(checked)) => {
-                claim = checked;
-                Ok(())
-            }
-            Ok(None) => Err(taken_over.clone()),
-            Err(failure) if failure.is_transient() => {
-                debug!("cannot check for the claim of a newer daemon: {}", failure.cause);
-                Ok(())
-            }
-            Err(failure) => Err(failure),
-        };
-        let is_final = verdict.is_err();
-        if checks.send(ClaimCheck { began, verdict }).is_err() || is_final {
-            return;
+    let mut began = Instant::now();
+    while !checks.is_closed() && checks.borrow().verdict().is_ok() {
+        timeout_at(began + CHECK_INTERVAL, check_now.notified()).await.ok();
+        began = Instant::now();
+        let claim = checks.borrow().claim.clone();
+        match kafka.check_claim(claim).await.and_then(|it| it.ok_or_else(|| taken_over.clone())) {
+            Ok(claim) => drop(checks.send_replace(ClaimCheck { claim, failure: None })),
+            Err(failure) => checks.send_modify(|check| check.failure = Some(failure)),
         }
     }
 }

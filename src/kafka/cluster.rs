@@ -1,6 +1,7 @@
 //! What fencing and pools ask of Kafka. `brokers.rs` answers with librdkafka, and the simulator with its model.
 
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 
 use crate::code::Code;
 use crate::config::PoolSettings;
@@ -10,7 +11,7 @@ use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 /// One stream's checkpoint topic, transactional ids and consumer group.
 pub trait KafkaCluster: Clone + Send + Sync + 'static {
-    type Sink: Sink;
+    type Sink: CheckpointTopicSink;
     /// A transactional producer.
     type Producer;
     type Watcher: TableWatcher;
@@ -76,6 +77,11 @@ pub trait KafkaCluster: Clone + Send + Sync + 'static {
     async fn remove_served_requests(&self, watcher: &Self::Watcher) -> Result<()>;
 }
 
+pub trait CheckpointTopicSink: Sink {
+    /// The checkpoints from now on name this claim.
+    fn set_claim(&mut self, claim: Claim);
+}
+
 /// The checkpoint topic as a daemon of a pool sees it: read from its start, and then followed. An open transaction holds
 /// the reading up. Every method fails once the daemon cannot stay in the pool, as when the topic has been deleted.
 pub trait TableWatcher: Clone + Send + 'static {
@@ -99,7 +105,8 @@ pub enum View {
     Settled,
 }
 
-/// The latest record of the stream's own checkpoint, which in a split stream is the root task's.
+/// The latest record of the stream's own checkpoint, which in a split stream is the root task's. One that a replaced
+/// daemon wrote late counts only if there is no other.
 #[derive(Default)]
 pub struct LatestCheckpoint {
     pub checkpoint: Option<Checkpoint>,
@@ -121,6 +128,10 @@ pub struct Claim {
     pub token: String,
     /// No later claim lies before this offset.
     pub checked_to: i64,
+    /// The offset and digest of the last record before that. They tell the topic from a later one of the same name.
+    pub last_record: Option<(i64, u64)>,
+    /// No later claim had been written by then. It is the time at which the write or the check began.
+    pub checked_at: Instant,
 }
 
 pub type GroupEvents<L> = mpsc::UnboundedReceiver<GroupEvent<L>>;

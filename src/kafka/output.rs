@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::claim::{ClaimedSink, taken_over};
+use super::claim::{ClaimedSink, MAX_TIME_UNCHECKED, taken_over};
 use super::cluster::{Claim, KafkaCluster, View};
 use super::fencing::{fence_tasks, merge_tasks};
 use crate::config::{Delivery, KafkaSettings};
@@ -21,11 +21,12 @@ pub struct KafkaOutput<K> {
     settings: Arc<KafkaSettings>,
     /// It is written by the first session, and only checked by later ones.
     claim: Option<Claim>,
+    overlap_ends: Option<Instant>,
 }
 
 impl<K: KafkaCluster> KafkaOutput<K> {
     pub fn new(kafka: K, settings: Arc<KafkaSettings>) -> Self {
-        Self { kafka, settings, claim: None }
+        Self { kafka, settings, claim: None, overlap_ends: None }
     }
 
     async fn hold_claim(&mut self) -> Result<Claim> {
@@ -33,7 +34,12 @@ impl<K: KafkaCluster> KafkaOutput<K> {
             Some(claim) => {
                 self.kafka.check_claim(claim).await?.ok_or_else(|| taken_over(self.settings.stream_name()))?
             }
-            None => self.kafka.write_claim().await?,
+            None => {
+                let claim = self.kafka.write_claim().await?;
+                // No daemon came before the one whose claim is the topic's first record.
+                self.overlap_ends = (claim.checked_to > 1).then(|| Instant::now() + MAX_TIME_UNCHECKED);
+                claim
+            }
         };
         Ok(self.claim.insert(claim).clone())
     }
@@ -58,7 +64,6 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
         if latest.pooled {
             kafka.check_no_pool_runs().await?;
         }
-        let checked_at = Instant::now();
         let claim = self.hold_claim().await?;
 
         let mut fenced = None;
@@ -84,10 +89,10 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
                 kafka.sink(None).await?,
                 kafka.clone(),
                 claim,
-                checked_at,
                 self.settings.stream_name(),
             ),
         };
-        Ok(OpenedOutput { sink, checkpoint, cluster: Some(kafka.cluster_id().await?) })
+        let cluster = Some(kafka.cluster_id().await?);
+        Ok(OpenedOutput { sink, checkpoint, cluster, overlap_ends: self.overlap_ends })
     }
 }

@@ -54,8 +54,12 @@ pub struct ConsumedRecord<'a> {
     pub namespace: Option<&'a [u8]>,
 }
 
+pub fn header<'a>(message: &'a impl Message, name: &str) -> Option<&'a [u8]> {
+    message.headers()?.iter().find(|header| header.key == name)?.value
+}
+
 pub fn consumed_record<'a>(message: &'a BorrowedMessage<'_>) -> ConsumedRecord<'a> {
-    let header = |name| message.headers()?.iter().find(|header| header.key == name)?.value;
+    let header = |name| header(message, name);
     ConsumedRecord {
         partition: message.partition(),
         offset: message.offset(),

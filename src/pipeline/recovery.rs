@@ -1,5 +1,6 @@
 //! Works out the checkpoint that a session starts from. Nothing here is durable until the session has committed it.
 
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::gap::GapPolicy;
@@ -29,6 +30,8 @@ pub struct Stored {
     local: Option<Checkpoint>,
     /// That of this session.
     scope: Scope,
+    /// See [`OpenedOutput::overlap_ends`].
+    pub overlap_ends: Option<Instant>,
 }
 
 impl<'a, C: Connector> Recovery<'a, C> {
@@ -50,7 +53,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
             let chosen = Checkpoint::choose(local.clone(), in_output).unwrap_or_default();
             self.connector.check_identity(&chosen, policy).map(drop)
         };
-        let OpenedOutput { sink, checkpoint: in_output, cluster } = output.open(check).await?;
+        let OpenedOutput { sink, checkpoint: in_output, cluster, overlap_ends } = output.open(check).await?;
         let in_output = in_output.map(|found| cluster.iter().fold(found, |found, it| found.found_in(it)));
         unless_corrupt(loaded, in_output.as_ref())?;
 
@@ -58,13 +61,13 @@ impl<'a, C: Connector> Recovery<'a, C> {
         if let Some(loss) = self.connector.check_identity(&checkpoint, policy)? {
             (checkpoint, local) = (self.move_to_restored_deployment(checkpoint, loss).await?, None);
         }
-        Ok((sink, Stored { checkpoint, local, scope: self.settings.scope(cluster.as_deref()) }))
+        Ok((sink, Stored { checkpoint, local, scope: self.settings.scope(cluster.as_deref()), overlap_ends }))
     }
 
     /// Returns a checkpoint with a position in each shard, and with the snapshots that its start calls for.
     pub async fn find_start(
         &self,
-        Stored { mut checkpoint, local, scope }: Stored,
+        Stored { mut checkpoint, local, scope, .. }: Stored,
         is_first: bool,
     ) -> Result<Checkpoint> {
         let was_own = local.as_ref().is_some_and(|local| local.scope() == Some(&scope));

@@ -100,6 +100,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         let recovery = Recovery::new(settings, &*self.connector, local, &progress.totals);
         let (sink, mut stored) = recovery.open_output(&mut self.output).await?;
         let spawned = self.coordinator.spawn_tasks(&mut stored.checkpoint).await?;
+        let overlap_ends = stored.overlap_ends;
         let mut checkpoint = recovery.find_start(stored, is_first && !K::IS_POOLED).await?;
 
         let options = SourceOptions { until: *until, faults: progress.activity.faults.clone() };
@@ -124,8 +125,13 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             progress.activity.note_streaming();
         }
         let faults = progress.activity.faults.clone();
-        let snapshotter =
-            Snapshotter::new(Arc::clone(settings), collections, faults, checkpoint.task.is_some());
+        let snapshotter = Snapshotter::new(
+            Arc::clone(settings),
+            collections,
+            faults,
+            checkpoint.task.is_some(),
+            overlap_ends,
+        );
         Ok((writer, SessionStart { source, snapshotter: Some(snapshotter), checkpoint, until: *until }))
     }
 }

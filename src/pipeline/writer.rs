@@ -146,6 +146,7 @@ impl<S: Sink> SinkWriter<S> {
             if let Checkpoints::InSinkAndDirectory(local) = &self.destination {
                 local.sync()?;
             }
+            self.sink.confirm_commit().await?;
             notify();
         }
         Ok(ControlFlow::Continue(()))

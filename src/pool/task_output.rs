@@ -7,13 +7,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::daemon::PoolDaemon;
 use crate::code::Code;
 use crate::config::PoolMode;
 use crate::failure::{Failure, Result};
-use crate::kafka::{KafkaCluster, TableWatcher, fence_tasks, merge_tasks, transaction_still_open};
+use crate::kafka::{
+    KafkaCluster, MAX_TIME_UNCHECKED, TableWatcher, fence_tasks, merge_tasks, transaction_still_open,
+};
 use crate::sink::{OpenedOutput, Output};
 use crate::state::{Checkpoint, CheckpointTable};
 
@@ -58,7 +60,8 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
         let producer = kafka.producer(self.shard.as_deref()).await?;
         // This is only a courtesy to a successor, which need not be fenced by a daemon that can tell it is late.
         kafka.confirm_lease(&self.lease).await?;
-        if self.shard.is_none() && !self.watcher.is_pooled() {
+        let takes_over = self.shard.is_none() && !self.watcher.is_pooled();
+        if takes_over {
             // A daemon that has run the stream outside a pool then stops for good.
             kafka.write_claim().await?;
         }
@@ -71,6 +74,11 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
         let settled = timeout(SETTLE_LIMIT, self.watcher.catch_up()).await;
         settled.map_err(|_| transaction_still_open(&self.daemon.kafka_settings.checkpoint_topic))??;
         let (table, sink) = (self.watcher.look(CheckpointTable::clone)?, kafka.sink(Some(producer)).await?);
+        if takes_over && table.root.is_some() {
+            // That daemon may deliver at least once, and so not be fenced. The other tasks begin with this one's first
+            // commit, so waiting here ends the overlap for all of them.
+            sleep(MAX_TIME_UNCHECKED).await;
+        }
         let (sink, checkpoint) = match &self.shard {
             None if self.must_merge(&table) => merge_tasks(kafka, sink, table).await?,
             None => (sink, table.root),
@@ -84,6 +92,6 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
                 (sink, Some(own.ok_or_else(obsolete)?.clone()))
             }
         };
-        Ok(OpenedOutput { sink, checkpoint, cluster: Some(kafka.cluster_id().await?) })
+        Ok(OpenedOutput { sink, checkpoint, cluster: Some(kafka.cluster_id().await?), overlap_ends: None })
     }
 }

@@ -25,7 +25,7 @@ pub struct Checker<'a> {
     initial: BTreeMap<i32, i32>,
     documents: BTreeMap<i32, Delivered>,
     collection_changes: Vec<(String, String)>,
-    /// Of the changes so far, in each topic.
+    /// By topic.
     highest_ids: BTreeMap<String, Option<EventId>>,
 }
 
@@ -33,12 +33,8 @@ pub struct Checker<'a> {
 #[derive(Default)]
 struct Delivered {
     changes: usize,
-    /// Whether a replaced daemon delivered the last of them.
-    is_last_change_late: bool,
     /// The collection of the last event that held all of it, and when that became visible.
     last_whole: Option<(String, Instant)>,
-    /// The cluster time of that event.
-    whole_as_of: Timestamp,
 }
 
 impl<'a> Checker<'a> {
@@ -112,12 +108,14 @@ impl<'a> Checker<'a> {
             text(&event["operationType"]),
             format!("{}.{}", text(&event["ns"]["db"]), text(&event["ns"]["coll"])),
         );
-        if !id.is_of_snapshot() && self.scenario.mode != Mode::PoolShards {
+        if self.scenario.mode != Mode::PoolShards {
             let highest = self.highest_ids.entry(published.topic.clone()).or_default();
-            match *highest >= Some(id) {
+            let is_repeat =
+                |highest: EventId| if id.is_of_snapshot() { id.ts < highest.ts } else { id <= highest };
+            match highest.is_some_and(is_repeat) {
                 true if self.scenario.may_repeat() => return Ok(()),
                 true => return Err("its _id does not ascend".to_owned()),
-                false => *highest = Some(id),
+                false => *highest = Some(id).max(*highest),
             }
         }
         let Some(document) = number(&event["documentKey"]["_id"]) else {
@@ -131,8 +129,7 @@ impl<'a> Checker<'a> {
             let current = changes[..delivered.changes]
                 .last()
                 .map_or(self.initial.get(&document).copied(), |last| last.serial);
-            // Kafka does not fence at-least-once delivery, so the events of two daemons can interleave for a moment.
-            if whole != current && !published.is_late && !delivered.is_last_change_late {
+            if whole != current {
                 return Err(format!(
                     "inexact snapshot: at this place in the stream, the document's serial is {current:?}"
                 ));
@@ -163,11 +160,8 @@ impl<'a> Checker<'a> {
                 return Err(format!("late: it took {delay:?} after its commit"));
             }
             delivered.changes += 1;
-            delivered.is_last_change_late = published.is_late;
         }
-        let is_whole = matches!(&*operation, "insert" | "replace");
-        if is_whole && (!published.is_late || id.ts >= delivered.whole_as_of) {
-            delivered.whole_as_of = id.ts;
+        if matches!(&*operation, "insert" | "replace") {
             delivered.last_whole = Some((collection, published.visible_at));
         }
         Ok(())

@@ -154,7 +154,7 @@ impl Fleet {
         self.processes.push(Process::start(&self.world, Arc::clone(&self.settings), store));
     }
 
-    /// For the daemons that start from now on, which is only once all of today's have ended.
+    /// For the daemons that start from now on.
     pub fn change_mode(&mut self, scenario: &Scenario, mode: Mode) {
         (self.mode, self.settings) = (mode, Arc::new(scenario.settings(mode)));
     }

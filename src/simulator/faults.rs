@@ -167,8 +167,11 @@ impl Injector<'_> {
         if self.scenario.mode == Mode::Stdout || self.roll(2) == 0 { Service::Mongo } else { Service::Kafka }
     }
 
-    fn network_fault(&self) -> Option<&'static str> {
+    fn network_fault(&mut self) -> Option<&'static str> {
         let (process, service, delay) = (self.any_process()?, self.any_service(), self.roll(600) as u64);
+        if self.roll(3) == 0 {
+            self.replace_daemon();
+        }
         if delay < 300 {
             self.world.with(|world| world.processes[process].extra_delay_ms = delay);
             self.heal_later(move |world| world.processes[process].extra_delay_ms = 0);
@@ -200,19 +203,28 @@ impl Injector<'_> {
         self.world.with(|world| crash_in(&mut world.processes[process], wakes)).then_some("crash")
     }
 
-    /// Outside a pool, an operator may take the daemon for dead and start another.
     fn freeze(&mut self) -> Option<&'static str> {
         let process = self.any_process()?;
         let longest = if self.roll(2) == 0 { LONGEST_FAULT.as_millis() as u64 } else { 3000 };
         self.freeze_for(process, self.world.millis(0..longest))?;
-        if matches!(self.fleet.mode, Mode::AtLeastOnce | Mode::ExactlyOnce)
-            && self.fleet.processes.len() == 1
-            && self.roll(3) > 0
-        {
-            self.fleet.start(Arc::default());
-            return Some("daemon frozen and replaced");
+        if self.roll(3) > 0 {
+            self.replace_daemon();
         }
         Some("daemon frozen")
+    }
+
+    /// Outside a pool, an operator may take the daemon for dead and start another, also with other delivery.
+    fn replace_daemon(&mut self) {
+        if !matches!(self.fleet.mode, Mode::AtLeastOnce | Mode::ExactlyOnce)
+            || self.fleet.processes.len() != 1
+        {
+            return;
+        }
+        if self.fleet.mode == Mode::AtLeastOnce && self.roll(10) == 0 {
+            self.fleet.change_mode(self.scenario, [Mode::ExactlyOnce, Mode::PoolStandby][self.roll(2)]);
+        }
+        self.fleet.start(Arc::default());
+        self.world.with(|world| world.count_fault("daemon replaced while it runs"));
     }
 
     fn freeze_for(&self, process: usize, time: Duration) -> Option<()> {

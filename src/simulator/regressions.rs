@@ -4,21 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use serde_json::Value as Json;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use super::daemon::Fleet;
+use super::daemon::{Fleet, Process};
 use super::faults::{Injector, expire_oplog};
-use super::kafka::SESSION_TIMEOUT;
+use super::kafka::{SESSION_TIMEOUT, TopicRecord};
 use super::link::Link;
 use super::mongo::{MemberStatus, MongoModel, SimCollections, Writer, create_collection, discover};
 use super::run::{in_virtual_time, keep_servers_running};
 use super::scenario::{Mode, Scenario};
-use super::world::{ProcessState, World, WorldState};
+use super::world::{ProcessState, Published, Service, World, WorldState};
 use crate::code::Code;
 use crate::config::Start;
-use crate::event::{GlobalPosition, Timestamp};
+use crate::event::{EventId, GlobalPosition, Timestamp};
 use crate::failure::Result;
+use crate::kafka::MAX_TIME_UNCHECKED;
 use crate::snapshot::SnapshotRequest;
 use crate::source::oplog::OplogConnector;
 use crate::source::{Connector, Item, Source, SourceOptions};
@@ -82,14 +84,79 @@ fn a_pool_that_is_about_to_merge_its_tasks_does_not_confirm_a_snapshot_request()
         let mut fleet = Fleet::new(world.clone(), &scenario);
         fleet.supervise().await;
         sleep(SESSION_TIMEOUT * 2).await;
-        assert_eq!(request_snapshot(&fleet).await.map(drop), Ok(()));
+        assert_eq!(request_snapshot(&fleet.processes[0]).await, Some(Ok(1)));
 
         Injector { world: &world, scenario: &scenario, fleet: &mut fleet }.kill_all().await;
         sleep(SESSION_TIMEOUT).await;
         fleet.change_mode(&scenario, Mode::PoolStandby);
         fleet.supervise().await;
-        assert_eq!(request_snapshot(&fleet).await.map_err(|failure| failure.code), Err(Code::DaemonBusy));
+        assert_eq!(request_snapshot(&fleet.processes[0]).await, Some(Err(Code::DaemonBusy)));
     });
+}
+
+#[test]
+fn a_replaced_daemon_does_not_confirm_a_snapshot_request() {
+    in_virtual_time(async {
+        let (world, fleet) = at_least_once_daemon().await;
+        assert_eq!(request_snapshot(&fleet.processes[0]).await, Some(Ok(1)));
+        write_later_claim(&world);
+        assert_eq!(request_snapshot(&fleet.processes[0]).await, None);
+    });
+}
+
+#[test]
+fn a_daemon_that_cannot_check_its_claim_holds_back_later_changes() {
+    in_virtual_time(async {
+        let (world, _fleet) = at_least_once_daemon().await;
+        world.with(|world| world.processes[0].cut_off_from = Some(Service::Kafka));
+        write_later_claim(&world);
+        sleep(MAX_TIME_UNCHECKED).await;
+        insert(&world);
+        // Several checks fail meanwhile.
+        sleep(Duration::from_secs(40)).await;
+        world.with(|world| world.processes[0].cut_off_from = None);
+        sleep(SETTLED).await;
+        assert_eq!(published_ids(&world), []);
+    });
+}
+
+#[test]
+fn no_snapshot_event_of_a_successor_is_older_than_a_change_of_the_daemon_that_it_replaces() {
+    for mode in [Mode::AtLeastOnce, Mode::ExactlyOnce, Mode::PoolStandby] {
+        in_virtual_time(async {
+            let (world, mut fleet) = at_least_once_daemon().await;
+            insert(&world);
+            sleep(SETTLED).await;
+            let cut_off = |process: usize, is_cut_off: bool| {
+                world.with(|it| it.processes[process].cut_off_from = is_cut_off.then_some(Service::Kafka))
+            };
+            cut_off(0, true);
+            // The older daemon reads this change, and its producer holds it until Kafka can be reached again.
+            let writer = world.clone();
+            tokio::task::spawn_local(async move {
+                sleep(MAX_TIME_UNCHECKED - Duration::from_secs(1)).await;
+                insert(&writer);
+            });
+            fleet.change_mode(&scenario(mode), mode);
+            fleet.start(Arc::default());
+            while request_snapshot(&fleet.processes[1]).await != Some(Ok(1)) {
+                sleep(Duration::from_millis(10)).await;
+            }
+            cut_off(1, true);
+            sleep(SETTLED).await;
+            for process in [0, 1] {
+                cut_off(process, false);
+                sleep(SETTLED).await;
+            }
+
+            let ids = published_ids(&world);
+            let first = ids.iter().position(|id| id.is_of_snapshot()).unwrap();
+            assert!(
+                first >= 2 && ids[..first].iter().all(|&change| change < ids[first]),
+                "{mode:?}: {ids:?}"
+            );
+        });
+    }
 }
 
 /// It has one sharded collection.
@@ -138,9 +205,37 @@ async fn resume(world: &World, (prepared, at): (Timestamp, Timestamp)) -> Result
     Ok(connector.open(&checkpoint, options).await?.source)
 }
 
-async fn request_snapshot(fleet: &Fleet) -> Result<usize> {
+/// It is streaming.
+async fn at_least_once_daemon() -> (World, Fleet) {
+    let world = cluster();
+    let mut fleet = Fleet::new(world.clone(), &scenario(Mode::AtLeastOnce));
+    fleet.supervise().await;
+    sleep(SETTLED).await;
+    (world, fleet)
+}
+
+fn write_later_claim(world: &World) {
+    let claim = TopicRecord::Claim("later".to_owned());
+    world.with(|world| world.kafka.produce(None, Vec::new(), vec![claim])).unwrap();
+}
+
+fn insert(world: &World) {
+    world.with(|WorldState { mongo, rng, .. }| {
+        Writer { mongo, rng, collection: 0, changes_shard_keys: false }.insert().unwrap();
+        mongo.written.notify_one();
+    });
+}
+
+fn published_ids(world: &World) -> Vec<EventId> {
+    let id_of =
+        |event: Published| EventId::parse(serde_json::from_slice::<Json>(&event.json).ok()?["_id"].as_str()?);
+    world.with(|world| world.kafka.take_committed_events()).into_iter().map(|it| id_of(it).unwrap()).collect()
+}
+
+/// How many collections it matches, or the code of the refusal. `None` if the daemon gives no answer.
+async fn request_snapshot(process: &Process) -> Option<Result<usize, Code>> {
     let (reply, answer) = oneshot::channel();
     let request = SnapshotRequest { patterns: vec!["db".parse().unwrap()], reply };
-    assert!(fleet.processes[0].requests.send(request).await.is_ok());
-    answer.await.unwrap()
+    assert!(process.requests.send(request).await.is_ok());
+    Some(answer.await.ok()?.map_err(|failure| failure.code))
 }

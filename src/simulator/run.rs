@@ -106,8 +106,6 @@ impl Run {
                 Mode::Stdout => std::mem::take(&mut world.stdout.lines),
                 _ => world.kafka.take_committed_events(),
             };
-            // Kafka does not fence at-least-once delivery, so a replaced daemon's last checkpoint can lack a request.
-            self.confirmed.borrow_mut().retain(|request| Some(request.made_at) > world.kafka.overwritten_at);
             let mut checker = Checker::new(&self.scenario, &world.mongo, initial);
             events.iter().try_for_each(|event| checker.take(event))?;
             match stopped_at {
@@ -251,7 +249,9 @@ impl Run {
         let has = |kind| self.world.with(|world| world.faults.contains_key(kind));
         let is_justified = |failure: &&Failure| match failure.code {
             Code::HistoryLost => has("every member's oplog expired"),
-            Code::StreamTakenOver => has("daemon frozen and replaced"),
+            Code::StreamTakenOver => has("daemon replaced while it runs"),
+            // An at-least-once daemon that a pool has replaced may find that out when it opens its output.
+            Code::PoolRunning if self.scenario.mode == Mode::AtLeastOnce => self.fleet.mode.is_pool(),
             Code::PoolRunning => has("pool changed to or from --pool shards"),
             _ => false,
         };

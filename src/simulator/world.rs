@@ -75,8 +75,6 @@ pub struct Published {
     pub topic: String,
     pub json: Vec<u8>,
     pub visible_at: Instant,
-    /// A daemon that delivers at least once sent it after a newer daemon had claimed the stream.
-    pub is_late: bool,
 }
 
 impl World {

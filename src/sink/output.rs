@@ -1,3 +1,5 @@
+use tokio::time::Instant;
+
 use super::records::Records;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
@@ -24,6 +26,8 @@ pub struct OpenedOutput<S> {
     pub checkpoint: Option<Checkpoint>,
     /// What tells this destination from others of its kind. `None` for stdout.
     pub cluster: Option<String>,
+    /// An earlier writer that cannot be shut out may yet deliver the changes that it reads until this time.
+    pub overlap_ends: Option<Instant>,
 }
 
 /// Takes the records of one session. After any error the sink is dropped, and the stream resumes from the last commit.
@@ -36,6 +40,12 @@ pub trait Sink: Send + 'static {
     /// Returns once all that was sent is durable, and `checkpoints` with it if the destination keeps them. There are
     /// several checkpoints only when a pool's root task spawns other tasks.
     async fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()>;
+
+    /// Returns once it is certain that whoever takes the stream over resumes from the last commit, or from a later one.
+    /// That needs no work unless this sink can go on committing after it has been replaced.
+    async fn confirm_commit(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether readers see nothing until the commit, so that a late commit means late events.
     fn is_transactional(&self) -> bool {

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use futures_util::future::{FutureExt, OptionFuture};
+use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::collections::{Collections, Listing};
@@ -23,6 +25,8 @@ pub struct JobScheduler {
     /// No snapshot goes on until the watermark is here. An earlier session may have published changes up to this time,
     /// which a page must not undo. And before this time, a listed name may stand for another collection.
     earliest_time: Option<Timestamp>,
+    /// No listing begins before this, so that its time is also past every change that a replaced daemon may deliver.
+    overlap_ends: Option<Instant>,
 }
 
 struct Listed {
@@ -39,7 +43,12 @@ struct ListedJob {
 }
 
 impl JobScheduler {
-    pub fn new(settings: Arc<Settings>, collections: Arc<dyn Collections>, faults: Faults) -> Self {
+    pub fn new(
+        settings: Arc<Settings>,
+        collections: Arc<dyn Collections>,
+        faults: Faults,
+        overlap_ends: Option<Instant>,
+    ) -> Self {
         let listings = BackgroundWork::default();
         Self {
             settings,
@@ -49,6 +58,7 @@ impl JobScheduler {
             is_listing: false,
             current: None,
             earliest_time: None,
+            overlap_ends,
         }
     }
 
@@ -75,12 +85,9 @@ impl JobScheduler {
         let unlisted = snapshots.next_job().filter(|job| listed != Some(job.number)).cloned();
         if !self.is_listing && (unlisted.is_some() || (snapshots.is_busy() && self.earliest_time.is_none())) {
             self.is_listing = true;
-            self.listings.spawn(list(
-                Arc::clone(&self.collections),
-                unlisted,
-                watermark,
-                self.faults.clone(),
-            ));
+            let listing = list(Arc::clone(&self.collections), unlisted, watermark, self.faults.clone());
+            let overlap = OptionFuture::from(self.overlap_ends.map(sleep_until));
+            self.listings.spawn(overlap.then(|_| listing));
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::collections::Collections;
@@ -50,10 +50,16 @@ impl Snapshotter {
         collections: Arc<dyn Collections>,
         faults: Faults,
         is_task: bool,
+        overlap_ends: Option<Instant>,
     ) -> Self {
         Self {
             requests: Requests::new(Arc::clone(&settings), Arc::clone(&collections)),
-            jobs: JobScheduler::new(Arc::clone(&settings), Arc::clone(&collections), faults.clone()),
+            jobs: JobScheduler::new(
+                Arc::clone(&settings),
+                Arc::clone(&collections),
+                faults.clone(),
+                overlap_ends,
+            ),
             planner: Planner::new(&settings, Arc::clone(&collections), !is_task),
             reader: PageReader::new(settings.snapshot, Arc::clone(&collections)),
             retries: ScanRetries::new(collections, faults),

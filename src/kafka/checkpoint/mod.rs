@@ -1,5 +1,6 @@
 //! The checkpoint topic: its records, and reading, writing and watching it.
 
+mod claims;
 mod records;
 mod topic;
 mod watcher;

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use rdkafka::Message;
-use rdkafka::message::{Header, Headers, OwnedHeaders};
+use rdkafka::message::{Header, OwnedHeaders};
 
+use super::claims::{CHECKED_TO_HEADER, CLAIM_HEADER, ClaimSearch};
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result, Severity};
+use crate::kafka::cluster::Claim;
+use crate::kafka::wire::header;
 use crate::state::{Checkpoint, CheckpointTable};
 
 /// Marks a checkpoint that was written in a transaction, whose writer may have left another open.
@@ -26,14 +29,24 @@ pub fn checkpoint_key(settings: &KafkaSettings, checkpoint: &Checkpoint) -> Stri
     }
 }
 
-pub fn checkpoint_headers(settings: &KafkaSettings, transactional: bool) -> Option<OwnedHeaders> {
-    let marks = [(TRANSACTIONAL_HEADER, transactional), (POOL_HEADER, settings.pool.is_some())];
-    let add = |headers: OwnedHeaders, (key, _)| headers.insert(Header { key, value: Some("true") });
-    transactional.then(|| marks.into_iter().filter(|&(_, applies)| applies).fold(OwnedHeaders::new(), add))
+pub fn checkpoint_headers(
+    settings: &KafkaSettings,
+    transactional: bool,
+    claim: Option<&Claim>,
+) -> OwnedHeaders {
+    let checked_to = claim.map(|claim| claim.checked_to.to_string());
+    let headers = [
+        (TRANSACTIONAL_HEADER, transactional.then_some("true")),
+        (POOL_HEADER, (transactional && settings.pool.is_some()).then_some("true")),
+        (CLAIM_HEADER, claim.map(|claim| claim.token.as_str())),
+        (CHECKED_TO_HEADER, checked_to.as_deref()),
+    ];
+    let add = |headers: OwnedHeaders, (key, value)| headers.insert(Header { key, value });
+    headers.into_iter().filter(|(_, value)| value.is_some()).fold(OwnedHeaders::new(), add)
 }
 
 pub fn has_header(record: &impl Message, key: &str) -> bool {
-    record.headers().into_iter().flat_map(Headers::iter).any(|header| header.key == key)
+    header(record, key).is_some()
 }
 
 pub fn checkpoint_in(settings: &KafkaSettings, record: &impl Message) -> Result<Option<Checkpoint>> {
@@ -50,10 +63,15 @@ pub struct TableBuilder {
     request_keys: BTreeMap<String, i64>,
     /// The error of each key whose latest record cannot be decoded.
     corrupt_records: BTreeMap<String, Failure>,
+    claims: ClaimSearch,
 }
 
 impl TableBuilder {
     pub fn apply(&mut self, settings: &KafkaSettings, record: &impl Message) {
+        self.claims.apply(record);
+        if self.claims.is_late(record) && self.table.root.is_some() {
+            return;
+        }
         let key = String::from_utf8_lossy(record.key().unwrap_or_default());
         if key.starts_with(REQUEST_PREFIX) {
             return self.apply_request(key.into_owned(), record);

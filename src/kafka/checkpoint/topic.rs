@@ -1,7 +1,7 @@
 //! Reads and writes the checkpoint topic. Its first partition holds the checkpoints, the claim of the newest daemon,
 //! the owners of contested topic names, and a pool's settings and snapshot requests.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
 use bson::oid::ObjectId;
@@ -11,7 +11,9 @@ use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
 
+use super::claims::{CLAIM_KEY, ClaimSearch, checked_to};
 use super::records::{
     POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, TableBuilder, checkpoint_in, has_header,
 };
@@ -23,7 +25,6 @@ use crate::kafka::cluster::{Claim, LatestCheckpoint, View, transaction_still_ope
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 pub const CHECKPOINT_PARTITION: i32 = 0;
-const CLAIM_KEY: &str = "/claim";
 /// The key of the settings that all daemons of a pool must share.
 pub const POOL_SETTINGS_KEY: &str = "/terms";
 
@@ -47,8 +48,13 @@ impl<'a> CheckpointTopic<'a> {
 
     /// The offset and value of the last record with this key, which must be a key that is written outside transactions.
     pub fn last_value(&self, key: &str) -> Result<Option<(i64, Vec<u8>)>> {
-        let last = self.last_record(&self.reader(Isolation::Uncommitted)?, key, Offset::Beginning)?;
-        Ok(last.and_then(|record| Some((record.offset(), record.payload()?.to_vec()))))
+        let mut last = None;
+        self.read_all(&self.reader(Isolation::Uncommitted)?, |record| {
+            if record.key() == Some(key.as_bytes()) {
+                last = record.payload().map(|value| (record.offset(), value.to_vec()));
+            }
+        })?;
+        Ok(last)
     }
 
     /// A consumer that reads from the start of the topic, and then waits at the end for more records.
@@ -84,22 +90,38 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     pub fn write_claim(&self) -> Result<Claim> {
-        let token = ObjectId::new().to_hex();
-        Ok(Claim { checked_to: self.append(CLAIM_KEY, token.as_bytes())?, token })
+        let (token, checked_at) = (ObjectId::new().to_hex(), Instant::now());
+        let offset = self.append(CLAIM_KEY, token.as_bytes())?;
+        let last_record = Some((offset, xxh3_64(token.as_bytes())));
+        Ok(Claim { token, checked_to: offset + 1, last_record, checked_at })
     }
 
     /// See [`KafkaCluster::check_claim`](crate::kafka::KafkaCluster::check_claim).
     pub fn check_claim(&self, reader: &TopicConsumer, claim: Claim) -> Result<Option<Claim>> {
-        let (_, end) = self.watermarks(reader)?;
+        let checked_at = Instant::now();
+        let (start, end) = self.watermarks(reader)?;
         if end == claim.checked_to {
-            return Ok(Some(claim));
+            return Ok(Some(Claim { checked_at, ..claim }));
         }
-        // A topic that has become shorter was deleted and made again, so all claims in it are later than this one.
-        let from = if end < claim.checked_to { Offset::Beginning } else { Offset::Offset(claim.checked_to) };
-        let last = self.last_record(reader, CLAIM_KEY, from)?;
-        let is_superseded =
-            last.is_some_and(|last| last.payload().is_some_and(|token| token != claim.token.as_bytes()));
-        Ok((!is_superseded).then_some(Claim { checked_to: end, ..claim }))
+        let mut search =
+            self.find_claims(reader, claim.last_record.map_or(start, |(offset, _)| offset)..end)?;
+        // The topic may have been deleted and made again, so that a later claim has a lower offset.
+        if claim.last_record.is_some() && search.first_record != claim.last_record {
+            search = self.find_claims(reader, start..end)?;
+        }
+        let is_newest = search.last_claim.is_none_or(|token| token == claim.token.as_bytes());
+        Ok(is_newest.then_some(Claim {
+            checked_to: end,
+            last_record: search.last_record,
+            checked_at,
+            ..claim
+        }))
+    }
+
+    fn find_claims(&self, reader: &TopicConsumer, offsets: Range<i64>) -> Result<ClaimSearch> {
+        let mut search = ClaimSearch::default();
+        self.read_range(reader, offsets, |record| search.apply(record))?;
+        Ok(search)
     }
 
     fn reader_of(&self, view: View) -> Result<TopicConsumer> {
@@ -121,7 +143,7 @@ impl<'a> CheckpointTopic<'a> {
     pub fn table(&self, view: View) -> Result<CheckpointTable> {
         let reader = &self.reader_of(view)?;
         let mut contents = TableBuilder::default();
-        self.read(reader, Offset::Beginning, |record| contents.apply(&self.clients.settings, record))?;
+        self.read_all(reader, |record| contents.apply(&self.clients.settings, record))?;
         contents.table().cloned()
     }
 
@@ -130,29 +152,35 @@ impl<'a> CheckpointTopic<'a> {
     pub fn latest_checkpoint(&self, view: View) -> Result<LatestCheckpoint> {
         let reader = &self.reader_of(view)?;
         let (start, end) = self.watermarks(reader)?;
-        let (mut from, mut reach) = (end, 256_i64);
-        while from > start {
+        let (mut from, mut reach, mut found) = (end, 256_i64, None);
+        // Only the records from its `checked_to` on tell whether a checkpoint is late.
+        while from > start
+            && found.as_ref().is_none_or(|(record, is_late)| *is_late || checked_to(record) < from)
+        {
             from = end.saturating_sub(reach).max(start);
             reach = reach.saturating_mul(32);
-            if let Some(record) =
-                self.last_record(reader, self.clients.settings.stream_name(), Offset::Offset(from))?
-            {
-                return Ok(LatestCheckpoint {
-                    checkpoint: checkpoint_in(&self.clients.settings, &record)?,
-                    transactional: has_header(&record, TRANSACTIONAL_HEADER),
-                    pooled: has_header(&record, POOL_HEADER),
-                });
-            }
+            found = self.last_checkpoint_in(reader, from..end)?;
         }
-        Ok(LatestCheckpoint::default())
+        let Some((record, _)) = found else { return Ok(LatestCheckpoint::default()) };
+        Ok(LatestCheckpoint {
+            checkpoint: checkpoint_in(&self.clients.settings, &record)?,
+            transactional: has_header(&record, TRANSACTIONAL_HEADER),
+            pooled: has_header(&record, POOL_HEADER),
+        })
     }
 
-    /// The last record with this key from `offset` on.
-    fn last_record(&self, reader: &TopicConsumer, key: &str, offset: Offset) -> Result<Option<OwnedMessage>> {
-        let mut last = None;
-        self.read(reader, offset, |record| {
-            if record.key() == Some(key.as_bytes()) {
-                last = Some(record.detach());
+    /// The stream's last checkpoint, and whether it is late, which it is only if all are.
+    fn last_checkpoint_in(
+        &self,
+        reader: &TopicConsumer,
+        offsets: Range<i64>,
+    ) -> Result<Option<(OwnedMessage, bool)>> {
+        let (key, mut claims, mut last) = (self.clients.settings.stream_name(), ClaimSearch::default(), None);
+        self.read_range(reader, offsets, |record| {
+            claims.apply(record);
+            let is_late = claims.is_late(record);
+            if record.key() == Some(key.as_bytes()) && !(is_late && last.is_some()) {
+                last = Some((record.detach(), is_late));
             }
         })?;
         Ok(last)
@@ -165,20 +193,26 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     /// Reads up to the end offset that the topic had at the call, as a busy pool keeps moving the end.
-    fn read(
+    fn read_all(&self, reader: &TopicConsumer, visit: impl FnMut(&BorrowedMessage<'_>)) -> Result<()> {
+        let (start, end) = self.watermarks(reader)?;
+        self.read_range(reader, start..end, visit)
+    }
+
+    fn read_range(
         &self,
         reader: &TopicConsumer,
-        from: Offset,
+        offsets: Range<i64>,
         mut visit: impl FnMut(&BorrowedMessage<'_>),
     ) -> Result<()> {
-        let (_, end) = self.watermarks(reader)?;
-        self.assign(reader, from)?;
+        if offsets.is_empty() {
+            return Ok(());
+        }
+        self.assign(reader, Offset::Offset(offsets.start))?;
         let read = read_partition(reader, |record| {
-            if record.offset() >= end {
-                return ControlFlow::Break(());
+            if record.offset() < offsets.end {
+                visit(record);
             }
-            visit(record);
-            ControlFlow::Continue(())
+            if record.offset() + 1 < offsets.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
         read.map_err(|error| self.cannot_read(reader, &error))
     }

@@ -19,6 +19,7 @@ use crate::event::EventId;
 use crate::failure::{Failure, Result};
 use crate::kafka::checkpoint::{CHECKPOINT_PARTITION, checkpoint_headers, checkpoint_key};
 use crate::kafka::client::{Clients, Undelivered};
+use crate::kafka::cluster::{CheckpointTopicSink, Claim};
 use crate::kafka::topics::TopicAdmin;
 use crate::kafka::wire;
 use crate::route::{KeyHash, Placement};
@@ -59,6 +60,8 @@ pub struct KafkaSink {
     is_trying_suspect: bool,
     /// The events that have had a dead letter since the last commit.
     dead_letters: Vec<EventId>,
+    /// `None` if the producer is transactional, and in a replay.
+    claim: Option<Claim>,
 }
 
 impl Sink for KafkaSink {
@@ -94,6 +97,12 @@ impl Sink for KafkaSink {
     }
 }
 
+impl CheckpointTopicSink for KafkaSink {
+    fn set_claim(&mut self, claim: Claim) {
+        self.claim = Some(claim);
+    }
+}
+
 enum Sent {
     /// The record is in flight, or has a dead letter, or is not needed.
     Taken,
@@ -118,6 +127,7 @@ impl KafkaSink {
             known,
             is_trying_suspect: false,
             dead_letters: Vec::new(),
+            claim: None,
         }
     }
 
@@ -133,7 +143,7 @@ impl KafkaSink {
                 partition: Some(CHECKPOINT_PARTITION),
                 key: checkpoint_key(settings, checkpoint).as_bytes(),
                 value: &checkpoint.encode(),
-                headers: checkpoint_headers(settings, transactional),
+                headers: Some(checkpoint_headers(settings, transactional, self.claim.as_ref())),
             })?;
         }
         self.producer.commit()

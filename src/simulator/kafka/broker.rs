@@ -20,11 +20,6 @@ const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct KafkaModel {
     pub is_down: bool,
     pub group: GroupModel,
-    /// The process that wrote the latest claim.
-    pub claimed_by: Option<usize>,
-    /// When a replaced daemon that delivers at least once last wrote its checkpoint over that of its successor, with a
-    /// snapshot pending in either.
-    pub overwritten_at: Option<Instant>,
     /// It is notified when more of the checkpoint topic can be read.
     pub changed: Arc<Notify>,
     events: Vec<(Published, Option<usize>)>,
@@ -42,6 +37,8 @@ pub enum TopicRecord {
         checkpoint: Box<Checkpoint>,
         transactional: bool,
         pooled: bool,
+        /// The token of a daemon that delivers at least once.
+        writer: Option<String>,
     },
     Claim(String),
     Request(PoolSnapshotRequest),
@@ -79,6 +76,7 @@ pub struct TopicView {
     pub transactional: bool,
     pub pooled: bool,
     pub through: usize,
+    last_claim: Option<String>,
 }
 
 impl KafkaModel {
@@ -156,7 +154,10 @@ impl KafkaModel {
         {
             match record {
                 _ if transaction.is_some_and(|it| self.transactions[it] == TransactionState::Aborted) => {}
-                TopicRecord::Checkpoint { checkpoint, transactional, pooled } => {
+                TopicRecord::Checkpoint { writer: writer @ Some(_), .. }
+                    if view.last_claim != *writer
+                        && (view.table.root.is_some() || latest.contains_key(&None)) => {}
+                TopicRecord::Checkpoint { checkpoint, transactional, pooled, .. } => {
                     let shard =
                         checkpoint.task.as_ref().filter(|task| !task.is_root()).map(|task| &task.shard);
                     if shard.is_none() {
@@ -168,7 +169,7 @@ impl KafkaModel {
                     drop(view.table.requests.insert(offset as i64, request.clone()))
                 }
                 TopicRecord::RequestRemoved(offset) => drop(view.table.requests.remove(offset)),
-                TopicRecord::Claim(_) => {}
+                TopicRecord::Claim(token) => view.last_claim = Some(token.clone()),
             }
         }
         for (shard, checkpoint) in latest {

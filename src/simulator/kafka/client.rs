@@ -93,17 +93,18 @@ impl KafkaCluster for SimKafka {
     }
 
     async fn write_claim(&self) -> Result<Claim> {
+        let checked_at = Instant::now();
         let write = self.ask(|kafka| {
-            let (checked_to, token) = (kafka.end_offset() as i64, kafka.end_offset().to_string());
-            kafka.claimed_by = Some(self.link.process);
-            kafka
-                .produce(None, Vec::new(), vec![TopicRecord::Claim(token.clone())])
-                .map(|()| Claim { token, checked_to })
+            let offset = kafka.end_offset() as i64;
+            let claim =
+                Claim { token: offset.to_string(), checked_to: offset + 1, last_record: None, checked_at };
+            kafka.produce(None, Vec::new(), vec![TopicRecord::Claim(claim.token.clone())]).map(|()| claim)
         });
         write.await?
     }
 
     async fn check_claim(&self, claim: Claim) -> Result<Option<Claim>> {
+        let claim = Claim { checked_at: Instant::now(), ..claim };
         self.ask(|kafka| (kafka.latest_claim() == Some(&claim.token)).then_some(claim)).await
     }
 

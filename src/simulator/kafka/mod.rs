@@ -6,6 +6,6 @@ mod group;
 mod sink;
 mod watcher;
 
-pub use self::broker::KafkaModel;
+pub use self::broker::{KafkaModel, TopicRecord};
 pub use self::client::SimKafka;
 pub use self::group::SESSION_TIMEOUT;

@@ -4,6 +4,7 @@ use tokio::time::Instant;
 
 use super::broker::{KafkaModel, ProducerId, TopicRecord};
 use crate::failure::Result;
+use crate::kafka::{CheckpointTopicSink, Claim};
 use crate::simulator::link::Link;
 use crate::simulator::world::{PlantedBug, Published, Service, WorldState};
 use crate::sink::{Records, SendError, Sink};
@@ -15,31 +16,20 @@ pub struct SimKafkaSink {
     /// `None` for at-least-once delivery.
     producer: Option<ProducerId>,
     is_pooled: bool,
+    token: Option<String>,
     /// Each value with its topic.
     unsent: Vec<(String, Vec<u8>)>,
 }
 
 impl SimKafkaSink {
     pub fn new(link: Link, producer: Option<ProducerId>, is_pooled: bool) -> Self {
-        Self { link, producer, is_pooled, unsent: Vec::new() }
+        Self { link, producer, is_pooled, token: None, unsent: Vec::new() }
     }
 
     async fn produce(&self, values: Vec<(String, Vec<u8>)>, records: Vec<TopicRecord>) -> Result<()> {
         let produce = |world: &mut WorldState| {
-            let is_late = self.producer.is_none() && world.kafka.claimed_by != Some(self.link.process);
-            let has_snapshots = |it: &TopicRecord| matches!(it, TopicRecord::Checkpoint { checkpoint, .. } if checkpoint.snapshots.is_busy());
-            let replaces_snapshots =
-                || world.kafka.read().table.root.is_some_and(|it| it.snapshots.is_busy());
-            if is_late && (records.iter().any(has_snapshots) || (!records.is_empty() && replaces_snapshots()))
-            {
-                world.kafka.overwritten_at = Some(Instant::now());
-            }
-            let events = values.into_iter().map(|(topic, json)| Published {
-                topic,
-                json,
-                visible_at: Instant::now(),
-                is_late,
-            });
+            let events =
+                values.into_iter().map(|(topic, json)| Published { topic, json, visible_at: Instant::now() });
             world.kafka.produce(self.producer.as_ref(), events.collect(), records)
         };
         self.link.call_until_answered(Service::Kafka, KafkaModel::reachability, produce).await
@@ -71,6 +61,7 @@ impl Sink for SimKafkaSink {
             checkpoint: Box::new(Checkpoint::decode(&checkpoint.encode(), "the model").unwrap()),
             transactional: self.producer.is_some(),
             pooled: self.is_pooled,
+            writer: self.token.clone(),
         };
         self.produce(Vec::new(), checkpoints.iter().map(record).collect()).await?;
         let Some(producer) = &self.producer else { return self.flush().await };
@@ -80,6 +71,12 @@ impl Sink for SimKafkaSink {
 
     fn is_transactional(&self) -> bool {
         self.producer.is_some()
+    }
+}
+
+impl CheckpointTopicSink for SimKafkaSink {
+    fn set_claim(&mut self, claim: Claim) {
+        self.token = Some(claim.token);
     }
 }
 
