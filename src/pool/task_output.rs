@@ -14,7 +14,7 @@ use crate::code::Code;
 use crate::config::PoolMode;
 use crate::failure::{Failure, Result};
 use crate::kafka::{
-    KafkaCluster, MAX_TIME_UNCHECKED, TableWatcher, fence_tasks, merge_tasks, transaction_still_open,
+    KafkaCluster, MAX_TIME_UNCHECKED, TableWatcher, View, fence_tasks, merge_tasks, transaction_still_open,
 };
 use crate::sink::{OpenedOutput, Output};
 use crate::state::{Checkpoint, CheckpointTable};
@@ -74,9 +74,10 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
         let settled = timeout(SETTLE_LIMIT, self.watcher.catch_up()).await;
         settled.map_err(|_| transaction_still_open(&self.daemon.kafka_settings.checkpoint_topic))??;
         let (table, sink) = (self.watcher.look(CheckpointTable::clone)?, kafka.sink(Some(producer)).await?);
-        if takes_over && table.root.is_some() {
-            // That daemon may deliver at least once, and so not be fenced. The other tasks begin with this one's first
-            // commit, so waiting here ends the overlap for all of them.
+        if takes_over && table.root.is_some() && !kafka.latest_checkpoint(View::Visible).await?.transactional
+        {
+            // The earlier daemon delivers at least once, so it is not fenced. The other tasks begin with this one's
+            // first commit, so waiting here ends the overlap for all of them.
             sleep(MAX_TIME_UNCHECKED).await;
         }
         let (sink, checkpoint) = match &self.shard {
