@@ -19,8 +19,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{info, warn};
 
-use super::cluster::{CheckpointTopicSink, Claim, KafkaCluster};
+use super::cluster::{CheckpointTopicSink, Claim, ClaimStatus, KafkaCluster};
 use crate::code::Code;
+use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
 use crate::runtime::LogThrottle;
 use crate::sink::{Records, SendError, Sink};
@@ -48,14 +49,10 @@ pub struct ClaimedSink<S> {
 struct ClaimCheck {
     /// As of the last successful check.
     claim: Claim,
-    /// Of the last check, if it has failed since. Unless it is transient, the daemon must stop.
+    /// Of the last check, if it has failed since and will be tried again.
     failure: Option<Failure>,
-}
-
-impl ClaimCheck {
-    fn verdict(&self) -> Result<()> {
-        self.failure.clone().filter(|failure| !failure.is_transient()).map_or(Ok(()), Err)
-    }
+    /// An error ends the checks and the session.
+    verdict: Result<()>,
 }
 
 impl<S: CheckpointTopicSink> ClaimedSink<S> {
@@ -63,18 +60,21 @@ impl<S: CheckpointTopicSink> ClaimedSink<S> {
         Self { sink, checks: None, check_now: Arc::default(), last_committed: Vec::new() }
     }
 
-    pub fn watching(sink: S, kafka: impl KafkaCluster, claim: Claim, stream_name: &str) -> Self {
-        let first = ClaimCheck { claim, failure: None };
+    pub fn watching(sink: S, kafka: impl KafkaCluster, claim: Claim, settings: Arc<KafkaSettings>) -> Self {
+        let first = ClaimCheck { claim, failure: None, verdict: Ok(()) };
         let ((sender, checks), check_now) = (watch::channel(first), Arc::default());
-        tokio::spawn(keep_checking(kafka, taken_over(stream_name), Arc::clone(&check_now), sender));
+        tokio::spawn(keep_checking(kafka, settings, Arc::clone(&check_now), sender));
         Self { sink, checks: Some(checks), check_now, last_committed: Vec::new() }
     }
 
     /// Whether a successful check began no more than `slack` before `time`. It waits one step for such a check.
     async fn is_checked(&mut self, time: Instant, slack: Duration) -> Result<bool> {
         let Some(checks) = &mut self.checks else { return Ok(true) };
-        let decides = |check: &ClaimCheck| check.claim.checked_at + slack >= time || check.verdict().is_err();
-        match timeout(WAIT_STEP, checks.wait_for(decides)).await.map(|check| check.map(|it| it.verdict())) {
+        let decides = |check: &ClaimCheck| check.claim.checked_at + slack >= time || check.verdict.is_err();
+        match timeout(WAIT_STEP, checks.wait_for(decides))
+            .await
+            .map(|check| check.map(|it| it.verdict.clone()))
+        {
             Ok(Ok(verdict)) => verdict.map(|()| true),
             // Without a verdict, the checking ends only when the process does.
             Ok(Err(_)) => std::future::pending().await,
@@ -84,8 +84,8 @@ impl<S: CheckpointTopicSink> ClaimedSink<S> {
 
     /// Returns once a successful check began no more than `slack` before `time`.
     ///
-    /// While checks fail, the last checkpoint is written again, which changes nothing. It goes to the partition that
-    /// they cannot read, so the sink meets the same fault, and ends the session if that is what the fault calls for.
+    /// While checks fail, the last checkpoint is written again, which changes nothing. If they fail because the topic
+    /// has been deleted, that write fails too and ends the session, and the next session makes the topic again.
     async fn wait_for_check(&mut self, time: Instant, slack: Duration) -> Result<()> {
         let mut throttle = LogThrottle::default();
         while !self.is_checked(time, slack).await? {
@@ -114,7 +114,8 @@ impl<S: CheckpointTopicSink> Sink for ClaimedSink<S> {
         self.sink.send(records).await
     }
 
-    /// It waits a little for a recent check, but can do without: readers can tell a late checkpoint.
+    /// A daemon that wakes from a freeze waits one step for a check, and so usually stops before it writes. If none
+    /// comes, the checkpoint is written anyway, since readers can tell a late one.
     async fn commit(&mut self, checkpoints: &[Checkpoint]) -> Result<()> {
         self.is_checked(Instant::now(), MAX_TIME_UNCHECKED).await?;
         if let Some(checks) = &self.checks {
@@ -137,20 +138,30 @@ impl<S: CheckpointTopicSink> Sink for ClaimedSink<S> {
 
 async fn keep_checking(
     kafka: impl KafkaCluster,
-    taken_over: Failure,
+    settings: Arc<KafkaSettings>,
     check_now: Arc<Notify>,
     checks: watch::Sender<ClaimCheck>,
 ) {
     let mut began = Instant::now();
-    while !checks.is_closed() && checks.borrow().verdict().is_ok() {
+    while !checks.is_closed() && checks.borrow().verdict.is_ok() {
         timeout_at(began + CHECK_INTERVAL, check_now.notified()).await.ok();
         began = Instant::now();
         let claim = checks.borrow().claim.clone();
-        match kafka.check_claim(claim).await.and_then(|it| it.ok_or_else(|| taken_over.clone())) {
-            Ok(claim) => drop(checks.send_replace(ClaimCheck { claim, failure: None })),
-            Err(failure) => checks.send_modify(|check| check.failure = Some(failure)),
-        }
+        let status = kafka.check_claim(claim).await;
+        checks.send_modify(|check| match status {
+            Ok(ClaimStatus::Newest(claim)) => (check.claim, check.failure) = (claim, None),
+            Ok(ClaimStatus::Superseded) => check.verdict = Err(taken_over(settings.stream_name())),
+            Ok(ClaimStatus::Deleted) => check.verdict = Err(claim_deleted(&settings.checkpoint_topic)),
+            Err(failure) if failure.is_transient() => check.failure = Some(failure),
+            Err(failure) => check.verdict = Err(failure),
+        });
     }
+}
+
+/// It is transient, as the next session claims the stream again.
+fn claim_deleted(topic: &str) -> Failure {
+    let cause = format!("topic {topic} has been deleted and made again, without the records that it had");
+    Failure::transient(Code::TopicDeleted, cause, "find what deletes it").with_topic(topic)
 }
 
 pub fn taken_over(stream_name: &str) -> Failure {

@@ -39,8 +39,7 @@ pub trait KafkaCluster: Clone + Send + Sync + 'static {
 
     async fn write_claim(&self) -> Result<Claim>;
 
-    /// `None` if the checkpoint topic has a later claim. Otherwise the same claim, checked further.
-    fn check_claim(&self, claim: Claim) -> impl Future<Output = Result<Option<Claim>>> + Send;
+    fn check_claim(&self, claim: Claim) -> impl Future<Output = Result<ClaimStatus>> + Send;
 
     /// With the transactional id of one shard's task, or else of the stream. It fences nobody yet.
     async fn producer(&self, shard: Option<&str>) -> Result<Self::Producer>;
@@ -132,6 +131,16 @@ pub struct Claim {
     pub last_record: Option<(i64, u64)>,
     /// No later claim had been written by then. It is the time at which the write or the check began.
     pub checked_at: Instant,
+}
+
+pub enum ClaimStatus {
+    /// With the same claim, checked further.
+    Newest(Claim),
+    /// The checkpoint topic has a later claim.
+    Superseded,
+    /// The checkpoint topic was deleted and made again, and has no claim. Nothing then tells which of two daemons is
+    /// the newer, so the daemon must claim the stream again: of two that do so, one finds itself superseded.
+    Deleted,
 }
 
 pub type GroupEvents<L> = mpsc::UnboundedReceiver<GroupEvent<L>>;

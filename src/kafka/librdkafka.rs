@@ -6,7 +6,7 @@ use rdkafka::consumer::Consumer;
 
 use super::brokers::Brokers;
 use super::checkpoint::{CheckpointWatcher, Isolation, POOL_SETTINGS_KEY, topic_deleted};
-use super::cluster::{Claim, GroupEvents, KafkaCluster, LatestCheckpoint, View};
+use super::cluster::{Claim, ClaimStatus, GroupEvents, KafkaCluster, LatestCheckpoint, View};
 use super::group::{Group, Lease};
 use super::sink::{KafkaSink, RecordProducer};
 use crate::config::PoolSettings;
@@ -57,7 +57,7 @@ impl KafkaCluster for Arc<Brokers> {
         on(self, |brokers| brokers.topic().write_claim()).await
     }
 
-    async fn check_claim(&self, claim: Claim) -> Result<Option<Claim>> {
+    async fn check_claim(&self, claim: Claim) -> Result<ClaimStatus> {
         on(self, |brokers| {
             let (topic, mut kept) =
                 (brokers.topic(), brokers.claim_reader.lock().unwrap_or_else(PoisonError::into_inner));

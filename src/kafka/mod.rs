@@ -31,4 +31,4 @@ pub use self::wire::ConsumedRecord;
 
 // For the models in the simulator.
 #[cfg(test)]
-pub use self::cluster::{CheckpointTopicSink, Claim, LatestCheckpoint};
+pub use self::cluster::{CheckpointTopicSink, Claim, ClaimStatus, LatestCheckpoint};

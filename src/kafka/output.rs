@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::claim::{ClaimedSink, MAX_TIME_UNCHECKED, taken_over};
-use super::cluster::{Claim, KafkaCluster, View};
+use super::cluster::{Claim, ClaimStatus, KafkaCluster, View};
 use super::fencing::{fence_tasks, merge_tasks};
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::Result;
@@ -19,7 +19,7 @@ use crate::state::Checkpoint;
 pub struct KafkaOutput<K> {
     kafka: K,
     settings: Arc<KafkaSettings>,
-    /// It is written by the first session, and only checked by later ones.
+    /// It is written by the first session. Later ones only check it, unless it has been deleted with its topic.
     claim: Option<Claim>,
     overlap_ends: Option<Instant>,
 }
@@ -30,17 +30,17 @@ impl<K: KafkaCluster> KafkaOutput<K> {
     }
 
     async fn hold_claim(&mut self) -> Result<Claim> {
-        let claim = match self.claim.clone() {
-            Some(claim) => {
-                self.kafka.check_claim(claim).await?.ok_or_else(|| taken_over(self.settings.stream_name()))?
+        if let Some(claim) = self.claim.clone() {
+            match self.kafka.check_claim(claim).await? {
+                ClaimStatus::Newest(claim) => return Ok(self.claim.insert(claim).clone()),
+                ClaimStatus::Superseded => return Err(taken_over(self.settings.stream_name())),
+                ClaimStatus::Deleted => {}
             }
-            None => {
-                let claim = self.kafka.write_claim().await?;
-                // No daemon came before the one whose claim is the topic's first record.
-                self.overlap_ends = (claim.checked_to > 1).then(|| Instant::now() + MAX_TIME_UNCHECKED);
-                claim
-            }
-        };
+        }
+        let claim = self.kafka.write_claim().await?;
+        // The first claim of a new daemon in an empty topic begins the stream, so there is no daemon to wait for.
+        let begins_stream = self.claim.is_none() && claim.checked_to == 1;
+        self.overlap_ends = (!begins_stream).then(|| Instant::now() + MAX_TIME_UNCHECKED);
         Ok(self.claim.insert(claim).clone())
     }
 }
@@ -89,7 +89,7 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
                 kafka.sink(None).await?,
                 kafka.clone(),
                 claim,
-                self.settings.stream_name(),
+                Arc::clone(&self.settings),
             ),
         };
         let cluster = Some(kafka.cluster_id().await?);

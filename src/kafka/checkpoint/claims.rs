@@ -1,7 +1,7 @@
 //! Claims as the checkpoint topic holds them, and the checkpoints that a daemon wrote after another's claim.
 
 use rdkafka::Message;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::kafka::wire::header;
 
@@ -16,7 +16,7 @@ pub const CHECKED_TO_HEADER: &str = "optail.checked-to";
 pub struct ClaimSearch {
     /// Its token.
     pub last_claim: Option<Vec<u8>>,
-    /// Each as its offset and a digest, which is that of the token for a record that has one.
+    /// Each as its offset and a digest. That covers the writer's token, as two daemons can write equal checkpoints.
     pub first_record: Option<(i64, u64)>,
     pub last_record: Option<(i64, u64)>,
 }
@@ -26,7 +26,8 @@ impl ClaimSearch {
         if let Some(token) = record.payload().filter(|_| record.key() == Some(CLAIM_KEY.as_bytes())) {
             self.last_claim = Some(token.to_vec());
         }
-        let digest = xxh3_64(header(record, CLAIM_HEADER).or(record.payload()).unwrap_or_default());
+        let writer = header(record, CLAIM_HEADER).map_or(0, xxh3_64);
+        let digest = xxh3_64_with_seed(record.payload().unwrap_or_default(), writer);
         self.last_record = Some((record.offset(), digest));
         self.first_record = self.first_record.or(self.last_record);
     }

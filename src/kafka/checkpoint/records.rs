@@ -69,6 +69,7 @@ pub struct TableBuilder {
 impl TableBuilder {
     pub fn apply(&mut self, settings: &KafkaSettings, record: &impl Message) {
         self.claims.apply(record);
+        // A late checkpoint is better than none, as when compaction has removed those before it.
         if self.claims.is_late(record) && self.table.root.is_some() {
             return;
         }

@@ -18,10 +18,11 @@ use super::records::{
     POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, TableBuilder, checkpoint_in, has_header,
 };
 use crate::failure::{Failure, Result};
+use crate::kafka::claim::MAX_TIME_UNCHECKED;
 use crate::kafka::client::{
     BackgroundDrop, ClientEvents, Clients, REQUEST_TIMEOUT, explain_error, read_partition,
 };
-use crate::kafka::cluster::{Claim, LatestCheckpoint, View, transaction_still_open};
+use crate::kafka::cluster::{Claim, ClaimStatus, LatestCheckpoint, View, transaction_still_open};
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 pub const CHECKPOINT_PARTITION: i32 = 0;
@@ -96,21 +97,26 @@ impl<'a> CheckpointTopic<'a> {
         Ok(Claim { token, checked_to: offset + 1, last_record, checked_at })
     }
 
-    /// See [`KafkaCluster::check_claim`](crate::kafka::KafkaCluster::check_claim).
-    pub fn check_claim(&self, reader: &TopicConsumer, claim: Claim) -> Result<Option<Claim>> {
+    pub fn check_claim(&self, reader: &TopicConsumer, claim: Claim) -> Result<ClaimStatus> {
         let checked_at = Instant::now();
         let (start, end) = self.watermarks(reader)?;
-        if end == claim.checked_to {
-            return Ok(Some(Claim { checked_at, ..claim }));
+        // After a longer time, an unchanged end may be that of a topic that was made again.
+        if end == claim.checked_to && checked_at < claim.checked_at + MAX_TIME_UNCHECKED {
+            return Ok(ClaimStatus::Newest(Claim { checked_at, ..claim }));
         }
         let mut search =
             self.find_claims(reader, claim.last_record.map_or(start, |(offset, _)| offset)..end)?;
         // The topic may have been deleted and made again, so that a later claim has a lower offset.
         if claim.last_record.is_some() && search.first_record != claim.last_record {
             search = self.find_claims(reader, start..end)?;
+            if search.last_claim.is_none() {
+                return Ok(ClaimStatus::Deleted);
+            }
         }
-        let is_newest = search.last_claim.is_none_or(|token| token == claim.token.as_bytes());
-        Ok(is_newest.then_some(Claim {
+        if search.last_claim.is_some_and(|token| token != claim.token.as_bytes()) {
+            return Ok(ClaimStatus::Superseded);
+        }
+        Ok(ClaimStatus::Newest(Claim {
             checked_to: end,
             last_record: search.last_record,
             checked_at,
@@ -169,7 +175,7 @@ impl<'a> CheckpointTopic<'a> {
         })
     }
 
-    /// The stream's last checkpoint, and whether it is late, which it is only if all are.
+    /// The stream's last checkpoint that is not late, or else a late one. The flag says whether it is late.
     fn last_checkpoint_in(
         &self,
         reader: &TopicConsumer,

@@ -15,7 +15,8 @@ use crate::code::Code;
 use crate::config::{PoolMode, PoolSettings};
 use crate::failure::{Failure, Result};
 use crate::kafka::{
-    Claim, GroupEvents, KafkaCluster, LatestCheckpoint, TableWatcher, View, transaction_still_open,
+    Claim, ClaimStatus, GroupEvents, KafkaCluster, LatestCheckpoint, TableWatcher, View,
+    transaction_still_open,
 };
 use crate::simulator::link::Link;
 use crate::simulator::world::{PlantedBug, Service};
@@ -103,9 +104,10 @@ impl KafkaCluster for SimKafka {
         write.await?
     }
 
-    async fn check_claim(&self, claim: Claim) -> Result<Option<Claim>> {
+    async fn check_claim(&self, claim: Claim) -> Result<ClaimStatus> {
         let claim = Claim { checked_at: Instant::now(), ..claim };
-        self.ask(|kafka| (kafka.latest_claim() == Some(&claim.token)).then_some(claim)).await
+        let is_newest = self.ask(|kafka| kafka.latest_claim() == Some(&claim.token)).await?;
+        Ok(if is_newest { ClaimStatus::Newest(claim) } else { ClaimStatus::Superseded })
     }
 
     async fn producer(&self, shard: Option<&str>) -> Result<ProducerId> {

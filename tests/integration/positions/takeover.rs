@@ -70,6 +70,33 @@ fn a_late_checkpoint_is_passed_over_in_a_topic_that_was_made_again() -> Result<(
     request_before_a_late_checkpoint(&[], |stream| BROKER.delete_topic(&stream.checkpoint_topic()))
 }
 
+#[test]
+fn a_replaced_daemon_stops_although_the_claims_were_deleted_with_their_topic() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    let topic = stream.checkpoint_topic();
+    let mut older = stream.optail.start(&[])?;
+    older.freeze()?;
+    let mut newer = stream.optail.on_another_host()?.start(&[])?;
+    // The daemon would make the topic again itself, but only after its producer has waited half a minute for it.
+    newer.freeze()?;
+    BROKER.delete_topic(&topic)?;
+    BROKER.create_topic(&topic, 1)?;
+    BROKER.set_topic_option(&topic, "cleanup.policy", "compact")?;
+    newer.thaw()?;
+    stream.insert(0..5)?;
+    newer.wait_until("its new claim", |_| {
+        Ok(read_topic(&BROKER, &topic)?.iter().any(|it| it.key == "/claim"))
+    })?;
+
+    older.thaw()?;
+    older.fails_with(1, "stream-taken-over", &[])?;
+    stream.insert(5..10)?;
+    newer.wait_until("all events", |_| {
+        Ok(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)) == numbers(0..10))
+    })?;
+    newer.stop().map(drop)
+}
+
 /// Freezes a daemon with a checkpoint in its producer, and lets that arrive after its successor has stopped with a
 /// snapshot pending. A third daemon, with `next_flags`, must finish the snapshot.
 fn request_before_a_late_checkpoint(
