@@ -16,7 +16,7 @@ pub const CHECKED_TO_HEADER: &str = "optail.checked-to";
 pub struct ClaimSearch {
     /// Its token.
     pub last_claim: Option<Vec<u8>>,
-    /// Each as its offset and a digest. That covers the writer's token, as two daemons can write equal checkpoints.
+    /// Each as its offset and its [`digest`].
     pub first_record: Option<(i64, u64)>,
     pub last_record: Option<(i64, u64)>,
 }
@@ -26,8 +26,7 @@ impl ClaimSearch {
         if let Some(token) = record.payload().filter(|_| record.key() == Some(CLAIM_KEY.as_bytes())) {
             self.last_claim = Some(token.to_vec());
         }
-        let writer = header(record, CLAIM_HEADER).map_or(0, xxh3_64);
-        let digest = xxh3_64_with_seed(record.payload().unwrap_or_default(), writer);
+        let digest = digest(record.payload().unwrap_or_default(), header(record, CLAIM_HEADER));
         self.last_record = Some((record.offset(), digest));
         self.first_record = self.first_record.or(self.last_record);
     }
@@ -37,6 +36,11 @@ impl ClaimSearch {
         let writer = header(checkpoint, CLAIM_HEADER);
         writer.zip(self.last_claim.as_deref()).is_some_and(|(writer, newest)| writer != newest)
     }
+}
+
+/// It covers the writer's token too, as two daemons can write equal checkpoints.
+pub fn digest(value: &[u8], writer: Option<&[u8]>) -> u64 {
+    xxh3_64_with_seed(value, writer.map_or(0, xxh3_64))
 }
 
 /// No claim before this offset can make the checkpoint late.

@@ -11,9 +11,8 @@ use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use tokio::time::Instant;
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::claims::{CLAIM_KEY, ClaimSearch, checked_to};
+use super::claims::{CLAIM_KEY, ClaimSearch, checked_to, digest};
 use super::records::{
     POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, TableBuilder, checkpoint_in, has_header,
 };
@@ -93,7 +92,7 @@ impl<'a> CheckpointTopic<'a> {
     pub fn write_claim(&self) -> Result<Claim> {
         let (token, checked_at) = (ObjectId::new().to_hex(), Instant::now());
         let offset = self.append(CLAIM_KEY, token.as_bytes())?;
-        let last_record = Some((offset, xxh3_64(token.as_bytes())));
+        let last_record = Some((offset, digest(token.as_bytes(), None)));
         Ok(Claim { token, checked_to: offset + 1, last_record, checked_at })
     }
 
