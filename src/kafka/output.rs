@@ -38,9 +38,8 @@ impl<K: KafkaCluster> KafkaOutput<K> {
             }
         }
         let claim = self.kafka.write_claim().await?;
-        // The first claim of a new daemon in an empty topic begins the stream, so there is no daemon to wait for.
-        let begins_stream = self.claim.is_none() && claim.checked_to == 1;
-        self.overlap_ends = (!begins_stream).then(|| Instant::now() + MAX_TIME_UNCHECKED);
+        // Even an empty topic may have an older daemon, whose records were deleted with the topic before it.
+        self.overlap_ends = Some(Instant::now() + MAX_TIME_UNCHECKED);
         Ok(self.claim.insert(claim).clone())
     }
 }
