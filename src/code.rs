@@ -131,6 +131,15 @@ codes! {
     SnapshotCollectionRead = "snapshot-collection-read",
     SnapshotCollectionEnded = "snapshot-collection-ended",
     SnapshotComplete = "snapshot-complete",
+    TooManyCollections = "too-many-collections",
+
+    // Sweeps.
+    SweepStalled = "sweep-stalled",
+    SweepKeysSkipped = "sweep-keys-skipped",
+    SweepStarted = "sweep-started",
+    SweepComplete = "sweep-complete",
+    TopicPartitionsAdded = "topic-partitions-added",
+    RepairRequested = "repair-requested",
 
     // Kafka.
     KafkaUnreachable = "kafka-unreachable",

@@ -15,14 +15,15 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::code::Code;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
+use crate::pipeline::{self, RepairRequest};
 use crate::runtime::until_accepted;
 use crate::snapshot::SnapshotRequest;
-use crate::state::Checkpoint;
+use crate::state::{Checkpoint, Repair};
 use crate::status::{Status, StatusMonitor};
 use crate::telemetry::Progress;
 
@@ -38,6 +39,7 @@ const LONG_TIMEOUT: Duration = Duration::from_secs(30);
 enum Request {
     Checkpoint,
     Drain,
+    Repair { stream: String, repair: Repair },
     Snapshot { patterns: Vec<Pattern> },
     Status,
 }
@@ -53,7 +55,7 @@ struct Daemon {
     name: String,
     progress: Arc<Progress>,
     monitor: StatusMonitor,
-    requests: mpsc::Sender<SnapshotRequest>,
+    requests: mpsc::Sender<pipeline::Request>,
     stop: Arc<dyn Fn() + Send + Sync>,
 }
 
@@ -64,7 +66,7 @@ pub fn serve(
     progress: &Arc<Progress>,
     monitor: StatusMonitor,
     stop: impl Fn() + Send + Sync + 'static,
-) -> mpsc::Receiver<SnapshotRequest> {
+) -> mpsc::Receiver<pipeline::Request> {
     let (requests, receiver) = mpsc::channel(1);
     let daemon = Daemon {
         name: name.to_owned(),
@@ -95,6 +97,10 @@ pub async fn ask_for_status(state_dir: &Path) -> io::Result<Status> {
 
 pub async fn ask_for_snapshot(state_dir: &Path, patterns: Vec<Pattern>) -> io::Result<Result<usize>> {
     timeout(LONG_TIMEOUT + TIMEOUT, ask(state_dir, &Request::Snapshot { patterns })).await?
+}
+
+pub async fn ask_for_repair(state_dir: &Path, stream: String, repair: Repair) -> io::Result<Result<usize>> {
+    timeout(LONG_TIMEOUT + TIMEOUT, ask(state_dir, &Request::Repair { stream, repair })).await?
 }
 
 /// Returns once the daemon has exited, which closes the connection.
@@ -154,15 +160,42 @@ impl Daemon {
                 std::mem::forget(stream);
                 Ok(())
             }
-            Request::Snapshot { patterns } => write_line(&mut stream, &self.pass_on(patterns).await).await,
+            Request::Repair { stream: name, repair } => {
+                write_line(&mut stream, &self.repair(&name, repair).await).await
+            }
+            Request::Snapshot { patterns } => {
+                let request = |reply| pipeline::Request::Snapshot(SnapshotRequest { patterns, reply });
+                write_line(&mut stream, &self.pass_on(request).await).await
+            }
             Request::Status => write_line(&mut stream, &*self.monitor.fresh().await).await,
         }
     }
 
-    async fn pass_on(&self, patterns: Vec<Pattern>) -> Result<usize> {
+    async fn repair(&self, stream: &str, repair: Repair) -> Result<usize> {
+        if stream != self.name {
+            let cause = format!(
+                "the daemon in this state directory runs the stream {:?}, and not {stream:?}",
+                self.name
+            );
+            return Err(Failure::usage(
+                Code::StreamNameMismatch,
+                cause,
+                "give the --state-dir of that stream's daemon",
+            ));
+        }
+        let name = repair.collection.clone();
+        let keys = self.pass_on(|reply| pipeline::Request::Repair(RepairRequest { repair, reply })).await?;
+        info!(code = %Code::RepairRequested, ns = name, keys, "a repair of {name:?} was requested; keys: {keys}");
+        Ok(keys)
+    }
+
+    async fn pass_on(
+        &self,
+        request: impl FnOnce(oneshot::Sender<Result<usize>>) -> pipeline::Request,
+    ) -> Result<usize> {
         let (reply, outcome) = oneshot::channel();
         let exchange = async {
-            self.requests.send(SnapshotRequest { patterns, reply }).await.ok()?;
+            self.requests.send(request(reply)).await.ok()?;
             outcome.await.ok()
         };
         timeout(LONG_TIMEOUT, exchange).await.ok().flatten().unwrap_or_else(|| {

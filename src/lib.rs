@@ -51,6 +51,7 @@ mod source;
 mod state;
 mod status;
 mod store;
+mod sweep;
 mod telemetry;
 #[cfg(test)]
 mod testing;

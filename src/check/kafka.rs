@@ -15,9 +15,8 @@ use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::kafka::{Brokers, DryRun, TopicFacts};
 use crate::mongo::Inventory;
-use crate::pipeline::Routes;
 use crate::runtime::{blocking, outcome_of, retrying};
-use crate::sink::Destination;
+use crate::sink::{Destination, Routes};
 use crate::state::Checkpoint;
 
 const LARGEST_DOCUMENT: usize = 16 << 20;
@@ -118,6 +117,7 @@ impl Kafka {
         wanted.extend(sample.iter().chain(&self.settings.dead_letter_topic).map(|topic| Destination {
             topic: topic.clone(),
             contested: None,
+            stream: settings.name.clone(),
             namespace: String::new(),
             gets_partial_updates: false,
             key_schema_bytes: 0,

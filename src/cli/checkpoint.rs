@@ -55,6 +55,9 @@ pub async fn show(settings: &Settings) -> Result<()> {
             .map(|it| json!({ "namespace": it.name, "copied": it.documents, "expected": it.expected }));
         shown["snapshot"] = json!({ "copying": Vec::from_iter(running) });
     }
+    if checkpoint.sweeps.is_busy() {
+        shown["sweep"] = json!({ "namespaces": checkpoint.sweeps.namespaces() });
+    }
     // A reader that has gone is no failure.
     drop(writeln!(std::io::stdout(), "{shown:#}"));
     Ok(())
@@ -97,6 +100,7 @@ pub async fn move_to(settings: &Settings, start: Option<Start>) -> Result<()> {
     let mut moved = before.moved_by_hand(global, unix_millis());
     if start == Some(Start::Snapshot) {
         moved.snapshots = Snapshots::of_everything();
+        moved.snapshots.follows_new_gap = before.global_position().is_some();
     }
 
     let in_kafka = moved.clone();

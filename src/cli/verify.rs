@@ -14,16 +14,20 @@ use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
 use crate::mongo::Deployment;
 use crate::runtime::retrying;
-use crate::verify::{self, Finding};
+use crate::verify::{Finding, Mismatch, Repairs, Tally, Verifier};
 
 #[derive(Args)]
 #[command(after_help = help::VERIFY_EXAMPLES, mut_args = help::show_only(&[
-    "collections", "wait", "config", "name", "uri", "kafka", "kafka_option", "rate", "parallelism",
+    "collections", "repair", "wait", "config", "name", "state_dir", "uri", "kafka", "kafka_option", "rate", "parallelism",
 ]))]
 pub struct Arguments {
     /// db or db.coll; * is a wildcard [default: every watched collection]
     #[arg(value_name = "NS")]
     collections: Vec<PatternList>,
+
+    /// Have the daemon in --state-dir mend what is missing, extra or differing, and then verify again
+    #[arg(long)]
+    repair: bool,
 
     /// Give up when the stream, MongoDB or Kafka makes no progress for this long
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
@@ -33,23 +37,27 @@ pub struct Arguments {
     _flags: Flags,
 }
 
-pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Arguments) -> Result<()> {
+pub async fn run(
+    mut settings: Settings,
+    Arguments { collections, repair, wait, .. }: Arguments,
+) -> Result<()> {
     let collections = resolve_names(&mut settings, &collections).await?;
+    let verifier = Verifier::connect(&settings, collections, Duration::from_secs(wait.into())).await?;
     let mut out = BufWriter::new(io::stdout());
-    let print = |namespace: &str, key: &[u8], finding: Finding| {
-        // Another producer's key may be anything.
-        let key: Value = serde_json::from_slice(key).unwrap_or_else(|_| String::from_utf8_lossy(key).into());
-        let line = json!({ "finding": finding.name(), "namespace": namespace, "key": key });
-        written(writeln!(out, "{line}"))
+    let total = match repair {
+        true => verify_and_repair(&verifier, &mut out).await?,
+        false => verifier.verify(|mismatch| print(&mut out, &mismatch, false)).await?,
     };
-    let total = verify::verify(&settings, collections, Duration::from_secs(wait.into()), print).await?;
     written(out.flush())?;
     if total.has_mismatch() {
         return Err(Failure::fatal(
             Code::VerifyMismatch,
             format!("Kafka does not match MongoDB; {total}"),
-            "check that these are the stream's own settings. `optail snapshot NS` then fixes what is missing or \
-             differing; an extra key needs a tombstone, or a consumer that sweeps by --snapshot-markers",
+            if repair {
+                "look in the daemon's log for keys that it could not mend, and for another program that writes to the topic"
+            } else {
+                "check that these are the stream's own settings. `optail verify --repair` then mends it"
+            },
         ));
     }
     if total.count(Finding::Matching) == 0 && total.count(Finding::Unverifiable) > 0 {
@@ -62,6 +70,45 @@ pub async fn run(mut settings: Settings, Arguments { collections, wait, .. }: Ar
     }
     info!(code = %Code::VerifyPassed, "no mismatch was found; {total}");
     Ok(())
+}
+
+/// Returns the tally of the last verification.
+async fn verify_and_repair(verifier: &Verifier<'_>, out: &mut impl Write) -> Result<Tally> {
+    let mut repairs = Repairs::connect(verifier).await?;
+    let found = verifier
+        .verify(|mismatch| repairs.add(&mismatch).and_then(|is_added| print(out, &mismatch, is_added)));
+    let found = found.await?;
+    if !found.has_mismatch() {
+        return Ok(found);
+    }
+    repairs.send().await?;
+    written(out.flush())?;
+    info!(code = %Code::RepairRequested, "the daemon is mending what was found, and all is then verified again; {found}");
+    verifier.verify(|mismatch| print(out, &mismatch, false)).await
+}
+
+/// One line for each partition that the finding applies to.
+fn print(
+    out: &mut impl Write,
+    Mismatch { namespace, topic, key, verdict, .. }: &Mismatch<'_>,
+    is_repaired: bool,
+) -> Result<()> {
+    // Another producer's key may be anything.
+    let key: Value = serde_json::from_slice(key).unwrap_or_else(|_| String::from_utf8_lossy(key).into());
+    let mut lines =
+        Vec::from_iter(verdict.partitions.iter().map(|&partition| (verdict.finding, Some(partition))));
+    if lines.is_empty() && verdict.finding != Finding::Extra {
+        lines.push((verdict.finding, None));
+    }
+    lines.extend(verdict.extra.iter().map(|copy| (Finding::Extra, Some(copy.partition))));
+    lines.into_iter().try_for_each(|(finding, partition)| {
+        let mut line =
+            json!({ "finding": finding.name(), "namespace": namespace, "key": key, "topic": topic, "partition": partition });
+        if is_repaired {
+            line["repair"] = "requested".into();
+        }
+        written(writeln!(out, "{line}"))
+    })
 }
 
 /// Reads the settings' patterns as the stream does, and `lists` likewise.

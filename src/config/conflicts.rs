@@ -63,9 +63,9 @@ impl Settings {
                     "remove one",
                 ),
                 (
-                    self.snapshot.markers && (debezium || documents_alone),
-                    "--snapshot-markers has no form in Debezium's format, or where the value is the document",
-                    "remove one",
+                    self.snapshot.markers && self.kafka.is_some() && (debezium || documents_alone),
+                    "--snapshot-markers has no form in a topic in Debezium's format, or where the value is the document",
+                    "remove it: a sweep deletes what the snapshot has not found",
                 ),
                 (
                     self.snapshot.markers && self.pool_mode() == PoolMode::Shards,

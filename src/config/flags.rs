@@ -88,6 +88,11 @@ pub struct Flags {
     #[arg(default_value_t = OnHistoryLost::Stop)]
     pub on_history_lost: OnHistoryLost,
 
+    /// What becomes of a dropped or renamed collection's documents, where consumers get no record of that
+    #[arg(long, help_heading = "Events", value_name = "POLICY", value_enum, ignore_case = true)]
+    #[arg(default_value_t = OnDrop::Mirror)]
+    pub on_drop: OnDrop,
+
     /// Watch only this db or db.coll; * is a wildcard. Repeatable, or separated by commas
     #[arg(long, help_heading = "Events", value_name = "NS")]
     pub include: Vec<PatternList>,
@@ -255,6 +260,14 @@ pub enum OnHistoryLost {
     Snapshot,
     /// Log the gap, and go on from the oldest entry left
     Skip,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum OnDrop {
+    /// Delete them downstream too
+    Mirror,
+    /// Leave them in place
+    Keep,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

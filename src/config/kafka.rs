@@ -7,6 +7,8 @@ use super::{Delivery, PoolMode, secret};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
+const CHECKPOINT_SUFFIX: &str = "-checkpoints";
+
 /// librdkafka settings that a guarantee depends on. Each tuple holds all the names of a setting, the values allowed,
 /// and the reason.
 const GUARDED: &[(&[&str], &[&str], &str)] = &[
@@ -100,7 +102,7 @@ impl KafkaSettings {
             check_for_pool(&flags, &client_options)?;
         }
 
-        let checkpoint_topic = format!("{name}-checkpoints");
+        let checkpoint_topic = format!("{name}{CHECKPOINT_SUFFIX}");
         if flags.dead_letter_topic.as_ref() == Some(&checkpoint_topic) {
             return Err(Failure::usage(
                 Code::SettingsConflict,
@@ -146,6 +148,12 @@ impl KafkaSettings {
 
     pub fn stream_name(&self) -> &str {
         &self.stream_name
+    }
+
+    /// The same connection, for the stream whose checkpoint topic has this name. `None` if it is no such name.
+    pub fn for_stream_of(&self, topic: &str) -> Option<Self> {
+        let stream_name = topic.strip_suffix(CHECKPOINT_SUFFIX)?.to_owned();
+        Some(Self { stream_name, checkpoint_topic: topic.to_owned(), ..self.clone() })
     }
 
     /// The name of the pool's consumer group, and of its topic.

@@ -28,6 +28,7 @@ impl PoolSettings {
             ("include", sorted(&written.include)),
             ("exclude", sorted(&written.exclude)),
             ("ddl", decoder.ddl.to_string()),
+            ("on-drop", name(settings.on_drop)),
             ("format", name(settings.format)),
             ("json", name(settings.json)),
             ("schemas", name(settings.schemas)),
@@ -125,7 +126,7 @@ mod tests {
         let pool_settings = PoolSettings::of(
             &Settings::new(Flags { rules, ..Flags::from_arg_matches(&matches).unwrap() }).unwrap(),
         );
-        let stored = r#"{"before":"false","ddl":"false","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
+        let stored = r#"{"before":"false","ddl":"false","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","on-drop":"mirror","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
         assert_eq!(String::from_utf8(pool_settings.encode()).unwrap(), stored);
         assert_eq!(pool_settings.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
         assert!(pool_settings.check_against(br#"{"ddl":"true"}"#).is_err());

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::flags::{Flags, Format, OnHistoryLost, PoolMode};
+use super::flags::{Flags, Format, OnDrop, OnHistoryLost, PoolMode};
 use super::images::{FullDocument, ImageSettings};
 use super::kafka::KafkaSettings;
 use super::secret;
@@ -34,6 +34,7 @@ pub struct Settings {
     pub from: Option<Start>,
     pub until: Option<Until>,
     pub on_history_lost: OnHistoryLost,
+    pub on_drop: OnDrop,
     pub selection: Selection,
     /// The decoder's filter is made from `selection`, and is final only after [`resolve_names`](Self::resolve_names).
     pub decoder: Decoder,
@@ -109,6 +110,7 @@ impl Settings {
             from: flags.from,
             until: flags.until,
             on_history_lost: flags.on_history_lost,
+            on_drop: flags.on_drop,
             snapshot: flags.snapshot,
             format: flags.format,
             json: flags.json,
@@ -128,6 +130,17 @@ impl Settings {
     /// A collection whose inserts are not published gets no snapshot, and the account need not be able to read it.
     pub fn publishes_inserts(&self, namespace: Namespace<'_>) -> bool {
         self.decoder.filter.watches(namespace) && self.rules.plan(namespace).keeps("insert")
+    }
+
+    /// Whether every topic gets a record of its collection's drop, whatever the collection.
+    pub fn tells_of_every_drop(&self) -> bool {
+        let has_record = |rule: &Rule| {
+            rule.value != Some(RecordValue::Document)
+                && rule.operations.as_ref().is_none_or(|it| it.contains(&"drop"))
+        };
+        self.format == Format::ChangeEvent
+            && self.rules.value == RecordValue::Event
+            && self.rules.list.iter().all(has_record)
     }
 
     /// What is watched and where it goes. `cluster` identifies the Kafka cluster, if that is the output. The order of

@@ -8,11 +8,11 @@ use crate::event::Timestamp;
 use crate::failure::Result;
 use crate::kafka::{Brokers, KafkaOutput};
 use crate::mongo::{Deployment, warn_of_idle_includes};
-use crate::pipeline::{LocalCheckpoint, Pipeline, Standalone};
+use crate::pipeline::{LocalCheckpoint, Pipeline, Request, Standalone};
 use crate::pool::{PoolDaemon, PoolMember, check_record_key, daemon_name};
 use crate::runtime::{Shutdown, blocking, retrying};
 use crate::sink::{Output, StdoutOutput};
-use crate::snapshot::{LiveCollections, SnapshotRequest};
+use crate::snapshot::LiveCollections;
 use crate::source::oplog::OplogConnector;
 use crate::status::StatusSources;
 use crate::telemetry::Progress;
@@ -72,7 +72,7 @@ impl Daemon {
     }
 
     /// Returns at `--until`, on request, or with a failure that is not transient.
-    pub async fn run(self, requests: mpsc::Receiver<SnapshotRequest>, shutdown: &Shutdown) -> Result<()> {
+    pub async fn run(self, requests: mpsc::Receiver<Request>, shutdown: &Shutdown) -> Result<()> {
         let Some(kafka) = self.kafka.clone() else {
             return self.run_alone(StdoutOutput, requests, shutdown).await;
         };
@@ -93,7 +93,7 @@ impl Daemon {
     async fn run_alone(
         self,
         output: impl Output,
-        requests: mpsc::Receiver<SnapshotRequest>,
+        requests: mpsc::Receiver<Request>,
         shutdown: &Shutdown,
     ) -> Result<()> {
         let Self { settings, connector, until, local, progress, sources, .. } = self;

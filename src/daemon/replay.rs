@@ -37,7 +37,7 @@ pub async fn replay(mut settings: Settings, file: &Path) -> Result<()> {
     let until = if let Some(Until::At(ts)) = settings.until { Some(ts) } else { None };
     let settings = Arc::new(settings);
     let source = DumpSource::new(&settings, file, dump, first, checkpoint.resume_point());
-    let start = SessionStart { source, snapshotter: None, checkpoint, until };
+    let start = SessionStart { source, snapshotter: None, sweeper: None, checkpoint, until };
     match kafka {
         // It writes no claim and fences nobody, so it does not disturb a daemon of the same name.
         Some(kafka) => publish(&settings, &progress, kafka.sink(None).await?, start).await?,

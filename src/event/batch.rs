@@ -73,6 +73,7 @@ impl EventBatch {
 pub enum CatalogChange {
     Drop {
         name: String,
+        at: Timestamp,
     },
     /// Before MongoDB 8.0, `movePrimary` logs a plain drop of each unsharded collection that it has moved.
     DropOrMove {

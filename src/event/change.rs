@@ -16,6 +16,15 @@ pub struct Event<'a> {
     pub change: Change<'a>,
 }
 
+impl<'a> Event<'a> {
+    /// An event that no oplog entry stands behind: one of a snapshot or a sweep.
+    #[inline]
+    pub fn as_of_its_id(id: EventId, namespace: Namespace<'a>, change: Change<'a>) -> Self {
+        let wall_millis = Some(i64::from(id.ts.seconds) * 1000);
+        Self { id, commit: Commit { ts: id.ts, wall_millis, transaction: None }, namespace, change }
+    }
+}
+
 /// The versions of a document that its oplog entry does not hold.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Images<'a> {

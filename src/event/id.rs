@@ -6,9 +6,12 @@ use super::timestamp::Timestamp;
 
 const CHANGE_LENGTH: usize = 34;
 const SNAPSHOT_LENGTH: usize = CHANGE_LENGTH + 33;
+/// In place of a snapshot's number, for the events of sweeps and repairs.
+const SWEEP: u32 = u32::MAX;
 
 /// An event's `_id`. For a change, its text is `TIME-SHARD-INDEX` in fixed-width hex, which sorts as the changes do.
-/// For a snapshot event, it is `TIME-ffffffff-NUMBER-HASH`.
+/// For a snapshot event, it is `TIME-ffffffff-NUMBER-HASH`. An event of a sweep is a snapshot event with the highest
+/// number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EventId {
     pub ts: Timestamp,
@@ -36,6 +39,24 @@ impl EventId {
         Self { ts, shard: SNAPSHOT, index: number, hash: hash.to_be_bytes() }
     }
 
+    /// `sequence` rises from each event to the next, so that a consumer who drops repeats by their ids drops no delete.
+    #[inline]
+    pub fn of_sweep(ts: Timestamp, sequence: u64, key_hash: u64) -> Self {
+        Self::of_snapshot(ts, SWEEP, u128::from(sequence) << 64 | u128::from(key_hash))
+    }
+
+    #[inline]
+    pub fn is_of_sweep(self) -> bool {
+        self.is_of_snapshot() && self.index == SWEEP
+    }
+
+    /// An id for a record that has none, and that directly follows this one in its partition. It sorts after this one,
+    /// and before the next event of any sweep.
+    pub fn successor(self) -> Self {
+        let hash = if self.is_of_sweep() { u128::from_be_bytes(self.hash).saturating_add(1) } else { 0 };
+        Self::of_snapshot(self.ts, SWEEP, hash)
+    }
+
     #[inline]
     pub fn is_of_snapshot(self) -> bool {
         self.shard == SNAPSHOT
@@ -44,7 +65,13 @@ impl EventId {
     /// The part of the id that is the same in every session. After a restart, a snapshot may read the same document at
     /// another time and under another number.
     pub fn without_read_time(self) -> Self {
-        if self.is_of_snapshot() { Self { ts: Timestamp::ZERO, index: 0, ..self } } else { self }
+        match self {
+            _ if self.is_of_sweep() => {
+                Self::of_sweep(Timestamp::ZERO, 0, u128::from_be_bytes(self.hash) as u64)
+            }
+            _ if self.is_of_snapshot() => Self { ts: Timestamp::ZERO, index: 0, ..self },
+            _ => self,
+        }
     }
 
     #[inline]

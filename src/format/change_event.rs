@@ -6,6 +6,8 @@ use crate::event::{
 };
 use crate::raw::{Document, DocumentBuf, Malformed};
 
+const DOCUMENT_KEY: &str = r#","documentKey":"#;
+
 pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Result<(), Malformed> {
     json.raw(r#"{"_id":""#);
     json.raw(&*event.id.text());
@@ -20,7 +22,7 @@ pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Resu
     json.raw(r#","ns":"#);
     namespace(json, event.namespace);
     if let Some(key) = event.change.key() {
-        json.raw(r#","documentKey":"#);
+        json.raw(DOCUMENT_KEY);
         document_key(json, key)?;
     }
     if let Some(after) = event.change.document().or(images.after) {
@@ -35,8 +37,20 @@ pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Resu
         json.raw(r#","txnNumber":"#);
         json.int64(transaction.number);
     }
-    json.raw(if event.id.is_of_snapshot() { r#","snapshot":true}"# } else { "}" });
+    // Consumers upsert a snapshot event, so the delete of a sweep must not look like one.
+    let is_snapshot =
+        event.id.is_of_snapshot() && !matches!(event.change, Change::Delete { .. } | Change::Drop);
+    json.raw(if is_snapshot { r#","snapshot":true}"# } else { "}" });
     Ok(())
+}
+
+/// The text of the `documentKey` in an event that [`write`] has written. The fields before it hold no text of a user but
+/// names, in which a quote is escaped, so the first match is the field itself.
+pub fn document_key_in(event: &[u8]) -> Option<&[u8]> {
+    let start = event.windows(DOCUMENT_KEY.len()).position(|it| it == DOCUMENT_KEY.as_bytes())?;
+    let rest = &event[start + DOCUMENT_KEY.len()..];
+    let mut values = serde_json::Deserializer::from_slice(rest).into_iter::<serde::de::IgnoredAny>();
+    values.next()?.ok().map(|_| &rest[..values.byte_offset()])
 }
 
 fn change(json: &mut Json<'_>, change: &Change<'_>) -> Result<(), Malformed> {

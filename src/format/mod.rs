@@ -4,6 +4,7 @@ pub mod change_event;
 pub mod debezium;
 mod json;
 pub mod key;
+pub mod key_reader;
 #[cfg(test)]
 mod tests;
 mod text;

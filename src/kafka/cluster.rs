@@ -1,12 +1,14 @@
 //! What fencing and pools ask of Kafka. `brokers.rs` answers with librdkafka, and the simulator with its model.
 
+use std::sync::Arc;
+
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use crate::code::Code;
 use crate::config::PoolSettings;
 use crate::failure::{Failure, Result};
-use crate::sink::Sink;
+use crate::sink::{ReadBack, Sink};
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 /// One stream's checkpoint topic, transactional ids and consumer group.
@@ -52,6 +54,8 @@ pub trait KafkaCluster: Clone + Send + Sync + 'static {
 
     /// Without a `producer` the sink delivers at least once.
     async fn sink(&self, producer: Option<Self::Producer>) -> Result<Self::Sink>;
+
+    fn read_back(&self) -> Arc<dyn ReadBack>;
 
     /// Fails if a pool wrote the latest checkpoint, and its group still has members.
     async fn check_no_pool_runs(&self) -> Result<()>;

@@ -9,9 +9,11 @@ use super::checkpoint::{CheckpointWatcher, Isolation, POOL_SETTINGS_KEY, topic_d
 use super::cluster::{Claim, ClaimStatus, GroupEvents, KafkaCluster, LatestCheckpoint, View};
 use super::group::{Group, Lease};
 use super::sink::{KafkaSink, RecordProducer};
+use super::topics::KafkaReadBack;
 use crate::config::PoolSettings;
 use crate::failure::Result;
 use crate::runtime::blocking;
+use crate::sink::ReadBack;
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 impl KafkaCluster for Arc<Brokers> {
@@ -98,6 +100,10 @@ impl KafkaCluster for Arc<Brokers> {
         .await
     }
 
+    fn read_back(&self) -> Arc<dyn ReadBack> {
+        Arc::new(KafkaReadBack(Arc::clone(self.settings())))
+    }
+
     async fn check_no_pool_runs(&self) -> Result<()> {
         on(self, Brokers::check_no_pool_runs).await
     }
@@ -140,7 +146,7 @@ impl KafkaCluster for Arc<Brokers> {
 
     async fn remove_served_requests(&self, watcher: &CheckpointWatcher) -> Result<()> {
         let served = watcher.served_requests();
-        on(self, move |brokers| served.iter().try_for_each(|key| brokers.topic().remove(key))).await
+        on(self, move |brokers| brokers.topic().remove(&served)).await
     }
 }
 

@@ -21,14 +21,13 @@ mod wire;
 pub use self::brokers::Brokers;
 pub use self::checkpoint::CheckpointWatcher;
 pub use self::claim::MAX_TIME_UNCHECKED;
-pub use self::cluster::{GroupEvent, GroupEvents, KafkaCluster, TableWatcher, View, transaction_still_open};
+pub use self::cluster::{GroupEvent, GroupEvents, KafkaCluster, TableWatcher, transaction_still_open};
 pub use self::dry_run::{DryRun, TopicFacts};
 pub use self::fencing::{fence_tasks, merge_tasks};
 pub use self::group::GroupMember;
 pub use self::output::KafkaOutput;
-pub use self::topics::{Retention, TopicReader};
-pub use self::wire::ConsumedRecord;
+pub use self::topics::{KafkaTopics, Retention};
 
 // For the models in the simulator.
 #[cfg(test)]
-pub use self::cluster::{CheckpointTopicSink, Claim, ClaimStatus, LatestCheckpoint};
+pub use self::cluster::{CheckpointTopicSink, Claim, ClaimStatus, LatestCheckpoint, View};

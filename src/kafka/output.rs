@@ -91,7 +91,7 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
                 Arc::clone(&self.settings),
             ),
         };
-        let cluster = Some(kafka.cluster_id().await?);
-        Ok(OpenedOutput { sink, checkpoint, cluster, overlap_ends: self.overlap_ends })
+        let (cluster, read_back) = (Some(kafka.cluster_id().await?), Some(kafka.read_back()));
+        Ok(OpenedOutput { sink, checkpoint, cluster, overlap_ends: self.overlap_ends, read_back })
     }
 }

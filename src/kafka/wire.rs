@@ -3,11 +3,12 @@
 use rdkafka::message::{BorrowedMessage, Header, Headers, Message, OwnedHeaders};
 
 use crate::event::EventId;
-use crate::sink::Record;
+use crate::sink::{ConsumedRecord, Record};
 
 pub const ID_HEADER: &str = "optail.id";
 const OPERATION_HEADER: &str = "optail.op";
 const NAMESPACE_HEADER: &str = "optail.ns";
+const STREAM_HEADER: &str = "optail.stream";
 
 /// The most that a produce request adds to its one batch: the names of the client, the transaction and the topic.
 pub const REQUEST_OVERHEAD: usize = 1024;
@@ -16,17 +17,18 @@ const BATCH_HEADER_BYTES: usize = 61;
 /// Attributes, the two deltas of a batch's first record, and the number of headers.
 const FIXED_RECORD_BYTES: usize = 4;
 
-fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> [(&'static str, &'a [u8]); 3] {
+fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> [(&'static str, &'a [u8]); 4] {
     [
         (ID_HEADER, id),
         (OPERATION_HEADER, record.operation.as_bytes()),
         (NAMESPACE_HEADER, record.destination.namespace.as_bytes()),
+        (STREAM_HEADER, record.destination.stream.as_bytes()),
     ]
 }
 
 pub fn headers(record: &Record) -> OwnedHeaders {
     let add = |headers: OwnedHeaders, (key, value)| headers.insert(Header { key, value: Some(value) });
-    header_fields(record, &record.id.text()).into_iter().fold(OwnedHeaders::new_with_capacity(3), add)
+    header_fields(record, &record.id.text()).into_iter().fold(OwnedHeaders::new_with_capacity(4), add)
 }
 
 /// The size of an uncompressed batch that holds this record alone.
@@ -42,31 +44,26 @@ fn with_length(bytes: usize) -> usize {
     bytes + (bytes * 2).max(1).ilog2() as usize / 7 + 1
 }
 
-/// A record that has been read from a topic. Records that optail wrote have all three headers.
-pub struct ConsumedRecord<'a> {
-    pub partition: i32,
-    pub offset: i64,
-    pub key: &'a [u8],
-    /// Empty for a tombstone.
-    pub value: &'a [u8],
-    pub id: Option<EventId>,
-    pub operation: Option<&'a [u8]>,
-    pub namespace: Option<&'a [u8]>,
-}
-
 pub fn header<'a>(message: &'a impl Message, name: &str) -> Option<&'a [u8]> {
     message.headers()?.iter().find(|header| header.key == name)?.value
 }
 
 pub fn consumed_record<'a>(message: &'a BorrowedMessage<'_>) -> ConsumedRecord<'a> {
-    let header = |name| header(message, name);
-    ConsumedRecord {
+    let mut record = ConsumedRecord {
         partition: message.partition(),
         offset: message.offset(),
         key: message.key().unwrap_or_default(),
         value: message.payload().unwrap_or_default(),
-        id: header(ID_HEADER).and_then(|id| EventId::parse(str::from_utf8(id).ok()?)),
-        operation: header(OPERATION_HEADER),
-        namespace: header(NAMESPACE_HEADER),
+        ..ConsumedRecord::default()
+    };
+    for Header { key, value } in message.headers().into_iter().flat_map(Headers::iter) {
+        match key {
+            ID_HEADER => record.id = value.and_then(|id| EventId::parse(str::from_utf8(id).ok()?)),
+            OPERATION_HEADER => record.operation = value,
+            NAMESPACE_HEADER => record.namespace = value,
+            STREAM_HEADER => record.stream = value,
+            _ => {}
+        }
     }
+    record
 }

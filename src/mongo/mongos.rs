@@ -148,12 +148,24 @@ impl Mongos {
         Ok(!self.current_collections(filter).await?.is_empty())
     }
 
+    /// The databases whose primary shard this is.
+    pub async fn databases_of(&self, shard: &str) -> Result<Vec<String>> {
+        Ok(self.current("databases", rawdoc! { "primary": shard }).await?.iter().filter_map(name).collect())
+    }
+
     async fn current_collections(&self, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
-        let find =
-            rawdoc! { "find": "collections", "filter": filter, "readConcern": { "level": "majority" } };
+        self.current("collections", filter).await
+    }
+
+    async fn current(&self, collection: &str, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
+        let find = rawdoc! { "find": collection, "filter": filter, "readConcern": { "level": "majority" } };
         let found = self.read_config(find).await?;
         found.ok_or_else(|| {
-            Failure::transient(Code::ClusterNotReady, "config.collections cannot be read yet", "try again")
+            Failure::transient(
+                Code::ClusterNotReady,
+                format!("config.{collection} cannot be read yet"),
+                "try again",
+            )
         })
     }
 
@@ -175,7 +187,9 @@ impl Mongos {
             refused(all.await, &[UNAUTHORIZED, INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE])
         };
         match self.server().await?.call(limit, read).await? {
-            Err(UNAUTHORIZED) => Err(self.denial("read config.shards, config.collections and config.chunks")),
+            Err(UNAUTHORIZED) => {
+                Err(self.denial("read config.shards, config.databases, config.collections and config.chunks"))
+            }
             read => Ok(read.ok()),
         }
     }

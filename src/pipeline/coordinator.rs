@@ -1,12 +1,24 @@
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
-use crate::event::Timestamp;
+use crate::event::{SourceEvent, Timestamp};
 use crate::failure::Result;
 use crate::oplog::Migration;
 use crate::snapshot::SnapshotRequest;
-use crate::state::Checkpoint;
+use crate::state::{Checkpoint, CollectionSelector, Repair, Sweep};
 
-/// How a pipeline works with the others that share its stream, and where its snapshot requests come from.
+/// What another command asks of the running stream. Each is answered once a committed checkpoint holds it.
+pub enum Request {
+    Snapshot(SnapshotRequest),
+    Repair(RepairRequest),
+}
+
+pub struct RepairRequest {
+    pub repair: Repair,
+    /// Takes the number of keys.
+    pub reply: oneshot::Sender<Result<usize>>,
+}
+
+/// How a pipeline works with the others that share its stream, and where its requests come from.
 ///
 /// The methods that take the checkpoint change only the loop's own, in memory. The loop then queues it. The defaults
 /// are those of a pipeline that runs the whole stream by itself, and so has nobody to wait for.
@@ -18,7 +30,7 @@ pub trait Coordinator {
     async fn has_request(&mut self, checkpoint: &Checkpoint);
 
     /// Returns the requests that have yet to be checked. Those that are accepted already become jobs in the checkpoint.
-    fn take_requests(&mut self, checkpoint: &mut Checkpoint) -> Result<Vec<SnapshotRequest>>;
+    fn take_requests(&mut self, checkpoint: &mut Checkpoint) -> Result<Vec<Request>>;
 
     /// The earliest watermark at which the stream is to be split into one task for each shard, if it is to be.
     fn split_time(&self, _start: &Checkpoint) -> Option<Timestamp> {
@@ -58,16 +70,54 @@ pub trait Coordinator {
     async fn await_shard_finished(&self, _shard: &str, _checkpoint: &Checkpoint) -> Result<()> {
         Ok(())
     }
+
+    /// Has the whole stream take a snapshot of these collections, whichever shards have them.
+    async fn request_snapshot(
+        &self,
+        names: &[String],
+        _is_for_new_partitions: bool,
+        checkpoint: &mut Checkpoint,
+    ) -> Result<()> {
+        checkpoint.snapshots.add(CollectionSelector::of_names(names));
+        Ok(())
+    }
+
+    /// Hands owed sweeps to the task that runs them, and answers its hold. Returns whether others now wait for the
+    /// checkpoint.
+    fn share_sweeps(&self, _checkpoint: &mut Checkpoint) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether the other tasks have published all that this sweep is to follow.
+    fn allows_sweep(&self, _sweep: &Sweep) -> bool {
+        true
+    }
+
+    /// Returns true if no other task publishes a change of `collection` beyond the `watermark`, until the next call.
+    /// Otherwise it works toward that, and must be called again. `None` ends any hold.
+    fn hold(
+        &mut self,
+        collection: Option<&str>,
+        _watermark: Timestamp,
+        _checkpoint: &mut Checkpoint,
+    ) -> Result<bool> {
+        Ok(collection.is_some())
+    }
+
+    /// Returns once these events may be published.
+    async fn await_end_of_hold(&self, _events: &[SourceEvent<'_>], _checkpoint: &Checkpoint) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The coordinator of a daemon outside a pool. Its requests come from the control socket.
 pub struct Standalone {
-    requests: mpsc::Receiver<SnapshotRequest>,
-    received: Vec<SnapshotRequest>,
+    requests: mpsc::Receiver<Request>,
+    received: Vec<Request>,
 }
 
 impl Standalone {
-    pub fn new(requests: mpsc::Receiver<SnapshotRequest>) -> Self {
+    pub fn new(requests: mpsc::Receiver<Request>) -> Self {
         Self { requests, received: Vec::new() }
     }
 }
@@ -82,7 +132,7 @@ impl Coordinator for Standalone {
         }
     }
 
-    fn take_requests(&mut self, _: &mut Checkpoint) -> Result<Vec<SnapshotRequest>> {
+    fn take_requests(&mut self, _: &mut Checkpoint) -> Result<Vec<Request>> {
         self.received.extend(std::iter::from_fn(|| self.requests.try_recv().ok()));
         Ok(std::mem::take(&mut self.received))
     }

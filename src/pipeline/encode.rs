@@ -8,19 +8,18 @@ use tracing::warn;
 
 use super::parallel::map_slices;
 use super::route::RoutedEvent;
-use super::route_cache::Route;
 use crate::code::Code;
 use crate::config::{Framing, Settings, Unmatched};
 use crate::event::{Change, DocumentKey, Event, EventId, Images};
 use crate::failure::{Failure, Result};
 use crate::format::debezium::Envelope;
 use crate::format::key::{self, RecordKey};
-use crate::format::{Json, JsonMode, change_event};
+use crate::format::{Json, JsonMode};
 use crate::oplog::{DecodeError, not_understood};
 use crate::raw::Malformed;
 use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, place};
 use crate::runtime::unix_millis;
-use crate::sink::{Destination, Record, Records};
+use crate::sink::{Destination, Record, Records, Route};
 use crate::telemetry::Totals;
 
 /// Roughly what an event's own fields take.
@@ -208,21 +207,12 @@ impl<'s> Encoder<'s> {
         let EnrichedEvent { event, images, route, .. } = *enriched;
         let start = bytes.len();
         let mut json = Json::new(bytes, self.mode);
-        match (&route.envelope, route.plan.value) {
-            (Some(envelope), _) => envelope.write_value(&mut json, event, images, now_millis)?,
-            (None, RecordValue::Event) => change_event::write(&mut json, event, images)?,
-            (None, RecordValue::Document) => {
-                event.change.document().or(images.after).map_or(Ok(()), |it| json.document(it))?
-            }
-        }
+        route.write_value(&mut json, event, images, now_millis)?;
         let is_repaired = json.repaired_text();
 
         if self.is_keyed {
             let value = start..bytes.len();
-            match route.envelope.as_ref().zip(event.change.key()) {
-                Some((envelope, key)) => envelope.write_key(&mut Json::new(bytes, self.mode), key)?,
-                None => key::write(bytes, event, self.key)?,
-            }
+            route.write_key(bytes, event, self.key)?;
             let record = Record {
                 id: event.id,
                 operation: event.change.operation(),
@@ -286,8 +276,8 @@ mod tests {
     use super::*;
     use crate::event::ShardId;
     use crate::event::{Commit, Namespace, Timestamp};
-    use crate::pipeline::route_cache::Routes;
     use crate::raw::Document;
+    use crate::sink::Routes;
     use crate::testing::{bytes, settings};
 
     #[test]

@@ -26,6 +26,7 @@ impl<'a> GapPolicy<'a> {
             OnHistoryLost::Skip => "",
             OnHistoryLost::Snapshot => {
                 snapshots.start_over(&self.settings.decoder.filter);
+                snapshots.follows_new_gap = true;
                 " and taking a new snapshot of every watched collection"
             }
         };

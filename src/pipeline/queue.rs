@@ -103,9 +103,11 @@ fn records_bytes(records: &Records) -> usize {
 
 /// Its snapshots are measured apart, because their encoded form is bounded and the one in memory can be larger.
 fn checkpoint_bytes(checkpoint: &mut Checkpoint) -> usize {
-    let snapshots = std::mem::take(&mut checkpoint.snapshots);
+    // The printed collections are shared between checkpoints.
+    let (snapshots, printed) =
+        (std::mem::take(&mut checkpoint.snapshots), std::mem::take(&mut checkpoint.printed));
     let bytes = checkpoint.encode().len() + snapshots.unbounded_bytes();
-    checkpoint.snapshots = snapshots;
+    (checkpoint.snapshots, checkpoint.printed) = (snapshots, printed);
     bytes
 }
 

@@ -1,5 +1,7 @@
 //! Works out the checkpoint that a session starts from. Nothing here is durable until the session has committed it.
 
+use std::sync::Arc;
+
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -10,9 +12,9 @@ use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::runtime::unix_millis;
-use crate::sink::{OpenedOutput, Output};
+use crate::sink::{OpenedOutput, Output, ReadBack};
 use crate::source::{Connector, Located};
-use crate::state::{Checkpoint, ResumePoint, Resumption, Scope, ShardPosition};
+use crate::state::{Checkpoint, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition, Sweeps};
 use crate::telemetry::Totals;
 
 pub struct Recovery<'a, C> {
@@ -32,6 +34,7 @@ pub struct Stored {
     scope: Scope,
     /// See [`OpenedOutput::overlap_ends`].
     pub overlap_ends: Option<Instant>,
+    pub read_back: Option<Arc<dyn ReadBack>>,
 }
 
 impl<'a, C: Connector> Recovery<'a, C> {
@@ -53,7 +56,8 @@ impl<'a, C: Connector> Recovery<'a, C> {
             let chosen = Checkpoint::choose(local.clone(), in_output).unwrap_or_default();
             self.connector.check_identity(&chosen, policy).map(drop)
         };
-        let OpenedOutput { sink, checkpoint: in_output, cluster, overlap_ends } = output.open(check).await?;
+        let OpenedOutput { sink, checkpoint: in_output, cluster, overlap_ends, read_back } =
+            output.open(check).await?;
         let in_output = in_output.map(|found| cluster.iter().fold(found, |found, it| found.found_in(it)));
         unless_corrupt(loaded, in_output.as_ref())?;
 
@@ -61,7 +65,13 @@ impl<'a, C: Connector> Recovery<'a, C> {
         if let Some(loss) = self.connector.check_identity(&checkpoint, policy)? {
             (checkpoint, local) = (self.move_to_restored_deployment(checkpoint, loss).await?, None);
         }
-        Ok((sink, Stored { checkpoint, local, scope: self.settings.scope(cluster.as_deref()), overlap_ends }))
+        // Each of the two is of use to one kind of output, and the checkpoint may have been another's.
+        match read_back {
+            Some(_) => checkpoint.printed = PrintedCollections::default(),
+            None => checkpoint.sweeps = Sweeps::default(),
+        }
+        let scope = self.settings.scope(cluster.as_deref());
+        Ok((sink, Stored { checkpoint, local, scope, overlap_ends, read_back }))
     }
 
     /// Returns a checkpoint with a position in each shard, and with the snapshots that its start calls for.

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use tracing::warn;
 
-use super::route_cache::{Route, Routes};
 use crate::code::Code;
-use crate::config::Settings;
+use crate::config::{Format, Framing, OnDrop, Settings};
 use crate::event::{Change, Event, Filter, Namespace, PreImageId, SourceEvent};
-use crate::sink::Destination;
+use crate::sink::{Destination, Route, Routes};
 use crate::state::Checkpoint;
 
 pub struct RoutedEvent<'a> {
@@ -23,11 +22,20 @@ pub struct RoutedEvent<'a> {
 pub struct EventRouter<'a> {
     filter: &'a Filter,
     routes: Routes<'a>,
+    /// Whether a sweep deletes the documents of a dropped collection.
+    mirrors_drops: bool,
+    /// Whether a record of a rename names only one collection, and is printed for each that is watched.
+    prints_each_end: bool,
 }
 
 impl<'s> EventRouter<'s> {
-    pub fn new(settings: &'s Settings) -> Self {
-        Self { filter: &settings.decoder.filter, routes: Routes::new(settings) }
+    pub fn new(settings: &'s Settings, can_sweep: bool) -> Self {
+        Self {
+            filter: &settings.decoder.filter,
+            routes: Routes::new(settings),
+            mirrors_drops: can_sweep && settings.on_drop == OnDrop::Mirror,
+            prints_each_end: settings.format == Format::Debezium && settings.framing() == Framing::Lines,
+        }
     }
 
     /// Leaves out what the rules or the format have no record for, and what the output has had under an earlier scope
@@ -41,7 +49,18 @@ impl<'s> EventRouter<'s> {
         for SourceEvent { event, pre_image } in events {
             let is_repeat = checkpoint.is_repeat(event.id, event.namespace);
             let (route, second_destination) = match event.change {
-                Change::Rename { to, .. } => self.route_rename(event, to, checkpoint),
+                Change::Rename { to, .. } => match self.route_rename(event, to, checkpoint) {
+                    [Some(source), Some(target)] if self.prints_each_end => {
+                        routed.push(RoutedEvent {
+                            event,
+                            pre_image,
+                            route: source,
+                            second_destination: None,
+                        });
+                        (Some(target), None)
+                    }
+                    ends => with_second_destination(event, ends),
+                },
                 _ if is_repeat => continue,
                 _ => (Some(self.routes.get(event.namespace)).filter(|route| route.takes(event)), None),
             };
@@ -77,25 +96,17 @@ impl<'s> EventRouter<'s> {
         rename: &Event<'_>,
         to: Namespace<'_>,
         checkpoint: &Checkpoint,
-    ) -> (Option<Rc<Route>>, Option<Arc<Destination>>) {
-        let [source, target] = [rename.namespace, to].map(|end| {
+    ) -> [Option<Rc<Route>>; 2] {
+        [rename.namespace, to].map(|end| {
             let is_due = self.filter.watches(end) && !checkpoint.is_repeat(rename.id, end);
             Some(self.routes.get(end)).filter(|route| is_due && route.takes(rename))
-        });
-        let second = source.as_ref().zip(target.as_ref()).and_then(|(source, target)| {
-            (target.destination.unique_name() != source.destination.unique_name()).then(|| {
-                Arc::new(Destination {
-                    namespace: rename.namespace.full_name(),
-                    ..Destination::clone(&target.destination)
-                })
-            })
-        });
-        (source.or(target), second)
+        })
     }
 
     #[cold]
     fn warn_if_not_representable(&mut self, Event { id, namespace, change, .. }: &Event<'_>) {
-        if self.routes.get(*namespace).plan.keeps(change.operation()) {
+        let route = self.routes.get(*namespace);
+        if route.plan.keeps(change.operation()) && !(self.mirrors_drops && route.is_mirror()) {
             let target =
                 if let Change::Rename { to, .. } = change { format!(" to {to}") } else { String::new() };
             warn!(
@@ -108,4 +119,20 @@ impl<'s> EventRouter<'s> {
             );
         }
     }
+}
+
+/// The route of a rename, and the topic of its target if that is another one.
+fn with_second_destination(
+    rename: &Event<'_>,
+    [source, target]: [Option<Rc<Route>>; 2],
+) -> (Option<Rc<Route>>, Option<Arc<Destination>>) {
+    let second = source.as_ref().zip(target.as_ref()).and_then(|(source, target)| {
+        (target.destination.unique_name() != source.destination.unique_name()).then(|| {
+            Arc::new(Destination {
+                namespace: rename.namespace.full_name(),
+                ..Destination::clone(&target.destination)
+            })
+        })
+    });
+    (source.or(target), second)
 }

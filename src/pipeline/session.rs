@@ -24,7 +24,8 @@ use crate::runtime::{Retries, Shutdown, on_own_thread, outcome_of};
 use crate::sink::{Output, Sink};
 use crate::snapshot::Snapshotter;
 use crate::source::{Connector, OpenedSource, Source, SourceOptions};
-use crate::state::Checkpoint;
+use crate::state::{Checkpoint, Task};
+use crate::sweep::{SweepContext, Sweeper};
 use crate::telemetry::Progress;
 
 /// A session that lasted this long, or delivered events, was healthy, so its failure starts a new series of retries.
@@ -100,7 +101,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         let recovery = Recovery::new(settings, &*self.connector, local, &progress.totals);
         let (sink, mut stored) = recovery.open_output(&mut self.output).await?;
         let spawned = self.coordinator.spawn_tasks(&mut stored.checkpoint).await?;
-        let overlap_ends = stored.overlap_ends;
+        let (overlap_ends, read_back) = (stored.overlap_ends, stored.read_back.take());
         let mut checkpoint = recovery.find_start(stored, is_first && !K::IS_POOLED).await?;
 
         let options = SourceOptions { until: *until, faults: progress.activity.faults.clone() };
@@ -125,6 +126,13 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             progress.activity.note_streaming();
         }
         let faults = progress.activity.faults.clone();
+        let sweeper = read_back.map(|read_back| {
+            let (settings, collections, faults) =
+                (Arc::clone(settings), Arc::clone(&collections), faults.clone());
+            let deployment = checkpoint.deployment();
+            let context = SweepContext { settings, collections, read_back, faults, deployment, overlap_ends };
+            Sweeper::new(context, checkpoint.task.as_ref().is_none_or(Task::is_root))
+        });
         let snapshotter = Snapshotter::new(
             Arc::clone(settings),
             collections,
@@ -132,7 +140,10 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             checkpoint.task.is_some(),
             overlap_ends,
         );
-        Ok((writer, SessionStart { source, snapshotter: Some(snapshotter), checkpoint, until: *until }))
+        Ok((
+            writer,
+            SessionStart { source, snapshotter: Some(snapshotter), sweeper, checkpoint, until: *until },
+        ))
     }
 }
 
@@ -184,7 +195,10 @@ fn log_start(source: &str, checkpoint: &Checkpoint, until: Option<Timestamp>, la
             snapshot.documents
         );
     }
-    if until.is_some_and(|until| start.reached() > until) && !checkpoint.snapshots.is_busy() {
+    if until.is_some_and(|until| start.reached() > until)
+        && !checkpoint.snapshots.is_busy()
+        && !checkpoint.sweeps.is_busy()
+    {
         warn!(code = %Code::StartPastUntil, "that is already past --until, so there is nothing to deliver");
     }
     if start.ts().seconds > last_write.seconds.saturating_add(60) {

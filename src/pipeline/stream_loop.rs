@@ -10,10 +10,11 @@ use std::ops::ControlFlow;
 use futures_util::future::OptionFuture;
 use tracing::info;
 
-use super::coordinator::Coordinator;
+use super::coordinator::{Coordinator, RepairRequest, Request};
 use super::encode::{Encoder, EnrichedEvent, FailedAt};
 use super::gap::GapPolicy;
 use super::images::ImageFetcher;
+use super::printed::PrintedTracker;
 use super::queue::QueueSender;
 use super::route::EventRouter;
 use crate::code::Code;
@@ -24,7 +25,8 @@ use crate::oplog::ShardChange;
 use crate::sink::Records;
 use crate::snapshot::{Snapshotter, apply_catalog_change, note_key_changes};
 use crate::source::{ChangeBatch, Gap, Item, Ready, Source};
-use crate::state::{Checkpoint, ResumePoint};
+use crate::state::{Checkpoint, CollectionSelector, ResumePoint, Task};
+use crate::sweep::{Sweeper, note_changes, request_repair};
 use crate::telemetry::Totals;
 
 /// Why a session ends without a failure.
@@ -38,20 +40,24 @@ pub enum Exit {
     ShardFinished,
 }
 
+/// The loop's part in sweeps is in `sweeps.rs`.
 pub struct StreamLoop<'a, S, K> {
     settings: &'a Settings,
     totals: &'a Totals,
-    source: S,
-    coordinator: &'a mut K,
+    pub(super) source: S,
+    pub(super) coordinator: &'a mut K,
     /// `None` in a replay, which has no server to read.
-    snapshotter: Option<Snapshotter>,
-    router: EventRouter<'a>,
+    pub(super) snapshotter: Option<Snapshotter>,
+    /// `None` in a replay, and if the output cannot be read back.
+    pub(super) sweeper: Option<Sweeper>,
+    printed: PrintedTracker<'a>,
+    pub(super) router: EventRouter<'a>,
     images: ImageFetcher<'a>,
-    encoder: Encoder<'a>,
-    queue: QueueSender,
-    checkpoint: Checkpoint,
+    pub(super) encoder: Encoder<'a>,
+    pub(super) queue: QueueSender,
+    pub(super) checkpoint: Checkpoint,
     /// Between two turns, all changes up to this time are queued.
-    watermark: Timestamp,
+    pub(super) watermark: Timestamp,
     until: Option<Timestamp>,
 }
 
@@ -59,6 +65,7 @@ pub struct StreamLoop<'a, S, K> {
 pub struct SessionStart<S> {
     pub source: S,
     pub snapshotter: Option<Snapshotter>,
+    pub sweeper: Option<Sweeper>,
     /// It is durable already.
     pub checkpoint: Checkpoint,
     pub until: Option<Timestamp>,
@@ -70,15 +77,17 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         totals: &'a Totals,
         coordinator: &'a mut K,
         queue: QueueSender,
-        SessionStart { source, snapshotter, checkpoint, until }: SessionStart<S>,
+        SessionStart { source, snapshotter, sweeper, checkpoint, until }: SessionStart<S>,
     ) -> Self {
         Self {
             settings,
             totals,
             source,
             coordinator,
+            printed: PrintedTracker::new(settings, snapshotter.is_some()),
             snapshotter,
-            router: EventRouter::new(settings),
+            router: EventRouter::new(settings, sweeper.is_some()),
+            sweeper,
             images: ImageFetcher::new(settings, totals),
             encoder: Encoder::new(settings, totals),
             queue,
@@ -91,6 +100,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
     /// A failure is returned only after all that came before it has been queued.
     pub async fn run(mut self) -> Result<Exit> {
         let split_time = self.coordinator.split_time(&self.checkpoint);
+        self.finish_interrupted_moves().await?;
         while self.until().is_none_or(|until| self.watermark < until) {
             if split_time.is_some_and(|time| time <= self.watermark) && self.can_split() {
                 self.coordinator.split(&mut self.checkpoint, self.watermark);
@@ -98,6 +108,9 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 return Ok(Exit::Restart);
             }
             let ready = self.wait(split_time).await;
+            if let ControlFlow::Break(exit) = self.serve_sweeps().await? {
+                return Ok(exit);
+            }
 
             // The server reads the next pages while the last pages, and the changes up to the next, are encoded.
             let read_time = match ready {
@@ -105,9 +118,13 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 Some(Ok(Ready::UpTo(watermark))) => Some(watermark),
                 Some(_) => None,
             };
-            let reads = (self.snapshotter.as_mut().zip(read_time))
+            // The root task may be deleting keys of any collection that this task has documents for.
+            let is_held =
+                self.checkpoint.task.as_ref().is_some_and(|task| !task.is_root() && task.hold.is_some());
+            let reads = (self.snapshotter.as_mut().zip(read_time).filter(|_| !is_held))
                 .and_then(|(snapshotter, time)| snapshotter.start_reads(time, &self.checkpoint.snapshots));
             self.serve_snapshots().await?;
+            let lookup = self.start_sweep_lookup(read_time).await?;
 
             match ready.transpose()? {
                 None => {}
@@ -126,13 +143,16 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 let unsettled = self.source.unsettled_documents().await?;
                 snapshotter.finish_reads(reads, &unsettled, &mut self.checkpoint.snapshots).await?;
             }
+            if let Some(lookup) = lookup {
+                self.finish_sweep_lookup(lookup).await?;
+            }
         }
-        Ok(Exit::Stopped)
+        self.stop_unless_partitions_were_added().await
     }
 
-    /// An unfinished snapshot puts the end off.
+    /// An unfinished snapshot or sweep puts the end off.
     fn until(&self) -> Option<Timestamp> {
-        self.until.filter(|_| !self.checkpoint.snapshots.is_busy())
+        self.until.filter(|_| !self.checkpoint.snapshots.is_busy() && !self.checkpoint.sweeps.is_busy())
     }
 
     /// No work that spans shards may be half done: neither a snapshot, nor a transaction of which one shard may have
@@ -142,45 +162,59 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             && !self.source.open_transactions().is_any_half_published
     }
 
-    /// `None` if it is a snapshot or a request that has work to do, and not the source.
+    /// `None` if it is a snapshot, a sweep or a request that has work to do, and not the source.
     async fn wait(&mut self, split_time: Option<Timestamp>) -> Option<Result<Ready>> {
-        let snapshots = &self.checkpoint.snapshots;
-        let goal = if snapshots.is_busy() {
-            self.snapshotter.as_ref().and_then(Snapshotter::earliest_time)
-        } else {
-            self.until
-        };
+        let (Checkpoint { snapshots, sweeps, .. }, until) = (&self.checkpoint, self.until());
+        let for_snapshots = self.snapshotter.as_ref().and_then(Snapshotter::earliest_time);
+        let for_sweeps = self.sweeper.as_ref().and_then(Sweeper::earliest_time);
+        let goal = until.max(for_snapshots.filter(|_| snapshots.is_busy())).max(for_sweeps);
+        let sweep_work = OptionFuture::from(self.sweeper.as_mut().map(|it| it.has_work(sweeps)));
         let snapshot_work = OptionFuture::from(self.snapshotter.as_mut().map(|it| it.has_work(snapshots)));
         tokio::select! {
             biased;
             ready = self.source.wait(goal.max(split_time)) => Some(ready),
             Some(()) = snapshot_work => None,
+            Some(()) = sweep_work => None,
             () = self.coordinator.has_request(&self.checkpoint) => None,
         }
     }
 
     /// Publishes the pages that were read as of the watermark, takes on requests, and begins and ends snapshots.
     async fn serve_snapshots(&mut self) -> Result<()> {
-        let Self { snapshotter: Some(snapshotter), checkpoint, router, encoder, queue, .. } = self else {
+        let Self { snapshotter: Some(snapshotter), checkpoint, printed, router, encoder, queue, .. } = self
+        else {
             return Ok(());
         };
+        printed.note_new_gap(checkpoint);
         while let Some(page) = snapshotter.next_page(&mut checkpoint.snapshots)? {
+            printed.note_snapshot(&page, &mut checkpoint.printed);
             let records = encode_snapshot(router, encoder, page)?;
             snapshotter.note_encoded(records.iter().map(|part| part.bytes.len()).sum());
             queue.send_if_new(records, checkpoint).await;
         }
 
-        self.coordinator
-            .take_requests(checkpoint)?
-            .into_iter()
-            .for_each(|it| snapshotter.requests().submit(it));
+        for request in self.coordinator.take_requests(checkpoint)? {
+            match request {
+                Request::Snapshot(request) => snapshotter.requests().submit(request),
+                Request::Repair(RepairRequest { repair, reply }) => {
+                    let keys = repair.keys.len();
+                    let outcome =
+                        request_repair(self.settings, repair, &mut checkpoint.sweeps).map(|()| keys);
+                    queue.send_and_commit(checkpoint, move || drop(reply.send(outcome))).await;
+                }
+            }
+        }
         for request in snapshotter.requests().accept(&mut checkpoint.snapshots).await {
             queue.send_and_commit(checkpoint, move || request.confirm()).await;
         }
 
         let (oldest_prepared, mut records) = (self.source.open_transactions().oldest, Vec::new());
-        for marker in snapshotter.poll(&mut checkpoint.snapshots, self.watermark, oldest_prepared).await? {
+        for marker in snapshotter.poll(checkpoint, self.watermark, oldest_prepared).await? {
+            printed.note_snapshot(&marker, &mut checkpoint.printed);
             records.extend(encode_snapshot(router, encoder, marker)?);
+        }
+        for drop in printed.drops_after_gap(checkpoint, self.watermark) {
+            records.extend(encode_snapshot(router, encoder, drop)?);
         }
         queue.send_if_new(records, checkpoint).await;
         Ok(())
@@ -204,14 +238,26 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 }
             }
             Item::Migrations(time, migrations) => {
+                // The root task must not wait for a task that waits for the end of its hold.
+                self.coordinator.hold(None, self.watermark, &mut self.checkpoint)?;
                 self.coordinator.arrive_at_barrier(time, &migrations, &mut self.checkpoint).await?;
                 self.queue.send_and_commit(&self.checkpoint, || ()).await;
                 self.coordinator.pass_barrier(time, &migrations, &mut self.checkpoint).await?;
             }
             Item::ShardChange(time, change) => {
-                if let ShardChange::Removed { name } = &change {
-                    self.queue.send_and_commit(&self.checkpoint, || ()).await;
-                    self.coordinator.await_shard_finished(name, &self.checkpoint).await?;
+                match &change {
+                    ShardChange::Removed { name } => {
+                        self.coordinator.hold(None, self.watermark, &mut self.checkpoint)?;
+                        self.queue.send_and_commit(&self.checkpoint, || ()).await;
+                        self.coordinator.await_shard_finished(name, &self.checkpoint).await?;
+                    }
+                    // The databases that it brings along have no events. A new task inherits the root task's jobs.
+                    ShardChange::Added { name, .. }
+                        if self.checkpoint.task.as_ref().is_none_or(Task::is_root) =>
+                    {
+                        self.checkpoint.snapshots.add(CollectionSelector::OfShard(name.clone()));
+                    }
+                    ShardChange::Added { .. } => {}
                 }
                 log_shard_change(time, &change);
                 return Ok(self
@@ -226,13 +272,20 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
     /// the next part's first event.
     async fn publish(&mut self, batch: ChangeBatch) -> Result<()> {
         let Self { checkpoint, queue, encoder, .. } = self;
+        self.coordinator.await_end_of_hold(batch.events.events(), checkpoint).await?;
         checkpoint.forget_passed_split();
         if let Some(change) = &batch.catalog_change {
             apply_catalog_change(change, self.settings, &mut checkpoint.snapshots)?;
         }
         note_key_changes(batch.events.events(), &mut checkpoint.snapshots);
+        if let Some(sweeper) = &mut self.sweeper {
+            let (events, change) = (batch.events.events(), batch.catalog_change.as_ref());
+            sweeper.note_changes(events, change);
+            note_changes(self.settings, events, change, checkpoint);
+        }
 
         let routed = self.router.route_changes(batch.events.events(), checkpoint);
+        self.printed.note_changes(&routed, &mut checkpoint.printed);
         let (mut fetches, mut last_part) = (self.images.fetch(&routed, &self.source), None);
         let all_but_the_last_part = async {
             while let Some(enriched) = fetches.next().await? {
@@ -271,7 +324,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
 }
 
 /// Snapshot events need no images, and have no resume points between them: all their records go with one checkpoint.
-fn encode_snapshot(
+pub(super) fn encode_snapshot(
     router: &mut EventRouter<'_>,
     encoder: &Encoder<'_>,
     batch: EventBatch,

@@ -47,6 +47,7 @@ struct Uncommitted {
     checkpoint: Checkpoint,
     events: u64,
     snapshot_events: u64,
+    swept_keys: u64,
     due: Instant,
 }
 
@@ -106,6 +107,7 @@ impl<S: Sink> SinkWriter<S> {
     async fn send(&mut self, (mut batch, room): Queued) -> Result<ControlFlow<()>> {
         let (mut events, mut snapshot_events) =
             (batch.total(|it| it.events), batch.total(|it| it.snapshot_events));
+        let mut swept_keys = batch.total(|it| it.swept_keys);
         let sent_before = self.uncommitted.as_ref().map_or(0, |uncommitted| uncommitted.snapshot_events);
         if batch.parts.first().is_some_and(Records::begin_with_large)
             || sent_before + snapshot_events > MAX_UNCOMMITTED_SNAPSHOT_EVENTS
@@ -135,9 +137,11 @@ impl<S: Sink> SinkWriter<S> {
         if let Some(earlier) = &self.uncommitted {
             events += earlier.events;
             snapshot_events += earlier.snapshot_events;
+            swept_keys += earlier.swept_keys;
             due = due.min(earlier.due);
         }
-        self.uncommitted = Some(Uncommitted { checkpoint: batch.checkpoint, events, snapshot_events, due });
+        self.uncommitted =
+            Some(Uncommitted { checkpoint: batch.checkpoint, events, snapshot_events, swept_keys, due });
         if due <= now || batch.on_commit.is_some() {
             self.commit().await?;
         }
@@ -161,7 +165,9 @@ impl<S: Sink> SinkWriter<S> {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        let Some(Uncommitted { checkpoint, events, snapshot_events, .. }) = self.uncommitted.take() else {
+        let Some(Uncommitted { checkpoint, events, snapshot_events, swept_keys, .. }) =
+            self.uncommitted.take()
+        else {
             return Ok(());
         };
         let progress = Arc::clone(&self.progress);
@@ -169,6 +175,7 @@ impl<S: Sink> SinkWriter<S> {
         self.commit_with(Vec::new(), checkpoint).await?;
         progress.totals.events.add(events);
         progress.totals.snapshot_events.add(snapshot_events);
+        progress.totals.swept_keys.add(swept_keys);
         self.has_delivered |= events > 0;
         Ok(())
     }

@@ -23,7 +23,7 @@ use crate::oplog::{ChunkMigration, Migration};
 use crate::runtime::LogThrottle;
 use crate::source::Connector;
 use crate::state::{
-    CheckpointTable, CollectionSelector, Key, MigratedChunks, SnapshotHandoff, Snapshots, Task,
+    CheckpointTable, CollectionSelector, Key, MigratedChunks, SnapshotHandoff, Snapshots, Sweeps, Task,
 };
 
 const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(5);
@@ -45,6 +45,7 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
         migrations: &[Migration],
         task: &mut Task,
         snapshots: &mut Snapshots,
+        sweeps: &mut Sweeps,
     ) -> Result<()> {
         self.await_room_for_handoffs(task).await?;
         // Every request that has been made so far must be known before the handoffs are worked out. A later one is
@@ -58,7 +59,7 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
                 );
             }
         }
-        self.watcher.look(|table| table.update_task(task, snapshots))?;
+        self.watcher.look(|table| table.update_task(task, snapshots, sweeps))?;
         if !migrations.iter().all(|migration| matches!(migration, Migration::Chunk(_))) {
             check_record_key(self.settings, self.connector.collections_sharded_beyond_id()).await?;
         }

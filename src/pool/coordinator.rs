@@ -6,15 +6,15 @@ use tracing::info;
 
 use super::barrier::{Barrier, wait_for_shards};
 use super::daemon::PoolDaemon;
+use super::hold::HoldTimer;
 use crate::code::Code;
-use crate::event::{Position, Timestamp};
+use crate::event::{Namespace, Position, SourceEvent, Timestamp};
 use crate::failure::Result;
 use crate::kafka::{KafkaCluster, TableWatcher};
 use crate::oplog::Migration;
-use crate::pipeline::{Coordinator, Standalone};
-use crate::snapshot::SnapshotRequest;
+use crate::pipeline::{Coordinator, Request, Standalone};
 use crate::source::Connector;
-use crate::state::{Checkpoint, Task};
+use crate::state::{Checkpoint, CheckpointTable, CollectionSelector, PoolSnapshotRequest, Sweep, Task};
 
 /// The coordinator of a pool's task. Until the stream is split, the root task has no others to wait for.
 pub struct PoolCoordinator<C, K: KafkaCluster> {
@@ -22,15 +22,16 @@ pub struct PoolCoordinator<C, K: KafkaCluster> {
     watcher: K::Watcher,
     /// For the requests that this daemon passes to the root task of a stream that is whole.
     direct: Standalone,
+    hold_timer: HoldTimer,
 }
 
 impl<C: Connector, K: KafkaCluster> PoolCoordinator<C, K> {
     pub fn new(
         daemon: Arc<PoolDaemon<C, K>>,
         watcher: K::Watcher,
-        requests: mpsc::Receiver<SnapshotRequest>,
+        requests: mpsc::Receiver<Request>,
     ) -> Self {
-        Self { daemon, watcher, direct: Standalone::new(requests) }
+        Self { daemon, watcher, direct: Standalone::new(requests), hold_timer: HoldTimer::default() }
     }
 
     fn barrier(&self, time: Timestamp) -> Barrier<'_, C, K::Watcher> {
@@ -49,17 +50,20 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
     async fn has_request(&mut self, checkpoint: &Checkpoint) {
         let Some(task) = &checkpoint.task else { return self.direct.has_request(checkpoint).await };
         // `take_requests` meets any failure too.
-        drop(self.watcher.wait_for(|table| table.requests_from(task.request_offset).next().is_some()).await);
+        let has_news = |table: &CheckpointTable| {
+            table.requests_from(task.request_offset).next().is_some() || table.has_sweeps_to_share(checkpoint)
+        };
+        drop(self.watcher.wait_for(has_news).await);
     }
 
-    fn take_requests(&mut self, checkpoint: &mut Checkpoint) -> Result<Vec<SnapshotRequest>> {
-        let Checkpoint { task: Some(task), snapshots, .. } = checkpoint else {
+    fn take_requests(&mut self, checkpoint: &mut Checkpoint) -> Result<Vec<Request>> {
+        let Checkpoint { task: Some(task), snapshots, sweeps, .. } = checkpoint else {
             return self.direct.take_requests(checkpoint);
         };
         // A request that was passed on just before the split would reach this task's shard alone. Its sender is told
         // to try again when it is dropped.
         self.direct.take_requests(&mut Checkpoint::default())?;
-        self.watcher.look(|table| table.update_task(task, snapshots)).map(|()| Vec::new())
+        self.watcher.look(|table| table.update_task(task, snapshots, sweeps)).map(|()| Vec::new())
     }
 
     /// A shard that was ahead of the others at the start has published changes that no task may publish again.
@@ -92,8 +96,8 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
         migrations: &[Migration],
         checkpoint: &mut Checkpoint,
     ) -> Result<()> {
-        let Checkpoint { task: Some(task), snapshots, .. } = checkpoint else { return Ok(()) };
-        self.barrier(time).arrive(migrations, task, snapshots).await
+        let Checkpoint { task: Some(task), snapshots, sweeps, .. } = checkpoint else { return Ok(()) };
+        self.barrier(time).arrive(migrations, task, snapshots, sweeps).await
     }
 
     async fn pass_barrier(
@@ -113,6 +117,58 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
         }
         wait_for_shards(&self.watcher, "to be read to its end", |table| {
             table.live_tasks().map(|(task, _)| task.shard.as_str()).find(|&live| live == shard)
+        })
+        .await
+    }
+
+    async fn request_snapshot(
+        &self,
+        names: &[String],
+        is_for_new_partitions: bool,
+        checkpoint: &mut Checkpoint,
+    ) -> Result<()> {
+        let Some(Task { epoch, .. }) = &checkpoint.task else {
+            return self.direct.request_snapshot(names, is_for_new_partitions, checkpoint).await;
+        };
+        let patterns =
+            CollectionSelector::of_names(names).patterns().into_iter().flat_map(str::parse).collect();
+        let request =
+            PoolSnapshotRequest { epoch: epoch.clone(), patterns, is_for_new_partitions, repair: None };
+        self.daemon.kafka.append_request(request).await
+    }
+
+    fn share_sweeps(&self, checkpoint: &mut Checkpoint) -> Result<bool> {
+        self.watcher.look(|table| table.share_sweeps(checkpoint))
+    }
+
+    fn allows_sweep(&self, sweep: &Sweep) -> bool {
+        self.watcher.look(|table| table.allows_sweep(sweep)).unwrap_or(false)
+    }
+
+    fn hold(
+        &mut self,
+        collection: Option<&str>,
+        watermark: Timestamp,
+        checkpoint: &mut Checkpoint,
+    ) -> Result<bool> {
+        match &checkpoint.task {
+            None => self.direct.hold(collection, watermark, checkpoint),
+            Some(task) if task.is_root() => {
+                self.watcher.look(|table| self.hold_timer.hold(table, collection, watermark, checkpoint))
+            }
+            Some(_) => Ok(false),
+        }
+    }
+
+    async fn await_end_of_hold(&self, events: &[SourceEvent<'_>], checkpoint: &Checkpoint) -> Result<()> {
+        let task = checkpoint.task.as_ref().filter(|task| !task.is_root());
+        let Some(hold) = task.and_then(|task| task.hold.as_ref()) else { return Ok(()) };
+        let held = Namespace::parse(hold.collection.as_bytes());
+        if events.iter().all(|it| it.event.namespace != held) {
+            return Ok(());
+        }
+        wait_for_shards(&self.watcher, "to end a step of its sweep", |table| {
+            table.root_task().filter(|_| table.is_current(Some(hold))).map(|root| root.shard.as_str())
         })
         .await
     }

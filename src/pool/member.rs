@@ -18,8 +18,8 @@ use crate::code::Code;
 use crate::config::PoolSettings;
 use crate::failure::{Failure, Result};
 use crate::kafka::{GroupEvent, GroupEvents, KafkaCluster, TableWatcher};
+use crate::pipeline::Request;
 use crate::runtime::{Shutdown, retrying};
-use crate::snapshot::SnapshotRequest;
 use crate::source::Connector;
 use crate::state::{Checkpoint, CheckpointTable};
 
@@ -51,7 +51,7 @@ impl<C: Connector, K: KafkaCluster> PoolMember<C, K> {
     pub async fn run(
         mut self,
         weight: u8,
-        requests: mpsc::Receiver<SnapshotRequest>,
+        requests: mpsc::Receiver<Request>,
         shutdown: &Shutdown,
     ) -> Result<()> {
         let (kafka, name) = (self.daemon.kafka.clone(), &self.daemon.name);
@@ -76,7 +76,7 @@ impl<C: Connector, K: KafkaCluster> PoolMember<C, K> {
         &mut self,
         supervisor: &mut TaskSupervisor<C, K>,
         events: &mut GroupEvents<K::Lease>,
-        mut requests: mpsc::Receiver<SnapshotRequest>,
+        mut requests: mpsc::Receiver<Request>,
     ) -> Result<()> {
         let (daemon, watcher) = (Arc::clone(&self.daemon), self.watcher.clone());
         let [mut reconciling, mut saving] = [RECONCILE_INTERVAL, SAVE_INTERVAL].map(|period| {

@@ -1,4 +1,4 @@
-//! `optail snapshot` in a pool.
+//! `optail snapshot` and `optail verify --repair` in a pool.
 
 use tokio::sync::mpsc;
 
@@ -6,6 +6,7 @@ use super::daemon::PoolDaemon;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::kafka::{KafkaCluster, TableWatcher};
+use crate::pipeline::{RepairRequest, Request};
 use crate::snapshot::{SnapshotRequest, check_request, log_request};
 use crate::source::Connector;
 use crate::state::{PoolSnapshotRequest, Task};
@@ -13,10 +14,10 @@ use crate::state::{PoolSnapshotRequest, Task};
 /// While the stream is whole, only the daemon that runs its `root` task can take a request. Once it is split, any daemon
 /// appends the request to the checkpoint topic, where every task finds it.
 pub async fn answer<C: Connector, K: KafkaCluster>(
-    request: SnapshotRequest,
+    request: Request,
     daemon: &PoolDaemon<C, K>,
     watcher: &K::Watcher,
-    root: Option<mpsc::Sender<SnapshotRequest>>,
+    root: Option<mpsc::Sender<Request>>,
 ) {
     let outcome = match (watcher.look(|table| table.root_task().cloned()), root) {
         (Err(failure), _) => Err(failure),
@@ -26,9 +27,7 @@ pub async fn answer<C: Connector, K: KafkaCluster>(
             "the pool is merging the tasks of its shards into one stream",
             "try again",
         )),
-        (Ok(Some(Task { epoch, .. })), _) => {
-            append(PoolSnapshotRequest { epoch, patterns: request.patterns }, daemon).await
-        }
+        (Ok(Some(Task { epoch, .. })), _) => append(epoch, &request, daemon).await,
         (Ok(None), Some(root)) => return drop(root.send(request).await),
         (Ok(None), None) => Err(Failure::fatal(
             Code::PoolStandby,
@@ -36,16 +35,34 @@ pub async fn answer<C: Connector, K: KafkaCluster>(
             "ask that one; `optail status` names it",
         )),
     };
-    drop(request.reply.send(outcome));
+    let (Request::Snapshot(SnapshotRequest { reply, .. }) | Request::Repair(RepairRequest { reply, .. })) =
+        request;
+    drop(reply.send(outcome));
 }
 
 async fn append<C: Connector, K: KafkaCluster>(
-    request: PoolSnapshotRequest,
+    epoch: String,
+    request: &Request,
     daemon: &PoolDaemon<C, K>,
 ) -> Result<usize> {
-    let collections = daemon.connector.collections().await?;
-    let count = check_request(&daemon.settings, &*collections, &request.patterns).await?;
-    daemon.kafka.append_request(request.clone()).await?;
-    log_request(&request.patterns);
-    Ok(count)
+    let of_epoch = PoolSnapshotRequest { epoch, ..PoolSnapshotRequest::default() };
+    match request {
+        Request::Snapshot(SnapshotRequest { patterns, .. }) => {
+            let collections = daemon.connector.collections().await?;
+            let count = check_request(&daemon.settings, &*collections, patterns).await?;
+            daemon
+                .kafka
+                .append_request(PoolSnapshotRequest { patterns: patterns.clone(), ..of_epoch })
+                .await?;
+            log_request(patterns);
+            Ok(count)
+        }
+        Request::Repair(RepairRequest { repair, .. }) => {
+            daemon
+                .kafka
+                .append_request(PoolSnapshotRequest { repair: Some(repair.clone()), ..of_epoch })
+                .await?;
+            Ok(repair.keys.len())
+        }
+    }
 }

@@ -15,9 +15,8 @@ use super::task_output::TaskOutput;
 use crate::code::Code;
 use crate::failure::Result;
 use crate::kafka::{KafkaCluster, TableWatcher};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, Request};
 use crate::runtime::{Shutdown, ShutdownHandle, on_own_thread, outcome_of};
-use crate::snapshot::SnapshotRequest;
 use crate::source::Connector;
 use crate::state::ROOT_SLOT;
 
@@ -41,7 +40,7 @@ pub struct TaskSupervisor<C, K: KafkaCluster> {
 
 struct RunningTask {
     handle: ShutdownHandle,
-    requests: mpsc::Sender<SnapshotRequest>,
+    requests: mpsc::Sender<Request>,
     thread: JoinHandle<Result<()>>,
 }
 
@@ -54,8 +53,8 @@ impl<C: Connector, K: KafkaCluster> TaskSupervisor<C, K> {
         Self { daemon, watcher, leases: BTreeMap::new(), running: BTreeMap::new() }
     }
 
-    /// Where the root task takes requests for snapshots, if it runs here.
-    pub fn root_requests(&self) -> Option<mpsc::Sender<SnapshotRequest>> {
+    /// Where the root task takes requests, if it runs here.
+    pub fn root_requests(&self) -> Option<mpsc::Sender<Request>> {
         self.running.get(&Assignment::ROOT).map(|task| task.requests.clone())
     }
 

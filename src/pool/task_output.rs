@@ -7,14 +7,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::daemon::PoolDaemon;
 use crate::code::Code;
 use crate::config::PoolMode;
 use crate::failure::{Failure, Result};
 use crate::kafka::{
-    KafkaCluster, MAX_TIME_UNCHECKED, TableWatcher, View, fence_tasks, merge_tasks, transaction_still_open,
+    KafkaCluster, MAX_TIME_UNCHECKED, TableWatcher, fence_tasks, merge_tasks, transaction_still_open,
 };
 use crate::sink::{OpenedOutput, Output};
 use crate::state::{Checkpoint, CheckpointTable};
@@ -28,6 +28,7 @@ pub struct TaskOutput<C, K: KafkaCluster> {
     /// `None` for the root task.
     shard: Option<String>,
     lease: K::Lease,
+    overlap_ends: Option<Instant>,
 }
 
 impl<C, K: KafkaCluster> TaskOutput<C, K> {
@@ -37,7 +38,7 @@ impl<C, K: KafkaCluster> TaskOutput<C, K> {
         shard: Option<String>,
         lease: K::Lease,
     ) -> Self {
-        Self { daemon, watcher, shard, lease }
+        Self { daemon, watcher, shard, lease, overlap_ends: None }
     }
 
     /// The root task merges a split stream that a standby pool finds, or whose merge was interrupted.
@@ -64,6 +65,7 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
         if takes_over {
             // A daemon that has run the stream outside a pool then stops for good.
             kafka.write_claim().await?;
+            self.overlap_ends = None;
         }
         let producer = kafka.fence(producer).await?;
         if self.must_merge(&visible) {
@@ -74,12 +76,9 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
         let settled = timeout(SETTLE_LIMIT, self.watcher.catch_up()).await;
         settled.map_err(|_| transaction_still_open(&self.daemon.kafka_settings.checkpoint_topic))??;
         let (table, sink) = (self.watcher.look(CheckpointTable::clone)?, kafka.sink(Some(producer)).await?);
-        if takes_over && table.root.is_some() && !kafka.latest_checkpoint(View::Visible).await?.transactional
-        {
-            // The earlier daemon delivers at least once, so it is not fenced. The other tasks begin with this one's
-            // first commit, so waiting here ends the overlap for all of them.
-            sleep(MAX_TIME_UNCHECKED).await;
-        }
+        // A daemon that delivers at least once is not fenced, and may have run until the pool's claim. That may have been
+        // another daemon's claim, a moment ago, so each task waits as if it had written it.
+        let overlap_ends = *self.overlap_ends.get_or_insert(Instant::now() + MAX_TIME_UNCHECKED);
         let (sink, checkpoint) = match &self.shard {
             None if self.must_merge(&table) => merge_tasks(kafka, sink, table).await?,
             None => (sink, table.root),
@@ -93,6 +92,7 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
                 (sink, Some(own.ok_or_else(obsolete)?.clone()))
             }
         };
-        Ok(OpenedOutput { sink, checkpoint, cluster: Some(kafka.cluster_id().await?), overlap_ends: None })
+        let (cluster, read_back) = (Some(kafka.cluster_id().await?), Some(kafka.read_back()));
+        Ok(OpenedOutput { sink, checkpoint, cluster, overlap_ends: Some(overlap_ends), read_back })
     }
 }

@@ -17,6 +17,20 @@ pub enum Placement {
         to: KeyHash,
     },
     Everywhere,
+    /// For the delete of a sweep, which goes where the key's last record is.
+    Partition(i32),
+}
+
+impl Placement {
+    /// The one partition, of this many, where a record with this `key` goes. `None` if it goes to all.
+    pub fn partition(self, key: &[u8], partitions: i32) -> Option<i32> {
+        match self {
+            Self::ByKey => Some(KeyHash::of(key).partition(partitions)),
+            Self::ByHash(hash) | Self::OldPartition { from: hash, .. } => Some(hash.partition(partitions)),
+            Self::Partition(partition) => Some(partition),
+            Self::Everywhere => None,
+        }
+    }
 }
 
 /// `images` must be exact. Also returns what the document was partitioned by before the change, if that differs.
@@ -52,7 +66,7 @@ fn hash_of(field: &FieldPath, document: Document<'_>) -> Result<KeyHash, Malform
 
 /// murmur2, as Kafka's Java client and librdkafka compute it for a key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct KeyHash(u32);
+pub struct KeyHash(pub u32);
 
 impl KeyHash {
     pub fn of(key: &[u8]) -> Self {

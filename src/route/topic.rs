@@ -1,9 +1,10 @@
 use std::fmt;
 use std::str::FromStr;
 
+use wildmatch::WildMatch;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::event::Namespace;
+use crate::event::{Namespace, Pattern};
 
 const MAX_TOPIC_LENGTH: usize = 249;
 
@@ -20,6 +21,11 @@ enum Piece {
 }
 
 impl TopicTemplate {
+    /// Whether it tells the topics of two streams apart.
+    pub fn has_stream_name(&self) -> bool {
+        self.0.contains(&Piece::Name)
+    }
+
     /// A database's name has no dot, so only a dot shows where it ends and the collection's begins.
     fn joins_db_and_coll(&self) -> bool {
         let mut between_dots = self.0.split(|piece| *piece == Piece::Literal('.'));
@@ -129,6 +135,15 @@ impl Topics {
         }
         let contested = Contested { alternative: String::new(), topic, uses_db, uses_coll };
         Some(Contested { alternative: contested.alternative_of(namespace), ..contested })
+    }
+
+    /// Matches the topic of every collection that `collections` matches, and perhaps others.
+    pub fn glob(&self, collections: &Pattern, template: &TopicTemplate) -> WildMatch {
+        let wanted = self.render(Namespace::parse(collections.as_str().as_bytes()), template);
+        // A name may have had its illegal characters replaced, and may have been cut short to make room for a suffix.
+        let glob =
+            wanted.chars().map(|character| if is_legal_character(character) { character } else { '*' });
+        WildMatch::new(&String::from_iter(glob.take(MAX_TOPIC_LENGTH / 2).chain(['*'])))
     }
 
     fn render(&self, namespace: Namespace<'_>, template: &TopicTemplate) -> String {

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::Value as Json;
 use tokio::time::Instant;
 
+use super::kafka::KafkaModel;
+use super::mirror::Mirrors;
 use super::mongo::{ExpectedChange, LATEST, MongoModel, Version};
 use super::scenario::{Mode, Scenario};
 use super::world::Published;
@@ -27,6 +29,7 @@ pub struct Checker<'a> {
     collection_changes: Vec<(String, String)>,
     /// By topic.
     highest_ids: BTreeMap<String, Option<EventId>>,
+    mirrors: Mirrors,
 }
 
 /// What a consumer has had of one document.
@@ -46,13 +49,49 @@ impl<'a> Checker<'a> {
             documents: BTreeMap::new(),
             collection_changes: Vec::new(),
             highest_ids: BTreeMap::new(),
+            mirrors: Mirrors::default(),
         }
     }
 
     pub fn take(&mut self, published: &Published) -> Result<(), String> {
-        let event: Json = serde_json::from_slice(&published.json)
-            .map_err(|error| format!("an event is not JSON: {error}"))?;
-        self.take_event(&event, published).map_err(|broken| format!("{broken}; the event is {event}"))
+        let is_tombstone = published.json.is_empty();
+        let event = if is_tombstone { Ok(Json::Null) } else { serde_json::from_slice(&published.json) };
+        let event = event.map_err(|error| format!("an event is not JSON: {error}"))?;
+        let in_event = || EventId::parse(event["_id"].as_str()?);
+        let id = published
+            .record
+            .as_ref()
+            .map(|record| record.id)
+            .or_else(in_event)
+            .ok_or("an event has no _id")?;
+        let mut check = || {
+            if !self.is_repeat(id, is_tombstone, &published.topic)? {
+                self.mirrors.take(published);
+                if !is_tombstone && !self.scenario.goes_on_after_gap() {
+                    return self.take_event(id, &event, published);
+                }
+            }
+            Ok(())
+        };
+        check().map_err(|broken: String| format!("{broken}; the event is {event}"))
+    }
+
+    /// By the rules that consumers are given.
+    fn is_repeat(&mut self, id: EventId, is_tombstone: bool, topic: &str) -> Result<bool, String> {
+        let highest = self.highest_ids.entry(topic.to_owned()).or_default();
+        let is_repeat = |highest: EventId| match id {
+            _ if is_tombstone => id < highest,
+            _ if id.is_of_snapshot() => id.ts < highest.ts,
+            _ => id <= highest,
+        };
+        match self.scenario.mode != Mode::PoolShards && highest.is_some_and(is_repeat) {
+            true if self.scenario.may_repeat() => Ok(true),
+            true => Err("its _id does not ascend".to_owned()),
+            false => {
+                *highest = Some(id).max(*highest);
+                Ok(false)
+            }
+        }
     }
 
     /// For a stream that has stopped: its checkpoint must not have passed a change that was not delivered.
@@ -66,7 +105,13 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    pub fn check_complete(&self, requests: &[ConfirmedRequest]) -> Result<(), String> {
+    pub fn check_complete(&self, requests: &[ConfirmedRequest], kafka: &KafkaModel) -> Result<(), String> {
+        if self.scenario.is_compacted {
+            self.mirrors.check(self.mongo, kafka)?;
+        }
+        if self.scenario.goes_on_after_gap() {
+            return Ok(());
+        }
         self.check_delivered_through(LATEST)?;
         let mut expected = Vec::new();
         for &(operation, ref name) in &self.mongo.collection_changes {
@@ -100,24 +145,13 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    fn take_event(&mut self, event: &Json, published: &Published) -> Result<(), String> {
+    fn take_event(&mut self, id: EventId, event: &Json, published: &Published) -> Result<(), String> {
         let text = |value: &Json| value.as_str().unwrap_or_default().to_owned();
         let number = |value: &Json| value.as_i64().map(|number| number as i32);
-        let id = EventId::parse(&text(&event["_id"])).ok_or("it has no _id")?;
         let (operation, collection) = (
             text(&event["operationType"]),
             format!("{}.{}", text(&event["ns"]["db"]), text(&event["ns"]["coll"])),
         );
-        if self.scenario.mode != Mode::PoolShards {
-            let highest = self.highest_ids.entry(published.topic.clone()).or_default();
-            let is_repeat =
-                |highest: EventId| if id.is_of_snapshot() { id.ts < highest.ts } else { id <= highest };
-            match highest.is_some_and(is_repeat) {
-                true if self.scenario.may_repeat() => return Ok(()),
-                true => return Err("its _id does not ascend".to_owned()),
-                false => *highest = Some(id).max(*highest),
-            }
-        }
         let Some(document) = number(&event["documentKey"]["_id"]) else {
             self.collection_changes.push((operation, collection));
             return Ok(());
@@ -125,6 +159,10 @@ impl<'a> Checker<'a> {
         let changes = self.mongo.changes.get(&document).map_or(&[][..], Vec::as_slice);
         let (delivered, whole) =
             (self.documents.entry(document).or_default(), number(&event["fullDocument"]["n"]));
+        // The mirrors show whether a sweep's delete was right. In a split stream, its documents may be ahead of a task.
+        if id.is_of_sweep() && (operation == "delete" || self.scenario.mode == Mode::PoolShards) {
+            return Ok(());
+        }
         if id.is_of_snapshot() {
             let current = changes[..delivered.changes]
                 .last()

@@ -19,10 +19,9 @@ use super::world::{ProcessState, World};
 use crate::config::Settings;
 use crate::failure::{Failure, Result};
 use crate::kafka::KafkaOutput;
-use crate::pipeline::{LocalCheckpoint, Pipeline, Standalone};
+use crate::pipeline::{LocalCheckpoint, Pipeline, Request, Standalone};
 use crate::pool::{PoolDaemon, PoolMember};
 use crate::runtime::{Shutdown, ShutdownHandle, outcome_of, retrying};
-use crate::snapshot::SnapshotRequest;
 use crate::source::oplog::OplogConnector;
 use crate::telemetry::Progress;
 
@@ -32,7 +31,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 pub struct Process {
     pub id: usize,
     pub store: Arc<SimStore>,
-    pub requests: mpsc::Sender<SnapshotRequest>,
+    pub requests: mpsc::Sender<Request>,
     /// It gives `None` for a crash.
     pub exit: JoinHandle<Option<Result<()>>>,
     handle: ShutdownHandle,
@@ -89,7 +88,7 @@ async fn run_daemon(
     link: Link,
     settings: Arc<Settings>,
     store: Arc<SimStore>,
-    requests: mpsc::Receiver<SnapshotRequest>,
+    requests: mpsc::Receiver<Request>,
     shutdown: Shutdown,
 ) -> Result<()> {
     let (local, progress) =

@@ -7,8 +7,8 @@ use tokio::time::{Instant, sleep};
 
 use super::daemon::{Fleet, Process};
 use super::mongo::{
-    MemberModel, MemberStatus, add_shard, create_collection, drop_collection, migrate_chunk, remove_shard,
-    rename_collection,
+    MemberModel, MemberStatus, add_shard, create_collection, drop_collection, migrate_chunk,
+    reload_collection, remove_shard, rename_collection,
 };
 use super::scenario::{Mode, Profile, Scenario};
 use super::world::{ProcessState, Service, World, WorldState};
@@ -146,12 +146,17 @@ impl Injector<'_> {
     }
 
     fn change_collections(&self) -> Option<&'static str> {
-        self.world.with(|WorldState { mongo, rng, .. }| match rng.u8(..4) {
+        self.world.with(|WorldState { mongo, kafka, rng, .. }| match rng.u8(..8) {
             0 => {
                 let is_sharded = self.scenario.is_sharded && rng.bool();
                 create_collection(mongo, rng, is_sharded)?;
-                drop_collection(mongo, rng).map(|()| "drop")
+                drop_collection(mongo, rng).map(|_| "drop")
             }
+            1 | 2 => reload_collection(mongo, rng).map(|()| "drop and reload"),
+            3 => rng
+                .choice(kafka.partition_counts.values_mut())
+                .map(|count| *count += 1)
+                .map(|()| "partition added"),
             _ => rename_collection(mongo, rng).map(|()| "rename"),
         })
     }

@@ -62,7 +62,7 @@ impl Output for SimStdout {
     type Sink = Self;
 
     async fn open(&mut self, _: impl FnOnce(Option<Checkpoint>) -> Result<()>) -> Result<OpenedOutput<Self>> {
-        Ok(OpenedOutput { sink: self.clone(), checkpoint: None, cluster: None, overlap_ends: None })
+        Ok(OpenedOutput::without_state(self.clone()))
     }
 }
 
@@ -71,7 +71,12 @@ impl Sink for SimStdout {
         // A crash can fall between any two lines.
         for line in records.bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
             self.0.travel().await;
-            let line = Published { topic: String::new(), json: line.to_vec(), visible_at: Instant::now() };
+            let line = Published {
+                topic: String::new(),
+                json: line.to_vec(),
+                record: None,
+                visible_at: Instant::now(),
+            };
             self.0.world.with(|world| world.stdout.lines.push(line));
         }
         Ok(())

@@ -11,6 +11,7 @@ mod faults;
 mod host;
 mod kafka;
 mod link;
+mod mirror;
 mod mongo;
 mod regressions;
 mod run;

@@ -21,6 +21,7 @@ use crate::config::Start;
 use crate::event::{EventId, GlobalPosition, Timestamp};
 use crate::failure::Result;
 use crate::kafka::MAX_TIME_UNCHECKED;
+use crate::pipeline::Request;
 use crate::snapshot::SnapshotRequest;
 use crate::source::oplog::OplogConnector;
 use crate::source::{Connector, Item, Source, SourceOptions};
@@ -173,7 +174,14 @@ fn cluster() -> World {
 
 fn scenario(mode: Mode) -> Scenario {
     let any = Scenario::choose(&mut Rng::with_seed(1));
-    Scenario { mode, is_sharded: true, starts_with_snapshot: false, follow: "all", ..any }
+    Scenario {
+        mode,
+        is_sharded: true,
+        starts_with_snapshot: false,
+        is_compacted: false,
+        follow: "all",
+        ..any
+    }
 }
 
 /// Inserts a document on each shard, in a transaction that stays open. Later noops follow on every replica set. Returns
@@ -236,6 +244,6 @@ fn published_ids(world: &World) -> Vec<EventId> {
 async fn request_snapshot(process: &Process) -> Option<Result<usize, Code>> {
     let (reply, answer) = oneshot::channel();
     let request = SnapshotRequest { patterns: vec!["db".parse().unwrap()], reply };
-    assert!(process.requests.send(request).await.is_ok());
+    assert!(process.requests.send(Request::Snapshot(request)).await.is_ok());
     Some(answer.await.ok()?.map_err(|failure| failure.code))
 }

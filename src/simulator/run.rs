@@ -19,6 +19,7 @@ use super::scenario::{Mode, Profile, Scenario};
 use super::world::{PlantedBug, World, WorldState};
 use crate::code::Code;
 use crate::failure::Failure;
+use crate::pipeline::Request;
 use crate::snapshot::SnapshotRequest;
 use crate::state::Checkpoint;
 use crate::store::CheckpointStore;
@@ -55,6 +56,7 @@ pub fn simulate(seed: u64, planted_bug: Option<PlantedBug>, adjust: impl FnOnce(
     adjust(&mut scenario);
     in_virtual_time(async {
         let world = World::new(rng, MongoModel::new(scenario.is_sharded), planted_bug);
+        world.with(|world| world.kafka.is_compacted = scenario.is_compacted);
         let fleet = Fleet::new(world.clone(), &scenario);
         let mut run = Run { world, scenario, fleet, confirmed: Rc::default() };
         let verdict = run.play().await;
@@ -93,7 +95,9 @@ impl Run {
             end
         });
         let is_finished = |run: &Self| {
-            let has_all = run.checkpoint().is_some_and(|it| it.reached() >= end && !it.snapshots.is_busy());
+            let is_done =
+                |it: Checkpoint| it.reached() >= end && !it.snapshots.is_busy() && !it.sweeps.is_busy();
+            let has_all = run.checkpoint().is_some_and(is_done) && run.world.with(has_current_placements);
             run.has_lost_history() || (has_all && run.fleet.processes.len() == run.fleet.mode.daemons())
         };
         let finished = self.wait_for("the stream to finish, with no daemon too many", is_finished).await;
@@ -110,7 +114,7 @@ impl Run {
             events.iter().try_for_each(|event| checker.take(event))?;
             match stopped_at {
                 Some(checkpoint) => checker.check_delivered_through(checkpoint),
-                None => checker.check_complete(&self.confirmed.borrow()),
+                None => checker.check_complete(&self.confirmed.borrow(), &world.kafka),
             }
         })?;
         finished
@@ -206,7 +210,10 @@ impl Run {
         })?;
         let names = self.world.with(|world| world.mongo.collections[collection].names.len());
         let (reply, answer) = oneshot::channel();
-        process.requests.try_send(SnapshotRequest { patterns: vec![name.parse().ok()?], reply }).ok()?;
+        process
+            .requests
+            .try_send(Request::Snapshot(SnapshotRequest { patterns: vec![name.parse().ok()?], reply }))
+            .ok()?;
         let request = ConfirmedRequest { collection, names, made_at: Instant::now() };
         let confirmed = Rc::clone(&self.confirmed);
         tokio::task::spawn_local(async move {
@@ -261,6 +268,10 @@ impl Run {
             .find(|it| !is_justified(it))
             .map_or(Ok(()), |it| Err(format!("a daemon exited with: {it}")))
     }
+}
+
+fn has_current_placements(WorldState { kafka, .. }: &mut WorldState) -> bool {
+    kafka.placement_notes.iter().all(|note| note.partitions == kafka.partitions(&note.topic))
 }
 
 fn is_healed(world: &mut WorldState) -> bool {

@@ -39,6 +39,8 @@ pub struct Scenario {
     pub is_sharded: bool,
     pub starts_with_snapshot: bool,
     pub looks_up: bool,
+    /// The topics are compacted and have tombstones, so each must equal its collection in the end.
+    pub is_compacted: bool,
     pub snapshot_rate: u32,
     pub follow: &'static str,
     /// The mean time between two writes, and between two faults.
@@ -74,12 +76,14 @@ impl Scenario {
             3 => Profile::GracefulRestarts,
             _ => Profile::Everything,
         };
+        let is_compacted = mode != Mode::Stdout && rng.bool();
         Self {
             mode,
+            is_compacted,
             profile,
             is_sharded: mode == Mode::PoolShards || rng.bool(),
-            starts_with_snapshot: rng.u8(..3) > 0,
-            looks_up: rng.u8(..4) == 0,
+            starts_with_snapshot: rng.u8(..3) > 0 || is_compacted,
+            looks_up: rng.u8(..4) == 0 || is_compacted,
             snapshot_rate: rng.choice([5, 20, 100]).unwrap(),
             follow: if profile == Profile::Everything {
                 rng.choice(["all", "all", "primary", "secondary"]).unwrap()
@@ -107,6 +111,11 @@ impl Scenario {
         }
     }
 
+    /// The stream then skips changes, and only the topics' last state can be checked.
+    pub fn goes_on_after_gap(&self) -> bool {
+        self.is_compacted && self.profile == Profile::ExpiringHistory
+    }
+
     pub fn may_repeat(&self) -> bool {
         self.mode <= Mode::AtLeastOnce && self.profile != Profile::GracefulRestarts
     }
@@ -117,6 +126,8 @@ impl Scenario {
         let mut flags = vec!["--include", DATABASE, "--follow", self.follow, "--snapshot-rate", &rate];
         flags.extend(if self.starts_with_snapshot { ["--from", "snapshot"] } else { ["--from", "now"] });
         flags.extend(if self.looks_up { ["--full-document", "lookup"] } else { ["--full-document", "off"] });
+        flags.extend(self.is_compacted.then_some("--tombstones"));
+        flags.extend(self.goes_on_after_gap().then_some("--on-history-lost=snapshot"));
         flags.extend_from_slice(match mode {
             Mode::Stdout => &[],
             Mode::AtLeastOnce => &["--kafka", "model"],

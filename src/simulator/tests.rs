@@ -31,7 +31,7 @@ fn the_promises_hold_in_every_mode_and_profile() {
         profiles.insert(outcome.scenario.profile);
         faults.extend(outcome.faults.into_keys());
     }
-    assert_eq!((modes.len(), profiles.len(), faults.len()), (5, 5, 24), "{modes:?} {profiles:?} {faults:?}");
+    assert_eq!((modes.len(), profiles.len(), faults.len()), (5, 5, 26), "{modes:?} {profiles:?} {faults:?}");
 }
 
 #[test]
@@ -67,11 +67,24 @@ fn a_page_that_is_ahead_of_the_stream_is_caught() {
     assert_caught(PlantedBug::PageAheadOfStream, Mode::Stdout, "inexact snapshot");
 }
 
+#[test]
+fn a_sweep_that_deletes_a_document_that_exists_is_caught() {
+    assert_caught(PlantedBug::SweepWithoutLookup, Mode::ExactlyOnce, "no mirror: the topic has None");
+}
+
+#[test]
+fn a_sweep_that_misses_a_key_is_caught() {
+    assert_caught(PlantedBug::IncompleteReadBack, Mode::AtLeastOnce, "no mirror: the topic has Some");
+}
+
 /// The seed that catches the bug must pass without it.
 fn assert_caught(bug: PlantedBug, mode: Mode, symptom: &str) {
     let adjust = |scenario: &mut Scenario| {
         (scenario.mode, scenario.profile, scenario.is_sharded) =
             (mode, Profile::Everything, mode == Mode::PoolShards);
+        scenario.is_compacted = symptom.starts_with("no mirror");
+        scenario.starts_with_snapshot |= scenario.is_compacted;
+        scenario.looks_up |= scenario.is_compacted;
         (scenario.write_gap_ms, scenario.fault_gap_ms) = (60, 300);
     };
     let catching =

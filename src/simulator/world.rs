@@ -14,6 +14,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::host::StdoutModel;
 use super::kafka::KafkaModel;
 use super::mongo::MongoModel;
+use crate::event::EventId;
+use crate::sink::Destination;
 
 /// The lock is never contended. It is there because the traits ask for `Send`.
 #[derive(Clone)]
@@ -46,6 +48,10 @@ pub enum PlantedBug {
     IncompletePage,
     /// A page holds the documents as they are now, and not as of its time.
     PageAheadOfStream,
+    /// A sweep's lookup finds nothing, as if the sweep went by the topic alone.
+    SweepWithoutLookup,
+    /// A sweep finds each topic without the last of its records.
+    IncompleteReadBack,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,11 +76,25 @@ pub struct ProcessState {
 }
 
 /// An event as a consumer finds it.
+#[derive(Clone)]
 pub struct Published {
     /// Empty for stdout.
     pub topic: String,
+    /// Empty for a tombstone.
     pub json: Vec<u8>,
+    /// `None` for stdout.
+    pub record: Option<KeyedRecord>,
     pub visible_at: Instant,
+}
+
+#[derive(Clone)]
+pub struct KeyedRecord {
+    pub key: Vec<u8>,
+    /// `None` for every partition.
+    pub partition: Option<i32>,
+    pub id: EventId,
+    pub operation: &'static str,
+    pub destination: Arc<Destination>,
 }
 
 impl World {

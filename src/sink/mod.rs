@@ -1,9 +1,13 @@
 //! Where events go: the `Output` seam, the records that cross it, and stdout. Kafka's output is in `kafka/`.
 
 mod output;
+mod published;
 mod records;
+mod routes;
 mod stdout;
 
 pub use self::output::{OpenedOutput, Output, SendError, Sink};
+pub use self::published::{ConsumedRecord, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit};
 pub use self::records::{Destination, Record, Records};
+pub use self::routes::{Route, Routes};
 pub use self::stdout::{StdoutOutput, StdoutSink};

@@ -1,5 +1,8 @@
+use std::sync::Arc;
+
 use tokio::time::Instant;
 
+use super::published::ReadBack;
 use super::records::Records;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
@@ -28,6 +31,15 @@ pub struct OpenedOutput<S> {
     pub cluster: Option<String>,
     /// An earlier writer that cannot be shut out may yet deliver the changes that it reads until this time.
     pub overlap_ends: Option<Instant>,
+    /// `None` if the destination cannot be read back, and so cannot be swept.
+    pub read_back: Option<Arc<dyn ReadBack>>,
+}
+
+impl<S> OpenedOutput<S> {
+    /// For a destination that can only be written to.
+    pub fn without_state(sink: S) -> Self {
+        Self { sink, checkpoint: None, cluster: None, overlap_ends: None, read_back: None }
+    }
 }
 
 /// Takes the records of one session. After any error the sink is dropped, and the stream resumes from the last commit.

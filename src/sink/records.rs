@@ -16,6 +16,8 @@ pub struct Records {
     pub events: u64,
     /// How many of the events come from a snapshot.
     pub snapshot_events: u64,
+    /// How many of the events are deletes of a sweep.
+    pub swept_keys: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -34,6 +36,7 @@ pub struct Destination {
     pub topic: String,
     /// Set if another collection may have that topic already.
     pub contested: Option<Contested>,
+    pub stream: String,
     pub namespace: String,
     /// Updates may come without their document, which a compacted topic cannot serve.
     pub gets_partial_updates: bool,

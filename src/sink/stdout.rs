@@ -21,7 +21,7 @@ impl Output for StdoutOutput {
         &mut self,
         _: impl FnOnce(Option<Checkpoint>) -> Result<()>,
     ) -> Result<OpenedOutput<StdoutSink>> {
-        Ok(OpenedOutput { sink: StdoutSink::open()?, checkpoint: None, cluster: None, overlap_ends: None })
+        Ok(OpenedOutput::without_state(StdoutSink::open()?))
     }
 }
 

@@ -23,13 +23,13 @@ pub fn apply_catalog_change(
             }
             return Ok(());
         }
-        CatalogChange::Drop { name } | CatalogChange::DropOrMove { name, .. } => (name, "drop"),
+        CatalogChange::Drop { name, .. } | CatalogChange::DropOrMove { name, .. } => (name, "drop"),
         CatalogChange::Rename { from, .. } => (from, "rename"),
     };
     let was_running = snapshots.running().iter().any(|snapshot| snapshot.name == *name);
     match change {
         CatalogChange::Rename { to, at, .. } => apply_rename([name, to], *at, settings, snapshots)?,
-        // If the collection has only moved, its snapshot has to start again on its new shard.
+        // If the collection has only moved, consumers that were told of a drop need its documents again.
         CatalogChange::DropOrMove { at, .. } => apply_rename([name, name], *at, settings, snapshots)?,
         _ => snapshots.note_drop(name),
     }
@@ -64,19 +64,16 @@ fn apply_rename(
     settings: &Settings,
     snapshots: &mut Snapshots,
 ) -> Result<()> {
-    let (ends @ [_, target], filter) =
-        ([from, to].map(|name| Namespace::parse(name.as_bytes())), &settings.decoder.filter);
+    let ends @ [_, target] = [from, to].map(|name| Namespace::parse(name.as_bytes()));
     if !settings.publishes_inserts(target) {
         snapshots.note_drop(from);
         snapshots.note_drop(to);
         return Ok(());
     }
-    if let Some(rule) = rule_left_behind(&settings.rules.list, ends)
-        && snapshots.would_snapshot_after_rename(from, to, filter)
-    {
+    if let Some(rule) = rule_left_behind(&settings.rules.list, ends) {
         return Err(rename_escapes_rule(ends, at, &rule.collections));
     }
-    snapshots.note_rename(from, to, at, filter);
+    snapshots.note_rename(from, to, at);
     Ok(())
 }
 

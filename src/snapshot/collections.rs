@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 
 use crate::event::{Collection, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::state::{Advance, CollectionSelector, Job, Scan, ScanChoice, Step};
+use crate::state::{Advance, CollectionSelector, Id, Job, Key, Scan, ScanChoice, Step};
 
 /// The collections of a replica set or a cluster. For a pool's task, only the documents on its shard.
 pub trait Collections: Send + Sync {
@@ -60,6 +60,14 @@ pub trait Scanner: Send + Sync {
         time: Timestamp,
         limit: u32,
     ) -> BoxFuture<'a, Result<Page, ScanError>>;
+
+    /// The documents with these ids as they stood at `time`, on whichever shard they were, also for a pool's task.
+    fn look_up<'a>(
+        &'a self,
+        name: &'a str,
+        ids: &'a [Id],
+        time: Timestamp,
+    ) -> BoxFuture<'a, Result<FoundDocuments, ScanError>>;
 }
 
 pub struct Listing {
@@ -90,6 +98,15 @@ pub struct Page {
     pub advance: Advance,
     /// How long the server worked on it, roughly.
     pub took: Duration,
+}
+
+#[derive(Default)]
+pub struct FoundDocuments {
+    pub documents: Vec<Bytes>,
+    /// How many of the ids were looked up. The documents of the others did not fit the reply.
+    pub ids: usize,
+    /// The shard key pattern, if the collection is sharded and any document was found.
+    pub shard_key: Option<Key>,
 }
 
 impl Page {

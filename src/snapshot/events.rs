@@ -4,12 +4,12 @@ use bytes::Bytes;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::event::{
-    Change, Commit, DocumentKey, Event, EventBatch, EventId, Namespace, PreImageId, SourceEvent, Timestamp,
+    Change, DocumentKey, Event, EventBatch, EventId, Namespace, PreImageId, SourceEvent, Timestamp,
 };
 use crate::failure::Result;
 use crate::oplog::not_understood;
 use crate::raw::{Document, Malformed, Value};
-use crate::state::CollectionSnapshot;
+use crate::state::{CollectionSnapshot, Key};
 
 #[derive(Clone, Copy)]
 pub enum Marker {
@@ -22,9 +22,20 @@ pub fn document_batch(
     time: Timestamp,
     documents: impl Iterator<Item = Bytes>,
 ) -> Result<EventBatch> {
-    let mut buffers = Vec::from_iter([Bytes::from(snapshot.name.clone())].into_iter().chain(documents));
+    let id_of = |hash| EventId::of_snapshot(time, snapshot.number, hash);
+    documents_as_events(&snapshot.name, snapshot.shard_key(), documents, id_of)
+}
+
+/// `id_of` gets a hash of each document's namespace and key.
+pub fn documents_as_events(
+    name: &str,
+    shard_key: Option<&Key>,
+    documents: impl Iterator<Item = Bytes>,
+    mut id_of: impl FnMut(u128) -> EventId,
+) -> Result<EventBatch> {
+    let mut buffers = Vec::from_iter([Bytes::from(name.to_owned())].into_iter().chain(documents));
     let count = buffers.len() - 1;
-    if let Some(shard_key) = snapshot.shard_key().filter(|key| !key.names().eq([b"_id"])) {
+    if let Some(shard_key) = shard_key.filter(|key| !key.names().eq([b"_id"])) {
         // A malformed document gets any key here, and fails below.
         let key_of =
             |raw: &Bytes| shard_key.document_key(Document::new(raw).unwrap_or(Document::EMPTY)).into();
@@ -44,13 +55,12 @@ pub fn document_batch(
                 }
             };
             let hash = xxh3_128_with_seed(named_by.bytes(), seed ^ named_by.kind() as u64);
-            let id = EventId::of_snapshot(time, snapshot.number, hash);
-            events.push(event(id, namespace, Change::Insert { key, document }));
+            events.push(event(id_of(hash), namespace, Change::Insert { key, document }));
         }
         Ok::<_, Malformed>(())
     });
-    let id = EventId::of_snapshot(time, snapshot.number, 0);
-    outcome.map(|()| batch).map_err(|error| not_understood(id, snapshot.namespace(), &error.into()))
+    let namespace = Namespace::parse(name.as_bytes());
+    outcome.map(|()| batch).map_err(|error| not_understood(id_of(0), namespace, &error.into()))
 }
 
 /// At one time, the ids of a snapshot's markers sort on either side of its documents.
@@ -69,8 +79,16 @@ pub fn marker_batch(snapshot: &CollectionSnapshot, time: Timestamp, marker: Mark
     batch
 }
 
+/// For a collection that was dropped during a gap. `sequence` tells apart the drops of one time.
+pub fn drop_batch(name: String, time: Timestamp, sequence: u64) -> EventBatch {
+    let (batch, ()) = EventBatch::decode([Bytes::from(name)].into(), |buffers, events| {
+        let id = EventId::of_sweep(time, sequence, xxh3_64(&buffers[0]));
+        events.push(event(id, Namespace::parse(&buffers[0]), Change::Drop));
+    });
+    batch
+}
+
 #[inline]
 fn event<'a>(id: EventId, namespace: Namespace<'a>, change: Change<'a>) -> SourceEvent<'a> {
-    let commit = Commit { ts: id.ts, wall_millis: Some(i64::from(id.ts.seconds) * 1000), transaction: None };
-    SourceEvent { event: Event { id, commit, namespace, change }, pre_image: PreImageId::default() }
+    SourceEvent { event: Event::as_of_its_id(id, namespace, change), pre_image: PreImageId::default() }
 }

@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::event::{Collection, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::runtime::{BackgroundWork, Faults, Retries};
-use crate::state::{Job, Snapshots};
+use crate::state::{Job, Snapshots, SweepCause, Sweeps};
 
 pub struct JobScheduler {
     settings: Arc<Settings>,
@@ -92,8 +92,13 @@ impl JobScheduler {
         Ok(())
     }
 
-    /// The next collection to begin. If a snapshot of it is running already, that one must finish first.
-    pub fn next_collection(&mut self, snapshots: &mut Snapshots) -> Result<Option<String>> {
+    /// The next collection to begin. If a snapshot of it is running already, that one must finish first. A job that has
+    /// begun its last collection leaves its sweep in `sweeps`.
+    pub fn next_collection(
+        &mut self,
+        snapshots: &mut Snapshots,
+        sweeps: &mut Sweeps,
+    ) -> Result<Option<String>> {
         let Some(ListedJob { number, collections }) = &mut self.current else { return Ok(None) };
         let Some(job) = snapshots.next_job().filter(|job| job.number == *number) else { return Ok(None) };
         let collections = collections.as_mut().map_err(|failure| failure.clone())?;
@@ -114,7 +119,13 @@ impl JobScheduler {
             }
             collections.pop_front();
         }
-        snapshots.close_job();
+        // A job for one collection that has not found it follows a drop, which owes any sweep itself.
+        if let Some(job) =
+            snapshots.close_job().filter(|job| job.selector.name().is_none() || job.has_begun())
+            && let Some(since) = job.since.filter(|_| job.owes_sweep())
+        {
+            sweeps.owe(job.selector, SweepCause::Snapshot, since);
+        }
         Ok(None)
     }
 }

@@ -15,11 +15,12 @@ mod scan;
 mod snapshotter;
 
 pub use self::catalog_change::{apply_catalog_change, note_key_changes};
-pub use self::collections::{Collections, Page, ScanError, ScanOptions, Scanner};
-pub use self::events::{Marker, document_batch, marker_batch};
+pub use self::collections::{Collections, FoundDocuments, Page, ScanError, ScanOptions, Scanner};
+pub use self::events::{Marker, document_batch, documents_as_events, drop_batch, marker_batch};
 pub use self::page_size::PageSizer;
 pub use self::rate_limit::RateLimiter;
 pub use self::requests::{SnapshotRequest, check_request, log_request};
+pub use self::retry::MAX_LAG_SECONDS;
 pub use self::scan::{LiveCollections, list_committed, list_uncommitted};
 pub use self::snapshotter::Snapshotter;
 

@@ -35,9 +35,14 @@ impl PageSizer {
     }
 
     pub fn learn_from(&mut self, page: &Page) {
-        let Some(bytes_each) = page.bytes().checked_div(page.documents.len()) else { return };
-        let by_size = (PAGE_BYTES / bytes_each.max(self.encoded_bytes_each)).max(1) as u32;
-        let by_time = (f64::from(page.count()) * PAGE_TIME.div_duration_f64(page.took)) as u32;
+        self.learn(page.count(), page.bytes(), page.took);
+    }
+
+    /// A read of this many documents or keys has given this many bytes.
+    pub fn learn(&mut self, count: u32, bytes: usize, took: Duration) {
+        let Some(bytes_each) = bytes.checked_div(count as usize) else { return };
+        let by_size = (PAGE_BYTES / bytes_each.max(self.encoded_bytes_each).max(1)).max(1) as u32;
+        let by_time = (f64::from(count) * PAGE_TIME.div_duration_f64(took)) as u32;
         let by_growth = MAX_PAGE_DOCUMENTS.min(4 * self.limit());
         self.limit = Some(by_size.min(by_growth).min(by_time.max(FIRST_PAGE_DOCUMENTS)));
     }

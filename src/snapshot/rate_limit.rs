@@ -4,7 +4,7 @@ use tokio::time::Instant;
 
 const READS_A_SECOND: u32 = 10;
 
-/// Holds all snapshots together to `--snapshot-rate`.
+/// Holds all snapshots and sweeps together to `--snapshot-rate`.
 pub struct RateLimiter {
     rate: Option<u32>,
     due: Instant,

@@ -26,7 +26,7 @@ const SLOW_READ: Duration = Duration::from_secs(5);
 pub struct PageReader {
     collections: Arc<dyn Collections>,
     parallelism: u32,
-    rate_limit: RateLimiter,
+    pub rate_limit: RateLimiter,
     /// By the number of the snapshot.
     scans: BTreeMap<u32, ScanReads>,
     pages: VecDeque<ReadPage>,

@@ -16,7 +16,7 @@ use crate::state::{CollectionSnapshot, Scan, Snapshots};
 
 /// A snapshot waits while the stream is further behind. It is well within the five minutes of history that a server
 /// keeps by default.
-const MAX_LAG_SECONDS: u32 = 30;
+pub const MAX_LAG_SECONDS: u32 = 30;
 
 const FAILURES_WORTH_A_WARNING: u32 = 3;
 

@@ -18,6 +18,7 @@ use super::collections::Collections;
 use super::events::{Marker, marker_batch};
 use super::jobs::JobScheduler;
 use super::planner::Planner;
+use super::rate_limit::RateLimiter;
 use super::reader::{PageReader, Reads};
 use super::requests::Requests;
 use super::retry::ScanRetries;
@@ -26,7 +27,7 @@ use crate::config::Settings;
 use crate::event::{EventBatch, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::runtime::Faults;
-use crate::state::{CollectionSnapshot, Scan, Snapshots};
+use crate::state::{Checkpoint, CollectionSnapshot, Scan, Snapshots};
 
 /// How often a snapshot that waits, for the rate limit or for a member, looks again.
 const TICK: Duration = Duration::from_millis(20);
@@ -91,6 +92,11 @@ impl Snapshotter {
         &mut self.requests
     }
 
+    /// Sweeps count against it too.
+    pub fn rate_limit(&mut self) -> &mut RateLimiter {
+        &mut self.reader.rate_limit
+    }
+
     /// Starts to read the next pages as of `time`. The stream must not pass that time until they have been published.
     pub fn start_reads(&mut self, time: Timestamp, snapshots: &Snapshots) -> Option<Reads> {
         let may_read = !snapshots.running().is_empty()
@@ -123,7 +129,7 @@ impl Snapshotter {
     /// markers to publish.
     pub async fn poll(
         &mut self,
-        snapshots: &mut Snapshots,
+        Checkpoint { snapshots, sweeps, printed, .. }: &mut Checkpoint,
         time: Timestamp,
         oldest_prepared: Option<Timestamp>,
     ) -> Result<Vec<EventBatch>> {
@@ -139,7 +145,7 @@ impl Snapshotter {
             }
             // The marker comes before the plan, so whatever the scan leaves out is inserted after the marker.
             while snapshots.running().len() < self.settings.snapshot.parallelism.into()
-                && let Some(name) = self.jobs.next_collection(snapshots)?
+                && let Some(name) = self.jobs.next_collection(snapshots, sweeps)?
             {
                 markers.push(marker_batch(&snapshots.begin(name), time, Marker::Begin));
             }
@@ -148,7 +154,7 @@ impl Snapshotter {
         self.retries.retain(snapshots);
         self.reader.retain(snapshots);
         self.is_dirty = *snapshots != before;
-        markers.retain(|_| self.settings.snapshot.markers);
+        markers.retain(|_| self.settings.snapshot.markers || printed.follows_gap());
         Ok(markers)
     }
 

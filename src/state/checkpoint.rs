@@ -9,9 +9,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::position::{ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+use super::printed::PrintedCollections;
 use super::scope::Scopes;
 use super::snapshot::Snapshots;
-use super::task::Task;
+use super::sweep::Sweeps;
+use super::task::{Hold, Task};
 use crate::code::Code;
 use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
@@ -51,6 +53,10 @@ pub struct Checkpoint {
     pub prepared_since: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
     pub snapshots: Snapshots,
+    #[serde(default, skip_serializing_if = "Sweeps::is_unused")]
+    pub sweeps: Sweeps,
+    #[serde(default, skip_serializing_if = "PrintedCollections::is_unused")]
+    pub printed: PrintedCollections,
     /// Present while a pool has the stream split by shard.
     #[serde(rename = "unit", default, skip_serializing_if = "Option::is_none")]
     pub task: Option<Task>,
@@ -144,6 +150,8 @@ impl Checkpoint {
             moved_at: now_millis.max(self.moved_at + 1),
             replica_sets: stored.into_iter().collect(),
             snapshots: start.map(|_| self.snapshots.clone()).unwrap_or_default(),
+            sweeps: self.sweeps.clone(),
+            printed: self.printed.clone(),
             scopes: self.scope().cloned().map(Scopes::new),
             ..Self::default()
         }
@@ -172,6 +180,20 @@ impl Checkpoint {
     /// The latest time that every replica set has passed.
     pub fn reached(&self) -> Timestamp {
         self.replica_sets.values().map(|stored| stored.position.reached()).min().unwrap_or_default()
+    }
+
+    /// The latest time of which any change may have been published.
+    pub fn touched(&self) -> Timestamp {
+        self.replica_sets.values().map(|stored| stored.position.touched()).max().unwrap_or_default()
+    }
+
+    pub fn hold(&self) -> Option<&Hold> {
+        self.task.as_ref()?.hold.as_ref()
+    }
+
+    /// The replica set that identifies the deployment. `None` until a session has connected to that.
+    pub fn deployment(&self) -> Option<SetIdentity> {
+        self.positions().into_iter().find(ShardPosition::identifies_deployment).map(|position| position.set)
     }
 
     /// Whether this is the final checkpoint of a task whose shard has been removed.

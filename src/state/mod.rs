@@ -1,22 +1,27 @@
-//! The state of a stream: its checkpoint, with the parts that snapshots and pools keep there.
+//! The state of a stream: its checkpoint, with the parts that snapshots, sweeps and pools keep there.
 
 mod checkpoint;
 mod checkpoint_scope;
 mod position;
+mod printed;
 mod scope;
 mod snapshot;
+mod sweep;
 mod table;
+mod table_sweeps;
 mod task;
 #[cfg(test)]
 mod tests;
 
 pub use self::checkpoint::{Checkpoint, Resumption, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
 pub use self::position::{CONFIG_SHARD, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+pub use self::printed::{AfterGap, MAX_PRINTED_COLLECTIONS, PrintedCollections};
 pub use self::scope::{OutputName, Scope, ScopeChange};
 pub use self::snapshot::{
     Advance, CollectionSelector, CollectionSnapshot, DuplicateKeys, Id, Job, Key, KeyRange, Layout,
     MigratedChunks, Natural, PlannedChunks, Range, Rename, Scan, ScanChoice, Sharded, ShardedStep, Sharding,
     Snapshots, Step, is_scattered,
 };
+pub use self::sweep::{RecordKeyBytes, Repair, RepairKey, Sweep, SweepCause, Sweeps};
 pub use self::table::{CheckpointTable, PoolSnapshotRequest};
-pub use self::task::{ROOT_SLOT, SnapshotHandoff, Task};
+pub use self::task::{Hold, ROOT_SLOT, SnapshotHandoff, Task};

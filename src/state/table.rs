@@ -11,16 +11,24 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::{CollectionSelector, Snapshots};
+use super::sweep::{Repair, Sweeps};
 use super::task::{SnapshotHandoff, Task};
 use super::{CONFIG_SHARD, Checkpoint, ShardPosition};
 use crate::event::{Pattern, Position, Timestamp};
 
 /// Asks every task of an epoch to snapshot its shard's part of these collections.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct PoolSnapshotRequest {
     #[serde(rename = "division")]
     pub epoch: String,
     pub patterns: Vec<Pattern>,
+    /// The collections' topics have got more partitions.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_new_partitions: bool,
+    /// In place of patterns. Only the root task takes it on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repair: Option<Repair>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -116,10 +124,16 @@ impl CheckpointTable {
     }
 
     /// Makes a job of each request that is new to the task, and forgets its handoffs that have been acknowledged.
-    pub fn update_task(&self, task: &mut Task, snapshots: &mut Snapshots) {
+    pub fn update_task(&self, task: &mut Task, snapshots: &mut Snapshots, sweeps: &mut Sweeps) {
         task.handoffs.retain(|handoff| !self.is_acknowledged(handoff));
         for (offset, request) in self.requests_from(task.request_offset) {
-            snapshots.add(CollectionSelector::Matching(request.patterns.clone()));
+            match &request.repair {
+                None => drop(snapshots.add(CollectionSelector::Matching(request.patterns.clone()))),
+                // Its sender has waited until there was room.
+                Some(repair) if task.is_root() => sweeps.add_repair(repair.clone()),
+                Some(_) => {}
+            }
+            task.needs_new_session |= request.is_for_new_partitions;
             task.request_offset = offset + 1;
         }
     }
@@ -162,6 +176,7 @@ impl CheckpointTable {
             };
             spawned.push(Checkpoint {
                 task: Some(task),
+                sweeps: Sweeps::default(),
                 ..root.at(&Vec::from_iter(positions)).with_snapshots(root.snapshots.without_running())
             });
         }
@@ -185,9 +200,18 @@ impl CheckpointTable {
         let mut snapshots = Snapshots::merged(parts().map(|part| &part.snapshots));
         let requested = self
             .requests_from(self.least_request_offset())
+            .filter(|(_, request)| request.repair.is_none())
             .map(|(_, request)| CollectionSelector::Matching(request.patterns.clone()));
         let handed_off = self.handoffs().filter(|it| !self.is_acknowledged(it)).map(|it| it.selector.clone());
         requested.chain(handed_off).for_each(|selector| snapshots.add_once(selector, None));
+        let (mut sweeps, mut requested_repairs) = (root.sweeps.clone(), Sweeps::default());
+        let unserved = self.requests_from(root.task.as_ref().map_or(0, |task| task.request_offset));
+        unserved.filter_map(|(_, it)| it.repair.clone()).for_each(|it| requested_repairs.add_repair(it));
+        for owed in self.shard_tasks().map(|(_, part)| &part.sweeps).chain([&requested_repairs]) {
+            for name in sweeps.merge(owed) {
+                snapshots.add_once(CollectionSelector::Named(name), None);
+            }
+        }
         // After a change of settings, some tasks may have yet to run with the new scope.
         let mut root = root.clone();
         for scope in parts().filter_map(Checkpoint::scope) {
@@ -195,6 +219,7 @@ impl CheckpointTable {
         }
         Some(Checkpoint {
             task: None,
+            sweeps,
             merge_positions: positions
                 .iter()
                 .map(|stored| (stored.set.name.clone(), stored.position))

@@ -36,6 +36,24 @@ pub struct Task {
     /// In the root task, whether the tasks are being merged, so that none may start.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub closed: bool,
+    /// In the root task, the hold that it asks for. In any other, its answer to that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
+    /// In the root task, the shard and number of each sweep that it has taken on, until that shard's task forgets it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub taken_sweeps: BTreeSet<(String, u32)>,
+    /// A topic has got more partitions, of which only a new session's producer is sure to know.
+    #[serde(skip)]
+    pub needs_new_session: bool,
+}
+
+/// While it lasts, only the root task publishes anything of this collection.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    pub number: u32,
+    pub collection: String,
+    /// The task has published no change of the collection that is later.
+    pub at: Timestamp,
 }
 
 /// Documents that migrated away from a shard before its task had snapshotted them, so that the recipient must do so.
@@ -62,6 +80,9 @@ impl Task {
             handoffs: Vec::new(),
             spawned: BTreeSet::new(),
             closed: false,
+            hold: None,
+            taken_sweeps: BTreeSet::new(),
+            needs_new_session: false,
         }
     }
 

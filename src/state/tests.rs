@@ -102,7 +102,11 @@ fn version_2_keeps_its_form() {
     for stored in [root, task, merged] {
         assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test").unwrap().encode(), stored.as_bytes());
     }
-    let request = PoolSnapshotRequest { epoch: "d".to_owned(), patterns: vec!["a".parse().unwrap()] };
+    let request = PoolSnapshotRequest {
+        epoch: "d".to_owned(),
+        patterns: vec!["a".parse().unwrap()],
+        ..Default::default()
+    };
     assert_eq!(serde_json::to_string(&request).unwrap(), r#"{"division":"d","patterns":["a.*"]}"#);
 }
 
@@ -181,7 +185,11 @@ fn a_merged_stream_keeps_every_pending_snapshot_and_request_of_its_tasks() {
     for (offset, epoch, name) in [(1, "d", "db.requested"), (2, "earlier", "db.stale")] {
         table.requests.insert(
             offset,
-            PoolSnapshotRequest { epoch: epoch.to_owned(), patterns: vec![name.parse().unwrap()] },
+            PoolSnapshotRequest {
+                epoch: epoch.to_owned(),
+                patterns: vec![name.parse().unwrap()],
+                ..Default::default()
+            },
         );
     }
     let pending = table.merged().unwrap().snapshots;

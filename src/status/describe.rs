@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::model::{self, Kind, PoolDaemon, Problem, RunningSnapshot, Snapshot, Status, StreamPosition};
+use super::model::{
+    self, Kind, PoolDaemon, Problem, RunningSnapshot, Snapshot, Status, StreamPosition, Sweep,
+};
 use super::shards::{ShardSample, live_checkpoints};
 use crate::kafka::GroupMember;
 use crate::mongo::LagSample;
@@ -35,7 +37,8 @@ pub fn describe(
             format!("{:?}: the checkpoint has expired from the oplog", shard_sample.name),
         )
     });
-    let global = table.merged().and_then(|merged| merged.global_position());
+    let merged = table.merged().unwrap_or_default();
+    let global = merged.global_position();
     Status {
         stream_position: StreamPosition {
             position: global.map(|global| global.argument()),
@@ -48,6 +51,7 @@ pub fn describe(
         daemons: pool_members.map(|pool_members| daemons(pool_members, &shards)),
         shards,
         snapshot: snapshot(table),
+        sweep: merged.sweeps.is_busy().then(|| Sweep { namespaces: merged.sweeps.namespaces() }),
         ..Status::of(name)
     }
 }

@@ -49,6 +49,12 @@ pub fn render(status: &Status) -> String {
         "Estimate of the documents left in the running snapshots.",
         [(vec![], remaining)],
     );
+    let is_sweeping = status.sweep.is_some();
+    page.add(
+        "optail_sweep_active",
+        "Whether a sweep or a repair is running or owed.",
+        [(vec![], is_sweeping.into())],
+    );
     let daemons = status.daemons.as_ref().map(|daemons| (vec![], daemons.len() as i64));
     page.add("optail_pool_daemons", "Daemons in the pool.", daemons);
     page.text
@@ -88,6 +94,7 @@ impl Page<'_> {
             ("optail_events_total", "Events delivered, with those of snapshots.", totals.events),
             ("optail_output_bytes_total", "Bytes handed to the output, before compression.", totals.bytes),
             ("optail_snapshot_documents_total", "Documents delivered by snapshots.", totals.snapshot_events),
+            ("optail_swept_keys_total", "Keys deleted by sweeps and repairs.", totals.swept_keys),
             ("optail_retries_total", "Restarts from the checkpoint after a failure.", totals.retries),
             ("optail_dead_letters_total", "Events noted in the dead-letter topic.", totals.dead_letters),
             ("optail_gaps_total", "Gaps of lost history that were skipped.", totals.gaps),

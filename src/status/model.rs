@@ -26,6 +26,8 @@ pub struct Status {
     pub daemons: Option<Vec<PoolDaemon>>,
     /// `None` unless a snapshot is running or pending.
     pub snapshot: Option<Snapshot>,
+    /// `None` unless a sweep or a repair is running or owed.
+    pub sweep: Option<Sweep>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -62,6 +64,7 @@ pub struct Totals {
     pub bytes: u64,
     #[serde(rename = "copies")]
     pub snapshot_events: u64,
+    pub swept_keys: u64,
     pub retries: u64,
     pub dead_letters: u64,
     pub gaps: u64,
@@ -103,6 +106,12 @@ pub struct RunningSnapshot {
     #[serde(rename = "copied")]
     pub documents: u64,
     pub expected: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Sweep {
+    /// The collections, by name or by pattern.
+    pub namespaces: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

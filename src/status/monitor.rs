@@ -226,6 +226,7 @@ fn totals(Progress { totals, .. }: &Progress) -> Totals {
         events: totals.events.get(),
         bytes: totals.bytes.get(),
         snapshot_events: totals.snapshot_events.get(),
+        swept_keys: totals.swept_keys.get(),
         retries: totals.retries.get(),
         dead_letters: totals.dead_letters.get(),
         gaps: totals.gaps.get(),

@@ -60,6 +60,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
             format!("{} events/s, {bytes}/s; {events} events since the start", rates.events_per_second);
         rows.push(row(["Rate", &rate]));
         let unusual = [
+            ("Keys swept", totals.swept_keys),
             ("Retries", totals.retries),
             ("Dead letters", totals.dead_letters),
             ("Gaps skipped", totals.gaps),
@@ -72,6 +73,12 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
         snapshot += &format!(", {} documents/s", rates.snapshot_events_per_second);
     }
     rows.extend(status.snapshot.iter().map(|_| row(["Snapshot", &snapshot])));
+    rows.extend(
+        status
+            .sweep
+            .iter()
+            .map(|sweep| row(["Sweep", &format!("under way, of {}", sweep.namespaces.join(", "))])),
+    );
     rows.extend(status.problems.iter().map(|problem| row(["Problem", &problem.message])));
     rows.extend(status.warnings.iter().map(|warning| row(["Warning", &warning.message])));
     rows

@@ -28,6 +28,8 @@ pub struct Totals {
     pub bytes: Counter,
     /// How many of the events come from snapshots.
     pub snapshot_events: Counter,
+    /// How many of the events are deletes of sweeps and repairs.
+    pub swept_keys: Counter,
     pub retries: Counter,
     pub repaired_events: Counter,
     pub dead_letters: Counter,

@@ -13,9 +13,9 @@ use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, NO_SHARD
 use crate::format::debezium::{Envelope, Schemas};
 use crate::format::key::{self, RecordKey};
 use crate::format::{Json, JsonMode};
-use crate::pipeline::Route;
 use crate::raw::{Document, DocumentBuf, Malformed};
-use crate::route::RecordValue;
+use crate::route::{KeyHash, Placement, RecordValue, place};
+use crate::sink::Route;
 
 /// What a record does to its document.
 #[derive(Debug)]
@@ -61,6 +61,24 @@ impl Codec {
             Some(Wrapped { payload }) => payload.to_string().into_bytes().into(),
             None => key.into(),
         }
+    }
+
+    /// The key that the stream writes for a [`bare_key`](Self::bare_key).
+    pub fn full_key<'a>(&self, bare: &'a [u8]) -> Cow<'a, [u8]> {
+        self.route.envelope.as_ref().map_or(bare.into(), |envelope| envelope.with_key_schema(bare).into())
+    }
+
+    /// What picks the document's partition. `None` for a broadcast.
+    pub fn placed_by(
+        &self,
+        key: DocumentKey<'_>,
+        document: Document<'_>,
+    ) -> Result<Option<KeyHash>, Malformed> {
+        Ok(match place(&insert(key, document), Images::default(), &self.route.plan.partitioning)?.0 {
+            Placement::ByKey => Some(KeyHash::of(&self.full_key(&self.key(key)?))),
+            Placement::ByHash(hash) => Some(hash),
+            _ => None,
+        })
     }
 
     /// What a consumer would have of this document.

@@ -2,7 +2,7 @@
 
 use tracing::{info, warn};
 
-use super::finding::{Finding, Tally};
+use super::finding::{Finding, Mismatch, Tally, Verdict};
 use super::fold::{Fold, SourceFacts};
 use super::spill::{Entry, Keyed, Sorted};
 use super::target::Target;
@@ -13,18 +13,20 @@ use crate::route::Partitioning;
 pub fn compare(
     targets: &[Target],
     mut entries: Sorted,
-    mut report: impl FnMut(&str, &[u8], Finding) -> Result<()>,
+    mut report: impl FnMut(Mismatch<'_>) -> Result<()>,
 ) -> Result<Tally> {
     let mut total = Tally::default();
     for target in targets {
         let mut tally = Tally::default();
         while let Some(next) = entries.peek().filter(|next| next.target == target.number) {
             let key = next.key.clone();
-            let Some(finding) = judge(target, &key, &mut entries)? else { continue };
-            tally.add(finding);
-            total.add(finding);
-            if finding != Finding::Matching {
-                report(&target.name, &key, finding)?;
+            let Some(verdict) = judge(target, &key, &mut entries)? else { continue };
+            tally.add(verdict.finding);
+            total.add(verdict.finding);
+            if verdict.finding != Finding::Matching {
+                let (namespace, topic, full_key) =
+                    (&target.name, &target.topic, &target.codec.full_key(&key));
+                report(Mismatch { namespace, topic, key: &key, full_key, verdict: &verdict })?;
             }
         }
         info!(
@@ -47,7 +49,7 @@ pub fn compare(
 }
 
 /// Takes all the entries of this key. `None` if there was no document to compare.
-fn judge(target: &Target, key: &[u8], entries: &mut Sorted) -> Result<Option<Finding>> {
+fn judge(target: &Target, key: &[u8], entries: &mut Sorted) -> Result<Option<Verdict>> {
     let is_its_own = |next: &Keyed| next.target == target.number && next.key == key;
     let fold_group_of =
         |next: &Keyed| if let Entry::TopicRecord(it) = &next.entry { Some(it.fold_group) } else { None };
@@ -62,21 +64,24 @@ fn judge(target: &Target, key: &[u8], entries: &mut Sorted) -> Result<Option<Fin
     }
     let is_broadcast = target.route.plan.partitioning == Partitioning::Everywhere;
     let fold_groups = if is_broadcast { target.history.retention.partitions.max(1) } else { 1 };
-    let mut worst = None;
+    let mut verdicts = Vec::new();
     for fold_group in 0..fold_groups {
-        let mut fold = Fold::new(&facts);
+        let mut fold = Fold::new(&facts, is_broadcast.then_some(fold_group));
         while let Some(Entry::TopicRecord(topic_record)) =
             entries.next_if(|next| is_its_own(next) && fold_group_of(next) == Some(fold_group))?
         {
             fold.take(&topic_record);
         }
-        worst = worst.max(fold.finish());
+        verdicts.extend(fold.finish());
     }
-    Ok(worst)
+    Ok(verdicts.into_iter().reduce(Verdict::and))
 }
 
 fn why_unverifiable(target: &Target) -> &'static str {
     match &target.history {
+        _ if target.may_share_unnamed => {
+            "their records do not name a stream, and may be another's; or they changed meanwhile"
+        }
         history if history.is_complete => "they changed while it was verified; verify it again",
         history if history.retention.trimmed_until_millis.is_some() => {
             "Kafka has deleted the topic's oldest records; `optail snapshot` publishes the documents again"

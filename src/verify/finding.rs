@@ -27,6 +27,46 @@ impl Finding {
     }
 }
 
+/// A finding for one key, and where in the topic it applies.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Verdict {
+    pub finding: Finding,
+    /// The partitions where the document is missing, differs or cannot be verified.
+    pub partitions: Vec<i32>,
+    /// Where the key is live and should not be.
+    pub extra: Vec<LiveCopy>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LiveCopy {
+    pub partition: i32,
+    /// See [`TopicRecord::other_key`](super::spill::TopicRecord::other_key).
+    pub other_key: Vec<u8>,
+}
+
+/// A key that does not match.
+pub struct Mismatch<'a> {
+    pub namespace: &'a str,
+    pub topic: &'a str,
+    /// Without any schema.
+    pub key: &'a [u8],
+    /// As the stream writes it.
+    pub full_key: &'a [u8],
+    pub verdict: &'a Verdict,
+}
+
+impl Verdict {
+    /// For a broadcast, whose partitions are judged one by one. The more severe finding counts.
+    pub fn and(mut self, other: Self) -> Self {
+        if other.finding > self.finding {
+            return other.and(self);
+        }
+        self.partitions.extend(other.partitions.into_iter().filter(|_| other.finding == self.finding));
+        self.extra.extend(other.extra);
+        self
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Tally([u64; Finding::ALL.len()]);
 

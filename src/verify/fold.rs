@@ -3,11 +3,11 @@
 //! Records come in order of their ids, which rise within one document whichever shards and partitions it passes
 //! through. So a duplicate directly follows its original, and only the current document need be held.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::codec::Effect;
 use super::content::Content;
-use super::finding::Finding;
+use super::finding::{Finding, LiveCopy, Verdict};
 use super::spill::{DocumentRead, TopicRecord};
 use super::target::Target;
 use crate::event::{EventId, Timestamp};
@@ -36,35 +36,47 @@ enum State {
 
 pub struct Fold<'a> {
     facts: &'a SourceFacts<'a>,
+    /// The partition, for a broadcast.
+    only_partition: Option<i32>,
     state: State,
     /// The last event or reset that was applied.
     last_applied: Option<EventId>,
     /// The partition and offset at which that event was first delivered.
     first_record: Option<(i32, i64)>,
-    /// The partitions whose last record says that the document exists.
-    live_partitions: BTreeSet<i32>,
-    /// One finding for each read whose time has been reached.
-    findings: Vec<Finding>,
+    /// Where the last record says that the document exists, and whether that record does not name its stream.
+    live: BTreeMap<LiveCopy, bool>,
+    /// One for each read whose time has been reached.
+    verdicts: Vec<Verdict>,
     /// Whether the topic has had the document ever since the scan began. `None` until the first change after that.
     has_stayed: Option<bool>,
 }
 
 impl<'a> Fold<'a> {
-    pub fn new(facts: &'a SourceFacts<'a>) -> Self {
+    pub fn new(facts: &'a SourceFacts<'a>, only_partition: Option<i32>) -> Self {
         Self {
             facts,
             state: State::NoRecords,
             last_applied: None,
             first_record: None,
-            live_partitions: BTreeSet::new(),
-            findings: Vec::new(),
+            only_partition,
+            live: BTreeMap::new(),
+            verdicts: Vec::new(),
             has_stayed: None,
         }
     }
 
     pub fn take(
         &mut self,
-        &TopicRecord { id, is_old_partition_tombstone, partition, offset, ref value, .. }: &TopicRecord,
+        &TopicRecord {
+            id,
+            is_old_partition_tombstone,
+            partition,
+            offset,
+            is_unnamed,
+            ref other_key,
+            ref value,
+            ..
+        }: &TopicRecord,
     ) {
         let Target { route, codec, history, .. } = self.facts.target;
         // The document may have moved on to a partition from which retention has deleted more, so older records could
@@ -77,8 +89,12 @@ impl<'a> Fold<'a> {
         if !is_repeat {
             self.judge_reads_before(id.ts);
         }
-        if is_old_partition_tombstone {
-            self.live_partitions.remove(&partition);
+        let (copy, effect) = (LiveCopy { partition, other_key: other_key.clone() }, codec.effect(value));
+        // A sweep deletes a key partition by partition, and the document may live on in another.
+        let is_one_copy =
+            id.is_of_sweep() && matches!(effect, Effect::Delete) && self.live.keys().any(|it| *it != copy);
+        if is_old_partition_tombstone || is_one_copy {
+            self.live.remove(&copy);
             return;
         }
         let earlier = self.first_record.replace((partition, offset));
@@ -86,31 +102,40 @@ impl<'a> Fold<'a> {
             // A consumer always applies a snapshot event, so such an event cannot be out of order.
             let overtook =
                 !id.is_of_snapshot() && earlier.is_some_and(|(there, at)| there == partition && at > offset);
-            self.apply(codec.effect(value), overtook);
+            self.apply(effect, overtook);
             self.last_applied = Some(id);
             self.look_ahead();
         }
         if self.exists() {
-            self.live_partitions.insert(partition);
+            self.live.insert(copy, is_unnamed);
         } else {
-            self.live_partitions.remove(&partition);
+            self.live.remove(&copy);
         }
     }
 
     /// `None` if the scan did not meet the document, and the topic too lacked it at some time since the scan began.
-    pub fn finish(mut self) -> Option<Finding> {
+    pub fn finish(mut self) -> Option<Verdict> {
         self.apply_resets_before(None);
-        while let Some(read) = self.facts.reads.get(self.findings.len()) {
-            self.findings.push(self.judge(read));
+        while let Some(read) = self.facts.reads.get(self.verdicts.len()) {
+            self.verdicts.push(self.judge(read));
         }
         if !self.facts.reads.is_empty() {
-            return self.findings.into_iter().max();
+            return self.verdicts.into_iter().max_by_key(|verdict| verdict.finding);
         }
+        let unverifiable = || Verdict {
+            finding: Finding::Unverifiable,
+            partitions: self.live.keys().map(|copy| copy.partition).collect(),
+            extra: Vec::new(),
+        };
         match self.has_stayed {
             // A change of the shard key can move a document into a range that the scan has already read.
-            Some(has_stayed) => (has_stayed && self.exists()).then_some(Finding::Unverifiable),
-            None if self.has_another_key() => Some(Finding::Unverifiable),
-            None => (self.exists() || self.stale_partitions() > 0).then_some(Finding::Extra),
+            Some(has_stayed) => (has_stayed && self.exists()).then(unverifiable),
+            None if self.has_another_key() => Some(unverifiable()),
+            None if !self.exists() && !self.shows_old_partitions() => None,
+            None => match self.own_copies(|_| true) {
+                extra if extra.is_empty() => (!self.live.is_empty()).then(unverifiable),
+                extra => Some(Verdict { finding: Finding::Extra, partitions: Vec::new(), extra }),
+            },
         }
     }
 
@@ -133,11 +158,13 @@ impl<'a> Fold<'a> {
     }
 
     fn apply_resets_before(&mut self, event: Option<EventId>) {
-        let resets = self.facts.target.history.resets_after(self.last_applied);
+        let history = &self.facts.target.history;
+        // Compaction keeps the documents' records in spite of a drop, so there only a delete counts.
+        let resets = history.resets_after(self.last_applied).filter(|_| !history.retention.may_be_compacted);
         for reset in resets.take_while(|&reset| event.is_none_or(|event| reset < event)) {
             self.judge_reads_before(reset.ts);
             (self.state, self.last_applied, self.first_record) = (State::NoRecords, Some(reset), None);
-            self.live_partitions.clear();
+            self.live.clear();
         }
     }
 
@@ -150,9 +177,12 @@ impl<'a> Fold<'a> {
         // A mismatch proves nothing if compaction may have replaced the right record with this change, or if a lookup
         // or an inexact scan may already show this change.
         let is_uncertain = history.retention.may_be_compacted || *is_looked_up || scanned.is_inexact;
-        while let Some(read) = self.facts.reads.get(self.findings.len()).filter(|it| it.time < time) {
-            let finding = self.judge(read);
-            self.findings.push(if is_uncertain { finding.min(Finding::Unverifiable) } else { finding });
+        while let Some(read) = self.facts.reads.get(self.verdicts.len()).filter(|it| it.time < time) {
+            let mut verdict = self.judge(read);
+            if is_uncertain && verdict.finding > Finding::Unverifiable {
+                verdict = self.verdict(Finding::Unverifiable, read, Vec::new());
+            }
+            self.verdicts.push(verdict);
         }
     }
 
@@ -161,26 +191,39 @@ impl<'a> Fold<'a> {
         if let State::Known(content) = &self.state
             && self.facts.target.is_in_cluster
         {
-            for (finding, read) in self.findings.iter_mut().zip(&self.facts.reads) {
-                if *finding != Finding::Matching && content.digest() == read.digest {
-                    *finding = Finding::Matching;
+            for (verdict, read) in self.verdicts.iter_mut().zip(&self.facts.reads) {
+                if verdict.finding != Finding::Matching && content.digest() == read.digest {
+                    verdict.finding = Finding::Matching;
                 }
             }
         }
     }
 
-    fn judge(&self, read: &DocumentRead) -> Finding {
+    fn judge(&self, read: &DocumentRead) -> Verdict {
+        let home = self.home(read).filter(|_| self.shows_old_partitions());
+        let extra =
+            self.own_copies(|copy| !copy.other_key.is_empty() || home.is_some_and(|it| it != copy.partition));
+        let of_copies = if extra.is_empty() { Finding::Matching } else { Finding::Extra };
+        self.verdict(self.judge_content(read).max(of_copies), read, extra)
+    }
+
+    fn verdict(&self, finding: Finding, read: &DocumentRead, extra: Vec<LiveCopy>) -> Verdict {
+        let partitions = Vec::from_iter(self.home(read).filter(|_| finding != Finding::Extra));
+        Verdict { finding, partitions, extra }
+    }
+
+    /// The partition where the document belongs. `None` if there is no topic.
+    fn home(&self, read: &DocumentRead) -> Option<i32> {
+        let partitions = Some(self.facts.target.history.retention.partitions).filter(|&count| count > 0)?;
+        self.only_partition.or(read.placed_by.map(|hash| hash.partition(partitions)))
+    }
+
+    fn judge_content(&self, read: &DocumentRead) -> Finding {
         let Target { history, has_shard_key_in_key, .. } = self.facts.target;
         let is_expected =
             history.is_complete || self.facts.first_insert.is_some_and(|time| time <= read.time);
         match &self.state {
-            State::Known(content) if content.digest() == read.digest => {
-                if self.stale_partitions() > 0 {
-                    Finding::Extra
-                } else {
-                    Finding::Matching
-                }
-            }
+            State::Known(content) if content.digest() == read.digest => Finding::Matching,
             State::Known(_) if self.has_another_key() => Finding::Unverifiable,
             State::Known(_) | State::Broken => Finding::Differing,
             State::UpdatesOnly if history.retention.may_be_compacted => Finding::Unverifiable,
@@ -194,12 +237,17 @@ impl<'a> Fold<'a> {
         !matches!(self.state, State::NoRecords | State::Deleted)
     }
 
-    /// Counts the partitions that the document has left without the tombstone that they ought to have had.
-    fn stale_partitions(&self) -> usize {
-        let plan = &self.facts.target.route.plan;
-        let gets_tombstones = matches!(plan.partitioning, Partitioning::ByField(_))
-            && (plan.tombstones || plan.value == RecordValue::Document);
-        if gets_tombstones { self.live_partitions.len().saturating_sub(self.exists().into()) } else { 0 }
+    /// Without tombstones, a partition that a document leaves by a change of its field gets that change, and no more.
+    fn shows_old_partitions(&self) -> bool {
+        let route = &self.facts.target.route;
+        route.has_tombstones() || !matches!(route.plan.partitioning, Partitioning::ByField(_))
+    }
+
+    /// The live copies that are wanted, unless another stream may have written them.
+    fn own_copies(&self, is_wanted: impl Fn(&LiveCopy) -> bool) -> Vec<LiveCopy> {
+        let own =
+            self.live.iter().filter(|&(_, &is_unnamed)| !(is_unnamed && self.facts.target.may_share_unnamed));
+        own.map(|(copy, _)| copy.clone()).filter(is_wanted).collect()
     }
 
     /// Whether the document may live on under another record key, which no record announces.

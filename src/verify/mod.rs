@@ -10,6 +10,7 @@ mod finding;
 mod fold;
 mod history;
 mod inserts;
+mod repair;
 mod scan;
 mod spill;
 mod steps;
@@ -19,5 +20,6 @@ mod tests;
 mod topics;
 mod wait;
 
-pub use self::finding::Finding;
-pub use self::steps::verify;
+pub use self::finding::{Finding, Mismatch, Tally};
+pub use self::repair::Repairs;
+pub use self::steps::Verifier;

@@ -191,16 +191,18 @@ fn note(
     time: Timestamp,
     spill: &mut Spill,
 ) -> Result<()> {
-    let key_and_digest = |document: Document<'_>| {
+    let key_and_read = |document: Document<'_>| {
         let fields = shard_key.map(|key| key.document_key(document));
         let key = match &fields {
             Some(fields) => DocumentKey::Fields(fields.view()),
             None => DocumentKey::Id(document.get("_id")?.unwrap_or(Value::NULL)),
         };
-        Ok((target.codec.key(key)?, target.codec.published(key, document)?.digest()))
+        let (digest, placed_by) =
+            (target.codec.published(key, document)?.digest(), target.codec.placed_by(key, document)?);
+        Ok((target.codec.key(key)?, DocumentRead { time, digest, placed_by }))
     };
     for document in page.documents.iter().map(|raw| Document::new(raw)) {
-        let (key, digest) = document.and_then(key_and_digest).map_err(|error: Malformed| {
+        let (key, read) = document.and_then(key_and_read).map_err(|error: Malformed| {
             Failure::fatal(
                 Code::DocumentInvalid,
                 format!("{} has a document that cannot be published: {error}", target.namespace()),
@@ -208,7 +210,7 @@ fn note(
             )
             .with_ns(target.namespace().full_name())
         })?;
-        spill.add(target.number, &key, &Entry::DocumentRead(DocumentRead { time, digest }))?;
+        spill.add(target.number, &key, &Entry::DocumentRead(read))?;
     }
     Ok(())
 }

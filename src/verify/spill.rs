@@ -1,21 +1,11 @@
-//! Sorts all that is known of each key together, in temporary files that have no name and so cannot be left behind.
+//! Sorts all that is known of each key together, on disk.
 
-use std::borrow::Cow;
-use std::convert::Infallible;
-use std::fmt::Display;
-use std::fs::File;
-
-use grenad::{CompressionType, MergeFunction, MergerIter, SortAlgorithm, Sorter};
-
-use crate::code::Code;
 use crate::event::{EventId, Timestamp};
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
+use crate::route::KeyHash;
+use crate::store::{DiskSorter, SortedEntries, take_field as take};
 
 const MEMORY_BYTES: usize = 64 << 20;
-/// When there are this many files, they are merged into one. The number is well within the usual limit on open files.
-const MAX_FILES: usize = 512;
-/// With fewer levels, the whole index of each file is held in memory.
-const INDEX_LEVELS: u8 = 2;
 
 const DOCUMENT_READ: u8 = 0;
 const INSERT: u8 = 1;
@@ -35,6 +25,8 @@ pub enum Entry {
 pub struct DocumentRead {
     pub time: Timestamp,
     pub digest: u128,
+    /// What picks its partition. `None` for a broadcast.
+    pub placed_by: Option<KeyHash>,
 }
 
 /// A record in the topic.
@@ -49,6 +41,10 @@ pub struct TopicRecord {
     pub partition: i32,
     /// Among duplicates, the highest offset sorts first.
     pub offset: i64,
+    /// It does not name its stream, as in the first release.
+    pub is_unnamed: bool,
+    /// Its key, if the stream would now write that with other bytes, as after a change of `--schemas`.
+    pub other_key: Vec<u8>,
     pub value: Vec<u8>,
 }
 
@@ -58,34 +54,25 @@ pub struct Keyed {
     pub entry: Entry,
 }
 
-pub struct Spill(Sorter<KeepFirst>);
+pub struct Spill(DiskSorter);
 
 impl Spill {
     pub fn new() -> Result<Self> {
-        // An unusable temporary directory is better found now than after the first pages.
-        tempfile::tempfile().map_err(unusable)?;
-        Ok(Self::within(MEMORY_BYTES))
+        Self::within(MEMORY_BYTES)
     }
 
-    pub(super) fn within(bytes: usize) -> Self {
-        let mut builder = Sorter::builder(KeepFirst);
-        builder
-            .dump_threshold(bytes)
-            .allow_realloc(false)
-            .max_nb_chunks(MAX_FILES)
-            .index_levels(INDEX_LEVELS)
-            .sort_algorithm(SortAlgorithm::Unstable)
-            .chunk_compression_type(CompressionType::Snappy);
-        Self(builder.build())
+    pub(super) fn within(bytes: usize) -> Result<Self> {
+        DiskSorter::new(bytes).map(Self)
     }
 
     pub fn add(&mut self, target: u32, key: &[u8], entry: &Entry) -> Result<()> {
         let mut order = [&target.to_be_bytes(), &(key.len() as u32).to_be_bytes(), key].concat();
         let value: &[u8] = match entry {
-            Entry::DocumentRead(DocumentRead { time, digest }) => {
+            Entry::DocumentRead(DocumentRead { time, digest, placed_by }) => {
                 order.push(DOCUMENT_READ);
                 order.extend(time.to_bits().to_be_bytes());
                 order.extend(digest.to_be_bytes());
+                order.extend(placed_by.iter().flat_map(|hash| hash.0.to_be_bytes()));
                 &[]
             }
             Entry::Insert(time) => {
@@ -99,6 +86,8 @@ impl Spill {
                 is_old_partition_tombstone,
                 partition,
                 offset,
+                is_unnamed,
+                other_key,
                 value,
             }) => {
                 order.push(TOPIC_RECORD);
@@ -107,21 +96,23 @@ impl Spill {
                 order.extend([0, u8::from(*is_old_partition_tombstone)]);
                 order.extend(partition.to_be_bytes());
                 order.extend((!offset).to_be_bytes());
+                order.push(u8::from(*is_unnamed));
+                order.extend(other_key);
                 value
             }
         };
-        self.0.insert(order, value).map_err(unusable)
+        self.0.insert(&order, value)
     }
 
     pub fn sorted(self) -> Result<Sorted> {
-        let mut sorted = Sorted { rest: self.0.into_stream_merger_iter().map_err(unusable)?, next: None };
+        let mut sorted = Sorted { rest: self.0.sorted()?, next: None };
         sorted.advance()?;
         Ok(sorted)
     }
 }
 
 pub struct Sorted {
-    rest: MergerIter<File, KeepFirst>,
+    rest: SortedEntries,
     next: Option<Keyed>,
 }
 
@@ -137,10 +128,7 @@ impl Sorted {
     }
 
     fn advance(&mut self) -> Result<()> {
-        let next = self.rest.next().map_err(unusable)?;
-        let decoded =
-            next.map(|(order, value)| decode(order, value).ok_or_else(|| unusable("one is corrupt")));
-        self.next = decoded.transpose()?;
+        self.next = self.rest.next(decode)?;
         Ok(())
     }
 }
@@ -152,9 +140,11 @@ fn decode(mut order: &[u8], value: &[u8]) -> Option<Keyed> {
     let key = rest.split_off(..length as usize)?.to_vec();
     let time = |rest: &mut &[u8]| Some(Timestamp::from_bits(u64::from_be_bytes(take(rest)?)));
     let entry = match take(rest)? {
-        [DOCUMENT_READ] => {
-            Entry::DocumentRead(DocumentRead { time: time(rest)?, digest: u128::from_be_bytes(take(rest)?) })
-        }
+        [DOCUMENT_READ] => Entry::DocumentRead(DocumentRead {
+            time: time(rest)?,
+            digest: u128::from_be_bytes(take(rest)?),
+            placed_by: take(rest).map(|hash| KeyHash(u32::from_be_bytes(hash))),
+        }),
         [INSERT] => Entry::Insert(time(rest)?),
         _ => {
             let fold_group = i32::from_be_bytes(take(rest)?);
@@ -165,32 +155,11 @@ fn decode(mut order: &[u8], value: &[u8]) -> Option<Keyed> {
                 is_old_partition_tombstone: take(rest)? == [0, 1],
                 partition: i32::from_be_bytes(take(rest)?),
                 offset: !i64::from_be_bytes(take(rest)?),
+                is_unnamed: take(rest)? == [1],
+                other_key: rest.to_vec(),
                 value: value.to_vec(),
             })
         }
     };
     Some(Keyed { target, key, entry })
-}
-
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-    bytes.split_off(..N)?.try_into().ok()
-}
-
-fn unusable(error: impl Display) -> Failure {
-    Failure::fatal(
-        Code::TemporaryFileFailed,
-        format!("cannot use temporary files in {:?}: {error}", std::env::temp_dir()),
-        "set TMPDIR to a directory on a disk with room for the topics, or verify fewer collections at a time",
-    )
-}
-
-/// Entries with equal sort keys are equal, so one of them is enough.
-pub struct KeepFirst;
-
-impl MergeFunction for KeepFirst {
-    type Error = Infallible;
-
-    fn merge<'a>(&self, _: &[u8], values: &[Cow<'a, [u8]>]) -> Result<Cow<'a, [u8]>, Infallible> {
-        Ok(values.first().cloned().unwrap_or_default())
-    }
 }

@@ -1,4 +1,4 @@
-//! Runs the steps of a verification: scan the collections, wait for the stream, read the topics, and compare.
+//! Runs the steps of a verification: wait for the stream, scan the collections, wait again, read the topics, and compare.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,60 +6,89 @@ use std::time::Duration;
 use tokio::task::block_in_place;
 use tracing::info;
 
-use super::finding::{Finding, Tally};
+use super::finding::{Mismatch, Tally};
 use super::scan::Scans;
 use super::spill::Spill;
+use super::topics::TopicsRead;
 use super::wait::{self, with_retries};
-use super::{compare, inserts, target, topics};
+use super::{compare, inserts, target};
 use crate::code::Code;
-use crate::config::{FullDocument, Settings};
+use crate::config::{FullDocument, OnDrop, Settings};
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
-use crate::kafka::{Brokers, TopicReader};
-use crate::mongo::Deployment;
+use crate::kafka::{Brokers, KafkaTopics};
+use crate::mongo::{Deployment, Topology};
 use crate::runtime::retrying;
+use crate::state::Checkpoint;
+use crate::sweep::topics_of;
 
-/// Empty `patterns` stand for every watched collection. `timeout` is how long the stream, MongoDB or Kafka may make no
-/// progress. `report` gets the namespace and the record key of each finding.
-pub async fn verify(
-    settings: &Settings,
+pub struct Verifier<'a> {
+    pub(super) settings: &'a Settings,
+    /// Empty for every watched collection.
     patterns: Vec<Pattern>,
-    timeout: Duration,
-    report: impl FnMut(&str, &[u8], Finding) -> Result<()>,
-) -> Result<Tally> {
-    let Some(kafka_settings) = &settings.kafka else {
-        return Err(Failure::usage(
-            Code::KafkaRequired,
-            "there is no --kafka, and so no topic to compare with",
-            "give the settings of a stream that publishes to Kafka, such as its --config",
-        ));
-    };
-    let kafka =
-        retrying(false, async || block_in_place(|| Brokers::connect(kafka_settings.clone(), Arc::default())))
-            .await?;
-    let mut spill = Spill::new()?;
-    let deployment = retrying(false, || Deployment::discover(&settings.connection)).await?;
-    let checkpoint = wait::checkpoint_of(&kafka, settings, &deployment).await?;
-    let topology = Arc::new(retrying(false, || deployment.topology()).await?);
-    let mut targets = target::choose(settings, &topology, patterns).await?;
+    /// How long the stream, MongoDB or Kafka may make no progress.
+    pub(super) timeout: Duration,
+    pub(super) kafka: Arc<Brokers>,
+    topics: KafkaTopics,
+    topology: Arc<Topology>,
+}
 
-    let mut scans = Scans::new(settings, Arc::clone(&topology), timeout);
-    for target in &mut targets {
-        target.scanned = scans.scan(target, &mut spill).await?;
-    }
-    // A document that was looked up during the first wait may show a later change, and the topic must have that too.
-    for _ in 0..if settings.images.full_document == FullDocument::Lookup { 2 } else { 1 } {
-        let latest_visible_change =
-            with_retries(timeout, async || scans.latest_visible_change().await).await?;
-        let _noop_triggers = wait::trigger_noops(&topology, latest_visible_change);
-        wait::until_delivered(&kafka, latest_visible_change, timeout).await?;
+impl<'a> Verifier<'a> {
+    pub async fn connect(settings: &'a Settings, patterns: Vec<Pattern>, timeout: Duration) -> Result<Self> {
+        let Some(kafka_settings) = &settings.kafka else {
+            return Err(Failure::usage(
+                Code::KafkaRequired,
+                "there is no --kafka, and so no topic to compare with",
+                "give the settings of a stream that publishes to Kafka, such as its --config",
+            ));
+        };
+        let connect = async || block_in_place(|| Brokers::connect(kafka_settings.clone(), Arc::default()));
+        let kafka = retrying(false, connect).await?;
+        let deployment = retrying(false, || Deployment::discover(&settings.connection)).await?;
+        wait::check_stream_exists(&kafka, settings, &deployment).await?;
+        let topology = Arc::new(retrying(false, || deployment.topology()).await?);
+        let topics = KafkaTopics::new(kafka_settings.clone(), timeout)?;
+        Ok(Self { settings, patterns, timeout, kafka, topics, topology })
     }
 
-    block_in_place(|| {
-        let reader = TopicReader::new(kafka_settings.clone(), timeout)?;
-        topics::read(&reader, &mut targets, &checkpoint, &mut spill)
-    })?;
-    with_retries(timeout, async || inserts::spill_inserts(&topology, &targets, &mut spill).await).await?;
-    info!(code = %Code::VerifyProgress, "comparing");
-    block_in_place(|| compare::compare(&targets, spill.sorted()?, report))
+    pub async fn verify(&self, report: impl FnMut(Mismatch<'_>) -> Result<()>) -> Result<Tally> {
+        let Self { settings, patterns, timeout, topics, topology, .. } = self;
+        let mut spill = Spill::new()?;
+        let (mut targets, listed_at) = target::choose(settings, topology, patterns).await?;
+        let has_topics = |patterns: &[Pattern]| {
+            Ok(settings.on_drop == OnDrop::Mirror
+                && !topics_of(settings, &target::selector_of(patterns), topics)?.is_empty())
+        };
+        target::check_matched(&targets, patterns, has_topics)?;
+
+        // A document that is read before its snapshot or its sweep would not match the records up to that time.
+        let mut scans = Scans::new(settings, Arc::clone(topology), *timeout);
+        let checkpoint = self.wait_for_stream(&scans).await?;
+        for target in &mut targets {
+            target.scanned = scans.scan(target, &mut spill).await?;
+        }
+        // A document that was looked up during the first wait may show a later change, and the topic must have that too.
+        for _ in 0..if settings.images.full_document == FullDocument::Lookup { 2 } else { 1 } {
+            self.wait_for_stream(&scans).await?;
+        }
+
+        let (selector, is_in_cluster) = (target::selector_of(patterns), topology.is_cluster());
+        let read =
+            TopicsRead { settings, topics, selector, checkpoint: &checkpoint, listed_at, is_in_cluster };
+        block_in_place(|| read.run(&mut targets, &mut spill))?;
+        target::check_matched(&targets, patterns, |_| Ok(false))?;
+        with_retries(*timeout, async || inserts::spill_inserts(topology, &targets, &mut spill).await).await?;
+        info!(code = %Code::VerifyProgress, "comparing");
+        block_in_place(|| compare::compare(&targets, spill.sorted()?, report))
+    }
+
+    /// Returns once the topics have all that any read so far can show, and no sweep of theirs is owed.
+    async fn wait_for_stream(&self, scans: &Scans<'_>) -> Result<Checkpoint> {
+        let time = with_retries(self.timeout, async || scans.latest_visible_change().await).await?;
+        let _noop_triggers = wait::trigger_noops(&self.topology, time);
+        wait::until_delivered(&self.kafka, time, self.timeout, || {
+            wait::owed_work(self.settings, &self.topics, &self.patterns)
+        })
+        .await
+    }
 }

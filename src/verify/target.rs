@@ -12,8 +12,8 @@ use crate::event::{Namespace, Pattern, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
 use crate::mongo::Topology;
-use crate::pipeline::{Route, Routes};
 use crate::runtime::retrying;
+use crate::sink::Route;
 use crate::snapshot::list_committed;
 use crate::state::{CollectionSelector, Key};
 
@@ -24,11 +24,15 @@ pub struct Target {
     /// The index of this target in the list of all targets.
     pub number: u32,
     pub name: String,
+    /// The topic that it has, or else would get.
+    pub topic: String,
     pub route: Rc<Route>,
     pub codec: Codec,
     pub is_in_cluster: bool,
     pub has_shard_key_in_key: bool,
     pub is_looked_up: bool,
+    /// Another stream may have written those of its records that do not name theirs.
+    pub may_share_unnamed: bool,
     pub scanned: Scanned,
     pub history: History,
 }
@@ -36,11 +40,13 @@ pub struct Target {
 impl Target {
     pub fn new(settings: &Settings, number: u32, name: String, is_in_cluster: bool) -> Self {
         let namespace = Namespace::parse(name.as_bytes());
-        let route = Routes::new(settings).get(namespace);
+        let route = Rc::new(Route::new(settings, namespace));
         Self {
             codec: Codec::new(settings, namespace, Rc::clone(&route)),
             has_shard_key_in_key: is_in_cluster && settings.key == RecordKey::DocumentKey,
             is_looked_up: settings.images.full_document == FullDocument::Lookup,
+            topic: route.destination.topic.clone(),
+            may_share_unnamed: false,
             scanned: Scanned::default(),
             history: History::default(),
             number,
@@ -54,7 +60,7 @@ impl Target {
         Namespace::parse(self.name.as_bytes())
     }
 
-    fn check_rules(&self) -> Result<()> {
+    pub fn check_rules(&self) -> Result<()> {
         match DOCUMENT_OPERATIONS.into_iter().find(|operation| !self.route.plan.keeps(operation)) {
             None => Ok(()),
             Some(operation) => Err(Failure::usage(
@@ -70,13 +76,21 @@ impl Target {
     }
 }
 
-/// The collections that `patterns` match, in order of name.
-pub async fn choose(settings: &Settings, topology: &Topology, patterns: Vec<Pattern>) -> Result<Vec<Target>> {
-    let wanted = if patterns.is_empty() {
+pub fn selector_of(patterns: &[Pattern]) -> CollectionSelector {
+    if patterns.is_empty() {
         CollectionSelector::All
     } else {
-        CollectionSelector::Matching(patterns.clone())
-    };
+        CollectionSelector::Matching(patterns.to_vec())
+    }
+}
+
+/// The collections that `patterns` match, in order of name, and a time by which any other had ceased to exist.
+pub async fn choose(
+    settings: &Settings,
+    topology: &Topology,
+    patterns: &[Pattern],
+) -> Result<(Vec<Target>, Timestamp)> {
+    let (wanted, time) = (selector_of(patterns), retrying(false, || topology.fresh_last_write()).await?);
     let list = || list_committed(topology, &settings.decoder.filter, Some(&wanted), Timestamp::ZERO);
     let mut targets = Vec::new();
     for collection in retrying(false, list).await?.collections {
@@ -93,13 +107,29 @@ pub async fn choose(settings: &Settings, topology: &Topology, patterns: Vec<Patt
             );
         }
     }
-    let is_idle = |pattern: &&Pattern| !targets.iter().any(|target| pattern.matches(target.namespace()));
-    let cause = match patterns.iter().find(is_idle) {
-        Some(pattern) => format!("{:?} matches no collection that is watched", pattern.as_str()),
-        None if targets.is_empty() => "there is no collection that is watched".to_owned(),
-        None => return Ok(targets),
+    Ok((targets, time))
+}
+
+/// Fails if a pattern matches no target, unless it `may_match_more`.
+pub fn check_matched(
+    targets: &[Target],
+    patterns: &[Pattern],
+    may_match_more: impl Fn(&[Pattern]) -> Result<bool>,
+) -> Result<()> {
+    let unmatched = |cause| {
+        Failure::usage(Code::PatternUnmatched, cause, "check the name, --uri, --include and --exclude")
     };
-    Err(Failure::usage(Code::PatternUnmatched, cause, "check the name, --uri, --include and --exclude"))
+    for pattern in patterns {
+        if !targets.iter().any(|it| pattern.matches(it.namespace()))
+            && !may_match_more(std::slice::from_ref(pattern))?
+        {
+            return Err(unmatched(format!("{:?} matches no collection that is watched", pattern.as_str())));
+        }
+    }
+    if targets.is_empty() && !may_match_more(patterns)? {
+        return Err(unmatched("there is no collection that is watched".to_owned()));
+    }
+    Ok(())
 }
 
 /// What the scan of a collection has shown besides its documents.

@@ -13,7 +13,7 @@ use super::target::Target;
 use crate::config::{Flags, Settings};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, NO_SHARD, Namespace, Timestamp};
 use crate::format::{Json, JsonMode};
-use crate::route::{Partitioning, Rule};
+use crate::route::{KeyHash, Partitioning, Rule};
 use crate::{oplog, raw};
 
 /// The scan begins, and reads the document, at this second.
@@ -58,7 +58,16 @@ fn digest(target: &Target, document: &Document) -> u128 {
 
 fn topic_record((second, value): &(u32, Value), partition: i32, offset: i64) -> TopicRecord {
     let (id, value) = (EventId::of_change(at(*second), NO_SHARD, 0), value.to_string().into_bytes());
-    TopicRecord { fold_group: 0, id, is_old_partition_tombstone: false, partition, offset, value }
+    TopicRecord {
+        fold_group: 0,
+        id,
+        is_old_partition_tombstone: false,
+        partition,
+        offset,
+        is_unnamed: false,
+        other_key: Vec::new(),
+        value,
+    }
 }
 
 /// `records` are in the order of one partition, each with the second of its change.
@@ -71,13 +80,18 @@ fn find_in(
     stored: Option<Document>,
     topic_records: impl IntoIterator<Item = TopicRecord>,
 ) -> Option<Finding> {
-    let mut spill = Spill::within(0);
-    let read =
-        stored.map(|it| Entry::DocumentRead(DocumentRead { time: at(READ_AT), digest: digest(target, &it) }));
+    let mut spill = Spill::within(0).unwrap();
+    let read = stored.map(|it| {
+        Entry::DocumentRead(DocumentRead {
+            time: at(READ_AT),
+            digest: digest(target, &it),
+            placed_by: Some(KeyHash(0)),
+        })
+    });
     for entry in topic_records.into_iter().map(Entry::TopicRecord).chain(read) {
         spill.add(0, b"key", &entry).unwrap();
     }
-    let tally = compare(std::slice::from_ref(target), spill.sorted().unwrap(), |_, _, _| Ok(())).unwrap();
+    let tally = compare(std::slice::from_ref(target), spill.sorted().unwrap(), |_| Ok(())).unwrap();
     [Matching, Missing, Extra, Differing, Unverifiable].into_iter().find(|&it| tally.count(it) == 1)
 }
 
@@ -172,6 +186,18 @@ fn a_document_is_extra_in_a_partition_that_it_left_without_a_tombstone() {
 }
 
 #[test]
+fn a_key_is_extra_where_it_no_longer_belongs_until_a_sweep_deletes_it_there() {
+    let (target, stored) = (target(""), || Some(doc! { "a": 2 }));
+    let swept = TopicRecord { id: EventId::of_sweep(at(3), 1, 0), ..topic_record(&delete(3), 1, 1) };
+    let records = [topic_record(&insert(1, 2), 1, 0), topic_record(&insert(2, 2), 0, 0), swept];
+    let found = |count: usize| find_in(&target, stored(), records[..count].to_vec());
+    assert_eq!([1, 2, 3].map(found), [Some(Extra), Some(Extra), Some(Matching)]);
+
+    let deleted_elsewhere = [topic_record(&insert(1, 2), 1, 0), topic_record(&delete(2), 0, 0)];
+    assert_eq!(find_in(&target, None, deleted_elsewhere), Some(Extra));
+}
+
+#[test]
 fn values_differ_just_where_their_json_does() {
     let is_same = |flags, a: Bson, b: Bson| {
         digest(&target(flags), &doc! { "v": a }) == digest(&target(flags), &doc! { "v": b })
@@ -231,11 +257,13 @@ fn more_than_fits_in_memory_comes_back_whole_and_in_order() {
             is_old_partition_tombstone: true,
             partition: 3,
             offset: 4,
+            is_unnamed: true,
+            other_key: vec![5],
             value,
         })
     };
     // The sorter's least memory is 10 MiB.
-    let mut spill = Spill::within(0);
+    let mut spill = Spill::within(0).unwrap();
     (0..300).for_each(|number| spill.add(0, b"key", &topic_record(number * 7 % 300)).unwrap());
     let mut sorted = spill.sorted().unwrap();
     assert!((0..300).all(|number| sorted.next_if(|_| true).unwrap() == Some(topic_record(number))));

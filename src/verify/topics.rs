@@ -1,51 +1,109 @@
-//! Reads the topics of the targets, and spills each record under its collection and key.
+//! Reads the topics, and spills each record under its collection and key. A collection that has records and no longer
+//! exists becomes a target here.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use serde::Deserialize;
 use tracing::{info, warn};
 
-use super::content::parse;
 use super::history::Reset;
 use super::spill::{Entry, Spill, TopicRecord};
 use super::target::{DOCUMENT_OPERATIONS, Target};
 use crate::code::Code;
-use crate::consumer::Namespace;
+use crate::config::{OnDrop, Settings};
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
-use crate::kafka::{ConsumedRecord, TopicReader};
+use crate::kafka::KafkaTopics;
 use crate::route::Partitioning;
 use crate::runtime::LogThrottle;
-use crate::state::Checkpoint;
+use crate::sink::{ConsumedRecord, PublishedTopics};
+use crate::state::{Checkpoint, CollectionSelector};
+use crate::sweep::{Ownership, TopicToRead, Writer, rename_target, topics_of};
 
-/// The targets that share a topic, by namespace.
-type TopicTargets<'a> = HashMap<Vec<u8>, &'a mut Target>;
+pub struct TopicsRead<'a> {
+    pub settings: &'a Settings,
+    pub topics: &'a KafkaTopics,
+    pub selector: CollectionSelector,
+    /// It is from before the first scan.
+    pub checkpoint: &'a Checkpoint,
+    /// A collection that is no target did not exist at some moment after this time.
+    pub listed_at: Timestamp,
+    pub is_in_cluster: bool,
+}
 
-/// `checkpoint` is from before the first scan.
-pub fn read(
-    reader: &TopicReader,
-    targets: &mut [Target],
-    checkpoint: &Checkpoint,
-    spill: &mut Spill,
-) -> Result<()> {
-    let mut topics = BTreeMap::<_, TopicTargets<'_>>::new();
-    for target in targets {
-        let topic_targets = topics.entry(reader.topic_of(&target.route.destination)?).or_default();
-        topic_targets.insert(target.name.clone().into_bytes(), target);
-    }
-    for (topic, mut topic_targets) in topics {
-        let (mut count, mut throttle, mut latest) = (0_u64, LogThrottle::default(), HashMap::new());
-        let retention = reader.read(&topic, |record| {
-            if throttle.is_due() {
-                info!(
-                    code = %Code::VerifyProgress,
-                    topic,
-                    "reading topic {topic}, at its record {}",
-                    count + 1
-                );
+/// The reading of one topic.
+struct TopicRead<'a> {
+    all: &'a TopicsRead<'a>,
+    topic: &'a str,
+    targets: &'a mut Vec<Target>,
+    spill: &'a mut Spill,
+    /// The number of each collection that is verified in this topic, and `None` for other names that have been met.
+    numbers: HashMap<Vec<u8>, Option<usize>>,
+    /// The highest id so far in each partition.
+    latest: HashMap<i32, EventId>,
+    with_unnamed: BTreeSet<usize>,
+    with_other_stream: BTreeSet<usize>,
+}
+
+impl TopicsRead<'_> {
+    pub fn run(&self, targets: &mut Vec<Target>, spill: &mut Spill) -> Result<()> {
+        let (reader, mut by_topic) = (&self.topics.reader, BTreeMap::<_, HashMap<_, _>>::new());
+        for (number, target) in targets.iter_mut().enumerate() {
+            let wanted = reader.topic_of(&target.route.destination)?;
+            target.topic = reader.find(&wanted)?.map_or(wanted, |(name, _)| name);
+            by_topic
+                .entry(target.topic.clone())
+                .or_default()
+                .insert(target.name.clone().into_bytes(), Some(number));
+        }
+        if self.settings.on_drop == OnDrop::Mirror {
+            for topic in topics_of(self.settings, &self.selector, self.topics)? {
+                if !by_topic.contains_key(&topic.name) && self.is_worth_reading(&topic)? {
+                    by_topic.insert(topic.name, HashMap::new());
+                }
             }
+        }
+        let deployment = self.checkpoint.deployment();
+        let mut ownership = Ownership::new(self.settings, deployment.as_ref());
+        for (topic, numbers) in by_topic {
+            let (latest, with_unnamed, with_other_stream) = Default::default();
+            TopicRead {
+                all: self,
+                topic: &topic,
+                targets,
+                spill,
+                numbers,
+                latest,
+                with_unnamed,
+                with_other_stream,
+            }
+            .run(&mut ownership)?;
+        }
+        Ok(())
+    }
+
+    fn is_worth_reading(&self, topic: &TopicToRead) -> Result<bool> {
+        if !topic.is_guess {
+            return Ok(true);
+        }
+        let mut is_confirmed = false;
+        topic.read_first(self.topics, &mut |record| {
+            is_confirmed |= TopicToRead::is_confirmed_by(&record, self.settings);
+            Ok(())
+        })?;
+        Ok(is_confirmed)
+    }
+}
+
+impl TopicRead<'_> {
+    fn run(mut self, ownership: &mut Ownership<'_>) -> Result<()> {
+        let (TopicsRead { topics, checkpoint, .. }, topic) = (self.all, self.topic);
+        let (mut count, mut throttle) = (0_u64, LogThrottle::default());
+        let retention = topics.reader.read(topic, &mut |record| {
             count += 1;
-            spill_for_targets(&record, latest.entry(record.partition).or_default(), &mut topic_targets, spill)
+            if throttle.is_due() {
+                info!(code = %Code::VerifyProgress, topic, "reading topic {topic}, at its record {count}");
+            }
+            self.take(&record)
         })?;
         if retention.partitions == 0 {
             warn!(
@@ -54,69 +112,101 @@ pub fn read(
                 "there is no topic {topic}: nothing was published to it, it was deleted, or --topic differs"
             );
         }
-        for target in topic_targets.into_values() {
+        for number in self.numbers.into_values().flatten() {
+            let target = &mut self.targets[number];
             target.history.close(retention, checkpoint, &target.name);
             // A document gets a new key, with no insert, when its shard key changes.
             target.history.is_complete &= !target.has_shard_key_in_key;
+            target.may_share_unnamed = self.with_unnamed.contains(&number)
+                && ownership
+                    .other_writer(*topics, &target.route, self.with_other_stream.contains(&number))?
+                    .is_some();
         }
+        Ok(())
     }
-    Ok(())
+
+    fn take(&mut self, record: &ConsumedRecord<'_>) -> Result<()> {
+        let latest =
+            self.latest.entry(record.partition).or_insert(EventId::of_snapshot(Timestamp::ZERO, 0, 0));
+        // Consumers meet a record without an id all the same, so it gets one that follows the earlier records.
+        let id = record.id.unwrap_or_else(|| latest.successor());
+        *latest = id.max(*latest);
+        let (name, is_unnamed) = match Writer::of(record, self.all.settings) {
+            Writer::Own { name, .. } => (name, false),
+            Writer::Unnamed { name, .. } => (name.into(), true),
+            Writer::OtherStream { name } => {
+                let number = self.numbers.get(&*name).copied().flatten();
+                self.with_other_stream.extend(number);
+                return Ok(());
+            }
+            Writer::Unknown => {
+                let mut targets = self.numbers.values().flatten().map(|&number| &self.targets[number]);
+                return targets.try_for_each(|target| spill_record(record, id, false, target, self.spill));
+            }
+        };
+        let operation = record.operation.unwrap_or(b"insert");
+        if let Some(number) = self.number_of(&name)? {
+            let target = &mut self.targets[number];
+            record.id.into_iter().for_each(|id| target.history.note_event(id));
+            if DOCUMENT_OPERATIONS.iter().any(|it| it.as_bytes() == operation) {
+                self.with_unnamed.extend(is_unnamed.then_some(number));
+                spill_record(record, id, is_unnamed, target, self.spill)?;
+            } else if matches!(operation, b"drop" | b"rename") {
+                target.history.note_reset(id, Reset::Emptied);
+            }
+        }
+        if operation == b"rename"
+            && let Some(to) = rename_target(record.value)
+            && let Some(number) = self.number_of(to.as_bytes())?
+        {
+            self.targets[number].history.note_event(id);
+            self.targets[number].history.note_reset(id, Reset::Replaced);
+        }
+        Ok(())
+    }
+
+    fn number_of(&mut self, name: &[u8]) -> Result<Option<usize>> {
+        if let Some(&known) = self.numbers.get(name) {
+            return Ok(known);
+        }
+        let (TopicsRead { settings, topics, selector, .. }, number) = (self.all, self.targets.len());
+        let full_name = String::from_utf8_lossy(name).into_owned();
+        let mut target = Target::new(settings, number as u32, full_name, self.all.is_in_cluster);
+        let is_dropped = settings.on_drop == OnDrop::Mirror
+            && target.namespace().coll.is_some()
+            && selector.includes(&target.name)
+            && settings.decoder.filter.watches(target.namespace())
+            && target.check_rules().is_ok()
+            && topics.topic_of(&target.route.destination)?.as_deref() == Some(self.topic);
+        if is_dropped {
+            (target.topic, target.scanned.began) = (self.topic.to_owned(), self.all.listed_at);
+            // No document of it lives on under another key.
+            target.has_shard_key_in_key = false;
+            self.targets.push(target);
+        }
+        Ok(*self.numbers.entry(name.to_vec()).or_insert(is_dropped.then_some(number)))
+    }
 }
 
-/// `latest` is the latest time so far in the record's partition.
-fn spill_for_targets(
+fn spill_record(
     record: &ConsumedRecord<'_>,
-    latest: &mut Timestamp,
-    topic_targets: &mut TopicTargets<'_>,
+    id: EventId,
+    is_unnamed: bool,
+    target: &Target,
     spill: &mut Spill,
 ) -> Result<()> {
-    let (Some(id), Some(operation), Some(namespace)) = (record.id, record.operation, record.namespace) else {
-        // Another producer wrote this record. Consumers meet it all the same, so it gets an id that sorts after the
-        // earlier records of its partition.
-        let id = EventId::of_snapshot(*latest, u32::MAX, record.offset.unsigned_abs().into());
-        return topic_targets.values().try_for_each(|target| spill_record(record, id, target, spill));
-    };
-    *latest = id.ts.max(*latest);
-    if let Some(target) = topic_targets.get_mut(namespace) {
-        target.history.note_event(id);
-        if DOCUMENT_OPERATIONS.iter().any(|it| it.as_bytes() == operation) {
-            spill_record(record, id, target, spill)?;
-        } else if matches!(operation, b"drop" | b"rename") {
-            target.history.note_reset(id, Reset::Emptied);
-        }
-    }
-    if operation == b"rename"
-        && let Some(target) = target_of(record.value).and_then(|name| topic_targets.get_mut(name.as_bytes()))
-    {
-        target.history.note_event(id);
-        target.history.note_reset(id, Reset::Replaced);
-    }
-    Ok(())
-}
-
-fn spill_record(record: &ConsumedRecord<'_>, id: EventId, target: &Target, spill: &mut Spill) -> Result<()> {
+    let (key, partitioning) = (target.codec.bare_key(record.key), &target.route.plan.partitioning);
     let topic_record = TopicRecord {
-        fold_group: if target.route.plan.partitioning == Partitioning::Everywhere {
-            record.partition
-        } else {
-            0
-        },
+        fold_group: if *partitioning == Partitioning::Everywhere { record.partition } else { 0 },
         id,
         is_old_partition_tombstone: record.value.is_empty()
-            && matches!(target.route.plan.partitioning, Partitioning::ByField(_))
+            && matches!(partitioning, Partitioning::ByField(_))
             && matches!(record.operation, Some(b"update" | b"replace")),
         partition: record.partition,
         offset: record.offset,
+        is_unnamed,
+        other_key: if *target.codec.full_key(&key) == *record.key { Vec::new() } else { record.key.to_vec() },
         value: record.value.to_vec(),
     };
-    spill.add(target.number, &target.codec.bare_key(record.key), &Entry::TopicRecord(topic_record))
-}
-
-fn target_of(rename: &[u8]) -> Option<String> {
-    #[derive(Deserialize)]
-    struct Rename {
-        to: Namespace,
-    }
-    let Rename { to } = parse(rename)?;
-    Some(format!("{}.{}", to.db, to.coll?))
+    spill.add(target.number, &key, &Entry::TopicRecord(topic_record))
 }

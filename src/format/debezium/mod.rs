@@ -60,15 +60,16 @@ impl Envelope {
     }
 
     pub fn write_key(&self, json: &mut Json<'_>, key: DocumentKey<'_>) -> Result<(), Malformed> {
-        wrapped(json, &self.key_wrapper, |json| {
-            json.raw(r#"{"id":"#);
-            in_string(json, Style::Key, |java| java.value(key.id().unwrap_or(Value::NULL)))?;
-            json.raw("}");
-            Ok(())
-        })
+        wrapped(json, &self.key_wrapper, |json| write_bare_key(json, key.id().unwrap_or(Value::NULL)))
     }
 
-    /// For a change to a document: Debezium has no record for any other.
+    /// For a key that was written without a schema.
+    pub fn with_key_schema(&self, bare: &[u8]) -> Vec<u8> {
+        [self.key_wrapper.as_bytes(), bare, if self.key_wrapper.is_empty() { b"" } else { b"}" }].concat()
+    }
+
+    /// Debezium's MongoDB connector has a record only for a change to a document. For stdout, which cannot be swept, a
+    /// drop or a rename takes the `op` that its other connectors give a truncate, and a marker that of a message.
     pub fn write_value(
         &self,
         json: &mut Json<'_>,
@@ -88,9 +89,12 @@ impl Envelope {
             }
             self.source(json, event)?;
             json.raw(match event.change {
-                _ if event.id.is_of_snapshot() => r#","op":"r","ts_ms":"#,
+                Change::Insert { .. } if event.id.is_of_snapshot() => r#","op":"r","ts_ms":"#,
                 Change::Insert { .. } => r#","op":"c","ts_ms":"#,
                 Change::Delete { .. } => r#","op":"d","ts_ms":"#,
+                Change::Drop | Change::Rename { .. } => r#","op":"t","ts_ms":"#,
+                Change::SnapshotBegin => r#","message":{"prefix":"snapshotBegin"},"op":"m","ts_ms":"#,
+                Change::SnapshotEnd => r#","message":{"prefix":"snapshotEnd"},"op":"m","ts_ms":"#,
                 _ => r#","op":"u","ts_ms":"#,
             });
             json.number(now_millis);
@@ -99,11 +103,16 @@ impl Envelope {
         })
     }
 
-    fn source(&self, json: &mut Json<'_>, Event { id, commit, .. }: &Event<'_>) -> Result<(), Malformed> {
+    fn source(
+        &self,
+        json: &mut Json<'_>,
+        Event { id, commit, change, .. }: &Event<'_>,
+    ) -> Result<(), Malformed> {
         let millis = commit.wall_millis.unwrap_or(i64::from(commit.ts.seconds) * 1000);
         json.raw(&self.before_time);
         json.number(millis);
-        json.raw(if id.is_of_snapshot() { r#","snapshot":"true""# } else { r#","snapshot":"false""# });
+        let is_snapshot = id.is_of_snapshot() && !matches!(change, Change::Delete { .. } | Change::Drop);
+        json.raw(if is_snapshot { r#","snapshot":"true""# } else { r#","snapshot":"false""# });
         json.raw(&self.between_times);
         json.number(millis.saturating_mul(1000));
         json.raw(r#","ts_ns":"#);
@@ -125,6 +134,14 @@ impl Envelope {
         json.raw("}");
         Ok(())
     }
+}
+
+/// A key without its schema.
+pub(super) fn write_bare_key(json: &mut Json<'_>, id: Value<'_>) -> Result<(), Malformed> {
+    json.raw(r#"{"id":"#);
+    in_string(json, Style::Key, |java| java.value(id))?;
+    json.raw("}");
+    Ok(())
 }
 
 fn wrapped(

@@ -1,10 +1,11 @@
 //! Reads and writes the checkpoint topic. Its first partition holds the checkpoints, the claim of the newest daemon,
-//! the owners of contested topic names, and a pool's settings and snapshot requests.
+//! the owners of contested topic names, placement notes, and a pool's settings and snapshot requests.
 
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
 use bson::oid::ObjectId;
+use futures_util::future::try_join_all;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::message::{BorrowedMessage, OwnedMessage};
@@ -77,8 +78,11 @@ impl<'a> CheckpointTopic<'a> {
         self.append(self.clients.settings.stream_name(), &checkpoint.encode()).map(drop)
     }
 
-    pub fn remove(&self, key: &str) -> Result<()> {
-        self.write(FutureRecord::to(self.topic).key(key)).map(drop)
+    pub fn remove(&self, keys: &[String]) -> Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        self.write(keys.iter().map(|key| FutureRecord::to(self.topic).key(key.as_str()))).map(drop)
     }
 
     /// The id is empty for a service that gives none.
@@ -203,6 +207,19 @@ impl<'a> CheckpointTopic<'a> {
         self.read_range(reader, start..end, visit)
     }
 
+    /// Reads from `offset` to the present end, and returns that end. The consumer then rests until the next call.
+    pub fn read_from(
+        &self,
+        reader: &TopicConsumer,
+        offset: i64,
+        visit: impl FnMut(&BorrowedMessage<'_>),
+    ) -> Result<i64> {
+        let (start, end) = self.watermarks(reader)?;
+        // An offset beyond the end is one of a topic that has been deleted since.
+        self.read_range(reader, if offset > end { start } else { offset.max(start) }..end, visit)?;
+        reader.unassign().map(|()| end).map_err(|error| self.cannot_read(reader, &error))
+    }
+
     fn read_range(
         &self,
         reader: &TopicConsumer,
@@ -250,21 +267,25 @@ impl<'a> CheckpointTopic<'a> {
 
     /// Writes one record outside any transaction, and returns its offset.
     pub fn append(&self, key: &str, value: &[u8]) -> Result<i64> {
-        self.write(FutureRecord::to(self.topic).key(key).payload(value))
+        self.write([FutureRecord::to(self.topic).key(key).payload(value)])
     }
 
-    fn write(&self, record: FutureRecord<'_, str, [u8]>) -> Result<i64> {
+    /// Returns the offset of the last record.
+    fn write<'r>(&self, records: impl IntoIterator<Item = FutureRecord<'r, str, [u8]>>) -> Result<i64> {
         let mut config = self.clients.plain();
         config
             .set("acks", "all")
             .set("linger.ms", "0")
             .set("message.timeout.ms", REQUEST_TIMEOUT.as_millis().to_string());
         let producer = BackgroundDrop::<FutureProducer<ClientEvents>>::new(self.clients.create(&config)?);
-        let record = record.partition(CHECKPOINT_PARTITION);
-        let delivery = tokio::runtime::Handle::current().block_on(producer.send(record, Duration::ZERO));
+        let send = |record: FutureRecord<'r, _, _>| {
+            producer.send(record.partition(CHECKPOINT_PARTITION), REQUEST_TIMEOUT)
+        };
+        let deliveries =
+            tokio::runtime::Handle::current().block_on(try_join_all(records.into_iter().map(send)));
         let action = format!("write to topic {}", self.topic);
-        delivery
-            .map(|delivery| delivery.offset)
+        deliveries
+            .map(|all| all.last().map_or(0, |delivery| delivery.offset))
             .map_err(|(error, _)| explain_error(&self.clients.settings, &action, &error, None))
     }
 

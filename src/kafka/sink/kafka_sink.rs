@@ -17,7 +17,9 @@ use super::topic_cache::{Topic, TopicCache};
 use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
-use crate::kafka::checkpoint::{CHECKPOINT_PARTITION, checkpoint_headers, checkpoint_key};
+use crate::kafka::checkpoint::{
+    CHECKPOINT_PARTITION, NewPlacements, PLACEMENT_VALUE, checkpoint_headers, checkpoint_key, placement_key,
+};
 use crate::kafka::client::{Clients, Undelivered};
 use crate::kafka::cluster::{CheckpointTopicSink, Claim};
 use crate::kafka::topics::TopicAdmin;
@@ -54,6 +56,7 @@ pub struct KafkaSink {
     shared: Arc<SharedSinkState>,
     producer: RecordProducer,
     topics: TopicCache,
+    placements: NewPlacements,
     compresses: bool,
     known: KnownRejections,
     /// While this is set, a suspect is the only record in flight.
@@ -123,6 +126,7 @@ impl KafkaSink {
             shared,
             producer,
             topics,
+            placements: NewPlacements::default(),
             compresses,
             known,
             is_trying_suspect: false,
@@ -136,6 +140,16 @@ impl KafkaSink {
         // An open transaction in the checkpoint topic hides all later checkpoints from the rest of a pool.
         if !transactional || settings.pool.is_some() {
             self.producer.flush()?;
+        }
+        // A replay has no checkpoints, and no checkpoint topic either.
+        for note in self.placements.unwritten.drain(..).filter(|_| !checkpoints.is_empty()) {
+            self.producer.send(Outgoing {
+                topic: &settings.checkpoint_topic,
+                partition: Some(CHECKPOINT_PARTITION),
+                key: placement_key(&note).as_bytes(),
+                value: PLACEMENT_VALUE,
+                headers: None,
+            })?;
         }
         for checkpoint in checkpoints {
             self.producer.send(Outgoing {
@@ -160,7 +174,9 @@ impl KafkaSink {
             return Ok(Sent::SinkOutdated);
         }
         let Some(partitions) = partitions(record.placement, &topic) else { return Ok(Sent::Taken) };
-        let shown_key = &key[record.destination.key_schema_bytes..];
+        self.placements.note(record, &topic.name, topic.partitions);
+        // The key that a sweep deletes may have been written without a schema.
+        let shown_key = key.get(record.destination.key_schema_bytes..).unwrap_or(key);
         let rejected = |reason| RejectedRecord { record, key: shown_key, topic: &topic.name, reason };
         if let Some(reason) = self.reason_to_reject(record, size, &topic) {
             return self.reject(&rejected(reason));
@@ -232,10 +248,12 @@ impl KafkaSink {
     }
 
     /// Fails unless all topics that are partitioned by a field have the same number of partitions. Returns false if
-    /// they do, but this sink has cached a count from before partitions were added.
+    /// this sink has cached a count from before partitions were added.
     fn has_current_partition_counts(&mut self, placement: Placement, topic: &Topic) -> Result<bool> {
-        if matches!(placement, Placement::ByKey | Placement::Everywhere) {
-            return Ok(true);
+        match placement {
+            Placement::ByKey | Placement::Everywhere => return Ok(true),
+            Placement::Partition(partition) => return Ok(partition < topic.partitions),
+            Placement::ByHash(_) | Placement::OldPartition { .. } => {}
         }
         let first = self.topics.named(self.shared.first_by_field.get_or_init(|| topic.name.clone()))?;
         if first.partitions != topic.partitions {
@@ -358,6 +376,7 @@ fn partitions(placement: Placement, topic: &Topic) -> Option<RangeInclusive<i32>
         Placement::ByKey => Some(0..=0),
         Placement::Everywhere => Some(0..=topic.partitions - 1),
         Placement::ByHash(hash) => Some(only(hash)),
+        Placement::Partition(partition) => Some(partition..=partition),
         Placement::OldPartition { from, to } => Some(only(from)).filter(|old| *old != only(to)),
     }
 }

@@ -246,6 +246,7 @@ mod tests {
 
     fn record(seconds: u32, bytes: usize) -> Record {
         let destination = Destination {
+            stream: "optail".to_owned(),
             topic: "t".to_owned(),
             contested: None,
             namespace: "a.b".to_owned(),

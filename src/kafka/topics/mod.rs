@@ -4,9 +4,11 @@ mod admin;
 mod broker_reason;
 mod creation;
 mod owners;
+mod published;
 mod reader;
 mod spec;
 
 pub use self::admin::{REQUEST_LIMIT, TopicAdmin, TopicConfig, topic_gone};
 pub use self::owners::TopicOwners;
-pub use self::reader::{Retention, TopicReader};
+pub use self::published::{KafkaReadBack, KafkaTopics};
+pub use self::reader::Retention;

@@ -124,7 +124,7 @@ impl TopicOwners {
                 ControlFlow::Break(())
             });
             match scanned {
-                // A stream needs no Read on its event topics.
+                // A stream needs Read on its event topics only for a sweep.
                 Err(KafkaError::MessageConsumption(KafkaCode::TopicAuthorizationFailed)) => break,
                 Err(error) => return Err(admin.explain(&format!("read topic {topic}"), &error)),
                 Ok(_) if owner.is_some() => break,

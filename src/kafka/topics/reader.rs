@@ -1,7 +1,8 @@
 //! Reads a topic of events back, as a `read_committed` consumer does. It joins no group and stores no offset.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -16,10 +17,11 @@ use super::owners::TopicOwners;
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
-use crate::kafka::client::{ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll};
-use crate::kafka::wire::{ConsumedRecord, consumed_record};
+use crate::kafka::checkpoint::TopicConsumer;
+use crate::kafka::client::{BackgroundDrop, ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll};
+use crate::kafka::wire::consumed_record;
 use crate::runtime::LogThrottle;
-use crate::sink::Destination;
+use crate::sink::{Destination, TopicState, Visit};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The transactions of a healthy daemon end sooner than this.
@@ -46,22 +48,39 @@ pub struct Retention {
 /// Its methods block.
 pub struct TopicReader {
     settings: KafkaSettings,
-    admin: TopicAdmin,
+    pub(super) admin: TopicAdmin,
     owners: RefCell<TopicOwners>,
-    committed: BaseConsumer<ClientEvents>,
-    /// Only a `read_uncommitted` consumer sees past an open transaction.
-    uncommitted: BaseConsumer<ClientEvents>,
+    /// They are created on first use, as a reader that only watches for new partitions needs none.
+    consumers: OnceCell<Consumers>,
     timeout: Duration,
+}
+
+struct Consumers {
+    committed: TopicConsumer,
+    /// Only a `read_uncommitted` consumer sees past an open transaction.
+    uncommitted: TopicConsumer,
 }
 
 impl TopicReader {
     /// `timeout` is how long Kafka may deliver nothing before a read fails.
     pub fn new(settings: KafkaSettings, timeout: Duration) -> Result<Self> {
-        let clients = Clients::new(settings.clone());
+        Ok(Self {
+            admin: TopicAdmin::new(&Clients::new(settings.clone()), tokio::runtime::Handle::current())?,
+            owners: RefCell::new(TopicOwners::read_only()),
+            consumers: OnceCell::new(),
+            settings,
+            timeout,
+        })
+    }
+
+    fn consumers(&self) -> Result<&Consumers> {
+        if let Some(consumers) = self.consumers.get() {
+            return Ok(consumers);
+        }
         let consumer = |isolation| {
-            let mut config = clients.plain();
+            let mut config = self.admin.clients.plain();
             config
-                .set("group.id", settings.pool_name())
+                .set("group.id", self.settings.pool_name())
                 .set("enable.auto.commit", "false")
                 .set("enable.partition.eof", "true")
                 .set("auto.offset.reset", "error")
@@ -72,16 +91,10 @@ impl TopicReader {
                 .set("receive.message.max.bytes", i32::MAX.to_string())
                 .set("queued.max.messages.kbytes", PREFETCH_KILOBYTES)
                 .remove("message.max.bytes");
-            clients.create(&config)
+            self.admin.clients.create(&config).map(BackgroundDrop::new)
         };
-        Ok(Self {
-            admin: TopicAdmin::new(&clients, tokio::runtime::Handle::current())?,
-            owners: RefCell::new(TopicOwners::read_only()),
-            committed: consumer("read_committed")?,
-            uncommitted: consumer("read_uncommitted")?,
-            settings,
-            timeout,
-        })
+        let (committed, uncommitted) = (consumer("read_committed")?, consumer("read_uncommitted")?);
+        Ok(self.consumers.get_or_init(|| Consumers { committed, uncommitted }))
     }
 
     /// The name that the sink would ask for.
@@ -89,32 +102,54 @@ impl TopicReader {
         self.with_retries(|| self.owners.borrow_mut().topic_of(&self.admin, destination))
     }
 
+    /// The name under which a topic from [`topic_of`](Self::topic_of) exists, and its number of partitions.
+    pub fn find(&self, wanted: &str) -> Result<Option<(String, i32)>> {
+        self.with_retries(|| self.admin.find(wanted))
+    }
+
+    pub fn describe(&self, topic: &str) -> Result<Option<TopicState>> {
+        let Some(partitions) = self.with_retries(|| self.admin.partitions(topic))? else { return Ok(None) };
+        let config = self.with_retries(|| self.admin.config(topic))?;
+        Ok(Some(TopicState {
+            partitions,
+            may_be_compacted: config.is_none_or(|config| config.is_compacted()),
+        }))
+    }
+
+    pub fn is_empty(&self, topic: &str) -> Result<bool> {
+        Ok(self.offsets(topic)?.values().all(|(start, end)| start >= end))
+    }
+
+    /// Visits the first record of each partition.
+    pub fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+        self.pass(topic, &mut self.starts(topic)?, |message| {
+            visit(consumed_record(message)).map(ControlFlow::Break)
+        })
+    }
+
+    /// Visits every record that was committed before this call, unless compaction replaces it with a later one meanwhile.
+    pub fn read_once(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+        self.pass(topic, &mut self.starts(topic)?, |message| {
+            visit(consumed_record(message)).map(ControlFlow::Continue)
+        })
+    }
+
     /// Visits at least every record that was committed before this call, in order within each partition.
-    /// `wanted` is from [`topic_of`](Self::topic_of).
-    pub fn read(
-        &self,
-        wanted: &str,
-        mut visit: impl FnMut(ConsumedRecord<'_>) -> Result<()>,
-    ) -> Result<Retention> {
-        let Some((topic, partitions)) = self.with_retries(|| self.admin.find(wanted))? else {
+    pub fn read(&self, topic: &str, visit: Visit<'_>) -> Result<Retention> {
+        let Some(TopicState { partitions, may_be_compacted }) = self.describe(topic)? else {
             return Ok(Retention::default());
         };
-        let config = self.with_retries(|| self.admin.config(&topic))?;
-        let may_be_compacted = config.is_none_or(|config| config.is_compacted());
-        let mut next = BTreeMap::new();
-        for partition in 0..partitions {
-            next.insert(partition, self.watermarks(&self.uncommitted, &topic, partition)?.0);
-        }
+        let mut next = self.starts(topic)?;
         let trimmed = next.iter().filter(|&(_, &start)| start > 0);
         let mut first_published = BTreeMap::from_iter(trimmed.map(|(&partition, _)| (partition, None)));
 
         for _ in 0..if may_be_compacted { MAX_PASSES } else { 1 } {
             let began = Instant::now();
-            self.pass(&topic, &mut next, |message| {
+            self.pass(topic, &mut next, |message| {
                 if let Some(first @ None) = first_published.get_mut(&message.partition()) {
                     *first = message.timestamp().to_millis();
                 }
-                visit(consumed_record(message))
+                visit(consumed_record(message)).map(ControlFlow::Continue)
             })?;
             if began.elapsed() < SHORT_PASS {
                 break;
@@ -124,14 +159,27 @@ impl TopicReader {
         Ok(Retention { partitions, may_be_compacted, trimmed_until_millis })
     }
 
-    /// Reads from the `next` offset of each partition to its present end.
+    fn starts(&self, topic: &str) -> Result<BTreeMap<i32, i64>> {
+        Ok(self.offsets(topic)?.into_iter().map(|(partition, (start, _))| (partition, start)).collect())
+    }
+
+    /// The start and the end of each partition.
+    fn offsets(&self, topic: &str) -> Result<BTreeMap<i32, (i64, i64)>> {
+        let partitions = self.with_retries(|| self.admin.partitions(topic))?.unwrap_or(0);
+        let of =
+            |partition| Ok((partition, self.watermarks(&self.consumers()?.uncommitted, topic, partition)?));
+        (0..partitions).map(of).collect()
+    }
+
+    /// Reads from the `next` offset of each partition to its present end, or until `visit` breaks for that partition.
     fn pass(
         &self,
         topic: &str,
         next: &mut BTreeMap<i32, i64>,
-        mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<()>,
+        mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let cannot_read = |error| self.cannot_read(&self.committed, topic, &error);
+        let committed = &self.consumers()?.committed;
+        let cannot_read = |error| self.cannot_read(committed, topic, &error);
         let (mut ends, mut assignment) = (BTreeMap::new(), TopicPartitionList::new());
         for (&partition, from) in next {
             let end = self.settled_end(topic, partition)?;
@@ -141,14 +189,16 @@ impl TopicReader {
                 ends.insert(partition, end);
             }
         }
-        self.committed.assign(&assignment).map_err(cannot_read)?;
+        committed.assign(&assignment).map_err(cannot_read)?;
 
         let (mut last_record_at, mut last_error) = (Instant::now(), KafkaCode::OperationTimedOut);
         while !ends.is_empty() {
-            match poll(&self.committed, POLL_INTERVAL, Retry::Transient(&self.settings)) {
+            match poll(committed, POLL_INTERVAL, Retry::Transient(&self.settings)) {
                 Ok(Polled::Record(message)) => match ends.get(&message.partition()) {
                     Some(&end) if message.offset() < end => {
-                        visit(&message)?;
+                        if visit(&message)?.is_break() {
+                            ends.remove(&message.partition());
+                        }
                         last_record_at = Instant::now();
                     }
                     _ => drop(ends.remove(&message.partition())),
@@ -170,15 +220,16 @@ impl TopicReader {
                 return Err(cannot_read(KafkaError::MessageConsumption(last_error)));
             }
         }
-        self.committed.unassign().map_err(cannot_read)
+        committed.unassign().map_err(cannot_read)
     }
 
     /// Waits until every transaction before a partition's present end has ended, and returns that end. An open
     /// transaction hides all records after its first.
     fn settled_end(&self, topic: &str, partition: i32) -> Result<i64> {
-        let (_, end) = self.watermarks(&self.uncommitted, topic, partition)?;
+        let Consumers { committed, uncommitted } = self.consumers()?;
+        let (_, end) = self.watermarks(uncommitted, topic, partition)?;
         let (began, mut throttle) = (Instant::now(), LogThrottle::default());
-        while self.watermarks(&self.committed, topic, partition)?.1 < end {
+        while self.watermarks(committed, topic, partition)?.1 < end {
             let cause = format!("a transaction is still open in partition {partition} of topic {topic}");
             if began.elapsed() > self.timeout {
                 let fix =

@@ -1,6 +1,6 @@
 //! What the brokers hold. All event topics are one log, which orders more than real partitions do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::simulator::link::Reachability;
 use crate::simulator::world::{Published, WorldState};
+use crate::sink::PlacementNote;
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -19,6 +20,11 @@ const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct KafkaModel {
     pub is_down: bool,
+    /// It is only a setting of the event topics: the model keeps every record.
+    pub is_compacted: bool,
+    /// Of the event topics that exist.
+    pub partition_counts: BTreeMap<String, i32>,
+    pub placement_notes: BTreeSet<PlacementNote>,
     pub group: GroupModel,
     /// It is notified when more of the checkpoint topic can be read.
     pub changed: Arc<Notify>,
@@ -185,6 +191,23 @@ impl KafkaModel {
         let mut view = TopicView::default();
         self.read_on(&mut view);
         view
+    }
+
+    /// A topic that does not exist yet will have one.
+    pub fn partitions(&self, topic: &str) -> i32 {
+        self.partition_counts.get(topic).copied().unwrap_or(1)
+    }
+
+    /// The committed records of a topic. `None` while a transaction is open in it.
+    pub fn settled_records(&self, topic: &str) -> Option<Vec<Published>> {
+        let of_topic = self.events.iter().filter(|(event, _)| event.topic == topic);
+        let settled =
+            of_topic.filter_map(|(event, transaction)| match transaction.map(|it| self.transactions[it]) {
+                Some(TransactionState::Aborted) => None,
+                Some(TransactionState::Open { .. }) => Some(None),
+                _ => Some(Some(event.clone())),
+            });
+        settled.collect()
     }
 
     /// What a `read_committed` consumer gets, once every transaction has ended.

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::broker::{KafkaModel, ProducerId, TopicRecord, TopicView};
 use super::group::{GroupModel, SimLease, take_part};
+use super::published::SimTopics;
 use super::sink::SimKafkaSink;
 use super::watcher::SimWatcher;
 use crate::code::Code;
@@ -20,6 +21,7 @@ use crate::kafka::{
 };
 use crate::simulator::link::Link;
 use crate::simulator::world::{PlantedBug, Service};
+use crate::sink::ReadBack;
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -125,6 +127,10 @@ impl KafkaCluster for SimKafka {
 
     async fn sink(&self, producer: Option<ProducerId>) -> Result<SimKafkaSink> {
         Ok(SimKafkaSink::new(self.link.clone(), producer, self.mode != PoolMode::Off))
+    }
+
+    fn read_back(&self) -> Arc<dyn ReadBack> {
+        Arc::new(SimTopics(self.link.clone()))
     }
 
     async fn check_no_pool_runs(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 mod broker;
 mod client;
 mod group;
+mod published;
 mod sink;
 mod watcher;
 

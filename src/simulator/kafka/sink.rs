@@ -1,3 +1,4 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -6,8 +7,8 @@ use super::broker::{KafkaModel, ProducerId, TopicRecord};
 use crate::failure::Result;
 use crate::kafka::{CheckpointTopicSink, Claim};
 use crate::simulator::link::Link;
-use crate::simulator::world::{PlantedBug, Published, Service, WorldState};
-use crate::sink::{Records, SendError, Sink};
+use crate::simulator::world::{KeyedRecord, PlantedBug, Published, Service, WorldState};
+use crate::sink::{PlacementNote, Record, Records, SendError, Sink};
 use crate::state::Checkpoint;
 
 /// Like librdkafka's producer, it holds records for a time, and a crash loses those.
@@ -17,19 +18,22 @@ pub struct SimKafkaSink {
     producer: Option<ProducerId>,
     is_pooled: bool,
     token: Option<String>,
-    /// Each value with its topic.
-    unsent: Vec<(String, Vec<u8>)>,
+    unsent: Vec<Published>,
+    /// As they were when it first wrote to each topic. It never learns of more.
+    partition_counts: BTreeMap<String, i32>,
+    /// The collections that it has written for, and the notes of those that it has yet to commit.
+    placements: (BTreeSet<String>, Vec<PlacementNote>),
 }
 
 impl SimKafkaSink {
     pub fn new(link: Link, producer: Option<ProducerId>, is_pooled: bool) -> Self {
-        Self { link, producer, is_pooled, token: None, unsent: Vec::new() }
+        let (token, unsent, partition_counts, placements) = Default::default();
+        Self { link, producer, is_pooled, token, unsent, partition_counts, placements }
     }
 
-    async fn produce(&self, values: Vec<(String, Vec<u8>)>, records: Vec<TopicRecord>) -> Result<()> {
+    async fn produce(&self, values: Vec<Published>, records: Vec<TopicRecord>) -> Result<()> {
         let produce = |world: &mut WorldState| {
-            let events =
-                values.into_iter().map(|(topic, json)| Published { topic, json, visible_at: Instant::now() });
+            let events = values.into_iter().map(|event| Published { visible_at: Instant::now(), ..event });
             world.kafka.produce(self.producer.as_ref(), events.collect(), records)
         };
         self.link.call_until_answered(Service::Kafka, KafkaModel::reachability, produce).await
@@ -43,9 +47,24 @@ impl SimKafkaSink {
 
 impl Sink for SimKafkaSink {
     async fn send(&mut self, records: &Records) -> Result<(), SendError> {
-        for record in &records.index {
-            self.unsent
-                .push((record.destination.topic.clone(), records.bytes[record.value.clone()].to_vec()));
+        for Record { id, operation, destination, placement, key, value } in records.index.iter().cloned() {
+            let (topic, key) = (destination.topic.clone(), records.bytes[key].to_vec());
+            let partitions = *self.partition_counts.entry(topic.clone()).or_insert_with(|| {
+                self.link.world.with(|world| *world.kafka.partition_counts.entry(topic.clone()).or_insert(1))
+            });
+            let (partition, collection) =
+                (placement.partition(&key, partitions), destination.namespace.clone());
+            if partition >= Some(partitions) {
+                return Err(SendError::Outdated);
+            }
+            if matches!(operation, "insert" | "update" | "replace")
+                && self.placements.0.insert(collection.clone())
+            {
+                self.placements.1.push(PlacementNote { topic: topic.clone(), partitions, collection });
+            }
+            let (json, record) =
+                (records.bytes[value].to_vec(), KeyedRecord { key, partition, id, operation, destination });
+            self.unsent.push(Published { topic, json, record: Some(record), visible_at: Instant::now() });
         }
         if self.link.world.with(|world| world.rng.bool()) {
             self.flush().await?;
@@ -64,6 +83,7 @@ impl Sink for SimKafkaSink {
             writer: self.token.clone(),
         };
         self.produce(Vec::new(), checkpoints.iter().map(record).collect()).await?;
+        self.link.world.with(|world| world.kafka.placement_notes.extend(self.placements.1.drain(..)));
         let Some(producer) = &self.producer else { return self.flush().await };
         let commit = |world: &mut WorldState| world.kafka.end_transaction(producer, true);
         self.link.call(Service::Kafka, Duration::from_secs(30), KafkaModel::reachability, commit).await?

@@ -16,8 +16,10 @@ pub struct CollectionModel {
     pub names: Vec<(Timestamp, Option<String>)>,
     /// For each chunk, each owner with the time from which it had the chunk. Empty if the collection is not sharded.
     pub chunks: Vec<Vec<(Timestamp, usize)>>,
-    /// By `_id`, which no two documents share, even in different collections.
+    /// By `_id`, which no two documents have at one time, even in different collections.
     pub documents: BTreeMap<i32, Vec<(Timestamp, Option<Version>)>>,
+    /// Those of the collection that it has replaced, and that no insert has used yet.
+    pub ids_to_bring_back: Vec<i32>,
 }
 
 #[derive(Debug, Clone, Copy)]

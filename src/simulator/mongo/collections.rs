@@ -17,7 +17,9 @@ use crate::failure::Result;
 use crate::mongo::{Member, ServerDescription, Topology};
 use crate::raw::Value;
 use crate::simulator::world::{PlantedBug, WorldState};
-use crate::snapshot::{Collections, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable};
+use crate::snapshot::{
+    Collections, FoundDocuments, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable,
+};
 use crate::state::{
     Advance, CollectionSelector, Id, Job, Key, Layout, Natural, Range, Scan, ScanChoice, Sharded,
     ShardedStep, Sharding, Step,
@@ -69,7 +71,9 @@ impl SimCollections {
         let names = self.ask(Timestamp::ZERO, |world| {
             BTreeSet::from_iter(world.mongo.collections.iter().filter_map(|it| it.name().map(str::to_owned)))
         });
-        let matching = names.await?.into_iter().filter(|name| selector.includes(name));
+        // The spare shard brings no database.
+        let is_of_shard = matches!(selector, CollectionSelector::OfShard(_));
+        let matching = names.await?.into_iter().filter(|name| selector.includes(name) && !is_of_shard);
         Ok(matching
             .map(|name| Collection {
                 name,
@@ -282,6 +286,26 @@ impl Scanner for SimCollections {
         limit: u32,
     ) -> BoxFuture<'a, Result<Page, ScanError>> {
         Box::pin(async move { self.ask(time, |world| self.read_in(world, name, step, time, limit)).await? })
+    }
+
+    fn look_up<'a>(
+        &'a self,
+        name: &'a str,
+        ids: &'a [Id],
+        time: Timestamp,
+    ) -> BoxFuture<'a, Result<FoundDocuments, ScanError>> {
+        let look_up = move |world: &mut WorldState| {
+            let (collection, ids) =
+                (Self::open(&world.mongo, name, time)?, &ids[..world.rng.usize(1..8).min(ids.len())]);
+            let is_blind = world.planted_bug == Some(PlantedBug::SweepWithoutLookup);
+            let found = collection.documents_at(time).filter(|it| !is_blind && ids.contains(&id_of(it.id)));
+            Ok(FoundDocuments {
+                documents: found.map(|version| raw(&version.document()).into()).collect(),
+                ids: ids.len(),
+                shard_key: collection.is_sharded().then(|| sharding_of(collection).key),
+            })
+        };
+        Box::pin(async move { self.ask(time, look_up).await? })
     }
 }
 

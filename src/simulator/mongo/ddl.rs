@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bson::doc;
 use fastrand::Rng;
 
-use super::collection::{CollectionModel, DATABASE, KEYS, KEYS_A_CHUNK, chunk_bound};
+use super::collection::{CollectionModel, DATABASE, KEYS, KEYS_A_CHUNK, LATEST, chunk_bound};
 use super::model::{MAX_SHARDS, MongoModel};
 use super::replica_set::EntryKind;
 use crate::event::Timestamp;
@@ -16,7 +16,12 @@ use crate::state::ShardAddress;
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 
 pub fn create_collection(mongo: &mut MongoModel, rng: &mut Rng, is_sharded: bool) -> Option<usize> {
-    let (name, uuid) = (free_name(mongo, rng)?, mongo.next_serial());
+    let name = free_name(mongo, rng)?;
+    create_as(mongo, name, rng, is_sharded)
+}
+
+fn create_as(mongo: &mut MongoModel, name: String, rng: &mut Rng, is_sharded: bool) -> Option<usize> {
+    let uuid = mongo.next_serial();
     let owner = |_| vec![(Timestamp::ZERO, rng.choice(&mongo.shards).copied().unwrap())];
     let chunks = (0..if is_sharded { KEYS / KEYS_A_CHUNK } else { 0 }).map(owner).collect();
     let command = doc! { "create": &name[DATABASE.len() + 1..] };
@@ -26,22 +31,46 @@ pub fn create_collection(mongo: &mut MongoModel, rng: &mut Rng, is_sharded: bool
         names: vec![(since, Some(name))],
         chunks,
         documents: BTreeMap::new(),
+        ids_to_bring_back: Vec::new(),
     });
     Some(mongo.collections.len() - 1)
 }
 
 pub fn rename_collection(mongo: &mut MongoModel, rng: &mut Rng) -> Option<()> {
-    let (collection, to) = (idle_collection(mongo, rng)?, free_name(mongo, rng)?);
+    let collection = idle_collection(mongo, rng)?;
+    // A sharded collection is not replaced, as that takes steps of its own.
+    let may_be_replaced = |&other: &usize| other != collection && !mongo.collections[other].is_sharded();
+    let replaced = idle_collection(mongo, rng).filter(may_be_replaced).filter(|_| rng.u8(..3) == 0);
+    let to = match replaced {
+        Some(replaced) => mongo.collections[replaced].name()?.to_owned(),
+        None => free_name(mongo, rng)?,
+    };
     let (from, is_sharded) =
         (mongo.collections[collection].name()?.to_owned(), mongo.collections[collection].is_sharded());
     let command = doc! { "renameCollection": &from, "to": &to };
     let since = run_command(mongo, is_sharded, command, vec![metadata("d", &from), metadata("i", &to)])?;
     mongo.collections[collection].names.push((since, Some(to)));
     mongo.collection_changes.push(("rename", from));
+    if let Some(replaced) = replaced {
+        mongo.collections[replaced].names.push((since, None));
+        create_collection(mongo, rng, false);
+    }
     Some(())
 }
 
-pub fn drop_collection(mongo: &mut MongoModel, rng: &mut Rng) -> Option<()> {
+/// Drops a collection and makes it again, as a restore does. Later inserts bring some of its ids back.
+pub fn reload_collection(mongo: &mut MongoModel, rng: &mut Rng) -> Option<()> {
+    let dropped = drop_collection(mongo, rng)?;
+    let model = &mongo.collections[dropped];
+    let (name, ids) =
+        (model.names[model.names.len() - 2].1.clone()?, model.documents_at(LATEST).map(|it| it.id).collect());
+    let is_sharded = model.is_sharded();
+    let reloaded = create_as(mongo, name, rng, is_sharded)?;
+    mongo.collections[reloaded].ids_to_bring_back = ids;
+    Some(())
+}
+
+pub fn drop_collection(mongo: &mut MongoModel, rng: &mut Rng) -> Option<usize> {
     let collection = idle_collection(mongo, rng)?;
     let (name, is_sharded) =
         (mongo.collections[collection].name()?.to_owned(), mongo.collections[collection].is_sharded());
@@ -53,7 +82,7 @@ pub fn drop_collection(mongo: &mut MongoModel, rng: &mut Rng) -> Option<()> {
     )?;
     mongo.collections[collection].names.push((since, None));
     mongo.collection_changes.push(("drop", name));
-    Some(())
+    Some(collection)
 }
 
 /// Moves any chunk that is on `donor`.

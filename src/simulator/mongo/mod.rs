@@ -12,7 +12,8 @@ mod writes;
 pub use self::collection::{DATABASE, LATEST, Version};
 pub use self::collections::{READ_LIMIT, SimCollections};
 pub use self::ddl::{
-    add_shard, create_collection, drop_collection, migrate_chunk, remove_shard, rename_collection,
+    add_shard, create_collection, drop_collection, migrate_chunk, reload_collection, remove_shard,
+    rename_collection,
 };
 pub use self::model::{ExpectedChange, MongoModel};
 pub use self::replica_set::{MemberModel, MemberStatus, ReplicaSetModel};

@@ -53,9 +53,10 @@ impl Writer<'_> {
 
     fn new_document(&mut self) -> Write {
         let serial = self.mongo.next_serial();
+        let id = self.mongo.collections[self.collection].ids_to_bring_back.pop().unwrap_or(serial);
         Write {
             before: None,
-            after: Some(Version { id: serial, key: self.rng.i32(0..KEYS), serial }),
+            after: Some(Version { id, key: self.rng.i32(0..KEYS), serial }),
             is_replacement: false,
         }
     }
@@ -70,7 +71,8 @@ impl Writer<'_> {
     /// It leaves the document on its shard.
     fn any_write(&mut self) -> Option<Write> {
         let kind = self.rng.u8(..10);
-        let Some(before) = self.unlocked_document().filter(|_| kind >= 2) else {
+        let least_kind = if self.model().ids_to_bring_back.is_empty() { 2 } else { 8 };
+        let Some(before) = self.unlocked_document().filter(|_| kind >= least_kind) else {
             return Some(self.new_document());
         };
         let mut after = Version { serial: self.mongo.next_serial(), ..before };

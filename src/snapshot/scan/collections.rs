@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::list::{await_rename, list_committed, list_uncommitted};
+use super::lookup::look_up;
 use super::plan::plan_scan;
 use super::read::read_page;
 use super::scanner::ServerScanner;
@@ -18,9 +19,9 @@ use crate::failure::Result;
 use crate::mongo::{ServerDescription, Shard, Topology};
 use crate::order::{Follow, MAX_LAG_SECONDS, Role};
 use crate::snapshot::collections::{
-    Collections, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable,
+    Collections, FoundDocuments, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable,
 };
-use crate::state::{CollectionSelector, Job, Step};
+use crate::state::{CollectionSelector, Id, Job, Step};
 
 /// For this long after a failed read, any other member is preferred.
 const TIME_AVOIDED: Duration = Duration::from_secs(30);
@@ -165,5 +166,14 @@ impl Scanner for ServerScanner {
         limit: u32,
     ) -> BoxFuture<'a, Result<Page, ScanError>> {
         read_page(self, name, step, time, limit).boxed()
+    }
+
+    fn look_up<'a>(
+        &'a self,
+        name: &'a str,
+        ids: &'a [Id],
+        time: Timestamp,
+    ) -> BoxFuture<'a, Result<FoundDocuments, ScanError>> {
+        self.supervised(time, Duration::ZERO, look_up(self, name, ids, time)).boxed()
     }
 }

@@ -37,7 +37,7 @@ pub async fn list_committed(
         ));
     }
     let Some(selector) = selector else { return Ok(Listing { collections: Vec::new(), time }) };
-    let collections = list(&server, filter, selector).await?;
+    let collections = list(topology, &server, filter, selector).await?;
     // A cluster always completes a drop that it has begun, so there is no rollback to wait for.
     if topology.is_cluster() {
         return Ok(Listing { collections, time: topology.fresh_last_write().await? });
@@ -70,7 +70,7 @@ pub async fn list_uncommitted(
     filter: &Filter,
     selector: &CollectionSelector,
 ) -> Result<Vec<Collection>> {
-    list(&listing_server(topology).await?, filter, selector).await
+    list(topology, &listing_server(topology).await?, filter, selector).await
 }
 
 async fn listing_server(topology: &Topology) -> Result<Server> {
@@ -100,13 +100,19 @@ async fn await_commit(replica_set: &ReplicaSet, server: &Server, term: i64, time
     }
 }
 
-async fn list(server: &Server, filter: &Filter, selector: &CollectionSelector) -> Result<Vec<Collection>> {
+async fn list(
+    topology: &Topology,
+    server: &Server,
+    filter: &Filter,
+    selector: &CollectionSelector,
+) -> Result<Vec<Collection>> {
     if selector.name().is_some_and(|name| !filter.watches(Namespace::parse(name.as_bytes()))) {
         return Ok(Vec::new());
     }
-    let databases = match selector.databases(filter) {
-        Some(named) => named.into_iter().map(str::to_owned).collect(),
-        None => server.databases().await?,
+    let databases = match (selector, &topology.router, selector.databases(filter)) {
+        (CollectionSelector::OfShard(shard), Some(router), _) => router.databases_of(shard).await?,
+        (.., Some(named)) => named.into_iter().map(str::to_owned).collect(),
+        (.., None) => server.databases().await?,
     };
     let only = selector.name().and_then(|name| name.split_once('.'));
     let only = only.map_or(doc! {}, |(_, collection)| doc! { "name": collection });

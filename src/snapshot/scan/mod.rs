@@ -1,7 +1,9 @@
 //! Reads the collections of real servers as they stood at a cluster time.
 
+mod by_ids;
 mod collections;
 mod list;
+mod lookup;
 mod natural;
 mod plan;
 mod read;

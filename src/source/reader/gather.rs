@@ -305,7 +305,7 @@ impl Gatherer {
             Change::Drop if drop_may_be_move => {
                 Some(CatalogChange::DropOrMove { name: namespace.full_name(), at })
             }
-            Change::Drop => Some(CatalogChange::Drop { name: namespace.full_name() }),
+            Change::Drop => Some(CatalogChange::Drop { name: namespace.full_name(), at }),
             _ => None,
         }
     }

@@ -49,7 +49,8 @@ impl OutputName {
         if let Self::Kafka { rules, .. } = self { rules } else { &[] }
     }
 
-    fn topic_of(&self, namespace: Namespace<'_>) -> Option<&str> {
+    /// The template of the collection's topic. `None` for stdout.
+    pub fn topic_of(&self, namespace: Namespace<'_>) -> Option<&str> {
         let Self::Kafka { topic, rules, .. } = self else { return None };
         Some(rules.iter().rfind(|(pattern, _)| pattern.matches(namespace)).map_or(topic, |(_, topic)| topic))
     }

@@ -57,9 +57,16 @@ fn merge_older_jobs(jobs: &mut VecDeque<Job>, number: u32) {
     jobs.insert(first, Job::new(number, selector));
 }
 
+impl CollectionSelector {
+    /// At least these collections, and more if their names are too many to store.
+    pub fn of_names(names: &[String]) -> Self {
+        union(&Vec::from_iter(names.iter().cloned().map(Self::Named)))
+    }
+}
+
 /// The narrowest selector that covers all `parts` and is small enough: the same collections, all collections in their
 /// databases, or all that are watched.
-fn union(parts: &[CollectionSelector]) -> CollectionSelector {
+pub fn union(parts: &[CollectionSelector]) -> CollectionSelector {
     let unfiltered = Filter::default();
     let collections = parts.iter().map(|selector| match selector {
         CollectionSelector::Matching(patterns) => Some(patterns.iter().map(Pattern::as_str).collect()),
@@ -78,6 +85,6 @@ fn matching<'a>(names: impl Iterator<Item = Option<BTreeSet<&'a str>>>) -> Optio
     (json_bytes(&selector) <= MAX_MERGED_JOB_BYTES).then_some(selector)
 }
 
-pub(super) fn json_bytes(value: &impl Serialize) -> usize {
+pub fn json_bytes(value: &impl Serialize) -> usize {
     serde_json::to_vec(value).expect("snapshots have only string keys").len()
 }

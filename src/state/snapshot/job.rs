@@ -17,6 +17,8 @@ pub enum CollectionSelector {
     Named(String),
     /// The collection of this name, if it is capped.
     Capped(String),
+    /// The collections of the databases whose primary shard this is. Only a listing can tell which those are.
+    OfShard(String),
 }
 
 impl CollectionSelector {
@@ -25,10 +27,18 @@ impl CollectionSelector {
         if let Self::Named(name) | Self::Capped(name) = self { Some(name) } else { None }
     }
 
+    /// Names and patterns that take in all its collections, and perhaps others.
+    pub fn patterns(&self) -> Vec<&str> {
+        match self {
+            Self::Matching(patterns) => patterns.iter().map(Pattern::as_str).collect(),
+            _ => vec![self.name().unwrap_or("*.*")],
+        }
+    }
+
     pub fn includes(&self, name: &str) -> bool {
         let namespace = Namespace::parse(name.as_bytes());
         match self {
-            Self::All => true,
+            Self::All | Self::OfShard(_) => true,
             Self::AllBut(covered) => !covered.watches(namespace),
             Self::Matching(patterns) => patterns.iter().any(|pattern| pattern.matches(namespace)),
             Self::Named(only) | Self::Capped(only) => only == name,
@@ -65,6 +75,12 @@ pub struct Job {
     /// The rename that gave the collection its name. Other shards may not have carried it out yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rename: Option<Rename>,
+    /// The watermark when the job got its turn. Only an output that can be swept notes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Timestamp>,
+    /// Its topics had no records then, so no sweep need follow it.
+    #[serde(rename = "empty", default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_empty_topics: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,7 +92,26 @@ pub struct Rename {
 
 impl Job {
     pub(super) fn new(number: u32, selector: CollectionSelector) -> Self {
-        Self { number, selector, after: String::new(), only: None, rename: None }
+        let (after, only, rename, since, has_empty_topics) = Default::default();
+        Self { number, selector, after, only, rename, since, has_empty_topics }
+    }
+
+    /// For a listing that is to wait until every shard has carried out this rename.
+    pub fn after_rename(rename: Rename) -> Self {
+        let selector = CollectionSelector::Named(rename.from.clone());
+        Self { rename: Some(rename), ..Self::new(0, selector) }
+    }
+
+    /// Whether a sweep is to follow it. A job for some chunks only goes on with a snapshot that owes its own sweep, and
+    /// a shard's own databases are new to the stream.
+    pub fn owes_sweep(&self) -> bool {
+        !self.has_empty_topics
+            && self.only.is_none()
+            && !matches!(self.selector, CollectionSelector::OfShard(_))
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !self.after.is_empty()
     }
 
     pub fn wants(&self, name: &str) -> bool {

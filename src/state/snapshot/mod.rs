@@ -20,6 +20,7 @@ mod split;
 #[cfg(test)]
 mod tests;
 
+pub(super) use self::bounds::{json_bytes, union};
 pub use self::collection::CollectionSnapshot;
 pub use self::job::{CollectionSelector, Job, Rename};
 pub use self::key::{Id, Key};

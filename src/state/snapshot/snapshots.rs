@@ -19,6 +19,9 @@ pub struct Snapshots {
     pub(super) running: Vec<CollectionSnapshot>,
     /// The last number given to a job or a snapshot.
     pub(super) numbered: u32,
+    /// There has been a gap, of which the pipeline has yet to take note.
+    #[serde(rename = "gap", default)]
+    pub follows_new_gap: bool,
 }
 
 /// The collections of which consumers have had a full snapshot, or for which one is pending.
@@ -40,15 +43,17 @@ struct Stored {
     #[serde(rename = "copies")]
     running: Vec<CollectionSnapshot>,
     numbered: u32,
+    #[serde(rename = "gap", skip_serializing_if = "std::ops::Not::not")]
+    follows_new_gap: bool,
 }
 
 impl From<Snapshots> for Stored {
     fn from(mut snapshots: Snapshots) -> Self {
         bounds::fit_jobs(&mut snapshots.jobs, &mut snapshots.numbered);
         let bytes = snapshots.unbounded_bytes();
-        let Snapshots { coverage, jobs, mut running, numbered } = snapshots;
+        let Snapshots { coverage, jobs, mut running, numbered, follows_new_gap } = snapshots;
         bounds::fit_running(&mut running, bytes);
-        Self { coverage, jobs, running, numbered }
+        Self { coverage, jobs, running, numbered, follows_new_gap }
     }
 }
 
@@ -86,6 +91,21 @@ impl Snapshots {
 
     pub fn next_job(&self) -> Option<&Job> {
         self.jobs.front()
+    }
+
+    pub fn next_job_mut(&mut self) -> Option<&mut Job> {
+        self.jobs.front_mut()
+    }
+
+    /// Whether a snapshot is still to publish documents that a sweep of these collections would otherwise look up.
+    pub fn precedes_sweep_of(&self, selector: &CollectionSelector) -> bool {
+        self.running.iter().any(|snapshot| selector.includes(&snapshot.name))
+            || self.jobs.iter().any(|job| job.selector == *selector)
+    }
+
+    /// The names and patterns of the collections that will be owed a sweep once a job has had its turn.
+    pub fn sweeps_to_come(&self) -> impl Iterator<Item = &str> {
+        self.jobs.iter().filter(|job| job.owes_sweep()).flat_map(|job| job.selector.patterns())
     }
 
     /// Adds a job for the collections that a new filter gains. Returns the running snapshots that are cancelled because
@@ -128,8 +148,8 @@ impl Snapshots {
         self.running.push_mut(snapshot).clone()
     }
 
-    pub fn close_job(&mut self) {
-        self.jobs.pop_front();
+    pub fn close_job(&mut self) -> Option<Job> {
+        self.jobs.pop_front()
     }
 
     pub fn plan(&mut self, number: u32, mut scan: Scan, expected: u64) {
@@ -190,25 +210,13 @@ impl Snapshots {
         self.jobs.retain(|job| job.selector.name() != Some(name));
     }
 
-    /// Whether a rename makes a snapshot of `to` pending, since a rename gives `to` documents without events. That is
-    /// so if the stream began with a snapshot, or if a snapshot of either name was pending. It is always so for a
-    /// temporary `from`, which holds the output of a command whose inserts gave no events.
-    pub fn would_snapshot_after_rename(&self, from: &str, to: &str, filter: &Filter) -> bool {
-        let is_watched = |name: &str| filter.watches(Namespace::parse(name.as_bytes()));
-        let was_pending = [from, to].into_iter().any(|name| is_watched(name) && self.is_pending(name));
-        is_watched(to)
-            && (was_pending || Namespace::parse(from.as_bytes()).is_temporary() || self.is_wanted())
-    }
-
-    pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp, filter: &Filter) {
-        let starts_a_snapshot = self.would_snapshot_after_rename(from, to, filter);
+    /// A rename gives `to` documents without events, so it makes a snapshot of `to` pending.
+    pub fn note_rename(&mut self, from: &str, to: &str, at: Timestamp) {
         self.note_drop(from);
         self.note_drop(to);
-        if starts_a_snapshot {
-            let (number, rename) =
-                (self.next_number(), (from != to).then(|| Rename { from: from.to_owned(), at }));
-            self.push_job(Job { rename, ..Job::new(number, CollectionSelector::Named(to.to_owned())) });
-        }
+        let (number, rename) =
+            (self.next_number(), (from != to).then(|| Rename { from: from.to_owned(), at }));
+        self.push_job(Job { rename, ..Job::new(number, CollectionSelector::Named(to.to_owned())) });
     }
 
     /// Whether a snapshot that has yet to begin will show what `cloneCollectionAsCapped` has put in this collection.

@@ -27,7 +27,11 @@ impl Snapshots {
         let mut merged = Self { coverage, numbered, ..Self::default() };
         for job in parts.iter().flat_map(|part| &part.jobs) {
             match merged.jobs.iter_mut().find(|known| known.selector == job.selector) {
-                Some(known) => known.after = job.after.clone().min(known.after.clone()),
+                Some(known) => {
+                    known.after = job.after.clone().min(known.after.clone());
+                    known.since = known.since.zip(job.since).map(|(one, other)| one.max(other));
+                    known.has_empty_topics &= job.has_empty_topics;
+                }
                 None => {
                     let number = merged.next_number();
                     merged.push_job(Job { number, only: None, ..job.clone() });

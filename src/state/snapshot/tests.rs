@@ -77,7 +77,6 @@ fn only_a_stream_that_began_with_a_snapshot_snapshots_what_its_filter_gains() {
     let names = ["a.x", "b.x"];
     let mut plain = Snapshots::default();
     plain.watch(&filter(&["a", "b"], &[]));
-    plain.note_rename("c.x", "a.x", Timestamp::ZERO, &filter(&["a"], &[]));
     assert!(plain.is_unused());
 
     let mut snapshots = Snapshots::of_everything();
@@ -86,18 +85,16 @@ fn only_a_stream_that_began_with_a_snapshot_snapshots_what_its_filter_gains() {
         assert_eq!(pending(&snapshots, &names), expected);
         snapshots.close_job();
     }
-    snapshots.note_rename("c.x", "a.x", Timestamp::ZERO, &filter(&["a"], &[]));
-    assert_eq!(pending(&snapshots, &names), ["a.x"]);
 }
 
 #[test]
 fn a_requested_snapshot_follows_a_rename_and_ends_with_a_drop() {
-    let (names, all) = (["a.1", "a.2", "b.1", "b.2"], filter(&[], &[]));
+    let names = ["a.1", "a.2", "b.1", "b.2"];
     let mut snapshots = Snapshots::default();
     snapshots.add(CollectionSelector::Matching(vec!["a".parse().unwrap()]));
     let first = snapshots.begin("a.1".to_owned()).number;
-    snapshots.note_rename("a.1", "b.1", Timestamp::ZERO, &all);
-    snapshots.note_rename("a.2", "b.2", Timestamp::ZERO, &all);
+    snapshots.note_rename("a.1", "b.1", Timestamp::ZERO);
+    snapshots.note_rename("a.2", "b.2", Timestamp::ZERO);
     assert_eq!((snapshots.snapshot(first), pending(&snapshots, &names)), (None, vec!["a.2", "b.1", "b.2"]));
 
     let second = snapshots.begin("a.2".to_owned()).number;
@@ -108,9 +105,9 @@ fn a_requested_snapshot_follows_a_rename_and_ends_with_a_drop() {
 
 #[test]
 fn each_rename_to_a_name_replaces_its_job_so_that_it_is_listed_again() {
-    let (mut snapshots, all) = (Snapshots::of_everything(), filter(&[], &[]));
+    let mut snapshots = Snapshots::of_everything();
     let numbers = [(); 2].map(|()| {
-        snapshots.note_rename("a.tmp", "a.x", Timestamp::ZERO, &all);
+        snapshots.note_rename("a.tmp", "a.x", Timestamp::ZERO);
         Vec::from_iter(snapshots.jobs.iter().map(|job| job.number))
     });
     assert_eq!(numbers, [[1], [2]]);
@@ -171,11 +168,9 @@ fn the_stored_form_of_a_sharded_scan_stays_as_it_is() {
 }
 
 #[test]
-fn any_stream_snapshots_the_watched_target_of_a_temporary_collection() {
-    let (mut snapshots, watched) = (Snapshots::default(), filter(&["a"], &[]));
-    for to in ["a.x", "b.x"] {
-        snapshots.note_rename("a.tmpWr8tw.renameCollection", to, Timestamp::ZERO, &watched);
-    }
+fn any_stream_snapshots_the_target_of_a_rename() {
+    let mut snapshots = Snapshots::default();
+    snapshots.note_rename("b.x", "a.x", Timestamp::ZERO);
     assert_eq!(pending(&snapshots, &["a.x", "a.y", "b.x"]), ["a.x"]);
     snapshots.note_drop("a.x");
     assert!(!snapshots.is_busy());

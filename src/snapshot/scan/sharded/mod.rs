@@ -8,3 +8,4 @@ mod routing;
 
 pub use self::plan::plan_sharded;
 pub use self::read::{confirm_sharding, read_sharded};
+pub use self::routing::Routing;

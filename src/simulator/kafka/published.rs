@@ -1,0 +1,103 @@
+//! The event topics as a sweep reads them back. A read takes no time, and fails while Kafka or a transaction would make
+//! it wait.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::broker::KafkaModel;
+use crate::code::Code;
+use crate::failure::{Failure, Result};
+use crate::simulator::link::{Link, no_answer};
+use crate::simulator::world::{PlantedBug, Published, Service};
+use crate::sink::{ConsumedRecord, Destination, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit};
+use crate::state::Checkpoint;
+
+#[derive(Clone)]
+pub struct SimTopics(pub Link);
+
+impl SimTopics {
+    fn ask<T>(&self, serve: impl FnOnce(&mut KafkaModel) -> T) -> Result<T> {
+        self.0.world.with(|world| {
+            if world.kafka.is_down || world.processes[self.0.process].cut_off_from == Some(Service::Kafka) {
+                return Err(no_answer(Service::Kafka, "does not answer"));
+            }
+            Ok(serve(&mut world.kafka))
+        })
+    }
+
+    fn read(&self, topic: &str, is_only_first: bool, visit: Visit<'_>) -> Result<()> {
+        let (records, partitions) =
+            self.ask(|kafka| (kafka.settled_records(topic), kafka.partitions(topic)))?;
+        let is_open = || Failure::transient(Code::KafkaTransactionOpen, "a transaction is open", "wait");
+        let (mut records, mut seen) = (records.ok_or_else(is_open)?, BTreeSet::new());
+        if self.0.world.with(|world| world.planted_bug == Some(PlantedBug::IncompleteReadBack)) {
+            records.pop();
+        }
+        for (offset, Published { json, record, .. }) in (0..).zip(records) {
+            let Some(record) = record else { continue };
+            for partition in record.partition.map_or(0..partitions, |only| only..only + 1) {
+                if seen.insert(partition) || !is_only_first {
+                    visit(ConsumedRecord {
+                        partition,
+                        offset,
+                        key: &record.key,
+                        value: &json,
+                        id: Some(record.id),
+                        operation: Some(record.operation.as_bytes()),
+                        namespace: Some(record.destination.namespace.as_bytes()),
+                        stream: Some(record.destination.stream.as_bytes()),
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ReadBack for SimTopics {
+    fn reader(&self) -> Result<Box<dyn PublishedTopics>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl PublishedTopics for SimTopics {
+    fn partition_counts(&self) -> Result<HashMap<String, i32>> {
+        self.ask(|kafka| kafka.partition_counts.clone().into_iter().collect())
+    }
+
+    fn topic_of(&self, Destination { topic, .. }: &Destination) -> Result<Option<String>> {
+        self.ask(|kafka| kafka.partition_counts.contains_key(topic).then(|| topic.clone()))
+    }
+
+    fn describe(&self, topic: &str) -> Result<Option<TopicState>> {
+        self.ask(|kafka| {
+            Some(TopicState {
+                partitions: *kafka.partition_counts.get(topic)?,
+                may_be_compacted: kafka.is_compacted,
+            })
+        })
+    }
+
+    fn is_empty(&self, topic: &str) -> Result<bool> {
+        self.ask(|kafka| kafka.settled_records(topic).is_some_and(|records| records.is_empty()))
+    }
+
+    fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+        self.read(topic, true, visit)
+    }
+
+    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+        self.read(topic, false, visit)
+    }
+
+    fn placement_notes(&self) -> Result<BTreeSet<PlacementNote>> {
+        self.ask(|kafka| kafka.placement_notes.clone())
+    }
+
+    fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
+        self.ask(|kafka| kafka.placement_notes.retain(|note| !notes.contains(note)))
+    }
+
+    fn other_streams(&self) -> Result<Vec<(String, Option<Checkpoint>)>> {
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,75 @@
+//! What a sweep needs of an output that can be read back. `kafka/topics/` provides it from real brokers.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::records::Destination;
+use crate::event::EventId;
+use crate::failure::Result;
+use crate::state::Checkpoint;
+
+pub trait ReadBack: Send + Sync {
+    /// Each reader has connections of its own, so several can be used at once.
+    fn reader(&self) -> Result<Box<dyn PublishedTopics>>;
+}
+
+/// The topics of one stream, as a `read_committed` consumer finds them. The methods block, so the caller needs a thread
+/// of its own.
+pub trait PublishedTopics {
+    /// The number of partitions of every topic that the principal may see.
+    fn partition_counts(&self) -> Result<HashMap<String, i32>>;
+
+    /// The topic that the sink would write to. `None` if that does not exist.
+    fn topic_of(&self, destination: &Destination) -> Result<Option<String>>;
+
+    /// `None` if there is no such topic.
+    fn describe(&self, topic: &str) -> Result<Option<TopicState>>;
+
+    /// It needs no permission to read the topic.
+    fn is_empty(&self, topic: &str) -> Result<bool>;
+
+    /// Visits the first record of each partition that has any.
+    fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()>;
+
+    /// Visits every record that was committed before this call, in order within each partition.
+    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<()>;
+
+    fn placement_notes(&self) -> Result<BTreeSet<PlacementNote>>;
+
+    fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()>;
+
+    /// The other streams that have a checkpoint topic here, each with its checkpoint if that can be read.
+    fn other_streams(&self) -> Result<Vec<(String, Option<Checkpoint>)>>;
+}
+
+/// A failure ends the read.
+pub type Visit<'a> = &'a mut dyn FnMut(ConsumedRecord<'_>) -> Result<()>;
+
+#[derive(Clone, Copy)]
+pub struct TopicState {
+    pub partitions: i32,
+    /// This is also set if the topic's settings cannot be read.
+    pub may_be_compacted: bool,
+}
+
+/// Says that the stream has placed documents of a collection in a topic while that had this many partitions.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PlacementNote {
+    pub topic: String,
+    pub partitions: i32,
+    pub collection: String,
+}
+
+/// A record that has been read from a topic, with the headers that optail gives its own.
+#[derive(Default)]
+pub struct ConsumedRecord<'a> {
+    pub partition: i32,
+    pub offset: i64,
+    pub key: &'a [u8],
+    /// Empty for a tombstone.
+    pub value: &'a [u8],
+    pub id: Option<EventId>,
+    pub operation: Option<&'a [u8]>,
+    pub namespace: Option<&'a [u8]>,
+    /// The first release did not write this one.
+    pub stream: Option<&'a [u8]>,
+}

@@ -1,0 +1,30 @@
+//! Keeps each topic equal to its collection where the oplog has no deletes to publish: after a drop, a rename, a
+//! snapshot, or new partitions. It also carries out the repairs of `verify --repair`.
+//!
+//! A sweep reads a topic for the keys that may be stale, on a thread of its own. The stream then looks those up in
+//! MongoDB a page at a time, as of its watermark, and deletes the keys that have no document. What is stored of sweeps
+//! is in `state/sweep.rs`, and how a pool's tasks share them is in `state/table_sweeps.rs`.
+
+mod context;
+mod empty_topics;
+mod live_keys;
+mod lookup;
+mod ownership;
+mod page;
+mod partitions;
+mod progress;
+mod round;
+mod search;
+mod stale_keys;
+mod sweeper;
+mod topics;
+mod triggers;
+
+pub use self::context::SweepContext;
+pub use self::lookup::Lookup;
+pub use self::ownership::{Ownership, Writer, rename_target};
+pub use self::page::SweepPage;
+pub use self::partitions::outdated_placements;
+pub use self::sweeper::Sweeper;
+pub use self::topics::{TopicToRead, topics_of};
+pub use self::triggers::{note_changes, request_repair};

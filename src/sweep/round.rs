@@ -1,0 +1,277 @@
+//! Finds the keys for the sweeps or the repairs that are due, on a thread of its own. A topic is read once for all the
+//! sweeps of a round, however many collections share it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep_until;
+use tracing::info;
+
+use super::context::SweepContext;
+use super::live_keys::{LiveKeys, RecordSorter};
+use super::ownership::Ownership;
+use super::search::{TopicSearch, applies};
+use super::stale_keys::{StaleKey, StaleKeys};
+use super::topics::{TopicToRead, topics_of};
+use crate::code::Code;
+use crate::event::{EventId, Namespace, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::format::key_reader::read_record_key;
+use crate::route::{KeyHash, Partitioning};
+use crate::runtime::on_own_thread;
+use crate::sink::{PublishedTopics, Route, TopicState};
+use crate::state::{Id, Job, Repair, RepairKey, Sweep, SweepCause};
+
+/// It also keeps a lookup well within the size of a command.
+const KEY_BYTES_AT_ONCE: usize = 1 << 20;
+const MESSAGES_IN_FLIGHT: usize = 2;
+
+pub enum Work {
+    Sweeps(Vec<Sweep>),
+    Repairs(Vec<Repair>),
+}
+
+pub enum Found {
+    Keys(StaleKeys),
+    /// All keys of this topic have been given.
+    EndOfTopic(String),
+    End,
+}
+
+/// The round begins once `committed` fires, which says that the topics have all that was published before. It stops when
+/// the receiver is dropped.
+pub fn start_round(
+    context: SweepContext,
+    work: Work,
+    committed: oneshot::Receiver<()>,
+) -> mpsc::Receiver<Result<Found>> {
+    let (found, receiver) = mpsc::channel(MESSAGES_IN_FLIGHT);
+    on_own_thread(move || async move {
+        let all = async {
+            drop(committed.await);
+            if let Some(end) = context.overlap_ends {
+                sleep_until(end).await;
+            }
+            let topics = context.read_back.reader()?;
+            let round = Round { context: &context, topics: &*topics, found: &found };
+            match &work {
+                Work::Sweeps(sweeps) => round.sweep(sweeps).await,
+                Work::Repairs(repairs) => round.repair(repairs).await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = found.closed() => {}
+            outcome = all => drop(found.send(outcome.map(|()| Found::End)).await),
+        }
+    });
+    receiver
+}
+
+struct Round<'a> {
+    context: &'a SweepContext,
+    topics: &'a dyn PublishedTopics,
+    found: &'a mpsc::Sender<Result<Found>>,
+}
+
+impl Round<'_> {
+    async fn sweep(&self, sweeps: &[Sweep]) -> Result<()> {
+        let (context, mut by_topic) = (self.context, BTreeMap::<String, (bool, Vec<Sweep>)>::new());
+        for sweep in sweeps {
+            let topics =
+                context.retrying(async || topics_of(&context.settings, &sweep.selector, self.topics)).await?;
+            for TopicToRead { name, is_guess } in topics.into_iter().filter(|topic| topic.name > sweep.after)
+            {
+                let (is_only_guess, of_topic) = by_topic.entry(name).or_insert((true, Vec::new()));
+                *is_only_guess &= is_guess;
+                of_topic.push(sweep.clone());
+            }
+        }
+        let mut ownership = Ownership::new(&context.settings, context.deployment.as_ref());
+        for (name, (is_guess, sweeps)) in by_topic {
+            let topic = TopicToRead { name, is_guess };
+            self.sweep_topic(&topic, &sweeps, &mut ownership).await.map_err(|it| explain(&topic.name, it))?;
+            self.send(Found::EndOfTopic(topic.name)).await;
+        }
+        Ok(())
+    }
+
+    async fn sweep_topic(
+        &self,
+        topic: &TopicToRead,
+        sweeps: &[Sweep],
+        ownership: &mut Ownership<'_>,
+    ) -> Result<()> {
+        let (context, name) = (self.context, &topic.name);
+        let Some(state) = context.retrying(async || self.state_if_worth_reading(topic, sweeps)).await? else {
+            return Ok(());
+        };
+        info!(code = %Code::SweepStarted, topic = name, "reading topic {name} for keys that MongoDB no longer has");
+        let read = async || {
+            let mut search = TopicSearch::new(&context.settings, self.topics, sweeps, name, state);
+            let (mut sorter, mut has_unnamed) = (RecordSorter::new()?, false);
+            self.topics.read_all(name, &mut |record| {
+                has_unnamed |= record.stream.is_none() && record.namespace.is_some();
+                if self.found.is_closed() { Err(abandoned()) } else { search.add(&record, &mut sorter) }
+            })?;
+            search.settle_ownership(ownership, has_unnamed)?;
+            Ok((search, sorter.sorted()?))
+        };
+        let (mut search, keys) = context.retrying(read).await?;
+        self.send_stale_keys(&mut search, keys, sweeps, state).await?;
+        search.warn_of_skipped_keys();
+        Ok(())
+    }
+
+    /// Most topics are spared the reading: those where a record tells of the drop, those that the snapshot was the first
+    /// to write to, and those that only have a name like the stream's.
+    fn state_if_worth_reading(&self, topic: &TopicToRead, sweeps: &[Sweep]) -> Result<Option<TopicState>> {
+        let settings = &*self.context.settings;
+        let Some(state) = self.topics.describe(&topic.name)? else { return Ok(None) };
+        let route = |name: &str| Route::new(settings, Namespace::parse(name.as_bytes()));
+        let (named, others): (Vec<_>, Vec<_>) =
+            sweeps.iter().partition(|sweep| sweep.selector.name().is_some());
+        if named
+            .iter()
+            .any(|it| it.selector.name().is_some_and(|name| applies(it, settings, &route(name), state)))
+        {
+            return Ok(Some(state));
+        }
+        let has_drop_records = !state.may_be_compacted && settings.tells_of_every_drop();
+        let others = others.iter().filter(|sweep| sweep.cause == SweepCause::Snapshot || !has_drop_records);
+        let Some(since) = others.map(|sweep| sweep.since).max() else { return Ok(None) };
+
+        let (mut has_older, mut is_confirmed) = (false, !topic.is_guess);
+        topic.read_first(self.topics, &mut |record| {
+            has_older |= record.stream != Some(settings.name.as_bytes())
+                || record.id < Some(EventId::of_snapshot(since, 0, 0));
+            is_confirmed |= TopicToRead::is_confirmed_by(&record, settings);
+            Ok(())
+        })?;
+        Ok((has_older && is_confirmed).then_some(state))
+    }
+
+    async fn send_stale_keys(
+        &self,
+        search: &mut TopicSearch<'_>,
+        mut keys: LiveKeys,
+        sweeps: &[Sweep],
+        state: TopicState,
+    ) -> Result<()> {
+        let (mut by_collection, mut bytes, mut earliest) =
+            (BTreeMap::<u32, VecDeque<StaleKey>>::new(), 0, None);
+        loop {
+            let next = search.next_stale(&mut keys)?;
+            let is_last = next.is_none() || self.found.is_closed();
+            for (collection, key) in next.into_iter().flatten() {
+                bytes += key.bytes();
+                by_collection.entry(collection).or_default().push_back(key);
+            }
+            if is_last || bytes >= KEY_BYTES_AT_ONCE {
+                for (collection, keys) in std::mem::take(&mut by_collection) {
+                    let earliest = match earliest {
+                        Some(known) => known,
+                        None => *earliest.insert(self.earliest_lookup(sweeps).await?),
+                    };
+                    let (collection, partitions) =
+                        (search.collection_name(collection).to_owned(), state.partitions);
+                    self.send(Found::Keys(StaleKeys {
+                        collection,
+                        partitions,
+                        keys,
+                        publishes_documents: false,
+                        earliest,
+                    }))
+                    .await;
+                }
+                bytes = 0;
+            }
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn repair(&self, repairs: &[Repair]) -> Result<()> {
+        let (context, earliest) = (self.context, self.earliest_lookup(&[]).await?);
+        for Repair { collection, keys, .. } in repairs {
+            let route = Route::new(&context.settings, Namespace::parse(collection.as_bytes()));
+            if !context.settings.decoder.filter.watches(route.namespace()) || !route.is_mirror() {
+                continue;
+            }
+            let describe = async || match self.topics.topic_of(&route.destination)? {
+                Some(topic) => self.topics.describe(&topic),
+                None => Ok(None),
+            };
+            // A topic that is missing has no key to delete, and the sink will create it for the documents.
+            let partitions = context.retrying(describe).await?.map_or(0, |state| state.partitions);
+            let keys = keys.iter().map(|key| to_look_up(key, &route, partitions)).collect();
+            let (collection, partitions) = (collection.clone(), partitions.max(1));
+            self.send(Found::Keys(StaleKeys {
+                collection,
+                partitions,
+                keys,
+                publishes_documents: true,
+                earliest,
+            }))
+            .await;
+        }
+        Ok(())
+    }
+
+    /// The deployment's last write, once every shard has carried out the renames that these sweeps follow.
+    async fn earliest_lookup(&self, sweeps: &[Sweep]) -> Result<Timestamp> {
+        let (context, mut time) = (self.context, Timestamp::ZERO);
+        let renames = sweeps.iter().filter_map(Sweep::rename).filter(|_| context.collections.is_sharded());
+        for job in renames.map(Job::after_rename).map(Some).chain([None]) {
+            time = context
+                .retrying(async || context.collections.list(job.as_ref(), Timestamp::ZERO).await)
+                .await?
+                .time;
+        }
+        Ok(time)
+    }
+
+    /// If the receiver has gone, the round ends at its next step.
+    async fn send(&self, found: Found) {
+        drop(self.found.send(Ok(found)).await);
+    }
+}
+
+fn to_look_up(
+    RepairKey { key, partitions: live_in }: &RepairKey,
+    route: &Route,
+    partitions: i32,
+) -> StaleKey {
+    let document_key = read_record_key(&key.0);
+    let is_placed_here = |partition: &i32| match (live_in, &route.plan.partitioning) {
+        (Some(live_in), _) => live_in.contains(partition),
+        (None, Partitioning::ByKey) => *partition == KeyHash::of(&key.0).partition(partitions),
+        (None, _) => true,
+    };
+    StaleKey {
+        record_key: key.0.clone(),
+        id: document_key.as_ref().and_then(|it| Id::of(it.view())),
+        document_key,
+        partitions: (0..partitions).filter(is_placed_here).collect(),
+        is_shared: false,
+    }
+}
+
+fn abandoned() -> Failure {
+    Failure::transient(Code::SweepStalled, "the sweep was interrupted", "wait for it to begin again")
+}
+
+/// Nobody asked for the sweep, and the principal may never have had to read an event topic before.
+fn explain(topic: &str, failure: Failure) -> Failure {
+    if failure.code != Code::KafkaUnauthorized {
+        return failure;
+    }
+    Failure {
+        cause: format!("topic {topic} may hold documents that MongoDB no longer has, but {}", failure.cause),
+        fix: format!(
+            "add an ACL that allows Read on topic {topic}, and restart; the sweep stays owed, and nothing is lost"
+        ),
+        ..failure.with_topic(topic)
+    }
+}

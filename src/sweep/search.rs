@@ -1,0 +1,268 @@
+//! Reads one topic for the keys that may be stale: those without a record since the time that a sweep is for, and those
+//! that are not in the partition where they belong.
+
+use std::collections::HashMap;
+
+use tracing::warn;
+
+use super::live_keys::{Effect, LiveCopy, LiveKeys, Put, RecordSorter};
+use super::ownership::{Ownership, Writer, rename_target};
+use super::stale_keys::StaleKey;
+use crate::code::Code;
+use crate::config::{OnDrop, PoolMode, Settings};
+use crate::event::{EventId, Namespace};
+use crate::failure::Result;
+use crate::format::change_event::document_key_in;
+use crate::format::key_reader::{read_document_key, read_record_key};
+use crate::route::{KeyHash, Partitioning, RecordValue};
+use crate::sink::{ConsumedRecord, PublishedTopics, Route, TopicState};
+use crate::state::{Id, Sweep, SweepCause};
+
+pub struct TopicSearch<'a> {
+    settings: &'a Settings,
+    topics: &'a dyn PublishedTopics,
+    sweeps: &'a [Sweep],
+    topic: &'a str,
+    state: TopicState,
+    /// For each name that a record has had, its place among `collections` if it is being swept.
+    numbers: HashMap<Vec<u8>, Option<u32>>,
+    collections: Vec<SweptCollection>,
+    /// The highest id of the stream's records so far, by partition.
+    highest_ids: HashMap<i32, EventId>,
+}
+
+struct SweptCollection {
+    route: Route,
+    /// The least id of a record that shows that its document has not vanished.
+    fresh_from: EventId,
+    has_other_stream: bool,
+    /// Another stream that may have written its unnamed records. The outer `None` means that nobody has asked yet.
+    other_writer: Option<Option<String>>,
+    skipped: Skipped,
+}
+
+/// How many keys that may be stale are left as they are, for each reason.
+#[derive(Default)]
+struct Skipped {
+    unnamed: u64,
+    overwritten: u64,
+    unreadable: u64,
+}
+
+/// Whether this sweep has anything to do for a collection in such a topic. Where consumers get a record of a drop, and
+/// the topic keeps that record after the documents', the record is enough.
+pub fn applies(sweep: &Sweep, settings: &Settings, route: &Route, state: TopicState) -> bool {
+    let needs_deletes = |operation| {
+        settings.on_drop == OnDrop::Mirror && (state.may_be_compacted || !route.tells_of(operation))
+    };
+    sweep.selector.includes(&route.destination.namespace)
+        && settings.decoder.filter.watches(route.namespace())
+        && route.is_mirror()
+        && match sweep.cause {
+            SweepCause::Drop => needs_deletes("drop"),
+            SweepCause::Rename => needs_deletes("rename"),
+            SweepCause::Snapshot => true,
+        }
+}
+
+impl<'a> TopicSearch<'a> {
+    pub fn new(
+        settings: &'a Settings,
+        topics: &'a dyn PublishedTopics,
+        sweeps: &'a [Sweep],
+        topic: &'a str,
+        state: TopicState,
+    ) -> Self {
+        Self {
+            settings,
+            topics,
+            sweeps,
+            topic,
+            state,
+            numbers: HashMap::new(),
+            collections: Vec::new(),
+            highest_ids: HashMap::new(),
+        }
+    }
+
+    pub fn collection_name(&self, number: u32) -> &str {
+        &self.collections[number as usize].route.destination.namespace
+    }
+
+    pub fn add(&mut self, record: &ConsumedRecord<'_>, sorter: &mut RecordSorter) -> Result<()> {
+        let of_others =
+            if record.value.is_empty() { Effect::Delete { collection: u32::MAX } } else { Effect::OtherPut };
+        let (name, is_delete, is_unnamed) = match Writer::of(record, self.settings) {
+            Writer::Own { name, is_delete } => (name, is_delete, false),
+            Writer::Unnamed { name, is_delete } => (name.into(), is_delete, true),
+            Writer::OtherStream { name } => {
+                if let Some(number) = self.number_of(&name)? {
+                    self.collections[number as usize].has_other_stream = true;
+                }
+                return sorter.add(record, of_others);
+            }
+            Writer::Unknown if record.value.is_empty() => return sorter.add(record, Effect::Tombstone),
+            Writer::Unknown => return sorter.add(record, Effect::OtherPut),
+        };
+        if self.is_late_sweep_event(record) && is_delete {
+            return Ok(());
+        }
+        let Some(b"insert" | b"update" | b"replace" | b"delete") = record.operation.or(Some(b"insert"))
+        else {
+            return self.add_collection_event(record, &name, sorter);
+        };
+        let Some(collection) = self.number_of(&name)? else {
+            return sorter
+                .add(record, if is_delete { Effect::Delete { collection: u32::MAX } } else { of_others });
+        };
+        if is_delete {
+            return sorter.add(record, Effect::Delete { collection });
+        }
+        let SweptCollection { route, fresh_from, .. } = &self.collections[collection as usize];
+        let is_fresh = record.id.is_some_and(|id| id >= *fresh_from);
+        let is_needed = route.has_change_events()
+            && (!is_fresh || self.is_misplaced(route, record.key, record.partition));
+        let document_key = is_needed.then(|| document_key_in(record.value)).flatten();
+        let document_key = document_key.filter(|it| *it != record.key).unwrap_or_default();
+        sorter.add(record, Effect::Put { collection, put: Put { is_fresh, is_unnamed, document_key } })
+    }
+
+    /// A replaced daemon's sweep may deliver after its successor. Consumers that drop repeats drop such a delete, so it
+    /// must be published again. In a split stream the ids are in no order, and consumers drop nothing.
+    fn is_late_sweep_event(&mut self, record: &ConsumedRecord<'_>) -> bool {
+        let Some(id) = record.id.filter(|_| self.settings.pool_mode() != PoolMode::Shards) else {
+            return false;
+        };
+        let highest = self.highest_ids.entry(record.partition).or_insert(id);
+        *highest = id.max(*highest);
+        id.is_of_sweep() && id < *highest
+    }
+
+    /// Compaction keeps the documents' records in spite of a drop, and may remove the drop's own.
+    fn add_collection_event(
+        &mut self,
+        record: &ConsumedRecord<'_>,
+        name: &[u8],
+        sorter: &mut RecordSorter,
+    ) -> Result<()> {
+        if self.state.may_be_compacted || !matches!(record.operation, Some(b"drop" | b"rename")) {
+            return Ok(());
+        }
+        for name in [name].into_iter().chain(rename_target(record.value).as_deref().map(str::as_bytes)) {
+            self.number_of(name)?.into_iter().for_each(|collection| sorter.add_reset(record, collection));
+        }
+        Ok(())
+    }
+
+    /// The records of a collection that now goes to another topic are left as they are.
+    fn number_of(&mut self, name: &[u8]) -> Result<Option<u32>> {
+        if let Some(&known) = self.numbers.get(name) {
+            return Ok(known);
+        }
+        let route = Route::new(self.settings, Namespace::parse(name));
+        let sweeps = self.sweeps.iter().filter(|sweep| applies(sweep, self.settings, &route, self.state));
+        let mut number = None;
+        if let Some(since) = sweeps.map(|sweep| sweep.since).max()
+            && self.topics.topic_of(&route.destination)?.as_deref() == Some(self.topic)
+        {
+            number = Some(self.collections.len() as u32);
+            self.collections.push(SweptCollection {
+                route,
+                fresh_from: EventId::of_snapshot(since, 0, 0),
+                has_other_stream: false,
+                other_writer: None,
+                skipped: Skipped::default(),
+            });
+        }
+        self.numbers.insert(name.to_vec(), number);
+        Ok(number)
+    }
+
+    fn is_misplaced(&self, route: &Route, key: &[u8], partition: i32) -> bool {
+        route.plan.partitioning == Partitioning::ByKey
+            && KeyHash::of(key).partition(self.state.partitions) != partition
+    }
+
+    /// Settles whose the unnamed records are. It is a step of its own, because it may have to ask Kafka.
+    pub fn settle_ownership(&mut self, ownership: &mut Ownership<'_>, has_unnamed: bool) -> Result<()> {
+        for swept in self.collections.iter_mut().filter(|it| has_unnamed && it.other_writer.is_none()) {
+            swept.other_writer =
+                Some(ownership.other_writer(self.topics, &swept.route, swept.has_other_stream)?);
+        }
+        Ok(())
+    }
+
+    /// The keys to look up for the next live key, each with the number of its collection. `None` at the end.
+    pub fn next_stale(&mut self, keys: &mut LiveKeys) -> Result<Option<Vec<(u32, StaleKey)>>> {
+        let Some((key, copies)) = keys.next()? else { return Ok(None) };
+        let by_collection = copies.chunk_by(|one, other| one.collection == other.collection);
+        Ok(Some(
+            by_collection
+                .filter_map(|copies| Some((copies[0].collection, self.stale_key(&key, copies)?)))
+                .collect(),
+        ))
+    }
+
+    /// `copies` are those of one collection.
+    fn stale_key(&mut self, key: &[u8], copies: &[LiveCopy]) -> Option<StaleKey> {
+        let number = copies[0].collection as usize;
+        let SweptCollection { route, other_writer, .. } = &self.collections[number];
+        let is_suspect =
+            |copy: &&LiveCopy| !copy.put.is_fresh || self.is_misplaced(route, key, copy.partition);
+        let suspects = Vec::from_iter(copies.iter().filter(is_suspect));
+        // An event names its collection, so it deletes no other's document unless compaction goes by its key.
+        let can_share = route.plan.value == RecordValue::Event && !self.state.may_be_compacted;
+        let is_doubtful = |copy: &LiveCopy| copy.put.is_unnamed && matches!(other_writer, Some(Some(_)));
+        let own = Vec::from_iter(
+            suspects.iter().filter(|it| !is_doubtful(it) && (can_share || !it.is_overwritten)),
+        );
+        let has_doubtful = is_doubtful(suspects.first()?);
+
+        let skipped = &mut self.collections[number].skipped;
+        let Some(first) = own.first() else {
+            *(if has_doubtful { &mut skipped.unnamed } else { &mut skipped.overwritten }) += 1;
+            return None;
+        };
+        let Some(in_record_key) = read_record_key(key) else {
+            skipped.unreadable += 1;
+            return None;
+        };
+        Some(StaleKey {
+            record_key: key.to_vec(),
+            id: Id::of(in_record_key.view()),
+            document_key: Some(&first.put.document_key[..])
+                .filter(|json| !json.is_empty())
+                .and_then(read_document_key)
+                .or_else(|| in_record_key.view().fields().nth(1).is_some().then_some(in_record_key)),
+            partitions: own.iter().map(|copy| copy.partition).collect(),
+            is_shared: own.iter().any(|copy| copy.is_overwritten),
+        })
+    }
+
+    pub fn warn_of_skipped_keys(&self) {
+        for SweptCollection { route, other_writer, skipped, .. } in &self.collections {
+            let other = other_writer.clone().flatten().unwrap_or_default();
+            for (keys, reason) in [
+                (
+                    skipped.unnamed,
+                    &*format!("their records do not name a stream, and may be those of {other}"),
+                ),
+                (skipped.overwritten, "another collection or writer has since used the same keys"),
+                (skipped.unreadable, "no _id can be read from them"),
+            ] {
+                if keys > 0 {
+                    warn!(
+                        code = %Code::SweepKeysSkipped,
+                        ns = route.destination.namespace,
+                        topic = self.topic,
+                        keys,
+                        "the sweep of {} leaves keys in topic {} that may be stale, since {reason}; `optail verify` \
+                         lists those that are; keys: {keys}",
+                        route.namespace(),
+                        self.topic
+                    );
+                }
+            }
+        }
+    }
+}

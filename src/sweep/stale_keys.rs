@@ -1,0 +1,45 @@
+//! Keys on their way from the reading of a topic to their lookup.
+
+use std::collections::VecDeque;
+
+use crate::event::Timestamp;
+use crate::raw::DocumentBuf;
+use crate::state::Id;
+
+/// Some keys of one collection.
+pub struct StaleKeys {
+    pub collection: String,
+    /// How many partitions its topic has.
+    pub partitions: i32,
+    pub keys: VecDeque<StaleKey>,
+    /// Whether a document that is found in its place is published all the same, as for a repair.
+    pub publishes_documents: bool,
+    /// No lookup may be as of an earlier time. An earlier session may have published changes up to this one.
+    pub earliest: Timestamp,
+}
+
+pub struct StaleKey {
+    /// Exactly as the topic has it.
+    pub record_key: Vec<u8>,
+    /// `None` if no document can have this key, so that there is nothing to look up.
+    pub id: Option<Id>,
+    /// For a delete event. `None` where it is `_id` alone, with the type that the record key reads back as.
+    pub document_key: Option<DocumentBuf>,
+    /// Those in which it is live.
+    pub partitions: Vec<i32>,
+    /// Another writer's record has the same key, which a tombstone would delete too.
+    pub is_shared: bool,
+}
+
+impl StaleKey {
+    /// Roughly the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + 3 * self.record_key.len() + size_of_val(&self.partitions[..])
+    }
+}
+
+impl StaleKeys {
+    pub fn bytes(&self) -> usize {
+        self.keys.iter().map(StaleKey::bytes).sum()
+    }
+}

@@ -1,0 +1,251 @@
+//! Takes each sweep and each repair from its beginning to its end.
+//!
+//! Invariant: a key is deleted only if a lookup as of a watermark has found no document for that place, and its delete is
+//! published while the stream stands at that watermark. So the delete precedes any change that brings the key back. What
+//! was read from the topic only chooses the keys to look up, and may be as old as it likes.
+//!
+//! The sweeper keeps no copy of the checkpoint. The pipeline lends it for each call, and publishes the page that a call
+//! returns before it queues the checkpoint.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep;
+use tracing::info;
+
+use super::context::SweepContext;
+use super::empty_topics::EmptyTopicsCheck;
+use super::lookup::{Answer, Lookup, Lookups};
+use super::page::{PageBuilder, SweepPage};
+use super::partitions::watch_partitions;
+use super::progress::RoundProgress;
+use super::round::{Work, start_round};
+use super::stale_keys::StaleKeys;
+use crate::code::Code;
+use crate::config::OnDrop;
+use crate::event::{CatalogChange, Namespace, SourceEvent, Timestamp};
+use crate::failure::Result;
+use crate::runtime::{on_own_thread, outcome_of};
+use crate::sink::{PlacementNote, Route};
+use crate::snapshot::{FoundDocuments, PageSizer, RateLimiter};
+use crate::state::{Checkpoint, Sweep, Sweeps};
+
+/// How often a sweep that waits looks again.
+const TICK: Duration = Duration::from_millis(20);
+
+/// Repairs are small, and have a round of their own so that they need not wait for the reading of a large topic.
+const REPAIRS: usize = 0;
+const SWEEPS: usize = 1;
+
+/// It is called once the checkpoint, as the sweeper has left it, is committed.
+pub type AfterCommit = Box<dyn FnOnce() + Send>;
+
+pub struct Sweeper {
+    context: SweepContext,
+    empty_topics: EmptyTopicsCheck,
+    /// `None` in a task that hands its sweeps to the root task.
+    partition_watch: Option<mpsc::Receiver<Result<Vec<PlacementNote>>>>,
+    /// What the watch has last found. `None` until its first look.
+    outdated_placements: Option<Result<Vec<PlacementNote>>>,
+    rounds: [Option<RoundProgress>; 2],
+    lookups: Lookups,
+    sizer: PageSizer,
+    sequence: u64,
+    /// A page has just been published, so the next can follow at once.
+    is_dirty: bool,
+}
+
+impl Sweeper {
+    pub fn new(context: SweepContext, runs_sweeps: bool) -> Self {
+        Self {
+            empty_topics: EmptyTopicsCheck::default(),
+            partition_watch: runs_sweeps.then(|| watch_partitions(context.clone())),
+            outdated_placements: None,
+            rounds: [None, None],
+            lookups: Lookups::default(),
+            sizer: PageSizer::default(),
+            sequence: 0,
+            is_dirty: true,
+            context,
+        }
+    }
+
+    pub fn runs_sweeps(&self) -> bool {
+        self.partition_watch.is_some()
+    }
+
+    /// Returns once it is known whether partitions were added before the session began.
+    pub async fn await_first_look(&mut self) {
+        if let Some(watch) = self.partition_watch.as_mut().filter(|_| self.outdated_placements.is_none()) {
+            self.outdated_placements = watch.recv().await;
+        }
+    }
+
+    /// Returns when [`poll`](Self::poll) may have something to do. It is cancel safe.
+    pub async fn has_work(&mut self, sweeps: &Sweeps) {
+        let is_busy = self.runs_sweeps() && (sweeps.is_busy() || self.rounds.iter().any(Option::is_some));
+        if !self.is_dirty {
+            tokio::select! {
+                biased;
+                Some(Some(found)) = OptionFuture::from(self.partition_watch.as_mut().map(|it| it.recv())) => {
+                    self.outdated_placements = Some(found);
+                }
+                () = sleep(TICK), if is_busy => {}
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    /// The watermark that the next lookup waits for.
+    pub fn earliest_time(&self) -> Option<Timestamp> {
+        self.next_keys().map(|(keys, _)| self.lookups.earliest(keys))
+    }
+
+    /// The notes of the collections that need a snapshot, because their topics have got more partitions.
+    pub fn take_outdated_placements(&mut self) -> Result<Vec<PlacementNote>> {
+        if let Some(found) = self.partition_watch.as_mut().and_then(|watch| watch.try_recv().ok()) {
+            self.outdated_placements = Some(found);
+        }
+        self.outdated_placements
+            .as_mut()
+            .map_or(Ok(Vec::new()), |found| std::mem::replace(found, Ok(Vec::new())))
+    }
+
+    /// For notes whose snapshots are in a committed checkpoint.
+    pub async fn remove_placement_notes(&self, notes: Vec<PlacementNote>) -> Result<()> {
+        let read_back = self.context.read_back.clone();
+        outcome_of(
+            on_own_thread(move || async move { read_back.reader()?.remove_placement_notes(&notes) }).await,
+        )
+        .await
+    }
+
+    /// For each batch of changes, before any lookup that follows them.
+    #[inline]
+    pub fn note_changes(&mut self, events: &[SourceEvent<'_>], catalog_change: Option<&CatalogChange>) {
+        let is_back = |absent| {
+            matches!(catalog_change, Some(CatalogChange::Rename { to, .. }) if Namespace::parse(to.as_bytes()) == absent)
+                || events.iter().any(|it| it.event.namespace == absent && it.event.change.key().is_some())
+        };
+        if self.lookups.absent().is_some_and(is_back) {
+            self.lookups.forget_absent();
+        }
+    }
+
+    /// Ends and begins rounds, with the stream at the watermark `time`. `may_begin` says whether the other tasks of a
+    /// pool have published all that a sweep is to follow.
+    pub fn poll(
+        &mut self,
+        checkpoint: &mut Checkpoint,
+        time: Timestamp,
+        may_begin: impl Fn(&Sweep) -> bool,
+    ) -> Result<Vec<AfterCommit>> {
+        self.is_dirty = false;
+        self.empty_topics.poll(&self.context, &mut checkpoint.snapshots, time);
+        let (Checkpoint { sweeps, snapshots, .. }, mut after_commit) =
+            (checkpoint, Vec::<AfterCommit>::new());
+        for (place, slot) in self.rounds.iter_mut().enumerate().filter(|_| self.partition_watch.is_some()) {
+            slot.iter_mut().try_for_each(|round| round.receive(sweeps))?;
+            if let Some(RoundProgress { numbers, has_topics, deleted, .. }) =
+                slot.take_if(|it| it.is_finished())
+            {
+                sweeps.finish(|number| numbers.contains(&number));
+                after_commit.push(Box::new(move || log_end(has_topics, deleted)));
+            }
+            if slot.is_some() {
+                continue;
+            }
+            let (numbers, work): (Vec<_>, _) = if place == REPAIRS {
+                let repairs = Vec::from_iter(sweeps.repairs().iter().cloned());
+                (repairs.iter().map(|it| it.number).collect(), Work::Repairs(repairs))
+            } else {
+                let is_due =
+                    |sweep: &&Sweep| !snapshots.precedes_sweep_of(&sweep.selector) && may_begin(sweep);
+                let due = Vec::from_iter(sweeps.owed().iter().filter(is_due).cloned());
+                (due.iter().map(|it| it.number).collect(), Work::Sweeps(due))
+            };
+            if !numbers.is_empty() {
+                let (is_committed, committed) = oneshot::channel();
+                *slot = Some(RoundProgress::new(numbers, start_round(self.context.clone(), work, committed)));
+                after_commit.push(Box::new(move || _ = is_committed.send(())));
+            }
+        }
+        Ok(after_commit)
+    }
+
+    /// The collection whose keys could be looked up as of `time`.
+    pub fn next_collection(&self, time: Timestamp) -> Option<&str> {
+        let (keys, _) = self.next_keys()?;
+        self.lookups.is_ready(&self.context, keys, time).then_some(&keys.collection)
+    }
+
+    /// Starts to look up the next keys of [`next_collection`](Self::next_collection).
+    pub fn start_lookup(&self, time: Timestamp, rate_limit: &RateLimiter) -> Option<Lookup> {
+        let ((keys, origin), limit) = (self.next_keys()?, self.sizer.limit().min(rate_limit.allowance()));
+        (limit > 0).then(|| Lookups::start(&self.context, keys, limit as usize, origin, time)).flatten()
+    }
+
+    /// The stream must stand at the lookup's time, and there must have been no [`poll`](Self::poll) since its start.
+    /// `unsettled` are the documents of the open cross-shard transactions.
+    pub async fn finish_lookup(
+        &mut self,
+        lookup: Lookup,
+        unsettled: &HashSet<u64>,
+        rate_limit: &mut RateLimiter,
+        sweeps: &mut Sweeps,
+    ) -> Result<Option<SweepPage>> {
+        let (settings, time, asked, (place, are_moved)) =
+            (&*self.context.settings, lookup.time(), lookup.keys, lookup.origin);
+        let Some(round) = &mut self.rounds[place] else { return Ok(None) };
+        let Some(stale) = round.keys_mut(are_moved) else { return Ok(None) };
+        let (found, took, count) = match self.lookups.finish(&self.context, &stale.collection, lookup).await?
+        {
+            Answer::Later => return Ok(None),
+            Answer::Absent if settings.on_drop == OnDrop::Keep => {
+                stale.keys.clear();
+                self.is_dirty = true;
+                return Ok(None);
+            }
+            Answer::Absent => (FoundDocuments::default(), Duration::ZERO, asked),
+            Answer::Found(found, took) => {
+                let with_ids = stale.keys.iter().take(asked).enumerate().filter(|(_, key)| key.id.is_some());
+                let count = with_ids.map(|(place, _)| place).nth(found.ids).unwrap_or(asked);
+                (found, took, count)
+            }
+        };
+        let route = Route::new(settings, Namespace::parse(stale.collection.as_bytes()));
+        let mut builder = PageBuilder { settings, route: &route, time, sequence: &mut self.sequence };
+        let Some((page, moved)) = builder.build(stale, count, &found, unsettled)? else { return Ok(None) };
+
+        stale.keys.drain(..count);
+        let like = StaleKeys { collection: stale.collection.clone(), keys: VecDeque::new(), ..*stale };
+        if !moved.is_empty() && !are_moved {
+            round.add_moved(like, moved);
+        }
+        round.deleted += page.deletes.swept_keys;
+        // A repair stays in the checkpoint, with its keys, until its documents have been published.
+        if place == SWEEPS {
+            sweeps.moving = round.moving().cloned().collect();
+        }
+        rate_limit.spend(count as u32);
+        let bytes = page.deletes.bytes.len() + found.documents.iter().map(|it| it.len()).sum::<usize>();
+        self.sizer.learn(count as u32, bytes, took);
+        self.is_dirty = true;
+        Ok(Some(page))
+    }
+
+    fn next_keys(&self) -> Option<(&StaleKeys, (usize, bool))> {
+        let next = |place: usize| {
+            self.rounds[place].as_ref()?.next_keys().map(|(keys, moved)| (keys, (place, moved)))
+        };
+        next(REPAIRS).or_else(|| next(SWEEPS))
+    }
+}
+
+fn log_end(has_topics: bool, deleted: u64) {
+    if has_topics {
+        info!(code = %Code::SweepComplete, deleted, "the sweep is complete, and delivered; keys deleted: {deleted}");
+    }
+}

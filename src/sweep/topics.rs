@@ -1,0 +1,82 @@
+//! Finds the topics that may hold documents of some collections, including collections that no longer exist.
+
+use std::collections::BTreeMap;
+
+use tracing::warn;
+
+use super::ownership::Writer;
+use crate::code::Code;
+use crate::config::Settings;
+use crate::event::{Namespace, Pattern};
+use crate::failure::Result;
+use crate::sink::{ConsumedRecord, PublishedTopics, Route, Visit};
+use crate::state::CollectionSelector;
+
+pub struct TopicToRead {
+    pub name: String,
+    /// Only its name suggests that it is one of the stream's. It may be any other program's.
+    pub is_guess: bool,
+}
+
+impl TopicToRead {
+    /// Visits the first record of each partition. A topic that was guessed, and may not be read, seems to have none.
+    pub fn read_first(&self, topics: &dyn PublishedTopics, visit: Visit<'_>) -> Result<()> {
+        match topics.read_first(&self.name, visit) {
+            Err(failure) if self.is_guess && failure.code == Code::KafkaUnauthorized => {
+                warn!(
+                    code = %Code::SweepKeysSkipped,
+                    topic = self.name,
+                    "topic {} has a name like the stream's own, and is left out, as this principal may not read it",
+                    self.name
+                );
+                Ok(())
+            }
+            read => read,
+        }
+    }
+
+    /// Whether a record shows that a topic that was guessed is worth reading.
+    pub fn is_confirmed_by(record: &ConsumedRecord<'_>, settings: &Settings) -> bool {
+        Writer::of(record, settings) != Writer::Unknown
+    }
+}
+
+/// The topics that exist, in order of name.
+pub fn topics_of(
+    settings: &Settings,
+    selector: &CollectionSelector,
+    topics: &dyn PublishedTopics,
+) -> Result<Vec<TopicToRead>> {
+    let filter = &settings.decoder.filter;
+    if let Some(namespace) = selector.name().map(|name| Namespace::parse(name.as_bytes())) {
+        let topic = topics.topic_of(&Route::new(settings, namespace).destination)?;
+        return Ok(Vec::from_iter(topic.map(|name| TopicToRead { name, is_guess: false })));
+    }
+    // The first release and Debezium have left no placement notes, so their topics can be found only by name.
+    let everything = Vec::from_iter("*".parse::<Pattern>());
+    let patterns = match selector {
+        CollectionSelector::Matching(patterns) => patterns,
+        _ if filter.include.is_empty() => &everything,
+        _ => &filter.include,
+    };
+    let of_rules = settings.rules.list.iter().filter_map(|rule| rule.topic.as_ref());
+    let templates = of_rules.chain([&settings.topics.template]);
+    let globs = Vec::from_iter(
+        templates.flat_map(|it| patterns.iter().map(|pattern| settings.topics.glob(pattern, it))),
+    );
+    let existing = topics.partition_counts()?;
+    let may_be_own = |topic: &&String| {
+        !topic.starts_with("__")
+            && !settings.topics.reserved.contains(topic)
+            && globs.iter().any(|it| it.matches(topic))
+    };
+    let mut found =
+        BTreeMap::from_iter(existing.keys().filter(may_be_own).map(|topic| (topic.clone(), true)));
+    for note in topics.placement_notes()? {
+        let is_watched = filter.watches(Namespace::parse(note.collection.as_bytes()));
+        if is_watched && selector.includes(&note.collection) && existing.contains_key(&note.topic) {
+            found.insert(note.topic, false);
+        }
+    }
+    Ok(found.into_iter().map(|(name, is_guess)| TopicToRead { name, is_guess }).collect())
+}
