@@ -13,7 +13,7 @@ use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings, PoolSettings, Settings};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
-use crate::kafka::{Brokers, DryRun, TopicFacts};
+use crate::kafka::{Brokers, DryRun, KafkaTopics, TopicFacts};
 use crate::mongo::Inventory;
 use crate::runtime::{blocking, outcome_of, retrying};
 use crate::sink::{Destination, Routes};
@@ -23,6 +23,7 @@ const LARGEST_DOCUMENT: usize = 16 << 20;
 
 /// Each topic takes several requests, and there may be thousands.
 const TIME_FOR_TOPICS: Duration = Duration::from_secs(5);
+const TIME_FOR_READING: Duration = Duration::from_secs(2);
 
 /// In place of the name of a topic that was tried only as a sample. No topic can have it.
 const ANY_NEW_TOPIC: &str = "*";
@@ -146,6 +147,30 @@ impl Kafka {
             .filter(|it| Some(&it.name) == sample.as_ref())
             .for_each(|it| it.name = ANY_NEW_TOPIC.to_owned());
         self.report_topics(&topics, report);
+        let is_of_events =
+            |it: &TopicFacts| it.exists && Some(&it.name) != self.settings.dead_letter_topic.as_ref();
+        self.examine_read_back(topics.into_iter().filter(is_of_events).map(|it| it.name).collect(), report)
+            .await;
+    }
+
+    /// A stream can start without it, and stops at its first sweep. Kafka answers only for a topic that exists.
+    async fn examine_read_back(&self, topics: Vec<String>, report: &mut Report) {
+        let (settings, began) = (self.settings.clone(), Instant::now());
+        let request = move |_: &DryRun| {
+            let reader = KafkaTopics::new(settings, Duration::ZERO)?.reader;
+            let in_time = topics.iter().take_while(|_| began.elapsed() < TIME_FOR_READING);
+            in_time.map(|topic| reader.try_to_read(topic)).collect::<Result<Vec<_>>>()
+        };
+        match self.ask("reading the topics back", request).await {
+            Ok(tried) if tried.is_empty() => {}
+            Ok(tried) => report.ok(&format!("a sweep can read {} back", counted(tried.len(), "topic"))),
+            Err(Failure { code: code @ Code::KafkaUnauthorized, cause, .. }) => report.warn(
+                code,
+                &format!("the stream would stop at its first sweep, as after a drop or a rename: {cause}"),
+                "add an ACL that allows Read on the topics of the events",
+            ),
+            Err(failure) => report.fail(failure),
+        }
     }
 
     fn report_topics(&self, topics: &[TopicFacts], report: &mut Report) {

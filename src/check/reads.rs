@@ -1,4 +1,4 @@
-//! What the settings need besides the oplog: pre-images, documents to look up, and collections to snapshot.
+//! What the settings need besides the oplog: pre-images, documents to look up, and collections to snapshot or sweep.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ pub async fn examine(
     checkpoint: &Checkpoint,
     report: &mut Report,
 ) {
-    examine_snapshots(settings, mongodb, checkpoint, report).await;
+    let has_tried_snapshot = examine_snapshots(settings, mongodb, checkpoint, report).await;
     let images = settings.images;
     if images.before
         || images.full_document == FullDocument::Exact
@@ -39,10 +39,25 @@ pub async fn examine(
         }
         inventory.into_iter().for_each(|inventory| examine_pre_images(settings, inventory, report));
     }
-    if let Some(inventory) = inventory.filter(|_| images.full_document == FullDocument::Lookup) {
-        let tried = with_timeout("trying lookups", try_lookups(settings, mongodb, inventory)).await;
-        if report.require(tried).is_some_and(|tried| tried > 0) {
+    let Some(inventory) = inventory else { return };
+    let try_finds =
+        |operation| with_timeout("trying lookups", try_lookups(settings, mongodb, inventory, operation));
+    if images.full_document == FullDocument::Lookup {
+        if report.require(try_finds("update").await).is_some_and(|tried| tried > 0) {
             report.ok("this account may look up documents, for --full-document lookup");
+        }
+    } else if !has_tried_snapshot {
+        // A stream can start without it, and stops at the first rename or sweep that needs it.
+        match try_finds("insert").await {
+            Ok(0) => {}
+            Ok(_) => {
+                report.ok("this account may read the documents, for a sweep or the snapshot after a rename")
+            }
+            Err(Failure { code, cause, fix, .. }) => report.warn(
+                code,
+                &format!("a sweep, or the snapshot after a rename, would fail: {cause}"),
+                &fix,
+            ),
         }
     }
 }
@@ -51,12 +66,13 @@ fn data_shards(mongodb: &MongoDb) -> impl Iterator<Item = &Shard> {
     mongodb.topology.shards.iter().filter(|shard| !shard.is_config())
 }
 
+/// Returns false if the settings and the checkpoint call for no snapshot.
 async fn examine_snapshots(
     settings: &Settings,
     mongodb: &MongoDb,
     checkpoint: &Checkpoint,
     report: &mut Report,
-) {
+) -> bool {
     let filter = &settings.decoder.filter;
     let mut snapshots = match checkpoint.resumption() {
         Resumption::Unset => settings.from.unwrap_or(Start::Now).snapshots(),
@@ -75,7 +91,7 @@ async fn examine_snapshots(
         (Some(job), _) => job.selector.clone(),
         (None, Some(running)) => CollectionSelector::Named(running.name.clone()),
         (None, None) if settings.on_history_lost == OnHistoryLost::Snapshot => CollectionSelector::All,
-        (None, None) => return,
+        (None, None) => return false,
     };
     let try_collections = async {
         let mut collections = list_uncommitted(&mongodb.topology, filter, &wanted).await?;
@@ -96,6 +112,7 @@ async fn examine_snapshots(
             report.warn(code, &format!("--on-history-lost snapshot would fail: {cause}"), &fix)
         }
     }
+    true
 }
 
 /// Collections that need pre-images for `partition-by` are left to [`check_rules`](crate::daemon::check_rules).
@@ -132,11 +149,18 @@ fn examine_pre_images(settings: &Settings, inventory: &Inventory, report: &mut R
     report.fail_if(stops, failure);
 }
 
-/// Returns how many collections it tried.
-async fn try_lookups(settings: &Settings, mongodb: &MongoDb, inventory: &Inventory) -> Result<usize> {
+/// Tries the collections whose events include this `operation`, and returns how many those are.
+async fn try_lookups(
+    settings: &Settings,
+    mongodb: &MongoDb,
+    inventory: &Inventory,
+    operation: &str,
+) -> Result<usize> {
     let filter = &settings.decoder.filter;
-    let gets_updates = |collection: &&Collection| settings.rules.plan(collection.namespace()).keeps("update");
-    let mut names = Vec::from_iter(inventory.watched(filter).filter(gets_updates).map(|it| it.name.as_str()));
+    let has_operation =
+        |collection: &&Collection| settings.rules.plan(collection.namespace()).keeps(operation);
+    let mut names =
+        Vec::from_iter(inventory.watched(filter).filter(has_operation).map(|it| it.name.as_str()));
     // Where nothing can be listed, a pattern stands in as a name. One with a `*` needs `find` on the whole
     // database, which is too much to ask of an account that has it on some collections.
     let patterns_as_names = filter.include.iter().filter(|pattern| {

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use self_cell::self_cell;
 
 use super::Event;
+use super::Namespace;
 use super::timestamp::Timestamp;
 use crate::raw::Value;
 
@@ -14,6 +15,14 @@ use crate::raw::Value;
 pub struct SourceEvent<'a> {
     pub event: Event<'a>,
     pub pre_image: PreImageId<'a>,
+}
+
+/// The collection that a change was made in. Its name may since have changed, or passed to another collection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CollectionId<'a> {
+    pub namespace: Namespace<'a>,
+    /// A client's `applyOps` need not give one.
+    pub uuid: Option<Value<'a>>,
 }
 
 /// The key under which the server stores the pre-image of an operation.

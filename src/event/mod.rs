@@ -12,7 +12,9 @@ mod shard_id;
 mod timestamp;
 mod update;
 
-pub use self::batch::{CatalogChange, EventBatch, OperationId, PreImageId, ShardIndex, SourceEvent};
+pub use self::batch::{
+    CatalogChange, CollectionId, EventBatch, OperationId, PreImageId, ShardIndex, SourceEvent,
+};
 pub use self::change::{
     Change, CollectionKind, Commit, DocumentKey, Event, Images, TransactionId, document_hash,
 };

@@ -7,6 +7,7 @@ use bson::{Bson, Document, RawDocumentBuf, doc, rawdoc};
 use mongodb::Client;
 
 use super::catalog::DatabaseListing;
+use super::collection_uuid::{UuidLookup, look_up_uuid, to_bson};
 use super::error::{
     INVALID_PIPELINE_OPERATOR, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, may_not_read,
     member_behind, refused,
@@ -20,14 +21,6 @@ use crate::failure::{Failure, Result};
 use crate::raw::{DocumentBuf, Value};
 
 const REPLY_LIMIT: Duration = Duration::from_secs(60);
-
-/// What a database's list of collections says of a UUID.
-#[derive(PartialEq, Eq)]
-enum UuidLookup {
-    Named(String),
-    Absent,
-    Denied,
-}
 
 /// The full name that the collection with this UUID had at `time`. `claimed` is the name that the client gave.
 pub async fn name_at(
@@ -93,18 +86,6 @@ async fn ensure_reached(member: &Server, time: Timestamp) -> Result<()> {
         return Err(member_behind(member.address(), time));
     }
     Ok(())
-}
-
-fn to_bson(member: &Server, uuid: Value<'_>) -> Result<Bson> {
-    let holder = Document::from_reader(DocumentBuf::of("ui", uuid).view().bytes());
-    Ok(holder.map_err(|error| member.unexpected_reply(error))?.remove("ui").unwrap_or_default())
-}
-
-async fn look_up_uuid(member: &Server, database: &str, uuid: &Bson) -> Result<UuidLookup> {
-    Ok(match member.collections_if_permitted(database, doc! { "info.uuid": uuid }).await? {
-        Some(found) => found.into_iter().next().map_or(UuidLookup::Absent, |it| UuidLookup::Named(it.name)),
-        None => UuidLookup::Denied,
-    })
 }
 
 async fn name_in_any_database(member: &Server, uuid: &Bson) -> Result<Option<String>> {

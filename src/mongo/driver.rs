@@ -11,7 +11,7 @@ use super::deployment::Deployment;
 use super::error::of_shard;
 use super::find::find_after;
 use super::heartbeat::Heartbeat;
-use super::member::{Found, Member, Router};
+use super::member::{Found, Member, Query, Router};
 use super::mongos::Mongos;
 use super::monitor::monitor_replica_set;
 use super::replica_set::ReplicaSet;
@@ -19,7 +19,7 @@ use super::server::Server;
 use super::topology::Shard;
 use crate::code::Code;
 use crate::config::ConnectionSettings;
-use crate::event::{Namespace, Timestamp};
+use crate::event::Timestamp;
 use crate::failure::{Failure, Result, Severity};
 use crate::raw::DocumentBuf;
 use crate::state::ShardAddress;
@@ -35,8 +35,8 @@ impl Member for Server {
         Server::heartbeat(self).await
     }
 
-    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Found> {
-        find_after(self, namespace, filter, time).await
+    async fn find(&self, query: Query<'_>) -> Result<Found> {
+        find_after(self, query).await
     }
 
     fn timeout(&self) -> Duration {
@@ -53,8 +53,8 @@ impl Router<Server> for Mongos {
         connect(&self.shard_settings, shard).await
     }
 
-    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Found> {
-        find_after(self.server().await?, namespace, filter, time).await
+    async fn find(&self, query: Query<'_>) -> Result<Found> {
+        find_after(self.server().await?, query).await
     }
 
     async fn sharded_beyond_id(&self) -> Result<Vec<String>> {

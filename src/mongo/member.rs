@@ -8,7 +8,7 @@ use super::heartbeat::Heartbeat;
 use super::replica_set::ReplicaSet;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::Result;
-use crate::raw::DocumentBuf;
+use crate::raw::{DocumentBuf, Value};
 use crate::state::ShardAddress;
 
 /// One `mongod` of a replica set.
@@ -19,8 +19,8 @@ pub trait Member: Clone + Send + Sync + 'static {
 
     fn heartbeat(&self) -> impl Future<Output = Result<Heartbeat>> + Send;
 
-    /// The first batch of the documents that match, once the member has majority-committed `time`.
-    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Found>;
+    /// The first batch of the documents that match, once the member has majority-committed the query's time.
+    async fn find(&self, query: Query<'_>) -> Result<Found>;
 
     /// How long a question that moves little data may take.
     fn timeout(&self) -> Duration;
@@ -35,7 +35,7 @@ pub trait Router<M>: Clone + Send + Sync + 'static {
     async fn connect(&self, shard: &ShardAddress) -> Result<ReplicaSet<M>>;
 
     /// See [`Member::find`].
-    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Found>;
+    async fn find(&self, query: Query<'_>) -> Result<Found>;
 
     /// The sharded collections whose key has another field than `_id`.
     async fn sharded_beyond_id(&self) -> Result<Vec<String>>;
@@ -47,8 +47,34 @@ pub trait Router<M>: Clone + Send + Sync + 'static {
     fn logs_moves_as_drops(&self) -> bool;
 }
 
+#[derive(Clone, Copy)]
+pub struct Query<'a> {
+    pub namespace: Namespace<'a>,
+    /// The UUID that the collection of that name must have.
+    pub uuid: Option<Value<'a>>,
+    pub filter: &'a DocumentBuf,
+    pub time: Timestamp,
+}
+
+#[derive(Default)]
 pub struct Found {
     pub documents: Vec<Rc<DocumentBuf>>,
     /// More match than one reply holds.
     pub has_more: bool,
+    /// If this is set, there are no documents.
+    pub mismatch: Option<UuidMismatch>,
+}
+
+/// The name in a query is not that of the collection with its UUID.
+pub enum UuidMismatch {
+    /// The full name that the collection has now.
+    Renamed(String),
+    /// No collection of the database has that UUID.
+    Unknown,
+}
+
+impl From<UuidMismatch> for Found {
+    fn from(mismatch: UuidMismatch) -> Self {
+        Self { mismatch: Some(mismatch), ..Self::default() }
+    }
 }

@@ -1,11 +1,13 @@
 //! The cluster's `mongos`. It lists the shards, and reads documents from whichever shard owns them, without orphans.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::TryStreamExt;
 use mongodb::{Client, ClusterTime};
 use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
 
 use super::client::ClientSettings;
 use super::error::{INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, refused};
@@ -19,6 +21,7 @@ use crate::state::{CONFIG_SHARD, ShardAddress};
 /// MongoDB 6.0. Before it, an insert's entry does not say what its shard key is.
 const OLDEST_WIRE_VERSION: i32 = 17;
 const WIRE_VERSION_OF_8_0: i32 = 25;
+const ADD_SHARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Mongos {
@@ -148,8 +151,15 @@ impl Mongos {
         Ok(!self.current_collections(filter).await?.is_empty())
     }
 
-    /// The databases whose primary shard this is.
+    /// The databases whose primary shard this is. MongoDB 6.0 registers those of a new shard only after the shard itself,
+    /// and then notes in its changelog that it is done. That note is not guaranteed, so the wait for it is short.
     pub async fn databases_of(&self, shard: &str) -> Result<Vec<String>> {
+        let (began, is_added) = (Instant::now(), rawdoc! { "what": "addShard", "details.name": shard });
+        while began.elapsed() < ADD_SHARD_TIMEOUT
+            && self.current("changelog", is_added.clone()).await?.is_empty()
+        {
+            sleep(ADD_SHARD_TIMEOUT / 50).await;
+        }
         Ok(self.current("databases", rawdoc! { "primary": shard }).await?.iter().filter_map(name).collect())
     }
 
@@ -187,9 +197,7 @@ impl Mongos {
             refused(all.await, &[UNAUTHORIZED, INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE])
         };
         match self.server().await?.call(limit, read).await? {
-            Err(UNAUTHORIZED) => {
-                Err(self.denial("read config.shards, config.databases, config.collections and config.chunks"))
-            }
+            Err(UNAUTHORIZED) => Err(self.denial("read the config database")),
             read => Ok(read.ok()),
         }
     }

@@ -1,6 +1,7 @@
 //! A connection to one member or to the `mongos` of a cluster. Every driver call goes through it, and gets a deadline
 //! and a classified failure.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -46,6 +47,8 @@ pub struct Server {
     /// Why the driver last failed to reach the server. The driver's own timeout error buries the reason in a dump of
     /// its state.
     last_heartbeat: Arc<Mutex<Option<String>>>,
+    /// Until the server has refused that option of `find`.
+    pub(super) takes_collection_uuid: Arc<AtomicBool>,
 }
 
 impl Server {
@@ -91,7 +94,15 @@ impl Server {
         let address: Arc<str> =
             Vec::from_iter(options.hosts.iter().map(ToString::to_string)).join(",").into();
         let client = RenewableClient::new(settings).map_err(|error| explain(&address, &error, None))?;
-        Ok(Self { address, client: Arc::new(client), is_router, timeout, last_heartbeat })
+        let takes_collection_uuid = Arc::new(true.into());
+        Ok(Self {
+            address,
+            client: Arc::new(client),
+            is_router,
+            timeout,
+            last_heartbeat,
+            takes_collection_uuid,
+        })
     }
 
     pub fn address(&self) -> &str {

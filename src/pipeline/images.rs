@@ -12,7 +12,7 @@ use super::encode::{EnrichedEvent, FailedAt};
 use super::route::RoutedEvent;
 use crate::code::Code;
 use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
-use crate::event::{Change, Images};
+use crate::event::{Change, CollectionId, Images};
 use crate::failure::{Failure, Result};
 use crate::format::key::{self, RecordKey};
 use crate::oplog::{self, not_understood};
@@ -266,9 +266,10 @@ async fn fetch(
         events.iter().filter(move |it| needs(settings, it))
     };
     let ids = Vec::from_iter(those(needs_pre_image).map(|it| *it.pre_image));
-    let keys = Vec::from_iter(
-        those(needs_lookup).filter_map(|it| Some((it.event.namespace, it.event.change.key()?))),
-    );
+    let keys = Vec::from_iter(those(needs_lookup).filter_map(|it| {
+        let collection = CollectionId { namespace: it.event.namespace, uuid: it.pre_image.collection };
+        Some((collection, it.event.change.key()?))
+    }));
     let (before, current) =
         try_join(source.pre_images(&ids, time), source.look_up(&keys, time, key == RecordKey::Id)).await?;
 

@@ -50,7 +50,7 @@ pub enum PlantedBug {
     PageAheadOfStream,
     /// A sweep's lookup finds nothing, as if the sweep went by the topic alone.
     SweepWithoutLookup,
-    /// A sweep finds each topic without the last of its records.
+    /// A sweep finds each topic without the older half of its records.
     IncompleteReadBack,
 }
 

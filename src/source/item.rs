@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::event::{CatalogChange, DocumentKey, EventBatch, Namespace, PreImageId, Timestamp};
+use crate::event::{CatalogChange, CollectionId, DocumentKey, EventBatch, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::oplog::{Migration, ShardChange};
 use crate::raw::DocumentBuf;
@@ -28,7 +28,7 @@ pub trait Source {
     /// match too.
     async fn look_up(
         &self,
-        keys: &[(Namespace<'_>, DocumentKey<'_>)],
+        keys: &[(CollectionId<'_>, DocumentKey<'_>)],
         time: Timestamp,
         unique: bool,
     ) -> Result<Documents>;

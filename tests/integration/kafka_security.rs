@@ -18,7 +18,8 @@ use crate::fixtures::*;
 pub const PASSWORD: &str = "sesame%+/?#@:";
 const BODY: &str = "confidential";
 
-static SECURE_BROKER: LazyLock<Broker> = LazyLock::new(|| secure_broker().expect("the secure broker starts"));
+pub static SECURE_BROKER: LazyLock<Broker> =
+    LazyLock::new(|| secure_broker().expect("the secure broker starts"));
 
 /// Everyone may do anything, except for the user `limited`.
 fn secure_broker() -> Result<Broker> {

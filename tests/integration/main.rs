@@ -27,6 +27,7 @@ mod kafka;
 mod kafka_security;
 mod member_faults;
 mod membership;
+mod mirror;
 mod mongodb_security;
 mod packaging;
 mod pool;

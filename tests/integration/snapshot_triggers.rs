@@ -74,7 +74,7 @@ fn what_comes_to_be_watched_is_snapshotted_if_the_stream_began_with_a_snapshot()
     rename(&stream, "unwatched", "result")?;
     let events = snapshotting.catch_up(&wide)?.events()?;
     assert_eq!((operations(&events)[0], tally(&events)), ("rename", counts([("result", 3)]).to_vec()));
-    assert_eq!(operations(&plain.catch_up(&wide)?.events()?), ["rename"]);
+    assert_eq!(tally(&plain.catch_up(&wide)?.events()?), counts([("result", 3)]));
     Ok(())
 }
 

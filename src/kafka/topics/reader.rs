@@ -120,6 +120,25 @@ impl TopicReader {
         Ok(self.offsets(topic)?.values().all(|(start, end)| start >= end))
     }
 
+    /// Fetches from the end of a partition, which needs the ACL for reading even if the topic is empty.
+    pub fn try_to_read(&self, topic: &str) -> Result<()> {
+        let reader = &self.consumers()?.uncommitted;
+        let cannot_read = |error| self.cannot_read(reader, topic, &error);
+        let mut assignment = TopicPartitionList::new();
+        let end = Offset::Offset(self.watermarks(reader, topic, 0)?.1);
+        assignment.add_partition_offset(topic, 0, end).map_err(cannot_read)?;
+        reader.assign(&assignment).map_err(cannot_read)?;
+        let began = Instant::now();
+        while began.elapsed() < REQUEST_TIMEOUT {
+            let polled =
+                poll(reader, POLL_INTERVAL, Retry::Transient(&self.settings)).map_err(cannot_read)?;
+            if matches!(polled, Polled::Record(_) | Polled::EndOfPartition(_)) {
+                return Ok(());
+            }
+        }
+        Err(cannot_read(KafkaError::MessageConsumption(KafkaCode::OperationTimedOut)))
+    }
+
     /// Visits the first record of each partition.
     pub fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
         self.pass(topic, &mut self.starts(topic)?, |message| {

@@ -30,7 +30,7 @@ impl SimTopics {
         let is_open = || Failure::transient(Code::KafkaTransactionOpen, "a transaction is open", "wait");
         let (mut records, mut seen) = (records.ok_or_else(is_open)?, BTreeSet::new());
         if self.0.world.with(|world| world.planted_bug == Some(PlantedBug::IncompleteReadBack)) {
-            records.pop();
+            records.drain(..records.len() / 2);
         }
         for (offset, Published { json, record, .. }) in (0..).zip(records) {
             let Some(record) = record else { continue };

@@ -15,7 +15,7 @@ use super::replica_set::{EntryKind, MemberStatus, ReplicaSetModel};
 use super::router::SimMongos;
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::Result;
-use crate::mongo::{Found, Heartbeat, Member, Oldest, member_behind};
+use crate::mongo::{Found, Heartbeat, Member, Oldest, Query, UuidMismatch, member_behind};
 use crate::raw::{Document, DocumentBuf, Value};
 use crate::simulator::link::{Link, Reachability};
 use crate::simulator::world::{Service, WorldState};
@@ -150,9 +150,9 @@ impl Member for SimMember {
         self.ask(TIMEOUT, |world| self.heartbeat_in(world)).await
     }
 
-    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, time: Timestamp) -> Result<Found> {
-        self.await_commit(time, TIMEOUT).await?;
-        self.ask(TIMEOUT, |world| find_by_ids(&world.mongo, namespace, filter)).await
+    async fn find(&self, query: Query<'_>) -> Result<Found> {
+        self.await_commit(query.time, TIMEOUT).await?;
+        self.ask(TIMEOUT, |world| find_by_ids(&world.mongo, query)).await
     }
 
     fn timeout(&self) -> Duration {
@@ -252,6 +252,11 @@ impl OplogMember for SimMember {
         .await
     }
 
+    /// The model never reshards, so a collection that has lost its UUID has been dropped.
+    async fn has_dropped(&self, _: Namespace<'_>, _: Timestamp) -> Result<bool> {
+        self.read(|_| true).await
+    }
+
     async fn exchange_cluster_time(&self) -> Result<()> {
         self.ask(TIMEOUT, |world| {
             let set = &mut world.mongo.sets[self.set];
@@ -286,13 +291,21 @@ impl OplogMember for SimMember {
 }
 
 /// Answers `{_id: {$in: [...]}}`.
-pub fn find_by_ids(mongo: &MongoModel, namespace: Namespace<'_>, filter: &DocumentBuf) -> Found {
+pub fn find_by_ids(mongo: &MongoModel, Query { namespace, uuid, filter, .. }: Query<'_>) -> Found {
+    let wanted = mongo.collections.iter().find(|it| Some(it.uuid.into()) == uuid.and_then(Value::as_integer));
+    match wanted.map(|collection| collection.name()) {
+        Some(None) => return UuidMismatch::Unknown.into(),
+        Some(Some(name)) if name != namespace.full_name() => {
+            return UuidMismatch::Renamed(name.to_owned()).into();
+        }
+        _ => {}
+    }
     let ids = filter.view().at(b"_id.$in").and_then(Value::as_array).unwrap();
     let ids = Vec::from_iter(ids.fields().flatten().filter_map(|(_, id)| id.as_integer()));
     let current =
         mongo.collection_named(&namespace.full_name()).into_iter().flat_map(|it| it.documents_at(LATEST));
     let found = current.filter(|version| ids.contains(&version.id.into()));
-    Found { documents: found.map(|version| Rc::new(raw(&version.document()))).collect(), has_more: false }
+    Found { documents: found.map(|version| Rc::new(raw(&version.document()))).collect(), ..Found::default() }
 }
 
 pub fn raw(document: &bson::Document) -> DocumentBuf {

@@ -8,9 +8,9 @@ use tokio::time::sleep;
 use super::member::{SimMember, find_by_ids};
 use super::model::MAX_SHARDS;
 use super::replica_set::MemberStatus;
-use crate::event::{Namespace, Timestamp};
+use crate::event::Timestamp;
 use crate::failure::Result;
-use crate::mongo::{Deployment, Found, ReplicaSet, Router, ServerDescription, Shard};
+use crate::mongo::{Deployment, Found, Query, ReplicaSet, Router, ServerDescription, Shard};
 use crate::order::Role;
 use crate::raw::{DocumentBuf, Value};
 use crate::simulator::link::{Link, Reachability, no_answer};
@@ -84,8 +84,8 @@ impl Router<SimMember> for SimMongos {
         self.monitor(self.link.world.with(|world| world.mongo.set_named(&shard.name))).await
     }
 
-    async fn find(&self, namespace: Namespace<'_>, filter: &DocumentBuf, _: Timestamp) -> Result<Found> {
-        self.ask(|world| find_by_ids(&world.mongo, namespace, filter)).await
+    async fn find(&self, query: Query<'_>) -> Result<Found> {
+        self.ask(|world| find_by_ids(&world.mongo, query)).await
     }
 
     async fn sharded_beyond_id(&self) -> Result<Vec<String>> {

@@ -9,7 +9,7 @@ use super::name_check::NameCheck;
 use super::spool::Spool;
 use crate::code::Code;
 use crate::config::Settings;
-use crate::event::{DocumentKey, Namespace, PreImageId, Timestamp};
+use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::Document;
 use crate::source::item::{Documents, Gap, Item, OpenTransactions, Ready, Source};
@@ -78,7 +78,7 @@ impl Source for DumpSource<'_> {
 
     async fn look_up(
         &self,
-        keys: &[(Namespace<'_>, DocumentKey<'_>)],
+        keys: &[(CollectionId<'_>, DocumentKey<'_>)],
         _: Timestamp,
         _: bool,
     ) -> Result<Documents> {

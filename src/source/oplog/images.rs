@@ -10,11 +10,12 @@ use std::rc::Rc;
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
+use super::by_uuid::find_by_uuid;
 use super::lookup::OplogLookup;
 use super::member::OplogMember;
-use crate::event::{DocumentKey, Namespace, OperationId, PreImageId, Timestamp};
+use crate::event::{CollectionId, DocumentKey, Namespace, OperationId, PreImageId, Timestamp};
 use crate::failure::Result;
-use crate::mongo::{Found, HedgedReader, Member, Router};
+use crate::mongo::{Found, HedgedReader, Member, Query};
 use crate::raw::{Document, DocumentBuf, Value};
 use crate::source::item::Documents;
 
@@ -27,24 +28,17 @@ const PRE_IMAGES: Namespace<'static> = Namespace { db: b"config", coll: Some(b"s
 /// See [`Source::look_up`](crate::source::Source::look_up).
 pub async fn look_up<M: OplogMember>(
     lookup: &OplogLookup<M>,
-    wanted: &[(Namespace<'_>, DocumentKey<'_>)],
+    wanted: &[(CollectionId<'_>, DocumentKey<'_>)],
     time: Timestamp,
     unique: bool,
 ) -> Result<Documents> {
-    // A document may have migrated from the shard that changed it, and left an orphan there. So a cluster is read
-    // through `mongos`.
-    let find = async |namespace, filter: &DocumentBuf| match &lookup.topology.router {
-        Some(router) => router.find(namespace, filter, time).await,
-        None => {
-            Ok(lookup.readers[0].answer(async |member| member.find(namespace, filter, time).await).await?.1)
-        }
-    };
-    by_group(wanted, async |&namespace, keys| {
+    by_group(wanted, async |&collection, keys| {
+        let find = async |filter: &DocumentBuf| find_by_uuid(lookup, collection, filter, time).await;
         let list = DocumentBuf::list(keys.iter().map(|key| key.id().unwrap_or(Value::NULL)));
         let filter = by_id(&DocumentBuf::of("$in", Value::array(list.view())));
-        let found = match (find(namespace, &filter).await?, keys) {
+        let found = match (find(&filter).await?, keys) {
             // Documents with the same `_id` on other shards filled the reply.
-            (found, &[DocumentKey::Fields(key)]) if found.has_more => find(namespace, &key.into()).await?,
+            (found, &[DocumentKey::Fields(key)]) if found.has_more => find(&key.into()).await?,
             (found, _) => found,
         };
         Ok(documents_with(&found, keys, unique))
@@ -72,12 +66,13 @@ async fn pre_images_on(
     time: Timestamp,
 ) -> Result<Documents> {
     let filter = by_id(&pre_image_range(collection, operations));
-    let (member, found) = reader.answer(async |member| member.find(PRE_IMAGES, &filter, time).await).await?;
+    let query = Query { namespace: PRE_IMAGES, uuid: None, filter: &filter, time };
+    let (member, found) = reader.answer(async |member| member.find(query).await).await?;
     let mut images = pre_images_in(&found, operations);
     // A member that has resynced lacks the older pre-images, so the other members are asked for any that are missing.
     for other in reader.others(&member) {
         let Some(images) = images.as_mut().filter(|images| images.contains(&None)) else { break };
-        let Ok(Ok(found)) = timeout(other.timeout(), other.find(PRE_IMAGES, &filter, time)).await else {
+        let Ok(Ok(found)) = timeout(other.timeout(), other.find(query)).await else {
             continue;
         };
         let Some(more) = pre_images_in(&found, operations) else { return Ok(None) };

@@ -1,5 +1,7 @@
 //! Reads single entries and documents from whichever member of a shard answers first.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -23,16 +25,19 @@ use crate::source::lost::{LostHistory, OplogError};
 use crate::source::reader::{CatalogLookup, ClientWrite, EntryLookup};
 
 pub struct OplogLookup<M: Member> {
-    settings: Arc<Settings>,
+    pub settings: Arc<Settings>,
     pub topology: Arc<Topology<M>>,
     /// One for each shard.
     pub readers: Vec<HedgedReader<M>>,
+    /// For each UUID that the cluster no longer has: whether its collection was dropped, and not resharded or moved.
+    pub was_dropped: RefCell<HashMap<Vec<u8>, bool>>,
 }
 
 impl<M: OplogMember> OplogLookup<M> {
     pub fn new(settings: Arc<Settings>, topology: Arc<Topology<M>>) -> Self {
         let reader = |shard: &Shard<M>| HedgedReader::new(shard.replica_set.clone(), settings.follow);
-        Self { readers: topology.shards.iter().map(reader).collect(), settings, topology }
+        let readers = topology.shards.iter().map(reader).collect();
+        Self { readers, settings, topology, was_dropped: RefCell::default() }
     }
 
     /// The member that supplied a shard's latest entries is sure to have come that far, so it is asked first.
@@ -79,7 +84,11 @@ impl<M: OplogMember> OplogLookup<M> {
         }
     }
 
-    async fn ask_shard<T>(&self, shard: ShardIndex, question: impl AsyncFn(&M) -> Result<T>) -> Result<T> {
+    pub async fn ask_shard<T>(
+        &self,
+        shard: ShardIndex,
+        question: impl AsyncFn(&M) -> Result<T>,
+    ) -> Result<T> {
         let answer = self.readers[shard].ask(question).await.map(|(_, answer)| answer).map_err(|failures| {
             failures.into_iter().min_by_key(Failure::is_transient).unwrap_or_else(no_readable_member)
         });

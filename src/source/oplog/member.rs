@@ -3,7 +3,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::query::OplogQuery;
-use crate::event::{Filter, Timestamp};
+use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Member, Oldest};
 use crate::raw::{DocumentBuf, Value};
@@ -52,6 +52,9 @@ pub trait OplogMember: Member {
 
     /// For a config server: when it last logged the removal of a shard, if that was at `since` or later.
     async fn last_shard_removal(&self, since: Timestamp) -> Result<Option<Timestamp>>;
+
+    /// Whether a client has dropped the collection of this name, or renamed another over it, at `since` or later.
+    async fn has_dropped(&self, namespace: Namespace<'_>, since: Timestamp) -> Result<bool>;
 
     /// Afterwards both the member and this daemon know the later of their cluster times. It writes nothing.
     fn exchange_cluster_time(&self) -> impl Future<Output = Result<()>> + Send;

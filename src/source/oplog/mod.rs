@@ -1,6 +1,7 @@
 //! The source that tails `local.oplog.rs` on the members of each replica set, and merges the shards.
 
 mod batch;
+mod by_uuid;
 mod config_server;
 mod connector;
 mod cursor;

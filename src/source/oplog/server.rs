@@ -9,7 +9,7 @@ use mongodb::raw_batch_cursor::RawBatchCursor;
 
 use super::member::OplogMember;
 use super::query::OplogQuery;
-use crate::event::{Filter, Timestamp};
+use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Oldest, Reply, Server, document_at, name_at};
 use crate::oplog::SHARDS_NAMESPACE;
@@ -107,6 +107,18 @@ impl OplogMember for Server {
         let removals = self.scan_oplog(filter, doc! { "ts": 1 }).await?;
         let time = removals.last().map(|entry| entry.get_timestamp("ts")).transpose();
         Ok(time.map_err(|error| self.unexpected_reply(error))?.map(Timestamp::from))
+    }
+
+    async fn has_dropped(&self, namespace: Namespace<'_>, since: Timestamp) -> Result<bool> {
+        let (name, database) = (namespace.full_name(), namespace.database().full_name());
+        let collection = String::from_utf8_lossy(namespace.coll.unwrap_or_default());
+        let of_resharding = doc! { "$regex": r"^[^.]*\.system\.resharding\." };
+        let changes = [
+            doc! { "ns": format!("{database}.$cmd"), "o.drop": &*collection },
+            doc! { "o.to": name, "o.renameCollection": { "$not": of_resharding } },
+        ];
+        let filter = doc! { "ts": { "$gte": since }, "op": "c", "fromMigrate": { "$ne": true }, "$or": changes.to_vec() };
+        Ok(!self.scan_oplog(filter, doc! { "ts": 1 }).await?.is_empty())
     }
 
     async fn exchange_cluster_time(&self) -> Result<()> {

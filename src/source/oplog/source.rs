@@ -8,7 +8,7 @@ use super::lookup::OplogLookup;
 use super::member::OplogMember;
 use super::merge::{Merged, MergedOplog, Notice};
 use crate::config::Settings;
-use crate::event::{DocumentKey, Namespace, PreImageId, Timestamp};
+use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Deployment, Router, Topology};
 use crate::source::connector::SourceOptions;
@@ -86,7 +86,7 @@ impl<M: OplogMember> Source for OplogSource<M> {
 
     async fn look_up(
         &self,
-        keys: &[(Namespace<'_>, DocumentKey<'_>)],
+        keys: &[(CollectionId<'_>, DocumentKey<'_>)],
         time: Timestamp,
         unique: bool,
     ) -> Result<Documents> {

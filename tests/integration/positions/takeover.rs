@@ -100,13 +100,16 @@ fn a_replaced_daemon_stops_although_the_claims_were_deleted_with_their_topic() -
 /// An older daemon may still be sending, if its checkpoint topic has just been deleted. This is a least time, not a speed.
 #[test]
 fn a_snapshot_waits_for_an_older_daemon_even_without_a_checkpoint_topic() -> Result<()> {
-    let stream = Stream::new()?.to(&BROKER);
-    stream.insert(0..1)?;
-    let began = Instant::now();
-    let run = stream.optail.spawn(&["--from", "snapshot"])?;
-    wait_for_records(&BROKER, &stream.topic(), 1)?;
-    assert!(began.elapsed() >= Duration::from_secs(3), "{:?}", began.elapsed());
-    run.stop().map(drop)
+    for pool in ["off", "standby"] {
+        let stream = Stream::new()?.to(&BROKER);
+        stream.insert(0..1)?;
+        let began = Instant::now();
+        let run = stream.optail.spawn(&["--from", "snapshot", "--pool", pool])?;
+        wait_for_records(&BROKER, &stream.topic(), 1)?;
+        assert!(began.elapsed() >= Duration::from_secs(3), "{pool}: {:?}", began.elapsed());
+        run.stop()?;
+    }
+    Ok(())
 }
 
 /// Freezes a daemon with a checkpoint in its producer, and lets that arrive after its successor has stopped with a

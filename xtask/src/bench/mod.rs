@@ -19,6 +19,7 @@ mod report;
 mod shards;
 mod snapshot;
 mod spread;
+mod sweep;
 mod topics;
 mod workloads;
 
@@ -53,6 +54,8 @@ enum Section {
     CatchUp,
     /// A raw scan, optail and Debezium, and then ten times the documents
     Snapshot,
+    /// A snapshot to Kafka and the sweep after a drop, and then ten times the documents
+    Sweep,
     /// The delay of an event at 2,000 writes a second
     Latency,
     /// CPU while nothing happens, and the time from a start to the first event
@@ -87,6 +90,7 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
         let outcome = match section {
             Section::CatchUp => catch_up::run(optail, changes, report),
             Section::Snapshot => snapshot::run(optail, changes / 2, report),
+            Section::Sweep => sweep::run(optail, changes / 2, report),
             Section::Latency => latency::run(optail, report),
             Section::Idle => idle::run(optail, report),
             Section::Workloads => workloads::run(optail, changes),

@@ -142,6 +142,15 @@ impl Cluster {
         self.register(self.plan.start_shard(self.shards.len())?)
     }
 
+    /// Adds a replica set that `prepare` has first written to. A server takes such writes only without `--shardsvr`.
+    pub fn add_shard_with(&mut self, prepare: impl FnOnce(&ReplicaSet) -> Result<()>) -> Result<String> {
+        let mut shard = self.plan.replica_set_plan(&format!("s{}", self.shards.len()), 1).start()?;
+        prepare(&shard)?;
+        shard.members[0].restart_with("--shardsvr")?;
+        shard.elect_any()?;
+        self.register(shard)
+    }
+
     fn register(&mut self, shard: ReplicaSet) -> Result<String> {
         let name = shard.name.clone();
         self.admin(doc! { "addShard": shard.connection_string(), "name": &name })?;

@@ -59,6 +59,12 @@ impl Mongod {
         wait_until_listening(process, &self.port, &log_path)
     }
 
+    pub fn restart_with(&mut self, option: &str) -> Result<()> {
+        self.shut_down()?;
+        self.options.push(option.to_owned());
+        self.revive()
+    }
+
     pub fn kill(&mut self) {
         self.process = None;
     }

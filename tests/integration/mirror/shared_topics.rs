@@ -1,0 +1,87 @@
+//! A sweep deletes only what is the stream's own.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{FutureProducer, FutureRecord};
+use xtask::Wait;
+use xtask::servers::ReplicaSetPlan;
+
+use super::*;
+
+/// Copies records to another topic, with only the headers that `keeps` allows.
+fn copy(records: &[Record], topic: &str, keeps: impl Fn(&str) -> bool) -> Result<()> {
+    let producer: FutureProducer = BROKER.client_config().create()?;
+    for Record { partition, key, value, headers } in records {
+        let kept = headers.iter().filter(|(name, _)| keeps(name));
+        let headers = kept
+            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
+        let record = FutureRecord::to(topic).partition(*partition).key(key).payload(value).headers(headers);
+        producer.send(record, Duration::ZERO).wait().map_err(|(error, _)| error)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_keys_of_another_collection_deployment_or_program_stay() -> Result<()> {
+    let stream = mirror()?;
+    let (topic, elsewhere) = (format!("{}-shared", stream.name), ReplicaSetPlan::of(1).start()?);
+    let stream = stream.with(&["--topic", &topic]);
+    let (name, uri) = (format!("{}-other", stream.name), elsewhere.uri());
+    let other =
+        stream.optail.on_another_host()?.with(&["--name", &name, "--uri", &uri, "--from", "snapshot"]);
+
+    fill(&stream.items, 0..20, 1)?;
+    fill(&REPLICA_SET.collection(&stream.name, "neighbours"), 15..25, 2)?;
+    stream.optail.catch_up(&[])?;
+    fill(&elsewhere.collection(&stream.name, "items"), (0..3).chain(30..33), 3)?;
+    other.catch_up(&[])?;
+    let foreign =
+        Record { partition: 0, key: r#"{"_id":40}"#.into(), value: "{}".into(), headers: BTreeMap::new() };
+    copy(&[foreign], &topic, |_| false)?;
+
+    stream.items.drop().wait()?;
+    stream.optail.catch_up(&[])?;
+    assert_eq!(live_ids(&topic)?, [numbers(0..3), numbers(15..25), numbers(30..33), vec![40]].concat());
+    Ok(())
+}
+
+/// The first release wrote the same records as this one, without the header `optail.stream`.
+#[test]
+fn the_records_of_the_first_release_are_swept() -> Result<()> {
+    let stream = mirror()?;
+    let earlier = format!("{}-earlier", stream.name);
+    fill(&stream.items, 0..10, 1)?;
+    stream.optail.on_another_host()?.catch_up(&["--name", &earlier])?;
+    BROKER.create_topic(&stream.topic(), 3)?;
+    let records = read_topic(&BROKER, &format!("{earlier}.{}", stream.namespace()))?;
+    copy(&records, &stream.topic(), |header| header != "optail.stream")?;
+
+    stream.items.drop().wait()?;
+    stream.optail.catch_up(&["--from", "snapshot"])?.reports("sweep-complete", &["deleted: 10"])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
+
+/// Debezium's records have none of optail's headers, and name their connector in `source.name`.
+#[test]
+fn the_records_of_the_replaced_debezium_connector_are_swept_and_no_others() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER).with(&DEBEZIUM).with(&["--partitions", "1"]);
+    let other = format!("{}-other", stream.name);
+    fill(&stream.items, 0..10, 1)?;
+    stream.optail.on_another_host()?.catch_up(&["--name", &other])?;
+    let mut records = read_topic(&BROKER, &format!("{other}.{}", stream.namespace()))?;
+    records[..6].iter_mut().for_each(|it| it.value = it.value.replace(&other, &stream.name));
+    records.iter_mut().for_each(|it| {
+        it.key = it.key.replace(&other.replace('-', "_"), &stream.name).replace(&other, &stream.name)
+    });
+    BROKER.create_topic(&stream.topic(), 1)?;
+    copy(&records, &stream.topic(), |_| false)?;
+
+    stream.items.delete_many(doc! { "_id": { "$gte": 2 } }).wait()?;
+    stream.optail.catch_up(&["--from", "snapshot"])?;
+    let id = |record| Ok(document_in(record)?["_id"].as_i64().unwrap_or(-1));
+    let live = live_records(&BROKER, &stream.topic())?;
+    assert_eq!(live.iter().map(id).collect::<Result<Vec<_>>>()?, [0, 1, 6, 7, 8, 9]);
+    Ok(())
+}
