@@ -98,4 +98,9 @@ pub enum CatalogChange {
     Clone {
         name: String,
     },
+    /// The collection was sharded, resharded or refined, so its documents have other `documentKey`s. It is noted only
+    /// where those are the record keys.
+    ShardKey {
+        name: String,
+    },
 }

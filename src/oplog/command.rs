@@ -98,6 +98,11 @@ impl<'a> Operation<'a> {
         Some(names).filter(|[from, _]| from.is_temporary() || Filter::default().watches(*from))
     }
 
+    /// The watched collection that this noop gives a new shard key.
+    pub fn new_shard_key(&self, filter: &Filter) -> Option<Namespace<'a>> {
+        (self.op == b"n").then(|| decode_noop(filter, self).ok()?).flatten().map(|(namespace, _)| namespace)
+    }
+
     /// The collection of an insert that the server made to copy or migrate data, and that therefore gives no event.
     pub fn silent_insert(&self) -> Option<Namespace<'a>> {
         (self.from_migrate && !self.is_timeseries && self.op == b"i").then(|| self.namespace())

@@ -19,10 +19,11 @@ use super::queue::QueueSender;
 use super::route::EventRouter;
 use crate::code::Code;
 use crate::config::Settings;
-use crate::event::{EventBatch, Timestamp};
+use crate::event::{CatalogChange, EventBatch, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::oplog::ShardChange;
 use crate::sink::Records;
+use crate::sink::Route;
 use crate::snapshot::{Snapshotter, apply_catalog_change, note_key_changes};
 use crate::source::{ChangeBatch, Gap, Item, Ready, Source};
 use crate::state::{Checkpoint, CollectionSelector, ResumePoint, Task};
@@ -282,6 +283,11 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             let (events, change) = (batch.events.events(), batch.catalog_change.as_ref());
             sweeper.note_changes(events, change);
             note_changes(self.settings, events, change, checkpoint);
+            if let Some(CatalogChange::ShardKey { name }) = change
+                && Route::new(self.settings, Namespace::parse(name.as_bytes())).is_mirror()
+            {
+                self.coordinator.request_snapshot(std::slice::from_ref(name), false, checkpoint).await?;
+            }
         }
 
         let routed = self.router.route_changes(batch.events.events(), checkpoint);

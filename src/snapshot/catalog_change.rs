@@ -23,6 +23,8 @@ pub fn apply_catalog_change(
             }
             return Ok(());
         }
+        // Its snapshot is one of every shard, which only the coordinator can ask for.
+        CatalogChange::ShardKey { .. } => return Ok(()),
         CatalogChange::Drop { name, .. } | CatalogChange::DropOrMove { name, .. } => (name, "drop"),
         CatalogChange::Rename { from, .. } => (from, "rename"),
     };

@@ -58,6 +58,9 @@ pub struct Repair {
     pub number: u32,
     pub collection: String,
     pub keys: Vec<RepairKey>,
+    /// The time of the first change that calls for it. Zero if it was requested.
+    #[serde(default)]
+    pub since: Timestamp,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,8 +94,18 @@ impl Sweeps {
 
     /// The collections that a sweep or a repair may yet publish something for, by name or by pattern.
     pub fn namespaces(&self) -> Vec<String> {
+        self.namespaces_but(|_| false)
+    }
+
+    /// Where shard keys keep changing there is always some repair, so whoever waits must leave out the later ones.
+    pub fn namespaces_as_of(&self, time: Timestamp) -> Vec<String> {
+        self.namespaces_but(|repair| repair.since > time)
+    }
+
+    fn namespaces_but(&self, is_left_out: impl Fn(&Repair) -> bool) -> Vec<String> {
         let swept = self.owed.iter().flat_map(|sweep| sweep.selector.patterns());
-        let others = self.repairs.iter().map(|repair| &repair.collection).chain(&self.moving);
+        let others =
+            self.repairs.iter().filter(|it| !is_left_out(it)).map(|it| &it.collection).chain(&self.moving);
         BTreeSet::from_iter(swept.chain(others.map(String::as_str))).into_iter().map(str::to_owned).collect()
     }
 
@@ -186,7 +199,7 @@ impl Repair {
     pub const MAX_BYTES: usize = MAX_REPAIR_BYTES;
 
     pub fn new(collection: String) -> Self {
-        Self { number: 0, collection, keys: Vec::new() }
+        Self { number: 0, collection, keys: Vec::new(), since: Timestamp::ZERO }
     }
 }
 
@@ -229,7 +242,7 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_fixed() {
-        let stored = r#"{"owed":[{"number":1,"selector":{"named":"a.b"},"cause":"rename","since":{"t":5,"i":6},"after":"t"}],"repairs":[{"number":2,"collection":"a.b","keys":[{"key":"/wA=","partitions":[3]}]}],"moving":["a.c"],"numbered":2}"#;
+        let stored = r#"{"owed":[{"number":1,"selector":{"named":"a.b"},"cause":"rename","since":{"t":5,"i":6},"after":"t"}],"repairs":[{"number":2,"collection":"a.b","keys":[{"key":"/wA=","partitions":[3]}],"since":{"t":7,"i":8}}],"moving":["a.c"],"numbered":2}"#;
         let sweeps: Sweeps = serde_json::from_str(stored).unwrap();
         assert_eq!(sweeps.repairs()[0].keys[0].key.0, [255, 0]);
         assert_eq!(serde_json::to_string(&sweeps).unwrap(), stored);

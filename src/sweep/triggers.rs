@@ -26,7 +26,7 @@ pub fn note_changes(
         Some(CatalogChange::Rename { from, at, .. }) => {
             owe_unless_told(settings, from, SweepCause::Rename, *at, &mut checkpoint.sweeps);
         }
-        Some(CatalogChange::Clone { .. }) | None => {}
+        Some(CatalogChange::Clone { .. } | CatalogChange::ShardKey { .. }) | None => {}
     }
     let mut rekeyed = BTreeMap::<String, (Route, Repair)>::new();
     for SourceEvent { event, .. } in events {
@@ -34,7 +34,10 @@ pub fn note_changes(
             owe_for_database(settings, event, &mut checkpoint.sweeps);
         } else if may_change_record_key(&event.change, settings.key) {
             let (route, repair) = rekeyed.entry(event.namespace.full_name()).or_insert_with_key(|name| {
-                (Route::new(settings, event.namespace), Repair::new(name.clone()))
+                (
+                    Route::new(settings, event.namespace),
+                    Repair { since: event.id.ts, ..Repair::new(name.clone()) },
+                )
             });
             repair.keys.extend(old_key(settings, route, event));
         }

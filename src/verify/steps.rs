@@ -87,7 +87,7 @@ impl<'a> Verifier<'a> {
         let time = with_retries(self.timeout, async || scans.latest_visible_change().await).await?;
         let _noop_triggers = wait::trigger_noops(&self.topology, time);
         wait::until_delivered(&self.kafka, time, self.timeout, || {
-            wait::owed_work(self.settings, &self.topics, &self.patterns)
+            wait::owed_work(self.settings, &self.topics, &self.patterns, time)
         })
         .await
     }

@@ -111,12 +111,13 @@ pub fn owed_work<'a>(
     settings: &Settings,
     topics: &KafkaTopics,
     patterns: &'a [Pattern],
+    time: Timestamp,
 ) -> Result<impl FnOnce(&Checkpoint) -> Option<String> + use<'a>> {
     let is_chosen = move |name: &&str| patterns.is_empty() || patterns.iter().any(|it| may_overlap(it, name));
     let outdated =
         outdated_placements(settings, topics)?.into_iter().find(|it| is_chosen(&it.collection.as_str()));
     Ok(move |checkpoint: &Checkpoint| {
-        let owed = checkpoint.sweeps.namespaces();
+        let owed = checkpoint.sweeps.namespaces_as_of(time);
         let swept =
             owed.iter().map(String::as_str).chain(checkpoint.snapshots.sweeps_to_come()).find(is_chosen);
         let sweep = swept.map(|name| format!("finish its sweep of {name:?}, and any snapshot before that"));

@@ -15,8 +15,10 @@ use crate::fixtures::{operations, optail, seed};
 fn compare(replica_set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<String>> {
     let optail =
         optail()?.with(&["--uri", &replica_set.uri(), "--from", &time_flag(from), "--exclude", END_DATABASE]);
-    let published =
+    let mut published =
         optail.with(&["--json", "canonical"]).catch_up(if ddl { &["--ddl"] } else { &[] })?.events()?;
+    // A change stream does not show the documents that a rename brings.
+    published.retain(|event| event["snapshot"] != true);
     let options = if ddl {
         doc! { "showExpandedEvents": true }
     } else {

@@ -1,6 +1,6 @@
 //! `--format debezium`, beside the real connector.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
@@ -52,15 +52,17 @@ fn update_description(record: &str) -> Option<Range<usize>> {
 /// optail's records must be Debezium's, in order within each topic, and their keys byte for byte.
 fn ensure_same_records(name: &str, expected: &[ConnectorRecord]) -> Result<()> {
     let topics: BTreeSet<_> = expected.iter().map(|record| record.topic.clone()).collect();
-    let ours = BROKER
-        .topics()?
-        .into_iter()
-        .map(|(topic, _)| topic)
-        .filter(|topic| topic.starts_with(&format!("{name}.")));
-    assert_eq!(ours.collect::<BTreeSet<_>>(), topics);
-    for topic in topics {
-        let (ours, theirs) =
-            (read_topic(&BROKER, &topic)?, Vec::from_iter(expected.iter().filter(|it| it.topic == topic)));
+    let mut ours = BTreeMap::new();
+    for (topic, _) in BROKER.topics()?.into_iter().filter(|(topic, _)| topic.starts_with(&format!("{name}.")))
+    {
+        // Debezium has nothing like the snapshot and the sweep that follow a rename.
+        let mut changes = read_topic(&BROKER, &topic)?;
+        changes.retain(|record| !record.headers["optail.id"].contains("-ffffffff-"));
+        ours.extend((!changes.is_empty()).then_some((topic, changes)));
+    }
+    assert_eq!(BTreeSet::from_iter(ours.keys().cloned()), topics);
+    for (topic, ours) in ours {
+        let theirs = Vec::from_iter(expected.iter().filter(|it| it.topic == topic));
         for (ours, theirs) in ours.iter().zip(&theirs) {
             assert_eq!(ours.key, theirs.key);
             let (mut ours, mut theirs) = (comparable(&ours.value)?, comparable(&theirs.value)?);
@@ -127,6 +129,8 @@ fn records_equal_debeziums_on_every_form_of_write() -> Result<()> {
         "omit",
         "--schemas",
         "none",
+        "--on-drop",
+        "keep",
     ])?;
     ensure_same_records("every-form", &debezium.records_through(LAST)?)
 }

@@ -43,8 +43,8 @@ fn records_carry_the_event_its_key_and_headers_in_the_partition_that_java_would_
         assert_eq!(record.key, event["documentKey"].to_string());
         assert_eq!(record.partition, java_partition(record.key.as_bytes(), 7));
         let namespace = stream.namespace();
-        let headers =
-            json!({ "optail.id": event["_id"], "optail.op": event["operationType"], "optail.ns": namespace });
+        let headers = json!({ "optail.id": event["_id"], "optail.op": event["operationType"], "optail.ns": namespace,
+            "optail.stream": stream.name });
         assert_eq!(json!(record.headers), headers);
     }
     assert_eq!(BROKER.topic_option(&stream.topic(), "retention.ms")?.as_deref(), Some("86400000"));

@@ -60,7 +60,10 @@ fn a_dump_in_any_form_gives_the_events_of_the_live_stream() -> Result<()> {
     let dump = Vec::from_iter(entries.iter().map(|entry| entry.as_bytes())).concat();
     let lines = as_lines(&entries.into_iter().map(Document::try_from).collect::<Result<Vec<_>, _>>()?);
 
+    // A dump does not have the documents that a rename brings.
     let (events, live) = (live.events()?, live.output()?);
+    let live =
+        String::from_iter(live.split_inclusive('\n').filter(|line| !line.contains(r#""snapshot":true"#)));
     assert!(events.len() >= workload::LEAST_EVENTS_A_ROUND, "only {} events", events.len());
     let kinds = Vec::from_iter(BTreeSet::from_iter(operations(&events))).join(" ");
     assert_eq!(
@@ -147,7 +150,7 @@ fn entries_of_older_servers_are_read() -> Result<()> {
     );
     assert_eq!(events[1].get("wallTime"), None);
     let debezium = replay(&dump, &["--format", "debezium", "--schemas", "none"])?.exits_with(0)?.events()?;
-    assert_eq!((debezium.len(), &debezium[0]["source"]["ts_ms"]), (4, &json!(1_400_000_000_000_i64)));
+    assert_eq!((debezium.len(), &debezium[0]["source"]["ts_ms"]), (5, &json!(1_400_000_000_000_i64)));
     Ok(())
 }
 

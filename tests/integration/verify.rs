@@ -45,14 +45,17 @@ fn start_each(streams: &[Optail], code: &str) -> Result<Vec<Run>> {
     on_each(streams, |optail| optail.spawn(&[]), |mut run| run.wait_for(code, &[]).map(|()| run))
 }
 
-/// Each as `FINDING COLLECTION ID`.
+/// Each as `FINDING COLLECTION ID`, once for all its partitions.
 fn findings(run: Run, exit_code: i32) -> Result<Vec<String>> {
     let shown = |line: &serde_json::Value| {
         let collection = line["namespace"].as_str()?.split_once('.')?.1;
         let id = line["key"]["id"].as_str().map_or_else(|| line["key"]["_id"].to_string(), str::to_owned);
         Some(format!("{} {collection} {id}", line["finding"].as_str()?))
     };
-    Ok(run.exits_with(exit_code)?.events()?.iter().map(|line| shown(line).expect("a finding")).collect())
+    let lines = run.exits_with(exit_code)?.events()?;
+    let mut found = Vec::from_iter(lines.iter().map(|line| shown(line).expect("a finding")));
+    found.dedup();
+    Ok(found)
 }
 
 /// At least this many documents match, and none is damaged.
@@ -241,7 +244,7 @@ fn collections_that_share_a_topic_are_told_apart_through_drops_and_renames() -> 
     }
     let streams = [stream.optail.clone()];
     let daemons = start_each(&streams, "stream-started")?;
-    assert_eq!(findings(stream.optail.verify(&[])?, 0)?, ["unverifiable target 3"]);
+    assert_eq!(findings(stream.optail.verify(&[])?, 0)?, [""; 0]);
 
     let _daemons = lose(&streams, daemons, || {
         REPLICA_SET.collection(&stream.name, "kept").drop().wait()?;

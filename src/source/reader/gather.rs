@@ -16,6 +16,7 @@ use crate::event::{
     SourceEvent, Timestamp,
 };
 use crate::failure::Result;
+use crate::format::key::RecordKey;
 use crate::oplog::{Entry, EntryRole, Operation, not_understood, unreadable_entry, unreadable_next};
 use crate::raw::Document;
 use crate::source::item::Gap;
@@ -257,6 +258,11 @@ impl Gatherer {
         } else if let Some(target) = clone_target {
             target.write_full_name(self.clone_target.insert(Vec::new()));
             self.catalog_change = Some(CatalogChange::Clone { name: target.full_name() });
+        } else if self.settings.key == RecordKey::DocumentKey
+            && matches!(self.silent_writes, SilentWrites::Snapshot { .. })
+            && let Some(namespace) = operation.new_shard_key(&decoder.filter)
+        {
+            self.catalog_change = Some(CatalogChange::ShardKey { name: namespace.full_name() });
         }
         if let Some(event) = event {
             if let Change::Update { description, .. } = &event.change {

@@ -145,7 +145,7 @@ fn writes_whose_uuid_is_of_another_collection(replica_set: &ReplicaSet) -> Resul
     let places = written.map(|event| format!("{} {}", event["documentKey"]["_id"], event["ns"]["coll"]));
     assert_eq!(
         Vec::from_iter(places).join(", ").replace('"', ""),
-        "1 orders, 3 items, 4 drafts, 5 old, 6 drafts, 7 old, 8 scratch"
+        "1 orders, 3 items, 4 drafts, 5 old, 6 drafts, 7 old, 8 scratch, 4 old, 6 old, 7 old"
     );
     Ok(())
 }

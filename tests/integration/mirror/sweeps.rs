@@ -1,7 +1,10 @@
 //! What a sweep publishes, what it spares, and how it shows.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use bson::doc;
+use rdkafka::producer::{FutureProducer, FutureRecord};
 use serde_json::json;
 use xtask::records::{read_topic, wait_for_records};
 use xtask::servers::{BrokerPlan, ClusterPlan, DEFAULT_MONGODB};
@@ -122,8 +125,14 @@ fn the_brokers_cleaner_leaves_exactly_the_collection() -> Result<()> {
     stream.items.drop().wait()?;
     fill(&stream.items, 40..100, 2)?;
     stream.optail.catch_up(&[])?;
+    // The cleaner leaves a partition's last segment alone, and only a write ends that.
+    let (producer, topic): (FutureProducer, _) = (broker.client_config().create()?, stream.topic());
     wait_until("the cleaner to leave one record for each document", || {
-        Ok(read_topic(&broker, &stream.topic())?.len() == 60)
+        for partition in 0..5 {
+            let tombstone = FutureRecord::<_, ()>::to(&topic).partition(partition).key("other");
+            producer.send(tombstone, Duration::ZERO).wait().map_err(|(error, _)| error)?;
+        }
+        Ok(read_topic(&broker, &topic)?.iter().filter(|record| record.key != "other").count() == 60)
     })?;
     ensure_mirror(&broker, &stream.topic(), &stream.items)
 }
@@ -138,7 +147,7 @@ fn a_sweep_that_may_not_read_its_topic_is_foretold_by_check_and_waits_for_the_ac
     };
     allow(&stream.name, &["Create", "Describe", "DescribeConfigs", "Write"])?;
     allow(&stream.checkpoint_topic(), &["Read"])?;
-    fill(&stream.items, 0..5, 1)?;
+    fill(&stream.items, 1..5, 1)?;
     stream.optail.catch_up(&["--from", "snapshot"])?;
     let has_warning = || -> Result<bool> {
         let report = stream.optail.check(&[])?.exits_with(0)?.output()?;
@@ -146,7 +155,6 @@ fn a_sweep_that_may_not_read_its_topic_is_foretold_by_check_and_waits_for_the_ac
     };
     assert!(has_warning()?);
 
-    stream.items.delete_one(doc! { "_id": 0 }).wait()?;
     stream.items.drop().wait()?;
     fill(&stream.items, 4..5, 2)?;
     stream.optail.spawn(&[])?.fails_with(1, "kafka-unauthorized", &[&stream.topic(), "Read"])?;
@@ -154,6 +162,33 @@ fn a_sweep_that_may_not_read_its_topic_is_foretold_by_check_and_waits_for_the_ac
     assert!(!has_warning()?);
     stream.optail.catch_up(&[])?;
     ensure_mirror(&SECURE_BROKER, &stream.topic(), &stream.items)
+}
+
+#[test]
+fn a_document_keyed_by_its_shard_key_is_live_only_under_its_latest_key() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?
+        .to(&BROKER)
+        .with(&DOCUMENTS)
+        .with(&["--key", "document-key"]);
+    let keys = || -> Result<Vec<String>> {
+        stream.optail.catch_up(&[])?;
+        Ok(live_records(&BROKER, &stream.topic())?.into_iter().map(|record| record.key).collect())
+    };
+    CLUSTER.admin(doc! { "enableSharding": &stream.name, "primaryShard": "s0" })?;
+    fill(&stream.items, [1], 5)?;
+    assert_eq!(keys()?, [r#"{"_id":1}"#]);
+    CLUSTER.command(
+        &stream.name,
+        doc! { "createIndexes": "items", "indexes": [{ "key": { "v": 1 }, "name": "v" }] },
+    )?;
+    CLUSTER.shard(&stream.namespace(), doc! { "v": 1 })?;
+    assert_eq!(keys()?, [r#"{"v":5,"_id":1}"#]);
+    stream.items.update_one(doc! { "v": 5, "_id": 1 }, doc! { "$set": { "v": 6, "w": 7 } }).wait()?;
+    assert_eq!(keys()?, [r#"{"v":6,"_id":1}"#]);
+    CLUSTER
+        .admin(doc! { "reshardCollection": stream.namespace(), "key": { "w": 1 }, "numInitialChunks": 1 })?;
+    assert_eq!(keys()?, [r#"{"w":7,"_id":1}"#]);
+    Ok(())
 }
 
 fn a_new_shards_own_documents_are_published(version: &'static str) -> Result<()> {

@@ -77,7 +77,7 @@ fn a_rename_that_starts_no_snapshot_does_not_stop_the_stream() -> Result<()> {
     let stream = Stream::new()?.with_settings(HIDE_PINS)?;
     fill(&REPLICA_SET, &stream.name, "target_out")?;
     rename_target(&stream)?;
-    let run = stream.optail.catch_up(&[])?;
+    let run = stream.optail.catch_up(&["--exclude", "*.archive"])?;
     assert_eq!(operations(&run.events()?), [vec!["insert"; 10], vec!["rename"]].concat());
     Ok(())
 }

@@ -93,8 +93,13 @@ fn the_policy_also_applies_to_a_replica_set_that_was_initiated_anew_but_never_to
     snapshotting.wait_for("snapshot-complete", &[])?;
     let items = MongoClient::at(&replica_set.members[0].uri())?.collection(&stream.name, "items");
     items.insert_one(doc! { "_id": 7 }).wait()?;
-    for mut run in [snapshotting, skipping] {
-        assert_eq!(ids(&run.wait_for_events(3)?), [0, 1, 7]);
+    // After its snapshot, the stream tells that the collection of the first two documents is gone.
+    let expected: [&[_]; 2] = [&["insert", "insert", "drop", "insert"], &["insert"; 3]];
+    for (mut run, expected) in [snapshotting, skipping].into_iter().zip(expected) {
+        let mut events = run.wait_for_events(expected.len())?;
+        assert_eq!(operations(&events), expected);
+        events.retain(|event| event["operationType"] == "insert");
+        assert_eq!(ids(&events), [0, 1, 7]);
         run.reports("gap-skipped", &["restored"])?;
     }
 
