@@ -26,7 +26,7 @@ COPY --from=build --chown=65532:65532 /out/state /var/lib/optail
 USER 65532:65532
 # Fails the build if the base image lacks a library.
 RUN ["/usr/local/bin/optail", "--version"]
-# The root may be read-only, and `optail verify` sorts on disk.
+# The root may be read-only, and sweeps and `optail verify` sort on disk.
 ENV OPTAIL_STATE_DIR=/var/lib/optail TMPDIR=/var/lib/optail
 VOLUME /var/lib/optail
 ENTRYPOINT ["/usr/local/bin/optail"]

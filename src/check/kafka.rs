@@ -162,7 +162,9 @@ impl Kafka {
             in_time.map(|topic| reader.try_to_read(topic)).collect::<Result<Vec<_>>>()
         };
         match self.ask("reading the topics back", request).await {
-            Ok(tried) if tried.is_empty() => {}
+            Ok(tried) if tried.is_empty() => {
+                report.ok("no topic has events yet, so the Read ACL that a sweep needs could not be tried")
+            }
             Ok(tried) => report.ok(&format!("a sweep can read {} back", counted(tried.len(), "topic"))),
             Err(Failure { code: code @ Code::KafkaUnauthorized, cause, .. }) => report.warn(
                 code,

@@ -143,6 +143,25 @@ impl Settings {
             && self.rules.list.iter().all(has_record)
     }
 
+    /// Those of the rules, and the usual one.
+    pub fn topic_templates(&self) -> impl Iterator<Item = &TopicTemplate> {
+        self.rules.list.iter().filter_map(|rule| rule.topic.as_ref()).chain([&self.topics.template])
+    }
+
+    /// Whether several collections can go to one topic.
+    pub fn may_share_topics(&self) -> bool {
+        !self.topic_templates().all(TopicTemplate::has_db_and_coll)
+    }
+
+    /// Whether two collections go to one topic, by their full names.
+    pub fn share_topic(&self, one: &str, other: &str) -> bool {
+        let topic = |name: &str| {
+            let namespace = Namespace::parse(name.as_bytes());
+            self.topics.topic(namespace, self.rules.plan(namespace).topic.as_ref())
+        };
+        one == other || (self.may_share_topics() && topic(one) == topic(other))
+    }
+
     /// What is watched and where it goes. `cluster` identifies the Kafka cluster, if that is the output. The order of
     /// the patterns makes no difference.
     pub fn scope(&self, cluster: Option<&str>) -> Scope {

@@ -35,8 +35,11 @@ impl<'a> PrintedTracker<'a> {
     }
 
     pub fn note_changes(&mut self, events: &[RoutedEvent<'_>], printed: &mut PrintedCollections) {
+        if !self.is_needed {
+            return;
+        }
         let mut latest: Option<&Rc<Route>> = None;
-        for RoutedEvent { event, route, .. } in events.iter().take_while(|_| self.is_needed) {
+        for RoutedEvent { event, route, .. } in events {
             let name = &route.destination.namespace;
             if matches!(event.change, Change::Drop | Change::Rename { .. }) {
                 printed.note_drop(name);

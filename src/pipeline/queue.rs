@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::event::EventId;
 use crate::sink::{Record, Records};
@@ -82,6 +82,13 @@ impl QueueSender {
     ) {
         let (checkpoint, on_commit) = (checkpoint.clone(), Some(Box::new(on_commit) as _));
         self.send(RecordBatch { parts: Vec::new(), checkpoint, start: None, on_commit }).await;
+    }
+
+    /// Waits for the commit. Returns false if the writer has failed, which ends the session.
+    pub async fn commit(&mut self, checkpoint: &Checkpoint) -> bool {
+        let (is_committed, committed) = oneshot::channel();
+        self.send_and_commit(checkpoint, move || _ = is_committed.send(())).await;
+        committed.await.is_ok()
     }
 
     /// If the writer has stopped this never returns: the writer's own failure is what ends the session.

@@ -27,7 +27,7 @@ use crate::sink::Route;
 use crate::snapshot::{Snapshotter, apply_catalog_change, note_key_changes};
 use crate::source::{ChangeBatch, Gap, Item, Ready, Source};
 use crate::state::{Checkpoint, CollectionSelector, ResumePoint, Task};
-use crate::sweep::{Sweeper, note_changes, request_repair};
+use crate::sweep::{Sweeper, owe_for_changes, request_repair};
 use crate::telemetry::Totals;
 
 /// Why a session ends without a failure.
@@ -151,9 +151,10 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         self.stop_unless_partitions_were_added().await
     }
 
-    /// An unfinished snapshot or sweep puts the end off.
+    /// An unfinished snapshot or sweep puts the end off, and so does a repair for a change before the end.
     fn until(&self) -> Option<Timestamp> {
-        self.until.filter(|_| !self.checkpoint.snapshots.is_busy() && !self.checkpoint.sweeps.is_busy())
+        let Checkpoint { snapshots, sweeps, .. } = &self.checkpoint;
+        self.until.filter(|&until| !snapshots.is_busy() && !sweeps.is_busy_as_of(until))
     }
 
     /// No work that spans shards may be half done: neither a snapshot, nor a transaction of which one shard may have
@@ -282,7 +283,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         if let Some(sweeper) = &mut self.sweeper {
             let (events, change) = (batch.events.events(), batch.catalog_change.as_ref());
             sweeper.note_changes(events, change);
-            note_changes(self.settings, events, change, checkpoint);
+            owe_for_changes(self.settings, events, change, checkpoint);
             if let Some(CatalogChange::ShardKey { name }) = change
                 && Route::new(self.settings, Namespace::parse(name.as_bytes())).is_mirror()
             {

@@ -2,7 +2,6 @@
 
 use std::ops::ControlFlow;
 
-use tokio::sync::oneshot;
 use tracing::info;
 
 use super::coordinator::Coordinator;
@@ -73,10 +72,8 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
         if !names.is_empty() {
             self.coordinator.request_snapshot(&names, true, &mut self.checkpoint).await?;
         }
-        let (is_committed, committed) = oneshot::channel();
-        self.queue.send_and_commit(&self.checkpoint, move || _ = is_committed.send(())).await;
-        match (committed.await, &self.sweeper) {
-            (Ok(()), Some(sweeper)) if !outdated.is_empty() => sweeper.remove_placement_notes(outdated).await,
+        match (self.queue.commit(&self.checkpoint).await, &self.sweeper) {
+            (true, Some(sweeper)) if !outdated.is_empty() => sweeper.remove_placement_notes(outdated).await,
             _ => Ok(()),
         }
     }
@@ -106,6 +103,10 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
         };
         // A barrier ends the hold that the lookup began under.
         if lookup.time() != self.watermark || (checkpoint.task.is_some() && checkpoint.hold().is_none()) {
+            return Ok(());
+        }
+        // The sweep learns from the topic itself which keys other collections have taken.
+        if lookup.is_in_shared_topic() && !self.queue.commit(checkpoint).await {
             return Ok(());
         }
         let unsettled = self.source.unsettled_documents().await?;

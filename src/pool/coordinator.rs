@@ -8,13 +8,14 @@ use super::barrier::{Barrier, wait_for_shards};
 use super::daemon::PoolDaemon;
 use super::hold::HoldTimer;
 use crate::code::Code;
-use crate::event::{Namespace, Position, SourceEvent, Timestamp};
+use crate::event::{Position, SourceEvent, Timestamp};
 use crate::failure::Result;
 use crate::kafka::{KafkaCluster, TableWatcher};
 use crate::oplog::Migration;
 use crate::pipeline::{Coordinator, Request, Standalone};
 use crate::source::Connector;
 use crate::state::{Checkpoint, CheckpointTable, CollectionSelector, PoolSnapshotRequest, Sweep, Task};
+use crate::sweep::waits_for_snapshots;
 
 /// The coordinator of a pool's task. Until the stream is split, the root task has no others to wait for.
 pub struct PoolCoordinator<C, K: KafkaCluster> {
@@ -142,7 +143,8 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
     }
 
     fn allows_sweep(&self, sweep: &Sweep) -> bool {
-        self.watcher.look(|table| table.allows_sweep(sweep)).unwrap_or(false)
+        let waits_for = |snapshots: &_| waits_for_snapshots(sweep, &self.daemon.settings, snapshots);
+        self.watcher.look(|table| table.allows_sweep(sweep, waits_for)).unwrap_or(false)
     }
 
     fn hold(
@@ -163,8 +165,9 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
     async fn await_end_of_hold(&self, events: &[SourceEvent<'_>], checkpoint: &Checkpoint) -> Result<()> {
         let task = checkpoint.task.as_ref().filter(|task| !task.is_root());
         let Some(hold) = task.and_then(|task| task.hold.as_ref()) else { return Ok(()) };
-        let held = Namespace::parse(hold.collection.as_bytes());
-        if events.iter().all(|it| it.event.namespace != held) {
+        let runs = events.chunk_by(|one, next| one.event.namespace == next.event.namespace);
+        let mut names = runs.map(|run| run[0].event.namespace.full_name());
+        if !names.any(|name| self.daemon.settings.share_topic(&name, &hold.collection)) {
             return Ok(());
         }
         wait_for_shards(&self.watcher, "to end a step of its sweep", |table| {

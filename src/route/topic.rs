@@ -26,6 +26,11 @@ impl TopicTemplate {
         self.0.contains(&Piece::Name)
     }
 
+    /// Whether it tells the topics of any two collections apart.
+    pub fn has_db_and_coll(&self) -> bool {
+        self.0.contains(&Piece::Db) && self.0.contains(&Piece::Coll)
+    }
+
     /// A database's name has no dot, so only a dot shows where it ends and the collection's begins.
     fn joins_db_and_coll(&self) -> bool {
         let mut between_dots = self.0.split(|piece| *piece == Piece::Literal('.'));

@@ -153,6 +153,20 @@ impl Faults {
         Fault { _cause: cause }
     }
 
+    /// Tries until it succeeds or fails for good, for work beside the stream. The daemon is not ready meanwhile.
+    pub async fn retrying<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
+        let (mut retries, mut _fault) = (Retries::default(), None);
+        loop {
+            match attempt().await {
+                Err(failure) if failure.is_transient() => {
+                    _fault = Some(self.report(&failure.cause));
+                    retries.pause_after(&failure).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     pub fn oldest(&self) -> Option<String> {
         self.causes().iter().find_map(Weak::upgrade).map(|cause| cause.to_string())
     }

@@ -229,8 +229,9 @@ impl Run {
         while !holds(self) {
             if Instant::now() > deadline {
                 return Err(format!(
-                    "waited {TIME_TO_FINISH:?} for {what}; the checkpoint is {:?}",
-                    self.checkpoint()
+                    "waited {TIME_TO_FINISH:?} for {what}; the checkpoint is {:?}, and the placement notes {:?}",
+                    self.checkpoint(),
+                    self.world.with(|world| world.kafka.placement_notes.clone())
                 ));
             }
             sleep(SUPERVISION_INTERVAL).await;

@@ -41,6 +41,8 @@ pub struct Scenario {
     pub looks_up: bool,
     /// The topics are compacted and have tombstones, so each must equal its collection in the end.
     pub is_compacted: bool,
+    /// The topics have their usual names, but by a template that could give two collections the same one.
+    pub may_share_topics: bool,
     pub snapshot_rate: u32,
     pub follow: &'static str,
     /// The mean time between two writes, and between two faults.
@@ -92,6 +94,7 @@ impl Scenario {
             },
             write_gap_ms: rng.choice([60, 200, 600]).unwrap(),
             fault_gap_ms: rng.choice([150, 300, 1000]).unwrap(),
+            may_share_topics: is_compacted && rng.bool(),
         }
     }
 
@@ -127,6 +130,7 @@ impl Scenario {
         flags.extend(if self.starts_with_snapshot { ["--from", "snapshot"] } else { ["--from", "now"] });
         flags.extend(if self.looks_up { ["--full-document", "lookup"] } else { ["--full-document", "off"] });
         flags.extend(self.is_compacted.then_some("--tombstones"));
+        flags.extend(self.may_share_topics.then_some("--topic={name}.db.{coll}"));
         flags.extend(self.goes_on_after_gap().then_some("--on-history-lost=snapshot"));
         flags.extend_from_slice(match mode {
             Mode::Stdout => &[],

@@ -89,7 +89,8 @@ fn assert_caught(bug: PlantedBug, mode: Mode, symptom: &str) {
     };
     let catching =
         (0..60).find(|&seed| simulate(seed, Some(bug), adjust).verdict.is_err_and(|it| it.contains(symptom)));
-    assert_eq!(simulate(catching.expect("no seed catches it"), None, adjust).verdict, Ok(()));
+    let seed = catching.expect("no seed catches it");
+    assert_eq!(simulate(seed, None, adjust).verdict, Ok(()), "seed {seed}");
 }
 
 fn variable(name: &str) -> Option<u64> {

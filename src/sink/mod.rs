@@ -7,7 +7,9 @@ mod routes;
 mod stdout;
 
 pub use self::output::{OpenedOutput, Output, SendError, Sink};
-pub use self::published::{ConsumedRecord, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit};
+pub use self::published::{
+    ConsumedRecord, EndOffsets, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit,
+};
 pub use self::records::{Destination, Record, Records};
 pub use self::routes::{Route, Routes};
 pub use self::stdout::{StdoutOutput, StdoutSink};

@@ -31,9 +31,14 @@ pub trait PublishedTopics {
     fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()>;
 
     /// Visits every record that was committed before this call, in order within each partition.
-    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<()>;
+    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<EndOffsets>;
+
+    /// Visits the records from these offsets on, whether they are committed or not, and advances the offsets.
+    fn read_tail(&self, topic: &str, offsets: &mut EndOffsets, visit: Visit<'_>) -> Result<()>;
 
     fn placement_notes(&self) -> Result<BTreeSet<PlacementNote>>;
+
+    fn add_placement_notes(&self, notes: &[PlacementNote]) -> Result<()>;
 
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()>;
 
@@ -43,6 +48,9 @@ pub trait PublishedTopics {
 
 /// A failure ends the read.
 pub type Visit<'a> = &'a mut dyn FnMut(ConsumedRecord<'_>) -> Result<()>;
+
+/// Where the reading of each partition has ended, by the partition's number.
+pub type EndOffsets = Vec<i64>;
 
 #[derive(Clone, Copy)]
 pub struct TopicState {
@@ -56,7 +64,14 @@ pub struct TopicState {
 pub struct PlacementNote {
     pub topic: String,
     pub partitions: i32,
+    /// Empty if any collection may have had documents there.
     pub collection: String,
+}
+
+impl PlacementNote {
+    pub fn is_of_whole_topic(&self) -> bool {
+        self.collection.is_empty()
+    }
 }
 
 /// A record that has been read from a topic, with the headers that optail gives its own.
@@ -72,4 +87,11 @@ pub struct ConsumedRecord<'a> {
     pub namespace: Option<&'a [u8]>,
     /// The first release did not write this one.
     pub stream: Option<&'a [u8]>,
+}
+
+impl ConsumedRecord<'_> {
+    /// Whether it is about one document, as a record without optail's headers is taken to be.
+    pub fn is_of_document(&self) -> bool {
+        matches!(self.operation, None | Some(b"insert" | b"update" | b"replace" | b"delete"))
+    }
 }

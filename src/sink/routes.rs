@@ -82,6 +82,11 @@ impl Route {
         self.plan.tombstones || self.plan.value == RecordValue::Document
     }
 
+    /// An event names its collection, so it deletes no other's document unless compaction goes by its key.
+    pub fn can_share_keys(&self, may_be_compacted: bool) -> bool {
+        self.plan.value == RecordValue::Event && !may_be_compacted
+    }
+
     /// A rule that leaves out deletes or inserts asks for a topic that does not equal its collection.
     pub fn is_mirror(&self) -> bool {
         self.plan.keeps("delete") && self.plan.keeps("insert")

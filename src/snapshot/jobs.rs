@@ -12,8 +12,8 @@ use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{Collection, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::runtime::{BackgroundWork, Faults, Retries};
-use crate::state::{Job, Snapshots, SweepCause, Sweeps};
+use crate::runtime::{BackgroundWork, Faults};
+use crate::state::{CollectionSelector, Job, Snapshots, SweepCause, Sweeps};
 
 pub struct JobScheduler {
     settings: Arc<Settings>,
@@ -114,7 +114,13 @@ impl JobScheduler {
                     None if snapshots.running().iter().any(|it| it.name == collection.name) => {
                         return Ok(None);
                     }
-                    None => return Ok(collections.pop_front().map(|collection| collection.name)),
+                    None => {
+                        if let (CollectionSelector::OfShard(_), Some(since)) = (&job.selector, job.since) {
+                            let selector = CollectionSelector::Named(collection.name.clone());
+                            sweeps.owe(selector, SweepCause::Snapshot, since);
+                        }
+                        return Ok(collections.pop_front().map(|collection| collection.name));
+                    }
                 }
             }
             collections.pop_front();
@@ -147,10 +153,10 @@ async fn list(
     watermark: Timestamp,
     faults: Faults,
 ) -> Result<Listed> {
-    let outcome = list_with_retries(&*collections, job.as_ref(), watermark, &faults).await;
+    let outcome = faults.retrying(|| collections.list(job.as_ref(), watermark)).await;
     if let (Some(job), Err(failure)) = (&job, &outcome)
         && let Some(name) = job.selector.name()
-        && let Ok(Listing { time, .. }) = list_with_retries(&*collections, None, watermark, &faults).await
+        && let Ok(Listing { time, .. }) = faults.retrying(|| collections.list(None, watermark)).await
     {
         let job = ListedJob { number: job.number, collections: Err(explain_unrequested(name, failure)) };
         return Ok(Listed { job: Some(job), time });
@@ -160,25 +166,6 @@ async fn list(
         job: job.map(|job| ListedJob { number: job.number, collections: Ok(collections.into()) }),
         time,
     })
-}
-
-/// Tries until it succeeds or fails for good. The daemon is not ready meanwhile.
-async fn list_with_retries(
-    collections: &dyn Collections,
-    job: Option<&Job>,
-    watermark: Timestamp,
-    faults: &Faults,
-) -> Result<Listing> {
-    let (mut retries, mut _fault) = (Retries::default(), None);
-    loop {
-        match collections.list(job, watermark).await {
-            Err(failure) if failure.is_transient() => {
-                _fault = Some(faults.report(&failure.cause));
-                retries.pause_after(&failure).await;
-            }
-            outcome => return outcome,
-        }
-    }
 }
 
 /// Nobody asked for the snapshot of a single collection, and the account may never have had to read one before.

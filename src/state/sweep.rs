@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 use super::snapshot::{CollectionSelector, Rename, json_bytes, union};
 use crate::event::Timestamp;
 
-/// Beyond this, the older sweeps are merged into a wider one.
+/// Beyond either of these, the older sweeps are merged into a wider one.
 const MAX_SWEEPS: usize = 128;
+const MAX_SWEEP_BYTES: usize = 128 << 10;
 /// No repair is added while those that are owed take this much of the checkpoint.
 const MAX_REPAIR_BYTES: usize = 64 << 10;
 
@@ -61,6 +62,9 @@ pub struct Repair {
     /// The time of the first change that calls for it. Zero if it was requested.
     #[serde(default)]
     pub since: Timestamp,
+    /// In a shared topic, the offset of each partition up to which `verify` has read it.
+    #[serde(rename = "readTo", default, skip_serializing_if = "Option::is_none")]
+    pub read_to: Option<Vec<i64>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +72,9 @@ pub struct RepairKey {
     pub key: RecordKeyBytes,
     /// Where the key may have to be deleted. `None` for wherever the stream would have put it.
     pub partitions: Option<Vec<i32>>,
+    /// Another writer's record has the same key, which a tombstone would delete too.
+    #[serde(rename = "shared", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shared: bool,
 }
 
 /// It is stored as base64, because the key of another producer's record need not be text.
@@ -84,6 +91,11 @@ impl Sweeps {
         !self.owed.is_empty() || !self.repairs.is_empty() || !self.moving.is_empty()
     }
 
+    /// Where shard keys keep changing there is always some repair, so whoever waits must leave out the later ones.
+    pub fn is_busy_as_of(&self, time: Timestamp) -> bool {
+        !self.owed.is_empty() || self.repairs.iter().any(|it| it.since <= time) || !self.moving.is_empty()
+    }
+
     pub fn owed(&self) -> &[Sweep] {
         &self.owed
     }
@@ -97,7 +109,7 @@ impl Sweeps {
         self.namespaces_but(|_| false)
     }
 
-    /// Where shard keys keep changing there is always some repair, so whoever waits must leave out the later ones.
+    /// See [`is_busy_as_of`](Self::is_busy_as_of).
     pub fn namespaces_as_of(&self, time: Timestamp) -> Vec<String> {
         self.namespaces_but(|repair| repair.since > time)
     }
@@ -113,8 +125,7 @@ impl Sweeps {
     pub fn owe(&mut self, selector: CollectionSelector, cause: SweepCause, since: Timestamp) {
         let number = self.next_number();
         self.owed.push(Sweep { number, selector, cause, since, after: String::new() });
-        let is_too_large =
-            |owed: &Vec<Sweep>| owed.len() > MAX_SWEEPS || json_bytes(owed) > 2 * MAX_REPAIR_BYTES;
+        let is_too_large = |owed: &Vec<Sweep>| owed.len() > MAX_SWEEPS || json_bytes(owed) > MAX_SWEEP_BYTES;
         if self.owed.len() > 1 && is_too_large(&self.owed) {
             self.merge_older();
         }
@@ -122,10 +133,11 @@ impl Sweeps {
 
     fn merge_older(&mut self) {
         let older = Vec::from_iter(self.owed.drain(..(self.owed.len() / 2).max(2)));
-        let follows_snapshot = older.iter().any(|sweep| sweep.cause == SweepCause::Snapshot);
+        let are_all_drops = older.iter().all(|sweep| sweep.cause == SweepCause::Drop);
         let merged = Sweep {
             number: self.next_number(),
-            cause: if follows_snapshot { SweepCause::Snapshot } else { SweepCause::Drop },
+            // The sweep after a snapshot spares no topic, so it can stand for any other.
+            cause: if are_all_drops { SweepCause::Drop } else { SweepCause::Snapshot },
             since: older.iter().map(|sweep| sweep.since).max().unwrap_or_default(),
             selector: union(&Vec::from_iter(older.into_iter().map(|sweep| sweep.selector))),
             after: String::new(),
@@ -199,7 +211,7 @@ impl Repair {
     pub const MAX_BYTES: usize = MAX_REPAIR_BYTES;
 
     pub fn new(collection: String) -> Self {
-        Self { number: 0, collection, keys: Vec::new(), since: Timestamp::ZERO }
+        Self { number: 0, collection, keys: Vec::new(), since: Timestamp::ZERO, read_to: None }
     }
 }
 
@@ -233,7 +245,7 @@ mod tests {
         for number in 0..3000 {
             sweeps.owe(CollectionSelector::Named(name(number)), SweepCause::Drop, Timestamp::new(number, 1));
         }
-        assert!(json_bytes(&sweeps) <= 2 * MAX_REPAIR_BYTES + 1000);
+        assert!(json_bytes(&sweeps) <= MAX_SWEEP_BYTES + 1000);
         for number in 0..3000 {
             let covers = |it: &Sweep| it.selector.includes(&name(number)) && it.since.seconds >= number;
             assert!(sweeps.owed().iter().any(covers), "{number}");
@@ -241,8 +253,15 @@ mod tests {
     }
 
     #[test]
+    fn a_repair_counts_only_from_the_time_of_its_change() {
+        let mut sweeps = Sweeps::default();
+        sweeps.add_repair(Repair { since: Timestamp::new(5, 1), ..Repair::new("a.b".to_owned()) });
+        assert_eq!([4, 5].map(|seconds| sweeps.is_busy_as_of(Timestamp::new(seconds, 1))), [false, true]);
+    }
+
+    #[test]
     fn the_stored_form_is_fixed() {
-        let stored = r#"{"owed":[{"number":1,"selector":{"named":"a.b"},"cause":"rename","since":{"t":5,"i":6},"after":"t"}],"repairs":[{"number":2,"collection":"a.b","keys":[{"key":"/wA=","partitions":[3]}],"since":{"t":7,"i":8}}],"moving":["a.c"],"numbered":2}"#;
+        let stored = r#"{"owed":[{"number":1,"selector":{"named":"a.b"},"cause":"rename","since":{"t":5,"i":6},"after":"t"}],"repairs":[{"number":2,"collection":"a.b","keys":[{"key":"/wA=","partitions":[3],"shared":true}],"since":{"t":7,"i":8},"readTo":[9]}],"moving":["a.c"],"numbered":2}"#;
         let sweeps: Sweeps = serde_json::from_str(stored).unwrap();
         assert_eq!(sweeps.repairs()[0].keys[0].key.0, [255, 0]);
         assert_eq!(serde_json::to_string(&sweeps).unwrap(), stored);

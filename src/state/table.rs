@@ -176,7 +176,8 @@ impl CheckpointTable {
             };
             spawned.push(Checkpoint {
                 task: Some(task),
-                sweeps: Sweeps::default(),
+                // The root task remembers sweeps by their numbers, so a shard that is added again goes on counting.
+                sweeps: finished.map(|(_, former)| former.sweeps.clone()).unwrap_or_default(),
                 ..root.at(&Vec::from_iter(positions)).with_snapshots(root.snapshots.without_running())
             });
         }
@@ -207,8 +208,8 @@ impl CheckpointTable {
         let (mut sweeps, mut requested_repairs) = (root.sweeps.clone(), Sweeps::default());
         let unserved = self.requests_from(root.task.as_ref().map_or(0, |task| task.request_offset));
         unserved.filter_map(|(_, it)| it.repair.clone()).for_each(|it| requested_repairs.add_repair(it));
-        for owed in self.shard_tasks().map(|(_, part)| &part.sweeps).chain([&requested_repairs]) {
-            for name in sweeps.merge(owed) {
+        for owed in self.sweeps_not_taken_on().chain([requested_repairs]) {
+            for name in sweeps.merge(&owed) {
                 snapshots.add_once(CollectionSelector::Named(name), None);
             }
         }

@@ -2,12 +2,13 @@
 //!
 //! A key does not say which shard may insert its document next, so a delete must not race with any task. The root task
 //! therefore asks for a hold on the collection, in its checkpoint. Each task answers in its own checkpoint, with its
-//! position, and publishes nothing more of that collection until the hold has ended. The root task looks keys up as of
-//! a time beyond all those positions, and ends the hold with or after its last delete. So a change that the lookup did
-//! not show follows the delete. A crash cannot break this, because a hold and its answers are in the checkpoints.
+//! position, and publishes nothing more to that collection's topic until the hold has ended. The root task looks keys
+//! up as of a time beyond all those positions, and ends the hold with or after its last delete. So a change that the lookup
+//! did not show follows the delete. A crash cannot break this, because a hold and its answers are in the checkpoints.
 
 use super::checkpoint::Checkpoint;
-use super::sweep::Sweep;
+use super::snapshot::Snapshots;
+use super::sweep::{Sweep, Sweeps};
 use super::table::CheckpointTable;
 use super::task::{Hold, Task};
 use crate::event::Timestamp;
@@ -29,7 +30,7 @@ impl CheckpointTable {
                 }
             }
         } else if let Some(root) = self.root_task() {
-            sweeps.finish(|number| root.taken_sweeps.contains(&(task.shard.clone(), number)));
+            forget_taken(sweeps, task, root);
             if !self.is_current(task.hold.as_ref()) {
                 task.hold = root.hold.clone().map(|hold| Hold { at: touched, ..hold });
             }
@@ -63,13 +64,26 @@ impl CheckpointTable {
     }
 
     /// Whether the other tasks have published all that the sweep is to follow.
-    pub fn allows_sweep(&self, sweep: &Sweep) -> bool {
+    pub fn allows_sweep(&self, sweep: &Sweep, waits_for: impl Fn(&Snapshots) -> bool) -> bool {
         let mut live = self.shard_tasks().map(|(_, it)| it).filter(|it| !it.is_finished());
-        live.all(|it| it.reached() >= sweep.since && !it.snapshots.precedes_sweep_of(&sweep.selector))
+        live.all(|it| it.reached() >= sweep.since && !waits_for(&it.snapshots))
+    }
+
+    /// What each task owes, less what the root task has taken on. A finished task never gets to forget those itself.
+    pub(super) fn sweeps_not_taken_on(&self) -> impl Iterator<Item = Sweeps> {
+        self.shard_tasks().map(|(task, checkpoint)| {
+            let mut sweeps = checkpoint.sweeps.clone();
+            self.root_task().into_iter().for_each(|root| forget_taken(&mut sweeps, task, root));
+            sweeps
+        })
     }
 
     /// A finished task is included, since it may have left sweeps that the root task has yet to take on.
-    pub(super) fn shard_tasks(&self) -> impl Iterator<Item = (&Task, &Checkpoint)> {
+    fn shard_tasks(&self) -> impl Iterator<Item = (&Task, &Checkpoint)> {
         self.tasks().filter(|(task, _)| !task.is_root())
     }
+}
+
+fn forget_taken(sweeps: &mut Sweeps, task: &Task, root: &Task) {
+    sweeps.finish(|number| root.taken_sweeps.contains(&(task.shard.clone(), number)));
 }

@@ -125,6 +125,34 @@ fn a_finished_tasks_slot_is_reused_and_a_live_task_is_never_spawned_twice() {
 }
 
 #[test]
+fn a_sweep_that_a_removed_shard_has_left_is_owed_once_and_ends() {
+    let mut table = split();
+    let owe = |table: &mut CheckpointTable| {
+        let selector = CollectionSelector::Named("a.b".to_owned());
+        table.shards.get_mut("a").unwrap().sweeps.owe(selector, SweepCause::Drop, Timestamp::new(15, 1));
+    };
+    let take_on = |table: &mut CheckpointTable| {
+        let mut root = table.root.clone().unwrap();
+        table.share_sweeps(&mut root);
+        table.root = Some(root);
+    };
+    let owed = |table: &CheckpointTable| table.merged().unwrap().sweeps.owed().len();
+    owe(&mut table);
+    advance(&mut table, "a", &[shard(CONFIG_SHARD, 20)]);
+    assert_eq!(owed(&table), 1);
+    take_on(&mut table);
+    assert_eq!(owed(&table), 1);
+    table.root.as_mut().unwrap().sweeps.finish(|_| true);
+    assert_eq!(owed(&table), 0);
+
+    // The shard is added again, and its next sweep must not pass for the one that is done.
+    spawn_tasks(&mut table, &[CONFIG_SHARD, "a"].map(|name| shard(name, 30)));
+    owe(&mut table);
+    take_on(&mut table);
+    assert_eq!(table.root.unwrap().sweeps.owed().len(), 1);
+}
+
+#[test]
 fn a_recipient_waits_for_its_donor_alone_or_for_the_root_if_the_donor_has_no_task() {
     let (mut table, time) = (split(), Timestamp::new(15, 1));
     let awaited = |table: &CheckpointTable| {

@@ -21,11 +21,19 @@ pub enum Effect<'a> {
     },
     /// A record that holds anything else.
     OtherPut,
+    /// A delete of a collection that is not being swept.
+    OtherDelete,
     /// A tombstone that does not say which collection it is for.
     Tombstone,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+impl Effect<'_> {
+    pub fn of_other_writer(record: &ConsumedRecord<'_>) -> Self {
+        if record.value.is_empty() { Self::OtherDelete } else { Self::OtherPut }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Put<Bytes> {
     /// It follows the time that the sweep is for, and so needs no lookup.
     pub is_fresh: bool,
@@ -37,7 +45,7 @@ pub struct Put<Bytes> {
 
 /// The last record of one collection with one key in one partition, where that is no delete.
 #[derive(Debug, PartialEq, Eq)]
-pub struct LiveCopy {
+pub struct LivePut {
     pub collection: u32,
     pub partition: i32,
     pub put: Put<Vec<u8>>,
@@ -58,13 +66,14 @@ pub struct LiveKeys {
     resets: HashMap<(u32, i32), i64>,
     /// The key whose records are being read, and its copies so far by collection and partition.
     key: Vec<u8>,
-    copies: BTreeMap<(u32, i32), LiveCopy>,
+    copies: BTreeMap<(u32, i32), LivePut>,
 }
 
 const PUT: u8 = 0;
 const DELETE: u8 = 1;
 const OTHER_PUT: u8 = 2;
-const TOMBSTONE: u8 = 3;
+const OTHER_DELETE: u8 = 3;
+const TOMBSTONE: u8 = 4;
 
 impl RecordSorter {
     pub fn new() -> Result<Self> {
@@ -92,6 +101,7 @@ impl RecordSorter {
                 value.extend(collection.to_be_bytes());
             }
             Effect::OtherPut => value.push(OTHER_PUT),
+            Effect::OtherDelete => value.push(OTHER_DELETE),
             Effect::Tombstone => value.push(TOMBSTONE),
         }
         self.sorter.insert(sort_key, value)
@@ -109,7 +119,7 @@ impl RecordSorter {
 
 impl LiveKeys {
     /// The next key that is live anywhere, with its copies in order of collection and partition.
-    pub fn next(&mut self) -> Result<Option<(Vec<u8>, Vec<LiveCopy>)>> {
+    pub fn next(&mut self) -> Result<Option<(Vec<u8>, Vec<LivePut>)>> {
         let Self { entries, resets, key, copies } = self;
         loop {
             let entry = entries.next(decode)?;
@@ -137,7 +147,7 @@ struct Entry<'a> {
 
 fn apply(
     &Entry { partition, offset, effect, .. }: &Entry<'_>,
-    copies: &mut BTreeMap<(u32, i32), LiveCopy>,
+    copies: &mut BTreeMap<(u32, i32), LivePut>,
     resets: &HashMap<(u32, i32), i64>,
 ) {
     let is_put = matches!(effect, Effect::Put { .. } | Effect::OtherPut);
@@ -148,11 +158,11 @@ fn apply(
             let put = Put { is_fresh, is_unnamed, document_key: document_key.to_vec() };
             copies.insert(
                 (collection, partition),
-                LiveCopy { collection, partition, put, is_overwritten: false },
+                LivePut { collection, partition, put, is_overwritten: false },
             );
         }
         Effect::Delete { collection } => drop(copies.remove(&(collection, partition))),
-        Effect::OtherPut => {}
+        Effect::OtherPut | Effect::OtherDelete => {}
         Effect::Tombstone => copies.retain(|_, copy| copy.partition != partition),
     }
 }
@@ -170,6 +180,7 @@ fn decode<'a>(mut sort_key: &'a [u8], mut value: &'a [u8]) -> Option<Entry<'a>> 
         }
         [DELETE] => Effect::Delete { collection: u32::from_be_bytes(take_field(&mut value)?) },
         [OTHER_PUT] => Effect::OtherPut,
+        [OTHER_DELETE] => Effect::OtherDelete,
         _ => Effect::Tombstone,
     };
     Some(Entry { key, partition, offset, effect })

@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout};
 use tracing::{debug, warn};
 
 use super::context::SweepContext;
+use super::progress::Origin;
 use super::stale_keys::StaleKeys;
 use crate::code::Code;
 use crate::event::{Namespace, Timestamp};
@@ -22,8 +23,8 @@ const SLOW_LOOKUP: Duration = Duration::from_secs(5);
 pub struct Lookup {
     time: Timestamp,
     pub(super) keys: usize,
-    /// The round that the keys are of, and whether they are those of documents that it has moved.
-    pub(super) origin: (usize, bool),
+    pub(super) origin: Origin,
+    is_in_shared_topic: bool,
     scanner: Arc<dyn Scanner>,
     began: Instant,
     answer: JoinSet<Result<FoundDocuments, ScanError>>,
@@ -50,6 +51,32 @@ pub struct Lookups {
 }
 
 impl Lookup {
+    pub(super) fn start(
+        context: &SweepContext,
+        keys: &StaleKeys,
+        limit: usize,
+        origin: Origin,
+        time: Timestamp,
+    ) -> Option<Self> {
+        let (scanner, name, count) =
+            (context.collections.scanner()?, keys.collection.clone(), limit.min(keys.keys.len()));
+        let ids = Vec::from_iter(keys.keys.iter().take(count).filter_map(|key| key.id.clone()));
+        let (mut answer, server) = (JoinSet::new(), Arc::clone(&scanner));
+        answer.spawn(async move {
+            if ids.is_empty() {
+                Ok(FoundDocuments::default())
+            } else {
+                server.look_up(&name, &ids, time).await
+            }
+        });
+        let is_in_shared_topic = keys.tail.is_some();
+        Some(Self { time, keys: count, origin, is_in_shared_topic, scanner, began: Instant::now(), answer })
+    }
+
+    pub fn is_in_shared_topic(&self) -> bool {
+        self.is_in_shared_topic
+    }
+
     pub fn time(&self) -> Timestamp {
         self.time
     }
@@ -76,27 +103,6 @@ impl Lookups {
 
     pub fn forget_absent(&mut self) {
         self.absent = None;
-    }
-
-    pub fn start(
-        context: &SweepContext,
-        keys: &StaleKeys,
-        limit: usize,
-        origin: (usize, bool),
-        time: Timestamp,
-    ) -> Option<Lookup> {
-        let (scanner, name, count) =
-            (context.collections.scanner()?, keys.collection.clone(), limit.min(keys.keys.len()));
-        let ids = Vec::from_iter(keys.keys.iter().take(count).filter_map(|key| key.id.clone()));
-        let (mut answer, server) = (JoinSet::new(), Arc::clone(&scanner));
-        answer.spawn(async move {
-            if ids.is_empty() {
-                Ok(FoundDocuments::default())
-            } else {
-                server.look_up(&name, &ids, time).await
-            }
-        });
-        Some(Lookup { time, keys: count, origin, scanner, began: Instant::now(), answer })
     }
 
     /// It fails only for a fatal failure.

@@ -6,6 +6,7 @@
 //! is in `state/sweep.rs`, and how a pool's tasks share them is in `state/table_sweeps.rs`.
 
 mod context;
+mod earlier_topics;
 mod empty_topics;
 mod live_keys;
 mod lookup;
@@ -13,18 +14,21 @@ mod ownership;
 mod page;
 mod partitions;
 mod progress;
+mod repair;
 mod round;
 mod search;
 mod stale_keys;
 mod sweeper;
+mod tail;
 mod topics;
 mod triggers;
 
 pub use self::context::SweepContext;
+pub use self::live_keys::{Effect, Put, RecordSorter};
 pub use self::lookup::Lookup;
 pub use self::ownership::{Ownership, Writer, rename_target};
 pub use self::page::SweepPage;
 pub use self::partitions::outdated_placements;
 pub use self::sweeper::Sweeper;
-pub use self::topics::{TopicToRead, topics_of};
-pub use self::triggers::{note_changes, request_repair};
+pub use self::topics::topics_of;
+pub use self::triggers::{owe_for_changes, request_repair, waits_for_snapshots};

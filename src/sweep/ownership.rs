@@ -1,6 +1,7 @@
 //! Decides whose a record is, so that nothing is deleted which another stream or program has written.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 
 use serde::Deserialize;
 
@@ -61,6 +62,15 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// The record's collection, if the record may be this stream's.
+    pub fn own_collection(&self) -> Option<&[u8]> {
+        match self {
+            Self::Own { name, .. } => Some(name),
+            Self::Unnamed { name, .. } => Some(name),
+            Self::OtherStream { .. } | Self::Unknown => None,
+        }
+    }
+
     /// Debezium's format names its connector, and a stream that takes a connector's place has the same name.
     fn of_envelope(value: &[u8], stream: &str) -> Option<Self> {
         let mut outer: Envelope = serde_json::from_slice(value).ok()?;
@@ -90,18 +100,18 @@ pub struct Ownership<'a> {
     settings: &'a Settings,
     deployment: Option<&'a SetIdentity>,
     /// It is read only if a topic's name does not settle the question.
-    other_streams: Option<Vec<(String, Option<Checkpoint>)>>,
+    other_streams: OnceCell<Vec<(String, Option<Checkpoint>)>>,
 }
 
 impl<'a> Ownership<'a> {
     pub fn new(settings: &'a Settings, deployment: Option<&'a SetIdentity>) -> Self {
-        Self { settings, deployment, other_streams: None }
+        Self { settings, deployment, other_streams: OnceCell::new() }
     }
 
     /// Another stream that may have written this collection's unnamed records, as a log line shows it.
     /// `has_other_stream` says that the topic has a record of that collection which names another stream.
     pub fn other_writer(
-        &mut self,
+        &self,
         topics: &dyn PublishedTopics,
         route: &Route,
         has_other_stream: bool,
@@ -112,10 +122,10 @@ impl<'a> Ownership<'a> {
         if has_other_stream {
             return Ok(Some("another stream, which also writes that collection there".to_owned()));
         }
-        if self.other_streams.is_none() {
-            self.other_streams = Some(topics.other_streams()?);
+        if self.other_streams.get().is_none() {
+            _ = self.other_streams.set(topics.other_streams()?);
         }
-        let mut others = self.other_streams.iter().flatten();
+        let mut others = self.other_streams.get().into_iter().flatten();
         let other =
             others.find(|(_, it)| it.as_ref().is_none_or(|checkpoint| self.may_write(checkpoint, route)));
         Ok(other.map(|(name, _)| format!("the stream {name:?}")))

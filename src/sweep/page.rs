@@ -36,6 +36,10 @@ pub struct PageBuilder<'a> {
     pub time: Timestamp,
     /// See [`EventId::of_sweep`].
     pub sequence: &'a mut u64,
+    /// For each key, whether another writer may have used it since the topic was read. Empty if the topic is not shared.
+    pub may_be_rewritten: Vec<bool>,
+    /// Set once such a key has been spared.
+    pub has_spared_key: bool,
 }
 
 /// A document that was found, as the stream would publish it.
@@ -76,7 +80,7 @@ impl PageBuilder<'_> {
         placed.iter().for_each(|it| by_key.entry(&it.record_key).or_default().push(it.partition));
 
         let (mut deletes, mut in_place) = (Records::default(), HashSet::new());
-        for key in stale.keys.iter().take(count) {
+        for (place, key) in stale.keys.iter().take(count).enumerate() {
             let homes = by_key.get(&key.record_key[..]);
             let is_home = |partition| {
                 homes.is_some_and(|all| all.iter().any(|home| home.is_none_or(|it| it == partition)))
@@ -84,6 +88,8 @@ impl PageBuilder<'_> {
             let partitions = Vec::from_iter(key.partitions.iter().copied().filter(|&it| !is_home(it)));
             if partitions.is_empty() {
                 in_place.insert(&key.record_key[..]);
+            } else if self.may_be_rewritten.get(place) == Some(&true) && !key.is_shared {
+                self.has_spared_key = true;
             } else {
                 let appended =
                     self.append_delete(key, &partitions, homes.is_some(), now_millis, &mut deletes);

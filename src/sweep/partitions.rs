@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep};
 use tracing::debug;
 
 use super::context::SweepContext;
+use super::earlier_topics::{name_collections, note_earlier_topics};
 use crate::config::Settings;
 use crate::event::Namespace;
 use crate::failure::Result;
@@ -20,22 +21,50 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The notes of the watched collections whose keys no longer belong where they are.
 pub fn outdated_placements(settings: &Settings, topics: &dyn PublishedTopics) -> Result<Vec<PlacementNote>> {
+    of_mirrors(notes_of_grown_topics(topics)?, settings, topics)
+}
+
+fn notes_of_grown_topics(topics: &dyn PublishedTopics) -> Result<Vec<PlacementNote>> {
     let notes = topics.placement_notes()?;
     if notes.is_empty() {
         return Ok(Vec::new());
     }
-    let (counts, mut outdated) = (topics.partition_counts()?, Vec::new());
-    for note in notes.into_iter().filter(|note| counts.get(&note.topic) > Some(&note.partitions)) {
+    let counts = topics.partition_counts()?;
+    Ok(notes.into_iter().filter(|note| counts.get(&note.topic) > Some(&note.partitions)).collect())
+}
+
+fn of_mirrors(
+    notes: Vec<PlacementNote>,
+    settings: &Settings,
+    topics: &dyn PublishedTopics,
+) -> Result<Vec<PlacementNote>> {
+    let mut wanted = Vec::new();
+    for note in notes.into_iter().filter(|note| !note.is_of_whole_topic()) {
         let namespace = Namespace::parse(note.collection.as_bytes());
         let route = Route::new(settings, namespace);
         if settings.decoder.filter.watches(namespace)
             && route.is_mirror()
             && topics.topic_of(&route.destination)?.as_ref() == Some(&note.topic)
         {
-            outdated.push(note);
+            wanted.push(note);
         }
     }
-    Ok(outdated)
+    Ok(wanted)
+}
+
+/// Like [`outdated_placements`], but it also sees to the topics that have no note of their collections.
+fn look(settings: &Settings, topics: &dyn PublishedTopics, is_first: bool) -> Result<Vec<PlacementNote>> {
+    if is_first {
+        note_earlier_topics(settings, topics)?;
+    }
+    let grown = notes_of_grown_topics(topics)?;
+    if !grown.iter().any(PlacementNote::is_of_whole_topic) {
+        return of_mirrors(grown, settings, topics);
+    }
+    for note in grown.iter().filter(|note| note.is_of_whole_topic()) {
+        name_collections(settings, topics, note)?;
+    }
+    outdated_placements(settings, topics)
 }
 
 /// Gives the outcome of its first look, and then of each that finds something. It ends when the receiver is dropped.
@@ -46,7 +75,7 @@ pub fn watch_partitions(context: SweepContext) -> mpsc::Receiver<Result<Vec<Plac
             let (topics, mut is_first) = (context.read_back.reader()?, true);
             loop {
                 let began = Instant::now();
-                let pause = match outdated_placements(&context.settings, &*topics) {
+                let pause = match look(&context.settings, &*topics, is_first) {
                     Ok(outdated) => {
                         let took = began.elapsed();
                         if std::mem::take(&mut is_first) || !outdated.is_empty() {

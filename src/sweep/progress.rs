@@ -16,6 +16,26 @@ const MOVE_DELAY: Duration = Duration::from_secs(1);
 /// No further key is deleted while the keys of moved documents take this much memory.
 const MAX_MOVED_BYTES: usize = 24 << 20;
 
+/// Repairs are small, and have a round of their own so that they need not wait for the reading of a large topic.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RoundKind {
+    Repairs,
+    Sweeps,
+}
+
+impl RoundKind {
+    /// In the order in which their keys are looked up.
+    pub const ALL: [Self; 2] = [Self::Repairs, Self::Sweeps];
+}
+
+/// Which of the waiting keys a lookup is for.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub round: RoundKind,
+    /// They are those of documents that the round has deleted in their old place.
+    pub are_moved: bool,
+}
+
 pub struct RoundProgress {
     /// Of its sweeps or repairs.
     pub numbers: Vec<u32>,
@@ -26,7 +46,8 @@ pub struct RoundProgress {
     moved: VecDeque<(Instant, usize, StaleKeys)>,
     /// Whether it has looked at any topic.
     pub has_topics: bool,
-    pub deleted: u64,
+    /// It has left a key that may have been written since its topic was read, so its sweeps need another round.
+    pub is_incomplete: bool,
 }
 
 impl RoundProgress {
@@ -38,7 +59,7 @@ impl RoundProgress {
             stale: None,
             moved: VecDeque::new(),
             has_topics: false,
-            deleted: 0,
+            is_incomplete: false,
         }
     }
 
@@ -53,7 +74,9 @@ impl RoundProgress {
                 Found::Keys(keys) => self.stale = Some(keys).filter(|stale| !stale.keys.is_empty()),
                 Found::EndOfTopic(topic) => {
                     self.has_topics = true;
-                    sweeps.pass_topic(&self.numbers, &topic);
+                    if !self.is_incomplete {
+                        sweeps.pass_topic(&self.numbers, &topic);
+                    }
                 }
                 Found::End => self.has_ended = true,
             }

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
 use tracing::info;
@@ -10,17 +11,17 @@ use tracing::info;
 use super::context::SweepContext;
 use super::live_keys::{LiveKeys, RecordSorter};
 use super::ownership::Ownership;
+use super::repair;
 use super::search::{TopicSearch, applies};
 use super::stale_keys::{StaleKey, StaleKeys};
+use super::tail::TopicTail;
 use super::topics::{TopicToRead, topics_of};
 use crate::code::Code;
 use crate::event::{EventId, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::format::key_reader::read_record_key;
-use crate::route::{KeyHash, Partitioning};
 use crate::runtime::on_own_thread;
 use crate::sink::{PublishedTopics, Route, TopicState};
-use crate::state::{Id, Job, Repair, RepairKey, Sweep, SweepCause};
+use crate::state::{Job, Repair, Sweep, SweepCause};
 
 /// It also keeps a lookup well within the size of a command.
 const KEY_BYTES_AT_ONCE: usize = 1 << 20;
@@ -78,8 +79,10 @@ impl Round<'_> {
     async fn sweep(&self, sweeps: &[Sweep]) -> Result<()> {
         let (context, mut by_topic) = (self.context, BTreeMap::<String, (bool, Vec<Sweep>)>::new());
         for sweep in sweeps {
-            let topics =
-                context.retrying(async || topics_of(&context.settings, &sweep.selector, self.topics)).await?;
+            let topics = context
+                .faults
+                .retrying(async || topics_of(&context.settings, &sweep.selector, self.topics))
+                .await?;
             for TopicToRead { name, is_guess } in topics.into_iter().filter(|topic| topic.name > sweep.after)
             {
                 let (is_only_guess, of_topic) = by_topic.entry(name).or_insert((true, Vec::new()));
@@ -87,10 +90,10 @@ impl Round<'_> {
                 of_topic.push(sweep.clone());
             }
         }
-        let mut ownership = Ownership::new(&context.settings, context.deployment.as_ref());
+        let ownership = Ownership::new(&context.settings, context.deployment.as_ref());
         for (name, (is_guess, sweeps)) in by_topic {
             let topic = TopicToRead { name, is_guess };
-            self.sweep_topic(&topic, &sweeps, &mut ownership).await.map_err(|it| explain(&topic.name, it))?;
+            self.sweep_topic(&topic, &sweeps, &ownership).await.map_err(|it| explain(&topic.name, it))?;
             self.send(Found::EndOfTopic(topic.name)).await;
         }
         Ok(())
@@ -100,25 +103,28 @@ impl Round<'_> {
         &self,
         topic: &TopicToRead,
         sweeps: &[Sweep],
-        ownership: &mut Ownership<'_>,
+        ownership: &Ownership<'_>,
     ) -> Result<()> {
         let (context, name) = (self.context, &topic.name);
-        let Some(state) = context.retrying(async || self.state_if_worth_reading(topic, sweeps)).await? else {
+        let Some(state) =
+            context.faults.retrying(async || self.state_if_worth_reading(topic, sweeps)).await?
+        else {
             return Ok(());
         };
         info!(code = %Code::SweepStarted, topic = name, "reading topic {name} for keys that MongoDB no longer has");
         let read = async || {
             let mut search = TopicSearch::new(&context.settings, self.topics, sweeps, name, state);
-            let (mut sorter, mut has_unnamed) = (RecordSorter::new()?, false);
-            self.topics.read_all(name, &mut |record| {
-                has_unnamed |= record.stream.is_none() && record.namespace.is_some();
+            let mut sorter = RecordSorter::new()?;
+            let read_to = self.topics.read_all(name, &mut |record| {
                 if self.found.is_closed() { Err(abandoned()) } else { search.add(&record, &mut sorter) }
             })?;
-            search.settle_ownership(ownership, has_unnamed)?;
-            Ok((search, sorter.sorted()?))
+            search.settle_ownership(ownership)?;
+            Ok((search, sorter.sorted()?, read_to))
         };
-        let (mut search, keys) = context.retrying(read).await?;
-        self.send_stale_keys(&mut search, keys, sweeps, state).await?;
+        let (mut search, keys, read_to) = context.faults.retrying(read).await?;
+        let is_shared = context.settings.may_share_topics() || search.has_other_writer;
+        let tail = is_shared.then(|| TopicTail::follow(context.read_back.clone(), name.clone(), read_to));
+        self.send_stale_keys(&mut search, keys, sweeps, state, OptionFuture::from(tail).await).await?;
         search.warn_of_skipped_keys();
         Ok(())
     }
@@ -157,6 +163,7 @@ impl Round<'_> {
         mut keys: LiveKeys,
         sweeps: &[Sweep],
         state: TopicState,
+        tail: Option<TopicTail>,
     ) -> Result<()> {
         let (mut by_collection, mut bytes, mut earliest) =
             (BTreeMap::<u32, VecDeque<StaleKey>>::new(), 0, None);
@@ -181,6 +188,7 @@ impl Round<'_> {
                         keys,
                         publishes_documents: false,
                         earliest,
+                        tail: tail.clone(),
                     }))
                     .await;
                 }
@@ -193,28 +201,11 @@ impl Round<'_> {
     }
 
     async fn repair(&self, repairs: &[Repair]) -> Result<()> {
-        let (context, earliest) = (self.context, self.earliest_lookup(&[]).await?);
-        for Repair { collection, keys, .. } in repairs {
-            let route = Route::new(&context.settings, Namespace::parse(collection.as_bytes()));
-            if !context.settings.decoder.filter.watches(route.namespace()) || !route.is_mirror() {
-                continue;
+        let earliest = self.earliest_lookup(&[]).await?;
+        for repair in repairs {
+            if let Some(keys) = repair::keys_of(repair, self.context, self.topics, earliest).await? {
+                self.send(Found::Keys(keys)).await;
             }
-            let describe = async || match self.topics.topic_of(&route.destination)? {
-                Some(topic) => self.topics.describe(&topic),
-                None => Ok(None),
-            };
-            // A topic that is missing has no key to delete, and the sink will create it for the documents.
-            let partitions = context.retrying(describe).await?.map_or(0, |state| state.partitions);
-            let keys = keys.iter().map(|key| to_look_up(key, &route, partitions)).collect();
-            let (collection, partitions) = (collection.clone(), partitions.max(1));
-            self.send(Found::Keys(StaleKeys {
-                collection,
-                partitions,
-                keys,
-                publishes_documents: true,
-                earliest,
-            }))
-            .await;
         }
         Ok(())
     }
@@ -225,6 +216,7 @@ impl Round<'_> {
         let renames = sweeps.iter().filter_map(Sweep::rename).filter(|_| context.collections.is_sharded());
         for job in renames.map(Job::after_rename).map(Some).chain([None]) {
             time = context
+                .faults
                 .retrying(async || context.collections.list(job.as_ref(), Timestamp::ZERO).await)
                 .await?
                 .time;
@@ -235,26 +227,6 @@ impl Round<'_> {
     /// If the receiver has gone, the round ends at its next step.
     async fn send(&self, found: Found) {
         drop(self.found.send(Ok(found)).await);
-    }
-}
-
-fn to_look_up(
-    RepairKey { key, partitions: live_in }: &RepairKey,
-    route: &Route,
-    partitions: i32,
-) -> StaleKey {
-    let document_key = read_record_key(&key.0);
-    let is_placed_here = |partition: &i32| match (live_in, &route.plan.partitioning) {
-        (Some(live_in), _) => live_in.contains(partition),
-        (None, Partitioning::ByKey) => *partition == KeyHash::of(&key.0).partition(partitions),
-        (None, _) => true,
-    };
-    StaleKey {
-        record_key: key.0.clone(),
-        id: document_key.as_ref().and_then(|it| Id::of(it.view())),
-        document_key,
-        partitions: (0..partitions).filter(is_placed_here).collect(),
-        is_shared: false,
     }
 }
 

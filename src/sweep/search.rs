@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use tracing::warn;
 
-use super::live_keys::{Effect, LiveCopy, LiveKeys, Put, RecordSorter};
+use super::live_keys::{Effect, LiveKeys, LivePut, Put, RecordSorter};
 use super::ownership::{Ownership, Writer, rename_target};
 use super::stale_keys::StaleKey;
 use crate::code::Code;
@@ -14,7 +14,7 @@ use crate::event::{EventId, Namespace};
 use crate::failure::Result;
 use crate::format::change_event::document_key_in;
 use crate::format::key_reader::{read_document_key, read_record_key};
-use crate::route::{KeyHash, Partitioning, RecordValue};
+use crate::route::{KeyHash, Partitioning};
 use crate::sink::{ConsumedRecord, PublishedTopics, Route, TopicState};
 use crate::state::{Id, Sweep, SweepCause};
 
@@ -29,6 +29,8 @@ pub struct TopicSearch<'a> {
     collections: Vec<SweptCollection>,
     /// The highest id of the stream's records so far, by partition.
     highest_ids: HashMap<i32, EventId>,
+    /// Whether another stream or program has records in the topic.
+    pub has_other_writer: bool,
 }
 
 struct SweptCollection {
@@ -36,8 +38,9 @@ struct SweptCollection {
     /// The least id of a record that shows that its document has not vanished.
     fresh_from: EventId,
     has_other_stream: bool,
-    /// Another stream that may have written its unnamed records. The outer `None` means that nobody has asked yet.
-    other_writer: Option<Option<String>>,
+    has_unnamed: bool,
+    /// Another stream that may have written its unnamed records.
+    other_writer: Option<String>,
     skipped: Skipped,
 }
 
@@ -82,6 +85,7 @@ impl<'a> TopicSearch<'a> {
             numbers: HashMap::new(),
             collections: Vec::new(),
             highest_ids: HashMap::new(),
+            has_other_writer: false,
         }
     }
 
@@ -90,8 +94,6 @@ impl<'a> TopicSearch<'a> {
     }
 
     pub fn add(&mut self, record: &ConsumedRecord<'_>, sorter: &mut RecordSorter) -> Result<()> {
-        let of_others =
-            if record.value.is_empty() { Effect::Delete { collection: u32::MAX } } else { Effect::OtherPut };
         let (name, is_delete, is_unnamed) = match Writer::of(record, self.settings) {
             Writer::Own { name, is_delete } => (name, is_delete, false),
             Writer::Unnamed { name, is_delete } => (name.into(), is_delete, true),
@@ -99,25 +101,28 @@ impl<'a> TopicSearch<'a> {
                 if let Some(number) = self.number_of(&name)? {
                     self.collections[number as usize].has_other_stream = true;
                 }
-                return sorter.add(record, of_others);
+                self.has_other_writer = true;
+                return sorter.add(record, Effect::of_other_writer(record));
             }
             Writer::Unknown if record.value.is_empty() => return sorter.add(record, Effect::Tombstone),
-            Writer::Unknown => return sorter.add(record, Effect::OtherPut),
+            Writer::Unknown => {
+                self.has_other_writer = true;
+                return sorter.add(record, Effect::OtherPut);
+            }
         };
         if self.is_late_sweep_event(record) && is_delete {
             return Ok(());
         }
-        let Some(b"insert" | b"update" | b"replace" | b"delete") = record.operation.or(Some(b"insert"))
-        else {
+        if !record.is_of_document() {
             return self.add_collection_event(record, &name, sorter);
-        };
+        }
         let Some(collection) = self.number_of(&name)? else {
-            return sorter
-                .add(record, if is_delete { Effect::Delete { collection: u32::MAX } } else { of_others });
+            return sorter.add(record, if is_delete { Effect::OtherDelete } else { Effect::OtherPut });
         };
         if is_delete {
             return sorter.add(record, Effect::Delete { collection });
         }
+        self.collections[collection as usize].has_unnamed |= is_unnamed;
         let SweptCollection { route, fresh_from, .. } = &self.collections[collection as usize];
         let is_fresh = record.id.is_some_and(|id| id >= *fresh_from);
         let is_needed = route.has_change_events()
@@ -170,6 +175,7 @@ impl<'a> TopicSearch<'a> {
                 route,
                 fresh_from: EventId::of_snapshot(since, 0, 0),
                 has_other_stream: false,
+                has_unnamed: false,
                 other_writer: None,
                 skipped: Skipped::default(),
             });
@@ -184,10 +190,9 @@ impl<'a> TopicSearch<'a> {
     }
 
     /// Settles whose the unnamed records are. It is a step of its own, because it may have to ask Kafka.
-    pub fn settle_ownership(&mut self, ownership: &mut Ownership<'_>, has_unnamed: bool) -> Result<()> {
-        for swept in self.collections.iter_mut().filter(|it| has_unnamed && it.other_writer.is_none()) {
-            swept.other_writer =
-                Some(ownership.other_writer(self.topics, &swept.route, swept.has_other_stream)?);
+    pub fn settle_ownership(&mut self, ownership: &Ownership<'_>) -> Result<()> {
+        for swept in self.collections.iter_mut().filter(|it| it.has_unnamed) {
+            swept.other_writer = ownership.other_writer(self.topics, &swept.route, swept.has_other_stream)?;
         }
         Ok(())
     }
@@ -204,15 +209,14 @@ impl<'a> TopicSearch<'a> {
     }
 
     /// `copies` are those of one collection.
-    fn stale_key(&mut self, key: &[u8], copies: &[LiveCopy]) -> Option<StaleKey> {
+    fn stale_key(&mut self, key: &[u8], copies: &[LivePut]) -> Option<StaleKey> {
         let number = copies[0].collection as usize;
         let SweptCollection { route, other_writer, .. } = &self.collections[number];
         let is_suspect =
-            |copy: &&LiveCopy| !copy.put.is_fresh || self.is_misplaced(route, key, copy.partition);
+            |copy: &&LivePut| !copy.put.is_fresh || self.is_misplaced(route, key, copy.partition);
         let suspects = Vec::from_iter(copies.iter().filter(is_suspect));
-        // An event names its collection, so it deletes no other's document unless compaction goes by its key.
-        let can_share = route.plan.value == RecordValue::Event && !self.state.may_be_compacted;
-        let is_doubtful = |copy: &LiveCopy| copy.put.is_unnamed && matches!(other_writer, Some(Some(_)));
+        let can_share = route.can_share_keys(self.state.may_be_compacted);
+        let is_doubtful = |copy: &LivePut| copy.put.is_unnamed && other_writer.is_some();
         let own = Vec::from_iter(
             suspects.iter().filter(|it| !is_doubtful(it) && (can_share || !it.is_overwritten)),
         );
@@ -241,7 +245,7 @@ impl<'a> TopicSearch<'a> {
 
     pub fn warn_of_skipped_keys(&self) {
         for SweptCollection { route, other_writer, skipped, .. } in &self.collections {
-            let other = other_writer.clone().flatten().unwrap_or_default();
+            let other = other_writer.as_deref().unwrap_or_default();
             for (keys, reason) in [
                 (
                     skipped.unnamed,
@@ -256,8 +260,7 @@ impl<'a> TopicSearch<'a> {
                         ns = route.destination.namespace,
                         topic = self.topic,
                         keys,
-                        "the sweep of {} leaves keys in topic {} that may be stale, since {reason}; `optail verify` \
-                         lists those that are; keys: {keys}",
+                        "the sweep of {} leaves keys in topic {} as they are, since {reason}; keys: {keys}",
                         route.namespace(),
                         self.topic
                     );

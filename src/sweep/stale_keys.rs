@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::tail::TopicTail;
 use crate::event::Timestamp;
 use crate::raw::DocumentBuf;
 use crate::state::Id;
@@ -16,6 +17,8 @@ pub struct StaleKeys {
     pub publishes_documents: bool,
     /// No lookup may be as of an earlier time. An earlier session may have published changes up to this one.
     pub earliest: Timestamp,
+    /// Set if others may write to the topic too.
+    pub tail: Option<TopicTail>,
 }
 
 pub struct StaleKey {

@@ -2,7 +2,8 @@
 //!
 //! Invariant: a key is deleted only if a lookup as of a watermark has found no document for that place, and its delete is
 //! published while the stream stands at that watermark. So the delete precedes any change that brings the key back. What
-//! was read from the topic only chooses the keys to look up, and may be as old as it likes.
+//! was read from the topic only chooses the keys to look up, and may be as old as it likes, unless others write to the
+//! topic too: see `tail.rs`.
 //!
 //! The sweeper keeps no copy of the checkpoint. The pipeline lends it for each call, and publishes the page that a call
 //! returns before it queues the checkpoint.
@@ -20,9 +21,10 @@ use super::empty_topics::EmptyTopicsCheck;
 use super::lookup::{Answer, Lookup, Lookups};
 use super::page::{PageBuilder, SweepPage};
 use super::partitions::watch_partitions;
-use super::progress::RoundProgress;
+use super::progress::{Origin, RoundKind, RoundProgress};
 use super::round::{Work, start_round};
 use super::stale_keys::StaleKeys;
+use super::triggers::waits_for_snapshots;
 use crate::code::Code;
 use crate::config::OnDrop;
 use crate::event::{CatalogChange, Namespace, SourceEvent, Timestamp};
@@ -35,10 +37,6 @@ use crate::state::{Checkpoint, Sweep, Sweeps};
 /// How often a sweep that waits looks again.
 const TICK: Duration = Duration::from_millis(20);
 
-/// Repairs are small, and have a round of their own so that they need not wait for the reading of a large topic.
-const REPAIRS: usize = 0;
-const SWEEPS: usize = 1;
-
 /// It is called once the checkpoint, as the sweeper has left it, is committed.
 pub type AfterCommit = Box<dyn FnOnce() + Send>;
 
@@ -49,7 +47,10 @@ pub struct Sweeper {
     partition_watch: Option<mpsc::Receiver<Result<Vec<PlacementNote>>>>,
     /// What the watch has last found. `None` until its first look.
     outdated_placements: Option<Result<Vec<PlacementNote>>>,
+    /// By [`RoundKind`].
     rounds: [Option<RoundProgress>; 2],
+    /// By sweeps, since the last that was complete.
+    deleted: u64,
     lookups: Lookups,
     sizer: PageSizer,
     sequence: u64,
@@ -64,6 +65,7 @@ impl Sweeper {
             partition_watch: runs_sweeps.then(|| watch_partitions(context.clone())),
             outdated_placements: None,
             rounds: [None, None],
+            deleted: 0,
             lookups: Lookups::default(),
             sizer: PageSizer::default(),
             sequence: 0,
@@ -146,23 +148,28 @@ impl Sweeper {
         self.empty_topics.poll(&self.context, &mut checkpoint.snapshots, time);
         let (Checkpoint { sweeps, snapshots, .. }, mut after_commit) =
             (checkpoint, Vec::<AfterCommit>::new());
-        for (place, slot) in self.rounds.iter_mut().enumerate().filter(|_| self.partition_watch.is_some()) {
+        if !self.runs_sweeps() {
+            return Ok(after_commit);
+        }
+        for (kind, slot) in RoundKind::ALL.into_iter().zip(&mut self.rounds) {
             slot.iter_mut().try_for_each(|round| round.receive(sweeps))?;
-            if let Some(RoundProgress { numbers, has_topics, deleted, .. }) =
-                slot.take_if(|it| it.is_finished())
-            {
-                sweeps.finish(|number| numbers.contains(&number));
-                after_commit.push(Box::new(move || log_end(has_topics, deleted)));
+            if let Some(round) = slot.take_if(|it| it.is_finished()).filter(|it| !it.is_incomplete) {
+                sweeps.finish(|number| round.numbers.contains(&number));
+                if round.has_topics {
+                    let deleted = std::mem::take(&mut self.deleted);
+                    after_commit.push(Box::new(move || log_end(deleted)));
+                }
             }
             if slot.is_some() {
                 continue;
             }
-            let (numbers, work): (Vec<_>, _) = if place == REPAIRS {
+            let (numbers, work): (Vec<_>, _) = if kind == RoundKind::Repairs {
                 let repairs = Vec::from_iter(sweeps.repairs().iter().cloned());
                 (repairs.iter().map(|it| it.number).collect(), Work::Repairs(repairs))
             } else {
-                let is_due =
-                    |sweep: &&Sweep| !snapshots.precedes_sweep_of(&sweep.selector) && may_begin(sweep);
+                let is_due = |sweep: &&Sweep| {
+                    !waits_for_snapshots(sweep, &self.context.settings, snapshots) && may_begin(sweep)
+                };
                 let due = Vec::from_iter(sweeps.owed().iter().filter(is_due).cloned());
                 (due.iter().map(|it| it.number).collect(), Work::Sweeps(due))
             };
@@ -184,11 +191,12 @@ impl Sweeper {
     /// Starts to look up the next keys of [`next_collection`](Self::next_collection).
     pub fn start_lookup(&self, time: Timestamp, rate_limit: &RateLimiter) -> Option<Lookup> {
         let ((keys, origin), limit) = (self.next_keys()?, self.sizer.limit().min(rate_limit.allowance()));
-        (limit > 0).then(|| Lookups::start(&self.context, keys, limit as usize, origin, time)).flatten()
+        (limit > 0).then(|| Lookup::start(&self.context, keys, limit as usize, origin, time)).flatten()
     }
 
     /// The stream must stand at the lookup's time, and there must have been no [`poll`](Self::poll) since its start.
-    /// `unsettled` are the documents of the open cross-shard transactions.
+    /// For a lookup in a shared topic, all earlier records must be delivered. `unsettled` are the documents of the open
+    /// cross-shard transactions.
     pub async fn finish_lookup(
         &mut self,
         lookup: Lookup,
@@ -196,16 +204,16 @@ impl Sweeper {
         rate_limit: &mut RateLimiter,
         sweeps: &mut Sweeps,
     ) -> Result<Option<SweepPage>> {
-        let (settings, time, asked, (place, are_moved)) =
+        let (settings, time, asked, Origin { round: kind, are_moved }) =
             (&*self.context.settings, lookup.time(), lookup.keys, lookup.origin);
-        let Some(round) = &mut self.rounds[place] else { return Ok(None) };
+        let Some(round) = &mut self.rounds[kind as usize] else { return Ok(None) };
         let Some(stale) = round.keys_mut(are_moved) else { return Ok(None) };
         let (found, took, count) = match self.lookups.finish(&self.context, &stale.collection, lookup).await?
         {
             Answer::Later => return Ok(None),
             Answer::Absent if settings.on_drop == OnDrop::Keep => {
                 stale.keys.clear();
-                self.is_dirty = true;
+                self.note_progress(sweeps);
                 return Ok(None);
             }
             Answer::Absent => (FoundDocuments::default(), Duration::ZERO, asked),
@@ -216,36 +224,53 @@ impl Sweeper {
             }
         };
         let route = Route::new(settings, Namespace::parse(stale.collection.as_bytes()));
-        let mut builder = PageBuilder { settings, route: &route, time, sequence: &mut self.sequence };
+        let may_be_rewritten = match &stale.tail {
+            Some(tail) => {
+                let keys = stale.keys.iter().take(count);
+                tail.may_have(keys.map(|key| (&key.record_key[..], &key.partitions[..]))).await
+            }
+            None => Vec::new(),
+        };
+        let sequence = &mut self.sequence;
+        let mut builder =
+            PageBuilder { settings, route: &route, time, sequence, may_be_rewritten, has_spared_key: false };
         let Some((page, moved)) = builder.build(stale, count, &found, unsettled)? else { return Ok(None) };
 
         stale.keys.drain(..count);
-        let like = StaleKeys { collection: stale.collection.clone(), keys: VecDeque::new(), ..*stale };
+        let like =
+            StaleKeys { collection: stale.collection.clone(), keys: VecDeque::new(), tail: None, ..*stale };
         if !moved.is_empty() && !are_moved {
             round.add_moved(like, moved);
         }
-        round.deleted += page.deletes.swept_keys;
-        // A repair stays in the checkpoint, with its keys, until its documents have been published.
-        if place == SWEEPS {
-            sweeps.moving = round.moving().cloned().collect();
+        // A repair is not made again, as its finding is out of date. `verify` compares once more anyway.
+        if kind == RoundKind::Sweeps {
+            round.is_incomplete |= builder.has_spared_key;
+            self.deleted += page.deletes.swept_keys;
         }
         rate_limit.spend(count as u32);
         let bytes = page.deletes.bytes.len() + found.documents.iter().map(|it| it.len()).sum::<usize>();
         self.sizer.learn(count as u32, bytes, took);
-        self.is_dirty = true;
+        self.note_progress(sweeps);
         Ok(Some(page))
     }
 
-    fn next_keys(&self) -> Option<(&StaleKeys, (usize, bool))> {
-        let next = |place: usize| {
-            self.rounds[place].as_ref()?.next_keys().map(|(keys, moved)| (keys, (place, moved)))
-        };
-        next(REPAIRS).or_else(|| next(SWEEPS))
+    /// A repair stays in the checkpoint, with its keys, until its documents have been published. So only a sweep's moves
+    /// need a note there.
+    fn note_progress(&mut self, sweeps: &mut Sweeps) {
+        if let Some(round) = &self.rounds[RoundKind::Sweeps as usize] {
+            sweeps.moving = round.moving().cloned().collect();
+        }
+        self.is_dirty = true;
+    }
+
+    fn next_keys(&self) -> Option<(&StaleKeys, Origin)> {
+        RoundKind::ALL.into_iter().zip(&self.rounds).find_map(|(round, progress)| {
+            let (keys, are_moved) = progress.as_ref()?.next_keys()?;
+            Some((keys, Origin { round, are_moved }))
+        })
     }
 }
 
-fn log_end(has_topics: bool, deleted: u64) {
-    if has_topics {
-        info!(code = %Code::SweepComplete, deleted, "the sweep is complete, and delivered; keys deleted: {deleted}");
-    }
+fn log_end(deleted: u64) {
+    info!(code = %Code::SweepComplete, deleted, "the sweep is complete, and delivered; keys deleted: {deleted}");
 }

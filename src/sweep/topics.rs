@@ -35,6 +35,17 @@ impl TopicToRead {
         }
     }
 
+    pub fn is_confirmed(&self, settings: &Settings, topics: &dyn PublishedTopics) -> Result<bool> {
+        let mut is_confirmed = !self.is_guess;
+        if self.is_guess {
+            self.read_first(topics, &mut |record| {
+                is_confirmed |= Self::is_confirmed_by(&record, settings);
+                Ok(())
+            })?;
+        }
+        Ok(is_confirmed)
+    }
+
     /// Whether a record shows that a topic that was guessed is worth reading.
     pub fn is_confirmed_by(record: &ConsumedRecord<'_>, settings: &Settings) -> bool {
         Writer::of(record, settings) != Writer::Unknown
@@ -59,8 +70,7 @@ pub fn topics_of(
         _ if filter.include.is_empty() => &everything,
         _ => &filter.include,
     };
-    let of_rules = settings.rules.list.iter().filter_map(|rule| rule.topic.as_ref());
-    let templates = of_rules.chain([&settings.topics.template]);
+    let templates = settings.topic_templates();
     let globs = Vec::from_iter(
         templates.flat_map(|it| patterns.iter().map(|pattern| settings.topics.glob(pattern, it))),
     );
@@ -72,7 +82,7 @@ pub fn topics_of(
     };
     let mut found =
         BTreeMap::from_iter(existing.keys().filter(may_be_own).map(|topic| (topic.clone(), true)));
-    for note in topics.placement_notes()? {
+    for note in topics.placement_notes()?.into_iter().filter(|note| !note.is_of_whole_topic()) {
         let is_watched = filter.watches(Namespace::parse(note.collection.as_bytes()));
         if is_watched && selector.includes(&note.collection) && existing.contains_key(&note.topic) {
             found.insert(note.topic, false);

@@ -1,4 +1,4 @@
-//! Which changes in the stream, and which requests, make a sweep or a repair owed.
+//! Which changes in the stream, and which requests, make a sweep or a repair owed, and when a sweep is due.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +9,13 @@ use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
 use crate::raw::Value;
 use crate::sink::Route;
-use crate::state::{Checkpoint, CollectionSelector, RecordKeyBytes, Repair, RepairKey, SweepCause, Sweeps};
+use crate::state::{
+    Checkpoint, CollectionSelector, RecordKeyBytes, Repair, RepairKey, Snapshots, Sweep, SweepCause, Sweeps,
+};
 
 /// A checkpoint may hold what these changes owe before it holds the changes, since a sweep waits for the commit of the
 /// whole batch.
-pub fn note_changes(
+pub fn owe_for_changes(
     settings: &Settings,
     events: &[SourceEvent<'_>],
     catalog_change: Option<&CatalogChange>,
@@ -47,6 +49,16 @@ pub fn note_changes(
     {
         owe_repair(repair, checkpoint, name);
     }
+}
+
+/// A sweep follows the snapshots into its topics, so that the keys which survive are replaced, and not deleted first. In a
+/// shared topic that takes in those of other collections, such as the new name after a rename.
+pub fn waits_for_snapshots(sweep: &Sweep, settings: &Settings, snapshots: &Snapshots) -> bool {
+    let may_share_topic = |name: Option<&str>| {
+        name.zip(sweep.selector.name()).is_none_or(|(name, swept)| settings.share_topic(name, swept))
+    };
+    snapshots.precedes_sweep_of(&sweep.selector)
+        || (settings.may_share_topics() && snapshots.pending_names().any(may_share_topic))
 }
 
 /// Too many keys for the checkpoint are mended by a snapshot and its sweep instead.
@@ -145,5 +157,5 @@ fn old_key(settings: &Settings, route: &Route, event: &Event<'_>) -> Option<Repa
     let id = event.change.document().filter(|_| settings.key == RecordKey::Id).and_then(|it| it.at(b"_id"));
     let renamed = id.map(|id| Event { change: Change::Delete { key: DocumentKey::Id(id) }, ..*event });
     let old = written(event).filter(|old| renamed.as_ref().and_then(written).as_ref() != Some(old))?;
-    Some(RepairKey { key: RecordKeyBytes(old), partitions: None })
+    Some(RepairKey { key: RecordKeyBytes(old), partitions: None, is_shared: false })
 }

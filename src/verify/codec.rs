@@ -68,6 +68,13 @@ impl Codec {
         self.route.envelope.as_ref().map_or(bare.into(), |envelope| envelope.with_key_schema(bare).into())
     }
 
+    /// A record's [`bare_key`](Self::bare_key), and its [`other_key`](super::spill::TopicRecord::other_key).
+    pub fn split_key<'a>(&self, key: &'a [u8]) -> (Cow<'a, [u8]>, Vec<u8>) {
+        let bare = self.bare_key(key);
+        let other = if *self.full_key(&bare) == *key { Vec::new() } else { key.to_vec() };
+        (bare, other)
+    }
+
     /// What picks the document's partition. `None` for a broadcast.
     pub fn placed_by(
         &self,

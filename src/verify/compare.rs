@@ -3,7 +3,7 @@
 use tracing::{info, warn};
 
 use super::finding::{Finding, Mismatch, Tally, Verdict};
-use super::fold::{Fold, SourceFacts};
+use super::fold::{Fold, KeyFacts};
 use super::spill::{Entry, Keyed, Sorted};
 use super::target::Target;
 use crate::code::Code;
@@ -20,13 +20,23 @@ pub fn compare(
         let mut tally = Tally::default();
         while let Some(next) = entries.peek().filter(|next| next.target == target.number) {
             let key = next.key.clone();
-            let Some(verdict) = judge(target, &key, &mut entries)? else { continue };
+            let facts = take_facts(target, &key, &mut entries)?;
+            let Some(verdict) = judge(&facts, &mut entries)? else { continue };
             tally.add(verdict.finding);
             total.add(verdict.finding);
             if verdict.finding != Finding::Matching {
                 let (namespace, topic, full_key) =
                     (&target.name, &target.topic, &target.codec.full_key(&key));
-                report(Mismatch { namespace, topic, key: &key, full_key, verdict: &verdict })?;
+                let (is_shared, read_to) = (!facts.overwritten.is_empty(), target.read_to.as_ref());
+                report(Mismatch {
+                    namespace,
+                    topic,
+                    key: &key,
+                    full_key,
+                    verdict: &verdict,
+                    is_shared,
+                    read_to,
+                })?;
             }
         }
         info!(
@@ -48,33 +58,43 @@ pub fn compare(
     Ok(total)
 }
 
-/// Takes all the entries of this key. `None` if there was no document to compare.
-fn judge(target: &Target, key: &[u8], entries: &mut Sorted) -> Result<Option<Verdict>> {
-    let is_its_own = |next: &Keyed| next.target == target.number && next.key == key;
-    let fold_group_of =
-        |next: &Keyed| if let Entry::TopicRecord(it) = &next.entry { Some(it.fold_group) } else { None };
-
-    let mut facts = SourceFacts { target, key, reads: Vec::new(), first_insert: None };
-    while let Some(entry) = entries.next_if(|next| is_its_own(next) && fold_group_of(next).is_none())? {
+/// Takes the entries of this key that come before its records.
+fn take_facts<'a>(target: &'a Target, key: &'a [u8], entries: &mut Sorted) -> Result<KeyFacts<'a>> {
+    let mut facts = KeyFacts { target, key, reads: Vec::new(), first_insert: None, overwritten: Vec::new() };
+    while let Some(entry) = entries.next_if(|next| is_of(next, &facts) && fold_group_of(next).is_none())? {
         match entry {
             Entry::DocumentRead(read) => facts.reads.push(read),
             Entry::Insert(time) => drop(facts.first_insert.get_or_insert(time)),
+            Entry::Overwritten(copy) => facts.overwritten.push(copy),
             Entry::TopicRecord(_) => {}
         }
     }
+    Ok(facts)
+}
+
+/// Takes the records of this key. `None` if there was no document to compare.
+fn judge(facts @ KeyFacts { target, .. }: &KeyFacts<'_>, entries: &mut Sorted) -> Result<Option<Verdict>> {
     let is_broadcast = target.route.plan.partitioning == Partitioning::Everywhere;
     let fold_groups = if is_broadcast { target.history.retention.partitions.max(1) } else { 1 };
     let mut verdicts = Vec::new();
     for fold_group in 0..fold_groups {
-        let mut fold = Fold::new(&facts, is_broadcast.then_some(fold_group));
+        let mut fold = Fold::new(facts, is_broadcast.then_some(fold_group));
         while let Some(Entry::TopicRecord(topic_record)) =
-            entries.next_if(|next| is_its_own(next) && fold_group_of(next) == Some(fold_group))?
+            entries.next_if(|next| is_of(next, facts) && fold_group_of(next) == Some(fold_group))?
         {
             fold.take(&topic_record);
         }
         verdicts.extend(fold.finish());
     }
     Ok(verdicts.into_iter().reduce(Verdict::and))
+}
+
+fn is_of(entry: &Keyed, facts: &KeyFacts<'_>) -> bool {
+    entry.target == facts.target.number && entry.key == facts.key
+}
+
+fn fold_group_of(keyed: &Keyed) -> Option<i32> {
+    if let Entry::TopicRecord(it) = &keyed.entry { Some(it.fold_group) } else { None }
 }
 
 fn why_unverifiable(target: &Target) -> &'static str {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::sink::EndOffsets;
+
 /// The variants are in order of severity. If a key is judged more than once, the most severe finding counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
@@ -53,6 +55,10 @@ pub struct Mismatch<'a> {
     /// As the stream writes it.
     pub full_key: &'a [u8],
     pub verdict: &'a Verdict,
+    /// Another collection or writer has used the same key.
+    pub is_shared: bool,
+    /// See [`Target::read_to`](super::target::Target::read_to).
+    pub read_to: Option<&'a EndOffsets>,
 }
 
 impl Verdict {

@@ -13,14 +13,16 @@ use super::target::Target;
 use crate::event::{EventId, Timestamp};
 use crate::route::{Partitioning, RecordValue};
 
-/// What MongoDB says of one key.
-pub struct SourceFacts<'a> {
+/// What is known of one key, apart from its own records.
+pub struct KeyFacts<'a> {
     pub target: &'a Target,
     pub key: &'a [u8],
     /// The reads in order of time. A scan meets a document twice if its shard key changes, or if the scan starts again.
     pub reads: Vec<DocumentRead>,
     /// The time of the first insert that the topic ought to have.
     pub first_insert: Option<Timestamp>,
+    /// Where another collection or writer has since used the same key.
+    pub overwritten: Vec<LiveCopy>,
 }
 
 /// The document, by the records so far.
@@ -35,7 +37,7 @@ enum State {
 }
 
 pub struct Fold<'a> {
-    facts: &'a SourceFacts<'a>,
+    facts: &'a KeyFacts<'a>,
     /// The partition, for a broadcast.
     only_partition: Option<i32>,
     state: State,
@@ -52,7 +54,7 @@ pub struct Fold<'a> {
 }
 
 impl<'a> Fold<'a> {
-    pub fn new(facts: &'a SourceFacts<'a>, only_partition: Option<i32>) -> Self {
+    pub fn new(facts: &'a KeyFacts<'a>, only_partition: Option<i32>) -> Self {
         Self {
             facts,
             state: State::NoRecords,
@@ -106,7 +108,9 @@ impl<'a> Fold<'a> {
             self.last_applied = Some(id);
             self.look_ahead();
         }
-        if self.exists() {
+        let is_taken = self.facts.overwritten.contains(&copy)
+            && !route.can_share_keys(history.retention.may_be_compacted);
+        if self.exists() && !is_taken {
             self.live.insert(copy, is_unnamed);
         } else {
             self.live.remove(&copy);
@@ -252,7 +256,7 @@ impl<'a> Fold<'a> {
 
     /// Whether the document may live on under another record key, which no record announces.
     fn has_another_key(&self) -> bool {
-        let SourceFacts { target, key, .. } = self.facts;
+        let KeyFacts { target, key, .. } = self.facts;
         target.has_shard_key_in_key
             && match (&self.state, &target.scanned.shard_key) {
                 (State::Known(content), Some(pattern)) => !content.has_key(key, pattern.names_with_id()),

@@ -10,6 +10,7 @@ mod finding;
 mod fold;
 mod history;
 mod inserts;
+mod overwritten;
 mod repair;
 mod scan;
 mod spill;

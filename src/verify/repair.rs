@@ -31,7 +31,10 @@ impl<'a> Repairs<'a> {
     }
 
     /// Returns false for a finding that needs no repair. It blocks while the daemon has no room.
-    pub fn add(&mut self, &Mismatch { namespace, full_key, verdict, .. }: &Mismatch<'_>) -> Result<bool> {
+    pub fn add(
+        &mut self,
+        &Mismatch { namespace, full_key, verdict, is_shared, read_to, .. }: &Mismatch<'_>,
+    ) -> Result<bool> {
         if verdict.finding <= Finding::Unverifiable {
             return Ok(false);
         }
@@ -41,10 +44,11 @@ impl<'a> Repairs<'a> {
             partitions_by_key.entry(key).or_default().push(copy.partition);
         }
         for (key, partitions) in partitions_by_key {
-            let key = RepairKey { key: RecordKeyBytes(key.to_vec()), partitions: Some(partitions) };
+            let key =
+                RepairKey { key: RecordKeyBytes(key.to_vec()), partitions: Some(partitions), is_shared };
             if self.unsent.collection != namespace || self.bytes + key.stored_bytes() > Repair::MAX_BYTES {
                 Handle::current().block_on(self.send())?;
-                namespace.clone_into(&mut self.unsent.collection);
+                self.unsent = Repair { read_to: read_to.cloned(), ..Repair::new(namespace.to_owned()) };
             }
             self.bytes += key.stored_bytes();
             self.unsent.keys.push(key);

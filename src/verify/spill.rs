@@ -1,5 +1,6 @@
 //! Sorts all that is known of each key together, on disk.
 
+use super::finding::LiveCopy;
 use crate::event::{EventId, Timestamp};
 use crate::failure::Result;
 use crate::route::KeyHash;
@@ -9,7 +10,8 @@ const MEMORY_BYTES: usize = 64 << 20;
 
 const DOCUMENT_READ: u8 = 0;
 const INSERT: u8 = 1;
-const TOPIC_RECORD: u8 = 2;
+const OVERWRITTEN: u8 = 2;
+const TOPIC_RECORD: u8 = 3;
 
 /// The entries of one key come in this order, and then by their fields.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,6 +19,8 @@ pub enum Entry {
     DocumentRead(DocumentRead),
     /// The oplog has an insert of this key at this time.
     Insert(Timestamp),
+    /// Another collection or writer has since used the same key there.
+    Overwritten(LiveCopy),
     TopicRecord(TopicRecord),
 }
 
@@ -78,6 +82,12 @@ impl Spill {
             Entry::Insert(time) => {
                 order.push(INSERT);
                 order.extend(time.to_bits().to_be_bytes());
+                &[]
+            }
+            Entry::Overwritten(LiveCopy { partition, other_key }) => {
+                order.push(OVERWRITTEN);
+                order.extend(partition.to_be_bytes());
+                order.extend(other_key);
                 &[]
             }
             Entry::TopicRecord(TopicRecord {
@@ -146,6 +156,10 @@ fn decode(mut order: &[u8], value: &[u8]) -> Option<Keyed> {
             placed_by: take(rest).map(|hash| KeyHash(u32::from_be_bytes(hash))),
         }),
         [INSERT] => Entry::Insert(time(rest)?),
+        [OVERWRITTEN] => Entry::Overwritten(LiveCopy {
+            partition: i32::from_be_bytes(take(rest)?),
+            other_key: rest.to_vec(),
+        }),
         _ => {
             let fold_group = i32::from_be_bytes(take(rest)?);
             let id = rest.split_off(..rest.iter().position(|&byte| byte == 0)?)?;

@@ -13,11 +13,11 @@ use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
 use crate::mongo::Topology;
 use crate::runtime::retrying;
-use crate::sink::Route;
+use crate::sink::{EndOffsets, Route};
 use crate::snapshot::list_committed;
 use crate::state::{CollectionSelector, Key};
 
-pub const DOCUMENT_OPERATIONS: [&str; 4] = ["insert", "update", "replace", "delete"];
+const DOCUMENT_OPERATIONS: [&str; 4] = ["insert", "update", "replace", "delete"];
 
 /// A collection, and what has been learnt of it so far.
 pub struct Target {
@@ -33,6 +33,8 @@ pub struct Target {
     pub is_looked_up: bool,
     /// Another stream may have written those of its records that do not name theirs.
     pub may_share_unnamed: bool,
+    /// How far its topic was read, if others may write there too.
+    pub read_to: Option<EndOffsets>,
     pub scanned: Scanned,
     pub history: History,
 }
@@ -47,6 +49,7 @@ impl Target {
             is_looked_up: settings.images.full_document == FullDocument::Lookup,
             topic: route.destination.topic.clone(),
             may_share_unnamed: false,
+            read_to: None,
             scanned: Scanned::default(),
             history: History::default(),
             number,

@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use tracing::{info, warn};
 
 use super::history::Reset;
+use super::overwritten::spill_overwritten_keys;
 use super::spill::{Entry, Spill, TopicRecord};
-use super::target::{DOCUMENT_OPERATIONS, Target};
+use super::target::Target;
 use crate::code::Code;
 use crate::config::{OnDrop, Settings};
 use crate::event::{EventId, Timestamp};
@@ -17,7 +18,7 @@ use crate::route::Partitioning;
 use crate::runtime::LogThrottle;
 use crate::sink::{ConsumedRecord, PublishedTopics};
 use crate::state::{Checkpoint, CollectionSelector};
-use crate::sweep::{Ownership, TopicToRead, Writer, rename_target, topics_of};
+use crate::sweep::{Ownership, Writer, rename_target, topics_of};
 
 pub struct TopicsRead<'a> {
     pub settings: &'a Settings,
@@ -42,6 +43,7 @@ struct TopicRead<'a> {
     latest: HashMap<i32, EventId>,
     with_unnamed: BTreeSet<usize>,
     with_other_stream: BTreeSet<usize>,
+    has_other_stream: bool,
 }
 
 impl TopicsRead<'_> {
@@ -57,13 +59,13 @@ impl TopicsRead<'_> {
         }
         if self.settings.on_drop == OnDrop::Mirror {
             for topic in topics_of(self.settings, &self.selector, self.topics)? {
-                if !by_topic.contains_key(&topic.name) && self.is_worth_reading(&topic)? {
+                if !by_topic.contains_key(&topic.name) && topic.is_confirmed(self.settings, self.topics)? {
                     by_topic.insert(topic.name, HashMap::new());
                 }
             }
         }
         let deployment = self.checkpoint.deployment();
-        let mut ownership = Ownership::new(self.settings, deployment.as_ref());
+        let ownership = Ownership::new(self.settings, deployment.as_ref());
         for (topic, numbers) in by_topic {
             let (latest, with_unnamed, with_other_stream) = Default::default();
             TopicRead {
@@ -75,30 +77,19 @@ impl TopicsRead<'_> {
                 latest,
                 with_unnamed,
                 with_other_stream,
+                has_other_stream: false,
             }
-            .run(&mut ownership)?;
+            .run(&ownership)?;
         }
         Ok(())
-    }
-
-    fn is_worth_reading(&self, topic: &TopicToRead) -> Result<bool> {
-        if !topic.is_guess {
-            return Ok(true);
-        }
-        let mut is_confirmed = false;
-        topic.read_first(self.topics, &mut |record| {
-            is_confirmed |= TopicToRead::is_confirmed_by(&record, self.settings);
-            Ok(())
-        })?;
-        Ok(is_confirmed)
     }
 }
 
 impl TopicRead<'_> {
-    fn run(mut self, ownership: &mut Ownership<'_>) -> Result<()> {
-        let (TopicsRead { topics, checkpoint, .. }, topic) = (self.all, self.topic);
+    fn run(mut self, ownership: &Ownership<'_>) -> Result<()> {
+        let (TopicsRead { settings, topics, checkpoint, .. }, topic) = (self.all, self.topic);
         let (mut count, mut throttle) = (0_u64, LogThrottle::default());
-        let retention = topics.reader.read(topic, &mut |record| {
+        let (retention, read_to) = topics.reader.read(topic, &mut |record| {
             count += 1;
             if throttle.is_due() {
                 info!(code = %Code::VerifyProgress, topic, "reading topic {topic}, at its record {count}");
@@ -112,8 +103,13 @@ impl TopicRead<'_> {
                 "there is no topic {topic}: nothing was published to it, it was deleted, or --topic differs"
             );
         }
+        let is_shared = self.has_other_stream || self.numbers.len() > 1;
+        if is_shared {
+            spill_overwritten_keys(settings, *topics, topic, &self.numbers, self.targets, self.spill)?;
+        }
         for number in self.numbers.into_values().flatten() {
             let target = &mut self.targets[number];
+            target.read_to = (is_shared || settings.may_share_topics()).then(|| read_to.clone());
             target.history.close(retention, checkpoint, &target.name);
             // A document gets a new key, with no insert, when its shard key changes.
             target.history.is_complete &= !target.has_shard_key_in_key;
@@ -137,6 +133,7 @@ impl TopicRead<'_> {
             Writer::OtherStream { name } => {
                 let number = self.numbers.get(&*name).copied().flatten();
                 self.with_other_stream.extend(number);
+                self.has_other_stream = true;
                 return Ok(());
             }
             Writer::Unknown => {
@@ -144,18 +141,17 @@ impl TopicRead<'_> {
                 return targets.try_for_each(|target| spill_record(record, id, false, target, self.spill));
             }
         };
-        let operation = record.operation.unwrap_or(b"insert");
         if let Some(number) = self.number_of(&name)? {
             let target = &mut self.targets[number];
             record.id.into_iter().for_each(|id| target.history.note_event(id));
-            if DOCUMENT_OPERATIONS.iter().any(|it| it.as_bytes() == operation) {
+            if record.is_of_document() {
                 self.with_unnamed.extend(is_unnamed.then_some(number));
                 spill_record(record, id, is_unnamed, target, self.spill)?;
-            } else if matches!(operation, b"drop" | b"rename") {
+            } else if matches!(record.operation, Some(b"drop" | b"rename")) {
                 target.history.note_reset(id, Reset::Emptied);
             }
         }
-        if operation == b"rename"
+        if record.operation == Some(b"rename")
             && let Some(to) = rename_target(record.value)
             && let Some(number) = self.number_of(to.as_bytes())?
         {
@@ -195,7 +191,8 @@ fn spill_record(
     target: &Target,
     spill: &mut Spill,
 ) -> Result<()> {
-    let (key, partitioning) = (target.codec.bare_key(record.key), &target.route.plan.partitioning);
+    let ((key, other_key), partitioning) =
+        (target.codec.split_key(record.key), &target.route.plan.partitioning);
     let topic_record = TopicRecord {
         fold_group: if *partitioning == Partitioning::Everywhere { record.partition } else { 0 },
         id,
@@ -205,7 +202,7 @@ fn spill_record(
         partition: record.partition,
         offset: record.offset,
         is_unnamed,
-        other_key: if *target.codec.full_key(&key) == *record.key { Vec::new() } else { record.key.to_vec() },
+        other_key,
         value: record.value.to_vec(),
     };
     spill.add(target.number, &key, &Entry::TopicRecord(topic_record))

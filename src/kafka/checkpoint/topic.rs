@@ -79,10 +79,16 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     pub fn remove(&self, keys: &[String]) -> Result<()> {
+        self.set(keys, None)
+    }
+
+    pub fn set(&self, keys: &[String], payload: Option<&[u8]>) -> Result<()> {
         if keys.is_empty() {
             return Ok(());
         }
-        self.write(keys.iter().map(|key| FutureRecord::to(self.topic).key(key.as_str()))).map(drop)
+        let records =
+            keys.iter().map(|key| FutureRecord { payload, ..FutureRecord::to(self.topic).key(key.as_str()) });
+        self.write(records).map(drop)
     }
 
     /// The id is empty for a service that gives none.

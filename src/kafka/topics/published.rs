@@ -10,10 +10,12 @@ use tokio::task::block_in_place;
 use super::reader::TopicReader;
 use crate::config::KafkaSettings;
 use crate::failure::Result;
-use crate::kafka::checkpoint::{CheckpointTopic, Isolation, TopicConsumer, apply_placement, placement_key};
+use crate::kafka::checkpoint::{
+    CheckpointTopic, Isolation, PLACEMENT_VALUE, TopicConsumer, apply_placement, placement_key,
+};
 use crate::kafka::client::Clients;
 use crate::kafka::cluster::View;
-use crate::sink::{Destination, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit};
+use crate::sink::{Destination, EndOffsets, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit};
 use crate::state::Checkpoint;
 
 /// How long Kafka may deliver nothing before a read fails, and is begun again.
@@ -66,8 +68,12 @@ impl PublishedTopics for KafkaTopics {
         block_in_place(|| self.reader.read_first(topic, visit))
     }
 
-    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<EndOffsets> {
         block_in_place(|| self.reader.read_once(topic, visit))
+    }
+
+    fn read_tail(&self, topic: &str, offsets: &mut EndOffsets, visit: Visit<'_>) -> Result<()> {
+        block_in_place(|| self.reader.read_tail(topic, offsets, visit))
     }
 
     /// A note of a transaction that is then aborted does no harm, so an open transaction need not hold this up.
@@ -83,6 +89,11 @@ impl PublishedTopics for KafkaTopics {
             *next = topic.read_from(reader, *next, |record| apply_placement(notes, record))?;
             Ok(notes.clone())
         })
+    }
+
+    fn add_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
+        let keys = Vec::from_iter(notes.iter().map(placement_key));
+        block_in_place(|| self.checkpoint_topic().set(&keys, Some(PLACEMENT_VALUE)))
     }
 
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {

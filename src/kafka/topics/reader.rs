@@ -17,11 +17,11 @@ use super::owners::TopicOwners;
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
-use crate::kafka::checkpoint::TopicConsumer;
+use crate::kafka::checkpoint::{Isolation, TopicConsumer};
 use crate::kafka::client::{BackgroundDrop, ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll};
 use crate::kafka::wire::consumed_record;
 use crate::runtime::LogThrottle;
-use crate::sink::{Destination, TopicState, Visit};
+use crate::sink::{Destination, EndOffsets, TopicState, Visit};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The transactions of a healthy daemon end sooner than this.
@@ -117,7 +117,7 @@ impl TopicReader {
     }
 
     pub fn is_empty(&self, topic: &str) -> Result<bool> {
-        Ok(self.offsets(topic)?.values().all(|(start, end)| start >= end))
+        Ok(self.offsets(topic)?.iter().all(|(start, end)| start >= end))
     }
 
     /// Fetches from the end of a partition, which needs the ACL for reading even if the topic is empty.
@@ -141,30 +141,39 @@ impl TopicReader {
 
     /// Visits the first record of each partition.
     pub fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
-        self.pass(topic, &mut self.starts(topic)?, |message| {
+        self.pass(topic, &mut self.starts(topic)?, Isolation::Committed, |message| {
             visit(consumed_record(message)).map(ControlFlow::Break)
         })
     }
 
     /// Visits every record that was committed before this call, unless compaction replaces it with a later one meanwhile.
-    pub fn read_once(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
-        self.pass(topic, &mut self.starts(topic)?, |message| {
+    pub fn read_once(&self, topic: &str, visit: Visit<'_>) -> Result<EndOffsets> {
+        let mut next = self.starts(topic)?;
+        self.pass(topic, &mut next, Isolation::Committed, |message| {
+            visit(consumed_record(message)).map(ControlFlow::Continue)
+        })?;
+        Ok(next)
+    }
+
+    /// It waits for no transaction, and visits the records of open and aborted ones too.
+    pub fn read_tail(&self, topic: &str, next: &mut EndOffsets, visit: Visit<'_>) -> Result<()> {
+        self.pass(topic, next, Isolation::Uncommitted, |message| {
             visit(consumed_record(message)).map(ControlFlow::Continue)
         })
     }
 
     /// Visits at least every record that was committed before this call, in order within each partition.
-    pub fn read(&self, topic: &str, visit: Visit<'_>) -> Result<Retention> {
+    pub fn read(&self, topic: &str, visit: Visit<'_>) -> Result<(Retention, EndOffsets)> {
         let Some(TopicState { partitions, may_be_compacted }) = self.describe(topic)? else {
-            return Ok(Retention::default());
+            return Ok(Default::default());
         };
         let mut next = self.starts(topic)?;
-        let trimmed = next.iter().filter(|&(_, &start)| start > 0);
-        let mut first_published = BTreeMap::from_iter(trimmed.map(|(&partition, _)| (partition, None)));
+        let trimmed = (0..).zip(&next).filter(|&(_, &start)| start > 0);
+        let mut first_published = BTreeMap::from_iter(trimmed.map(|(partition, _)| (partition, None)));
 
         for _ in 0..if may_be_compacted { MAX_PASSES } else { 1 } {
             let began = Instant::now();
-            self.pass(topic, &mut next, |message| {
+            self.pass(topic, &mut next, Isolation::Committed, |message| {
                 if let Some(first @ None) = first_published.get_mut(&message.partition()) {
                     *first = message.timestamp().to_millis();
                 }
@@ -175,44 +184,51 @@ impl TopicReader {
             }
         }
         let trimmed_until_millis = first_published.into_values().map(|first| first.unwrap_or(i64::MAX)).max();
-        Ok(Retention { partitions, may_be_compacted, trimmed_until_millis })
+        Ok((Retention { partitions, may_be_compacted, trimmed_until_millis }, next))
     }
 
-    fn starts(&self, topic: &str) -> Result<BTreeMap<i32, i64>> {
-        Ok(self.offsets(topic)?.into_iter().map(|(partition, (start, _))| (partition, start)).collect())
+    fn starts(&self, topic: &str) -> Result<Vec<i64>> {
+        Ok(self.offsets(topic)?.into_iter().map(|(start, _)| start).collect())
     }
 
     /// The start and the end of each partition.
-    fn offsets(&self, topic: &str) -> Result<BTreeMap<i32, (i64, i64)>> {
+    fn offsets(&self, topic: &str) -> Result<Vec<(i64, i64)>> {
         let partitions = self.with_retries(|| self.admin.partitions(topic))?.unwrap_or(0);
-        let of =
-            |partition| Ok((partition, self.watermarks(&self.consumers()?.uncommitted, topic, partition)?));
-        (0..partitions).map(of).collect()
+        (0..partitions)
+            .map(|partition| self.watermarks(&self.consumers()?.uncommitted, topic, partition))
+            .collect()
     }
 
     /// Reads from the `next` offset of each partition to its present end, or until `visit` breaks for that partition.
     fn pass(
         &self,
         topic: &str,
-        next: &mut BTreeMap<i32, i64>,
+        next: &mut [i64],
+        isolation: Isolation,
         mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let committed = &self.consumers()?.committed;
-        let cannot_read = |error| self.cannot_read(committed, topic, &error);
+        let reader = match isolation {
+            Isolation::Committed => &self.consumers()?.committed,
+            Isolation::Uncommitted => &self.consumers()?.uncommitted,
+        };
+        let cannot_read = |error| self.cannot_read(reader, topic, &error);
         let (mut ends, mut assignment) = (BTreeMap::new(), TopicPartitionList::new());
-        for (&partition, from) in next {
-            let end = self.settled_end(topic, partition)?;
+        for (partition, from) in (0..).zip(next) {
+            let end = match isolation {
+                Isolation::Committed => self.settled_end(topic, partition)?,
+                Isolation::Uncommitted => self.watermarks(reader, topic, partition)?.1,
+            };
             if *from < end {
                 let from = Offset::Offset(std::mem::replace(from, end));
                 assignment.add_partition_offset(topic, partition, from).map_err(cannot_read)?;
                 ends.insert(partition, end);
             }
         }
-        committed.assign(&assignment).map_err(cannot_read)?;
+        reader.assign(&assignment).map_err(cannot_read)?;
 
         let (mut last_record_at, mut last_error) = (Instant::now(), KafkaCode::OperationTimedOut);
         while !ends.is_empty() {
-            match poll(committed, POLL_INTERVAL, Retry::Transient(&self.settings)) {
+            match poll(reader, POLL_INTERVAL, Retry::Transient(&self.settings)) {
                 Ok(Polled::Record(message)) => match ends.get(&message.partition()) {
                     Some(&end) if message.offset() < end => {
                         if visit(&message)?.is_break() {
@@ -239,7 +255,7 @@ impl TopicReader {
                 return Err(cannot_read(KafkaError::MessageConsumption(last_error)));
             }
         }
-        committed.unassign().map_err(cannot_read)
+        reader.unassign().map_err(cannot_read)
     }
 
     /// Waits until every transaction before a partition's present end has ended, and returns that end. An open

@@ -199,15 +199,27 @@ impl KafkaModel {
     }
 
     /// The committed records of a topic. `None` while a transaction is open in it.
-    pub fn settled_records(&self, topic: &str) -> Option<Vec<Published>> {
-        let of_topic = self.events.iter().filter(|(event, _)| event.topic == topic);
-        let settled =
-            of_topic.filter_map(|(event, transaction)| match transaction.map(|it| self.transactions[it]) {
+    pub fn settled_records(&self, topic: &str) -> Option<Vec<(i64, Published)>> {
+        let settled = self.records_from(topic, 0).into_iter().filter_map(|record| {
+            match self.events[record.0 as usize].1.map(|it| self.transactions[it]) {
                 Some(TransactionState::Aborted) => None,
                 Some(TransactionState::Open { .. }) => Some(None),
-                _ => Some(Some(event.clone())),
-            });
+                _ => Some(Some(record)),
+            }
+        });
         settled.collect()
+    }
+
+    /// As a `read_uncommitted` consumer finds them, each with its offset.
+    pub fn records_from(&self, topic: &str, offset: i64) -> Vec<(i64, Published)> {
+        let all = (0..).zip(&self.events).skip(offset as usize);
+        all.filter(|(_, (event, _))| event.topic == topic)
+            .map(|(at, (event, _))| (at, event.clone()))
+            .collect()
+    }
+
+    pub fn end_of_events(&self) -> i64 {
+        self.events.len() as i64
     }
 
     /// What a `read_committed` consumer gets, once every transaction has ended.

@@ -8,7 +8,9 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::simulator::link::{Link, no_answer};
 use crate::simulator::world::{PlantedBug, Published, Service};
-use crate::sink::{ConsumedRecord, Destination, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit};
+use crate::sink::{
+    ConsumedRecord, Destination, EndOffsets, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit,
+};
 use crate::state::Checkpoint;
 
 #[derive(Clone)]
@@ -24,32 +26,37 @@ impl SimTopics {
         })
     }
 
-    fn read(&self, topic: &str, is_only_first: bool, visit: Visit<'_>) -> Result<()> {
-        let (records, partitions) =
-            self.ask(|kafka| (kafka.settled_records(topic), kafka.partitions(topic)))?;
+    fn read(&self, topic: &str, is_only_first: bool, visit: Visit<'_>) -> Result<EndOffsets> {
         let is_open = || Failure::transient(Code::KafkaTransactionOpen, "a transaction is open", "wait");
-        let (mut records, mut seen) = (records.ok_or_else(is_open)?, BTreeSet::new());
+        let mut records = self.ask(|kafka| kafka.settled_records(topic))?.ok_or_else(is_open)?;
         if self.0.world.with(|world| world.planted_bug == Some(PlantedBug::IncompleteReadBack)) {
             records.drain(..records.len() / 2);
         }
-        for (offset, Published { json, record, .. }) in (0..).zip(records) {
+        let mut seen = BTreeSet::new();
+        self.visit_all(topic, records, &mut |record| {
+            if seen.insert(record.partition) || !is_only_first { visit(record) } else { Ok(()) }
+        })
+    }
+
+    /// All partitions are one log, so they end at one offset.
+    fn visit_all(&self, topic: &str, records: Vec<(i64, Published)>, visit: Visit<'_>) -> Result<EndOffsets> {
+        let (partitions, end) = self.ask(|kafka| (kafka.partitions(topic), kafka.end_of_events()))?;
+        for (offset, Published { json, record, .. }) in records {
             let Some(record) = record else { continue };
             for partition in record.partition.map_or(0..partitions, |only| only..only + 1) {
-                if seen.insert(partition) || !is_only_first {
-                    visit(ConsumedRecord {
-                        partition,
-                        offset,
-                        key: &record.key,
-                        value: &json,
-                        id: Some(record.id),
-                        operation: Some(record.operation.as_bytes()),
-                        namespace: Some(record.destination.namespace.as_bytes()),
-                        stream: Some(record.destination.stream.as_bytes()),
-                    })?;
-                }
+                visit(ConsumedRecord {
+                    partition,
+                    offset,
+                    key: &record.key,
+                    value: &json,
+                    id: Some(record.id),
+                    operation: Some(record.operation.as_bytes()),
+                    namespace: Some(record.destination.namespace.as_bytes()),
+                    stream: Some(record.destination.stream.as_bytes()),
+                })?;
             }
         }
-        Ok(())
+        Ok(vec![end])
     }
 }
 
@@ -82,15 +89,24 @@ impl PublishedTopics for SimTopics {
     }
 
     fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
-        self.read(topic, true, visit)
+        self.read(topic, true, visit).map(drop)
     }
 
-    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+    fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<EndOffsets> {
         self.read(topic, false, visit)
+    }
+
+    fn read_tail(&self, topic: &str, offsets: &mut EndOffsets, visit: Visit<'_>) -> Result<()> {
+        *offsets = self.visit_all(topic, self.ask(|kafka| kafka.records_from(topic, offsets[0]))?, visit)?;
+        Ok(())
     }
 
     fn placement_notes(&self) -> Result<BTreeSet<PlacementNote>> {
         self.ask(|kafka| kafka.placement_notes.clone())
+    }
+
+    fn add_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
+        self.ask(|kafka| kafka.placement_notes.extend(notes.iter().cloned()))
     }
 
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {

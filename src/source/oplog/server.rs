@@ -115,6 +115,7 @@ impl OplogMember for Server {
         let of_resharding = doc! { "$regex": r"^[^.]*\.system\.resharding\." };
         let changes = [
             doc! { "ns": format!("{database}.$cmd"), "o.drop": &*collection },
+            doc! { "o.renameCollection": &name },
             doc! { "o.to": name, "o.renameCollection": { "$not": of_resharding } },
         ];
         let filter = doc! { "ts": { "$gte": since }, "op": "c", "fromMigrate": { "$ne": true }, "$or": changes.to_vec() };

@@ -102,8 +102,8 @@ impl Job {
         Self { rename: Some(rename), ..Self::new(0, selector) }
     }
 
-    /// Whether a sweep is to follow it. A job for some chunks only goes on with a snapshot that owes its own sweep, and
-    /// a shard's own databases are new to the stream.
+    /// Whether one sweep is to follow all of it. A job for some chunks only goes on with a snapshot that owes its own
+    /// sweep. A shard's collections get a sweep each, since their selector would take in every topic.
     pub fn owes_sweep(&self) -> bool {
         !self.has_empty_topics
             && self.only.is_none()

@@ -103,6 +103,12 @@ impl Snapshots {
             || self.jobs.iter().any(|job| job.selector == *selector)
     }
 
+    /// The collections whose snapshots are running or pending. `None` stands for those of a job with patterns.
+    pub fn pending_names(&self) -> impl Iterator<Item = Option<&str>> {
+        let running = self.running.iter().map(|snapshot| Some(snapshot.name.as_str()));
+        running.chain(self.jobs.iter().map(|job| job.selector.name()))
+    }
+
     /// The names and patterns of the collections that will be owed a sweep once a job has had its turn.
     pub fn sweeps_to_come(&self) -> impl Iterator<Item = &str> {
         self.jobs.iter().filter(|job| job.owes_sweep()).flat_map(|job| job.selector.patterns())

@@ -35,7 +35,12 @@ fn follows_renames_and_not_names(client: &MongoClient, uri: &str) -> Result<()> 
     let dropped = update(client, &stream, "dropped")?;
     dropped.drop().wait()?;
     fill(&dropped, [1], 9)?;
-    assert_eq!(looked_up(&stream)?, json!({ "renamed": 2, "excluded": null, "dropped": null }));
+    rename(update(client, &stream, "discarded")?, "old")?;
+    client.collection(&stream.name, "old").drop().wait()?;
+    assert_eq!(
+        looked_up(&stream)?,
+        json!({ "renamed": 2, "excluded": null, "dropped": null, "discarded": null })
+    );
     Ok(())
 }
 

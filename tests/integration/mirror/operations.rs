@@ -87,10 +87,13 @@ impl Workload<'_> {
 
     pub fn write(&mut self, collection: &Collection<Document>, count: usize) -> Result<()> {
         self.create(collection)?;
+        // Before MongoDB 6.0, no document of a capped collection can be deleted or change its size.
+        let is_only_for_inserts = collection.name().ends_with("Capped") && self.client.series()? < (6, 0);
         for _ in 0..count {
             let (key, version) =
                 (doc! { "_id": self.rng.random_range(0..IDS) }, self.rng.random_range(0..1000));
             match self.rng.random_range(0..5) {
+                _ if is_only_for_inserts => drop(collection.insert_one(doc! { "v": version }).wait()?),
                 0 => collection.delete_one(key).wait().map(drop)?,
                 1 => drop(collection.replace_one(key, doc! { "v": version }).upsert(true).wait()?),
                 _ => drop(collection.update_one(key, doc! { "$set": { "v": version } }).upsert(true).wait()?),

@@ -6,6 +6,7 @@ use anyhow::Result;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use xtask::Wait;
+use xtask::records::wait_for_records;
 use xtask::servers::ReplicaSetPlan;
 
 use super::*;
@@ -21,6 +22,16 @@ fn copy(records: &[Record], topic: &str, keeps: impl Fn(&str) -> bool) -> Result
         producer.send(record, Duration::ZERO).wait().map_err(|(error, _)| error)?;
     }
     Ok(())
+}
+
+/// The first release wrote the same records as this one, without the header `optail.stream`.
+fn publish_as_the_first_release(stream: &Stream) -> Result<()> {
+    let earlier = format!("{}-earlier", stream.name);
+    fill(&stream.items, 0..10, 1)?;
+    stream.optail.on_another_host()?.catch_up(&["--name", &earlier])?;
+    BROKER.create_topic(&stream.topic(), 3)?;
+    let records = read_topic(&BROKER, &format!("{earlier}.{}", stream.namespace()))?;
+    copy(&records, &stream.topic(), |header| header != "optail.stream")
 }
 
 #[test]
@@ -44,20 +55,60 @@ fn the_keys_of_another_collection_deployment_or_program_stay() -> Result<()> {
     stream.items.drop().wait()?;
     stream.optail.catch_up(&[])?;
     assert_eq!(live_ids(&topic)?, [numbers(0..3), numbers(15..25), numbers(30..33), vec![40]].concat());
+
+    let _daemon = stream.optail.start(&[])?;
+    let found = stream.optail.verify(&["--repair"])?.exits_with(0)?.events()?;
+    assert!(found.iter().all(|line| line["key"]["_id"] == 40), "{found:?}");
+    assert_eq!(live_ids(&topic)?, [numbers(0..3), numbers(15..25), numbers(30..33)].concat());
     Ok(())
 }
 
-/// The first release wrote the same records as this one, without the header `optail.stream`.
+#[test]
+fn a_rename_within_one_topic_deletes_nothing() -> Result<()> {
+    let stream = mirror()?.with(&["--topic", "{name}.all"]);
+    let (topic, renamed) = (format!("{}.all", stream.name), REPLICA_SET.collection(&stream.name, "renamed"));
+    fill(&stream.items, 0..300, 1)?;
+    REPLICA_SET
+        .admin(doc! { "renameCollection": stream.namespace(), "to": renamed.namespace().to_string() })?;
+    stream.optail.catch_up(&["--snapshot-rate", "100"])?.reports("sweep-complete", &["deleted: 0"])?;
+    ensure_mirror(&BROKER, &topic, &renamed)
+}
+
+#[test]
+fn the_keys_that_others_take_while_a_sweep_runs_stay() -> Result<()> {
+    let stream = mirror()?;
+    let (topic, neighbours) =
+        (format!("{}-shared", stream.name), REPLICA_SET.collection(&stream.name, "neighbours"));
+    let stream = stream.with(&["--topic", &topic]);
+    fill(&stream.items, 100..200, 1)?;
+    stream.items.drop().wait()?;
+    let mut run = stream.optail.start(&["--snapshot-rate", "10", "--delivery", "exactly-once"])?;
+    // The topic has been read once the first tombstone is there, and its keys are swept in order.
+    wait_for_records(&BROKER, &topic, 101)?;
+    let mut foreign = read_topic(&BROKER, &topic)?;
+    foreign.retain(|record| record.key == r#"{"_id":199}"#);
+    copy(&foreign, &topic, |_| false)?;
+    fill(&neighbours, (100..198).step_by(2), 2)?;
+    run.wait_for("sweep-complete", &[])?;
+    assert_eq!(live_ids(&topic)?, Vec::from_iter((100..198).step_by(2).chain([199])));
+    Ok(())
+}
+
+#[test]
+fn keys_that_the_first_release_has_placed_move_when_partitions_are_added() -> Result<()> {
+    let stream = mirror()?;
+    publish_as_the_first_release(&stream)?;
+    stream.optail.catch_up(&["--from", "now"])?;
+    BROKER.grow_topic(&stream.topic(), 7)?;
+    stream.items.update_many(doc! {}, doc! { "$set": { "v": 2 } }).wait()?;
+    stream.optail.catch_up(&[])?.reports("topic-partitions-added", &[])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
+
 #[test]
 fn the_records_of_the_first_release_are_swept() -> Result<()> {
     let stream = mirror()?;
-    let earlier = format!("{}-earlier", stream.name);
-    fill(&stream.items, 0..10, 1)?;
-    stream.optail.on_another_host()?.catch_up(&["--name", &earlier])?;
-    BROKER.create_topic(&stream.topic(), 3)?;
-    let records = read_topic(&BROKER, &format!("{earlier}.{}", stream.namespace()))?;
-    copy(&records, &stream.topic(), |header| header != "optail.stream")?;
-
+    publish_as_the_first_release(&stream)?;
     stream.items.drop().wait()?;
     stream.optail.catch_up(&["--from", "snapshot"])?.reports("sweep-complete", &["deleted: 10"])?;
     ensure_mirror(&BROKER, &stream.topic(), &stream.items)

@@ -196,7 +196,7 @@ fn a_new_shards_own_documents_are_published(version: &'static str) -> Result<()>
     let stream = Stream::through(&cluster, &cluster.uri())?.to(&BROKER).with(&DOCUMENTS);
     let mut run = stream.optail.start(&[])?;
     cluster.add_shard_with(|shard| fill(&shard.collection(&stream.name, "items"), 0..20, 1))?;
-    run.wait_for("snapshot-complete", &[])?;
+    run.wait_for("sweep-complete", &[])?;
     assert_eq!(live_ids(&stream.topic())?, numbers(0..20), "{version}");
     Ok(())
 }

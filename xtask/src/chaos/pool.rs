@@ -1,13 +1,15 @@
 //! Faults of a pool of three daemons on three shards. One shard's owner is held far behind for four faults in seven.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
+use futures_util::TryStreamExt;
 use mongodb::Collection;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
+use serde_json::Value;
 
 use super::{DATABASE, Plan, Report, let_time_pass};
 use crate::daemon::Optail;
@@ -77,7 +79,12 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     let (server, expected) = (ServerTraits::of(cluster, false)?, change_stream(cluster, from, doc! {})?);
     let published: Vec<_> =
         read_topic(broker, "events")?.iter().map(|it| it.event()).collect::<Result<_>>()?;
-    let comparison = ensure_same_per_key(&published, &expected, server, true)?;
+    ensure_live_keys_are_current(&published, &accounts)?;
+    // The server has no event for the repair of a key whose shard key was updated, nor for a snapshot in its place.
+    let is_change =
+        |event: &Value| event["_id"].as_str().and_then(|id| id.split('-').nth(1)) != Some("ffffffff");
+    let changes = Vec::from_iter(published.into_iter().filter(is_change));
+    let comparison = ensure_same_per_key(&changes, &expected, server, true)?;
     let chunk_migrations = chunk_migrations(cluster)?;
     Ok(Report {
         faults,
@@ -86,6 +93,24 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
         chunk_migrations,
         ..Report::default()
     })
+}
+
+/// Each document that has had an event must be live under its present shard key, and under no other.
+fn ensure_live_keys_are_current(published: &[Value], accounts: &Collection<Document>) -> Result<()> {
+    let key_of = |document: &Value| (document["_id"].to_string(), document["k"].to_string());
+    let (mut changed, mut live) = (BTreeSet::new(), BTreeSet::new());
+    for event in published.iter().filter(|event| event["ns"]["coll"] == accounts.name()) {
+        let key = key_of(&event["documentKey"]);
+        changed.insert(key.0.clone());
+        _ = if event["operationType"] == "delete" { live.remove(&key) } else { live.insert(key) };
+    }
+    let documents: Vec<_> = accounts.find(doc! {}).wait()?.try_collect().wait()?;
+    let keys = documents.into_iter().map(|it| key_of(&Bson::from(it).into_canonical_extjson()));
+    let current = BTreeSet::from_iter(keys.filter(|(id, _)| changed.contains(id)));
+    let (stale, missing) =
+        (Vec::from_iter(live.difference(&current)), Vec::from_iter(current.difference(&live)));
+    ensure!(stale.is_empty() && missing.is_empty(), "stale keys: {stale:?}; missing keys: {missing:?}");
+    Ok(())
 }
 
 fn chunk_migrations(cluster: &Cluster) -> Result<u64> {
