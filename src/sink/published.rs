@@ -90,6 +90,10 @@ pub struct ConsumedRecord<'a> {
 }
 
 impl ConsumedRecord<'_> {
+    pub fn is_delete(&self) -> bool {
+        self.value.is_empty() || self.operation == Some(b"delete")
+    }
+
     /// Whether it is about one document, as a record without optail's headers is taken to be.
     pub fn is_of_document(&self) -> bool {
         matches!(self.operation, None | Some(b"insert" | b"update" | b"replace" | b"delete"))

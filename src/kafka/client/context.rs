@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
+use rdkafka::{ClientContext, Message, Offset};
 use tracing::debug;
 
 use super::error::{ConnectionError, explain_error};
@@ -37,6 +37,8 @@ pub struct ClientEvents {
 pub struct Reports {
     /// The failed record that best explains why the producer stopped.
     pub undelivered: Option<Undelivered>,
+    /// The topic of a record that librdkafka calls delivered only because a later record of its partition was.
+    pub implicitly_confirmed: Option<String>,
     /// The latest error of a connection.
     pub connection_error: Option<ConnectionError>,
     /// The events whose records the broker has called invalid.
@@ -136,6 +138,11 @@ impl ProducerContext for ClientEvents {
     fn delivery(&self, result: &DeliveryResult<'_>, bytes: usize) {
         // The failure is recorded before the record's bytes are released, so a sender that sees no unconfirmed bytes
         // also sees the failure.
+        if let Ok(message) = result
+            && Offset::from_raw(message.offset()) == Offset::Invalid
+        {
+            self.reports().implicitly_confirmed = Some(message.topic().to_owned());
+        }
         if let Err((error, message)) = result {
             let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
             let (undelivered, mut reports) = (Undelivered::new(code, bytes, message), self.reports());

@@ -11,7 +11,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use tokio::task::block_in_place;
 use tracing::{debug, warn};
 
-use super::producer::{Outgoing, ProduceError, RecordProducer};
+use super::producer::{Outgoing, Partition, ProduceError, RecordProducer};
 use super::rejection::{KnownRejections, Reason, RejectedRecord, Rejections, SendConditions};
 use super::topic_cache::{Topic, TopicCache};
 use crate::code::Code;
@@ -136,31 +136,38 @@ impl KafkaSink {
     }
 
     fn commit_with(&mut self, checkpoints: &[Checkpoint]) -> Result<(), ProduceError> {
-        let (settings, transactional) = (&self.clients.settings, self.producer.is_transactional());
+        let transactional = self.producer.is_transactional();
         // An open transaction in the checkpoint topic hides all later checkpoints from the rest of a pool.
-        if !transactional || settings.pool.is_some() {
+        if !transactional || self.clients.settings.pool.is_some() {
             self.producer.flush()?;
         }
         // A replay has no checkpoints, and no checkpoint topic either.
-        for note in self.placements.unwritten.drain(..).filter(|_| !checkpoints.is_empty()) {
-            self.producer.send(Outgoing {
-                topic: &settings.checkpoint_topic,
-                partition: Some(CHECKPOINT_PARTITION),
-                key: placement_key(&note).as_bytes(),
-                value: PLACEMENT_VALUE,
-                headers: None,
-            })?;
+        if !checkpoints.is_empty() {
+            self.send_placement_notes()?;
         }
+        let settings = &self.clients.settings;
         for checkpoint in checkpoints {
             self.producer.send(Outgoing {
                 topic: &settings.checkpoint_topic,
-                partition: Some(CHECKPOINT_PARTITION),
+                partition: Partition::Given(CHECKPOINT_PARTITION),
                 key: checkpoint_key(settings, checkpoint).as_bytes(),
                 value: &checkpoint.encode(),
                 headers: Some(checkpoint_headers(settings, transactional, self.claim.as_ref())),
             })?;
         }
         self.producer.commit()
+    }
+
+    fn send_placement_notes(&mut self) -> Result<(), ProduceError> {
+        self.placements.unwritten.drain(..).try_for_each(|note| {
+            self.producer.send(Outgoing {
+                topic: &self.clients.settings.checkpoint_topic,
+                partition: Partition::Given(CHECKPOINT_PARTITION),
+                key: placement_key(&note).as_bytes(),
+                value: PLACEMENT_VALUE,
+                headers: None,
+            })
+        })
     }
 
     fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<Sent, ProduceError> {
@@ -175,6 +182,11 @@ impl KafkaSink {
         }
         let Some(partitions) = partitions(record.placement, &topic) else { return Ok(Sent::Taken) };
         self.placements.note(record, &topic.name, topic.partitions);
+        // Outside a transaction a record can outlive a crash without its checkpoint, so its note must be there first.
+        if self.claim.is_some() && !self.placements.unwritten.is_empty() {
+            self.send_placement_notes()?;
+            self.producer.flush()?;
+        }
         // The key that a sweep deletes may have been written without a schema.
         let shown_key = key.get(record.destination.key_schema_bytes..).unwrap_or(key);
         let rejected = |reason| RejectedRecord { record, key: shown_key, topic: &topic.name, reason };
@@ -192,7 +204,10 @@ impl KafkaSink {
         }
         self.is_trying_suspect = is_suspect;
         for partition in partitions {
-            let partition = (record.placement != Placement::ByKey).then_some(partition);
+            let partition = match record.placement {
+                Placement::ByKey => Partition::ByKey { count: topic.partitions },
+                _ => Partition::Given(partition),
+            };
             match self.producer.send(Outgoing {
                 topic: &topic.name,
                 partition,
@@ -277,7 +292,7 @@ impl KafkaSink {
         let (id, letter) = (rejected.record.id, rejected.dead_letter());
         self.producer.send(Outgoing {
             topic: &topic.name,
-            partition: None,
+            partition: Partition::ByKey { count: topic.partitions },
             key: &id.text(),
             value: &letter,
             headers: None,
@@ -311,7 +326,7 @@ impl KafkaSink {
                 Failure::transient(
                     Code::TopicDeleted,
                     format!("topic {} has been deleted, with the records that it had", undelivered.topic),
-                    "find what deletes it",
+                    "find what deletes it, and run `optail snapshot` for its collections",
                 )
                 .with_topic(&undelivered.topic)
             }

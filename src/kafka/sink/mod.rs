@@ -1,5 +1,6 @@
 //! The sink: producing records, and handling those that Kafka rejects.
 
+mod first_records;
 mod kafka_sink;
 mod producer;
 mod rejection;

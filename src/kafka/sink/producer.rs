@@ -1,8 +1,10 @@
 //! A producer that bounds its unconfirmed bytes, and knows when all of them are confirmed.
 //!
 //! Invariant: no record lands in a partition after an earlier record for that partition has failed. The producer is
-//! idempotent, never times a record out, and stops at the first rejection. A transactional producer aborts instead.
+//! idempotent, never times a record out, and stops at the first rejection; see also `first_records.rs`. A
+//! transactional producer aborts instead.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::config::RDKafkaLogLevel;
@@ -12,6 +14,7 @@ use rdkafka::producer::{BaseRecord, Producer, PurgeConfig, ThreadedProducer};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::first_records::FirstRecords;
 use super::rejection::MIN_REQUEST_LIMIT;
 use crate::code::Code;
 use crate::event::EventId;
@@ -20,18 +23,27 @@ use crate::kafka::client::{
     BackgroundDrop, ClientEvents, Clients, ConnectionError, ProduceRetries, REQUEST_TIMEOUT, Undelivered,
     WINDOW_BYTES,
 };
+use crate::route::KeyHash;
 use crate::runtime::LogThrottle;
 
 const STALL_WARNING_TIME: Duration = Duration::from_secs(5);
 
 pub struct Outgoing<'a> {
     pub topic: &'a str,
-    /// `None` lets the key decide.
-    pub partition: Option<i32>,
+    pub partition: Partition,
     pub key: &'a [u8],
     /// Empty for a tombstone.
     pub value: &'a [u8],
     pub headers: Option<OwnedHeaders>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Partition {
+    Given(i32),
+    /// The producer lets the key decide. `count` is how many partitions the topic was last seen to have.
+    ByKey {
+        count: i32,
+    },
 }
 
 pub enum ProduceError {
@@ -55,6 +67,7 @@ pub struct RecordProducer {
     in_transaction: bool,
     /// Nothing has been sent since the last successful commit.
     is_committed: bool,
+    first_records: FirstRecords,
 }
 
 impl RecordProducer {
@@ -84,6 +97,7 @@ impl RecordProducer {
             transactional: transactional_id.is_some(),
             in_transaction: false,
             is_committed: false,
+            first_records: FirstRecords::default(),
         })
     }
 
@@ -114,7 +128,10 @@ impl RecordProducer {
             self.producer.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))?;
             self.in_transaction = true;
         }
-        let context = self.producer.context();
+        if !self.transactional {
+            self.await_first_record(&outgoing)?;
+        }
+        let context = Arc::clone(self.producer.context());
         if context.unconfirmed_bytes() > WINDOW_BYTES {
             self.wait_until_at_most(WINDOW_BYTES / 2)?;
         }
@@ -122,7 +139,10 @@ impl RecordProducer {
         let bytes = key.len() + value.len();
         let mut record = BaseRecord {
             topic,
-            partition,
+            partition: match partition {
+                Partition::Given(partition) => Some(partition),
+                Partition::ByKey { .. } => None,
+            },
             key: Some(key),
             payload: Some(value).filter(|value| !value.is_empty()),
             timestamp: None,
@@ -149,9 +169,21 @@ impl RecordProducer {
         }
     }
 
+    fn await_first_record(&mut self, outgoing: &Outgoing<'_>) -> Result<(), ProduceError> {
+        let partition = match outgoing.partition {
+            Partition::Given(partition) => partition,
+            Partition::ByKey { count } => KeyHash::of(outgoing.key).partition(count),
+        };
+        if self.first_records.note_record(outgoing.topic, partition, Instant::now()) {
+            self.flush()?;
+        }
+        Ok(())
+    }
+
     /// Returns once every record sent is confirmed, however long the brokers are away.
-    pub fn flush(&self) -> Result<(), ProduceError> {
+    pub fn flush(&mut self) -> Result<(), ProduceError> {
         self.wait_until_at_most(0)?;
+        self.first_records.note_flush();
         // A record keeps its place in librdkafka's queue until its delivery report is freed, just after the callback. A
         // commit that finds a record there flushes in steps of 100 ms.
         let deadline = Instant::now() + Duration::from_millis(50);
@@ -184,6 +216,9 @@ impl RecordProducer {
         loop {
             context.wait_until_at_most(bytes, Duration::from_millis(200));
             let settled = context.unconfirmed_bytes() <= bytes;
+            if let Some(topic) = &context.reports().implicitly_confirmed {
+                return Err(not_confirmed(topic).into());
+            }
             let failed =
                 context.reports().undelivered.is_some() || self.producer.client().fatal_error().is_some();
             // One more turn lets the report of the record at fault arrive, after the reports of the records that failed
@@ -283,6 +318,15 @@ impl Drop for RecordProducer {
             self.producer.close_now();
         }
     }
+}
+
+fn not_confirmed(topic: &str) -> Failure {
+    Failure::transient(
+        Code::KafkaRequestFailed,
+        format!("Kafka has refused records for topic {topic} and then taken later ones, so it may lack them"),
+        "nothing is needed: they are sent again from the checkpoint",
+    )
+    .with_topic(topic)
 }
 
 fn queue_too_small(bytes: usize) -> Failure {

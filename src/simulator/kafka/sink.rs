@@ -43,6 +43,10 @@ impl SimKafkaSink {
         let values = std::mem::take(&mut self.unsent);
         if values.is_empty() { Ok(()) } else { self.produce(values, Vec::new()).await }
     }
+
+    fn write_placement_notes(&mut self) {
+        self.link.world.with(|world| world.kafka.placement_notes.extend(self.placements.1.drain(..)));
+    }
 }
 
 impl Sink for SimKafkaSink {
@@ -61,6 +65,9 @@ impl Sink for SimKafkaSink {
                 && self.placements.0.insert(collection.clone())
             {
                 self.placements.1.push(PlacementNote { topic: topic.clone(), partitions, collection });
+                if self.producer.is_none() {
+                    self.write_placement_notes();
+                }
             }
             let (json, record) =
                 (records.bytes[value].to_vec(), KeyedRecord { key, partition, id, operation, destination });
@@ -83,7 +90,7 @@ impl Sink for SimKafkaSink {
             writer: self.token.clone(),
         };
         self.produce(Vec::new(), checkpoints.iter().map(record).collect()).await?;
-        self.link.world.with(|world| world.kafka.placement_notes.extend(self.placements.1.drain(..)));
+        self.write_placement_notes();
         let Some(producer) = &self.producer else { return self.flush().await };
         let commit = |world: &mut WorldState| world.kafka.end_transaction(producer, true);
         self.link.call(Service::Kafka, Duration::from_secs(30), KafkaModel::reachability, commit).await?

@@ -1,5 +1,7 @@
 //! Errors that look permanent, but are transient.
 
+use std::mem::replace;
+
 use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
@@ -90,6 +92,21 @@ fn a_batch_that_is_corrupted_on_its_way_is_sent_again_with_the_cause_in_the_log(
     run.exits_with(0)?
         .reports("kafka-stalled", &[&format!("{} [0]", stream.topic()), "Broker: Invalid message"])?;
     assert_eq!(delivered(&stream)?, [0]);
+    Ok(())
+}
+
+#[test]
+fn a_partitions_first_batch_is_not_overtaken_when_it_fails() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
+        let stream = MANAGED.stream()?.with(&["--kafka-option", "batch.num.messages=1"]);
+        stream.items.insert_many([doc! { "_id": 0, "note": POISON }, doc! { "_id": 1 }]).wait()?;
+        let mut has_failed = false;
+        MANAGED.set_rule(&stream, move |message| {
+            corrupt_poison(message).filter(|_| !replace(&mut has_failed, true)).unwrap_or(Action::Pass)
+        });
+        stream.optail.catch_up(&["--delivery", delivery])?;
+        assert_eq!(record_ids(&read_topic(&MANAGED.broker, &stream.topic())?), [0, 1], "{delivery}");
+    }
     Ok(())
 }
 
