@@ -147,7 +147,7 @@ fn shown(patterns: &[Pattern]) -> Vec<&str> {
 }
 
 fn schedule(snapshots: &mut Snapshots, patterns: &[Pattern]) {
-    if !patterns.iter().all(|pattern| snapshots.is_pending(pattern.as_str())) {
+    if !patterns.iter().all(|pattern| snapshots.is_surely_pending(pattern.as_str())) {
         snapshots.add(CollectionSelector::Matching(patterns.to_vec()));
     }
 }

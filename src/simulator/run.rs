@@ -27,7 +27,7 @@ use crate::store::CheckpointStore;
 const TIME_WITH_FAULTS: Duration = Duration::from_secs(40);
 
 /// After the last fault has healed. It allows for a transaction that only Kafka's timeout of 60 s ends.
-const TIME_TO_FINISH: Duration = Duration::from_secs(120);
+const TIME_TO_FINISH: Duration = Duration::from_secs(240);
 
 const SUPERVISION_INTERVAL: Duration = Duration::from_millis(200);
 

@@ -196,6 +196,16 @@ fn a_merged_stream_never_goes_back_behind_what_a_task_published() {
 }
 
 #[test]
+fn a_job_for_a_new_shards_databases_does_not_stand_in_for_a_running_snapshot() {
+    let mut table = split();
+    table.shards.get_mut("a").unwrap().snapshots.begin("db.begun".to_owned());
+    table.root.as_mut().unwrap().snapshots.add(CollectionSelector::OfShard("c".to_owned()));
+    let mut merged = table.merged().unwrap().snapshots;
+    merged.close_job();
+    assert_eq!(merged.next_job().and_then(|job| job.selector.name()), Some("db.begun"));
+}
+
+#[test]
 fn a_merged_stream_keeps_every_pending_snapshot_and_request_of_its_tasks() {
     let mut table = split();
     let a = table.shards.get_mut("a").unwrap();

@@ -77,7 +77,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
         status
             .sweep
             .iter()
-            .map(|sweep| row(["Sweep", &format!("under way, of {}", sweep.namespaces.join(", "))])),
+            .map(|sweep| row(["Sweep", &format!("running or owed, of {}", sweep.namespaces.join(", "))])),
     );
     rows.extend(status.problems.iter().map(|problem| row(["Problem", &problem.message])));
     rows.extend(status.warnings.iter().map(|warning| row(["Warning", &warning.message])));

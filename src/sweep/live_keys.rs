@@ -11,7 +11,7 @@ const MEMORY_BYTES: usize = 24 << 20;
 /// What a record does to its key, as far as a sweep cares.
 #[derive(Clone, Copy)]
 pub enum Effect<'a> {
-    /// A record of a collection that is being swept, which has a number for that.
+    /// A record of one of the stream's collections, which has a number for that.
     Put {
         collection: u32,
         put: Put<&'a [u8]>,
@@ -21,7 +21,7 @@ pub enum Effect<'a> {
     },
     /// A record that holds anything else.
     OtherPut,
-    /// A delete of a collection that is not being swept.
+    /// Any other collection's or stream's delete.
     OtherDelete,
     /// A tombstone that does not say which collection it is for.
     Tombstone,
@@ -29,7 +29,7 @@ pub enum Effect<'a> {
 
 impl Effect<'_> {
     pub fn of_other_writer(record: &ConsumedRecord<'_>) -> Self {
-        if record.value.is_empty() { Self::OtherDelete } else { Self::OtherPut }
+        if record.is_delete() { Self::OtherDelete } else { Self::OtherPut }
     }
 }
 
@@ -49,8 +49,15 @@ pub struct LivePut {
     pub collection: u32,
     pub partition: i32,
     pub put: Put<Vec<u8>>,
-    /// Another collection or writer has put the same key there since.
-    pub is_overwritten: bool,
+    pub last_record: LastRecord,
+}
+
+/// What a consumer who goes by the key alone has last seen of it in a partition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LastRecord {
+    Own,
+    OthersPut,
+    OthersDelete,
 }
 
 pub struct RecordSorter {
@@ -150,15 +157,18 @@ fn apply(
     copies: &mut BTreeMap<(u32, i32), LivePut>,
     resets: &HashMap<(u32, i32), i64>,
 ) {
-    let is_put = matches!(effect, Effect::Put { .. } | Effect::OtherPut);
-    copies.values_mut().filter(|it| it.partition == partition).for_each(|it| it.is_overwritten = is_put);
+    let last_record = match effect {
+        Effect::Put { .. } | Effect::OtherPut => LastRecord::OthersPut,
+        Effect::Delete { .. } | Effect::OtherDelete | Effect::Tombstone => LastRecord::OthersDelete,
+    };
+    copies.values_mut().filter(|it| it.partition == partition).for_each(|it| it.last_record = last_record);
     match effect {
         Effect::Put { collection, .. } if resets.get(&(collection, partition)) > Some(&offset) => {}
         Effect::Put { collection, put: Put { is_fresh, is_unnamed, document_key } } => {
             let put = Put { is_fresh, is_unnamed, document_key: document_key.to_vec() };
             copies.insert(
                 (collection, partition),
-                LivePut { collection, partition, put, is_overwritten: false },
+                LivePut { collection, partition, put, last_record: LastRecord::Own },
             );
         }
         Effect::Delete { collection } => drop(copies.remove(&(collection, partition))),
@@ -223,12 +233,12 @@ mod tests {
             live.extend(
                 copies
                     .iter()
-                    .map(|it| format!("{key} {} {} {}", it.collection, it.partition, it.is_overwritten)),
+                    .map(|it| format!("{key} {} {} {:?}", it.collection, it.partition, it.last_record)),
             );
         }
         assert_eq!(
             live,
-            ["back 0 0 false", "shared 0 1 true", "shared 1 1 false", "deleted elsewhere 0 0 false"]
+            ["back 0 0 Own", "shared 0 1 OthersPut", "shared 1 1 Own", "deleted elsewhere 0 0 Own"]
         );
     }
 }

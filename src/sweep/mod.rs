@@ -24,7 +24,7 @@ mod topics;
 mod triggers;
 
 pub use self::context::SweepContext;
-pub use self::live_keys::{Effect, Put, RecordSorter};
+pub use self::live_keys::{Effect, LastRecord, Put, RecordSorter};
 pub use self::lookup::Lookup;
 pub use self::ownership::{Ownership, Writer, rename_target};
 pub use self::page::SweepPage;

@@ -49,7 +49,7 @@ struct EnvelopeSource {
 
 impl<'a> Writer<'a> {
     pub fn of(record: &ConsumedRecord<'a>, settings: &Settings) -> Self {
-        let is_delete = record.value.is_empty() || record.operation == Some(b"delete");
+        let is_delete = record.is_delete();
         match (record.stream, record.namespace) {
             (Some(stream), Some(name)) if stream == settings.name.as_bytes() => {
                 Self::Own { name: name.into(), is_delete }

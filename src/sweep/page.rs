@@ -104,14 +104,8 @@ impl PageBuilder<'_> {
             .filter(|(_, it)| stale.publishes_documents && is_in_place(it));
         let documents = self.events(found, published.map(|(document, _)| document.clone()))?;
         // That also takes in a document whose `_id` equals one that was looked up, but gives another record key.
-        let moved =
-            placed.iter().filter(|it| !is_in_place(it)).map(|Placed { record_key, id, .. }| StaleKey {
-                record_key: record_key.clone(),
-                id: id.clone(),
-                document_key: None,
-                partitions: Vec::new(),
-                is_shared: false,
-            });
+        let moved = placed.iter().filter(|it| !is_in_place(it));
+        let moved = moved.map(|it| StaleKey::to_publish(it.record_key.clone(), it.id.clone()));
         Ok(Some((SweepPage { deletes, documents }, moved.collect())))
     }
 

@@ -12,7 +12,7 @@ use super::context::SweepContext;
 use super::live_keys::{LiveKeys, RecordSorter};
 use super::ownership::Ownership;
 use super::repair;
-use super::search::{TopicSearch, applies};
+use super::search::{Step, TopicSearch, applies};
 use super::stale_keys::{StaleKey, StaleKeys};
 use super::tail::TopicTail;
 use super::topics::{TopicToRead, topics_of};
@@ -21,7 +21,7 @@ use crate::event::{EventId, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::runtime::on_own_thread;
 use crate::sink::{PublishedTopics, Route, TopicState};
-use crate::state::{Job, Repair, Sweep, SweepCause};
+use crate::state::{CollectionSelector, Job, Repair, Sweep, SweepCause};
 
 /// It also keeps a lookup well within the size of a command.
 const KEY_BYTES_AT_ONCE: usize = 1 << 20;
@@ -144,17 +144,20 @@ impl Round<'_> {
             return Ok(Some(state));
         }
         let has_drop_records = !state.may_be_compacted && settings.tells_of_every_drop();
-        let others = others.iter().filter(|sweep| sweep.cause == SweepCause::Snapshot || !has_drop_records);
-        let Some(since) = others.map(|sweep| sweep.since).max() else { return Ok(None) };
+        let mut others =
+            others.iter().filter(|sweep| sweep.cause == SweepCause::Snapshot || !has_drop_records);
+        let Some(since) = others.clone().map(|sweep| sweep.since).max() else { return Ok(None) };
 
-        let (mut has_older, mut is_confirmed) = (false, !topic.is_guess);
+        // Added partitions are followed by a request for a snapshot, and leave even the newest records misplaced.
+        let is_requested = others.any(|sweep| matches!(sweep.selector, CollectionSelector::Matching(_)));
+        let (mut may_be_stale, mut is_confirmed) = (is_requested, !topic.is_guess);
         topic.read_first(self.topics, &mut |record| {
-            has_older |= record.stream != Some(settings.name.as_bytes())
+            may_be_stale |= record.stream != Some(settings.name.as_bytes())
                 || record.id < Some(EventId::of_snapshot(since, 0, 0));
             is_confirmed |= TopicToRead::is_confirmed_by(&record, settings);
             Ok(())
         })?;
-        Ok((has_older && is_confirmed).then_some(state))
+        Ok((may_be_stale && is_confirmed).then_some(state))
     }
 
     async fn send_stale_keys(
@@ -165,17 +168,17 @@ impl Round<'_> {
         state: TopicState,
         tail: Option<TopicTail>,
     ) -> Result<()> {
-        let (mut by_collection, mut bytes, mut earliest) =
-            (BTreeMap::<u32, VecDeque<StaleKey>>::new(), 0, None);
+        let (mut by_step, mut bytes, mut earliest) = (BTreeMap::<Step, VecDeque<StaleKey>>::new(), 0, None);
         loop {
             let next = search.next_stale(&mut keys)?;
             let is_last = next.is_none() || self.found.is_closed();
-            for (collection, key) in next.into_iter().flatten() {
+            for (step, key) in next.into_iter().flatten() {
                 bytes += key.bytes();
-                by_collection.entry(collection).or_default().push_back(key);
+                by_step.entry(step).or_default().push_back(key);
             }
             if is_last || bytes >= KEY_BYTES_AT_ONCE {
-                for (collection, keys) in std::mem::take(&mut by_collection) {
+                for (step, keys) in std::mem::take(&mut by_step) {
+                    let (Step::Restore(collection) | Step::Sweep(collection)) = step;
                     let earliest = match earliest {
                         Some(known) => known,
                         None => *earliest.insert(self.earliest_lookup(sweeps).await?),
@@ -186,7 +189,7 @@ impl Round<'_> {
                         collection,
                         partitions,
                         keys,
-                        publishes_documents: false,
+                        publishes_documents: matches!(step, Step::Restore(_)),
                         earliest,
                         tail: tail.clone(),
                     }))

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use tracing::warn;
 
-use super::live_keys::{Effect, LiveKeys, LivePut, Put, RecordSorter};
+use super::live_keys::{Effect, LastRecord, LiveKeys, LivePut, Put, RecordSorter};
 use super::ownership::{Ownership, Writer, rename_target};
 use super::stale_keys::StaleKey;
 use crate::code::Code;
@@ -24,19 +24,19 @@ pub struct TopicSearch<'a> {
     sweeps: &'a [Sweep],
     topic: &'a str,
     state: TopicState,
-    /// For each name that a record has had, its place among `collections` if it is being swept.
+    /// For each name that a record has had, its place among `collections` if the topic is its mirror.
     numbers: HashMap<Vec<u8>, Option<u32>>,
-    collections: Vec<SweptCollection>,
+    collections: Vec<MirroredCollection>,
     /// The highest id of the stream's records so far, by partition.
     highest_ids: HashMap<i32, EventId>,
     /// Whether another stream or program has records in the topic.
     pub has_other_writer: bool,
 }
 
-struct SweptCollection {
+struct MirroredCollection {
     route: Route,
-    /// The least id of a record that shows that its document has not vanished.
-    fresh_from: EventId,
+    /// The least id of a record that shows that its document has not vanished. `None` if it is not being swept.
+    fresh_from: Option<EventId>,
     has_other_stream: bool,
     has_unnamed: bool,
     /// Another stream that may have written its unnamed records.
@@ -48,8 +48,16 @@ struct SweptCollection {
 #[derive(Default)]
 struct Skipped {
     unnamed: u64,
-    overwritten: u64,
     unreadable: u64,
+}
+
+/// What to do with a key for the collection of this number. The variants are in the order in which it must be done.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Step {
+    /// A swept collection's record has overwritten this one's. If this one still has the document it is published again,
+    /// and the topic's tail then keeps the key from being deleted.
+    Restore(u32),
+    Sweep(u32),
 }
 
 /// Whether this sweep has anything to do for a collection in such a topic. Where consumers get a record of a drop, and
@@ -123,9 +131,10 @@ impl<'a> TopicSearch<'a> {
             return sorter.add(record, Effect::Delete { collection });
         }
         self.collections[collection as usize].has_unnamed |= is_unnamed;
-        let SweptCollection { route, fresh_from, .. } = &self.collections[collection as usize];
-        let is_fresh = record.id.is_some_and(|id| id >= *fresh_from);
-        let is_needed = route.has_change_events()
+        let MirroredCollection { route, fresh_from, .. } = &self.collections[collection as usize];
+        let is_fresh = record.id >= *fresh_from;
+        let is_needed = fresh_from.is_some()
+            && route.has_change_events()
             && (!is_fresh || self.is_misplaced(route, record.key, record.partition));
         let document_key = is_needed.then(|| document_key_in(record.value)).flatten();
         let document_key = document_key.filter(|it| *it != record.key).unwrap_or_default();
@@ -166,14 +175,15 @@ impl<'a> TopicSearch<'a> {
         }
         let route = Route::new(self.settings, Namespace::parse(name));
         let sweeps = self.sweeps.iter().filter(|sweep| applies(sweep, self.settings, &route, self.state));
-        let mut number = None;
-        if let Some(since) = sweeps.map(|sweep| sweep.since).max()
+        let (since, mut number) = (sweeps.map(|sweep| sweep.since).max(), None);
+        if route.is_mirror()
+            && self.settings.decoder.filter.watches(route.namespace())
             && self.topics.topic_of(&route.destination)?.as_deref() == Some(self.topic)
         {
             number = Some(self.collections.len() as u32);
-            self.collections.push(SweptCollection {
+            self.collections.push(MirroredCollection {
                 route,
-                fresh_from: EventId::of_snapshot(since, 0, 0),
+                fresh_from: since.map(|since| EventId::of_snapshot(since, 0, 0)),
                 has_other_stream: false,
                 has_unnamed: false,
                 other_writer: None,
@@ -191,40 +201,51 @@ impl<'a> TopicSearch<'a> {
 
     /// Settles whose the unnamed records are. It is a step of its own, because it may have to ask Kafka.
     pub fn settle_ownership(&mut self, ownership: &Ownership<'_>) -> Result<()> {
-        for swept in self.collections.iter_mut().filter(|it| it.has_unnamed) {
+        for swept in self.collections.iter_mut().filter(|it| it.has_unnamed && it.fresh_from.is_some()) {
             swept.other_writer = ownership.other_writer(self.topics, &swept.route, swept.has_other_stream)?;
         }
         Ok(())
     }
 
-    /// The keys to look up for the next live key, each with the number of its collection. `None` at the end.
-    pub fn next_stale(&mut self, keys: &mut LiveKeys) -> Result<Option<Vec<(u32, StaleKey)>>> {
+    /// What the next live key calls for. `None` at the end.
+    pub fn next_stale(&mut self, keys: &mut LiveKeys) -> Result<Option<Vec<(Step, StaleKey)>>> {
         let Some((key, copies)) = keys.next()? else { return Ok(None) };
-        let by_collection = copies.chunk_by(|one, other| one.collection == other.collection);
-        Ok(Some(
-            by_collection
-                .filter_map(|copies| Some((copies[0].collection, self.stale_key(&key, copies)?)))
-                .collect(),
-        ))
+        let mut steps = Vec::new();
+        for own in copies.chunk_by(|one, other| one.collection == other.collection) {
+            let (number, Some(mut stale)) = (own[0].collection, self.stale_key(&key, own)) else { continue };
+            let overwritten = copies
+                .iter()
+                .filter(|it| it.collection != number && stale.partitions.contains(&it.partition));
+            if self.collections[number as usize].route.can_share_keys(self.state.may_be_compacted) {
+                stale.is_shared |= overwritten.count() > 0;
+            } else {
+                let found_again = || StaleKey::to_publish(key.clone(), stale.id.clone());
+                steps.extend(overwritten.map(|copy| (Step::Restore(copy.collection), found_again())));
+            }
+            steps.push((Step::Sweep(number), stale));
+        }
+        Ok(Some(steps))
     }
 
     /// `copies` are those of one collection.
     fn stale_key(&mut self, key: &[u8], copies: &[LivePut]) -> Option<StaleKey> {
         let number = copies[0].collection as usize;
-        let SweptCollection { route, other_writer, .. } = &self.collections[number];
-        let is_suspect =
-            |copy: &&LivePut| !copy.put.is_fresh || self.is_misplaced(route, key, copy.partition);
-        let suspects = Vec::from_iter(copies.iter().filter(is_suspect));
+        let MirroredCollection { route, other_writer, fresh_from: Some(_), .. } = &self.collections[number]
+        else {
+            return None;
+        };
+        let is_overwritten = |copy: &LivePut| copy.last_record == LastRecord::OthersPut;
         let can_share = route.can_share_keys(self.state.may_be_compacted);
-        let is_doubtful = |copy: &LivePut| copy.put.is_unnamed && other_writer.is_some();
-        let own = Vec::from_iter(
-            suspects.iter().filter(|it| !is_doubtful(it) && (can_share || !it.is_overwritten)),
-        );
-        let has_doubtful = is_doubtful(suspects.first()?);
+        let suspects = copies
+            .iter()
+            .filter(|copy| !copy.put.is_fresh || self.is_misplaced(route, key, copy.partition))
+            .filter(|copy| can_share || !is_overwritten(copy));
+        let (doubtful, own): (Vec<_>, Vec<_>) =
+            suspects.partition(|copy| copy.put.is_unnamed && other_writer.is_some());
 
         let skipped = &mut self.collections[number].skipped;
         let Some(first) = own.first() else {
-            *(if has_doubtful { &mut skipped.unnamed } else { &mut skipped.overwritten }) += 1;
+            skipped.unnamed += u64::from(!doubtful.is_empty());
             return None;
         };
         let Some(in_record_key) = read_record_key(key) else {
@@ -239,19 +260,18 @@ impl<'a> TopicSearch<'a> {
                 .and_then(read_document_key)
                 .or_else(|| in_record_key.view().fields().nth(1).is_some().then_some(in_record_key)),
             partitions: own.iter().map(|copy| copy.partition).collect(),
-            is_shared: own.iter().any(|copy| copy.is_overwritten),
+            is_shared: own.iter().any(|copy| is_overwritten(copy)),
         })
     }
 
     pub fn warn_of_skipped_keys(&self) {
-        for SweptCollection { route, other_writer, skipped, .. } in &self.collections {
+        for MirroredCollection { route, other_writer, skipped, .. } in &self.collections {
             let other = other_writer.as_deref().unwrap_or_default();
             for (keys, reason) in [
                 (
                     skipped.unnamed,
                     &*format!("their records do not name a stream, and may be those of {other}"),
                 ),
-                (skipped.overwritten, "another collection or writer has since used the same keys"),
                 (skipped.unreadable, "no _id can be read from them"),
             ] {
                 if keys > 0 {

@@ -35,6 +35,11 @@ pub struct StaleKey {
 }
 
 impl StaleKey {
+    /// A key that is deleted nowhere, and only looked up for its document.
+    pub fn to_publish(record_key: Vec<u8>, id: Option<Id>) -> Self {
+        Self { record_key, id, document_key: None, partitions: Vec::new(), is_shared: false }
+    }
+
     /// Roughly the memory that it takes.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + 3 * self.record_key.len() + size_of_val(&self.partitions[..])

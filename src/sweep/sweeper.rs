@@ -167,8 +167,11 @@ impl Sweeper {
                 let repairs = Vec::from_iter(sweeps.repairs().iter().cloned());
                 (repairs.iter().map(|it| it.number).collect(), Work::Repairs(repairs))
             } else {
+                // A stream that was split may owe a sweep for a time that only one of its shards has reached.
                 let is_due = |sweep: &&Sweep| {
-                    !waits_for_snapshots(sweep, &self.context.settings, snapshots) && may_begin(sweep)
+                    sweep.since <= time
+                        && !waits_for_snapshots(sweep, &self.context.settings, snapshots)
+                        && may_begin(sweep)
                 };
                 let due = Vec::from_iter(sweeps.owed().iter().filter(is_due).cloned());
                 (due.iter().map(|it| it.number).collect(), Work::Sweeps(due))

@@ -27,7 +27,8 @@ pub fn compare(
             if verdict.finding != Finding::Matching {
                 let (namespace, topic, full_key) =
                     (&target.name, &target.topic, &target.codec.full_key(&key));
-                let (is_shared, read_to) = (!facts.overwritten.is_empty(), target.read_to.as_ref());
+                let (is_shared, read_to) =
+                    (facts.overwritten.iter().any(|it| !it.is_deleted), target.read_to.as_ref());
                 report(Mismatch {
                     namespace,
                     topic,

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::codec::Effect;
 use super::content::Content;
 use super::finding::{Finding, LiveCopy, Verdict};
-use super::spill::{DocumentRead, TopicRecord};
+use super::spill::{DocumentRead, Overwritten, TopicRecord};
 use super::target::Target;
 use crate::event::{EventId, Timestamp};
 use crate::route::{Partitioning, RecordValue};
@@ -21,8 +21,7 @@ pub struct KeyFacts<'a> {
     pub reads: Vec<DocumentRead>,
     /// The time of the first insert that the topic ought to have.
     pub first_insert: Option<Timestamp>,
-    /// Where another collection or writer has since used the same key.
-    pub overwritten: Vec<LiveCopy>,
+    pub overwritten: Vec<Overwritten>,
 }
 
 /// The document, by the records so far.
@@ -108,9 +107,7 @@ impl<'a> Fold<'a> {
             self.last_applied = Some(id);
             self.look_ahead();
         }
-        let is_taken = self.facts.overwritten.contains(&copy)
-            && !route.can_share_keys(history.retention.may_be_compacted);
-        if self.exists() && !is_taken {
+        if self.exists() && self.overwritten().all(|it| it.copy != copy) {
             self.live.insert(copy, is_unnamed);
         } else {
             self.live.remove(&copy);
@@ -208,7 +205,19 @@ impl<'a> Fold<'a> {
         let extra =
             self.own_copies(|copy| !copy.other_key.is_empty() || home.is_some_and(|it| it != copy.partition));
         let of_copies = if extra.is_empty() { Finding::Matching } else { Finding::Extra };
-        self.verdict(self.judge_content(read).max(of_copies), read, extra)
+        // Two collections cannot both have their document under one key, and a repair would only take it from the other.
+        let of_others = match self.overwritten().find(|it| Some(it.copy.partition) == self.home(read)) {
+            Some(Overwritten { is_deleted: true, .. }) => Finding::Missing,
+            Some(_) => Finding::Unverifiable,
+            None => Finding::Matching,
+        };
+        self.verdict(self.judge_content(read).max(of_copies).max(of_others), read, extra)
+    }
+
+    /// The copies that consumers have lost to another writer's record.
+    fn overwritten(&self) -> impl Iterator<Item = &Overwritten> {
+        let KeyFacts { target: Target { route, history, .. }, overwritten, .. } = self.facts;
+        overwritten.iter().filter(|_| !route.can_share_keys(history.retention.may_be_compacted))
     }
 
     fn verdict(&self, finding: Finding, read: &DocumentRead, extra: Vec<LiveCopy>) -> Verdict {

@@ -19,9 +19,16 @@ pub enum Entry {
     DocumentRead(DocumentRead),
     /// The oplog has an insert of this key at this time.
     Insert(Timestamp),
-    /// Another collection or writer has since used the same key there.
-    Overwritten(LiveCopy),
+    Overwritten(Overwritten),
     TopicRecord(TopicRecord),
+}
+
+/// Another collection or writer has since used the same key in the same partition.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Overwritten {
+    pub copy: LiveCopy,
+    /// The last of those records is a delete.
+    pub is_deleted: bool,
 }
 
 /// A document as MongoDB had it.
@@ -84,8 +91,8 @@ impl Spill {
                 order.extend(time.to_bits().to_be_bytes());
                 &[]
             }
-            Entry::Overwritten(LiveCopy { partition, other_key }) => {
-                order.push(OVERWRITTEN);
+            Entry::Overwritten(Overwritten { copy: LiveCopy { partition, other_key }, is_deleted }) => {
+                order.extend([OVERWRITTEN, u8::from(*is_deleted)]);
                 order.extend(partition.to_be_bytes());
                 order.extend(other_key);
                 &[]
@@ -156,9 +163,9 @@ fn decode(mut order: &[u8], value: &[u8]) -> Option<Keyed> {
             placed_by: take(rest).map(|hash| KeyHash(u32::from_be_bytes(hash))),
         }),
         [INSERT] => Entry::Insert(time(rest)?),
-        [OVERWRITTEN] => Entry::Overwritten(LiveCopy {
-            partition: i32::from_be_bytes(take(rest)?),
-            other_key: rest.to_vec(),
+        [OVERWRITTEN] => Entry::Overwritten(Overwritten {
+            is_deleted: take(rest)? == [1],
+            copy: LiveCopy { partition: i32::from_be_bytes(take(rest)?), other_key: rest.to_vec() },
         }),
         _ => {
             let fold_group = i32::from_be_bytes(take(rest)?);

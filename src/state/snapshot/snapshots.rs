@@ -237,9 +237,17 @@ impl Snapshots {
             && !self.is_pending(name)
     }
 
+    /// Whether a snapshot of it is running, or may be still to come.
     pub fn is_pending(&self, name: &str) -> bool {
         self.running.iter().any(|snapshot| snapshot.name == name)
             || self.jobs.iter().any(|job| job.wants(name))
+    }
+
+    /// Like [`is_pending`](Self::is_pending), without the jobs of which only a listing tells what they take in.
+    pub fn is_surely_pending(&self, name: &str) -> bool {
+        use CollectionSelector::{Capped, OfShard};
+        self.running.iter().any(|snapshot| snapshot.name == name)
+            || self.jobs.iter().any(|job| job.wants(name) && !matches!(job.selector, Capped(_) | OfShard(_)))
     }
 
     fn snapshot_mut(&mut self, number: u32) -> Option<&mut CollectionSnapshot> {

@@ -39,7 +39,7 @@ impl Snapshots {
             }
         }
         for snapshot in parts.iter().flat_map(|part| &part.running) {
-            if !merged.is_pending(&snapshot.name) {
+            if !merged.is_surely_pending(&snapshot.name) {
                 merged.add(CollectionSelector::Named(snapshot.name.clone()));
             }
         }

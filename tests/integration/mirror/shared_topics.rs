@@ -75,6 +75,44 @@ fn a_rename_within_one_topic_deletes_nothing() -> Result<()> {
 }
 
 #[test]
+fn dropping_a_backup_in_the_same_topic_brings_back_the_documents_that_it_overwrote() -> Result<()> {
+    let stream = mirror()?.with(&["--topic", "{name}.all"]);
+    let topic = format!("{}.all", stream.name);
+    let [older, newer] = ["older", "newer"].map(|name| REPLICA_SET.collection(&stream.name, name));
+    fill(&stream.items, 0..20, 1)?;
+    fill(&older, 0..30, 2)?;
+    fill(&newer, 10..40, 3)?;
+    for backup in [older, newer] {
+        backup.drop().wait()?;
+        stream.optail.catch_up(&[])?.never_reported("sweep-keys-skipped")?;
+    }
+    ensure_mirror(&BROKER, &topic, &stream.items)?;
+    let deletes = read_topic(&BROKER, &topic)?.into_iter().filter(|record| record.value.is_empty());
+    assert_eq!(deletes.count(), 20);
+    let _daemon = stream.optail.start(&[])?;
+    assert_eq!(stream.optail.verify(&[])?.exits_with(0)?.output()?, "");
+    Ok(())
+}
+
+#[test]
+fn verify_finds_the_keys_that_another_collections_deletes_have_taken() -> Result<()> {
+    let stream = mirror()?.with(&["--topic", "{name}.all"]);
+    let (topic, neighbours) =
+        (format!("{}.all", stream.name), REPLICA_SET.collection(&stream.name, "neighbours"));
+    fill(&stream.items, 0..3, 1)?;
+    fill(&neighbours, 1..3, 2)?;
+    neighbours.delete_one(doc! { "_id": 1 }).wait()?;
+    let _daemon = stream.optail.start(&[])?;
+    let found = stream.optail.verify(&[])?.exits_with(1)?.events()?;
+    let found =
+        Vec::from_iter(found.iter().map(|line| format!("{} {}", line["key"]["_id"], line["finding"])));
+    assert_eq!(found, [r#"1 "missing""#, r#"2 "unverifiable""#]);
+    stream.optail.verify(&["--repair"])?.exits_with(0)?;
+    assert_eq!(live_ids(&topic)?, [0, 1, 2]);
+    Ok(())
+}
+
+#[test]
 fn the_keys_that_others_take_while_a_sweep_runs_stay() -> Result<()> {
     let stream = mirror()?;
     let (topic, neighbours) =
