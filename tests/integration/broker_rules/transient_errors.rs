@@ -1,5 +1,6 @@
 //! Errors that look permanent, but are transient.
 
+use std::collections::BTreeMap;
 use std::mem::replace;
 
 use anyhow::Result;
@@ -101,12 +102,40 @@ fn a_partitions_first_batch_is_not_overtaken_when_it_fails() -> Result<()> {
         let stream = MANAGED.stream()?.with(&["--kafka-option", "batch.num.messages=1"]);
         stream.items.insert_many([doc! { "_id": 0, "note": POISON }, doc! { "_id": 1 }]).wait()?;
         let mut has_failed = false;
+        // The broker knows no topic of the altered name, and answers as it does while it creates a partition.
         MANAGED.set_rule(&stream, move |message| {
-            corrupt_poison(message).filter(|_| !replace(&mut has_failed, true)).unwrap_or(Action::Pass)
+            let topic = position_of(message, b"items").filter(|_| message.contains(POISON));
+            let first = topic.filter(|_| !replace(&mut has_failed, true));
+            first.map_or(Action::Pass, |at| Action::Patch { at, byte: b'I' })
         });
         stream.optail.catch_up(&["--delivery", delivery])?;
         assert_eq!(record_ids(&read_topic(&MANAGED.broker, &stream.topic())?), [0, 1], "{delivery}");
     }
+    Ok(())
+}
+
+#[test]
+fn records_that_outlive_their_checkpoint_are_moved_when_partitions_are_added() -> Result<()> {
+    let stream = MANAGED.stream()?.with(&["--value", "document", "--full-document", "lookup"]);
+    stream.optail.catch_up(&[])?;
+    stream.insert(0..20)?;
+    let (topic, mut has_records) = (stream.topic(), false);
+    MANAGED.set_rule(&stream, move |message| {
+        let is_produce = message.kafka_api_key() == PRODUCE;
+        let is_checkpoint = is_produce && message.contains("-checkpoints");
+        has_records |= is_produce && !is_checkpoint && message.contains(&topic);
+        if is_checkpoint && has_records { Action::BlackHole } else { Action::Pass }
+    });
+    let mut run = stream.optail.start(&[])?;
+    run.wait_until("the records", |_| Ok(delivered(&stream)?.len() == 20))?;
+    run.kill()?;
+    MANAGED.pass_all(&stream);
+    MANAGED.broker.grow_topic(&stream.topic(), 5)?;
+    stream.optail.catch_up(&[])?;
+
+    let records = read_topic(&MANAGED.broker, &stream.topic())?;
+    let last = BTreeMap::from_iter(records.into_iter().map(|it| ((it.partition, it.key), it.value)));
+    assert_eq!(last.values().filter(|value| !value.is_empty()).count(), 20);
     Ok(())
 }
 
