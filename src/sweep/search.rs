@@ -127,6 +127,9 @@ impl<'a> TopicSearch<'a> {
         let Some(collection) = self.number_of(&name)? else {
             return sorter.add(record, if is_delete { Effect::OtherDelete } else { Effect::OtherPut });
         };
+        if self.needs_its_tombstone(record, &self.collections[collection as usize].route) {
+            return Ok(());
+        }
         if is_delete {
             return sorter.add(record, Effect::Delete { collection });
         }
@@ -150,6 +153,17 @@ impl<'a> TopicSearch<'a> {
         let highest = self.highest_ids.entry(record.partition).or_insert(id);
         *highest = id.max(*highest);
         id.is_of_sweep() && id < *highest
+    }
+
+    /// A crash can part a sweep's delete event from its tombstone, and no oplog entry brings the two again. So only the
+    /// tombstone ends the key, except where it is left out on purpose for another collection's sake.
+    fn needs_its_tombstone(&self, record: &ConsumedRecord<'_>, route: &Route) -> bool {
+        let is_delete_event = record.is_delete() && !record.value.is_empty();
+        let is_shared = self.settings.may_share_topics() || self.has_other_writer;
+        is_delete_event
+            && record.id.is_some_and(EventId::is_of_sweep)
+            && route.has_tombstones()
+            && !(is_shared && route.can_share_keys(self.state.may_be_compacted))
     }
 
     /// Compaction keeps the documents' records in spite of a drop, and may remove the drop's own.

@@ -144,6 +144,23 @@ fn keys_that_the_first_release_has_placed_move_when_partitions_are_added() -> Re
 }
 
 #[test]
+fn a_delete_that_a_crash_has_parted_from_its_tombstone_is_swept_again() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER).with(&CHANGE_EVENTS).with(&COMPACTED);
+    fill(&stream.items, 0..3, 1)?;
+    stream.items.drop().wait()?;
+    stream.optail.catch_up(&[])?;
+    let (topic, mut records) = (format!("{}-cut", stream.name), read_topic(&BROKER, &stream.topic())?);
+    records.retain(|record| !record.value.is_empty());
+    BROKER.create_topic(&topic, 1)?;
+    BROKER.set_topic_option(&topic, "cleanup.policy", "compact")?;
+    copy(&records, &topic, |_| true)?;
+    assert_eq!(live_ids(&topic)?, [0, 1, 2]);
+
+    stream.optail.catch_up(&["--topic", &topic, "--from", "snapshot"])?;
+    ensure_mirror(&BROKER, &topic, &stream.items)
+}
+
+#[test]
 fn the_records_of_the_first_release_are_swept() -> Result<()> {
     let stream = mirror()?;
     publish_as_the_first_release(&stream)?;
