@@ -4,7 +4,6 @@
 //! idempotent, never times a record out, and stops at the first rejection; see also `first_records.rs`. A
 //! transactional producer aborts instead.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::config::RDKafkaLogLevel;
@@ -131,8 +130,7 @@ impl RecordProducer {
         if !self.transactional {
             self.await_first_record(&outgoing)?;
         }
-        let context = Arc::clone(self.producer.context());
-        if context.unconfirmed_bytes() > WINDOW_BYTES {
+        if self.producer.context().unconfirmed_bytes() > WINDOW_BYTES {
             self.wait_until_at_most(WINDOW_BYTES / 2)?;
         }
         let Outgoing { topic, partition, key, value, headers } = outgoing;
@@ -151,6 +149,7 @@ impl RecordProducer {
         };
         let mut has_flushed = false;
         loop {
+            let context = self.producer.context();
             context.add_unconfirmed(bytes);
             let Err((error, returned)) = self.producer.send(record) else { return Ok(()) };
             context.remove_unconfirmed(bytes);
