@@ -27,7 +27,7 @@ use crate::store::CheckpointStore;
 const TIME_WITH_FAULTS: Duration = Duration::from_secs(40);
 
 /// After the last fault has healed. It allows for a transaction that only Kafka's timeout of 60 s ends.
-const TIME_TO_FINISH: Duration = Duration::from_secs(240);
+const TIME_TO_FINISH: Duration = Duration::from_secs(120);
 
 const SUPERVISION_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -224,12 +224,25 @@ impl Run {
         Some(())
     }
 
+    /// What the rate limit alone makes them take.
+    fn time_for_requested_snapshots(&self) -> Duration {
+        let documents = self.world.with(|WorldState { mongo, .. }| {
+            self.confirmed
+                .borrow()
+                .iter()
+                .map(|it| mongo.collections[it.collection].documents.len())
+                .sum::<usize>()
+        });
+        Duration::from_secs(documents as u64) / self.scenario.snapshot_rate
+    }
+
     async fn wait_for(&mut self, what: &str, holds: impl Fn(&Self) -> bool) -> Result<(), String> {
-        let deadline = Instant::now() + TIME_TO_FINISH;
+        let began = Instant::now();
         while !holds(self) {
-            if Instant::now() > deadline {
+            let allowed = TIME_TO_FINISH + self.time_for_requested_snapshots();
+            if began.elapsed() > allowed {
                 return Err(format!(
-                    "waited {TIME_TO_FINISH:?} for {what}; the checkpoint is {:?}, and the placement notes {:?}",
+                    "waited {allowed:?} for {what}; the checkpoint is {:?}, and the placement notes {:?}",
                     self.checkpoint(),
                     self.world.with(|world| world.kafka.placement_notes.clone())
                 ));
