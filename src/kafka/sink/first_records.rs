@@ -15,6 +15,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub struct FirstRecords {
     by_topic: HashMap<String, HashMap<i32, PartitionUse>>,
+    /// The number of topics at which the silent ones are next removed.
+    prune_at: usize,
     flushes: u64,
 }
 
@@ -31,6 +33,12 @@ impl FirstRecords {
         if let Some(known) = known.filter(|known| now - known.last_sent < MAX_SILENCE) {
             known.last_sent = now;
             return known.flushes_before == self.flushes;
+        }
+        // The silent ones count as unknown anyway, and topics with ever new names must not fill the memory.
+        if self.by_topic.len() >= self.prune_at {
+            let is_in_use = |it: &PartitionUse| now - it.last_sent < MAX_SILENCE;
+            self.by_topic.retain(|_, partitions| partitions.values().any(is_in_use));
+            self.prune_at = 2 * self.by_topic.len() + 1;
         }
         let first = PartitionUse { flushes_before: self.flushes, last_sent: now };
         self.by_topic.entry(topic.to_owned()).or_default().insert(partition, first);
@@ -54,5 +62,9 @@ mod tests {
         first.note_flush();
         assert_eq!(places.map(|(topic, at)| first.note_record(topic, at, now)), [false; 4]);
         assert_eq!([(); 2].map(|()| first.note_record("a", 1, now + MAX_SILENCE)), [false, true]);
+        for minute in 20..1000 {
+            first.note_record(&minute.to_string(), 0, now + Duration::from_secs(60 * minute));
+        }
+        assert!(first.by_topic.len() < 25);
     }
 }
