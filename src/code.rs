@@ -139,6 +139,7 @@ codes! {
     SweepStarted = "sweep-started",
     SweepComplete = "sweep-complete",
     TopicPartitionsAdded = "topic-partitions-added",
+    TopicRecreated = "topic-recreated",
     RepairRequested = "repair-requested",
 
     // Kafka.

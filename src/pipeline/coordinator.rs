@@ -75,7 +75,7 @@ pub trait Coordinator {
     async fn request_snapshot(
         &self,
         names: &[String],
-        _is_for_new_partitions: bool,
+        _needs_new_session: bool,
         checkpoint: &mut Checkpoint,
     ) -> Result<()> {
         checkpoint.snapshots.add(CollectionSelector::of_names(names));

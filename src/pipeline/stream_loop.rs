@@ -148,7 +148,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 self.finish_sweep_lookup(lookup).await?;
             }
         }
-        self.stop_unless_partitions_were_added().await
+        self.stop_unless_topics_have_changed().await
     }
 
     /// An unfinished snapshot or sweep puts the end off, and so does a repair for a change before the end.

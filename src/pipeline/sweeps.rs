@@ -2,16 +2,16 @@
 
 use std::ops::ControlFlow;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use super::coordinator::Coordinator;
 use super::stream_loop::{Exit, StreamLoop, encode_snapshot};
 use crate::code::Code;
-use crate::event::{Namespace, Timestamp};
+use crate::event::Timestamp;
 use crate::failure::Result;
 use crate::sink::PlacementNote;
 use crate::source::Source;
-use crate::sweep::{Lookup, SweepPage};
+use crate::sweep::{Lookup, OutdatedPlacement, SweepPage, TopicChange};
 
 impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
     /// An earlier session has deleted documents in their old place, and ended before it had published them again.
@@ -42,32 +42,25 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
             return Ok(ControlFlow::Continue(()));
         }
         // A producer learns of new partitions only after minutes, and a new one knows of them at once.
-        self.follow_new_partitions(outdated).await.map(|()| ControlFlow::Break(Exit::Restart))
+        self.place_again(outdated).await.map(|()| ControlFlow::Break(Exit::Restart))
     }
 
-    /// For a stream that has reached `--until`, which may be before it has had a look at the partitions.
-    pub(super) async fn stop_unless_partitions_were_added(&mut self) -> Result<Exit> {
+    /// For a stream that has reached `--until`, which may be before it has had a look at its topics.
+    pub(super) async fn stop_unless_topics_have_changed(&mut self) -> Result<Exit> {
         let Some(sweeper) = &mut self.sweeper else { return Ok(Exit::Stopped) };
-        sweeper.await_first_look().await;
+        // The look must find the topics that the last records create.
+        self.queue.commit(&self.checkpoint).await;
+        sweeper.look_at_topics().await;
         match sweeper.take_outdated_placements()? {
             outdated if outdated.is_empty() => Ok(Exit::Stopped),
-            outdated => self.follow_new_partitions(outdated).await.map(|()| Exit::Restart),
+            outdated => self.place_again(outdated).await.map(|()| Exit::Restart),
         }
     }
 
-    /// A snapshot puts each document in its new partition, and its sweep deletes the copy in the old one. The notes are
-    /// removed only once the snapshot is durable, so a crash in between only repeats it.
-    async fn follow_new_partitions(&mut self, outdated: Vec<PlacementNote>) -> Result<()> {
-        for PlacementNote { topic, partitions, collection } in &outdated {
-            info!(
-                code = %Code::TopicPartitionsAdded,
-                ns = collection,
-                topic,
-                "topic {topic} has more partitions than the {partitions} that the keys of {} were placed by, so they are \
-                 moved by a snapshot and a sweep",
-                Namespace::parse(collection.as_bytes())
-            );
-        }
+    /// A snapshot puts each document where it now belongs, and its sweep deletes any copy in another partition. The notes
+    /// are removed only once the snapshot is durable, so a crash in between only repeats it.
+    async fn place_again(&mut self, outdated: Vec<OutdatedPlacement>) -> Result<()> {
+        let outdated = Vec::from_iter(outdated.into_iter().inspect(log_topic_change).map(|it| it.note));
         let names = Vec::from_iter(outdated.iter().map(|note| note.collection.clone()));
         if !names.is_empty() {
             self.coordinator.request_snapshot(&names, true, &mut self.checkpoint).await?;
@@ -119,5 +112,24 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
             self.queue.send_if_new(records, checkpoint).await;
         }
         Ok(())
+    }
+}
+
+fn log_topic_change(OutdatedPlacement { note, change }: &OutdatedPlacement) {
+    let PlacementNote { topic, partitions, collection } = note;
+    match change {
+        TopicChange::PartitionsAdded => info!(
+            code = %Code::TopicPartitionsAdded,
+            ns = collection,
+            topic,
+            "topic {topic} has more partitions than the {partitions} that the keys of {collection:?} were placed by, so \
+             they are moved by a snapshot and a sweep"
+        ),
+        TopicChange::Recreated => warn!(
+            code = %Code::TopicRecreated,
+            ns = collection,
+            topic,
+            "topic {topic} was deleted and created again, so {collection:?} gets a snapshot"
+        ),
     }
 }

@@ -125,16 +125,15 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
     async fn request_snapshot(
         &self,
         names: &[String],
-        is_for_new_partitions: bool,
+        needs_new_session: bool,
         checkpoint: &mut Checkpoint,
     ) -> Result<()> {
         let Some(Task { epoch, .. }) = &checkpoint.task else {
-            return self.direct.request_snapshot(names, is_for_new_partitions, checkpoint).await;
+            return self.direct.request_snapshot(names, needs_new_session, checkpoint).await;
         };
         let patterns =
             CollectionSelector::of_names(names).patterns().into_iter().flat_map(str::parse).collect();
-        let request =
-            PoolSnapshotRequest { epoch: epoch.clone(), patterns, is_for_new_partitions, repair: None };
+        let request = PoolSnapshotRequest { epoch: epoch.clone(), patterns, needs_new_session, repair: None };
         self.daemon.kafka.append_request(request).await
     }
 

@@ -16,7 +16,7 @@ pub trait ReadBack: Send + Sync {
 /// of its own.
 pub trait PublishedTopics {
     /// The number of partitions of every topic that the principal may see.
-    fn partition_counts(&self) -> Result<HashMap<String, i32>>;
+    fn partition_counts(&self) -> Result<PartitionCounts>;
 
     /// The topic that the sink would write to. `None` if that does not exist.
     fn topic_of(&self, destination: &Destination) -> Result<Option<String>>;
@@ -40,11 +40,21 @@ pub trait PublishedTopics {
 
     fn add_placement_notes(&self, notes: &[PlacementNote]) -> Result<()>;
 
+    /// It also forgets the age of their topics.
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()>;
+
+    /// Stores the age of each topic that has records and no stored age yet. The topics come with their partition counts.
+    fn note_ages(&self, topics: &PartitionCounts) -> Result<()>;
+
+    /// Those of the topics that are younger than their stored age says, because they were deleted and created again.
+    fn recreated(&self, topics: &PartitionCounts) -> Result<BTreeSet<String>>;
 
     /// The other streams that have a checkpoint topic here, each with its checkpoint if that can be read.
     fn other_streams(&self) -> Result<Vec<(String, Option<Checkpoint>)>>;
 }
+
+/// By the topic's name.
+pub type PartitionCounts = HashMap<String, i32>;
 
 /// A failure ends the read.
 pub type Visit<'a> = &'a mut dyn FnMut(ConsumedRecord<'_>) -> Result<()>;

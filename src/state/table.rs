@@ -23,9 +23,9 @@ pub struct PoolSnapshotRequest {
     #[serde(rename = "division")]
     pub epoch: String,
     pub patterns: Vec<Pattern>,
-    /// The collections' topics have got more partitions.
+    /// The collections' topics have changed in a way that a running producer learns of only after minutes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_for_new_partitions: bool,
+    pub needs_new_session: bool,
     /// In place of patterns. Only the root task takes it on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repair: Option<Repair>,
@@ -133,7 +133,7 @@ impl CheckpointTable {
                 Some(repair) if task.is_root() => sweeps.add_repair(repair.clone()),
                 Some(_) => {}
             }
-            task.needs_new_session |= request.is_for_new_partitions;
+            task.needs_new_session |= request.needs_new_session;
             task.request_offset = offset + 1;
         }
     }

@@ -1,5 +1,5 @@
 //! Keeps each topic equal to its collection where the oplog has no deletes to publish: after a drop, a rename, a
-//! snapshot, or new partitions. It also carries out the repairs of `verify --repair`.
+//! snapshot, or a change of the topic. It also carries out the repairs of `verify --repair`.
 //!
 //! A sweep reads a topic for the keys that may be stale, on a thread of its own. The stream then looks those up in
 //! MongoDB a page at a time, as of its watermark, and deletes the keys that have no document. What is stored of sweeps
@@ -12,7 +12,6 @@ mod live_keys;
 mod lookup;
 mod ownership;
 mod page;
-mod partitions;
 mod progress;
 mod repair;
 mod round;
@@ -20,6 +19,7 @@ mod search;
 mod stale_keys;
 mod sweeper;
 mod tail;
+mod topic_watch;
 mod topics;
 mod triggers;
 
@@ -28,7 +28,7 @@ pub use self::live_keys::{Effect, LastRecord, Put, RecordSorter};
 pub use self::lookup::Lookup;
 pub use self::ownership::{Ownership, Writer, rename_target};
 pub use self::page::SweepPage;
-pub use self::partitions::outdated_placements;
 pub use self::sweeper::Sweeper;
+pub use self::topic_watch::{OutdatedPlacement, TopicChange, outdated_placements};
 pub use self::topics::topics_of;
 pub use self::triggers::{owe_for_changes, request_repair, waits_for_snapshots};

@@ -12,7 +12,7 @@ use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::sleep;
 use tracing::info;
 
@@ -20,10 +20,10 @@ use super::context::SweepContext;
 use super::empty_topics::EmptyTopicsCheck;
 use super::lookup::{Answer, Lookup, Lookups};
 use super::page::{PageBuilder, SweepPage};
-use super::partitions::watch_partitions;
 use super::progress::{Origin, RoundKind, RoundProgress};
 use super::round::{Work, start_round};
 use super::stale_keys::StaleKeys;
+use super::topic_watch::{OutdatedPlacement, TopicWatch};
 use super::triggers::waits_for_snapshots;
 use crate::code::Code;
 use crate::config::OnDrop;
@@ -44,9 +44,7 @@ pub struct Sweeper {
     context: SweepContext,
     empty_topics: EmptyTopicsCheck,
     /// `None` in a task that hands its sweeps to the root task.
-    partition_watch: Option<mpsc::Receiver<Result<Vec<PlacementNote>>>>,
-    /// What the watch has last found. `None` until its first look.
-    outdated_placements: Option<Result<Vec<PlacementNote>>>,
+    topic_watch: Option<TopicWatch>,
     /// By [`RoundKind`].
     rounds: [Option<RoundProgress>; 2],
     /// By sweeps, since the last that was complete.
@@ -62,8 +60,7 @@ impl Sweeper {
     pub fn new(context: SweepContext, runs_sweeps: bool) -> Self {
         Self {
             empty_topics: EmptyTopicsCheck::default(),
-            partition_watch: runs_sweeps.then(|| watch_partitions(context.clone())),
-            outdated_placements: None,
+            topic_watch: runs_sweeps.then(|| TopicWatch::start(context.clone())),
             rounds: [None, None],
             deleted: 0,
             lookups: Lookups::default(),
@@ -75,14 +72,12 @@ impl Sweeper {
     }
 
     pub fn runs_sweeps(&self) -> bool {
-        self.partition_watch.is_some()
+        self.topic_watch.is_some()
     }
 
-    /// Returns once it is known whether partitions were added before the session began.
-    pub async fn await_first_look(&mut self) {
-        if let Some(watch) = self.partition_watch.as_mut().filter(|_| self.outdated_placements.is_none()) {
-            self.outdated_placements = watch.recv().await;
-        }
+    /// Afterwards, [`take_outdated_placements`](Self::take_outdated_placements) knows of all that came before the call.
+    pub async fn look_at_topics(&mut self) {
+        OptionFuture::from(self.topic_watch.as_mut().map(TopicWatch::look_again)).await;
     }
 
     /// Returns when [`poll`](Self::poll) may have something to do. It is cancel safe.
@@ -91,9 +86,7 @@ impl Sweeper {
         if !self.is_dirty {
             tokio::select! {
                 biased;
-                Some(Some(found)) = OptionFuture::from(self.partition_watch.as_mut().map(|it| it.recv())) => {
-                    self.outdated_placements = Some(found);
-                }
+                Some(true) = OptionFuture::from(self.topic_watch.as_mut().map(TopicWatch::has_found)) => {}
                 () = sleep(TICK), if is_busy => {}
                 else => std::future::pending().await,
             }
@@ -105,14 +98,8 @@ impl Sweeper {
         self.next_keys().map(|(keys, _)| self.lookups.earliest(keys))
     }
 
-    /// The notes of the collections that need a snapshot, because their topics have got more partitions.
-    pub fn take_outdated_placements(&mut self) -> Result<Vec<PlacementNote>> {
-        if let Some(found) = self.partition_watch.as_mut().and_then(|watch| watch.try_recv().ok()) {
-            self.outdated_placements = Some(found);
-        }
-        self.outdated_placements
-            .as_mut()
-            .map_or(Ok(Vec::new()), |found| std::mem::replace(found, Ok(Vec::new())))
+    pub fn take_outdated_placements(&mut self) -> Result<Vec<OutdatedPlacement>> {
+        self.topic_watch.as_mut().map_or(Ok(Vec::new()), TopicWatch::take_finding)
     }
 
     /// For notes whose snapshots are in a committed checkpoint.

@@ -1,8 +1,9 @@
-//! Notices that a topic has got more partitions since documents were placed in it, also while no daemon ran.
+//! Notices that documents are no longer where they were placed, because their topic has got more partitions, or was
+//! deleted and created again. Either may have happened while no daemon ran.
 
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 use tracing::debug;
 
@@ -12,92 +13,171 @@ use crate::config::Settings;
 use crate::event::Namespace;
 use crate::failure::Result;
 use crate::runtime::on_own_thread;
-use crate::sink::{PlacementNote, PublishedTopics, Route};
+use crate::sink::{PartitionCounts, PlacementNote, PublishedTopics, Route};
 
 const INTERVAL: Duration = Duration::from_secs(3);
 /// Where listing all topics is slow, the pause between two looks is this many times as long as one look.
 const TIME_PER_LOOK: u32 = 20;
 const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The notes of the watched collections whose keys no longer belong where they are.
-pub fn outdated_placements(settings: &Settings, topics: &dyn PublishedTopics) -> Result<Vec<PlacementNote>> {
-    of_mirrors(notes_of_grown_topics(topics)?, settings, topics)
+/// Its collection needs a snapshot.
+pub struct OutdatedPlacement {
+    pub note: PlacementNote,
+    pub change: TopicChange,
 }
 
-fn notes_of_grown_topics(topics: &dyn PublishedTopics) -> Result<Vec<PlacementNote>> {
-    let notes = topics.placement_notes()?;
-    if notes.is_empty() {
-        return Ok(Vec::new());
+pub enum TopicChange {
+    PartitionsAdded,
+    Recreated,
+}
+
+/// Looks at the topics every few seconds, on a thread of its own, until it is dropped.
+pub struct TopicWatch {
+    findings: mpsc::Receiver<Result<Vec<OutdatedPlacement>>>,
+    /// A finding that [`has_found`](Self::has_found) has received.
+    found: Option<Result<Vec<OutdatedPlacement>>>,
+    requests: mpsc::UnboundedSender<oneshot::Sender<()>>,
+}
+
+impl TopicWatch {
+    pub fn start(context: SweepContext) -> Self {
+        let ((sender, findings), (requests, requested)) = (mpsc::channel(1), mpsc::unbounded_channel());
+        on_own_thread(move || async move {
+            tokio::select! {
+                biased;
+                () = sender.closed() => {}
+                found = look_until_found(&context, requested) => drop(sender.send(found).await),
+            }
+        });
+        Self { findings, found: None, requests }
     }
-    let counts = topics.partition_counts()?;
-    Ok(notes.into_iter().filter(|note| counts.get(&note.topic) > Some(&note.partitions)).collect())
-}
 
-fn of_mirrors(
-    notes: Vec<PlacementNote>,
-    settings: &Settings,
-    topics: &dyn PublishedTopics,
-) -> Result<Vec<PlacementNote>> {
-    let mut wanted = Vec::new();
-    for note in notes.into_iter().filter(|note| !note.is_of_whole_topic()) {
-        let namespace = Namespace::parse(note.collection.as_bytes());
-        let route = Route::new(settings, namespace);
-        if settings.decoder.filter.watches(namespace)
-            && route.is_mirror()
-            && topics.topic_of(&route.destination)?.as_ref() == Some(&note.topic)
-        {
-            wanted.push(note);
+    /// Returns false only if the watch has ended. It is cancel safe.
+    pub async fn has_found(&mut self) -> bool {
+        if self.found.is_none() {
+            self.found = self.findings.recv().await;
+        }
+        self.found.is_some()
+    }
+
+    /// Returns after a look that began after this call, or with an earlier finding.
+    pub async fn look_again(&mut self) {
+        let (request, found_nothing) = oneshot::channel();
+        drop(self.requests.send(request));
+        if found_nothing.await.is_err() {
+            self.has_found().await;
         }
     }
-    Ok(wanted)
+
+    /// The watch ends with its first finding, as the session does.
+    pub fn take_finding(&mut self) -> Result<Vec<OutdatedPlacement>> {
+        self.found.take().or_else(|| self.findings.try_recv().ok()).unwrap_or(Ok(Vec::new()))
+    }
 }
 
-/// Like [`outdated_placements`], but it also sees to the topics that have no note of their collections.
-fn look(settings: &Settings, topics: &dyn PublishedTopics, is_first: bool) -> Result<Vec<PlacementNote>> {
-    if is_first {
-        note_earlier_topics(settings, topics)?;
-    }
-    let grown = notes_of_grown_topics(topics)?;
-    if !grown.iter().any(PlacementNote::is_of_whole_topic) {
-        return of_mirrors(grown, settings, topics);
-    }
-    for note in grown.iter().filter(|note| note.is_of_whole_topic()) {
-        name_collections(settings, topics, note)?;
-    }
-    outdated_placements(settings, topics)
-}
-
-/// Gives the outcome of its first look, and then of each that finds something. It ends when the receiver is dropped.
-pub fn watch_partitions(context: SweepContext) -> mpsc::Receiver<Result<Vec<PlacementNote>>> {
-    let (sender, receiver) = mpsc::channel(1);
-    on_own_thread(move || async move {
-        let looks = async {
-            let (topics, mut is_first) = (context.read_back.reader()?, true);
-            loop {
-                let began = Instant::now();
-                let pause = match look(&context.settings, &*topics, is_first) {
-                    Ok(outdated) => {
-                        let took = began.elapsed();
-                        if std::mem::take(&mut is_first) || !outdated.is_empty() {
-                            drop(sender.send(Ok(outdated)).await);
-                        }
-                        (took * TIME_PER_LOOK).clamp(INTERVAL, LONGEST_INTERVAL)
-                    }
-                    // The sink reports an outage.
-                    Err(failure) if failure.is_transient() => {
-                        debug!("cannot look for new partitions now: {}", failure.cause);
-                        INTERVAL
-                    }
-                    Err(failure) => return Err(failure),
-                };
-                sleep(pause).await;
+/// A request cuts the pause short, and is answered if the next look finds nothing.
+async fn look_until_found(
+    context: &SweepContext,
+    mut requests: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
+) -> Result<Vec<OutdatedPlacement>> {
+    let (topics, mut is_first, mut request) =
+        (context.read_back.reader()?, true, None::<oneshot::Sender<()>>);
+    loop {
+        let began = Instant::now();
+        let pause = match look(&context.settings, &*topics, is_first) {
+            Ok(outdated) if outdated.is_empty() => {
+                is_first = false;
+                if let Some(request) = request.take() {
+                    _ = request.send(());
+                }
+                (began.elapsed() * TIME_PER_LOOK).clamp(INTERVAL, LONGEST_INTERVAL)
             }
+            // The sink reports an outage.
+            Err(failure) if failure.is_transient() => {
+                debug!("cannot look for changed topics now: {}", failure.cause);
+                INTERVAL
+            }
+            found => return found,
         };
         tokio::select! {
             biased;
-            () = sender.closed() => {}
-            failed = looks => drop(sender.send(failed).await),
+            Some(next) = requests.recv() => request = Some(next),
+            () = sleep(pause) => {}
         }
-    });
-    receiver
+    }
+}
+
+/// Those of the watched collections. It writes nothing.
+pub fn outdated_placements(
+    settings: &Settings,
+    topics: &dyn PublishedTopics,
+) -> Result<Vec<OutdatedPlacement>> {
+    of_mirrors(NotedTopics::read(topics)?.outdated(topics)?, settings, topics)
+}
+
+/// Like [`outdated_placements`], but it also writes the notes that no sink does.
+fn look(settings: &Settings, topics: &dyn PublishedTopics, is_first: bool) -> Result<Vec<OutdatedPlacement>> {
+    if is_first {
+        note_earlier_topics(settings, topics)?;
+    }
+    let noted = NotedTopics::read(topics)?;
+    topics.note_ages(&noted.counts)?;
+    let outdated = noted.outdated(topics)?;
+    // The records that would name the collections of a recreated topic are gone. Each names itself with its next change.
+    let mut unnamed = (outdated.iter())
+        .filter(|it| it.note.is_of_whole_topic() && matches!(it.change, TopicChange::PartitionsAdded))
+        .peekable();
+    if unnamed.peek().is_none() {
+        return of_mirrors(outdated, settings, topics);
+    }
+    unnamed.try_for_each(|it| name_collections(settings, topics, &it.note))?;
+    outdated_placements(settings, topics)
+}
+
+/// A topic that is missing is left out, and so is left alone until a record or its owner creates it again.
+struct NotedTopics {
+    notes: Vec<PlacementNote>,
+    counts: PartitionCounts,
+}
+
+impl NotedTopics {
+    fn read(topics: &dyn PublishedTopics) -> Result<Self> {
+        let mut notes = Vec::from_iter(topics.placement_notes()?);
+        let all = if notes.is_empty() { PartitionCounts::new() } else { topics.partition_counts()? };
+        notes.retain(|note| all.contains_key(&note.topic));
+        let counts = notes.iter().map(|note| (note.topic.clone(), all[&note.topic])).collect();
+        Ok(Self { notes, counts })
+    }
+
+    fn outdated(self, topics: &dyn PublishedTopics) -> Result<Vec<OutdatedPlacement>> {
+        let recreated = topics.recreated(&self.counts)?;
+        let change_of = |note: &PlacementNote| match recreated.contains(&note.topic) {
+            true => Some(TopicChange::Recreated),
+            false => (self.counts[&note.topic] > note.partitions).then_some(TopicChange::PartitionsAdded),
+        };
+        Ok(self
+            .notes
+            .into_iter()
+            .filter_map(|note| Some(OutdatedPlacement { change: change_of(&note)?, note }))
+            .collect())
+    }
+}
+
+fn of_mirrors(
+    outdated: Vec<OutdatedPlacement>,
+    settings: &Settings,
+    topics: &dyn PublishedTopics,
+) -> Result<Vec<OutdatedPlacement>> {
+    let mut wanted = Vec::new();
+    for placement in outdated.into_iter().filter(|it| !it.note.is_of_whole_topic()) {
+        let namespace = Namespace::parse(placement.note.collection.as_bytes());
+        let route = Route::new(settings, namespace);
+        if settings.decoder.filter.watches(namespace)
+            && route.is_mirror()
+            && topics.topic_of(&route.destination)?.as_ref() == Some(&placement.note.topic)
+        {
+            wanted.push(placement);
+        }
+    }
+    Ok(wanted)
 }

@@ -115,13 +115,15 @@ pub fn owed_work<'a>(
 ) -> Result<impl FnOnce(&Checkpoint) -> Option<String> + use<'a>> {
     let is_chosen = move |name: &&str| patterns.is_empty() || patterns.iter().any(|it| may_overlap(it, name));
     let outdated =
-        outdated_placements(settings, topics)?.into_iter().find(|it| is_chosen(&it.collection.as_str()));
+        outdated_placements(settings, topics)?.into_iter().find(|it| is_chosen(&it.note.collection.as_str()));
     Ok(move |checkpoint: &Checkpoint| {
         let owed = checkpoint.sweeps.namespaces_as_of(time);
         let swept =
             owed.iter().map(String::as_str).chain(checkpoint.snapshots.sweeps_to_come()).find(is_chosen);
         let sweep = swept.map(|name| format!("finish its sweep of {name:?}, and any snapshot before that"));
-        sweep.or(outdated.map(|note| format!("move the keys of topic {} to its new partitions", note.topic)))
+        sweep
+            .or(outdated
+                .map(|it| format!("fill topic {}, which is new or has new partitions", it.note.topic)))
     })
 }
 

@@ -1,5 +1,5 @@
 //! Reads and writes the checkpoint topic. Its first partition holds the checkpoints, the claim of the newest daemon,
-//! the owners of contested topic names, placement notes, and a pool's settings and snapshot requests.
+//! the owners of contested topic names, placement notes, the ages of topics, and a pool's settings and snapshot requests.
 
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
@@ -79,16 +79,18 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     pub fn remove(&self, keys: &[String]) -> Result<()> {
-        self.set(keys, None)
+        self.set(keys.iter().map(|key| (&**key, None)))
     }
 
-    pub fn set(&self, keys: &[String], payload: Option<&[u8]>) -> Result<()> {
-        if keys.is_empty() {
+    /// Writes keys with their values, outside any transaction.
+    pub fn set<'r>(&self, records: impl ExactSizeIterator<Item = (&'r str, Option<&'r [u8]>)>) -> Result<()> {
+        if records.len() == 0 {
             return Ok(());
         }
-        let records =
-            keys.iter().map(|key| FutureRecord { payload, ..FutureRecord::to(self.topic).key(key.as_str()) });
-        self.write(records).map(drop)
+        self.write(
+            records.map(|(key, payload)| FutureRecord { payload, ..FutureRecord::to(self.topic).key(key) }),
+        )
+        .map(drop)
     }
 
     /// The id is empty for a service that gives none.

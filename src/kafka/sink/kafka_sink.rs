@@ -326,7 +326,7 @@ impl KafkaSink {
                 Failure::transient(
                     Code::TopicDeleted,
                     format!("topic {} has been deleted, with the records that it had", undelivered.topic),
-                    "find what deletes it, and run `optail snapshot` for its collections",
+                    "find what deletes it; optail fills it again by a snapshot",
                 )
                 .with_topic(&undelivered.topic)
             }

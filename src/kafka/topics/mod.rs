@@ -6,6 +6,7 @@ mod creation;
 mod owners;
 mod published;
 mod reader;
+mod recreated;
 mod spec;
 
 pub use self::admin::{REQUEST_LIMIT, TopicAdmin, TopicConfig, topic_gone};

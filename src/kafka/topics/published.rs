@@ -1,13 +1,15 @@
 //! [`PublishedTopics`] on real brokers.
 
-use std::cell::{OnceCell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::cell::{OnceCell, RefCell, RefMut};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rdkafka::consumer::Consumer;
 use tokio::task::block_in_place;
 
 use super::reader::TopicReader;
+use super::recreated::{TopicAge, age_key, apply_age, true_ages};
 use crate::config::KafkaSettings;
 use crate::failure::Result;
 use crate::kafka::checkpoint::{
@@ -15,7 +17,10 @@ use crate::kafka::checkpoint::{
 };
 use crate::kafka::client::Clients;
 use crate::kafka::cluster::View;
-use crate::sink::{Destination, EndOffsets, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit};
+use crate::runtime::unix_millis;
+use crate::sink::{
+    Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit,
+};
 use crate::state::Checkpoint;
 
 /// How long Kafka may deliver nothing before a read fails, and is begun again.
@@ -32,8 +37,15 @@ impl ReadBack for KafkaReadBack {
 pub struct KafkaTopics {
     pub reader: TopicReader,
     checkpoint_reader: OnceCell<TopicConsumer>,
-    /// The notes before an offset of the checkpoint topic, so that each call reads only what is new.
-    notes: RefCell<(BTreeSet<PlacementNote>, i64)>,
+    notes: RefCell<Notes>,
+}
+
+/// What the checkpoint topic says of the event topics before an offset, so that each call reads only what is new.
+#[derive(Default)]
+struct Notes {
+    placements: BTreeSet<PlacementNote>,
+    ages: BTreeMap<String, TopicAge>,
+    next_offset: i64,
 }
 
 impl KafkaTopics {
@@ -45,10 +57,41 @@ impl KafkaTopics {
     fn checkpoint_topic(&self) -> CheckpointTopic<'_> {
         CheckpointTopic::new(&self.reader.admin.clients)
     }
+
+    /// A note of a transaction that is then aborted does no harm, so an open transaction need not hold this one up.
+    fn checkpoint_reader(&self) -> Result<&TopicConsumer> {
+        if let Some(reader) = self.checkpoint_reader.get() {
+            return Ok(reader);
+        }
+        let reader = self.checkpoint_topic().reader(Isolation::Uncommitted)?;
+        Ok(self.checkpoint_reader.get_or_init(|| reader))
+    }
+
+    fn current_notes(&self) -> Result<RefMut<'_, Notes>> {
+        let mut notes = self.notes.borrow_mut();
+        let Notes { placements, ages, next_offset } = &mut *notes;
+        *next_offset =
+            self.checkpoint_topic().read_from(self.checkpoint_reader()?, *next_offset, |record| {
+                apply_placement(placements, record);
+                apply_age(ages, record);
+            })?;
+        Ok(notes)
+    }
+
+    fn true_ages<'a>(&self, ages: &[(&'a str, TopicAge)]) -> Result<BTreeMap<&'a str, TopicAge>> {
+        let reader = self.checkpoint_reader()?;
+        true_ages(reader, ages).map(BTreeMap::from_iter).map_err(|error| {
+            reader.context().explain(
+                &self.reader.admin.clients.settings,
+                "list the offsets of the event topics",
+                &error,
+            )
+        })
+    }
 }
 
 impl PublishedTopics for KafkaTopics {
-    fn partition_counts(&self) -> Result<HashMap<String, i32>> {
+    fn partition_counts(&self) -> Result<PartitionCounts> {
         block_in_place(|| self.reader.admin.partition_counts(None))
     }
 
@@ -76,28 +119,48 @@ impl PublishedTopics for KafkaTopics {
         block_in_place(|| self.reader.read_tail(topic, offsets, visit))
     }
 
-    /// A note of a transaction that is then aborted does no harm, so an open transaction need not hold this up.
     fn placement_notes(&self) -> Result<BTreeSet<PlacementNote>> {
-        block_in_place(|| {
-            let (topic, (notes, next)) = (self.checkpoint_topic(), &mut *self.notes.borrow_mut());
-            let reader = match self.checkpoint_reader.get() {
-                Some(reader) => reader,
-                None => topic
-                    .reader(Isolation::Uncommitted)
-                    .map(|it| self.checkpoint_reader.get_or_init(|| it))?,
-            };
-            *next = topic.read_from(reader, *next, |record| apply_placement(notes, record))?;
-            Ok(notes.clone())
-        })
+        block_in_place(|| Ok(self.current_notes()?.placements.clone()))
     }
 
     fn add_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
         let keys = Vec::from_iter(notes.iter().map(placement_key));
-        block_in_place(|| self.checkpoint_topic().set(&keys, Some(PLACEMENT_VALUE)))
+        block_in_place(|| self.checkpoint_topic().set(keys.iter().map(|key| (&**key, Some(PLACEMENT_VALUE)))))
     }
 
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
-        block_in_place(|| self.checkpoint_topic().remove(&Vec::from_iter(notes.iter().map(placement_key))))
+        let ages = BTreeSet::from_iter(notes.iter().map(|note| age_key(&note.topic)));
+        let keys = Vec::from_iter(notes.iter().map(placement_key).chain(ages));
+        block_in_place(|| self.checkpoint_topic().remove(&keys))
+    }
+
+    fn note_ages(&self, topics: &PartitionCounts) -> Result<()> {
+        block_in_place(|| {
+            let (notes, unix_millis) = (self.current_notes()?, unix_millis() as i64);
+            let mut guesses = Vec::new();
+            for (topic, &partitions) in topics.iter().filter(|(topic, _)| !notes.ages.contains_key(*topic)) {
+                guesses
+                    .extend((0..partitions).map(|partition| (&**topic, TopicAge { partition, unix_millis })));
+            }
+            let record =
+                |(topic, age)| (age_key(topic), serde_json::to_vec(&age).expect("an age has only numbers"));
+            let records = Vec::from_iter(self.true_ages(&guesses)?.into_iter().map(record));
+            self.checkpoint_topic().set(records.iter().map(|(key, value)| (&**key, Some(&**value))))
+        })
+    }
+
+    fn recreated(&self, topics: &PartitionCounts) -> Result<BTreeSet<String>> {
+        block_in_place(|| {
+            let notes = self.current_notes()?;
+            let stored = topics.keys().filter_map(|topic| Some((&**topic, *notes.ages.get(topic)?)));
+            let possible =
+                Vec::from_iter(stored.clone().filter(|&(topic, age)| age.partition < topics[topic]));
+            let confirmed = self.true_ages(&possible)?;
+            Ok(stored
+                .filter(|(topic, _)| !confirmed.contains_key(topic))
+                .map(|(it, _)| it.to_owned())
+                .collect())
+        })
     }
 
     fn other_streams(&self) -> Result<Vec<(String, Option<Checkpoint>)>> {

@@ -50,7 +50,7 @@ pub struct TopicReader {
     settings: KafkaSettings,
     pub(super) admin: TopicAdmin,
     owners: RefCell<TopicOwners>,
-    /// They are created on first use, as a reader that only watches for new partitions needs none.
+    /// They are created on first use, as a reader that only watches for changed topics needs none.
     consumers: OnceCell<Consumers>,
     timeout: Duration,
 }

@@ -1,7 +1,7 @@
 //! The event topics as a sweep reads them back. A read takes no time, and fails while Kafka or a transaction would make
 //! it wait.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use super::broker::KafkaModel;
 use crate::code::Code;
@@ -9,7 +9,8 @@ use crate::failure::{Failure, Result};
 use crate::simulator::link::{Link, no_answer};
 use crate::simulator::world::{PlantedBug, Published, Service};
 use crate::sink::{
-    ConsumedRecord, Destination, EndOffsets, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit,
+    ConsumedRecord, Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack,
+    TopicState, Visit,
 };
 use crate::state::Checkpoint;
 
@@ -67,7 +68,7 @@ impl ReadBack for SimTopics {
 }
 
 impl PublishedTopics for SimTopics {
-    fn partition_counts(&self) -> Result<HashMap<String, i32>> {
+    fn partition_counts(&self) -> Result<PartitionCounts> {
         self.ask(|kafka| kafka.partition_counts.clone().into_iter().collect())
     }
 
@@ -111,6 +112,15 @@ impl PublishedTopics for SimTopics {
 
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
         self.ask(|kafka| kafka.placement_notes.retain(|note| !notes.contains(note)))
+    }
+
+    /// The model deletes no topics, so it need not tell their ages.
+    fn note_ages(&self, _: &PartitionCounts) -> Result<()> {
+        Ok(())
+    }
+
+    fn recreated(&self, _: &PartitionCounts) -> Result<BTreeSet<String>> {
+        Ok(BTreeSet::new())
     }
 
     fn other_streams(&self) -> Result<Vec<(String, Option<Checkpoint>)>> {

@@ -1,5 +1,6 @@
 //! A keyed topic equals its collection, whatever is done to either.
 
+mod deleted_topics;
 mod gaps;
 mod lookups;
 mod operations;

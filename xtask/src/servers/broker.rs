@@ -213,7 +213,7 @@ impl Broker {
         run_tool(command.args(["--entity-name", user, "--add-config", &credential])).map(drop)
     }
 
-    fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
+    pub fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
         Ok(self.client_config().create()?)
     }
 

@@ -1,0 +1,64 @@
+//! A topic that is deleted and created again gets all of its collection, and no other topic is taken for such a one.
+
+use anyhow::Result;
+use rdkafka::admin::AdminOptions;
+use rdkafka::{Offset, TopicPartitionList};
+use xtask::records::wait_for_records;
+use xtask::{Wait, wait_until};
+
+use super::*;
+
+fn delete(topic: &str) -> Result<()> {
+    BROKER.delete_topic(topic)?;
+    wait_until("the topic to be gone", || Ok(BROKER.topics()?.iter().all(|(name, _)| name != topic)))
+}
+
+#[test]
+fn a_topic_that_was_deleted_while_no_daemon_ran_is_filled_once_it_exists_again() -> Result<()> {
+    let stream = mirror()?;
+    fill(&stream.items, 0..20, 1)?;
+    stream.optail.catch_up(&[])?;
+    for (id, (partitions, delivery)) in (20..).zip([
+        // The daemon creates it, for the next change.
+        (None, "at-least-once"),
+        (Some(3), "exactly-once"),
+        (Some(1), "exactly-once"),
+    ]) {
+        delete(&stream.topic())?;
+        partitions.map(|partitions| BROKER.create_topic(&stream.topic(), partitions)).transpose()?;
+        fill(&stream.items, [id], 2)?;
+        stream.optail.catch_up(&["--delivery", delivery])?.reports("topic-recreated", &[&stream.topic()])?;
+        ensure_mirror(&BROKER, &stream.topic(), &stream.items)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_running_daemon_fills_a_topic_that_is_created_again_under_it() -> Result<()> {
+    let stream = mirror()?;
+    fill(&stream.items, 0..20, 1)?;
+    stream.optail.catch_up(&[])?;
+    let mut run = stream.optail.start(&[])?;
+    fill(&stream.items, 20..30, 1)?;
+    wait_for_records(&BROKER, &stream.topic(), 30)?;
+    delete(&stream.topic())?;
+    BROKER.create_topic(&stream.topic(), 3)?;
+    run.wait_for("topic-recreated", &[&stream.topic()])?;
+    stream.optail.verify(&[])?.exits_with(0)?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
+
+#[test]
+fn a_topic_that_retention_has_emptied_gets_no_snapshot() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "1"]);
+    fill(&stream.items, 0..5, 1)?;
+    stream.optail.catch_up(&[])?;
+    let mut all = TopicPartitionList::new();
+    all.add_partition_offset(&stream.topic(), 0, Offset::End)?;
+    BROKER.admin()?.delete_records(&all, &AdminOptions::new()).wait()?;
+    stream.optail.catch_up(&[])?;
+    fill(&stream.items, [5], 1)?;
+    stream.optail.catch_up(&[])?;
+    assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), [5]);
+    Ok(())
+}
