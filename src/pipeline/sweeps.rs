@@ -1,5 +1,6 @@
 //! The loop's part in sweeps: it begins their rounds, lets their lookups run as of its watermark, and publishes the pages.
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use tracing::{info, warn};
@@ -60,13 +61,17 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
     /// A snapshot puts each document where it now belongs, and its sweep deletes any copy in another partition. The notes
     /// are removed only once the snapshot is durable, so a crash in between only repeats it.
     async fn place_again(&mut self, outdated: Vec<OutdatedPlacement>) -> Result<()> {
-        let outdated = Vec::from_iter(outdated.into_iter().inspect(log_topic_change).map(|it| it.note));
-        let names = Vec::from_iter(outdated.iter().map(|note| note.collection.clone()));
+        let mut names = Vec::new();
+        // A collection has a note for each number of partitions that its topic has had.
+        for (name, placement) in BTreeMap::from_iter(outdated.iter().map(|it| (&it.note.collection, it))) {
+            log_topic_change(placement);
+            names.push(name.clone());
+        }
         if !names.is_empty() {
             self.coordinator.request_snapshot(&names, true, &mut self.checkpoint).await?;
         }
         match (self.queue.commit(&self.checkpoint).await, &self.sweeper) {
-            (true, Some(sweeper)) if !outdated.is_empty() => sweeper.remove_placement_notes(outdated).await,
+            (true, Some(sweeper)) if !outdated.is_empty() => sweeper.remove_outdated_notes(outdated).await,
             _ => Ok(()),
         }
     }
@@ -125,7 +130,7 @@ fn log_topic_change(OutdatedPlacement { note, change }: &OutdatedPlacement) {
             "topic {topic} has more partitions than the {partitions} that the keys of {collection:?} were placed by, so \
              they are moved by a snapshot and a sweep"
         ),
-        TopicChange::Recreated => warn!(
+        TopicChange::Recreated { .. } => warn!(
             code = %Code::TopicRecreated,
             ns = collection,
             topic,

@@ -8,7 +8,8 @@ mod stdout;
 
 pub use self::output::{OpenedOutput, Output, SendError, Sink};
 pub use self::published::{
-    ConsumedRecord, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit,
+    AgeNote, ConsumedRecord, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack,
+    TopicState, Visit,
 };
 pub use self::records::{Destination, Record, Records};
 pub use self::routes::{Route, Routes};

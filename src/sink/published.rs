@@ -40,14 +40,16 @@ pub trait PublishedTopics {
 
     fn add_placement_notes(&self, notes: &[PlacementNote]) -> Result<()>;
 
-    /// It also forgets the age of their topics.
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()>;
 
-    /// Stores the age of each topic that has records and no stored age yet. The topics come with their partition counts.
-    fn note_ages(&self, topics: &PartitionCounts) -> Result<()>;
+    fn age_notes(&self) -> Result<BTreeSet<AgeNote>>;
 
-    /// Those of the topics that are younger than their stored age says, because they were deleted and created again.
-    fn recreated(&self, topics: &PartitionCounts) -> Result<BTreeSet<String>>;
+    fn add_age_notes(&self, notes: &[AgeNote]) -> Result<()>;
+
+    fn remove_age_notes(&self, notes: &[AgeNote]) -> Result<()>;
+
+    /// Those of the notes that are true. Their partitions must exist.
+    fn confirm_ages(&self, notes: Vec<AgeNote>) -> Result<BTreeSet<AgeNote>>;
 
     /// The other streams that have a checkpoint topic here, each with its checkpoint if that can be read.
     fn other_streams(&self) -> Result<Vec<(String, Option<Checkpoint>)>>;
@@ -82,6 +84,14 @@ impl PlacementNote {
     pub fn is_of_whole_topic(&self) -> bool {
         self.collection.is_empty()
     }
+}
+
+/// Says that a partition had a record before this time.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AgeNote {
+    pub topic: String,
+    pub partition: i32,
+    pub unix_millis: i64,
 }
 
 /// A record that has been read from a topic, with the headers that optail gives its own.

@@ -19,6 +19,7 @@ mod search;
 mod stale_keys;
 mod sweeper;
 mod tail;
+mod topic_ages;
 mod topic_watch;
 mod topics;
 mod triggers;

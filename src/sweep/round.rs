@@ -234,7 +234,11 @@ impl Round<'_> {
 }
 
 fn abandoned() -> Failure {
-    Failure::transient(Code::SweepStalled, "the sweep was interrupted", "wait for it to begin again")
+    Failure::transient(
+        Code::SweepStalled,
+        "the sweep was interrupted",
+        "look for an earlier error in the log",
+    )
 }
 
 /// Nobody asked for the sweep, and the principal may never have had to read an event topic before.

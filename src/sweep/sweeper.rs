@@ -23,14 +23,14 @@ use super::page::{PageBuilder, SweepPage};
 use super::progress::{Origin, RoundKind, RoundProgress};
 use super::round::{Work, start_round};
 use super::stale_keys::StaleKeys;
-use super::topic_watch::{OutdatedPlacement, TopicWatch};
+use super::topic_watch::{OutdatedPlacement, TopicWatch, remove_outdated_notes};
 use super::triggers::waits_for_snapshots;
 use crate::code::Code;
 use crate::config::OnDrop;
 use crate::event::{CatalogChange, Namespace, SourceEvent, Timestamp};
 use crate::failure::Result;
 use crate::runtime::{on_own_thread, outcome_of};
-use crate::sink::{PlacementNote, Route};
+use crate::sink::Route;
 use crate::snapshot::{FoundDocuments, PageSizer, RateLimiter};
 use crate::state::{Checkpoint, Sweep, Sweeps};
 
@@ -102,13 +102,12 @@ impl Sweeper {
         self.topic_watch.as_mut().map_or(Ok(Vec::new()), TopicWatch::take_finding)
     }
 
-    /// For notes whose snapshots are in a committed checkpoint.
-    pub async fn remove_placement_notes(&self, notes: Vec<PlacementNote>) -> Result<()> {
+    /// For findings whose snapshots are in a committed checkpoint.
+    pub async fn remove_outdated_notes(&self, outdated: Vec<OutdatedPlacement>) -> Result<()> {
         let read_back = self.context.read_back.clone();
-        outcome_of(
-            on_own_thread(move || async move { read_back.reader()?.remove_placement_notes(&notes) }).await,
-        )
-        .await
+        let removal =
+            on_own_thread(move || async move { remove_outdated_notes(&*read_back.reader()?, outdated) });
+        outcome_of(removal.await).await
     }
 
     /// For each batch of changes, before any lookup that follows them.

@@ -1,6 +1,7 @@
 //! Notices that documents are no longer where they were placed, because their topic has got more partitions, or was
 //! deleted and created again. Either may have happened while no daemon ran.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
@@ -9,11 +10,12 @@ use tracing::debug;
 
 use super::context::SweepContext;
 use super::earlier_topics::{name_collections, note_earlier_topics};
+use super::topic_ages::TopicAges;
 use crate::config::Settings;
 use crate::event::Namespace;
 use crate::failure::Result;
 use crate::runtime::on_own_thread;
-use crate::sink::{PartitionCounts, PlacementNote, PublishedTopics, Route};
+use crate::sink::{AgeNote, PartitionCounts, PlacementNote, PublishedTopics, Route};
 
 const INTERVAL: Duration = Duration::from_secs(3);
 /// Where listing all topics is slow, the pause between two looks is this many times as long as one look.
@@ -28,7 +30,7 @@ pub struct OutdatedPlacement {
 
 pub enum TopicChange {
     PartitionsAdded,
-    Recreated,
+    Recreated { disproved: Vec<AgeNote> },
 }
 
 /// Looks at the topics every few seconds, on a thread of its own, until it is dropped.
@@ -112,7 +114,23 @@ pub fn outdated_placements(
     settings: &Settings,
     topics: &dyn PublishedTopics,
 ) -> Result<Vec<OutdatedPlacement>> {
-    of_mirrors(NotedTopics::read(topics)?.outdated(topics)?, settings, topics)
+    of_mirrors(NotedTopics::read(topics)?.outdated(), settings, topics)
+}
+
+/// Removes the notes that these findings rest on.
+pub fn remove_outdated_notes(topics: &dyn PublishedTopics, outdated: Vec<OutdatedPlacement>) -> Result<()> {
+    let (counts, mut placements, mut ages) = (topics.partition_counts()?, Vec::new(), BTreeSet::new());
+    for OutdatedPlacement { note, change } in outdated {
+        if let TopicChange::Recreated { disproved } = change {
+            ages.extend(disproved);
+        }
+        // One that holds for the new topic stays, as another task of a pool may have just written it again.
+        if counts.get(&note.topic) != Some(&note.partitions) {
+            placements.push(note);
+        }
+    }
+    topics.remove_placement_notes(&placements)?;
+    topics.remove_age_notes(&Vec::from_iter(ages))
 }
 
 /// Like [`outdated_placements`], but it also writes the notes that no sink does.
@@ -121,16 +139,19 @@ fn look(settings: &Settings, topics: &dyn PublishedTopics, is_first: bool) -> Re
         note_earlier_topics(settings, topics)?;
     }
     let noted = NotedTopics::read(topics)?;
-    topics.note_ages(&noted.counts)?;
-    let outdated = noted.outdated(topics)?;
-    // The records that would name the collections of a recreated topic are gone. Each names itself with its next change.
-    let mut unnamed = (outdated.iter())
-        .filter(|it| it.note.is_of_whole_topic() && matches!(it.change, TopicChange::PartitionsAdded))
-        .peekable();
-    if unnamed.peek().is_none() {
-        return of_mirrors(outdated, settings, topics);
+    noted.ages.keep_one_each(topics, &noted.counts)?;
+    let (unnamed, named): (Vec<_>, _) =
+        noted.outdated().into_iter().partition(|it| it.note.is_of_whole_topic());
+    if unnamed.is_empty() {
+        return of_mirrors(named, settings, topics);
     }
-    unnamed.try_for_each(|it| name_collections(settings, topics, &it.note))?;
+    for OutdatedPlacement { note, change } in unnamed {
+        match change {
+            TopicChange::PartitionsAdded => name_collections(settings, topics, &note)?,
+            // The records that would name its collections are gone. Each names itself with its next change.
+            TopicChange::Recreated { .. } => topics.remove_placement_notes(&[note])?,
+        }
+    }
     outdated_placements(settings, topics)
 }
 
@@ -138,6 +159,7 @@ fn look(settings: &Settings, topics: &dyn PublishedTopics, is_first: bool) -> Re
 struct NotedTopics {
     notes: Vec<PlacementNote>,
     counts: PartitionCounts,
+    ages: TopicAges,
 }
 
 impl NotedTopics {
@@ -146,20 +168,19 @@ impl NotedTopics {
         let all = if notes.is_empty() { PartitionCounts::new() } else { topics.partition_counts()? };
         notes.retain(|note| all.contains_key(&note.topic));
         let counts = notes.iter().map(|note| (note.topic.clone(), all[&note.topic])).collect();
-        Ok(Self { notes, counts })
+        Ok(Self { notes, ages: TopicAges::check(topics, &counts)?, counts })
     }
 
-    fn outdated(self, topics: &dyn PublishedTopics) -> Result<Vec<OutdatedPlacement>> {
-        let recreated = topics.recreated(&self.counts)?;
-        let change_of = |note: &PlacementNote| match recreated.contains(&note.topic) {
-            true => Some(TopicChange::Recreated),
-            false => (self.counts[&note.topic] > note.partitions).then_some(TopicChange::PartitionsAdded),
+    fn outdated(self) -> Vec<OutdatedPlacement> {
+        let outdated = |note: PlacementNote| {
+            let (partitions, disproved) = (self.counts[&note.topic], self.ages.disproved_of(&note.topic));
+            let change = match disproved.is_empty() {
+                true => (partitions > note.partitions).then_some(TopicChange::PartitionsAdded)?,
+                false => TopicChange::Recreated { disproved },
+            };
+            Some(OutdatedPlacement { note, change })
         };
-        Ok(self
-            .notes
-            .into_iter()
-            .filter_map(|note| Some(OutdatedPlacement { change: change_of(&note)?, note }))
-            .collect())
+        self.notes.into_iter().filter_map(outdated).collect()
     }
 }
 

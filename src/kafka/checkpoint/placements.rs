@@ -12,9 +12,6 @@ use crate::sink::{Destination, PlacementNote, Record};
 
 const KEY_PREFIX: &str = "/placement/";
 
-/// A record without a value would delete its key.
-pub const PLACEMENT_VALUE: &[u8] = b"{}";
-
 /// Beyond this, a sink forgets which notes it has written, and writes them again.
 const MAX_KNOWN_COLLECTIONS: usize = 100_000;
 

@@ -22,6 +22,9 @@ pub const POOL_HEADER: &str = "optail.pool";
 const SHARD_PREFIX: &str = "/shard/";
 pub const REQUEST_PREFIX: &str = "/snapshot/";
 
+/// The value of a record whose key says everything. A record without a value would delete its key.
+pub const NOTE_VALUE: &[u8] = b"{}";
+
 pub fn checkpoint_key(settings: &KafkaSettings, checkpoint: &Checkpoint) -> String {
     match checkpoint.task.as_ref().filter(|task| !task.is_root()) {
         Some(task) => format!("{SHARD_PREFIX}{}", task.shard),

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::claims::{CLAIM_KEY, ClaimSearch, checked_to, digest};
 use super::records::{
-    POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, TableBuilder, checkpoint_in, has_header,
+    NOTE_VALUE, POOL_HEADER, REQUEST_PREFIX, TRANSACTIONAL_HEADER, TableBuilder, checkpoint_in, has_header,
 };
 use crate::failure::{Failure, Result};
 use crate::kafka::claim::MAX_TIME_UNCHECKED;
@@ -78,19 +78,21 @@ impl<'a> CheckpointTopic<'a> {
         self.append(self.clients.settings.stream_name(), &checkpoint.encode()).map(drop)
     }
 
-    pub fn remove(&self, keys: &[String]) -> Result<()> {
-        self.set(keys.iter().map(|key| (&**key, None)))
+    pub fn add_notes(&self, keys: &[String]) -> Result<()> {
+        self.set(keys, Some(NOTE_VALUE))
     }
 
-    /// Writes keys with their values, outside any transaction.
-    pub fn set<'r>(&self, records: impl ExactSizeIterator<Item = (&'r str, Option<&'r [u8]>)>) -> Result<()> {
-        if records.len() == 0 {
+    pub fn remove(&self, keys: &[String]) -> Result<()> {
+        self.set(keys, None)
+    }
+
+    fn set(&self, keys: &[String], payload: Option<&[u8]>) -> Result<()> {
+        if keys.is_empty() {
             return Ok(());
         }
-        self.write(
-            records.map(|(key, payload)| FutureRecord { payload, ..FutureRecord::to(self.topic).key(key) }),
-        )
-        .map(drop)
+        let records =
+            keys.iter().map(|key| FutureRecord { payload, ..FutureRecord::to(self.topic).key(key.as_str()) });
+        self.write(records).map(drop)
     }
 
     /// The id is empty for a service that gives none.

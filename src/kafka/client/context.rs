@@ -17,6 +17,7 @@ use super::undelivered::Undelivered;
 use crate::config::KafkaSettings;
 use crate::event::EventId;
 use crate::failure::Failure;
+use crate::sink::AgeNote;
 
 /// Unconfirmed records are held up to this size. A sender that reaches it waits until half is confirmed.
 pub const WINDOW_BYTES: usize = 8 << 20;
@@ -44,6 +45,8 @@ pub struct Reports {
     /// The events whose records the broker has called invalid.
     pub invalid: Vec<EventId>,
     pub retries: ProduceRetries,
+    /// One for each partition whose very first record has been delivered.
+    pub ages: Vec<AgeNote>,
 }
 
 impl ClientEvents {
@@ -142,6 +145,14 @@ impl ProducerContext for ClientEvents {
             && Offset::from_raw(message.offset()) == Offset::Invalid
         {
             self.reports().implicitly_confirmed = Some(message.topic().to_owned());
+        }
+        // The report has the record's timestamp as the broker stores it, so no difference between clocks matters.
+        if let Ok(message) = result
+            && message.offset() == 0
+            && let Some(written) = message.timestamp().to_millis()
+        {
+            let (topic, partition) = (message.topic().to_owned(), message.partition());
+            self.reports().ages.push(AgeNote { topic, partition, unix_millis: written + 1 });
         }
         if let Err((error, message)) = result {
             let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);

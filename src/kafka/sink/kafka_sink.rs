@@ -18,7 +18,8 @@ use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
 use crate::kafka::checkpoint::{
-    CHECKPOINT_PARTITION, NewPlacements, PLACEMENT_VALUE, checkpoint_headers, checkpoint_key, placement_key,
+    CHECKPOINT_PARTITION, NOTE_VALUE, NewPlacements, age_key, checkpoint_headers, checkpoint_key,
+    placement_key,
 };
 use crate::kafka::client::{Clients, Undelivered};
 use crate::kafka::cluster::{CheckpointTopicSink, Claim};
@@ -136,15 +137,17 @@ impl KafkaSink {
     }
 
     fn commit_with(&mut self, checkpoints: &[Checkpoint]) -> Result<(), ProduceError> {
+        // A replay has no checkpoints, and no checkpoint topic either.
+        if checkpoints.is_empty() {
+            return self.producer.commit();
+        }
         let transactional = self.producer.is_transactional();
         // An open transaction in the checkpoint topic hides all later checkpoints from the rest of a pool.
-        if !transactional || self.clients.settings.pool.is_some() {
-            self.producer.flush()?;
+        let flushes_first = !transactional || self.clients.settings.pool.is_some();
+        if flushes_first {
+            self.flush_and_note_ages()?;
         }
-        // A replay has no checkpoints, and no checkpoint topic either.
-        if !checkpoints.is_empty() {
-            self.send_placement_notes()?;
-        }
+        self.send_placement_notes()?;
         let settings = &self.clients.settings;
         for checkpoint in checkpoints {
             self.producer.send(Outgoing {
@@ -155,18 +158,29 @@ impl KafkaSink {
                 headers: Some(checkpoint_headers(settings, transactional, self.claim.as_ref())),
             })?;
         }
+        if !flushes_first {
+            self.flush_and_note_ages()?;
+        }
         self.producer.commit()
     }
 
+    fn flush_and_note_ages(&mut self) -> Result<(), ProduceError> {
+        self.producer.flush()?;
+        self.producer.take_ages().iter().try_for_each(|note| self.send_note(&age_key(note)))
+    }
+
     fn send_placement_notes(&mut self) -> Result<(), ProduceError> {
-        self.placements.unwritten.drain(..).try_for_each(|note| {
-            self.producer.send(Outgoing {
-                topic: &self.clients.settings.checkpoint_topic,
-                partition: Partition::Given(CHECKPOINT_PARTITION),
-                key: placement_key(&note).as_bytes(),
-                value: PLACEMENT_VALUE,
-                headers: None,
-            })
+        let notes = std::mem::take(&mut self.placements.unwritten);
+        notes.iter().try_for_each(|note| self.send_note(&placement_key(note)))
+    }
+
+    fn send_note(&mut self, key: &str) -> Result<(), ProduceError> {
+        self.producer.send(Outgoing {
+            topic: &self.clients.settings.checkpoint_topic,
+            partition: Partition::Given(CHECKPOINT_PARTITION),
+            key: key.as_bytes(),
+            value: NOTE_VALUE,
+            headers: None,
         })
     }
 

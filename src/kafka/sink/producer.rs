@@ -24,6 +24,7 @@ use crate::kafka::client::{
 };
 use crate::route::KeyHash;
 use crate::runtime::LogThrottle;
+use crate::sink::AgeNote;
 
 const STALL_WARNING_TIME: Duration = Duration::from_secs(5);
 
@@ -108,6 +109,11 @@ impl RecordProducer {
     /// The events whose records the broker has called invalid.
     pub fn invalid_events(&self) -> Vec<EventId> {
         self.producer.context().reports().invalid.clone()
+    }
+
+    /// The ages of the partitions that have got their very first record since the last call.
+    pub fn take_ages(&self) -> Vec<AgeNote> {
+        std::mem::take(&mut self.producer.context().reports().ages)
     }
 
     pub fn is_transactional(&self) -> bool {

@@ -1,12 +1,12 @@
 //! Finding, creating and naming topics, and reading their events back.
 
 mod admin;
+mod ages;
 mod broker_reason;
 mod creation;
 mod owners;
 mod published;
 mod reader;
-mod recreated;
 mod spec;
 
 pub use self::admin::{REQUEST_LIMIT, TopicAdmin, TopicConfig, topic_gone};

@@ -1,25 +1,26 @@
 //! [`PublishedTopics`] on real brokers.
 
-use std::cell::{OnceCell, RefCell, RefMut};
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::{RefCell, RefMut};
+use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::consumer::Consumer;
 use tokio::task::block_in_place;
 
+use super::ages::confirm_ages;
 use super::reader::TopicReader;
-use super::recreated::{TopicAge, age_key, apply_age, true_ages};
 use crate::config::KafkaSettings;
 use crate::failure::Result;
 use crate::kafka::checkpoint::{
-    CheckpointTopic, Isolation, PLACEMENT_VALUE, TopicConsumer, apply_placement, placement_key,
+    CheckpointTopic, Isolation, TopicConsumer, age_key, apply_age, apply_placement, placement_key,
 };
 use crate::kafka::client::Clients;
 use crate::kafka::cluster::View;
-use crate::runtime::unix_millis;
 use crate::sink::{
-    Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack, TopicState, Visit,
+    AgeNote, Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack, TopicState,
+    Visit,
 };
 use crate::state::Checkpoint;
 
@@ -36,7 +37,7 @@ impl ReadBack for KafkaReadBack {
 
 pub struct KafkaTopics {
     pub reader: TopicReader,
-    checkpoint_reader: OnceCell<TopicConsumer>,
+    checkpoint_reader: RefCell<Option<Rc<TopicConsumer>>>,
     notes: RefCell<Notes>,
 }
 
@@ -44,14 +45,14 @@ pub struct KafkaTopics {
 #[derive(Default)]
 struct Notes {
     placements: BTreeSet<PlacementNote>,
-    ages: BTreeMap<String, TopicAge>,
+    ages: BTreeSet<AgeNote>,
     next_offset: i64,
 }
 
 impl KafkaTopics {
     pub fn new(settings: KafkaSettings, timeout: Duration) -> Result<Self> {
         let reader = TopicReader::new(settings, timeout)?;
-        Ok(Self { reader, checkpoint_reader: OnceCell::new(), notes: RefCell::default() })
+        Ok(Self { reader, checkpoint_reader: RefCell::default(), notes: RefCell::default() })
     }
 
     fn checkpoint_topic(&self) -> CheckpointTopic<'_> {
@@ -59,34 +60,24 @@ impl KafkaTopics {
     }
 
     /// A note of a transaction that is then aborted does no harm, so an open transaction need not hold this one up.
-    fn checkpoint_reader(&self) -> Result<&TopicConsumer> {
-        if let Some(reader) = self.checkpoint_reader.get() {
-            return Ok(reader);
-        }
-        let reader = self.checkpoint_topic().reader(Isolation::Uncommitted)?;
-        Ok(self.checkpoint_reader.get_or_init(|| reader))
+    fn checkpoint_reader(&self) -> Result<Rc<TopicConsumer>> {
+        let reader = match self.checkpoint_reader.take() {
+            Some(reader) => reader,
+            None => Rc::new(self.checkpoint_topic().reader(Isolation::Uncommitted)?),
+        };
+        self.checkpoint_reader.replace(Some(Rc::clone(&reader)));
+        Ok(reader)
     }
 
     fn current_notes(&self) -> Result<RefMut<'_, Notes>> {
         let mut notes = self.notes.borrow_mut();
         let Notes { placements, ages, next_offset } = &mut *notes;
         *next_offset =
-            self.checkpoint_topic().read_from(self.checkpoint_reader()?, *next_offset, |record| {
+            self.checkpoint_topic().read_from(&*self.checkpoint_reader()?, *next_offset, |record| {
                 apply_placement(placements, record);
                 apply_age(ages, record);
             })?;
         Ok(notes)
-    }
-
-    fn true_ages<'a>(&self, ages: &[(&'a str, TopicAge)]) -> Result<BTreeMap<&'a str, TopicAge>> {
-        let reader = self.checkpoint_reader()?;
-        true_ages(reader, ages).map(BTreeMap::from_iter).map_err(|error| {
-            reader.context().explain(
-                &self.reader.admin.clients.settings,
-                "list the offsets of the event topics",
-                &error,
-            )
-        })
     }
 }
 
@@ -124,43 +115,35 @@ impl PublishedTopics for KafkaTopics {
     }
 
     fn add_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
-        let keys = Vec::from_iter(notes.iter().map(placement_key));
-        block_in_place(|| self.checkpoint_topic().set(keys.iter().map(|key| (&**key, Some(PLACEMENT_VALUE)))))
+        block_in_place(|| self.checkpoint_topic().add_notes(&Vec::from_iter(notes.iter().map(placement_key))))
     }
 
     fn remove_placement_notes(&self, notes: &[PlacementNote]) -> Result<()> {
-        let ages = BTreeSet::from_iter(notes.iter().map(|note| age_key(&note.topic)));
-        let keys = Vec::from_iter(notes.iter().map(placement_key).chain(ages));
-        block_in_place(|| self.checkpoint_topic().remove(&keys))
+        block_in_place(|| self.checkpoint_topic().remove(&Vec::from_iter(notes.iter().map(placement_key))))
     }
 
-    fn note_ages(&self, topics: &PartitionCounts) -> Result<()> {
-        block_in_place(|| {
-            let (notes, unix_millis) = (self.current_notes()?, unix_millis() as i64);
-            let mut guesses = Vec::new();
-            for (topic, &partitions) in topics.iter().filter(|(topic, _)| !notes.ages.contains_key(*topic)) {
-                guesses
-                    .extend((0..partitions).map(|partition| (&**topic, TopicAge { partition, unix_millis })));
-            }
-            let record =
-                |(topic, age)| (age_key(topic), serde_json::to_vec(&age).expect("an age has only numbers"));
-            let records = Vec::from_iter(self.true_ages(&guesses)?.into_iter().map(record));
-            self.checkpoint_topic().set(records.iter().map(|(key, value)| (&**key, Some(&**value))))
-        })
+    fn age_notes(&self) -> Result<BTreeSet<AgeNote>> {
+        block_in_place(|| Ok(self.current_notes()?.ages.clone()))
     }
 
-    fn recreated(&self, topics: &PartitionCounts) -> Result<BTreeSet<String>> {
-        block_in_place(|| {
-            let notes = self.current_notes()?;
-            let stored = topics.keys().filter_map(|topic| Some((&**topic, *notes.ages.get(topic)?)));
-            let possible =
-                Vec::from_iter(stored.clone().filter(|&(topic, age)| age.partition < topics[topic]));
-            let confirmed = self.true_ages(&possible)?;
-            Ok(stored
-                .filter(|(topic, _)| !confirmed.contains_key(topic))
-                .map(|(it, _)| it.to_owned())
-                .collect())
-        })
+    fn add_age_notes(&self, notes: &[AgeNote]) -> Result<()> {
+        block_in_place(|| self.checkpoint_topic().add_notes(&Vec::from_iter(notes.iter().map(age_key))))
+    }
+
+    fn remove_age_notes(&self, notes: &[AgeNote]) -> Result<()> {
+        block_in_place(|| self.checkpoint_topic().remove(&Vec::from_iter(notes.iter().map(age_key))))
+    }
+
+    fn confirm_ages(&self, notes: Vec<AgeNote>) -> Result<BTreeSet<AgeNote>> {
+        let ask = || {
+            let (reader, settings) = (self.checkpoint_reader()?, &self.reader.admin.clients.settings);
+            confirm_ages(&reader, notes.clone()).map_err(|error| {
+                // A client takes minutes to learn of a topic's new partitions, and a new one knows of them at once.
+                self.checkpoint_reader.take();
+                reader.context().explain(settings, "list the offsets of the event topics", &error)
+            })
+        };
+        block_in_place(|| ask().or_else(|_| ask()))
     }
 
     fn other_streams(&self) -> Result<Vec<(String, Option<Checkpoint>)>> {

@@ -9,8 +9,8 @@ use crate::failure::{Failure, Result};
 use crate::simulator::link::{Link, no_answer};
 use crate::simulator::world::{PlantedBug, Published, Service};
 use crate::sink::{
-    ConsumedRecord, Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack,
-    TopicState, Visit,
+    AgeNote, ConsumedRecord, Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics,
+    ReadBack, TopicState, Visit,
 };
 use crate::state::Checkpoint;
 
@@ -114,12 +114,20 @@ impl PublishedTopics for SimTopics {
         self.ask(|kafka| kafka.placement_notes.retain(|note| !notes.contains(note)))
     }
 
-    /// The model deletes no topics, so it need not tell their ages.
-    fn note_ages(&self, _: &PartitionCounts) -> Result<()> {
+    /// The model deletes no topics, so it keeps no ages.
+    fn age_notes(&self) -> Result<BTreeSet<AgeNote>> {
+        Ok(BTreeSet::new())
+    }
+
+    fn add_age_notes(&self, _: &[AgeNote]) -> Result<()> {
         Ok(())
     }
 
-    fn recreated(&self, _: &PartitionCounts) -> Result<BTreeSet<String>> {
+    fn remove_age_notes(&self, _: &[AgeNote]) -> Result<()> {
+        Ok(())
+    }
+
+    fn confirm_ages(&self, _: Vec<AgeNote>) -> Result<BTreeSet<AgeNote>> {
         Ok(BTreeSet::new())
     }
 

@@ -41,7 +41,7 @@ impl Scope {
 }
 
 impl OutputName {
-    pub(super) fn cluster(&self) -> Option<&str> {
+    pub fn cluster(&self) -> Option<&str> {
         if let Self::Kafka { cluster, .. } = self { Some(cluster) } else { None }
     }
 

@@ -48,6 +48,37 @@ fn a_running_daemon_fills_a_topic_that_is_created_again_under_it() -> Result<()>
     ensure_mirror(&BROKER, &stream.topic(), &stream.items)
 }
 
+/// Each deletion follows the last snapshot's records at once, before the daemon has had another look at its topics.
+#[test]
+fn a_topic_that_is_deleted_again_and_again_is_filled_each_time() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
+        let stream = mirror()?.with(&["--from", "snapshot"]);
+        fill(&stream.items, 0..20, 1)?;
+        let mut run = stream.optail.start(&["--delivery", delivery])?;
+        for (snapshots, partitions) in (1..).zip([3, 3, 1, 5]) {
+            run.wait_until("the snapshot", |run| Ok(run.count("snapshot-complete", &[])? >= snapshots))?;
+            delete(&stream.topic())?;
+            BROKER.create_topic(&stream.topic(), partitions)?;
+        }
+        stream.optail.verify(&[])?.exits_with(0)?;
+        ensure_mirror(&BROKER, &stream.topic(), &stream.items)?;
+        run.stop()?.never_reported("topic-partitions-added")?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_topic_that_was_deleted_with_the_checkpoint_topic_is_filled() -> Result<()> {
+    let stream = mirror()?.with(&["--from", "snapshot"]);
+    fill(&stream.items, 0..20, 1)?;
+    stream.optail.catch_up(&[])?;
+    delete(&stream.topic())?;
+    delete(&stream.checkpoint_topic())?;
+    stream.optail.catch_up(&[])?.reports("topic-recreated", &["checkpoint topic"])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)?;
+    stream.optail.catch_up(&[])?.never_reported("topic-recreated").map(drop)
+}
+
 #[test]
 fn a_topic_that_retention_has_emptied_gets_no_snapshot() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "1"]);
