@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use rdkafka::Message;
 
+use super::records::apply_note;
 use crate::sink::AgeNote;
 
 const KEY_PREFIX: &str = "/age/";
@@ -16,14 +17,9 @@ pub fn age_key(AgeNote { topic, partition, unix_millis }: &AgeNote) -> String {
 
 /// Adds or removes the note in this record of the checkpoint topic, if it has one.
 pub fn apply_age(notes: &mut BTreeSet<AgeNote>, record: &impl Message) {
-    let note = || {
-        let mut parts = str::from_utf8(record.key()?).ok()?.strip_prefix(KEY_PREFIX)?.splitn(3, '/');
+    apply_note(notes, record, KEY_PREFIX, |key| {
+        let mut parts = key.splitn(3, '/');
         let (unix_millis, partition) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
         Some(AgeNote { topic: parts.next()?.to_owned(), partition, unix_millis })
-    };
-    match (note(), record.payload()) {
-        (Some(note), Some(_)) => drop(notes.insert(note)),
-        (Some(note), None) => drop(notes.remove(&note)),
-        (None, _) => {}
-    }
+    });
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use rdkafka::Message;
 
+use super::records::apply_note;
 use crate::sink::{Destination, PlacementNote, Record};
 
 const KEY_PREFIX: &str = "/placement/";
@@ -22,18 +23,12 @@ pub fn placement_key(PlacementNote { topic, partitions, collection }: &Placement
 
 /// Adds or removes the note in this record of the checkpoint topic, if it has one.
 pub fn apply_placement(notes: &mut BTreeSet<PlacementNote>, record: &impl Message) {
-    let note = || {
-        let (partitions, rest) =
-            str::from_utf8(record.key()?).ok()?.strip_prefix(KEY_PREFIX)?.split_once('/')?;
+    apply_note(notes, record, KEY_PREFIX, |key| {
+        let (partitions, rest) = key.split_once('/')?;
         let (topic, collection) = rest.split_once('/')?;
         let (topic, collection) = (topic.to_owned(), collection.to_owned());
         Some(PlacementNote { topic, partitions: partitions.parse().ok()?, collection })
-    };
-    match (note(), record.payload()) {
-        (Some(note), Some(_)) => drop(notes.insert(note)),
-        (Some(note), None) => drop(notes.remove(&note)),
-        (None, _) => {}
-    }
+    });
 }
 
 /// The notes that one sink has to write: one for each collection, at its first document.

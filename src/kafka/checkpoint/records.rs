@@ -1,6 +1,6 @@
 //! The records of the checkpoint topic: how each is written, and what they add up to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rdkafka::Message;
 use rdkafka::message::{Header, OwnedHeaders};
@@ -24,6 +24,21 @@ pub const REQUEST_PREFIX: &str = "/snapshot/";
 
 /// The value of a record whose key says everything. A record without a value would delete its key.
 pub const NOTE_VALUE: &[u8] = b"{}";
+
+/// Adds or removes the note in this record, if its key has the prefix. `parse` gets the rest of the key.
+pub fn apply_note<T: Ord>(
+    notes: &mut BTreeSet<T>,
+    record: &impl Message,
+    prefix: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) {
+    let note = record.key().and_then(|key| parse(str::from_utf8(key).ok()?.strip_prefix(prefix)?));
+    match (note, record.payload()) {
+        (Some(note), Some(_)) => drop(notes.insert(note)),
+        (Some(note), None) => drop(notes.remove(&note)),
+        (None, _) => {}
+    }
+}
 
 pub fn checkpoint_key(settings: &KafkaSettings, checkpoint: &Checkpoint) -> String {
     match checkpoint.task.as_ref().filter(|task| !task.is_root()) {
