@@ -18,9 +18,13 @@ pub struct TopicAges {
 }
 
 impl TopicAges {
-    /// Checks the notes of the topics in `counts`.
-    pub fn check(topics: &dyn PublishedTopics, counts: &PartitionCounts) -> Result<Self> {
-        let mut notes = topics.age_notes()?;
+    /// Checks the notes of the topics in `counts`. The notes must have been read first, or that of a partition which was
+    /// added in between would be taken for a deleted topic's.
+    pub fn check(
+        topics: &dyn PublishedTopics,
+        mut notes: BTreeSet<AgeNote>,
+        counts: &PartitionCounts,
+    ) -> Result<Self> {
         notes.retain(|note| counts.contains_key(&note.topic));
         let possible = notes.iter().filter(|note| note.partition < counts[&note.topic]);
         let confirmed = topics.confirm_ages(possible.cloned().collect())?;

@@ -164,11 +164,11 @@ struct NotedTopics {
 
 impl NotedTopics {
     fn read(topics: &dyn PublishedTopics) -> Result<Self> {
-        let mut notes = Vec::from_iter(topics.placement_notes()?);
+        let (mut notes, ages) = (Vec::from_iter(topics.placement_notes()?), topics.age_notes()?);
         let all = if notes.is_empty() { PartitionCounts::new() } else { topics.partition_counts()? };
         notes.retain(|note| all.contains_key(&note.topic));
         let counts = notes.iter().map(|note| (note.topic.clone(), all[&note.topic])).collect();
-        Ok(Self { notes, ages: TopicAges::check(topics, &counts)?, counts })
+        Ok(Self { notes, ages: TopicAges::check(topics, ages, &counts)?, counts })
     }
 
     fn outdated(self) -> Vec<OutdatedPlacement> {
