@@ -14,10 +14,7 @@ use crate::failure::{Failure, Result, Severity};
 use crate::runtime::unix_millis;
 use crate::sink::{OpenedOutput, Output, ReadBack};
 use crate::source::{Connector, Located};
-use crate::state::{
-    Checkpoint, CollectionSelector, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition,
-    Snapshots, Sweeps,
-};
+use crate::state::{Checkpoint, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition, Sweeps};
 use crate::telemetry::Totals;
 
 pub struct Recovery<'a, C> {
@@ -35,6 +32,8 @@ pub struct Stored {
     local: Option<Checkpoint>,
     /// That of this session.
     scope: Scope,
+    /// The stream has reached its checkpoint in this Kafka cluster, which no longer has one.
+    pub has_lost_checkpoint_topic: bool,
     /// See [`OpenedOutput::overlap_ends`].
     pub overlap_ends: Option<Instant>,
     pub read_back: Option<Arc<dyn ReadBack>>,
@@ -64,12 +63,14 @@ impl<'a, C: Connector> Recovery<'a, C> {
         let in_output = in_output.map(|found| cluster.iter().fold(found, |found, it| found.found_in(it)));
         unless_corrupt(loaded, in_output.as_ref())?;
 
-        let last_cluster = local.as_ref().and_then(|local| local.scope()?.output.cluster());
-        let is_topic_lost = in_output.is_none() && cluster.is_some() && cluster.as_deref() == last_cluster;
+        let has_lost_checkpoint_topic = in_output.is_none()
+            && local.as_ref().is_some_and(|local| {
+                let last_cluster = local.scope().and_then(|scope| scope.output.cluster());
+                last_cluster.is_some()
+                    && last_cluster == cluster.as_deref()
+                    && local.resumption() != Resumption::Unset
+            });
         let mut checkpoint = checkpoint_to_resume(self.settings, local.clone(), in_output);
-        if is_topic_lost {
-            follow_lost_checkpoint_topic(&mut checkpoint.snapshots);
-        }
         if let Some(loss) = self.connector.check_identity(&checkpoint, policy)? {
             (checkpoint, local) = (self.move_to_restored_deployment(checkpoint, loss).await?, None);
         }
@@ -79,7 +80,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
             None => checkpoint.sweeps = Sweeps::default(),
         }
         let scope = self.settings.scope(cluster.as_deref());
-        Ok((sink, Stored { checkpoint, local, scope, overlap_ends, read_back }))
+        Ok((sink, Stored { checkpoint, local, scope, has_lost_checkpoint_topic, overlap_ends, read_back }))
     }
 
     /// Returns a checkpoint with a position in each shard, and with the snapshots that its start calls for.
@@ -179,20 +180,6 @@ impl<'a, C: Connector> Recovery<'a, C> {
             );
         }
     }
-}
-
-/// Only that topic could tell whether event topics were deleted with it, so they are treated like those of a new cluster.
-fn follow_lost_checkpoint_topic(snapshots: &mut Snapshots) {
-    let consequence = if snapshots.is_wanted() {
-        snapshots.add(CollectionSelector::All);
-        "as event topics may have been deleted with it, all collections get a snapshot"
-    } else {
-        "if event topics were deleted with it, `optail snapshot` fills them"
-    };
-    warn!(
-        code = %Code::TopicRecreated,
-        "the checkpoint topic was deleted, so the stream resumes from the state directory; {consequence}"
-    );
 }
 
 /// What was loaded from the state directory. Corruption there does no harm if the output has a checkpoint.

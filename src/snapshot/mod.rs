@@ -17,6 +17,7 @@ mod snapshotter;
 pub use self::catalog_change::{apply_catalog_change, note_key_changes};
 pub use self::collections::{Collections, FoundDocuments, Page, ScanError, ScanOptions, Scanner};
 pub use self::events::{Marker, document_batch, documents_as_events, drop_batch, marker_batch};
+pub use self::jobs::reason_to_skip;
 pub use self::page_size::PageSizer;
 pub use self::rate_limit::RateLimiter;
 pub use self::requests::{SnapshotRequest, check_request, log_request};

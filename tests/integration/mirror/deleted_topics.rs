@@ -3,6 +3,7 @@
 use anyhow::Result;
 use rdkafka::admin::AdminOptions;
 use rdkafka::{Offset, TopicPartitionList};
+use xtask::pool::Pool;
 use xtask::records::wait_for_records;
 use xtask::{Wait, wait_until};
 
@@ -77,6 +78,36 @@ fn a_topic_that_was_deleted_with_the_checkpoint_topic_is_filled() -> Result<()> 
     stream.optail.catch_up(&[])?.reports("topic-recreated", &["checkpoint topic"])?;
     ensure_mirror(&BROKER, &stream.topic(), &stream.items)?;
     stream.optail.catch_up(&[])?.never_reported("topic-recreated").map(drop)
+}
+
+#[test]
+fn a_stream_with_no_full_snapshot_fills_only_the_topics_that_went_with_its_checkpoint_topic() -> Result<()> {
+    let stream = mirror()?;
+    fill(&stream.items, 0..20, 1)?;
+    stream.optail.catch_up(&[])?;
+    delete(&stream.checkpoint_topic())?;
+    stream.optail.catch_up(&[])?.never_reported("snapshot-collection-started")?;
+    delete(&stream.topic())?;
+    delete(&stream.checkpoint_topic())?;
+    fill(&stream.items, [20], 2)?;
+    stream.optail.catch_up(&[])?.reports("topic-recreated", &["checkpoint topic"])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
+
+#[test]
+fn a_pool_that_is_split_by_shard_fills_a_topic_that_went_with_its_checkpoint_topic() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER).with(&DOCUMENTS);
+    let mut pool = Pool::new(&stream.optail, &CLUSTER.uri(), "shards").with_short_session_timeout();
+    let daemon = pool.add(&[])?;
+    fill(&stream.items, 0..20, 1)?;
+    pool.wait_until_past(CLUSTER.mark()?)?;
+    pool.stop()?;
+    delete(&stream.topic())?;
+    delete(&stream.checkpoint_topic())?;
+    pool.revive(daemon)?;
+    pool.run(daemon)?.wait_for("topic-recreated", &["checkpoint topic"])?;
+    wait_for_records(&BROKER, &stream.topic(), 20)?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
 }
 
 #[test]
