@@ -11,7 +11,7 @@ mod test;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -60,10 +60,17 @@ enum Xtask {
     },
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     // The benchmark must pay for a real disk, long runs would fill the memory, and a tmpfs may refuse to run programs.
     xtask::process::keep_scratch_on_disk();
-    match Xtask::parse() {
+    let Err(error) = run(Xtask::parse()) else { return ExitCode::SUCCESS };
+    // A backtrace of this program would push the report of a failed test out of the log's last lines.
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(task: Xtask) -> Result<()> {
+    match task {
         Xtask::Test { full: false } => test::quick(),
         Xtask::Test { full: true } => test::full(),
         Xtask::Demo(options) => demo::run(build_optail()?, options),

@@ -2,9 +2,21 @@
 
 use anyhow::{Context, Result, ensure};
 use bson::{Document, Timestamp, doc};
+use mongodb::error::{Error, ErrorKind};
 use mongodb::{Client, Collection};
 
-use crate::Wait;
+use crate::{Wait, wait_for};
+
+/// Refusals that say only that other tests keep the servers busy.
+const BUSY: [&str; 3] = [
+    // A shard takes part in one chunk migration at a time.
+    "ConflictingOperationInProgress",
+    // A cluster reshards or moves one collection at a time.
+    "ReshardCollectionInProgress",
+    // A migration gives up within milliseconds if it gets no storage engine ticket, and on a small machine a server
+    // has only a few of those.
+    "LockTimeout",
+];
 
 pub struct MongoClient {
     /// Waits for a majority on each write.
@@ -21,8 +33,13 @@ impl MongoClient {
         self.command("admin", command)
     }
 
+    /// It is sent again for as long as the servers are too busy for it.
     pub fn command(&self, database: &str, command: Document) -> Result<Document> {
-        Ok(self.client.database(database).run_command(command).wait()?)
+        let database = self.client.database(database);
+        wait_for("the servers to be free", || match database.run_command(command.clone()).wait() {
+            Err(error) if is_busy(&error) => Ok(None),
+            outcome => Ok(Some(outcome?)),
+        })
     }
 
     pub fn collection(&self, database: &str, name: &str) -> Collection<Document> {
@@ -63,4 +80,8 @@ impl MongoClient {
             doc! { "appendOplogNote": 1, "data": { "mark": 1 }, "writeConcern": { "w": acknowledgers } };
         self.admin(note)?.get_timestamp("operationTime").context("the reply has no time")
     }
+}
+
+fn is_busy(error: &Error) -> bool {
+    matches!(&*error.kind, ErrorKind::Command(reply) if BUSY.contains(&reply.code_name.as_str()))
 }

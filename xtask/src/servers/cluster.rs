@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::{Document, doc};
-use mongodb::error::ErrorKind;
 
 use super::{DEFAULT_MONGODB, MongoClient, Mongod, ReplicaSet, ReplicaSetPlan, start_each};
-use crate::{Wait, wait_for, wait_until};
+use crate::{Wait, wait_until};
 
 pub struct ClusterPlan {
     pub version: &'static str,
@@ -123,18 +122,6 @@ impl DerefMut for Cluster {
 impl Cluster {
     pub fn uri(&self) -> String {
         uri_of(&self.router)
-    }
-
-    /// A shard takes part in one chunk migration at a time, and tests that share the cluster may be making another.
-    pub fn admin(&self, command: Document) -> Result<Document> {
-        let is_busy = |error: &anyhow::Error| {
-            let kind = error.downcast_ref::<mongodb::error::Error>().map(|error| &*error.kind);
-            matches!(kind, Some(ErrorKind::Command(reply)) if reply.code_name == "ConflictingOperationInProgress")
-        };
-        wait_for("the shards to be free", || match self.mongo.admin(command.clone()) {
-            Err(error) if is_busy(&error) => Ok(None),
-            outcome => outcome.map(Some),
-        })
     }
 
     /// Returns its name.
