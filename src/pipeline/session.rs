@@ -102,7 +102,8 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         let (sink, mut stored) = recovery.open_output(&mut self.output).await?;
         let spawned = self.coordinator.spawn_tasks(&mut stored.checkpoint).await?;
         let (overlap_ends, read_back) = (stored.overlap_ends, stored.read_back.take());
-        let has_lost_checkpoint_topic = stored.has_lost_checkpoint_topic;
+        let (has_lost_checkpoint_topic, reached) =
+            (stored.has_lost_checkpoint_topic, stored.checkpoint.reached());
         let mut checkpoint = recovery.find_start(stored, is_first && !K::IS_POOLED).await?;
 
         let options = SourceOptions { until: *until, faults: progress.activity.faults.clone() };
@@ -117,7 +118,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             SweepContext { settings, collections, read_back, faults, deployment, overlap_ends }
         });
         if let Some(context) = sweep_context.as_ref().filter(|_| has_lost_checkpoint_topic) {
-            let names = collections_to_refill(context, checkpoint.snapshots.is_wanted()).await?;
+            let names = collections_to_refill(context, checkpoint.snapshots.is_wanted(), reached).await?;
             if !names.is_empty() {
                 self.coordinator.request_snapshot(&names, false, &mut checkpoint).await?;
             }

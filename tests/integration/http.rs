@@ -65,7 +65,7 @@ impl Http {
         Ok(if status == 200 { serde_json::from_str(&body)? } else { Value::Null })
     }
 
-    fn metric(&self, name: &str) -> Result<i64> {
+    pub fn metric(&self, name: &str) -> Result<i64> {
         let (_, page) = self.get("/metrics")?;
         let line = page.lines().find(|line| line.starts_with(name)).context("there is no such metric")?;
         Ok(line.rsplit(' ').next().unwrap_or_default().parse()?)

@@ -1,8 +1,13 @@
 //! A topic that is deleted and created again gets all of its collection, and no other topic is taken for such a one.
 
+use std::time::Duration;
+
 use anyhow::Result;
+use bson::DateTime;
 use rdkafka::admin::AdminOptions;
+use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{Offset, TopicPartitionList};
+use xtask::daemon::Run;
 use xtask::pool::Pool;
 use xtask::records::wait_for_records;
 use xtask::{Wait, wait_until};
@@ -12,6 +17,15 @@ use super::*;
 fn delete(topic: &str) -> Result<()> {
     BROKER.delete_topic(topic)?;
     wait_until("the topic to be gone", || Ok(BROKER.topics()?.iter().all(|(name, _)| name != topic)))
+}
+
+/// Its first record is another program's tombstone.
+fn create_with_first_record(topic: &str, age: Duration) -> Result<()> {
+    BROKER.create_topic(topic, 3)?;
+    let producer: FutureProducer = BROKER.client_config().create()?;
+    let time = DateTime::now().timestamp_millis() - i64::try_from(age.as_millis())?;
+    let tombstone = FutureRecord::<_, ()>::to(topic).key("other").timestamp(time);
+    Ok(producer.send(tombstone, Duration::ZERO).wait().map(drop).map_err(|(error, _)| error)?)
 }
 
 #[test]
@@ -83,6 +97,7 @@ fn a_topic_that_was_deleted_with_the_checkpoint_topic_is_filled() -> Result<()> 
 #[test]
 fn a_stream_with_no_full_snapshot_fills_only_the_topics_that_went_with_its_checkpoint_topic() -> Result<()> {
     let stream = mirror()?;
+    create_with_first_record(&stream.topic(), Duration::from_secs(1800))?;
     fill(&stream.items, 0..20, 1)?;
     stream.optail.catch_up(&[])?;
     delete(&stream.checkpoint_topic())?;
@@ -92,6 +107,29 @@ fn a_stream_with_no_full_snapshot_fills_only_the_topics_that_went_with_its_check
     fill(&stream.items, [20], 2)?;
     stream.optail.catch_up(&[])?.reports("topic-recreated", &["checkpoint topic"])?;
     ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
+
+#[test]
+fn a_topic_that_went_with_the_checkpoint_topic_is_filled_although_it_has_new_records() -> Result<()> {
+    for (delivery, is_running) in [("at-least-once", false), ("at-least-once", true), ("exactly-once", true)]
+    {
+        let stream = mirror()?.with(&["--delivery", delivery]);
+        fill(&stream.items, 0..20, 1)?;
+        stream.optail.catch_up(&[])?;
+        // A frozen daemon cannot notice one deletion before the other.
+        let mut run = is_running.then(|| stream.optail.start(&[])).transpose()?;
+        run.iter_mut().try_for_each(Run::freeze)?;
+        delete(&stream.topic())?;
+        delete(&stream.checkpoint_topic())?;
+        create_with_first_record(&stream.topic(), Duration::ZERO)?;
+        fill(&stream.items, [20], 2)?;
+        run.iter_mut().try_for_each(Run::thaw)?;
+        let mut run = run.map_or_else(|| stream.optail.start(&[]), Ok)?;
+        run.wait_for("snapshot-complete", &[])?;
+        stream.optail.verify(&[])?.exits_with(0)?;
+        ensure_mirror(&BROKER, &stream.topic(), &stream.items).context(delivery)?;
+    }
+    Ok(())
 }
 
 #[test]

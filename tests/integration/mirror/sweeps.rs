@@ -11,6 +11,7 @@ use xtask::servers::{BrokerPlan, ClusterPlan, DEFAULT_MONGODB};
 use xtask::{Wait, wait_until};
 
 use super::*;
+use crate::http::Http;
 use crate::kafka_security::{PASSWORD, SECURE_BROKER, sasl_stream};
 
 #[test]
@@ -69,7 +70,8 @@ fn a_slow_sweep_shows_in_the_status_holds_up_no_change_and_spares_keys_that_come
     let stream = mirror()?.with(&["--delivery", "exactly-once"]);
     fill(&stream.items, 0..200, 1)?;
     stream.items.drop().wait()?;
-    let mut run = stream.optail.start(&["--snapshot-rate", "1"])?;
+    let http = Http::new()?;
+    let mut run = stream.optail.start(&["--snapshot-rate", "1", &http.flag()])?;
     // The topic has been read once the first tombstone is there.
     wait_for_records(&BROKER, &stream.topic(), 201)?;
     fill(&stream.items, (0..200).step_by(2), 2)?;
@@ -79,6 +81,9 @@ fn a_slow_sweep_shows_in_the_status_holds_up_no_change_and_spares_keys_that_come
         let status = status(&stream.optail)?;
         let has_swept = status["daemon"]["totals"]["sweptKeys"].as_u64() > Some(0);
         Ok(has_swept && status["sweep"]["namespaces"] == json!([stream.namespace()]))
+    })?;
+    run.wait_until("the sweep in the metrics", |_| {
+        Ok(http.metric("optail_sweep_active")? == 1 && http.metric("optail_swept_keys_total")? > 0)
     })?;
     run.never_reported("sweep-complete")?.kill()?;
 
