@@ -148,7 +148,10 @@ fn a_deleted_topic_or_a_checkpoint_moved_on_disk_alone_does_not_go_unnoticed() -
     )?;
     pool.revive(daemon)?;
     pool.wait_until_past(REPLICA_SET.mark()?)?;
-    assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), [0, 2, 3]);
+    // So young a topic may have been deleted with the checkpoint topic, and a snapshot of it may have begun.
+    let mut changes = topic_events(&stream.topic())?;
+    changes.retain(|event| event["snapshot"] != true);
+    assert_eq!(distinct(ids(&changes)), [0, 2, 3]);
     Ok(())
 }
 
