@@ -15,6 +15,7 @@ use crate::runtime::unix_millis;
 use crate::sink::{OpenedOutput, Output, ReadBack};
 use crate::source::{Connector, Located};
 use crate::state::{Checkpoint, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition, Sweeps};
+use crate::sweep::FormerTopic;
 use crate::telemetry::Totals;
 
 pub struct Recovery<'a, C> {
@@ -32,8 +33,7 @@ pub struct Stored {
     local: Option<Checkpoint>,
     /// That of this session.
     scope: Scope,
-    /// The stream has reached its checkpoint in this Kafka cluster, which no longer has one.
-    pub has_lost_checkpoint_topic: bool,
+    pub former_topic: FormerTopic,
     /// See [`OpenedOutput::overlap_ends`].
     pub overlap_ends: Option<Instant>,
     pub read_back: Option<Arc<dyn ReadBack>>,
@@ -60,16 +60,10 @@ impl<'a, C: Connector> Recovery<'a, C> {
         };
         let OpenedOutput { sink, checkpoint: in_output, cluster, overlap_ends, read_back } =
             output.open(check).await?;
+        let former_topic = former_topic(local.as_ref(), in_output.as_ref(), cluster.as_deref());
         let in_output = in_output.map(|found| cluster.iter().fold(found, |found, it| found.found_in(it)));
         unless_corrupt(loaded, in_output.as_ref())?;
 
-        let has_lost_checkpoint_topic = in_output.is_none()
-            && local.as_ref().is_some_and(|local| {
-                let last_cluster = local.scope().and_then(|scope| scope.output.cluster());
-                last_cluster.is_some()
-                    && last_cluster == cluster.as_deref()
-                    && local.resumption() != Resumption::Unset
-            });
         let mut checkpoint = checkpoint_to_resume(self.settings, local.clone(), in_output);
         if let Some(loss) = self.connector.check_identity(&checkpoint, policy)? {
             (checkpoint, local) = (self.move_to_restored_deployment(checkpoint, loss).await?, None);
@@ -80,7 +74,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
             None => checkpoint.sweeps = Sweeps::default(),
         }
         let scope = self.settings.scope(cluster.as_deref());
-        Ok((sink, Stored { checkpoint, local, scope, has_lost_checkpoint_topic, overlap_ends, read_back }))
+        Ok((sink, Stored { checkpoint, local, scope, former_topic, overlap_ends, read_back }))
     }
 
     /// Returns a checkpoint with a position in each shard, and with the snapshots that its start calls for.
@@ -179,6 +173,26 @@ impl<'a, C: Connector> Recovery<'a, C> {
                 "starting the new stream {name:?} in a state directory that has checkpoints for {others:?}"
             );
         }
+    }
+}
+
+/// A checkpoint that was reached in another Kafka cluster says nothing of the topic in this one, even if that is a copy.
+fn former_topic(
+    local: Option<&Checkpoint>,
+    in_output: Option<&Checkpoint>,
+    cluster: Option<&str>,
+) -> FormerTopic {
+    let is_of_cluster = |checkpoint: &Checkpoint| {
+        cluster.is_some() && checkpoint.scope().and_then(|scope| scope.output.cluster()) == cluster
+    };
+    match (in_output, local) {
+        (Some(found), _) if is_of_cluster(found) => {
+            found.topic_existed_at.map_or(FormerTopic::Unknown, FormerTopic::ExistedAt)
+        }
+        (None, Some(local)) if is_of_cluster(local) && local.resumption() != Resumption::Unset => {
+            FormerTopic::Lost
+        }
+        _ => FormerTopic::Unknown,
     }
 }
 

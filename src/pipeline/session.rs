@@ -25,7 +25,7 @@ use crate::sink::{Output, Sink};
 use crate::snapshot::Snapshotter;
 use crate::source::{Connector, OpenedSource, Source, SourceOptions};
 use crate::state::{Checkpoint, Task};
-use crate::sweep::{SweepContext, Sweeper, collections_to_refill};
+use crate::sweep::{CheckpointTopicAge, SweepContext, Sweeper, collections_to_refill};
 use crate::telemetry::Progress;
 
 /// A session that lasted this long, or delivered events, was healthy, so its failure starts a new series of retries.
@@ -102,8 +102,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         let (sink, mut stored) = recovery.open_output(&mut self.output).await?;
         let spawned = self.coordinator.spawn_tasks(&mut stored.checkpoint).await?;
         let (overlap_ends, read_back) = (stored.overlap_ends, stored.read_back.take());
-        let (has_lost_checkpoint_topic, reached) =
-            (stored.has_lost_checkpoint_topic, stored.checkpoint.reached());
+        let (former_topic, reached) = (stored.former_topic, stored.checkpoint.reached());
         let mut checkpoint = recovery.find_start(stored, is_first && !K::IS_POOLED).await?;
 
         let options = SourceOptions { until: *until, faults: progress.activity.faults.clone() };
@@ -111,13 +110,22 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             self.connector.open(&checkpoint, options).await?;
         recovery.settle_start(&mut checkpoint, &start, &vanished)?;
         let faults = progress.activity.faults.clone();
-        let sweep_context = read_back.map(|read_back| {
-            let (settings, collections, faults) =
-                (Arc::clone(settings), Arc::clone(&collections), faults.clone());
-            let deployment = checkpoint.deployment();
-            SweepContext { settings, collections, read_back, faults, deployment, overlap_ends }
+        let runs_sweeps = checkpoint.task.as_ref().is_none_or(Task::is_root);
+        let age = match read_back.clone().filter(|_| runs_sweeps) {
+            Some(read_back) => CheckpointTopicAge::ask(Arc::clone(settings), read_back, former_topic).await?,
+            None => CheckpointTopicAge::default(),
+        };
+        checkpoint.topic_existed_at = age.existed_at;
+        let sweep_context = read_back.map(|read_back| SweepContext {
+            settings: Arc::clone(settings),
+            collections: Arc::clone(&collections),
+            read_back,
+            faults: faults.clone(),
+            deployment: checkpoint.deployment(),
+            overlap_ends,
+            checkpoint_topic_existed_at: age.existed_at,
         });
-        if let Some(context) = sweep_context.as_ref().filter(|_| has_lost_checkpoint_topic) {
+        if let Some(context) = sweep_context.as_ref().filter(|_| age.was_deleted) {
             let names = collections_to_refill(context, checkpoint.snapshots.is_wanted(), reached).await?;
             if !names.is_empty() {
                 self.coordinator.request_snapshot(&names, false, &mut checkpoint).await?;
@@ -140,7 +148,6 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             log_start(&description, &checkpoint, *until, collections.last_write());
             progress.activity.note_streaming();
         }
-        let runs_sweeps = checkpoint.task.as_ref().is_none_or(Task::is_root);
         let sweeper = sweep_context.map(|context| Sweeper::new(context, runs_sweeps));
         let snapshotter = Snapshotter::new(
             Arc::clone(settings),

@@ -9,7 +9,7 @@ mod stdout;
 pub use self::output::{OpenedOutput, Output, SendError, Sink};
 pub use self::published::{
     AgeNote, ConsumedRecord, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack,
-    TopicState, Visit,
+    TopicState, Visit, topic_recreated,
 };
 pub use self::records::{Destination, Record, Records};
 pub use self::routes::{Route, Routes};

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::records::Destination;
+use crate::code::Code;
 use crate::event::EventId;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::state::Checkpoint;
 
 pub trait ReadBack: Send + Sync {
@@ -118,4 +119,10 @@ impl ConsumedRecord<'_> {
     pub fn is_of_document(&self) -> bool {
         matches!(self.operation, None | Some(b"insert" | b"update" | b"replace" | b"delete"))
     }
+}
+
+/// For the checkpoint topic. It is transient, as the next session claims the stream again and restores the notes.
+pub fn topic_recreated(topic: &str) -> Failure {
+    let cause = format!("topic {topic} has been deleted and made again, without the records that it had");
+    Failure::transient(Code::TopicDeleted, cause, "find what deletes it").with_topic(topic)
 }

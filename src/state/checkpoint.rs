@@ -57,6 +57,10 @@ pub struct Checkpoint {
     pub sweeps: Sweeps,
     #[serde(default, skip_serializing_if = "PrintedCollections::is_unused")]
     pub printed: PrintedCollections,
+    /// The checkpoint topic had a record before this time, in milliseconds since 1970. A topic of which that is untrue has
+    /// been created again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic_existed_at: Option<u64>,
     /// Present while a pool has the stream split by shard.
     #[serde(rename = "unit", default, skip_serializing_if = "Option::is_none")]
     pub task: Option<Task>,
@@ -152,6 +156,7 @@ impl Checkpoint {
             snapshots: start.map(|_| self.snapshots.clone()).unwrap_or_default(),
             sweeps: self.sweeps.clone(),
             printed: self.printed.clone(),
+            topic_existed_at: start.and(self.topic_existed_at),
             scopes: self.scope().cloned().map(Scopes::new),
             ..Self::default()
         }

@@ -19,4 +19,6 @@ pub struct SweepContext {
     pub deployment: Option<SetIdentity>,
     /// See [`OpenedOutput::overlap_ends`](crate::sink::OpenedOutput::overlap_ends).
     pub overlap_ends: Option<Instant>,
+    /// See [`Checkpoint::topic_existed_at`](crate::state::Checkpoint::topic_existed_at).
+    pub checkpoint_topic_existed_at: Option<u64>,
 }

@@ -1,24 +1,86 @@
-//! Chooses the snapshots that follow a deleted checkpoint topic. Its notes alone could tell which event topics were deleted
-//! with it, and which collections had records there.
+//! Makes up for a deleted checkpoint topic. Its notes alone could tell which event topics were deleted with it, and which
+//! collections had records there.
+//!
+//! A checkpoint in the topic does not show that the topic is the old one, since a running producer goes on to write to the
+//! new one. So each checkpoint says how old its topic is, and the brokers are asked whether that is still true.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tracing::warn;
 
 use super::context::SweepContext;
-use super::topic_ages::existed_at;
+use super::topic_ages::age_notes_at;
 use crate::code::Code;
+use crate::config::Settings;
 use crate::event::Timestamp;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::runtime::{on_own_thread, outcome_of, unix_millis};
-use crate::sink::Route;
+use crate::sink::{PlacementNote, PublishedTopics, ReadBack, Route, topic_recreated};
 use crate::snapshot::reason_to_skip;
 use crate::state::CollectionSelector;
 
-/// How long a stream can write to a topic that was created again before it notices. That is well above the longest pause
-/// between two looks at the topics, as MongoDB's clock may differ from the one that dates the records.
-const UNNOTICED_MILLIS: u64 = 5 * 60 * 1000;
+/// A topic that is this much older than the checkpoint is not one that the stream wrote to before it noticed that it was
+/// new. The margin covers the longest pause between two looks at the topics, and the difference between MongoDB's clock
+/// and the one that dates the records.
+const MARGIN_MILLIS: u64 = 5 * 60 * 1000;
 
+/// What a session knows of its checkpoint topic before it has asked the brokers.
+#[derive(Clone, Copy)]
+pub enum FormerTopic {
+    /// The stream is new to this Kafka cluster, or its checkpoint does not say.
+    Unknown,
+    /// It had a record before this time, in Unix milliseconds.
+    ExistedAt(u64),
+    /// It has no checkpoint, although the stream has reached one in this Kafka cluster.
+    Lost,
+}
+
+#[derive(Default)]
+pub struct CheckpointTopicAge {
+    pub was_deleted: bool,
+    /// For the session's checkpoints. `None` if the topic's records are dated by a clock that is ahead of this one.
+    pub existed_at: Option<u64>,
+}
+
+impl CheckpointTopicAge {
+    pub async fn ask(
+        settings: Arc<Settings>,
+        read_back: Arc<dyn ReadBack>,
+        former: FormerTopic,
+    ) -> Result<Self> {
+        let asking = on_own_thread(move || async move {
+            let topics = read_back.reader()?;
+            let existed_at = |time| checkpoint_topic_existed_at(&settings, &*topics, time);
+            if let FormerTopic::ExistedAt(time) = former
+                && existed_at(time)?
+            {
+                return Ok(Self { was_deleted: false, existed_at: Some(time) });
+            }
+            // The daemon's claim may be of this very millisecond.
+            let now = unix_millis() + 1;
+            let was_deleted = !matches!(former, FormerTopic::Unknown);
+            Ok(Self { was_deleted, existed_at: existed_at(now)?.then_some(now) })
+        });
+        outcome_of(asking.await).await
+    }
+}
+
+/// Returns the failure that ends the session if the topic has been created again. The next session makes up for that.
+pub fn recreation_failure(context: &SweepContext, topics: &dyn PublishedTopics) -> Result<Option<Failure>> {
+    let SweepContext { settings, checkpoint_topic_existed_at: time, .. } = context;
+    let (Some(kafka), Some(time)) = (&settings.kafka, *time) else { return Ok(None) };
+    let is_new = !checkpoint_topic_existed_at(settings, topics, time)?;
+    Ok(is_new.then(|| topic_recreated(&kafka.checkpoint_topic)))
+}
+
+fn checkpoint_topic_existed_at(settings: &Settings, topics: &dyn PublishedTopics, time: u64) -> Result<bool> {
+    let Some(kafka) = &settings.kafka else { return Ok(false) };
+    Ok(!age_notes_at(topics, [(&*kafka.checkpoint_topic, 1)], time)?.is_empty())
+}
+
+/// Returns the collections that need a snapshot, and writes the notes of the others again.
+///
 /// A stream that has had a full snapshot takes all again. Any other is not meant to have all documents, so it leaves the
 /// topics alone that were there well before `reached`, the time of its checkpoint.
 pub async fn collections_to_refill(
@@ -26,31 +88,46 @@ pub async fn collections_to_refill(
     had_full_snapshot: bool,
     reached: Timestamp,
 ) -> Result<Vec<String>> {
-    let known_until = unix_millis().min(u64::from(reached.seconds) * 1000).saturating_sub(UNNOTICED_MILLIS);
+    let known_until = unix_millis().min(u64::from(reached.seconds) * 1000).saturating_sub(MARGIN_MILLIS);
     let collections = context.collections.list_uncommitted(&CollectionSelector::All).await?;
     let (settings, read_back) = (Arc::clone(&context.settings), Arc::clone(&context.read_back));
     let choosing = on_own_thread(move || async move {
-        let (topics, mut names) = (read_back.reader()?, Vec::new());
-        let counts = topics.partition_counts()?;
-        for collection in collections.iter().filter(|it| reason_to_skip(&settings, it).is_none()) {
-            let route = Route::new(&settings, collection.namespace());
-            let has_old_topic = || {
-                let topic = topics.topic_of(&route.destination)?;
-                let found = topic.and_then(|topic| counts.get_key_value(&topic));
-                found.map_or(Ok(false), |(topic, &count)| existed_at(&*topics, topic, count, known_until))
-            };
-            if had_full_snapshot || (route.is_mirror() && !has_old_topic()?) {
-                names.push(route.destination.namespace.clone());
-            }
+        let wanted = collections.iter().filter(|it| reason_to_skip(&settings, it).is_none());
+        let routes = wanted.map(|collection| Route::new(&settings, collection.namespace()));
+        match had_full_snapshot {
+            true => Ok(routes.map(|route| route.destination.namespace.clone()).collect()),
+            false => note_survivors(&*read_back.reader()?, routes.filter(Route::is_mirror), known_until),
         }
-        Result::<_>::Ok(names)
     });
     let names = outcome_of(choosing.await).await?;
     warn!(
         code = %Code::TopicRecreated,
-        "the checkpoint topic was deleted, so the stream resumes from the state directory; collections that get a \
-         snapshot, as their topics may have been deleted with it: {}",
+        "the checkpoint topic was deleted, and event topics may have been deleted with it; collections that therefore \
+         get a snapshot: {}",
         names.len()
     );
     Ok(names)
+}
+
+/// Writes the notes of the collections whose topics existed at this time, and returns the names of the others.
+fn note_survivors(
+    topics: &dyn PublishedTopics,
+    routes: impl Iterator<Item = Route>,
+    time: u64,
+) -> Result<Vec<String>> {
+    let (counts, mut placements, mut others) = (topics.partition_counts()?, Vec::new(), Vec::new());
+    for Route { destination, .. } in routes {
+        let collection = destination.namespace.clone();
+        match topics.topic_of(&destination)?.and_then(|topic| Some((*counts.get(&topic)?, topic))) {
+            Some((partitions, topic)) => placements.push(PlacementNote { topic, partitions, collection }),
+            None => others.push(collection),
+        }
+    }
+    let existing = BTreeMap::from_iter(placements.iter().map(|note| (&*note.topic, note.partitions)));
+    let ages = age_notes_at(topics, existing, time)?;
+    let old = BTreeSet::from_iter(ages.iter().map(|note| &note.topic));
+    others.extend(placements.extract_if(.., |note| !old.contains(&note.topic)).map(|note| note.collection));
+    topics.add_age_notes(&ages)?;
+    topics.add_placement_notes(&placements)?;
+    Ok(others)
 }

@@ -28,7 +28,7 @@ mod triggers;
 pub use self::context::SweepContext;
 pub use self::live_keys::{Effect, LastRecord, Put, RecordSorter};
 pub use self::lookup::Lookup;
-pub use self::lost_checkpoint_topic::collections_to_refill;
+pub use self::lost_checkpoint_topic::{CheckpointTopicAge, FormerTopic, collections_to_refill};
 pub use self::ownership::{Ownership, Writer, rename_target};
 pub use self::page::SweepPage;
 pub use self::sweeper::Sweeper;

@@ -43,28 +43,26 @@ impl TopicAges {
             Vec::from_iter(self.confirmed.iter().filter(|note| !noted.insert(&note.topic)).cloned());
         topics.remove_age_notes(&surplus)?;
 
-        let (unnoted, now) = (counts.iter().filter(|(topic, _)| !noted.contains(topic)), unix_millis());
-        let guesses = unnoted.flat_map(|(topic, &count)| guesses(topic, count, now));
-        let mut new = Vec::from_iter(topics.confirm_ages(guesses.collect())?);
-        new.dedup_by(|next, first| next.topic == first.topic);
-        topics.add_age_notes(&new)
+        let unnoted = counts.iter().filter(|(topic, _)| !noted.contains(topic));
+        topics.add_age_notes(&age_notes_at(
+            topics,
+            unnoted.map(|(topic, &count)| (&**topic, count)),
+            unix_millis(),
+        )?)
     }
 }
 
-/// Whether any of the topic's partitions had a record before this time.
-pub fn existed_at(
+/// One true note for each of these topics that had a record before this time. Each comes with its number of partitions.
+pub fn age_notes_at<'a>(
     topics: &dyn PublishedTopics,
-    topic: &str,
-    partitions: i32,
+    counts: impl IntoIterator<Item = (&'a str, i32)>,
     unix_millis: u64,
-) -> Result<bool> {
-    Ok(!topics.confirm_ages(guesses(topic, partitions, unix_millis).collect())?.is_empty())
-}
-
-fn guesses(topic: &str, partitions: i32, unix_millis: u64) -> impl Iterator<Item = AgeNote> {
-    (0..partitions).map(move |partition| AgeNote {
-        topic: topic.to_owned(),
-        partition,
-        unix_millis: unix_millis as i64,
-    })
+) -> Result<Vec<AgeNote>> {
+    let unix_millis = unix_millis as i64;
+    let guesses = counts.into_iter().flat_map(|(topic, count)| {
+        (0..count).map(move |partition| AgeNote { topic: topic.to_owned(), partition, unix_millis })
+    });
+    let mut notes = Vec::from_iter(topics.confirm_ages(guesses.collect())?);
+    notes.dedup_by(|next, first| next.topic == first.topic);
+    Ok(notes)
 }

@@ -10,6 +10,7 @@ use tracing::debug;
 
 use super::context::SweepContext;
 use super::earlier_topics::{name_collections, note_earlier_topics};
+use super::lost_checkpoint_topic::recreation_failure;
 use super::topic_ages::TopicAges;
 use crate::config::Settings;
 use crate::event::Namespace;
@@ -86,7 +87,11 @@ async fn look_until_found(
         (context.read_back.reader()?, true, None::<oneshot::Sender<()>>);
     loop {
         let began = Instant::now();
-        let pause = match look(&context.settings, &*topics, is_first) {
+        let found = match recreation_failure(context, &*topics) {
+            Ok(Some(failure)) => return Err(failure),
+            asked => asked.and_then(|_| look(&context.settings, &*topics, is_first)),
+        };
+        let pause = match found {
             Ok(outdated) if outdated.is_empty() => {
                 is_first = false;
                 if let Some(request) = request.take() {

@@ -340,7 +340,7 @@ impl KafkaSink {
                 Failure::transient(
                     Code::TopicDeleted,
                     format!("topic {} has been deleted, with the records that it had", undelivered.topic),
-                    "find what deletes it; optail fills it again by a snapshot",
+                    "find what deletes it; optail creates it again, and takes the snapshots that are then needed",
                 )
                 .with_topic(&undelivered.topic)
             }

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use bson::DateTime;
-use rdkafka::admin::AdminOptions;
+use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{Offset, TopicPartitionList};
-use xtask::daemon::Run;
 use xtask::pool::Pool;
 use xtask::records::wait_for_records;
 use xtask::{Wait, wait_until};
@@ -26,6 +25,13 @@ fn create_with_first_record(topic: &str, age: Duration) -> Result<()> {
     let time = DateTime::now().timestamp_millis() - i64::try_from(age.as_millis())?;
     let tombstone = FutureRecord::<_, ()>::to(topic).key("other").timestamp(time);
     Ok(producer.send(tombstone, Duration::ZERO).wait().map(drop).map_err(|(error, _)| error)?)
+}
+
+fn create_checkpoint_topic(stream: &Stream) -> Result<()> {
+    let topic = stream.checkpoint_topic();
+    let compacted = NewTopic::new(&topic, 1, TopicReplication::Fixed(1)).set("cleanup.policy", "compact");
+    let mut created = BROKER.admin()?.create_topics([&compacted], &AdminOptions::new()).wait()?;
+    created.remove(0).map(drop).map_err(|(topic, code)| anyhow!("cannot create {topic}: {code}"))
 }
 
 #[test]
@@ -102,6 +108,12 @@ fn a_stream_with_no_full_snapshot_fills_only_the_topics_that_went_with_its_check
     stream.optail.catch_up(&[])?;
     delete(&stream.checkpoint_topic())?;
     stream.optail.catch_up(&[])?.never_reported("snapshot-collection-started")?;
+    // The new checkpoint topic must know of the collection, although that has had no change since.
+    delete(&stream.topic())?;
+    create_with_first_record(&stream.topic(), Duration::ZERO)?;
+    stream.optail.catch_up(&[])?.reports("topic-recreated", &[&stream.topic()])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)?;
+
     delete(&stream.topic())?;
     delete(&stream.checkpoint_topic())?;
     fill(&stream.items, [20], 2)?;
@@ -110,26 +122,43 @@ fn a_stream_with_no_full_snapshot_fills_only_the_topics_that_went_with_its_check
 }
 
 #[test]
-fn a_topic_that_went_with_the_checkpoint_topic_is_filled_although_it_has_new_records() -> Result<()> {
-    for (delivery, is_running) in [("at-least-once", false), ("at-least-once", true), ("exactly-once", true)]
-    {
+fn a_running_daemon_fills_a_topic_that_is_created_again_with_its_checkpoint_topic() -> Result<()> {
+    for delivery in ["at-least-once", "exactly-once"] {
         let stream = mirror()?.with(&["--delivery", delivery]);
         fill(&stream.items, 0..20, 1)?;
         stream.optail.catch_up(&[])?;
         // A frozen daemon cannot notice one deletion before the other.
-        let mut run = is_running.then(|| stream.optail.start(&[])).transpose()?;
-        run.iter_mut().try_for_each(Run::freeze)?;
+        let mut run = stream.optail.start(&[])?;
+        run.freeze()?;
         delete(&stream.topic())?;
         delete(&stream.checkpoint_topic())?;
+        create_checkpoint_topic(&stream)?;
         create_with_first_record(&stream.topic(), Duration::ZERO)?;
         fill(&stream.items, [20], 2)?;
-        run.iter_mut().try_for_each(Run::thaw)?;
-        let mut run = run.map_or_else(|| stream.optail.start(&[]), Ok)?;
+        run.thaw()?;
+        run.wait_for("topic-recreated", &["checkpoint topic"])?;
         run.wait_for("snapshot-complete", &[])?;
         stream.optail.verify(&[])?.exits_with(0)?;
         ensure_mirror(&BROKER, &stream.topic(), &stream.items).context(delivery)?;
     }
     Ok(())
+}
+
+/// That is what a daemon leaves if it is killed right after it has written to both new topics.
+#[test]
+fn records_and_a_checkpoint_do_not_make_new_topics_pass_for_the_old_ones() -> Result<()> {
+    let stream = mirror()?;
+    fill(&stream.items, 0..20, 1)?;
+    stream.optail.catch_up(&[])?;
+    let mut checkpoints = read_topic(&BROKER, &stream.checkpoint_topic())?;
+    checkpoints.retain(|record| record.key == stream.name);
+    delete(&stream.topic())?;
+    delete(&stream.checkpoint_topic())?;
+    create_with_first_record(&stream.topic(), Duration::ZERO)?;
+    create_checkpoint_topic(&stream)?;
+    copy(&checkpoints[checkpoints.len() - 1..], &stream.checkpoint_topic(), |_| false)?;
+    stream.optail.on_another_host()?.catch_up(&[])?.reports("topic-recreated", &["checkpoint topic"])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
 }
 
 #[test]

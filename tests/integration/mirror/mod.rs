@@ -10,11 +10,14 @@ mod sweeps;
 mod workload;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bson::{Bson, Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::Collection;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{FutureProducer, FutureRecord};
 use serde_json::Value;
 use xtask::Wait;
 use xtask::records::{Record, read_topic};
@@ -35,6 +38,19 @@ fn mirror() -> Result<Stream> {
 /// Each document has the `version` in its field `v`.
 fn fill(collection: &Collection<Document>, ids: impl IntoIterator<Item = i32>, version: i32) -> Result<()> {
     Ok(collection.insert_many(ids.into_iter().map(|id| doc! { "_id": id, "v": version })).wait().map(drop)?)
+}
+
+/// Copies records to another topic, with only the headers that `keeps` allows.
+fn copy(records: &[Record], topic: &str, keeps: impl Fn(&str) -> bool) -> Result<()> {
+    let producer: FutureProducer = BROKER.client_config().create()?;
+    for Record { partition, key, value, headers } in records {
+        let kept = headers.iter().filter(|(name, _)| keeps(name));
+        let headers = kept
+            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
+        let record = FutureRecord::to(topic).partition(*partition).key(key).payload(value).headers(headers);
+        producer.send(record, Duration::ZERO).wait().map_err(|(error, _)| error)?;
+    }
+    Ok(())
 }
 
 /// What compaction leaves: the last record of each key in each partition, unless that is a tombstone.

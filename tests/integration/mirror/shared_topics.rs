@@ -1,28 +1,11 @@
 //! A sweep deletes only what is the stream's own.
 
-use std::time::Duration;
-
 use anyhow::Result;
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{FutureProducer, FutureRecord};
 use xtask::Wait;
 use xtask::records::wait_for_records;
 use xtask::servers::ReplicaSetPlan;
 
 use super::*;
-
-/// Copies records to another topic, with only the headers that `keeps` allows.
-fn copy(records: &[Record], topic: &str, keeps: impl Fn(&str) -> bool) -> Result<()> {
-    let producer: FutureProducer = BROKER.client_config().create()?;
-    for Record { partition, key, value, headers } in records {
-        let kept = headers.iter().filter(|(name, _)| keeps(name));
-        let headers = kept
-            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
-        let record = FutureRecord::to(topic).partition(*partition).key(key).payload(value).headers(headers);
-        producer.send(record, Duration::ZERO).wait().map_err(|(error, _)| error)?;
-    }
-    Ok(())
-}
 
 /// The first release wrote the same records as this one, without the header `optail.stream`.
 fn publish_as_the_first_release(stream: &Stream) -> Result<()> {

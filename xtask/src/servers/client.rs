@@ -35,11 +35,16 @@ impl MongoClient {
 
     /// It is sent again for as long as the servers are too busy for it.
     pub fn command(&self, database: &str, command: Document) -> Result<Document> {
-        let database = self.client.database(database);
-        wait_for("the servers to be free", || match database.run_command(command.clone()).wait() {
-            Err(error) if is_busy(&error) => Ok(None),
-            outcome => Ok(Some(outcome?)),
-        })
+        let (database, mut refusal) = (self.client.database(database), None);
+        let waited =
+            wait_for("the servers to be free", || match database.run_command(command.clone()).wait() {
+                Err(error) if is_busy(&error) => {
+                    refusal = Some(error);
+                    Ok(None)
+                }
+                outcome => Ok(Some(outcome)),
+            });
+        Ok(waited.with_context(|| format!("their last answer was {refusal:?}"))??)
     }
 
     pub fn collection(&self, database: &str, name: &str) -> Collection<Document> {
