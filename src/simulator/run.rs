@@ -224,22 +224,21 @@ impl Run {
         Some(())
     }
 
-    /// What the rate limit alone makes them take.
-    fn time_for_requested_snapshots(&self) -> Duration {
-        let documents = self.world.with(|WorldState { mongo, .. }| {
-            self.confirmed
-                .borrow()
-                .iter()
-                .map(|it| mongo.collections[it.collection].documents.len())
-                .sum::<usize>()
+    /// What the rate limit alone makes them take: those that were requested, and one for each partition that was added.
+    fn time_for_snapshots(&self) -> Duration {
+        let documents = self.world.with(|WorldState { mongo, faults, .. }| {
+            let size = |collection: usize| mongo.collections[collection].documents.len() as u64;
+            let requested: u64 = self.confirmed.borrow().iter().map(|it| size(it.collection)).sum();
+            let largest = (0..mongo.collections.len()).map(size).max().unwrap_or(0);
+            requested + largest * faults.get("partition added").unwrap_or(&0)
         });
-        Duration::from_secs(documents as u64) / self.scenario.snapshot_rate
+        Duration::from_secs(documents) / self.scenario.snapshot_rate
     }
 
     async fn wait_for(&mut self, what: &str, holds: impl Fn(&Self) -> bool) -> Result<(), String> {
         let began = Instant::now();
         while !holds(self) {
-            let allowed = TIME_TO_FINISH + self.time_for_requested_snapshots();
+            let allowed = TIME_TO_FINISH + self.time_for_snapshots();
             if began.elapsed() > allowed {
                 return Err(format!(
                     "waited {allowed:?} for {what}; the checkpoint is {:?}, and the placement notes {:?}",
