@@ -7,6 +7,8 @@ mod shutdown;
 mod threads;
 
 pub use self::background::BackgroundWork;
+#[cfg(test)]
+pub use self::clock::SIMULATED_CLOCK;
 pub use self::clock::unix_millis;
 pub use self::retry::{Backoff, Fault, Faults, LogThrottle, Retries, retrying, until_accepted};
 pub use self::shutdown::{Shutdown, ShutdownHandle};

@@ -20,9 +20,12 @@ use super::world::{PlantedBug, World, WorldState};
 use crate::code::Code;
 use crate::failure::Failure;
 use crate::pipeline::Request;
+use crate::runtime::SIMULATED_CLOCK;
 use crate::snapshot::SnapshotRequest;
 use crate::state::Checkpoint;
 use crate::store::CheckpointStore;
+
+const START_UNIX_MILLIS: u64 = 1_800_000_000_000;
 
 const TIME_WITH_FAULTS: Duration = Duration::from_secs(40);
 
@@ -73,7 +76,8 @@ pub fn simulate(seed: u64, planted_bug: Option<PlantedBug>, adjust: impl FnOnce(
 pub fn in_virtual_time<T>(run: impl Future<Output = T>) -> T {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    LocalSet::new().block_on(&runtime, run)
+    let clock = (START_UNIX_MILLIS, runtime.block_on(async { Instant::now() }));
+    SIMULATED_CLOCK.sync_scope(clock, || LocalSet::new().block_on(&runtime, run))
 }
 
 impl Run {

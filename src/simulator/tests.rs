@@ -2,14 +2,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use rayon::prelude::*;
 use tokio::time::Instant;
 use tracing_subscriber::fmt::format::Writer as LogWriter;
 
-use super::run::{Outcome, simulate};
+use super::run::{Outcome, in_virtual_time, simulate};
 use super::scenario::{Mode, Profile, Scenario};
 use super::world::PlantedBug;
+use crate::runtime::{on_own_thread, unix_millis};
 
 const QUICK_SEEDS: u64 = 60;
 
@@ -40,6 +42,16 @@ fn a_seed_replays_exactly() {
     let [first, second] = [(); 2].map(traces);
     assert_eq!(first, second);
     assert_eq!(BTreeSet::from_iter(&first).len(), first.len(), "the trace does not tell seeds apart");
+}
+
+#[test]
+fn the_wall_clock_of_every_task_follows_virtual_time() {
+    let (before, after) = in_virtual_time(async {
+        let before = unix_millis();
+        tokio::time::advance(Duration::from_secs(60)).await;
+        (before, on_own_thread(|| async { unix_millis() }).await.unwrap())
+    });
+    assert_eq!(after - before, 60_000);
 }
 
 #[test]
