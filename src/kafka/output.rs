@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::claim::{ClaimedSink, MAX_TIME_UNCHECKED, taken_over};
-use super::cluster::{Claim, ClaimStatus, KafkaCluster, View};
+use super::cluster::{Claim, ClaimStatus, KafkaCluster, LatestCheckpoint, View};
 use super::fencing::{fence_tasks, merge_tasks};
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::Result;
@@ -29,13 +29,21 @@ impl<K: KafkaCluster> KafkaOutput<K> {
         Self { kafka, settings, claim: None, overlap_ends: None }
     }
 
-    async fn hold_claim(&mut self) -> Result<Claim> {
+    /// A later claim is looked for first. A pool claims the stream some time before its first checkpoint, and a daemon
+    /// that it replaces must exit with the same code whenever it looks.
+    async fn hold_claim(&mut self, latest: &LatestCheckpoint) -> Result<Claim> {
         if let Some(claim) = self.claim.clone() {
-            match self.kafka.check_claim(claim).await? {
-                ClaimStatus::Newest(claim) => return Ok(self.claim.insert(claim).clone()),
+            self.claim = match self.kafka.check_claim(claim).await? {
+                ClaimStatus::Newest(claim) => Some(claim),
                 ClaimStatus::Superseded => return Err(taken_over(self.settings.stream_name())),
-                ClaimStatus::Deleted => {}
-            }
+                ClaimStatus::Deleted => None,
+            };
+        }
+        if latest.pooled {
+            self.kafka.check_no_pool_runs().await?;
+        }
+        if let Some(claim) = &self.claim {
+            return Ok(claim.clone());
         }
         let claim = self.kafka.write_claim().await?;
         // Even an empty topic may have an older daemon, whose records were deleted with the topic before it.
@@ -60,10 +68,7 @@ impl<K: KafkaCluster> Output for KafkaOutput<K> {
             false => None,
         };
         check(latest.checkpoint.clone())?;
-        if latest.pooled {
-            kafka.check_no_pool_runs().await?;
-        }
-        let claim = self.hold_claim().await?;
+        let claim = self.hold_claim(&latest).await?;
 
         let mut fenced = None;
         if let Some(producer) = producer {

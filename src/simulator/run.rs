@@ -274,7 +274,7 @@ impl Run {
         let is_justified = |failure: &&Failure| match failure.code {
             Code::HistoryLost => has("every member's oplog expired"),
             Code::StreamTakenOver => has("daemon replaced while it runs"),
-            // An at-least-once daemon that a pool has replaced may find that out when it opens its output.
+            // A pool may replace an at-least-once daemon that has yet to claim the stream.
             Code::PoolRunning if self.scenario.mode == Mode::AtLeastOnce => self.fleet.mode.is_pool(),
             Code::PoolRunning => has("pool changed to or from --pool shards"),
             _ => false,

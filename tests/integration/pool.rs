@@ -69,7 +69,8 @@ fn a_stream_goes_from_one_daemon_to_a_pool_and_back_and_only_ever_to_one_of_them
     let member = pool.add(&[])?;
     pool.run(member)?.wait_until_streaming()?;
     stream.insert(2..3)?;
-    alone.fails_with(1, "pool-running", &[])?;
+    alone.fails_with(1, "stream-taken-over", &[])?;
+    stream.optail.spawn(&[])?.fails_with(1, "pool-running", &["--pool"])?;
     stream.optail.check(&[])?.exits_with(1)?;
     stream.optail.checkpoint(&["set", "now"])?.fails_with(1, "pool-running", &["drain"])?;
     wait_for_records(&BROKER, &stream.topic(), 3)?;
@@ -78,6 +79,21 @@ fn a_stream_goes_from_one_daemon_to_a_pool_and_back_and_only_ever_to_one_of_them
     stream.insert(3..4)?;
     stream.optail.catch_up(&[])?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..4));
+    Ok(())
+}
+
+#[test]
+fn an_at_least_once_daemon_gives_way_to_a_pool_while_it_is_busy() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    let alone = stream.optail.start(&[])?;
+    let mut pool = standby(&stream);
+    let (written, ()) = under_writes(&stream, || {
+        pool.add(&[])?;
+        alone.fails_with(1, "stream-taken-over", &[])?;
+        wait_for_more(&stream)
+    })?;
+    pool.wait_until_past(REPLICA_SET.mark()?)?;
+    assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), numbers(0..written));
     Ok(())
 }
 
