@@ -113,14 +113,14 @@ impl Brokers {
 
     /// Guards a daemon or command that would take over the stream, or move its checkpoint, from outside a pool.
     pub fn check_no_pool_runs(&self) -> Result<()> {
-        match self.topic().latest_checkpoint(View::Visible) {
-            Ok(latest) if latest.pooled => {}
-            Err(failure) if failure.severity != Severity::Corrupt => return Err(failure),
+        let members = match self.topic().latest_checkpoint(View::Visible) {
+            Ok(latest) if latest.pooled => list_members(&self.clients)?,
+            Ok(_) => self.members_before_first_checkpoint()?,
             // A corrupt checkpoint stops a pool too, and the caller reports or replaces it.
-            _ => return Ok(()),
-        }
-        let mut daemons =
-            Vec::from_iter(list_members(&self.clients)?.into_iter().map(|member| member.daemon));
+            Err(failure) if failure.severity == Severity::Corrupt => Vec::new(),
+            Err(failure) => return Err(failure),
+        };
+        let mut daemons = Vec::from_iter(members.into_iter().map(|member| member.daemon));
         daemons.sort_unstable();
         daemons.dedup();
         if daemons.is_empty() {
@@ -131,5 +131,17 @@ impl Brokers {
             format!("a pool is running the stream {:?}: {daemons:?}", self.clients.settings.stream_name()),
             "drain its daemons first (one that was killed counts until the group's timeout), or join it with --pool",
         ))
+    }
+
+    /// A stream outside a pool needs no ACL for the group. So the group is asked only if the pool's topic shows that there
+    /// has been a pool, and a refusal means that the stream is no longer meant to have one.
+    fn members_before_first_checkpoint(&self) -> Result<Vec<GroupMember>> {
+        if !self.admin()?.partition_counts(None)?.contains_key(&self.settings().pool_name()) {
+            return Ok(Vec::new());
+        }
+        match list_members(&self.clients) {
+            Err(failure) if failure.code == Code::KafkaUnauthorized => Ok(Vec::new()),
+            listed => listed,
+        }
     }
 }

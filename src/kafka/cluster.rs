@@ -57,7 +57,7 @@ pub trait KafkaCluster: Clone + Send + Sync + 'static {
 
     fn read_back(&self) -> Arc<dyn ReadBack>;
 
-    /// Fails if a pool wrote the latest checkpoint, and its group still has members.
+    /// Fails if the pool's group has members.
     async fn check_no_pool_runs(&self) -> Result<()>;
 
     /// Creates what a pool needs, and reads the checkpoint topic. Fails if a pool runs with other settings.
@@ -89,9 +89,6 @@ pub trait CheckpointTopicSink: Sink {
 /// the reading up. Every method fails once the daemon cannot stay in the pool, as when the topic has been deleted.
 pub trait TableWatcher: Clone + Send + 'static {
     fn look<T>(&self, at: impl FnOnce(&CheckpointTable) -> T) -> Result<T>;
-
-    /// Whether a pool wrote the root's checkpoint.
-    fn is_pooled(&self) -> bool;
 
     async fn wait_for(&self, holds: impl FnMut(&CheckpointTable) -> bool) -> Result<()>;
 

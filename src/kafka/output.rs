@@ -3,6 +3,9 @@
 //! Invariant: only the daemon with the latest claim starts a producer. Kafka fences a transactional producer in favour
 //! of whichever started last, and after an outage a producer must start anew. So a daemon that woke from a freeze would
 //! fence its successor, if it did not look for a later claim first.
+//!
+//! Invariant: the daemon never runs beside a pool. It claims the stream and then looks for the pool's members, and a pool
+//! gets a member and then claims the stream. So one of the two always finds the other.
 
 use std::sync::Arc;
 
@@ -39,13 +42,15 @@ impl<K: KafkaCluster> KafkaOutput<K> {
                 ClaimStatus::Deleted => None,
             };
         }
-        if latest.pooled {
+        // A pool of the first release writes no claim.
+        if latest.pooled || self.claim.is_none() {
             self.kafka.check_no_pool_runs().await?;
         }
         if let Some(claim) = &self.claim {
             return Ok(claim.clone());
         }
         let claim = self.kafka.write_claim().await?;
+        self.kafka.check_no_pool_runs().await?;
         // Even an empty topic may have an older daemon, whose records were deleted with the topic before it.
         self.overlap_ends = Some(Instant::now() + MAX_TIME_UNCHECKED);
         Ok(self.claim.insert(claim).clone())

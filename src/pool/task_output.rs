@@ -28,6 +28,7 @@ pub struct TaskOutput<C, K: KafkaCluster> {
     /// `None` for the root task.
     shard: Option<String>,
     lease: K::Lease,
+    /// `None` until a session has opened the output.
     overlap_ends: Option<Instant>,
 }
 
@@ -61,11 +62,10 @@ impl<C, K: KafkaCluster> Output for TaskOutput<C, K> {
         let producer = kafka.producer(self.shard.as_deref()).await?;
         // This is only a courtesy to a successor, which need not be fenced by a daemon that can tell it is late.
         kafka.confirm_lease(&self.lease).await?;
-        let takes_over = self.shard.is_none() && !self.watcher.is_pooled();
-        if takes_over {
-            // A daemon that has run the stream outside a pool then stops for good.
+        if self.shard.is_none() && self.overlap_ends.is_none() {
+            // A daemon outside the pool then stops for good. There may be one even if the last checkpoint is the pool's,
+            // since it need not have written any yet.
             kafka.write_claim().await?;
-            self.overlap_ends = None;
         }
         let producer = kafka.fence(producer).await?;
         if self.must_merge(&visible) {

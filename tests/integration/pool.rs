@@ -7,11 +7,11 @@ use xtask::records::{read_topic, wait_for_records};
 use crate::check::check;
 use crate::fixtures::*;
 
-fn standby(stream: &Stream) -> Pool {
+pub fn standby(stream: &Stream) -> Pool {
     Pool::new(&stream.optail, &REPLICA_SET.uri(), "standby").with_short_session_timeout()
 }
 
-fn wait_for_more(stream: &Stream) -> Result<()> {
+pub fn wait_for_more(stream: &Stream) -> Result<()> {
     let so_far = read_topic(&BROKER, &stream.topic())?.len();
     wait_for_records(&BROKER, &stream.topic(), so_far + 20).map(drop)
 }
@@ -53,47 +53,6 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
     })?;
     pool.wait_until_past(REPLICA_SET.mark()?)?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..written));
-    Ok(())
-}
-
-#[test]
-fn a_stream_goes_from_one_daemon_to_a_pool_and_back_and_only_ever_to_one_of_them() -> Result<()> {
-    let stream = Stream::new()?.to(&BROKER);
-    stream.insert(0..1)?;
-    stream.optail.catch_up(&[])?;
-    stream.insert(1..2)?;
-    let alone = stream.optail.start(&["--delivery", "exactly-once"])?;
-    wait_for_records(&BROKER, &stream.topic(), 2)?;
-
-    let mut pool = standby(&stream);
-    let member = pool.add(&[])?;
-    pool.run(member)?.wait_until_streaming()?;
-    stream.insert(2..3)?;
-    alone.fails_with(1, "stream-taken-over", &[])?;
-    stream.optail.spawn(&[])?.fails_with(1, "pool-running", &["--pool"])?;
-    stream.optail.check(&[])?.exits_with(1)?;
-    stream.optail.checkpoint(&["set", "now"])?.fails_with(1, "pool-running", &["drain"])?;
-    wait_for_records(&BROKER, &stream.topic(), 3)?;
-
-    pool.stop()?;
-    stream.insert(3..4)?;
-    stream.optail.catch_up(&[])?;
-    assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..4));
-    Ok(())
-}
-
-#[test]
-fn an_at_least_once_daemon_gives_way_to_a_pool_while_it_is_busy() -> Result<()> {
-    let stream = Stream::new()?.to(&BROKER);
-    let alone = stream.optail.start(&[])?;
-    let mut pool = standby(&stream);
-    let (written, ()) = under_writes(&stream, || {
-        pool.add(&[])?;
-        alone.fails_with(1, "stream-taken-over", &[])?;
-        wait_for_more(&stream)
-    })?;
-    pool.wait_until_past(REPLICA_SET.mark()?)?;
-    assert_eq!(distinct(record_ids(&read_topic(&BROKER, &stream.topic())?)), numbers(0..written));
     Ok(())
 }
 

@@ -75,8 +75,6 @@ pub fn checkpoint_in(settings: &KafkaSettings, record: &impl Message) -> Result<
 #[derive(Default)]
 pub struct TableBuilder {
     pub table: CheckpointTable,
-    /// Whether a pool wrote the root task's checkpoint.
-    pub is_pooled: bool,
     /// The offsets of the snapshot requests, by key.
     request_keys: BTreeMap<String, i64>,
     /// The error of each key whose latest record cannot be decoded.
@@ -107,7 +105,7 @@ impl TableBuilder {
                 if checkpoint.as_ref().is_none_or(|root| root.task.is_none()) {
                     self.corrupt_records.clear();
                 }
-                (self.table.root, self.is_pooled) = (checkpoint, has_header(record, POOL_HEADER));
+                self.table.root = checkpoint;
             }
             (Ok(Some(checkpoint)), Some(shard)) => {
                 drop(self.table.shards.insert(shard.to_owned(), checkpoint))

@@ -136,10 +136,6 @@ impl TableWatcher for CheckpointWatcher {
         self.view.borrow().table().map(at)
     }
 
-    fn is_pooled(&self) -> bool {
-        self.view.borrow().contents.is_pooled
-    }
-
     async fn wait_for(&self, mut holds: impl FnMut(&CheckpointTable) -> bool) -> Result<()> {
         self.wait_for_view(|view| holds(&view.contents.table)).await
     }

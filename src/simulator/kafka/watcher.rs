@@ -52,10 +52,6 @@ impl TableWatcher for SimWatcher {
         Ok(at(&self.shared.0.lock().unwrap().table))
     }
 
-    fn is_pooled(&self) -> bool {
-        self.shared.0.lock().unwrap().pooled
-    }
-
     async fn wait_for(&self, mut holds: impl FnMut(&CheckpointTable) -> bool) -> Result<()> {
         let skips_barriers =
             self.link.world.with(|world| world.planted_bug == Some(PlantedBug::SkippedBarrier));
