@@ -4,7 +4,7 @@
 //! A checkpoint in the topic does not show that the topic is the old one, since a running producer goes on to write to the
 //! new one. So each checkpoint says how old its topic is, and the brokers are asked whether that is still true.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tracing::warn;
@@ -15,8 +15,9 @@ use crate::code::Code;
 use crate::config::Settings;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
+use crate::route::with_suffix;
 use crate::runtime::{on_own_thread, outcome_of, unix_millis};
-use crate::sink::{PlacementNote, PublishedTopics, ReadBack, Route, topic_recreated};
+use crate::sink::{AgeNote, Destination, PlacementNote, PublishedTopics, ReadBack, Route, topic_recreated};
 use crate::snapshot::reason_to_skip;
 use crate::state::CollectionSelector;
 
@@ -102,32 +103,49 @@ pub async fn collections_to_refill(
     let names = outcome_of(choosing.await).await?;
     warn!(
         code = %Code::TopicRecreated,
-        "the checkpoint topic was deleted, and event topics may have been deleted with it; collections that therefore \
-         get a snapshot: {}",
+        "the checkpoint topic was deleted, and event topics may have changed meanwhile; collections that therefore get \
+         a snapshot: {}",
         names.len()
     );
     Ok(names)
 }
 
-/// Writes the notes of the collections whose topics existed at this time, and returns the names of the others.
+/// Returns the collections whose topics were created after this time, or got more partitions. The others get their notes.
 fn note_survivors(
     topics: &dyn PublishedTopics,
     routes: impl Iterator<Item = Route>,
     time: u64,
 ) -> Result<Vec<String>> {
-    let (counts, mut placements, mut others) = (topics.partition_counts()?, Vec::new(), Vec::new());
+    let (counts, mut placements, mut missing) = (topics.partition_counts()?, Vec::new(), Vec::new());
     for Route { destination, .. } in routes {
         let collection = destination.namespace.clone();
         match topics.topic_of(&destination)?.and_then(|topic| Some((*counts.get(&topic)?, topic))) {
             Some((partitions, topic)) => placements.push(PlacementNote { topic, partitions, collection }),
-            None => others.push(collection),
+            None => missing.extend(notes_of_missing_topic(&destination)),
         }
     }
-    let existing = BTreeMap::from_iter(placements.iter().map(|note| (&*note.topic, note.partitions)));
-    let ages = age_notes_at(topics, existing, time)?;
-    let old = BTreeSet::from_iter(ages.iter().map(|note| &note.topic));
-    others.extend(placements.extract_if(.., |note| !old.contains(&note.topic)).map(|note| note.collection));
-    topics.add_age_notes(&ages)?;
+    // Partitions are only ever added at the end, so if the last one is old, the topic and its count are too.
+    let age_of_last_partition = |note: &PlacementNote| AgeNote {
+        topic: note.topic.clone(),
+        partition: note.partitions - 1,
+        unix_millis: time as i64,
+    };
+    let guesses = BTreeSet::from_iter(placements.iter().map(age_of_last_partition));
+    let mut ages = topics.confirm_ages(Vec::from_iter(guesses))?;
+    let changed = placements.extract_if(.., |note| !ages.contains(&age_of_last_partition(note)));
+    let changed = changed.map(|note| note.collection).collect();
+
+    ages.extend(missing.iter().map(age_of_last_partition));
+    placements.extend(missing);
+    topics.add_age_notes(&Vec::from_iter(ages))?;
     topics.add_placement_notes(&placements)?;
-    Ok(others)
+    Ok(changed)
+}
+
+/// The topic may have been deleted or never have existed, and optail may not be allowed to create it. So it is noted as an
+/// old one, under each name that it can get, and is filled like any deleted topic once it exists.
+fn notes_of_missing_topic(destination: &Destination) -> impl Iterator<Item = PlacementNote> {
+    let wanted = BTreeSet::from([&*destination.topic, destination.unique_name()]);
+    let names = wanted.into_iter().flat_map(|topic| [topic.to_owned(), with_suffix(topic)]);
+    names.map(|topic| PlacementNote { topic, partitions: 1, collection: destination.namespace.clone() })
 }

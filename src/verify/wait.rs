@@ -43,7 +43,8 @@ pub async fn check_stream_exists(kafka: &Brokers, settings: &Settings, live: &De
         Failure::usage(
             Code::CheckpointMissing,
             format!("Kafka has no checkpoint of a stream named {:?}", settings.name),
-            "give the --name and --kafka of a running `optail run`; if it has only just started, try again",
+            "give the --name and --kafka of a running `optail run`; if that has only just started, or its \
+             checkpoint topic was deleted, try again once it streams",
         )
     })?;
     live.check_identity(&checkpoint).map_err(|failure| Failure {

@@ -13,18 +13,26 @@ use xtask::{Wait, wait_until};
 
 use super::*;
 
+fn mirror_from_now() -> Result<Stream> {
+    let stream = mirror()?;
+    Ok(Stream { optail: stream.optail.with_variable("OPTAIL_FROM", "now"), ..stream })
+}
+
 fn delete(topic: &str) -> Result<()> {
     BROKER.delete_topic(topic)?;
     wait_until("the topic to be gone", || Ok(BROKER.topics()?.iter().all(|(name, _)| name != topic)))
 }
 
-/// Its first record is another program's tombstone.
+/// The first record of each partition is another program's tombstone.
 fn create_with_first_record(topic: &str, age: Duration) -> Result<()> {
     BROKER.create_topic(topic, 3)?;
     let producer: FutureProducer = BROKER.client_config().create()?;
     let time = DateTime::now().timestamp_millis() - i64::try_from(age.as_millis())?;
-    let tombstone = FutureRecord::<_, ()>::to(topic).key("other").timestamp(time);
-    Ok(producer.send(tombstone, Duration::ZERO).wait().map(drop).map_err(|(error, _)| error)?)
+    for partition in 0..3 {
+        let tombstone = FutureRecord::<_, ()>::to(topic).partition(partition).key("other").timestamp(time);
+        producer.send(tombstone, Duration::ZERO).wait().map_err(|(error, _)| error)?;
+    }
+    Ok(())
 }
 
 fn create_checkpoint_topic(stream: &Stream) -> Result<()> {
@@ -122,6 +130,35 @@ fn a_stream_with_no_full_snapshot_fills_only_the_topics_that_went_with_its_check
 }
 
 #[test]
+fn partitions_that_were_added_while_the_checkpoint_topic_was_gone_leave_nothing_stale() -> Result<()> {
+    let stream = mirror()?;
+    create_with_first_record(&stream.topic(), Duration::from_secs(1800))?;
+    stream.optail.catch_up(&[])?;
+    fill(&stream.items, 0..40, 1)?;
+    stream.optail.catch_up(&[])?;
+    delete(&stream.checkpoint_topic())?;
+    BROKER.grow_topic(&stream.topic(), 5)?;
+    stream.items.delete_many(doc! { "_id": { "$lt": 20 } }).wait()?;
+    stream.optail.catch_up(&[])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
+
+#[test]
+fn a_collection_that_never_had_a_topic_needs_none_when_the_checkpoint_topic_is_lost() -> Result<()> {
+    let stream = mirror_from_now()?.with(&["--create-topics", "false"]);
+    fill(&stream.items, 0..20, 1)?;
+    create_checkpoint_topic(&stream)?;
+    stream.optail.catch_up(&[])?;
+    delete(&stream.checkpoint_topic())?;
+    create_checkpoint_topic(&stream)?;
+    stream.optail.catch_up(&[])?.reports("topic-recreated", &["checkpoint topic"])?;
+    // Nothing shows that it was not deleted too.
+    BROKER.create_topic(&stream.topic(), 3)?;
+    stream.optail.catch_up(&[])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
+
+#[test]
 fn a_running_daemon_fills_a_topic_that_is_created_again_with_its_checkpoint_topic() -> Result<()> {
     for delivery in ["at-least-once", "exactly-once"] {
         let stream = mirror()?.with(&["--delivery", delivery]);
@@ -173,6 +210,7 @@ fn a_pool_that_is_split_by_shard_fills_a_topic_that_went_with_its_checkpoint_top
     delete(&stream.checkpoint_topic())?;
     pool.revive(daemon)?;
     pool.run(daemon)?.wait_for("topic-recreated", &["checkpoint topic"])?;
+    BROKER.create_topic(&stream.topic(), 3)?;
     wait_for_records(&BROKER, &stream.topic(), 20)?;
     ensure_mirror(&BROKER, &stream.topic(), &stream.items)
 }
