@@ -185,6 +185,7 @@ codes! {
     CheckpointTopicStalled = "checkpoint-topic-stalled",
     CheckpointMoveConflict = "checkpoint-move-conflict",
     CheckpointMissing = "checkpoint-missing",
+    CheckpointLost = "checkpoint-lost",
     StreamNameReused = "stream-name-reused",
     CheckpointPrevious = "checkpoint-previous",
     CheckpointSet = "checkpoint-set",

@@ -10,7 +10,7 @@ use super::Report;
 use super::report::{counted, listed};
 use super::timeout::with_timeout;
 use crate::code::Code;
-use crate::config::{Delivery, KafkaSettings, PoolSettings, Settings};
+use crate::config::{Delivery, KafkaSettings, OnHistoryLost, PoolSettings, Settings};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
 use crate::kafka::{Brokers, DryRun, KafkaTopics, TopicFacts};
@@ -18,6 +18,7 @@ use crate::mongo::Inventory;
 use crate::runtime::{blocking, outcome_of, retrying};
 use crate::sink::{Destination, Routes};
 use crate::state::Checkpoint;
+use crate::sweep::find_lost_checkpoint;
 
 const LARGEST_DOCUMENT: usize = 16 << 20;
 
@@ -94,6 +95,16 @@ impl Kafka {
         };
         if report.require(self.ask("looking for a pool", request).await).is_some() && is_member {
             report.ok("no running daemon of the pool has other settings");
+        }
+    }
+
+    /// For a stream that has no checkpoint anywhere.
+    pub fn examine_first_start(&self, settings: &Settings, report: &mut Report) {
+        let topics = KafkaTopics::new(self.settings.clone(), Duration::ZERO);
+        match topics.and_then(|topics| find_lost_checkpoint(settings, &topics)) {
+            Ok(None) => {}
+            Ok(Some(loss)) => report.fail_if(settings.on_history_lost == OnHistoryLost::Stop, loss),
+            Err(failure) => report.fail_if(!failure.is_transient(), failure),
         }
     }
 

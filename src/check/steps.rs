@@ -10,6 +10,7 @@ use crate::config::Settings;
 use crate::daemon::check_rules;
 use crate::pipeline::{checkpoint_to_resume, unless_corrupt};
 use crate::pool::check_record_key;
+use crate::state::Resumption;
 
 const LISTING: &str = "listing the collections";
 
@@ -86,6 +87,9 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         reads::examine(settings, mongodb, inventory.as_ref(), &checkpoint, report).await;
     }
     if let Some(kafka) = &kafka {
+        if both_were_read && checkpoint.resumption() == Resumption::Unset && !checkpoint.was_reset() {
+            kafka.examine_first_start(settings, report);
+        }
         kafka.examine_topics(settings, inventory.as_ref(), report).await;
     }
 }

@@ -24,7 +24,7 @@ use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
 use crate::runtime::LogThrottle;
-use crate::sink::{Records, SendError, Sink, topic_recreated};
+use crate::sink::{Records, SendError, Sink, checkpoint_topic_deleted};
 use crate::state::Checkpoint;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -151,7 +151,9 @@ async fn keep_checking(
         checks.send_modify(|check| match status {
             Ok(ClaimStatus::Newest(claim)) => (check.claim, check.failure) = (claim, None),
             Ok(ClaimStatus::Superseded) => check.verdict = Err(taken_over(settings.stream_name())),
-            Ok(ClaimStatus::Deleted) => check.verdict = Err(topic_recreated(&settings.checkpoint_topic)),
+            Ok(ClaimStatus::Deleted) => {
+                check.verdict = Err(checkpoint_topic_deleted(&settings.checkpoint_topic))
+            }
             Err(failure) if failure.is_transient() => check.failure = Some(failure),
             Err(failure) => check.verdict = Err(failure),
         });

@@ -11,15 +11,17 @@ use super::scope_change::{ScopeCatchUp, checkpoint_to_resume, follow_filter, fre
 use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
-use crate::runtime::unix_millis;
+use crate::runtime::{on_own_thread, outcome_of, unix_millis};
 use crate::sink::{OpenedOutput, Output, ReadBack};
 use crate::source::{Connector, Located};
-use crate::state::{Checkpoint, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition, Sweeps};
-use crate::sweep::FormerTopic;
+use crate::state::{
+    Checkpoint, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition, Snapshots, Sweeps,
+};
+use crate::sweep::{FormerTopic, find_lost_checkpoint};
 use crate::telemetry::Totals;
 
 pub struct Recovery<'a, C> {
-    settings: &'a Settings,
+    settings: &'a Arc<Settings>,
     connector: &'a C,
     local: &'a LocalCheckpoint,
     gap_policy: GapPolicy<'a>,
@@ -41,7 +43,7 @@ pub struct Stored {
 
 impl<'a, C: Connector> Recovery<'a, C> {
     pub fn new(
-        settings: &'a Settings,
+        settings: &'a Arc<Settings>,
         connector: &'a C,
         local: &'a LocalCheckpoint,
         totals: &'a Totals,
@@ -80,7 +82,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
     /// Returns a checkpoint with a position in each shard, and with the snapshots that its start calls for.
     pub async fn find_start(
         &self,
-        Stored { mut checkpoint, local, scope, .. }: Stored,
+        Stored { mut checkpoint, local, scope, read_back, .. }: Stored,
         is_first: bool,
     ) -> Result<Checkpoint> {
         let was_own = local.as_ref().is_some_and(|local| local.scope() == Some(&scope));
@@ -116,6 +118,9 @@ impl<'a, C: Connector> Recovery<'a, C> {
                 self.warn_of_other_streams();
                 let from = self.settings.from.unwrap_or(Start::Now);
                 checkpoint.snapshots = from.snapshots();
+                if let Some(read_back) = read_back.filter(|_| !checkpoint.was_reset()) {
+                    self.check_stream_is_new(read_back, &mut checkpoint.snapshots).await?;
+                }
                 self.begin(checkpoint, from, true).await
             }
         }
@@ -162,6 +167,22 @@ impl<'a, C: Connector> Recovery<'a, C> {
             }
         }
         Ok(checkpoint.at(&shards))
+    }
+
+    async fn check_stream_is_new(
+        &self,
+        read_back: Arc<dyn ReadBack>,
+        snapshots: &mut Snapshots,
+    ) -> Result<()> {
+        let settings = Arc::clone(self.settings);
+        let searching =
+            on_own_thread(move || async move { find_lost_checkpoint(&settings, &*read_back.reader()?) });
+        let Some(loss) = outcome_of(searching.await).await? else { return Ok(()) };
+        self.gap_policy.accept(
+            loss,
+            "the changes since the stream last ran, as its checkpoint is gone",
+            snapshots,
+        )
     }
 
     fn warn_of_other_streams(&self) {

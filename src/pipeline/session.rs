@@ -101,7 +101,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         let recovery = Recovery::new(settings, &*self.connector, local, &progress.totals);
         let (sink, mut stored) = recovery.open_output(&mut self.output).await?;
         let spawned = self.coordinator.spawn_tasks(&mut stored.checkpoint).await?;
-        let (overlap_ends, read_back) = (stored.overlap_ends, stored.read_back.take());
+        let (overlap_ends, read_back) = (stored.overlap_ends, stored.read_back.clone());
         let (former_topic, reached) = (stored.former_topic, stored.checkpoint.reached());
         let mut checkpoint = recovery.find_start(stored, is_first && !K::IS_POOLED).await?;
 

@@ -9,7 +9,7 @@ mod stdout;
 pub use self::output::{OpenedOutput, Output, SendError, Sink};
 pub use self::published::{
     AgeNote, ConsumedRecord, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack,
-    TopicState, Visit, topic_recreated,
+    TopicState, Visit, checkpoint_topic_deleted,
 };
 pub use self::records::{Destination, Record, Records};
 pub use self::routes::{Route, Routes};

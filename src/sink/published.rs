@@ -122,7 +122,7 @@ impl ConsumedRecord<'_> {
 }
 
 /// For the checkpoint topic. It is transient, as the next session claims the stream again and restores the notes.
-pub fn topic_recreated(topic: &str) -> Failure {
+pub fn checkpoint_topic_deleted(topic: &str) -> Failure {
     let cause = format!("topic {topic} has been deleted and made again, without the records that it had");
     Failure::transient(Code::TopicDeleted, cause, "find what deletes it").with_topic(topic)
 }

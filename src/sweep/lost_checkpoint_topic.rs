@@ -17,7 +17,9 @@ use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::route::with_suffix;
 use crate::runtime::{on_own_thread, outcome_of, unix_millis};
-use crate::sink::{AgeNote, Destination, PlacementNote, PublishedTopics, ReadBack, Route, topic_recreated};
+use crate::sink::{
+    AgeNote, Destination, PlacementNote, PublishedTopics, ReadBack, Route, checkpoint_topic_deleted,
+};
 use crate::snapshot::reason_to_skip;
 use crate::state::CollectionSelector;
 
@@ -72,7 +74,7 @@ pub fn recreation_failure(context: &SweepContext, topics: &dyn PublishedTopics) 
     let SweepContext { settings, checkpoint_topic_existed_at: time, .. } = context;
     let (Some(kafka), Some(time)) = (&settings.kafka, *time) else { return Ok(None) };
     let is_new = !checkpoint_topic_existed_at(settings, topics, time)?;
-    Ok(is_new.then(|| topic_recreated(&kafka.checkpoint_topic)))
+    Ok(is_new.then(|| checkpoint_topic_deleted(&kafka.checkpoint_topic)))
 }
 
 fn checkpoint_topic_existed_at(settings: &Settings, topics: &dyn PublishedTopics, time: u64) -> Result<bool> {

@@ -1,6 +1,6 @@
 //! Finds the topics that may hold documents of some collections, including collections that no longer exist.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tracing::warn;
 
@@ -9,7 +9,7 @@ use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{Namespace, Pattern};
 use crate::failure::Result;
-use crate::sink::{ConsumedRecord, PublishedTopics, Route, Visit};
+use crate::sink::{ConsumedRecord, PartitionCounts, PublishedTopics, Route, Visit};
 use crate::state::CollectionSelector;
 
 pub struct TopicToRead {
@@ -64,7 +64,25 @@ pub fn topics_of(
         return Ok(Vec::from_iter(topic.map(|name| TopicToRead { name, is_guess: false })));
     }
     // The first release and Debezium have left no placement notes, so their topics can be found only by name.
-    let everything = Vec::from_iter("*".parse::<Pattern>());
+    let existing = topics.partition_counts()?;
+    let mut found =
+        BTreeMap::from_iter(topics_by_name(settings, selector, &existing).into_iter().map(|it| (it, true)));
+    for note in topics.placement_notes()?.into_iter().filter(|note| !note.is_of_whole_topic()) {
+        let is_watched = filter.watches(Namespace::parse(note.collection.as_bytes()));
+        if is_watched && selector.includes(&note.collection) && existing.contains_key(&note.topic) {
+            found.insert(note.topic, false);
+        }
+    }
+    Ok(found.into_iter().map(|(name, is_guess)| TopicToRead { name, is_guess }).collect())
+}
+
+/// Those of the `existing` topics that have a name which the stream could give to one of these collections.
+pub fn topics_by_name(
+    settings: &Settings,
+    selector: &CollectionSelector,
+    existing: &PartitionCounts,
+) -> BTreeSet<String> {
+    let (filter, everything) = (&settings.decoder.filter, Vec::from_iter("*".parse::<Pattern>()));
     let patterns = match selector {
         CollectionSelector::Matching(patterns) => patterns,
         _ if filter.include.is_empty() => &everything,
@@ -74,19 +92,10 @@ pub fn topics_of(
     let globs = Vec::from_iter(
         templates.flat_map(|it| patterns.iter().map(|pattern| settings.topics.glob(pattern, it))),
     );
-    let existing = topics.partition_counts()?;
     let may_be_own = |topic: &&String| {
         !topic.starts_with("__")
             && !settings.topics.reserved.contains(topic)
             && globs.iter().any(|it| it.matches(topic))
     };
-    let mut found =
-        BTreeMap::from_iter(existing.keys().filter(may_be_own).map(|topic| (topic.clone(), true)));
-    for note in topics.placement_notes()?.into_iter().filter(|note| !note.is_of_whole_topic()) {
-        let is_watched = filter.watches(Namespace::parse(note.collection.as_bytes()));
-        if is_watched && selector.includes(&note.collection) && existing.contains_key(&note.topic) {
-            found.insert(note.topic, false);
-        }
-    }
-    Ok(found.into_iter().map(|(name, is_guess)| TopicToRead { name, is_guess }).collect())
+    existing.keys().filter(may_be_own).cloned().collect()
 }
