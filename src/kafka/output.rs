@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::claim::{ClaimedSink, MAX_TIME_UNCHECKED, taken_over};
 use super::cluster::{Claim, ClaimStatus, KafkaCluster, LatestCheckpoint, View};
 use super::fencing::{fence_tasks, merge_tasks};
+use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings};
 use crate::failure::Result;
 use crate::sink::{OpenedOutput, Output};
@@ -32,28 +33,35 @@ impl<K: KafkaCluster> KafkaOutput<K> {
         Self { kafka, settings, claim: None, overlap_ends: None }
     }
 
-    /// A later claim is looked for first. A pool claims the stream some time before its first checkpoint, and a daemon
-    /// that it replaces must exit with the same code whenever it looks.
     async fn hold_claim(&mut self, latest: &LatestCheckpoint) -> Result<Claim> {
         if let Some(claim) = self.claim.clone() {
-            self.claim = match self.kafka.check_claim(claim).await? {
-                ClaimStatus::Newest(claim) => Some(claim),
+            match self.kafka.check_claim(claim).await? {
+                ClaimStatus::Newest(claim) => {
+                    self.check_no_pool_has_come(latest).await?;
+                    return Ok(self.claim.insert(claim).clone());
+                }
                 ClaimStatus::Superseded => return Err(taken_over(self.settings.stream_name())),
-                ClaimStatus::Deleted => None,
-            };
+                ClaimStatus::Deleted => {}
+            }
         }
-        // A pool of the first release writes no claim.
-        if latest.pooled || self.claim.is_none() {
-            self.kafka.check_no_pool_runs().await?;
-        }
-        if let Some(claim) = &self.claim {
-            return Ok(claim.clone());
-        }
+        // A daemon that is going to be refused must not displace an older one with its claim.
+        self.kafka.check_no_pool_runs().await?;
         let claim = self.kafka.write_claim().await?;
         self.kafka.check_no_pool_runs().await?;
         // Even an empty topic may have an older daemon, whose records were deleted with the topic before it.
         self.overlap_ends = Some(Instant::now() + MAX_TIME_UNCHECKED);
         Ok(self.claim.insert(claim).clone())
+    }
+
+    /// A pool may have yet to write its claim, and one of the first release writes none.
+    async fn check_no_pool_has_come(&self, latest: &LatestCheckpoint) -> Result<()> {
+        if !latest.pooled {
+            return Ok(());
+        }
+        self.kafka.check_no_pool_runs().await.map_err(|failure| match failure.code {
+            Code::PoolRunning => taken_over(self.settings.stream_name()),
+            _ => failure,
+        })
     }
 }
 

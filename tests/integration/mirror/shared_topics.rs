@@ -119,7 +119,10 @@ fn the_keys_that_others_take_while_a_sweep_runs_stay() -> Result<()> {
 fn keys_that_the_first_release_has_placed_move_when_partitions_are_added() -> Result<()> {
     let stream = mirror()?;
     publish_as_the_first_release(&stream)?;
-    stream.optail.catch_up(&["--from", "now"])?;
+    // The records come without the checkpoint that their release would have left.
+    stream.optail.spawn(&["--from", "now"])?.fails_with(3, "checkpoint-lost", &[])?;
+    stream.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
+    stream.optail.catch_up(&[])?;
     BROKER.grow_topic(&stream.topic(), 7)?;
     stream.items.update_many(doc! {}, doc! { "$set": { "v": 2 } }).wait()?;
     stream.optail.catch_up(&[])?.reports("topic-partitions-added", &[])?;
