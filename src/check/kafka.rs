@@ -98,7 +98,6 @@ impl Kafka {
         }
     }
 
-    /// For a stream that has no checkpoint anywhere.
     pub fn examine_first_start(&self, settings: &Settings, report: &mut Report) {
         let topics = KafkaTopics::new(self.settings.clone(), Duration::ZERO);
         match topics.and_then(|topics| find_lost_checkpoint(settings, &topics)) {
@@ -153,15 +152,15 @@ impl Kafka {
             }
         }
         report_failures(failures, report);
+        let is_of_events =
+            |it: &&TopicFacts| it.exists && Some(&it.name) != self.settings.dead_letter_topic.as_ref();
+        let to_read_back = topics.iter().filter(is_of_events).map(|it| it.name.clone()).collect();
         topics
             .iter_mut()
             .filter(|it| Some(&it.name) == sample.as_ref())
             .for_each(|it| it.name = ANY_NEW_TOPIC.to_owned());
         self.report_topics(&topics, report);
-        let is_of_events =
-            |it: &TopicFacts| it.exists && Some(&it.name) != self.settings.dead_letter_topic.as_ref();
-        self.examine_read_back(topics.into_iter().filter(is_of_events).map(|it| it.name).collect(), report)
-            .await;
+        self.examine_read_back(to_read_back, report).await;
     }
 
     /// A stream can start without it, and stops at its first sweep. Kafka answers only for a topic that exists.

@@ -10,7 +10,7 @@ use crate::config::Settings;
 use crate::daemon::check_rules;
 use crate::pipeline::{checkpoint_to_resume, unless_corrupt};
 use crate::pool::check_record_key;
-use crate::state::Resumption;
+use crate::sweep::seems_first_start;
 
 const LISTING: &str = "listing the collections";
 
@@ -55,6 +55,8 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         local.and_then(|local| report.require(unless_corrupt(local, in_kafka.iter().flatten().next())));
     let both_were_read = local.is_some() && in_kafka.is_some();
     let local = local.flatten();
+    let seems_first_start =
+        both_were_read && seems_first_start(local.as_ref(), in_kafka.iter().flatten().next());
     // `--from` is checked only if no checkpoint that is out of reach could override it.
     let start_is_known = both_were_read || has_run || local.is_some();
     // With Kafka out of reach, it is unknown whether the state directory's checkpoint is the only one.
@@ -87,7 +89,7 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         reads::examine(settings, mongodb, inventory.as_ref(), &checkpoint, report).await;
     }
     if let Some(kafka) = &kafka {
-        if both_were_read && checkpoint.resumption() == Resumption::Unset && !checkpoint.was_reset() {
+        if seems_first_start {
             kafka.examine_first_start(settings, report);
         }
         kafka.examine_topics(settings, inventory.as_ref(), report).await;

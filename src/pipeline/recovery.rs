@@ -17,7 +17,7 @@ use crate::source::{Connector, Located};
 use crate::state::{
     Checkpoint, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition, Snapshots, Sweeps,
 };
-use crate::sweep::{FormerTopic, find_lost_checkpoint};
+use crate::sweep::{FormerTopic, find_lost_checkpoint, seems_first_start};
 use crate::telemetry::Totals;
 
 pub struct Recovery<'a, C> {
@@ -36,6 +36,7 @@ pub struct Stored {
     /// That of this session.
     scope: Scope,
     pub former_topic: FormerTopic,
+    seems_first_start: bool,
     /// See [`OpenedOutput::overlap_ends`].
     pub overlap_ends: Option<Instant>,
     pub read_back: Option<Arc<dyn ReadBack>>,
@@ -63,6 +64,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
         let OpenedOutput { sink, checkpoint: in_output, cluster, overlap_ends, read_back } =
             output.open(check).await?;
         let former_topic = former_topic(local.as_ref(), in_output.as_ref(), cluster.as_deref());
+        let seems_first_start = seems_first_start(local.as_ref(), in_output.as_ref());
         let in_output = in_output.map(|found| cluster.iter().fold(found, |found, it| found.found_in(it)));
         unless_corrupt(loaded, in_output.as_ref())?;
 
@@ -76,13 +78,26 @@ impl<'a, C: Connector> Recovery<'a, C> {
             None => checkpoint.sweeps = Sweeps::default(),
         }
         let scope = self.settings.scope(cluster.as_deref());
-        Ok((sink, Stored { checkpoint, local, scope, former_topic, overlap_ends, read_back }))
+        Ok((
+            sink,
+            Stored { checkpoint, local, scope, former_topic, seems_first_start, overlap_ends, read_back },
+        ))
     }
 
     /// Returns a checkpoint with a position in each shard, and with the snapshots that its start calls for.
-    pub async fn find_start(
+    pub async fn find_start(&self, stored: Stored, is_first: bool) -> Result<Checkpoint> {
+        let read_back = stored.read_back.clone().filter(|_| stored.seems_first_start);
+        // The topics are read afterwards, so that `--from now` misses no change that is made meanwhile.
+        let mut checkpoint = self.position_to_start_from(stored, is_first).await?;
+        if let Some(read_back) = read_back {
+            self.check_stream_is_new(read_back, &mut checkpoint.snapshots).await?;
+        }
+        Ok(checkpoint)
+    }
+
+    async fn position_to_start_from(
         &self,
-        Stored { mut checkpoint, local, scope, read_back, .. }: Stored,
+        Stored { mut checkpoint, local, scope, .. }: Stored,
         is_first: bool,
     ) -> Result<Checkpoint> {
         let was_own = local.as_ref().is_some_and(|local| local.scope() == Some(&scope));
@@ -118,9 +133,6 @@ impl<'a, C: Connector> Recovery<'a, C> {
                 self.warn_of_other_streams();
                 let from = self.settings.from.unwrap_or(Start::Now);
                 checkpoint.snapshots = from.snapshots();
-                if let Some(read_back) = read_back.filter(|_| !checkpoint.was_reset()) {
-                    self.check_stream_is_new(read_back, &mut checkpoint.snapshots).await?;
-                }
                 self.begin(checkpoint, from, true).await
             }
         }

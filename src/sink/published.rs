@@ -31,6 +31,9 @@ pub trait PublishedTopics {
     /// Visits the first record of each partition that has any.
     fn read_first(&self, topic: &str, visit: Visit<'_>) -> Result<()>;
 
+    /// Visits the first record of each partition and its last few, committed or not. It waits for no transaction.
+    fn read_ends(&self, topic: &str, visit: Visit<'_>) -> Result<()>;
+
     /// Visits every record that was committed before this call, in order within each partition.
     fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<EndOffsets>;
 

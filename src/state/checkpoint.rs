@@ -162,11 +162,6 @@ impl Checkpoint {
         }
     }
 
-    /// Whether it has no position because the user asked for a fresh start.
-    pub fn was_reset(&self) -> bool {
-        self.replica_sets.is_empty() && self.moved_at > 0
-    }
-
     pub fn resumption(&self) -> Resumption {
         let position = |(name, stored): (&String, &StoredPosition)| {
             let identity = SetIdentity { name: name.clone(), id: stored.replica_set_id.clone() };

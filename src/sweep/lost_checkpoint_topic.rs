@@ -99,7 +99,9 @@ pub async fn collections_to_refill(
         let routes = wanted.map(|collection| Route::new(&settings, collection.namespace()));
         match had_full_snapshot {
             true => Ok(routes.map(|route| route.destination.namespace.clone()).collect()),
-            false => note_survivors(&*read_back.reader()?, routes.filter(Route::is_mirror), known_until),
+            false => {
+                note_survivors(&settings, &*read_back.reader()?, routes.filter(Route::is_mirror), known_until)
+            }
         }
     });
     let names = outcome_of(choosing.await).await?;
@@ -112,17 +114,21 @@ pub async fn collections_to_refill(
     Ok(names)
 }
 
-/// Returns the collections whose topics were created after this time, or got more partitions. The others get their notes.
+/// Returns the collections whose topics are missing, or were created or grew after this time. The others get their notes.
 fn note_survivors(
+    settings: &Settings,
     topics: &dyn PublishedTopics,
     routes: impl Iterator<Item = Route>,
     time: u64,
 ) -> Result<Vec<String>> {
     let (counts, mut placements, mut missing) = (topics.partition_counts()?, Vec::new(), Vec::new());
+    let (creates_topics, mut changed) =
+        (settings.kafka.as_ref().is_some_and(|it| it.create_topics), Vec::new());
     for Route { destination, .. } in routes {
         let collection = destination.namespace.clone();
         match topics.topic_of(&destination)?.and_then(|topic| Some((*counts.get(&topic)?, topic))) {
             Some((partitions, topic)) => placements.push(PlacementNote { topic, partitions, collection }),
+            None if creates_topics => changed.push(collection),
             None => missing.extend(notes_of_missing_topic(&destination)),
         }
     }
@@ -134,8 +140,8 @@ fn note_survivors(
     };
     let guesses = BTreeSet::from_iter(placements.iter().map(age_of_last_partition));
     let mut ages = topics.confirm_ages(Vec::from_iter(guesses))?;
-    let changed = placements.extract_if(.., |note| !ages.contains(&age_of_last_partition(note)));
-    let changed = changed.map(|note| note.collection).collect();
+    let young = placements.extract_if(.., |note| !ages.contains(&age_of_last_partition(note)));
+    changed.extend(young.map(|note| note.collection));
 
     ages.extend(missing.iter().map(age_of_last_partition));
     placements.extend(missing);
@@ -144,8 +150,8 @@ fn note_survivors(
     Ok(changed)
 }
 
-/// The topic may have been deleted or never have existed, and optail may not be allowed to create it. So it is noted as an
-/// old one, under each name that it can get, and is filled like any deleted topic once it exists.
+/// A snapshot into a topic that optail may not create would stop the stream, although the topic may never have existed. So
+/// it is noted as an old one, under each name that it can get, and is filled like any deleted topic once it exists.
 fn notes_of_missing_topic(destination: &Destination) -> impl Iterator<Item = PlacementNote> {
     let wanted = BTreeSet::from([&*destination.topic, destination.unique_name()]);
     let names = wanted.into_iter().flat_map(|topic| [topic.to_owned(), with_suffix(topic)]);

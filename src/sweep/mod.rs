@@ -8,9 +8,9 @@
 mod context;
 mod earlier_topics;
 mod empty_topics;
+mod first_start;
 mod live_keys;
 mod lookup;
-mod lost_checkpoint;
 mod lost_checkpoint_topic;
 mod ownership;
 mod page;
@@ -27,9 +27,9 @@ mod topics;
 mod triggers;
 
 pub use self::context::SweepContext;
+pub use self::first_start::{find_lost_checkpoint, seems_first_start};
 pub use self::live_keys::{Effect, LastRecord, Put, RecordSorter};
 pub use self::lookup::Lookup;
-pub use self::lost_checkpoint::find_lost_checkpoint;
 pub use self::lost_checkpoint_topic::{CheckpointTopicAge, FormerTopic, collections_to_refill};
 pub use self::ownership::{Ownership, Writer, rename_target};
 pub use self::page::SweepPage;

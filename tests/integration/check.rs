@@ -254,6 +254,14 @@ fn topics_are_held_against_the_settings() -> Result<()> {
 }
 
 #[test]
+fn a_topic_for_all_collections_is_tried_before_there_is_any() -> Result<()> {
+    let stream = Stream::new()?.to(&BROKER);
+    let topic = format!("{}.all", stream.name);
+    BROKER.create_topic(&topic, 1)?;
+    check(&stream.optail, &["--topic", &topic], 0)?.confirms(&["sweep", "1 topic"]).map(drop)
+}
+
+#[test]
 fn the_start_is_held_against_the_oplog() -> Result<()> {
     let replica_set = short_oplog(1).start()?;
     let stream = Stream::on(&replica_set)?;

@@ -102,6 +102,10 @@ impl PublishedTopics for KafkaTopics {
         block_in_place(|| self.reader.read_first(topic, visit))
     }
 
+    fn read_ends(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+        block_in_place(|| self.reader.read_ends(topic, visit))
+    }
+
     fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<EndOffsets> {
         block_in_place(|| self.reader.read_once(topic, visit))
     }

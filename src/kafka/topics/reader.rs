@@ -28,6 +28,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const LONG_TRANSACTION: Duration = Duration::from_secs(1);
 const PREFETCH_KILOBYTES: &str = "8192";
 const FETCH_BYTES: &str = "8388608";
+/// How much of a partition's end is sampled. The very last offset may be a transaction's marker.
+const LAST_OFFSETS: i64 = 16;
 
 /// While a compacted topic is read, a new record can displace an older one that is still to be read. So the records
 /// that arrive meanwhile are read too, until a pass is this short or there have been `MAX_PASSES`.
@@ -144,6 +146,16 @@ impl TopicReader {
         self.pass(topic, &mut self.starts(topic)?, Isolation::Committed, |message| {
             visit(consumed_record(message)).map(ControlFlow::Break)
         })
+    }
+
+    pub fn read_ends(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+        let offsets = self.offsets(topic)?.into_iter();
+        let (mut starts, mut tails): (Vec<_>, Vec<_>) =
+            offsets.map(|(start, end)| (start, start.max(end - LAST_OFFSETS))).unzip();
+        self.pass(topic, &mut starts, Isolation::Uncommitted, |message| {
+            visit(consumed_record(message)).map(ControlFlow::Break)
+        })?;
+        self.read_tail(topic, &mut tails, visit)
     }
 
     /// Visits every record that was committed before this call, unless compaction replaces it with a later one meanwhile.

@@ -93,6 +93,10 @@ impl PublishedTopics for SimTopics {
         self.read(topic, true, visit).map(drop)
     }
 
+    fn read_ends(&self, topic: &str, visit: Visit<'_>) -> Result<()> {
+        self.read_tail(topic, &mut vec![0], visit)
+    }
+
     fn read_all(&self, topic: &str, visit: Visit<'_>) -> Result<EndOffsets> {
         self.read(topic, false, visit)
     }

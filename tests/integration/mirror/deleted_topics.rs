@@ -12,21 +12,19 @@ use xtask::records::wait_for_records;
 use xtask::{Wait, wait_until};
 
 use super::*;
-use crate::check::check;
-use crate::pool::standby;
 
-fn mirror_from_now() -> Result<Stream> {
+pub fn mirror_from_now() -> Result<Stream> {
     let stream = mirror()?;
     Ok(Stream { optail: stream.optail.with_variable("OPTAIL_FROM", "now"), ..stream })
 }
 
-fn delete(topic: &str) -> Result<()> {
+pub fn delete(topic: &str) -> Result<()> {
     BROKER.delete_topic(topic)?;
     wait_until("the topic to be gone", || Ok(BROKER.topics()?.iter().all(|(name, _)| name != topic)))
 }
 
 /// The first record of each partition is another program's tombstone.
-fn create_with_first_record(topic: &str, age: Duration) -> Result<()> {
+pub fn create_with_first_record(topic: &str, age: Duration) -> Result<()> {
     BROKER.create_topic(topic, 3)?;
     let producer: FutureProducer = BROKER.client_config().create()?;
     let time = DateTime::now().timestamp_millis() - i64::try_from(age.as_millis())?;
@@ -212,55 +210,7 @@ fn a_pool_that_is_split_by_shard_fills_a_topic_that_went_with_its_checkpoint_top
     delete(&stream.checkpoint_topic())?;
     pool.revive(daemon)?;
     pool.run(daemon)?.wait_for("topic-recreated", &["checkpoint topic"])?;
-    BROKER.create_topic(&stream.topic(), 3)?;
     wait_for_records(&BROKER, &stream.topic(), 20)?;
-    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
-}
-
-fn delete_documents_and_checkpoint_topic(stream: &Stream) -> Result<()> {
-    delete(&stream.checkpoint_topic())?;
-    Ok(stream.items.delete_many(doc! { "_id": { "$lt": 10 } }).wait().map(drop)?)
-}
-
-#[test]
-fn a_stream_that_has_lost_every_copy_of_its_checkpoint_does_not_pass_for_a_new_one() -> Result<()> {
-    for (way_out, live) in [
-        (&["--from", "snapshot"][..], 10..20),
-        (&["--on-history-lost", "snapshot"], 10..20),
-        (&["--on-history-lost", "skip"], 0..20),
-        (&[], 0..20),
-    ] {
-        let stream = mirror_from_now()?;
-        stream.optail.catch_up(&[])?;
-        fill(&stream.items, 0..20, 1)?;
-        stream.optail.catch_up(&[])?;
-        delete_documents_and_checkpoint_topic(&stream)?;
-        let host = stream.optail.on_another_host()?;
-        check(&host, &[], 3)?.fails("checkpoint-lost", &[])?;
-        host.spawn(&[])?.fails_with(3, "checkpoint-lost", &[&stream.topic(), "--from snapshot"])?;
-        if way_out.is_empty() {
-            host.checkpoint(&["reset"])?.exits_with(0)?;
-        }
-        host.catch_up(way_out)?;
-        assert_eq!(live_ids(&stream.topic())?, numbers(live), "{way_out:?}");
-    }
-    Ok(())
-}
-
-#[test]
-fn a_pool_that_has_lost_its_checkpoint_topic_waits_for_a_daemon_with_a_state_directory() -> Result<()> {
-    let stream = mirror_from_now()?;
-    let mut pool = standby(&stream);
-    let old = pool.add(&[])?;
-    pool.run(old)?.wait_until_streaming()?;
-    fill(&stream.items, 0..20, 1)?;
-    pool.wait_until_past(REPLICA_SET.mark()?)?;
-    pool.stop()?;
-    delete_documents_and_checkpoint_topic(&stream)?;
-    pool.outsider()?.spawn(&[])?.fails_with(3, "checkpoint-lost", &["state directory"])?;
-    pool.revive(old)?;
-    pool.run(old)?.wait_until_streaming()?;
-    stream.optail.verify(&[])?.exits_with(0)?;
     ensure_mirror(&BROKER, &stream.topic(), &stream.items)
 }
 

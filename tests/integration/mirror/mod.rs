@@ -3,6 +3,7 @@
 mod deleted_topics;
 mod gaps;
 mod lookups;
+mod lost_checkpoints;
 mod operations;
 mod repair;
 mod shared_topics;

@@ -10,9 +10,19 @@ use crate::config::{Settings, Start};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result, Severity};
 use crate::sink::{PublishedTopics, Route};
-use crate::state::CollectionSelector;
+use crate::state::{Checkpoint, CollectionSelector, Resumption};
 
-/// For a stream that has no checkpoint anywhere. Returns the gap that its start would leave, if any. It blocks.
+/// Whether the checkpoints show no earlier run to Kafka, and no start that the user has chosen by hand.
+pub fn seems_first_start(local: Option<&Checkpoint>, in_kafka: Option<&Checkpoint>) -> bool {
+    let says_nothing_of_kafka = |local: &Checkpoint| match local.resumption() {
+        Resumption::Unset => local.moved_at == 0,
+        Resumption::At(_) => false,
+        Resumption::From(_) => local.scope().is_some_and(|scope| scope.output.cluster().is_none()),
+    };
+    in_kafka.is_none() && local.is_none_or(says_nothing_of_kafka)
+}
+
+/// For what [seems a first start](seems_first_start). Returns the gap that it would leave, if any. It blocks.
 ///
 /// Any other `--from` than `now` is the user's own way back.
 pub fn find_lost_checkpoint(settings: &Settings, topics: &dyn PublishedTopics) -> Result<Option<Failure>> {
@@ -20,7 +30,7 @@ pub fn find_lost_checkpoint(settings: &Settings, topics: &dyn PublishedTopics) -
         return Ok(None);
     }
     for topic in topics_by_name(settings, &CollectionSelector::All, &topics.partition_counts()?) {
-        if begins_with_own_record(settings, topics, &topic)? {
+        if has_own_record(settings, topics, &topic)? {
             return Ok(Some(checkpoint_lost(&settings.name, &topic)));
         }
     }
@@ -28,9 +38,9 @@ pub fn find_lost_checkpoint(settings: &Settings, topics: &dyn PublishedTopics) -
 }
 
 /// Debezium's records do not count, as a stream may take a connector's place with no position.
-fn begins_with_own_record(settings: &Settings, topics: &dyn PublishedTopics, topic: &str) -> Result<bool> {
+fn has_own_record(settings: &Settings, topics: &dyn PublishedTopics, topic: &str) -> Result<bool> {
     let (ownership, mut is_own) = (Ownership::new(settings, None), false);
-    let read = topics.read_first(topic, &mut |record| {
+    let read = topics.read_ends(topic, &mut |record| {
         let watched =
             record.namespace.map(Namespace::parse).filter(|&it| settings.decoder.filter.watches(it));
         let Some(route) = watched.map(|namespace| Route::new(settings, namespace)) else { return Ok(()) };
@@ -57,7 +67,8 @@ fn checkpoint_lost(stream: &str, topic: &str) -> Failure {
              directory has its checkpoint, so the changes since it last ran would be skipped"
         ),
         "start a daemon that has the stream's state directory first. If there is none, bring the topics up to date \
-         with --from snapshot, or accept the gap with `optail checkpoint set now`. Give a new stream its own --name",
+         with --from snapshot, or accept the gap with `optail checkpoint reset`. After a replay, give --from a \
+         position in the dump. Give a new stream its own --name",
     )
     .with_topic(topic)
 }
