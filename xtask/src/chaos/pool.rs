@@ -146,6 +146,10 @@ impl World {
     }
 
     fn hold(&mut self, is_held: bool) -> Result<()> {
+        // A pool does not split the stream while it has a snapshot to finish, which a shard that is held back prevents.
+        if is_held && self.is_split {
+            self.pool.owner("s0")?;
+        }
         self.is_holding = is_held;
         hold_back(&self.cluster.shards[0], is_held)
     }
