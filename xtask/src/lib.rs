@@ -11,6 +11,7 @@ pub mod pool;
 pub mod process;
 pub mod records;
 pub mod servers;
+pub mod transaction;
 mod wait;
 pub mod workload;
 

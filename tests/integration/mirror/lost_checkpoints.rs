@@ -1,7 +1,7 @@
 //! A stream whose checkpoint is gone from everywhere does not start from now and leave its topics stale.
 
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use xtask::records::wait_for_records;
+use xtask::transaction::OpenTransaction;
 
 use super::deleted_topics::{create_with_first_record, delete, mirror_from_now};
 use super::*;
@@ -73,21 +73,13 @@ fn neither_another_writers_first_records_nor_a_checkpoint_of_stdout_hide_the_los
 
 #[test]
 fn a_new_stream_does_not_wait_for_another_writers_transaction_in_its_topic() -> Result<()> {
-    let (stream, timeout) = (mirror_from_now()?, Duration::from_secs(60));
+    let stream = mirror_from_now()?;
     let topic = stream.topic();
     BROKER.create_topic(&topic, 1)?;
-    let other: BaseProducer = BROKER
-        .client_config()
-        .set("transactional.id", format!("other-{}", stream.name))
-        .set("transaction.timeout.ms", "600000")
-        .create()?;
-    other.init_transactions(timeout)?;
-    other.begin_transaction()?;
-    other.send(BaseRecord::to(&topic).key("other").payload("x")).map_err(|(error, _)| error)?;
-    other.flush(timeout)?;
+    let other = OpenTransaction::begin(&BROKER, &topic)?;
     let run = stream.optail.start(&[])?;
     fill(&stream.items, 0..5, 1)?;
-    other.abort_transaction(timeout)?;
+    other.abort()?;
     assert_eq!(record_ids(&wait_for_records(&BROKER, &topic, 5)?), numbers(0..5));
     run.stop().map(drop)
 }

@@ -1,17 +1,13 @@
 //! A pool and a daemon outside it never run one stream at once, whichever starts first.
 
-use std::time::Duration;
-
 use anyhow::Result;
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use xtask::pool::Pool;
 use xtask::records::{read_topic, wait_for_records, watch_end_offsets};
+use xtask::transaction::OpenTransaction;
 use xtask::wait_until;
 
 use crate::fixtures::*;
 use crate::pool::{standby, wait_for_more};
-
-const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[test]
 fn a_stream_goes_from_one_daemon_to_a_pool_and_back_and_only_ever_to_one_of_them() -> Result<()> {
@@ -55,15 +51,8 @@ fn an_at_least_once_daemon_gives_way_to_a_pool_while_it_is_busy() -> Result<()> 
 }
 
 /// While it is open, a daemon gets as far as its claim, and no further.
-fn open_transaction_in_checkpoint_topic(stream: &Stream) -> Result<BaseProducer> {
-    let producer: BaseProducer =
-        BROKER.client_config().set("transactional.id", format!("other-{}", stream.name)).create()?;
-    producer.init_transactions(TRANSACTION_TIMEOUT)?;
-    producer.begin_transaction()?;
-    let topic = stream.checkpoint_topic();
-    producer.send(BaseRecord::to(&topic).key("other").payload("x")).map_err(|(error, _)| error)?;
-    producer.flush(TRANSACTION_TIMEOUT)?;
-    Ok(producer)
+fn open_transaction_in_checkpoint_topic(stream: &Stream) -> Result<OpenTransaction> {
+    OpenTransaction::begin(&BROKER, &stream.checkpoint_topic())
 }
 
 /// Starts a daemon, and returns once it has added its claim to the checkpoint topic.
@@ -92,7 +81,7 @@ fn a_lone_daemon_is_refused_by_a_pool_that_has_yet_to_write_a_checkpoint() -> Re
     let other = open_transaction_in_checkpoint_topic(&stream)?;
     until_claimed(&stream, || pool.add(&[]))?;
     stream.optail.spawn(&[])?.fails_with(1, "pool-running", &[])?;
-    other.abort_transaction(TRANSACTION_TIMEOUT)?;
+    other.abort()?;
     stream.insert(0..3)?;
     pool.wait_until_past(REPLICA_SET.mark()?)?;
     assert_eq!(record_ids(&read_topic(&BROKER, &stream.topic())?), numbers(0..3));
@@ -108,7 +97,7 @@ fn a_pool_replaces_a_lone_daemon_that_has_yet_to_write_a_checkpoint() -> Result<
     alone.wait_for("kafka-transaction-open", &[])?;
     let member = pool.add(&[])?;
     pool.run(member)?.wait_for("task-assigned", &[])?;
-    other.abort_transaction(TRANSACTION_TIMEOUT)?;
+    other.abort()?;
     alone.fails_with(1, "stream-taken-over", &[])?;
     stream.insert(0..3)?;
     pool.wait_until_past(REPLICA_SET.mark()?)?;
