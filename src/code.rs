@@ -96,7 +96,9 @@ codes! {
     ShardAdded = "shard-added",
     ShardRemoved = "shard-removed",
 
-    // The oplog.
+    // The oplog and the change stream.
+    SourceChosen = "source-chosen",
+    SourceChanged = "source-changed",
     HistoryLost = "history-lost",
     HistoryRolledBack = "history-rolled-back",
     DeploymentMismatch = "deployment-mismatch",
@@ -107,6 +109,8 @@ codes! {
     OplogSearchSlow = "oplog-search-slow",
     OplogCursorLost = "oplog-cursor-lost",
     OplogEntryInvalid = "oplog-entry-invalid",
+    ChangeEventInvalid = "change-event-invalid",
+    ChangeEventTooLarge = "change-event-too-large",
     DocumentInvalid = "document-invalid",
     InvalidUtf8 = "invalid-utf8",
     EventNotRepresentable = "event-not-representable",

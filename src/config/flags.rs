@@ -69,6 +69,10 @@ pub struct Flags {
     #[arg(long, help_heading = "MongoDB", value_name = "FILE")]
     pub shard_password_file: Option<PathBuf>,
 
+    /// Where changes are read from
+    #[arg(long, help_heading = "MongoDB", value_enum, ignore_case = true, default_value_t = SourceChoice::Auto)]
+    pub source: SourceChoice,
+
     /// Which members to read
     #[arg(long, help_heading = "MongoDB", value_name = "MEMBERS", value_enum, ignore_case = true)]
     #[arg(default_value_t = Follow::All)]
@@ -224,6 +228,16 @@ pub struct KafkaFlags {
     /// A setting of the event topics that optail creates, such as retention.ms=86400000. Repeatable
     #[arg(long, value_name = "K=V")]
     pub topic_option: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum SourceChoice {
+    /// The oplog where the account may read it and optail understands it, and otherwise the change stream
+    Auto,
+    /// The oplog of each member, which is the fastest
+    Oplog,
+    /// The server's change stream, which needs only `read` on the watched databases
+    ChangeStream,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -17,7 +17,9 @@ mod start;
 mod unmatched;
 mod uri;
 
-pub use self::flags::{DEFAULT_NAME, Delivery, Flags, Format, LogFormat, OnDrop, OnHistoryLost, PoolMode};
+pub use self::flags::{
+    DEFAULT_NAME, Delivery, Flags, Format, LogFormat, OnDrop, OnHistoryLost, PoolMode, SourceChoice,
+};
 pub use self::images::{FullDocument, ImageSettings, OnMissingImage};
 pub use self::kafka::KafkaSettings;
 pub use self::layers::gather;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::flags::{Flags, Format, OnDrop, OnHistoryLost, PoolMode};
+use super::flags::{Flags, Format, OnDrop, OnHistoryLost, PoolMode, SourceChoice};
 use super::images::{FullDocument, ImageSettings};
 use super::kafka::KafkaSettings;
 use super::secret;
@@ -30,6 +30,7 @@ pub struct Settings {
     pub state_dir: PathBuf,
     pub http: Option<String>,
     pub connection: ConnectionSettings,
+    pub source: SourceChoice,
     pub follow: Follow,
     pub from: Option<Start>,
     pub until: Option<Until>,
@@ -106,6 +107,7 @@ impl Settings {
             name: flags.name,
             state_dir: flags.state_dir,
             http: flags.http,
+            source: flags.source,
             follow: flags.follow,
             from: flags.from,
             until: flags.until,
