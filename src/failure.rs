@@ -22,6 +22,8 @@ pub enum Severity {
     Fatal,
     /// MongoDB does not know the account, or it lacks a privilege.
     Denied,
+    /// An oplog entry has a form that this release does not know. The change stream can get past it.
+    UnknownEntry,
     /// A stored checkpoint cannot be read. Setting one by hand replaces it.
     #[serde(rename = "Damage")]
     Corrupt,
@@ -122,7 +124,11 @@ impl Failure {
     pub fn exit_code(&self) -> u8 {
         match self.severity {
             Severity::OutputClosed => 0,
-            Severity::Transient | Severity::Fatal | Severity::Denied | Severity::Corrupt => 1,
+            Severity::Transient
+            | Severity::Fatal
+            | Severity::Denied
+            | Severity::UnknownEntry
+            | Severity::Corrupt => 1,
             Severity::Usage => 2,
             Severity::Gap => 3,
         }

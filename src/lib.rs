@@ -24,6 +24,7 @@
 
 #[cfg(test)]
 mod architecture;
+mod change_stream;
 mod check;
 mod cli;
 mod code;

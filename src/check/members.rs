@@ -9,29 +9,45 @@ use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::Failure;
-use crate::mongo::{Deployment, ServerDescription, Shard, Topology, untested};
+use crate::kafka::Brokers;
+use crate::mongo::{Deployment, HelloResponse, ServerDescription, Shard, Topology, untested};
 use crate::order::{Follow, Role};
-use crate::runtime::retrying;
+use crate::runtime::{blocking, retrying};
+use crate::source::live::{Choice, reach};
+use crate::state::Checkpoint;
 
 pub struct MongoDb {
     pub deployment: Arc<Deployment>,
+    pub choice: Choice,
     /// The shards that answer.
     pub topology: Topology,
     /// The names of the shards that do not answer, or `None` if the shards could not be listed.
     pub absent: Option<Vec<String>>,
 }
 
-pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb> {
+/// `local` is the state directory's checkpoint.
+pub async fn examine(
+    settings: &Settings,
+    local: Option<&Checkpoint>,
+    report: &mut Report,
+) -> Option<MongoDb> {
     settings
         .connection
         .ignored_options
         .iter()
         .for_each(|warning| report.warn(Code::UriOptionIgnored, warning, "none is needed"));
-    let deployment = report.require(retrying(false, || Deployment::discover(&settings.connection)).await)?;
+    let has_read_shards = async || {
+        let kafka = settings.kafka.clone();
+        let read = |kafka| Brokers::connect(kafka, Arc::default())?.read_checkpoint();
+        let in_kafka = blocking(move || kafka.map(read)).await.and_then(Result::ok).flatten();
+        Ok(Checkpoint::choose(local.cloned(), in_kafka).is_some_and(|it| it.is_in_shards()))
+    };
+    let (deployment, choice) = report.require(retrying(false, || reach(settings, has_read_shards)).await)?;
     match deployment.router() {
         Some(router) => report.ok(&format!("the mongos at {} leads to a sharded cluster", router.address())),
         None => report.ok(&format!("--uri leads to {}", deployment.identity())),
     }
+    report.ok(&choice.to_string());
     let listed = report.require(with_timeout("listing the shards", deployment.listed_shards()).await);
     let (mut shards, mut absent) = (Vec::new(), Vec::new());
     let reach = listed.iter().flatten().map(async |it| (&it.name, deployment.shard(it.clone()).await));
@@ -44,8 +60,12 @@ pub async fn examine(settings: &Settings, report: &mut Report) -> Option<MongoDb
     let topology = report.require(deployment.with_shards(shards))?;
     for shard in &topology.shards {
         examine_replica_set(shard, settings.follow, report).await;
+        match deployment.reads_oplog() {
+            true => examine_config_privilege(shard, report),
+            false => examine_unnamed_members(shard, report).await,
+        }
     }
-    Some(MongoDb { deployment: Arc::new(deployment), topology, absent: listed.map(|_| absent) })
+    Some(MongoDb { deployment: Arc::new(deployment), choice, topology, absent: listed.map(|_| absent) })
 }
 
 /// The start of a line about this shard. It is empty outside a sharded cluster.
@@ -112,6 +132,28 @@ async fn examine_replica_set(shard: &Shard, follow: Follow, report: &mut Report)
             "bring one up, or use --follow all",
         ));
     }
+}
+
+/// A change stream is read only from the hosts in the URI.
+async fn examine_unnamed_members(shard: &Shard, report: &mut Report) {
+    let (named, Ok(member)) =
+        (shard.replica_set.members().len(), shard.replica_set.primary_preferred().await)
+    else {
+        return;
+    };
+    if let Ok(HelloResponse { data_members, .. }) = member.describe(None).await
+        && data_members.len() > named
+    {
+        report.warn(
+            Code::NoEligibleMember,
+            &format!("--uri names only {named} of the members {data_members:?}, and the stream waits while those are down"),
+            "name every member in --uri",
+        );
+    }
+}
+
+fn examine_config_privilege(shard: &Shard, report: &mut Report) {
+    let shard_prefix = shard_prefix(shard);
     if shard.replica_set.identity.id.is_none() {
         report.warn(
             Code::MongodbUnauthorized,

@@ -3,6 +3,7 @@
 //! The steps come in the order in which `run` takes them, so the first failure is the one that `run` would exit
 //! with. A step is left out only if it needs something that has already been reported as missing.
 
+mod change_stream;
 mod kafka;
 mod members;
 mod oplog;

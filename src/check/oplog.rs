@@ -99,14 +99,14 @@ impl OplogCheck {
             )));
         }
         let Some(oldest) = self.oldest.filter(|_| self.has_start || !has_failed) else { return };
-        report_window(shard, oldest, newest, report);
+        report_window(&format!("{}the oplog can be read, and", shard_prefix(shard)), oldest, newest, report);
         let Some((what, start)) = start else { return };
         let needed = start.ts();
         if self.has_start {
             report_headroom(
                 &format!("{}{what} is {start}", shard_prefix(shard)),
                 needed,
-                oldest,
+                Some(oldest),
                 newest,
                 report,
             );
@@ -128,21 +128,27 @@ impl OplogCheck {
             )));
         } else {
             let expired = || LostHistory { needed, oldest: oldest.ts }.into();
-            let mut lost = shard.explain(self.rolled_back.map_or_else(expired, Failure::from));
-            let stops = settings.on_history_lost == OnHistoryLost::Stop;
-            if !stops {
-                "none is needed, as --on-history-lost accepts the gap; a larger oplog (replSetResizeOplog) prevents \
-                 the next"
-                    .clone_into(&mut lost.fix);
-            }
-            report.fail_if(stops, lost);
+            report_loss(
+                settings,
+                shard.explain(self.rolled_back.map_or_else(expired, Failure::from)),
+                report,
+            );
         }
     }
 }
 
-fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut Report) {
+pub fn report_loss(settings: &Settings, mut loss: Failure, report: &mut Report) {
+    let stops = settings.on_history_lost == OnHistoryLost::Stop;
+    if !stops {
+        "none is needed, as --on-history-lost accepts the gap; a larger oplog (replSetResizeOplog) prevents the next"
+            .clone_into(&mut loss.fix);
+    }
+    report.fail_if(stops, loss);
+}
+
+pub fn report_window(subject: &str, oldest: Oldest, newest: Timestamp, report: &mut Report) {
     let window = newest.seconds.saturating_sub(oldest.ts.seconds);
-    let fact = format!("{}the oplog can be read, and holds {}", shard_prefix(shard), duration(window));
+    let fact = format!("{subject} holds {}", duration(window));
     if oldest.starts_the_set {
         report.ok(&format!("{fact}, all since the replica set was created"));
     } else if window < SHORT_WINDOW {
@@ -156,10 +162,10 @@ fn report_window(shard: &Shard, oldest: Oldest, newest: Timestamp, report: &mut 
     }
 }
 
-fn report_headroom(
+pub fn report_headroom(
     description: &str,
     start: Timestamp,
-    oldest: Oldest,
+    oldest: Option<Oldest>,
     newest: Timestamp,
     report: &mut Report,
 ) {
@@ -169,6 +175,9 @@ fn report_headroom(
         return report.warn(Code::StartInFuture, &cause, "check the time and its zone");
     }
     let behind = newest.seconds.saturating_sub(start.seconds);
+    let Some(oldest) = oldest else {
+        return report.ok(&format!("{description}, {} behind the last write", duration(behind)));
+    };
     let headroom = start.seconds.saturating_sub(oldest.ts.seconds);
     let fact = format!(
         "{description}, {} behind the last write and {} after the oldest",
@@ -205,7 +214,13 @@ mod tests {
             let (lines, printed) = mpsc::channel();
             let mut report = Report::new(move |line| lines.send(line.to_owned()).unwrap());
             let at = |hours| Timestamp::new(hours * HOUR, 1);
-            report_headroom("it", at(start), Oldest { ts: at(100), starts_the_set }, at(200), &mut report);
+            report_headroom(
+                "it",
+                at(start),
+                Some(Oldest { ts: at(100), starts_the_set }),
+                at(200),
+                &mut report,
+            );
             printed.try_recv().unwrap()
         };
         assert_eq!(

@@ -14,7 +14,7 @@ use crate::config::{FullDocument, OnHistoryLost, OnMissingImage, Settings, Start
 use crate::event::{Collection, Namespace};
 use crate::failure::{Failure, Result};
 use crate::mongo::{Inventory, Shard};
-use crate::route::{Plan, Rule};
+use crate::route::Plan;
 use crate::snapshot::list_uncommitted;
 use crate::state::{Checkpoint, CollectionSelector, Resumption, ScanChoice};
 
@@ -29,11 +29,11 @@ pub async fn examine(
 ) {
     let has_tried_snapshot = examine_snapshots(settings, mongodb, checkpoint, report).await;
     let images = settings.images;
-    if images.before
-        || images.full_document == FullDocument::Exact
-        || settings.rules.list.iter().any(Rule::needs_pre_images)
-    {
-        let finds = data_shards(mongodb).map(|shard| try_find_on(shard, "config.system.preimages"));
+    if settings.needs_pre_images() {
+        // A change stream sends them with its events.
+        let finds = data_shards(mongodb)
+            .filter(|_| mongodb.deployment.reads_oplog())
+            .map(|shard| try_find_on(shard, "config.system.preimages"));
         if report.require(try_join_all(finds).await).is_some_and(|tried| !tried.is_empty()) {
             report.ok("this account may read pre-images");
         }

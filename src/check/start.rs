@@ -10,7 +10,7 @@ use super::oplog::OplogCheck;
 use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
-use crate::event::{GlobalPosition, Pattern, Position};
+use crate::event::{GlobalPosition, MONGOS, Pattern, Position};
 use crate::failure::{Failure, Severity};
 use crate::kafka::Brokers;
 use crate::mongo::Shard;
@@ -63,6 +63,11 @@ pub async fn examine(
     let resumption = checkpoint.map(Checkpoint::resumption);
     let (what, positions) = match (resumption, settings.from.unwrap_or(Start::Now)) {
         (None, _) => ("", Vec::new()),
+        (Some(Resumption::From(positions)), _) if positions[0].is_through_mongos() => {
+            let start_position = GlobalPosition::before(positions[0].position.ts());
+            examine_manual_start(settings, mongodb, start_position, false, report).await;
+            ("the checkpoint", mongodb.topology.positions_at(start_position))
+        }
         (Some(Resumption::From(positions)), _) => {
             shards.extend(removed_shards(settings, mongodb, &positions, report).await);
             ("the checkpoint", positions)
@@ -78,12 +83,7 @@ pub async fn examine(
             ("--from", if is_invalid { Vec::new() } else { mongodb.topology.positions_at(start_position) })
         }
         (Some(Resumption::Unset), from) => {
-            let from = match from {
-                Start::Earliest => "earliest",
-                Start::Snapshot => "snapshot",
-                _ => "now",
-            };
-            report.ok(&format!("no checkpoint was found, so the stream would start with --from {from}"));
+            report_first_start(from, report);
             ("", Vec::new())
         }
     };
@@ -97,6 +97,15 @@ pub async fn examine(
     for ((shard, &start), check) in shards.iter().zip(&starts).zip(join_all(checks).await) {
         check.judge(settings, shard, start.map(|start| (what, start)), report);
     }
+}
+
+pub fn report_first_start(from: Start, report: &mut Report) {
+    let from = match from {
+        Start::Earliest => "earliest",
+        Start::Snapshot => "snapshot",
+        _ => "now",
+    };
+    report.ok(&format!("no checkpoint was found, so the stream would start with --from {from}"));
 }
 
 /// Checks a start that `--from` or `optail checkpoint set` gave.
@@ -115,6 +124,7 @@ async fn examine_manual_start(
     if is_flag
         && stops
         && start_position.position.names_entry()
+        && start_position.shard != MONGOS
         && let Err(failure) = check_history(topology, start_position).await
         && failure.severity == Severity::Usage
     {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::kafka::Kafka;
 use super::report::Report;
 use super::timeout::with_timeout;
-use super::{members, patterns, reads, rules, start, stored};
+use super::{change_stream, members, patterns, reads, rules, start, stored};
 use crate::config::Settings;
 use crate::daemon::check_rules;
 use crate::pipeline::{checkpoint_to_resume, unless_corrupt};
@@ -18,7 +18,7 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
     let local = stored::examine_state_directory(settings, report).await;
     // MongoDB and Kafka are tried in parallel, as each takes seconds to show that nothing answers.
     let reaching_kafka = Kafka::connect(settings.kafka.clone());
-    let mongodb = members::examine(settings, report).await;
+    let mongodb = members::examine(settings, local.iter().flatten().flatten().next(), report).await;
     let kafka = report.require(reaching_kafka.await).flatten();
     kafka.iter().for_each(|kafka| kafka.report_brokers(report));
 
@@ -85,7 +85,11 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         None => checkpoint,
     };
     if let Some(mongodb) = &mongodb {
-        start::examine(settings, mongodb, (belongs && start_is_known).then_some(&checkpoint), report).await;
+        let start = (belongs && start_is_known).then_some(&checkpoint);
+        match mongodb.deployment.reads_oplog() {
+            true => start::examine(settings, mongodb, start, report).await,
+            false => change_stream::examine(settings, mongodb, start, report).await,
+        }
         reads::examine(settings, mongodb, inventory.as_ref(), &checkpoint, report).await;
     }
     if let Some(kafka) = &kafka {

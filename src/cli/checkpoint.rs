@@ -12,10 +12,9 @@ use crate::control;
 use crate::event::GlobalPosition;
 use crate::failure::{Failure, Result, Severity};
 use crate::kafka::Brokers;
-use crate::mongo::Deployment;
 use crate::pipeline::unless_corrupt;
 use crate::runtime::{blocking, retrying, unix_millis};
-use crate::source::oplog::resolve_start;
+use crate::source::live::{reach_any, resolve_start};
 use crate::state::{Checkpoint, Resumption, SetIdentity, ShardPosition, Snapshots};
 use crate::store::{CheckpointStore, OpenError, StateDirectory};
 
@@ -75,6 +74,9 @@ fn describe_replica_sets(checkpoint: &Checkpoint) -> Vec<Value> {
         })
     };
     let describe_position = |position: &ShardPosition| {
+        if position.is_through_mongos() {
+            return describe(None, position.global_position());
+        }
         let mut shown = describe(Some(&position.set), position.global_position());
         position.shard.iter().for_each(|shard| shown["shard"] = shard.name.clone().into());
         shown
@@ -151,7 +153,7 @@ fn replaceable<T>(loaded: Result<Option<T>>) -> Result<Option<T>> {
 async fn resolve(settings: &Settings, start: Start) -> Result<GlobalPosition> {
     match start {
         Start::At(global) => Ok(global),
-        _ => resolve_start(&Deployment::discover(&settings.connection).await?.topology().await?, start).await,
+        _ => resolve_start(&reach_any(settings).await?, settings, start).await,
     }
 }
 

@@ -12,8 +12,8 @@ use crate::code::Code;
 use crate::config::{Flags, PatternList, Settings};
 use crate::event::{Filter, Pattern};
 use crate::failure::{Failure, Result};
-use crate::mongo::Deployment;
 use crate::runtime::retrying;
+use crate::source::live::reach_any;
 use crate::verify::{Finding, Mismatch, Repairs, Tally, Verifier};
 
 #[derive(Args)]
@@ -118,7 +118,7 @@ async fn resolve_names(settings: &mut Settings, lists: &[PatternList]) -> Result
     if include.is_empty() {
         return Ok(lists.iter().flat_map(PatternList::items).cloned().collect());
     }
-    let deployment = retrying(false, || Deployment::discover(&settings.connection)).await?;
+    let deployment = retrying(false, || reach_any(settings)).await?;
     let in_question = Filter { include, ..Filter::default() };
     let inventory = retrying(false, || deployment.inventory(&in_question)).await?;
     let exists = |pattern: &Pattern| inventory.has_match(pattern);

@@ -1,6 +1,6 @@
 //! Settings that make sense alone, but not together.
 
-use super::{Delivery, Format, FullDocument, OnHistoryLost, PoolMode, Settings, Start, Until};
+use super::{Delivery, Format, FullDocument, OnHistoryLost, PoolMode, Settings, SourceChoice, Start, Until};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
@@ -71,6 +71,11 @@ impl Settings {
                     self.snapshot.markers && self.pool_mode() == PoolMode::Shards,
                     "--snapshot-markers enclose a collection's whole snapshot, and with --pool shards each shard takes its own",
                     "remove it, or use --pool standby",
+                ),
+                (
+                    self.source == SourceChoice::ChangeStream && self.pool_mode() == PoolMode::Shards,
+                    "--pool shards gives each shard's oplog to one daemon, and a change stream cannot be divided by shard",
+                    "use --pool standby, or --source oplog",
                 ),
                 (
                     self.until.is_some() && self.pool_mode() != PoolMode::Off,

@@ -134,6 +134,15 @@ impl Settings {
         self.decoder.filter.watches(namespace) && self.rules.plan(namespace).keeps("insert")
     }
 
+    pub fn needs_pre_images(&self) -> bool {
+        self.images.before || self.needs_exact_documents()
+    }
+
+    /// Whether the document as an update left it is needed, to publish it or to choose its partition.
+    pub fn needs_exact_documents(&self) -> bool {
+        self.images.full_document == FullDocument::Exact || self.rules.list.iter().any(Rule::needs_pre_images)
+    }
+
     /// Whether every topic gets a record of its collection's drop, whatever the collection.
     pub fn tells_of_every_drop(&self) -> bool {
         let has_record = |rule: &Rule| {

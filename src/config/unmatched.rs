@@ -20,6 +20,8 @@ pub enum SearchOutcome {
     NotListed,
     /// The account may not list collections.
     NotInOplog,
+    /// The account may not list every database, and the oplog is not read.
+    NotVisible,
     NotInDump,
 }
 
@@ -122,6 +124,7 @@ impl SearchOutcome {
                 ". Or grant `listCollections` (and `listDatabases` for a * in a database's name), so that optail \
                  can tell",
             ),
+            SearchOutcome::NotVisible => ("matches no collection that this account may see", ""),
             SearchOutcome::NotInDump => (
                 "may be misspelt: a replay cannot list collections, the dump has shown none that it matches",
                 "",

@@ -1,8 +1,10 @@
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
+use tracing::info;
 
 use super::preflight::check_rules;
+use crate::code::Code;
 use crate::config::{KafkaSettings, Settings, Until};
 use crate::event::Timestamp;
 use crate::failure::Result;
@@ -12,15 +14,15 @@ use crate::pipeline::{LocalCheckpoint, Pipeline, Request, Standalone};
 use crate::pool::{PoolDaemon, PoolMember, check_record_key, daemon_name};
 use crate::runtime::{Shutdown, blocking, retrying};
 use crate::sink::{Output, StdoutOutput};
-use crate::snapshot::LiveCollections;
-use crate::source::oplog::OplogConnector;
+use crate::source::live::{Choice, LiveConnector, reach};
+use crate::state::Checkpoint;
 use crate::status::StatusSources;
 use crate::telemetry::Progress;
 
 /// A daemon that has reached MongoDB and its output, and whose settings fit what it has found there.
 pub struct Daemon {
     settings: Arc<Settings>,
-    connector: Arc<OplogConnector>,
+    connector: Arc<LiveConnector>,
     kafka: Option<Arc<Brokers>>,
     until: Option<Timestamp>,
     local: Arc<LocalCheckpoint>,
@@ -39,11 +41,17 @@ impl Daemon {
         let kafka_settings = settings.kafka.clone();
         let connect_kafka = || connect_kafka(kafka_settings.clone(), &progress);
         let mut has_run = local.load() != Ok(None);
-        let deployment = match discover(&settings, has_run).await {
+        let has_read_shards = async || {
+            let in_kafka = read_checkpoint(connect_kafka().await?).await?;
+            Ok(Checkpoint::choose(local.load().ok().flatten(), in_kafka).is_some_and(|it| it.is_in_shards()))
+        };
+        let is_in_kafka =
+            async || matches!(async { read_checkpoint(connect_kafka().await?).await }.await, Ok(Some(_)));
+        let (deployment, choice) = match discover(&settings, has_run, has_read_shards).await {
             // On a new host, only Kafka knows that the stream has run before.
-            Err(outage) if outage.is_transient() && has_checkpoint(connect_kafka().await).await => {
+            Err(outage) if outage.is_transient() && is_in_kafka().await => {
                 has_run = true;
-                discover(&settings, has_run).await?
+                discover(&settings, has_run, has_read_shards).await?
             }
             discovered => discovered?,
         };
@@ -64,7 +72,9 @@ impl Daemon {
         }
         retrying(has_run, || check_rules(&settings, &deployment, kafka.as_ref())).await?;
         let settings = Arc::new(settings);
-        let connector = Arc::new(live_connector(Arc::clone(&settings), Arc::clone(&deployment)));
+        let connect = || LiveConnector::new(Arc::clone(&settings), Arc::clone(&deployment), choice.clone());
+        let connector = Arc::new(retrying(has_run, connect).await?);
+        info!(code = %Code::SourceChosen, source = choice.kind.name(), reason = choice.reason.name(), "{choice}");
         sources.connector.get_or_init(|| Arc::clone(&connector));
         retrying(has_run, || check_record_key(&settings, deployment.collections_sharded_beyond_id())).await?;
         warn_of_idle_includes(&deployment, &settings.decoder.filter).await;
@@ -111,23 +121,21 @@ impl Daemon {
     }
 }
 
-fn live_connector(settings: Arc<Settings>, deployment: Arc<Deployment>) -> OplogConnector {
-    OplogConnector::new(Arc::clone(&settings), deployment, move |topology| {
-        Arc::new(LiveCollections::new(topology, &settings))
-    })
-}
-
-async fn discover(settings: &Settings, has_run: bool) -> Result<Arc<Deployment>> {
-    let deployment = retrying(has_run, || Deployment::discover(&settings.connection)).await?;
+async fn discover(
+    settings: &Settings,
+    has_run: bool,
+    has_read_shards: impl AsyncFn() -> Result<bool> + Copy,
+) -> Result<(Arc<Deployment>, Choice)> {
+    let (deployment, choice) = retrying(has_run, || reach(settings, has_read_shards)).await?;
     if !has_run {
         retrying(false, || deployment.topology()).await?;
     }
-    Ok(Arc::new(deployment))
+    Ok((Arc::new(deployment), choice))
 }
 
-async fn has_checkpoint(kafka: Result<Option<Arc<Brokers>>>) -> bool {
-    let Ok(Some(kafka)) = kafka else { return false };
-    blocking(move || kafka.read_checkpoint()).await.is_ok_and(|checkpoint| checkpoint.is_some())
+async fn read_checkpoint(kafka: Option<Arc<Brokers>>) -> Result<Option<Checkpoint>> {
+    let Some(kafka) = kafka else { return Ok(None) };
+    blocking(move || kafka.read_checkpoint()).await
 }
 
 /// `None` for stdout.

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use self_cell::self_cell;
 
-use super::Event;
-use super::Namespace;
 use super::timestamp::Timestamp;
+use super::{Change, Event, Images, Namespace};
 use crate::raw::Value;
 
 /// An event as its source read it.
@@ -34,6 +33,8 @@ pub struct PreImageId<'a> {
     /// The collection's UUID.
     pub collection: Option<Value<'a>>,
     pub operation: OperationId,
+    /// A change stream sends the images with the event, so that none has to be fetched.
+    pub in_event: Images<'a>,
 }
 
 /// Where an operation lies in its shard's oplog.
@@ -103,4 +104,17 @@ pub enum CatalogChange {
     ShardKey {
         name: String,
     },
+}
+
+impl CatalogChange {
+    /// `None` unless the event is a drop or a rename.
+    pub fn of(Event { id, namespace, change, .. }: &Event<'_>, drop_may_be_move: bool) -> Option<Self> {
+        let (name, at) = (namespace.full_name(), id.ts);
+        match change {
+            Change::Rename { to, .. } => Some(Self::Rename { from: name, to: to.full_name(), at }),
+            Change::Drop if drop_may_be_move => Some(Self::DropOrMove { name, at }),
+            Change::Drop => Some(Self::Drop { name, at }),
+            _ => None,
+        }
+    }
 }

@@ -1,11 +1,11 @@
-//! A change event, which borrows its documents from the oplog entry or the snapshot page that it came from.
+//! A change event, which borrows its documents from the reply or the snapshot page that it came from.
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::id::EventId;
 use super::namespace::Namespace;
 use super::timestamp::Timestamp;
-use super::update::UpdateDescription;
+use super::update::{UpdateDescription, UpdateForm};
 use crate::raw::{Document, DocumentBuf, Value};
 
 #[derive(Debug)]
@@ -57,11 +57,11 @@ pub enum Change<'a> {
         key: DocumentKey<'a>,
         document: Document<'a>,
     },
-    /// `logged` is the update as the oplog has it.
+    /// `form` is what the description was made from.
     Update {
         key: DocumentKey<'a>,
         description: UpdateDescription<'a>,
-        logged: Document<'a>,
+        form: UpdateForm<'a>,
     },
     Delete {
         key: DocumentKey<'a>,

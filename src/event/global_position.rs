@@ -1,4 +1,4 @@
-use super::shard_id::{NO_SHARD, ShardId};
+use super::shard_id::{MONGOS, NO_SHARD, ShardId};
 use super::{EventId, Position, Timestamp};
 
 /// A position in the merged stream, which is ordered by time, then by shard, then by index in the commit.
@@ -18,6 +18,8 @@ impl GlobalPosition {
         let ts = self.position.ts();
         match self.position {
             position if shard == self.shard || !position.names_entry() => position,
+            // `mongos` orders the events of one time in its own way, so no shard is known to have had all of its own.
+            Position::Within { .. } if self.shard == MONGOS => Position::Time { ts },
             _ if shard < self.shard => Position::Time { ts: ts.next() },
             _ => Position::Time { ts },
         }

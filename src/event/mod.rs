@@ -24,6 +24,6 @@ pub use self::global_position::GlobalPosition;
 pub use self::id::{EventId, hex_pair};
 pub use self::namespace::Namespace;
 pub use self::position::Position;
-pub use self::shard_id::{NO_SHARD, ShardId};
+pub use self::shard_id::{MONGOS, NO_SHARD, ShardId};
 pub use self::timestamp::Timestamp;
-pub use self::update::{Segment, UpdateDescription};
+pub use self::update::{Segment, UpdateDescription, UpdateForm, reads_as_index};

@@ -8,12 +8,15 @@ pub struct ShardId(pub u32);
 
 /// The id of a replica set that is not part of a sharded cluster.
 pub const NO_SHARD: ShardId = ShardId(0);
+/// Takes the place of a shard in an event that was read through `mongos`, which does not name the shard. No shard sorts
+/// after it.
+pub const MONGOS: ShardId = ShardId(u32::MAX - 1);
 /// Takes the place of a shard in a snapshot event, so that the event sorts after every change at its time.
 pub(super) const SNAPSHOT: ShardId = ShardId(u32::MAX);
 
 impl ShardId {
-    /// The hash must never change, because consumers and checkpoints hold its results. It is never one of the two
-    /// reserved ids.
+    /// The hash must never change, because consumers and checkpoints hold its results. It is never [`NO_SHARD`] or
+    /// [`SNAPSHOT`].
     pub fn of(name: &str) -> Self {
         Self((xxh3_64(name.as_bytes()) % u64::from(u32::MAX - 1)) as u32 + 1)
     }

@@ -1,7 +1,23 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use crate::raw::Value;
+use crate::raw::{Document, Value};
+
+/// An update as its source gave it.
+#[derive(Debug, Clone, Copy)]
+pub enum UpdateForm<'a> {
+    /// As the oplog has it.
+    Logged(Document<'a>),
+    /// A change stream's `updateDescription`.
+    Described(Document<'a>),
+}
+
+impl UpdateForm<'_> {
+    pub fn bytes(self) -> usize {
+        let (Self::Logged(update) | Self::Described(update)) = self;
+        update.bytes().len()
+    }
+}
 
 /// One step of a path into a document.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -123,6 +139,6 @@ fn needs_escape(byte: &u8) -> bool {
     matches!(byte, b'.' | b'\\')
 }
 
-fn reads_as_index(name: &[u8]) -> bool {
+pub fn reads_as_index(name: &[u8]) -> bool {
     matches!(name, [b'0'] | [b'1'..=b'9', ..]) && name.iter().all(u8::is_ascii_digit)
 }

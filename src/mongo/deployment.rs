@@ -20,13 +20,24 @@ use crate::state::{Checkpoint, SetIdentity, ShardAddress, ShardPosition, WAYS_OU
 const REMOVED_SHARD_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Deployment<M: Member = Server> {
-    identity_shard: Shard<M>,
+    /// `None` for a cluster that is reached through `mongos` alone.
+    identity_shard: Option<Shard<M>>,
     router: Option<M::Router>,
+    /// Otherwise only the hosts in the URI are used, and no privilege beyond the watched databases.
+    reads_oplog: bool,
 }
 
 impl<M: Member> Deployment<M> {
     pub fn new(identity_shard: Shard<M>, router: Option<M::Router>) -> Self {
-        Self { identity_shard, router }
+        Self { identity_shard: Some(identity_shard), router, reads_oplog: true }
+    }
+
+    pub(super) fn without_oplog(replica_set: Option<Shard<M>>, router: Option<M::Router>) -> Self {
+        Self { identity_shard: replica_set, router, reads_oplog: false }
+    }
+
+    pub fn reads_oplog(&self) -> bool {
+        self.reads_oplog
     }
 
     pub fn router(&self) -> Option<&M::Router> {
@@ -38,21 +49,18 @@ impl<M: Member> Deployment<M> {
     }
 
     /// The replica set that tells this deployment from others: the only one, or a cluster's config server.
-    pub fn identity_shard(&self) -> &Shard<M> {
-        &self.identity_shard
+    pub fn identity_shard(&self) -> Option<&Shard<M>> {
+        self.identity_shard.as_ref()
     }
 
     pub fn identity(&self) -> SetIdentity {
-        self.identity_shard.replica_set.latest_identity()
+        self.identity_shard().map_or_else(SetIdentity::behind_mongos, |it| it.replica_set.latest_identity())
     }
 
     /// Fails if the checkpoint is another deployment's.
     pub fn check_identity(&self, checkpoint: &Checkpoint) -> Result<()> {
-        checkpoint.check_belongs_to(
-            &self.identity(),
-            self.is_cluster(),
-            self.identity_shard.replica_set.last_write(),
-        )
+        let last_write = self.with_shards(Vec::new())?.last_write();
+        checkpoint.check_belongs_to(&self.identity(), self.is_cluster(), last_write)
     }
 
     /// Like [`check_identity`](Self::check_identity), but accepts a deployment that was restored from a backup if
@@ -82,9 +90,9 @@ impl<M: Member> Deployment<M> {
         Err(mismatch)
     }
 
-    /// The shards besides the config server. A replica set has none.
+    /// The shards besides the config server, if their oplogs are read. A replica set has none.
     pub async fn listed_shards(&self) -> Result<Vec<ShardAddress>> {
-        let Some(router) = &self.router else { return Ok(Vec::new()) };
+        let Some(router) = self.router().filter(|_| self.reads_oplog) else { return Ok(Vec::new()) };
         router.shards(None).await
     }
 
@@ -156,9 +164,10 @@ impl<M: Member> Deployment<M> {
     }
 
     pub fn with_shards(&self, mut shards: Vec<Shard<M>>) -> Result<Topology<M>> {
-        let mut identity_shard = self.identity_shard.clone();
-        identity_shard.replica_set.identity = self.identity();
-        shards.push(identity_shard);
+        if let Some(mut identity_shard) = self.identity_shard.clone() {
+            identity_shard.replica_set.identity = self.identity();
+            shards.push(identity_shard);
+        }
         Topology::new(shards, self.router.clone())
     }
 }

@@ -117,6 +117,9 @@ impl Deployment {
                 return Ok(SearchOutcome::Exists);
             }
         }
+        if !self.reads_oplog() {
+            return Ok(SearchOutcome::NotVisible);
+        }
         for shard in &self.topology().await?.shards {
             let search = async { has_logged(&shard.replica_set.primary_preferred().await?, pattern).await };
             if search.await.map_err(|failure| shard.explain(failure))? {

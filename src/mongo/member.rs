@@ -43,6 +43,12 @@ pub trait Router<M>: Clone + Send + Sync + 'static {
     /// The name of the collection with this `{uuid: ...}` at `time`, or if that is too long ago, now.
     async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>>;
 
+    /// The latest cluster time that any server has sent.
+    fn known_cluster_time(&self) -> Timestamp;
+
+    /// A time no earlier than any write that a shard had made when the call began.
+    fn fresh_cluster_time(&self) -> impl Future<Output = Result<Timestamp>> + Send;
+
     /// Before MongoDB 8.0, `movePrimary` logs a plain drop of each unsharded collection that it has moved.
     fn logs_moves_as_drops(&self) -> bool;
 }

@@ -34,10 +34,10 @@ pub use self::error::{
     UNAUTHORIZED, may_not_read, member_behind, of_shard, refused, unexpected_reply,
 };
 pub use self::hedged::HedgedReader;
-pub use self::hello::untested;
+pub use self::hello::{HelloResponse, untested};
 pub use self::inserts::logged_inserts;
 pub use self::inventory::{Inventory, warn_of_idle_includes};
-pub use self::lag::{LagPosition, LagProbe, LagSample, watched_entries};
+pub use self::lag::{LagPosition, LagProbe, LagSample, OplogHead, watched_entries};
 pub use self::member::{Found, Member, Query, Router, UuidMismatch};
 pub use self::mongos::Mongos;
 pub use self::oplog_reads::Oldest;
@@ -46,6 +46,7 @@ pub use self::reply::Reply;
 pub use self::restore::{has_replaced, reinitiated};
 pub use self::server::{Server, max_time_ms};
 pub use self::topology::{Shard, Topology};
+pub use self::unsupported::other_service;
 
 // For the models in the simulator.
 #[cfg(test)]

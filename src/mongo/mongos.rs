@@ -14,19 +14,21 @@ use super::error::{INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAU
 use super::server::{Server, max_time_ms};
 use crate::code::Code;
 use crate::event::Timestamp;
-use crate::failure::{Failure, Result};
-use crate::raw::DocumentBuf;
-use crate::state::{CONFIG_SHARD, ShardAddress};
+use crate::failure::{Failure, Result, Severity};
+use crate::raw::{self, DocumentBuf};
+use crate::state::{CONFIG_SHARD, Key, ShardAddress};
 
-/// MongoDB 6.0. Before it, an insert's entry does not say what its shard key is.
-const OLDEST_WIRE_VERSION: i32 = 17;
+const WIRE_VERSION_OF_6_0: i32 = 17;
 const WIRE_VERSION_OF_8_0: i32 = 25;
+const UNKNOWN_STAGE: i32 = 40324;
 const ADD_SHARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Mongos {
     /// Before MongoDB 8.0, `movePrimary` logs a plain drop of each unsharded collection that it has moved.
     pub logs_moves_as_drops: bool,
+    /// Before MongoDB 6.0, an insert's entry does not say what its shard key is.
+    logs_shard_keys: bool,
     server: Server,
     /// For connecting to the shards.
     pub shard_settings: ClientSettings,
@@ -44,15 +46,9 @@ impl Mongos {
         }
         let version =
             hello.max_wire_version.ok_or_else(|| server.unexpected_reply("it has no maxWireVersion"))?;
-        if version < OLDEST_WIRE_VERSION {
-            return Err(Failure::fatal(
-                Code::MongodbUnsupported,
-                format!("the sharded cluster at {} is older than MongoDB 6.0", server.address()),
-                "upgrade it: before 6.0, the oplog does not give the shard key of an insert",
-            ));
-        }
         Ok(Some(Self {
             logs_moves_as_drops: version < WIRE_VERSION_OF_8_0,
+            logs_shard_keys: version >= WIRE_VERSION_OF_6_0,
             server,
             shard_settings,
             gossiped: Arc::default(),
@@ -81,7 +77,27 @@ impl Mongos {
         self.server.address()
     }
 
+    /// `mongos` hears of the shards' clocks only in their replies. Every account may list its own databases, and that
+    /// asks every shard.
+    pub async fn fresh_cluster_time(&self) -> Result<Timestamp> {
+        let list = doc! { "listDatabases": 1, "nameOnly": true, "authorizedDatabases": true };
+        let ask = async |client: Client| client.database("admin").run_command(list).as_raw().await;
+        self.server
+            .clock()
+            .advance_by_reply(self.server.call(2 * self.server.timeout(), ask).await?.as_bytes());
+        Ok(self.server.clock().time())
+    }
+
+    /// Where the oplogs of a cluster are to be read, this is the first question.
     pub async fn config_server(&self) -> Result<ShardAddress> {
+        if !self.logs_shard_keys {
+            return Err(Failure::fatal(
+                Code::MongodbUnsupported,
+                format!("the sharded cluster at {} is older than MongoDB 6.0", self.address()),
+                "upgrade it, or use --source change-stream: before 6.0, the oplog does not give the shard key of an \
+                 insert",
+            ));
+        }
         let ask = async |client: Client| {
             refused(client.database("admin").run_command(doc! { "getShardMap": 1 }).await, &[UNAUTHORIZED])
         };
@@ -127,6 +143,29 @@ impl Mongos {
         };
         let found = self.current_collections(rawdoc! {}).await?;
         Ok(found.iter().filter(|found| is_beyond(found)).filter_map(name).collect())
+    }
+
+    /// `None` if the collection is not sharded. From MongoDB 8.0.10 the role `read` on its database is enough to ask.
+    pub async fn shard_key(&self, name: &str) -> Result<Option<Key>> {
+        let key_in = |found: Vec<RawDocumentBuf>, field| {
+            let key = raw::Document::new(found.first()?.get_document(field).ok()?.as_bytes());
+            Some(Key(key.ok()?.into()))
+        };
+        let denial =
+            match self.current_collections(rawdoc! { "_id": name, "unsplittable": { "$ne": true } }).await {
+                Err(denial) if denial.severity == Severity::Denied => denial,
+                found => return Ok(key_in(found?, "key")),
+            };
+        let database = name.split('.').next().unwrap_or_default().to_owned();
+        let pipeline =
+            [doc! { "$listClusterCatalog": {} }, doc! { "$match": { "ns": name, "sharded": true } }];
+        let list = async move |client: Client| {
+            let listed = async {
+                client.database(&database).aggregate(pipeline).await?.with_type().try_collect().await
+            };
+            refused(listed.await, &[UNAUTHORIZED, UNKNOWN_STAGE])
+        };
+        Ok(key_in(self.server.call(10 * self.server.timeout(), list).await?.map_err(|_| denial)?, "shardKey"))
     }
 
     /// The name of the collection with this `{uuid: ...}` at `time`, or if that is too long ago, now.

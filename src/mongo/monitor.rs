@@ -22,10 +22,18 @@ use crate::state::SetIdentity;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Which members are connected to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    AllMembers,
+    /// Only those that the URI names.
+    Seeds,
+}
+
 /// Returns as soon as one address in the URI answers as a member, so a frozen member causes no delay. The monitor runs
 /// for as long as anyone holds the result.
-pub async fn monitor_replica_set(settings: ClientSettings) -> Result<ReplicaSet> {
-    let mut monitor = Monitor::new(settings)?;
+pub async fn monitor_replica_set(settings: ClientSettings, reach: Reach) -> Result<ReplicaSet> {
+    let mut monitor = Monitor::new(settings, reach)?;
     let identity = monitor.first_response().await?;
     let (replica_set, updater) = ReplicaSet::new(identity, monitor.members());
     tokio::spawn(monitor.run(updater));
@@ -62,6 +70,7 @@ impl Endpoint {
 
 struct Monitor {
     settings: ClientSettings,
+    reach: Reach,
     /// The response of the member with the newest configuration.
     view: Option<HelloResponse>,
     endpoints: BTreeMap<String, Endpoint>,
@@ -72,10 +81,11 @@ struct Monitor {
 }
 
 impl Monitor {
-    fn new(settings: ClientSettings) -> Result<Self> {
+    fn new(settings: ClientSettings, reach: Reach) -> Result<Self> {
         let seeds = settings.options.hosts.clone();
         let mut monitor = Self {
             settings,
+            reach,
             view: None,
             endpoints: BTreeMap::new(),
             probes: JoinSet::new(),
@@ -228,7 +238,8 @@ impl Monitor {
     /// Probes the members that the configuration lists. A member that answered at an address from the URI is reached
     /// there, because the name that it advertises may not resolve outside a container.
     fn follow_view(&mut self) {
-        let Some(view) = self.view.as_ref().filter(|_| !self.is_direct()) else { return };
+        let follows = self.reach == Reach::AllMembers && !self.is_direct();
+        let Some(view) = self.view.as_ref().filter(|_| follows) else { return };
         let has_seed =
             |name: &String| self.endpoints.values().any(|e| e.is_seed && e.name.as_ref() == Some(name));
         let advertised = view.data_members.iter().filter(|name| !has_seed(name));

@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 
 use super::ReplicaSet;
 use super::error::of_shard;
-use super::member::Member;
+use super::member::{Member, Router};
 use super::server::Server;
 use crate::code::Code;
 use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
@@ -69,7 +69,8 @@ impl<M> Shard<M> {
 }
 
 pub struct Topology<M: Member = Server> {
-    /// Sorted by id. A `ShardIndex` is an index into this list.
+    /// Sorted by id. A `ShardIndex` is an index into this list. It is empty for a cluster that is reached through
+    /// `mongos` alone.
     pub shards: Vec<Shard<M>>,
     pub router: Option<M::Router>,
     /// In a pool's task, the shard whose changes the task publishes. The only other entry of `shards` is then the
@@ -97,6 +98,11 @@ impl<M: Member> Topology<M> {
         self.router.is_some()
     }
 
+    /// The `mongos`, if no other server of the cluster is reached.
+    pub fn lone_router(&self) -> Option<&M::Router> {
+        self.router.as_ref().filter(|_| self.shards.is_empty())
+    }
+
     /// Whether the changes on this shard are events of the stream.
     #[inline]
     pub fn publishes(&self, shard: &Shard<M>) -> bool {
@@ -113,15 +119,32 @@ impl<M: Member> Topology<M> {
 
     /// The latest write that any member has reported, which may be a second or so old.
     pub fn last_write(&self) -> Timestamp {
-        self.shards.iter().map(|shard| shard.replica_set.last_write()).max().unwrap_or_default()
+        let of_shards = self.shards.iter().map(|shard| shard.replica_set.last_write()).max();
+        of_shards.or(self.lone_router().map(Router::known_cluster_time)).unwrap_or_default()
     }
 
     /// The last write, committed or not, as of a moment after this call began.
     pub async fn fresh_last_write(&self) -> Result<Timestamp> {
+        if let Some(router) = self.lone_router() {
+            return router.fresh_cluster_time().await;
+        }
         let heartbeats = self
             .ask_each(async |shard| shard.replica_set.primary_preferred().await?.heartbeat().await)
             .await?;
         Ok(heartbeats.iter().map(|heartbeat| heartbeat.last_write).max().unwrap_or_default())
+    }
+
+    /// A time that no rollback can undo, and that every later write falls after. It needs no privilege.
+    pub async fn fresh_last_committed(&self) -> Result<Timestamp> {
+        let Some(router) = self.lone_router() else {
+            let heartbeats = self
+                .ask_each(async |shard| shard.replica_set.primary_preferred().await?.heartbeat().await)
+                .await?;
+            return Ok(heartbeats.iter().map(|heartbeat| heartbeat.last_committed).max().unwrap_or_default());
+        };
+        // The first round learns the latest cluster time, and the second tells every shard of it.
+        let time = router.fresh_cluster_time().await?;
+        router.fresh_cluster_time().await.map(|_| time)
     }
 
     pub async fn ask_each<'a, T, F: Future<Output = Result<T>>>(
@@ -141,6 +164,9 @@ impl<M: Member> fmt::Display for Topology<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let [Shard { address: None, replica_set, .. }] = &self.shards[..] {
             return replica_set.identity.fmt(f);
+        }
+        if self.shards.is_empty() {
+            return f.write_str("the sharded cluster");
         }
         if let Some(address) = self
             .task_shard

@@ -47,11 +47,16 @@ pub fn detect<T>(outcome: mongodb::error::Result<T>) -> mongodb::error::Result<R
 }
 
 pub fn no_oplog(address: &str, sign: &str) -> Failure {
+    other_service(address, &format!("offers no oplog: {sign}"))
+}
+
+/// `problem` follows the service's address in the message.
+pub fn other_service(address: &str, problem: &str) -> Failure {
     Failure::fatal(
         Code::MongodbUnsupported,
-        format!("the service at {address} offers no oplog: {sign}"),
-        "point --uri at MongoDB itself, self-hosted or a dedicated Atlas cluster. Amazon DocumentDB, Azure Cosmos DB \
-         and the like only speak its protocol; there, use a tool that reads their change streams",
+        format!("the service at {address} {problem}"),
+        "point --uri at MongoDB itself, self-hosted or on Atlas. Amazon DocumentDB, Azure Cosmos DB and the like only \
+         speak its protocol, and their change streams differ from MongoDB's; there, use a tool that is made for them",
     )
 }
 

@@ -3,7 +3,7 @@ use super::command::{self, Decoded};
 use super::entry::{Entry, EntryRole};
 use super::error::excerpt;
 use super::{DecodeError, Operation, known, update};
-use crate::event::{Change, DocumentKey, Filter, Namespace};
+use crate::event::{Change, DocumentKey, Filter, Namespace, UpdateForm};
 use crate::raw::Document;
 
 /// Decides which operations are events, and reads those.
@@ -103,7 +103,11 @@ fn write<'a>(operation: &Operation<'a>) -> Result<Change<'a>, DecodeError> {
             // `_id` decides: a replacement may itself have fields called `$v` and `diff`.
             Ok(match document.get("_id")? {
                 Some(_) => Change::Replace { key, document },
-                None => Change::Update { key, description: update::describe(document)?, logged: document },
+                None => Change::Update {
+                    key,
+                    description: update::describe(document)?,
+                    form: UpdateForm::Logged(document),
+                },
             })
         }
         b"d" => Ok(Change::Delete { key: DocumentKey::Fields(body()?) }),

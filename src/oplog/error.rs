@@ -28,7 +28,15 @@ pub enum DecodeError {
     DiffDoesNotFit,
 }
 
+impl DecodeError {
+    /// Whether a later server may mean something by the entry, which its change stream would then show.
+    pub fn is_of_unknown_form(&self) -> bool {
+        use DecodeError::{Field, UnknownCommand, UnknownField, UnknownOp, UnknownUpdate};
+        matches!(self, Field(_) | UnknownField(_) | UnknownOp(_) | UnknownCommand(_) | UnknownUpdate(_))
+    }
+}
+
 /// The start of a name, for an error message.
-pub(super) fn excerpt(name: &[u8]) -> String {
+pub fn excerpt(name: &[u8]) -> String {
     String::from_utf8_lossy(&name[..name.len().min(40)]).into_owned()
 }

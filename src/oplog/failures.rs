@@ -2,7 +2,7 @@
 
 use crate::code::Code;
 use crate::event::{EventId, GlobalPosition, Namespace, Position, ShardId, Timestamp};
-use crate::failure::Failure;
+use crate::failure::{Failure, Severity};
 use crate::oplog::DecodeError;
 
 #[cold]
@@ -47,8 +47,9 @@ fn stop(what: &str, error: &DecodeError, beyond: Option<GlobalPosition>) -> Fail
         let beyond = beyond.argument();
         format!(", or --exclude that collection, or skip it with `optail checkpoint set {beyond}` (in a replay, --from)")
     });
-    Failure::fatal(
+    Failure::new(
         Code::OplogEntryInvalid,
+        if error.is_of_unknown_form() { Severity::UnknownEntry } else { Severity::Fatal },
         format!("{what} is not understood: {error}"),
         format!("use a newer optail{}; all that came before it is delivered", ways_past.unwrap_or_default()),
     )

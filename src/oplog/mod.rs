@@ -23,7 +23,7 @@ pub use self::apply::apply;
 pub use self::cluster::{Phase, SHARDS_NAMESPACE, ShardChange};
 pub use self::decode::Decoder;
 pub use self::entry::{Entry, EntryRole, Operation};
-pub use self::error::DecodeError;
+pub use self::error::{DecodeError, excerpt};
 pub use self::failures::{not_understood, unreadable_entry, unreadable_next};
 pub use self::fill::FillStep;
 pub use self::migration::{ChunkMigration, Migration, PLACEMENT_NAMESPACES};

@@ -74,7 +74,7 @@ impl<'a> EnrichedEvent<'a> {
     #[inline]
     pub fn size_hint(&self) -> usize {
         let body = match &self.event.change {
-            Change::Update { description, logged, .. } => description.path_bytes() + logged.bytes().len(),
+            Change::Update { description, form, .. } => description.path_bytes() + form.bytes(),
             change => change.document().map_or(0, |document| document.bytes().len()),
         };
         let key = match self.event.change.key() {
@@ -184,8 +184,7 @@ impl<'s> Encoder<'s> {
             None => self.append(enriched, places, records, now_millis),
             Some(redaction) => {
                 check_key(redaction, event)?;
-                let redacted =
-                    Redacted::new(redaction, event, images).map_err(|error| unreadable(error.into()))?;
+                let redacted = Redacted::new(redaction, event, images).map_err(unreadable)?;
                 let redacted_event = redacted.event(event).map_err(unreadable)?;
                 let (event, second_destination) =
                     (redacted_event.as_ref().unwrap_or(event), enriched.second_destination);

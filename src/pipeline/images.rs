@@ -12,7 +12,7 @@ use super::encode::{EnrichedEvent, FailedAt};
 use super::route::RoutedEvent;
 use crate::code::Code;
 use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
-use crate::event::{Change, CollectionId, Images};
+use crate::event::{Change, CollectionId, Images, UpdateForm};
 use crate::failure::{Failure, Result};
 use crate::format::key::{self, RecordKey};
 use crate::oplog::{self, not_understood};
@@ -111,7 +111,12 @@ impl<'s> ImageFetcher<'s> {
         let is_needed = self.settings.full_document == FullDocument::Exact
             || route.plan.partition_field_in_images().is_some();
         match (&event.change, before) {
-            (Change::Update { logged, .. }, Some(before)) if is_needed => {
+            (Change::Update { form: UpdateForm::Described(_), .. }, Some(_)) if is_needed => {
+                let after = routed.pre_image.in_event.after.map(DocumentBuf::from);
+                after
+                    .map_or_else(|| self.do_without_pre_image(routed).map(|()| None), |after| Ok(Some(after)))
+            }
+            (Change::Update { form: UpdateForm::Logged(logged), .. }, Some(before)) if is_needed => {
                 let after = oplog::apply(before, *logged);
                 after.map(Some).map_err(|error| not_understood(event.id, event.namespace, &error))
             }

@@ -158,9 +158,10 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
     }
 
     /// No work that spans shards may be half done: neither a snapshot, nor a transaction of which one shard may have
-    /// published another's part.
+    /// published another's part. And the checkpoint must have a position in each shard.
     fn can_split(&self) -> bool {
         self.checkpoint.snapshots.running().is_empty()
+            && !self.checkpoint.is_through_mongos()
             && !self.source.open_transactions().is_any_half_published
     }
 
@@ -239,6 +240,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                     return Ok(self.restart_at(&point).await);
                 }
             }
+            Item::Handover(point) => return Ok(self.restart_at(&point).await),
             Item::Migrations(time, migrations) => {
                 // The root task must not wait for a task that waits for the end of its hold.
                 self.coordinator.hold(None, self.watermark, &mut self.checkpoint)?;

@@ -59,6 +59,11 @@ impl DocumentBuf {
         self.push_parts(name, Kind::String, &[&length, text, &[0]]);
     }
 
+    pub fn push_uuid(&mut self, name: &[u8], uuid: [u8; 16]) {
+        const LENGTH_AND_SUBTYPE: [u8; 5] = [16, 0, 0, 0, 4];
+        self.push_parts(name, Kind::Binary, &[&LENGTH_AND_SUBTYPE, &uuid]);
+    }
+
     pub fn push_timestamp(&mut self, name: &[u8], bits: u64) {
         self.push_parts(name, Kind::Timestamp, &[&bits.to_le_bytes()]);
     }

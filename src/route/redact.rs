@@ -1,6 +1,7 @@
 //! Keeps, drops and hashes fields.
 //!
-//! An update is redacted as the oplog has it, before it is described, because there every name is still exact.
+//! An update is redacted as the oplog has it, before it is described, because there every name is still exact. Where a
+//! change stream gives only dotted paths, a path is hidden if any of its meanings is.
 //! A hash replaces each scalar and leaves the shape, so a redacted diff still applies to a redacted document.
 //!
 //! `drop` and `hash` ignore letter case, and `keep` does not: a difference in case never publishes a value.
@@ -12,6 +13,8 @@ use sha2::Sha256;
 
 use super::FieldPath;
 use super::spelling::fold_case;
+use crate::change_stream::Edit;
+use crate::event::Segment;
 use crate::format::{Json, JsonMode};
 use crate::oplog::is_array_diff;
 use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed, Value};
@@ -58,6 +61,15 @@ impl Node {
         end.kept |= keep;
         end
     }
+}
+
+pub enum RedactedEdit {
+    Hidden,
+    Unchanged,
+    /// The new value cannot be published, and the old one may have been.
+    Removed,
+    /// The new value is this document's only field.
+    Set(DocumentBuf),
 }
 
 pub struct Redaction {
@@ -115,6 +127,31 @@ impl Redaction {
         }
         redacted.push_unless_empty(b"$unset", &unset);
         Ok(redacted)
+    }
+
+    /// What the rules make of one edit of a change stream's `updateDescription`. Unless the path `is_exact`, each of its
+    /// indexes may be a field's name.
+    pub fn edit(
+        &self,
+        path: &[Segment<'_>],
+        is_exact: bool,
+        edit: Edit<'_>,
+    ) -> Result<RedactedEdit, Malformed> {
+        let place = path.iter().try_fold(self.top(), |place, step| match step {
+            Segment::Name(name) => place.field(name),
+            // No rule names a field by digits, so such a field is published only within one that is kept whole.
+            Segment::Index(_) => Some(place).filter(|_| is_exact || place.kept),
+        });
+        let (Some(place), mut holder) = (place, DocumentBuf::default()) else {
+            return Ok(RedactedEdit::Hidden);
+        };
+        let Edit::Set(value) = edit else { return Ok(RedactedEdit::Unchanged) };
+        match path.last() {
+            Some(Segment::Index(_)) => place.push_element(&mut holder, b"", value)?,
+            _ if place.push(&mut holder, b"", value)? => {}
+            _ => return Ok(RedactedEdit::Removed),
+        }
+        Ok(RedactedEdit::Set(holder))
     }
 
     /// Whether it would change this document key, whose fields need not all be in `_id`.

@@ -208,7 +208,7 @@ async fn resume(world: &World, (prepared, at): (Timestamp, Timestamp)) -> Result
     let connector = OplogConnector::new(settings, deployment, |it| Arc::new(SimCollections::new(it)));
     let shards = connector.locate(Start::At(GlobalPosition::before(at))).await?.shards;
     let mut checkpoint = Checkpoint::default();
-    checkpoint.move_to(&ResumePoint { shards, prepared_since: Some(prepared) });
+    checkpoint.move_to(&ResumePoint::new(shards, Some(prepared)));
     let options = SourceOptions { until: None, faults: Default::default() };
     Ok(connector.open(&checkpoint, options).await?.source)
 }

@@ -70,3 +70,10 @@ pub struct OpenedSource<S> {
     /// Names the replica set or the shards, for the log.
     pub description: String,
 }
+
+impl<S> OpenedSource<S> {
+    pub fn map<T>(self, wrap: impl FnOnce(S) -> T) -> OpenedSource<T> {
+        let Self { source, collections, start, vanished, description } = self;
+        OpenedSource { source: wrap(source), collections, start, vanished, description }
+    }
+}

@@ -65,6 +65,8 @@ pub enum Item {
     Migrations(Timestamp, Vec<Migration>),
     /// A shard is added or removed at this time, which the stream stands just before. The source ends here.
     ShardChange(Timestamp, ShardChange),
+    /// The source ends here, and another kind of source goes on from this point.
+    Handover(ResumePoint),
 }
 
 /// Consecutive changes, with the points to resume from before any of them and after them all.

@@ -1,8 +1,12 @@
-//! Where changes come from: the `Source` seam, and its implementations for a live oplog and for a dump.
+//! Where changes come from: the `Source` seam, and its implementations for a live oplog, for the server's change stream
+//! and for a dump.
 
+pub mod change_stream;
 mod connector;
 pub mod dump;
 mod item;
+pub mod live;
+mod lookup;
 mod lost;
 pub mod oplog;
 mod reader;

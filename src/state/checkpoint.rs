@@ -8,20 +8,23 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::position::{ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+use super::position::{LastEvent, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
 use super::printed::PrintedCollections;
 use super::scope::Scopes;
 use super::snapshot::Snapshots;
 use super::sweep::Sweeps;
 use super::task::{Hold, Task};
 use crate::code::Code;
-use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
+use crate::event::{GlobalPosition, MONGOS, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 
 const PLAIN_VERSION: u64 = 1;
 /// Written only when the checkpoint has a task or merge positions. A release that knows only the plain version would
 /// misread those, and so must refuse the checkpoint.
 const SPLIT_VERSION: u64 = 2;
+/// Written only when the position is that of a change stream through `mongos`, which an earlier release would take for
+/// the config server's alone.
+const MONGOS_VERSION: u64 = 3;
 
 /// Takes the place of a replica set's name in a position that was set by hand. Such a position applies to whichever
 /// deployment the next session connects to.
@@ -51,6 +54,8 @@ pub struct Checkpoint {
     /// Every cross-shard transaction that is still open was prepared at this time or later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prepared_since: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_event: Option<LastEvent>,
     #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
     pub snapshots: Snapshots,
     #[serde(default, skip_serializing_if = "Sweeps::is_unused")]
@@ -79,7 +84,7 @@ pub(super) struct StoredPosition {
     pub(super) position: Position,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     shard: Option<ShardAddress>,
-    /// For a position that was set by hand, the shard that it lies in.
+    /// For a position that was set by hand, the shard that it lies in. For one through `mongos`, [`MONGOS`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     shard_number: Option<ShardId>,
 }
@@ -92,7 +97,9 @@ impl Checkpoint {
             #[serde(flatten)]
             checkpoint: &'a Checkpoint,
         }
-        let version = if self.task.is_none() && self.merge_positions.is_empty() {
+        let version = if self.is_through_mongos() {
+            MONGOS_VERSION
+        } else if self.task.is_none() && self.merge_positions.is_empty() {
             PLAIN_VERSION
         } else {
             SPLIT_VERSION
@@ -116,11 +123,11 @@ impl Checkpoint {
             )
         };
         match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.version {
-            PLAIN_VERSION | SPLIT_VERSION => serde_json::from_slice(bytes).map_err(damaged),
+            PLAIN_VERSION | SPLIT_VERSION | MONGOS_VERSION => serde_json::from_slice(bytes).map_err(damaged),
             other => Err(Failure::fatal(
                 Code::CheckpointTooNew,
                 format!(
-                    "the checkpoint in {place} has format version {other}, and this optail knows up to {SPLIT_VERSION}"
+                    "the checkpoint in {place} has format version {other}, and this optail knows up to {MONGOS_VERSION}"
                 ),
                 "run the newer optail that wrote it",
             )),
@@ -165,7 +172,10 @@ impl Checkpoint {
     pub fn resumption(&self) -> Resumption {
         let position = |(name, stored): (&String, &StoredPosition)| {
             let identity = SetIdentity { name: name.clone(), id: stored.replica_set_id.clone() };
-            ShardPosition::new(identity, stored.shard.clone(), stored.position)
+            match stored.shard_number {
+                Some(MONGOS) => ShardPosition::through_mongos(identity, stored.position),
+                _ => ShardPosition::new(identity, stored.shard.clone(), stored.position),
+            }
         };
         match self.replica_sets.get(ANY_REPLICA_SET) {
             Some(stored) => Resumption::At(GlobalPosition {
@@ -198,7 +208,18 @@ impl Checkpoint {
 
     /// The replica set that identifies the deployment. `None` until a session has connected to that.
     pub fn deployment(&self) -> Option<SetIdentity> {
-        self.positions().into_iter().find(ShardPosition::identifies_deployment).map(|position| position.set)
+        let position = self.positions().into_iter().find(ShardPosition::identifies_deployment);
+        position.map(|position| position.set).filter(SetIdentity::is_known)
+    }
+
+    /// Whether it has one position for a whole cluster, in place of one in each shard.
+    pub fn is_through_mongos(&self) -> bool {
+        self.replica_sets.values().any(|stored| stored.shard.is_some() && stored.shard_number == Some(MONGOS))
+    }
+
+    /// Whether it was reached by reading the oplogs of a cluster.
+    pub fn is_in_shards(&self) -> bool {
+        !self.is_through_mongos() && self.replica_sets.values().any(|stored| stored.shard.is_some())
     }
 
     /// Whether this is the final checkpoint of a task whose shard has been removed.
@@ -237,7 +258,8 @@ impl Checkpoint {
         let kind = |is_cluster| if is_cluster { "the sharded cluster whose config server is " } else { "" };
         match positions.iter().find(|stored| stored.identifies_deployment()) {
             Some(ShardPosition { set, shard, position, .. })
-                if !set.is_same_as(live) || shard.is_some() != is_cluster =>
+                if (set.is_known() && live.is_known() && !set.is_same_as(live))
+                    || shard.is_some() != is_cluster =>
             {
                 Err(Failure::new(
                     Code::DeploymentMismatch,
@@ -260,12 +282,17 @@ impl Checkpoint {
     }
 
     pub fn resume_point(&self) -> ResumePoint {
-        ResumePoint { shards: self.positions(), prepared_since: self.prepared_since }
+        ResumePoint {
+            shards: self.positions(),
+            prepared_since: self.prepared_since,
+            last_event: self.last_event.clone(),
+        }
     }
 
     pub fn move_to(&mut self, point: &ResumePoint) {
         (self.replica_sets, self.prepared_since) =
             (self.replica_sets_at(&point.shards), point.prepared_since);
+        self.last_event.clone_from(&point.last_event);
     }
 
     /// Drops the merge positions once every shard, and every open transaction, is later than all of them.
@@ -284,7 +311,7 @@ impl Checkpoint {
 
     /// A replica set's id is kept once it is known, even if it can no longer be read.
     fn replica_sets_at(&self, positions: &[ShardPosition]) -> BTreeMap<String, StoredPosition> {
-        let replica_sets = positions.iter().map(|ShardPosition { set, shard, position, .. }| {
+        let replica_sets = positions.iter().map(|ShardPosition { set, shard, shard_id, position }| {
             let replica_set_id =
                 set.id.clone().or_else(|| self.replica_sets.get(&set.name)?.replica_set_id.clone());
             (
@@ -293,7 +320,7 @@ impl Checkpoint {
                     replica_set_id,
                     position: *position,
                     shard: shard.clone(),
-                    shard_number: None,
+                    shard_number: Some(MONGOS).filter(|mongos| mongos == shard_id),
                 },
             )
         });

@@ -4,12 +4,15 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
+use crate::event::{GlobalPosition, MONGOS, NO_SHARD, Position, ShardId, Timestamp};
 use crate::oplog::ShardChange;
 
 /// The config server's name as a shard. Its oplog is read even if it holds no user data, because that oplog records
 /// changes of shards.
 pub const CONFIG_SHARD: &str = "config";
+
+/// No replica set's name has a slash.
+const BEHIND_MONGOS: &str = "/mongos";
 
 /// What tells one replica set from another. Host names play no part.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -20,6 +23,15 @@ pub struct SetIdentity {
 }
 
 impl SetIdentity {
+    /// Stands for the config server of a cluster that has been reached through `mongos` alone.
+    pub fn behind_mongos() -> Self {
+        Self { name: BEHIND_MONGOS.to_owned(), id: None }
+    }
+
+    pub fn is_known(&self) -> bool {
+        self.name != BEHIND_MONGOS
+    }
+
     pub fn is_same_as(&self, other: &Self) -> bool {
         match (&self.id, &other.id) {
             (Some(mine), Some(theirs)) => mine == theirs,
@@ -30,6 +42,9 @@ impl SetIdentity {
 
 impl fmt::Display for SetIdentity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.is_known() {
+            return f.write_str("unknown");
+        }
         write!(f, "replica set {:?}", self.name)?;
         self.id.iter().try_for_each(|id| write!(f, " (id {id})"))
     }
@@ -77,6 +92,17 @@ impl ShardPosition {
         Self::new(SetIdentity { name: shard.set_name().to_owned(), id: None }, Some(shard), position)
     }
 
+    /// The position of a change stream in all shards at once. `config_server` keeps the cluster's identity for a later
+    /// return to the oplog.
+    pub fn through_mongos(config_server: SetIdentity, position: Position) -> Self {
+        let shard = ShardAddress { name: CONFIG_SHARD.to_owned(), hosts: String::new() };
+        Self { set: config_server, shard: Some(shard), shard_id: MONGOS, position }
+    }
+
+    pub fn is_through_mongos(&self) -> bool {
+        self.shard_id == MONGOS
+    }
+
     /// Whether this position is in the replica set that identifies the deployment: the only one, or the config server.
     pub fn identifies_deployment(&self) -> bool {
         self.shard.as_ref().is_none_or(ShardAddress::is_config)
@@ -95,15 +121,29 @@ impl ShardPosition {
     }
 }
 
+/// An event that a change stream has given. A server accepts any time to start from, even one of another deployment, so
+/// only finding this event again shows that the history is still the same.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastEvent {
+    pub ts: Timestamp,
+    /// The collection's full name.
+    pub ns: String,
+}
+
 /// Where a source resumes. It is the part of a checkpoint that moves with every batch.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ResumePoint {
     pub shards: Vec<ShardPosition>,
     /// Every cross-shard transaction that is still open was prepared at this time or later.
     pub prepared_since: Option<Timestamp>,
+    pub last_event: Option<LastEvent>,
 }
 
 impl ResumePoint {
+    pub fn new(shards: Vec<ShardPosition>, prepared_since: Option<Timestamp>) -> Self {
+        Self { shards, prepared_since, last_event: None }
+    }
+
     /// The latest time that every shard has passed.
     pub fn reached(&self) -> Timestamp {
         self.shards.iter().map(|shard| shard.position.reached()).min().unwrap_or_default()
@@ -121,6 +161,15 @@ impl ResumePoint {
             }
         }
         advanced
+    }
+
+    /// This point, which must lie at the `watermark`, with no shard of a cluster beyond that. A shard can be ahead when
+    /// it is known to have nothing there.
+    pub fn at_watermark(&self, watermark: Timestamp) -> Self {
+        let mut level = self.clone();
+        let of_cluster = level.shards.iter_mut().filter(|it| it.shard.is_some());
+        of_cluster.for_each(|shard| shard.position = Position::Time { ts: watermark.next() });
+        level
     }
 
     /// The resume point after a shard was added or removed. This point must lie just before `time`, at which the config

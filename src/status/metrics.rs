@@ -31,6 +31,8 @@ pub fn render(status: &Status) -> String {
     let has = |kind| status.problems.iter().any(|problem| problem.kind == kind);
     let problems = KINDS.map(|(kind, name)| (vec![("kind", name)], has(kind).into()));
     page.add("optail_problem", "Whether a problem of this kind makes /readyz fail.", problems);
+    let source = status.source.iter().map(|it| (vec![("source", &*it.name), ("reason", &*it.reason)], 1));
+    page.add("optail_source_info", "Where changes are read from, and why, as labels.", source);
     page.add_shards(&status.shards, &daemon.name);
     page.add_totals(&daemon.totals);
 

@@ -5,6 +5,7 @@ use serde_json::Value;
 use time::OffsetDateTime;
 
 use crate::event::Timestamp;
+use crate::source::live::Choice;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -18,6 +19,8 @@ pub struct Status {
     pub problems: Vec<Problem>,
     /// What else is wrong, or could not be found out.
     pub warnings: Vec<Problem>,
+    /// The one that the daemon reads, or else the one that a daemon would choose. `None` until MongoDB has answered.
+    pub source: Option<Source>,
     #[serde(flatten)]
     pub stream_position: StreamPosition,
     pub shards: Vec<Shard>,
@@ -28,6 +31,22 @@ pub struct Status {
     pub snapshot: Option<Snapshot>,
     /// `None` unless a sweep or a repair is running or owed.
     pub sweep: Option<Sweep>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Source {
+    pub name: String,
+    /// One of a fixed few words.
+    pub reason: String,
+    pub why: String,
+    pub other_needs: String,
+}
+
+impl From<Choice> for Source {
+    fn from(Choice { kind, reason, why, other_needs }: Choice) -> Self {
+        Self { name: kind.name().to_owned(), reason: reason.name().to_owned(), why, other_needs }
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

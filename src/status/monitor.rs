@@ -118,13 +118,15 @@ impl Sampler {
         let sources = Arc::clone(&self.sources);
         let tasks = sources.tasks.list();
         let table = self.table(&tasks);
-        let streamed = sources.connector.get().map(|connector| connector.open_shards()).unwrap_or_default();
+        let connector = sources.connector.get();
+        let streamed = connector.map(|connector| connector.open_shards()).unwrap_or_default();
+        let deployment = connector.map(|it| it.deployment()).or(sources.deployment.get().map(Arc::as_ref));
 
         let work_has_moved = std::mem::replace(&mut self.task_count, tasks.len()) != tasks.len();
         let is_urgent = is_asked || work_has_moved || !self.pool_members.lists(&self.daemon.name);
         let kafka = sources.kafka.get().filter(|_| self.is_pooled).cloned();
         let (samples, _) = tokio::join!(
-            self.shard_sampler.sample(&table, sources.deployment.get().map(Arc::as_ref), &streamed),
+            self.shard_sampler.sample(&table, deployment, connector.map(|it| it.settings()), &streamed),
             OptionFuture::from(kafka.map(|kafka| self.pool_members.refresh(kafka, is_urgent))),
         );
 
@@ -137,6 +139,7 @@ impl Sampler {
         let own = |shard_sample: &ShardSample| runs_here(shard_sample).then(|| self.daemon.name.clone());
         let mut status = describe(&self.stream_name, &table, &samples, pool_members, own);
 
+        status.source = connector.map(|connector| connector.choice().into());
         status.problems.extend(self.start_up(&tasks));
         for shard_sample in &samples {
             let is_needed = shard_sample.identifies_deployment() || runs_here(shard_sample);

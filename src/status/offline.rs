@@ -11,12 +11,13 @@ use crate::failure::{Failure, Result};
 use crate::kafka::{Brokers, GroupMember};
 use crate::mongo::Deployment;
 use crate::runtime::blocking;
+use crate::source::live::{Choice, reach};
 use crate::state::{Checkpoint, CheckpointTable};
 use crate::store::StateDirectory;
 
 pub struct OfflineStatus<'a> {
     settings: &'a Settings,
-    deployment: Option<Deployment>,
+    deployment: Option<(Deployment, Choice)>,
     shard_sampler: ShardSampler,
 }
 
@@ -40,12 +41,19 @@ impl<'a> OfflineStatus<'a> {
         };
         let (kafka, is_pooled) = (settings.kafka.clone(), settings.pool_mode() != PoolMode::Off);
         let in_kafka = blocking(move || read_kafka(kafka, is_pooled));
+        let local = read_state_directory(settings);
         if self.deployment.is_none() {
-            let discovered = Deployment::discover(&settings.connection).await;
-            self.deployment = discovered.map_err(|failure| warn(Kind::MongoDb, failure)).ok();
+            let has_read_shards = async || {
+                let kafka = settings.kafka.clone();
+                let in_kafka =
+                    blocking(move || read_kafka(kafka, false)).await.ok().and_then(|it| it.table.root);
+                Ok(Checkpoint::choose(local.clone().ok().flatten(), in_kafka)
+                    .is_some_and(|it| it.is_in_shards()))
+            };
+            let reached = reach(settings, has_read_shards).await;
+            self.deployment = reached.map_err(|failure| warn(Kind::MongoDb, failure)).ok();
         }
-        let local =
-            read_state_directory(settings).map_err(|failure| warn(Kind::State, failure)).ok().flatten();
+        let local = local.map_err(|failure| warn(Kind::State, failure)).ok().flatten();
         let InKafka { mut table, pool_members } =
             in_kafka.await.map_err(|failure| warn(Kind::Kafka, failure)).unwrap_or_default();
         let pool_members = pool_members
@@ -55,13 +63,14 @@ impl<'a> OfflineStatus<'a> {
         }
 
         // Another deployment's oplog says nothing of this checkpoint.
-        let deployment = self.deployment.as_ref().filter(|live| {
+        let deployment = self.deployment.as_ref().map(|(deployment, _)| deployment).filter(|live| {
             let identity_check = table.root.iter().try_for_each(|root| live.check_identity(root));
             identity_check.map_err(|failure| warn(Kind::State, failure)).is_ok()
         });
-        let samples = self.shard_sampler.sample(&table, deployment, &[]).await;
+        let samples = self.shard_sampler.sample(&table, deployment, Some(settings), &[]).await;
         let pool_members = pool_members.or_else(|| is_pooled.then(Vec::new));
         let mut status = describe(&settings.name, &table, &samples, pool_members.as_deref(), |_| None);
+        status.source = self.deployment.as_ref().map(|(_, choice)| choice.clone().into());
         status.warnings.extend(
             warnings.into_iter().chain(samples.into_iter().filter_map(|shard_sample| shard_sample.problem)),
         );

@@ -14,10 +14,14 @@ use crate::event::{GlobalPosition, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::{Deployment, LagPosition, LagProbe, LagSample, Shard, watched_entries};
 use crate::order::Role;
-use crate::state::{Checkpoint, CheckpointTable, ROOT_SLOT, Resumption, ShardAddress, ShardPosition};
+use crate::source::change_stream::StreamLagProbe;
+use crate::state::{Checkpoint, CheckpointTable, ROOT_SLOT, ShardAddress, ShardPosition};
 
 /// Enough for one member to be given up on, and for the next to answer.
 const SHARD_LIMIT: Duration = Duration::from_secs(8);
+
+/// Takes the place of the shards' names where a change stream has one position for them all.
+const WHOLE_CLUSTER: &str = "mongos";
 
 /// The stream's position in one replica set, and what has been measured there.
 pub struct ShardSample {
@@ -88,6 +92,7 @@ impl ShardSample {
 pub struct ShardSampler {
     watched: Document,
     probes: BTreeMap<String, ShardProbe>,
+    stream_probe: StreamLagProbe,
 }
 
 #[derive(Default)]
@@ -99,23 +104,31 @@ struct ShardProbe {
 
 impl ShardSampler {
     pub fn new(settings: &Settings) -> Self {
-        Self { watched: watched_entries(&settings.decoder.filter), probes: BTreeMap::new() }
+        Self {
+            watched: watched_entries(&settings.decoder.filter),
+            probes: BTreeMap::new(),
+            stream_probe: StreamLagProbe::default(),
+        }
     }
 
     pub fn disconnect(&mut self) {
         self.probes.clear();
     }
 
-    /// `streamed` are the shards that are connected already.
+    /// `streamed` are the shards that are connected already. A change stream is measured only with the `settings`.
     pub async fn sample(
         &mut self,
         table: &CheckpointTable,
         deployment: Option<&Deployment>,
+        settings: Option<&Settings>,
         streamed: &[Shard],
     ) -> Vec<ShardSample> {
+        if let Some(deployment) = deployment.filter(|deployment| !deployment.reads_oplog()) {
+            return vec![self.sample_change_stream(table, deployment, settings).await];
+        }
         let mut samples = from_checkpoints(table);
         if let Some(deployment) = deployment {
-            if samples.is_empty() {
+            if samples.is_empty() || table.root.as_ref().is_some_and(Checkpoint::is_through_mongos) {
                 samples = from_deployment(table, deployment).await;
             }
             let (mut former, watched) = (std::mem::take(&mut self.probes), &self.watched);
@@ -132,6 +145,23 @@ impl ShardSampler {
         samples.sort_by(|one, other| one.name.cmp(&other.name));
         samples
     }
+
+    async fn sample_change_stream(
+        &mut self,
+        table: &CheckpointTable,
+        deployment: &Deployment,
+        settings: Option<&Settings>,
+    ) -> ShardSample {
+        let name =
+            if deployment.is_cluster() { WHOLE_CLUSTER.to_owned() } else { deployment.identity().name };
+        let mut sample = ShardSample::new(&name, None, table.merged().and_then(|it| it.global_position()));
+        if let Some(settings) = settings {
+            let reading =
+                timeout(SHARD_LIMIT, self.stream_probe.read(deployment, settings, sample.mark())).await;
+            sample.note(deployment.identity_shard(), reading.unwrap_or_else(|_| Err(no_answer())));
+        }
+        sample
+    }
 }
 
 impl ShardProbe {
@@ -143,7 +173,7 @@ impl ShardProbe {
         watched: &Document,
     ) {
         let shared = match shard_sample.identifies_deployment() {
-            true => Some(deployment.identity_shard()),
+            true => deployment.identity_shard(),
             false => streamed.iter().find(|shard| shard.name() == Some(&shard_sample.name)),
         };
         let mut shard = shared.cloned().or(self.shard.take());
@@ -151,21 +181,20 @@ impl ShardProbe {
             let shard = match (&mut shard, &shard_sample.address) {
                 (Some(shard), _) => &*shard,
                 (unreached, Some(stored)) => unreached.insert(connect(deployment, stored).await?),
-                (None, None) => deployment.identity_shard(),
+                (None, None) => return Err(no_answer()),
             };
             self.lag.read(&shard.replica_set, shard_sample.mark(), watched).await
         };
-        let outcome = timeout(SHARD_LIMIT, reading).await.unwrap_or_else(|_| {
-            Err(Failure::transient(
-                Code::MongodbUnreachable,
-                "cannot reach MongoDB: no member answers in time",
-                "check the members",
-            ))
-        });
+        let outcome = timeout(SHARD_LIMIT, reading).await.unwrap_or_else(|_| Err(no_answer()));
         // The connection to a shard that fails is not kept, as the shard may have moved to other hosts.
         self.shard = shard.clone().filter(|_| shared.is_none() && outcome.is_ok());
         shard_sample.note(shard.as_ref(), outcome);
     }
+}
+
+fn no_answer() -> Failure {
+    let cause = "cannot reach MongoDB: no member answers in time";
+    Failure::transient(Code::MongodbUnreachable, cause, "check the members")
 }
 
 async fn connect(deployment: &Deployment, stored: &ShardAddress) -> Result<Shard> {
@@ -194,14 +223,14 @@ fn from_checkpoints(table: &CheckpointTable) -> Vec<ShardSample> {
         let task = checkpoint.task.as_ref().filter(|task| !task.is_root());
         let is_own = |position: &ShardPosition| task.is_none_or(|task| position.is_in(&task.shard));
         for position in checkpoint.positions().into_iter().filter(is_own) {
+            let (name, address) = match position.is_through_mongos() {
+                true => (WHOLE_CLUSTER, None),
+                false => (&*position.set.name, position.shard.clone()),
+            };
             let shard_sample = ShardSample {
                 slot: task.map_or(ROOT_SLOT, |task| task.slot),
                 prepared_since: checkpoint.prepared_since,
-                ..ShardSample::new(
-                    &position.set.name,
-                    position.shard.clone(),
-                    Some(position.global_position()),
-                )
+                ..ShardSample::new(name, address, Some(position.global_position()))
             };
             samples.insert(shard_sample.name.clone(), shard_sample);
         }
@@ -209,14 +238,12 @@ fn from_checkpoints(table: &CheckpointTable) -> Vec<ShardSample> {
     samples.into_values().collect()
 }
 
-/// The shards of a stream whose checkpoint names none: it has never run, or its position was set by hand.
+/// The shards of a stream whose checkpoint names none: it has never run, or its position was set by hand or
+/// reached through `mongos`.
 async fn from_deployment(table: &CheckpointTable, deployment: &Deployment) -> Vec<ShardSample> {
-    let global = match table.root.as_ref().map(Checkpoint::resumption) {
-        Some(Resumption::At(global)) => Some(global),
-        _ => None,
-    };
+    let global = table.root.as_ref().and_then(Checkpoint::global_position);
     let shards = listed_shards(deployment).await.into_iter().map(Some);
-    let addresses = shards.chain([deployment.identity_shard().address.clone()]);
+    let addresses = shards.chain(deployment.identity_shard().map(|shard| shard.address.clone()));
     addresses.map(|address| ShardSample::new(&deployment.identity().name, address, global)).collect()
 }
 

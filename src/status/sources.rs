@@ -2,13 +2,13 @@ use std::sync::{Arc, OnceLock};
 
 use crate::kafka::{Brokers, CheckpointWatcher};
 use crate::mongo::Deployment;
-use crate::source::oplog::OplogConnector;
+use crate::source::live::LiveConnector;
 use crate::telemetry::RunningTasks;
 
 /// What the daemon has connected to so far, and what it runs.
 pub struct StatusSources {
     pub deployment: OnceLock<Arc<Deployment>>,
-    pub connector: OnceLock<Arc<OplogConnector>>,
+    pub connector: OnceLock<Arc<LiveConnector>>,
     pub kafka: OnceLock<Arc<Brokers>>,
     pub watcher: OnceLock<CheckpointWatcher>,
     pub tasks: Arc<RunningTasks>,

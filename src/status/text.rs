@@ -3,7 +3,7 @@
 use indicatif::{DecimalBytes, HumanCount};
 use unicode_properties::{GeneralCategory as Category, UnicodeGeneralCategory};
 
-use super::model::{Daemon, RunningSnapshot, Shard, Status, StreamPosition};
+use super::model::{Daemon, RunningSnapshot, Shard, Source, Status, StreamPosition};
 
 const UNKNOWN: &str = "unknown";
 
@@ -53,6 +53,9 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
         row(["Lag", &lag(stream_position)]),
         row(["Headroom", &headroom(stream_position)]),
     ];
+    if let Some(Source { name, why, other_needs, .. }) = &status.source {
+        rows.extend([row(["Source", &format!("{name}, as {why}")]), row(["For the other", other_needs])]);
+    }
     let mut snapshot = "under way".to_owned();
     if let Some(Daemon { rates, totals, .. }) = &status.daemon {
         let (bytes, events) = (DecimalBytes(rates.bytes_per_second as u64), HumanCount(totals.events));

@@ -13,7 +13,7 @@ use crate::code::Code;
 use crate::config::{Settings, Start};
 use crate::event::{DocumentKey, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::mongo::Topology;
+use crate::mongo::{Deployment, Topology};
 use crate::raw::{Document, Malformed, Value};
 use crate::runtime::LogThrottle;
 use crate::snapshot::{
@@ -38,6 +38,7 @@ struct ScanProgress {
 
 pub struct Scans<'a> {
     settings: &'a Settings,
+    reads_oplog: bool,
     topology: Arc<Topology>,
     collections: LiveCollections,
     rate_limiter: RateLimiter,
@@ -46,10 +47,16 @@ pub struct Scans<'a> {
 }
 
 impl<'a> Scans<'a> {
-    pub fn new(settings: &'a Settings, topology: Arc<Topology>, timeout: Duration) -> Self {
+    pub fn new(
+        settings: &'a Settings,
+        deployment: &Deployment,
+        topology: Arc<Topology>,
+        timeout: Duration,
+    ) -> Self {
         let collections = LiveCollections::new(Arc::clone(&topology), settings);
         Self {
             settings,
+            reads_oplog: deployment.reads_oplog(),
             topology,
             collections,
             rate_limiter: RateLimiter::new(settings.snapshot.rate),
@@ -66,7 +73,10 @@ impl<'a> Scans<'a> {
 
     /// The last majority-committed write on any shard. The result never goes back, though a new primary may know less.
     async fn now(&mut self) -> Result<Timestamp> {
-        self.latest = self.latest.max(resolve_start(&self.topology, Start::Now).await?.position.reached());
+        self.latest = self.latest.max(match self.reads_oplog {
+            true => resolve_start(&self.topology, Start::Now).await?.position.reached(),
+            false => self.topology.fresh_last_committed().await?,
+        });
         Ok(self.latest)
     }
 
@@ -160,10 +170,7 @@ impl<'a> Scans<'a> {
             progress.scanned = Scanned {
                 began: time,
                 is_inexact: matches!(plan.scan, Scan::Ranges { exact: false, .. }),
-                shard_key: match &plan.scan {
-                    Scan::Sharded(scan) => Some(scan.layout.sharding.key.clone()),
-                    _ => None,
-                },
+                shard_key: plan.scan.shard_key().cloned(),
             };
             (progress.scan, progress.read, progress.expected) = (Some(plan.scan), 0, plan.expected);
             return Ok(());

@@ -19,6 +19,7 @@ use crate::failure::{Failure, Result};
 use crate::kafka::{Brokers, KafkaTopics};
 use crate::mongo::{Deployment, Topology};
 use crate::runtime::retrying;
+use crate::source::live::reach_any;
 use crate::state::Checkpoint;
 use crate::sweep::topics_of;
 
@@ -30,6 +31,7 @@ pub struct Verifier<'a> {
     pub(super) timeout: Duration,
     pub(super) kafka: Arc<Brokers>,
     topics: KafkaTopics,
+    deployment: Deployment,
     topology: Arc<Topology>,
 }
 
@@ -44,15 +46,15 @@ impl<'a> Verifier<'a> {
         };
         let connect = async || block_in_place(|| Brokers::connect(kafka_settings.clone(), Arc::default()));
         let kafka = retrying(false, connect).await?;
-        let deployment = retrying(false, || Deployment::discover(&settings.connection)).await?;
+        let deployment = retrying(false, || reach_any(settings)).await?;
         wait::check_stream_exists(&kafka, settings, &deployment).await?;
         let topology = Arc::new(retrying(false, || deployment.topology()).await?);
         let topics = KafkaTopics::new(kafka_settings.clone(), timeout)?;
-        Ok(Self { settings, patterns, timeout, kafka, topics, topology })
+        Ok(Self { settings, patterns, timeout, kafka, topics, deployment, topology })
     }
 
     pub async fn verify(&self, report: impl FnMut(Mismatch<'_>) -> Result<()>) -> Result<Tally> {
-        let Self { settings, patterns, timeout, topics, topology, .. } = self;
+        let Self { settings, patterns, timeout, topics, deployment, topology, .. } = self;
         let mut spill = Spill::new()?;
         let (mut targets, listed_at) = target::choose(settings, topology, patterns).await?;
         let has_topics = |patterns: &[Pattern]| {
@@ -62,7 +64,7 @@ impl<'a> Verifier<'a> {
         target::check_matched(&targets, patterns, has_topics)?;
 
         // A document that is read before its snapshot or its sweep would not match the records up to that time.
-        let mut scans = Scans::new(settings, Arc::clone(topology), *timeout);
+        let mut scans = Scans::new(settings, deployment, Arc::clone(topology), *timeout);
         let checkpoint = self.wait_for_stream(&scans).await?;
         for target in &mut targets {
             target.scanned = scans.scan(target, &mut spill).await?;
@@ -77,7 +79,10 @@ impl<'a> Verifier<'a> {
             TopicsRead { settings, topics, selector, checkpoint: &checkpoint, listed_at, is_in_cluster };
         block_in_place(|| read.run(&mut targets, &mut spill))?;
         target::check_matched(&targets, patterns, |_| Ok(false))?;
-        with_retries(*timeout, async || inserts::spill_inserts(topology, &targets, &mut spill).await).await?;
+        with_retries(*timeout, async || {
+            inserts::spill_inserts(settings, deployment, topology, &targets, &mut spill).await
+        })
+        .await?;
         info!(code = %Code::VerifyProgress, "comparing");
         block_in_place(|| compare::compare(&targets, spill.sorted()?, report))
     }

@@ -223,7 +223,11 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
             id: EventId::of_change(at(1), NO_SHARD, 0),
             commit: Commit { ts: at(1), wall_millis: None, transaction: None },
             namespace: Namespace::parse(b"db.items"),
-            change: Change::Update { key: DocumentKey::Fields(logged), description, logged },
+            change: Change::Update {
+                key: DocumentKey::Fields(logged),
+                description,
+                form: crate::event::UpdateForm::Logged(logged),
+            },
         };
         let (envelope, mut json) =
             (target.route.envelope.as_ref(), Json::new(&mut record, JsonMode::Relaxed));

@@ -42,8 +42,14 @@ pub fn keep_pre_images(replica_set: &MongoClient, database: &str, collection: &s
         .map(drop)
 }
 
+/// The `--source` with which the full tier repeats a part of the tests.
+pub fn source() -> Option<String> {
+    std::env::var("XTASK_SOURCE").ok()
+}
+
 pub fn optail() -> Result<Optail> {
-    Optail::new(env!("CARGO_BIN_EXE_optail"))
+    let optail = Optail::new(env!("CARGO_BIN_EXE_optail"))?;
+    Ok(source().iter().fold(optail, |optail, source| optail.with_variable("OPTAIL_SOURCE", source)))
 }
 
 pub fn status(optail: &Optail) -> Result<Value> {

@@ -7,11 +7,11 @@ use bson::{Document, doc};
 use mongodb::Client;
 use tokio::time::{Instant, timeout};
 
+use super::head::OplogHead;
 use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result};
 use crate::mongo::error::{CHECK_ADDRESS, refused};
-use crate::mongo::majority::{MAJORITY_GRACE, MajoritySymptoms, NOOP_INTERVAL};
 use crate::mongo::oplog_reads::Oldest;
 use crate::mongo::server::{Server, max_time_ms};
 use crate::mongo::{ReplicaSet, ServerDescription};
@@ -60,14 +60,6 @@ struct OplogWindow {
     read_at: Instant,
 }
 
-struct OplogHead {
-    now: u32,
-    written: Timestamp,
-    committed: Timestamp,
-    is_primary: bool,
-    knows_a_primary: bool,
-}
-
 impl LagProbe {
     /// Fails only if no member can be read.
     pub async fn read(
@@ -103,7 +95,7 @@ impl LagProbe {
         watched: &Document,
     ) -> Result<LagSample> {
         let head = OplogHead::of(member).await?;
-        let lacks_majority = head.lacks_majority(member).await?;
+        let lacks_majority = lacks_majority(member, &head).await?;
         let Some(LagPosition { reached, needed }) = position else {
             return Ok(LagSample { lacks_majority, ..LagSample::default() });
         };
@@ -165,39 +157,13 @@ impl LagProbe {
     }
 }
 
-impl OplogHead {
-    async fn of(member: &Server) -> Result<Self> {
-        let (hello, heartbeat) = member.hello().await?;
-        let clock = hello.local_time.ok_or_else(|| member.unexpected_reply("it has no localTime"))?;
-        Ok(Self {
-            now: u32::try_from(clock.timestamp_millis() / 1000)
-                .unwrap_or(0)
-                .max(heartbeat.last_write.seconds),
-            written: heartbeat.last_write,
-            committed: heartbeat.last_committed,
-            is_primary: hello.role() == Role::Primary,
-            knows_a_primary: hello.knows_a_primary(),
-        })
-    }
-
-    fn age_of(&self, ts: Timestamp) -> u32 {
-        self.now.saturating_sub(ts.seconds)
-    }
-
-    /// A sample has no earlier one to compare with, so it takes the durations from the times in the oplog.
-    async fn lacks_majority(&self, member: &Server) -> Result<Option<&'static str>> {
-        let age = |ts| Duration::from_secs(self.age_of(ts).into());
-        let silence = age(self.committed);
-        let has_no_primary = !self.knows_a_primary && silence > NOOP_INTERVAL + MAJORITY_GRACE;
-        let has_uncommitted_write = self.written > self.committed && silence > MAJORITY_GRACE;
-        let has_overdue_write = !has_no_primary
-            && has_uncommitted_write
-            && first_entry(member, self.committed, self.written, Document::new())
-                .await?
-                .is_some_and(|ts| age(ts) > MAJORITY_GRACE);
-        let secondaries_silent_for = (!self.is_primary && !has_uncommitted_write).then_some(silence);
-        Ok(MajoritySymptoms { has_no_primary, has_overdue_write, secondaries_silent_for }.diagnose())
-    }
+/// A sample has no earlier one to compare with, so it takes the age of an uncommitted write from the oplog.
+async fn lacks_majority(member: &Server, head: &OplogHead) -> Result<Option<&'static str>> {
+    let uncommitted = match head.may_have_overdue_write() {
+        true => first_entry(member, head.committed, head.written, Document::new()).await?,
+        false => None,
+    };
+    Ok(head.lacks_majority(uncommitted))
 }
 
 /// The time of the first matching entry in the range. If the search takes too long, the earliest time that such an

@@ -104,6 +104,14 @@ impl Router<SimMember> for SimMongos {
         .await
     }
 
+    fn known_cluster_time(&self) -> Timestamp {
+        *self.cluster_time.lock().unwrap()
+    }
+
+    async fn fresh_cluster_time(&self) -> Result<Timestamp> {
+        self.ask(|world| world.mongo.last_write()).await
+    }
+
     fn logs_moves_as_drops(&self) -> bool {
         false
     }

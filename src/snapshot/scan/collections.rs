@@ -79,7 +79,7 @@ impl Collections for LiveCollections {
     }
 
     fn shard_count(&self) -> usize {
-        self.topology.shards.len() - usize::from(self.is_sharded())
+        self.topology.shards.iter().filter(|shard| !shard.is_config()).count().max(1)
     }
 
     fn last_write(&self) -> Timestamp {

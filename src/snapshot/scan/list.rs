@@ -50,6 +50,11 @@ pub async fn list_committed(
 /// Shards rename their parts one by one. Until the last has, a listing may lack the new name.
 pub async fn await_rename(topology: &Topology, Rename { from, at }: &Rename) -> Result<()> {
     let (Some(router), began) = (&topology.router, Instant::now()) else { return Ok(()) };
+    if topology.lone_router().is_some() {
+        // The config database may be out of reach. But each shard holds up reads of both names until all are done.
+        let read = router.unsynchronised().try_find(from).await;
+        return read.or_else(|failure| if failure.is_transient() { Err(failure) } else { Ok(()) });
+    }
     while router.has_name_from_before(from, *at).await? {
         if began.elapsed() > RENAME_TIMEOUT {
             let from = Namespace::parse(from.as_bytes());
@@ -110,7 +115,9 @@ async fn list(
         return Ok(Vec::new());
     }
     let databases = match (selector, &topology.router, selector.databases(filter)) {
-        (CollectionSelector::OfShard(shard), Some(router), _) => router.databases_of(shard).await?,
+        (CollectionSelector::OfShard(shard), Some(router), _) if topology.lone_router().is_none() => {
+            router.databases_of(shard).await?
+        }
         (.., Some(named)) => named.into_iter().map(str::to_owned).collect(),
         (.., None) => server.databases().await?,
     };

@@ -22,9 +22,10 @@ pub async fn look_up(
         read => read?,
     };
     let documents = reply.shared_documents().map_err(|error| scanner.server.unexpected_reply(error))?;
-    let sharding = match scanner.router.as_ref().filter(|_| !documents.is_empty()) {
-        Some(router) => Routing::new(scanner, router, target).sharding().await?,
-        None => None,
+    let shard_key = match &scanner.router {
+        _ if documents.is_empty() => None,
+        Some(router) => Routing::new(scanner, router, target).sharding().await?.map(|sharding| sharding.key),
+        None => scanner.visible_shard_key(target).await?,
     };
-    Ok(FoundDocuments { documents, ids, shard_key: sharding.map(|sharding| sharding.key) })
+    Ok(FoundDocuments { documents, ids, shard_key })
 }

@@ -6,6 +6,7 @@ mod list;
 mod lookup;
 mod natural;
 mod plan;
+mod ranges;
 mod read;
 mod scanner;
 mod sharded;

@@ -36,7 +36,11 @@ pub async fn plan_scan(
             {
                 return Ok(plan);
             }
-            Ok(ScanPlan { scan: choose_scan(scanner, target, options, expected).await?, expected })
+            let mut scan = choose_scan(scanner, target, options, expected).await?;
+            if let Scan::Ranges { shard_key, .. } = &mut scan {
+                *shard_key = scanner.visible_shard_key(target).await?;
+            }
+            Ok(ScanPlan { scan, expected })
         })
         .await
 }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::code::Code;
 use crate::event::{Collection, Namespace, Timestamp};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::mongo::{
     CHECK_ADDRESS, INVALID_OPTIONS, INVALID_PIPELINE_OPERATOR, Mongos, Reply, SNAPSHOT_TOO_OLD,
     SNAPSHOT_UNAVAILABLE, Server, ServerDescription, Shard, Topology, UNAUTHORIZED, may_not_read, of_shard,
@@ -20,7 +20,7 @@ use crate::mongo::{
 };
 use crate::raw::{Document, Malformed};
 use crate::snapshot::collections::ScanError;
-use crate::state::ShardAddress;
+use crate::state::{Key, ShardAddress};
 
 const REPLY_LIMIT: Duration = Duration::from_secs(120);
 /// During a long read, the member is sent a heartbeat this often, and has this long to answer.
@@ -48,8 +48,11 @@ const REFUSALS: &[i32] = &[
 #[derive(Clone)]
 pub struct ServerScanner {
     pub(super) server: Server,
-    /// Present on a sharded cluster, even if `server` is a member of a shard.
+    /// Present on a sharded cluster whose shards are reached, even if `server` is a member of a shard.
     pub(super) router: Option<Mongos>,
+    /// Present on a cluster that is reached through `mongos` alone. Its chunks may be unknown, so every collection is read
+    /// by ranges of `_id` on all shards at once.
+    pub(super) lone_router: Option<Mongos>,
     shard: Option<ShardAddress>,
     /// For a `mongos`, a member of each shard by its name, for scans that read the shards directly.
     pub(super) shards: Vec<(String, Self)>,
@@ -103,6 +106,7 @@ impl ServerScanner {
             server: description.member.clone(),
             shards: Vec::new(),
             router: topology.router.clone(),
+            lone_router: None,
             shard: shard.address.clone(),
             task_shard: topology.task_shard.clone(),
             process: heartbeat.process,
@@ -114,7 +118,8 @@ impl ServerScanner {
         Self {
             server: mongos.unsynchronised().clone(),
             shards,
-            router: topology.router.clone(),
+            router: topology.lone_router().is_none().then(|| mongos.clone()),
+            lone_router: topology.lone_router().cloned(),
             shard: None,
             task_shard: topology.task_shard.clone(),
             process: None,
@@ -191,6 +196,16 @@ impl ServerScanner {
             Some(collection) => Ok(collection),
             None => Err(self.gone().await),
         }
+    }
+
+    /// For a [`lone_router`](Self::lone_router). `None` also if the account may not know it, which only the record key
+    /// `document-key` cannot do without. That is refused at start.
+    pub(super) async fn visible_shard_key(&self, target: Target<'_>) -> Result<Option<Key>> {
+        let Some(mongos) = &self.lone_router else { return Ok(None) };
+        mongos
+            .shard_key(target.name)
+            .await
+            .or_else(|it| if it.severity == Severity::Denied { Ok(None) } else { Err(it) })
     }
 
     async fn gone(&self) -> ScanError {

@@ -2,7 +2,7 @@
 
 use crate::code::Code;
 use crate::event::{Filter, Timestamp};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::mongo::{Member, Topology};
 use crate::oplog::{DecodeError, Migration, PLACEMENT_NAMESPACES, SHARDS_NAMESPACE, ShardChange};
 use crate::source::reader::parse_entry;
@@ -42,8 +42,9 @@ impl ConfigChange {
             Ok(changes)
         };
         read().map_err(|error: DecodeError| {
-            Failure::fatal(
+            Failure::new(
                 Code::OplogEntryInvalid,
+                Severity::UnknownEntry,
                 format!("the config server's oplog entry at {ts} is not understood: {error}"),
                 "use a newer optail; nothing is lost",
             )

@@ -80,7 +80,7 @@ impl<M: OplogMember> Connector for OplogConnector<M> {
         topology.task_shard = checkpoint.task.as_ref().map(|task| task.shard.clone());
         let resume = |shard: &Shard<M>| Some(shard.resume(stored.iter().find(|it| it.shard_id == shard.id)?));
         let shards = topology.shards.iter().filter_map(resume).collect::<Result<_>>()?;
-        let start = ResumePoint { shards, prepared_since: checkpoint.prepared_since };
+        let start = ResumePoint::new(shards, checkpoint.prepared_since);
 
         let topology = Arc::new(topology);
         self.topologies().push(Arc::downgrade(&topology));

@@ -38,11 +38,7 @@ pub async fn gap_after<M: OplogMember>(
     if matches!(loss, Loss::RolledBack(_)) {
         warn!(code = %failure.code, "{}", failure.cause);
     }
-    let gap = |skipped, shards| Gap {
-        failure,
-        skipped,
-        resume_at: Some(ResumePoint { shards, prepared_since: None }),
-    };
+    let gap = |skipped, shards| Gap { failure, skipped, resume_at: Some(ResumePoint::new(shards, None)) };
 
     // A new snapshot makes all earlier changes needless. But a pool's task must not jump past its migration barriers,
     // since at each it hands off the snapshots that it has not finished.

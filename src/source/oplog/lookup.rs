@@ -1,43 +1,42 @@
 //! Reads single entries and documents from whichever member of a shard answers first.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, try_join_all};
 use tokio::time::sleep;
 use tracing::warn;
 
 use super::member::OplogMember;
 use crate::code::Code;
 use crate::config::Settings;
-use crate::event::{ShardIndex, Timestamp};
+use crate::event::{Namespace, ShardIndex, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::{
-    HedgedReader, Member, Shard, Topology, member_behind, no_readable_member, unexpected_reply,
+    Found, HedgedReader, Member, Query, Router, Shard, Topology, member_behind, no_readable_member,
+    unexpected_reply,
 };
 use crate::oplog::Entry;
 use crate::raw::{Document, DocumentBuf, Value};
 use crate::runtime::{Backoff, LogThrottle};
+use crate::source::lookup::{DocumentReader, KnownDrops};
 use crate::source::lost::{LostHistory, OplogError};
 use crate::source::reader::{CatalogLookup, ClientWrite, EntryLookup};
 
 pub struct OplogLookup<M: Member> {
-    pub settings: Arc<Settings>,
+    settings: Arc<Settings>,
     pub topology: Arc<Topology<M>>,
     /// One for each shard.
     pub readers: Vec<HedgedReader<M>>,
-    /// For each UUID that the cluster no longer has: whether its collection was dropped, and not resharded or moved.
-    pub was_dropped: RefCell<HashMap<Vec<u8>, bool>>,
+    known_drops: KnownDrops,
 }
 
 impl<M: OplogMember> OplogLookup<M> {
     pub fn new(settings: Arc<Settings>, topology: Arc<Topology<M>>) -> Self {
         let reader = |shard: &Shard<M>| HedgedReader::new(shard.replica_set.clone(), settings.follow);
         let readers = topology.shards.iter().map(reader).collect();
-        Self { readers, settings, topology, was_dropped: RefCell::default() }
+        Self { readers, settings, topology, known_drops: KnownDrops::default() }
     }
 
     /// The member that supplied a shard's latest entries is sure to have come that far, so it is asked first.
@@ -84,15 +83,35 @@ impl<M: OplogMember> OplogLookup<M> {
         }
     }
 
-    pub async fn ask_shard<T>(
-        &self,
-        shard: ShardIndex,
-        question: impl AsyncFn(&M) -> Result<T>,
-    ) -> Result<T> {
+    async fn ask_shard<T>(&self, shard: ShardIndex, question: impl AsyncFn(&M) -> Result<T>) -> Result<T> {
         let answer = self.readers[shard].ask(question).await.map(|(_, answer)| answer).map_err(|failures| {
             failures.into_iter().min_by_key(Failure::is_transient).unwrap_or_else(no_readable_member)
         });
         answer.map_err(|failure| self.topology.shards[shard].explain(failure))
+    }
+}
+
+impl<M: OplogMember> DocumentReader for OplogLookup<M> {
+    fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    fn known_drops(&self) -> Option<&KnownDrops> {
+        self.topology.is_cluster().then_some(&self.known_drops)
+    }
+
+    /// A document may have migrated from the shard that changed it, and left an orphan there. So a cluster is read
+    /// through `mongos`.
+    async fn find(&self, query: Query<'_>) -> Result<Found> {
+        match &self.topology.router {
+            Some(router) => router.find(query).await,
+            None => Ok(self.readers[0].answer(async |member| member.find(query).await).await?.1),
+        }
+    }
+
+    async fn has_dropped(&self, namespace: Namespace<'_>, since: Timestamp) -> Result<bool> {
+        let ask = |shard| self.ask_shard(shard, async move |it: &M| it.has_dropped(namespace, since).await);
+        Ok(try_join_all((0..self.readers.len()).map(ask)).await?.contains(&true))
     }
 }
 

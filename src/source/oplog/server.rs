@@ -13,7 +13,7 @@ use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Oldest, Reply, Server, document_at, name_at};
 use crate::oplog::SHARDS_NAMESPACE;
-use crate::raw::{Document, DocumentBuf, Value};
+use crate::raw::{DocumentBuf, Value};
 use crate::source::reader::ClientWrite;
 use crate::state::{CONFIG_SHARD, SetIdentity};
 
@@ -79,9 +79,7 @@ impl OplogMember for Server {
             self.call(limit, |_| async move { Ok(cursor.next().await.transpose()?.map(|it| (cursor, it))) });
         let Some((cursor, reply)) = fetched.await? else { return Ok(None) };
         let reply = Reply::from(reply).into_bytes();
-        let cluster_time =
-            Document::new(&reply).ok().and_then(|reply| reply.at(b"$clusterTime")?.as_document());
-        self.clock().advance(cluster_time.and_then(|time| bson::deserialize_from_slice(time.bytes()).ok()));
+        self.clock().advance_by_reply(&reply);
         Ok(Some((cursor, reply)))
     }
 

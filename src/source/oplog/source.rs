@@ -3,16 +3,17 @@ use std::sync::Arc;
 
 use super::config_server::ConfigChange;
 use super::gap::gap_after;
-use super::images::{look_up, pre_images};
 use super::lookup::OplogLookup;
 use super::member::OplogMember;
 use super::merge::{Merged, MergedOplog, Notice};
+use super::pre_images::pre_images;
 use crate::config::Settings;
 use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Deployment, Router, Topology};
 use crate::source::connector::SourceOptions;
 use crate::source::item::{Documents, Item, OpenTransactions, Ready, Source};
+use crate::source::lookup::look_up;
 use crate::source::reader::{EntryReader, PreparedTransactions, SilentWrites};
 use crate::state::ResumePoint;
 

@@ -17,6 +17,8 @@ use super::transaction::Transaction;
 use crate::config::Settings;
 use crate::event::{EventBatch, ShardIndex, Timestamp};
 use crate::failure::{Failure, Result};
+use crate::oplog::Entry;
+use crate::raw::Document;
 use crate::source::item::{ChangeBatch, Gap, Item, OpenTransactions};
 use crate::source::lost::OplogError;
 use crate::state::ResumePoint;
@@ -230,6 +232,10 @@ impl EntryReader {
         (window.shards[self.place], window.entries[self.place].clone())
     }
 
+    fn time_of_next_entry(&self) -> Option<Timestamp> {
+        Entry::ts_of(Document::new(self.window.as_ref()?.entries.get(self.place)?).ok()?).ok()
+    }
+
     fn end_batch(&mut self, events: EventBatch, watermark: Option<Timestamp>, next_step: Step) {
         let catalog_change = self.gatherer.take_catalog_change();
         let is_last = watermark.is_some() || matches!(next_step, Step::Fail(_));
@@ -246,11 +252,12 @@ impl EntryReader {
         if let Some(time) = watermark {
             self.watermark = self.watermark.max(time);
             self.gatherer.pass_time(time);
+        } else if let Some(next) = self.time_of_next_entry().filter(|_| self.prepared.is_some()) {
+            // A change stream that takes over has one position for all shards, and starts at the earliest of theirs.
+            self.gatherer.pass_time(next.previous());
         }
-        let end = Arc::new(ResumePoint {
-            shards: self.gatherer.positions().to_vec(),
-            prepared_since: self.prepared.as_ref().map(|it| it.summary().oldest.unwrap_or(self.watermark)),
-        });
+        let prepared_since = self.prepared.as_ref().map(|it| it.summary().oldest.unwrap_or(self.watermark));
+        let end = Arc::new(ResumePoint::new(self.gatherer.positions().to_vec(), prepared_since));
         let start = std::mem::replace(&mut self.start, Arc::clone(&end));
         let watermark = watermark.map(|_| self.watermark);
         self.ready.push_back(Item::Changes(ChangeBatch { events, catalog_change, start, end, watermark }));

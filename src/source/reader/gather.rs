@@ -268,8 +268,8 @@ impl Gatherer {
             if let Change::Update { description, .. } = &event.change {
                 self.path_bytes += description.path_bytes();
             }
-            let pre_image =
-                PreImageId { shard: logged.0, collection: operation.collection, operation: logged.1 };
+            let (collection, (shard, operation)) = (operation.collection, logged);
+            let pre_image = PreImageId { shard, collection, operation, ..PreImageId::default() };
             events.push(SourceEvent { event, pre_image });
         }
         *self.position(shard) = id.after().position;
@@ -303,16 +303,9 @@ impl Gatherer {
             to: to.full_name(),
             at,
         };
-        let Some(Event { namespace, change, .. }) = event else {
-            return command.silent_rename().filter(|_| reads_one_shard).map(rename);
-        };
-        match change {
-            Change::Rename { to, .. } => Some(rename([*namespace, *to])),
-            Change::Drop if drop_may_be_move => {
-                Some(CatalogChange::DropOrMove { name: namespace.full_name(), at })
-            }
-            Change::Drop => Some(CatalogChange::Drop { name: namespace.full_name(), at }),
-            _ => None,
+        match event {
+            Some(event) => CatalogChange::of(event, drop_may_be_move),
+            None => command.silent_rename().filter(|_| reads_one_shard).map(rename),
         }
     }
 

@@ -37,7 +37,7 @@ impl CollectionSnapshot {
 
     /// The shard key pattern, if the collection is sharded.
     pub fn shard_key(&self) -> Option<&Key> {
-        if let Some(Scan::Sharded(scan)) = &self.scan { Some(&scan.layout.sharding.key) } else { None }
+        self.scan.as_ref()?.shard_key()
     }
 
     pub(super) fn start_again(&mut self) {

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::key::Id;
+use super::key::{Id, Key};
 use super::natural::Natural;
 use super::{Layout, Sharded, ShardedStep};
 use crate::raw::Decoded;
@@ -29,6 +29,9 @@ pub enum Scan {
     Ranges {
         ranges: Vec<Range>,
         exact: bool,
+        /// For a sharded collection that is read through `mongos` alone, if the account may know its key.
+        #[serde(rename = "shardKey", default, skip_serializing_if = "Option::is_none")]
+        shard_key: Option<Key>,
     },
     Sharded(Sharded),
 }
@@ -51,6 +54,11 @@ pub enum Advance {
         to: Option<Id>,
         last: Option<Id>,
     },
+    /// The page came from the range that ends at `to`, and has none of the documents whose `_id` is `next`.
+    RangeUpTo {
+        to: Option<Id>,
+        next: Id,
+    },
     Sharded(ShardedStep),
 }
 
@@ -69,11 +77,20 @@ impl Scan {
         let ranges = starts.zip(boundaries.iter().copied().chain([None]));
         let ranges =
             ranges.map(|(from, to)| Range { from: from.cloned(), from_is_read: false, to: to.cloned() });
-        Self::Ranges { ranges: ranges.collect(), exact }
+        Self::Ranges { ranges: ranges.collect(), exact, shard_key: None }
     }
 
     pub fn of_nothing() -> Self {
-        Self::Ranges { ranges: Vec::new(), exact: true }
+        Self::Ranges { ranges: Vec::new(), exact: true, shard_key: None }
+    }
+
+    /// The pattern by which the documents' keys are made, if the collection is sharded.
+    pub fn shard_key(&self) -> Option<&Key> {
+        match self {
+            Self::Natural(_) => None,
+            Self::Ranges { shard_key, .. } => shard_key.as_ref(),
+            Self::Sharded(scan) => Some(&scan.layout.sharding.key),
+        }
     }
 
     /// The reads that can run in parallel. A complete scan has none.
@@ -81,7 +98,7 @@ impl Scan {
         match self {
             _ if self.is_complete() => Vec::new(),
             Self::Natural(natural) => vec![Step::Natural(natural.clone())],
-            Self::Ranges { ranges, exact } => {
+            Self::Ranges { ranges, exact, .. } => {
                 ranges.iter().map(|range| Step::Range { range: range.clone(), exact: *exact }).collect()
             }
             Self::Sharded(scan) => {
@@ -117,6 +134,10 @@ impl Scan {
                 } else {
                     ranges.remove(index);
                 }
+            }
+            (Self::Ranges { ranges, .. }, Advance::RangeUpTo { to, next }) => {
+                let Some(range) = ranges.iter_mut().find(|range| range.to == *to) else { return false };
+                (range.from, range.from_is_read) = (Some(next.clone()), false);
             }
             (Self::Sharded(scan), Advance::Sharded(read)) => return scan.advance(read),
             _ => return false,

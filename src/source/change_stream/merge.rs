@@ -1,0 +1,129 @@
+//! The change streams of several targets as one, in the order of their tokens.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::Poll;
+
+use tokio::task::JoinSet;
+
+use super::cursor::{Batches, Cursor, CursorBatch, RawEvent};
+use super::noop::NoopTrigger;
+use super::request::{Request, StreamError};
+use crate::event::Timestamp;
+use crate::order::BatchBudget;
+
+struct Input {
+    batches: Batches,
+    events: VecDeque<RawEvent>,
+    /// See [`CursorBatch::complete`].
+    complete: Timestamp,
+    is_backlog: bool,
+}
+
+pub struct MergedEvents {
+    inputs: Vec<Input>,
+    noop_trigger: Option<NoopTrigger>,
+    _cursors: JoinSet<()>,
+}
+
+impl MergedEvents {
+    /// Gives every event later than `after`. There must be at least one request.
+    pub fn new(requests: Vec<Request>, after: Timestamp) -> Self {
+        Self::with_budget(BatchBudget::among(requests.len()), requests, after)
+    }
+
+    /// For a caller that needs only the first few events.
+    pub fn with_small_batches(requests: Vec<Request>, after: Timestamp) -> Self {
+        Self::with_budget(BatchBudget::among(usize::MAX), requests, after)
+    }
+
+    fn with_budget(budget: BatchBudget, requests: Vec<Request>, after: Timestamp) -> Self {
+        let noop_trigger = requests.first().filter(|it| it.server.is_router()).cloned().map(NoopTrigger::new);
+        let mut cursors = JoinSet::new();
+        let input = |request| Input {
+            batches: Cursor::spawn(request, after, budget, &mut cursors),
+            events: VecDeque::new(),
+            complete: after,
+            is_backlog: false,
+        };
+        Self { inputs: requests.into_iter().map(input).collect(), noop_trigger, _cursors: cursors }
+    }
+
+    /// Every event up to this time has been taken.
+    pub fn complete(&self) -> Timestamp {
+        let taken = |input: &Input| input.events.front().map_or(input.complete, |next| next.time.previous());
+        self.inputs.iter().map(taken).min().unwrap_or_default()
+    }
+
+    /// Every stream has been read up to this time, though the rest of that time itself may still be on its way.
+    pub fn reached(&self) -> Timestamp {
+        let read =
+            |input: &Input| input.events.back().map_or(input.complete, |last| last.time.max(input.complete));
+        self.inputs.iter().map(read).min().unwrap_or_default()
+    }
+
+    pub fn is_backlog(&self) -> bool {
+        self.inputs.iter().any(|input| input.is_backlog)
+    }
+
+    /// The next event if it is no later than `through`, and if no stream can still bring an earlier one.
+    #[inline]
+    pub fn pop(&mut self, through: Timestamp) -> Option<RawEvent> {
+        if let [only] = &mut self.inputs[..] {
+            return only.events.pop_front_if(|next| next.time <= through);
+        }
+        let heads =
+            self.inputs.iter().enumerate().filter_map(|(place, it)| Some((place, it.events.front()?)));
+        let (place, next) = heads.min_by(|(_, one), (_, other)| {
+            (one.time, one.index).cmp(&(other.time, other.index)).then_with(|| text(one).cmp(text(other)))
+        })?;
+        let is_settled = |input: &Input| !input.events.is_empty() || input.complete >= next.time;
+        if next.time > through || !self.inputs.iter().all(is_settled) {
+            return None;
+        }
+        let next = self.inputs[place].events.pop_front()?;
+        // The streams of both collections give a rename.
+        for other in &mut self.inputs {
+            other
+                .events
+                .pop_front_if(|it| (it.time, it.index) == (next.time, next.index) && text(it) == text(&next));
+        }
+        Some(next)
+    }
+
+    /// Takes one more batch, for a stream whose events have all been taken. The caller waits for the time `goal`. It is
+    /// cancel safe.
+    pub async fn fetch(&mut self, goal: Option<Timestamp>) -> Result<(), StreamError> {
+        let (input, batch) = poll_fn(|context| {
+            let mut empty =
+                Vec::from_iter(self.inputs.iter_mut().enumerate().filter(|(_, it)| it.events.is_empty()));
+            empty.sort_by_key(|(_, input)| input.complete);
+            let mut polled = empty
+                .into_iter()
+                .map(|(place, input)| input.batches.poll_recv(context).map(|it| (place, it)));
+            polled.find(Poll::is_ready).unwrap_or(Poll::Pending)
+        })
+        .await;
+        let CursorBatch { events, complete, is_backlog } =
+            batch.expect("a cursor ends only after its failure")?;
+        let input = &mut self.inputs[input];
+        (input.events, input.complete, input.is_backlog) = (events.into(), complete, is_backlog);
+        let goal = goal.filter(|&goal| goal > self.complete());
+        self.noop_trigger.iter_mut().filter(|_| !is_backlog).for_each(|trigger| trigger.poll(goal));
+        Ok(())
+    }
+
+    /// Waits for the next event. `None` once all up to `through` have been taken.
+    pub async fn next(&mut self, through: Timestamp) -> Result<Option<RawEvent>, StreamError> {
+        loop {
+            match self.pop(through) {
+                None if self.complete() < through => self.fetch(Some(through)).await?,
+                next => return Ok(next),
+            }
+        }
+    }
+}
+
+fn text(event: &RawEvent) -> &[u8] {
+    event.token().map_or(&[], |token| token.text)
+}

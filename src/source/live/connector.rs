@@ -1,0 +1,205 @@
+//! Opens the source that is chosen, from a checkpoint that either source may have written.
+//!
+//! On a replica set both sources have the same positions. On a cluster they order the events of one time differently,
+//! and agree only between two times. So a checkpoint within a time is first taken to the next watermark by the source
+//! that wrote it. If that source can no longer be read, the other one starts at the beginning of that time.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::choice::{Choice, SourceKind};
+use super::source::{EitherSource, Handover, LiveSource};
+use super::sources::Sources;
+use crate::code::Code;
+use crate::config::{OnHistoryLost, Settings, Start};
+use crate::event::{GlobalPosition, MONGOS, NO_SHARD, Position, Timestamp};
+use crate::failure::{Failure, Result};
+use crate::mongo::{Deployment, Shard};
+use crate::raw::DocumentBuf;
+use crate::snapshot::Collections;
+use crate::source::connector::{Connector, Located, OpenedSource, SourceOptions};
+use crate::source::oplog::OplogConnector;
+use crate::state::{Checkpoint, ShardAddress, ShardPosition};
+
+/// A change stream knows when a move was first published, and the oplog source needs to know when it was prepared.
+const PREPARE_TO_COMMIT_SECONDS: u32 = 15;
+
+pub struct LiveConnector(Arc<Sources>);
+
+/// Calls a method of the connector of this kind.
+macro_rules! of_kind {
+    ($sources:expr, $kind:expr, $connector:ident => $call:expr) => {
+        match $kind {
+            SourceKind::Oplog => {
+                let $connector = $sources.oplog().await?;
+                $call.await
+            }
+            SourceKind::ChangeStream => {
+                let $connector = $sources.change_stream().await?;
+                $call.await
+            }
+        }
+    };
+}
+
+impl LiveConnector {
+    /// Fails if the change stream is chosen, and cannot be read with these settings.
+    pub async fn new(settings: Arc<Settings>, deployment: Arc<Deployment>, choice: Choice) -> Result<Self> {
+        let sources = Sources::new(settings, deployment, choice.clone());
+        if choice.kind == SourceKind::ChangeStream {
+            sources.change_stream().await.map_err(|failure| choice.explain(failure))?;
+        }
+        Ok(Self(Arc::new(sources)))
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    pub fn choice(&self) -> Choice {
+        self.0.choice()
+    }
+
+    /// As the source that is read now reaches it.
+    pub fn deployment(&self) -> &Deployment {
+        match (self.kind(), self.0.connected()) {
+            (SourceKind::ChangeStream, (_, Some(change_stream))) => change_stream.deployment(),
+            _ => &self.0.deployment,
+        }
+    }
+
+    /// The shards whose oplogs are being read, and whose connections the status can share.
+    pub fn open_shards(&self) -> Vec<Shard> {
+        self.0.connected().0.map(OplogConnector::open_shards).unwrap_or_default()
+    }
+
+    fn kind(&self) -> SourceKind {
+        self.choice().kind
+    }
+
+    /// The source that has given events of the time that this position lies within, if only it knows which.
+    fn source_within(start: GlobalPosition) -> Option<SourceKind> {
+        match start.shard {
+            _ if !start.position.names_entry() => None,
+            NO_SHARD => None,
+            MONGOS => Some(SourceKind::ChangeStream),
+            _ => Some(SourceKind::Oplog),
+        }
+    }
+
+    /// The `other` source if it can be read, and else the chosen one.
+    async fn other_or_chosen(&self, other: Option<SourceKind>) -> SourceKind {
+        let (chosen, has_left_oplog) = (self.kind(), self.0.fallback().choice.is_some());
+        let Some(other) = other.filter(|&other| other != chosen && !has_left_oplog) else { return chosen };
+        let connect = async { of_kind!(self.0, other, _connector => async { Ok::<_, Failure>(()) }) };
+        match connect.await {
+            Ok(()) => other,
+            Err(failure) => {
+                warn!(
+                    code = %Code::SourceChanged,
+                    "the source that the checkpoint is of cannot be read, so the events of the cluster time at which it \
+                     stopped may come again, with new ids: {}",
+                    failure.cause
+                );
+                chosen
+            }
+        }
+    }
+
+    async fn open_oplog(
+        &self,
+        checkpoint: &Checkpoint,
+        options: SourceOptions,
+    ) -> Result<OpenedSource<EitherSource>> {
+        let oplog = self.0.oplog().await?;
+        if !checkpoint.is_through_mongos() {
+            return Ok(oplog
+                .open(checkpoint, options)
+                .await?
+                .map(|source| EitherSource::Oplog(Box::new(source))));
+        }
+        let (reached, start) = (checkpoint.reached(), checkpoint.reached().next());
+        let mut in_shards =
+            checkpoint.at(&oplog.locate(Start::At(GlobalPosition::before(start))).await?.shards);
+        in_shards.prepared_since = (checkpoint.prepared_since.filter(|&since| since < reached))
+            .map(|since| Timestamp::new(since.seconds.saturating_sub(PREPARE_TO_COMMIT_SECONDS), 0));
+        let mut opened = oplog.open(&in_shards, options).await?;
+        if let Some(removal) = oplog.last_shard_removal(start).await? {
+            let shard = ShardAddress { name: format!("removed at {removal}"), hosts: String::new() };
+            opened.vanished.push(ShardPosition::in_new_shard(shard, Position::Time { ts: start }));
+        }
+        Ok(opened.map(|source| EitherSource::Oplog(Box::new(source))))
+    }
+}
+
+impl Connector for LiveConnector {
+    type Source = LiveSource;
+
+    fn check_identity(&self, checkpoint: &Checkpoint, policy: OnHistoryLost) -> Result<Option<Failure>> {
+        self.0.deployment.check_identity_or_restore(checkpoint, policy)
+    }
+
+    async fn locate(&self, start: Start) -> Result<Located> {
+        let within = if let Start::At(start) = start { Self::source_within(start) } else { None };
+        of_kind!(self.0, self.other_or_chosen(within).await, it => it.locate(start))
+    }
+
+    async fn check_history(&self, start: GlobalPosition) -> Result<()> {
+        of_kind!(self.0, self.other_or_chosen(Self::source_within(start)).await, it => it.check_history(start))
+    }
+
+    async fn last_shard_removal(&self, since: Timestamp) -> Result<Option<Timestamp>> {
+        of_kind!(self.0, self.kind(), it => it.last_shard_removal(since))
+    }
+
+    async fn open(
+        &self,
+        checkpoint: &Checkpoint,
+        options: SourceOptions,
+    ) -> Result<OpenedSource<LiveSource>> {
+        let within = match checkpoint.touched() > checkpoint.reached() {
+            true if checkpoint.is_through_mongos() => Some(SourceKind::ChangeStream),
+            true if checkpoint.is_in_shards() => Some(SourceKind::Oplog),
+            _ => None,
+        };
+        let kind = self.other_or_chosen(within).await;
+        let opened = match kind {
+            SourceKind::Oplog => match self.open_oplog(checkpoint, options).await {
+                Err(failure) => return Err(self.0.fall_back(failure).await),
+                Ok(opened) => opened,
+            },
+            SourceKind::ChangeStream => {
+                let opened = self.0.change_stream().await?.open(checkpoint, options).await?;
+                opened.map(|source| EitherSource::ChangeStream(Box::new(source)))
+            }
+        };
+        let fallback_ends = self.0.fallback().stay().map(|stay| Instant::now() + stay);
+        let handover = match fallback_ends {
+            Some(_) => Some(Handover { from: checkpoint.touched().next(), fallback_ends }),
+            None => (kind != self.kind()).then(|| Handover { from: checkpoint.touched(), fallback_ends }),
+        };
+        Ok(opened.map(|source| LiveSource::new(source, Arc::clone(&self.0), handover)))
+    }
+
+    async fn collections(&self) -> Result<Arc<dyn Collections>> {
+        of_kind!(self.0, self.kind(), it => it.collections())
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.0.deployment.is_cluster()
+    }
+
+    async fn list_shards(&self) -> Result<Vec<ShardAddress>> {
+        self.0.deployment.listed_shards().await
+    }
+
+    async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>> {
+        self.0.deployment.collections_sharded_beyond_id().await
+    }
+
+    async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
+        of_kind!(self.0, self.kind(), it => it.collection_name(uuid, time))
+    }
+}

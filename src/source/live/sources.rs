@@ -1,0 +1,109 @@
+//! The connectors of both sources, each made when it is first needed, and which of them is to be read.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::OnceCell;
+use tracing::info;
+
+use super::choice::{Choice, Reason, refusal};
+use super::fallback::Fallback;
+use crate::code::Code;
+use crate::config::Settings;
+use crate::failure::{Failure, Result, Severity};
+use crate::mongo::Deployment;
+use crate::snapshot::LiveCollections;
+use crate::source::change_stream::ChangeStreamConnector;
+use crate::source::oplog::{OplogConnector, try_oplogs};
+
+pub struct Sources {
+    pub settings: Arc<Settings>,
+    first_choice: Choice,
+    /// As the first choice has reached it.
+    pub deployment: Arc<Deployment>,
+    oplog: OnceCell<OplogConnector>,
+    change_stream: OnceCell<ChangeStreamConnector>,
+    fallback: Mutex<Fallback>,
+}
+
+impl Sources {
+    pub fn new(settings: Arc<Settings>, deployment: Arc<Deployment>, first_choice: Choice) -> Self {
+        let oplog = deployment.reads_oplog().then(|| oplog_connector(&settings, Arc::clone(&deployment)));
+        let (oplog, change_stream) = (OnceCell::new_with(oplog), OnceCell::new());
+        Self { settings, first_choice, deployment, oplog, change_stream, fallback: Mutex::default() }
+    }
+
+    pub fn choice(&self) -> Choice {
+        self.fallback().choice.clone().unwrap_or_else(|| self.first_choice.clone())
+    }
+
+    pub fn connected(&self) -> (Option<&OplogConnector>, Option<&ChangeStreamConnector>) {
+        (self.oplog.get(), self.change_stream.get())
+    }
+
+    pub async fn oplog(&self) -> Result<&OplogConnector> {
+        let connect = async || {
+            let deployment = Deployment::discover(&self.settings.connection).await?;
+            try_oplogs(&deployment, &self.settings).await?;
+            Ok(oplog_connector(&self.settings, Arc::new(deployment)))
+        };
+        self.oplog.get_or_try_init(connect).await
+    }
+
+    pub async fn change_stream(&self) -> Result<&ChangeStreamConnector> {
+        let connect = async || {
+            let deployment = match self.deployment.reads_oplog() {
+                true => Arc::new(Deployment::at_uri_hosts(&self.settings.connection).await?),
+                false => Arc::clone(&self.deployment),
+            };
+            ChangeStreamConnector::new(Arc::clone(&self.settings), deployment).await
+        };
+        self.change_stream.get_or_try_init(connect).await
+    }
+
+    /// Takes a failure of the oplog source. If the change stream can go on in its place, the failure becomes one that
+    /// only ends the session.
+    pub async fn fall_back(&self, failure: Failure) -> Failure {
+        let reason = match failure.severity {
+            _ if self.first_choice.reason != Reason::Preferred => return failure,
+            Severity::UnknownEntry => Some(Reason::UnknownEntry),
+            Severity::Denied if failure.code == Code::MongodbUnauthorized => {
+                refusal(&self.settings, &failure)
+            }
+            _ => None,
+        };
+        let Some(reason) = reason else { return failure };
+        match self.change_stream().await {
+            Ok(_) => {
+                self.fallback().begin(reason, &failure);
+                let Choice { why, other_needs, .. } = self.choice();
+                let cause = format!("going on through the change stream, as {why}");
+                Failure::transient(Code::SourceChanged, cause, format!("for the oplog: {other_needs}"))
+            }
+            Err(outage) if outage.is_transient() => outage,
+            Err(refused) => Failure {
+                cause: format!(
+                    "{}; and the change stream cannot be read in its place: {}",
+                    failure.cause, refused.cause
+                ),
+                fix: format!("{}. For the change stream: {}", failure.fix, refused.fix),
+                ..failure
+            },
+        }
+    }
+
+    pub fn end_fallback(&self) {
+        self.fallback().end();
+        info!(code = %Code::SourceChosen, "{}", self.choice());
+    }
+
+    pub fn fallback(&self) -> MutexGuard<'_, Fallback> {
+        self.fallback.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn oplog_connector(settings: &Arc<Settings>, deployment: Arc<Deployment>) -> OplogConnector {
+    let settings = Arc::clone(settings);
+    OplogConnector::new(Arc::clone(&settings), deployment, move |topology| {
+        Arc::new(LiveCollections::new(topology, &settings))
+    })
+}
