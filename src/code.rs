@@ -38,6 +38,7 @@ codes! {
     RuleInvalid = "rule-invalid",
     SecretFileUnreadable = "secret-file-unreadable",
     CredentialsIncomplete = "credentials-incomplete",
+    AuthMechanismUnsupported = "auth-mechanism-unsupported",
     UriInvalid = "uri-invalid",
     UriOptionIgnored = "uri-option-ignored",
     KafkaRequired = "kafka-required",
@@ -48,6 +49,10 @@ codes! {
     StartInFuture = "start-in-future",
     StartPastUntil = "start-past-until",
     PasswordChanged = "password-changed",
+    TokenUnavailable = "token-unavailable",
+    TokenRefused = "token-refused",
+    TokenRenewed = "token-renewed",
+    AwsCredentialsUnavailable = "aws-credentials-unavailable",
 
     // Patterns and rules.
     PatternUnmatched = "pattern-unmatched",

@@ -24,6 +24,7 @@
 
 #[cfg(test)]
 mod architecture;
+mod auth;
 mod check;
 mod cli;
 mod code;

@@ -57,6 +57,10 @@ pub struct Flags {
     #[arg(long, help_heading = "MongoDB", value_name = "FILE")]
     pub password_file: Option<PathBuf>,
 
+    /// File that holds a token for MONGODB-OIDC. It is read again whenever a new token is needed
+    #[arg(long, help_heading = "MongoDB", value_name = "FILE")]
+    pub oidc_token_file: Option<PathBuf>,
+
     /// A user that exists on each shard, in its admin database [default: the same as for --uri]
     #[arg(long, help_heading = "MongoDB", value_name = "USER")]
     pub shard_username: Option<String>,
@@ -178,6 +182,19 @@ pub struct KafkaFlags {
     /// File that holds the SASL password
     #[arg(long, value_name = "FILE")]
     pub kafka_password_file: Option<PathBuf>,
+
+    /// OAuth client secret. Others can read a command line: prefer OPTAIL_KAFKA_CLIENT_SECRET
+    #[arg(long, value_name = "SECRET")]
+    pub kafka_client_secret: Option<String>,
+
+    /// File that holds the OAuth client secret
+    #[arg(long, value_name = "FILE")]
+    pub kafka_client_secret_file: Option<PathBuf>,
+
+    /// Sign in to Amazon MSK with IAM, using this process's AWS credentials [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub kafka_msk_iam: Option<bool>,
 
     /// What consumers may see after a crash [default: at-least-once]
     #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]

@@ -1,7 +1,11 @@
+mod oauth;
+mod sasl;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
+pub use self::oauth::{EXTENSIONS, OAuthBearer};
 use super::flags::KafkaFlags;
 use super::{Delivery, PoolMode, secret};
 use crate::code::Code;
@@ -55,6 +59,8 @@ pub struct KafkaSettings {
     /// Shared by all clones, so that every client gets a password that one of them has read again.
     password: Arc<Mutex<Option<String>>>,
     password_file: Option<PathBuf>,
+    /// `None` unless the clients sign in with a token.
+    pub oauth: Option<OAuthBearer>,
     pub delivery: Delivery,
     pub pool: Option<Pool>,
     stream_name: String,
@@ -69,6 +75,7 @@ pub struct KafkaSettings {
 impl KafkaSettings {
     pub fn new(name: &str, mut flags: KafkaFlags) -> Result<Option<Self>> {
         flags.pool.take_if(|mode| *mode == PoolMode::Off);
+        flags.kafka_msk_iam.take_if(|is_on| !*is_on);
         let Some(brokers) = flags.kafka.take() else {
             flags.delivery.take_if(|delivery| *delivery == Delivery::AtLeastOnce);
             if flags == KafkaFlags::default() {
@@ -90,6 +97,7 @@ impl KafkaSettings {
 
         let mut client_options = pairs("kafka-option", &flags.kafka_option)?;
         client_options.iter().try_for_each(|(key, value)| check_guarded(key, value))?;
+        let oauth = sasl::choose(&flags, &brokers, &mut client_options)?;
         let password = secret::read(
             "kafka-password",
             flags.kafka_password.as_deref(),
@@ -116,6 +124,7 @@ impl KafkaSettings {
             client_options,
             password: Arc::new(Mutex::new(password)),
             password_file: flags.kafka_password_file,
+            oauth,
             delivery: pool
                 .and(Some(Delivery::ExactlyOnce))
                 .or(flags.delivery)

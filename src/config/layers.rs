@@ -10,6 +10,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::Flags;
+use super::kafka::EXTENSIONS;
 use super::keys::{normalised, suggestion};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
@@ -189,16 +190,28 @@ fn pieces<'a>(list: &'a str, separators: &'a [char]) -> impl Iterator<Item = &'a
     list.split(separators).map(str::trim).filter(|piece| !piece.is_empty())
 }
 
-/// Each `K=V` ends at a comma. A piece with no `=` is the rest of the value before it.
+/// Each `K=V` ends at a comma. A piece with no `=` is the rest of the value before it, and so is a further extension of
+/// OAUTHBEARER.
 fn split_pairs(list: &str) -> Vec<OsString> {
     let mut items: Vec<String> = Vec::new();
     for piece in pieces(list, &[',', '\n']) {
         match items.last_mut() {
-            Some(last) if !piece.contains('=') => *last += &format!(",{piece}"),
+            Some(last) if !piece.contains('=') || is_further_extension(last, piece) => {
+                *last += &format!(",{piece}")
+            }
             _ => items.push(piece.to_owned()),
         }
     }
     items.into_iter().map(OsString::from).collect()
+}
+
+/// An extension's name has no dot, unlike all but a few of librdkafka's settings.
+fn is_further_extension(option: &str, piece: &str) -> bool {
+    let key = |pair: &str| pair.split('=').next().unwrap_or_default().trim().to_lowercase();
+    let name = key(piece);
+    key(option) == EXTENSIONS
+        && !name.contains('.')
+        && !["acks", "debug", "partitioner", "retries"].contains(&&*name)
 }
 
 fn read_table(path: &Path) -> Result<toml::Table> {
@@ -289,6 +302,16 @@ mod tests {
         assert_eq!(
             flags.kafka.kafka_option,
             ["linger.ms=5", "debug=broker,topic", "linger.ms=6", "linger.ms=7"]
+        );
+    }
+
+    #[test]
+    fn a_list_of_extensions_stays_whole_in_a_variable() {
+        let list = "sasl.oauthbearer.extensions=logicalCluster=a,identityPoolId=b,debug=all,linger.ms=6";
+        let flags = layered(&[], &[("OPTAIL_KAFKA_OPTION", list)], "").unwrap();
+        assert_eq!(
+            flags.kafka.kafka_option,
+            ["sasl.oauthbearer.extensions=logicalCluster=a,identityPoolId=b", "debug=all", "linger.ms=6"]
         );
     }
 

@@ -21,7 +21,7 @@ pub use self::flags::{
     DEFAULT_NAME, Delivery, Flags, Format, LogFormat, OnDrop, OnHistoryLost, PoolMode, SourceChoice,
 };
 pub use self::images::{FullDocument, ImageSettings, OnMissingImage};
-pub use self::kafka::KafkaSettings;
+pub use self::kafka::{KafkaSettings, OAuthBearer};
 pub use self::layers::gather;
 pub use self::pool_settings::PoolSettings;
 pub use self::selection::PatternList;

@@ -1,5 +1,7 @@
 use std::path::Path;
+use std::sync::Arc;
 
+use crate::auth::ReadSecret;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
@@ -13,18 +15,43 @@ pub fn read(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Opti
             "keep one of them",
         ));
     }
+    read_file(&format!("--{flag}-file"), path).map(Some)
+}
+
+/// Like [`read`], for a secret whose file is read again at every use.
+pub fn rotating(flag: &str, given: Option<&str>, file: Option<&Path>) -> Result<Option<ReadSecret>> {
+    match (given, file) {
+        (None, Some(path)) => rotating_file(&format!("--{flag}-file"), path).map(Some),
+        _ => Ok(read(flag, given, file)?.map(constant)),
+    }
+}
+
+/// The file must be readable now. Later, a failure to read it is transient, because it may be half replaced.
+pub fn rotating_file(origin: &str, path: &Path) -> Result<ReadSecret> {
+    let first = read_file(origin, path)?;
+    // A pipe can be read only once.
+    if !path.is_file() {
+        return Ok(constant(first));
+    }
+    let (origin, path) = (origin.to_owned(), path.to_owned());
+    Ok(Arc::new(move || {
+        read_file(&origin, &path).map_err(|it| Failure::transient(it.code, it.cause, it.fix))
+    }))
+}
+
+fn constant(secret: String) -> ReadSecret {
+    Arc::new(move || Ok(secret.clone()))
+}
+
+fn read_file(origin: &str, path: &Path) -> Result<String> {
     let invalid = |problem: String| {
         let fix = "give a readable UTF-8 file that holds the secret and nothing else";
-        Failure::usage(
-            Code::SecretFileUnreadable,
-            format!("--{flag}-file {}: {problem}", path.display()),
-            fix,
-        )
+        Failure::usage(Code::SecretFileUnreadable, format!("{origin} {}: {problem}", path.display()), fix)
     };
     let text = super::file::read_small(path).map_err(|error| invalid(error.to_string()))?;
     match text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']) {
         "" => Err(invalid("it is empty".to_owned())),
-        secret => Ok(Some(secret.to_owned())),
+        secret => Ok(secret.to_owned()),
     }
 }
 

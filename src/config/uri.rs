@@ -1,7 +1,10 @@
 //! The MongoDB URI and credentials, read so that no mistake in it can put a password into a message.
 
+mod mechanism;
 mod options;
 mod password_file;
+
+use std::sync::Arc;
 
 use mongodb::options::{ConnectionString, Credential, Tls, TlsOptions};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -10,6 +13,7 @@ use tracing::warn;
 use self::options::{Options, hides_an_essential_option};
 use self::password_file::PasswordFile;
 use super::{Flags, secret};
+use crate::auth::WorkloadIdentity;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
@@ -22,6 +26,8 @@ pub struct ConnectionSettings {
     /// A warning that names the options of `--uri` that were left out, if any were.
     pub ignored_options: Option<String>,
     password_file: Option<PasswordFile>,
+    /// Where the token comes from, if the mechanism is MONGODB-OIDC.
+    pub workload_identity: Option<Arc<WorkloadIdentity>>,
     /// The same settings with the shards' own account, if they have one.
     pub for_shards: Option<Box<ConnectionSettings>>,
 }
@@ -49,7 +55,11 @@ impl ConnectionSettings {
                 ));
             }
         };
-        let (uri, ignored) = parse(&flags.uri, flags.username.as_deref(), password.as_deref())?;
+        let (mut uri, ignored) = parse(&flags.uri, flags.username.as_deref(), password.as_deref())?;
+        let workload_identity =
+            mechanism::take_workload_identity(&mut uri.credential, flags.oidc_token_file.as_deref())?
+                .map(Arc::new);
+        uri.credential.iter_mut().for_each(mechanism::default_to_external_source);
         let ignored_options = (!ignored.is_empty()).then(|| {
             format!("ignoring options of --uri that mean nothing to optail: {}", ignored.join(", "))
         });
@@ -61,11 +71,12 @@ impl ConnectionSettings {
                 uri,
                 ignored_options: None,
                 password_file: shard_password_file,
+                workload_identity: None,
                 for_shards: None,
             })
         });
         let password_file = PasswordFile::of("password", flags.password_file.as_ref(), password.as_ref());
-        Ok(Self { uri, ignored_options, password_file, for_shards })
+        Ok(Self { uri, ignored_options, password_file, workload_identity, for_shards })
     }
 
     /// The password as it was last read from its file. `uri` keeps the password that the process started with.
@@ -197,6 +208,14 @@ mod tests {
                 assert!(["hunter", "sesame", "4711"].iter().all(|part| !message.contains(part)), "{message}");
             }
         }
+    }
+
+    #[test]
+    fn an_outside_identity_does_not_get_the_source_that_dns_names() {
+        let (uri, _) = parse("mongodb+srv://a.b.invalid/?authMechanism=mongodb-aws", None, None).unwrap();
+        let mut credential = uri.credential.unwrap();
+        super::mechanism::default_to_external_source(&mut credential);
+        assert_eq!(credential.source.as_deref(), Some("$external"));
     }
 
     #[test]

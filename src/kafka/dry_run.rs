@@ -9,7 +9,7 @@ use rdkafka::producer::{BaseProducer, Producer};
 use tokio::runtime::Handle;
 
 use super::Brokers;
-use super::client::{CHECK_LISTENERS, ClientEvents, Clients, REQUEST_TIMEOUT, advertised_brokers};
+use super::client::{CHECK_LISTENERS, ClientEvents, Clients, REQUEST_TIMEOUT, SignedIn, advertised_brokers};
 use super::sink::RecordProducer;
 use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig, TopicOwners};
 use crate::code::Code;
@@ -161,7 +161,7 @@ impl DryRun {
         })
     }
 
-    fn transactional_producer(&self) -> Result<BaseProducer<ClientEvents>> {
+    fn transactional_producer(&self) -> Result<SignedIn<BaseProducer<ClientEvents>>> {
         let mut config = self.clients.plain();
         config.set("transactional.id", format!("{}-check", self.clients.settings.stream_name()));
         self.clients.create(&config)

@@ -10,6 +10,8 @@ use mongodb::options::{ClientOptions, Tls};
 use tracing::warn;
 
 use super::clock::Clock;
+use super::sign_in;
+use crate::auth::aws;
 use crate::code::Code;
 use crate::config::ConnectionSettings;
 
@@ -26,10 +28,8 @@ pub struct ClientSettings {
 impl ClientSettings {
     fn build(&self) -> Result<Client> {
         let mut options = self.options.clone();
-        if let Some((credential, password)) =
-            options.credential.as_mut().zip(self.connection.password_in_file())
-        {
-            credential.password = Some(password);
+        if let Some(credential) = &mut options.credential {
+            sign_in::complete(credential, &self.connection);
         }
         Client::with_options(options)
     }
@@ -76,8 +76,9 @@ impl RenewableClient {
         self.lock().client.clone()
     }
 
-    /// Takes effect in the clients that are built afterwards.
+    /// Takes effect in the clients that are built afterwards. AWS credentials are fetched again too.
     pub fn reload_password(&self) {
+        aws::forget_credentials();
         self.settings.connection.reload_password();
     }
 

@@ -9,6 +9,7 @@ use mongodb::error::{
     TRANSIENT_TRANSACTION_ERROR,
 };
 
+use super::sign_in::missing_credentials;
 use crate::code::Code;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Severity};
@@ -67,6 +68,9 @@ pub const CHECK_ADVERTISED: &str = "the replica set advertises that member under
 
 /// Only `error.kind` is ever shown: the error itself prints the server's whole reply.
 pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> Failure {
+    if let Some(failure) = missing_credentials(error) {
+        return failure;
+    }
     match &*error.kind {
         ErrorKind::ServerSelection { .. } => {
             let reason = last_heartbeat.unwrap_or_else(|| "it does not answer".to_owned());
@@ -89,7 +93,7 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
             None => Failure::denied(
                 Code::MongodbAuthFailed,
                 format!("MongoDB at {address} rejected the credentials: {message}"),
-                "check the user name and password, and that authSource in --uri names the user's database",
+                fix_for_rejection(message),
             ),
         },
         ErrorKind::InvalidTlsConfig { message, .. } => Failure::usage(
@@ -126,6 +130,19 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
     }
 }
 
+/// The driver's message begins with the mechanism.
+fn fix_for_rejection(message: &str) -> &'static str {
+    if message.starts_with("MONGODB-AWS") {
+        "check that the server offers MONGODB-AWS, and has a user in $external for the ARN of this IAM role or user \
+         (`aws sts get-caller-identity` shows it)"
+    } else if message.starts_with("MONGODB-OIDC") {
+        "check that the server offers MONGODB-OIDC, trusts the token's issuer and audience, and has a user or a role \
+         for its subject or groups"
+    } else {
+        "check the user name and password, and that authSource in --uri names the user's database"
+    }
+}
+
 fn is_permanent(error: &Error) -> bool {
     matches!(&*error.kind, ErrorKind::Command(reply) if FATAL_CODES.contains(&reply.code))
         && !RETRYABLE_LABELS.iter().any(|label| error.contains_label(label))
@@ -138,8 +155,11 @@ fn interruption_of_sign_in(error: &Error) -> Option<&Error> {
     (!is_refusal && !is_permanent(source)).then_some(source)
 }
 
+/// Also true if there was no token to sign in with, as the driver's client is then left in the same state.
 pub fn is_refused_sign_in(error: &Error) -> bool {
-    matches!(*error.kind, ErrorKind::Authentication { .. }) && interruption_of_sign_in(error).is_none()
+    missing_credentials(error).is_some()
+        || (matches!(*error.kind, ErrorKind::Authentication { .. })
+            && interruption_of_sign_in(error).is_none())
 }
 
 /// Adds the shard's name to a failure. optail connects to a shard directly, so advice about `--uri` would mislead and

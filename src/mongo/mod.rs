@@ -24,6 +24,7 @@ mod replica_set;
 mod reply;
 mod restore;
 mod server;
+mod sign_in;
 mod topology;
 mod unsupported;
 

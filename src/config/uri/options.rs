@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use mongodb::options::ConnectionString;
 
+use super::mechanism;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
@@ -139,6 +140,8 @@ impl<'a> Options<'a> {
             self.allow_invalid_hostnames = Some(lower.parse().map_err(not_boolean)?);
         } else if name.eq_ignore_ascii_case("authMechanism") && lower == "default" {
             // Compass writes this for what the driver does when no mechanism is given.
+        } else if name.eq_ignore_ascii_case("authMechanism") {
+            self.keep(name, mechanism::built_in(value)?)?;
         } else if is_in(&ESSENTIAL, name) {
             self.keep(name, if is_in(&BOOLEANS, name) { lower } else { value.to_owned() })?;
         } else if is_in(&TUNING, name) && is_understood(name, value) {

@@ -20,7 +20,7 @@ use super::records::{
 use crate::failure::{Failure, Result};
 use crate::kafka::claim::MAX_TIME_UNCHECKED;
 use crate::kafka::client::{
-    BackgroundDrop, ClientEvents, Clients, REQUEST_TIMEOUT, explain_error, read_partition,
+    BackgroundDrop, ClientEvents, Clients, REQUEST_TIMEOUT, SignedIn, explain_error, read_partition,
 };
 use crate::kafka::cluster::{Claim, ClaimStatus, LatestCheckpoint, View, transaction_still_open};
 use crate::state::{Checkpoint, CheckpointTable, PoolSnapshotRequest};
@@ -29,7 +29,7 @@ pub const CHECKPOINT_PARTITION: i32 = 0;
 /// The key of the settings that all daemons of a pool must share.
 pub const POOL_SETTINGS_KEY: &str = "/terms";
 
-pub type TopicConsumer = BackgroundDrop<BaseConsumer<ClientEvents>>;
+pub type TopicConsumer = BackgroundDrop<SignedIn<BaseConsumer<ClientEvents>>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
@@ -59,7 +59,7 @@ impl<'a> CheckpointTopic<'a> {
     }
 
     /// A consumer that reads from the start of the topic, and then waits at the end for more records.
-    pub fn tailing_reader(&self) -> Result<BaseConsumer<ClientEvents>> {
+    pub fn tailing_reader(&self) -> Result<SignedIn<BaseConsumer<ClientEvents>>> {
         let mut config = self.reader_config(Isolation::Committed);
         config
             .set("fetch.wait.max.ms", "500")
@@ -287,7 +287,7 @@ impl<'a> CheckpointTopic<'a> {
             .set("acks", "all")
             .set("linger.ms", "0")
             .set("message.timeout.ms", REQUEST_TIMEOUT.as_millis().to_string());
-        let producer = BackgroundDrop::<FutureProducer<ClientEvents>>::new(self.clients.create(&config)?);
+        let producer = BackgroundDrop::new(self.clients.create::<FutureProducer<ClientEvents>>(&config)?);
         let send = |record: FutureRecord<'r, _, _>| {
             producer.send(record.partition(CHECKPOINT_PARTITION), REQUEST_TIMEOUT)
         };

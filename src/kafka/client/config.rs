@@ -9,6 +9,7 @@ use rdkafka::error::KafkaError;
 use rdkafka::{ClientConfig, ClientContext};
 
 use super::context::ClientEvents;
+use super::signed_in::{KafkaClient, SignedIn};
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
@@ -79,18 +80,27 @@ impl Clients {
         })
     }
 
-    pub fn create<T: FromClientConfigAndContext<ClientEvents>>(&self, config: &ClientConfig) -> Result<T> {
+    /// Fails at once if the client needs a token and none can be had. The client itself would only time out.
+    pub fn create<T: FromClientConfigAndContext<ClientEvents> + KafkaClient>(
+        &self,
+        config: &ClientConfig,
+    ) -> Result<SignedIn<T>> {
+        let token = self.settings.oauth.as_ref().map(|oauth| oauth.token.current()).transpose()?;
         let (password, shows_debug) =
             (config.get(PASSWORD).map(str::to_owned), self.debug_contexts().is_some());
-        self.create_with(config, ClientEvents::new(password, shows_debug))
+        self.create_with(
+            config,
+            ClientEvents::new(password, token.map(|(_, generation)| generation), shows_debug),
+        )
     }
 
-    pub fn create_with<C: ClientContext, T: FromClientConfigAndContext<C>>(
+    /// If there is no token now, the client connects once there is one.
+    pub fn create_with<C: ClientContext, T: FromClientConfigAndContext<C> + KafkaClient>(
         &self,
         config: &ClientConfig,
         context: C,
-    ) -> Result<T> {
-        config.create_with_context(context).map_err(|error| {
+    ) -> Result<SignedIn<T>> {
+        let client = config.create_with_context(context).map_err(|error| {
             // The error's own text repeats the value, which may be a secret.
             let reason = match error {
                 // A stray comma or space in a secret makes the rest of it look like a name.
@@ -105,13 +115,17 @@ impl Clients {
                 format!("the Kafka settings cannot be used: {reason}"),
                 "correct --kafka-option; it takes librdkafka's names, which differ in places from the Java client's",
             )
-        })
+        })?;
+        Ok(SignedIn::new(client, self.settings.oauth.as_ref()))
     }
 }
 
-/// Gives a long-lived client, after an error, the password that `--kafka-password-file` now holds. The client uses it
-/// for its next connection.
-pub fn renew_password(settings: &KafkaSettings, client: &Client<impl ClientContext>) {
+/// Gives a long-lived client, after an error, the password that `--kafka-password-file` now holds, or a new token. The
+/// client uses it for its next connection.
+pub fn renew_credentials(settings: &KafkaSettings, client: &Client<impl ClientContext>) {
+    if let Some(oauth) = &settings.oauth {
+        return oauth.token.replace_rejected();
+    }
     if let (Some(user), Ok(Some(password))) =
         (settings.client_options.get("sasl.username"), settings.read_password_again())
     {

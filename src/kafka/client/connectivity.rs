@@ -66,7 +66,7 @@ pub fn advertised_brokers(clients: &Clients) -> Result<Vec<AdvertisedBroker>> {
 /// Fetches metadata on a new connection. If that fails, the failure names the connection's own error.
 pub fn probe(clients: &Clients, action: &str) -> Result<Metadata> {
     let settings = &clients.settings;
-    let probe: BaseProducer<_> = clients.create(&clients.plain())?;
+    let probe = clients.create::<BaseProducer<_>>(&clients.plain())?;
     // Only a poll delivers the connection errors, which say more than the timeout does. The errors queue behind log
     // lines, so one poll is not enough.
     let is_asking = AtomicBool::new(true);

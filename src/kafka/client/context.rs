@@ -11,7 +11,7 @@ use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message, Offset};
 use tracing::debug;
 
-use super::error::{ConnectionError, explain_error};
+use super::error::{ConnectionError, explain_with_token};
 use super::produce_retries::ProduceRetries;
 use super::undelivered::Undelivered;
 use crate::config::KafkaSettings;
@@ -27,6 +27,8 @@ pub const WINDOW_BYTES: usize = 8 << 20;
 pub struct ClientEvents {
     /// The password that the client was created with.
     password: Option<String>,
+    /// Which token the client was created with.
+    token_generation: Option<u64>,
     /// A producer's debug log is always on, but is shown only if the user has asked for it.
     hides_debug: bool,
     unconfirmed_bytes: AtomicUsize,
@@ -50,8 +52,8 @@ pub struct Reports {
 }
 
 impl ClientEvents {
-    pub fn new(password: Option<String>, shows_debug: bool) -> Self {
-        Self { password, hides_debug: !shows_debug, ..Self::default() }
+    pub fn new(password: Option<String>, token_generation: Option<u64>, shows_debug: bool) -> Self {
+        Self { password, token_generation, hides_debug: !shows_debug, ..Self::default() }
     }
 
     pub fn reports(&self) -> MutexGuard<'_, Reports> {
@@ -82,12 +84,12 @@ impl ClientEvents {
     }
 
     /// Turns an error into a failure. A failed authentication is transient if the password file has changed since the
-    /// client was created.
+    /// client was created, or if another token may help.
     pub fn explain(&self, settings: &KafkaSettings, action: &str, error: &KafkaError) -> Failure {
         let connection_error = self.reports().connection_error.clone();
         let is_rejected =
             connection_error.as_ref().is_some_and(|it| it.explains(error) && it.is_authentication_error());
-        let failure = explain_error(settings, action, error, connection_error);
+        let failure = explain_with_token(settings, action, error, connection_error, self.token_generation);
         match is_rejected.then(|| settings.read_password_again()) {
             Some(Ok(Some(password))) if Some(&password) != self.password.as_ref() => Failure::transient(
                 failure.code,

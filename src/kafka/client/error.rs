@@ -9,9 +9,18 @@ use crate::failure::{Failure, Severity};
 const CHECK_BROKERS: &str = "check the address in --kafka, that the broker runs and advertises a name that resolves \
      here, and that --kafka-option security.protocol matches its listener";
 
-/// librdkafka reports any failure of the SASL handshake as one of authentication. With this text, the connection was
-/// lost before the broker had judged anything.
-const HANDSHAKE_NOT_ANSWERED: &str = "mechanism handshake failed: Local: ";
+const CHECK_PASSWORD: &str = "check --kafka-option sasl.mechanism and sasl.username, and the Kafka password";
+
+/// librdkafka reports any failure of SASL as one of authentication. With these texts, the credentials are not at fault,
+/// and a new connection may succeed.
+const NOT_ABOUT_CREDENTIALS: [&str; 3] = [
+    // The connection was lost before the broker had judged anything.
+    "mechanism handshake failed: Local: ",
+    // MSK limits the rate of new connections that use IAM.
+    "Too many connects",
+    // A renewed AWS role has a new session name, which is part of the principal.
+    "Cannot change principals during re-authentication",
+];
 
 /// An error of a connection, with librdkafka's account of it.
 #[derive(Clone)]
@@ -22,7 +31,8 @@ pub struct ConnectionError {
 
 impl ConnectionError {
     pub fn new(code: KafkaCode, reason: &str) -> Self {
-        let is_lost = code == KafkaCode::Authentication && reason.contains(HANDSHAKE_NOT_ANSWERED);
+        let is_lost =
+            code == KafkaCode::Authentication && NOT_ABOUT_CREDENTIALS.iter().any(|it| reason.contains(it));
         Self {
             code: if is_lost { KafkaCode::BrokerTransportFailure } else { code },
             reason: reason.to_owned(),
@@ -47,6 +57,33 @@ pub fn explain_error(
     error: &KafkaError,
     connection_error: Option<ConnectionError>,
 ) -> Failure {
+    explain_with_token(settings, action, error, connection_error, None)
+}
+
+/// Like [`explain_error`], for a client that was created with this generation of the token. Only such a client can show
+/// that the brokers reject a new token too.
+pub(super) fn explain_with_token(
+    settings: &KafkaSettings,
+    action: &str,
+    error: &KafkaError,
+    connection_error: Option<ConnectionError>,
+    token_generation: Option<u64>,
+) -> Failure {
+    let failure = classify(settings, action, error, connection_error);
+    match &settings.oauth {
+        Some(oauth) if failure.code == Code::KafkaAuthFailed => {
+            oauth.token.judge_rejection(token_generation, failure)
+        }
+        _ => failure,
+    }
+}
+
+fn classify(
+    settings: &KafkaSettings,
+    action: &str,
+    error: &KafkaError,
+    connection_error: Option<ConnectionError>,
+) -> Failure {
     let (code, detail) =
         match (connection_error.filter(|connection_error| connection_error.explains(error)), error) {
             (Some(ConnectionError { code, reason }), _) => (code, reason),
@@ -63,7 +100,7 @@ pub fn explain_error(
         _ if is_authentication_error(code) => (
             Code::KafkaAuthFailed,
             Severity::Fatal,
-            "check --kafka-option sasl.mechanism and sasl.username, and the Kafka password".to_owned(),
+            settings.oauth.as_ref().map_or(CHECK_PASSWORD, |oauth| oauth.token.fix_for_rejection()).to_owned(),
         ),
         KafkaCode::TopicAuthorizationFailed
         | KafkaCode::ClusterAuthorizationFailed
@@ -242,5 +279,18 @@ mod tests {
         };
         assert_eq!(after("Local: Broker transport failure"), Severity::Transient);
         assert_eq!(after("Broker: Unsupported SASL mechanism"), Severity::Fatal);
+    }
+
+    #[test]
+    fn a_limit_of_msk_is_not_taken_for_wrong_credentials() {
+        let after = |answer| {
+            let reason = format!("SASL authentication error: [c4c1210b]: {answer}");
+            severity(
+                KafkaCode::OperationTimedOut,
+                Some(ConnectionError::new(KafkaCode::Authentication, &reason)),
+            )
+        };
+        assert_eq!(after("Too many connects"), Severity::Transient);
+        assert_eq!(after("Access denied"), Severity::Fatal);
     }
 }

@@ -7,10 +7,11 @@ mod context;
 mod error;
 mod poll;
 mod produce_retries;
+mod signed_in;
 mod undelivered;
 
 pub use self::background_drop::BackgroundDrop;
-pub use self::config::{Clients, REQUEST_TIMEOUT, renew_password};
+pub use self::config::{Clients, REQUEST_TIMEOUT, renew_credentials};
 pub use self::connectivity::{
     AdvertisedBroker, CHECK_LISTENERS, advertised_brokers, check_connectivity, probe,
 };
@@ -18,4 +19,5 @@ pub use self::context::{ClientEvents, WINDOW_BYTES};
 pub use self::error::{ConnectionError, explain_error, is_unanswered};
 pub use self::poll::{Polled, Retry, poll, read_partition};
 pub use self::produce_retries::ProduceRetries;
+pub use self::signed_in::SignedIn;
 pub use self::undelivered::Undelivered;

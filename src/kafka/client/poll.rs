@@ -7,7 +7,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as KafkaCode};
 use rdkafka::message::BorrowedMessage;
 
-use super::config::{REQUEST_TIMEOUT, renew_password};
+use super::config::{REQUEST_TIMEOUT, renew_credentials};
 use super::context::ClientEvents;
 use crate::config::KafkaSettings;
 
@@ -18,7 +18,7 @@ pub enum Retry<'a> {
     Connections,
     /// Every transient error, unless Kafka has deleted the records that were to be read next.
     Transient(&'a KafkaSettings),
-    /// Every error. After a failed authentication, the password file is read again.
+    /// Every error. After a failed authentication, the password file is read again, or the token replaced.
     Always(&'a KafkaSettings),
 }
 
@@ -52,7 +52,7 @@ pub fn poll<'a>(
                 }
                 Retry::Always(settings) => {
                     if is(KafkaCode::Authentication) {
-                        renew_password(settings, consumer.client());
+                        renew_credentials(settings, consumer.client());
                     }
                     true
                 }

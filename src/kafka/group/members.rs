@@ -40,7 +40,7 @@ fn reach_coordinator(clients: &Clients) -> Result<()> {
 
 fn list_group(clients: &Clients) -> Result<Vec<GroupMember>> {
     let (settings, name) = (&clients.settings, clients.settings.pool_name());
-    let probe: BaseProducer<_> = clients.create(&clients.plain())?;
+    let probe = clients.create::<BaseProducer<_>>(&clients.plain())?;
     let listed = probe.client().fetch_group_list(Some(&name), REQUEST_TIMEOUT);
     let listed =
         listed.map_err(|error| probe.context().explain(settings, &format!("list group {name}"), &error))?;

@@ -21,7 +21,7 @@ use super::members::{GroupMember, list_members};
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
-use crate::kafka::client::{ClientEvents, Clients, renew_password};
+use crate::kafka::client::{ClientEvents, Clients, SignedIn, renew_credentials};
 use crate::kafka::cluster::{GroupEvent, GroupEvents};
 
 const POLL_TIME: Duration = Duration::from_secs(1);
@@ -37,10 +37,12 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("topic.metadata.refresh.interval.ms", "1000"),
 ];
 
+type GroupConsumer = SignedIn<BaseConsumer<GroupContext>>;
+
 /// A daemon's hold on one slot, from its assignment to its revocation.
 pub struct Lease {
     pub slot: i32,
-    member: Weak<BaseConsumer<GroupContext>>,
+    member: Weak<GroupConsumer>,
     is_revoked: AtomicBool,
 }
 
@@ -48,14 +50,14 @@ pub struct Lease {
 pub struct Group {
     clients: Clients,
     daemon: String,
-    members: Vec<Arc<BaseConsumer<GroupContext>>>,
+    members: Vec<Arc<GroupConsumer>>,
 }
 
 struct GroupContext {
     settings: Arc<KafkaSettings>,
     context: ClientEvents,
     events: mpsc::UnboundedSender<GroupEvent<Arc<Lease>>>,
-    member: OnceLock<Weak<BaseConsumer<Self>>>,
+    member: OnceLock<Weak<GroupConsumer>>,
     leases: Mutex<BTreeMap<i32, Arc<Lease>>>,
 }
 
@@ -86,7 +88,7 @@ impl Group {
                 member: OnceLock::new(),
                 leases: Mutex::default(),
             };
-            let member: Arc<BaseConsumer<_>> = Arc::new(clients.create_with(&config, listener)?);
+            let member: Arc<GroupConsumer> = Arc::new(clients.create_with(&config, listener)?);
             member.context().member.get_or_init(|| Arc::downgrade(&member));
             member.subscribe(&[&settings.pool_name()]).map_err(|error| member.context().explain(&error))?;
             group.members.push(Arc::clone(&member));
@@ -114,7 +116,7 @@ fn poll_group(member: &BaseConsumer<GroupContext>) {
         let event = match error.rdkafka_error_code() {
             Some(KafkaCode::UnknownTopicOrPartition) => GroupEvent::TopicMissing,
             Some(KafkaCode::Authentication) => {
-                renew_password(&member.context().settings, member.client());
+                renew_credentials(&member.context().settings, member.client());
                 continue;
             }
             code if code.is_some_and(is_fatal) || matches!(error, KafkaError::MessageConsumptionFatal(_)) => {

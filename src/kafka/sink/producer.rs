@@ -19,8 +19,8 @@ use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
 use crate::kafka::client::{
-    BackgroundDrop, ClientEvents, Clients, ConnectionError, ProduceRetries, REQUEST_TIMEOUT, Undelivered,
-    WINDOW_BYTES,
+    BackgroundDrop, ClientEvents, Clients, ConnectionError, ProduceRetries, REQUEST_TIMEOUT, SignedIn,
+    Undelivered, WINDOW_BYTES,
 };
 use crate::route::KeyHash;
 use crate::runtime::LogThrottle;
@@ -61,7 +61,7 @@ impl From<Failure> for ProduceError {
 
 pub struct RecordProducer {
     clients: Clients,
-    producer: BackgroundDrop<ThreadedProducer<ClientEvents>>,
+    producer: BackgroundDrop<SignedIn<ThreadedProducer<ClientEvents>>>,
     batch_bytes: usize,
     transactional: bool,
     in_transaction: bool,
@@ -84,7 +84,7 @@ impl RecordProducer {
             // Without these, a record could time out or be rejected while later records land.
             config.set("message.timeout.ms", "0").set("enable.gapless.guarantee", "true");
         }
-        let producer: ThreadedProducer<_> = clients.create(&config)?;
+        let producer = clients.create::<ThreadedProducer<_>>(&config)?;
         // librdkafka asks for a producer id every half second, or as soon as a broker that it knows from metadata
         // answers. The first request reaches only the bootstrap address, so a second one is needed to save that wait.
         let ask =

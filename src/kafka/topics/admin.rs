@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::kafka::client::{
-    BackgroundDrop, ClientEvents, Clients, REQUEST_TIMEOUT, explain_error, is_unanswered, probe,
+    BackgroundDrop, ClientEvents, Clients, REQUEST_TIMEOUT, SignedIn, explain_error, is_unanswered, probe,
 };
 use crate::route::with_suffix;
 
@@ -25,7 +25,7 @@ const DESCRIBE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct TopicAdmin {
     pub clients: Clients,
-    pub client: BackgroundDrop<AdminClient<ClientEvents>>,
+    pub client: BackgroundDrop<SignedIn<AdminClient<ClientEvents>>>,
     pub runtime: Handle,
     pub allowed_settings: AllowedSettings,
     /// If this is set, the brokers only say whether they would create a topic.

@@ -17,7 +17,7 @@ use openssl::x509::store::X509StoreBuilder;
 use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 
 use super::spec::TopicSpec;
-use crate::config::KafkaSettings;
+use crate::config::{KafkaSettings, OAuthBearer};
 use crate::kafka::client::AdvertisedBroker;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -75,8 +75,10 @@ impl Connection {
             true => Self(Box::new(tls_connector(settings)?.connect(&broker.host, socket).ok()?)),
             false => Self(Box::new(socket)),
         };
-        if protocol.starts_with("sasl") {
-            let mechanism = option("sasl.mechanism").or(option("sasl.mechanisms"))?;
+        if let Some(oauth) = &settings.oauth {
+            connection.present_token(oauth)?;
+        } else if protocol.starts_with("sasl") {
+            let mechanism = option("sasl.mechanism")?;
             connection.authenticate_as(mechanism, option("sasl.username")?, &settings.password()?)?;
         }
         Some(connection)
@@ -90,6 +92,17 @@ impl Connection {
             "SCRAM-SHA-512" => self.scram(MessageDigest::sha512(), user, password),
             _ => None,
         }
+    }
+
+    /// The client's side of RFC 7628. A broker that rejects the token answers with a challenge.
+    fn present_token(&mut self, oauth: &OAuthBearer) -> Option<()> {
+        let (token, _) = oauth.token.current().ok()?;
+        let extensions =
+            String::from_iter(oauth.extensions.iter().map(|(name, value)| format!("{name}={value}\x01")));
+        self.call(SASL_HANDSHAKE, &Fields::default().string("OAUTHBEARER"))?;
+        let challenge =
+            self.authenticate(&format!("n,,\x01auth=Bearer {}\x01{extensions}\x01", token.value))?;
+        challenge.is_empty().then_some(())
     }
 
     /// The client's side of RFC 5802.

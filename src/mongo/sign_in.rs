@@ -1,0 +1,67 @@
+//! Gives the driver its AWS credentials and OIDC tokens, and finds the reason in its error when there were none.
+
+use std::sync::Arc;
+
+use aws_credential_types::provider::error::CredentialsError;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
+use futures_util::FutureExt;
+use mongodb::error::{Error, ErrorKind};
+use mongodb::options::oidc::{Callback, IdpServerResponse};
+use mongodb::options::{AuthMechanism, Credential};
+
+use crate::auth::{WorkloadIdentity, aws};
+use crate::config::ConnectionSettings;
+use crate::failure::Failure;
+use crate::runtime::blocking;
+
+/// Completes the credential of a client that is about to be built.
+pub fn complete(credential: &mut Credential, connection: &ConnectionSettings) {
+    if let Some(password) = connection.password_in_file() {
+        credential.password = Some(password);
+    }
+    // The driver locks a callback for the whole of a sign-in. If clients shared one, a frozen member would keep optail
+    // from signing in to the others.
+    if let Some(identity) = &connection.workload_identity {
+        credential.oidc_callback = oidc_callback(Arc::clone(identity));
+    }
+    // With a user name and a password, the driver takes those for the keys.
+    if credential.mechanism == Some(AuthMechanism::MongoDbAws) && credential.username.is_none() {
+        credential.aws_credential_provider = Some(SharedCredentialsProvider::new(CachedAwsCredentials));
+    }
+}
+
+/// The failure to get a token or AWS credentials, if that is what the error is. MongoDB has then judged nothing.
+pub fn missing_credentials(error: &Error) -> Option<Failure> {
+    match &*error.kind {
+        // Of a provider's error, the driver keeps only this general text.
+        ErrorKind::Authentication { message, .. } if message.ends_with(&aws_error().to_string()) => {
+            aws::last_failure()
+        }
+        _ => error.get_custom::<Failure>().cloned(),
+    }
+}
+
+/// The driver calls it for its first connection, and again whenever a server rejects the token or asks for a new one.
+fn oidc_callback(identity: Arc<WorkloadIdentity>) -> Callback {
+    Callback::machine(move |_| {
+        let identity = Arc::clone(&identity);
+        let response = |token| IdpServerResponse::builder().access_token(token).build();
+        blocking(move || identity.token().map(response).map_err(Error::custom)).boxed()
+    })
+}
+
+#[derive(Debug)]
+struct CachedAwsCredentials;
+
+impl ProvideCredentials for CachedAwsCredentials {
+    fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
+    where
+        Self: 'a,
+    {
+        future::ProvideCredentials::new(async { aws::credentials().await.map_err(|_| aws_error()) })
+    }
+}
+
+fn aws_error() -> CredentialsError {
+    CredentialsError::provider_error("there are no AWS credentials")
+}
