@@ -8,11 +8,10 @@ use std::error::Error;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use aws_config::Region;
-use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::meta::region::RegionProviderChain;
 use aws_config::profile::ProfileFileRegionProvider;
+use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::ProvideCredentials;
 
@@ -71,7 +70,8 @@ pub async fn configured_region() -> Option<Region> {
 /// The chain is built each time, because it reads the profile only once.
 async fn load() -> Result<Credentials> {
     let region = configured_region().await.unwrap_or(Region::from_static(DEFAULT_STS_REGION));
-    let chain = DefaultCredentialsChain::builder().region(region).build().await;
+    let config = aws_config::defaults(BehaviorVersion::latest()).region(region).load().await;
+    let chain = config.credentials_provider().ok_or_else(|| unavailable("the SDK has no provider"))?;
     let credentials = chain.provide_credentials().await.map_err(|error| {
         // The errors' `Debug` would show the endpoint's whole response.
         let causes = std::iter::successors(error.source(), |&cause| cause.source());

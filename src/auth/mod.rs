@@ -14,6 +14,6 @@ mod workload_identity;
 
 pub use self::client_credentials::ClientCredentials;
 pub use self::msk::MskIam;
-pub use self::renewal::{RenewedToken, Subscription, TokenSource};
+pub use self::renewal::{RenewedToken, Subscription};
 pub use self::token::{ReadSecret, Token};
 pub use self::workload_identity::WorkloadIdentity;

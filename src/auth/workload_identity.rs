@@ -70,6 +70,15 @@ impl WorkloadIdentity {
             Self::Metadata(server) => server.token(),
         }
     }
+
+    /// Keeps a token that MongoDB has rejected from being given again. A request that is under way brings a new one.
+    pub fn forget(&self) {
+        if let Self::Metadata(server) = self
+            && let Ok(mut latest) = server.latest.try_lock()
+        {
+            latest.take_if(|(_, outcome)| outcome.is_ok());
+        }
+    }
 }
 
 /// MongoDB would reject an expired token, which would end the stream although the file is only late.

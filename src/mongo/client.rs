@@ -11,7 +11,6 @@ use tracing::warn;
 
 use super::clock::Clock;
 use super::sign_in;
-use crate::auth::aws;
 use crate::code::Code;
 use crate::config::ConnectionSettings;
 
@@ -76,9 +75,9 @@ impl RenewableClient {
         self.lock().client.clone()
     }
 
-    /// Takes effect in the clients that are built afterwards. AWS credentials are fetched again too.
+    /// Takes effect in the clients that are built afterwards. A token or AWS credentials are fetched again too.
     pub fn reload_password(&self) {
-        aws::forget_credentials();
+        sign_in::forget_credentials(&self.settings.connection);
         self.settings.connection.reload_password();
     }
 

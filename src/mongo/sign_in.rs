@@ -30,6 +30,12 @@ pub fn complete(credential: &mut Credential, connection: &ConnectionSettings) {
     }
 }
 
+/// After a refusal, the next sign-in must not reuse what was cached.
+pub fn forget_credentials(connection: &ConnectionSettings) {
+    aws::forget_credentials();
+    connection.workload_identity.iter().for_each(|identity| identity.forget());
+}
+
 /// The failure to get a token or AWS credentials, if that is what the error is. MongoDB has then judged nothing.
 pub fn missing_credentials(error: &Error) -> Option<Failure> {
     match &*error.kind {

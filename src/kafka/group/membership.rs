@@ -116,8 +116,13 @@ fn poll_group(member: &BaseConsumer<GroupContext>) {
         let event = match error.rdkafka_error_code() {
             Some(KafkaCode::UnknownTopicOrPartition) => GroupEvent::TopicMissing,
             Some(KafkaCode::Authentication) => {
-                renew_credentials(&member.context().settings, member.client());
-                continue;
+                let settings = &member.context().settings;
+                renew_credentials(settings, member.client());
+                // A daemon that has no task makes no other client, and so would never learn that its secret is refused.
+                match settings.oauth.as_ref().map(|oauth| oauth.token.current()) {
+                    Some(Err(failure)) if !failure.is_transient() => GroupEvent::Failed(failure),
+                    _ => continue,
+                }
             }
             code if code.is_some_and(is_fatal) || matches!(error, KafkaError::MessageConsumptionFatal(_)) => {
                 GroupEvent::Failed(member.context().explain(&error))
