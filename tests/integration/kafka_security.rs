@@ -36,16 +36,21 @@ sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
 listener.name.sasl.plain.sasl.jaas.config={module}.plain.PlainLoginModule required user_optail="{PASSWORD}" user_limited="{PASSWORD}";
 listener.name.sasl.scram-sha-256.sasl.jaas.config={module}.scram.ScramLoginModule required;
 listener.name.sasl.scram-sha-512.sasl.jaas.config={module}.scram.ScramLoginModule required;
+listener.name.token.sasl.enabled.mechanisms=OAUTHBEARER
+listener.name.token.oauthbearer.sasl.jaas.config={module}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker" unsecuredValidatorRequiredScope="kafka";
+listener.name.token.oauthbearer.sasl.server.callback.handler.class=TokenValidator
+listener.name.token.oauthbearer.connections.max.reauth.ms=3600000
 authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
 super.users=User:ANONYMOUS;User:optail;User:{CLIENT_SUBJECT}
 "#
     );
     let scram_user = |bits| format!("--add-scram=SCRAM-SHA-{bits}=[name=optail,password={PASSWORD}]");
-    let listeners = vec![("TLS", "SSL"), ("MUTUAL", "SSL"), ("SASL", "SASL_SSL")];
+    let listeners = vec![("TLS", "SSL"), ("MUTUAL", "SSL"), ("SASL", "SASL_SSL"), ("TOKEN", "SASL_SSL")];
     BrokerPlan {
         listeners,
         properties,
         format_options: vec![scram_user(256), scram_user(512)],
+        plugin: Some(("TokenValidator", include_str!("sign_in/TokenValidator.java"))),
         ..BrokerPlan::default()
     }
     .start()

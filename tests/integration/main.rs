@@ -38,6 +38,7 @@ mod replay;
 mod replica;
 mod routing;
 mod short_oplog;
+mod sign_in;
 mod snapshot_faults;
 mod snapshot_output;
 mod snapshot_scans;
