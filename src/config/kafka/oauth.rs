@@ -97,7 +97,8 @@ fn client_credentials(
     let client_id =
         client_id.ok_or_else(|| missing("the client id", format!("add --kafka-option {CLIENT_ID}=ID")))?;
     let (given, file) = (flags.kafka_client_secret.as_deref(), flags.kafka_client_secret_file.as_deref());
-    let given = given.or(secret_option.as_deref().filter(|_| file.is_none()));
+    let given =
+        given.filter(|secret| !secret.is_empty()).or(secret_option.as_deref().filter(|_| file.is_none()));
     let secret = secret::rotating("kafka-client-secret", given, file)?.ok_or_else(|| {
         missing(
             "the client secret",
