@@ -10,6 +10,7 @@ use mongodb::options::{ClientOptions, Tls};
 use tracing::warn;
 
 use super::clock::Clock;
+use super::sign_in;
 use crate::code::Code;
 use crate::config::ConnectionSettings;
 
@@ -26,10 +27,8 @@ pub struct ClientSettings {
 impl ClientSettings {
     fn build(&self) -> Result<Client> {
         let mut options = self.options.clone();
-        if let Some((credential, password)) =
-            options.credential.as_mut().zip(self.connection.password_in_file())
-        {
-            credential.password = Some(password);
+        if let Some(credential) = &mut options.credential {
+            sign_in::complete(credential, &self.connection);
         }
         Client::with_options(options)
     }
@@ -76,8 +75,9 @@ impl RenewableClient {
         self.lock().client.clone()
     }
 
-    /// Takes effect in the clients that are built afterwards.
+    /// Takes effect in the clients that are built afterwards. A token or AWS credentials are fetched again too.
     pub fn reload_password(&self) {
+        sign_in::forget_credentials(&self.settings.connection);
         self.settings.connection.reload_password();
     }
 
