@@ -35,7 +35,9 @@ impl SourceFile {
     pub fn all() -> Vec<Self> {
         let src = Path::new("src");
         let is_test = |path: &Path| {
-            ["tests.rs", "testing.rs", "architecture", "simulator"].iter().any(|it| path.ends_with(it))
+            ["tests.rs", "tests", "testing.rs", "architecture", "simulator"]
+                .iter()
+                .any(|it| path.ends_with(it))
         };
         let (mut pending, mut sources) = (vec![src.to_owned()], Vec::new());
         while let Some(path) = pending.pop() {

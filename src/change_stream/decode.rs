@@ -7,6 +7,8 @@ use crate::event::{
 use crate::oplog::{self, DecodeError, Decoder, excerpt};
 use crate::raw::{Document, DocumentBuf, Value};
 
+const BUCKETS: &[u8] = b"system.buckets.";
+
 /// One event as the server sent it. Only its top level has been read.
 #[derive(Default)]
 pub struct ServerEvent<'a> {
@@ -84,16 +86,32 @@ impl<'a> ServerEvent<'a> {
         self.raw_update.is_some()
     }
 
+    /// It reads no further than it must.
+    #[inline]
+    pub fn is_create(raw: &[u8]) -> bool {
+        let operation = || Document::new(raw).ok()?.get("operationType").ok()??.as_text();
+        operation() == Some(b"create")
+    }
+
+    pub fn is_of_capped_collection(&self) -> bool {
+        self.description.and_then(|it| it.at(b"capped")).is_some_and(Value::is_true)
+    }
+
     /// Whether it gives its collection a new shard key.
     pub fn is_of_sharding(&self) -> bool {
         self.key.is_none() && Change::SHARDING.iter().any(|name| name.as_bytes() == self.operation)
     }
 
-    /// The change that the `decoder` would make of the same operation in the oplog, if it would make one.
+    /// The change that the `decoder` would make of the same operation in the oplog, if it would make one. The
+    /// stream `is_expanded` if it was opened with `showExpandedEvents`.
     #[inline]
-    pub fn decode(&self, decoder: &Decoder) -> Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError> {
+    pub fn decode(
+        &self,
+        decoder: &Decoder,
+        is_expanded: bool,
+    ) -> Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError> {
         if self.key.is_none() {
-            return self.decode_command(decoder);
+            return self.decode_command(decoder, is_expanded);
         }
         let namespace = self.namespace()?;
         Ok(if decoder.filter.watches(namespace) { Some((namespace, self.write()?)) } else { None })
@@ -125,13 +143,19 @@ impl<'a> ServerEvent<'a> {
     /// A kind of event that is not listed here changes no document: a change stream without `showExpandedEvents` would
     /// not show it either.
     #[cold]
-    fn decode_command(&self, decoder: &Decoder) -> Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError> {
+    fn decode_command(
+        &self,
+        decoder: &Decoder,
+        is_expanded: bool,
+    ) -> Result<Option<(Namespace<'a>, Change<'a>)>, DecodeError> {
         let description = || self.description.map(DocumentBuf::from).unwrap_or_default();
-        let is_of_view = || self.token().and_then(ResumeToken::collection_uuid).is_none();
         let change = match self.operation {
             b"insert" | b"replace" | b"update" | b"delete" => return Err(DecodeError::Field("documentKey")),
-            b"drop" if decoder.ddl || !is_of_view() => Change::Drop,
+            // Only an expanded stream shows the drop of a view, and there every other drop has a UUID.
+            b"drop" if decoder.ddl || !is_expanded || self.collection.is_some() => Change::Drop,
             b"dropDatabase" => Change::DropDatabase,
+            // An upgrade gives a time series its buckets' place, and a downgrade takes it back.
+            b"rename" if [self.ns, self.to].into_iter().flatten().any(is_of_buckets) => return Ok(None),
             b"rename" => Change::Rename {
                 to: self.to.and_then(namespace).ok_or(DecodeError::Field("to"))?,
                 description: decoder.ddl.then(description),
@@ -158,7 +182,7 @@ impl<'a> ServerEvent<'a> {
     fn kind_created(&self) -> CollectionKind {
         let option = |name: &[u8]| self.description?.at(name);
         match option(b"viewOn").and_then(Value::as_text) {
-            Some(source) if source.starts_with(b"system.buckets.") => CollectionKind::TimeSeries,
+            Some(source) if source.starts_with(BUCKETS) => CollectionKind::TimeSeries,
             Some(_) => CollectionKind::View,
             None => option(b"timeseries").map_or(CollectionKind::Collection, |_| CollectionKind::TimeSeries),
         }
@@ -171,4 +195,8 @@ fn namespace(ns: Document<'_>) -> Option<Namespace<'_>> {
         db: ns.get("db").ok()??.as_text()?,
         coll: ns.get("coll").ok()?.and_then(Value::as_text),
     })
+}
+
+fn is_of_buckets(ns: Document<'_>) -> bool {
+    namespace(ns).and_then(|it| it.coll).is_some_and(|name| name.starts_with(BUCKETS))
 }

@@ -2,6 +2,7 @@
 //! the bytes.
 
 mod decode;
+mod density;
 mod description;
 mod fragments;
 mod moves;
@@ -10,6 +11,7 @@ mod tests;
 mod token;
 
 pub use self::decode::ServerEvent;
+pub use self::density::Density;
 pub use self::description::{DescribedUpdate, Edit};
 pub use self::fragments::Fragments;
 pub use self::moves::{Fate, TransactionWrite, TransactionWrites};

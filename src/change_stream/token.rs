@@ -41,7 +41,7 @@ impl<'a> ResumeToken<'a> {
         Self::parse(event.get("_id").ok()??.as_document()?)
     }
 
-    /// `None` for an event of a view or a database.
+    /// `None` for an event of a database.
     pub fn collection_uuid(self) -> Option<[u8; 16]> {
         hex::FromHex::from_hex(self.after_flag.strip_prefix(UUID_PREFIX)?.get(..32)?).ok()
     }

@@ -114,7 +114,7 @@ pub fn explain(address: &str, error: &Error, last_heartbeat: Option<String>) -> 
                 "MongoDB at {address} answered {} ({}): {:?}",
                 reply.code_name, reply.code, reply.message
             ),
-            "look at that member's state and log; optail needs to read its oplog",
+            "look at that member's state and log",
         ),
         kind @ (ErrorKind::IncompatibleServer { .. } | ErrorKind::InvalidArgument { .. }) => Failure::fatal(
             Code::MongodbUnsupported,

@@ -271,7 +271,7 @@ pub fn untested(version: &str) -> Option<String> {
     };
     Some(format!(
         "is version {version:?}, {relation} that optail is tested with ({major}.{minor}); \
-         an oplog entry that is not understood will stop the stream"
+         an oplog entry that is not understood stops the stream, unless it can go on through the change stream"
     ))
 }
 

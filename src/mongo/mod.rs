@@ -47,7 +47,7 @@ pub use self::reply::Reply;
 pub use self::restore::{has_replaced, reinitiated};
 pub use self::server::{Server, max_time_ms};
 pub use self::topology::{Shard, Topology};
-pub use self::unsupported::other_service;
+pub use self::unsupported::{is_of_other_service, other_service};
 
 // For the models in the simulator.
 #[cfg(test)]

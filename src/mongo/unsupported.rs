@@ -1,7 +1,7 @@
 //! Detects services that speak MongoDB's protocol but have no oplog. They are recognised by their host names or, behind
 //! a tunnel, by their error codes.
 
-use mongodb::error::ErrorKind;
+use mongodb::error::{CommandError, ErrorKind};
 use mongodb::options::ServerAddress;
 
 use crate::code::Code;
@@ -36,10 +36,14 @@ pub fn check_name(address: &ServerAddress) -> Result<()> {
     }
 }
 
+pub fn is_of_other_service(reply: &CommandError) -> bool {
+    UNSUPPORTED.contains(&reply.code)
+}
+
 /// Separates the errors that show a server to be such a service from all others. The inner error describes the sign.
 pub fn detect<T>(outcome: mongodb::error::Result<T>) -> mongodb::error::Result<Result<T, String>> {
     outcome.map(Ok).or_else(|error| match &*error.kind {
-        ErrorKind::Command(reply) if UNSUPPORTED.contains(&reply.code) => {
+        ErrorKind::Command(reply) if is_of_other_service(reply) => {
             Ok(Err(format!("it answers {:?} ({})", reply.message, reply.code)))
         }
         _ => Err(error),

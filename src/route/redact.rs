@@ -188,10 +188,13 @@ impl<'r> Place<'r> {
     }
 
     /// `None` if nothing of that field is published. A name with dots counts as the path that it spells, less any
-    /// array indexes, which also covers the paths of `$set`.
+    /// array indexes, which also covers the paths of `$set`. Digits may be a field's name too, which no rule keeps.
     fn field(mut self, name: &[u8]) -> Option<Self> {
         for (at, step) in name.split(|&byte| byte == b'.').enumerate() {
             if at > 0 && !step.is_empty() && step.iter().all(u8::is_ascii_digit) {
+                if !self.kept {
+                    return None;
+                }
                 continue;
             }
             self.exact = self.exact.and_then(|node| node.children.get(step));

@@ -39,6 +39,16 @@ fn version_1_keeps_its_form_on_a_cluster() {
 }
 
 #[test]
+fn version_3_keeps_its_form() {
+    let stored = r#"{"version":3,"movedAt":0,"sets":{"/mongos":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shard":{"name":"config","hosts":""},"shardNumber":4294967294}},"lastEvent":{"ts":{"t":5,"i":1},"ns":"a.b"}}"#;
+    let mut checkpoint =
+        Checkpoint::default().at(&[ShardPosition::through_mongos(SetIdentity::behind_mongos(), after(5))]);
+    checkpoint.last_event = Some(LastEvent { ts: Timestamp::new(5, 1), ns: "a.b".to_owned() });
+    assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
+    assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test"), Ok(checkpoint));
+}
+
+#[test]
 fn a_newer_format_is_refused() {
     let failure = Checkpoint::decode(br#"{"version":99,"other":[]}"#, "a test").unwrap_err();
     assert!(failure.cause.contains("format version 99"), "{failure}");

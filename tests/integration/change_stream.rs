@@ -1,11 +1,12 @@
-//! Every form of write gives the events of the server's own change stream, on every supported version.
+//! Every form of write gives the events of the server's own change stream, on every supported version and through either
+//! source.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use bson::{Timestamp, doc};
-use xtask::daemon::time_flag;
-use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same};
+use xtask::daemon::{parse_event, time_flag};
+use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, comparable, ensure_same};
 use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, ReplicaSetPlan};
 use xtask::workload;
 
@@ -15,16 +16,36 @@ use crate::fixtures::{operations, optail, seed};
 fn compare(replica_set: &ReplicaSet, from: Timestamp, ddl: bool) -> Result<BTreeSet<String>> {
     let optail =
         optail()?.with(&["--uri", &replica_set.uri(), "--from", &time_flag(from), "--exclude", END_DATABASE]);
-    let mut published =
-        optail.with(&["--json", "canonical"]).catch_up(if ddl { &["--ddl"] } else { &[] })?.events()?;
-    // A change stream does not show the documents that a rename brings.
-    published.retain(|event| event["snapshot"] != true);
+    let optail = optail.with(&["--json", "canonical"]).with(if ddl { &["--ddl"] } else { &[] });
+    let through = |source| {
+        let output = optail.on_another_host()?.catch_up(&["--source", source])?.output()?;
+        // A change stream does not show the documents that a rename brings, and their time is that of the run.
+        anyhow::Ok(Vec::from_iter(
+            output.lines().filter(|it| !it.contains(r#""snapshot":true"#)).map(str::to_owned),
+        ))
+    };
+    let (lines, of_change_stream) = (through("oplog")?, through("change-stream")?);
+    let published = lines.iter().map(|line| parse_event(line)).collect::<Result<Vec<_>>>()?;
+    let (series, server) = (replica_set.series()?, ServerTraits::of(replica_set, ddl)?);
+    assert_eq!(lines.len(), of_change_stream.len());
+    for ((line, event), other_line) in lines.iter().zip(&published).zip(&of_change_stream) {
+        if series >= (6, 0) {
+            assert_eq!(line, other_line);
+        } else {
+            // This server shows no `wallTime`, and does not tell a name with dots or digits from a path.
+            let other = parse_event(other_line)?;
+            assert_eq!(
+                (&event["_id"], comparable(event, server)?),
+                (&other["_id"], comparable(&other, server)?)
+            );
+        }
+    }
     let options = if ddl {
         doc! { "showExpandedEvents": true }
     } else {
         doc! {}
     };
-    ensure_same(&published, &change_stream(replica_set, from, options)?, ServerTraits::of(replica_set, ddl)?)
+    ensure_same(&published, &change_stream(replica_set, from, options)?, server)
         .with_context(|| format!("with seed {} and ddl={ddl}", seed().unwrap_or_default()))?;
     assert!(published.is_sorted_by(|a, b| a["_id"].as_str() < b["_id"].as_str()), "ids must rise strictly");
     Ok(operations(&published).into_iter().map(str::to_owned).collect())

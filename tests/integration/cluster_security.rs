@@ -1,5 +1,7 @@
 //! A cluster that demands TLS and authentication, with exactly the roles in docs/security.md.
 
+use std::sync::LazyLock;
+
 use anyhow::Result;
 use bson::{Document, doc};
 use xtask::servers::{Cluster, ClusterPlan, MongoClient};
@@ -9,7 +11,10 @@ use crate::certificates;
 use crate::fixtures::*;
 use crate::mongodb_security::{ESCAPED_PASSWORD, PASSWORD, documented_commands, server_options};
 
-fn uri_of(cluster: &Cluster, credentials: &str) -> String {
+pub static SECURE_CLUSTER: LazyLock<Cluster> =
+    LazyLock::new(|| secure_cluster().expect("the secure cluster starts"));
+
+pub fn uri_of(cluster: &Cluster, credentials: &str) -> String {
     format!(
         "mongodb://{credentials}{}/?tls=true&tlsCAFile={}",
         cluster.router.address(),
@@ -67,13 +72,14 @@ fn secure_cluster() -> Result<Cluster> {
 
 #[test]
 fn the_documented_roles_are_enough_and_each_that_is_missing_is_named() -> Result<()> {
-    let cluster = secure_cluster()?;
+    let cluster = &*SECURE_CLUSTER;
     let orders = cluster.collection("shop", "orders");
     orders.insert_many([doc! { "_id": 0, "k": -1 }, doc! { "_id": 1, "k": 1 }]).wait()?;
     let flags =
-        ["--uri", &uri_of(&cluster, ""), "--include", "shop", "--from", "snapshot", "--log-level", "trace"];
+        ["--uri", &uri_of(cluster, ""), "--include", "shop", "--from", "snapshot", "--log-level", "trace"];
     let base = optail()?
         .with(&flags)
+        .with_variable("OPTAIL_SOURCE", "oplog")
         .with_variable("OPTAIL_PASSWORD", PASSWORD)
         .with_variable("OPTAIL_USERNAME", "optail");
 

@@ -67,6 +67,9 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, method:
 
 fn exact_on(version: &'static str) -> Result<()> {
     let cluster = ClusterPlan { version, orphan_seconds: 3600, ..ClusterPlan::of(3) }.start()?;
+    if reads_change_stream() {
+        return through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", &["_id"]);
+    }
     through_moves_and_kills(&cluster, doc! { "k": 1 }, "auto", BY_KEY)?;
     through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", BY_KEY)?;
     through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "natural", DIRECTLY)

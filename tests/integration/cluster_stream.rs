@@ -47,7 +47,9 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     );
     daemon = daemon.kill_after_more_events()?;
     cluster.add_shard()?;
-    daemon.run.wait_for("shard-added", &[r#""s2""#])?;
+    if !reads_change_stream() {
+        daemon.run.wait_for("shard-added", &[r#""s2""#])?;
+    }
     daemon = daemon.kill_after_more_events()?.kill_after_more_events()?;
     drop(mover);
     let chunks = [
@@ -67,7 +69,12 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     drop(writers);
     let mut expected = change_stream(cluster, from, doc! {})?;
     cluster.remove_shard("s0")?;
-    daemon.run.wait_for("shard-removed", &[r#""s0""#])?;
+    if reads_change_stream() {
+        let removed = cluster.mark()?;
+        daemon.run.wait_until("a checkpoint beyond the removal", |_| stream.optail.has_passed(removed))?;
+    } else {
+        daemon.run.wait_for("shard-removed", &[r#""s0""#])?;
+    }
     let from = cluster.mark()?;
     let writers = Writers::start(&stream.items, &jobs, seed()? + 1);
     daemon = daemon.kill_after_more_events()?;
@@ -82,7 +89,7 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     let shards = BTreeSet::from_iter(
         daemon.events.iter().filter_map(|event| event["_id"].as_str()?.split('-').nth(1)),
     );
-    assert_eq!(shards.len(), 3);
+    assert_eq!(shards.len(), if reads_change_stream() { 1 } else { 3 });
     cluster.admin(doc! { "balancerStop": 1 }).map(drop)
 }
 
@@ -185,9 +192,13 @@ fn same_events_on_8_3() -> Result<()> {
 }
 
 #[test]
-fn a_cluster_older_than_6_0_is_refused() -> Result<()> {
-    let cluster = ClusterPlan { version: MONGODB_VERSIONS[0], ..ClusterPlan::of(0) }.start()?;
-    optail()?.spawn(&["--uri", &cluster.uri()])?.fails_with(1, "mongodb-unsupported", &["6.0"]).map(drop)
+fn a_cluster_older_than_6_0_is_read_only_through_its_change_stream() -> Result<()> {
+    let cluster = ClusterPlan { version: MONGODB_VERSIONS[0], ..ClusterPlan::of(1) }.start()?;
+    let stream = Stream::through(&cluster, &cluster.uri())?;
+    stream.optail.spawn(&["--source", "oplog"])?.fails_with(1, "mongodb-unsupported", &["6.0"])?;
+    stream.insert(0..2)?;
+    assert_eq!(ids(&stream.optail.catch_up(&[])?.reports("source-chosen", &["6.0"])?.events()?), [0, 1]);
+    Ok(())
 }
 
 #[test]

@@ -43,8 +43,12 @@ pub fn keep_pre_images(replica_set: &MongoClient, database: &str, collection: &s
 }
 
 /// The `--source` with which the full tier repeats a part of the tests.
-pub fn source() -> Option<String> {
+fn source() -> Option<String> {
     std::env::var("XTASK_SOURCE").ok()
+}
+
+pub fn reads_change_stream() -> bool {
+    source().is_some_and(|source| source == "change-stream")
 }
 
 pub fn optail() -> Result<Optail> {

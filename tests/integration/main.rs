@@ -43,6 +43,7 @@ mod snapshot_faults;
 mod snapshot_output;
 mod snapshot_scans;
 mod snapshot_triggers;
+mod sources;
 mod start_up;
 mod status;
 mod stored_state;

@@ -25,10 +25,16 @@ collection = "DB"
 keep = ["card.kind", "n", "padding"]
 "#;
 
+fn has_images() -> Result<bool> {
+    Ok(REPLICA_SET.series()? >= (6, 0))
+}
+
 /// Every value that the rules must hide has `secret` in it.
 fn stream_with_secrets(settings: &str) -> Result<Stream> {
     let stream = Stream::new()?.with_settings(settings)?;
-    keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
+    if has_images()? {
+        keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
+    }
     let card = |n: i32| doc! { "kind": n, "number": { "digits": format!("secret{n}") } };
     let contact = doc! { "email": "secret@example.com", "phones": ["secret1", "secret2"] };
     stream
@@ -62,11 +68,15 @@ fn stream_with_secrets(settings: &str) -> Result<Stream> {
 fn no_hidden_value_appears_in_any_format_image_or_path() -> Result<()> {
     for settings in [DROP_AND_HASH, KEEP] {
         let stream = stream_with_secrets(settings)?;
-        for flags in [
-            &["--full-document", "exact", "--before"][..],
-            &["--full-document", "lookup", "--json", "canonical"],
-            &["--format", "debezium", "--before"],
-        ] {
+        let mut forms =
+            vec![&["--full-document", "lookup", "--json", "canonical"][..], &["--format", "debezium"]];
+        if has_images()? {
+            forms.extend([
+                &["--full-document", "exact", "--before"][..],
+                &["--format", "debezium", "--before"],
+            ]);
+        }
+        for flags in forms {
             let run = stream.optail.on_another_host()?.with(&["--log-level", "trace"]).catch_up(flags)?;
             assert!(run.events()?.len() == 16 && run.output()?.contains("kind"));
             let output = run.output()? + &run.log()?;

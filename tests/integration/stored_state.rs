@@ -16,7 +16,7 @@ use serde_json::Value;
 use xtask::daemon::Optail;
 use xtask::process::run_tool;
 use xtask::records::{end_offsets, read_topic};
-use xtask::servers::{DEFAULT_MONGODB, Mongod};
+use xtask::servers::{Mongod, default_mongodb};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
@@ -72,7 +72,7 @@ impl Release {
 
     /// The replica set that the state was written on: a new server with its id, its oplog and its collection.
     fn restore_replica_set(&self) -> Result<Mongod> {
-        let mut server = Mongod::start(DEFAULT_MONGODB, vec!["--wiredTigerCacheSizeGB=0.25".to_owned()])?;
+        let mut server = Mongod::start(default_mongodb(), vec!["--wiredTigerCacheSizeGB=0.25".to_owned()])?;
         let local = server.client().database("local");
         local.create_collection("oplog.rs").capped(true).size(1 << 24).wait()?;
         for line in fs::read_to_string(self.file("oplog.jsonl"))?.lines() {

@@ -1,4 +1,4 @@
-//! Reads one change stream ahead of its consumer, and says up to which time it has given every event.
+//! Reads one change stream, and says up to which time it has given every event.
 //!
 //! A cursor is always opened at a time, never from a token. So it needs no event to resume after, and the position that
 //! it starts from may be one that the oplog source has reached.
@@ -8,8 +8,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use mongodb::raw_batch_cursor::RawBatchCursor;
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::time::Instant;
+use tracing::warn;
 
 use super::request::{Request, StreamError};
 use crate::change_stream::{Fragments, ResumeToken};
@@ -21,9 +21,9 @@ use crate::oplog::DecodeError;
 use crate::order::BatchBudget;
 use crate::raw::{Document, Value};
 
-/// A scan of a long backlog that finds nothing is silent, so a reply may take long. A server that has stopped is
-/// noticed by its heartbeats instead.
-const REPLY_LIMIT: Duration = Duration::from_secs(3600);
+/// A server that scans a long backlog and finds nothing is as silent as a connection that hangs. So a cursor that is behind
+/// waits long for its reply, and longer at each further try. A server that has stopped is noticed by its heartbeats.
+const FIRST_SCAN_LIMIT: Duration = Duration::from_secs(300);
 const BACKLOG_BYTES: usize = 1 << 20;
 
 /// A whole event, as the server sent it.
@@ -49,8 +49,6 @@ pub struct CursorBatch {
     pub is_backlog: bool,
 }
 
-pub type Batches = mpsc::Receiver<Result<CursorBatch, StreamError>>;
-
 pub struct Cursor {
     request: Request,
     budget: BatchBudget,
@@ -65,19 +63,15 @@ pub struct Cursor {
     /// The time in the last reply's token.
     scanned: Option<Timestamp>,
     was_invalidated: bool,
+    /// The last reply was not full, so the next is due at once.
+    is_at_head: bool,
+    scan_limit: Duration,
 }
 
 impl Cursor {
-    /// Gives every event after the time `complete`. It holds at most one batch that has not been taken, and ends when
-    /// the `tasks` are dropped.
-    pub fn spawn(
-        request: Request,
-        complete: Timestamp,
-        budget: BatchBudget,
-        tasks: &mut JoinSet<()>,
-    ) -> Batches {
-        let (sender, batches) = mpsc::channel(1);
-        let mut cursor = Self {
+    /// Gives every event after the time `complete`.
+    pub fn new(request: Request, complete: Timestamp, budget: BatchBudget) -> Self {
+        Self {
             request,
             budget,
             replies: None,
@@ -88,30 +82,25 @@ impl Cursor {
             opened_at: complete,
             scanned: None,
             was_invalidated: false,
-        };
-        tasks.spawn(async move {
-            while let Ok(room) = sender.reserve().await {
-                let batch = cursor.next().await;
-                let has_failed = batch.is_err();
-                room.send(batch);
-                if has_failed {
-                    return;
-                }
-            }
-        });
-        batches
+            is_at_head: false,
+            scan_limit: FIRST_SCAN_LIMIT,
+        }
     }
 
-    async fn next(&mut self) -> Result<CursorBatch, StreamError> {
-        let (replies, reply) = match self.replies.take() {
-            Some(replies) => self.fetch(replies).await?,
-            None if self.was_invalidated => self.open(self.complete.next()).await?,
-            // Opened one tick early, a stream whose token moves has surely read the first time that is wanted. But the
-            // oplog may begin at exactly that time.
-            None => match self.open(self.complete.max(Timestamp::ZERO.next())).await {
-                Err(StreamError::HistoryLost) => self.open(self.complete.next()).await?,
-                opened => opened?,
-            },
+    /// It is not cancel safe.
+    pub async fn next(&mut self) -> Result<CursorBatch, StreamError> {
+        let (replies, reply) = loop {
+            let limit = if self.is_at_head { self.request.server.timeout() } else { self.scan_limit };
+            let asked_at = Instant::now();
+            match self.next_reply(limit).await {
+                Err(StreamError::Failed(silence))
+                    if silence.is_transient() && asked_at.elapsed() >= limit =>
+                {
+                    warn!(code = %silence.code, "{}; opening the change stream again, to wait longer", silence.cause);
+                    (self.is_at_head, self.scan_limit) = (false, self.scan_limit.max(4 * limit));
+                }
+                outcome => break outcome?,
+            }
         };
         self.replies = Some(replies);
         match self.take(reply) {
@@ -123,18 +112,39 @@ impl Cursor {
         }
     }
 
+    async fn next_reply(&mut self, limit: Duration) -> Result<(RawBatchCursor, Bytes), StreamError> {
+        match self.replies.take() {
+            Some(replies) => self.fetch(replies, limit).await,
+            None if self.was_invalidated => self.open(self.complete.next(), limit).await,
+            // Opened one tick early, a stream whose token moves has surely read the first time that is wanted. But the
+            // oplog may begin at exactly that time.
+            None => match self.open(self.complete.max(Timestamp::ZERO.next()), limit).await {
+                Err(StreamError::HistoryLost) => self.open(self.complete.next(), limit).await,
+                opened => opened,
+            },
+        }
+    }
+
     /// Returns the first reply that the server has scanned the oplog for.
-    async fn open(&mut self, from: Timestamp) -> Result<(RawBatchCursor, Bytes), StreamError> {
+    async fn open(
+        &mut self,
+        from: Timestamp,
+        limit: Duration,
+    ) -> Result<(RawBatchCursor, Bytes), StreamError> {
         (self.opened_at, self.scanned, self.fragments) = (from, None, Fragments::default());
         self.repeats = if self.given.0 > self.complete { self.given.1 } else { 0 };
         let replies = self.request.open(Some(from), self.budget.entries as u32).await?;
-        let (replies, _empty) = self.fetch(replies).await?;
-        self.fetch(replies).await
+        let (replies, _empty) = self.fetch(replies, limit).await?;
+        self.fetch(replies, limit).await
     }
 
-    async fn fetch(&mut self, mut replies: RawBatchCursor) -> Result<(RawBatchCursor, Bytes), StreamError> {
+    async fn fetch(
+        &mut self,
+        mut replies: RawBatchCursor,
+        limit: Duration,
+    ) -> Result<(RawBatchCursor, Bytes), StreamError> {
         let next = async move |_| Ok(replies.next().await.transpose()?.map(|reply| (replies, reply)));
-        let Some((replies, reply)) = self.request.call(REPLY_LIMIT, next).await? else {
+        let Some((replies, reply)) = self.request.call(limit, next).await? else {
             let cause = format!("MongoDB at {} has closed the change stream", self.request.server.address());
             return Err(Failure::transient(Code::OplogCursorLost, cause, "try again").into());
         };
@@ -170,6 +180,7 @@ impl Cursor {
         self.scanned = Some(token.time);
         let is_backlog = ends.len() >= self.budget.entries || ends.last() >= Some(&BACKLOG_BYTES);
         let budget = self.budget.after(&ends);
+        self.is_at_head = !is_backlog && !is_closed;
         if is_closed || budget != self.budget {
             (self.replies, self.budget, self.was_invalidated) = (None, budget, is_closed);
         }

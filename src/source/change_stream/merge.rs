@@ -4,20 +4,48 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
 
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::cursor::{Batches, Cursor, CursorBatch, RawEvent};
+use super::cursor::{Cursor, CursorBatch, RawEvent};
 use super::noop::NoopTrigger;
 use super::request::{Request, StreamError};
+use super::slices::SlicedCursor;
 use crate::event::Timestamp;
 use crate::order::BatchBudget;
 
 struct Input {
-    batches: Batches,
+    batches: mpsc::Receiver<Result<CursorBatch, StreamError>>,
     events: VecDeque<RawEvent>,
     /// See [`CursorBatch::complete`].
     complete: Timestamp,
     is_backlog: bool,
+}
+
+enum Reader {
+    Plain(Box<Cursor>),
+    Sliced(Box<SlicedCursor>),
+}
+
+impl Input {
+    /// It holds at most one batch that has not been taken, and ends when the `tasks` are dropped.
+    fn spawn(mut reader: Reader, complete: Timestamp, tasks: &mut JoinSet<()>) -> Self {
+        let (sender, batches) = mpsc::channel(1);
+        tasks.spawn(async move {
+            while let Ok(room) = sender.reserve().await {
+                let batch = match &mut reader {
+                    Reader::Plain(cursor) => cursor.next().await,
+                    Reader::Sliced(cursor) => cursor.next().await,
+                };
+                let has_failed = batch.is_err();
+                room.send(batch);
+                if has_failed {
+                    return;
+                }
+            }
+        });
+        Self { batches, events: VecDeque::new(), complete, is_backlog: false }
+    }
 }
 
 pub struct MergedEvents {
@@ -32,20 +60,29 @@ impl MergedEvents {
         Self::with_budget(BatchBudget::among(requests.len()), requests, after)
     }
 
+    /// For a caller that reads all there is. Several streams, like the shards behind a `mongos`, already work in parallel.
+    pub fn in_slices(requests: Vec<Request>, after: Timestamp) -> Self {
+        match &requests[..] {
+            [only] if !only.server.is_router() => Self::of(requests, after, |request| {
+                Reader::Sliced(Box::new(SlicedCursor::new(request, after)))
+            }),
+            _ => Self::new(requests, after),
+        }
+    }
+
     /// For a caller that needs only the first few events.
     pub fn with_small_batches(requests: Vec<Request>, after: Timestamp) -> Self {
         Self::with_budget(BatchBudget::among(usize::MAX), requests, after)
     }
 
     fn with_budget(budget: BatchBudget, requests: Vec<Request>, after: Timestamp) -> Self {
+        Self::of(requests, after, |request| Reader::Plain(Box::new(Cursor::new(request, after, budget))))
+    }
+
+    fn of(requests: Vec<Request>, after: Timestamp, reader: impl Fn(Request) -> Reader) -> Self {
         let noop_trigger = requests.first().filter(|it| it.server.is_router()).cloned().map(NoopTrigger::new);
         let mut cursors = JoinSet::new();
-        let input = |request| Input {
-            batches: Cursor::spawn(request, after, budget, &mut cursors),
-            events: VecDeque::new(),
-            complete: after,
-            is_backlog: false,
-        };
+        let input = |request| Input::spawn(reader(request), after, &mut cursors);
         Self { inputs: requests.into_iter().map(input).collect(), noop_trigger, _cursors: cursors }
     }
 

@@ -1,5 +1,6 @@
 //! The source that reads the server's change stream, through the hosts in the URI alone.
 
+mod clones;
 mod connector;
 mod cursor;
 mod history;
@@ -13,6 +14,7 @@ mod recovery;
 mod request;
 mod searches;
 mod servers;
+mod slices;
 mod source;
 mod streams;
 mod target;

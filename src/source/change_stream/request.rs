@@ -13,7 +13,7 @@ use super::target::Target;
 use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::Failure;
-use crate::mongo::{Server, UNAUTHORIZED, max_time_ms};
+use crate::mongo::{Server, UNAUTHORIZED, is_of_other_service, max_time_ms, other_service};
 
 const EXPANDED_EVENTS: &str = "showExpandedEvents";
 const RAW_UPDATES: &str = "showRawUpdateDescription";
@@ -58,6 +58,8 @@ pub struct Request {
     pub features: Features,
     pub pre_images: bool,
     pub post_images: bool,
+    /// Also the writes that the server marks `fromMigrate`, which then look like any other.
+    pub migration_events: bool,
     /// Each becomes a `$match`.
     pub conditions: Vec<Document>,
     /// How long the server holds an idle `getMore`, and so how often it says how far it has read.
@@ -119,6 +121,7 @@ impl Request {
             ("allChangesForCluster", is_for_all),
             (EXPANDED_EVENTS, expanded_events),
             (RAW_UPDATES, raw_updates),
+            ("showMigrationEvents", self.migration_events),
         ] {
             options.extend(is_on.then(|| (name.to_owned(), true.into())));
         }
@@ -158,6 +161,7 @@ impl Request {
         let features = self.features;
         let is_particular = move |reply: &CommandError| {
             [UNAUTHORIZED, INVALID_NAMESPACE, HISTORY_LOST, OBJECT_TOO_LARGE].contains(&reply.code)
+                || is_of_other_service(reply)
                 || features.less(&reply.message).is_some()
         };
         let sorted = |client| {
@@ -174,7 +178,12 @@ impl Request {
             UNAUTHORIZED => self.denial().into(),
             INVALID_NAMESPACE => StreamError::InvalidName,
             OBJECT_TOO_LARGE => self.too_large().into(),
-            _ => features.less(&reply.message).map_or(StreamError::HistoryLost, StreamError::Lacks),
+            HISTORY_LOST => StreamError::HistoryLost,
+            code => features.less(&reply.message).map(StreamError::Lacks).unwrap_or_else(|| {
+                let problem =
+                    format!("offers no change stream of MongoDB: it answers {:?} ({code})", reply.message);
+                other_service(self.server.address(), &problem).into()
+            }),
         })
     }
 

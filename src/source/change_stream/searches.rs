@@ -20,7 +20,10 @@ impl ChangeStreams {
     ) -> Result<Option<Timestamp>, StreamError> {
         let mut events = MergedEvents::with_small_batches(self.searching(None), after);
         while let Some(event) = events.next(through).await? {
-            if !matches!(ServerEvent::parse(&event.bytes).and_then(|it| it.decode(decoder)), Ok(None)) {
+            if !matches!(
+                ServerEvent::parse(&event.bytes).and_then(|it| it.decode(decoder, self.are_expanded())),
+                Ok(None)
+            ) {
                 return Ok(Some(event.time));
             }
         }

@@ -31,7 +31,9 @@ pub async fn candidates(deployment: &Deployment, follow: Follow) -> Result<Vec<S
         (false, _) => Ok(members.into_iter().map(|description| description.member).collect()),
         (true, Follow::All) => Err(replica_set.denial().unwrap_or_else(|| {
             let failure = no_readable_member();
-            Failure { cause: failure.cause + &why, ..failure }
+            let fix =
+                format!("name every member that holds data in --uri, as no other is read; {}", failure.fix);
+            Failure { cause: failure.cause + &why, fix, ..failure }
         })),
         (true, _) => Err(replica_set.denial().unwrap_or_else(|| {
             Failure::transient(

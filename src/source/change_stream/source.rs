@@ -46,6 +46,8 @@ pub struct ChangeStreamSource {
     placement: Placement,
     /// The events that have their ids, and how many of them have been decoded.
     placed: (Arc<[Bytes]>, Vec<EventId>, usize),
+    /// See [`clones_among`](Self::clones_among).
+    clones: Vec<EventId>,
     /// Where the last batch ended.
     point: Arc<ResumePoint>,
     watermark: Timestamp,
@@ -71,14 +73,14 @@ impl ChangeStreamSource {
         let StreamLookup { settings, topology, streams, .. } = &lookup;
         let (shard, position) = (start.shards[0].shard_id, start.shards[0].position);
         let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());
-        let adds_uuids = settings.images.full_document == FullDocument::Lookup
-            && !streams.requests[0].features.expanded_events;
+        let adds_uuids = settings.images.full_document == FullDocument::Lookup && !streams.are_expanded();
         Self {
-            events: MergedEvents::new(streams.requests.clone(), position.reached()),
+            events: MergedEvents::in_slices(streams.requests.clone(), position.reached()),
             unfit: unfit(replica_set, streams.server().clone(), settings.follow).boxed(),
             lookahead: topology.router.clone().map(|mongos| Lookahead::new(mongos, streams, &start)),
             placement: Placement::new(shard, position, adds_uuids),
             placed: Default::default(),
+            clones: Vec::new(),
             watermark: position.reached(),
             point: Arc::new(start),
             turn_end: None,
@@ -108,8 +110,28 @@ impl ChangeStreamSource {
             None => None,
         };
         let Placed { events, ids } = self.placement.place(events, fates);
+        self.clones = self.clones_among(&events, &ids).await?;
         self.placed = (events.into(), ids, 0);
         Ok(())
+    }
+
+    /// The events that create a collection which `cloneCollectionAsCapped` has filled. A cluster lacks that command.
+    async fn clones_among(&self, events: &[Bytes], ids: &[EventId]) -> Result<Vec<EventId>> {
+        let StreamLookup { settings, topology, streams, .. } = &self.lookup;
+        let mut clones = Vec::new();
+        for (raw, &id) in
+            events.iter().zip(ids).filter(|(raw, _)| ServerEvent::is_create(raw) && !topology.is_cluster())
+        {
+            if let Ok(event) = ServerEvent::parse(raw)
+                && let Ok(namespace) = event.namespace()
+                && event.is_of_capped_collection()
+                && settings.publishes_inserts(namespace)
+                && streams.was_cloned(namespace, id.ts).await?
+            {
+                clones.push(id);
+            }
+        }
+        Ok(clones)
     }
 
     /// The next batch of the placed events. It ends the turn if no other event lies before `through`.
@@ -171,10 +193,11 @@ impl ChangeStreamSource {
         events: &mut Vec<SourceEvent<'a>>,
     ) -> Result<ControlFlow<(), Option<CatalogChange>>, DecodeError> {
         let sent = ServerEvent::parse(raw)?;
-        let decoded = sent.decode(&self.lookup.settings.decoder)?;
+        let decoded = sent.decode(&self.lookup.settings.decoder, self.lookup.streams.are_expanded())?;
         let event =
             decoded.map(|(namespace, change)| Event { id, commit: sent.commit(id.ts), namespace, change });
-        let change = if sent.key.is_none() { self.catalog_change_of(&sent, event.as_ref()) } else { None };
+        let change =
+            if sent.key.is_none() { self.catalog_change_of(id, &sent, event.as_ref()) } else { None };
         if change.is_some() && !events.is_empty() {
             return Ok(ControlFlow::Break(()));
         }
@@ -183,8 +206,16 @@ impl ChangeStreamSource {
     }
 
     #[cold]
-    fn catalog_change_of(&self, sent: &ServerEvent<'_>, event: Option<&Event<'_>>) -> Option<CatalogChange> {
+    fn catalog_change_of(
+        &self,
+        id: EventId,
+        sent: &ServerEvent<'_>,
+        event: Option<&Event<'_>>,
+    ) -> Option<CatalogChange> {
         let StreamLookup { settings, topology, .. } = &self.lookup;
+        if self.clones.contains(&id) {
+            return Some(CatalogChange::Clone { name: sent.namespace().ok()?.full_name() });
+        }
         if sent.is_of_sharding() && settings.key == RecordKey::DocumentKey {
             let namespace = sent.namespace().ok().filter(|&it| settings.decoder.filter.watches(it))?;
             return Some(CatalogChange::ShardKey { name: namespace.full_name() });

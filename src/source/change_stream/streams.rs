@@ -53,6 +53,7 @@ impl ChangeStreams {
             features: wanted,
             pre_images: settings.needs_pre_images(),
             post_images: false,
+            migration_events: false,
             conditions: Vec::new(),
             idle_wait: IDLE_WAIT,
         };
@@ -77,6 +78,10 @@ impl ChangeStreams {
     /// What is watched, for a message.
     pub fn targets(&self) -> String {
         Vec::from_iter(self.requests.iter().map(|request| request.target.to_string())).join(", ")
+    }
+
+    pub(super) fn are_expanded(&self) -> bool {
+        self.requests[0].features.expanded_events
     }
 
     /// For the watched events that meet `condition`, without their images.

@@ -5,8 +5,9 @@
 //! that wrote it. If that source can no longer be read, the other one starts at the beginning of that time.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::choice::{Choice, SourceKind};
@@ -25,6 +26,9 @@ use crate::state::{Checkpoint, ShardAddress, ShardPosition};
 
 /// A change stream knows when a move was first published, and the oplog source needs to know when it was prepared.
 const PREPARE_TO_COMMIT_SECONDS: u32 = 15;
+/// How long the source that wrote the checkpoint is waited for. It may be behind a firewall for good.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct LiveConnector(Arc<Sources>);
 
@@ -93,19 +97,22 @@ impl LiveConnector {
     async fn other_or_chosen(&self, other: Option<SourceKind>) -> SourceKind {
         let (chosen, has_left_oplog) = (self.kind(), self.0.fallback().choice.is_some());
         let Some(other) = other.filter(|&other| other != chosen && !has_left_oplog) else { return chosen };
-        let connect = async { of_kind!(self.0, other, _connector => async { Ok::<_, Failure>(()) }) };
-        match connect.await {
-            Ok(()) => other,
-            Err(failure) => {
-                warn!(
-                    code = %Code::SourceChanged,
-                    "the source that the checkpoint is of cannot be read, so the events of the cluster time at which it \
-                     stopped may come again, with new ids: {}",
-                    failure.cause
-                );
-                chosen
+        let connect = async || of_kind!(self.0, other, _connector => async { Ok::<_, Failure>(()) });
+        let deadline = Instant::now() + LONGEST_OUTAGE;
+        let failure = loop {
+            match connect().await {
+                Ok(()) => return other,
+                Err(outage) if outage.is_transient() && Instant::now() < deadline => sleep(RETRY_PAUSE).await,
+                Err(failure) => break failure,
             }
-        }
+        };
+        warn!(
+            code = %Code::SourceChanged,
+            "the source that the checkpoint is of cannot be read, so the events of the cluster time at which it stopped \
+             may come again, with new ids: {}",
+            failure.cause
+        );
+        chosen
     }
 
     async fn open_oplog(

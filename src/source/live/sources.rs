@@ -77,7 +77,7 @@ impl Sources {
                 self.fallback().begin(reason, &failure);
                 let Choice { why, other_needs, .. } = self.choice();
                 let cause = format!("going on through the change stream, as {why}");
-                Failure::transient(Code::SourceChanged, cause, format!("for the oplog: {other_needs}"))
+                Failure::transient(Code::SourceChanged, cause, format!("For the oplog: {other_needs}"))
             }
             Err(outage) if outage.is_transient() => outage,
             Err(refused) => Failure {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use bson::doc;
-use xtask::servers::{BrokerPlan, DEFAULT_MONGODB, Mongod, Port};
+use xtask::servers::{BrokerPlan, Mongod, Port, default_mongodb};
 use xtask::{Wait, wait_until};
 
 use super::{check, findings_of};
@@ -52,8 +52,8 @@ fn an_unreachable_server_fails_a_first_start() -> Result<()> {
 
 #[test]
 fn a_server_without_an_oplog_is_explained() -> Result<()> {
-    let standalone = Mongod::start(DEFAULT_MONGODB, vec![])?;
-    let uninitiated = Mongod::start(DEFAULT_MONGODB, vec!["--replSet=new".to_owned()])?;
+    let standalone = Mongod::start(default_mongodb(), vec![])?;
+    let uninitiated = Mongod::start(default_mongodb(), vec!["--replSet=new".to_owned()])?;
     for (server, code, fix) in
         [(standalone, "not-a-replica-set", "--replSet"), (uninitiated, "member-not-ready", "rs.initiate()")]
     {
@@ -66,7 +66,7 @@ fn a_server_without_an_oplog_is_explained() -> Result<()> {
 
 #[test]
 fn a_member_whose_advertised_address_is_out_of_reach_is_read_at_the_one_given() -> Result<()> {
-    let member = Mongod::start(DEFAULT_MONGODB, vec!["--replSet=container".to_owned()])?;
+    let member = Mongod::start(default_mongodb(), vec!["--replSet=container".to_owned()])?;
     // A member must reach itself at the address that it advertises, but only while the replica set is initiated.
     let advertised = Port::reserve()?;
     // No DNS query can hold a label this long, so it fails to resolve without any server being asked. The

@@ -41,6 +41,7 @@ fn a_service_without_an_oplog_is_named_by_check_and_by_run() -> Result<()> {
             findings.warns("mongodb-version-untested", &["99.0.0", "newer"])?;
         }
         optail.spawn(&[])?.fails_with(1, "mongodb-unsupported", &facts)?;
+        optail.spawn(&["--source", "change-stream"])?.fails_with(1, "mongodb-unsupported", &facts[1..])?;
     }
     Ok(())
 }

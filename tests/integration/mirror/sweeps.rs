@@ -7,7 +7,7 @@ use bson::doc;
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use serde_json::json;
 use xtask::records::{read_topic, wait_for_records};
-use xtask::servers::{BrokerPlan, ClusterPlan, DEFAULT_MONGODB};
+use xtask::servers::{BrokerPlan, ClusterPlan, default_mongodb};
 use xtask::{Wait, wait_until};
 
 use super::*;
@@ -208,7 +208,7 @@ fn a_new_shards_own_documents_are_published(version: &'static str) -> Result<()>
 
 #[test]
 fn the_databases_that_a_shard_brings_get_a_snapshot() -> Result<()> {
-    a_new_shards_own_documents_are_published(DEFAULT_MONGODB)
+    a_new_shards_own_documents_are_published(default_mongodb())
 }
 
 #[test]

@@ -6,7 +6,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use xtask::daemon::{Optail, Run};
 use xtask::pool::{Pool, ROOT};
-use xtask::servers::{Cluster, ClusterPlan, DEFAULT_MONGODB, MONGODB_VERSIONS, MongoClient, ReplicaSetPlan};
+use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS, MongoClient, ReplicaSetPlan, default_mongodb};
 
 use super::operations::{Operation, Workload};
 use super::{CHANGE_EVENTS, COMPACTED, DEBEZIUM, DOCUMENTS, ensure_mirror};
@@ -120,7 +120,7 @@ fn on_a_cluster() -> Result<()> {
 #[test]
 #[ignore = "full tier: other versions"]
 fn on_replica_sets_of_other_versions() -> Result<()> {
-    MONGODB_VERSIONS.into_iter().filter(|&it| it != DEFAULT_MONGODB).try_for_each(|version| {
+    MONGODB_VERSIONS.into_iter().filter(|&it| it != default_mongodb()).try_for_each(|version| {
         let replica_set = ReplicaSetPlan { version, ..ReplicaSetPlan::of(1) }.start()?;
         every_format_stays_a_mirror(&replica_set, &replica_set.uri(), None).context(version)
     })
@@ -129,7 +129,7 @@ fn on_replica_sets_of_other_versions() -> Result<()> {
 #[test]
 #[ignore = "full tier: other versions"]
 fn on_clusters_of_other_versions() -> Result<()> {
-    MONGODB_VERSIONS.into_iter().skip(1).filter(|&it| it != DEFAULT_MONGODB).try_for_each(|version| {
+    MONGODB_VERSIONS.into_iter().skip(1).filter(|&it| it != default_mongodb()).try_for_each(|version| {
         let cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
         every_format_stays_a_mirror(&cluster, &cluster.uri(), Some(&cluster)).context(version)
     })

@@ -186,9 +186,8 @@ fn aws_keys_come_from_variables_or_as_the_user_name_and_password() -> Result<()>
 #[test]
 fn the_documented_file_for_atlas_publishes() -> Result<()> {
     let stream = Stream::on(&SECURE_REPLICA_SET)?;
-    let roles = [&stream.name, "local"].map(|database| doc! { "role": "read", "db": database });
-    SECURE_REPLICA_SET
-        .admin(doc! { "createUser": &stream.name, "pwd": PASSWORD, "roles": roles.to_vec() })?;
+    let role = doc! { "role": "read", "db": &stream.name };
+    SECURE_REPLICA_SET.admin(doc! { "createUser": &stream.name, "pwd": PASSWORD, "roles": [role] })?;
     stream.insert(0..1)?;
     SECURE_REPLICA_SET.mark_on_all()?;
 

@@ -6,3 +6,5 @@ mod network;
 mod rolled_back;
 mod server_errors;
 mod tls;
+
+pub use self::rolled_back::leave_only_the_last_member;

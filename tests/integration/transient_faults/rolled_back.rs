@@ -2,10 +2,21 @@
 
 use anyhow::Result;
 use bson::doc;
-use xtask::servers::{MongoClient, ReplicaSetPlan};
+use xtask::servers::{MongoClient, ReplicaSet, ReplicaSetPlan};
 use xtask::{Wait, wait_until};
 
 use crate::fixtures::*;
+
+/// Of three, by a forced reconfiguration.
+pub fn leave_only_the_last_member(replica_set: &mut ReplicaSet) -> Result<()> {
+    replica_set.members[..2].iter_mut().for_each(|member| member.kill());
+    let survivor = &replica_set.members[2];
+    let mut config = survivor.admin(doc! { "replSetGetConfig": 1 })?.get_document("config")?.clone();
+    config.get_array_mut("members")?.drain(..2);
+    survivor.admin(doc! { "replSetReconfig": config, "force": true })?;
+    survivor.set_replicating(true)?;
+    replica_set.elect(2)
+}
 
 #[test]
 fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy() -> Result<()> {
@@ -27,15 +38,9 @@ fn published_changes_that_mongodb_has_lost_stop_the_stream_or_invoke_its_policy(
     stream.insert(1..2)?;
     runs.iter_mut().try_for_each(|run| run.wait_for_events(2).map(drop))?;
     assert_eq!(ids(&stopped.catch_up(&[])?.events()?), [0, 1]);
-    replica_set.members[..2].iter_mut().for_each(|member| member.kill());
 
-    let survivor = &replica_set.members[2];
-    let mut config = survivor.admin(doc! { "replSetGetConfig": 1 })?.get_document("config")?.clone();
-    config.get_array_mut("members")?.drain(..2);
-    survivor.admin(doc! { "replSetReconfig": config, "force": true })?;
-    survivor.set_replicating(true)?;
-    replica_set.elect(2)?;
-    let items = MongoClient::at(&survivor.uri())?.collection(&stream.name, "items");
+    leave_only_the_last_member(&mut replica_set)?;
+    let items = MongoClient::at(&replica_set.members[2].uri())?.collection(&stream.name, "items");
     items.insert_one(doc! { "_id": 2 }).wait()?;
     assert_eq!(items.distinct("_id", doc! {}).wait()?, [0_i64.into(), 2.into()]);
 

@@ -3,6 +3,7 @@
 mod backlog;
 mod bare;
 mod catch_up;
+mod change_stream;
 mod chart;
 mod compare;
 mod delay;
@@ -52,6 +53,8 @@ pub struct Options {
 enum Section {
     /// To stdout and to Kafka, beside the baselines and the other connectors
     CatchUp,
+    /// Catch-up through the change stream, near and at a round trip of 40 ms
+    ChangeStream,
     /// A raw scan, optail and Debezium, and then ten times the documents
     Snapshot,
     /// A snapshot to Kafka and the sweep after a drop, and then ten times the documents
@@ -89,6 +92,7 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
         println!("== {section:?}");
         let outcome = match section {
             Section::CatchUp => catch_up::run(optail, changes, report),
+            Section::ChangeStream => change_stream::run(optail, changes / 2, report),
             Section::Snapshot => snapshot::run(optail, changes / 2, report),
             Section::Sweep => sweep::run(optail, changes / 2, report),
             Section::Latency => latency::run(optail, report),

@@ -1,6 +1,8 @@
 //! A stream whose daemon comes and goes.
 
 use anyhow::{Context, Result};
+use rand::Rng;
+use rand::rngs::StdRng;
 
 use crate::daemon::{Optail, Run};
 
@@ -8,11 +10,15 @@ pub struct Daemon {
     pub exactly_once: bool,
     pub optail: Optail,
     pub run: Option<Run>,
+    /// Set if a restart may change the source.
+    sources: Option<StdRng>,
+    pub source_changes: usize,
 }
 
 impl Daemon {
-    pub fn start(optail: &Optail, exactly_once: bool) -> Result<Self> {
-        let mut daemon = Self { exactly_once, optail: optail.on_another_host()?, run: None };
+    pub fn start(optail: &Optail, exactly_once: bool, sources: Option<StdRng>) -> Result<Self> {
+        let optail = optail.on_another_host()?;
+        let mut daemon = Self { exactly_once, optail, run: None, sources, source_changes: 0 };
         daemon.optail = daemon.optail.clone().with(&["--name", daemon.name(), "--delivery", daemon.name()]);
         daemon.run = Some(daemon.optail.start(&[])?);
         Ok(daemon)
@@ -35,7 +41,16 @@ impl Daemon {
         self.take_run()?.kill().map(drop)
     }
 
+    fn choose_source(&mut self) {
+        if self.sources.as_mut().is_some_and(|rng| rng.random_bool(0.75)) {
+            self.source_changes += 1;
+            let source = ["oplog", "change-stream"][self.source_changes % 2];
+            self.optail = self.optail.clone().with_variable("OPTAIL_SOURCE", source);
+        }
+    }
+
     pub fn revive(&mut self) -> Result<()> {
+        self.choose_source();
         self.run = Some(self.optail.spawn(&[])?);
         Ok(())
     }
@@ -46,6 +61,7 @@ impl Daemon {
         let mut old = self.take_run()?;
         old.wait_until_streaming()?;
         self.optail = self.optail.on_another_host()?;
+        self.choose_source();
         if self.exactly_once {
             old.freeze()?;
             self.run = Some(self.optail.start(&[])?);

@@ -11,7 +11,7 @@ use rand::seq::SliceRandom;
 
 use super::daemon::Daemon;
 use super::network::{Network, NetworkFault};
-use super::{DATABASE, let_time_pass};
+use super::{DATABASE, Plan, let_time_pass};
 use crate::daemon::Run;
 use crate::servers::proxy::Protocol;
 use crate::servers::{Broker, Cluster, ReplicaSet};
@@ -86,11 +86,14 @@ pub struct World {
 impl World {
     /// Each kind of fault comes once, in random order, before any repeats, so that a short run has every kind. Returns
     /// how many there were of each.
-    pub fn inject_faults(&mut self, count: usize) -> Result<BTreeMap<String, usize>> {
-        let mut tally = BTreeMap::new();
+    pub fn inject_faults(&mut self, plan: &Plan) -> Result<BTreeMap<String, usize>> {
+        let (count, mut tally) = (plan.faults, BTreeMap::new());
         let mut active: Vec<(Fault, Cure)> = Vec::new();
         let mut deck = Fault::OF_ANY_DEPLOYMENT.to_vec();
         deck.extend(self.cluster.iter().flat_map(|_| Fault::OF_A_CLUSTER));
+        if plan.change_source {
+            deck.extend([Fault::KillOptail; 6]);
+        }
         for number in 0..count {
             if number % deck.len() == 0 {
                 deck.shuffle(&mut self.rng);

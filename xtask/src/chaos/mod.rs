@@ -41,6 +41,9 @@ pub struct Plan {
     /// A pool of three daemons on three shards, with faults of its own
     #[arg(long, value_parser = ["standby", "shards"], conflicts_with_all = ["sharded", "save_checkpoint_early"])]
     pub pool: Option<String>,
+    /// Restart the daemons more often, each time with a random `--source`
+    #[arg(long, conflicts_with = "pool")]
+    pub change_source: bool,
     /// Save one checkpoint ahead of what Kafka holds, to see the check fail
     #[arg(long)]
     pub save_checkpoint_early: bool,
@@ -54,6 +57,8 @@ pub struct Report {
     pub changes: usize,
     /// Documents that changed shards with their key.
     pub moved: usize,
+    /// Restarts with another source, of both daemons together.
+    pub source_changes: usize,
     /// Counted only for a pool.
     pub chunk_migrations: u64,
     /// `None` for a pool.
@@ -102,7 +107,8 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
     let (mongo, kafka) = (MongoClient::at(&uri)?, network.kafka_address());
     let optail = optail.clone().with(&["--uri", &proxied_uri, "--kafka", &kafka, "--include", DATABASE]);
     let optail = optail.with(&["--topic", "{name}.events", "--partitions", "6", "--json", "canonical"]);
-    let daemons = [Daemon::start(&optail, false)?, Daemon::start(&optail, true)?];
+    let mut sources = || plan.change_source.then(|| StdRng::from_rng(&mut rng));
+    let daemons = [Daemon::start(&optail, false, sources())?, Daemon::start(&optail, true, sources())?];
     let from = mongo.mark()?;
     let writers = Writers::start(&mongo.collection(DATABASE, "accounts"), &jobs, plan.seed);
     let mut world = World { replica_sets, cluster, broker, network, daemons, rng, doomed: Vec::new() };
@@ -110,7 +116,7 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
     if plan.save_checkpoint_early {
         world.save_checkpoints_early()?;
     }
-    let faults = world.inject_faults(plan.faults)?;
+    let faults = world.inject_faults(plan)?;
     drop(writers);
     world.daemons.iter_mut().try_for_each(Daemon::finish)?;
 
@@ -127,6 +133,7 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
         rolled_back: world.rolled_back()?,
         changes: expected.len(),
         moved,
+        source_changes: world.daemons.iter().map(|daemon| daemon.source_changes).sum(),
         chunk_migrations: 0,
         repeats_at_least_once: Some(repeats_at_least_once),
     })
@@ -159,6 +166,9 @@ impl fmt::Display for Report {
         writeln!(out, "{} changes; none lost, none out of order", self.changes)?;
         if self.moved > 0 {
             writeln!(out, "{} documents changed shards with their key", self.moved)?;
+        }
+        if self.source_changes > 0 {
+            writeln!(out, "{} restarts changed the source", self.source_changes)?;
         }
         let Some(repeats) = self.repeats_at_least_once else {
             return write!(out, "{} chunks moved; nothing was repeated", self.chunk_migrations);

@@ -77,6 +77,14 @@ impl MongoClient {
 
     /// A cluster time after every write so far, and before every later one.
     pub fn mark(&self) -> Result<Timestamp> {
+        if self.series()? < (6, 0) && self.admin(doc! { "hello": 1 })?.contains_key("msg") {
+            // This `mongos` has no `appendOplogNote`, but any write moves the cluster's time.
+            let write = doc! { "insert": "marks", "documents": [{}], "writeConcern": { "w": "majority" } };
+            return self
+                .command("config", write)?
+                .get_timestamp("operationTime")
+                .context("the reply has no time");
+        }
         self.note("majority".into())
     }
 

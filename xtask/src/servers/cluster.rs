@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 
-use super::{DEFAULT_MONGODB, MongoClient, Mongod, ReplicaSet, ReplicaSetPlan, start_each};
+use super::{MongoClient, Mongod, ReplicaSet, ReplicaSetPlan, default_mongodb, start_each};
 use crate::{Wait, wait_until};
 
 pub struct ClusterPlan {
@@ -29,7 +29,7 @@ impl ClusterPlan {
     pub fn of(shards: usize) -> Self {
         let ReplicaSetPlan { election_timeout, cache_gigabytes, oplog_megabytes, .. } = ReplicaSetPlan::of(1);
         Self {
-            version: DEFAULT_MONGODB,
+            version: default_mongodb(),
             shards,
             members: 1,
             election_timeout,

@@ -12,10 +12,17 @@ use anyhow::{Context, Result};
 use crate::process::run_tool;
 
 pub const MONGODB_VERSIONS: [&str; 5] = ["5.0.3", "6.0.16", "7.0.34", "8.0.23", "8.3.7"];
-pub const DEFAULT_MONGODB: &str = "8.0.23";
+const DEFAULT_MONGODB: &str = "8.0.23";
 /// Later ones can lose a transaction's commit marker when they are killed; see docs/guarantees.md.
 const KAFKA_VERSION: &str = "4.2.2";
 const OLDEST_JAVA: u32 = 17;
+
+/// The version of a server whose test names none. `XTASK_MONGODB` chooses another, by its first digits.
+pub fn default_mongodb() -> &'static str {
+    let chosen = env::var("XTASK_MONGODB").unwrap_or_else(|_| DEFAULT_MONGODB.to_owned());
+    let version = MONGODB_VERSIONS.into_iter().find(|version| version.starts_with(&chosen));
+    version.unwrap_or_else(|| panic!("XTASK_MONGODB must be one of {MONGODB_VERSIONS:?}"))
+}
 
 /// The servers of the quick tests.
 pub fn install_all() -> Result<()> {

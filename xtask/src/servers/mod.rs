@@ -18,7 +18,7 @@ use anyhow::{Result, bail};
 pub use broker::{Broker, BrokerPlan};
 pub use client::MongoClient;
 pub use cluster::{Cluster, ClusterPlan};
-pub use install::{DEFAULT_MONGODB, MONGODB_VERSIONS, install_all};
+pub use install::{MONGODB_VERSIONS, default_mongodb, install_all};
 pub use mongod::Mongod;
 pub use port::Port;
 pub use proxy::Proxy;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bson::{Document, Timestamp, doc};
 
-use super::{DEFAULT_MONGODB, MongoClient, Mongod, start_each};
+use super::{MongoClient, Mongod, default_mongodb, start_each};
 use crate::{wait_for, wait_until};
 
 pub struct ReplicaSetPlan {
@@ -24,7 +24,7 @@ impl ReplicaSetPlan {
     pub fn of(members: usize) -> Self {
         Self {
             name: "rs0".to_owned(),
-            version: DEFAULT_MONGODB,
+            version: default_mongodb(),
             members: vec![Document::new(); members],
             // No election happens by accident, however busy the machine is.
             election_timeout: Duration::from_secs(3600),

@@ -1,3 +1,5 @@
+mod sources;
+
 use bson::{Document, doc};
 use proptest::prelude::*;
 

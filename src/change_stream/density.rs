@@ -1,0 +1,58 @@
+//! Estimates how much cluster time holds so many bytes of events, from the batches that were read last.
+//!
+//! A cluster time is a second and a count of the writes within it. Counts start anew each second, so a time is placed
+//! within its second by how far the counts of recent seconds went. A bad estimate costs speed and nothing else.
+
+use std::collections::VecDeque;
+
+use crate::event::Timestamp;
+
+const SAMPLES: usize = 8;
+/// Fewer batches are a burst, which is over before further cursors could help.
+const LEAST_SAMPLES: usize = 3;
+
+#[derive(Default)]
+pub struct Density {
+    /// Of consecutive batches.
+    samples: VecDeque<Sample>,
+    /// The latest second seen, and the highest count in it and in the one seen before.
+    second: u32,
+    counts: [u32; 2],
+}
+
+struct Sample {
+    first: Timestamp,
+    last: Timestamp,
+    bytes: usize,
+}
+
+impl Density {
+    /// Takes the time and the size of each event in the next batch of a backlog.
+    pub fn observe(&mut self, events: impl Iterator<Item = (Timestamp, usize)>) {
+        let mut sample = None;
+        for (time, bytes) in events {
+            if time.seconds != self.second {
+                (self.second, self.counts) = (time.seconds, [0, self.counts[0]]);
+            }
+            self.counts[0] = time.increment;
+            let sample = sample.get_or_insert(Sample { first: time, last: time, bytes: 0 });
+            (sample.last, sample.bytes) = (time, sample.bytes + bytes);
+        }
+        self.samples.extend(sample);
+        self.samples.drain(..self.samples.len().saturating_sub(SAMPLES));
+    }
+
+    /// A time after `start` by about so many bytes. `None` until enough has been observed, and while all of it has one
+    /// time, as in a large transaction.
+    pub fn time_after(&self, start: Timestamp, bytes: usize) -> Option<Timestamp> {
+        let (first, last) = (self.samples.front()?.first, self.samples.back()?.last);
+        let per_second = f64::from(self.counts[0].max(self.counts[1])) + 1.0;
+        let place = |time: Timestamp| {
+            f64::from(time.seconds - first.seconds) + (f64::from(time.increment) / per_second).min(1.0)
+        };
+        let observed: usize = self.samples.iter().map(|sample| sample.bytes).sum();
+        let end = place(start.max(last)) + (place(last) - place(first)) * bytes as f64 / observed as f64;
+        let end = Timestamp::new(first.seconds.saturating_add(end as u32), (end.fract() * per_second) as u32);
+        (self.samples.len() >= LEAST_SAMPLES && first < last && end > start.max(last)).then_some(end)
+    }
+}

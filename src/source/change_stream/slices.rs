@@ -1,0 +1,107 @@
+//! Reads a backlog as slices of time, each on a cursor of its own, and joins them in order.
+//!
+//! The server makes a cursor's events on one thread, and only while a request waits for them. So several cursors use
+//! several of its cores, and hide each other's round trips. The last slice has no end: it is the cursor that goes on
+//! once the backlog is read, and until there is a backlog it is the only one.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinSet;
+
+use super::cursor::{Cursor, CursorBatch};
+use super::request::{Request, StreamError};
+use crate::change_stream::Density;
+use crate::event::Timestamp;
+use crate::order::BatchBudget;
+
+const CURSORS: usize = 4;
+/// What a slice is meant to hold, and so how far its cursor may read ahead. Its last batch runs into the next slice,
+/// which wastes more of a smaller one.
+const SLICE_BYTES: usize = 10 << 20;
+/// A batch counts as at least this much, so that those of an idle stream do not pile up either.
+const LEAST_BATCH_BYTES: usize = SLICE_BYTES / 32;
+
+pub struct SlicedCursor {
+    request: Request,
+    /// In order of time. There is at least one.
+    slices: VecDeque<Slice>,
+    density: Density,
+    /// Where the last slice that was left has ended. It may have run into later ones.
+    joined_at: Timestamp,
+}
+
+struct Slice {
+    /// Its events are later than this.
+    start: Timestamp,
+    /// The start of the next slice, once there is one.
+    end: Arc<OnceLock<Timestamp>>,
+    batches: mpsc::UnboundedReceiver<(Result<CursorBatch, StreamError>, Option<OwnedSemaphorePermit>)>,
+    _reader: JoinSet<()>,
+}
+
+impl SlicedCursor {
+    /// Gives what one [`Cursor`] would.
+    pub fn new(request: Request, complete: Timestamp) -> Self {
+        let slices = [Slice::open(request.clone(), complete)].into();
+        Self { request, slices, density: Density::default(), joined_at: complete }
+    }
+
+    pub async fn next(&mut self) -> Result<CursorBatch, StreamError> {
+        let (batch, _room) = self.slices[0].batches.recv().await.expect("a slice is left before its end");
+        let mut batch = batch?;
+        batch.events.retain(|event| event.time > self.joined_at);
+        batch.complete = batch.complete.max(self.joined_at);
+        while self.slices.get(1).is_some_and(|next| next.start <= batch.complete) {
+            // Slices are joined between two times, so the next one gives all of a time that this batch has begun.
+            batch.events.retain(|event| event.time <= batch.complete);
+            self.joined_at = batch.complete;
+            self.slices.pop_front();
+        }
+        batch.is_backlog |= self.slices.len() > 1;
+        if batch.is_backlog {
+            self.density.observe(batch.events.iter().map(|event| (event.time, event.bytes.len())));
+            self.open_more();
+        } else {
+            self.density = Density::default();
+        }
+        Ok(batch)
+    }
+
+    fn open_more(&mut self) {
+        let head = self.request.server.clock().time();
+        while self.slices.len() < CURSORS
+            && let Some(last) = self.slices.back()
+            && let Some(start) = self.density.time_after(last.start.max(self.joined_at), SLICE_BYTES)
+            && start < head
+        {
+            last.end.get_or_init(|| start);
+            self.slices.push_back(Slice::open(self.request.clone(), start));
+        }
+    }
+}
+
+impl Slice {
+    fn open(request: Request, start: Timestamp) -> Self {
+        let ((sender, batches), end) = (mpsc::unbounded_channel(), Arc::new(OnceLock::new()));
+        let (own_end, room) = (Arc::clone(&end), Arc::new(Semaphore::new(SLICE_BYTES)));
+        let mut reader = JoinSet::new();
+        reader.spawn(async move {
+            let mut cursor = Cursor::new(request, start, BatchBudget::among(2 * CURSORS));
+            loop {
+                let batch = cursor.next().await;
+                let is_last =
+                    batch.as_ref().map_or(true, |it| own_end.get().is_some_and(|&end| it.complete >= end));
+                let bytes: usize =
+                    batch.iter().flat_map(|it| &it.events).map(|event| event.bytes.len()).sum();
+                let taken =
+                    Arc::clone(&room).acquire_many_owned(bytes.clamp(LEAST_BATCH_BYTES, SLICE_BYTES) as u32);
+                if sender.send((batch, taken.await.ok())).is_err() || is_last {
+                    return;
+                }
+            }
+        });
+        Self { start, end, batches, _reader: reader }
+    }
+}
