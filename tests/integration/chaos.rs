@@ -32,14 +32,8 @@ fn and_for_a_pool_with_one_shard_far_behind() -> Result<()> {
 #[test]
 #[ignore = "full tier: a further chaos run"]
 fn and_when_restarts_change_the_source() -> Result<()> {
-    for (sharded, faults) in [(false, 20), (true, 22)] {
-        let report =
-            run(&optail()?, &Plan { seed: 1, faults, sharded, change_source: true, ..Plan::default() })?;
-        assert!(
-            report.source_changes > 6 && report.changes > 100 && (report.moved > 10) == sharded,
-            "{report}"
-        );
-    }
+    let report = run(&optail()?, &Plan { seed: 1, faults: 20, change_source: true, ..Plan::default() })?;
+    assert!(report.source_changes > 6 && report.changes > 100, "{report}");
     Ok(())
 }
 

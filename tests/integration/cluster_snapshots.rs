@@ -65,37 +65,15 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, method:
     replica.check(&events, &stream.items).with_context(|| format!("scanned by {method:?}"))
 }
 
-fn exact_on(version: &'static str) -> Result<()> {
-    let cluster = ClusterPlan { version, orphan_seconds: 3600, ..ClusterPlan::of(3) }.start()?;
+#[test]
+fn a_snapshot_is_exact() -> Result<()> {
+    let cluster = ClusterPlan { orphan_seconds: 3600, ..ClusterPlan::of(3) }.start()?;
     if reads_change_stream() {
         return through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", &["_id"]);
     }
     through_moves_and_kills(&cluster, doc! { "k": 1 }, "auto", BY_KEY)?;
     through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", BY_KEY)?;
     through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "natural", DIRECTLY)
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn exact_on_6_0() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[1])
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn exact_on_7_0() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[2])
-}
-
-#[test]
-fn exact_on_8_0() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[3])
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn exact_on_8_3() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[4])
 }
 
 #[test]

@@ -162,33 +162,11 @@ fn through_every_command(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn same_events_on(version: &'static str) -> Result<()> {
-    let mut cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
+#[test]
+fn the_events_are_those_of_mongos() -> Result<()> {
+    let mut cluster = ClusterPlan::of(2).start()?;
     through_moves_and_kills(&mut cluster)?;
     through_every_command(&cluster)
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn same_events_on_6_0() -> Result<()> {
-    same_events_on(MONGODB_VERSIONS[1])
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn same_events_on_7_0() -> Result<()> {
-    same_events_on(MONGODB_VERSIONS[2])
-}
-
-#[test]
-fn same_events_on_8_0() -> Result<()> {
-    same_events_on(MONGODB_VERSIONS[3])
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn same_events_on_8_3() -> Result<()> {
-    same_events_on(MONGODB_VERSIONS[4])
 }
 
 #[test]

@@ -1,11 +1,11 @@
-//! Both scans give each document as it stood at its place in the stream, on every supported version.
+//! Both scans give each document as it stood at its place in the stream.
 
 use anyhow::{Context, Result};
 use bson::oid::ObjectId;
 use bson::{Binary, Bson, DateTime, Document, bson, doc};
 use serde_json::Value;
 use xtask::Wait;
-use xtask::servers::{MONGODB_VERSIONS, ReplicaSet, ReplicaSetPlan};
+use xtask::servers::{ReplicaSet, ReplicaSetPlan};
 
 use crate::fixtures::*;
 use crate::replica::{Replica, load};
@@ -134,43 +134,15 @@ fn of_every_kind_of_collection(replica_set: &ReplicaSet, scan: &str) -> Result<(
     Ok(())
 }
 
-fn exact_on(version: &'static str) -> Result<()> {
-    let replica_set = ReplicaSetPlan { version, ..ReplicaSetPlan::of(1) }.start()?;
+#[test]
+fn a_snapshot_is_exact() -> Result<()> {
+    let replica_set = ReplicaSetPlan::of(1).start()?;
     for (scan, announcement) in SCANS {
         of_every_kind_of_collection(&replica_set, scan).context(scan)?;
         past_deleted_documents(&replica_set, scan).context(scan)?;
         through_writes_and_kills(&replica_set, scan, announcement).context(scan)?;
     }
     Ok(())
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn exact_on_5_0() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[0])
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn exact_on_6_0() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[1])
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn exact_on_7_0() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[2])
-}
-
-#[test]
-fn exact_on_8_0() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[3])
-}
-
-#[test]
-#[ignore = "full tier: another version of MongoDB"]
-fn exact_on_8_3() -> Result<()> {
-    exact_on(MONGODB_VERSIONS[4])
 }
 
 #[test]

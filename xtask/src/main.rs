@@ -26,6 +26,9 @@ enum Xtask {
         /// Also run the other versions of MongoDB, Debezium, Kafka Connect and the long chaos runs
         #[arg(long)]
         full: bool,
+        /// Run only the full tier's suite through each source, on each version of MongoDB
+        #[arg(long, conflicts_with = "full")]
+        matrix: bool,
     },
     /// Show events from throwaway servers, through a kill and a resume
     Demo(demo::Options),
@@ -71,8 +74,9 @@ fn main() -> ExitCode {
 
 fn run(task: Xtask) -> Result<()> {
     match task {
-        Xtask::Test { full: false } => test::quick(),
-        Xtask::Test { full: true } => test::full(),
+        Xtask::Test { matrix: true, .. } => test::matrix(),
+        Xtask::Test { full: true, .. } => test::full(),
+        Xtask::Test { .. } => test::quick(),
         Xtask::Demo(options) => demo::run(build_optail()?, options),
         Xtask::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
         Xtask::Bench(options) => bench::run(&build_optail()?, &options),

@@ -6,7 +6,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use xtask::daemon::{Optail, Run};
 use xtask::pool::{Pool, ROOT};
-use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS, MongoClient, ReplicaSetPlan, default_mongodb};
+use xtask::servers::{Cluster, MongoClient};
 
 use super::operations::{Operation, Workload};
 use super::{CHANGE_EVENTS, COMPACTED, DEBEZIUM, DOCUMENTS, ensure_mirror};
@@ -115,24 +115,6 @@ fn on_a_replica_set() -> Result<()> {
 #[test]
 fn on_a_cluster() -> Result<()> {
     every_format_stays_a_mirror(&CLUSTER, &CLUSTER.uri(), Some(&CLUSTER))
-}
-
-#[test]
-#[ignore = "full tier: other versions"]
-fn on_replica_sets_of_other_versions() -> Result<()> {
-    MONGODB_VERSIONS.into_iter().filter(|&it| it != default_mongodb()).try_for_each(|version| {
-        let replica_set = ReplicaSetPlan { version, ..ReplicaSetPlan::of(1) }.start()?;
-        every_format_stays_a_mirror(&replica_set, &replica_set.uri(), None).context(version)
-    })
-}
-
-#[test]
-#[ignore = "full tier: other versions"]
-fn on_clusters_of_other_versions() -> Result<()> {
-    MONGODB_VERSIONS.into_iter().skip(1).filter(|&it| it != default_mongodb()).try_for_each(|version| {
-        let cluster = ClusterPlan { version, ..ClusterPlan::of(2) }.start()?;
-        every_format_stays_a_mirror(&cluster, &cluster.uri(), Some(&cluster)).context(version)
-    })
 }
 
 fn a_pool_keeps_a_mirror(mode: &str) -> Result<()> {
