@@ -10,6 +10,7 @@ use crate::event::Timestamp;
 const SAMPLES: usize = 8;
 /// Fewer batches are a burst, which is over before further cursors could help.
 const LEAST_SAMPLES: usize = 3;
+const UNSEEN_WRITES: f64 = 65_536.0;
 
 #[derive(Default)]
 pub struct Density {
@@ -46,7 +47,7 @@ impl Density {
     /// time, as in a large transaction.
     pub fn time_after(&self, start: Timestamp, bytes: usize) -> Option<Timestamp> {
         let (first, last) = (self.samples.front()?.first, self.samples.back()?.last);
-        let per_second = f64::from(self.counts[0].max(self.counts[1])) + 1.0;
+        let per_second = self.count_of_a_second();
         let place = |time: Timestamp| {
             f64::from(time.seconds - first.seconds) + (f64::from(time.increment) / per_second).min(1.0)
         };
@@ -54,5 +55,12 @@ impl Density {
         let end = place(start.max(last)) + (place(last) - place(first)) * bytes as f64 / observed as f64;
         let end = Timestamp::new(first.seconds.saturating_add(end as u32), (end.fract() * per_second) as u32);
         (self.samples.len() >= LEAST_SAMPLES && first < last && end > start.max(last)).then_some(end)
+    }
+
+    /// A slice that begins beyond the last write of its second costs one batch. One that runs far longer than it was
+    /// meant to is read by one cursor alone, which costs more. So a second that has outgrown the last is taken to go on.
+    fn count_of_a_second(&self) -> f64 {
+        let [latest, earlier] = self.counts.map(f64::from);
+        if latest > 1.5 * earlier { latest + UNSEEN_WRITES } else { latest.max(earlier) + 1.0 }
     }
 }

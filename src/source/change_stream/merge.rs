@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -61,10 +62,10 @@ impl MergedEvents {
     }
 
     /// For a caller that reads all there is. Several streams, like the shards behind a `mongos`, already work in parallel.
-    pub fn in_slices(requests: Vec<Request>, after: Timestamp) -> Self {
+    pub fn in_slices(requests: Vec<Request>, after: Timestamp, round_trip: Duration) -> Self {
         match &requests[..] {
             [only] if !only.server.is_router() => Self::of(requests, after, |request| {
-                Reader::Sliced(Box::new(SlicedCursor::new(request, after)))
+                Reader::Sliced(Box::new(SlicedCursor::new(request, after, round_trip)))
             }),
             _ => Self::new(requests, after),
         }

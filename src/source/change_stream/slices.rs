@@ -5,9 +5,10 @@
 //! once the backlog is read, and until there is a backlog it is the only one.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::cursor::{Cursor, CursorBatch};
@@ -17,14 +18,31 @@ use crate::event::Timestamp;
 use crate::order::BatchBudget;
 
 const CURSORS: usize = 4;
-/// What a slice is meant to hold, and so how far its cursor may read ahead. Its last batch runs into the next slice,
-/// which wastes more of a smaller one.
-const SLICE_BYTES: usize = 10 << 20;
+/// From this round trip on, a cursor spends more time waiting than the server spends on a small batch.
+const FAR: Duration = Duration::from_millis(10);
 /// A batch counts as at least this much, so that those of an idle stream do not pile up either.
-const LEAST_BATCH_BYTES: usize = SLICE_BYTES / 32;
+const LEAST_BATCH_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+struct SliceSize {
+    /// What a slice is meant to hold, and so how far its cursor may read ahead.
+    bytes: usize,
+    /// The last batch runs into the next slice, so a slice needs several for little to be wasted.
+    budget: BatchBudget,
+}
+
+impl SliceSize {
+    fn at(round_trip: Duration) -> Self {
+        match round_trip < FAR {
+            true => Self { bytes: 6 << 20, budget: BatchBudget::among(2 * CURSORS) },
+            false => Self { bytes: 10 << 20, budget: BatchBudget::among(CURSORS) },
+        }
+    }
+}
 
 pub struct SlicedCursor {
     request: Request,
+    size: SliceSize,
     /// In order of time. There is at least one.
     slices: VecDeque<Slice>,
     density: Density,
@@ -35,17 +53,18 @@ pub struct SlicedCursor {
 struct Slice {
     /// Its events are later than this.
     start: Timestamp,
-    /// The start of the next slice, once there is one.
-    end: Arc<OnceLock<Timestamp>>,
+    /// The start of the next slice, once there is one. It only ever moves to an earlier time.
+    end: watch::Sender<Option<Timestamp>>,
     batches: mpsc::UnboundedReceiver<(Result<CursorBatch, StreamError>, Option<OwnedSemaphorePermit>)>,
     _reader: JoinSet<()>,
 }
 
 impl SlicedCursor {
     /// Gives what one [`Cursor`] would.
-    pub fn new(request: Request, complete: Timestamp) -> Self {
-        let slices = [Slice::open(request.clone(), complete)].into();
-        Self { request, slices, density: Density::default(), joined_at: complete }
+    pub fn new(request: Request, complete: Timestamp, round_trip: Duration) -> Self {
+        let size = SliceSize::at(round_trip);
+        let slices = [Slice::open(request.clone(), complete, size)].into();
+        Self { request, size, slices, density: Density::default(), joined_at: complete }
     }
 
     pub async fn next(&mut self) -> Result<CursorBatch, StreamError> {
@@ -70,33 +89,45 @@ impl SlicedCursor {
     }
 
     fn open_more(&mut self) {
+        let after_first = |slices| self.density.time_after(self.joined_at, slices * self.size.bytes);
+        // The writes have turned out denser than they seemed, and the first cursor would read on alone.
+        if let Some((start, far_off)) = after_first(1).zip(after_first(CURSORS))
+            && self.slices.get(1).is_some_and(|next| next.start > far_off)
+        {
+            self.slices.truncate(1);
+            self.open(start);
+        }
         let head = self.request.server.clock().time();
         while self.slices.len() < CURSORS
             && let Some(last) = self.slices.back()
-            && let Some(start) = self.density.time_after(last.start.max(self.joined_at), SLICE_BYTES)
+            && let Some(start) = self.density.time_after(last.start.max(self.joined_at), self.size.bytes)
             && start < head
         {
-            last.end.get_or_init(|| start);
-            self.slices.push_back(Slice::open(self.request.clone(), start));
+            self.open(start);
         }
+    }
+
+    fn open(&mut self, start: Timestamp) {
+        self.slices.back().inspect(|last| last.end.send_modify(|end| *end = Some(start)));
+        self.slices.push_back(Slice::open(self.request.clone(), start, self.size));
     }
 }
 
 impl Slice {
-    fn open(request: Request, start: Timestamp) -> Self {
-        let ((sender, batches), end) = (mpsc::unbounded_channel(), Arc::new(OnceLock::new()));
-        let (own_end, room) = (Arc::clone(&end), Arc::new(Semaphore::new(SLICE_BYTES)));
+    fn open(request: Request, start: Timestamp, size: SliceSize) -> Self {
+        let ((sender, batches), (end, own_end)) = (mpsc::unbounded_channel(), watch::channel(None));
+        let room = Arc::new(Semaphore::new(size.bytes));
         let mut reader = JoinSet::new();
         reader.spawn(async move {
-            let mut cursor = Cursor::new(request, start, BatchBudget::among(2 * CURSORS));
+            let mut cursor = Cursor::new(request, start, size.budget);
             loop {
                 let batch = cursor.next().await;
                 let is_last =
-                    batch.as_ref().map_or(true, |it| own_end.get().is_some_and(|&end| it.complete >= end));
+                    batch.as_ref().map_or(true, |it| own_end.borrow().is_some_and(|end| it.complete >= end));
                 let bytes: usize =
                     batch.iter().flat_map(|it| &it.events).map(|event| event.bytes.len()).sum();
                 let taken =
-                    Arc::clone(&room).acquire_many_owned(bytes.clamp(LEAST_BATCH_BYTES, SLICE_BYTES) as u32);
+                    Arc::clone(&room).acquire_many_owned(bytes.clamp(LEAST_BATCH_BYTES, size.bytes) as u32);
                 if sender.send((batch, taken.await.ok())).is_err() || is_last {
                     return;
                 }

@@ -19,7 +19,7 @@ use super::merge::MergedEvents;
 use super::placement::{Placed, Placement};
 use super::recovery::StreamRecovery;
 use super::request::StreamError;
-use super::servers::unfit;
+use super::servers::{round_trip_to, unfit};
 use crate::change_stream::ServerEvent;
 use crate::config::FullDocument;
 use crate::event::{
@@ -73,9 +73,11 @@ impl ChangeStreamSource {
         let StreamLookup { settings, topology, streams, .. } = &lookup;
         let (shard, position) = (start.shards[0].shard_id, start.shards[0].position);
         let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());
+        let round_trip =
+            replica_set.as_ref().and_then(|it| round_trip_to(streams.server(), it)).unwrap_or_default();
         let adds_uuids = settings.images.full_document == FullDocument::Lookup && !streams.are_expanded();
         Self {
-            events: MergedEvents::in_slices(streams.requests.clone(), position.reached()),
+            events: MergedEvents::in_slices(streams.requests.clone(), position.reached(), round_trip),
             unfit: unfit(replica_set, streams.server().clone(), settings.follow).boxed(),
             lookahead: topology.router.clone().map(|mongos| Lookahead::new(mongos, streams, &start)),
             placement: Placement::new(shard, position, adds_uuids),

@@ -1,6 +1,8 @@
 //! A backlog is read on several cursors, and comes as it would from one.
 
+use std::collections::BTreeSet;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::Result;
 use bson::doc;
@@ -25,15 +27,19 @@ fn its_slices_are_joined_without_a_gap_or_a_repeat() -> Result<()> {
         transaction.insert(&stream.items, in_transaction)?;
         transaction.commit()?;
     }
-    let (sender, readers) = mpsc::channel();
+    // The delay keeps each request in flight for long enough to meet another.
+    let (mut in_flight, (sender, at_once)) = (BTreeSet::new(), mpsc::channel());
     proxy.set_rule(move |message| {
-        if message.is_request && message.contains("startAtOperationTime") {
-            sender.send(()).ok();
+        if message.is_request && message.contains("getMore") {
+            in_flight.insert(message.connection);
+            sender.send(in_flight.len()).ok();
+            return Action::Delay(Duration::from_millis(20));
         }
+        in_flight.remove(&message.connection);
         Action::Pass
     });
     let run = stream.optail.on_another_host()?.catch_up(&CHANGE_STREAM)?;
-    assert!(readers.try_iter().count() >= 5, "the backlog was not sliced");
+    assert!(at_once.try_iter().max() >= Some(3), "the backlog was not sliced");
     let (output, expected) = (run.output()?, stream.optail.catch_up(&OPLOG)?.output()?);
     assert_eq!(output.lines().count(), 60_000);
     assert!(output == expected);

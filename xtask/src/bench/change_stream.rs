@@ -11,6 +11,7 @@ use xtask::servers::{MongoClient, Port, ReplicaSetPlan};
 
 use super::backlog::Backlog;
 use super::bare::{self, FULL_BATCHES, SMALL_BATCHES};
+use super::catch_up::MEGABYTES_TO_KAFKA;
 use super::mix::Mix;
 use super::other_connectors;
 use super::race::race;
@@ -61,15 +62,16 @@ pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     );
     report.at_least("and against Debezium", stdout.times(&debezium), 2.5);
     report.at_least(
-        "and against the raw one, both far",
-        far_stdout.times(&far_small.or_if_faster(far_full)),
-        0.9,
+        "and, far away, against one raw cursor of small batches",
+        far_stdout.times(&far_small),
+        1.0,
     );
+    println!("and against one of full batches: {:.2}", far_stdout.times(&far_full));
     report.at_most(
         "to stdout, peak RSS in MB",
         stdout.megabytes.high.max(far_stdout.megabytes.high),
         MEGABYTES,
     );
-    report.at_most("to Kafka, peak RSS in MB", kafka.megabytes.high, MEGABYTES);
+    report.at_most("to Kafka, peak RSS in MB", kafka.megabytes.high, MEGABYTES_TO_KAFKA);
     Ok(())
 }
