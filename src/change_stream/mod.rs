@@ -6,6 +6,7 @@ mod density;
 mod description;
 mod fragments;
 mod moves;
+mod tenant;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -15,4 +16,5 @@ pub use self::density::Density;
 pub use self::description::{DescribedUpdate, Edit};
 pub use self::fragments::Fragments;
 pub use self::moves::{Fate, TransactionWrite, TransactionWrites};
+pub use self::tenant::without_tenant_prefix;
 pub use self::token::ResumeToken;

@@ -69,6 +69,18 @@ fn a_slice_ends_about_so_many_bytes_on_within_a_second_or_across_many() {
     assert_eq!(observed(vec![Timestamp::new(100, 1); 900]).time_after(Timestamp::ZERO, 50_000), None);
 }
 
+#[test]
+fn a_tenants_prefix_is_removed_and_a_users_own_is_not() {
+    let mended = |db: &str| {
+        let event = bytes(&doc! { "ns": { "db": db, "coll": "a" }, "to": { "db": db, "coll": "b" }, "n": 1 });
+        let mended = without_tenant_prefix(raw::Document::new(&event).unwrap(), "shop");
+        mended.map(|it| Document::from_reader(it.view().bytes()).unwrap())
+    };
+    let plain = doc! { "ns": { "coll": "a", "db": "shop" }, "to": { "coll": "b", "db": "shop" }, "n": 1 };
+    assert_eq!(mended("6553f1000123456789abcdef_shop"), Some(plain));
+    assert_eq!(["shop", "2024_shop", "6553f1000123456789abcdef_other"].map(mended), [None, None, None]);
+}
+
 /// `i2` inserts the document with the shard key 2, `u2` updates it there, and `d2` deletes it.
 fn published_order(in_stream: &str) -> String {
     let write = |(index, name): (u32, &str)| {

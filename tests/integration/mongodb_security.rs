@@ -173,7 +173,7 @@ fn images_need_find_on_the_collection_and_on_the_pre_images() -> Result<()> {
             doc! { "resource": { "db": database, "collection": collection }, "actions": ["find"] };
         SECURE_REPLICA_SET.admin(doc! { "grantPrivilegesToRole": "images", "privileges": [privilege] })?;
         SECURE_REPLICA_SET.mark_on_all()?;
-        assert_eq!(optail.catch_up(&[])?.events()?[0]["fullDocument"]["n"], 1);
+        assert_eq!(optail.catch_up(&[])?.events()?.pop().unwrap_or_default()["fullDocument"]["n"], 1);
     }
     Ok(())
 }
@@ -214,7 +214,6 @@ fn a_snapshot_names_each_missing_privilege_before_it_reads_anything() -> Result<
 fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
     let right = format!("optail:{ESCAPED_PASSWORD}@");
     let refusals = [
-        (uri(&format!("app:{ESCAPED_PASSWORD}@"), ""), 1, "mongodb-unauthorized", "local.oplog.rs"),
         (uri("optail:sesame@", ""), 1, "mongodb-auth-failed", "password"),
         (uri("", ""), 1, "mongodb-unauthorized", "--username"),
         (uri(&right, "").replace("ca.crt", "stranger.crt"), 1, "mongodb-unreachable", "certificate"),
@@ -231,7 +230,9 @@ fn each_refusal_names_its_cause_and_no_secret() -> Result<()> {
     for (run, (_, exit_code, code, fact)) in runs.into_iter().zip(refusals) {
         keeps_secrets(run.fails_with(exit_code, code, &[fact])?)?;
     }
-    Ok(())
+    let of_an_application = secure_stream(&uri(&format!("app:{ESCAPED_PASSWORD}@"), ""))?.optail;
+    let run = of_an_application.spawn(&["--source", "oplog"])?;
+    keeps_secrets(run.fails_with(1, "mongodb-unauthorized", &["local.oplog.rs"])?).map(drop)
 }
 
 #[test]

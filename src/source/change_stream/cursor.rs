@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::request::{Request, StreamError};
-use crate::change_stream::{Fragments, ResumeToken};
+use crate::change_stream::{Fragments, ResumeToken, without_tenant_prefix};
 use crate::code::Code;
 use crate::event::Timestamp;
 use crate::failure::Failure;
@@ -170,6 +170,7 @@ impl Cursor {
             };
             events.extend(bytes.filter(|_| self.is_new(time)).map(|bytes| RawEvent { bytes, time, index }));
         }
+        self.remove_tenant_prefixes(&mut events);
         let token = cursor.get("postBatchResumeToken")?.and_then(Value::as_document);
         let Some(token) = token.and_then(ResumeToken::parse) else { return Ok(None) };
 
@@ -179,12 +180,29 @@ impl Cursor {
         self.complete = self.complete.max(if is_complete { token.time } else { token.time.previous() });
         self.scanned = Some(token.time);
         let is_backlog = ends.len() >= self.budget.entries || ends.last() >= Some(&BACKLOG_BYTES);
-        let budget = self.budget.after(&ends);
+        // A new budget takes a new cursor, which reads its first time anew. If that time has both large and small events,
+        // a budget that could shrink there would go up and down for ever.
+        let may_shrink = self.complete > self.opened_at;
+        let budget =
+            Some(self.budget.after(&ends)).filter(|it| may_shrink || it.entries > self.budget.entries);
+        let budget = budget.unwrap_or(self.budget);
         self.is_at_head = !is_backlog && !is_closed;
         if is_closed || budget != self.budget {
             (self.replies, self.budget, self.was_invalidated) = (None, budget, is_closed);
         }
         Ok(Some(CursorBatch { events, complete: self.complete, is_backlog }))
+    }
+
+    /// A cursor names its database in one way, so the last event speaks for its reply.
+    fn remove_tenant_prefixes(&self, events: &mut [RawEvent]) {
+        let mended = |it: &RawEvent| {
+            without_tenant_prefix(Document::new(&it.bytes).ok()?, self.request.target.database())
+        };
+        if events.last().and_then(mended).is_some() {
+            for event in events {
+                event.bytes = mended(event).map_or_else(|| event.bytes.clone(), Bytes::from);
+            }
+        }
     }
 
     fn is_new(&mut self, time: Timestamp) -> bool {

@@ -6,6 +6,7 @@ use crate::code::Code;
 use crate::config::{PoolMode, Settings, SourceChoice};
 use crate::failure::{Failure, Result, Severity};
 use crate::mongo::Deployment;
+use crate::source::change_stream::ChangeStreams;
 use crate::source::oplog::try_oplogs;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -128,14 +129,17 @@ pub async fn reach(
         }
         reason => reason,
     };
-    match (reason, discovered) {
-        (Some(reason), _) => {
-            Ok((Deployment::at_uri_hosts(connection).await?, Choice::in_place_of_oplog(reason, &failure)))
+    if let Some(reason) = reason {
+        let at_uri_hosts = Deployment::at_uri_hosts(connection).await?;
+        // If `mongos` cannot reach the shard either, it is down, and no firewall is to blame.
+        let is_outage = reason == Reason::Unreachable
+            && ChangeStreams::connect(&at_uri_hosts, settings).await.is_err_and(|it| it.is_transient());
+        if !is_outage {
+            return Ok((at_uri_hosts, Choice::in_place_of_oplog(reason, &failure)));
         }
-        // The stream meets the same failure, and knows best whether to wait.
-        (None, Some(deployment)) => Ok((deployment, preferred)),
-        (None, None) => Err(failure),
     }
+    // The stream meets the same failure, and knows best whether to wait.
+    discovered.map(|deployment| (deployment, preferred)).ok_or(failure)
 }
 
 /// For a command that only asks, and can do so through either source.

@@ -66,8 +66,10 @@ impl Sources {
         let reason = match failure.severity {
             _ if self.first_choice.reason != Reason::Preferred => return failure,
             Severity::UnknownEntry => Some(Reason::UnknownEntry),
+            // What else the oplog source may be denied, it needs for writes that a change stream would leave out.
             Severity::Denied if failure.code == Code::MongodbUnauthorized => {
-                refusal(&self.settings, &failure)
+                let denial = try_oplogs(&self.deployment, &self.settings).await.err();
+                denial.and_then(|denial| refusal(&self.settings, &denial))
             }
             _ => None,
         };

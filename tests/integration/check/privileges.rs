@@ -17,7 +17,7 @@ fn stream_as(user: &str) -> Result<Stream> {
 fn an_account_that_cannot_stream_fails_and_one_that_sees_little_gets_warnings() -> Result<()> {
     check(&stream_as("optail")?.optail, &["--uri", &uri("optail:sesame@", "")], 1)?
         .fails("mongodb-auth-failed", &["password"])?;
-    check(&stream_as("app")?.optail, &[], 1)?
+    check(&stream_as("app")?.optail, &["--source", "oplog"], 1)?
         .fails("mongodb-unauthorized", &["local.oplog.rs", "`read`", "`local`"])?;
     check(&stream_as("managed")?.optail, &[], 0)?
         .warns("mongodb-unauthorized", &["hidden", "replSetGetConfig"])?;

@@ -130,7 +130,7 @@ fn shards_out_of_reach_decide_the_source_of_a_new_stream_and_are_an_outage_for_o
         let map = cluster.admin(doc! { "getShardMap": 1 })?.get_document("map")?.to_string();
         Ok([format!("{stored:?}"), map].iter().all(|hosts| hosts.contains(&firewall.address())))
     })?;
-    let reader = Stream::through(&cluster, &cluster.uri())?;
+    let reader = Stream::through(&cluster, &format!("mongodb://{}", cluster.router.address()))?;
     let mut run = reader.optail.start(&[])?;
     publishes_next(&reader, &mut run)?;
     run.stop()?;

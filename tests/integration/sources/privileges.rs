@@ -131,6 +131,16 @@ fn a_privilege_on_one_collection_is_enough_through_its_drop() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_stream_that_loses_the_oplog_goes_on_through_the_change_stream() -> Result<()> {
+    let stream = on_the_replica_set(|name| Ok(vec![read_on(name), read_on("local")]))?;
+    let mut run = stream.optail.start(&[])?.reports("source-chosen", &["is the oplog"])?;
+    publishes_next(&stream, &mut run)?;
+    SECURE_REPLICA_SET.admin(doc! { "revokeRolesFromUser": &stream.name, "roles": [read_on("local")] })?;
+    run.wait_for("source-changed", &["local.oplog.rs"])?;
+    publishes_next(&stream, &mut run)
+}
+
 /// The shards know no account of this name, so they can be read only through `mongos`.
 #[test]
 fn a_cluster_is_read_through_mongos_alone() -> Result<()> {
