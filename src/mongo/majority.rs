@@ -80,7 +80,8 @@ impl MajorityWatch {
             warn!(
                 code = %Code::NoMajority,
                 "waiting for a majority: {reason}, and only majority-committed writes are published; the last \
-                 committed is {}. Bring the missing members of {name:?} back",
+                 committed is {}. Bring the missing members of {name:?} back, and name them all in --uri if only \
+                 its hosts are read",
                 self.committed
             );
         }

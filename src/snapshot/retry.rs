@@ -136,7 +136,8 @@ impl ScanRetries {
                         code = %Code::SnapshotRestarted,
                         ns = name,
                         documents = snapshot.documents,
-                        "{namespace} is sharded anew, so its snapshot starts again, which repeats {} documents",
+                        "{namespace} is sharded anew, or the source has changed, so its snapshot starts again, which \
+                         repeats {} documents",
                         snapshot.documents
                     );
                     snapshots.plan_again(number);

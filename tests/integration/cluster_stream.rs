@@ -9,7 +9,7 @@ use xtask::Wait;
 use xtask::daemon::{Optail, Run};
 use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document};
 use xtask::records::read_topic;
-use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS};
+use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS, ReplicaSet};
 use xtask::workload::{Transaction, Writers, sharded};
 
 use crate::fixtures::*;
@@ -171,11 +171,23 @@ fn the_events_are_those_of_mongos() -> Result<()> {
 
 #[test]
 fn a_cluster_older_than_6_0_is_read_only_through_its_change_stream() -> Result<()> {
-    let cluster = ClusterPlan { version: MONGODB_VERSIONS[0], ..ClusterPlan::of(1) }.start()?;
+    let cluster = ClusterPlan { version: MONGODB_VERSIONS[0], ..ClusterPlan::of(2) }.start()?;
     let stream = Stream::through(&cluster, &cluster.uri())?;
     stream.optail.spawn(&["--source", "oplog"])?.fails_with(1, "mongodb-unsupported", &["6.0"])?;
+    cluster.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 0 }])?;
     stream.insert(0..2)?;
-    assert_eq!(ids(&stream.optail.catch_up(&[])?.reports("source-chosen", &["6.0"])?.events()?), [0, 1]);
+    cluster.move_chunk(&stream.namespace(), doc! { "_id": 0 }, "s0")?;
+    let run = stream.optail.on_another_host()?.catch_up(&[])?.reports("source-chosen", &["6.0"])?;
+    assert_eq!(ids(&run.events()?), [0, 1]);
+
+    // A migration gives no event where a shard is read by itself either.
+    let of_shard = |shard: &ReplicaSet| {
+        let flags = ["--uri", &shard.uri(), "--source", "change-stream"];
+        stream.optail.on_another_host()?.catch_up(&flags)?.events()
+    };
+    let mut events = [of_shard(&cluster.shards[0])?, of_shard(&cluster.shards[1])?].concat();
+    events.retain(|event| event["documentKey"].is_object());
+    assert_eq!(ids(&events), [0, 1]);
     Ok(())
 }
 

@@ -38,12 +38,17 @@ fn customers(stream: &Stream) -> Result<()> {
 
 #[test]
 fn a_snapshot_event_is_an_insert_with_the_same_key_partition_and_redaction() -> Result<()> {
-    for spread in ["", "partition-by = 'city'", "broadcast = true"] {
+    let has_pre_images = REPLICA_SET.series()? >= (6, 0);
+    for spread in
+        ["", "broadcast = true"].into_iter().chain(has_pre_images.then_some("partition-by = 'city'"))
+    {
         let rule = format!(
             "hash-key = 'k'\n[[rule]]\ncollection = 'DB.items'\ndrop = ['cards.number']\nhash = ['email']\n{spread}"
         );
         let stream = Stream::new()?.to(&BROKER).with(&["--partitions", "3"]).with_settings(&rule)?;
-        keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
+        if has_pre_images {
+            keep_pre_images(&REPLICA_SET, &stream.name, "items")?;
+        }
         customers(&stream)?;
         let (changed, snapshotted) = change_and_snapshot_records(&stream)?;
         let sorted = |records| {

@@ -32,7 +32,10 @@ pub async fn read_page(
             let (reply, advanced) = read_natural(scanner, target, natural, None, limit).await?;
             (documents_of(reply)?, Advance::Natural(advanced))
         }
-        Step::Range { range, exact } => {
+        Step::Range { range, exact, across_shards } => {
+            // A scan that was planned through `mongos` alone goes on so, also once the stream reads the shards' oplogs.
+            let through_mongos = across_shards.then(|| scanner.through_mongos_alone());
+            let scanner = through_mongos.as_ref().unwrap_or(scanner);
             confirm_sharding(scanner, target, None).await?;
             let read = read_range(scanner, Target { exact, ..target }, range, limit);
             scanner.supervised(time, Duration::ZERO, read).await?

@@ -127,6 +127,10 @@ impl ServerScanner {
         }
     }
 
+    pub(super) fn through_mongos_alone(&self) -> Self {
+        Self { router: None, lone_router: self.lone_router.clone().or(self.router.clone()), ..self.clone() }
+    }
+
     pub(super) async fn query(
         &self,
         target: Target<'_>,

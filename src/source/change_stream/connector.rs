@@ -100,6 +100,10 @@ impl Connector for ChangeStreamConnector {
         _: SourceOptions,
     ) -> Result<OpenedSource<ChangeStreamSource>> {
         let topology = Arc::new(self.deployment.topology().await?);
+        if let Some(mongos) = topology.lone_router() {
+            // Nothing else has told the cluster's time yet, which stands for its last write.
+            mongos.fresh_cluster_time().await?;
+        }
         let start = Self::start_of(&topology, checkpoint)?;
         let streams = self.recovery.streams_from(&start).await?;
         let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());

@@ -22,6 +22,8 @@ const SPLIT_STAGE: &str = "$changeStreamSplitLargeEvent";
 const INVALID_NAMESPACE: i32 = 73;
 const HISTORY_LOST: i32 = 286;
 const OBJECT_TOO_LARGE: i32 = 10334;
+/// Each fragment has the token, which holds the document's key in hex.
+const FRAGMENT_TOO_LARGE: i32 = 7_182_500;
 
 /// What a change stream offers beyond that of MongoDB 5.0. A managed service may refuse any of it, whatever its version.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -160,7 +162,8 @@ impl Request {
     {
         let features = self.features;
         let is_particular = move |reply: &CommandError| {
-            [UNAUTHORIZED, INVALID_NAMESPACE, HISTORY_LOST, OBJECT_TOO_LARGE].contains(&reply.code)
+            [UNAUTHORIZED, INVALID_NAMESPACE, HISTORY_LOST, OBJECT_TOO_LARGE, FRAGMENT_TOO_LARGE]
+                .contains(&reply.code)
                 || is_of_other_service(reply)
                 || features.less(&reply.message).is_some()
         };
@@ -177,7 +180,7 @@ impl Request {
             // These two repeat the whole command in their message.
             UNAUTHORIZED => self.denial().into(),
             INVALID_NAMESPACE => StreamError::InvalidName,
-            OBJECT_TOO_LARGE => self.too_large().into(),
+            OBJECT_TOO_LARGE | FRAGMENT_TOO_LARGE => self.too_large().into(),
             HISTORY_LOST => StreamError::HistoryLost,
             code => features.less(&reply.message).map(StreamError::Lacks).unwrap_or_else(|| {
                 let problem =
@@ -207,6 +210,10 @@ impl Request {
     }
 
     fn too_large(&self) -> Failure {
+        let upgrade = match self.features.split_stage {
+            true => "",
+            false => "; or upgrade to MongoDB 6.0.9 or later, which sends most such events in parts",
+        };
         Failure::fatal(
             Code::ChangeEventTooLarge,
             format!(
@@ -214,8 +221,7 @@ impl Request {
                 self.server.address(),
                 self.target
             ),
-            "read past it with --source oplog; or upgrade to MongoDB 6.0.9 or later, which sends such an event in \
-             parts. All that came before it is delivered",
+            format!("read past it with --source oplog{upgrade}. Nothing is lost"),
         )
     }
 }

@@ -4,6 +4,7 @@ use bson::Document;
 use futures_util::{StreamExt, stream};
 use mongodb::options::{ReadPreference, SelectionCriteria};
 
+use super::clones::is_unsharded;
 use super::request::{Features, Request, StreamError};
 use super::servers::candidates;
 use super::target::Target;
@@ -61,7 +62,15 @@ impl ChangeStreams {
         let tried: Vec<_> = stream::iter(Vec::from_iter(tries)).buffered(TRIES_AT_ONCE).collect().await;
         let mut requests = tried.into_iter().collect::<Result<Vec<_>>>()?.concat();
         let idle_wait = if requests.len() > 1 { IDLE_WAIT_AMONG_SEVERAL } else { IDLE_WAIT };
+        // MongoDB 5.0 shows no `create` by which to find a clone, so its inserts have to be shown themselves.
+        let shows_clones = match requests.first() {
+            Some(Request { server, features, .. }) => {
+                !features.expanded_events && is_unsharded(server).await?
+            }
+            None => false,
+        };
         for request in &mut requests {
+            request.migration_events = shows_clones;
             // From the oplog's form, optail works out the document itself.
             request.post_images = settings.needs_exact_documents() && !request.features.raw_updates;
             (request.conditions, request.idle_wait) =
@@ -125,11 +134,11 @@ impl ChangeStreams {
 /// The requests for this target, or for its collections if the account may watch only those.
 async fn permitted(template: &Request, target: Target, filter: &Filter) -> Result<Vec<Request>> {
     let narrowed = target.narrowed(filter);
-    match (accepted(Request { target, ..template.clone() }).await, narrowed) {
+    match (accepted(Request { target, ..template.clone() }, filter).await, narrowed) {
         (Err(denial), Some(collections)) if denial.severity == Severity::Denied => {
             let mut requests = Vec::new();
             for target in collections {
-                requests.extend(accepted(Request { target, ..template.clone() }).await?);
+                requests.extend(accepted(Request { target, ..template.clone() }, filter).await?);
             }
             Ok(requests)
         }
@@ -137,13 +146,28 @@ async fn permitted(template: &Request, target: Target, filter: &Filter) -> Resul
     }
 }
 
-/// The request with the features that the server has. `None` if its target cannot exist.
-async fn accepted(mut request: Request) -> Result<Option<Request>> {
+/// The request with the features that the server has. `None` if its target cannot exist, or cannot be meant.
+async fn accepted(mut request: Request, filter: &Filter) -> Result<Option<Request>> {
     loop {
         match request.open(None, 1).await {
             Ok(_) => return Ok(Some(request)),
             Err(StreamError::InvalidName) => return Ok(None),
             Err(StreamError::Lacks(fewer)) => request.features = fewer,
+            Err(StreamError::Failed(denial))
+                if denial.code == Code::MongodbUnauthorized && request.target.spells_list_in(filter) =>
+            {
+                return Ok(None);
+            }
+            // `mongos` waits in silence for a member that suits the preference.
+            Err(StreamError::Failed(outage))
+                if outage.is_transient() && request.read_preference.is_some() =>
+            {
+                let fix = format!(
+                    "check that each shard has a member that suits --follow and readPreference; {}",
+                    outage.fix
+                );
+                return Err(Failure { fix, ..outage });
+            }
             Err(error) => return Err(error.into()),
         }
     }

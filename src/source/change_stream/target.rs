@@ -42,6 +42,18 @@ impl Target {
         names.into_iter().map(collection).collect()
     }
 
+    /// Whether the name is that of a whole list, such as `a,b`, which the filter also has item by item. That is so where
+    /// no listing could tell which is meant.
+    pub fn spells_list_in(&self, filter: &Filter) -> bool {
+        let name = match self {
+            Self::Deployment => return false,
+            Self::Database(database) => database.clone(),
+            Self::Collection { database, name } => format!("{database}.{name}"),
+        };
+        let first_item = name.split_once(',').and_then(|(first, _)| first.trim().parse().ok());
+        first_item.is_some_and(|first| filter.include.contains(&first))
+    }
+
     pub fn covers(&self, namespace: Namespace<'_>) -> bool {
         match self {
             Self::Deployment => true,

@@ -135,7 +135,11 @@ pub async fn reach(
         let is_outage = reason == Reason::Unreachable
             && ChangeStreams::connect(&at_uri_hosts, settings).await.is_err_and(|it| it.is_transient());
         if !is_outage {
-            return Ok((at_uri_hosts, Choice::in_place_of_oplog(reason, &failure)));
+            let mut choice = Choice::in_place_of_oplog(reason, &failure);
+            if reason == Reason::Unauthorized && discovered.is_none() {
+                choice.other_needs += ", and `find` on local.oplog.rs there and in a user on each shard";
+            }
+            return Ok((at_uri_hosts, choice));
         }
     }
     // The stream meets the same failure, and knows best whether to wait.

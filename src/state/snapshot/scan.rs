@@ -40,7 +40,12 @@ pub enum Scan {
 #[derive(Debug, Clone)]
 pub enum Step {
     Natural(Natural),
-    Range { range: Range, exact: bool },
+    /// It goes `across_shards` if it is of a sharded collection.
+    Range {
+        range: Range,
+        exact: bool,
+        across_shards: bool,
+    },
     Sharded(Layout, ShardedStep),
 }
 
@@ -98,8 +103,12 @@ impl Scan {
         match self {
             _ if self.is_complete() => Vec::new(),
             Self::Natural(natural) => vec![Step::Natural(natural.clone())],
-            Self::Ranges { ranges, exact, .. } => {
-                ranges.iter().map(|range| Step::Range { range: range.clone(), exact: *exact }).collect()
+            Self::Ranges { ranges, exact, shard_key } => {
+                let (exact, across_shards) = (*exact, shard_key.is_some());
+                ranges
+                    .iter()
+                    .map(|range| Step::Range { range: range.clone(), exact, across_shards })
+                    .collect()
             }
             Self::Sharded(scan) => {
                 scan.steps().into_iter().map(|step| Step::Sharded(scan.layout.clone(), step)).collect()

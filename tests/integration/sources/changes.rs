@@ -1,5 +1,7 @@
 //! A stream changes its source at a restart, with no gap and no repeat.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use bson::doc;
 use xtask::oracle::{ServerTraits, change_stream, ensure_same_per_document};
@@ -57,7 +59,9 @@ fn on_a_cluster_ids_ascend_and_a_moved_document_is_deleted_before_it_is_inserted
     for source in [OPLOG, CHANGE_STREAM].repeat(3) {
         let mut run = stream.optail.start(&source)?;
         run.wait_for_events(100)?;
-        published.extend(run.stop()?.never_reported("source-changed")?.events()?);
+        published.extend(
+            run.stop()?.never_reported("source-changed")?.never_reported("start-in-future")?.events()?,
+        );
     }
     drop(writers);
     published.extend(stream.optail.catch_up(&[])?.events()?);
@@ -88,5 +92,18 @@ fn on_a_cluster_a_cluster_time_is_finished_by_the_source_that_began_it() -> Resu
         assert_eq!(ids(&events), [0, 1, 2, 3, 4, 5, 100, 101], "{first:?}");
         assert_ids_ascend(&events);
     }
+    Ok(())
+}
+
+#[test]
+fn a_snapshot_through_mongos_goes_on_when_the_stream_returns_to_the_oplog() -> Result<()> {
+    let stream = Stream::of_accounts(&CLUSTER, doc! { "k": 1 }, 3000)?.with_snapshot();
+    let mut run = stream.optail.start(&[&CHANGE_STREAM[..], &["--snapshot-rate", "200"]].concat())?;
+    run.wait_for_events(100)?;
+    let begun = run.stop()?.events()?;
+    let rest = stream.optail.catch_up(&OPLOG)?.never_reported("snapshot-restarted")?.events()?;
+    assert!(!rest.is_empty() && rest.iter().all(|event| event["documentKey"].get("k").is_some()));
+    let keys = BTreeSet::from_iter(begun.iter().chain(&rest).map(|event| event["documentKey"].to_string()));
+    assert_eq!((begun.len() + rest.len(), keys.len()), (3000, 3000));
     Ok(())
 }

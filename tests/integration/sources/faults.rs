@@ -41,6 +41,24 @@ fn an_event_over_16_megabytes_comes_whole() -> Result<()> {
 }
 
 #[test]
+fn an_event_that_the_server_cannot_split_stops_it_for_the_oplog_to_pass() -> Result<()> {
+    for megabytes in [3, 6] {
+        // Any other test's change stream on the whole deployment would stop too.
+        let replica_set = ReplicaSetPlan::of(1).start()?;
+        let stream = Stream::on(&replica_set)?;
+        stream.items.insert_one(doc! { "_id": "k".repeat(megabytes * 1_000_000) }).wait()?;
+        let run = stream.optail.spawn(&CHANGE_STREAM)?.fails_with(
+            1,
+            "change-event-too-large",
+            &["--source oplog"],
+        )?;
+        assert!(!run.log()?.contains("upgrade"));
+        assert_eq!(stream.optail.catch_up(&OPLOG)?.events()?.len(), 1);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_failover_loses_and_repeats_nothing() -> Result<()> {
     let mut replica_set = ReplicaSetPlan::of(3).start()?;
     let stream = Stream::on(&replica_set)?.with(&["--follow", "primary"]);

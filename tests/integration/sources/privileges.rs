@@ -110,6 +110,10 @@ fn several_databases_need_no_wider_privilege_and_come_in_one_order() -> Result<(
     assert_eq!(ids(&run.events()?), numbers(0..20));
     assert_eq!(run.output()?, from_oplog.output()?);
 
+    let list = format!("{},{}", stream.name, others.namespace().db);
+    let stopped = status(&stream.optail.clone().with(&["--include", &list]))?;
+    assert_eq!((&stopped["lagSeconds"], &stopped["warnings"]), (&0.into(), &Value::Array(vec![])));
+
     let facts = ["change stream", "forbidden", "the role `read`", "local"];
     let with_forbidden = stream.optail.on_another_host()?.with(&both).spawn(&["--include", "forbidden"])?;
     with_forbidden.fails_with(1, "mongodb-unauthorized", &facts).map(drop)
@@ -123,7 +127,8 @@ fn a_privilege_on_one_collection_is_enough_through_its_drop() -> Result<()> {
         SECURE_REPLICA_SET.admin(doc! { "createRole": name, "privileges": [items], "roles": [] })?;
         Ok(vec![doc! { "role": name, "db": "admin" }])
     })?;
-    let mut run = stream.optail.start(&["--include", &stream.namespace()])?;
+    // The list could also be one collection's name, which this account can neither list nor watch.
+    let mut run = stream.optail.start(&["--include", &format!("{0},{0}", stream.namespace())])?;
     stream.insert(0..1)?;
     stream.items.drop().wait()?;
     stream.insert(1..2)?;
