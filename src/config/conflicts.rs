@@ -1,6 +1,6 @@
 //! Settings that make sense alone, but not together.
 
-use super::{Delivery, Format, FullDocument, OnHistoryLost, PoolMode, Settings, SourceChoice, Start, Until};
+use super::{Format, FullDocument, OnHistoryLost, PoolMode, Settings, SourceChoice, Start, Until};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
@@ -112,7 +112,7 @@ impl Settings {
                 ),
                 (self.pool_mode() != PoolMode::Off, "a replay cannot be shared by a pool", "give --pool off"),
                 (
-                    self.kafka.as_ref().is_some_and(|kafka| kafka.delivery == Delivery::ExactlyOnce),
+                    self.is_exactly_once(),
                     "exactly-once delivery needs a checkpoint, and a replay keeps none",
                     "give --delivery at-least-once",
                 ),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::flags::{Flags, Format, OnDrop, OnHistoryLost, PoolMode, SourceChoice};
+use super::flags::{Delivery, Flags, Format, OnDrop, OnHistoryLost, PoolMode, SourceChoice};
 use super::images::{FullDocument, ImageSettings};
 use super::kafka::KafkaSettings;
 use super::secret;
@@ -119,6 +119,10 @@ impl Settings {
             schemas: flags.schemas,
         };
         settings.check().map(|()| settings)
+    }
+
+    pub fn is_exactly_once(&self) -> bool {
+        self.kafka.as_ref().is_some_and(|kafka| kafka.delivery == Delivery::ExactlyOnce)
     }
 
     pub fn pool_mode(&self) -> PoolMode {

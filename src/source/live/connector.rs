@@ -3,6 +3,9 @@
 //! On a replica set both sources have the same positions. On a cluster they order the events of one time differently,
 //! and agree only between two times. So a checkpoint within a time is first taken to the next watermark by the source
 //! that wrote it. If that source can no longer be read, the other one starts at the beginning of that time.
+//!
+//! With at-least-once delivery, a crash may have left events beyond the checkpoint. Consumers tell their repeats by ids,
+//! which differ between the sources of a cluster. So there the old source goes on until it is surely past them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -108,8 +111,8 @@ impl LiveConnector {
         };
         warn!(
             code = %Code::SourceChanged,
-            "the source that the checkpoint is of cannot be read, so the events of the cluster time at which it stopped \
-             may come again, with new ids: {}",
+            "the source that the checkpoint is of cannot be read. If it stopped within a cluster time or by a crash, its \
+             last events come again, with new ids: {}",
             failure.cause
         );
         chosen
@@ -166,26 +169,33 @@ impl Connector for LiveConnector {
         checkpoint: &Checkpoint,
         options: SourceOptions,
     ) -> Result<OpenedSource<LiveSource>> {
-        let within = match checkpoint.touched() > checkpoint.reached() {
-            true if checkpoint.is_through_mongos() => Some(SourceKind::ChangeStream),
-            true if checkpoint.is_in_shards() => Some(SourceKind::Oplog),
-            _ => None,
+        let writer = match checkpoint.is_through_mongos() {
+            true => Some(SourceKind::ChangeStream),
+            false => checkpoint.is_in_shards().then_some(SourceKind::Oplog),
         };
-        let kind = self.other_or_chosen(within).await;
+        let (may_repeat, is_within) =
+            (!self.settings().is_exactly_once(), checkpoint.touched() > checkpoint.reached());
+        let kind =
+            self.other_or_chosen(writer.filter(|_| (may_repeat || is_within) && !self.0.has_changed())).await;
         let opened = match kind {
-            SourceKind::Oplog => match self.open_oplog(checkpoint, options).await {
-                Err(failure) => return Err(self.0.fall_back(failure).await),
-                Ok(opened) => opened,
-            },
+            SourceKind::Oplog => self.open_oplog(checkpoint, options).await,
             SourceKind::ChangeStream => {
-                let opened = self.0.change_stream().await?.open(checkpoint, options).await?;
-                opened.map(|source| EitherSource::ChangeStream(Box::new(source)))
+                let opened = self.0.change_stream().await?.open(checkpoint, options).await;
+                opened.map(|it| it.map(|source| EitherSource::ChangeStream(Box::new(source))))
             }
         };
-        let fallback_ends = self.0.fallback().stay().map(|stay| Instant::now() + stay);
-        let handover = match fallback_ends {
-            Some(_) => Some(Handover { from: checkpoint.touched().next(), fallback_ends }),
-            None => (kind != self.kind()).then(|| Handover { from: checkpoint.touched(), fallback_ends }),
+        let opened = match opened {
+            Err(failure) => return Err(self.0.after_failure_of(kind, failure).await),
+            Ok(opened) => opened,
+        };
+        let stay = self.0.fallback().stay();
+        let handover = match stay {
+            Some(stay) => Some(Handover::ending_fallback(checkpoint.touched().next(), Instant::now() + stay)),
+            None => {
+                let published_by = if may_repeat { opened.collections.last_write() } else { Timestamp::ZERO };
+                let handover = Handover::after_restart(checkpoint.touched(), published_by);
+                Some(handover).filter(|_| kind != self.kind())
+            }
         };
         Ok(opened.map(|source| LiveSource::new(source, Arc::clone(&self.0), handover)))
     }

@@ -3,7 +3,9 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::choice::SourceKind;
 use super::sources::Sources;
+use crate::code::Code;
 use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::Server;
@@ -11,6 +13,9 @@ use crate::source::change_stream::ChangeStreamSource;
 use crate::source::item::{Documents, Item, OpenTransactions, Ready, Source};
 use crate::source::oplog::OplogSource;
 use crate::state::ResumePoint;
+
+/// Several times what the fastest stream publishes between two checkpoints. The rest of a backlog is for the new source.
+const MOST_EVENTS_BEYOND_CHECKPOINT: usize = 1_000_000;
 
 pub enum EitherSource {
     Oplog(Box<OplogSource<Server>>),
@@ -20,9 +25,26 @@ pub enum EitherSource {
 /// When a source makes way for the other one. It does so at a watermark, where both agree on what has been published.
 pub struct Handover {
     /// The earliest such watermark.
-    pub from: Timestamp,
+    from: Timestamp,
+    /// What an earlier run may have published lies before this time, and among the next `events_left`.
+    published_by: Timestamp,
+    events_left: usize,
     /// Set if that ends a fallback, which lasts at least until then.
-    pub fallback_ends: Option<Instant>,
+    fallback_ends: Option<Instant>,
+}
+
+impl Handover {
+    pub fn after_restart(from: Timestamp, published_by: Timestamp) -> Self {
+        Self { from, published_by, events_left: MOST_EVENTS_BEYOND_CHECKPOINT, fallback_ends: None }
+    }
+
+    pub fn ending_fallback(from: Timestamp, fallback_ends: Instant) -> Self {
+        Self { from, published_by: from, events_left: 0, fallback_ends: Some(fallback_ends) }
+    }
+
+    fn earliest(&self) -> Timestamp {
+        if self.events_left > 0 { self.from.max(self.published_by) } else { self.from }
+    }
 }
 
 pub struct LiveSource {
@@ -51,16 +73,24 @@ impl LiveSource {
 
     fn is_handover_due(&self) -> bool {
         let watermark = self.at_watermark.as_ref().map(|(watermark, _)| *watermark);
-        self.handover.as_ref().is_some_and(|Handover { from, fallback_ends }| {
-            watermark >= Some(*from) && fallback_ends.is_none_or(|end| end <= Instant::now())
+        self.handover.as_ref().is_some_and(|handover| {
+            watermark >= Some(handover.earliest())
+                && handover.fallback_ends.is_none_or(|end| end <= Instant::now())
         })
     }
 
-    /// A failure of the oplog that the change stream can get past only ends the session.
+    /// A failure that the other source can get past only ends the session.
     async fn unless_fallen_back<T>(&self, outcome: Result<T>) -> Result<T> {
-        match (outcome, &self.source) {
-            (Err(failure), EitherSource::Oplog(_)) => Err(self.sources.fall_back(failure).await),
-            (outcome, _) => outcome,
+        match outcome {
+            Err(failure) => Err(self.sources.after_failure_of(self.kind(), failure).await),
+            outcome => outcome,
+        }
+    }
+
+    fn kind(&self) -> SourceKind {
+        match self.source {
+            EitherSource::Oplog(_) => SourceKind::Oplog,
+            EitherSource::ChangeStream(_) => SourceKind::ChangeStream,
         }
     }
 }
@@ -70,7 +100,7 @@ impl Source for LiveSource {
         if self.is_handover_due() || self.failure.is_some() {
             return Ok(Ready::Other);
         }
-        let goal = goal.max(self.handover.as_ref().map(|handover| handover.from));
+        let goal = goal.max(self.handover.as_ref().map(Handover::earliest));
         // The fallback connects to a server, which is not cancel safe. So it is left to the read.
         either!(&mut self.source, source => source.wait(goal).await).or_else(|failure| {
             self.failure = Some(failure);
@@ -85,13 +115,25 @@ impl Source for LiveSource {
         if self.is_handover_due()
             && let Some((watermark, point)) = self.at_watermark.take()
         {
+            self.sources.note_change();
             if self.handover.take().is_some_and(|handover| handover.fallback_ends.is_some()) {
                 self.sources.end_fallback();
             }
             return Ok(Some(Item::Handover(point.at_watermark(watermark))));
         }
-        let item = either!(&mut self.source, source => source.read(until).await);
+        let item = match either!(&mut self.source, source => source.read(until).await) {
+            // The source that is chosen may still have this history.
+            Ok(Some(Item::Gap(gap)))
+                if gap.failure.code == Code::HistoryLost && self.kind() != self.sources.choice().kind =>
+            {
+                Err(gap.failure)
+            }
+            item => item,
+        };
         if let Ok(Some(Item::Changes(batch))) = &item {
+            if let Some(handover) = &mut self.handover {
+                handover.events_left = handover.events_left.saturating_sub(batch.events.events().len());
+            }
             self.at_watermark = batch.watermark.map(|watermark| (watermark, Arc::clone(&batch.end)));
         }
         self.unless_fallen_back(item).await

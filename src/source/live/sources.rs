@@ -1,11 +1,12 @@
 //! The connectors of both sources, each made when it is first needed, and which of them is to be read.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::OnceCell;
 use tracing::info;
 
-use super::choice::{Choice, Reason, refusal};
+use super::choice::{Choice, Reason, SourceKind, refusal};
 use super::fallback::Fallback;
 use crate::code::Code;
 use crate::config::Settings;
@@ -23,13 +24,23 @@ pub struct Sources {
     oplog: OnceCell<OplogConnector>,
     change_stream: OnceCell<ChangeStreamConnector>,
     fallback: Mutex<Fallback>,
+    /// The source that wrote the checkpoint has made way, and is not to be read for its sake again.
+    has_changed: AtomicBool,
 }
 
 impl Sources {
     pub fn new(settings: Arc<Settings>, deployment: Arc<Deployment>, first_choice: Choice) -> Self {
         let oplog = deployment.reads_oplog().then(|| oplog_connector(&settings, Arc::clone(&deployment)));
         let (oplog, change_stream) = (OnceCell::new_with(oplog), OnceCell::new());
-        Self { settings, first_choice, deployment, oplog, change_stream, fallback: Mutex::default() }
+        Self {
+            settings,
+            first_choice,
+            deployment,
+            oplog,
+            change_stream,
+            fallback: Mutex::default(),
+            has_changed: false.into(),
+        }
     }
 
     pub fn choice(&self) -> Choice {
@@ -60,9 +71,36 @@ impl Sources {
         self.change_stream.get_or_try_init(connect).await
     }
 
-    /// Takes a failure of the oplog source. If the change stream can go on in its place, the failure becomes one that
-    /// only ends the session.
-    pub async fn fall_back(&self, failure: Failure) -> Failure {
+    pub fn has_changed(&self) -> bool {
+        self.has_changed.load(Ordering::Relaxed)
+    }
+
+    pub fn note_change(&self) {
+        self.has_changed.store(true, Ordering::Relaxed);
+    }
+
+    /// If the other source can go on in place of this one, the failure becomes one that only ends the session.
+    pub async fn after_failure_of(&self, kind: SourceKind, failure: Failure) -> Failure {
+        const OF_ONE_SOURCE: [Code; 5] = [
+            Code::ChangeEventInvalid,
+            Code::ChangeEventTooLarge,
+            Code::HistoryLost,
+            Code::MongodbUnauthorized,
+            Code::OplogEntryInvalid,
+        ];
+        match kind {
+            // No earlier run has got past this either.
+            _ if kind != self.choice().kind && OF_ONE_SOURCE.contains(&failure.code) => {
+                self.note_change();
+                let cause = format!("the source that the checkpoint is of ends here, as {}", failure.cause);
+                Failure::transient(Code::SourceChanged, cause, "The chosen source goes on")
+            }
+            SourceKind::Oplog => self.fall_back(failure).await,
+            SourceKind::ChangeStream => failure,
+        }
+    }
+
+    async fn fall_back(&self, failure: Failure) -> Failure {
         let reason = match failure.severity {
             _ if self.first_choice.reason != Reason::Preferred => return failure,
             Severity::UnknownEntry => Some(Reason::UnknownEntry),

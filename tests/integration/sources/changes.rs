@@ -107,3 +107,23 @@ fn a_snapshot_through_mongos_goes_on_when_the_stream_returns_to_the_oplog() -> R
     assert_eq!((begun.len() + rest.len(), keys.len()), (3000, 3000));
     Ok(())
 }
+
+#[test]
+fn on_a_cluster_what_a_crash_repeats_keeps_its_ids_though_the_source_changes() -> Result<()> {
+    for (first, second) in [(OPLOG, CHANGE_STREAM), (CHANGE_STREAM, OPLOG)] {
+        let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?;
+        stream.insert(0..1)?;
+        stream.optail.catch_up(&first)?;
+        // Another daemon stands for the run whose checkpoints the crash has lost.
+        stream.insert(1..4)?;
+        let before_the_crash = stream.optail.on_another_host()?.catch_up(&first)?.events()?;
+
+        let mut run = stream.optail.start(&second)?;
+        assert_eq!(run.wait_for_events(3)?, before_the_crash[1..]);
+        run.wait_until("the new source", |run| Ok(run.count("stream-started", &[])? == 2))?;
+        stream.insert(4..5)?;
+        let is_through_mongos = run.wait_for_events(4)?[3]["_id"].to_string().contains("-fffffffe-");
+        assert_eq!(is_through_mongos, second == CHANGE_STREAM);
+    }
+    Ok(())
+}
