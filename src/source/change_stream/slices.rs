@@ -17,32 +17,35 @@ use crate::change_stream::Density;
 use crate::event::Timestamp;
 use crate::order::BatchBudget;
 
-const CURSORS: usize = 4;
+/// What a slice is meant to hold, and so how far its cursor may read ahead.
+const SLICE_BYTES: usize = 9 << 20;
+/// A slice that has room for this many is cut short.
+const OVERLONG: usize = 4;
 /// From this round trip on, a cursor spends more time waiting than the server spends on a small batch.
 const FAR: Duration = Duration::from_millis(10);
 /// A batch counts as at least this much, so that those of an idle stream do not pile up either.
 const LEAST_BATCH_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
-struct SliceSize {
-    /// What a slice is meant to hold, and so how far its cursor may read ahead.
-    bytes: usize,
-    /// The last batch runs into the next slice, so a slice needs several for little to be wasted.
+struct Slicing {
+    /// Each slice's last batch runs into the next slice, which the server then reads twice. So there are no more cursors
+    /// than pay for that.
+    cursors: usize,
     budget: BatchBudget,
 }
 
-impl SliceSize {
+impl Slicing {
     fn at(round_trip: Duration) -> Self {
         match round_trip < FAR {
-            true => Self { bytes: 6 << 20, budget: BatchBudget::among(2 * CURSORS) },
-            false => Self { bytes: 10 << 20, budget: BatchBudget::among(CURSORS) },
+            true => Self { cursors: 2, budget: BatchBudget::among(8) },
+            false => Self { cursors: 4, budget: BatchBudget::among(4) },
         }
     }
 }
 
 pub struct SlicedCursor {
     request: Request,
-    size: SliceSize,
+    slicing: Slicing,
     /// In order of time. There is at least one.
     slices: VecDeque<Slice>,
     density: Density,
@@ -62,9 +65,9 @@ struct Slice {
 impl SlicedCursor {
     /// Gives what one [`Cursor`] would.
     pub fn new(request: Request, complete: Timestamp, round_trip: Duration) -> Self {
-        let size = SliceSize::at(round_trip);
-        let slices = [Slice::open(request.clone(), complete, size)].into();
-        Self { request, size, slices, density: Density::default(), joined_at: complete }
+        let slicing = Slicing::at(round_trip);
+        let slices = [Slice::open(request.clone(), complete, slicing.budget)].into();
+        Self { request, slicing, slices, density: Density::default(), joined_at: complete }
     }
 
     pub async fn next(&mut self) -> Result<CursorBatch, StreamError> {
@@ -89,18 +92,18 @@ impl SlicedCursor {
     }
 
     fn open_more(&mut self) {
-        let after_first = |slices| self.density.time_after(self.joined_at, slices * self.size.bytes);
+        let after_first = |slices| self.density.time_after(self.joined_at, slices * SLICE_BYTES);
         // The writes have turned out denser than they seemed, and the first cursor would read on alone.
-        if let Some((start, far_off)) = after_first(1).zip(after_first(CURSORS))
+        if let Some((start, far_off)) = after_first(1).zip(after_first(OVERLONG))
             && self.slices.get(1).is_some_and(|next| next.start > far_off)
         {
             self.slices.truncate(1);
             self.open(start);
         }
         let head = self.request.server.clock().time();
-        while self.slices.len() < CURSORS
+        while self.slices.len() < self.slicing.cursors
             && let Some(last) = self.slices.back()
-            && let Some(start) = self.density.time_after(last.start.max(self.joined_at), self.size.bytes)
+            && let Some(start) = self.density.time_after(last.start.max(self.joined_at), SLICE_BYTES)
             && start < head
         {
             self.open(start);
@@ -109,17 +112,17 @@ impl SlicedCursor {
 
     fn open(&mut self, start: Timestamp) {
         self.slices.back().inspect(|last| last.end.send_modify(|end| *end = Some(start)));
-        self.slices.push_back(Slice::open(self.request.clone(), start, self.size));
+        self.slices.push_back(Slice::open(self.request.clone(), start, self.slicing.budget));
     }
 }
 
 impl Slice {
-    fn open(request: Request, start: Timestamp, size: SliceSize) -> Self {
+    fn open(request: Request, start: Timestamp, budget: BatchBudget) -> Self {
         let ((sender, batches), (end, own_end)) = (mpsc::unbounded_channel(), watch::channel(None));
-        let room = Arc::new(Semaphore::new(size.bytes));
+        let room = Arc::new(Semaphore::new(SLICE_BYTES));
         let mut reader = JoinSet::new();
         reader.spawn(async move {
-            let mut cursor = Cursor::new(request, start, size.budget);
+            let mut cursor = Cursor::new(request, start, budget);
             loop {
                 let batch = cursor.next().await;
                 let is_last =
@@ -127,7 +130,7 @@ impl Slice {
                 let bytes: usize =
                     batch.iter().flat_map(|it| &it.events).map(|event| event.bytes.len()).sum();
                 let taken =
-                    Arc::clone(&room).acquire_many_owned(bytes.clamp(LEAST_BATCH_BYTES, size.bytes) as u32);
+                    Arc::clone(&room).acquire_many_owned(bytes.clamp(LEAST_BATCH_BYTES, SLICE_BYTES) as u32);
                 if sender.send((batch, taken.await.ok())).is_err() || is_last {
                     return;
                 }

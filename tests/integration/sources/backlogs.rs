@@ -39,7 +39,7 @@ fn its_slices_are_joined_without_a_gap_or_a_repeat() -> Result<()> {
         Action::Pass
     });
     let run = stream.optail.on_another_host()?.catch_up(&CHANGE_STREAM)?;
-    assert!(at_once.try_iter().max() >= Some(3), "the backlog was not sliced");
+    assert!(at_once.try_iter().max() >= Some(2), "the backlog was not sliced");
     let (output, expected) = (run.output()?, stream.optail.catch_up(&OPLOG)?.output()?);
     assert_eq!(output.lines().count(), 60_000);
     assert!(output == expected);
