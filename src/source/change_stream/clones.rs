@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use bson::doc;
-use mongodb::Client;
 use tokio::time::sleep;
 
 use super::merge::MergedEvents;
@@ -12,7 +11,7 @@ use super::request::Request;
 use super::streams::ChangeStreams;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::Result;
-use crate::mongo::{OplogHead, Server};
+use crate::mongo::OplogHead;
 
 /// The command logs one insert after another, so it has ended once there has been none for this long.
 const PAUSE_SECONDS: u32 = 2;
@@ -49,11 +48,4 @@ impl ChangeStreams {
             }
         }
     }
-}
-
-/// For MongoDB 5.0. Outside a cluster, the writes that are marked `fromMigrate` are those of a clone, and none is of a
-/// chunk's migration.
-pub(super) async fn is_unsharded(server: &Server) -> Result<bool> {
-    let hello = async |client: Client| client.database("admin").run_command(doc! { "hello": 1 }).await;
-    Ok(!server.is_router() && !server.call(server.timeout(), hello).await?.contains_key("$configServerState"))
 }

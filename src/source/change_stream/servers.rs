@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use bson::doc;
+use mongodb::Client;
 use tokio::time::{sleep, timeout};
 
 use crate::code::Code;
@@ -94,4 +96,11 @@ pub async fn unfit(replica_set: Option<ReplicaSet>, server: Server, follow: Foll
         }
         changed.await;
     }
+}
+
+/// For MongoDB 5.0. Outside a cluster, the writes that are marked `fromMigrate` are those of a clone, and none is of a
+/// chunk's migration.
+pub async fn is_unsharded(server: &Server) -> Result<bool> {
+    let hello = async |client: Client| client.database("admin").run_command(doc! { "hello": 1 }).await;
+    Ok(!server.is_router() && !server.call(server.timeout(), hello).await?.contains_key("$configServerState"))
 }

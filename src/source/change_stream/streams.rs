@@ -4,9 +4,8 @@ use bson::Document;
 use futures_util::{StreamExt, stream};
 use mongodb::options::{ReadPreference, SelectionCriteria};
 
-use super::clones::is_unsharded;
 use super::request::{Features, Request, StreamError};
-use super::servers::candidates;
+use super::servers::{candidates, is_unsharded};
 use super::target::Target;
 use crate::code::Code;
 use crate::config::Settings;
