@@ -99,6 +99,7 @@ codes! {
     MajorityRestored = "majority-restored",
     ShardRecovered = "shard-recovered",
     ShardAdded = "shard-added",
+    ShardsUnknown = "shards-unknown",
     ShardRemoved = "shard-removed",
 
     // The oplog and the change stream.

@@ -69,6 +69,9 @@ async fn examine_history(
     {
         report_loss(settings, rolled_back.into(), report);
     } else {
+        if checkpoint.is_some_and(|it| it.global_position().is_none()) {
+            streams.check_event(start, newest).await?;
+        }
         report_headroom(&format!("{what} is {start}"), start.ts(), oldest, newest, report);
     }
     Ok(())

@@ -75,6 +75,10 @@ impl EventBatch {
     pub fn events(&self) -> &[SourceEvent<'_>] {
         self.0.borrow_dependent()
     }
+
+    pub fn truncate(&mut self, length: usize) {
+        self.0.with_dependent_mut(|_, events| events.truncate(length));
+    }
 }
 
 /// An operation that gives a collection documents, or takes them away, without an event for each. It can therefore

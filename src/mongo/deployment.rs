@@ -12,7 +12,9 @@ use super::server::Server;
 use super::topology::{Shard, Topology};
 use crate::code::Code;
 use crate::config::OnHistoryLost;
+use crate::event::Timestamp;
 use crate::failure::{Failure, Result, Severity};
+use crate::raw::DocumentBuf;
 use crate::runtime::Retries;
 use crate::state::{Checkpoint, SetIdentity, ShardAddress, ShardPosition, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
 
@@ -96,9 +98,16 @@ impl<M: Member> Deployment<M> {
         router.shards(None).await
     }
 
+    /// The full names of the collections whose shard key has another field than `_id`.
     pub async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>> {
         let Some(router) = &self.router else { return Ok(Vec::new()) };
         router.sharded_beyond_id().await
+    }
+
+    /// The full name that the sharded collection with this `{uuid: ...}` had at `time`.
+    pub async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
+        let Some(router) = &self.router else { return Ok(None) };
+        router.collection_name(uuid, time).await
     }
 
     /// The topology with the shards that the cluster lists now.

@@ -15,6 +15,8 @@ use crate::runtime::LogThrottle;
 pub const MAJORITY_GRACE: Duration = Duration::from_secs(5);
 /// An idle primary writes an entry this often.
 pub const NOOP_INTERVAL: Duration = Duration::from_secs(10);
+/// A primary leaves out the first noop after a write.
+pub const LONGEST_SILENCE: Duration = NOOP_INTERVAL.saturating_mul(2).saturating_add(MAJORITY_GRACE);
 
 pub struct MajoritySymptoms {
     pub has_no_primary: bool,
@@ -31,7 +33,7 @@ impl MajoritySymptoms {
             Some("the replica set has no primary")
         } else if self.has_overdue_write {
             Some("writes are not reaching a majority of the members")
-        } else if self.secondaries_silent_for > Some(2 * NOOP_INTERVAL + MAJORITY_GRACE) {
+        } else if self.secondaries_silent_for > Some(LONGEST_SILENCE) {
             Some("the members that are read have stopped replicating")
         } else {
             None

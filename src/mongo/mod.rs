@@ -1,5 +1,6 @@
 //! Connections to MongoDB: clients, the members of replica sets, the shards of a cluster, and small commands.
 
+mod added_shard;
 mod apply_ops;
 mod catalog;
 mod client;

@@ -1,13 +1,11 @@
 //! The cluster's `mongos`. It lists the shards, and reads documents from whichever shard owns them, without orphans.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bson::{RawDocumentBuf, doc, rawdoc};
 use futures_util::TryStreamExt;
 use mongodb::{Client, ClusterTime};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep};
 
 use super::client::ClientSettings;
 use super::error::{INVALID_OPTIONS, SNAPSHOT_TOO_OLD, SNAPSHOT_UNAVAILABLE, UNAUTHORIZED, refused};
@@ -21,7 +19,6 @@ use crate::state::{CONFIG_SHARD, Key, ShardAddress};
 const WIRE_VERSION_OF_6_0: i32 = 17;
 const WIRE_VERSION_OF_8_0: i32 = 25;
 const UNKNOWN_STAGE: i32 = 40324;
-const ADD_SHARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Mongos {
@@ -190,23 +187,15 @@ impl Mongos {
         Ok(!self.current_collections(filter).await?.is_empty())
     }
 
-    /// The databases whose primary shard this is. MongoDB 6.0 registers those of a new shard only after the shard itself,
-    /// and then notes in its changelog that it is done. That note is not guaranteed, so the wait for it is short.
-    pub async fn databases_of(&self, shard: &str) -> Result<Vec<String>> {
-        let (began, is_added) = (Instant::now(), rawdoc! { "what": "addShard", "details.name": shard });
-        while began.elapsed() < ADD_SHARD_TIMEOUT
-            && self.current("changelog", is_added.clone()).await?.is_empty()
-        {
-            sleep(ADD_SHARD_TIMEOUT / 50).await;
-        }
-        Ok(self.current("databases", rawdoc! { "primary": shard }).await?.iter().filter_map(name).collect())
-    }
-
     async fn current_collections(&self, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
         self.current("collections", filter).await
     }
 
-    async fn current(&self, collection: &str, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
+    pub(super) async fn current(
+        &self,
+        collection: &str,
+        filter: RawDocumentBuf,
+    ) -> Result<Vec<RawDocumentBuf>> {
         let find = rawdoc! { "find": collection, "filter": filter, "readConcern": { "level": "majority" } };
         let found = self.read_config(find).await?;
         found.ok_or_else(|| {
@@ -250,6 +239,6 @@ impl Mongos {
     }
 }
 
-fn name(collection: &RawDocumentBuf) -> Option<String> {
+pub(super) fn name(collection: &RawDocumentBuf) -> Option<String> {
     collection.get_str("_id").ok().map(str::to_owned)
 }

@@ -16,7 +16,7 @@ use crate::format::debezium::Envelope;
 use crate::format::key::{self, RecordKey};
 use crate::format::{Json, JsonMode};
 use crate::oplog::{DecodeError, not_understood};
-use crate::raw::Malformed;
+use crate::raw::{Document, Malformed};
 use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, place};
 use crate::runtime::unix_millis;
 use crate::sink::{Destination, Record, Records, Route};
@@ -32,6 +32,8 @@ pub struct EnrichedEvent<'a> {
     pub images: Images<'a>,
     /// The images that pre-images give, whether or not they are published.
     pub exact: Images<'a>,
+    /// The document as it is now, if that has been looked up, whether or not it is published.
+    pub current: Option<Document<'a>>,
     /// The other end of a rename, if it has a topic of its own.
     pub second_destination: Option<&'a Arc<Destination>>,
 }
@@ -67,7 +69,7 @@ impl<'a> EnrichedEvent<'a> {
     #[inline]
     pub fn without_images(RoutedEvent { event, route, second_destination, .. }: &'a RoutedEvent<'a>) -> Self {
         let (images, exact) = Default::default();
-        Self { event, route, images, exact, second_destination: second_destination.as_ref() }
+        Self { event, route, images, exact, current: None, second_destination: second_destination.as_ref() }
     }
 
     /// An estimate of its record's size.
@@ -167,7 +169,7 @@ impl<'s> Encoder<'s> {
         records: &mut Records,
         now_millis: u64,
     ) -> Result<Option<bool>> {
-        let EnrichedEvent { event, route, images, exact, .. } = *enriched;
+        let EnrichedEvent { event, route, images, exact, current, .. } = *enriched;
         route.check_spelling(self.unmatched)?;
         let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
         let places =
@@ -184,12 +186,10 @@ impl<'s> Encoder<'s> {
             None => self.append(enriched, places, records, now_millis),
             Some(redaction) => {
                 check_key(redaction, event)?;
-                let redacted = Redacted::new(redaction, event, images).map_err(unreadable)?;
+                let redacted = Redacted::new(redaction, event, images, current).map_err(unreadable)?;
                 let redacted_event = redacted.event(event).map_err(unreadable)?;
-                let (event, second_destination) =
-                    (redacted_event.as_ref().unwrap_or(event), enriched.second_destination);
-                let enriched =
-                    EnrichedEvent { event, route, images: redacted.images(), exact, second_destination };
+                let event = redacted_event.as_ref().unwrap_or(event);
+                let enriched = EnrichedEvent { event, images: redacted.images(), current: None, ..*enriched };
                 self.append(&enriched, places, records, now_millis)
             }
         };

@@ -12,7 +12,7 @@ use super::encode::{EnrichedEvent, FailedAt};
 use super::route::RoutedEvent;
 use crate::code::Code;
 use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
-use crate::event::{Change, CollectionId, Images, UpdateForm};
+use crate::event::{Change, CollectionId, Event, Images, UpdateForm};
 use crate::failure::{Failure, Result};
 use crate::format::key::{self, RecordKey};
 use crate::oplog::{self, not_understood};
@@ -223,12 +223,13 @@ impl Enriched<'_> {
         let mut events = Vec::from_iter(self.events.iter().map(EnrichedEvent::without_images));
         for (event, FetchedImages { before, current, exact_after }) in events.iter_mut().zip(&self.images) {
             event.exact = Images { before: view(before), after: exact_after.as_ref().map(DocumentBuf::view) };
+            event.current = view(current);
             event.images = Images {
                 before: event.exact.before.filter(|_| self.settings.before),
-                after: if self.settings.full_document == FullDocument::Exact {
-                    event.exact.after
-                } else {
-                    view(current)
+                after: match self.settings.full_document {
+                    FullDocument::Exact => event.exact.after,
+                    FullDocument::Lookup => event.current,
+                    FullDocument::Off => None,
                 },
             };
         }
@@ -243,7 +244,10 @@ fn needs_image(settings: ImageSettings, routed: &RoutedEvent<'_>) -> bool {
 
 #[inline]
 fn needs_lookup(settings: ImageSettings, routed: &RoutedEvent<'_>) -> bool {
-    settings.full_document == FullDocument::Lookup && matches!(routed.event.change, Change::Update { .. })
+    let RoutedEvent { event: Event { change, .. }, route, .. } = routed;
+    matches!(change, Change::Update { .. })
+        && (settings.full_document == FullDocument::Lookup
+            || route.plan.redaction.as_ref().is_some_and(|it| it.needs_document(change)))
 }
 
 #[inline]

@@ -13,9 +13,9 @@ use crate::config::{OnHistoryLost, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::runtime::{on_own_thread, outcome_of, unix_millis};
 use crate::sink::{OpenedOutput, Output, ReadBack};
-use crate::source::{Connector, Located};
+use crate::source::{Connector, Located, OpenedSource};
 use crate::state::{
-    Checkpoint, PrintedCollections, ResumePoint, Resumption, Scope, ShardPosition, Snapshots, Sweeps,
+    Checkpoint, CollectionSelector, PrintedCollections, Resumption, Scope, Snapshots, Sweeps,
 };
 use crate::sweep::{FormerTopic, find_lost_checkpoint, seems_first_start};
 use crate::telemetry::Totals;
@@ -59,7 +59,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
             loaded.clone().or_else(|it| if it.severity == Severity::Corrupt { Ok(None) } else { Err(it) })?;
         let check = |in_output| {
             let chosen = Checkpoint::choose(local.clone(), in_output).unwrap_or_default();
-            self.connector.check_identity(&chosen, policy).map(drop)
+            self.connector.deployment().check_identity_or_restore(&chosen, policy).map(drop)
         };
         let OpenedOutput { sink, checkpoint: in_output, cluster, overlap_ends, read_back } =
             output.open(check).await?;
@@ -69,7 +69,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
         unless_corrupt(loaded, in_output.as_ref())?;
 
         let mut checkpoint = checkpoint_to_resume(self.settings, local.clone(), in_output);
-        if let Some(loss) = self.connector.check_identity(&checkpoint, policy)? {
+        if let Some(loss) = self.connector.deployment().check_identity_or_restore(&checkpoint, policy)? {
             (checkpoint, local) = (self.move_to_restored_deployment(checkpoint, loss).await?, None);
         }
         // Each of the two is of use to one kind of output, and the checkpoint may have been another's.
@@ -139,17 +139,21 @@ impl<'a, C: Connector> Recovery<'a, C> {
     }
 
     /// Takes in what the source has found when it connected to the shards.
-    pub fn settle_start(
-        &self,
-        checkpoint: &mut Checkpoint,
-        start: &ResumePoint,
-        vanished: &[ShardPosition],
-    ) -> Result<()> {
+    pub fn settle_start<S>(&self, checkpoint: &mut Checkpoint, opened: &OpenedSource<S>) -> Result<()> {
+        let OpenedSource { start, vanished, shards_behind_mongos, .. } = opened;
         for (shard, position) in vanished.iter().filter_map(|it| Some((it.shard.as_ref()?, it.position))) {
             self.gap_policy.accept_removed_shard(&shard.to_string(), position, &mut checkpoint.snapshots)?;
         }
         follow_filter(self.settings, &mut checkpoint.snapshots);
+        let known = checkpoint.shard_names();
         checkpoint.move_to(start);
+        checkpoint.shards_behind_mongos.clone_from(shards_behind_mongos);
+        // A change stream does not show that a shard was added, nor the databases that it brought along.
+        for added in checkpoint.shard_names().zip(known).iter().flat_map(|(now, known)| now.difference(known))
+        {
+            info!(code = %Code::ShardAdded, shard = added, "shard {added:?} was added; its own databases get a snapshot");
+            checkpoint.snapshots.add(CollectionSelector::OfShard(added.clone()));
+        }
         checkpoint.prune_scopes();
         Ok(())
     }

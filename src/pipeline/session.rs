@@ -81,6 +81,9 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
                     shutdown.requested().await;
                     return Ok(());
                 }
+                Err(failure) if failure.is_transient() && failure.code == Code::SourceChanged => {
+                    warn!(code = %failure.code, "{}. {}", failure.cause, failure.fix)
+                }
                 Err(failure) if failure.is_transient() => {
                     self.progress.note_retry(&failure.cause);
                     if has_delivered || began.elapsed() >= HEALTHY_SESSION {
@@ -106,9 +109,9 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         let mut checkpoint = recovery.find_start(stored, is_first && !K::IS_POOLED).await?;
 
         let options = SourceOptions { until: *until, faults: progress.activity.faults.clone() };
-        let OpenedSource { source, collections, start, vanished, description } =
-            self.connector.open(&checkpoint, options).await?;
-        recovery.settle_start(&mut checkpoint, &start, &vanished)?;
+        let opened = self.connector.open(&checkpoint, options).await?;
+        recovery.settle_start(&mut checkpoint, &opened)?;
+        let OpenedSource { source, collections, description, .. } = opened;
         let faults = progress.activity.faults.clone();
         let runs_sweeps = checkpoint.task.as_ref().is_none_or(Task::is_root);
         let age = match read_back.clone().filter(|_| runs_sweeps) {

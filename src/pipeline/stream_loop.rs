@@ -141,8 +141,9 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             if let Some((snapshotter, reads)) = self.snapshotter.as_mut().zip(reads)
                 && reads.time() == self.watermark
             {
-                let unsettled = self.source.unsettled_documents().await?;
-                snapshotter.finish_reads(reads, &unsettled, &mut self.checkpoint.snapshots).await?;
+                let reads = snapshotter.finish_reads(reads).await;
+                let unsettled = self.source.unsettled_documents(reads.documents()).await?;
+                snapshotter.keep_pages(reads, &unsettled, &mut self.checkpoint.snapshots)?;
             }
             if let Some(lookup) = lookup {
                 self.finish_sweep_lookup(lookup).await?;
@@ -240,7 +241,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                     return Ok(self.restart_at(&point).await);
                 }
             }
-            Item::Handover(point) => return Ok(self.restart_at(&point).await),
+            Item::Restart(point) => return Ok(self.restart_at(&point).await),
             Item::Migrations(time, migrations) => {
                 // The root task must not wait for a task that waits for the end of its hold.
                 self.coordinator.hold(None, self.watermark, &mut self.checkpoint)?;

@@ -107,7 +107,8 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
         if lookup.is_in_shared_topic() && !self.queue.commit(checkpoint).await {
             return Ok(());
         }
-        let unsettled = self.source.unsettled_documents().await?;
+        let lookup = lookup.finish().await;
+        let unsettled = self.source.unsettled_documents(lookup.documents()).await?;
         let page = sweeper
             .finish_lookup(lookup, &unsettled, snapshotter.rate_limit(), &mut checkpoint.sweeps)
             .await?;

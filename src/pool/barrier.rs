@@ -61,7 +61,8 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
         }
         self.watcher.look(|table| table.update_task(task, snapshots, sweeps))?;
         if !migrations.iter().all(|migration| matches!(migration, Migration::Chunk(_))) {
-            check_record_key(self.settings, self.connector.collections_sharded_beyond_id()).await?;
+            check_record_key(self.settings, self.connector.deployment().collections_sharded_beyond_id())
+                .await?;
         }
         for migration in migrations {
             let handoff = self.handoff(migration, &task.shard, snapshots).await?;
@@ -131,7 +132,7 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
         snapshots: &mut Snapshots,
     ) -> Result<Option<SnapshotHandoff>> {
         snapshots.note_chunk_departure(&Key(chunk.collection.clone()), &Key(chunk.max.clone()));
-        let name = self.connector.collection_name(&chunk.collection, self.time).await?;
+        let name = self.connector.deployment().collection_name(&chunk.collection, self.time).await?;
         Ok(name.filter(|name| snapshots.is_pending(name)).map(|name| SnapshotHandoff {
             at: self.time,
             recipient: Some(chunk.recipient.clone()),

@@ -22,7 +22,7 @@ pub struct PoolDaemon<C, K> {
 impl<C: Connector, K> PoolDaemon<C, K> {
     /// Otherwise the root task runs the whole stream, and the other daemons stand by.
     pub fn splits_by_shard(&self) -> bool {
-        self.settings.pool_mode() == PoolMode::Shards && self.connector.is_sharded()
+        self.settings.pool_mode() == PoolMode::Shards && self.connector.deployment().is_cluster()
     }
 }
 

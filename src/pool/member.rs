@@ -128,11 +128,14 @@ async fn enter<C: Connector, K: KafkaCluster>(
     local: Option<Checkpoint>,
 ) -> Result<K::Watcher> {
     let PoolDaemon { settings, connector, kafka, .. } = daemon;
-    let shards = if daemon.splits_by_shard() { connector.list_shards().await?.len() } else { 0 };
+    let shards =
+        if daemon.splits_by_shard() { connector.deployment().listed_shards().await?.len() } else { 0 };
     // A daemon of another deployment must not get as far as storing the pool's settings.
     let in_kafka = kafka.merged_checkpoint().await?;
     let chosen = Checkpoint::choose(local, in_kafka.clone());
-    connector.check_identity(&chosen.clone().unwrap_or_default(), settings.on_history_lost)?;
+    connector
+        .deployment()
+        .check_identity_or_restore(&chosen.clone().unwrap_or_default(), settings.on_history_lost)?;
     if let Some(moved_here) = chosen.filter(|chosen| in_kafka.is_some_and(|in_kafka| in_kafka != *chosen)) {
         kafka.overwrite_checkpoint(moved_here).await.map_err(too_late_to_move)?;
     }

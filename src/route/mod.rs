@@ -1,5 +1,6 @@
 //! Which of the watched events are published, what is taken out of them, and where they go.
 
+mod ambiguous;
 mod field;
 mod field_counts;
 mod partition;

@@ -1,7 +1,8 @@
 //! Keeps, drops and hashes fields.
 //!
 //! An update is redacted as the oplog has it, before it is described, because there every name is still exact. Where a
-//! change stream gives only dotted paths, a path is hidden if any of its meanings is.
+//! change stream gives only dotted paths, a path is hidden if any of its meanings is, unless the document itself
+//! [shows which is meant](super::ambiguous).
 //! A hash replaces each scalar and leaves the shape, so a redacted diff still applies to a redacted document.
 //!
 //! `drop` and `hash` ignore letter case, and `keep` does not: a difference in case never publishes a value.
@@ -154,6 +155,20 @@ impl Redaction {
         Ok(RedactedEdit::Set(holder))
     }
 
+    /// Whether something at this dotted path is published if its digits are indexes, and nothing if they are names.
+    pub(super) fn depends_on_digits(&self, path: &[u8]) -> bool {
+        let mut names =
+            path.split(|&byte| byte == b'.').enumerate().filter(|&(at, step)| !is_digits(at, step));
+        self.top().field(path).is_none()
+            && names.try_fold(self.top(), |place, (_, it)| place.field(it)).is_some()
+    }
+
+    /// Whether any path can [depend on its digits](Self::depends_on_digits).
+    pub(super) fn keeps_nested_fields(&self) -> bool {
+        let has_nested = |node: &Node| node.children.values().any(|child| !child.children.is_empty());
+        !self.exact.kept && (has_nested(&self.exact) || has_nested(&self.folded))
+    }
+
     /// Whether it would change this document key, whose fields need not all be in `_id`.
     pub fn touches(&self, key: Document<'_>) -> Result<bool, Malformed> {
         Ok(self.document(key)?.view() != key)
@@ -169,6 +184,11 @@ impl Redaction {
             key: self.key.as_ref(),
         }
     }
+}
+
+/// Whether the step at this place in a dotted path may be an index.
+fn is_digits(at: usize, step: &[u8]) -> bool {
+    at > 0 && !step.is_empty() && step.iter().all(u8::is_ascii_digit)
 }
 
 /// A place in a document, and what the rules say there. An array's elements share the array's place.
@@ -191,7 +211,7 @@ impl<'r> Place<'r> {
     /// array indexes, which also covers the paths of `$set`. Digits may be a field's name too, which no rule keeps.
     fn field(mut self, name: &[u8]) -> Option<Self> {
         for (at, step) in name.split(|&byte| byte == b'.').enumerate() {
-            if at > 0 && !step.is_empty() && step.iter().all(u8::is_ascii_digit) {
+            if is_digits(at, step) {
                 if !self.kept {
                     return None;
                 }

@@ -1,7 +1,8 @@
 use super::Redaction;
+use super::ambiguous::Shown;
 use super::redact::RedactedEdit;
 use crate::change_stream::{DescribedUpdate, Edit};
-use crate::event::{Change, Event, Images, UpdateForm};
+use crate::event::{Change, Event, Images, Segment, UpdateForm};
 use crate::oplog::{self, DecodeError};
 use crate::raw::{Document, DocumentBuf};
 
@@ -15,15 +16,31 @@ pub struct Redacted {
 }
 
 impl Redacted {
-    pub fn new(redaction: &Redaction, event: &Event<'_>, images: Images<'_>) -> Result<Self, DecodeError> {
+    /// `current` is the document as it is now, if the event [needs it](Redaction::needs_document).
+    pub fn new(
+        redaction: &Redaction,
+        event: &Event<'_>,
+        images: Images<'_>,
+        current: Option<Document<'_>>,
+    ) -> Result<Self, DecodeError> {
         let document = |document: Option<Document<'_>>| document.map(|it| redaction.document(it)).transpose();
+        let shown = document(current.filter(|_| redaction.needs_document(&event.change)))?;
+        let shown = shown.as_ref().map(DocumentBuf::view);
         let (body, edits) = match event.change {
             Change::Update { form: UpdateForm::Logged(logged), .. } => {
-                (Some(redaction.update(logged)?), Vec::new())
+                let update = redaction.update(logged)?;
+                let whole =
+                    shown.map(|shown| redaction.with_ambiguous_operators(logged, update.view(), shown));
+                (whole.or(Some(update)), Vec::new())
             }
             Change::Update { form: UpdateForm::Described(described), .. } => {
                 let DescribedUpdate { edits, is_disambiguated, .. } = DescribedUpdate::parse(described)?;
-                let edits = edits.iter().map(|(path, edit)| redaction.edit(path, is_disambiguated, *edit));
+                let edits = edits.iter().map(|(path, edit)| match shown.map(|shown| (shown, dotted(path))) {
+                    Some((shown, path)) if redaction.depends_on_digits(&path) => {
+                        Ok(Shown::at(shown, &path).in_place_of(*edit).into())
+                    }
+                    _ => redaction.edit(path, is_disambiguated, *edit),
+                });
                 (None, edits.collect::<Result<_, _>>()?)
             }
             _ => (document(event.change.document())?, Vec::new()),
@@ -71,4 +88,23 @@ impl Redacted {
         update.edits = edits.collect();
         update
     }
+}
+
+impl From<Option<Edit<'_>>> for RedactedEdit {
+    fn from(published: Option<Edit<'_>>) -> Self {
+        match published {
+            None => Self::Hidden,
+            Some(Edit::Set(value)) => Self::Set(DocumentBuf::of("", value)),
+            Some(Edit::Remove) => Self::Removed,
+            Some(Edit::Truncate(_)) => Self::Unchanged,
+        }
+    }
+}
+
+fn dotted(path: &[Segment<'_>]) -> Vec<u8> {
+    let steps = path.iter().map(|step| match step {
+        Segment::Name(name) => name.to_vec(),
+        Segment::Index(index) => index.to_string().into_bytes(),
+    });
+    Vec::from_iter(steps).join(&b'.')
 }

@@ -8,7 +8,6 @@ use backoff::{ExponentialBackoff, ExponentialBackoffBuilder};
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use crate::code::Code;
 use crate::failure::{Failure, Result, Subject};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -51,9 +50,7 @@ pub struct Retries {
 
 impl Retries {
     pub async fn pause_after(&mut self, failure: &Failure) {
-        if failure.code == Code::SourceChanged {
-            warn!(code = %Code::SourceChanged, "{}. {}", failure.cause, failure.fix);
-        } else if self.throttle.is_due_for(&failure.cause) {
+        if self.throttle.is_due_for(&failure.cause) {
             let Subject { ns, topic, member, pattern, event } = failure.subject();
             warn!(
                 code = %failure.code,

@@ -44,7 +44,16 @@ fn a_restart_finds_a_prepared_transaction_that_a_cut_off_primary_lacks() {
 
         world.with(|world| (0..3).for_each(|it| world.mongo.sets[0].set_state(it, MemberStatus::Up)));
         sleep(SETTLED).await;
-        assert_eq!(resume(&world, prepared).await.unwrap().unsettled_documents().await.unwrap().len(), 2);
+        assert_eq!(
+            resume(&world, prepared)
+                .await
+                .unwrap()
+                .unsettled_documents(std::iter::empty())
+                .await
+                .unwrap()
+                .len(),
+            2
+        );
     });
 }
 
@@ -54,7 +63,16 @@ fn a_restart_finds_a_prepared_transaction_that_has_expired_on_the_primary() {
         let world = cluster();
         let prepared = prepare_transaction(&world).await;
         world.with(|world| expire_oplog(&mut world.mongo.sets[0].members[0]));
-        assert_eq!(resume(&world, prepared).await.unwrap().unsettled_documents().await.unwrap().len(), 2);
+        assert_eq!(
+            resume(&world, prepared)
+                .await
+                .unwrap()
+                .unsettled_documents(std::iter::empty())
+                .await
+                .unwrap()
+                .len(),
+            2
+        );
     });
 }
 

@@ -18,7 +18,7 @@ use crate::code::Code;
 use crate::config::SnapshotSettings;
 use crate::event::{EventBatch, Namespace, Timestamp, document_hash};
 use crate::failure::Result;
-use crate::raw::Document;
+use crate::raw::{Document, Value};
 use crate::state::{CollectionSnapshot, Scan, ShardedStep, Snapshots, Step};
 
 const SLOW_READ: Duration = Duration::from_secs(5);
@@ -60,6 +60,21 @@ pub struct Reads {
 impl Reads {
     pub fn time(&self) -> Timestamp {
         self.time
+    }
+}
+
+pub struct FinishedReads {
+    time: Timestamp,
+    attempts: Vec<Attempt<Page>>,
+}
+
+impl FinishedReads {
+    /// The collection and the `_id` of each document that was read.
+    pub fn documents(&self) -> impl Iterator<Item = (Namespace<'_>, Value<'_>)> {
+        self.attempts.iter().flat_map(|attempt| {
+            let documents = attempt.found().into_iter().flat_map(|page| &page.documents);
+            documents.filter_map(|it| Some((Namespace::parse(attempt.name.as_bytes()), id_of(it)?)))
+        })
     }
 }
 
@@ -114,13 +129,7 @@ impl PageReader {
         (count > 0).then_some(Reads { time, reads })
     }
 
-    pub async fn finish(
-        &mut self,
-        Reads { time, reads }: Reads,
-        unsettled: &HashSet<u64>,
-        retries: &mut ScanRetries,
-        snapshots: &mut Snapshots,
-    ) -> Result<()> {
+    pub async fn finish(&self, Reads { time, reads }: Reads) -> FinishedReads {
         let servers = if self.collections.is_sharded() {
             "mongos and the shards, and that they answer"
         } else {
@@ -137,7 +146,17 @@ impl PageReader {
             }
         };
         attempts.sort_by_key(|&(place, _)| place);
-        for (_, attempt) in attempts {
+        FinishedReads { time, attempts: attempts.into_iter().map(|(_, attempt)| attempt).collect() }
+    }
+
+    pub fn keep_pages(
+        &mut self,
+        FinishedReads { time, attempts }: FinishedReads,
+        unsettled: &HashSet<u64>,
+        retries: &mut ScanRetries,
+        snapshots: &mut Snapshots,
+    ) -> Result<()> {
+        for attempt in attempts {
             let (number, name) = (attempt.number, attempt.name.clone());
             let Some(page) = retries.unless_failed(attempt, snapshots)? else { continue };
             let scan = self.scans.entry(number).or_default();
@@ -209,6 +228,10 @@ fn first_unsettled(page: &Page, namespace: Namespace<'_>, unsettled: &HashSet<u6
     if unsettled.is_empty() {
         return None;
     }
-    let mut ids = page.documents.iter().map(|document| Document::new(document).ok()?.at(b"_id"));
+    let mut ids = page.documents.iter().map(|document| id_of(document));
     ids.position(|id| id.is_some_and(|id| unsettled.contains(&document_hash(namespace, id))))
+}
+
+fn id_of(document: &[u8]) -> Option<Value<'_>> {
+    Document::new(document).ok()?.at(b"_id")
 }

@@ -38,6 +38,10 @@ impl<T> Attempt<T> {
     pub fn new(snapshot: CollectionSnapshot, scanner: &dyn Scanner, outcome: Result<T, ScanError>) -> Self {
         Self { number: snapshot.number, name: snapshot.name, address: scanner.address().to_owned(), outcome }
     }
+
+    pub fn found(&self) -> Option<&T> {
+        self.outcome.as_ref().ok()
+    }
 }
 
 pub struct ScanRetries {

@@ -19,7 +19,7 @@ use super::events::{Marker, marker_batch};
 use super::jobs::JobScheduler;
 use super::planner::Planner;
 use super::rate_limit::RateLimiter;
-use super::reader::{PageReader, Reads};
+use super::reader::{FinishedReads, PageReader, Reads};
 use super::requests::Requests;
 use super::retry::ScanRetries;
 use crate::code::Code;
@@ -105,14 +105,18 @@ impl Snapshotter {
         may_read.then(|| self.reader.start(time, snapshots, &self.retries)).flatten()
     }
 
+    pub async fn finish_reads(&self, reads: Reads) -> FinishedReads {
+        self.reader.finish(reads).await
+    }
+
     /// `unsettled` are the documents of the open cross-shard transactions.
-    pub async fn finish_reads(
+    pub fn keep_pages(
         &mut self,
-        reads: Reads,
+        reads: FinishedReads,
         unsettled: &HashSet<u64>,
         snapshots: &mut Snapshots,
     ) -> Result<()> {
-        self.reader.finish(reads, unsettled, &mut self.retries, snapshots).await
+        self.reader.keep_pages(reads, unsettled, &mut self.retries, snapshots)
     }
 
     /// The next page that has been read, with `snapshots` moved exactly past it.

@@ -1,21 +1,21 @@
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::item::Source;
-use crate::config::{OnHistoryLost, Start};
+use crate::config::Start;
 use crate::event::{GlobalPosition, Timestamp};
-use crate::failure::{Failure, Result};
-use crate::raw::DocumentBuf;
+use crate::failure::Result;
+use crate::mongo::{Deployment, Member};
 use crate::runtime::Faults;
 use crate::snapshot::Collections;
-use crate::state::{Checkpoint, ResumePoint, ShardAddress, ShardPosition};
+use crate::state::{Checkpoint, ResumePoint, ShardPosition};
 
 /// A live deployment. It lasts as long as the daemon, and opens one source for each session.
 pub trait Connector: Send + Sync + 'static {
     type Source: Source;
+    type Member: Member;
 
-    /// Fails if the checkpoint is another deployment's. A deployment that was restored passes if `policy` allows a
-    /// gap, and the failure that the policy overrules is then returned.
-    fn check_identity(&self, checkpoint: &Checkpoint, policy: OnHistoryLost) -> Result<Option<Failure>>;
+    fn deployment(&self) -> &Deployment<Self::Member>;
 
     /// Finds where `start` lies, in the shards that the deployment has now.
     async fn locate(&self, start: Start) -> Result<Located>;
@@ -35,17 +35,6 @@ pub trait Connector: Send + Sync + 'static {
 
     /// For listing collections outside a session.
     async fn collections(&self) -> Result<Arc<dyn Collections>>;
-
-    fn is_sharded(&self) -> bool;
-
-    /// The shards besides the config server.
-    async fn list_shards(&self) -> Result<Vec<ShardAddress>>;
-
-    /// The full names of the collections whose shard key has another field than `_id`.
-    async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>>;
-
-    /// The full name that the sharded collection with this `{uuid: ...}` had at `time`.
-    async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>>;
 }
 
 pub struct Located {
@@ -67,13 +56,15 @@ pub struct OpenedSource<S> {
     pub start: ResumePoint,
     /// Shards that have left the cluster, and whose oplog can no longer be read.
     pub vanished: Vec<ShardPosition>,
+    /// The names of the shards, if `start` has only one position for them all.
+    pub shards_behind_mongos: BTreeSet<String>,
     /// Names the replica set or the shards, for the log.
     pub description: String,
 }
 
 impl<S> OpenedSource<S> {
     pub fn map<T>(self, wrap: impl FnOnce(S) -> T) -> OpenedSource<T> {
-        let Self { source, collections, start, vanished, description } = self;
-        OpenedSource { source: wrap(source), collections, start, vanished, description }
+        let Self { source, collections, start, vanished, shards_behind_mongos, description } = self;
+        OpenedSource { source: wrap(source), collections, start, vanished, shards_behind_mongos, description }
     }
 }

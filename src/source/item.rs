@@ -4,10 +4,12 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::event::{CatalogChange, CollectionId, DocumentKey, EventBatch, PreImageId, Timestamp};
+use crate::event::{
+    CatalogChange, CollectionId, DocumentKey, EventBatch, GlobalPosition, Namespace, PreImageId, Timestamp,
+};
 use crate::failure::{Failure, Result};
 use crate::oplog::{Migration, ShardChange};
-use crate::raw::DocumentBuf;
+use crate::raw::{DocumentBuf, Value};
 use crate::state::ResumePoint;
 
 /// The changes of a deployment in stream order, from one start position. Each session has a source of its own.
@@ -39,9 +41,15 @@ pub trait Source {
     /// The cross-shard transactions that have been prepared, and that the stream has not published whole.
     fn open_transactions(&self) -> OpenTransactions;
 
-    /// The [hashes](crate::event::document_hash) of the documents that those transactions have yet to commit.
-    async fn unsettled_documents(&mut self) -> Result<HashSet<u64>>;
+    /// The [hashes](crate::event::document_hash) of the documents that a cross-shard transaction may have changed by the
+    /// watermark, though its events come later. It need name only those that have been `read` as of the watermark.
+    async fn unsettled_documents<'a>(&mut self, read: impl ReadDocuments<'a>) -> Result<HashSet<u64>>;
 }
+
+/// The collection and the `_id` of each document.
+pub trait ReadDocuments<'a>: Iterator<Item = (Namespace<'a>, Value<'a>)> {}
+
+impl<'a, T: Iterator<Item = (Namespace<'a>, Value<'a>)>> ReadDocuments<'a> for T {}
 
 /// One for each document that was asked for, if the server has it. `None` if together they are too large for a reply.
 pub type Documents = Option<Vec<Option<Rc<DocumentBuf>>>>;
@@ -65,8 +73,8 @@ pub enum Item {
     Migrations(Timestamp, Vec<Migration>),
     /// A shard is added or removed at this time, which the stream stands just before. The source ends here.
     ShardChange(Timestamp, ShardChange),
-    /// The source ends here, and another kind of source goes on from this point.
-    Handover(ResumePoint),
+    /// The source ends here, and a new one goes on from this point. That may be of another kind.
+    Restart(ResumePoint),
 }
 
 /// Consecutive changes, with the points to resume from before any of them and after them all.
@@ -78,6 +86,14 @@ pub struct ChangeBatch {
     pub end: Arc<ResumePoint>,
     /// Set if all changes up to this time have now been given, and none after it.
     pub watermark: Option<Timestamp>,
+}
+
+impl ChangeBatch {
+    /// Leaves out its changes from this time on.
+    pub fn end_before(&mut self, time: Timestamp) {
+        self.events.truncate(self.events.events().partition_point(|it| it.event.id.ts < time));
+        self.end = Arc::new(self.start.advanced_to(GlobalPosition::before(time)));
+    }
 }
 
 /// Changes that cannot be had. The source goes on beyond them, if the pipeline accepts that.

@@ -3,12 +3,12 @@
 //! Its JSON is stored in the state directory and in Kafka, and other releases read it. So a field that is renamed in
 //! Rust keeps its stored name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::position::{LastEvent, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+use super::position::{CONFIG_SHARD, LastEvent, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
 use super::printed::PrintedCollections;
 use super::scope::Scopes;
 use super::snapshot::Snapshots;
@@ -56,6 +56,9 @@ pub struct Checkpoint {
     pub prepared_since: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_event: Option<LastEvent>,
+    /// The shards that a position through `mongos` stands for.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub shards_behind_mongos: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
     pub snapshots: Snapshots,
     #[serde(default, skip_serializing_if = "Sweeps::is_unused")]
@@ -215,6 +218,17 @@ impl Checkpoint {
     /// Whether it has one position for a whole cluster, in place of one in each shard.
     pub fn is_through_mongos(&self) -> bool {
         self.replica_sets.values().any(|stored| stored.shard.is_some() && stored.shard_number == Some(MONGOS))
+    }
+
+    /// The shards besides the config server. `None` if the position is through `mongos`, and they have not been listed.
+    pub fn shard_names(&self) -> Option<BTreeSet<String>> {
+        let mut names = self.shards_behind_mongos.clone();
+        if names.is_empty() {
+            let positions = Some(&self.replica_sets).filter(|_| !self.is_through_mongos())?;
+            names.extend(positions.values().filter_map(|it| Some(it.shard.as_ref()?.name.clone())));
+        }
+        names.remove(CONFIG_SHARD);
+        Some(names)
     }
 
     /// Whether it was reached by reading the oplogs of a cluster.

@@ -120,7 +120,8 @@ impl Sampler {
         let table = self.table(&tasks);
         let connector = sources.connector.get();
         let streamed = connector.map(|connector| connector.open_shards()).unwrap_or_default();
-        let deployment = connector.map(|it| it.deployment()).or(sources.deployment.get().map(Arc::as_ref));
+        let deployment =
+            connector.map(|it| it.current_deployment()).or(sources.deployment.get().map(Arc::as_ref));
 
         let work_has_moved = std::mem::replace(&mut self.task_count, tasks.len()) != tasks.len();
         let is_urgent = is_asked || work_has_moved || !self.pool_members.lists(&self.daemon.name);

@@ -13,6 +13,7 @@ use super::stale_keys::StaleKeys;
 use crate::code::Code;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result};
+use crate::raw::{Document, Value};
 use crate::runtime::{Backoff, Fault, LogThrottle, outcome_of};
 use crate::snapshot::{FoundDocuments, MAX_LAG_SECONDS, ScanError, Scanner};
 
@@ -21,6 +22,7 @@ const SLOW_LOOKUP: Duration = Duration::from_secs(5);
 
 /// A lookup that is under way. Dropping this abandons it.
 pub struct Lookup {
+    collection: String,
     time: Timestamp,
     pub(super) keys: usize,
     pub(super) origin: Origin,
@@ -28,6 +30,12 @@ pub struct Lookup {
     scanner: Arc<dyn Scanner>,
     began: Instant,
     answer: JoinSet<Result<FoundDocuments, ScanError>>,
+}
+
+pub struct FinishedLookup {
+    pub(super) lookup: Lookup,
+    outcome: Result<FoundDocuments, ScanError>,
+    took: Duration,
 }
 
 pub enum Answer {
@@ -70,7 +78,17 @@ impl Lookup {
             }
         });
         let is_in_shared_topic = keys.tail.is_some();
-        Some(Self { time, keys: count, origin, is_in_shared_topic, scanner, began: Instant::now(), answer })
+        let collection = keys.collection.clone();
+        Some(Self {
+            collection,
+            time,
+            keys: count,
+            origin,
+            is_in_shared_topic,
+            scanner,
+            began: Instant::now(),
+            answer,
+        })
     }
 
     pub fn is_in_shared_topic(&self) -> bool {
@@ -79,6 +97,31 @@ impl Lookup {
 
     pub fn time(&self) -> Timestamp {
         self.time
+    }
+
+    pub async fn finish(mut self) -> FinishedLookup {
+        let (name, address) = (self.collection.as_str(), self.scanner.address());
+        let namespace = Namespace::parse(name.as_bytes());
+        let joined = loop {
+            match timeout(SLOW_LOOKUP, self.answer.join_next()).await {
+                Ok(joined) => break joined.expect("the lookup was spawned"),
+                Err(_) => warn!(
+                    code = %Code::SnapshotSlowsStream,
+                    ns = name,
+                    "changes are held up by a slow lookup for the sweep of {namespace}; check the load on {address}"
+                ),
+            }
+        };
+        FinishedLookup { outcome: outcome_of(joined).await, took: self.began.elapsed(), lookup: self }
+    }
+}
+
+impl FinishedLookup {
+    /// The collection and the `_id` of each document that was found.
+    pub fn documents(&self) -> impl Iterator<Item = (Namespace<'_>, Value<'_>)> {
+        let namespace = Namespace::parse(self.lookup.collection.as_bytes());
+        let documents = self.outcome.iter().flat_map(|found| &found.documents);
+        documents.filter_map(move |document| Some((namespace, Document::new(document).ok()?.at(b"_id")?)))
     }
 }
 
@@ -106,20 +149,12 @@ impl Lookups {
     }
 
     /// It fails only for a fatal failure.
-    pub async fn finish(&mut self, context: &SweepContext, name: &str, mut lookup: Lookup) -> Result<Answer> {
+    pub fn judge(&mut self, context: &SweepContext, finished: FinishedLookup) -> Result<Answer> {
+        let FinishedLookup { lookup, outcome, took } = finished;
+        let name = lookup.collection.as_str();
         let (namespace, address) = (Namespace::parse(name.as_bytes()), lookup.scanner.address());
-        let joined = loop {
-            match timeout(SLOW_LOOKUP, lookup.answer.join_next()).await {
-                Ok(joined) => break joined.expect("the lookup was spawned"),
-                Err(_) => warn!(
-                    code = %Code::SnapshotSlowsStream,
-                    ns = name,
-                    "changes are held up by a slow lookup for the sweep of {namespace}; check the load on {address}"
-                ),
-            }
-        };
-        let (cause, has_member_failed) = match outcome_of(joined).await {
-            Ok(found) => return Ok(self.succeed(None, Answer::Found(found, lookup.began.elapsed()))),
+        let (cause, has_member_failed) = match outcome {
+            Ok(found) => return Ok(self.succeed(None, Answer::Found(found, took))),
             // The drop may come after the time of the lookup, and may yet be rolled back. Both are ruled out once the
             // stream has passed the time at which the collection was first missed, and it is missed again.
             Err(ScanError::Gone { by }) => {

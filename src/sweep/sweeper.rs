@@ -18,7 +18,7 @@ use tracing::info;
 
 use super::context::SweepContext;
 use super::empty_topics::EmptyTopicsCheck;
-use super::lookup::{Answer, Lookup, Lookups};
+use super::lookup::{Answer, FinishedLookup, Lookup, Lookups};
 use super::page::{PageBuilder, SweepPage};
 use super::progress::{Origin, RoundKind, RoundProgress};
 use super::round::{Work, start_round};
@@ -188,17 +188,17 @@ impl Sweeper {
     /// cross-shard transactions.
     pub async fn finish_lookup(
         &mut self,
-        lookup: Lookup,
+        finished: FinishedLookup,
         unsettled: &HashSet<u64>,
         rate_limit: &mut RateLimiter,
         sweeps: &mut Sweeps,
     ) -> Result<Option<SweepPage>> {
+        let lookup = &finished.lookup;
         let (settings, time, asked, Origin { round: kind, are_moved }) =
             (&*self.context.settings, lookup.time(), lookup.keys, lookup.origin);
         let Some(round) = &mut self.rounds[kind as usize] else { return Ok(None) };
         let Some(stale) = round.keys_mut(are_moved) else { return Ok(None) };
-        let (found, took, count) = match self.lookups.finish(&self.context, &stale.collection, lookup).await?
-        {
+        let (found, took, count) = match self.lookups.judge(&self.context, finished)? {
             Answer::Later => return Ok(None),
             Answer::Absent if settings.on_drop == OnDrop::Keep => {
                 stale.keys.clear();

@@ -44,7 +44,6 @@ fn through_moves_and_kills(cluster: &Cluster, key: Document, scan: &str, method:
     assert!(stored(0)? + stored(1)? + stored(2)? > 4000, "there are orphans");
 
     let replica = Replica::before_the_stream(&stream.items)?;
-    let replica = if reads_change_stream() { replica.through_mongos() } else { replica };
     let (mut run, mut events) = (stream.optail.start(&[])?, Vec::new());
     let (plain, in_transactions) = sharded::WRITES.split_at(1);
     let writers = Writers::start(&stream.items, plain, seed()?);

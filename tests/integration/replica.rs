@@ -16,7 +16,6 @@ use crate::fixtures::seed;
 
 type Documents = BTreeMap<String, Document>;
 
-#[derive(Clone)]
 pub struct Replica {
     /// The collection as it stood before the stream, with every change so far.
     truth: Documents,
@@ -25,8 +24,6 @@ pub struct Replica {
     /// Of the whole stream, under an empty key, or of each document.
     highest_ids: BTreeMap<String, String>,
     is_in_one_order: bool,
-    /// Whether a snapshot event may show its document as the very next transaction leaves it.
-    allows_transaction_ahead: bool,
 }
 
 impl Replica {
@@ -37,7 +34,6 @@ impl Replica {
             held: BTreeSet::new(),
             highest_ids: BTreeMap::new(),
             is_in_one_order: true,
-            allows_transaction_ahead: false,
         })
     }
 
@@ -45,21 +41,10 @@ impl Replica {
         Self { is_in_one_order: false, ..self }
     }
 
-    /// A cross-shard transaction can be read from its commit timestamp on, and a change stream shows it only later.
-    pub fn through_mongos(self) -> Self {
-        Self { allows_transaction_ahead: true, ..self }
-    }
-
     /// Replays the events, which must add up to the collection as it is now.
     pub fn check(mut self, events: &[Value], collection: &Collection<Document>) -> Result<()> {
-        for (place, event) in events.iter().enumerate() {
-            let outcome = match self.apply(serde_json::from_value(event.clone())?) {
-                Err(error) if self.allows_transaction_ahead && event["snapshot"] == true => {
-                    self.apply_after_next_transaction(event, &events[place..]).context(error)
-                }
-                outcome => outcome,
-            };
-            outcome.with_context(|| format!("at {event}"))?;
+        for event in events {
+            self.apply(serde_json::from_value(event.clone())?).with_context(|| format!("at {event}"))?;
         }
         let actual = read_all(collection)?;
         ensure!(
@@ -104,27 +89,6 @@ impl Replica {
             }
             _ => bail!("no such write was made"),
         }
-        Ok(())
-    }
-
-    fn apply_after_next_transaction(&mut self, snapshot_event: &Value, later: &[Value]) -> Result<()> {
-        let changes = Vec::from_iter(later.iter().filter(|event| {
-            event["snapshot"] != true
-                && event["documentKey"]["_id"] == snapshot_event["documentKey"]["_id"]
-                && event["_id"].as_str() > snapshot_event["_id"].as_str()
-        }));
-        let first =
-            changes.first().filter(|event| event["lsid"].is_object()).context("no transaction follows")?;
-        let mut ahead = self.clone();
-        for &change in
-            changes.iter().filter(|it| ["lsid", "txnNumber"].iter().all(|name| it[name] == first[name]))
-        {
-            ahead.apply(serde_json::from_value(change.clone())?)?;
-        }
-        ahead.highest_ids = self.highest_ids.clone();
-        ahead.held = std::mem::take(&mut self.held);
-        ahead.apply(serde_json::from_value(snapshot_event.clone())?)?;
-        self.held = ahead.held;
         Ok(())
     }
 

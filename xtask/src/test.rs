@@ -8,7 +8,7 @@ use crate::{build_optail, cargo, install};
 
 /// The tests that [`matrix`] repeats, each with the first version of MongoDB that can run it. The replica set's oracle
 /// needs no repeating, as it goes through the versions and sources by itself.
-const SUITE: [(&str, &str); 10] = [
+const SUITE: [(&str, &str); 7] = [
     ("snapshot_scans::a_snapshot_is_exact", "5.0"),
     ("snapshot_output::", "5.0"),
     ("snapshot_triggers::", "5.0"),
@@ -16,9 +16,11 @@ const SUITE: [(&str, &str); 10] = [
     ("redaction::a_redacted_diff", "6.0"),
     ("mirror::workload::on_a_replica_set", "5.0"),
     ("exactly_once::", "5.0"),
-    ("cluster_stream::the_events_are_those_of_mongos", "6.0"),
-    ("cluster_snapshots::a_snapshot_is_exact", "6.0"),
-    ("mirror::workload::on_a_cluster", "6.0"),
+];
+const CLUSTER_SUITE: [&str; 3] = [
+    "cluster_stream::the_events_are_those_of_mongos",
+    "cluster_snapshots::a_snapshot_is_exact",
+    "mirror::workload::on_a_cluster",
 ];
 
 pub fn quick() -> Result<()> {
@@ -49,6 +51,8 @@ pub fn matrix() -> Result<()> {
             let tests = SUITE.iter().filter(|(_, since)| *since <= version).map(|(tests, _)| tests);
             let mut command = cargo();
             command.args(["test", "--test", "integration", "--"]).args(tests);
+            // The oplog of a cluster is not read before 6.0.
+            command.args(CLUSTER_SUITE.iter().filter(|_| source != "oplog" || version >= "6.0"));
             if !command.env("XTASK_MONGODB", version).env("XTASK_SOURCE", source).status()?.success() {
                 failed.push((version, source));
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::event::Timestamp;
 use crate::failure::Result;
-use crate::mongo::majority::{MAJORITY_GRACE, MajoritySymptoms, NOOP_INTERVAL};
+use crate::mongo::majority::{LONGEST_SILENCE, MAJORITY_GRACE, MajoritySymptoms, NOOP_INTERVAL};
 use crate::mongo::server::Server;
 use crate::order::Role;
 
@@ -33,6 +33,11 @@ impl OplogHead {
 
     pub fn age_of(&self, ts: Timestamp) -> u32 {
         self.now.saturating_sub(ts.seconds)
+    }
+
+    /// Whether it is a secondary that lacks even the noops of an idle primary.
+    pub fn has_stopped_replicating(&self) -> bool {
+        !self.is_primary && self.age(self.written) > LONGEST_SILENCE
     }
 
     pub fn may_have_overdue_write(&self) -> bool {

@@ -118,7 +118,7 @@ fn published(redaction: &Redaction, field: &str, update: Document) -> BTreeSet<V
     let (sent, id) = (ServerEvent::parse(&sent).unwrap(), EventId::of_change(Timestamp::ZERO, NO_SHARD, 0));
     let (namespace, change) = (sent.namespace().unwrap(), sent.write().unwrap());
     let event = Event { id, commit: sent.commit(id.ts), namespace, change };
-    let redacted = Redacted::new(redaction, &event, Images::default()).unwrap();
+    let redacted = Redacted::new(redaction, &event, Images::default(), None).unwrap();
     let Some(Event { change: Change::Update { description, .. }, .. }) = redacted.event(&event).unwrap()
     else {
         panic!("an update stays one")

@@ -114,6 +114,13 @@ async fn list(
     if selector.name().is_some_and(|name| !filter.watches(Namespace::parse(name.as_bytes()))) {
         return Ok(Vec::new());
     }
+    let new_shard = match (selector, topology.lone_router()) {
+        (CollectionSelector::OfShard(shard), Some(mongos)) => Some((shard, mongos)),
+        _ => None,
+    };
+    if let Some((_, mongos)) = new_shard {
+        mongos.await_databases_of_new_shard().await;
+    }
     let databases = match (selector, &topology.router, selector.databases(filter)) {
         (CollectionSelector::OfShard(shard), Some(router), _) if topology.lone_router().is_none() => {
             router.databases_of(shard).await?
@@ -130,6 +137,9 @@ async fn list(
             collections
                 .extend(listed.filter(|it| filter.watches(it.namespace()) && selector.includes(&it.name)));
         }
+    }
+    if let Some((shard, mongos)) = new_shard {
+        collections = mongos.brought_by(shard, collections).await?;
     }
     collections.retain(|it| it.is_capped || !matches!(selector, CollectionSelector::Capped(_)));
     collections.sort_by(|a, b| a.name.cmp(&b.name));

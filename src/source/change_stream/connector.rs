@@ -7,15 +7,14 @@ use super::servers::unfit;
 use super::source::ChangeStreamSource;
 use super::streams::ChangeStreams;
 use crate::code::Code;
-use crate::config::{OnHistoryLost, Settings, Start};
+use crate::config::{Settings, Start};
 use crate::event::{GlobalPosition, MONGOS, NO_SHARD, Position, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::mongo::{Deployment, Topology};
-use crate::raw::DocumentBuf;
+use crate::mongo::{Deployment, Server, Topology};
 use crate::snapshot::{Collections, LiveCollections};
 use crate::source::connector::{Connector, Located, OpenedSource, SourceOptions};
 use crate::source::lost::LostHistory;
-use crate::state::{Checkpoint, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+use crate::state::{Checkpoint, ResumePoint, SetIdentity, ShardPosition};
 
 pub struct ChangeStreamConnector {
     settings: Arc<Settings>,
@@ -29,10 +28,6 @@ impl ChangeStreamConnector {
         ChangeStreams::connect(&deployment, &settings).await?;
         let recovery = Arc::new(StreamRecovery::new(Arc::clone(&settings), Arc::clone(&deployment)));
         Ok(Self { settings, deployment, recovery })
-    }
-
-    pub fn deployment(&self) -> &Arc<Deployment> {
-        &self.deployment
     }
 
     /// The one position of a change stream. A checkpoint with one in each shard gives the time that all have passed.
@@ -59,9 +54,10 @@ impl ChangeStreamConnector {
 
 impl Connector for ChangeStreamConnector {
     type Source = ChangeStreamSource;
+    type Member = Server;
 
-    fn check_identity(&self, checkpoint: &Checkpoint, policy: OnHistoryLost) -> Result<Option<Failure>> {
-        self.deployment.check_identity_or_restore(checkpoint, policy)
+    fn deployment(&self) -> &Deployment<Self::Member> {
+        &self.deployment
     }
 
     async fn locate(&self, start: Start) -> Result<Located> {
@@ -83,10 +79,10 @@ impl Connector for ChangeStreamConnector {
         }
         let (streams, needed) =
             (ChangeStreams::connect(&self.deployment, &self.settings).await?, start.position.ts());
-        match streams.reaches_back_to(needed).await? {
-            true => Ok(()),
-            false => Err(LostHistory { needed, oldest: streams.earliest().await? }.into()),
+        if !streams.reaches_back_to(needed).await? {
+            return Err(LostHistory { needed, oldest: streams.earliest().await? }.into());
         }
+        streams.check_event(start.position, self.deployment.topology().await?.fresh_last_write().await?).await
     }
 
     /// `mongos` itself refuses to start before the removal of a shard.
@@ -121,29 +117,21 @@ impl Connector for ChangeStreamConnector {
         };
         let description = format!("the change stream of {topology} from {}", streams.server().address());
         let (settings, collections) = (Arc::clone(&self.settings), self.collections_of(&topology));
+        let shards = streams.shards().await?;
         let lookup = StreamLookup { settings, topology, streams, known_drops: Default::default() };
-        let source = ChangeStreamSource::new(lookup, Arc::clone(&self.recovery), start.clone(), gap);
-        Ok(OpenedSource { source, collections, start, vanished: Vec::new(), description })
+        let recovery = Arc::clone(&self.recovery);
+        let source = ChangeStreamSource::new(lookup, recovery, start.clone(), shards.clone(), gap);
+        Ok(OpenedSource {
+            source,
+            collections,
+            start,
+            vanished: Vec::new(),
+            shards_behind_mongos: shards,
+            description,
+        })
     }
 
     async fn collections(&self) -> Result<Arc<dyn Collections>> {
         Ok(self.collections_of(&Arc::new(self.deployment.topology().await?)))
-    }
-
-    fn is_sharded(&self) -> bool {
-        self.deployment.is_cluster()
-    }
-
-    async fn list_shards(&self) -> Result<Vec<ShardAddress>> {
-        self.deployment.listed_shards().await
-    }
-
-    async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>> {
-        self.deployment.collections_sharded_beyond_id().await
-    }
-
-    async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
-        let Some(mongos) = self.deployment.router() else { return Ok(None) };
-        mongos.collection_name(uuid, time).await
     }
 }

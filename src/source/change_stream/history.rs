@@ -9,9 +9,10 @@ use tokio::time::timeout;
 use super::merge::MergedEvents;
 use super::request::{Request, StreamError};
 use super::streams::ChangeStreams;
+use crate::code::Code;
 use crate::config::{Settings, Start};
-use crate::event::{GlobalPosition, Namespace, Timestamp};
-use crate::failure::Result;
+use crate::event::{GlobalPosition, Namespace, Position, Timestamp};
+use crate::failure::{Failure, Result};
 use crate::mongo::Deployment;
 use crate::source::lost::RolledBack;
 use crate::state::LastEvent;
@@ -98,6 +99,25 @@ impl ChangeStreams {
             // The stream itself reports any other error, if that concerns it.
             Ok(Some(_)) | Err(_) => Ok(None),
         }
+    }
+
+    /// Fails if `--from` names an event, and there is none at its time. The history must reach back to that.
+    pub async fn check_event(&self, from: Position, last_write: Timestamp) -> Result<()> {
+        let (ts, unfiltered) = (from.ts(), |request| Request { conditions: Vec::new(), ..request });
+        if !from.names_entry() {
+            return Ok(());
+        }
+        let requests = self.searching(None).into_iter().map(unfiltered).collect();
+        if ts <= last_write
+            && MergedEvents::with_small_batches(requests, ts.previous()).next(ts).await?.is_some()
+        {
+            return Ok(());
+        }
+        Err(Failure::usage(
+            Code::StartNotFound,
+            format!("--from names an event at {ts}, but there is none at that time in {}", self.targets()),
+            "check the _id, and that it came from this deployment; or give a time",
+        ))
     }
 
     async fn round_trip(&self) -> Result<Duration> {

@@ -64,6 +64,8 @@ impl StreamLagProbe {
                 .oldest_second(&streams, last_write)
                 .await
                 .map(|it| i64::from(needed.seconds) - i64::from(it));
+            // What a member has not replicated is unknown, and may begin right after its last write.
+            let pending = pending.or(head.has_stopped_replicating().then_some(head.written));
             sample.lag_seconds = Some(pending.map_or(0, |ts| head.age_of(ts)));
             sample.headroom_seconds =
                 if is_lost { Some(margin.unwrap_or(-1).min(-1)) } else { margin.map(|it| it.max(0)) };

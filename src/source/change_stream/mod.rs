@@ -14,10 +14,12 @@ mod recovery;
 mod request;
 mod searches;
 mod servers;
+mod shards;
 mod slices;
 mod source;
 mod streams;
 mod target;
+mod unsettled;
 
 pub use self::connector::ChangeStreamConnector;
 pub use self::history::resolve_start;

@@ -13,7 +13,7 @@ use super::request::{Request, StreamError};
 use crate::event::Timestamp;
 use crate::failure::Failure;
 
-/// Limits the noops that a steady stream of writes causes.
+/// Limits the noops that a steady stream of writes causes. A stream that asks for quicker replies gets quicker noops.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// A write that falls among the noops cannot be told from them, and waits for the next ones.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,7 +39,8 @@ impl NoopTrigger {
         self.settled = self.running.try_join_next().and_then(Result::ok).unwrap_or(self.settled);
         let now = self.request.server.clock().time();
         let is_urgent = now > self.settled || goal.is_some_and(|goal| goal <= now);
-        let interval = if is_urgent { SHORTEST_INTERVAL } else { LONGEST_INTERVAL };
+        let interval =
+            if is_urgent { SHORTEST_INTERVAL.min(2 * self.request.idle_wait) } else { LONGEST_INTERVAL };
         if self.running.is_empty() && self.began.elapsed() >= interval {
             let request = self.request.clone();
             self.began = Instant::now();

@@ -3,7 +3,7 @@
 //! A reply can end within a cluster time, and only the next reply shows whether it did. Its events are given at once.
 //! But the pipeline reads a snapshot as of the watermark, so a turn of reads ends only once its last time is complete.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,6 +20,7 @@ use super::placement::{Placed, Placement};
 use super::recovery::StreamRecovery;
 use super::request::StreamError;
 use super::servers::{round_trip_to, unfit};
+use super::unsettled::UnsettledDocuments;
 use crate::change_stream::ServerEvent;
 use crate::config::FullDocument;
 use crate::event::{
@@ -30,7 +31,10 @@ use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
 use crate::mongo::Router;
 use crate::oplog::DecodeError;
-use crate::source::item::{ChangeBatch, Documents, Gap, Item, OpenTransactions, Ready, Source};
+use crate::snapshot::LiveCollections;
+use crate::source::item::{
+    ChangeBatch, Documents, Gap, Item, OpenTransactions, ReadDocuments, Ready, Source,
+};
 use crate::source::lookup::look_up;
 use crate::state::{LastEvent, ResumePoint};
 
@@ -41,8 +45,10 @@ pub struct ChangeStreamSource {
     recovery: Arc<StreamRecovery>,
     events: MergedEvents,
     unfit: BoxFuture<'static, Failure>,
-    /// Only on a cluster.
+    shard_added: BoxFuture<'static, ()>,
+    /// These two only on a cluster.
     lookahead: Option<Lookahead>,
+    unsettled: Option<UnsettledDocuments>,
     placement: Placement,
     /// The events that have their ids, and how many of them have been decoded.
     placed: (Arc<[Bytes]>, Vec<EventId>, usize),
@@ -60,6 +66,7 @@ pub struct ChangeStreamSource {
 enum End {
     Error(StreamError),
     Gap(Box<Gap>),
+    ShardAdded,
 }
 
 impl ChangeStreamSource {
@@ -68,6 +75,7 @@ impl ChangeStreamSource {
         lookup: StreamLookup,
         recovery: Arc<StreamRecovery>,
         start: ResumePoint,
+        shards: BTreeSet<String>,
         gap: Option<Gap>,
     ) -> Self {
         let StreamLookup { settings, topology, streams, .. } = &lookup;
@@ -75,10 +83,16 @@ impl ChangeStreamSource {
         let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());
         let round_trip =
             replica_set.as_ref().and_then(|it| round_trip_to(streams.server(), it)).unwrap_or_default();
-        let adds_uuids = settings.images.full_document == FullDocument::Lookup && !streams.are_expanded();
+        let may_look_up = settings.images.full_document == FullDocument::Lookup
+            || settings.rules.list.iter().any(|rule| rule.keep.is_some());
+        let adds_uuids = may_look_up && !streams.are_expanded();
         Self {
             events: MergedEvents::in_slices(streams.requests.clone(), position.reached(), round_trip),
             unfit: unfit(replica_set, streams.server().clone(), settings.follow).boxed(),
+            shard_added: streams.clone().shard_added(shards).boxed(),
+            unsettled: topology.router.clone().map(|mongos| {
+                UnsettledDocuments::new(mongos, streams, LiveCollections::new(Arc::clone(topology), settings))
+            }),
             lookahead: topology.router.clone().map(|mongos| Lookahead::new(mongos, streams, &start)),
             placement: Placement::new(shard, position, adds_uuids),
             placed: Default::default(),
@@ -94,12 +108,12 @@ impl ChangeStreamSource {
 
     /// An error is kept for the next read. It is cancel safe.
     async fn fetch(&mut self, goal: Option<Timestamp>) {
-        let fetched = tokio::select! {
+        self.end = tokio::select! {
             biased;
-            fetched = self.events.fetch(goal) => fetched,
-            failure = &mut self.unfit => Err(failure.into()),
+            () = &mut self.shard_added => Some(End::ShardAdded),
+            fetched = self.events.fetch(goal) => fetched.err().map(End::Error),
+            failure = &mut self.unfit => Some(End::Error(failure.into())),
         };
-        self.end = fetched.err().map(End::Error);
     }
 
     async fn place(&mut self, events: Vec<RawEvent>) -> Result<()> {
@@ -243,6 +257,7 @@ impl Source for ChangeStreamSource {
         loop {
             match self.end.take() {
                 Some(End::Gap(gap)) => return Ok(Some(Item::Gap(*gap))),
+                Some(End::ShardAdded) => return Ok(Some(Item::Restart(ResumePoint::clone(&self.point)))),
                 Some(End::Error(StreamError::HistoryLost)) => {
                     let gap = self.recovery.after_lost_history(&self.lookup.streams, &self.point).await?;
                     return Ok(Some(Item::Gap(gap)));
@@ -282,7 +297,12 @@ impl Source for ChangeStreamSource {
         OpenTransactions::default()
     }
 
-    async fn unsettled_documents(&mut self) -> Result<HashSet<u64>> {
-        Ok(HashSet::new())
+    async fn unsettled_documents<'a>(&mut self, read: impl ReadDocuments<'a>) -> Result<HashSet<u64>> {
+        let Some(unsettled) = &mut self.unsettled else { return Ok(HashSet::new()) };
+        tokio::select! {
+            biased;
+            found = unsettled.among(read, self.watermark) => found,
+            failure = &mut self.unfit => Err(failure),
+        }
     }
 }

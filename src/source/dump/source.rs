@@ -12,7 +12,7 @@ use crate::config::Settings;
 use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::Document;
-use crate::source::item::{Documents, Gap, Item, OpenTransactions, Ready, Source};
+use crate::source::item::{Documents, Gap, Item, OpenTransactions, ReadDocuments, Ready, Source};
 use crate::source::reader::{EntryReader, SilentWrites, TemporaryCollections, Window};
 use crate::state::ResumePoint;
 
@@ -82,27 +82,31 @@ impl Source for DumpSource<'_> {
         _: Timestamp,
         _: bool,
     ) -> Result<Documents> {
-        no_images(keys.len())
+        let Some((CollectionId { namespace, .. }, _)) = keys.first() else { return Ok(Some(Vec::new())) };
+        Err(Failure::usage(
+            Code::ReplayUnsupported,
+            format!(
+                "an update in {namespace} has a path with digits, which `keep` publishes only if they are an array's \
+                 index, and a replay cannot look the document up"
+            ),
+            "keep the whole array, and name what to leave out of it in `drop`",
+        ))
     }
 
     async fn pre_images(&self, ids: &[PreImageId<'_>], _: Timestamp) -> Result<Documents> {
-        no_images(ids.len())
+        if ids.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
+        // The settings of a replay are checked rule by rule, but several rules can add up to a need for images.
+        let cause = "the rules need pre-images, and a replay has none";
+        Err(Failure::usage(Code::ReplayUnsupported, cause, "remove partition-by"))
     }
 
     fn open_transactions(&self) -> OpenTransactions {
         self.reader.open_transactions()
     }
 
-    async fn unsettled_documents(&mut self) -> Result<HashSet<u64>> {
+    async fn unsettled_documents<'a>(&mut self, _: impl ReadDocuments<'a>) -> Result<HashSet<u64>> {
         self.reader.unsettled_documents(&self.spool).await
     }
-}
-
-/// The settings of a replay are checked rule by rule, but several rules can add up to a need for images.
-fn no_images(wanted: usize) -> Result<Documents> {
-    if wanted == 0 {
-        return Ok(Some(Vec::new()));
-    }
-    let cause = "the rules need pre-images, and a replay has none";
-    Err(Failure::usage(Code::ReplayUnsupported, cause, "remove partition-by"))
 }

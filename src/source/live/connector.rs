@@ -2,7 +2,8 @@
 //!
 //! On a replica set both sources have the same positions. On a cluster they order the events of one time differently,
 //! and agree only between two times. So a checkpoint within a time is first taken to the next watermark by the source
-//! that wrote it. If that source can no longer be read, the other one starts at the beginning of that time.
+//! that wrote it. If the oplogs can no longer be read, the change stream starts at the beginning of that time. The
+//! oplog never takes over so: its ids sort before the change stream's, and consumers would drop new events as repeats.
 //!
 //! With at-least-once delivery, a crash may have left events beyond the checkpoint. Consumers tell their repeats by ids,
 //! which differ between the sources of a cluster. So there the old source goes on until it is surely past them.
@@ -10,18 +11,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::choice::{Choice, SourceKind};
 use super::source::{EitherSource, Handover, LiveSource};
-use super::sources::Sources;
+use super::sources::{Sources, unfinished_time};
 use crate::code::Code;
-use crate::config::{OnHistoryLost, Settings, Start};
+use crate::config::{Settings, Start};
 use crate::event::{GlobalPosition, MONGOS, NO_SHARD, Position, Timestamp};
-use crate::failure::{Failure, Result};
-use crate::mongo::{Deployment, Shard};
-use crate::raw::DocumentBuf;
+use crate::failure::Result;
+use crate::mongo::{Deployment, Server, Shard};
+use crate::runtime::Retries;
 use crate::snapshot::Collections;
 use crate::source::connector::{Connector, Located, OpenedSource, SourceOptions};
 use crate::source::oplog::OplogConnector;
@@ -31,7 +32,6 @@ use crate::state::{Checkpoint, ShardAddress, ShardPosition};
 const PREPARE_TO_COMMIT_SECONDS: u32 = 15;
 /// How long the source that wrote the checkpoint is waited for. It may be behind a firewall for good.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct LiveConnector(Arc<Sources>);
 
@@ -70,7 +70,7 @@ impl LiveConnector {
     }
 
     /// As the source that is read now reaches it.
-    pub fn deployment(&self) -> &Deployment {
+    pub fn current_deployment(&self) -> &Deployment {
         match (self.kind(), self.0.connected()) {
             (SourceKind::ChangeStream, (_, Some(change_stream))) => change_stream.deployment(),
             _ => &self.0.deployment,
@@ -96,26 +96,34 @@ impl LiveConnector {
         }
     }
 
-    /// The `other` source if it can be read, and else the chosen one.
-    async fn other_or_chosen(&self, other: Option<SourceKind>) -> SourceKind {
+    /// The source to read from `start` on: that which has written it, if one is given and can be read, and else the chosen.
+    async fn writer_or_chosen(&self, writer: Option<SourceKind>, start: Position) -> Result<SourceKind> {
         let (chosen, has_left_oplog) = (self.kind(), self.0.fallback().choice.is_some());
-        let Some(other) = other.filter(|&other| other != chosen && !has_left_oplog) else { return chosen };
-        let connect = async || of_kind!(self.0, other, _connector => async { Ok::<_, Failure>(()) });
-        let deadline = Instant::now() + LONGEST_OUTAGE;
+        match writer.filter(|&writer| writer != chosen && !has_left_oplog) {
+            None => return Ok(chosen),
+            Some(SourceKind::ChangeStream) => {
+                let connected = self.0.change_stream().await;
+                return connected.map(|_| SourceKind::ChangeStream).map_err(|it| unfinished_time(it, start));
+            }
+            Some(SourceKind::Oplog) => {}
+        }
+        let (deadline, mut retries) = (Instant::now() + LONGEST_OUTAGE, Retries::default());
         let failure = loop {
-            match connect().await {
-                Ok(()) => return other,
-                Err(outage) if outage.is_transient() && Instant::now() < deadline => sleep(RETRY_PAUSE).await,
+            match self.0.oplog().await {
+                Ok(_) => return Ok(SourceKind::Oplog),
+                Err(outage) if outage.is_transient() && Instant::now() < deadline => {
+                    retries.pause_after(&outage).await
+                }
                 Err(failure) => break failure,
             }
         };
         warn!(
             code = %Code::SourceChanged,
-            "the source that the checkpoint is of cannot be read. If it stopped within a cluster time or by a crash, its \
-             last events come again, with new ids: {}",
+            "the oplogs that the checkpoint is of cannot be read. If the stream stopped within a cluster time or by a \
+             crash, its last events come again, with new ids: {}",
             failure.cause
         );
-        chosen
+        Ok(chosen)
     }
 
     async fn open_oplog(
@@ -146,18 +154,23 @@ impl LiveConnector {
 
 impl Connector for LiveConnector {
     type Source = LiveSource;
+    type Member = Server;
 
-    fn check_identity(&self, checkpoint: &Checkpoint, policy: OnHistoryLost) -> Result<Option<Failure>> {
-        self.0.deployment.check_identity_or_restore(checkpoint, policy)
+    fn deployment(&self) -> &Deployment<Self::Member> {
+        &self.0.deployment
     }
 
     async fn locate(&self, start: Start) -> Result<Located> {
-        let within = if let Start::At(start) = start { Self::source_within(start) } else { None };
-        of_kind!(self.0, self.other_or_chosen(within).await, it => it.locate(start))
+        let kind = match start {
+            Start::At(start) => self.writer_or_chosen(Self::source_within(start), start.position).await?,
+            _ => self.kind(),
+        };
+        of_kind!(self.0, kind, it => it.locate(start))
     }
 
     async fn check_history(&self, start: GlobalPosition) -> Result<()> {
-        of_kind!(self.0, self.other_or_chosen(Self::source_within(start)).await, it => it.check_history(start))
+        let kind = self.writer_or_chosen(Self::source_within(start), start.position).await?;
+        of_kind!(self.0, kind, it => it.check_history(start))
     }
 
     async fn last_shard_removal(&self, since: Timestamp) -> Result<Option<Timestamp>> {
@@ -175,8 +188,10 @@ impl Connector for LiveConnector {
         };
         let (may_repeat, is_within) =
             (!self.settings().is_exactly_once(), checkpoint.touched() > checkpoint.reached());
-        let kind =
-            self.other_or_chosen(writer.filter(|_| (may_repeat || is_within) && !self.0.has_changed())).await;
+        let start =
+            checkpoint.global_position().map_or(Position::Time { ts: Timestamp::ZERO }, |it| it.position);
+        let writer = writer.filter(|_| (may_repeat || is_within) && !self.0.has_changed());
+        let kind = self.writer_or_chosen(writer, start).await?;
         let opened = match kind {
             SourceKind::Oplog => self.open_oplog(checkpoint, options).await,
             SourceKind::ChangeStream => {
@@ -185,7 +200,7 @@ impl Connector for LiveConnector {
             }
         };
         let opened = match opened {
-            Err(failure) => return Err(self.0.after_failure_of(kind, failure).await),
+            Err(failure) => return Err(self.0.after_failure_of(kind, failure, start).await),
             Ok(opened) => opened,
         };
         let stay = self.0.fallback().stay();
@@ -197,26 +212,10 @@ impl Connector for LiveConnector {
                 Some(handover).filter(|_| kind != self.kind())
             }
         };
-        Ok(opened.map(|source| LiveSource::new(source, Arc::clone(&self.0), handover)))
+        Ok(opened.map(|source| LiveSource::new(source, Arc::clone(&self.0), start, handover)))
     }
 
     async fn collections(&self) -> Result<Arc<dyn Collections>> {
         of_kind!(self.0, self.kind(), it => it.collections())
-    }
-
-    fn is_sharded(&self) -> bool {
-        self.0.deployment.is_cluster()
-    }
-
-    async fn list_shards(&self) -> Result<Vec<ShardAddress>> {
-        self.0.deployment.listed_shards().await
-    }
-
-    async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>> {
-        self.0.deployment.collections_sharded_beyond_id().await
-    }
-
-    async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
-        of_kind!(self.0, self.kind(), it => it.collection_name(uuid, time))
     }
 }

@@ -6,11 +6,11 @@ use tokio::time::Instant;
 use super::choice::SourceKind;
 use super::sources::Sources;
 use crate::code::Code;
-use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
+use crate::event::{CollectionId, DocumentKey, Position, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::Server;
 use crate::source::change_stream::ChangeStreamSource;
-use crate::source::item::{Documents, Item, OpenTransactions, Ready, Source};
+use crate::source::item::{ChangeBatch, Documents, Item, OpenTransactions, ReadDocuments, Ready, Source};
 use crate::source::oplog::OplogSource;
 use crate::state::ResumePoint;
 
@@ -53,8 +53,12 @@ pub struct LiveSource {
     handover: Option<Handover>,
     /// Where the last batch ended, if that was at a watermark.
     at_watermark: Option<(Timestamp, Arc<ResumePoint>)>,
+    /// Of the first shard, where the last batch ended.
+    position: Position,
     /// What the last wait has failed with.
     failure: Option<Failure>,
+    /// What ends the session after the last batch.
+    end: Option<Failure>,
 }
 
 macro_rules! either {
@@ -67,8 +71,13 @@ macro_rules! either {
 }
 
 impl LiveSource {
-    pub(super) fn new(source: EitherSource, sources: Arc<Sources>, handover: Option<Handover>) -> Self {
-        Self { source, sources, handover, at_watermark: None, failure: None }
+    pub(super) fn new(
+        source: EitherSource,
+        sources: Arc<Sources>,
+        position: Position,
+        handover: Option<Handover>,
+    ) -> Self {
+        Self { source, sources, handover, at_watermark: None, position, failure: None, end: None }
     }
 
     fn is_handover_due(&self) -> bool {
@@ -82,8 +91,24 @@ impl LiveSource {
     /// A failure that the other source can get past only ends the session.
     async fn unless_fallen_back<T>(&self, outcome: Result<T>) -> Result<T> {
         match outcome {
-            Err(failure) => Err(self.sources.after_failure_of(self.kind(), failure).await),
+            Err(failure) => Err(self.sources.after_failure_of(self.kind(), failure, self.position).await),
             outcome => outcome,
+        }
+    }
+
+    /// A change stream that takes over on a cluster starts at the beginning of a time. So if the oplog fails within one,
+    /// its events of that time are left to the change stream. They are not if the stream is to stop there.
+    async fn leave_unfinished_time(&mut self, batch: &mut ChangeBatch) {
+        if let EitherSource::Oplog(oplog) = &mut self.source
+            && self.sources.deployment.is_cluster()
+            && let Some((time, failure)) = oplog.take_failure()
+        {
+            let end = self
+                .end
+                .insert(self.sources.after_failure_of(SourceKind::Oplog, failure, self.position).await);
+            if end.is_transient() {
+                batch.end_before(time);
+            }
         }
     }
 
@@ -109,6 +134,7 @@ impl Source for LiveSource {
     }
 
     async fn read(&mut self, until: Option<Timestamp>) -> Result<Option<Item>> {
+        self.end.take().map_or(Ok(()), Err)?;
         if let Some(failure) = self.failure.take() {
             return self.unless_fallen_back(Err(failure)).await;
         }
@@ -119,9 +145,9 @@ impl Source for LiveSource {
             if self.handover.take().is_some_and(|handover| handover.fallback_ends.is_some()) {
                 self.sources.end_fallback();
             }
-            return Ok(Some(Item::Handover(point.at_watermark(watermark))));
+            return Ok(Some(Item::Restart(point.at_watermark(watermark))));
         }
-        let item = match either!(&mut self.source, source => source.read(until).await) {
+        let mut item = match either!(&mut self.source, source => source.read(until).await) {
             // The source that is chosen may still have this history.
             Ok(Some(Item::Gap(gap)))
                 if gap.failure.code == Code::HistoryLost && self.kind() != self.sources.choice().kind =>
@@ -130,7 +156,9 @@ impl Source for LiveSource {
             }
             item => item,
         };
-        if let Ok(Some(Item::Changes(batch))) = &item {
+        if let Ok(Some(Item::Changes(batch))) = &mut item {
+            self.leave_unfinished_time(batch).await;
+            self.position = batch.end.shards[0].position;
             if let Some(handover) = &mut self.handover {
                 handover.events_left = handover.events_left.saturating_sub(batch.events.events().len());
             }
@@ -156,7 +184,7 @@ impl Source for LiveSource {
         either!(&self.source, source => source.open_transactions())
     }
 
-    async fn unsettled_documents(&mut self) -> Result<HashSet<u64>> {
-        either!(&mut self.source, source => source.unsettled_documents().await)
+    async fn unsettled_documents<'a>(&mut self, read: impl ReadDocuments<'a>) -> Result<HashSet<u64>> {
+        either!(&mut self.source, source => source.unsettled_documents(read).await)
     }
 }

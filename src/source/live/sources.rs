@@ -10,6 +10,7 @@ use super::choice::{Choice, Reason, SourceKind, refusal};
 use super::fallback::Fallback;
 use crate::code::Code;
 use crate::config::Settings;
+use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::mongo::Deployment;
 use crate::snapshot::LiveCollections;
@@ -79,8 +80,9 @@ impl Sources {
         self.has_changed.store(true, Ordering::Relaxed);
     }
 
-    /// If the other source can go on in place of this one, the failure becomes one that only ends the session.
-    pub async fn after_failure_of(&self, kind: SourceKind, failure: Failure) -> Failure {
+    /// If the other source can go on in place of this one, which has come to the position `at`, the failure becomes one
+    /// that only ends the session.
+    pub async fn after_failure_of(&self, kind: SourceKind, failure: Failure, at: Position) -> Failure {
         const OF_ONE_SOURCE: [Code; 5] = [
             Code::ChangeEventInvalid,
             Code::ChangeEventTooLarge,
@@ -88,9 +90,16 @@ impl Sources {
             Code::MongodbUnauthorized,
             Code::OplogEntryInvalid,
         ];
+        let makes_way = kind != self.choice().kind && OF_ONE_SOURCE.contains(&failure.code);
         match kind {
+            // What has expired for the change stream has as a rule expired in the oplog, which then reports the gap.
+            SourceKind::ChangeStream
+                if makes_way && at.names_entry() && failure.code != Code::HistoryLost =>
+            {
+                unfinished_time(failure, at)
+            }
             // No earlier run has got past this either.
-            _ if kind != self.choice().kind && OF_ONE_SOURCE.contains(&failure.code) => {
+            _ if makes_way => {
                 self.note_change();
                 let cause = format!("the source that the checkpoint is of ends here, as {}", failure.cause);
                 Failure::transient(Code::SourceChanged, cause, "The chosen source goes on")
@@ -138,6 +147,26 @@ impl Sources {
 
     pub fn fallback(&self) -> MutexGuard<'_, Fallback> {
         self.fallback.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// For a cluster's change stream that cannot be read on from `at`, though the oplog may not take over there.
+pub fn unfinished_time(failure: Failure, at: Position) -> Failure {
+    if failure.is_transient() {
+        return failure;
+    }
+    let Timestamp { seconds, increment } = at.reached().next();
+    Failure {
+        cause: format!(
+            "the change stream must finish what it has begun before the oplog takes over, but {}",
+            failure.cause
+        ),
+        fix: format!(
+            "{}. Or go on with `optail checkpoint set {seconds}:{increment}`, and have consumers forget their highest \
+             _id: any event that has been published from that time on comes again, with a lower one",
+            failure.fix
+        ),
+        ..failure
     }
 }
 

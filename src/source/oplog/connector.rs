@@ -1,17 +1,17 @@
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::member::OplogMember;
 use super::recall::recall_prepared;
 use super::source::OplogSource;
 use super::start::{check_history, last_removal, resolve_start};
-use crate::config::{OnHistoryLost, Settings, Start};
+use crate::config::{Settings, Start};
 use crate::event::{GlobalPosition, Timestamp};
-use crate::failure::{Failure, Result};
-use crate::mongo::{Deployment, Member, Router, Server, Shard, Topology};
-use crate::raw::DocumentBuf;
+use crate::failure::Result;
+use crate::mongo::{Deployment, Member, Server, Shard, Topology};
 use crate::snapshot::Collections;
 use crate::source::connector::{Connector, Located, OpenedSource, SourceOptions};
-use crate::state::{Checkpoint, ResumePoint, ShardAddress};
+use crate::state::{Checkpoint, ResumePoint};
 
 /// Gives the collections of the part of a deployment that one source reads.
 type CollectionsOf<M> = Box<dyn Fn(Arc<Topology<M>>) -> Arc<dyn Collections> + Send + Sync>;
@@ -51,9 +51,10 @@ impl<M: OplogMember> OplogConnector<M> {
 
 impl<M: OplogMember> Connector for OplogConnector<M> {
     type Source = OplogSource<M>;
+    type Member = M;
 
-    fn check_identity(&self, checkpoint: &Checkpoint, policy: OnHistoryLost) -> Result<Option<Failure>> {
-        self.deployment.check_identity_or_restore(checkpoint, policy)
+    fn deployment(&self) -> &Deployment<Self::Member> {
+        &self.deployment
     }
 
     async fn locate(&self, start: Start) -> Result<Located> {
@@ -95,27 +96,11 @@ impl<M: OplogMember> Connector for OplogConnector<M> {
             source: OplogSource::new(settings, deployment, topology, start.clone(), prepared, options),
             start,
             vanished,
+            shards_behind_mongos: BTreeSet::new(),
         })
     }
 
     async fn collections(&self) -> Result<Arc<dyn Collections>> {
         Ok((self.collections_of)(Arc::new(self.deployment.with_shards(Vec::new())?)))
-    }
-
-    fn is_sharded(&self) -> bool {
-        self.deployment.is_cluster()
-    }
-
-    async fn list_shards(&self) -> Result<Vec<ShardAddress>> {
-        self.deployment.listed_shards().await
-    }
-
-    async fn collections_sharded_beyond_id(&self) -> Result<Vec<String>> {
-        self.deployment.collections_sharded_beyond_id().await
-    }
-
-    async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
-        let Some(router) = self.deployment.router() else { return Ok(None) };
-        router.collection_name(uuid, time).await
     }
 }

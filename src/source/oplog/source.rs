@@ -9,10 +9,10 @@ use super::merge::{Merged, MergedOplog, Notice};
 use super::pre_images::pre_images;
 use crate::config::Settings;
 use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::mongo::{Deployment, Router, Topology};
 use crate::source::connector::SourceOptions;
-use crate::source::item::{Documents, Item, OpenTransactions, Ready, Source};
+use crate::source::item::{Documents, Item, OpenTransactions, ReadDocuments, Ready, Source};
 use crate::source::lookup::look_up;
 use crate::source::reader::{EntryReader, PreparedTransactions, SilentWrites};
 use crate::state::ResumePoint;
@@ -50,6 +50,11 @@ impl<M: OplogMember> OplogSource<M> {
             deployment,
             topology,
         }
+    }
+
+    /// See [`EntryReader::take_failure`].
+    pub fn take_failure(&mut self) -> Option<(Timestamp, Failure)> {
+        self.reader.take_failure()
     }
 }
 
@@ -102,7 +107,7 @@ impl<M: OplogMember> Source for OplogSource<M> {
         self.reader.open_transactions()
     }
 
-    async fn unsettled_documents(&mut self) -> Result<HashSet<u64>> {
+    async fn unsettled_documents<'a>(&mut self, _: impl ReadDocuments<'a>) -> Result<HashSet<u64>> {
         self.reader.unsettled_documents(&self.lookup).await
     }
 }

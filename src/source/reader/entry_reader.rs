@@ -101,6 +101,14 @@ impl EntryReader {
         }
     }
 
+    /// The failure that the next read would give, if there is one, and the time of the entry that causes it.
+    pub fn take_failure(&mut self) -> Option<(Timestamp, Failure)> {
+        let Step::Fail(failure) = &self.next_step else { return None };
+        let taken = (self.time_of_next_entry().filter(|_| self.ready.is_empty())?, failure.clone());
+        self.next_step = Step::None;
+        Some(taken)
+    }
+
     /// The last window must have been read to its end.
     pub fn begin(&mut self, window: Window) {
         (self.window, self.place, self.next_step) = (Some(window), 0, Step::Entries);

@@ -138,16 +138,7 @@ fn an_idle_stream_keeps_ahead_of_the_oplog_and_a_stopped_one_reports_lost_histor
 fn shards_out_of_reach_decide_the_source_of_a_new_stream_and_are_an_outage_for_one_that_reads_them()
 -> Result<()> {
     let cluster = ClusterPlan::of(1).start()?;
-    let firewall =
-        Proxy::start(Port::reserve()?, &cluster.shards[0].members[0].address(), Protocol::MongoDb)?;
-    cluster.shards[0].reconfigure(|members| {
-        members[0].as_document_mut().expect("a member").insert("host", firewall.address());
-    })?;
-    wait_until("the cluster to know its shard by the proxy", || {
-        let stored = cluster.collection("config", "shards").distinct("host", doc! {}).wait()?;
-        let map = cluster.admin(doc! { "getShardMap": 1 })?.get_document("map")?.to_string();
-        Ok([format!("{stored:?}"), map].iter().all(|hosts| hosts.contains(&firewall.address())))
-    })?;
+    let firewall = proxy_before_first_shard(&cluster)?;
     let reader = Stream::through(&cluster, &format!("mongodb://{}", cluster.router.address()))?;
     let mut run = reader.optail.start(&[])?;
     publishes_next(&reader, &mut run)?;
@@ -167,4 +158,42 @@ fn shards_out_of_reach_decide_the_source_of_a_new_stream_and_are_an_outage_for_o
     firewall.pass_all();
     assert_eq!(ids(&run.wait_for_events(1)?), [1]);
     run.reports("source-chosen", &["is the oplog"])?.never_reported("source-changed").map(drop)
+}
+
+#[test]
+#[ignore = "full tier: a member is not taken to be stalled for 25 s"]
+fn a_stalled_secondary_does_not_pass_for_an_idle_one() -> Result<()> {
+    let replica_set = ReplicaSetPlan::of(3).start()?;
+    replica_set.elect(0)?;
+    let secondary = &replica_set.members[2];
+    let stream =
+        Stream::through(&replica_set, &format!("mongodb://{}", secondary.address()))?.with(&CHANGE_STREAM);
+    let mut run = stream.optail.start(&[])?;
+    publishes_next(&stream, &mut run)?;
+    secondary.set_replicating(false)?;
+    stream.insert(1..3)?;
+    wait_until("the lag to show", || Ok(status(&stream.optail)?["lagSeconds"].as_u64() >= Some(25)))?;
+    secondary.set_replicating(true)?;
+    assert_eq!(ids(&run.wait_for_events(3)?), [0, 1, 2]);
+    wait_until("the lag to end", || Ok(status(&stream.optail)?["lagSeconds"] == 0))
+}
+
+#[test]
+fn a_mistyped_event_id_is_refused() -> Result<()> {
+    for stream in [Stream::new()?, Stream::through(&CLUSTER, &CLUSTER.uri())?] {
+        let stream = stream.with(&CHANGE_STREAM);
+        stream.insert(0..1)?;
+        stream.insert(1..2)?;
+        let events = stream.optail.on_another_host()?.catch_up(&[])?.events()?;
+        let id = events[0]["_id"].as_str().unwrap_or_default();
+        let second = u32::from_str_radix(&id[..8], 16)?;
+        for second in [second - 1, second + 3600] {
+            let mistyped = format!("{second:08x}7fffffff{}", &id[16..]);
+            stream.optail.spawn(&["--from", &mistyped])?.fails_with(2, "start-not-found", &["--from"])?;
+            let checked = stream.optail.check(&["--from", &mistyped])?.exits_with(2)?.output()?;
+            assert!(checked.contains("there is none at that time"), "{checked}");
+        }
+        assert_eq!(stream.optail.catch_up(&["--from", id])?.events()?, events[1..]);
+    }
+    Ok(())
 }

@@ -173,3 +173,22 @@ fn a_cluster_is_read_through_mongos_alone() -> Result<()> {
     assert_ids_ascend(&published);
     Ok(())
 }
+
+#[test]
+fn the_oplog_does_not_take_over_where_a_consumer_could_take_new_events_for_repeats() -> Result<()> {
+    let uri_of = |credentials: &str| cluster_security::uri_of(&SECURE_CLUSTER, credentials);
+    let stream = stream_with_roles(&SECURE_CLUSTER, uri_of, |name| Ok(vec![read_on(name)]))?;
+    stream.insert(0..1)?;
+    assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
+    stream.insert(1..2)?;
+
+    SECURE_CLUSTER.admin(doc! { "updateUser": &stream.name, "roles": ["optailOplog", "clusterMonitor"] })?;
+    let optail = stream.optail.clone().with(&["--shard-username", "optail"]);
+    let optail = optail.with_variable("OPTAIL_SHARD_PASSWORD", "shard secret");
+    let facts = ["before the oplog takes over", "the role `read`"];
+    let log = optail.spawn(&[])?.fails_with(1, "mongodb-unauthorized", &facts)?.log()?;
+    let advised = log.split("optail checkpoint set ").nth(1).and_then(|rest| rest.split('`').next());
+    optail.checkpoint(&["set", advised.unwrap_or_default()])?.exits_with(0)?;
+    assert_eq!(ids(&optail.catch_up(&[])?.reports("source-chosen", &["is the oplog"])?.events()?), [1]);
+    Ok(())
+}

@@ -7,15 +7,17 @@ use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
 use xtask::servers::proxy::{Action, Message, Protocol, Proxy};
-use xtask::servers::{MONGODB_VERSIONS, Port, ReplicaSetPlan};
+use xtask::servers::{ClusterPlan, MONGODB_VERSIONS, Port, ReplicaSetPlan};
+use xtask::workload::Transaction;
 
 use super::*;
 use crate::http::Http;
 
+const RECORD_IDS: &str = "--setParameter=featureFlagRecordIdsReplicated=true";
 const MARK: &str = "of a later release";
 
 fn misspell_record_id(message: &Message<'_>) -> Action {
-    let field = message.bytes.windows(5).position(|bytes| bytes == b"\x12rid\0");
+    let field = message.bytes.windows(5).rposition(|bytes| bytes == b"\x12rid\0");
     match field.filter(|_| message.contains("local.oplog.rs") && message.contains(MARK)) {
         Some(at) => Action::Patch { at: at + 2, byte: b'x' },
         None => Action::Pass,
@@ -23,8 +25,29 @@ fn misspell_record_id(message: &Message<'_>) -> Action {
 }
 
 #[test]
+fn on_a_cluster_the_events_of_its_time_are_not_repeated() -> Result<()> {
+    let options = vec![RECORD_IDS.to_owned()];
+    let cluster = ClusterPlan { version: MONGODB_VERSIONS[4], options, ..ClusterPlan::of(1) }.start()?;
+    let proxy = proxy_before_first_shard(&cluster)?;
+    proxy.set_rule(misspell_record_id);
+    let stream = Stream::through(&cluster, &cluster.uri())?;
+    stream.insert(0..1)?;
+    let mut transaction = Transaction::start(&cluster.client)?;
+    transaction.insert(&stream.items, [doc! { "_id": 1 }, doc! { "_id": 2, "kind": MARK }])?;
+    transaction.commit()?;
+
+    let events = stream.optail.catch_up(&[])?.reports("source-changed", &["rxd"])?.events()?;
+    assert_eq!(ids(&events), [0, 1, 2]);
+    assert_ids_ascend(&events);
+    let stopped =
+        stream.optail.on_another_host()?.spawn(&OPLOG)?.fails_with(1, "oplog-entry-invalid", &["rxd"])?;
+    assert_eq!(ids(&stopped.events()?), [0, 1]);
+    Ok(())
+}
+
+#[test]
 fn nothing_is_lost_or_repeated_and_the_stream_returns_to_the_oplog() -> Result<()> {
-    let options = vec!["--setParameter=featureFlagRecordIdsReplicated=true".to_owned()];
+    let options = vec![RECORD_IDS.to_owned()];
     let replica_set =
         ReplicaSetPlan { version: MONGODB_VERSIONS[4], options, ..ReplicaSetPlan::of(1) }.start()?;
     let proxy = Proxy::start(Port::reserve()?, &replica_set.members[0].address(), Protocol::MongoDb)?;

@@ -1,0 +1,74 @@
+//! Finds the databases that a shard has brought along when it was added. They are those whose primary shard it is.
+
+use std::time::Duration;
+
+use bson::{Bson, doc, rawdoc};
+use mongodb::Client;
+use tokio::time::{Instant, sleep};
+
+use super::error::{UNAUTHORIZED, refused};
+use super::mongos::{Mongos, name};
+use crate::event::Collection;
+use crate::failure::Result;
+
+const ADD_SHARD_TIMEOUT: Duration = Duration::from_secs(5);
+const NAMESPACE_NOT_FOUND: i32 = 26;
+/// A query for a collection that does not exist goes to the primary shard of its database.
+const NO_COLLECTION: &str = "optail.absent";
+
+impl Mongos {
+    /// MongoDB 6.0 registers the databases of a new shard only after the shard itself, and then
+    /// notes in its changelog that it is done. That note is not guaranteed, so the wait for it is short.
+    pub async fn databases_of(&self, shard: &str) -> Result<Vec<String>> {
+        let (began, is_added) = (Instant::now(), rawdoc! { "what": "addShard", "details.name": shard });
+        while began.elapsed() < ADD_SHARD_TIMEOUT
+            && self.current("changelog", is_added.clone()).await?.is_empty()
+        {
+            sleep(ADD_SHARD_TIMEOUT / 50).await;
+        }
+        Ok(self.current("databases", rawdoc! { "primary": shard }).await?.iter().filter_map(name).collect())
+    }
+
+    /// For an account that cannot read that note.
+    pub async fn await_databases_of_new_shard(&self) {
+        sleep(ADD_SHARD_TIMEOUT).await;
+    }
+
+    /// Those of the `collections` that lie in [its databases](Self::databases_of), found without the config database.
+    pub async fn brought_by(&self, shard: &str, collections: Vec<Collection>) -> Result<Vec<Collection>> {
+        let mut brought = Vec::new();
+        for of_database in collections.chunk_by(|a, b| a.namespace().db == b.namespace().db) {
+            let database = of_database[0].namespace().database().full_name();
+            let is_primary = self.is_queried(shard, &format!("{database}.{NO_COLLECTION}")).await?;
+            for collection in of_database {
+                // An account that may read only single collections can ask only where these are.
+                let is_there = match is_primary {
+                    None => self.is_queried(shard, &collection.name).await?,
+                    known => known,
+                };
+                brought.extend((is_there != Some(false)).then(|| collection.clone()));
+            }
+        }
+        Ok(brought)
+    }
+
+    /// Whether a query for this whole collection goes to the shard. `None` if the server will not tell.
+    async fn is_queried(&self, shard: &str, name: &str) -> Result<Option<bool>> {
+        let (server, (database, collection)) =
+            (self.unsynchronised(), name.split_once('.').unwrap_or_default());
+        let (database, explain) =
+            (database.to_owned(), doc! { "explain": { "find": collection }, "verbosity": "queryPlanner" });
+        let ask = async move |client: Client| {
+            refused(
+                client.database(&database).run_command(explain).await,
+                &[UNAUTHORIZED, NAMESPACE_NOT_FOUND],
+            )
+        };
+        let Ok(reply) = server.call(2 * server.timeout(), ask).await? else { return Ok(None) };
+        let plan = reply.get_document("queryPlanner").and_then(|it| it.get_document("winningPlan"));
+        let is_this = |queried: &Bson| {
+            queried.as_document().is_some_and(|it| it.get_str("shardName").is_ok_and(|it| it == shard))
+        };
+        Ok(plan.and_then(|it| it.get_array("shards")).ok().map(|queried| queried.iter().any(is_this)))
+    }
+}
