@@ -40,10 +40,11 @@ fn version_1_keeps_its_form_on_a_cluster() {
 
 #[test]
 fn version_3_keeps_its_form() {
-    let stored = r#"{"version":3,"movedAt":0,"sets":{"/mongos":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shard":{"name":"config","hosts":""},"shardNumber":4294967294}},"lastEvent":{"ts":{"t":5,"i":1},"ns":"a.b"}}"#;
+    let stored = r#"{"version":3,"movedAt":0,"sets":{"/mongos":{"replicaSetId":null,"position":{"kind":"after","ts":{"t":5,"i":1}},"shard":{"name":"config","hosts":""},"shardNumber":4294967294}},"lastEvent":{"ts":{"t":5,"i":1},"ns":"a.b"},"shardsBehindMongos":["s0"]}"#;
     let mut checkpoint =
         Checkpoint::default().at(&[ShardPosition::through_mongos(SetIdentity::behind_mongos(), after(5))]);
     checkpoint.last_event = Some(LastEvent { ts: Timestamp::new(5, 1), ns: "a.b".to_owned() });
+    checkpoint.shards_behind_mongos.insert("s0".to_owned());
     assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
     assert_eq!(Checkpoint::decode(stored.as_bytes(), "a test"), Ok(checkpoint));
 }

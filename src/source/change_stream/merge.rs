@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
-use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -11,7 +10,7 @@ use tokio::task::JoinSet;
 use super::cursor::{Cursor, CursorBatch, RawEvent};
 use super::noop::NoopTrigger;
 use super::request::{Request, StreamError};
-use super::slices::SlicedCursor;
+use super::slices::{SlicedCursor, Slicing};
 use crate::event::Timestamp;
 use crate::order::BatchBudget;
 
@@ -62,10 +61,12 @@ impl MergedEvents {
     }
 
     /// For a caller that reads all there is. Several streams, like the shards behind a `mongos`, already work in parallel.
-    pub fn in_slices(requests: Vec<Request>, after: Timestamp, round_trip: Duration) -> Self {
+    pub fn in_slices(requests: Vec<Request>, after: Timestamp, slicing: Slicing) -> Self {
         match &requests[..] {
-            [only] if !only.server.is_router() => Self::of(requests, after, |request| {
-                Reader::Sliced(Box::new(SlicedCursor::new(request, after, round_trip)))
+            [only] if only.server.is_router() => Self::new(requests, after),
+            [_] if !slicing.has_several_cursors() => Self::with_budget(slicing.budget, requests, after),
+            [_] => Self::of(requests, after, |request| {
+                Reader::Sliced(Box::new(SlicedCursor::new(request, after, slicing)))
             }),
             _ => Self::new(requests, after),
         }

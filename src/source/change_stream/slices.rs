@@ -27,19 +27,24 @@ const FAR: Duration = Duration::from_millis(10);
 const LEAST_BATCH_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
-struct Slicing {
+pub struct Slicing {
     /// Each slice's last batch runs into the next slice, which the server then reads twice. So there are no more cursors
     /// than pay for that.
     cursors: usize,
-    budget: BatchBudget,
+    pub budget: BatchBudget,
 }
 
 impl Slicing {
-    fn at(round_trip: Duration) -> Self {
+    /// One near cursor is faster than Kafka's producer, so there slices would only fill memory.
+    pub fn new(round_trip: Duration, is_to_kafka: bool) -> Self {
         match round_trip < FAR {
-            true => Self { cursors: 2, budget: BatchBudget::among(8) },
+            true => Self { cursors: if is_to_kafka { 1 } else { 2 }, budget: BatchBudget::among(8) },
             false => Self { cursors: 4, budget: BatchBudget::among(4) },
         }
+    }
+
+    pub fn has_several_cursors(self) -> bool {
+        self.cursors > 1
     }
 }
 
@@ -64,8 +69,7 @@ struct Slice {
 
 impl SlicedCursor {
     /// Gives what one [`Cursor`] would.
-    pub fn new(request: Request, complete: Timestamp, round_trip: Duration) -> Self {
-        let slicing = Slicing::at(round_trip);
+    pub fn new(request: Request, complete: Timestamp, slicing: Slicing) -> Self {
         let slices = [Slice::open(request.clone(), complete, slicing.budget)].into();
         Self { request, slicing, slices, density: Density::default(), joined_at: complete }
     }

@@ -20,6 +20,7 @@ use super::placement::{Placed, Placement};
 use super::recovery::StreamRecovery;
 use super::request::StreamError;
 use super::servers::{round_trip_to, unfit};
+use super::slices::Slicing;
 use super::unsettled::UnsettledDocuments;
 use crate::change_stream::ServerEvent;
 use crate::config::FullDocument;
@@ -83,11 +84,12 @@ impl ChangeStreamSource {
         let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());
         let round_trip =
             replica_set.as_ref().and_then(|it| round_trip_to(streams.server(), it)).unwrap_or_default();
+        let slicing = Slicing::new(round_trip, settings.kafka.is_some());
         let may_look_up = settings.images.full_document == FullDocument::Lookup
             || settings.rules.list.iter().any(|rule| rule.keep.is_some());
         let adds_uuids = may_look_up && !streams.are_expanded();
         Self {
-            events: MergedEvents::in_slices(streams.requests.clone(), position.reached(), round_trip),
+            events: MergedEvents::in_slices(streams.requests.clone(), position.reached(), slicing),
             unfit: unfit(replica_set, streams.server().clone(), settings.follow).boxed(),
             shard_added: streams.clone().shard_added(shards).boxed(),
             unsettled: topology.router.clone().map(|mongos| {

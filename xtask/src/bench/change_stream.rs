@@ -11,7 +11,6 @@ use xtask::servers::{MongoClient, Port, ReplicaSetPlan};
 
 use super::backlog::Backlog;
 use super::bare::{self, FULL_BATCHES, SMALL_BATCHES};
-use super::catch_up::MEGABYTES_TO_KAFKA;
 use super::mix::Mix;
 use super::other_connectors;
 use super::race::race;
@@ -72,6 +71,6 @@ pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
         stdout.megabytes.high.max(far_stdout.megabytes.high),
         MEGABYTES,
     );
-    report.at_most("to Kafka, peak RSS in MB", kafka.megabytes.high, MEGABYTES_TO_KAFKA);
+    report.at_most("to Kafka, peak RSS in MB", kafka.megabytes.high, MEGABYTES);
     Ok(())
 }
