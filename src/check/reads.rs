@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bson::Document;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -11,7 +12,7 @@ use super::report::{counted, listed};
 use super::timeout::with_timeout;
 use crate::code::Code;
 use crate::config::{FullDocument, OnHistoryLost, OnMissingImage, Settings, Start};
-use crate::event::{Collection, Namespace};
+use crate::event::{Collection, Namespace, Pattern};
 use crate::failure::{Failure, Result};
 use crate::mongo::{Inventory, Shard};
 use crate::route::Plan;
@@ -48,7 +49,11 @@ pub async fn examine(
         }
     } else if !has_tried_snapshot {
         // A stream can start without it, and stops at the first rename or sweep that needs it.
-        match try_finds("insert").await {
+        let try_all = async {
+            let tried = try_finds("insert").await?;
+            with_timeout("trying listings", try_listings(settings, mongodb, inventory)).await.map(|()| tried)
+        };
+        match try_all.await {
             Ok(0) => {}
             Ok(_) => {
                 report.ok("this account may read the documents, for a sweep or the snapshot after a rename")
@@ -175,6 +180,15 @@ async fn try_lookups(
     let finds = stream::iter(&names).map(|name| default_server.try_find(name));
     finds.buffered(FINDS_AT_ONCE).try_collect::<()>().await?;
     Ok(names.len())
+}
+
+/// An account that may read single collections need not be allowed to list them.
+async fn try_listings(settings: &Settings, mongodb: &MongoDb, inventory: &Inventory) -> Result<()> {
+    let unlisted = settings.decoder.filter.include.iter().filter(|&it| !inventory.covers(Some(it)));
+    for database in unlisted.filter_map(Pattern::database).filter(|it| inventory.has_privileges_in(it)) {
+        mongodb.deployment.default_server().await?.collections(database, Document::new()).await?;
+    }
+    Ok(())
 }
 
 async fn try_find_on(shard: &Shard, name: &str) -> Result<()> {

@@ -133,6 +133,8 @@ fn a_privilege_on_one_collection_is_enough_through_its_drop() -> Result<()> {
     stream.items.drop().wait()?;
     stream.insert(1..2)?;
     assert_eq!(operations(&run.wait_for_events(3)?), ["insert", "drop", "insert"]);
+    let checked = stream.optail.check(&["--include", &stream.namespace()])?.exits_with(0)?.output()?;
+    assert!(checked.contains("would fail") && checked.contains("`listCollections`"), "{checked}");
     Ok(())
 }
 
