@@ -50,6 +50,7 @@ codes! {
     StartPastUntil = "start-past-until",
     PasswordChanged = "password-changed",
     TokenUnavailable = "token-unavailable",
+    SecretUnencrypted = "secret-unencrypted",
     TokenRefused = "token-refused",
     TokenRenewed = "token-renewed",
     AwsCredentialsUnavailable = "aws-credentials-unavailable",

@@ -41,12 +41,15 @@ impl TokenSource for ClientCredentials {
         let basic = BASE64_STANDARD.encode(format!("{}:{secret}", self.client_id));
         let scope = self.scope.as_deref().map(|scope| ("scope", scope));
         let asked_at = unix_millis();
-        let response =
-            (http::agent(TIMEOUT, self.authorities.clone()).build().new_agent().post(&self.endpoint))
-                .header("Authorization", format!("Basic {basic}"))
-                .header("Accept", "application/json")
-                .send_form([("grant_type", "client_credentials")].into_iter().chain(scope));
-        let answer = Answer::read(response).map_err(|error| self.unavailable(&error.to_string()))?;
+        let proxy = http::proxy_for(&self.endpoint);
+        let way = proxy.as_ref().map(|it| format!(", through the proxy at {}:{}", it.host(), it.port()));
+        let agent = http::agent(TIMEOUT, self.authorities.clone()).proxy(proxy).build().new_agent();
+        let response = (agent.post(&self.endpoint))
+            .header("Authorization", format!("Basic {basic}"))
+            .header("Accept", "application/json")
+            .send_form([("grant_type", "client_credentials")].into_iter().chain(scope));
+        let answer = Answer::read(response)
+            .map_err(|error| self.unavailable(&(http::reason(&error, TIMEOUT) + &way.unwrap_or_default())))?;
         self.token_in(&answer, asked_at, &[&basic, &secret])
     }
 
@@ -77,12 +80,15 @@ impl ClientCredentials {
                 self.unavailable(&format!("its answer has no access token ({})", answer.reason(secrets)))
             );
         };
-        // A lifetime holds even if this host's clock is wrong, so it comes first. Some servers write it as a string.
+        // Some servers write the lifetime as a string.
         let lifetime = &answer.json["expires_in"];
-        let expires_at = (lifetime.as_f64().or_else(|| lifetime.as_str()?.parse().ok()))
-            .map(|seconds: f64| asked_at.saturating_add((seconds * 1000.0) as u64))
-            .or_else(|| jwt::expiry(value))
-            .unwrap_or(asked_at + ASSUMED_LIFETIME_MILLIS);
+        let by_lifetime = (lifetime.as_f64().or_else(|| lifetime.as_str()?.parse().ok()))
+            .map(|seconds: f64| asked_at.saturating_add((seconds * 1000.0) as u64));
+        let expires_at = match (by_lifetime, jwt::expiry(value)) {
+            // A cached token may come with its original lifetime. But a claim that has passed shows a wrong clock.
+            (Some(by_lifetime), Some(claimed)) if claimed > asked_at => by_lifetime.min(claimed),
+            (by_lifetime, claimed) => by_lifetime.or(claimed).unwrap_or(asked_at + ASSUMED_LIFETIME_MILLIS),
+        };
         Ok(Token { value: value.to_owned(), expires_at })
     }
 
@@ -104,7 +110,7 @@ impl ClientCredentials {
 
 /// Only the token server's own verdict is final. A gateway before a server that is down may answer with any status.
 fn is_refusal(answer: &Answer) -> bool {
-    let is_verdict = match answer.json["error"].as_str() {
+    let is_verdict = match answer.json["error"].as_str().or(answer.json["errorCode"].as_str()) {
         Some(error) => !SERVER_FAULTS.contains(&error),
         None => answer.status == StatusCode::UNAUTHORIZED,
     };
@@ -131,12 +137,15 @@ mod tests {
     }
 
     #[test]
-    fn a_token_ends_with_its_lifetime_or_else_with_its_claim() {
+    fn a_token_ends_with_the_earlier_of_its_lifetime_and_its_claim() {
         // The claims are {"exp":99}.
         let jwt = "e30.eyJleHAiOjk5fQ.";
         assert_eq!(outcome(200, &format!(r#"{{"access_token":"{jwt}","expires_in":60}}"#)), Ok(61_000));
         assert_eq!(outcome(200, &format!(r#"{{"access_token":"{jwt}","expires_in":"60"}}"#)), Ok(61_000));
         assert_eq!(outcome(200, &format!(r#"{{"access_token":"{jwt}"}}"#)), Ok(99_000));
+        assert_eq!(outcome(200, &format!(r#"{{"access_token":"{jwt}","expires_in":600}}"#)), Ok(99_000));
+        // The claims are {"exp":1}, which this host's clock has passed.
+        assert_eq!(outcome(200, r#"{"access_token":"e30.eyJleHAiOjF9.","expires_in":60}"#), Ok(61_000));
         assert_eq!(outcome(200, r#"{"access_token":"opaque"}"#), Ok(301_000));
     }
 
@@ -145,6 +154,7 @@ mod tests {
         for (status, body, is_transient) in [
             (401, "", false),
             (400, r#"{"error":"invalid_client","error_description":"sesame is wrong"}"#, false),
+            (400, r#"{"errorCode":"invalid_client","errorSummary":"sesame is wrong"}"#, false),
             (400, r#"{"error":"temporarily_unavailable"}"#, true),
             (403, "<html>sesame</html>", true),
             (404, r#"{"error":"Realm does not exist"}"#, true),

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 use ureq::config::ConfigBuilder;
-use ureq::http::{Response, StatusCode};
+use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::typestate::AgentScope;
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Proxy};
 
 const MAX_BODY_BYTES: u64 = 1 << 20;
 const MAX_REASON_CHARS: usize = 300;
@@ -22,6 +22,22 @@ pub fn agent(timeout: Duration, authorities: RootCerts) -> ConfigBuilder<AgentSc
         .max_redirects(0)
         .max_idle_connections(0)
         .user_agent(concat!("optail/", env!("CARGO_PKG_VERSION")))
+}
+
+/// ureq itself would take the proxy for one scheme for the other too.
+pub fn proxy_for(url: &Uri) -> Option<Proxy> {
+    let own = format!("{}_proxy", url.scheme_str()?);
+    let is_set =
+        |name: &str| [name, &name.to_uppercase()].iter().any(|name| std::env::var_os(name).is_some());
+    Proxy::try_from_env().filter(|proxy| (is_set(&own) || is_set("all_proxy")) && !proxy.is_no_proxy(url))
+}
+
+/// Why a request with this `timeout` has failed.
+pub fn reason(error: &ureq::Error, timeout: Duration) -> String {
+    match error {
+        ureq::Error::Timeout(_) => format!("it did not answer within {} s", timeout.as_secs()),
+        _ => error.to_string(),
+    }
 }
 
 pub struct Answer {
@@ -39,10 +55,11 @@ impl Answer {
         Ok(Self { status: response.status(), json: serde_json::from_str(&body).unwrap_or_default(), body })
     }
 
-    /// The status, with OAuth's two fields for an error. Nothing else of the body is shown, as it may hold a token. Some
+    /// The status, with OAuth's two fields for an error, or Okta's. Nothing else of the body is shown, as it may hold a token. Some
     /// servers quote the request, so `secrets` are taken out.
     pub fn reason(&self, secrets: &[&str]) -> String {
-        let fields = ["error", "error_description"].into_iter().filter_map(|name| self.json[name].as_str());
+        let fields = ["error", "error_description", "errorCode", "errorSummary"];
+        let fields = fields.into_iter().filter_map(|name| self.json[name].as_str());
         let mut reason = fields.fold(format!("HTTP {}", self.status), |reason, it| format!("{reason}: {it}"));
         for secret in secrets {
             reason = reason.replace(secret, "(hidden)");

@@ -54,13 +54,9 @@ impl MskIam {
 
 impl TokenSource for MskIam {
     fn fetch(&self) -> Result<Token> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|error| {
-            let cause = format!("cannot ask for AWS credentials: {error}");
-            Failure::transient(Code::AwsCredentialsUnavailable, cause, "check the limit on open files")
-        })?;
-        let region = runtime.block_on(self.region())?;
-        presign(runtime.block_on(aws::credentials())?, &region, SystemTime::now()).map_err(|error| {
+        let (region, credentials) =
+            aws::block_on(async { Ok((self.region().await?, aws::credentials(aws::LONG_WAIT).await?)) })?;
+        presign(credentials, &region, SystemTime::now()).map_err(|error| {
             Failure::usage(
                 Code::SettingInvalid,
                 format!("cannot sign in to MSK in the region {region:?}: {error}"),
@@ -75,7 +71,7 @@ impl TokenSource for MskIam {
 
     fn fix_for_rejection(&self) -> &'static str {
         "check that --kafka names the cluster's IAM listener (port 9098, or 9198 if public), that the role's policy \
-         allows kafka-cluster:Connect on the cluster, and this host's clock"
+         allows kafka-cluster:Connect on the cluster, AWS_REGION if the brokers' names lack it, and this host's clock"
     }
 }
 

@@ -82,7 +82,9 @@ impl RenewedToken {
             if let Some(token) = state.unexpired() {
                 return Ok((token.clone(), state.generation));
             }
-            state.failure.clone().map_or(Ok(()), Err)?;
+            if let Some(failure) = &state.failure {
+                return Err(failure.clone());
+            }
             state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
     }
@@ -91,7 +93,9 @@ impl RenewedToken {
     pub fn subscribe(self: &Arc<Self>, subscriber: impl Fn(&Token) + Send + 'static) -> Subscription {
         self.start();
         let mut state = self.state();
-        state.unexpired().into_iter().for_each(&subscriber);
+        if let Some(token) = state.unexpired() {
+            subscriber(token);
+        }
         state.subscriptions_made += 1;
         let key = state.subscriptions_made;
         state.subscribers.insert(key, Box::new(subscriber));
@@ -104,32 +108,26 @@ impl RenewedToken {
     /// only for a client that has had no token but a new one, which was itself fetched because of a rejection.
     pub fn judge_rejection(&self, generation: Option<u64>, rejection: Failure) -> Failure {
         let mut state = self.state();
-        let (is_of_this_token, is_expired) =
-            (generation == Some(state.generation), state.unexpired().is_none());
-        match &state.failure {
-            Some(failure) if is_of_this_token || is_expired => return failure.clone(),
-            _ if is_of_this_token && !is_expired && state.is_new_replacement() => return rejection,
-            _ if is_of_this_token => self.replace(&mut state),
-            _ => {}
+        let is_of_this_token = generation == Some(state.generation);
+        let is_expired = state.unexpired().is_none();
+        if let Some(failure) = state.failure.as_ref().filter(|_| is_of_this_token || is_expired) {
+            return failure.clone();
+        }
+        if is_of_this_token && state.is_new_replacement() {
+            if !is_expired {
+                return rejection;
+            }
+        } else if is_of_this_token && !state.is_rejected {
+            self.source.forget();
+            state.is_rejected = true;
+            state.fetch_at = 0;
+            self.changed.notify_all();
         }
         Failure::transient(rejection.code, rejection.cause, rejection.fix)
     }
 
-    /// For a long-lived client that was rejected and goes on trying by itself.
-    pub fn replace_rejected(&self) {
-        self.replace(&mut self.state());
-    }
-
     pub fn fix_for_rejection(&self) -> &'static str {
         self.source.fix_for_rejection()
-    }
-
-    fn replace(&self, state: &mut State) {
-        if !state.is_rejected && !state.is_new_replacement() {
-            self.source.forget();
-            (state.is_rejected, state.fetch_at) = (true, 0);
-            self.changed.notify_all();
-        }
     }
 
     fn start(self: &Arc<Self>) {
@@ -153,7 +151,8 @@ impl RenewedToken {
                     let left = state.unexpired().map_or(0, |token| token.expires_at.saturating_sub(now));
                     let pause =
                         (left / 20).min(LONGEST_RETRY_MILLIS).max(backoff.next_pause().as_millis() as u64);
-                    (state.failure, state.fetch_at) = (Some(failure.clone()), now + pause);
+                    state.failure = Some(failure.clone());
+                    state.fetch_at = now + pause;
                 }
             }
             // The failure of the first fetch is reported by whoever waits for it.
@@ -205,7 +204,8 @@ impl State {
         self.subscribers.values().for_each(|subscriber| subscriber(token));
         self.fetch_at = now + (token.expires_at.saturating_sub(now) / 2).max(SHORTEST_RENEWAL_MILLIS);
         self.replaced_at = std::mem::take(&mut self.is_rejected).then_some(now);
-        (self.token, self.failure) = (Some(token.clone()), None);
+        self.token = Some(token.clone());
+        self.failure = None;
         self.generation += 1;
     }
 }

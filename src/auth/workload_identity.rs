@@ -84,10 +84,12 @@ impl WorkloadIdentity {
 /// MongoDB would reject an expired token, which would end the stream although the file is only late.
 fn token_in_file(origin: &str, text: &str) -> Result<String> {
     let now = unix_millis();
-    let problem = match jwt::expiry(text) {
-        _ if !is_token(text) => "it holds something other than one token".to_owned(),
-        Some(expiry) if expiry <= now => format!("its token expired {} s ago", (now - expiry) / 1000),
-        _ => return Ok(text.to_owned()),
+    let problem = if !is_token(text) {
+        "it holds something other than one token".to_owned()
+    } else if let Some(expiry) = jwt::expiry(text).filter(|&expiry| expiry <= now) {
+        format!("its token expired {} s ago", (now - expiry) / 1000)
+    } else {
+        return Ok(text.to_owned());
     };
     Err(Failure::transient(
         Code::TokenUnavailable,
@@ -114,7 +116,7 @@ impl MetadataServer {
         let agent = http::agent(TIMEOUT, RootCerts::PlatformVerifier).proxy(None).build().new_agent();
         let request =
             agent.get(&self.url).query_pairs(self.query.clone()).header(self.header.0, self.header.1);
-        let answer = Answer::read(request.call()).map_err(|error| error.to_string())?;
+        let answer = Answer::read(request.call()).map_err(|error| http::reason(&error, TIMEOUT))?;
         // Azure answers with JSON, and Google with the bare token.
         match answer.json["access_token"].as_str().unwrap_or(answer.body.trim()) {
             token if answer.status.is_success() && is_token(token) => Ok(token.to_owned()),

@@ -75,8 +75,8 @@ impl RenewableClient {
         self.lock().client.clone()
     }
 
-    /// Takes effect in the clients that are built afterwards. A token or AWS credentials are fetched again too.
-    pub fn reload_password(&self) {
+    /// Takes effect in the clients that are built afterwards.
+    pub fn reload_credentials(&self) {
         sign_in::forget_credentials(&self.settings.connection);
         self.settings.connection.reload_password();
     }

@@ -16,7 +16,7 @@ use mongodb::options::{SelectionCriteria, ServerAddress};
 use super::client::{ClientSettings, RenewableClient};
 use super::clock::Clock;
 use super::error::{CHECK_ADDRESS, explain, is_refused_sign_in, unexpected_reply};
-use super::unsupported;
+use super::{sign_in, unsupported};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 
@@ -151,6 +151,7 @@ impl Server {
         T: Send + 'static,
         F: Future<Output = mongodb::error::Result<T>> + Send + 'static,
     {
+        sign_in::prepare(self.client.options().credential.as_ref()).await?;
         match self.within(limit, call(self.client.current())).await? {
             Ok(answer) => Ok(answer),
             Err(error) if is_refused_sign_in(&error) => Err(self.sign_in_again().await),
@@ -205,7 +206,7 @@ impl Server {
     /// After a refusal, a client reports the server as unreachable until its next heartbeat. So the client is replaced
     /// even if the credentials are the same, and the second try uses a spare client.
     async fn sign_in_again(&self) -> Failure {
-        self.client.reload_password();
+        self.client.reload_credentials();
         self.client.renew();
         tokio::time::sleep(SIGN_IN_PAUSE).await;
         let spare = self.client.spare();

@@ -1,6 +1,7 @@
 //! Gives the driver its AWS credentials and OIDC tokens, and finds the reason in its error when there were none.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
@@ -14,6 +15,9 @@ use crate::config::ConnectionSettings;
 use crate::failure::Failure;
 use crate::runtime::blocking;
 
+/// Shorter than the deadline of a call to MongoDB, so that the failure names AWS.
+const AWS_WAIT: Duration = Duration::from_secs(4);
+
 /// Completes the credential of a client that is about to be built.
 pub fn complete(credential: &mut Credential, connection: &ConnectionSettings) {
     if let Some(password) = connection.password_in_file() {
@@ -24,10 +28,22 @@ pub fn complete(credential: &mut Credential, connection: &ConnectionSettings) {
     if let Some(identity) = &connection.workload_identity {
         credential.oidc_callback = oidc_callback(Arc::clone(identity));
     }
-    // With a user name and a password, the driver takes those for the keys.
-    if credential.mechanism == Some(AuthMechanism::MongoDbAws) && credential.username.is_none() {
+    if uses_aws_chain(credential) {
         credential.aws_credential_provider = Some(SharedCredentialsProvider::new(CachedAwsCredentials));
     }
+}
+
+/// The first AWS credentials may take longer than a call to MongoDB is given, so they are fetched before it.
+pub async fn prepare(credential: Option<&Credential>) -> Result<(), Failure> {
+    if credential.is_some_and(uses_aws_chain) && !aws::has_loaded() {
+        aws::credentials(aws::LONG_WAIT).await?;
+    }
+    Ok(())
+}
+
+/// With a user name and a password, the driver takes those for the keys.
+fn uses_aws_chain(credential: &Credential) -> bool {
+    credential.mechanism == Some(AuthMechanism::MongoDbAws) && credential.username.is_none()
 }
 
 /// After a refusal, the next sign-in must not reuse what was cached.
@@ -39,7 +55,8 @@ pub fn forget_credentials(connection: &ConnectionSettings) {
 /// The failure to get a token or AWS credentials, if that is what the error is. MongoDB has then judged nothing.
 pub fn missing_credentials(error: &Error) -> Option<Failure> {
     match &*error.kind {
-        // Of a provider's error, the driver keeps only this general text.
+        // Of a provider's error, the driver keeps only this general text. optail has no other provider, so the text
+        // shows that the last call for AWS credentials has failed.
         ErrorKind::Authentication { message, .. } if message.ends_with(&aws_error().to_string()) => {
             aws::last_failure()
         }
@@ -64,7 +81,7 @@ impl ProvideCredentials for CachedAwsCredentials {
     where
         Self: 'a,
     {
-        future::ProvideCredentials::new(async { aws::credentials().await.map_err(|_| aws_error()) })
+        future::ProvideCredentials::new(async { aws::credentials(AWS_WAIT).await.map_err(|_| aws_error()) })
     }
 }
 

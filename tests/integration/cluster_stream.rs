@@ -47,8 +47,10 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     );
     daemon = daemon.kill_after_more_events()?;
     cluster.add_shard()?;
-    if !reads_change_stream() {
-        daemon.run.wait_for("shard-added", &[r#""s2""#])?;
+    daemon.run.wait_for("shard-added", &[r#""s2""#])?;
+    if reads_change_stream() {
+        // Until then, a database that moves to the new shard is taken for one that it has brought.
+        daemon.run.wait_for("snapshot-complete", &[])?;
     }
     daemon = daemon.kill_after_more_events()?.kill_after_more_events()?;
     drop(mover);
@@ -60,7 +62,10 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     let chunks = chunks.map(
         |(shard, min, max)| doc! { "recipientShardId": shard, "min": { "j": min }, "max": { "j": max } },
     );
-    cluster.admin(doc! { "reshardCollection": &namespace, "key": { "j": 1 }, "_presetReshardedChunks": chunks.to_vec() })?;
+    // MongoDB 5.0.3 fails to reshard while documents move between shards.
+    if cluster.series()? >= (6, 0) {
+        cluster.admin(doc! { "reshardCollection": &namespace, "key": { "j": 1 }, "_presetReshardedChunks": chunks.to_vec() })?;
+    }
     daemon = daemon.kill_after_more_events()?;
     cluster.drain_shard("s0", "s2")?;
     daemon = daemon.kill_after_more_events()?;
@@ -135,7 +140,8 @@ fn through_every_command(cluster: &Cluster) -> Result<()> {
     then_write(name, doc! { "drop": "renamed" })?;
     cluster.command(name, doc! { "dropDatabase": 1 })?;
 
-    for ddl in [false, true] {
+    let has_ddl_events = cluster.series()? >= (6, 0);
+    for ddl in [false, true].into_iter().filter(|&ddl| has_ddl_events || !ddl) {
         let published =
             stream.optail.on_another_host()?.catch_up(if ddl { &["--ddl"] } else { &[] })?.events()?;
         assert!(
@@ -143,7 +149,15 @@ fn through_every_command(cluster: &Cluster) -> Result<()> {
             "ids must rise strictly"
         );
         assert_eq!(operations(&published).contains(&"shardCollection"), ddl);
-        let expected = change_stream(cluster, from, doc! { "showExpandedEvents": ddl })?;
+        let expected = change_stream(
+            cluster,
+            from,
+            if ddl {
+                doc! { "showExpandedEvents": true }
+            } else {
+                doc! {}
+            },
+        )?;
         let [published, expected] = [published, expected].map(|mut events| {
             // At equal times, shards may come in another order.
             events.sort_by_cached_key(|it| {

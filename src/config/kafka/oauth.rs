@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use openssl::x509::X509;
+use tracing::warn;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, RootCerts};
 
@@ -65,8 +66,11 @@ fn client_credentials(
     let authorities = authorities(options)?;
     let mut take = |name: &str| options.remove(&format!("{PREFIX}{name}")).filter(|value| !value.is_empty());
     let (endpoint, scope) = (take("token.endpoint.url"), take("scope"));
-    let client_id = take("client.id").or(take("client.credentials.client.id"));
-    let secret_option = take("client.secret").or(take("client.credentials.client.secret"));
+    // These have two names each, and neither may be left for librdkafka.
+    let [client_id, secret_option] = ["client.id", "client.secret"].map(|name| {
+        let (short, long) = (take(name), take(&format!("client.credentials.{name}")));
+        short.or(long)
+    });
     // librdkafka reads this claim only to name the principal in its own log.
     take("sub.claim.name");
 
@@ -97,21 +101,24 @@ fn client_credentials(
     let client_id =
         client_id.ok_or_else(|| missing("the client id", format!("add --kafka-option {CLIENT_ID}=ID")))?;
     let (given, file) = (flags.kafka_client_secret.as_deref(), flags.kafka_client_secret_file.as_deref());
-    let given =
-        given.filter(|secret| !secret.is_empty()).or(secret_option.as_deref().filter(|_| file.is_none()));
+    // As with the password, optail's own settings come before librdkafka's.
+    let given = match (given.filter(|secret| !secret.is_empty()), file) {
+        (None, None) => secret_option.as_deref(),
+        (given, _) => given,
+    };
     let secret = secret::rotating("kafka-client-secret", given, file)?.ok_or_else(|| {
         missing(
             "the client secret",
             "give it in --kafka-client-secret-file or OPTAIL_KAFKA_CLIENT_SECRET".to_owned(),
         )
     })?;
-    Ok(ClientCredentials {
-        endpoint: url(&endpoint)?,
-        client_id: client_id.trim().to_owned(),
-        secret,
-        scope,
-        authorities,
-    })
+    let endpoint = url(&endpoint)?;
+    if endpoint.scheme_str() == Some("http")
+        && !matches!(endpoint.host(), Some("localhost" | "127.0.0.1" | "[::1]"))
+    {
+        warn!(code = %Code::SecretUnencrypted, "the client secret is sent unencrypted; give --kafka-option {ENDPOINT} as https://");
+    }
+    Ok(ClientCredentials { endpoint, client_id: client_id.trim().to_owned(), secret, scope, authorities })
 }
 
 fn url(text: &str) -> Result<Uri> {

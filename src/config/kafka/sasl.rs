@@ -52,8 +52,15 @@ pub fn choose(
     let uses_sasl = protocol.as_ref().is_some_and(|protocol| protocol.starts_with("SASL"));
 
     let Some(oauth) = OAuthBearer::take(flags, brokers, options)? else {
-        if uses_sasl {
+        if uses_sasl || (protocol.is_none() && mechanism.is_some()) {
             check_needs_no_token(mechanism.as_deref(), options)?;
+        }
+        if protocol.is_none() && (mechanism.is_some() || options.contains_key("sasl.username")) {
+            return Err(Failure::usage(
+                Code::CredentialsIncomplete,
+                "--kafka-option has settings for SASL and no security.protocol, so optail would neither sign in nor encrypt",
+                "add --kafka-option security.protocol=SASL_SSL, or SASL_PLAINTEXT for a listener without TLS",
+            ));
         }
         options.extend(mechanism.map(|mechanism| (MECHANISM.to_owned(), mechanism)));
         return Ok(None);

@@ -27,6 +27,22 @@ pub fn built_in(name: &str) -> Result<String> {
     Err(Failure::usage(Code::AuthMechanismUnsupported, cause, fix))
 }
 
+/// The driver would ignore the one mistake, and take the other for the server's refusal.
+pub fn check(mechanism: Option<&str>, source: Option<&str>, properties: Option<&str>) -> Result<()> {
+    let is_external = source.is_none_or(|source| ["$external", "%24external"].contains(&source));
+    let (cause, fix) = match mechanism {
+        None if properties.is_some_and(|it| it.to_uppercase().contains("ENVIRONMENT")) => {
+            ("--uri has an ENVIRONMENT and no authMechanism", "add authMechanism=MONGODB-OIDC")
+        }
+        Some("MONGODB-AWS" | "MONGODB-OIDC") if !is_external => (
+            "--uri has an authSource, but its authMechanism takes accounts only from $external",
+            "remove authSource",
+        ),
+        _ => return Ok(()),
+    };
+    Err(Failure::usage(Code::UriInvalid, cause, fix))
+}
+
 /// The DNS record of an Atlas cluster names `admin` as the source, unless the credential already has one.
 pub fn default_to_external_source(credential: &mut Credential) {
     if matches!(credential.mechanism, Some(AuthMechanism::MongoDbAws | AuthMechanism::MongoDbOidc)) {

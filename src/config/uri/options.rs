@@ -124,6 +124,13 @@ impl<'a> Options<'a> {
             let idle = options.kept.extract_if(.., |(name, _)| is_in(&RELAXATIONS, name));
             options.ignored.extend(idle.map(|(name, _)| name));
         }
+        let value_of =
+            |option| options.kept.iter().find(|(name, _)| is_in(&[option], name)).map(|(_, it)| it.as_str());
+        mechanism::check(
+            value_of("authMechanism"),
+            value_of("authSource"),
+            value_of("authMechanismProperties"),
+        )?;
         Ok(options)
     }
 

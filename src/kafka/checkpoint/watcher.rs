@@ -15,7 +15,7 @@ use super::topic::{CheckpointTopic, Isolation, POOL_SETTINGS_KEY, TopicConsumer}
 use crate::code::Code;
 use crate::config::PoolSettings;
 use crate::failure::{Failure, Result};
-use crate::kafka::client::{ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll, renew_credentials};
+use crate::kafka::client::{ClientEvents, Clients, Polled, REQUEST_TIMEOUT, Retry, poll, renew_password};
 use crate::kafka::cluster::TableWatcher;
 use crate::runtime::blocking;
 use crate::state::CheckpointTable;
@@ -116,7 +116,7 @@ impl CheckpointWatcher {
             // This consumer is never polled, so it cannot tell a failed authentication from another error.
             let watermarks = CheckpointTopic::new(&watcher.clients).watermarks(&watcher.uncommitted);
             watermarks
-                .inspect_err(|_| renew_credentials(&watcher.clients.settings, watcher.uncommitted.client()))
+                .inspect_err(|_| renew_password(&watcher.clients.settings, watcher.uncommitted.client()))
         });
         match asked.await? {
             (_, end) if end < read => Err(topic_deleted(&self.clients.settings.checkpoint_topic)),

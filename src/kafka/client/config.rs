@@ -88,14 +88,14 @@ impl Clients {
         let token = self.settings.oauth.as_ref().map(|oauth| oauth.token.current()).transpose()?;
         let (password, shows_debug) =
             (config.get(PASSWORD).map(str::to_owned), self.debug_contexts().is_some());
-        self.create_with(
+        self.create_without_waiting(
             config,
             ClientEvents::new(password, token.map(|(_, generation)| generation), shows_debug),
         )
     }
 
     /// If there is no token now, the client connects once there is one.
-    pub fn create_with<C: ClientContext, T: FromClientConfigAndContext<C> + KafkaClient>(
+    pub fn create_without_waiting<C: ClientContext, T: FromClientConfigAndContext<C> + KafkaClient>(
         &self,
         config: &ClientConfig,
         context: C,
@@ -120,12 +120,9 @@ impl Clients {
     }
 }
 
-/// Gives a long-lived client, after an error, the password that `--kafka-password-file` now holds, or a new token. The
-/// client uses it for its next connection.
-pub fn renew_credentials(settings: &KafkaSettings, client: &Client<impl ClientContext>) {
-    if let Some(oauth) = &settings.oauth {
-        return oauth.token.replace_rejected();
-    }
+/// Gives a long-lived client, after an error, the password that `--kafka-password-file` now holds. The client uses it for
+/// its next connection. A new token reaches every client by itself.
+pub fn renew_password(settings: &KafkaSettings, client: &Client<impl ClientContext>) {
     if let (Some(user), Ok(Some(password))) =
         (settings.client_options.get("sasl.username"), settings.read_password_again())
     {

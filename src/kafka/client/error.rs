@@ -97,6 +97,11 @@ fn classify(
         matches!(error, KafkaError::Transaction(inner) if inner.is_retriable() || inner.txn_requires_abort());
     let name = settings.stream_name();
     let (code, severity, fix) = match code {
+        _ if is_authentication_error(code) && detail.contains("broker's supported mechanisms") => (
+            Code::KafkaAuthFailed,
+            Severity::Fatal,
+            "sign in with one of those mechanisms, or give --kafka the port of another listener".to_owned(),
+        ),
         _ if is_authentication_error(code) => (
             Code::KafkaAuthFailed,
             Severity::Fatal,

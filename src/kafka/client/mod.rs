@@ -11,7 +11,7 @@ mod signed_in;
 mod undelivered;
 
 pub use self::background_drop::BackgroundDrop;
-pub use self::config::{Clients, REQUEST_TIMEOUT, renew_credentials};
+pub use self::config::{Clients, REQUEST_TIMEOUT, renew_password};
 pub use self::connectivity::{
     AdvertisedBroker, CHECK_LISTENERS, advertised_brokers, check_connectivity, probe,
 };

@@ -7,7 +7,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as KafkaCode};
 use rdkafka::message::BorrowedMessage;
 
-use super::config::{REQUEST_TIMEOUT, renew_credentials};
+use super::config::{REQUEST_TIMEOUT, renew_password};
 use super::context::ClientEvents;
 use crate::config::KafkaSettings;
 
@@ -52,7 +52,7 @@ pub fn poll<'a>(
                 }
                 Retry::Always(settings) => {
                     if is(KafkaCode::Authentication) {
-                        renew_credentials(settings, consumer.client());
+                        renew_password(settings, consumer.client());
                     }
                     true
                 }

@@ -8,7 +8,7 @@ use rdkafka::producer::{BaseProducer, Producer};
 
 use crate::failure::Result;
 use crate::kafka::checkpoint::{CHECKPOINT_PARTITION, CheckpointTopic, Isolation};
-use crate::kafka::client::{Clients, REQUEST_TIMEOUT};
+use crate::kafka::client::{Clients, REQUEST_TIMEOUT, probe};
 
 const ERROR_POLL_TIME: Duration = Duration::from_millis(500);
 
@@ -40,10 +40,12 @@ fn reach_coordinator(clients: &Clients) -> Result<()> {
 
 fn list_group(clients: &Clients) -> Result<Vec<GroupMember>> {
     let (settings, name) = (&clients.settings, clients.settings.pool_name());
-    let probe = clients.create::<BaseProducer<_>>(&clients.plain())?;
-    let listed = probe.client().fetch_group_list(Some(&name), REQUEST_TIMEOUT);
-    let listed =
-        listed.map_err(|error| probe.context().explain(settings, &format!("list group {name}"), &error))?;
+    let (client, action) =
+        (clients.create::<BaseProducer<_>>(&clients.plain())?, format!("list group {name}"));
+    let listed = client.client().fetch_group_list(Some(&name), REQUEST_TIMEOUT).map_err(|error| {
+        // The request itself only times out, whatever is wrong with the connection.
+        probe(clients, &action).err().unwrap_or_else(|| client.context().explain(settings, &action, &error))
+    })?;
     let members = listed.groups().iter().flat_map(|group| group.members()).map(|member| GroupMember {
         daemon: member.client_id().to_owned(),
         slots: member.assignment().and_then(partitions_of_first_topic).unwrap_or_default(),

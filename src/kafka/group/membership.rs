@@ -16,17 +16,21 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
+use tracing::warn;
 
 use super::members::{GroupMember, list_members};
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
-use crate::kafka::client::{ClientEvents, Clients, SignedIn, renew_credentials};
+use crate::kafka::client::{ClientEvents, Clients, SignedIn, probe, renew_password};
 use crate::kafka::cluster::{GroupEvent, GroupEvents};
 
 const POLL_TIME: Duration = Duration::from_secs(1);
 /// A daemon that is still listed after this time exits anyway, and the group's session timeout removes it.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The first may still have the old token, and the second may be made just before the new one comes.
+const SIGN_IN_TRIES: usize = 3;
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("session.timeout.ms", "10000"),
@@ -88,11 +92,12 @@ impl Group {
                 member: OnceLock::new(),
                 leases: Mutex::default(),
             };
-            let member: Arc<GroupConsumer> = Arc::new(clients.create_with(&config, listener)?);
+            let member: Arc<GroupConsumer> = Arc::new(clients.create_without_waiting(&config, listener)?);
             member.context().member.get_or_init(|| Arc::downgrade(&member));
             member.subscribe(&[&settings.pool_name()]).map_err(|error| member.context().explain(&error))?;
             group.members.push(Arc::clone(&member));
-            std::thread::spawn(move || poll_group(&member));
+            let clients = clients.clone();
+            std::thread::spawn(move || poll_group(&clients, &member));
         }
         Ok((group, receiver))
     }
@@ -110,19 +115,15 @@ impl Group {
 }
 
 /// Polls until the process ends. The rebalance callbacks run within the polls.
-fn poll_group(member: &BaseConsumer<GroupContext>) {
+fn poll_group(clients: &Clients, member: &BaseConsumer<GroupContext>) {
     loop {
         let Some(Err(error)) = member.poll(POLL_TIME) else { continue };
         let event = match error.rdkafka_error_code() {
             Some(KafkaCode::UnknownTopicOrPartition) => GroupEvent::TopicMissing,
             Some(KafkaCode::Authentication) => {
-                let settings = &member.context().settings;
-                renew_credentials(settings, member.client());
-                // A daemon that has no task makes no other client, and so would never learn that its secret is refused.
-                match settings.oauth.as_ref().map(|oauth| oauth.token.current()) {
-                    Some(Err(failure)) if !failure.is_transient() => GroupEvent::Failed(failure),
-                    _ => continue,
-                }
+                renew_password(&clients.settings, member.client());
+                let Err(rejection) = check_sign_in(clients) else { continue };
+                GroupEvent::Failed(rejection)
             }
             code if code.is_some_and(is_fatal) || matches!(error, KafkaError::MessageConsumptionFatal(_)) => {
                 GroupEvent::Failed(member.context().explain(&error))
@@ -132,6 +133,21 @@ fn poll_group(member: &BaseConsumer<GroupContext>) {
         };
         drop(member.context().events.send(event));
     }
+}
+
+/// Fails if the brokers also reject a new client, with renewed credentials. A daemon that has no task makes no other
+/// client, and the group's own would go on trying in silence.
+fn check_sign_in(clients: &Clients) -> Result<()> {
+    for _ in 0..SIGN_IN_TRIES {
+        match probe(clients, "sign in to Kafka") {
+            Err(failure) if !failure.is_transient() => return Err(failure),
+            Err(Failure { code: code @ Code::KafkaAuthFailed, cause, fix, .. }) => {
+                warn!(code = %code, "{cause}; will keep trying. If it persists: {fix}")
+            }
+            _ => break,
+        }
+    }
+    Ok(())
 }
 
 fn is_fatal(code: KafkaCode) -> bool {

@@ -27,17 +27,22 @@ pub async fn candidates(deployment: &Deployment, follow: Follow) -> Result<Vec<S
     }
     let mut members = replica_set.members().to_vec();
     let why = String::from_iter(members.iter().flat_map(|it| &it.failure).flat_map(|it| ["; ", &it.cause]));
+    let mut failures = members.iter().filter_map(|it| it.failure.as_deref());
+    let without_credentials = failures
+        .find(|it| [Code::TokenUnavailable, Code::AwsCredentialsUnavailable].contains(&it.code))
+        .cloned();
+    let refusal = || replica_set.denial().or(without_credentials);
     members.retain(|member| is_eligible(member, replica_set, follow));
     members.sort_by_key(|member| Reverse((member.role == Some(Role::Primary), member.last_write())));
     match (members.is_empty(), follow) {
         (false, _) => Ok(members.into_iter().map(|description| description.member).collect()),
-        (true, Follow::All) => Err(replica_set.denial().unwrap_or_else(|| {
+        (true, Follow::All) => Err(refusal().unwrap_or_else(|| {
             let failure = no_readable_member();
             let fix =
                 format!("name every member that holds data in --uri, as no other is read; {}", failure.fix);
             Failure { cause: failure.cause + &why, fix, ..failure }
         })),
-        (true, _) => Err(replica_set.denial().unwrap_or_else(|| {
+        (true, _) => Err(refusal().unwrap_or_else(|| {
             Failure::transient(
                 Code::NoEligibleMember,
                 format!("no member that --uri names is in the role {follow:?}, as --follow asks{why}"),

@@ -165,6 +165,18 @@ fn aws_signs_in_with_a_role_and_a_stream_that_has_run_waits_for_its_credentials(
 }
 
 #[test]
+fn aws_credentials_may_take_longer_than_a_call_to_mongodb_and_are_asked_for_once() -> Result<()> {
+    let (stream, _proxy) = guarded_stream("AKIAMADEUP", &documented_options("AWS")?)?;
+    stream.insert(0..1)?;
+    let (optail, home) = (without_aws_metadata(stream.optail.clone()), stream.optail.home());
+    fs::write(home.join("keys"), r#"{"Version":1,"AccessKeyId":"AKIAMADEUP","SecretAccessKey":"sesame"}"#)?;
+    fs::write(home.join("profile"), "[default]\ncredential_process = echo >> runs && sleep 6 && cat keys\n")?;
+    publishes_one(&stream, &optail.with_variable("AWS_CONFIG_FILE", "profile"))?;
+    assert_eq!(fs::read_to_string(home.join("runs"))?, "\n");
+    Ok(())
+}
+
+#[test]
 fn aws_keys_come_from_variables_or_as_the_user_name_and_password() -> Result<()> {
     let (stream, _proxy) = guarded_stream("AKIAMADEUP", "authMechanism=MONGODB-AWS&authSource=%24external")?;
     stream.insert(0..1)?;

@@ -11,6 +11,7 @@ use serde_json::json;
 use xtask::Wait;
 use xtask::daemon::Run;
 use xtask::records::{read_topic, wait_for_records};
+use xtask::servers::Port;
 
 use super::credential_server::{CredentialServer, jwt};
 use super::{documented_file, keeps_secrets, stream_with, token_listener};
@@ -73,6 +74,19 @@ impl Confluent {
 
     fn write_secret(&self, text: &str) -> Result<()> {
         Ok(fs::write(self.stream.optail.home().join("kafka-client-secret"), text)?)
+    }
+
+    /// One of the pool's two daemons has no task.
+    fn start_alone_and_in_a_pool(&self) -> Result<Vec<Run>> {
+        let Stream { optail, name, .. } = &self.stream;
+        let mut runs = vec![optail.start(&[])?];
+        for state in ["first", "second"] {
+            let mut member =
+                optail.spawn(&["--name", &format!("{name}p"), "--pool", "standby", "--state-dir", state])?;
+            member.wait_for("pool-joined", &[])?;
+            runs.push(member);
+        }
+        Ok(runs)
     }
 
     fn wait_for_ids(&self, count: i64) -> Result<()> {
@@ -171,20 +185,37 @@ fn a_stream_that_has_run_waits_for_the_token_server_and_replaces_a_rejected_toke
 #[test]
 fn a_secret_that_is_revoked_stops_the_stream_only_once_its_token_has_expired() -> Result<()> {
     let confluent = Confluent::new(SHORT_LIFETIME)?;
-    let Stream { optail, name, .. } = &confluent.stream;
-    let mut runs = vec![optail.start(&[])?];
-    // One of the pool's two daemons has no task.
-    for state in ["first", "second"] {
-        let mut member =
-            optail.spawn(&["--name", &format!("{name}p"), "--pool", "standby", "--state-dir", state])?;
-        member.wait_for("pool-joined", &[])?;
-        runs.push(member);
-    }
+    let runs = confluent.start_alone_and_in_a_pool()?;
     confluent.policy().secret = "sesame anew";
     runs.into_iter().try_for_each(|run| {
         let run = run.fails_with(1, "token-refused", &["invalid_client", "client secret"])?;
         keeps_secrets(run.reports("token-refused", &["will keep trying to renew"])?).map(drop)
     })
+}
+
+#[test]
+fn tokens_that_the_brokers_come_to_reject_stop_the_stream_also_in_a_pool() -> Result<()> {
+    let confluent = Confluent::new(SHORT_LIFETIME)?;
+    let runs = confluent.start_alone_and_in_a_pool()?;
+    let mut policy = confluent.policy();
+    (policy.bad_tokens, policy.lifetime_seconds) = (usize::MAX, HOUR);
+    drop(policy);
+    runs.into_iter()
+        .try_for_each(|run| keeps_secrets(run.fails_with(1, "kafka-auth-failed", &["issuer"])?).map(drop))
+}
+
+#[test]
+fn a_proxy_counts_only_for_its_own_scheme_and_is_named_when_it_fails() -> Result<()> {
+    let (confluent, closed) = (Confluent::new(HOUR)?, Port::reserve()?);
+    let proxy = closed.address();
+    let with = |name| {
+        let optail = confluent.stream.optail.clone().with_variable("NO_PROXY", "");
+        optail.with_variable(name, &format!("http://{proxy}"))
+    };
+    check(&with("HTTP_PROXY"), &[], 0)?;
+    check(&with("HTTPS_PROXY"), &[], 1)?
+        .fails("token-unavailable", &[&format!("the proxy at {proxy}")])
+        .map(drop)
 }
 
 #[test]
@@ -196,6 +227,7 @@ fn each_mistake_in_the_settings_is_named() -> Result<()> {
         (["--kafka-option", "sasl.oauthbearer.client.id=other"], "token-refused", "\"other\": HTTP 401"),
         (["--kafka-option", "sasl.oauthbearer.scope=other"], "token-refused", "invalid_scope"),
         (["--kafka-option", &stranger], "token-unavailable", "certificate"),
+        (["--kafka", &SECURE_BROKER.address_of("SASL")?], "kafka-auth-failed", "another listener"),
         (["--topic-option", "retention.ms=soon"], "topic-settings-rejected", "Invalid value soon"),
     ] {
         check(optail, &flags, 1)?.fails(code, &[fact])?;

@@ -54,6 +54,14 @@ fn for_kafka() -> Result<()> {
         let flags = options.flat_map(|option| ["--kafka-option", option]).chain(["--kafka", "127.0.0.1:1"]);
         is_refused(&Vec::from_iter(flags), code, fact)?;
     }
+    for (option, code, fact) in [
+        ("sasl.mechanism=GSSAPI", UNSUPPORTED, "Kerberos"),
+        ("sasl.mechanism=OAUTHBEARER", INCOMPLETE, "where tokens come from"),
+        ("sasl.mechanism=PLAIN", INCOMPLETE, "security.protocol=SASL_SSL"),
+        ("sasl.username=app", INCOMPLETE, "security.protocol=SASL_SSL"),
+    ] {
+        is_refused(&["--kafka", "127.0.0.1:1", "--kafka-option", option], code, fact)?;
+    }
     is_refused(
         &["--kafka", "127.0.0.1:1", "--kafka-msk-iam", "--kafka-client-secret", "sesame"],
         CONFLICT,
@@ -68,5 +76,7 @@ fn for_mongodb() -> Result<()> {
     is_refused(&[&uri("MONGODB-CR")], UNSUPPORTED, "SCRAM-SHA-256")?;
     is_refused(&[&uri("MONGODB-OIDC")], INCOMPLETE, "--oidc-token-file")?;
     is_refused(&[&uri("MONGODB-OIDC&authMechanismProperties=ENVIRONMENT:mars")], "uri-invalid", "mars")?;
+    is_refused(&[&uri("MONGODB-AWS&authSource=admin")], "uri-invalid", "remove authSource")?;
+    is_refused(&[&uri("DEFAULT&authMechanismProperties=ENVIRONMENT:k8s")], "uri-invalid", "MONGODB-OIDC")?;
     is_refused(&[&uri("SCRAM-SHA-256"), "--oidc-token-file", "token"], CONFLICT, "another way")
 }
