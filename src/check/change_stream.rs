@@ -48,6 +48,13 @@ async fn examine_history(
     checkpoint: Option<&Checkpoint>,
     report: &mut Report,
 ) -> Result<()> {
+    if let Some((checkpoint, (_, start))) = checkpoint.zip(start)
+        && let removed = checkpoint.shards_missing_from(&streams.shards().await?)
+        && let Some(loss) = streams.loss_of_shards(&removed, start.ts()).await?
+    {
+        report_loss(settings, loss, report);
+        return Ok(());
+    }
     let newest = mongodb.topology.fresh_last_write().await?;
     let kept = streams.seconds_kept_before(newest).await?;
     let oldest =

@@ -1,8 +1,9 @@
-//! Finds the databases that a shard has brought along when it was added. They are those whose primary shard it is.
+//! Finds the databases that a shard has brought along when it was added. They are those whose primary shard it was then.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bson::{Bson, doc, rawdoc};
+use bson::{Bson, RawDocumentBuf, doc, rawdoc};
 use mongodb::Client;
 use tokio::time::{Instant, sleep};
 
@@ -26,7 +27,21 @@ impl Mongos {
         {
             sleep(ADD_SHARD_TIMEOUT / 50).await;
         }
-        Ok(self.current("databases", rawdoc! { "primary": shard }).await?.iter().filter_map(name).collect())
+        // The moves are read last, so that a database which moves meanwhile is in one of the two lists.
+        let present = self.current("databases", rawdoc! { "primary": shard }).await?;
+        let moves = self.current("changelog", rawdoc! { "what": "movePrimary.start" }).await?;
+        let moved = |end: &str| {
+            // Before MongoDB 7.0 the name is followed by a colon and the hosts.
+            let is_shard = |named: &str| matches!(named.strip_prefix(shard), Some(rest) if rest.is_empty() || rest.starts_with(':'));
+            let has_end = |it: &&RawDocumentBuf| {
+                it.get_document("details").and_then(|it| it.get_str(end)).is_ok_and(is_shard)
+            };
+            BTreeSet::from_iter(
+                moves.iter().filter(has_end).filter_map(|it| Some(it.get_str("ns").ok()?.to_owned())),
+            )
+        };
+        let present = BTreeSet::from_iter(present.iter().filter_map(name));
+        Ok(Vec::from_iter(&(&present - &moved("to")) | &moved("from")))
     }
 
     /// For an account that cannot read that note.
@@ -35,6 +50,7 @@ impl Mongos {
     }
 
     /// Those of the `collections` that lie in [its databases](Self::databases_of), found without the config database.
+    /// It goes by the primary shards as they are now.
     pub async fn brought_by(&self, shard: &str, collections: Vec<Collection>) -> Result<Vec<Collection>> {
         let mut brought = Vec::new();
         for of_database in collections.chunk_by(|a, b| a.namespace().db == b.namespace().db) {

@@ -91,8 +91,8 @@ impl Mongos {
             return Err(Failure::fatal(
                 Code::MongodbUnsupported,
                 format!("the sharded cluster at {} is older than MongoDB 6.0", self.address()),
-                "upgrade it, or use --source change-stream: before 6.0, the oplog does not give the shard key of an \
-                 insert",
+                "upgrade it, as before 6.0 the oplog does not give the shard key of an insert. Until then only \
+                 the change stream can be read",
             ));
         }
         let ask = async |client: Client| {

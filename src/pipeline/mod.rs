@@ -1,6 +1,7 @@
 //! One stream from its source to its sink: the loop that owns its state, the stages that the loop calls, and the
 //! recovery that every session begins with. It knows its surroundings only through `Source`, `Output` and `Coordinator`.
 
+mod added_shards;
 mod coordinator;
 mod encode;
 mod gap;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::added_shards::note_added_shards;
 use super::gap::GapPolicy;
 use super::local_checkpoint::LocalCheckpoint;
 use super::scope_change::{ScopeCatchUp, checkpoint_to_resume, follow_filter, fresh_start};
@@ -14,9 +15,7 @@ use crate::failure::{Failure, Result, Severity};
 use crate::runtime::{on_own_thread, outcome_of, unix_millis};
 use crate::sink::{OpenedOutput, Output, ReadBack};
 use crate::source::{Connector, Located, OpenedSource};
-use crate::state::{
-    Checkpoint, CollectionSelector, PrintedCollections, Resumption, Scope, Snapshots, Sweeps,
-};
+use crate::state::{Checkpoint, PrintedCollections, Resumption, Scope, Snapshots, Sweeps};
 use crate::sweep::{FormerTopic, find_lost_checkpoint, seems_first_start};
 use crate::telemetry::Totals;
 
@@ -140,7 +139,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
 
     /// Takes in what the source has found when it connected to the shards.
     pub fn settle_start<S>(&self, checkpoint: &mut Checkpoint, opened: &OpenedSource<S>) -> Result<()> {
-        let OpenedSource { start, vanished, shards_behind_mongos, .. } = opened;
+        let OpenedSource { start, vanished, shards_behind_mongos, collections, .. } = opened;
         for (shard, position) in vanished.iter().filter_map(|it| Some((it.shard.as_ref()?, it.position))) {
             self.gap_policy.accept_removed_shard(&shard.to_string(), position, &mut checkpoint.snapshots)?;
         }
@@ -148,11 +147,8 @@ impl<'a, C: Connector> Recovery<'a, C> {
         let known = checkpoint.shard_names();
         checkpoint.move_to(start);
         checkpoint.shards_behind_mongos.clone_from(shards_behind_mongos);
-        // A change stream does not show that a shard was added, nor the databases that it brought along.
-        for added in checkpoint.shard_names().zip(known).iter().flat_map(|(now, known)| now.difference(known))
-        {
-            info!(code = %Code::ShardAdded, shard = added, "shard {added:?} was added; its own databases get a snapshot");
-            checkpoint.snapshots.add(CollectionSelector::OfShard(added.clone()));
+        if let Some(known) = known {
+            note_added_shards(checkpoint, &known, collections.last_write());
         }
         checkpoint.prune_scopes();
         Ok(())

@@ -10,6 +10,7 @@ use std::ops::ControlFlow;
 use futures_util::future::OptionFuture;
 use tracing::info;
 
+use super::added_shards::note_doubtful_drops;
 use super::coordinator::{Coordinator, RepairRequest, Request};
 use super::encode::{Encoder, EnrichedEvent, FailedAt};
 use super::gap::GapPolicy;
@@ -282,6 +283,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         if let Some(change) = &batch.catalog_change {
             apply_catalog_change(change, self.settings, &mut checkpoint.snapshots)?;
         }
+        note_doubtful_drops(checkpoint, batch.events.events());
         note_key_changes(batch.events.events(), &mut checkpoint.snapshots);
         if let Some(sweeper) = &mut self.sweeper {
             let (events, change) = (batch.events.events(), batch.catalog_change.as_ref());

@@ -14,23 +14,33 @@ pub enum Shown<'a> {
     Value(Value<'a>),
     /// It has the place, and no such field there.
     Absent,
+    /// It has the array, which a later change has made shorter.
+    PastTheEnd,
     /// The path is a hidden one, or leads into something that a later change has removed.
     Unreachable,
 }
 
 impl<'a> Shown<'a> {
-    /// A name may itself have dots.
-    pub fn at(fields: Document<'a>, path: &[u8]) -> Self {
-        for (name, value) in fields.fields().flatten() {
-            match (path.strip_prefix(name), value.as_document().or(value.as_array())) {
-                (Some([]), _) => return Self::Value(value),
-                (Some([b'.', rest @ ..]), Some(nested)) => return Self::at(nested, rest),
-                _ => {}
+    /// A name may itself have dots, so several fields can lead the way.
+    pub fn at(parent: Value<'a>, path: &[u8]) -> Self {
+        let is_last_step = !path.contains(&b'.');
+        let (fields, otherwise) = match (parent.as_document(), parent.as_array()) {
+            (Some(fields), _) if is_last_step && !path.iter().all(u8::is_ascii_digit) => {
+                (fields, Self::Absent)
             }
-        }
-        // An element is never removed: a later change has made its array shorter.
-        let is_field = !path.contains(&b'.') && !path.iter().all(u8::is_ascii_digit);
-        if is_field { Self::Absent } else { Self::Unreachable }
+            (_, Some(elements)) if is_last_step && path.iter().all(u8::is_ascii_digit) => {
+                (elements, Self::PastTheEnd)
+            }
+            (Some(fields), _) | (_, Some(fields)) => (fields, Self::Unreachable),
+            (None, None) => return Self::Unreachable,
+        };
+        let ways = fields.fields().flatten().filter_map(|(name, value)| match path.strip_prefix(name)? {
+            [] => Some(Self::Value(value)),
+            [b'.', rest @ ..] => Some(Self::at(value, rest)),
+            _ => None,
+        });
+        let nearest = |way: &Self| (!matches!(way, Self::Value(_)), matches!(way, Self::Unreachable));
+        ways.min_by_key(nearest).unwrap_or(otherwise)
     }
 
     /// The edit to publish in place of this one.
@@ -41,7 +51,9 @@ impl<'a> Shown<'a> {
                 Some(Edit::Remove)
             }
             (Self::Value(value), Edit::Truncate(_)) => value.as_array().map(|_| edit),
-            (Self::Absent, Edit::Truncate(_)) | (Self::Unreachable, _) => None,
+            // The elements before it may be nulls that this very edit has padded the array with.
+            (Self::PastTheEnd, Edit::Set(_)) => Some(Edit::Set(Value::NULL)),
+            (Self::Absent | Self::PastTheEnd | Self::Unreachable, _) => None,
         }
     }
 }
@@ -76,8 +88,8 @@ impl Redaction {
         shown: Document<'_>,
     ) -> DocumentBuf {
         let ambiguous = operator_edits(logged).filter(|(path, _)| self.depends_on_digits(path));
-        let resolved =
-            ambiguous.filter_map(|(path, edit)| Some((path, Shown::at(shown, path).in_place_of(edit)?)));
+        let resolved = ambiguous
+            .filter_map(|(path, edit)| Some((path, Shown::at(shown.into(), path).in_place_of(edit)?)));
         let (mut set, mut unset) = (DocumentBuf::default(), DocumentBuf::default());
         for (path, edit) in operator_edits(update).chain(resolved) {
             match edit {

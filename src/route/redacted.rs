@@ -37,7 +37,7 @@ impl Redacted {
                 let DescribedUpdate { edits, is_disambiguated, .. } = DescribedUpdate::parse(described)?;
                 let edits = edits.iter().map(|(path, edit)| match shown.map(|shown| (shown, dotted(path))) {
                     Some((shown, path)) if redaction.depends_on_digits(&path) => {
-                        Ok(Shown::at(shown, &path).in_place_of(*edit).into())
+                        Ok(Shown::at(shown.into(), &path).in_place_of(*edit).into())
                     }
                     _ => redaction.edit(path, is_disambiguated, *edit),
                 });

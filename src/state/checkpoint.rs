@@ -59,6 +59,9 @@ pub struct Checkpoint {
     /// The shards that a position through `mongos` stands for.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub shards_behind_mongos: BTreeSet<String>,
+    /// Up to this time, events may be those of a shard from before it joined the cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard_added_by: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Snapshots::is_unused")]
     pub snapshots: Snapshots,
     #[serde(default, skip_serializing_if = "Sweeps::is_unused")]
@@ -229,6 +232,12 @@ impl Checkpoint {
         }
         names.remove(CONFIG_SHARD);
         Some(names)
+    }
+
+    /// Its shards that are not among those that a change stream has `listed`, unless that could list none.
+    pub fn shards_missing_from(&self, listed: &BTreeSet<String>) -> Vec<String> {
+        let known = self.shard_names().filter(|_| !listed.is_empty()).unwrap_or_default();
+        known.difference(listed).cloned().collect()
     }
 
     /// Whether it was reached by reading the oplogs of a cluster.

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use bson::{Document, doc};
-use xtask::servers::{Cluster, ClusterPlan, MongoClient};
+use xtask::servers::{Cluster, ClusterPlan, MongoClient, ReplicaSet};
 use xtask::{Wait, wait_until};
 
 use crate::certificates;
@@ -42,6 +42,7 @@ fn secure_cluster() -> Result<Cluster> {
     cluster.admin(user("app", PASSWORD, vec!["readAnyDatabase"]))?;
     for shard in &cluster.shards {
         shard.admin(oplog.clone())?;
+        shard.admin(user("dba", PASSWORD, vec!["root"]))?;
         shard.admin(with_password(on_each_shard, "shard secret"))?;
         let mut scanner = with_password(on_each_shard, "shard secret");
         scanner.insert("createUser", "scanner");
@@ -113,5 +114,29 @@ fn the_documented_roles_are_enough_and_each_that_is_missing_is_named() -> Result
     let direct = optail.on_another_host()?.with(&["--snapshot-scan", "natural"]);
     direct.spawn(&[])?.fails_with(1, "mongodb-unauthorized", &[r#"shard "s"#, "directShardOperations"])?;
     assert_eq!(distinct(ids(&direct.catch_up(&["--shard-username", "scanner"])?.events()?)), [0, 1]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "full tier: it has a secure cluster of its own"]
+fn a_stream_that_a_shard_no_longer_knows_goes_on_through_the_change_stream() -> Result<()> {
+    let mut cluster = secure_cluster()?;
+    let as_dba = |shard: &ReplicaSet| {
+        let uri = uri_of(&cluster, &format!("dba:{ESCAPED_PASSWORD}@"));
+        MongoClient::at(&uri.replace(&cluster.router.address(), &shard.members[0].address()))
+    };
+    let dbas = [as_dba(&cluster.shards[0])?, as_dba(&cluster.shards[1])?];
+    dbas.iter().try_for_each(|dba| dba.admin(doc! { "updateUser": "optail", "pwd": PASSWORD }).map(drop))?;
+    let uri = uri_of(&cluster, &format!("optail:{ESCAPED_PASSWORD}@"));
+    let optail = optail()?.with(&["--uri", &uri, "--include", "shop"]);
+    let mut run = optail.start(&[])?.reports("source-chosen", &["is the oplog"])?;
+
+    // Its open connections stay signed in, so optail learns of it only at the shard's restart.
+    dbas[1].admin(doc! { "updateUser": "optail", "pwd": "another" })?;
+    cluster.shards[1].members[0].kill();
+    cluster.shards[1].members[0].revive()?;
+    run.wait_for("source-changed", &["going on through the change stream"])?;
+    cluster.collection("shop", "orders").insert_one(doc! { "_id": 0, "k": 1 }).wait()?;
+    assert_eq!(ids(&run.wait_for_events(1)?), [0]);
     Ok(())
 }

@@ -48,10 +48,6 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     daemon = daemon.kill_after_more_events()?;
     cluster.add_shard()?;
     daemon.run.wait_for("shard-added", &[r#""s2""#])?;
-    if reads_change_stream() {
-        // Until then, a database that moves to the new shard is taken for one that it has brought.
-        daemon.run.wait_for("snapshot-complete", &[])?;
-    }
     daemon = daemon.kill_after_more_events()?.kill_after_more_events()?;
     drop(mover);
     let chunks = [
@@ -74,12 +70,7 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     drop(writers);
     let mut expected = change_stream(cluster, from, doc! {})?;
     cluster.remove_shard("s0")?;
-    if reads_change_stream() {
-        let removed = cluster.mark()?;
-        daemon.run.wait_until("a checkpoint beyond the removal", |_| stream.optail.has_passed(removed))?;
-    } else {
-        daemon.run.wait_for("shard-removed", &[r#""s0""#])?;
-    }
+    daemon.run.wait_for("shard-removed", &[r#""s0""#])?;
     let from = cluster.mark()?;
     let writers = Writers::start(&stream.items, &jobs, seed()? + 1);
     daemon = daemon.kill_after_more_events()?;

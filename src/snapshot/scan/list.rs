@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::code::Code;
 use crate::event::{Collection, Filter, Namespace, Timestamp};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, Severity};
 use crate::mongo::{ReplicaSet, Server, Topology};
 use crate::snapshot::collections::Listing;
 use crate::state::{CollectionSelector, Rename};
@@ -114,19 +114,22 @@ async fn list(
     if selector.name().is_some_and(|name| !filter.watches(Namespace::parse(name.as_bytes()))) {
         return Ok(Vec::new());
     }
-    let new_shard = match (selector, topology.lone_router()) {
-        (CollectionSelector::OfShard(shard), Some(mongos)) => Some((shard, mongos)),
-        _ => None,
-    };
-    if let Some((_, mongos)) = new_shard {
-        mongos.await_databases_of_new_shard().await;
-    }
-    let databases = match (selector, &topology.router, selector.databases(filter)) {
-        (CollectionSelector::OfShard(shard), Some(router), _) if topology.lone_router().is_none() => {
-            router.databases_of(shard).await?
+    // Set if the databases of a new shard have to be told from the others without the config database.
+    let mut new_shard = None;
+    let mut of_shard = None;
+    if let (CollectionSelector::OfShard(shard), Some(mongos)) = (selector, &topology.router) {
+        match mongos.databases_of(shard).await {
+            Err(denial) if denial.severity == Severity::Denied => {
+                mongos.await_databases_of_new_shard().await;
+                new_shard = Some((shard, mongos));
+            }
+            listed => of_shard = Some(listed?),
         }
-        (.., Some(named)) => named.into_iter().map(str::to_owned).collect(),
-        (.., None) => server.databases().await?,
+    }
+    let databases = match (of_shard, selector.databases(filter)) {
+        (Some(of_shard), _) => of_shard,
+        (None, Some(named)) => named.into_iter().map(str::to_owned).collect(),
+        (None, None) => server.databases().await?,
     };
     let only = selector.name().and_then(|name| name.split_once('.'));
     let only = only.map_or(doc! {}, |(_, collection)| doc! { "name": collection });

@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use tracing::info;
+
 use super::history::resolve_start;
 use super::lookup::StreamLookup;
 use super::recovery::StreamRecovery;
@@ -96,13 +98,16 @@ impl Connector for ChangeStreamConnector {
         _: SourceOptions,
     ) -> Result<OpenedSource<ChangeStreamSource>> {
         let topology = Arc::new(self.deployment.topology().await?);
+        let start = Self::start_of(&topology, checkpoint)?;
+        let streams = self.recovery.streams_from(&start).await?;
+        let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());
+        let shards = streams.shards().await?;
         if let Some(mongos) = topology.lone_router() {
             // Nothing else has told the cluster's time yet, which stands for its last write.
             mongos.fresh_cluster_time().await?;
         }
-        let start = Self::start_of(&topology, checkpoint)?;
-        let streams = self.recovery.streams_from(&start).await?;
-        let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());
+        let removed = checkpoint.shards_missing_from(&shards);
+        let lost_shards = streams.loss_of_shards(&removed, start.reached().next()).await?;
         let rolled_back = match &start.last_event {
             Some(last_event) => tokio::select! {
                 biased;
@@ -111,13 +116,16 @@ impl Connector for ChangeStreamConnector {
             },
             None => None,
         };
-        let gap = match rolled_back {
-            Some(rolled_back) => Some(self.recovery.after_rollback(rolled_back, &start).await?),
-            None => None,
+        let gap = match (lost_shards, rolled_back) {
+            (Some(loss), _) => Some(self.recovery.gap(loss, &start, streams.earliest().await?).await?),
+            (None, Some(rolled_back)) => Some(self.recovery.after_rollback(rolled_back, &start).await?),
+            (None, None) => None,
         };
+        for shard in removed.iter().filter(|_| gap.is_none()) {
+            info!(code = %Code::ShardRemoved, shard, "shard {shard:?} was removed, and has been read to its end");
+        }
         let description = format!("the change stream of {topology} from {}", streams.server().address());
         let (settings, collections) = (Arc::clone(&self.settings), self.collections_of(&topology));
-        let shards = streams.shards().await?;
         let lookup = StreamLookup { settings, topology, streams, known_drops: Default::default() };
         let recovery = Arc::clone(&self.recovery);
         let source = ChangeStreamSource::new(lookup, recovery, start.clone(), shards.clone(), gap);

@@ -79,11 +79,10 @@ impl ChangeStreams {
         let (mut kept, mut lost) = (1, time.seconds.max(1));
         while lost - kept > 1 + kept / 10 {
             let middle = ((u64::from(kept) * u64::from(lost)).isqrt() as u32).max(kept + 1);
-            *if self.reaches_back_to(Timestamp::new(time.seconds - middle, 0)).await? {
-                &mut kept
-            } else {
-                &mut lost
-            } = middle;
+            match self.reaches_back_to(Timestamp::new(time.seconds - middle, 0)).await? {
+                true => kept = middle,
+                false => lost = middle,
+            }
         }
         Ok(Some(kept))
     }

@@ -93,7 +93,7 @@ impl StreamRecovery {
     }
 
     /// `next` is where the history goes on.
-    async fn gap(&self, failure: Failure, at: &ResumePoint, next: Timestamp) -> Result<Gap> {
+    pub async fn gap(&self, failure: Failure, at: &ResumePoint, next: Timestamp) -> Result<Gap> {
         let next = match self.settings.on_history_lost {
             OnHistoryLost::Stop => return Err(failure),
             OnHistoryLost::Skip => next,

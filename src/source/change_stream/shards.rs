@@ -1,4 +1,4 @@
-//! Notices a shard that is added. The databases that it brings along have no events, so they need a snapshot.
+//! Notices the shards that are added and removed, of which a change stream has no event.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,14 +13,16 @@ use super::request::Request;
 use super::streams::ChangeStreams;
 use super::target::Target;
 use crate::code::Code;
-use crate::failure::Result;
+use crate::event::Timestamp;
+use crate::failure::{Failure, Result, Severity};
+use crate::mongo::Mongos;
 
-const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 impl ChangeStreams {
     /// The shards that a change stream is sent to, which is all of them. Unlike `listShards`, this needs no further
     /// privilege. It is empty for a replica set, and if the server will not tell.
-    pub(super) async fn shards(&self) -> Result<BTreeSet<String>> {
+    pub async fn shards(&self) -> Result<BTreeSet<String>> {
         if !self.server().is_router() {
             return Ok(BTreeSet::new());
         }
@@ -38,16 +40,38 @@ impl ChangeStreams {
         }
     }
 
-    /// Returns once the cluster has a shard besides the `known` ones.
-    pub(super) async fn shard_added(self, known: BTreeSet<String>) {
-        if known.is_empty() {
-            return std::future::pending().await;
+    /// The loss of history, if these shards were `removed` at `start` or later. `mongos` resumes no stream across that.
+    pub async fn loss_of_shards(&self, removed: &[String], start: Timestamp) -> Result<Option<Failure>> {
+        if removed.is_empty() || self.reaches_back_to(start).await? {
+            return Ok(None);
         }
+        Ok(Some(Failure::new(
+            Code::HistoryLost,
+            Severity::Gap,
+            format!(
+                "history is lost: the shards {removed:?} have left the cluster, and MongoDB resumes no change stream from \
+                 before that, as from {start}"
+            ),
+            "take a new snapshot with --on-history-lost snapshot, or go on from the removal with --on-history-lost \
+             skip. To prevent this, keep optail and a removed shard's servers running until `shard-removed` is logged",
+        )))
+    }
+
+    /// Returns once the shards are no longer the `known` ones, with the time from which the stream is to be opened again.
+    ///
+    /// An open stream goes on waiting for a removed shard's noops, which come only every ten seconds. But only that stream
+    /// can read past the removal.
+    pub(super) async fn change_of_shards(self, mongos: Mongos, known: BTreeSet<String>) -> Timestamp {
+        let changed = async || match shards_of(&self.requests[0]).await? {
+            shards if shards == known => Ok(None),
+            shards if known.is_subset(&shards) => Ok(Some(Timestamp::ZERO)),
+            _ => mongos.fresh_cluster_time().await.map(Some),
+        };
         loop {
             sleep(CHECK_INTERVAL).await;
-            match shards_of(&self.requests[0]).await {
-                Ok(shards) if !shards.is_subset(&known) => return,
-                Ok(_) => {}
+            match changed().await {
+                Ok(Some(time)) => return time,
+                Ok(None) => {}
                 // The stream itself reports an outage.
                 Err(failure) => debug!("the shards were not listed: {}", failure.cause),
             }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, Fuse};
 
 use super::cursor::RawEvent;
 use super::lookahead::Lookahead;
@@ -46,13 +46,14 @@ pub struct ChangeStreamSource {
     recovery: Arc<StreamRecovery>,
     events: MergedEvents,
     unfit: BoxFuture<'static, Failure>,
-    shard_added: BoxFuture<'static, ()>,
+    change_of_shards: Fuse<BoxFuture<'static, Timestamp>>,
+    /// Once the shards have changed, the source ends at this watermark.
+    restart_at: Option<Timestamp>,
     /// These two only on a cluster.
     lookahead: Option<Lookahead>,
     unsettled: Option<UnsettledDocuments>,
     placement: Placement,
-    /// The events that have their ids, and how many of them have been decoded.
-    placed: (Arc<[Bytes]>, Vec<EventId>, usize),
+    placed: PlacedEvents,
     /// See [`clones_among`](Self::clones_among).
     clones: Vec<EventId>,
     /// Where the last batch ended.
@@ -64,10 +65,17 @@ pub struct ChangeStreamSource {
     end: Option<End>,
 }
 
+/// The events that have their ids, and are being made into batches.
+#[derive(Default)]
+struct PlacedEvents {
+    buffers: Arc<[Bytes]>,
+    ids: Vec<EventId>,
+    decoded: usize,
+}
+
 enum End {
     Error(StreamError),
     Gap(Box<Gap>),
-    ShardAdded,
 }
 
 impl ChangeStreamSource {
@@ -91,7 +99,11 @@ impl ChangeStreamSource {
         Self {
             events: MergedEvents::in_slices(streams.requests.clone(), position.reached(), slicing),
             unfit: unfit(replica_set, streams.server().clone(), settings.follow).boxed(),
-            shard_added: streams.clone().shard_added(shards).boxed(),
+            change_of_shards: match topology.router.clone().filter(|_| !shards.is_empty()) {
+                Some(mongos) => streams.clone().change_of_shards(mongos, shards).boxed().fuse(),
+                None => Fuse::terminated(),
+            },
+            restart_at: None,
             unsettled: topology.router.clone().map(|mongos| {
                 UnsettledDocuments::new(mongos, streams, LiveCollections::new(Arc::clone(topology), settings))
             }),
@@ -110,12 +122,16 @@ impl ChangeStreamSource {
 
     /// An error is kept for the next read. It is cancel safe.
     async fn fetch(&mut self, goal: Option<Timestamp>) {
-        self.end = tokio::select! {
+        tokio::select! {
             biased;
-            () = &mut self.shard_added => Some(End::ShardAdded),
-            fetched = self.events.fetch(goal) => fetched.err().map(End::Error),
-            failure = &mut self.unfit => Some(End::Error(failure.into())),
-        };
+            time = &mut self.change_of_shards => self.restart_at = Some(time),
+            fetched = self.events.fetch(goal) => self.end = fetched.err().map(End::Error),
+            failure = &mut self.unfit => self.end = Some(End::Error(failure.into())),
+        }
+    }
+
+    fn is_restart_due(&self) -> bool {
+        self.restart_at.is_some_and(|time| time <= self.watermark)
     }
 
     async fn place(&mut self, events: Vec<RawEvent>) -> Result<()> {
@@ -129,7 +145,7 @@ impl ChangeStreamSource {
         };
         let Placed { events, ids } = self.placement.place(events, fates);
         self.clones = self.clones_among(&events, &ids).await?;
-        self.placed = (events.into(), ids, 0);
+        self.placed = PlacedEvents { buffers: events.into(), ids, decoded: 0 };
         Ok(())
     }
 
@@ -154,7 +170,7 @@ impl ChangeStreamSource {
 
     /// The next batch of the placed events. It ends the turn if no other event lies before `through`.
     fn next_batch(&mut self, through: Timestamp) -> ChangeBatch {
-        let (buffers, ids, mut place) = std::mem::take(&mut self.placed);
+        let PlacedEvents { buffers, ids, decoded: mut place } = std::mem::take(&mut self.placed);
         let (mut point, mut catalog_change) = (ResumePoint::clone(&self.point), None);
         let (events, ()) = EventBatch::decode(Arc::clone(&buffers), |buffers, events| {
             events.reserve(ids.len() - place);
@@ -178,7 +194,7 @@ impl ChangeStreamSource {
         }
         let watermark = (place == ids.len() && self.events.complete() >= through).then_some(through);
         if place < ids.len() {
-            self.placed = (buffers, ids, place);
+            self.placed = PlacedEvents { buffers, ids, decoded: place };
         }
         let position = &mut point.shards[0].position;
         if let Some(time) = watermark {
@@ -244,7 +260,7 @@ impl ChangeStreamSource {
 
 impl Source for ChangeStreamSource {
     async fn wait(&mut self, goal: Option<Timestamp>) -> Result<Ready> {
-        while self.end.is_none() {
+        while self.end.is_none() && !self.is_restart_due() {
             let reached = self.events.reached();
             if reached > self.watermark {
                 self.turn_end = Some(reached);
@@ -259,17 +275,19 @@ impl Source for ChangeStreamSource {
         loop {
             match self.end.take() {
                 Some(End::Gap(gap)) => return Ok(Some(Item::Gap(*gap))),
-                Some(End::ShardAdded) => return Ok(Some(Item::Restart(ResumePoint::clone(&self.point)))),
                 Some(End::Error(StreamError::HistoryLost)) => {
                     let gap = self.recovery.after_lost_history(&self.lookup.streams, &self.point).await?;
                     return Ok(Some(Item::Gap(gap)));
                 }
                 Some(End::Error(error)) => return Err(error.into()),
+                None if self.is_restart_due() => {
+                    return Ok(Some(Item::Restart(ResumePoint::clone(&self.point))));
+                }
                 None => {}
             }
             let Some(turn_end) = self.turn_end else { return Ok(None) };
             let through = until.map_or(turn_end, |until| until.clamp(self.watermark, turn_end));
-            if self.placed.1.is_empty() {
+            if self.placed.ids.is_empty() {
                 let events = Vec::from_iter(std::iter::from_fn(|| self.events.pop(through)).take(MAX_EVENTS));
                 if events.is_empty() && self.events.complete() < through {
                     self.fetch(Some(through)).await;

@@ -67,7 +67,12 @@ impl Choice {
 
     /// The change stream, because of what the oplog has failed with.
     pub(super) fn in_place_of_oplog(reason: Reason, Failure { cause, fix, .. }: &Failure) -> Self {
-        Self { kind: SourceKind::ChangeStream, reason, why: cause.clone(), other_needs: fix.clone() }
+        Self {
+            kind: SourceKind::ChangeStream,
+            reason,
+            why: cause.trim_end_matches('.').to_owned(),
+            other_needs: fix.clone(),
+        }
     }
 
     /// Adds to a refusal of the change stream why the oplog is not read either.

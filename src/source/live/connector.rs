@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::choice::{Choice, SourceKind};
 use super::source::{EitherSource, Handover, LiveSource};
@@ -86,6 +86,14 @@ impl LiveConnector {
         self.choice().kind
     }
 
+    /// `None` on a replica set, where both sources have the same positions.
+    fn writer_of(checkpoint: &Checkpoint) -> Option<SourceKind> {
+        match checkpoint.is_through_mongos() {
+            true => Some(SourceKind::ChangeStream),
+            false => checkpoint.is_in_shards().then_some(SourceKind::Oplog),
+        }
+    }
+
     /// The source that has given events of the time that this position lies within, if only it knows which.
     fn source_within(start: GlobalPosition) -> Option<SourceKind> {
         match start.shard {
@@ -98,8 +106,9 @@ impl LiveConnector {
 
     /// The source to read from `start` on: that which has written it, if one is given and can be read, and else the chosen.
     async fn writer_or_chosen(&self, writer: Option<SourceKind>, start: Position) -> Result<SourceKind> {
-        let (chosen, has_left_oplog) = (self.kind(), self.0.fallback().choice.is_some());
-        match writer.filter(|&writer| writer != chosen && !has_left_oplog) {
+        let chosen = self.kind();
+        let has_made_way = self.0.has_changed() || self.0.fallback().choice.is_some();
+        match writer.filter(|&writer| writer != chosen && !has_made_way) {
             None => return Ok(chosen),
             Some(SourceKind::ChangeStream) => {
                 let connected = self.0.change_stream().await;
@@ -119,10 +128,11 @@ impl LiveConnector {
         };
         warn!(
             code = %Code::SourceChanged,
-            "the oplogs that the checkpoint is of cannot be read. If the stream stopped within a cluster time or by a \
-             crash, its last events come again, with new ids: {}",
+            "the stream starts at a position in the shards' oplogs, which cannot be read. If that lies within a cluster \
+             time, or if the last run has crashed, some events come again, with new ids: {}",
             failure.cause
         );
+        self.0.note_change();
         Ok(chosen)
     }
 
@@ -182,15 +192,11 @@ impl Connector for LiveConnector {
         checkpoint: &Checkpoint,
         options: SourceOptions,
     ) -> Result<OpenedSource<LiveSource>> {
-        let writer = match checkpoint.is_through_mongos() {
-            true => Some(SourceKind::ChangeStream),
-            false => checkpoint.is_in_shards().then_some(SourceKind::Oplog),
-        };
-        let (may_repeat, is_within) =
-            (!self.settings().is_exactly_once(), checkpoint.touched() > checkpoint.reached());
+        let may_repeat = !self.settings().is_exactly_once();
+        let has_unfinished_time = may_repeat || checkpoint.touched() > checkpoint.reached();
+        let writer = if has_unfinished_time { Self::writer_of(checkpoint) } else { None };
         let start =
             checkpoint.global_position().map_or(Position::Time { ts: Timestamp::ZERO }, |it| it.position);
-        let writer = writer.filter(|_| (may_repeat || is_within) && !self.0.has_changed());
         let kind = self.writer_or_chosen(writer, start).await?;
         let opened = match kind {
             SourceKind::Oplog => self.open_oplog(checkpoint, options).await,
@@ -200,16 +206,18 @@ impl Connector for LiveConnector {
             }
         };
         let opened = match opened {
-            Err(failure) => return Err(self.0.after_failure_of(kind, failure, start).await),
+            Err(failure) => return Err(self.0.change_source_after(kind, failure, start).await),
             Ok(opened) => opened,
         };
         let stay = self.0.fallback().stay();
         let handover = match stay {
             Some(stay) => Some(Handover::ending_fallback(checkpoint.touched().next(), Instant::now() + stay)),
+            None if kind == self.kind() => None,
             None => {
+                let (old, new) = (kind.name(), self.kind().name());
+                info!(code = %Code::SourceChosen, "the source {old} first finishes what it has begun, and then {new} takes over");
                 let published_by = if may_repeat { opened.collections.last_write() } else { Timestamp::ZERO };
-                let handover = Handover::after_restart(checkpoint.touched(), published_by);
-                Some(handover).filter(|_| kind != self.kind())
+                Some(Handover::after_restart(checkpoint.touched(), published_by))
             }
         };
         Ok(opened.map(|source| LiveSource::new(source, Arc::clone(&self.0), start, handover)))

@@ -55,10 +55,10 @@ pub struct LiveSource {
     at_watermark: Option<(Timestamp, Arc<ResumePoint>)>,
     /// Of the first shard, where the last batch ended.
     position: Position,
-    /// What the last wait has failed with.
-    failure: Option<Failure>,
-    /// What ends the session after the last batch.
-    end: Option<Failure>,
+    /// The other source may yet get past this.
+    failure_of_wait: Option<Failure>,
+    /// This is reported as it is.
+    failure_after_batch: Option<Failure>,
 }
 
 macro_rules! either {
@@ -77,7 +77,15 @@ impl LiveSource {
         position: Position,
         handover: Option<Handover>,
     ) -> Self {
-        Self { source, sources, handover, at_watermark: None, position, failure: None, end: None }
+        Self {
+            source,
+            sources,
+            handover,
+            at_watermark: None,
+            position,
+            failure_of_wait: None,
+            failure_after_batch: None,
+        }
     }
 
     fn is_handover_due(&self) -> bool {
@@ -91,7 +99,7 @@ impl LiveSource {
     /// A failure that the other source can get past only ends the session.
     async fn unless_fallen_back<T>(&self, outcome: Result<T>) -> Result<T> {
         match outcome {
-            Err(failure) => Err(self.sources.after_failure_of(self.kind(), failure, self.position).await),
+            Err(failure) => Err(self.sources.change_source_after(self.kind(), failure, self.position).await),
             outcome => outcome,
         }
     }
@@ -103,12 +111,11 @@ impl LiveSource {
             && self.sources.deployment.is_cluster()
             && let Some((time, failure)) = oplog.take_failure()
         {
-            let end = self
-                .end
-                .insert(self.sources.after_failure_of(SourceKind::Oplog, failure, self.position).await);
-            if end.is_transient() {
+            let failure = self.sources.change_source_after(SourceKind::Oplog, failure, self.position).await;
+            if failure.is_transient() {
                 batch.end_before(time);
             }
+            self.failure_after_batch = Some(failure);
         }
     }
 
@@ -122,20 +129,22 @@ impl LiveSource {
 
 impl Source for LiveSource {
     async fn wait(&mut self, goal: Option<Timestamp>) -> Result<Ready> {
-        if self.is_handover_due() || self.failure.is_some() {
+        if self.is_handover_due() || self.failure_of_wait.is_some() {
             return Ok(Ready::Other);
         }
         let goal = goal.max(self.handover.as_ref().map(Handover::earliest));
         // The fallback connects to a server, which is not cancel safe. So it is left to the read.
         either!(&mut self.source, source => source.wait(goal).await).or_else(|failure| {
-            self.failure = Some(failure);
+            self.failure_of_wait = Some(failure);
             Ok(Ready::Other)
         })
     }
 
     async fn read(&mut self, until: Option<Timestamp>) -> Result<Option<Item>> {
-        self.end.take().map_or(Ok(()), Err)?;
-        if let Some(failure) = self.failure.take() {
+        if let Some(failure) = self.failure_after_batch.take() {
+            return Err(failure);
+        }
+        if let Some(failure) = self.failure_of_wait.take() {
             return self.unless_fallen_back(Err(failure)).await;
         }
         if self.is_handover_due()

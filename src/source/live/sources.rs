@@ -82,7 +82,7 @@ impl Sources {
 
     /// If the other source can go on in place of this one, which has come to the position `at`, the failure becomes one
     /// that only ends the session.
-    pub async fn after_failure_of(&self, kind: SourceKind, failure: Failure, at: Position) -> Failure {
+    pub async fn change_source_after(&self, kind: SourceKind, failure: Failure, at: Position) -> Failure {
         const OF_ONE_SOURCE: [Code; 5] = [
             Code::ChangeEventInvalid,
             Code::ChangeEventTooLarge,
@@ -110,11 +110,12 @@ impl Sources {
     }
 
     async fn fall_back(&self, failure: Failure) -> Failure {
+        let is_unknown_to_shard = failure.code == Code::MongodbAuthFailed && self.deployment.is_cluster();
         let reason = match failure.severity {
             _ if self.first_choice.reason != Reason::Preferred => return failure,
             Severity::UnknownEntry => Some(Reason::UnknownEntry),
             // What else the oplog source may be denied, it needs for writes that a change stream would leave out.
-            Severity::Denied if failure.code == Code::MongodbUnauthorized => {
+            Severity::Denied if failure.code == Code::MongodbUnauthorized || is_unknown_to_shard => {
                 let denial = try_oplogs(&self.deployment, &self.settings).await.err();
                 denial.and_then(|denial| refusal(&self.settings, &denial))
             }

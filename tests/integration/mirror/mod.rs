@@ -79,7 +79,7 @@ fn document_in(record: &Record) -> Result<Value> {
 }
 
 /// Each document must be live exactly once, as MongoDB has it, and nothing else.
-fn ensure_mirror(broker: &Broker, topic: &str, collection: &Collection<Document>) -> Result<()> {
+pub fn ensure_mirror(broker: &Broker, topic: &str, collection: &Collection<Document>) -> Result<()> {
     let shown = |document: Value| format!("{}: {}", document["_id"], document["v"]);
     let stored: Vec<Document> = collection.find(doc! {}).wait()?.try_collect().wait()?;
     let mut expected =

@@ -7,6 +7,7 @@ mod faults;
 mod privileges;
 mod redaction;
 mod refusals;
+mod shards;
 mod snapshots;
 mod unknown_entries;
 

@@ -1,7 +1,7 @@
 //! MongoDB 5.0 gives an update as dotted paths, in which digits may be an index or a name.
 
 use anyhow::{Context, Result};
-use bson::{Document, doc};
+use bson::{Document, bson, doc};
 use optail::{ChangeEvent, apply_update};
 use xtask::Wait;
 use xtask::servers::{MONGODB_VERSIONS, ReplicaSetPlan};
@@ -43,10 +43,16 @@ fn keep_publishes_a_path_through_an_array_and_none_through_a_name_of_digits() ->
             doc! { "$unset": { "list.1.price": 1, "list.2.cost": 1 } },
             doc! { "$push": { "list": item(6) } },
             doc! { "$inc": { "list.3.price": 1 } },
+            doc! { "$set": { "list.6.price": 8 } },
         ] {
             stream.items.update_one(doc! {}, update).wait()?;
         }
-        let list = [doc! { "price": 4 }, doc! {}, doc! { "price": 3 }, doc! { "price": 7 }].to_vec();
+        // A pipeline's update is logged as a truncation.
+        stream
+            .items
+            .update_one(doc! {}, vec![doc! { "$set": { "list": { "$slice": ["$list", 5] } } }])
+            .wait()?;
+        let list = bson!([{ "price": 4 }, {}, { "price": 3 }, { "price": 7 }, null]);
         let expected = doc! { "_id": 1, "list": list, "map": {}, "was_map": [{ "price": 5 }] };
         for source in [CHANGE_STREAM, OPLOG] {
             let output = stream.optail.on_another_host()?.catch_up(&source)?.output()?;
