@@ -64,7 +64,7 @@ fn what_a_shard_did_before_it_joined_does_not_stay_in_the_topic() -> Result<()> 
     stream.insert(0..3)?;
     stream.optail.catch_up(&[])?;
     cluster.add_shard_with(|shard| {
-        let foreign = [doc! { "_id": 1_i64, "foreign": true }, doc! { "_id": 7_i64, "foreign": true }];
+        let foreign = [doc! { "_id": 1_i64, "v": "foreign" }, doc! { "_id": 7_i64, "v": "foreign" }];
         shard.collection(&stream.name, "items").insert_many(foreign).wait()?;
         shard.command(&stream.name, doc! { "dropDatabase": 1 }).map(drop)
     })?;
