@@ -101,9 +101,17 @@ impl TransactionWrites {
         self.in_order.len()
     }
 
-    /// The writes must come in stream order.
+    /// The writes must come in stream order. One that is known already may come again.
     pub fn push(&mut self, write: TransactionWrite, event: &[u8]) {
         let writes = self.by_document.entry(write.document).or_insert_with(|| Vec::with_capacity(1));
+        if writes
+            .iter()
+            .rev()
+            .take_while(|(known, _)| known.time >= write.time)
+            .any(|(known, _)| *known == write)
+        {
+            return;
+        }
         let follows_insert = writes.iter().any(|(earlier, _)| earlier.effect == Effect::Insert);
         // A slice of the reply would keep all of the reply in memory.
         writes.push((write, follows_insert.then(|| Bytes::copy_from_slice(event))));

@@ -105,6 +105,13 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// Whether the name is that of a whole list, such as `a,b`, which is also included item by item. That is so where no
+    /// listing could tell which is meant, and the account then need have no privilege under that name.
+    pub fn has_as_list(&self, name: &str) -> bool {
+        let first_item = name.split_once(',').and_then(|(first, _)| first.trim().parse().ok());
+        first_item.is_some_and(|first| self.include.contains(&first))
+    }
+
     pub fn without_excludes(&self) -> Self {
         Self { exclude: Vec::new(), ..self.clone() }
     }

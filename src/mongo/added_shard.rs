@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use super::error::{UNAUTHORIZED, refused};
 use super::mongos::{Mongos, name};
-use crate::event::Collection;
-use crate::failure::Result;
+use crate::event::{Collection, Timestamp};
+use crate::failure::{Result, Severity};
 
 const ADD_SHARD_TIMEOUT: Duration = Duration::from_secs(5);
 const NAMESPACE_NOT_FOUND: i32 = 26;
@@ -44,7 +44,17 @@ impl Mongos {
         Ok(Vec::from_iter(&(&present - &moved("to")) | &moved("from")))
     }
 
-    /// For an account that cannot read that note.
+    /// A time by which the last shard had joined. That is now for an account that cannot read the config database.
+    pub async fn last_shard_added_by(&self) -> Result<Timestamp> {
+        let shards = match self.current("shards", rawdoc! {}).await {
+            Err(denial) if denial.severity == Severity::Denied => return self.fresh_cluster_time().await,
+            shards => shards?,
+        };
+        let times = shards.iter().filter_map(|shard| shard.get_timestamp("topologyTime").ok());
+        Ok(times.map(Timestamp::from).max().unwrap_or_default())
+    }
+
+    /// For an account that cannot read the note in the changelog.
     pub async fn await_databases_of_new_shard(&self) {
         sleep(ADD_SHARD_TIMEOUT).await;
     }

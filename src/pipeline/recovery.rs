@@ -168,7 +168,8 @@ impl<'a, C: Connector> Recovery<'a, C> {
 
     /// A `--from` that is out of reach must not be saved, or the corrected one would be ignored.
     async fn begin(&self, mut checkpoint: Checkpoint, from: Start, is_flag: bool) -> Result<Checkpoint> {
-        let Located { start, shards } = self.connector.locate(from).await?;
+        let Located { start, shards, shard_added_by } = self.connector.locate(from).await?;
+        checkpoint.shard_added_by = checkpoint.shard_added_by.max(shard_added_by);
         if matches!(from, Start::At(_)) {
             if is_flag && self.settings.on_history_lost == OnHistoryLost::Stop {
                 self.connector.check_history(start).await?;

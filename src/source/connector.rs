@@ -40,6 +40,8 @@ pub trait Connector: Send + Sync + 'static {
 pub struct Located {
     pub start: GlobalPosition,
     pub shards: Vec<ShardPosition>,
+    /// Set if one of them may have joined after the start.
+    pub shard_added_by: Option<Timestamp>,
 }
 
 pub struct SourceOptions {

@@ -136,7 +136,12 @@ async fn list(
     let mut collections = Vec::new();
     for database in databases {
         if filter.watches(Namespace::parse(database.as_bytes())) {
-            let listed = server.collections(&database, only.clone()).await?.into_iter();
+            let listed = match server.collections(&database, only.clone()).await {
+                Err(denial) if denial.code == Code::MongodbUnauthorized && filter.has_as_list(&database) => {
+                    continue;
+                }
+                listed => listed?.into_iter(),
+            };
             collections
                 .extend(listed.filter(|it| filter.watches(it.namespace()) && selector.includes(&it.name)));
         }

@@ -68,7 +68,7 @@ impl Connector for ChangeStreamConnector {
             true => vec![ShardPosition::through_mongos(SetIdentity::behind_mongos(), start.in_shard(MONGOS))],
             false => self.deployment.topology().await?.positions_at(start),
         };
-        Ok(Located { start, shards })
+        Ok(Located { start, shards, shard_added_by: None })
     }
 
     async fn check_history(&self, start: GlobalPosition) -> Result<()> {

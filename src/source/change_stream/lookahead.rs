@@ -67,15 +67,20 @@ impl Lookahead {
         unfinished.min().map_or(time, |first| first.min(time).previous())
     }
 
-    /// Where each of these consecutive events is published. `None` if each stays at its place.
-    pub async fn fates(&mut self, events: &[RawEvent]) -> Result<Option<Vec<Fate>>> {
+    /// For a change of the shards. An open stream would go on waiting for a removed one.
+    pub fn close(&mut self) {
+        self.ahead = None;
+    }
+
+    /// Where each of these events is published, which have just been taken from `main`. `None` if each stays at its place.
+    pub async fn fates(&mut self, events: &[RawEvent], main: &mut MergedEvents) -> Result<Option<Vec<Fate>>> {
         let parsed = Vec::from_iter(events.iter().map(write_in));
         let writes = || parsed.iter().flatten();
         let Some((first, _)) = writes().next() else { return Ok(None) };
         let inserts = Vec::from_iter(writes().filter(|(write, _)| write.effect == Effect::Insert));
         if let Some((since, reached)) = self.unrecalled {
             match self.read_ahead(since, reached.max(first.time), &[]).await {
-                Err(StreamError::HistoryLost) => self.ahead = None,
+                Err(StreamError::HistoryLost) => self.close(),
                 outcome => outcome?,
             }
             self.unrecalled = None;
@@ -83,7 +88,19 @@ impl Lookahead {
         self.writes.forget_before(first.time);
         if let Some(((first, _), (last, _))) = inserts.first().zip(inserts.last()) {
             let inserted = Vec::from_iter(inserts.iter().map(|(_, event)| event));
-            self.read_ahead(first.time, last.time, &inserted).await?;
+            match self.read_ahead(first.time, last.time, &inserted).await {
+                // No stream can be opened before the removal of a shard, and only the main one can still read past it.
+                Err(StreamError::HistoryLost) => {
+                    self.close();
+                    let horizon = seconds_after(last.time, SHORTEST_HORIZON_SECONDS.into());
+                    let through = self.end_of_commits(last.time, &inserted).await?.min(horizon);
+                    let ahead = events.iter().chain(main.peek(through).await?);
+                    ahead
+                        .filter(|event| event.time >= first.time)
+                        .for_each(|event| note(&mut self.writes, event));
+                }
+                outcome => outcome?,
+            }
         }
         let fate = |write: &Option<(TransactionWrite, _)>| {
             write.as_ref().map_or(Fate::After(Vec::new()), |&(write, _)| self.writes.fate(write))
@@ -110,7 +127,7 @@ impl Lookahead {
         let ahead =
             self.ahead.get_or_insert_with(|| MergedEvents::new(self.requests.clone(), first.previous()));
         while let Some(event) = ahead.next(committed.min(horizon(&self.writes))).await? {
-            write_in(&event).into_iter().for_each(|(write, _)| self.writes.push(write, &event.bytes));
+            note(&mut self.writes, &event);
         }
         Ok(())
     }
@@ -136,6 +153,12 @@ impl Lookahead {
             }
         }
         self.mongos.fresh_cluster_time().await
+    }
+}
+
+fn note(writes: &mut TransactionWrites, event: &RawEvent) {
+    if let Some((write, _)) = write_in(event) {
+        writes.push(write, &event.bytes);
     }
 }
 

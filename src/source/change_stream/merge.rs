@@ -133,11 +133,30 @@ impl MergedEvents {
     /// Takes one more batch, for a stream whose events have all been taken. The caller waits for the time `goal`. It is
     /// cancel safe.
     pub async fn fetch(&mut self, goal: Option<Timestamp>) -> Result<(), StreamError> {
+        self.fetch_for(|input| input.events.is_empty(), goal).await
+    }
+
+    /// The events up to `through`, in order of time. They stay in memory until they are taken.
+    pub async fn peek(&mut self, through: Timestamp) -> Result<Vec<&RawEvent>, StreamError> {
+        while self.inputs.iter().any(|input| input.complete < through) {
+            self.fetch_for(|input| input.complete < through, Some(through)).await?;
+        }
+        let mut events =
+            Vec::from_iter(self.inputs.iter().flat_map(|it| &it.events).filter(|it| it.time <= through));
+        events.sort_by_key(|event| event.time);
+        Ok(events)
+    }
+
+    async fn fetch_for(
+        &mut self,
+        is_wanted: impl Fn(&Input) -> bool,
+        goal: Option<Timestamp>,
+    ) -> Result<(), StreamError> {
         let (input, batch) = poll_fn(|context| {
-            let mut empty =
-                Vec::from_iter(self.inputs.iter_mut().enumerate().filter(|(_, it)| it.events.is_empty()));
-            empty.sort_by_key(|(_, input)| input.complete);
-            let mut polled = empty
+            let mut wanted =
+                Vec::from_iter(self.inputs.iter_mut().enumerate().filter(|(_, it)| is_wanted(it)));
+            wanted.sort_by_key(|(_, input)| input.complete);
+            let mut polled = wanted
                 .into_iter()
                 .map(|(place, input)| input.batches.poll_recv(context).map(|it| (place, it)));
             polled.find(Poll::is_ready).unwrap_or(Poll::Pending)
@@ -146,7 +165,8 @@ impl MergedEvents {
         let CursorBatch { events, complete, is_backlog } =
             batch.expect("a cursor ends only after its failure")?;
         let input = &mut self.inputs[input];
-        (input.events, input.complete, input.is_backlog) = (events.into(), complete, is_backlog);
+        input.events.extend(events);
+        (input.complete, input.is_backlog) = (complete, is_backlog);
         let goal = goal.filter(|&goal| goal > self.complete());
         self.noop_trigger.iter_mut().filter(|_| !is_backlog).for_each(|trigger| trigger.poll(goal));
         Ok(())

@@ -1,11 +1,13 @@
 //! Notices the shards that are added and removed, of which a change stream has no event.
 
 use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bson::doc;
 use mongodb::Client;
 use mongodb::action::Action;
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
@@ -56,26 +58,53 @@ impl ChangeStreams {
              skip. To prevent this, keep optail and a removed shard's servers running until `shard-removed` is logged",
         )))
     }
+}
 
-    /// Returns once the shards are no longer the `known` ones, with the time from which the stream is to be opened again.
-    ///
-    /// An open stream goes on waiting for a removed shard's noops, which come only every ten seconds. But only that stream
-    /// can read past the removal.
-    pub(super) async fn change_of_shards(self, mongos: Mongos, known: BTreeSet<String>) -> Timestamp {
-        let changed = async || match shards_of(&self.requests[0]).await? {
-            shards if shards == known => Ok(None),
-            shards if known.is_subset(&shards) => Ok(Some(Timestamp::ZERO)),
-            _ => mongos.fresh_cluster_time().await.map(Some),
-        };
-        loop {
-            sleep(CHECK_INTERVAL).await;
-            match changed().await {
-                Ok(Some(time)) => return time,
-                Ok(None) => {}
-                // The stream itself reports an outage.
-                Err(failure) => debug!("the shards were not listed: {}", failure.cause),
+/// Asks for the shards in the background, until they change.
+#[derive(Default)]
+pub struct ShardWatch {
+    restart_at: Arc<OnceLock<Timestamp>>,
+    _task: JoinSet<()>,
+}
+
+impl ShardWatch {
+    /// It does nothing unless shards are `known`.
+    pub fn start(streams: &ChangeStreams, mongos: Option<&Mongos>, known: BTreeSet<String>) -> Self {
+        let Some(mongos) = mongos.filter(|_| !known.is_empty()).cloned() else { return Self::default() };
+        let (request, restart_at, mut task) =
+            (streams.requests[0].clone(), Arc::new(OnceLock::new()), JoinSet::new());
+        let found = Arc::clone(&restart_at);
+        task.spawn(async move {
+            while found.get().is_none() {
+                sleep(CHECK_INTERVAL).await;
+                match restart_time(&request, &mongos, &known).await {
+                    Ok(Some(time)) => _ = found.set(time),
+                    Ok(None) => {}
+                    // The stream itself reports an outage.
+                    Err(failure) => debug!("the shards were not listed: {}", failure.cause),
+                }
             }
-        }
+        });
+        Self { restart_at, _task: task }
+    }
+
+    /// Once the shards have changed, the watermark from which the stream is to be opened again.
+    pub fn restart_at(&self) -> Option<Timestamp> {
+        self.restart_at.get().copied()
+    }
+}
+
+/// An open stream goes on waiting for a removed shard's noops, which come only every ten seconds. But only that stream can
+/// read past the removal.
+async fn restart_time(
+    request: &Request,
+    mongos: &Mongos,
+    known: &BTreeSet<String>,
+) -> Result<Option<Timestamp>> {
+    match shards_of(request).await? {
+        shards if shards == *known => Ok(None),
+        shards if known.is_subset(&shards) => Ok(Some(Timestamp::ZERO)),
+        _ => mongos.fresh_cluster_time().await.map(Some),
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Fuse};
+use futures_util::future::BoxFuture;
 
 use super::cursor::RawEvent;
 use super::lookahead::Lookahead;
@@ -20,8 +20,9 @@ use super::placement::{Placed, Placement};
 use super::recovery::StreamRecovery;
 use super::request::StreamError;
 use super::servers::{round_trip_to, unfit};
+use super::shards::ShardWatch;
 use super::slices::Slicing;
-use super::unsettled::UnsettledDocuments;
+use super::unsettled::{UnsettledDocuments, all_unsettled};
 use crate::change_stream::ServerEvent;
 use crate::config::FullDocument;
 use crate::event::{
@@ -46,9 +47,7 @@ pub struct ChangeStreamSource {
     recovery: Arc<StreamRecovery>,
     events: MergedEvents,
     unfit: BoxFuture<'static, Failure>,
-    change_of_shards: Fuse<BoxFuture<'static, Timestamp>>,
-    /// Once the shards have changed, the source ends at this watermark.
-    restart_at: Option<Timestamp>,
+    shards: ShardWatch,
     /// These two only on a cluster.
     lookahead: Option<Lookahead>,
     unsettled: Option<UnsettledDocuments>,
@@ -99,11 +98,7 @@ impl ChangeStreamSource {
         Self {
             events: MergedEvents::in_slices(streams.requests.clone(), position.reached(), slicing),
             unfit: unfit(replica_set, streams.server().clone(), settings.follow).boxed(),
-            change_of_shards: match topology.router.clone().filter(|_| !shards.is_empty()) {
-                Some(mongos) => streams.clone().change_of_shards(mongos, shards).boxed().fuse(),
-                None => Fuse::terminated(),
-            },
-            restart_at: None,
+            shards: ShardWatch::start(streams, topology.router.as_ref(), shards),
             unsettled: topology.router.clone().map(|mongos| {
                 UnsettledDocuments::new(mongos, streams, LiveCollections::new(Arc::clone(topology), settings))
             }),
@@ -122,23 +117,26 @@ impl ChangeStreamSource {
 
     /// An error is kept for the next read. It is cancel safe.
     async fn fetch(&mut self, goal: Option<Timestamp>) {
-        tokio::select! {
+        let fetched = tokio::select! {
             biased;
-            time = &mut self.change_of_shards => self.restart_at = Some(time),
-            fetched = self.events.fetch(goal) => self.end = fetched.err().map(End::Error),
-            failure = &mut self.unfit => self.end = Some(End::Error(failure.into())),
-        }
+            fetched = self.events.fetch(goal) => fetched,
+            failure = &mut self.unfit => Err(failure.into()),
+        };
+        self.end = fetched.err().map(End::Error);
     }
 
     fn is_restart_due(&self) -> bool {
-        self.restart_at.is_some_and(|time| time <= self.watermark)
+        self.shards.restart_at().is_some_and(|time| time <= self.watermark)
     }
 
     async fn place(&mut self, events: Vec<RawEvent>) -> Result<()> {
+        if self.shards.restart_at().is_some() {
+            self.lookahead.iter_mut().for_each(Lookahead::close);
+        }
         let fates = match &mut self.lookahead {
             Some(lookahead) => tokio::select! {
                 biased;
-                fates = lookahead.fates(&events) => fates?,
+                fates = lookahead.fates(&events, &mut self.events) => fates?,
                 failure = &mut self.unfit => return Err(failure),
             },
             None => None,
@@ -319,6 +317,9 @@ impl Source for ChangeStreamSource {
 
     async fn unsettled_documents<'a>(&mut self, read: impl ReadDocuments<'a>) -> Result<HashSet<u64>> {
         let Some(unsettled) = &mut self.unsettled else { return Ok(HashSet::new()) };
+        if self.shards.restart_at().is_some() {
+            return Ok(all_unsettled(read));
+        }
         tokio::select! {
             biased;
             found = unsettled.among(read, self.watermark) => found,

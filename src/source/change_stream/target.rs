@@ -42,16 +42,13 @@ impl Target {
         names.into_iter().map(collection).collect()
     }
 
-    /// Whether the name is that of a whole list, such as `a,b`, which the filter also has item by item. That is so where
-    /// no listing could tell which is meant.
+    /// See [`Filter::has_as_list`].
     pub fn spells_list_in(&self, filter: &Filter) -> bool {
-        let name = match self {
-            Self::Deployment => return false,
-            Self::Database(database) => database.clone(),
-            Self::Collection { database, name } => format!("{database}.{name}"),
-        };
-        let first_item = name.split_once(',').and_then(|(first, _)| first.trim().parse().ok());
-        first_item.is_some_and(|first| filter.include.contains(&first))
+        match self {
+            Self::Deployment => false,
+            Self::Database(database) => filter.has_as_list(database),
+            Self::Collection { database, name } => filter.has_as_list(&format!("{database}.{name}")),
+        }
     }
 
     pub fn covers(&self, namespace: Namespace<'_>) -> bool {

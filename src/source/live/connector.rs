@@ -175,7 +175,12 @@ impl Connector for LiveConnector {
             Start::At(start) => self.writer_or_chosen(Self::source_within(start), start.position).await?,
             _ => self.kind(),
         };
-        of_kind!(self.0, kind, it => it.locate(start))
+        let mut located = of_kind!(self.0, kind, it => it.locate(start))?;
+        if let (Some(mongos), Start::At(_) | Start::Earliest) = (self.0.deployment.router(), start) {
+            let added_by = mongos.last_shard_added_by().await?;
+            located.shard_added_by = Some(added_by).filter(|&time| time > located.start.position.ts());
+        }
+        Ok(located)
     }
 
     async fn check_history(&self, start: GlobalPosition) -> Result<()> {

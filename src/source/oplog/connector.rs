@@ -60,7 +60,7 @@ impl<M: OplogMember> Connector for OplogConnector<M> {
     async fn locate(&self, start: Start) -> Result<Located> {
         let topology = self.deployment.topology().await?;
         let start = resolve_start(&topology, start).await?;
-        Ok(Located { start, shards: topology.positions_at(start) })
+        Ok(Located { start, shards: topology.positions_at(start), shard_added_by: None })
     }
 
     async fn check_history(&self, start: GlobalPosition) -> Result<()> {

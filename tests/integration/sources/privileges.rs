@@ -100,6 +100,9 @@ fn read_is_enough_for_a_standby_to_take_over() -> Result<()> {
 fn several_databases_need_no_wider_privilege_and_come_in_one_order() -> Result<()> {
     let stream = on_the_replica_set(|name| Ok(vec![read_on(name), read_on(&format!("{name}b"))]))?;
     let others = SECURE_REPLICA_SET.collection(&format!("{}b", stream.name), "items");
+    // While neither database exists, the list could also be one database's name.
+    let list = format!("{},{}", stream.name, others.namespace().db);
+    stream.optail.on_another_host()?.catch_up(&["--include", &list, "--from", "snapshot"])?;
     for id in 0..20 {
         [&stream.items, &others][id % 2].insert_one(doc! { "_id": id as i64 }).wait()?;
     }
@@ -110,7 +113,6 @@ fn several_databases_need_no_wider_privilege_and_come_in_one_order() -> Result<(
     assert_eq!(ids(&run.events()?), numbers(0..20));
     assert_eq!(run.output()?, from_oplog.output()?);
 
-    let list = format!("{},{}", stream.name, others.namespace().db);
     let stopped = status(&stream.optail.clone().with(&["--include", &list]))?;
     assert_eq!((&stopped["lagSeconds"], &stopped["warnings"]), (&0.into(), &Value::Array(vec![])));
 

@@ -3,8 +3,10 @@
 use anyhow::Result;
 use bson::doc;
 use xtask::Wait;
+use xtask::daemon::time_flag;
 use xtask::records::read_topic;
 use xtask::servers::{ClusterPlan, MONGODB_VERSIONS, ReplicaSet, default_mongodb};
+use xtask::workload::Transaction;
 
 use super::*;
 use crate::mirror::ensure_mirror;
@@ -59,19 +61,26 @@ fn the_databases_that_a_shard_brings_get_a_snapshot_on_other_versions() -> Resul
 #[test]
 fn what_a_shard_did_before_it_joined_does_not_stay_in_the_topic() -> Result<()> {
     let mut cluster = ClusterPlan::of(1).start()?;
-    let stream = Stream::through(&cluster, &cluster.uri())?.to(&BROKER).with(&CHANGE_STREAM);
+    let stream = Stream::through(&cluster, &cluster.uri())?.to(&BROKER);
     let stream = stream.with(&["--value", "document", "--full-document", "lookup"]);
     stream.insert(0..3)?;
-    stream.optail.catch_up(&[])?;
+    stream.optail.catch_up(&CHANGE_STREAM)?;
+    let before = time_flag(cluster.mark()?);
     cluster.add_shard_with(|shard| {
         let foreign = [doc! { "_id": 1_i64, "v": "foreign" }, doc! { "_id": 7_i64, "v": "foreign" }];
         shard.collection(&stream.name, "items").insert_many(foreign).wait()?;
         shard.command(&stream.name, doc! { "dropDatabase": 1 }).map(drop)
     })?;
-    stream.optail.catch_up(&[])?;
+    stream.optail.catch_up(&CHANGE_STREAM)?;
     let records = read_topic(&BROKER, &stream.topic())?;
     assert!(records.iter().any(|record| record.value.contains("foreign")), "the server shows them");
     ensure_mirror(&BROKER, &stream.topic(), &stream.items)?;
+
+    for source in [CHANGE_STREAM, OPLOG] {
+        stream.optail.checkpoint(&["set", &before])?.exits_with(0)?;
+        stream.optail.catch_up(&source)?;
+        ensure_mirror(&BROKER, &stream.topic(), &stream.items)?;
+    }
     Ok(())
 }
 
@@ -82,10 +91,19 @@ fn a_running_stream_passes_the_removal_of_a_shard_and_a_stopped_one_names_it() -
     cluster.admin(doc! { "enableSharding": &stream.name, "primaryShard": "s0" })?;
     let stopped = stream.optail.on_another_host()?;
     stopped.catch_up(&[])?;
+    stream.insert(0..1)?;
     let mut run = stream.optail.start(&[])?;
+    run.wait_for_events(1)?;
+
+    // An insert in a transaction needs a look ahead, for which no second stream can be opened once the shard is gone.
+    cluster.admin(doc! { "removeShard": "s1" })?;
+    let mut transaction = Transaction::start(&cluster.client)?;
+    transaction.insert(&stream.items, [doc! { "_id": 1 }])?;
+    transaction.commit()?;
     cluster.remove_shard("s1")?;
     run.wait_for("shard-removed", &[r#""s1""#])?;
-    publishes_next(&stream, &mut run)?;
+    stream.insert(2..3)?;
+    assert_eq!(ids(&run.wait_for_events(3)?), [0, 1, 2]);
 
     stopped.spawn(&[])?.fails_with(3, "history-lost", &[r#"["s1"] have left"#, "shard-removed"])?;
     let checked = stopped.check(&[])?.exits_with(3)?.output()?;
@@ -93,6 +111,6 @@ fn a_running_stream_passes_the_removal_of_a_shard_and_a_stopped_one_names_it() -
         checked.contains("have left the cluster") && !checked.contains("replSetResizeOplog"),
         "{checked}"
     );
-    assert_eq!(ids(&stopped.catch_up(&["--on-history-lost", "skip"])?.events()?), [0]);
+    assert_eq!(ids(&stopped.catch_up(&["--on-history-lost", "skip"])?.events()?), [2]);
     Ok(())
 }
