@@ -55,9 +55,11 @@ fn a_rejected_password_is_read_again_and_stops_the_stream_only_if_that_is_reject
 }
 
 #[test]
-fn a_daemon_of_a_pool_takes_up_a_new_password_too() -> Result<()> {
+fn a_daemon_of_a_pool_takes_up_a_new_password_too_and_exits_at_a_wrong_one() -> Result<()> {
     let stream = MANAGED.stream_as("pooled")?.with(&["--pool", "standby"]);
-    outlives_a_change_of_password(&stream, "pooled").map(drop)
+    let run = outlives_a_change_of_password(&stream, "pooled")?;
+    MANAGED.change_password(&stream, "pooled", "third")?;
+    run.fails_with(1, "kafka-auth-failed", &["invalid credentials"]).map(drop)
 }
 
 fn outlives_a_change_of_password(stream: &Stream, user: &str) -> Result<Run> {
