@@ -250,7 +250,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 self.queue.send_and_commit(&self.checkpoint, || ()).await;
                 self.coordinator.pass_barrier(time, &migrations, &mut self.checkpoint).await?;
             }
-            Item::ShardChange(time, change) => {
+            Item::ShardChange(time, change, removed_parts) => {
                 match &change {
                     ShardChange::Removed { name } => {
                         self.coordinator.hold(None, self.watermark, &mut self.checkpoint)?;
@@ -266,6 +266,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                     ShardChange::Added { .. } => {}
                 }
                 log_shard_change(time, &change);
+                self.checkpoint.removed_parts.extend(removed_parts);
                 return Ok(self
                     .restart_at(&self.checkpoint.resume_point().after_shard_change(time, change))
                     .await);

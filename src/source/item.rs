@@ -10,7 +10,7 @@ use crate::event::{
 use crate::failure::{Failure, Result};
 use crate::oplog::{Migration, ShardChange};
 use crate::raw::{DocumentBuf, Value};
-use crate::state::ResumePoint;
+use crate::state::{RemovedPart, ResumePoint};
 
 /// The changes of a deployment in stream order, from one start position. Each session has a source of its own.
 ///
@@ -72,7 +72,7 @@ pub enum Item {
     /// Documents change shards at this time, which the stream stands just before. Only a pool's task is told.
     Migrations(Timestamp, Vec<Migration>),
     /// A shard is added or removed at this time, which the stream stands just before. The source ends here.
-    ShardChange(Timestamp, ShardChange),
+    ShardChange(Timestamp, ShardChange, Vec<RemovedPart>),
     /// The source ends here, and a new one goes on from this point. That may be of another kind.
     Restart(ResumePoint),
 }

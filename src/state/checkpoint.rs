@@ -8,7 +8,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::position::{CONFIG_SHARD, LastEvent, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+use super::position::{
+    CONFIG_SHARD, LastEvent, RemovedPart, ResumePoint, SetIdentity, ShardAddress, ShardPosition,
+};
 use super::printed::PrintedCollections;
 use super::scope::Scopes;
 use super::snapshot::Snapshots;
@@ -54,6 +56,8 @@ pub struct Checkpoint {
     /// Every cross-shard transaction that is still open was prepared at this time or later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prepared_since: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_parts: Vec<RemovedPart>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_event: Option<LastEvent>,
     /// The shards that a position through `mongos` stands for.
@@ -316,6 +320,7 @@ impl Checkpoint {
         (self.replica_sets, self.prepared_since) =
             (self.replica_sets_at(&point.shards), point.prepared_since);
         self.last_event.clone_from(&point.last_event);
+        self.removed_parts.retain(|part| Some(part.prepared) >= point.prepared_since);
     }
 
     /// Drops the merge positions once every shard, and every open transaction, is later than all of them.

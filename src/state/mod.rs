@@ -14,7 +14,9 @@ mod task;
 mod tests;
 
 pub use self::checkpoint::{Checkpoint, Resumption, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
-pub use self::position::{CONFIG_SHARD, LastEvent, ResumePoint, SetIdentity, ShardAddress, ShardPosition};
+pub use self::position::{
+    CONFIG_SHARD, LastEvent, RemovedPart, ResumePoint, SetIdentity, ShardAddress, ShardPosition,
+};
 pub use self::printed::{AfterGap, MAX_PRINTED_COLLECTIONS, PrintedCollections};
 pub use self::scope::{OutputName, Scope, ScopeChange};
 pub use self::snapshot::{

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::event::{GlobalPosition, MONGOS, NO_SHARD, Position, ShardId, Timestamp};
 use crate::oplog::ShardChange;
+use crate::order::Write;
 
 /// The config server's name as a shard. Its oplog is read even if it holds no user data, because that oplog records
 /// changes of shards.
@@ -128,6 +129,19 @@ pub struct LastEvent {
     pub ts: Timestamp,
     /// The collection's full name.
     pub ns: String,
+}
+
+/// What a shard has committed of a transaction that was still open on another when the shard was removed. It shows which
+/// of the other's writes have been published with it, and can no longer be read from an oplog.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemovedPart {
+    /// The session's BSON, in hex.
+    pub session: String,
+    pub number: i64,
+    pub prepared: Timestamp,
+    pub committed: Timestamp,
+    /// Only those to documents that another part writes too.
+    pub writes: Vec<Write>,
 }
 
 /// Where a source resumes. It is the part of a checkpoint that moves with every batch.

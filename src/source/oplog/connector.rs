@@ -85,10 +85,11 @@ impl<M: OplogMember> Connector for OplogConnector<M> {
 
         let topology = Arc::new(topology);
         self.topologies().push(Arc::downgrade(&topology));
-        let prepared = match topology.is_cluster() {
+        let mut prepared = match topology.is_cluster() {
             true => Some(recall_prepared(&topology, &start, checkpoint.split_through()).await?),
             false => None,
         };
+        prepared.iter_mut().for_each(|it| it.recall_removed(&checkpoint.removed_parts));
         let (settings, deployment) = (Arc::clone(&self.settings), Arc::clone(&self.deployment));
         Ok(OpenedSource {
             description: topology.to_string(),

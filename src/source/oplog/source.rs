@@ -11,11 +11,12 @@ use crate::config::Settings;
 use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::{Deployment, Router, Topology};
+use crate::oplog::ShardChange;
 use crate::source::connector::SourceOptions;
 use crate::source::item::{Documents, Item, OpenTransactions, ReadDocuments, Ready, Source};
 use crate::source::lookup::look_up;
 use crate::source::reader::{EntryReader, PreparedTransactions, SilentWrites};
-use crate::state::ResumePoint;
+use crate::state::{ResumePoint, ShardPosition};
 
 pub struct OplogSource<M: OplogMember> {
     settings: Arc<Settings>,
@@ -77,7 +78,15 @@ impl<M: OplogMember> Source for OplogSource<M> {
     async fn read(&mut self, until: Option<Timestamp>) -> Result<Option<Item>> {
         Ok(Some(match self.notice.take() {
             None => return self.reader.read(until, &self.lookup, Some(&self.lookup)).await,
-            Some(Notice::Config(time, ConfigChange::Shard(change))) => Item::ShardChange(time, change),
+            Some(Notice::Config(time, ConfigChange::Shard(change))) => {
+                let is_removed =
+                    |it: &ShardPosition| matches!(&change, ShardChange::Removed { name } if it.is_in(name));
+                let parts = match self.reader.resume_point().shards.iter().position(is_removed) {
+                    Some(shard) => self.reader.open_parts_on(shard, &self.lookup).await?,
+                    None => Vec::new(),
+                };
+                Item::ShardChange(time, change, parts)
+            }
             Some(Notice::Config(time, ConfigChange::Migrations(migrations))) => {
                 Item::Migrations(time, migrations)
             }

@@ -21,7 +21,7 @@ use crate::oplog::Entry;
 use crate::raw::Document;
 use crate::source::item::{ChangeBatch, Gap, Item, OpenTransactions};
 use crate::source::lost::OplogError;
-use crate::state::ResumePoint;
+use crate::state::{RemovedPart, ResumePoint};
 
 /// All the entries that matter in a span of time, in stream order.
 pub struct Window {
@@ -97,6 +97,21 @@ impl EntryReader {
             Ok(documents) => Ok(documents),
             // The transaction's commit will meet the same loss, and report it as a gap.
             Err(OplogError::Lost(_)) => Ok(HashSet::new()),
+            Err(OplogError::Failed(failure)) => Err(failure),
+        }
+    }
+
+    /// See [`PreparedTransactions::parts_on`].
+    pub async fn open_parts_on(
+        &mut self,
+        shard: ShardIndex,
+        lookup: &impl EntryLookup,
+    ) -> Result<Vec<RemovedPart>> {
+        let Some(prepared) = &mut self.prepared else { return Ok(Vec::new()) };
+        match prepared.parts_on(shard, lookup).await {
+            Ok(parts) => Ok(parts),
+            // Such a transaction has been reported as a gap, or will be at its commit.
+            Err(OplogError::Lost(_)) => Ok(Vec::new()),
             Err(OplogError::Failed(failure)) => Err(failure),
         }
     }

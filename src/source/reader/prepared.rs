@@ -13,9 +13,13 @@ use crate::oplog::{Entry, Operation, Phase};
 use crate::order;
 use crate::source::item::OpenTransactions;
 use crate::source::lost::{LostHistory, OplogError};
+use crate::state::RemovedPart;
 
 /// Prepare entries are kept up to this size in all, which spares their commits a trip to the server.
 const KEPT_BYTES: usize = 4 << 20;
+
+/// Nothing is read from it: writes are hoisted only from parts that have yet to commit.
+const REMOVED_SHARD: ShardIndex = ShardIndex::MAX;
 
 /// A session, and a transaction number in it.
 type TransactionKey = (Vec<u8>, i64);
@@ -72,6 +76,58 @@ impl PreparedTransactions {
         entries.iter().for_each(|(shard, entry)| prepared.note(*shard, entry, None));
         prepared.open.values_mut().flatten().for_each(|part| part.lost = lost);
         prepared
+    }
+
+    /// Adds those parts whose transactions are still open.
+    pub fn recall_removed(&mut self, removed: &[RemovedPart]) {
+        for RemovedPart { session, number, prepared, committed, writes } in removed.iter().cloned() {
+            if let Some(parts) = hex::decode(session).ok().and_then(|it| self.open.get_mut(&(it, number))) {
+                let (committed, writes) = (Some(committed), Some(writes));
+                parts.push(Part {
+                    shard: REMOVED_SHARD,
+                    prepared,
+                    committed,
+                    entry: None,
+                    writes,
+                    lost: None,
+                });
+            }
+        }
+    }
+
+    /// What must be remembered of a shard that is being removed.
+    pub async fn parts_on(
+        &mut self,
+        shard: ShardIndex,
+        lookup: &impl EntryLookup,
+    ) -> Result<Vec<RemovedPart>, OplogError> {
+        let mut removed = Vec::new();
+        for ((session, number), parts) in &mut self.open {
+            let own = parts.iter().find(|part| part.shard == shard);
+            let Some((prepared, committed)) = own.and_then(|it| Some((it.prepared, it.committed?))) else {
+                continue;
+            };
+            for part in parts.iter_mut() {
+                part.load_writes(lookup).await?;
+            }
+            let writes_of = |is_own| {
+                parts
+                    .iter()
+                    .filter(move |it| (it.shard == shard) == is_own)
+                    .flat_map(|it| it.writes.iter().flatten())
+            };
+            let of_others = HashSet::<_>::from_iter(writes_of(false).map(|write| write.document));
+            let writes =
+                writes_of(true).filter(|write| of_others.contains(&write.document)).copied().collect();
+            removed.push(RemovedPart {
+                session: hex::encode(session),
+                number: *number,
+                prepared,
+                committed,
+                writes,
+            });
+        }
+        Ok(removed)
     }
 
     /// A commit is noted once its events have been decoded. `raw` is the whole entry, if it is at hand.
@@ -206,4 +262,54 @@ impl Part {
 
 fn key_of(TransactionId { session, number }: TransactionId<'_>) -> TransactionKey {
     (session.bytes().to_vec(), number)
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{Document, doc};
+
+    use super::*;
+    use crate::testing::bytes;
+
+    /// The two parts of a move: the first shard deletes the document, and the second inserts it.
+    struct Move;
+
+    fn step(second: u32, command: Document, previous: u32) -> Bytes {
+        let (ts, previous) = (Timestamp::new(second, 0), Timestamp::new(previous, 0));
+        let entry = doc! {
+            "ts": ts, "op": "c", "ns": "admin.$cmd", "o": command,
+            "lsid": { "id": 1 }, "txnNumber": 1_i64, "prevOpTime": { "ts": previous },
+        };
+        bytes(&entry).into()
+    }
+
+    fn prepare(shard: ShardIndex) -> Bytes {
+        let write = doc! { "op": (["d", "i"][shard]), "ns": "db.a", "o": { "_id": 1 } };
+        step(1, doc! { "applyOps": [write], "prepare": true }, 0)
+    }
+
+    impl EntryLookup for Move {
+        async fn previous(&self, _: ShardIndex, _: Timestamp) -> Result<Option<Timestamp>, OplogError> {
+            Ok(None)
+        }
+
+        async fn entry(&self, shard: ShardIndex, _: Timestamp) -> Result<Bytes, OplogError> {
+            Ok(prepare(shard))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_delete_that_went_before_a_removed_shards_insert_is_not_published_again() {
+        let commit = step(2, doc! { "commitTransaction": 1, "commitTimestamp": Timestamp::new(1, 0) }, 1);
+        let steps = [vec![prepare(0)], vec![prepare(1), commit.clone()]];
+        let removed = PreparedTransactions::recall(&steps, None, None).parts_on(1, &Move).await.ok().unwrap();
+        let stored: Vec<RemovedPart> =
+            serde_json::from_slice(&serde_json::to_vec(&removed).unwrap()).unwrap();
+
+        let mut without_shard = PreparedTransactions::recall(&steps[..1], None, None);
+        without_shard.recall_removed(&stored);
+        let transaction = parse_entry(&commit).unwrap().commit.transaction.unwrap();
+        let reordering = without_shard.reordering(0, transaction, &Move).await.ok().unwrap();
+        assert_eq!(reordering.already_published, HashSet::from([0]));
+    }
 }
