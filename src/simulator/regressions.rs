@@ -44,16 +44,7 @@ fn a_restart_finds_a_prepared_transaction_that_a_cut_off_primary_lacks() {
 
         world.with(|world| (0..3).for_each(|it| world.mongo.sets[0].set_state(it, MemberStatus::Up)));
         sleep(SETTLED).await;
-        assert_eq!(
-            resume(&world, prepared)
-                .await
-                .unwrap()
-                .unsettled_documents(std::iter::empty())
-                .await
-                .unwrap()
-                .len(),
-            2
-        );
+        assert_eq!(unsettled_after_restart(&world, prepared).await, 2);
     });
 }
 
@@ -63,16 +54,7 @@ fn a_restart_finds_a_prepared_transaction_that_has_expired_on_the_primary() {
         let world = cluster();
         let prepared = prepare_transaction(&world).await;
         world.with(|world| expire_oplog(&mut world.mongo.sets[0].members[0]));
-        assert_eq!(
-            resume(&world, prepared)
-                .await
-                .unwrap()
-                .unsettled_documents(std::iter::empty())
-                .await
-                .unwrap()
-                .len(),
-            2
-        );
+        assert_eq!(unsettled_after_restart(&world, prepared).await, 2);
     });
 }
 
@@ -229,6 +211,11 @@ async fn resume(world: &World, (prepared, at): (Timestamp, Timestamp)) -> Result
     checkpoint.move_to(&ResumePoint::new(shards, Some(prepared)));
     let options = SourceOptions { until: None, faults: Default::default() };
     Ok(connector.open(&checkpoint, options).await?.source)
+}
+
+async fn unsettled_after_restart(world: &World, prepared: (Timestamp, Timestamp)) -> usize {
+    let mut source = resume(world, prepared).await.unwrap();
+    source.unsettled_documents(std::iter::empty()).await.unwrap().len()
 }
 
 /// It is streaming.

@@ -50,6 +50,13 @@ fn version_3_keeps_its_form() {
 }
 
 #[test]
+fn what_is_kept_of_added_and_removed_shards_keeps_its_form() {
+    let stored = r#"{"version":1,"movedAt":0,"sets":{},"removedParts":[{"session":"0500000000","number":1,"prepared":{"t":5,"i":1},"committed":{"t":5,"i":2},"writes":[{"document":7,"ordinal":0,"effect":"insert"}]}],"shardAddedBy":{"t":6,"i":1}}"#;
+    let checkpoint = Checkpoint::decode(stored.as_bytes(), "a test").unwrap();
+    assert_eq!(String::from_utf8(checkpoint.encode()).unwrap(), stored);
+}
+
+#[test]
 fn a_newer_format_is_refused() {
     let failure = Checkpoint::decode(br#"{"version":99,"other":[]}"#, "a test").unwrap_err();
     assert!(failure.cause.contains("format version 99"), "{failure}");
