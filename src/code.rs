@@ -184,6 +184,17 @@ codes! {
     TopicCreated = "topic-created",
     KafkaRecovered = "kafka-recovered",
 
+    // Rows and the schema registry.
+    ColumnsAdded = "columns-added",
+    ColumnConflict = "column-conflict",
+    SchemaCorrupt = "schema-corrupt",
+    SchemaForecast = "schema-forecast",
+    RegistryUnreachable = "registry-unreachable",
+    RegistryAuthFailed = "registry-auth-failed",
+    RegistryRequestFailed = "registry-request-failed",
+    SchemaRejected = "schema-rejected",
+    SchemaNotRegistered = "schema-not-registered",
+
     // Checkpoints and the state directory.
     StateDirectoryUnusable = "state-directory-unusable",
     StateDirectoryLocked = "state-directory-locked",

@@ -45,6 +45,7 @@ mod pool;
 mod raw;
 mod route;
 mod runtime;
+mod schema;
 #[cfg(test)]
 mod simulator;
 mod sink;

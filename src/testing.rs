@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::config::{Flags, Settings};
-use crate::event::Filter;
+use crate::event::{Change, DocumentKey, Event, EventId, Filter, NO_SHARD, Namespace, Timestamp};
+use crate::raw::Document;
 
 /// The same cases on every run.
 pub fn seeded(cases: u32) -> ProptestConfig {
@@ -30,6 +31,17 @@ pub fn filter(include: &[&str], exclude: &[&str]) -> Filter {
 
 pub fn bytes(document: &bson::Document) -> Vec<u8> {
     document.to_vec().unwrap()
+}
+
+/// The insert of a document that has an `_id`.
+pub fn insert_of(document: &[u8]) -> Event<'_> {
+    let document = Document::new(document).unwrap();
+    let change = Change::Insert { key: DocumentKey::Id(document.at(b"_id").unwrap()), document };
+    Event::as_of_its_id(
+        EventId::of_change(Timestamp::new(1, 2), NO_SHARD, 3),
+        Namespace::parse(b"a.b"),
+        change,
+    )
 }
 
 /// One of `samples` with a few bytes overwritten. The outer frame is spared, or nothing inside would be read.

@@ -5,7 +5,7 @@
 
 pub mod aws;
 mod client_credentials;
-mod http;
+pub mod http;
 mod jwt;
 mod msk;
 mod renewal;

@@ -11,6 +11,7 @@ mod patterns;
 mod reads;
 mod report;
 mod rules;
+mod schemas;
 mod start;
 mod steps;
 mod stored;

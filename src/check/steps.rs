@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::kafka::Kafka;
 use super::report::Report;
 use super::timeout::with_timeout;
-use super::{change_stream, members, patterns, reads, rules, start, stored};
+use super::{change_stream, members, patterns, reads, rules, schemas, start, stored};
 use crate::config::Settings;
 use crate::daemon::check_rules;
 use crate::pipeline::{checkpoint_to_resume, unless_corrupt};
@@ -98,4 +98,6 @@ pub async fn examine(settings: &mut Settings, report: &mut Report) {
         }
         kafka.examine_topics(settings, inventory.as_ref(), report).await;
     }
+    let listed = mongodb.as_ref().map(|mongodb| &*mongodb.deployment).zip(inventory.as_ref());
+    schemas::examine(settings, listed, kafka.as_ref().map(Kafka::brokers), report).await;
 }

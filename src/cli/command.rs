@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{check, checkpoint, completions, help, logging, run, snapshot, status, verify};
+use super::{check, checkpoint, completions, help, logging, run, schema, snapshot, status, verify};
 use crate::code::Code;
 use crate::config::{self, Flags, LogFormat, PatternList, Settings, Start};
 use crate::daemon;
@@ -63,6 +63,8 @@ enum Command {
     },
     /// Compare what is in Kafka with what is in MongoDB, while the stream goes on
     Verify(verify::Arguments),
+    /// Print the columns of a collection's rows, also before a stream has run
+    Schema(schema::Arguments),
     /// Inspect or move the checkpoint
     #[command(subcommand, after_help = help::CHECKPOINT_EXAMPLES)]
     Checkpoint(CheckpointCommand),
@@ -134,10 +136,10 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
         if matches!(command, Command::Check(_)) { check::log_level(level) } else { level },
         flags.log_format,
     );
-    let settings = if matches!(command, Command::Replay { .. }) {
-        Settings::for_replay(flags)?
-    } else {
-        Settings::new(flags)?
+    let settings = match &command {
+        Command::Replay { .. } => Settings::for_replay(flags)?,
+        Command::Schema(arguments) => arguments.settings(flags)?,
+        _ => Settings::new(flags)?,
     };
     // The workers only move bytes off the network. Decoding runs on this thread, and the sink on its own.
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
@@ -158,6 +160,7 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
             Command::Replay { file, .. } => daemon::replay(settings, &file).await,
             Command::Snapshot { collections, .. } => snapshot::request(&settings, &collections).await,
             Command::Verify(arguments) => verify::run(settings, arguments).await,
+            Command::Schema(arguments) => schema::print(settings, arguments).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,
             Command::Checkpoint(CheckpointCommand::Set { position, .. }) => {
                 checkpoint::move_to(&settings, Some(position)).await

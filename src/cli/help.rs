@@ -45,6 +45,13 @@ Examples:
   optail verify --config optail.toml
   optail verify --kafka localhost:9092 shop.orders 'crm.*'";
 
+pub const SCHEMA_EXAMPLES: &str = "\
+Give it the settings of the stream: it takes every flag of `run`, and the same --config. It changes nothing.
+
+Examples:
+  optail schema shop.orders --config optail.toml
+  optail schema shop --sql --config optail.toml | psql";
+
 pub const CHECKPOINT_EXAMPLES: &str = "\
 Examples:
   optail checkpoint show --config optail.toml

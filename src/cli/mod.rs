@@ -8,6 +8,7 @@ mod help;
 mod json_log;
 mod logging;
 mod run;
+mod schema;
 mod snapshot;
 mod status;
 mod verify;

@@ -1,8 +1,9 @@
 //! Settings that make sense alone, but not together.
 
-use super::{Format, FullDocument, OnHistoryLost, PoolMode, Settings, SourceChoice, Start, Until};
+use super::{Encoding, Format, FullDocument, OnHistoryLost, PoolMode, Settings, SourceChoice, Start, Until};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
+use crate::format::connect::Schemas;
 use crate::format::key::RecordKey;
 use crate::route::{RecordValue, Rule};
 
@@ -18,6 +19,72 @@ fn first_of<const N: usize>(code: Code, conflicts: [(bool, &str, &str); N]) -> R
 }
 
 impl Settings {
+    /// The conflicts of rows and of Avro.
+    pub(super) fn check_format(&self) -> Result<()> {
+        let (rows, avro, rules) = (self.format == Format::Row, self.encoding == Encoding::Avro, &self.rules);
+        let wants_events = rules.value == RecordValue::Event
+            || rules.list.iter().any(|it| it.value == Some(RecordValue::Event));
+        let refuses_tombstones =
+            !rules.tombstones || rules.list.iter().any(|rule| rule.tombstones == Some(false));
+        first_of(
+            Code::SettingsConflict,
+            [
+                (
+                    !rows && rules.list.iter().any(Rule::shapes_rows),
+                    "a rule has columns or flatten, which only rows have",
+                    "add --format row, or remove those keys",
+                ),
+                (rows && self.decoder.ddl, "--format row has no form for the events of --ddl", "remove one"),
+                (
+                    rows && self.images.before,
+                    "--format row has no place for the document of --before",
+                    "remove one",
+                ),
+                (rows && wants_events, "--format row has the row as the value, not the event", "remove one"),
+                (
+                    rows && refuses_tombstones,
+                    "--format row deletes by a tombstone, and so cannot do without them",
+                    "remove the setting of tombstones; a rule's operations can leave deletes out",
+                ),
+                (
+                    rows && self.key == RecordKey::DocumentKey,
+                    "--format row has a key of its own, which holds _id alone",
+                    "remove it, or --key document-key",
+                ),
+                (
+                    rows && self.images.leaves_partial_updates(),
+                    "--format row needs the whole document, which --on-missing-image omit may leave an update without",
+                    "remove --on-missing-image, or give --full-document lookup",
+                ),
+                (
+                    avro && self.format == Format::ChangeEvent,
+                    "--encoding avro needs a schema, and a change event has none",
+                    "add --format row or --format debezium",
+                ),
+                (
+                    avro && self.kafka.is_none(),
+                    "--encoding avro is for Kafka, and there is no --kafka",
+                    "add it, or remove --encoding",
+                ),
+                (
+                    avro && self.registry.is_none(),
+                    "--encoding avro needs a schema registry",
+                    "add --schema-registry URL",
+                ),
+                (
+                    !avro && self.registry.is_some(),
+                    "--schema-registry is for Avro, and the encoding is JSON",
+                    "add --encoding avro, or remove --schema-registry",
+                ),
+                (
+                    avro && self.schemas != Schemas::None,
+                    "--schemas wraps JSON, and Avro's schemas are in the registry",
+                    "remove --schemas",
+                ),
+            ],
+        )
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let rules = &self.rules.list;
         let debezium = self.format == Format::Debezium;
@@ -64,7 +131,7 @@ impl Settings {
                 ),
                 (
                     self.snapshot.markers && self.kafka.is_some() && (debezium || documents_alone),
-                    "--snapshot-markers has no form in a topic in Debezium's format, or where the value is the document",
+                    "--snapshot-markers has no form in a topic in Debezium's format, or where the value is the document or a row",
                     "remove it: a sweep deletes what the snapshot has not found",
                 ),
                 (
@@ -100,6 +167,11 @@ impl Settings {
         first_of(
             Code::ReplayUnsupported,
             [
+                (
+                    self.format == Format::Row,
+                    "--format row needs a server for the document of each update, and a replay has none",
+                    "choose another --format",
+                ),
                 (
                     self.images.before || self.images.full_document != FullDocument::Off,
                     "--full-document and --before need a server, and a replay has none",

@@ -7,7 +7,7 @@ use clap::{ArgAction, Args, ValueEnum, value_parser};
 
 use super::{FullDocument, OnMissingImage, PatternList, SnapshotSettings, Start, Until};
 use crate::format::JsonMode;
-use crate::format::debezium::Schemas;
+use crate::format::connect::Schemas;
 use crate::format::key::RecordKey;
 use crate::order::Follow;
 use crate::route::{RecordValue, Rule, TopicTemplate, is_legal_topic};
@@ -124,12 +124,16 @@ pub struct Flags {
     #[arg(default_value_t = JsonMode::Relaxed)]
     pub json: JsonMode,
 
-    /// Which parts of Debezium's format are wrapped with their schema
-    #[arg(long, help_heading = "Events", value_name = "PARTS", value_enum, ignore_case = true)]
-    #[arg(default_value_t = Schemas::Both)]
-    pub schemas: Schemas,
+    /// How the row and debezium formats are written to Kafka
+    #[arg(long, help_heading = "Events", value_enum, ignore_case = true, default_value_t = Encoding::Json)]
+    pub encoding: Encoding,
 
-    /// Add the whole document to updates [default: off; lookup for the debezium format]
+    /// Which parts of a record in JSON are wrapped with Kafka Connect's schema [default: both for the debezium
+    /// format; none for row]
+    #[arg(long, help_heading = "Events", value_name = "PARTS", value_enum, ignore_case = true)]
+    pub schemas: Option<Schemas>,
+
+    /// Add the whole document to updates [default: off; lookup for the debezium and row formats]
     #[arg(long, help_heading = "Documents", value_name = "MODE", value_enum, ignore_case = true)]
     pub full_document: Option<FullDocument>,
 
@@ -161,6 +165,33 @@ pub struct Flags {
 
     #[command(flatten)]
     pub kafka: KafkaFlags,
+
+    #[command(flatten)]
+    pub registry: RegistryFlags,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Schema registry")]
+pub struct RegistryFlags {
+    /// For --encoding avro: a registry with Confluent's API, or several of its servers separated by commas
+    #[arg(long, value_name = "URL")]
+    pub schema_registry: Option<String>,
+
+    /// User name or API key, for basic authentication
+    #[arg(long, value_name = "USER")]
+    pub schema_registry_username: Option<String>,
+
+    /// Its password. Others can read a command line: prefer OPTAIL_SCHEMA_REGISTRY_PASSWORD
+    #[arg(long, value_name = "PASSWORD")]
+    pub schema_registry_password: Option<String>,
+
+    /// File that holds that password
+    #[arg(long, value_name = "FILE")]
+    pub schema_registry_password_file: Option<PathBuf>,
+
+    /// PEM file with the authorities to trust [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    pub schema_registry_ca_file: Option<PathBuf>,
 }
 
 /// None of these has a default here, so that one given without `--kafka` can be noticed.
@@ -263,6 +294,15 @@ pub enum Format {
     ChangeEvent,
     /// The records of Debezium's MongoDB connector
     Debezium,
+    /// One flat, typed record for each document
+    Row,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Encoding {
+    Json,
+    /// In Confluent's wire format; needs --schema-registry
+    Avro,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -1,5 +1,6 @@
 //! Settings: gathered from flags, variables and a file, and checked before anything connects.
 
+mod columns;
 mod conflicts;
 mod file;
 mod flags;
@@ -8,6 +9,7 @@ mod kafka;
 mod keys;
 mod layers;
 mod pool_settings;
+mod registry;
 mod rules;
 mod secret;
 mod selection;
@@ -18,12 +20,13 @@ mod unmatched;
 mod uri;
 
 pub use self::flags::{
-    DEFAULT_NAME, Delivery, Flags, Format, LogFormat, OnDrop, OnHistoryLost, PoolMode, SourceChoice,
+    DEFAULT_NAME, Delivery, Encoding, Flags, Format, LogFormat, OnDrop, OnHistoryLost, PoolMode, SourceChoice,
 };
 pub use self::images::{FullDocument, ImageSettings, OnMissingImage};
 pub use self::kafka::{KafkaSettings, OAuthBearer};
 pub use self::layers::gather;
 pub use self::pool_settings::PoolSettings;
+pub use self::registry::RegistrySettings;
 pub use self::selection::PatternList;
 pub use self::settings::{Framing, Settings};
 pub use self::snapshot::SnapshotSettings;

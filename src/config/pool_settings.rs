@@ -30,6 +30,8 @@ impl PoolSettings {
             ("ddl", decoder.ddl.to_string()),
             ("on-drop", name(settings.on_drop)),
             ("format", name(settings.format)),
+            ("encoding", name(settings.encoding)),
+            ("columns", digest(&Value::from_iter(rules.list.iter().filter_map(describe_rows)).to_string())),
             ("json", name(settings.json)),
             ("schemas", name(settings.schemas)),
             ("full-document", name(images.full_document)),
@@ -83,8 +85,24 @@ fn sorted(patterns: &[Pattern]) -> String {
     texts.join(", ")
 }
 
+fn describe_rows(rule: &Rule) -> Option<Value> {
+    rule.shapes_rows().then(|| json!([rule.collections, rule.columns, rule.flatten]))
+}
+
 fn describe(
-    Rule { collections, topic, operations, keep, drop, hash, partitioning, tombstones, value }: &Rule,
+    Rule {
+        collections,
+        topic,
+        operations,
+        keep,
+        drop,
+        hash,
+        partitioning,
+        tombstones,
+        value,
+        columns: _,
+        flatten: _,
+    }: &Rule,
 ) -> Value {
     let path = |path: &FieldPath| Value::from_iter(path.names());
     let paths = |paths: &[FieldPath]| Value::from_iter(paths.iter().map(path));
@@ -126,7 +144,7 @@ mod tests {
         let pool_settings = PoolSettings::of(
             &Settings::new(Flags { rules, ..Flags::from_arg_matches(&matches).unwrap() }).unwrap(),
         );
-        let stored = r#"{"before":"false","ddl":"false","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","on-drop":"mirror","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
+        let stored = r#"{"before":"false","columns":"a digest of 4f53cda18c2b","ddl":"false","encoding":"json","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","on-drop":"mirror","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
         assert_eq!(String::from_utf8(pool_settings.encode()).unwrap(), stored);
         assert_eq!(pool_settings.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
         assert!(pool_settings.check_against(br#"{"ddl":"true"}"#).is_err());

@@ -6,13 +6,13 @@ use clap::ValueEnum;
 use toml::{Table, Value};
 
 use super::keys::{normalised, suggestion};
-use super::selection;
+use super::{columns, selection};
 use crate::code::Code;
 use crate::event::Change;
 use crate::failure::{Failure, Result};
 use crate::route::{FieldPath, Partitioning, RecordValue, Rule};
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 12] = [
     "collection",
     "topic",
     "operations",
@@ -23,6 +23,8 @@ const KEYS: [&str; 10] = [
     "broadcast",
     "tombstones",
     "value",
+    "columns",
+    "flatten",
 ];
 
 pub fn parse(tables: Value, file: &str) -> Result<Vec<Rule>> {
@@ -80,7 +82,10 @@ impl Fields {
                 broadcast.map(|on| if on { Partitioning::Everywhere } else { Partitioning::ByKey })
             }
         };
+        let columns = self.table.get("columns").map(columns::columns).transpose();
         Ok(Rule {
+            columns: columns.map_err(|(problem, fix)| self.invalid("columns", &problem, &fix))?,
+            flatten: self.list("flatten", columns::flattened_path)?,
             collections: collections.ok_or_else(|| {
                 self.invalid("collection", "is missing", "add collection = \"db.coll\"; * is a wildcard")
             })?,

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::flags::{Delivery, Flags, Format, OnDrop, OnHistoryLost, PoolMode, SourceChoice};
+use super::flags::{Delivery, Encoding, Flags, Format, OnDrop, OnHistoryLost, PoolMode, SourceChoice};
 use super::images::{FullDocument, ImageSettings};
 use super::kafka::KafkaSettings;
+use super::registry::RegistrySettings;
 use super::secret;
 use super::selection::{Exists, Selection, check_is_no_regex};
 use super::snapshot::SnapshotSettings;
@@ -15,7 +16,7 @@ use crate::code::Code;
 use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
-use crate::format::debezium::Schemas;
+use crate::format::connect::Schemas;
 use crate::format::key::RecordKey;
 use crate::oplog::Decoder;
 use crate::order::Follow;
@@ -44,11 +45,14 @@ pub struct Settings {
     pub rules: Rules,
     pub unmatched: Unmatched,
     pub format: Format,
+    pub encoding: Encoding,
+    /// Set exactly if the encoding is Avro.
+    pub registry: Option<RegistrySettings>,
     pub json: JsonMode,
     pub schemas: Schemas,
     pub key: RecordKey,
     pub key_is_chosen: bool,
-    /// Topic names are needed without Kafka too, as Debezium's schemas are named after them.
+    /// Topic names are needed without Kafka too, as schemas are named after them.
     pub topics: Topics,
     /// `None` for stdout.
     pub kafka: Option<KafkaSettings>,
@@ -67,7 +71,8 @@ impl Settings {
     pub fn new(flags: Flags) -> Result<Self> {
         let connection = ConnectionSettings::new(&flags)?;
         let hash_key = secret::read("hash-key", flags.hash_key.as_deref(), flags.hash_key_file.as_deref())?;
-        let debezium = flags.format == Format::Debezium;
+        let (debezium, rows) = (flags.format == Format::Debezium, flags.format == Format::Row);
+        let is_wrapped = !rows && flags.encoding == Encoding::Json;
         let (tombstones, value, template) =
             (flags.kafka.tombstones, flags.kafka.value, flags.kafka.topic.clone());
         let key = flags.kafka.key;
@@ -80,11 +85,11 @@ impl Settings {
             decoder: Decoder { filter: checked(selection.filter(&|_| None))?, ddl: flags.ddl },
             selection,
             images: ImageSettings {
-                full_document: flags.full_document.unwrap_or(if debezium {
-                    FullDocument::Lookup
-                } else {
-                    FullDocument::Off
-                }),
+                full_document: match flags.full_document {
+                    None | Some(FullDocument::Off) if rows => FullDocument::Lookup,
+                    None if debezium => FullDocument::Lookup,
+                    chosen => chosen.unwrap_or(FullDocument::Off),
+                },
                 before: flags.before,
                 on_missing: flags.on_missing_image,
             },
@@ -93,8 +98,8 @@ impl Settings {
                 list: flags.rules,
                 included: Vec::new(),
                 hash_key: hash_key.as_deref().filter(|key| !key.is_empty()).map(HashKey::new),
-                tombstones: tombstones.unwrap_or(debezium),
-                value: value.unwrap_or(RecordValue::Event),
+                tombstones: tombstones.unwrap_or(debezium || rows),
+                value: value.unwrap_or(if rows { RecordValue::Document } else { RecordValue::Event }),
             },
             topics: Topics {
                 stream_name: flags.name.clone(),
@@ -116,9 +121,11 @@ impl Settings {
             snapshot: flags.snapshot,
             format: flags.format,
             json: flags.json,
-            schemas: flags.schemas,
+            schemas: flags.schemas.unwrap_or(if is_wrapped { Schemas::Both } else { Schemas::None }),
+            encoding: flags.encoding,
+            registry: RegistrySettings::new(flags.registry)?,
         };
-        settings.check().map(|()| settings)
+        settings.check_format().and_then(|()| settings.check()).map(|()| settings)
     }
 
     pub fn is_exactly_once(&self) -> bool {
@@ -131,6 +138,13 @@ impl Settings {
 
     pub fn framing(&self) -> Framing {
         if self.kafka.is_some() { Framing::Keyed } else { Framing::Lines }
+    }
+
+    /// Whether each row says which collection it is of. A line on stdout has no topic or header to say that.
+    pub fn rows_name_their_collection(&self) -> bool {
+        let is_one_collection =
+            matches!(&self.decoder.filter.include[..], [only] if !only.as_str().contains('*'));
+        self.framing() == Framing::Lines && !is_one_collection
     }
 
     /// A collection whose inserts are not published gets no snapshot, and the account need not be able to read it.

@@ -12,10 +12,11 @@ use crate::config::{Settings, Start, Until};
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::kafka::KafkaCluster;
-use crate::pipeline::{Checkpoints, Exit, SessionStart, SinkWriter, Standalone, run_session};
+use crate::pipeline::{Checkpoints, Exit, SchemaResolver, SessionStart, SinkWriter, Standalone, run_session};
 use crate::raw::Document;
 use crate::runtime::Shutdown;
-use crate::sink::{Sink, StdoutSink};
+use crate::schema::SchemaCatalog;
+use crate::sink::{Access, Sink, StdoutSink};
 use crate::source::dump::{Dump, DumpSource};
 use crate::state::{Checkpoint, SetIdentity, ShardPosition};
 use crate::telemetry::Progress;
@@ -37,7 +38,11 @@ pub async fn replay(mut settings: Settings, file: &Path) -> Result<()> {
     let until = if let Some(Until::At(ts)) = settings.until { Some(ts) } else { None };
     let settings = Arc::new(settings);
     let source = DumpSource::new(&settings, file, dump, first, checkpoint.resume_point());
-    let start = SessionStart { source, snapshotter: None, sweeper: None, checkpoint, until };
+    let read_back = kafka.as_ref().map(KafkaCluster::read_back);
+    let catalog = Arc::new(SchemaCatalog::new(&settings, read_back.as_deref(), Access::ReadWrite));
+    let resolver =
+        SchemaResolver::new(Arc::clone(&settings), catalog, None, progress.activity.faults.clone());
+    let start = SessionStart { source, snapshotter: None, sweeper: None, resolver, checkpoint, until };
     match kafka {
         // It writes no claim and fences nobody, so it does not disturb a daemon of the same name.
         Some(kafka) => publish(&settings, &progress, kafka.sink(None).await?, start).await?,

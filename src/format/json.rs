@@ -2,7 +2,9 @@
 
 use time::UtcDateTime;
 
-use super::text::{name_of_non_finite, sorted_flags, write_base64, write_iso_seconds, write_quoted};
+use super::text::{
+    is_plain, name_of_non_finite, sorted_flags, write_base64, write_iso_seconds, write_quoted,
+};
 use crate::event::{Timestamp, hex_pair};
 use crate::raw::{Decoded, Document, MAX_DEPTH, Malformed, Value};
 
@@ -40,6 +42,21 @@ impl<'a> Json<'a> {
     #[inline(always)]
     pub fn text(&mut self, text: &[u8]) {
         self.repaired_text |= !write_quoted(self.out, text);
+    }
+
+    /// A string whose text `write` appends, unescaped.
+    #[inline]
+    pub fn text_with<T>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        let start = self.out.len();
+        self.out.push(b'"');
+        let outcome = write(self.out);
+        if self.out[start + 1..].iter().all(|&byte| is_plain(byte)) {
+            self.out.push(b'"');
+        } else {
+            let quote_and_text = self.out.split_off(start);
+            self.text(&quote_and_text[1..]);
+        }
+        outcome
     }
 
     #[inline(always)]
@@ -94,7 +111,10 @@ impl<'a> Json<'a> {
     }
 
     #[inline(always)]
-    fn nested(&mut self, write: impl FnOnce(&mut Self) -> Result<(), Malformed>) -> Result<(), Malformed> {
+    pub(super) fn nested(
+        &mut self,
+        write: impl FnOnce(&mut Self) -> Result<(), Malformed>,
+    ) -> Result<(), Malformed> {
         if self.depth == MAX_DEPTH {
             return Err(Malformed::Depth);
         }

@@ -56,10 +56,9 @@ mod tests {
     use bson::{Binary, Bson, DateTime, Timestamp, bson, doc};
 
     use super::*;
-    use crate::event::{DocumentKey, Namespace};
-    use crate::format::debezium::{Envelope, Schemas};
-    use crate::format::key::write_as_id;
-    use crate::testing::bytes;
+    use crate::format::key::RecordKey;
+    use crate::format::{KeyFormat, KeySchema};
+    use crate::testing::{bytes, insert_of};
 
     #[test]
     fn every_kind_of_id_reads_back_from_the_key_of_every_format() {
@@ -87,15 +86,17 @@ mod tests {
         ];
         for id in ids {
             let stored = bytes(&doc! { "_id": &id });
-            let value = Document::new(&stored).unwrap().at(b"_id").unwrap();
-            let mut keys = [Vec::new(), Vec::new(), Vec::new()];
-            write_as_id(&mut keys[0], value).unwrap();
-            for (key, schemas) in keys[1..].iter_mut().zip([Schemas::Both, Schemas::None]) {
-                let envelope = Envelope::new("n", "t", Namespace::parse(b"a.b"), schemas);
-                envelope.write_key(&mut Json::new(key, JsonMode::Relaxed), DocumentKey::Id(value)).unwrap();
-            }
-            for key in keys {
-                let read = read_record_key(&key);
+            let formats = [
+                (KeyFormat::DocumentKey(RecordKey::Id), None),
+                (KeyFormat::debezium("t", true), None),
+                (KeyFormat::debezium("t", false), None),
+                (KeyFormat::debezium("t", false), Some(7)),
+            ];
+            for (format, id) in formats {
+                let (mut key, schema) = (Vec::new(), KeySchema { id, ..KeySchema::default() });
+                format.write(&mut key, &insert_of(&stored), schema).unwrap();
+                assert_eq!(format.to_full(&format.to_bare(&key), schema), key);
+                let read = format.read(&key, schema);
                 assert_eq!(
                     read.as_ref().map(|it| it.view().bytes()),
                     Some(&stored[..]),

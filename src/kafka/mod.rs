@@ -26,7 +26,7 @@ pub use self::dry_run::{DryRun, TopicFacts};
 pub use self::fencing::{fence_tasks, merge_tasks};
 pub use self::group::GroupMember;
 pub use self::output::KafkaOutput;
-pub use self::topics::{KafkaTopics, Retention};
+pub use self::topics::{KafkaReadBack, KafkaTopics, Retention};
 
 // For the models in the simulator.
 #[cfg(test)]

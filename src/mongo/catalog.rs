@@ -112,6 +112,23 @@ impl Server {
         Ok(self.call(10 * self.timeout(), list).await?.unwrap_or_default())
     }
 
+    /// `None` if the collection has none or does not exist, and if the account may not list it.
+    pub async fn validator(&self, name: &str) -> Result<Option<DocumentBuf>> {
+        let (database, collection) = name.split_once('.').unwrap_or_default();
+        let (database, command) =
+            (database.to_owned(), doc! { "listCollections": 1, "filter": { "name": collection } });
+        let list = async move |client: Client| {
+            refused(
+                client.database(&database).run_command(command).as_raw().await,
+                &[UNAUTHORIZED, INVALID_NAMESPACE],
+            )
+        };
+        let Ok(reply) = self.call(10 * self.timeout(), list).await? else { return Ok(None) };
+        let batch =
+            raw::Document::new(reply.as_bytes()).ok().and_then(|it| it.at(b"cursor.firstBatch")?.as_array());
+        Ok(batch.and_then(|batch| batch.at(b"0.options.validator")?.as_document()).map(DocumentBuf::from))
+    }
+
     /// The number of documents according to the collection's metadata, which is quick and may be slightly off.
     pub async fn count(&self, name: &str) -> Result<u64> {
         let (database, collection) = name.split_once('.').unwrap_or_default();
@@ -142,11 +159,11 @@ impl Server {
         reply.map(drop).map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))
     }
 
-    /// The first and the last documents on disk, which show both old and new shapes. `None` if the account may not
-    /// read them.
+    /// The first and the last documents on disk, which show both old and new shapes. The first are in their order.
+    /// `None` if the account may not read them.
     pub async fn sample(&self, collection: &Collection) -> Result<Option<Vec<DocumentBuf>>> {
         let (database, name) = collection.name.split_once('.').unwrap_or_default();
-        let mut documents = BTreeSet::new();
+        let (mut documents, mut seen) = (Vec::new(), BTreeSet::new());
         for direction in [1, -1] {
             let database = database.to_owned();
             let command = doc! {
@@ -159,11 +176,10 @@ impl Server {
             let batch = raw::Document::new(reply.as_bytes()).ok().and_then(|it| it.at(b"cursor.firstBatch"));
             let batch =
                 batch.and_then(raw::Value::as_array).ok_or_else(|| self.unexpected_reply("no batch"))?;
-            documents.extend(batch.fields().flatten().map(|(_, document)| document.bytes().to_vec()));
+            let batch = batch.fields().flatten().filter_map(|(_, document)| document.as_document());
+            documents.extend(batch.filter(|it| seen.insert(it.bytes().to_vec())).map(DocumentBuf::from));
         }
-        Ok(Some(
-            documents.iter().flat_map(|bytes| raw::Document::new(bytes)).map(DocumentBuf::from).collect(),
-        ))
+        Ok(Some(documents))
     }
 }
 

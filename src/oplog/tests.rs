@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{DecodeError, Decoder, Entry, EntryRole, Migration};
 use crate::event::{Event, EventId, Images, NO_SHARD, Timestamp};
-use crate::format::debezium::{Envelope, Schemas};
+use crate::format::debezium::JsonEnvelope;
 use crate::format::{Json, JsonMode, change_event, key};
 use crate::raw::{self, MAX_DEPTH, Malformed};
 use crate::testing::{bytes, damaged, filter, on_main_stack, seeded};
@@ -46,9 +46,9 @@ fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
         let id = EventId::of_change(entry.commit.ts, NO_SHARD, 0);
         let (event, mut line) = (Event { id, commit: entry.commit, namespace, change }, Vec::new());
         change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default())?;
-        let envelope = Envelope::new("name", "topic", namespace, Schemas::None);
+        let envelope = JsonEnvelope::new("name", namespace, Default::default());
         let mut value = Vec::new();
-        envelope.write_value(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default(), 0)?;
+        envelope.write(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default(), 0)?;
         assert!(serde_json::from_slice::<Value>(&value).is_ok(), "Debezium's format must be JSON too");
         key::write(&mut Vec::new(), &event, key::RecordKey::Id)?;
         lines.push(line);

@@ -1,4 +1,4 @@
-//! The third stage: turns events into records, which are lines or else have keys and partitions.
+//! The fourth stage: turns events into records, which are lines or else have keys and partitions.
 //!
 //! Encoding changes nothing but the buffers that it returns, so any thread can encode any slice of a batch.
 
@@ -12,9 +12,7 @@ use crate::code::Code;
 use crate::config::{Framing, Settings, Unmatched};
 use crate::event::{Change, DocumentKey, Event, EventId, Images};
 use crate::failure::{Failure, Result};
-use crate::format::debezium::Envelope;
-use crate::format::key::{self, RecordKey};
-use crate::format::{Json, JsonMode};
+use crate::format::{JsonMode, RecordSchemas, ValueFormat, Written, key};
 use crate::oplog::{DecodeError, not_understood};
 use crate::raw::{Document, Malformed};
 use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, place};
@@ -29,6 +27,7 @@ const EVENT_BYTES: usize = 256;
 pub struct EnrichedEvent<'a> {
     pub event: &'a Event<'a>,
     pub route: &'a Route,
+    pub schemas: &'a RecordSchemas,
     pub images: Images<'a>,
     /// The images that pre-images give, whether or not they are published.
     pub exact: Images<'a>,
@@ -51,12 +50,12 @@ struct EncodedSlice<'a> {
     parts: Vec<Records>,
     /// Those that had invalid UTF-8.
     repaired: Vec<&'a Event<'a>>,
+    rest_values: u64,
     failed: Option<FailedAt>,
 }
 
 pub struct Encoder<'a> {
     mode: JsonMode,
-    key: RecordKey,
     is_keyed: bool,
     unmatched: &'a Unmatched,
     totals: &'a Totals,
@@ -69,7 +68,14 @@ impl<'a> EnrichedEvent<'a> {
     #[inline]
     pub fn without_images(RoutedEvent { event, route, second_destination, .. }: &'a RoutedEvent<'a>) -> Self {
         let (images, exact) = Default::default();
-        Self { event, route, images, exact, current: None, second_destination: second_destination.as_ref() }
+        let (schemas, second_destination) = (RecordSchemas::none(), second_destination.as_ref());
+        Self { event, route, schemas, images, exact, current: None, second_destination }
+    }
+
+    /// The document after the change, before redaction.
+    #[inline]
+    pub fn document(&self) -> Option<Document<'a>> {
+        self.event.change.document().or(self.images.after)
     }
 
     /// An estimate of its record's size.
@@ -88,7 +94,8 @@ impl<'a> EnrichedEvent<'a> {
             [self.images.before, self.images.after].map(|it| it.map_or(0, |it| it.bytes().len()));
         // A keyed record has the key twice.
         EVENT_BYTES
-            + self.route.envelope.as_ref().map_or(0, Envelope::bytes)
+            + self.route.destination.key_schema_bytes
+            + self.route.value.bytes(&self.schemas.value)
             + 2 * key
             + body
             + before
@@ -99,7 +106,7 @@ impl<'a> EnrichedEvent<'a> {
 impl<'s> Encoder<'s> {
     pub fn new(settings: &'s Settings, totals: &'s Totals) -> Self {
         let is_keyed = settings.framing() == Framing::Keyed;
-        Self { mode: settings.json, key: settings.key, is_keyed, unmatched: &settings.unmatched, totals }
+        Self { mode: settings.json, is_keyed, unmatched: &settings.unmatched, totals }
     }
 
     /// The records in parts, each with the id of its first event. The caller must stop at a failure.
@@ -109,7 +116,8 @@ impl<'s> Encoder<'s> {
     ) -> impl Iterator<Item = Result<(EventId, Records), FailedAt>> {
         let slices =
             map_slices(events, EnrichedEvent::size_hint, |slice, bytes| self.encode_slice(slice, bytes));
-        slices.flat_map(|EncodedSlice { parts, repaired, failed }| {
+        slices.flat_map(|EncodedSlice { parts, repaired, rest_values, failed }| {
+            self.totals.rest_values.add(rest_values);
             repaired.into_iter().for_each(|event| self.report_repair(event));
             parts.into_iter().filter_map(|part| Some(Ok((part.first?, part)))).chain(failed.map(Err))
         })
@@ -126,7 +134,10 @@ impl<'s> Encoder<'s> {
             let (event, start, first_record) = (enriched.event, records.bytes.len(), records.index.len());
             match self.redact_and_append(enriched, &mut records, now_millis) {
                 Ok(None) => continue,
-                Ok(Some(is_repaired)) => encoded.repaired.extend(is_repaired.then_some(event)),
+                Ok(Some(Written { repaired_text, rest_values })) => {
+                    encoded.repaired.extend(repaired_text.then_some(event));
+                    encoded.rest_values += rest_values;
+                }
                 Err(failure) => {
                     records.bytes.truncate(start);
                     encoded.failed = Some(FailedAt { event: event.id, failure });
@@ -161,14 +172,14 @@ impl<'s> Encoder<'s> {
         );
     }
 
-    /// Returns whether any text was repaired, or `None` if the event has no record.
+    /// `None` if the event has no record.
     #[inline]
     fn redact_and_append(
         &self,
         enriched: &EnrichedEvent<'_>,
         records: &mut Records,
         now_millis: u64,
-    ) -> Result<Option<bool>> {
+    ) -> Result<Option<Written>> {
         let EnrichedEvent { event, route, images, exact, current, .. } = *enriched;
         route.check_spelling(self.unmatched)?;
         let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
@@ -180,6 +191,10 @@ impl<'s> Encoder<'s> {
             && places.1.is_none()
         {
             // The document is gone, and the event that says so is still to come, but not to a partition that it left.
+            return Ok(None);
+        }
+        // For rows, the beginning of a snapshot has deleted all that came before it.
+        if matches!((&event.change, &route.value), (Change::SnapshotEnd, ValueFormat::Row { .. })) {
             return Ok(None);
         }
         let appended = match &route.plan.redaction {
@@ -202,16 +217,14 @@ impl<'s> Encoder<'s> {
         (placement, left): Places,
         Records { bytes, index, .. }: &mut Records,
         now_millis: u64,
-    ) -> Result<bool, Malformed> {
-        let EnrichedEvent { event, images, route, .. } = *enriched;
+    ) -> Result<Written, Malformed> {
+        let EnrichedEvent { event, images, route, schemas, .. } = *enriched;
         let start = bytes.len();
-        let mut json = Json::new(bytes, self.mode);
-        route.write_value(&mut json, event, images, now_millis)?;
-        let is_repaired = json.repaired_text();
+        let written = route.value.write(bytes, (event, images), &schemas.value, self.mode, now_millis)?;
 
         if self.is_keyed {
             let value = start..bytes.len();
-            route.write_key(bytes, event, self.key)?;
+            route.key.write(bytes, event, schemas.key)?;
             let record = Record {
                 id: event.id,
                 operation: event.change.operation(),
@@ -224,7 +237,7 @@ impl<'s> Encoder<'s> {
         } else {
             bytes.push(b'\n');
         }
-        Ok(is_repaired)
+        Ok(written)
     }
 }
 

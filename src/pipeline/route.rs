@@ -34,7 +34,7 @@ impl<'s> EventRouter<'s> {
             filter: &settings.decoder.filter,
             routes: Routes::new(settings),
             mirrors_drops: can_sweep && settings.on_drop == OnDrop::Mirror,
-            prints_each_end: settings.format == Format::Debezium && settings.framing() == Framing::Lines,
+            prints_each_end: settings.format != Format::ChangeEvent && settings.framing() == Framing::Lines,
         }
     }
 

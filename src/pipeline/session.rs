@@ -14,14 +14,16 @@ use super::coordinator::Coordinator;
 use super::local_checkpoint::LocalCheckpoint;
 use super::queue::bounded_queue;
 use super::recovery::Recovery;
+use super::resolve::SchemaResolver;
 use super::stream_loop::{Exit, SessionStart, StreamLoop};
 use super::writer::{Checkpoints, SinkWriter, WriterEnd};
 use crate::code::Code;
-use crate::config::Settings;
+use crate::config::{Format, Settings};
 use crate::event::Timestamp;
 use crate::failure::Result;
-use crate::runtime::{Retries, Shutdown, on_own_thread, outcome_of};
-use crate::sink::{Output, Sink};
+use crate::runtime::{Retries, Shutdown, blocking, on_own_thread, outcome_of};
+use crate::schema::SchemaCatalog;
+use crate::sink::{Access, Output, Sink};
 use crate::snapshot::Snapshotter;
 use crate::source::{Connector, OpenedSource, Source, SourceOptions};
 use crate::state::{Checkpoint, Task};
@@ -119,7 +121,19 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             None => CheckpointTopicAge::default(),
         };
         checkpoint.topic_existed_at = age.existed_at;
+        let schemas = Arc::new(SchemaCatalog::new(settings, read_back.as_deref(), Access::ReadWrite));
+        if settings.format == Format::Row {
+            let schemas = Arc::clone(&schemas);
+            blocking(move || schemas.open()).await?;
+        }
+        let resolver = SchemaResolver::new(
+            Arc::clone(settings),
+            Arc::clone(&schemas),
+            Some(Arc::clone(&collections)),
+            faults.clone(),
+        );
         let sweep_context = read_back.map(|read_back| SweepContext {
+            schemas,
             settings: Arc::clone(settings),
             collections: Arc::clone(&collections),
             read_back,
@@ -161,7 +175,14 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         );
         Ok((
             writer,
-            SessionStart { source, snapshotter: Some(snapshotter), sweeper, checkpoint, until: *until },
+            SessionStart {
+                source,
+                snapshotter: Some(snapshotter),
+                sweeper,
+                resolver,
+                checkpoint,
+                until: *until,
+            },
         ))
     }
 }

@@ -17,6 +17,7 @@ use super::gap::GapPolicy;
 use super::images::ImageFetcher;
 use super::printed::PrintedTracker;
 use super::queue::QueueSender;
+use super::resolve::SchemaResolver;
 use super::route::EventRouter;
 use crate::code::Code;
 use crate::config::Settings;
@@ -55,6 +56,7 @@ pub struct StreamLoop<'a, S, K> {
     printed: PrintedTracker<'a>,
     pub(super) router: EventRouter<'a>,
     images: ImageFetcher<'a>,
+    pub(super) resolver: SchemaResolver,
     pub(super) encoder: Encoder<'a>,
     pub(super) queue: QueueSender,
     pub(super) checkpoint: Checkpoint,
@@ -68,6 +70,7 @@ pub struct SessionStart<S> {
     pub source: S,
     pub snapshotter: Option<Snapshotter>,
     pub sweeper: Option<Sweeper>,
+    pub resolver: SchemaResolver,
     /// It is durable already.
     pub checkpoint: Checkpoint,
     pub until: Option<Timestamp>,
@@ -79,7 +82,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         totals: &'a Totals,
         coordinator: &'a mut K,
         queue: QueueSender,
-        SessionStart { source, snapshotter, sweeper, checkpoint, until }: SessionStart<S>,
+        SessionStart { source, snapshotter, sweeper, resolver, checkpoint, until }: SessionStart<S>,
     ) -> Self {
         Self {
             settings,
@@ -91,6 +94,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             router: EventRouter::new(settings, sweeper.is_some()),
             sweeper,
             images: ImageFetcher::new(settings, totals),
+            resolver,
             encoder: Encoder::new(settings, totals),
             queue,
             watermark: checkpoint.reached(),
@@ -186,14 +190,23 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
 
     /// Publishes the pages that were read as of the watermark, takes on requests, and begins and ends snapshots.
     async fn serve_snapshots(&mut self) -> Result<()> {
-        let Self { snapshotter: Some(snapshotter), checkpoint, printed, router, encoder, queue, .. } = self
+        let Self {
+            snapshotter: Some(snapshotter),
+            checkpoint,
+            printed,
+            router,
+            resolver,
+            encoder,
+            queue,
+            ..
+        } = self
         else {
             return Ok(());
         };
         printed.note_new_gap(checkpoint);
         while let Some(page) = snapshotter.next_page(&mut checkpoint.snapshots)? {
             printed.note_snapshot(&page, &mut checkpoint.printed);
-            let records = encode_snapshot(router, encoder, page)?;
+            let records = encode_snapshot(router, resolver, encoder, page).await?;
             snapshotter.note_encoded(records.iter().map(|part| part.bytes.len()).sum());
             queue.send_if_new(records, checkpoint).await;
         }
@@ -216,10 +229,10 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         let (oldest_prepared, mut records) = (self.source.open_transactions().oldest, Vec::new());
         for marker in snapshotter.poll(checkpoint, self.watermark, oldest_prepared).await? {
             printed.note_snapshot(&marker, &mut checkpoint.printed);
-            records.extend(encode_snapshot(router, encoder, marker)?);
+            records.extend(encode_snapshot(router, resolver, encoder, marker).await?);
         }
         for drop in printed.drops_after_gap(checkpoint, self.watermark) {
-            records.extend(encode_snapshot(router, encoder, drop)?);
+            records.extend(encode_snapshot(router, resolver, encoder, drop).await?);
         }
         queue.send_if_new(records, checkpoint).await;
         Ok(())
@@ -229,7 +242,8 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         match item {
             Item::Changes(batch) => self.publish(batch).await?,
             Item::Documents(batch) => {
-                let records = encode_snapshot(&mut self.router, &self.encoder, batch)?;
+                let records =
+                    encode_snapshot(&mut self.router, &mut self.resolver, &self.encoder, batch).await?;
                 self.queue.send_if_new(records, &self.checkpoint).await;
             }
             Item::Gap(Gap { failure, skipped, resume_at }) => {
@@ -249,6 +263,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 self.coordinator.arrive_at_barrier(time, &migrations, &mut self.checkpoint).await?;
                 self.queue.send_and_commit(&self.checkpoint, || ()).await;
                 self.coordinator.pass_barrier(time, &migrations, &mut self.checkpoint).await?;
+                self.resolver.expect_columns_of_other_tasks();
             }
             Item::ShardChange(time, change, removed_parts) => {
                 match &change {
@@ -278,7 +293,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
     /// Routes, enriches and encodes a batch of changes. A large batch is queued in parts, each with the point just before
     /// the next part's first event.
     async fn publish(&mut self, batch: ChangeBatch) -> Result<()> {
-        let Self { checkpoint, queue, encoder, .. } = self;
+        let Self { checkpoint, queue, resolver, encoder, .. } = self;
         self.coordinator.await_end_of_hold(batch.events.events(), checkpoint).await?;
         checkpoint.forget_passed_split();
         if let Some(change) = &batch.catalog_change {
@@ -302,7 +317,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         let (mut fetches, mut last_part) = (self.images.fetch(&routed, &self.source), None);
         let all_but_the_last_part = async {
             while let Some(enriched) = fetches.next().await? {
-                for part in encoder.encode(&enriched.events()) {
+                for part in encoder.encode(&resolver.resolve(enriched.events()).await?) {
                     let (first, part) = part?;
                     if let Some(earlier) = last_part.replace(part) {
                         checkpoint.move_to(&batch.start.advanced_to(first.before()));
@@ -337,13 +352,15 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
 }
 
 /// Snapshot events need no images, and have no resume points between them: all their records go with one checkpoint.
-pub(super) fn encode_snapshot(
+pub(super) async fn encode_snapshot(
     router: &mut EventRouter<'_>,
+    resolver: &mut SchemaResolver,
     encoder: &Encoder<'_>,
     batch: EventBatch,
 ) -> Result<Vec<Records>> {
     let routed = router.route_snapshot(batch.events());
     let events = Vec::from_iter(routed.iter().map(EnrichedEvent::without_images));
+    let events = resolver.resolve(events).await.map_err(|failed| failed.failure)?;
     encoder
         .encode(&events)
         .map(|part| part.map(|(_, records)| records).map_err(|failed| failed.failure))

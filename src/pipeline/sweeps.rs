@@ -114,7 +114,12 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
             .await?;
         if let Some(SweepPage { deletes, documents }) = page {
             let mut records = Vec::from_iter(Some(deletes).filter(|it| it.events > 0));
-            records.extend(encode_snapshot(&mut self.router, &self.encoder, documents)?);
+            if checkpoint.task.is_some() {
+                self.resolver.expect_columns_of_other_tasks();
+            }
+            records.extend(
+                encode_snapshot(&mut self.router, &mut self.resolver, &self.encoder, documents).await?,
+            );
             self.queue.send_if_new(records, checkpoint).await;
         }
         Ok(())

@@ -16,7 +16,7 @@ pub async fn check_record_key(
     let Some(namespace) = namespaces.find(|&it| settings.decoder.filter.watches(it)) else { return Ok(()) };
     let separate_keys = match settings.format {
         Format::ChangeEvent => "give --key document-key, so that the two have different record keys; or ",
-        Format::Debezium => "",
+        Format::Debezium | Format::Row => "",
     };
     Err(Failure::usage(
         Code::PoolKeyRequired,

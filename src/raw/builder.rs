@@ -72,6 +72,14 @@ impl DocumentBuf {
         self.push_parts(name, Kind::Int64, &[&number.to_le_bytes()]);
     }
 
+    pub fn push_double(&mut self, name: &[u8], number: f64) {
+        self.push_parts(name, Kind::Double, &[&number.to_le_bytes()]);
+    }
+
+    pub fn push_decimal(&mut self, name: &[u8], bytes: [u8; 16]) {
+        self.push_parts(name, Kind::Decimal, &[&bytes]);
+    }
+
     fn push_parts(&mut self, name: &[u8], kind: Kind, parts: &[&[u8]]) {
         self.0.pop();
         self.0.push(kind as u8);

@@ -107,6 +107,14 @@ impl Redaction {
         self.top().field(path.as_bytes()).is_some_and(|place| place.kept && !place.hashed)
     }
 
+    pub fn hides(&self, path: &str) -> bool {
+        self.top().field(path.as_bytes()).is_none()
+    }
+
+    pub fn hashes(&self, path: &str) -> bool {
+        self.top().field(path.as_bytes()).is_some_and(|place| place.hashed)
+    }
+
     pub fn document(&self, document: Document<'_>) -> Result<DocumentBuf, Malformed> {
         self.top().document(document)
     }

@@ -3,6 +3,7 @@
 use super::redact::{HashKey, Redaction};
 use super::{FieldPath, FieldUse, Purpose, TopicTemplate, UnconfirmedPattern, other_readings};
 use crate::event::{Namespace, Pattern};
+use crate::format::row::{Column, Shape};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum RecordValue {
@@ -32,6 +33,8 @@ pub struct Rule {
     pub partitioning: Option<Partitioning>,
     pub tombstones: Option<bool>,
     pub value: Option<RecordValue>,
+    pub columns: Option<Vec<Column>>,
+    pub flatten: Option<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -53,9 +56,14 @@ pub struct Plan {
     pub partitioning: Partitioning,
     pub tombstones: bool,
     pub value: RecordValue,
+    pub shape: Shape,
 }
 
 impl Rule {
+    pub fn shapes_rows(&self) -> bool {
+        self.columns.is_some() || self.flatten.is_some()
+    }
+
     pub fn redacts(&self) -> bool {
         self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty()
     }
@@ -88,6 +96,7 @@ impl Rule {
     pub fn is_bare(&self) -> bool {
         let Self { topic, operations, partitioning, tombstones, value, .. } = self;
         !self.redacts()
+            && !self.shapes_rows()
             && matches!((topic, operations, partitioning, tombstones, value), (None, None, None, None, None))
     }
 
@@ -113,6 +122,10 @@ impl Rules {
             partitioning: latest().find_map(|rule| rule.partitioning.clone()).unwrap_or(Partitioning::ByKey),
             tombstones: latest().find_map(|rule| rule.tombstones).unwrap_or(self.tombstones),
             value: latest().find_map(|rule| rule.value).unwrap_or(self.value),
+            shape: Shape {
+                columns: latest().find_map(|rule| rule.columns.clone()),
+                flatten: latest().find_map(|rule| rule.flatten.clone()).unwrap_or_default(),
+            },
         }
     }
 
@@ -153,6 +166,15 @@ fn is_database(pattern: &Pattern) -> bool {
 impl Plan {
     pub fn keeps(&self, operation: &str) -> bool {
         self.operations.as_ref().is_none_or(|kept| kept.contains(&operation))
+    }
+
+    /// Whether nothing of the field at this dotted path is published.
+    pub fn hides(&self, path: &str) -> bool {
+        self.redaction.as_ref().is_some_and(|redaction| redaction.hides(path))
+    }
+
+    pub fn hashes(&self, path: &str) -> bool {
+        self.redaction.as_ref().is_some_and(|redaction| redaction.hashes(path))
     }
 
     /// Whether the field at this dotted path already gets what `field_use` is for.

@@ -4,6 +4,7 @@ mod output;
 mod published;
 mod records;
 mod routes;
+mod schema_log;
 mod stdout;
 
 pub use self::output::{OpenedOutput, Output, SendError, Sink};
@@ -13,4 +14,5 @@ pub use self::published::{
 };
 pub use self::records::{Destination, Record, Records};
 pub use self::routes::{Route, Routes};
+pub use self::schema_log::{Access, SchemaLog};
 pub use self::stdout::{StdoutOutput, StdoutSink};

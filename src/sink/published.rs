@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::records::Destination;
+use super::schema_log::{Access, SchemaLog};
 use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
@@ -11,6 +12,9 @@ use crate::state::Checkpoint;
 pub trait ReadBack: Send + Sync {
     /// Each reader has connections of its own, so several can be used at once.
     fn reader(&self) -> Result<Box<dyn PublishedTopics>>;
+
+    /// `None` if the output keeps no schemas. It connects at its first use.
+    fn schema_log(&self, access: Access) -> Option<Box<dyn SchemaLog>>;
 }
 
 /// The topics of one stream, as a `read_committed` consumer finds them. The methods block, so the caller needs a thread

@@ -5,13 +5,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::records::Destination;
-use crate::config::{Format, Framing, OnDrop, Settings, Unmatched};
-use crate::event::{Change, Event, Images, Namespace};
+use crate::config::{Encoding, Format, Framing, OnDrop, Settings, Unmatched};
+use crate::event::{Change, Event, Namespace};
 use crate::failure::Result;
-use crate::format::debezium::Envelope;
-use crate::format::key::{self, RecordKey};
-use crate::format::{Json, JsonMode, change_event};
-use crate::raw::Malformed;
+use crate::format::connect::{Schemas, Wrapper};
+use crate::format::debezium::{self, AvroEnvelope, JsonEnvelope};
+use crate::format::{KeyFormat, ValueFormat};
 use crate::route::{Plan, RecordValue, UnconfirmedPattern};
 
 const MAX_KNOWN_NAMESPACES: usize = 10_000;
@@ -19,8 +18,8 @@ const MAX_KNOWN_NAMESPACES: usize = 10_000;
 pub struct Route {
     pub plan: Plan,
     pub destination: Arc<Destination>,
-    /// For the Debezium format.
-    pub envelope: Option<Envelope>,
+    pub key: KeyFormat,
+    pub value: ValueFormat,
     /// The patterns that may have been meant for this collection, when the route was made.
     pub unconfirmed: Vec<UnconfirmedPattern>,
     /// Whether the format has a record for a drop and a rename.
@@ -31,8 +30,7 @@ impl Route {
     pub fn new(settings: &Settings, namespace: Namespace<'_>) -> Self {
         let plan = settings.rules.plan(namespace);
         let topic = settings.topics.topic(namespace, plan.topic.as_ref());
-        let envelope = (settings.format == Format::Debezium)
-            .then(|| Envelope::new(&settings.name, &topic, namespace, settings.schemas));
+        let (key, value) = formats(settings, namespace, &topic, plan.value);
         let destination = Destination {
             contested: settings.topics.contested(namespace, plan.topic.as_ref()),
             topic,
@@ -41,14 +39,16 @@ impl Route {
             gets_partial_updates: namespace.coll.is_some()
                 && plan.keeps("update")
                 && settings.images.leaves_partial_updates(),
-            key_schema_bytes: envelope.as_ref().map_or(0, Envelope::key_schema_bytes),
+            key_schema_bytes: key.schema_bytes(),
         };
         let unconfirmed = settings.unmatched.patterns_near(namespace, &settings.rules);
-        let has_drop_records = match envelope {
-            Some(_) => settings.framing() == Framing::Lines && settings.on_drop == OnDrop::Mirror,
-            None => plan.value == RecordValue::Event,
+        let has_drop_records = match settings.format {
+            Format::ChangeEvent => plan.value == RecordValue::Event,
+            Format::Debezium | Format::Row => {
+                settings.framing() == Framing::Lines && settings.on_drop == OnDrop::Mirror
+            }
         };
-        Self { plan, destination: Arc::new(destination), envelope, unconfirmed, has_drop_records }
+        Self { plan, destination: Arc::new(destination), key, value, unconfirmed, has_drop_records }
     }
 
     /// Whether the rules keep the event, and the format has a record for it.
@@ -74,7 +74,7 @@ impl Route {
 
     #[inline]
     pub fn has_change_events(&self) -> bool {
-        self.envelope.is_none() && self.plan.value == RecordValue::Event
+        matches!(self.value, ValueFormat::ChangeEvent)
     }
 
     /// Whether a delete has a record without a value.
@@ -92,37 +92,39 @@ impl Route {
         self.plan.keeps("delete") && self.plan.keeps("insert")
     }
 
-    /// It writes nothing where the value is the document, and the event has none.
-    #[inline]
-    pub fn write_value(
-        &self,
-        json: &mut Json<'_>,
-        event: &Event<'_>,
-        images: Images<'_>,
-        now_millis: u64,
-    ) -> Result<(), Malformed> {
-        match (&self.envelope, self.plan.value) {
-            (Some(envelope), _) => envelope.write_value(json, event, images, now_millis),
-            (None, RecordValue::Event) => change_event::write(json, event, images),
-            (None, RecordValue::Document) => {
-                event.change.document().or(images.after).map_or(Ok(()), |it| json.document(it))
-            }
-        }
-    }
-
-    #[inline]
-    pub fn write_key(&self, out: &mut Vec<u8>, event: &Event<'_>, kind: RecordKey) -> Result<(), Malformed> {
-        match self.envelope.as_ref().zip(event.change.key()) {
-            Some((envelope, key)) => envelope.write_key(&mut Json::new(out, JsonMode::Relaxed), key),
-            None => key::write(out, event, kind),
-        }
-    }
-
     /// It is checked for each event, as the account may not have been able to list the collection at start.
     #[inline]
     pub fn check_spelling(&self, unmatched: &Unmatched) -> Result<()> {
         self.unconfirmed.iter().try_for_each(|pattern| unmatched.check_confirmed(pattern, self.namespace()))
     }
+}
+
+fn formats(
+    settings: &Settings,
+    namespace: Namespace<'_>,
+    topic: &str,
+    value: RecordValue,
+) -> (KeyFormat, ValueFormat) {
+    let (wraps_key, wraps_value) =
+        (settings.schemas.wraps(Schemas::Key), settings.schemas.wraps(Schemas::Value));
+    let key = match settings.format {
+        Format::ChangeEvent => KeyFormat::DocumentKey(settings.key),
+        Format::Debezium => KeyFormat::debezium(topic, wraps_key),
+        Format::Row => KeyFormat::row(topic, wraps_key),
+    };
+    let value = match (settings.format, settings.encoding) {
+        (Format::ChangeEvent, _) if value == RecordValue::Event => ValueFormat::ChangeEvent,
+        (Format::ChangeEvent, _) => ValueFormat::Document,
+        (Format::Debezium, Encoding::Json) => {
+            let wrapper = Wrapper::new(wraps_value, || debezium::value_schema(topic));
+            ValueFormat::DebeziumJson(JsonEnvelope::new(&settings.name, namespace, wrapper))
+        }
+        (Format::Debezium, Encoding::Avro) => {
+            ValueFormat::DebeziumAvro(AvroEnvelope::new(&settings.name, namespace))
+        }
+        (Format::Row, _) => ValueFormat::Row { has_deleted_rows: settings.framing() == Framing::Lines },
+    };
+    (key, value)
 }
 
 pub struct Routes<'a> {

@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 
 use crate::event::{Collection, Timestamp};
 use crate::failure::{Failure, Result};
+use crate::raw::DocumentBuf;
 use crate::state::{Advance, CollectionSelector, Id, Job, Key, Scan, ScanChoice, Step};
 
 /// The collections of a replica set or a cluster. For a pool's task, only the documents on its shard.
@@ -29,6 +30,9 @@ pub trait Collections: Send + Sync {
         &'a self,
         selector: &'a CollectionSelector,
     ) -> BoxFuture<'a, Result<Vec<Collection>>>;
+
+    /// The collection's validator as it is now, if it has one that the account may see.
+    fn validator<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<DocumentBuf>>>;
 
     /// The server that is best to read now. On a cluster that is its `mongos`.
     fn scanner(&self) -> Option<Arc<dyn Scanner>>;

@@ -106,6 +106,11 @@ impl Page<'_> {
                 totals.missing_images,
             ),
             (
+                "optail_rest_values_total",
+                "Values of rows that went to _rest, for want of a column.",
+                totals.rest_values,
+            ),
+            (
                 "optail_repaired_events_total",
                 "Events in which invalid UTF-8 was replaced.",
                 totals.repaired_events,

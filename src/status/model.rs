@@ -89,6 +89,7 @@ pub struct Totals {
     pub gaps: u64,
     pub missing_images: u64,
     pub repaired_events: u64,
+    pub rest_values: u64,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -235,6 +235,7 @@ fn totals(Progress { totals, .. }: &Progress) -> Totals {
         dead_letters: totals.dead_letters.get(),
         gaps: totals.gaps.get(),
         missing_images: totals.missing_images.get(),
+        rest_values: totals.rest_values.get(),
         repaired_events: totals.repaired_events.get(),
     }
 }

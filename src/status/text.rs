@@ -69,6 +69,7 @@ fn summary(status: &Status) -> Vec<Vec<String>> {
             ("Gaps skipped", totals.gaps),
             ("Missing images", totals.missing_images),
             ("Invalid UTF-8", totals.repaired_events),
+            ("Values in _rest", totals.rest_values),
         ];
         rows.extend(
             unusual.iter().filter(|(_, count)| *count > 0).map(|(it, count)| row([it, &count.to_string()])),

@@ -1,10 +1,14 @@
 use std::sync::Arc;
 
+use tokio::task::block_in_place;
 use tokio::time::Instant;
 
 use crate::config::Settings;
+use crate::failure::Result;
+use crate::format::RecordSchemas;
 use crate::runtime::Faults;
-use crate::sink::ReadBack;
+use crate::schema::SchemaCatalog;
+use crate::sink::{ReadBack, Route};
 use crate::snapshot::Collections;
 use crate::state::SetIdentity;
 
@@ -14,6 +18,7 @@ pub struct SweepContext {
     pub settings: Arc<Settings>,
     pub collections: Arc<dyn Collections>,
     pub read_back: Arc<dyn ReadBack>,
+    pub schemas: Arc<SchemaCatalog>,
     pub faults: Faults,
     /// The replica set that identifies the deployment.
     pub deployment: Option<SetIdentity>,
@@ -21,4 +26,14 @@ pub struct SweepContext {
     pub overlap_ends: Option<Instant>,
     /// See [`Checkpoint::topic_existed_at`](crate::state::Checkpoint::topic_existed_at).
     pub checkpoint_topic_existed_at: Option<u64>,
+}
+
+impl SweepContext {
+    /// What the collection's keys are written with, and the schema of its delete events. It blocks.
+    pub fn schemas_of(&self, route: &Route) -> Result<Arc<RecordSchemas>> {
+        if !route.value.needs_schemas() {
+            return Ok(Arc::default());
+        }
+        block_in_place(|| self.schemas.schemas_for_deletes(route).map(Arc::new))
+    }
 }

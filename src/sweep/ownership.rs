@@ -2,12 +2,15 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::sync::LazyLock;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::config::{Format, Settings};
 use crate::consumer;
 use crate::failure::Result;
+use crate::format::{avro, debezium};
 use crate::sink::{ConsumedRecord, PublishedTopics, Route};
 use crate::state::{Checkpoint, SetIdentity};
 
@@ -73,7 +76,12 @@ impl<'a> Writer<'a> {
 
     /// Debezium's format names its connector, and a stream that takes a connector's place has the same name.
     fn of_envelope(value: &[u8], stream: &str) -> Option<Self> {
-        let mut outer: Envelope = serde_json::from_slice(value).ok()?;
+        static AVRO_SCHEMA: LazyLock<Value> =
+            LazyLock::new(|| avro::from_connect(&debezium::value_schema("")));
+        let mut outer: Envelope = match avro::split_header(value) {
+            Some((_, datum)) => serde_json::from_value(avro::read_datum(datum, &AVRO_SCHEMA)?).ok()?,
+            None => serde_json::from_slice(value).ok()?,
+        };
         let Envelope { source, op, .. } = outer.payload.take().map_or(outer, |payload| *payload);
         let EnvelopeSource { name: connector, db, collection } = source?;
         let name = format!("{db}.{collection}").into_bytes().into();

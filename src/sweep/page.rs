@@ -15,7 +15,7 @@ use crate::event::{
     Change, DocumentKey, Event, EventBatch, EventId, Images, SourceEvent, Timestamp, document_hash,
 };
 use crate::failure::Result;
-use crate::format::Json;
+use crate::format::RecordSchemas;
 use crate::oplog::not_understood;
 use crate::raw::Malformed;
 use crate::route::{Placement, RecordValue, place};
@@ -33,6 +33,7 @@ pub struct SweepPage {
 pub struct PageBuilder<'a> {
     pub settings: &'a Settings,
     pub route: &'a Route,
+    pub schemas: &'a RecordSchemas,
     pub time: Timestamp,
     /// See [`EventId::of_sweep`].
     pub sequence: &'a mut u64,
@@ -131,7 +132,7 @@ impl PageBuilder<'_> {
         partitions: i32,
     ) -> Result<Placed, Malformed> {
         let mut record_key = Vec::new();
-        self.route.write_key(&mut record_key, event, self.settings.key)?;
+        self.route.key.write(&mut record_key, event, self.schemas.key)?;
         let (placement, _) = place(event, Images::default(), &self.route.plan.partitioning)?;
         let id = event.change.key().and_then(DocumentKey::id).map(Id::new);
         Ok(Placed { partition: placement.partition(&record_key, partitions), id, record_key })
@@ -155,12 +156,8 @@ impl PageBuilder<'_> {
         {
             let event =
                 Event::as_of_its_id(id, route.namespace(), Change::Delete { key: DocumentKey::Fields(key) });
-            route.write_value(
-                &mut Json::new(&mut records.bytes, self.settings.json),
-                &event,
-                Images::default(),
-                now_millis,
-            )?;
+            let (schema, mode) = (&self.schemas.value, self.settings.json);
+            route.value.write(&mut records.bytes, (&event, Images::default()), schema, mode, now_millis)?;
         }
         let value = start..records.bytes.len();
         records.bytes.extend_from_slice(&stale.record_key);

@@ -113,7 +113,7 @@ impl Round<'_> {
         };
         info!(code = %Code::SweepStarted, topic = name, "reading topic {name} for keys that MongoDB no longer has");
         let read = async || {
-            let mut search = TopicSearch::new(&context.settings, self.topics, sweeps, name, state);
+            let mut search = TopicSearch::new(context, self.topics, sweeps, name, state);
             let mut sorter = RecordSorter::new()?;
             let read_to = self.topics.read_all(name, &mut |record| {
                 if self.found.is_closed() { Err(abandoned()) } else { search.add(&record, &mut sorter) }
@@ -183,11 +183,12 @@ impl Round<'_> {
                         Some(known) => known,
                         None => *earliest.insert(self.earliest_lookup(sweeps).await?),
                     };
-                    let (collection, partitions) =
-                        (search.collection_name(collection).to_owned(), state.partitions);
+                    let ((collection, schemas), partitions) =
+                        (search.collection(collection), state.partitions);
                     self.send(Found::Keys(StaleKeys {
                         collection,
                         partitions,
+                        schemas,
                         keys,
                         publishes_documents: matches!(step, Step::Restore(_)),
                         earliest,

@@ -2,9 +2,11 @@
 //! that are not in the partition where they belong.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use tracing::warn;
 
+use super::context::SweepContext;
 use super::live_keys::{Effect, LastRecord, LiveKeys, LivePut, Put, RecordSorter};
 use super::ownership::{Ownership, Writer, rename_target};
 use super::stale_keys::StaleKey;
@@ -12,13 +14,15 @@ use crate::code::Code;
 use crate::config::{OnDrop, PoolMode, Settings};
 use crate::event::{EventId, Namespace};
 use crate::failure::Result;
+use crate::format::RecordSchemas;
 use crate::format::change_event::document_key_in;
-use crate::format::key_reader::{read_document_key, read_record_key};
+use crate::format::key_reader::read_document_key;
 use crate::route::{KeyHash, Partitioning};
 use crate::sink::{ConsumedRecord, PublishedTopics, Route, TopicState};
 use crate::state::{Id, Sweep, SweepCause};
 
 pub struct TopicSearch<'a> {
+    context: &'a SweepContext,
     settings: &'a Settings,
     topics: &'a dyn PublishedTopics,
     sweeps: &'a [Sweep],
@@ -35,6 +39,7 @@ pub struct TopicSearch<'a> {
 
 struct MirroredCollection {
     route: Route,
+    schemas: Arc<RecordSchemas>,
     /// The least id of a record that shows that its document has not vanished. `None` if it is not being swept.
     fresh_from: Option<EventId>,
     has_other_stream: bool,
@@ -78,14 +83,15 @@ pub fn applies(sweep: &Sweep, settings: &Settings, route: &Route, state: TopicSt
 
 impl<'a> TopicSearch<'a> {
     pub fn new(
-        settings: &'a Settings,
+        context: &'a SweepContext,
         topics: &'a dyn PublishedTopics,
         sweeps: &'a [Sweep],
         topic: &'a str,
         state: TopicState,
     ) -> Self {
         Self {
-            settings,
+            context,
+            settings: &context.settings,
             topics,
             sweeps,
             topic,
@@ -97,8 +103,10 @@ impl<'a> TopicSearch<'a> {
         }
     }
 
-    pub fn collection_name(&self, number: u32) -> &str {
-        &self.collections[number as usize].route.destination.namespace
+    /// Its name and its schemas.
+    pub fn collection(&self, number: u32) -> (String, Arc<RecordSchemas>) {
+        let MirroredCollection { route, schemas, .. } = &self.collections[number as usize];
+        (route.destination.namespace.clone(), Arc::clone(schemas))
     }
 
     pub fn add(&mut self, record: &ConsumedRecord<'_>, sorter: &mut RecordSorter) -> Result<()> {
@@ -196,6 +204,7 @@ impl<'a> TopicSearch<'a> {
         {
             number = Some(self.collections.len() as u32);
             self.collections.push(MirroredCollection {
+                schemas: self.context.schemas_of(&route)?,
                 route,
                 fresh_from: since.map(|since| EventId::of_snapshot(since, 0, 0)),
                 has_other_stream: false,
@@ -244,7 +253,8 @@ impl<'a> TopicSearch<'a> {
     /// `copies` are those of one collection.
     fn stale_key(&mut self, key: &[u8], copies: &[LivePut]) -> Option<StaleKey> {
         let number = copies[0].collection as usize;
-        let MirroredCollection { route, other_writer, fresh_from: Some(_), .. } = &self.collections[number]
+        let MirroredCollection { route, schemas, other_writer, fresh_from: Some(_), .. } =
+            &self.collections[number]
         else {
             return None;
         };
@@ -257,12 +267,13 @@ impl<'a> TopicSearch<'a> {
         let (doubtful, own): (Vec<_>, Vec<_>) =
             suspects.partition(|copy| copy.put.is_unnamed && other_writer.is_some());
 
+        let in_record_key = own.first().and_then(|_| route.key.read(key, schemas.key));
         let skipped = &mut self.collections[number].skipped;
         let Some(first) = own.first() else {
             skipped.unnamed += u64::from(!doubtful.is_empty());
             return None;
         };
-        let Some(in_record_key) = read_record_key(key) else {
+        let Some(in_record_key) = in_record_key else {
             skipped.unreadable += 1;
             return None;
         };

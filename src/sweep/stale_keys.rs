@@ -1,9 +1,11 @@
 //! Keys on their way from the reading of a topic to their lookup.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::tail::TopicTail;
 use crate::event::Timestamp;
+use crate::format::RecordSchemas;
 use crate::raw::DocumentBuf;
 use crate::state::Id;
 
@@ -12,6 +14,7 @@ pub struct StaleKeys {
     pub collection: String,
     /// How many partitions its topic has.
     pub partitions: i32,
+    pub schemas: Arc<RecordSchemas>,
     pub keys: VecDeque<StaleKey>,
     /// Whether a document that is found in its place is published all the same, as for a repair.
     pub publishes_documents: bool,

@@ -9,6 +9,7 @@
 //! returns before it queues the checkpoint.
 
 use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
@@ -220,20 +221,28 @@ impl Sweeper {
             }
             None => Vec::new(),
         };
-        let sequence = &mut self.sequence;
-        let mut builder =
-            PageBuilder { settings, route: &route, time, sequence, may_be_rewritten, has_spared_key: false };
+        let (sequence, schemas) = (&mut self.sequence, &*stale.schemas);
+        let mut builder = PageBuilder {
+            settings,
+            route: &route,
+            schemas,
+            time,
+            sequence,
+            may_be_rewritten,
+            has_spared_key: false,
+        };
         let Some((page, moved)) = builder.build(stale, count, &found, unsettled)? else { return Ok(None) };
+        let has_spared_key = builder.has_spared_key;
 
         stale.keys.drain(..count);
-        let like =
-            StaleKeys { collection: stale.collection.clone(), keys: VecDeque::new(), tail: None, ..*stale };
+        let (collection, schemas) = (stale.collection.clone(), Arc::clone(&stale.schemas));
+        let like = StaleKeys { collection, schemas, keys: VecDeque::new(), tail: None, ..*stale };
         if !moved.is_empty() && !are_moved {
             round.add_moved(like, moved);
         }
         // A repair is not made again, as its finding is out of date. `verify` compares once more anyway.
         if kind == RoundKind::Sweeps {
-            round.is_incomplete |= builder.has_spared_key;
+            round.is_incomplete |= has_spared_key;
             self.deleted += page.deletes.swept_keys;
         }
         rate_limit.spend(count as u32);

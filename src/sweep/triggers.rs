@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::code::Code;
-use crate::config::{OnDrop, Settings};
+use crate::config::{Format, OnDrop, Settings};
 use crate::event::{CatalogChange, Change, DocumentKey, Event, Namespace, SourceEvent, Timestamp};
 use crate::failure::{Failure, Result};
+use crate::format::KeySchema;
 use crate::format::key::RecordKey;
 use crate::raw::Value;
 use crate::sink::Route;
@@ -34,7 +35,7 @@ pub fn owe_for_changes(
     for SourceEvent { event, .. } in events {
         if matches!(event.change, Change::DropDatabase) {
             owe_for_database(settings, event, &mut checkpoint.sweeps);
-        } else if may_change_record_key(&event.change, settings.key) {
+        } else if settings.format != Format::Row && may_change_record_key(&event.change, settings.key) {
             let (route, repair) = rekeyed.entry(event.namespace.full_name()).or_insert_with_key(|name| {
                 (
                     Route::new(settings, event.namespace),
@@ -116,6 +117,7 @@ fn owe_for_database(settings: &Settings, event: &Event<'_>, sweeps: &mut Sweeps)
 }
 
 /// MongoDB lets an `_id` become an equal value of another type, such as `7.0` for `7`, and lets a shard key change.
+/// Neither changes the key of a row.
 #[inline]
 fn may_change_record_key(change: &Change<'_>, kind: RecordKey) -> bool {
     let (Change::Replace { key, .. } | Change::Update { key, .. }) = *change else { return false };
@@ -152,7 +154,7 @@ fn lies_within(path: &[u8], outer: &[u8]) -> bool {
 fn old_key(settings: &Settings, route: &Route, event: &Event<'_>) -> Option<RepairKey> {
     let written = |event: &Event<'_>| {
         let mut key = Vec::new();
-        route.write_key(&mut key, event, settings.key).ok().map(|()| key)
+        route.key.write(&mut key, event, KeySchema::default()).ok().map(|()| key)
     };
     let id = event.change.document().filter(|_| settings.key == RecordKey::Id).and_then(|it| it.at(b"_id"));
     let renamed = id.map(|id| Event { change: Change::Delete { key: DocumentKey::Id(id) }, ..*event });

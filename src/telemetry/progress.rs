@@ -35,6 +35,8 @@ pub struct Totals {
     pub dead_letters: Counter,
     pub gaps: Counter,
     pub missing_images: Counter,
+    /// Values of rows that went to `_rest`.
+    pub rest_values: Counter,
 }
 
 /// The progress of the whole stream, or of one task.
@@ -82,6 +84,7 @@ impl fmt::Display for Progress {
             ("dead letters", &self.totals.dead_letters),
             ("gaps skipped", &self.totals.gaps),
             ("without a pre-image", &self.totals.missing_images),
+            ("values in _rest", &self.totals.rest_values),
         ];
         for (label, counter) in unusual.into_iter().filter(|(_, counter)| counter.get() > 0) {
             write!(f, ", {label}: {}", counter.get())?;

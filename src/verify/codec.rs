@@ -7,13 +7,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::content::{Content, JsonStyle, parse};
-use crate::config::Settings;
+use super::rows;
+use crate::config::{Format, Settings};
 use crate::consumer::{TruncatedArray, UpdateDescription};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, NO_SHARD, Namespace, Timestamp};
-use crate::format::debezium::{Envelope, Schemas};
-use crate::format::key::{self, RecordKey};
-use crate::format::{Json, JsonMode};
-use crate::raw::{Document, DocumentBuf, Malformed};
+use crate::format::connect::Wrapper;
+use crate::format::debezium::JsonEnvelope;
+use crate::format::row::{IdStyle, RowSchema};
+use crate::format::{Json, JsonMode, KeyFormat, KeySchema};
+use crate::raw::{self, Document, DocumentBuf, Malformed};
 use crate::route::{KeyHash, Placement, RecordValue, place};
 use crate::sink::Route;
 
@@ -29,43 +31,47 @@ pub enum Effect {
 
 pub struct Codec {
     route: Rc<Route>,
+    format: Format,
     mode: JsonMode,
-    key: RecordKey,
-    /// Set for Debezium's format. The envelope leaves out the schemas, which say nothing about a document.
-    envelope: Option<Envelope>,
+    /// These two leave out the schemas, which say nothing about a document.
+    bare_key: KeyFormat,
+    envelope: JsonEnvelope,
+    pub key_schema: KeySchema,
+    /// For rows. `None` while the topic has had none.
+    pub row_schema: Option<RowSchema>,
 }
 
 impl Codec {
     pub fn new(settings: &Settings, namespace: Namespace<'_>, route: Rc<Route>) -> Self {
-        let bare = |_| Envelope::new(&settings.name, &route.destination.topic, namespace, Schemas::None);
-        Self { envelope: route.envelope.as_ref().map(bare), mode: settings.json, key: settings.key, route }
+        Self {
+            format: settings.format,
+            mode: settings.json,
+            bare_key: route.key.bare(),
+            envelope: JsonEnvelope::new(&settings.name, namespace, Wrapper::default()),
+            key_schema: KeySchema::default(),
+            row_schema: None,
+            route,
+        }
     }
 
-    /// The record key, less any schema.
+    /// The record key in JSON, less any schema.
     pub fn key(&self, key: DocumentKey<'_>) -> Result<Vec<u8>, Malformed> {
-        let mut bytes = Vec::new();
-        match &self.envelope {
-            Some(envelope) => envelope.write_key(&mut Json::new(&mut bytes, self.mode), key)?,
-            None => key::write(&mut bytes, &insert(key, Document::EMPTY), self.key)?,
-        }
+        // The stream will go by the first document that it meets.
+        let like_this = || IdStyle::of_first(key.id().unwrap_or(raw::Value::NULL));
+        let (ids, mut bytes) =
+            (self.row_schema.as_ref().map_or_else(like_this, |schema| schema.ids), Vec::new());
+        self.bare_key.write(&mut bytes, &insert(key, Document::EMPTY), KeySchema { id: None, ids })?;
         Ok(bytes)
     }
 
-    /// A key from the topic, less any schema.
+    /// A key from the topic, as [`key`](Self::key) would give it.
     pub fn bare_key<'a>(&self, key: &'a [u8]) -> Cow<'a, [u8]> {
-        #[derive(Deserialize)]
-        struct Wrapped {
-            payload: Value,
-        }
-        match self.envelope.as_ref().and_then(|_| parse(key)) {
-            Some(Wrapped { payload }) => payload.to_string().into_bytes().into(),
-            None => key.into(),
-        }
+        self.route.key.to_bare(key)
     }
 
     /// The key that the stream writes for a [`bare_key`](Self::bare_key).
     pub fn full_key<'a>(&self, bare: &'a [u8]) -> Cow<'a, [u8]> {
-        self.route.envelope.as_ref().map_or(bare.into(), |envelope| envelope.with_key_schema(bare).into())
+        self.route.key.to_full(bare, self.key_schema)
     }
 
     /// A record's [`bare_key`](Self::bare_key), and its [`other_key`](super::spill::TopicRecord::other_key).
@@ -94,25 +100,29 @@ impl Codec {
         let document = redacted.as_ref().map_or(document, DocumentBuf::view);
         let mut bytes = Vec::new();
         let mut json = Json::new(&mut bytes, self.mode);
-        let effect = match &self.envelope {
-            Some(envelope) => {
-                envelope.write_value(&mut json, &insert(key, document), Images::default(), 0)?;
+        let effect = match self.format {
+            Format::Debezium => {
+                self.envelope.write(&mut json, &insert(key, document), Images::default(), 0)?;
                 of_envelope(&bytes)
             }
-            None => {
-                json.document(document)?;
-                of_document(&bytes)
-            }
+            Format::ChangeEvent => json.document(document).map(|()| of_document(&bytes))?,
+            Format::Row => json
+                .document(document)
+                .map(|()| parse(&bytes).and_then(rows::of_document).map(Effect::Put))?,
         };
         if let Some(Effect::Put(content)) = effect { Ok(content) } else { Err(Malformed::Depth) }
     }
 
+    /// The value must be JSON.
     pub fn effect(&self, value: &[u8]) -> Effect {
-        let effect = match (&self.envelope, self.route.plan.value) {
+        let effect = match (self.format, self.route.plan.value) {
             _ if value.is_empty() => Some(Effect::Delete),
-            (Some(_), _) => of_envelope(value),
-            (None, RecordValue::Event) => of_event(value),
-            (None, RecordValue::Document) => of_document(value),
+            (Format::Debezium, _) => of_envelope(value),
+            (Format::Row, _) => {
+                self.row_schema.as_ref().and_then(|it| rows::of_row(parse(value)?, it)).map(Effect::Put)
+            }
+            (Format::ChangeEvent, RecordValue::Event) => of_event(value),
+            (Format::ChangeEvent, RecordValue::Document) => of_document(value),
         };
         effect.unwrap_or(Effect::Unreadable)
     }

@@ -8,6 +8,7 @@ use tracing::info;
 
 use super::finding::{Mismatch, Tally};
 use super::scan::Scans;
+use super::schemas::Schemas;
 use super::spill::Spill;
 use super::topics::TopicsRead;
 use super::wait::{self, with_retries};
@@ -31,6 +32,7 @@ pub struct Verifier<'a> {
     pub(super) timeout: Duration,
     pub(super) kafka: Arc<Brokers>,
     topics: KafkaTopics,
+    schemas: Schemas,
     deployment: Deployment,
     topology: Arc<Topology>,
 }
@@ -50,11 +52,12 @@ impl<'a> Verifier<'a> {
         wait::check_stream_exists(&kafka, settings, &deployment).await?;
         let topology = Arc::new(retrying(false, || deployment.topology()).await?);
         let topics = KafkaTopics::new(kafka_settings.clone(), timeout)?;
-        Ok(Self { settings, patterns, timeout, kafka, topics, deployment, topology })
+        let schemas = Schemas::new(settings, kafka_settings, timeout);
+        Ok(Self { settings, patterns, timeout, kafka, topics, schemas, deployment, topology })
     }
 
     pub async fn verify(&self, report: impl FnMut(Mismatch<'_>) -> Result<()>) -> Result<Tally> {
-        let Self { settings, patterns, timeout, topics, deployment, topology, .. } = self;
+        let Self { settings, patterns, timeout, topics, schemas, deployment, topology, .. } = self;
         let mut spill = Spill::new()?;
         let (mut targets, listed_at) = target::choose(settings, topology, patterns).await?;
         let has_topics = |patterns: &[Pattern]| {
@@ -67,6 +70,7 @@ impl<'a> Verifier<'a> {
         let mut scans = Scans::new(settings, deployment, Arc::clone(topology), *timeout);
         let checkpoint = self.wait_for_stream(&scans).await?;
         for target in &mut targets {
+            block_in_place(|| schemas.update(target))?;
             target.scanned = scans.scan(target, &mut spill).await?;
         }
         // A document that was looked up during the first wait may show a later change, and the topic must have that too.
@@ -75,8 +79,15 @@ impl<'a> Verifier<'a> {
         }
 
         let (selector, is_in_cluster) = (target::selector_of(patterns), topology.is_cluster());
-        let read =
-            TopicsRead { settings, topics, selector, checkpoint: &checkpoint, listed_at, is_in_cluster };
+        let read = TopicsRead {
+            settings,
+            topics,
+            schemas,
+            selector,
+            checkpoint: &checkpoint,
+            listed_at,
+            is_in_cluster,
+        };
         block_in_place(|| read.run(&mut targets, &mut spill))?;
         target::check_matched(&targets, patterns, |_| Ok(false))?;
         with_retries(*timeout, async || {

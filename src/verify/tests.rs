@@ -12,7 +12,7 @@ use super::spill::{DocumentRead, Entry, Spill, TopicRecord};
 use super::target::Target;
 use crate::config::{Flags, Settings};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, NO_SHARD, Namespace, Timestamp};
-use crate::format::{Json, JsonMode};
+use crate::format::{JsonMode, ValueSchema};
 use crate::route::{KeyHash, Partitioning, Rule};
 use crate::{oplog, raw};
 
@@ -40,6 +40,8 @@ fn partitioned_target(flags: &str, partitioning: Partitioning) -> Target {
         hash: Vec::new(),
         tombstones: None,
         value: None,
+        columns: None,
+        flatten: None,
     };
     let settings = Settings::new(Flags { rules: vec![rule], ..Flags::from_arg_matches(&matches).unwrap() });
     let mut target = Target::new(&settings.unwrap(), 0, "db.items".to_owned(), false);
@@ -229,9 +231,8 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
                 form: crate::event::UpdateForm::Logged(logged),
             },
         };
-        let (envelope, mut json) =
-            (target.route.envelope.as_ref(), Json::new(&mut record, JsonMode::Relaxed));
-        envelope.unwrap().write_value(&mut json, &event, Images::default(), 0).unwrap();
+        let (value, schema) = (&target.route.value, &ValueSchema::None);
+        value.write(&mut record, (&event, Images::default()), schema, JsonMode::Relaxed, 0).unwrap();
     });
     let Effect::Update(update) = target.codec.effect(&record) else { panic!("it is no update") };
     assert_eq!(Content(doc! {}).updated(&update).unwrap().digest(), digest(&target, &values));

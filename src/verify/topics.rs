@@ -7,6 +7,7 @@ use tracing::{info, warn};
 
 use super::history::Reset;
 use super::overwritten::spill_overwritten_keys;
+use super::schemas::Schemas;
 use super::spill::{Entry, Spill, TopicRecord};
 use super::target::Target;
 use crate::code::Code;
@@ -23,6 +24,7 @@ use crate::sweep::{Ownership, Writer, rename_target, topics_of};
 pub struct TopicsRead<'a> {
     pub settings: &'a Settings,
     pub topics: &'a KafkaTopics,
+    pub schemas: &'a Schemas,
     pub selector: CollectionSelector,
     /// It is from before the first scan.
     pub checkpoint: &'a Checkpoint,
@@ -50,6 +52,7 @@ impl TopicsRead<'_> {
     pub fn run(&self, targets: &mut Vec<Target>, spill: &mut Spill) -> Result<()> {
         let (reader, mut by_topic) = (&self.topics.reader, BTreeMap::<_, HashMap<_, _>>::new());
         for (number, target) in targets.iter_mut().enumerate() {
+            self.schemas.update(target)?;
             let wanted = reader.topic_of(&target.route.destination)?;
             target.topic = reader.find(&wanted)?.map_or(wanted, |(name, _)| name);
             by_topic
@@ -109,6 +112,8 @@ impl TopicRead<'_> {
         }
         for number in self.numbers.into_values().flatten() {
             let target = &mut self.targets[number];
+            // Its rows may have gained columns since it was scanned.
+            self.all.schemas.update(target)?;
             target.read_to = (is_shared || settings.may_share_topics()).then(|| read_to.clone());
             target.history.close(retention, checkpoint, &target.name);
             // A document gets a new key, with no insert, when its shard key changes.
@@ -137,8 +142,10 @@ impl TopicRead<'_> {
                 return Ok(());
             }
             Writer::Unknown => {
-                let mut targets = self.numbers.values().flatten().map(|&number| &self.targets[number]);
-                return targets.try_for_each(|target| spill_record(record, id, false, target, self.spill));
+                let numbers = Vec::from_iter(self.numbers.values().flatten().copied());
+                return numbers
+                    .into_iter()
+                    .try_for_each(|number| self.spill_record(record, id, false, number));
             }
         };
         if let Some(number) = self.number_of(&name)? {
@@ -146,7 +153,7 @@ impl TopicRead<'_> {
             record.id.into_iter().for_each(|id| target.history.note_event(id));
             if record.is_of_document() {
                 self.with_unnamed.extend(is_unnamed.then_some(number));
-                spill_record(record, id, is_unnamed, target, self.spill)?;
+                self.spill_record(record, id, is_unnamed, number)?;
             } else if matches!(record.operation, Some(b"drop" | b"rename")) {
                 target.history.note_reset(id, Reset::Emptied);
             }
@@ -178,32 +185,34 @@ impl TopicRead<'_> {
             (target.topic, target.scanned.began) = (self.topic.to_owned(), self.all.listed_at);
             // No document of it lives on under another key.
             target.has_shard_key_in_key = false;
+            self.all.schemas.update(&mut target)?;
             self.targets.push(target);
         }
         Ok(*self.numbers.entry(name.to_vec()).or_insert(is_dropped.then_some(number)))
     }
-}
 
-fn spill_record(
-    record: &ConsumedRecord<'_>,
-    id: EventId,
-    is_unnamed: bool,
-    target: &Target,
-    spill: &mut Spill,
-) -> Result<()> {
-    let ((key, other_key), partitioning) =
-        (target.codec.split_key(record.key), &target.route.plan.partitioning);
-    let topic_record = TopicRecord {
-        fold_group: if *partitioning == Partitioning::Everywhere { record.partition } else { 0 },
-        id,
-        is_old_partition_tombstone: record.value.is_empty()
-            && matches!(partitioning, Partitioning::ByField(_))
-            && matches!(record.operation, Some(b"update" | b"replace")),
-        partition: record.partition,
-        offset: record.offset,
-        is_unnamed,
-        other_key,
-        value: record.value.to_vec(),
-    };
-    spill.add(target.number, &key, &Entry::TopicRecord(topic_record))
+    fn spill_record(
+        &mut self,
+        record: &ConsumedRecord<'_>,
+        id: EventId,
+        is_unnamed: bool,
+        number: usize,
+    ) -> Result<()> {
+        let target = &self.targets[number];
+        let ((key, other_key), partitioning) =
+            (target.codec.split_key(record.key), &target.route.plan.partitioning);
+        let topic_record = TopicRecord {
+            fold_group: if *partitioning == Partitioning::Everywhere { record.partition } else { 0 },
+            id,
+            is_old_partition_tombstone: record.value.is_empty()
+                && matches!(partitioning, Partitioning::ByField(_))
+                && matches!(record.operation, Some(b"update" | b"replace")),
+            partition: record.partition,
+            offset: record.offset,
+            is_unnamed,
+            other_key,
+            value: self.all.schemas.as_json(record.value)?,
+        };
+        self.spill.add(target.number, &key, &Entry::TopicRecord(topic_record))
+    }
 }

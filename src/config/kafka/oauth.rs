@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use openssl::x509::X509;
 use tracing::warn;
 use ureq::http::Uri;
-use ureq::tls::{Certificate, RootCerts};
+use ureq::tls::RootCerts;
 
-use crate::auth::{ClientCredentials, MskIam, RenewedToken};
+use crate::auth::{ClientCredentials, MskIam, RenewedToken, http};
 use crate::code::Code;
 use crate::config::flags::KafkaFlags;
 use crate::config::{file, secret};
@@ -113,20 +112,14 @@ fn client_credentials(
         )
     })?;
     let endpoint = url(&endpoint)?;
-    if endpoint.scheme_str() == Some("http")
-        && !matches!(endpoint.host(), Some("localhost" | "127.0.0.1" | "[::1]"))
-    {
+    if http::is_unencrypted(&endpoint) {
         warn!(code = %Code::SecretUnencrypted, "the client secret is sent unencrypted; give --kafka-option {ENDPOINT} as https://");
     }
     Ok(ClientCredentials { endpoint, client_id: client_id.trim().to_owned(), secret, scope, authorities })
 }
 
 fn url(text: &str) -> Result<Uri> {
-    let is_usable = |url: &Uri| {
-        matches!(url.scheme_str(), Some("https" | "http"))
-            && url.authority().is_some_and(|authority| !authority.as_str().contains('@'))
-    };
-    text.trim().parse().ok().filter(is_usable).ok_or_else(|| {
+    http::parse_url(text).ok_or_else(|| {
         invalid(
             ENDPOINT,
             "it is not an HTTP address",
@@ -170,12 +163,7 @@ fn authorities(options: &mut BTreeMap<String, String>) -> Result<RootCerts> {
         }
         _ => return Ok(RootCerts::PlatformVerifier),
     };
-    let parsed = X509::stack_from_pem(pem.as_bytes()).unwrap_or_default();
-    let encoded = parsed.iter().filter_map(|certificate| certificate.to_der().ok());
-    match &Vec::from_iter(encoded.map(|der| Certificate::from_der(&der).to_owned()))[..] {
-        [] => Err(invalid(key, "it holds no certificate", FIX)),
-        certificates => Ok(RootCerts::new_with_certs(certificates)),
-    }
+    http::authorities_in(&pem).ok_or_else(|| invalid(key, "it holds no certificate", FIX))
 }
 
 fn invalid(key: &str, problem: &str, fix: &str) -> Failure {

@@ -1,4 +1,4 @@
-//! JSON as MongoDB's Java driver writes it, already escaped to stand inside a JSON string.
+//! JSON as MongoDB's Java driver writes it. `IN_STRING` escapes it once more, to stand inside a JSON string.
 //!
 //! Debezium's keys are made of this text, so every space and escape in it decides a partition.
 
@@ -24,14 +24,17 @@ pub enum Style {
     UpdatedFields,
 }
 
-pub struct JavaJson<'a> {
+pub struct JavaJson<'a, const IN_STRING: bool> {
     out: &'a mut Vec<u8>,
     style: Style,
     depth: usize,
     pub repaired_text: bool,
 }
 
-impl<'a> JavaJson<'a> {
+impl<'a, const IN_STRING: bool> JavaJson<'a, IN_STRING> {
+    const QUOTE: &'static str = if IN_STRING { r#"\""# } else { "\"" };
+    const BACKSLASH: &'static str = if IN_STRING { r"\\" } else { r"\" };
+
     pub fn new(out: &'a mut Vec<u8>, style: Style) -> Self {
         Self { out, style, depth: 0, repaired_text: false }
     }
@@ -177,9 +180,10 @@ impl<'a> JavaJson<'a> {
 
     #[inline(always)]
     fn named(&mut self, name: &str, write: impl FnOnce(&mut Self)) {
-        self.raw(r#"\""#);
+        self.raw(Self::QUOTE);
         self.raw(name);
-        self.raw(r#"\": "#);
+        self.raw(Self::QUOTE);
+        self.raw(": ");
         write(self);
     }
 
@@ -211,22 +215,23 @@ impl<'a> JavaJson<'a> {
     }
 
     fn base64(&mut self, bytes: &[u8]) {
-        self.raw(r#"\""#);
+        self.raw(Self::QUOTE);
         write_base64(self.out, bytes);
-        self.raw(r#"\""#);
+        self.raw(Self::QUOTE);
     }
 
     /// Java leaves out the zeros at the end of a fraction.
     fn date(&mut self, millis: i64) {
         match UtcDateTime::from_unix_timestamp(millis / 1000) {
             Ok(date) if millis >= 0 && date.year() <= 9999 => {
-                self.raw(r#"\""#);
+                self.raw(Self::QUOTE);
                 write_iso_seconds(self.out, date);
                 if millis % 1000 != 0 {
                     self.raw(".");
                     self.raw(itoa::Buffer::new().format(1000 + millis % 1000)[1..].trim_end_matches('0'));
                 }
-                self.raw(r#"Z\""#);
+                self.raw("Z");
+                self.raw(Self::QUOTE);
             }
             _ => self.wrapped_int64(millis),
         }
@@ -251,11 +256,16 @@ impl<'a> JavaJson<'a> {
 
     #[inline(always)]
     fn text(&mut self, text: &[u8]) {
-        self.raw(r#"\""#);
+        self.raw(Self::QUOTE);
         if !write_if_plain(self.out, text) {
             self.escaped(text)
         }
-        self.raw(r#"\""#);
+        self.raw(Self::QUOTE);
+    }
+
+    fn escape(&mut self, letter: &str) {
+        self.raw(Self::BACKSLASH);
+        self.raw(letter);
     }
 
     fn escaped(&mut self, text: &[u8]) {
@@ -270,17 +280,17 @@ impl<'a> JavaJson<'a> {
             rest = others.chars();
             let Some(character) = rest.next() else { break };
             match character {
-                '"' => self.raw(r#"\\\""#),
-                '\\' => self.raw(r"\\\\"),
-                '\u{8}' => self.raw(r"\\b"),
-                '\u{c}' => self.raw(r"\\f"),
-                '\n' => self.raw(r"\\n"),
-                '\r' => self.raw(r"\\r"),
-                '\t' => self.raw(r"\\t"),
+                '"' => self.escape(Self::QUOTE),
+                '\\' => self.escape(Self::BACKSLASH),
+                '\u{8}' => self.escape("b"),
+                '\u{c}' => self.escape("f"),
+                '\n' => self.escape("n"),
+                '\r' => self.escape("r"),
+                '\t' => self.escape("t"),
                 _ if is_literal(character) => self.raw(character.encode_utf8(&mut [0; 4])),
                 _ => {
                     for unit in character.encode_utf16(&mut [0; 2]) {
-                        self.raw(r"\\u");
+                        self.escape("u");
                         self.raw(unit.to_be_bytes().map(hex_pair).as_flattened());
                     }
                 }

@@ -1,13 +1,11 @@
-//! The schemas that Kafka Connect's JSON converter wraps around Debezium's keys and values.
+//! Kafka Connect's schema of Debezium's values.
 
 use serde_json::{Value, json};
 
-fn plain(field: &str, kind: &str, optional: bool) -> Value {
-    json!({ "type": kind, "optional": optional, "field": field })
-}
+use crate::format::connect::{self, plain_field as plain};
 
 fn json_text(field: &str) -> Value {
-    json!({ "type": "string", "optional": true, "name": "io.debezium.data.Json", "version": 1, "field": field })
+    connect::logical_field(field, "string", connect::JSON)
 }
 
 fn named(fields: &[Value], optional: bool, name: &str, version: u32, field: Option<&str>) -> Value {
@@ -17,10 +15,6 @@ fn named(fields: &[Value], optional: bool, name: &str, version: u32, field: Opti
         schema["field"] = field.into();
     }
     schema
-}
-
-pub fn key(topic: &str) -> Value {
-    json!({ "type": "struct", "fields": [plain("id", "string", false)], "optional": false, "name": format!("{topic}.Key") })
 }
 
 pub fn envelope(topic: &str) -> Value {
@@ -38,7 +32,7 @@ pub fn envelope(topic: &str) -> Value {
         plain("ts_ms", "int64", true),
         named(&counters, true, "event.block", 1, Some("transaction")),
     ];
-    json!({ "type": "struct", "fields": fields, "optional": false, "name": format!("{topic}.Envelope") })
+    connect::record(&format!("{topic}.Envelope"), &fields)
 }
 
 fn update_description() -> Value {

@@ -1,5 +1,6 @@
 //! Reads and writes the checkpoint topic. Its first partition holds the checkpoints, the claim of the newest daemon,
-//! the owners of contested topic names, placement notes, the ages of topics, and a pool's settings and snapshot requests.
+//! the owners of contested topic names, placement notes, the ages of topics, the schemas of rows, and a pool's settings
+//! and snapshot requests.
 
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
@@ -278,6 +279,14 @@ impl<'a> CheckpointTopic<'a> {
     /// Writes one record outside any transaction, and returns its offset.
     pub fn append(&self, key: &str, value: &[u8]) -> Result<i64> {
         self.write([FutureRecord::to(self.topic).key(key).payload(value)])
+    }
+
+    /// Writes keys and values outside any transaction.
+    pub fn append_all(&self, records: &[(String, Vec<u8>)]) -> Result<()> {
+        self.write(
+            records.iter().map(|(key, value)| FutureRecord::to(self.topic).key(&key[..]).payload(&value[..])),
+        )
+        .map(drop)
     }
 
     /// Returns the offset of the last record.

@@ -14,6 +14,7 @@ use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 use crate::code::Code;
 use crate::event::EventId;
 use crate::failure::Failure;
+use crate::format::avro;
 use crate::format::key::abridged;
 use crate::kafka::client::Undelivered;
 use crate::kafka::wire;
@@ -151,6 +152,10 @@ pub struct RejectedRecord<'a> {
 }
 
 impl RejectedRecord<'_> {
+    fn shown_key(&self) -> String {
+        abridged(avro::read_key_text(self.key).map_or(self.key, str::as_bytes))
+    }
+
     fn reason(&self) -> String {
         match self.reason {
             Reason::TooLargeForClient => "it is larger than the client's message.max.bytes".to_owned(),
@@ -174,7 +179,7 @@ impl RejectedRecord<'_> {
         format!(
             "Kafka rejects the {} of {} in {:?} (event {}, {} bytes) for topic {topic}: {}",
             record.operation,
-            abridged(self.key),
+            self.shown_key(),
             record.destination.namespace,
             record.id,
             wire::size(record),
@@ -223,7 +228,7 @@ impl RejectedRecord<'_> {
             "position": record.id.to_string(),
             "operationType": record.operation,
             "namespace": record.destination.namespace,
-            "key": abridged(self.key),
+            "key": self.shown_key(),
             "topic": topic,
             "size": wire::size(record),
             "reason": self.reason(),

@@ -7,6 +7,7 @@ mod creation;
 mod owners;
 mod published;
 mod reader;
+mod schema_log;
 mod spec;
 
 pub use self::admin::{REQUEST_LIMIT, TopicAdmin, TopicConfig, topic_gone};

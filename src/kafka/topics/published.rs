@@ -11,6 +11,7 @@ use tokio::task::block_in_place;
 
 use super::ages::confirm_ages;
 use super::reader::TopicReader;
+use super::schema_log::KafkaSchemaLog;
 use crate::config::KafkaSettings;
 use crate::failure::Result;
 use crate::kafka::checkpoint::{
@@ -19,8 +20,8 @@ use crate::kafka::checkpoint::{
 use crate::kafka::client::Clients;
 use crate::kafka::cluster::View;
 use crate::sink::{
-    AgeNote, Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack, TopicState,
-    Visit,
+    Access, AgeNote, Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics, ReadBack,
+    SchemaLog, TopicState, Visit,
 };
 use crate::state::Checkpoint;
 
@@ -32,6 +33,10 @@ pub struct KafkaReadBack(pub Arc<KafkaSettings>);
 impl ReadBack for KafkaReadBack {
     fn reader(&self) -> Result<Box<dyn PublishedTopics>> {
         Ok(Box::new(KafkaTopics::new(KafkaSettings::clone(&self.0), TIMEOUT)?))
+    }
+
+    fn schema_log(&self, access: Access) -> Option<Box<dyn SchemaLog>> {
+        Some(Box::new(KafkaSchemaLog::new(KafkaSettings::clone(&self.0), access)))
     }
 }
 

@@ -65,6 +65,10 @@ impl ReadBack for SimTopics {
     fn reader(&self) -> Result<Box<dyn PublishedTopics>> {
         Ok(Box::new(self.clone()))
     }
+
+    fn schema_log(&self, _: crate::sink::Access) -> Option<Box<dyn crate::sink::SchemaLog>> {
+        None
+    }
 }
 
 impl PublishedTopics for SimTopics {

@@ -234,6 +234,10 @@ impl Collections for SimCollections {
         self.matching(selector).boxed()
     }
 
+    fn validator<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Option<crate::raw::DocumentBuf>>> {
+        std::future::ready(Ok(None)).boxed()
+    }
+
     fn scanner(&self) -> Option<Arc<dyn Scanner>> {
         if self.is_sharded() {
             return Some(Arc::new(self.clone()));

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::list::{await_rename, list_committed, list_uncommitted};
+use super::list::{await_rename, list_committed, list_uncommitted, listing_server};
 use super::lookup::look_up;
 use super::plan::plan_scan;
 use super::read::read_page;
@@ -18,6 +18,7 @@ use crate::event::{Collection, Filter, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{ServerDescription, Shard, Topology};
 use crate::order::{Follow, MAX_LAG_SECONDS, Role};
+use crate::raw::DocumentBuf;
 use crate::snapshot::collections::{
     Collections, FoundDocuments, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable,
 };
@@ -100,6 +101,10 @@ impl Collections for LiveCollections {
         selector: &'a CollectionSelector,
     ) -> BoxFuture<'a, Result<Vec<Collection>>> {
         list_uncommitted(&self.topology, &self.filter, selector).boxed()
+    }
+
+    fn validator<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<DocumentBuf>>> {
+        Box::pin(async move { listing_server(&self.topology).await?.validator(name).await })
     }
 
     fn scanner(&self) -> Option<Arc<dyn Scanner>> {

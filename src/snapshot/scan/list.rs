@@ -78,7 +78,7 @@ pub async fn list_uncommitted(
     list(topology, &listing_server(topology).await?, filter, selector).await
 }
 
-async fn listing_server(topology: &Topology) -> Result<Server> {
+pub async fn listing_server(topology: &Topology) -> Result<Server> {
     match &topology.router {
         Some(router) => router.server().await.cloned(),
         None => topology.shards[0].replica_set.primary_preferred().await,

@@ -1,0 +1,71 @@
+//! What one collection's rules mean for the schema of its topic.
+
+use crate::code::Code;
+use crate::failure::{Failure, Result};
+use crate::format::row::{Inference, Layout, MAX_COLUMNS, RowSchema};
+use crate::raw::{Document, DocumentBuf, Value};
+use crate::route::Plan;
+use crate::sink::Route;
+
+fn with_inference<T>(plan: &Plan, work: impl FnOnce(Inference<'_>) -> T) -> T {
+    work(Inference { shape: &plan.shape, hides: &|path| plan.hides(path), hashes: &|path| plan.hashes(path) })
+}
+
+/// See [`Inference::wants_column`].
+#[inline]
+pub fn wants_column(plan: &Plan, stored: &RowSchema, layout: &Layout, document: Document<'_>) -> bool {
+    with_inference(plan, |inference| inference.wants_column(stored, layout, document))
+}
+
+/// A malformed document is left out, and reported when it is encoded.
+pub fn redacted_documents<'a>(
+    plan: &Plan,
+    documents: impl Iterator<Item = Document<'a>>,
+) -> Vec<DocumentBuf> {
+    let redacted = |document: Document<'_>| match &plan.redaction {
+        Some(redaction) => redaction.document(document).ok(),
+        None => Some(document.into()),
+    };
+    documents.filter_map(redacted).collect()
+}
+
+/// See [`Inference::extend`].
+pub fn extended(
+    plan: &Plan,
+    stored: Option<&RowSchema>,
+    validator: Option<&DocumentBuf>,
+    first_id: Option<Value<'_>>,
+    redacted: &[DocumentBuf],
+) -> RowSchema {
+    let documents = Vec::from_iter(redacted.iter().map(DocumentBuf::view));
+    with_inference(plan, |it| it.extend(stored, validator.map(DocumentBuf::view), first_id, &documents))
+}
+
+/// The schema that is published. A column whose field a rule has come to hide stays stored, so that it would have its old
+/// type if it came back.
+pub fn visible(plan: &Plan, stored: &RowSchema) -> RowSchema {
+    stored.only(|column| !plan.hides(&column.path))
+}
+
+/// Fails unless the schema, which has been [`extended`], has each column of the rules as they declare it.
+pub fn check_declared_columns(route: &Route, schema: &RowSchema) -> Result<()> {
+    for declared in route.plan.shape.columns.iter().flatten().filter(|it| !route.plan.hides(&it.path)) {
+        let obstacle = match schema.columns.iter().find(|column| column.has_name_of(&declared.path)) {
+            Some(column) if column == declared => continue,
+            Some(column) => format!("has {:?} as {} already", column.path, column.kind),
+            None => format!("has its {MAX_COLUMNS} columns already"),
+        };
+        let (namespace, topic) = (route.namespace(), &route.destination.topic);
+        let failure = Failure::usage(
+            Code::ColumnConflict,
+            format!(
+                "a rule gives {namespace} the column {:?} as {}, but the schema of {topic} {obstacle}, and a column never changes",
+                declared.path, declared.kind
+            ),
+            "declare the columns as `optail schema` shows them. Or begin a new table, with another topic in the rule or \
+             another --name, and --from snapshot",
+        );
+        return Err(failure.with_ns(namespace.full_name()).with_topic(topic));
+    }
+    Ok(())
+}
