@@ -112,6 +112,11 @@ impl Optail {
         self.launch(&[&["verify"], arguments].concat(), &[], None)
     }
 
+    /// Starts `optail schema`.
+    pub fn schema(&self, arguments: &[&str]) -> Result<Run> {
+        self.launch(&[&["schema"], arguments].concat(), &[], None)
+    }
+
     /// Starts `optail checkpoint`.
     pub fn checkpoint(&self, action: &[&str]) -> Result<Run> {
         self.launch(&[&["checkpoint"], action].concat(), &[], None)

@@ -9,6 +9,7 @@ pub mod messages;
 pub mod oracle;
 pub mod pool;
 pub mod process;
+pub mod recipes;
 pub mod records;
 pub mod servers;
 pub mod transaction;

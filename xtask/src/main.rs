@@ -92,6 +92,7 @@ fn run(task: Xtask) -> Result<()> {
 
 fn install(full: bool) -> Result<()> {
     xtask::servers::install_all()?;
+    xtask::connectors::install_jdbc_sink()?;
     if full { xtask::connectors::install_all() } else { Ok(()) }
 }
 

@@ -42,6 +42,27 @@ impl Record {
     }
 }
 
+/// A record whose key and value need not be text.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BinaryRecord {
+    pub partition: i32,
+    pub key: Vec<u8>,
+    /// `None` for a tombstone.
+    pub value: Option<Vec<u8>>,
+}
+
+/// Like [`read_topic`], for records in Avro.
+pub fn read_binary_topic(broker: &Broker, topic: &str) -> Result<Vec<BinaryRecord>> {
+    let mut records = Vec::new();
+    visit_messages(broker, topic, |message| {
+        let (key, value) =
+            (message.key().unwrap_or_default().to_vec(), message.payload().map(<[u8]>::to_vec));
+        records.push(BinaryRecord { partition: message.partition(), key, value });
+        Ok(())
+    })?;
+    Ok(records)
+}
+
 /// Every committed record of a topic, in order within each partition. A missing topic has none.
 pub fn read_topic(broker: &Broker, topic: &str) -> Result<Vec<Record>> {
     let mut records = Vec::new();

@@ -1,9 +1,10 @@
-//! A standalone Kafka Connect worker, with Debezium's connector or with MongoDB's own.
+//! A standalone Kafka Connect worker, with Debezium's connectors or with MongoDB's own.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{Properties, debezium};
@@ -22,6 +23,17 @@ pub(super) fn mongodb_libs() -> Result<PathBuf> {
     install::from_maven("mongo-kafka-connect-2.0.1", &MONGODB_ARTIFACTS)
 }
 
+/// Its JDBC driver for PostgreSQL comes with the sink.
+const JDBC_SINK_ARTIFACTS: [Artifact; 3] = [
+    Artifact::new("org.apache.kafka", "connect-runtime", "4.3.0"),
+    Artifact::new("io.debezium", "debezium-connector-jdbc", "3.3.1.Final"),
+    debezium::AVRO_CONVERTER,
+];
+
+pub(super) fn jdbc_sink_libs() -> Result<PathBuf> {
+    install::from_maven("debezium-jdbc-3.3.1.Final", &JDBC_SINK_ARTIFACTS)
+}
+
 pub struct Connect {
     _process: Process,
     rest_port: Port,
@@ -35,6 +47,10 @@ impl Connect {
 
     pub fn with_mongodb_connectors(broker: &Broker, jvm: Jvm) -> Result<Self> {
         Self::start(broker, &mongodb_libs()?, jvm)
+    }
+
+    pub fn with_jdbc_sink(broker: &Broker) -> Result<Self> {
+        Self::start(broker, &jdbc_sink_libs()?, Jvm::QuickStart)
     }
 
     fn start(broker: &Broker, libs: &Path, jvm: Jvm) -> Result<Self> {
@@ -62,6 +78,15 @@ impl Connect {
     pub fn add(&self, name: &str, connector: &Properties) -> Result<()> {
         let request = agent().put(self.url(&format!("connectors/{name}/config")));
         request.send_json(connector).map(drop).with_context(|| self.log_tail())
+    }
+
+    /// Fails with the stack trace if the connector's task has failed.
+    pub fn check_running(&self, name: &str) -> Result<()> {
+        let status: Value =
+            agent().get(self.url(&format!("connectors/{name}/status"))).call()?.body_mut().read_json()?;
+        status["tasks"][0]["trace"]
+            .as_str()
+            .map_or(Ok(()), |trace| bail!("connector {name} has failed: {trace}"))
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {

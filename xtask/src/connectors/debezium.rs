@@ -16,9 +16,13 @@ use crate::{Wait, wait_for, wait_until};
 
 const VERSION: &str = "3.6.1.Final";
 const PROBE_DATABASE: &str = "readiness";
-const ARTIFACTS: [Artifact; 2] = [
+/// Confluent's own converter is not on Maven Central. This one writes the same wire format.
+pub(super) const AVRO_CONVERTER: Artifact =
+    Artifact::new("io.apicurio", "apicurio-registry-utils-converter", "2.6.13.Final");
+const ARTIFACTS: [Artifact; 3] = [
     Artifact::new("io.debezium", "debezium-connector-mongodb", VERSION),
     Artifact::new("io.debezium", "debezium-embedded", VERSION),
+    AVRO_CONVERTER,
 ];
 
 #[derive(Debug)]
@@ -98,7 +102,7 @@ impl Debezium {
 
 /// The embedded engine brings Kafka Connect's runtime with it.
 pub(super) fn libs() -> Result<PathBuf> {
-    install::from_maven(&format!("debezium-{VERSION}"), &ARTIFACTS)
+    install::from_maven(&format!("debezium-{VERSION}-avro"), &ARTIFACTS)
 }
 
 /// Compiles a class into `directory`, and returns the class path that runs it.

@@ -15,6 +15,10 @@ pub const MONGODB_VERSIONS: [&str; 5] = ["5.0.3", "6.0.16", "7.0.34", "8.0.23", 
 const DEFAULT_MONGODB: &str = "8.0.23";
 /// Later ones can lose a transaction's commit marker when they are killed; see docs/guarantees.md.
 const KAFKA_VERSION: &str = "4.2.2";
+/// The last release that Maven Central has as a whole application.
+const APICURIO_VERSION: &str = "2.3.1.Final";
+const POSTGRESQL_VERSION: &str = "18";
+const DUCKDB_VERSION: &str = "1.5";
 const OLDEST_JAVA: u32 = 17;
 
 /// The version of a server whose test names none. `XTASK_MONGODB` chooses another, by its first digits.
@@ -30,6 +34,9 @@ pub fn install_all() -> Result<()> {
         mongod(version)?;
     }
     kafka_libs()?;
+    apicurio_jar()?;
+    postgresql_programs()?;
+    duckdb()?;
     jdk_tool("java").map(drop)
 }
 
@@ -46,11 +53,43 @@ pub(super) fn mongod(version: &str) -> Result<PathBuf> {
     if let Some(program) = env::var_os(&variable) {
         return Ok(program.into());
     }
-    let prefix = from_conda_forge(&format!("mongodb-{version}"), &[&format!("mongodb={version}")])
-        .with_context(|| {
-            format!("cannot install MongoDB {version}; or set {variable} to a mongod of yours")
-        })?;
+    let prefix =
+        from_conda_forge(&cache_dir()?, &format!("mongodb-{version}"), &[&format!("mongodb={version}")])
+            .with_context(|| {
+                format!("cannot install MongoDB {version}; or set {variable} to a mongod of yours")
+            })?;
     Ok(prefix.join("bin/mongod"))
+}
+
+/// The directory of its programs. PostgreSQL will not run as root, and no other user can read root's home.
+pub(super) fn postgresql_programs() -> Result<PathBuf> {
+    let cache =
+        if nix::unistd::geteuid().is_root() { PathBuf::from("/var/cache/optail") } else { cache_dir()? };
+    let (name, package) =
+        (format!("postgresql-{POSTGRESQL_VERSION}"), format!("postgresql={POSTGRESQL_VERSION}"));
+    Ok(from_conda_forge(&cache, &name, &[&package]).context("cannot install PostgreSQL")?.join("bin"))
+}
+
+pub fn duckdb() -> Result<PathBuf> {
+    let (name, package) = (format!("duckdb-{DUCKDB_VERSION}"), format!("duckdb-cli={DUCKDB_VERSION}"));
+    Ok(from_conda_forge(&cache_dir()?, &name, &[&package])
+        .context("cannot install DuckDB")?
+        .join("bin/duckdb"))
+}
+
+pub(super) fn apicurio_jar() -> Result<PathBuf> {
+    let application = format!("apicurio-registry-app-{APICURIO_VERSION}");
+    let home = cached(&cache_dir()?, &application, |home| {
+        fs::create_dir_all(home)?;
+        let (mut maven, archive) = (maven()?, format!("{application}-all.tar.gz"));
+        maven.current_dir(home).args(["--batch-mode", "--quiet", "dependency:copy", "-DoutputDirectory=."]);
+        run_tool(
+            maven.arg(format!("-Dartifact=io.apicurio:apicurio-registry-app:{APICURIO_VERSION}:tar.gz:all")),
+        )?;
+        run_tool(Command::new("tar").current_dir(home).args(["-xzf", &archive]))?;
+        Ok(fs::remove_file(home.join(archive))?)
+    });
+    Ok(home.context("cannot install Apicurio Registry")?.join(format!("{application}-runner.jar")))
 }
 
 /// A jar on Maven Central.
@@ -97,7 +136,7 @@ pub(crate) fn from_maven(name: &str, artifacts: &[Artifact]) -> Result<PathBuf> 
         "<project><modelVersion>4.0.0</modelVersion><groupId>optail</groupId><artifactId>jars</artifactId>\
          <version>0</version><dependencies>{dependencies}</dependencies></project>"
     );
-    let home = cached(name, |home| {
+    let home = cached(&cache_dir()?, name, |home| {
         fs::create_dir_all(home)?;
         fs::write(home.join("pom.xml"), project)?;
         let mut maven = maven()?;
@@ -160,13 +199,13 @@ fn maven() -> Result<Command> {
 }
 
 fn java_and_maven() -> Result<PathBuf> {
-    from_conda_forge("java", &["openjdk=21", "maven"]).with_context(|| {
+    from_conda_forge(&cache_dir()?, "java", &["openjdk=21", "maven"]).with_context(|| {
         format!("cannot install Java; or put java ({OLDEST_JAVA} or later) and mvn on the PATH")
     })
 }
 
-fn from_conda_forge(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    cached(name, |prefix| {
+fn from_conda_forge(cache: &Path, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    cached(cache, name, |prefix| {
         let manager = ["micromamba", "mamba", "conda"]
             .into_iter()
             .find_map(|manager| which::which(manager).ok())
@@ -178,9 +217,8 @@ fn from_conda_forge(name: &str, packages: &[&str]) -> Result<PathBuf> {
 }
 
 /// Fills a directory of the cache once, even if several processes ask at once or an earlier try was cut off.
-fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let cache = cache_dir()?;
-    fs::create_dir_all(&cache)?;
+fn cached(cache: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    fs::create_dir_all(cache)?;
     let lock = File::create(cache.join(format!("{name}.lock")))?;
     lock.lock()?;
 

@@ -1,4 +1,4 @@
-//! Real MongoDB and Kafka servers on loopback, installed on first use.
+//! Real servers on loopback, installed on first use.
 
 mod broker;
 mod client;
@@ -6,7 +6,9 @@ mod cluster;
 pub(crate) mod install;
 mod mongod;
 mod port;
+mod postgresql;
 pub mod proxy;
+mod registry;
 mod replica_set;
 
 use std::net::TcpStream;
@@ -18,10 +20,12 @@ use anyhow::{Result, bail};
 pub use broker::{Broker, BrokerPlan};
 pub use client::MongoClient;
 pub use cluster::{Cluster, ClusterPlan};
-pub use install::{MONGODB_VERSIONS, default_mongodb, install_all};
+pub use install::{MONGODB_VERSIONS, default_mongodb, duckdb, install_all};
 pub use mongod::Mongod;
 pub use port::Port;
+pub use postgresql::PostgreSql;
 pub use proxy::Proxy;
+pub use registry::Registry;
 pub use replica_set::{ReplicaSet, ReplicaSetPlan};
 
 use crate::process::Process;
@@ -34,6 +38,11 @@ fn start_each<T: Send>(count: usize, start: impl Fn(usize) -> Result<T> + Sync) 
         let threads = Vec::from_iter((0..count).map(|index| scope.spawn(move || start(index))));
         threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
     })
+}
+
+/// The servers are on loopback, whatever proxy the environment names.
+fn http_client() -> ureq::Agent {
+    ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into()
 }
 
 fn wait_until_listening(server: &mut Process, port: &Port, log: &Path) -> Result<()> {

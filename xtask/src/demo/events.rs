@@ -1,4 +1,4 @@
-//! A short demonstration on throwaway servers.
+//! Change events, through a kill and a resume.
 
 use anyhow::{Result, ensure};
 use bson::{Document, doc};
@@ -9,19 +9,11 @@ use xtask::records::read_topic;
 use xtask::servers::{Broker, ClusterPlan, MongoClient, ReplicaSetPlan};
 use xtask::workload::Transaction;
 
+use super::narration::say;
+
 const TOPIC: &str = "optail.shop.orders";
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// Publish to a throwaway Kafka broker
-    #[arg(long)]
-    kafka: bool,
-    /// Read a cluster of two shards, and move a chunk and a document between them
-    #[arg(long)]
-    sharded: bool,
-}
-
-pub fn run(optail: Optail, Options { kafka, sharded }: Options) -> Result<()> {
+pub fn run(optail: Optail, kafka: bool, sharded: bool) -> Result<()> {
     if !sharded {
         say("Starting a replica set of three members");
         let replica_set = ReplicaSetPlan::of(3).start()?;
@@ -96,8 +88,4 @@ fn published(run: &Run, broker: Option<&Broker>) -> Result<Vec<String>> {
         .iter()
         .map(|record| format!("{TOPIC} {} {}", record.key, record.value))
         .collect())
-}
-
-fn say(step: &str) {
-    eprintln!("\n# {step}");
 }

@@ -1,0 +1,3 @@
+pub fn say(step: &str) {
+    eprintln!("\n# {step}");
+}
