@@ -7,7 +7,7 @@ use super::source_file::{Mention, SourceFile, tokens, use_trees};
 const PURE_PATHS: &str = "
     std::{array, borrow, cell, char, cmp, collections, convert, error, fmt, hash, hint, iter, marker, mem, num},
     std::{ops, rc, result, slice, str, io::{Error, ErrorKind, Write}, sync::Arc, time::Duration},
-    bson::{Bson, DateTime, Decimal128, Document, Timestamp},
+    bson::{Binary, Bson, DateTime, Decimal128, Document, Timestamp, spec},
     time::{Duration, OffsetDateTime, UtcDateTime, format_description},
     base64, bytes, clap::ValueEnum, crc32fast, hex, hmac, itoa, serde, self_cell, serde_json, sha2, simdutf8, strsim,
     thiserror, unicode_properties, wildmatch, xxhash_rust, zmij

@@ -121,11 +121,11 @@ impl Parser {
                     key_value_pairs("", table)
                 }
                 toml::Value::Array(items) if is_list(arg) => items.into_iter().map(scalar).collect(),
-                toml::Value::Array(items) if name == "kafka" => items
+                toml::Value::Array(items) if name == "kafka" || name == "schema-registry" => items
                     .into_iter()
                     .map(scalar)
                     .collect::<Option<Vec<_>>>()
-                    .map(|brokers| vec![brokers.join(",")]),
+                    .map(|servers| vec![servers.join(",")]),
                 single => scalar(single).map(|value| vec![value]),
             };
             let shape = if is_list(arg) { "a list of strings" } else { "a single value" };

@@ -17,7 +17,7 @@ use rand::rngs::StdRng;
 use serde_json::Value;
 use xtask::daemon::{Optail, Run, parse_event, time_flag};
 use xtask::records::{Record, read_topic};
-use xtask::servers::{Broker, Cluster, ClusterPlan, MongoClient, ReplicaSet, ReplicaSetPlan};
+use xtask::servers::{Broker, Cluster, ClusterPlan, MongoClient, Registry, ReplicaSet, ReplicaSetPlan};
 use xtask::workload::sharded;
 use xtask::{Wait, wait_until};
 
@@ -31,6 +31,10 @@ pub static CLUSTER: LazyLock<Cluster> =
     LazyLock::new(|| ClusterPlan::of(2).start().expect("the shared cluster starts"));
 /// Shared by all tests that neither stop nor reconfigure it.
 pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start().expect("the shared broker starts"));
+
+/// It holds every subject to `FULL_TRANSITIVE`.
+pub static REGISTRY: LazyLock<Registry> =
+    LazyLock::new(|| Registry::start().expect("the shared registry starts"));
 
 pub fn seed() -> Result<u64> {
     std::env::var("XTASK_SEED").map_or(Ok(1), |seed| Ok(seed.parse()?))
@@ -127,6 +131,11 @@ impl Stream {
 
     pub fn to(self, broker: &Broker) -> Self {
         self.with(&["--kafka", &broker.address()])
+    }
+
+    /// To the shared broker and registry.
+    pub fn in_avro(self) -> Self {
+        self.to(&BROKER).with(&["--encoding", "avro", "--schema-registry", &REGISTRY.url()])
     }
 
     /// The topic of [`items`](Self::items).

@@ -6,7 +6,12 @@ use serde_json::{Map, Value, json};
 use crate::format::connect;
 
 pub fn from_connect(schema: &Value) -> Value {
-    let required = required(schema);
+    within("", schema)
+}
+
+/// A record leaves out its namespace if that is the `enclosing` one.
+fn within(enclosing: &str, schema: &Value) -> Value {
+    let required = required(enclosing, schema);
     match (schema["optional"] == true, schema.get("default")) {
         (false, _) => required,
         (true, None) => json!(["null", required]),
@@ -15,16 +20,21 @@ pub fn from_connect(schema: &Value) -> Value {
     }
 }
 
-fn required(schema: &Value) -> Value {
+fn required(enclosing: &str, schema: &Value) -> Value {
     let name = schema["name"].as_str().unwrap_or_default();
     let mut avro = match schema["type"].as_str().unwrap_or_default() {
         "struct" => {
             let full_name = legal_name(name);
             let (namespace, own_name) = full_name.rsplit_once('.').unwrap_or(("", &full_name));
-            let fields = Value::from_iter(schema["fields"].as_array().into_iter().flatten().map(field));
-            json!({ "type": "record", "name": own_name, "namespace": namespace, "fields": fields })
+            let mut record = json!({ "type": "record", "name": own_name });
+            if namespace != enclosing {
+                record["namespace"] = namespace.into();
+            }
+            record["fields"] =
+                schema["fields"].as_array().into_iter().flatten().map(|it| field(namespace, it)).collect();
+            record
         }
-        "array" => json!({ "type": "array", "items": from_connect(&schema["items"]) }),
+        "array" => json!({ "type": "array", "items": within(enclosing, &schema["items"]) }),
         "int32" => json!({ "type": "int" }),
         "int64" => json!({ "type": "long" }),
         same => json!({ "type": same }),
@@ -51,8 +61,8 @@ fn required(schema: &Value) -> Value {
     if avro.as_object().is_some_and(|it| it.len() == 1) { avro["type"].take() } else { avro }
 }
 
-fn field(schema: &Value) -> Value {
-    let mut field = json!({ "name": schema["field"], "type": from_connect(schema) });
+fn field(namespace: &str, schema: &Value) -> Value {
+    let mut field = json!({ "name": schema["field"], "type": within(namespace, schema) });
     if schema["optional"] == true {
         field["default"] = schema["default"].clone();
     }

@@ -9,11 +9,12 @@ use bson::doc;
 use serde_json::json;
 use xtask::daemon::Optail;
 
-use super::credential_server::{CredentialServer, aws_role, jwt};
+use super::credential_server::{aws_role, jwt};
 use super::mongodb_sasl::SaslProxy;
 use super::{documented_file, keeps_secrets, without_aws_metadata};
 use crate::check::check;
 use crate::fixtures::*;
+use crate::http_server::HttpServer;
 use crate::mongodb_security::{self, PASSWORD, SECURE_REPLICA_SET};
 
 /// A stream that reaches the replica set only through the proxy, with these options in its URI.
@@ -85,7 +86,7 @@ fn outlives_an_outage(
     stream: &Stream,
     optail: &Optail,
     proxy: &SaslProxy,
-    server: &CredentialServer,
+    server: &HttpServer,
     token: &Mutex<String>,
 ) -> Result<()> {
     let mut run = optail.start(&[])?;
@@ -108,7 +109,7 @@ fn azure_gives_the_token_of_a_managed_identity() -> Result<()> {
     let (stream, proxy) = guarded_stream(&first, &documented_options("azure")?)?;
     let token = Arc::new(Mutex::new(first));
     let served = Arc::clone(&token);
-    let server = CredentialServer::start(false, move |request| {
+    let server = HttpServer::start(false, move |request| {
         let expected = "GET /metadata/identity/oauth2/token?api-version=2018-02-01&resource=api%3A%2F%2Fshop&client_id=app";
         match request.target == expected && request.header("metadata") == "true" {
             true => (200, json!({ "access_token": *served.lock().expect("no holder panics") }).to_string()),
@@ -133,7 +134,7 @@ fn google_cloud_gives_the_token_of_a_service_account() -> Result<()> {
     let (stream, proxy) = guarded_stream(&first, &documented_options("gcp")?)?;
     let token = Arc::new(Mutex::new(first));
     let served = Arc::clone(&token);
-    let server = CredentialServer::start(false, move |request| {
+    let server = HttpServer::start(false, move |request| {
         let expected =
             "GET /computeMetadata/v1/instance/service-accounts/default/identity?audience=api%3A%2F%2Fshop";
         match request.target == expected && request.header("metadata-flavor") == "Google" {

@@ -8,11 +8,12 @@ use bson::doc;
 use xtask::Wait;
 use xtask::records::{read_topic, wait_for_records};
 
-use super::credential_server::{CredentialServer, aws_role};
+use super::credential_server::aws_role;
 use super::oauth::outlive_tokens;
 use super::{documented_file, keeps_secrets, stream_with, token_listener, without_aws_metadata};
 use crate::check::check;
 use crate::fixtures::*;
+use crate::http_server::HttpServer;
 use crate::kafka_security::SECURE_BROKER;
 
 /// With the documented file. A loopback address does not show the region, so each test gives that too.
@@ -45,7 +46,7 @@ fn a_roles_credentials_are_renewed_and_their_outage_only_delays_the_stream() -> 
 
 #[test]
 fn a_pod_trades_its_web_identity_for_a_role() -> Result<()> {
-    let sts = CredentialServer::start(true, |request| {
+    let sts = HttpServer::start(true, |request| {
         if !request.body.contains("WebIdentityToken=sesame-of-the-pod") {
             let error = "<Error><Code>AccessDenied</Code><Message>Not authorized</Message></Error>";
             return (403, format!("<ErrorResponse>{error}</ErrorResponse>"));

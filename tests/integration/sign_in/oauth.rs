@@ -13,11 +13,12 @@ use xtask::daemon::Run;
 use xtask::records::{read_topic, wait_for_records};
 use xtask::servers::Port;
 
-use super::credential_server::{CredentialServer, jwt};
+use super::credential_server::jwt;
 use super::{documented_file, keeps_secrets, stream_with, token_listener};
 use crate::certificates;
 use crate::check::check;
 use crate::fixtures::*;
+use crate::http_server::HttpServer;
 use crate::kafka_security::{PASSWORD, SECURE_BROKER};
 
 const SECRET: &str = "sesame~%+/ :";
@@ -35,7 +36,7 @@ struct Policy {
 /// A stream with the documented file for Confluent Cloud, and its identity provider.
 struct Confluent {
     stream: Stream,
-    provider: CredentialServer,
+    provider: HttpServer,
     policy: Arc<Mutex<Policy>>,
 }
 
@@ -43,7 +44,7 @@ impl Confluent {
     fn new(lifetime_seconds: i64) -> Result<Self> {
         let policy = Arc::new(Mutex::new(Policy { secret: SECRET, lifetime_seconds, bad_tokens: 0 }));
         let shared = Arc::clone(&policy);
-        let provider = CredentialServer::start(true, move |request| {
+        let provider = HttpServer::start(true, move |request| {
             let mut policy = shared.lock().expect("no holder panics");
             let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("optail:{}", policy.secret)));
             if request.target != "POST /oauth2/token" {
@@ -97,7 +98,7 @@ impl Confluent {
 }
 
 /// Waits until every token that has been issued so far has expired. Each renewal comes after half of a lifetime.
-pub fn outlive_tokens(run: &mut Run, server: &CredentialServer) -> Result<()> {
+pub fn outlive_tokens(run: &mut Run, server: &HttpServer) -> Result<()> {
     let issued = server.issued();
     run.wait_until("three more tokens", |_| Ok(server.issued() >= issued + 3))
 }

@@ -17,6 +17,7 @@ mod other_connectors;
 mod pool;
 mod race;
 mod report;
+mod rows;
 mod shards;
 mod snapshot;
 mod spread;
@@ -55,6 +56,8 @@ enum Section {
     CatchUp,
     /// Catch-up through the change stream, near and at a round trip of 40 ms
     ChangeStream,
+    /// Rows and Avro to Kafka, beside bare documents and Debezium with Avro
+    Rows,
     /// A raw scan, optail and Debezium, and then ten times the documents
     Snapshot,
     /// A snapshot to Kafka and the sweep after a drop, and then ten times the documents
@@ -93,6 +96,7 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
         let outcome = match section {
             Section::CatchUp => catch_up::run(optail, changes, report),
             Section::ChangeStream => change_stream::run(optail, changes / 2, report),
+            Section::Rows => rows::run(optail, changes, report),
             Section::Snapshot => snapshot::run(optail, changes / 2, report),
             Section::Sweep => sweep::run(optail, changes / 2, report),
             Section::Latency => latency::run(optail, report),

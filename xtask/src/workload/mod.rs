@@ -5,7 +5,7 @@ mod documents;
 pub mod sharded;
 mod transactions;
 mod updates;
-mod values;
+pub mod values;
 mod writers;
 
 use anyhow::{Context, Result, ensure};
