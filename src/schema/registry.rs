@@ -18,6 +18,7 @@ use crate::format::avro::{SchemaId, has_same_layout};
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CONTENT_TYPE: &str = "application/vnd.schemaregistry.v1+json";
 
+const SUBJECT_NOT_FOUND: u64 = 40401;
 /// Confluent's error for a write to a subject in the mode `READONLY`.
 const OPERATION_NOT_PERMITTED: u64 = 42205;
 
@@ -59,12 +60,14 @@ impl Registry {
 
     /// Fails unless a registry answers at the URL, and knows the account.
     pub fn probe(&self) -> Result<()> {
-        let reply = self.ask("subjects", None)?;
+        let reply = self.ask("subjects/optail-check-value/versions/latest", None)?;
         // An account may be confined to its own subjects.
-        if reply.answer.json.is_array() || reply.answer.status == StatusCode::FORBIDDEN {
-            return Ok(());
+        match reply.answer.json["error_code"] == SUBJECT_NOT_FOUND
+            || reply.answer.status == StatusCode::FORBIDDEN
+        {
+            true => Ok(()),
+            false => reply.id("read a subject").map(drop),
         }
-        Err(reply.unexpected("list the subjects"))
     }
 
     /// `None` if the subject has no version.
@@ -78,7 +81,7 @@ impl Registry {
     pub fn schema(&self, id: SchemaId) -> Result<Option<Value>> {
         let reply = self.ask(&format!("schemas/ids/{id}"), None)?;
         match reply.answer.status {
-            StatusCode::NOT_FOUND => Ok(None),
+            StatusCode::NOT_FOUND if reply.answer.json.is_object() => Ok(None),
             StatusCode::OK => Ok(Some(reply.schema())),
             _ => Err(reply.unexpected(&format!("read schema {id}"))),
         }
@@ -164,7 +167,8 @@ impl Reply<'_> {
     }
 
     fn id_if_found(&self, action: &str) -> Result<Option<SchemaId>> {
-        (self.answer.status != StatusCode::NOT_FOUND).then(|| self.id(action)).transpose()
+        let is_absent = self.answer.status == StatusCode::NOT_FOUND && self.answer.json.is_object();
+        (!is_absent).then(|| self.id(action)).transpose()
     }
 
     fn id(&self, action: &str) -> Result<SchemaId> {
@@ -184,7 +188,8 @@ impl Reply<'_> {
                 format!("the schema registry at {url} does not let this account {action}: {reason}"),
                 "check --schema-registry-username and its password, and that it may read the stream's subjects",
             ),
-            _ => Failure::fatal(
+            // A gateway before a registry that is down may answer with any status.
+            _ => Failure::transient(
                 Code::RegistryRequestFailed,
                 format!("cannot {action} at {url}, whose answer is not that of a schema registry: {reason}"),
                 "give --schema-registry the root of Confluent's API; Apicurio has that under /apis/ccompat/v7, or v6",

@@ -17,6 +17,7 @@ use tracing::warn;
 use super::backup::{self, Backups, Entries};
 use super::checkpoint_store::CheckpointStore;
 use super::database::{self, Database, is_still_at};
+use super::schema_file::OpenSchemaFiles;
 use crate::code::Code;
 use crate::failure::{Failure, Result, Severity};
 use crate::state::Checkpoint;
@@ -35,6 +36,7 @@ pub struct StateDirectory {
 struct State {
     entries: Entries,
     database: Database,
+    schemas: OpenSchemaFiles,
     /// The lock is taken before sled is opened, because opening may repair files. The system releases it however the
     /// process ends.
     lock: File,
@@ -96,7 +98,12 @@ impl StateDirectory {
             directory: directory.to_owned(),
             // An older release kept no list of streams. Its directory is trusted if sled has any checkpoint.
             known: listed.or_else(|| (!entries.is_empty()).then(BTreeSet::new)),
-            state: Mutex::new(State { entries: std::mem::take(entries), database, lock }),
+            state: Mutex::new(State {
+                entries: std::mem::take(entries),
+                database,
+                schemas: Default::default(),
+                lock,
+            }),
             backups: Mutex::new(backups),
         })
     }
@@ -144,6 +151,7 @@ impl StateDirectory {
             state.lock = lock(directory)?;
         }
         state.database = Database::replace(directory, &state.entries).map_err(unusable)?;
+        state.schemas.restore().map_err(unusable)?;
         Ok(true)
     }
 }
@@ -183,6 +191,7 @@ impl CheckpointStore for StateDirectory {
         let entries = {
             let mut state = locked(&self.state);
             self.restore(&mut state)?;
+            state.schemas.update(&self.directory);
             state.entries.clone()
         };
         backups.write(&entries).map_err(|error| unusable(&self.directory, &error))

@@ -146,6 +146,22 @@ fn on_stdout_a_schema_outlasts_a_cut_line_and_other_damage_stops_the_stream() ->
 }
 
 #[test]
+fn a_state_directory_that_is_deleted_under_the_daemon_gets_its_schemas_back() -> Result<()> {
+    let stream = rows()?;
+    insert(&stream, [doc! { "_id": 1, "n": 1 }])?;
+    stream.optail.catch_up(&[])?;
+    let mut run = stream.optail.start(&[])?;
+    run.freeze()?;
+    std::fs::remove_dir_all(stream.optail.home().join("optail-state"))?;
+    run.thaw()?;
+    run.wait_for("state-directory-replaced", &[])?;
+    run.stop()?;
+    insert(&stream, [doc! { "_id": 2, "n": "text" }])?;
+    assert_eq!(stream.optail.catch_up(&[])?.events()?[0]["_rest"], json!({ "n": "text" }));
+    Ok(())
+}
+
+#[test]
 fn the_schema_that_is_shown_before_a_run_is_the_one_that_its_snapshot_gets() -> Result<()> {
     let stream = rows()?.with_snapshot();
     insert(

@@ -25,6 +25,8 @@ impl Registry {
         let class_path = install::apicurio_jar()?.display().to_string();
         let mut java = Jvm::QuickStart.command(&class_path, "io.quarkus.runner.GeneratedMain")?;
         java.env("QUARKUS_HTTP_HOST", "127.0.0.1").env("QUARKUS_HTTP_PORT", port.number().to_string());
+        // Its database in memory deadlocks, and then hands out ids twice, if two schemas are registered at once.
+        java.env("QUARKUS_THREAD_POOL_MAX_THREADS", "1");
         let log_path = dir.path().join("log");
         let log = File::create(&log_path)?;
         let mut process = Process::spawn(java.current_dir(&dir).stdout(log.try_clone()?).stderr(log))?;
