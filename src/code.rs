@@ -187,6 +187,8 @@ codes! {
     // Rows and the schema registry.
     ColumnsAdded = "columns-added",
     ColumnConflict = "column-conflict",
+    ColumnHidden = "column-hidden",
+    TableNameTooLong = "table-name-too-long",
     SchemaCorrupt = "schema-corrupt",
     SchemaForecast = "schema-forecast",
     RegistryUnreachable = "registry-unreachable",

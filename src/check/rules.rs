@@ -60,7 +60,7 @@ async fn take_samples<'a>(
 ) -> Result<Samples<'a>> {
     let (mut samples, mut unreadable) = (Samples::new(), Vec::new());
     for collection in collections {
-        let read = async { mongodb.deployment.default_server().await?.sample(collection).await };
+        let read = async { mongodb.deployment.default_server().await?.sample(&collection.name).await };
         match with_timeout("sampling documents", read).await? {
             Some(documents) => {
                 let fields = FieldCounts::of(documents.iter().map(|document| document.view()));

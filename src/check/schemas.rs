@@ -7,13 +7,12 @@ use tokio::task::block_in_place;
 use super::Report;
 use super::report::counted;
 use crate::config::{Format, Settings};
-use crate::event::Collection;
 use crate::failure::Result;
 use crate::format::row::RowSchema;
 use crate::kafka::{Brokers, KafkaCluster};
 use crate::mongo::{Deployment, Inventory};
 use crate::runtime::retrying;
-use crate::schema::{Forecast, SchemaCatalog, Subject, check_declared_columns};
+use crate::schema::{Forecast, SchemaCatalog, Subject, check_declared_columns, stale_columns};
 use crate::sink::{Access, Route};
 
 /// Each takes several requests, and a stream may have thousands.
@@ -43,10 +42,14 @@ pub async fn examine(
     };
     let (mut fitting, mut unregistered) = (0, 0);
     for collection in inventory.watched(&settings.decoder.filter).take(COLLECTIONS_TRIED) {
-        let tried = retrying(false, || try_collection(settings, collection, &catalog, deployment)).await;
+        let route = Route::new(settings, collection.namespace());
+        let tried = retrying(false, || try_collection(settings, &route, &catalog, deployment)).await;
         let is_outage = tried.as_ref().is_err_and(|failure| failure.is_transient());
         match report.require(tried) {
-            Some(missing) => (fitting, unregistered) = (fitting + 1, unregistered + missing),
+            Some((schema, missing)) => {
+                (fitting, unregistered) = (fitting + 1, unregistered + missing);
+                stale_columns(&route, &schema).into_iter().for_each(|warning| report.fail_if(false, warning));
+            }
             None if is_outage => return,
             None => {}
         }
@@ -65,29 +68,29 @@ pub async fn examine(
     }
 }
 
-/// Returns how many of its schemas the registry lacks.
+/// Returns the schema of its rows, and how many of its schemas the registry lacks.
 async fn try_collection(
     settings: &Settings,
-    collection: &Collection,
+    route: &Route,
     catalog: &SchemaCatalog,
     deployment: &Deployment,
-) -> Result<usize> {
-    let (route, mut schema) = (Route::new(settings, collection.namespace()), RowSchema::default());
+) -> Result<(RowSchema, usize)> {
+    let mut schema = RowSchema::default();
     if settings.format == Format::Row {
-        schema = Forecast::of(&route, Some(collection), catalog, deployment).await?.expected;
-        check_declared_columns(&route, &schema)?;
+        schema = Forecast::of(route, catalog, deployment).await?.schema;
+        check_declared_columns(route, &schema)?;
     }
-    let Some(registry) = catalog.registry() else { return Ok(0) };
+    let Some(registry) = catalog.registry() else { return Ok((schema, 0)) };
     block_in_place(|| {
         let mut missing = 0;
         for Subject { name, schema } in
-            catalog.key_subject(&route)?.into_iter().chain([catalog.value_subject(&route, &schema)?])
+            catalog.key_subject(route)?.into_iter().chain([catalog.value_subject(route, &schema)?])
         {
             if registry.find(&name, &schema)?.is_none() {
                 registry.check_compatible(&name, &schema)?;
                 missing += 1;
             }
         }
-        Ok(missing)
+        Ok((schema, missing))
     })
 }

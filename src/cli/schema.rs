@@ -7,12 +7,12 @@ use std::sync::Arc;
 use clap::Args;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::help;
 use crate::code::Code;
 use crate::config::{Flags, Format, PatternList, Settings};
-use crate::event::{Collection, Filter, Namespace, Pattern};
+use crate::event::{Filter, Namespace, Pattern};
 use crate::failure::{Failure, Result};
 use crate::format::row::{self, RowSchema};
 use crate::kafka::{Brokers, KafkaCluster};
@@ -65,24 +65,32 @@ pub async fn print(mut settings: Settings, arguments: Arguments) -> Result<()> {
     };
     let read_back = retrying(false, connect).await?.map(|kafka| kafka.read_back());
     let catalog = SchemaCatalog::new(&settings, read_back.as_deref(), Access::ReadOnly);
-    for (name, collection) in choose(&settings, &deployment, &arguments.collections).await? {
+    let mut tables = Vec::<(Route, RowSchema)>::new();
+    for (name, exists) in choose(&settings, &deployment, &arguments.collections).await? {
         let route = Route::new(&settings, Namespace::parse(name.as_bytes()));
         let schema = match settings.format {
-            Format::Row => row_schema(&route, collection.as_ref(), &catalog, &deployment).await?,
+            Format::Row => row_schema(&route, exists, &catalog, &deployment).await?,
             _ => RowSchema::default(),
         };
-        let text = block_in_place(|| describe(&settings, &arguments, &catalog, &route, &schema))?;
-        writeln!(io::stdout(), "{text}").map_err(Failure::of_stdout)?;
+        // Collections that share a topic share its table and its subjects.
+        let topic = route.destination.unique_name();
+        match tables.iter_mut().find(|(other, _)| other.destination.unique_name() == topic) {
+            Some((_, shared)) if arguments.sql || arguments.avro => shared.extend(&schema.columns),
+            _ => tables.push((route, schema)),
+        }
     }
-    Ok(())
+    tables.iter().try_for_each(|(route, schema)| {
+        let text = block_in_place(|| describe(&settings, &arguments, &catalog, route, schema))?;
+        writeln!(io::stdout(), "{text}").map_err(Failure::of_stdout)
+    })
 }
 
-/// By name. A collection that is named in full need not exist: it may have a stored schema, or a rule's columns.
+/// Their names, and whether they exist. One that is named in full may have only a stored schema, or a rule's columns.
 async fn choose(
     settings: &Settings,
     deployment: &Deployment,
     lists: &[PatternList],
-) -> Result<BTreeMap<String, Option<Collection>>> {
+) -> Result<BTreeMap<String, bool>> {
     let in_question =
         lists.iter().flat_map(|list| list.in_question().into_iter().chain(list.items().iter().cloned()));
     let in_question = Filter { include: in_question.collect(), ..Filter::default() };
@@ -94,32 +102,31 @@ async fn choose(
         if found.is_empty() && (name.contains('*') || !filter.watches(Namespace::parse(name.as_bytes()))) {
             return Err(unmatched(name));
         }
-        chosen.extend(found.is_empty().then(|| (name.to_owned(), None)));
-        chosen.extend(found.into_iter().map(|it| (it.name.clone(), Some(it.clone()))));
+        chosen.extend(found.is_empty().then(|| (name.to_owned(), false)));
+        chosen.extend(found.into_iter().map(|it| (it.name.clone(), true)));
     }
     Ok(chosen)
 }
 
 async fn row_schema(
     route: &Route,
-    collection: Option<&Collection>,
+    exists: bool,
     catalog: &SchemaCatalog,
     deployment: &Deployment,
 ) -> Result<RowSchema> {
-    let Forecast { stored, expected } =
-        retrying(false, || Forecast::of(route, collection, catalog, deployment)).await?;
+    let Forecast { is_stored, schema } = retrying(false, || Forecast::of(route, catalog, deployment)).await?;
     let (namespace, ns) = (route.namespace(), &route.destination.namespace);
-    if stored.is_none() && collection.is_none() && expected.columns.is_empty() {
+    if !is_stored && !exists && schema.columns.is_empty() {
         return Err(unmatched(ns));
     }
-    if stored.is_none() {
+    if !is_stored {
         info!(
             code = %Code::SchemaForecast,
             ns,
             "the stream has written no row of {namespace}, so this is what its rules, its validator and a sample suggest"
         );
     }
-    Ok(expected)
+    Ok(schema)
 }
 
 fn describe(
@@ -137,6 +144,15 @@ fn describe(
     }
     let (topic, schema) = (catalog.topic_of(route)?, schema::visible(&route.plan, schema));
     if arguments.sql {
+        if topic.len() > row::MAX_NAME_BYTES {
+            warn!(
+                code = %Code::TableNameTooLong,
+                topic,
+                "PostgreSQL cuts a table's name to {} bytes, and topic {topic} has more; give {} a shorter topic in a rule",
+                row::MAX_NAME_BYTES,
+                route.namespace()
+            );
+        }
         return Ok(row::create_table(&schema, &topic, settings.rows_name_their_collection()));
     }
     let columns =
@@ -144,7 +160,7 @@ fn describe(
     let columns = Value::from_iter(columns);
     Ok(format!(
         "{:#}",
-        json!({ "namespace": route.destination.namespace, "topic": topic, "key": row::ID, "columns": columns })
+        json!({ "namespace": route.destination.namespace, "topic": topic, "ids": schema.ids, "columns": columns })
     ))
 }
 

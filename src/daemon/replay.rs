@@ -15,7 +15,7 @@ use crate::kafka::KafkaCluster;
 use crate::pipeline::{Checkpoints, Exit, SchemaResolver, SessionStart, SinkWriter, Standalone, run_session};
 use crate::raw::Document;
 use crate::runtime::Shutdown;
-use crate::schema::SchemaCatalog;
+use crate::schema::{SchemaCatalog, SessionSchemas};
 use crate::sink::{Access, Sink, StdoutSink};
 use crate::source::dump::{Dump, DumpSource};
 use crate::state::{Checkpoint, SetIdentity, ShardPosition};
@@ -40,8 +40,13 @@ pub async fn replay(mut settings: Settings, file: &Path) -> Result<()> {
     let source = DumpSource::new(&settings, file, dump, first, checkpoint.resume_point());
     let read_back = kafka.as_ref().map(KafkaCluster::read_back);
     let catalog = Arc::new(SchemaCatalog::new(&settings, read_back.as_deref(), Access::ReadWrite));
-    let resolver =
-        SchemaResolver::new(Arc::clone(&settings), catalog, None, progress.activity.faults.clone());
+    let faults = progress.activity.faults.clone();
+    let resolver = SchemaResolver::new(SessionSchemas {
+        settings: Arc::clone(&settings),
+        catalog,
+        collections: None,
+        faults,
+    });
     let start = SessionStart { source, snapshotter: None, sweeper: None, resolver, checkpoint, until };
     match kafka {
         // It writes no claim and fences nobody, so it does not disturb a daemon of the same name.

@@ -9,6 +9,7 @@ pub const ID_HEADER: &str = "optail.id";
 const OPERATION_HEADER: &str = "optail.op";
 const NAMESPACE_HEADER: &str = "optail.ns";
 const STREAM_HEADER: &str = "optail.stream";
+const MOVED_HEADER: &str = "optail.moved";
 
 /// The most that a produce request adds to its one batch: the names of the client, the transaction and the topic.
 pub const REQUEST_OVERHEAD: usize = 1024;
@@ -17,24 +18,26 @@ const BATCH_HEADER_BYTES: usize = 61;
 /// Attributes, the two deltas of a batch's first record, and the number of headers.
 const FIXED_RECORD_BYTES: usize = 4;
 
-fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> [(&'static str, &'a [u8]); 4] {
-    [
+fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> impl Iterator<Item = (&'static str, &'a [u8])> {
+    let moved = record.is_moved.then_some((MOVED_HEADER, &b"true"[..]));
+    let always = [
         (ID_HEADER, id),
         (OPERATION_HEADER, record.operation.as_bytes()),
         (NAMESPACE_HEADER, record.destination.namespace.as_bytes()),
         (STREAM_HEADER, record.destination.stream.as_bytes()),
-    ]
+    ];
+    always.into_iter().chain(moved)
 }
 
 pub fn headers(record: &Record) -> OwnedHeaders {
     let add = |headers: OwnedHeaders, (key, value)| headers.insert(Header { key, value: Some(value) });
-    header_fields(record, &record.id.text()).into_iter().fold(OwnedHeaders::new_with_capacity(4), add)
+    header_fields(record, &record.id.text()).fold(OwnedHeaders::new_with_capacity(4), add)
 }
 
 /// The size of an uncompressed batch that holds this record alone.
 pub fn size(record: &Record) -> usize {
     let id = record.id.text();
-    let headers = header_fields(record, &id).into_iter().flat_map(|(key, value)| [key.len(), value.len()]);
+    let headers = header_fields(record, &id).flat_map(|(key, value)| [key.len(), value.len()]);
     let fields: usize = headers.chain([record.key.len(), record.value.len()]).map(with_length).sum();
     BATCH_HEADER_BYTES + with_length(FIXED_RECORD_BYTES + fields)
 }

@@ -161,8 +161,8 @@ impl Server {
 
     /// The first and the last documents on disk, which show both old and new shapes. The first are in their order.
     /// `None` if the account may not read them.
-    pub async fn sample(&self, collection: &Collection) -> Result<Option<Vec<DocumentBuf>>> {
-        let (database, name) = collection.name.split_once('.').unwrap_or_default();
+    pub async fn sample(&self, name: &str) -> Result<Option<Vec<DocumentBuf>>> {
+        let (database, name) = name.split_once('.').unwrap_or_default();
         let (mut documents, mut seen) = (Vec::new(), BTreeSet::new());
         for direction in [1, -1] {
             let database = database.to_owned();

@@ -230,6 +230,7 @@ impl<'s> Encoder<'s> {
                 operation: event.change.operation(),
                 destination: Arc::clone(&route.destination),
                 placement,
+                is_moved: false,
                 key: value.end..bytes.len(),
                 value,
             };
@@ -252,7 +253,8 @@ fn push_records(
     let plan = &enriched.route.plan;
     let whole_events = plan.value == RecordValue::Event;
     if let (Some(from), Placement::ByHash(to)) = (left, record.placement) {
-        let in_old_partition = Record { placement: Placement::OldPartition { from, to }, ..record.clone() };
+        let in_old_partition =
+            Record { placement: Placement::OldPartition { from, to }, is_moved: true, ..record.clone() };
         let tombstone = (plan.tombstones || !whole_events).then(|| in_old_partition.tombstone());
         index.extend(whole_events.then_some(in_old_partition).into_iter().chain(tombstone));
     }

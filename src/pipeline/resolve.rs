@@ -2,70 +2,72 @@
 //!
 //! A document that calls for a new column gets it first, so the schema is stored, and registered, before any record needs
 //! it. While the registry is down the stream waits here, and a collection whose schemas are known never asks it.
+//!
+//! Invariant: a row has every column that an earlier row of its key had. A sink writes only the columns that a row has, and
+//! would keep the old value of any other. So the stored schema is read again wherever another writer may have had the key:
+//! a collection that shares the topic, the donor of a migration, or the root task during a hold.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-
-use futures_util::future::OptionFuture;
-use tracing::info;
 
 use super::encode::{EnrichedEvent, FailedAt};
-use crate::code::Code;
-use crate::config::{Format, Settings};
-use crate::event::Namespace;
+use crate::config::Format;
 use crate::failure::Result;
 use crate::format::RecordSchemas;
 use crate::format::row::{Layout, RowSchema};
 use crate::raw::{DocumentBuf, Value};
-use crate::runtime::{Faults, blocking};
-use crate::schema::{self, SchemaCatalog};
+use crate::schema::{self, SessionSchemas};
 use crate::sink::Route;
-use crate::snapshot::Collections;
 
 const MAX_KNOWN_COLLECTIONS: usize = 10_000;
 
 pub struct SchemaResolver {
-    settings: Arc<Settings>,
-    catalog: Arc<SchemaCatalog>,
-    /// For validators. `None` in a replay.
-    collections: Option<Arc<dyn Collections>>,
-    faults: Faults,
+    source: SessionSchemas,
+    has_rows: bool,
     /// By collection.
-    known: HashMap<String, Resolved>,
+    resolved: HashMap<String, Resolved>,
+    was_held: bool,
 }
 
 struct Resolved {
     /// The unique name of its topic.
     topic: String,
     /// `None` unless the format is rows, and the topic has had a document.
-    stored: Option<(RowSchema, Layout)>,
+    row_schema: Option<RowSchema>,
+    layout: Layout,
     schemas: RecordSchemas,
-    /// Another collection or task may have added columns.
+    /// Another writer may have added columns.
     may_be_outdated: bool,
 }
 
 /// What one collection's events in a batch may add to its schema.
 struct Pending<'a> {
     route: &'a Route,
+    /// Set if the collection has no schema of rows yet.
     first_id: Option<Value<'a>>,
     /// Those that want a column, redacted.
     documents: Vec<DocumentBuf>,
 }
 
 impl SchemaResolver {
-    pub fn new(
-        settings: Arc<Settings>,
-        catalog: Arc<SchemaCatalog>,
-        collections: Option<Arc<dyn Collections>>,
-        faults: Faults,
-    ) -> Self {
-        Self { settings, catalog, collections, faults, known: HashMap::new() }
+    pub fn new(source: SessionSchemas) -> Self {
+        Self {
+            has_rows: source.settings.format == Format::Row,
+            source,
+            resolved: HashMap::new(),
+            was_held: false,
+        }
     }
 
-    /// For a task of a pool, before it publishes documents that another task has published before. A sink writes only the
-    /// columns that a row has, so a row that lacked one would leave the other task's value there.
+    /// For a task of a pool, before it publishes documents that another task has published.
     pub fn expect_columns_of_other_tasks(&mut self) {
-        self.known.values_mut().for_each(|known| known.may_be_outdated = true);
+        self.resolved.values_mut().for_each(|resolved| resolved.may_be_outdated = true);
+    }
+
+    /// For each turn of the loop. Only under a hold do the root task and a shard's publish the same documents.
+    pub fn note_hold(&mut self, is_held: bool) {
+        if std::mem::replace(&mut self.was_held, is_held) || is_held {
+            self.expect_columns_of_other_tasks();
+        }
     }
 
     pub async fn resolve<'a>(
@@ -76,46 +78,45 @@ impl SchemaResolver {
         else {
             return Ok(events);
         };
-        if self.known.len() >= MAX_KNOWN_COLLECTIONS {
-            self.known.clear();
+        if self.resolved.len() >= MAX_KNOWN_COLLECTIONS {
+            self.resolved.clear();
         }
-        // A second round brings the collections that share a topic to the same columns.
-        for _ in 0..2 {
-            let mut has_changed = false;
-            for pending in self.pending(&events) {
-                has_changed |=
-                    self.update(pending).await.map_err(|failure| FailedAt { event: first, failure })?;
-            }
-            if !has_changed {
-                break;
-            }
-        }
+        // A change to one collection's schema outdates those that share its topic.
+        while self.update_all(&events).await.map_err(|failure| FailedAt { event: first, failure })? {}
         for run in events.chunk_by_mut(is_of_same_route) {
-            let schemas = &self.known[&run[0].route.destination.namespace].schemas;
+            let schemas = &self.resolved[&run[0].route.destination.namespace].schemas;
             run.iter_mut().for_each(|event| event.schemas = schemas);
         }
         Ok(events)
+    }
+
+    /// Returns whether any schema has changed. Each change adds a collection or a column, so there is an end to them.
+    async fn update_all(&mut self, events: &[EnrichedEvent<'_>]) -> Result<bool> {
+        let mut has_changed = false;
+        for pending in self.pending(events) {
+            let route = pending.route;
+            let row_schema = if self.has_rows { self.row_schema_for(pending).await? } else { None };
+            has_changed |= self.update(route, row_schema).await?;
+        }
+        Ok(has_changed)
     }
 
     /// In the order of their first events.
     fn pending<'a>(&self, events: &[EnrichedEvent<'a>]) -> Vec<Pending<'a>> {
         let (mut all, mut places) = (Vec::<Pending<'a>>::new(), HashMap::new());
         for run in events.chunk_by(is_of_same_route) {
-            let (route, has_rows) = (run[0].route, self.settings.format == Format::Row);
-            let known = self.known.get(&route.destination.namespace);
-            let stored = known.and_then(|known| known.stored.as_ref());
-            let documents =
-                run.iter().filter(|_| has_rows).filter_map(EnrichedEvent::document).filter(|&document| {
-                    stored.is_none_or(|(stored, layout)| {
-                        schema::wants_column(&route.plan, stored, layout, document)
-                    })
-                });
+            let (route, rows) = (run[0].route, if self.has_rows { run } else { &[] });
+            let resolved = self.resolved.get(&route.destination.namespace);
+            let known = resolved.and_then(|it| Some((it.row_schema.as_ref()?, &it.layout)));
+            let documents = rows.iter().filter_map(EnrichedEvent::document).filter(|&document| {
+                known.is_none_or(|(schema, layout)| {
+                    schema::wants_column(&route.plan, schema, layout, document)
+                })
+            });
             let documents = schema::redacted_documents(&route.plan, documents);
-            let first_id = run
-                .iter()
-                .filter(|_| has_rows && stored.is_none())
-                .find_map(|it| it.event.change.key()?.id());
-            if known.is_some_and(|it| !it.may_be_outdated) && documents.is_empty() && first_id.is_none() {
+            let first_id =
+                known.is_none().then(|| rows.iter().find_map(|it| it.event.change.key()?.id())).flatten();
+            if resolved.is_some_and(|it| !it.may_be_outdated) && documents.is_empty() && first_id.is_none() {
                 continue;
             }
             let place = *places.entry(&route.destination.namespace).or_insert_with(|| {
@@ -128,94 +129,47 @@ impl SchemaResolver {
         all
     }
 
-    /// Returns whether the collection's schemas have changed.
-    async fn update(&mut self, pending: Pending<'_>) -> Result<bool> {
-        let (route, name) = (pending.route, &pending.route.destination.namespace);
-        let stored =
-            if self.settings.format == Format::Row { self.row_schema_for(&pending).await? } else { None };
-        if let Some(known) =
-            self.known.get_mut(name).filter(|it| it.stored.as_ref().map(|it| &it.0) == stored.as_ref())
-        {
-            known.may_be_outdated = false;
-            return Ok(false);
-        }
-        let (columns, topic) =
-            (stored.clone().unwrap_or_default(), route.destination.unique_name().to_owned());
-        let schemas = self.ask(route, move |catalog, route| catalog.record_schemas(route, &columns)).await?;
-        let count = |schema: &RowSchema| schema.columns.len();
-        for sharer in self.known.values_mut().filter(|it| it.topic == topic) {
-            sharer.may_be_outdated |=
-                sharer.stored.as_ref().map(|it| count(&it.0)) != stored.as_ref().map(count);
-        }
-        let stored = stored.map(|stored| (stored.clone(), Layout::new(&stored, &route.plan.shape)));
-        self.known.insert(name.clone(), Resolved { topic, stored, schemas, may_be_outdated: false });
-        Ok(true)
-    }
-
-    /// The stored schema, once it has the columns that these events call for.
     async fn row_schema_for(
         &self,
-        Pending { route, first_id, documents }: &Pending<'_>,
+        Pending { route, first_id, documents }: Pending<'_>,
     ) -> Result<Option<RowSchema>> {
-        let extended = |stored: Option<&RowSchema>, validator: Option<&DocumentBuf>| {
-            schema::extended(&route.plan, stored, validator, *first_id, documents)
-        };
-        let known = self.known.get(&route.destination.namespace);
-        if let Some((known, (stored, _))) = known.and_then(|known| Some((known, known.stored.as_ref()?)))
-            && extended(Some(stored), None) == *stored
+        // A field that seems to want a column may be gone after redaction.
+        let has_all_columns =
+            |known: &RowSchema| schema::extended(&route.plan, Some(known), None, None, &documents) == *known;
+        match self
+            .resolved
+            .get(&route.destination.namespace)
+            .filter(|it| it.row_schema.as_ref().is_some_and(has_all_columns))
         {
-            return if known.may_be_outdated {
-                self.ask(route, SchemaCatalog::stored).await
-            } else {
-                Ok(Some(stored.clone()))
-            };
+            Some(resolved) if resolved.may_be_outdated => self.source.stored(route).await,
+            Some(resolved) => Ok(resolved.row_schema.clone()),
+            None => self.source.grow(route, first_id, documents).await,
         }
-        let current = self.ask(route, SchemaCatalog::current).await?;
-        // Only a document can say how ids are to be written, and a drop has none.
-        if current.is_none() && first_id.is_none() {
-            return Ok(None);
-        }
-        let validator = |it: &'_ Arc<dyn Collections>| {
-            let collections = Arc::clone(it);
-            async move { self.faults.retrying(|| collections.validator(&route.destination.namespace)).await }
-        };
-        let validator =
-            OptionFuture::from(self.collections.as_ref().map(validator)).await.transpose()?.flatten();
-        let wanted = extended(current.as_ref(), validator.as_ref());
-        schema::check_declared_columns(route, &wanted)?;
-        if current.as_ref() == Some(&wanted) {
-            return Ok(current);
-        }
-        let stored = self.ask(route, move |catalog, route| catalog.extend(route, &wanted)).await?;
-        log_new_columns(route, &stored, current.map_or(0, |it| it.columns.len()));
-        Ok(Some(stored))
     }
 
-    /// Asks on another thread, until the answer is no transient failure.
-    async fn ask<T: Send + 'static>(
-        &self,
-        route: &Route,
-        question: impl Fn(&SchemaCatalog, &Route) -> Result<T> + Send + Sync + 'static,
-    ) -> Result<T> {
-        let question = Arc::new(question);
-        let attempt = || {
-            let (settings, catalog) = (Arc::clone(&self.settings), Arc::clone(&self.catalog));
-            let (name, question) = (route.destination.namespace.clone(), Arc::clone(&question));
-            blocking(move || question(&catalog, &Route::new(&settings, Namespace::parse(name.as_bytes()))))
-        };
-        self.faults.retrying(attempt).await
+    /// Returns whether the collection's schemas have changed.
+    async fn update(&mut self, route: &Route, row_schema: Option<RowSchema>) -> Result<bool> {
+        let name = &route.destination.namespace;
+        match self.resolved.get_mut(name) {
+            Some(resolved) if resolved.row_schema == row_schema => {
+                resolved.may_be_outdated = false;
+                return Ok(false);
+            }
+            Some(_) => {}
+            None => row_schema.iter().for_each(|stored| schema::warn_of_stale_columns(route, stored)),
+        }
+        let schemas = self.source.record_schemas(route, row_schema.as_ref()).await?;
+        let topic = route.destination.unique_name().to_owned();
+        for sharer in self.resolved.values_mut().filter(|it| it.topic == topic) {
+            sharer.may_be_outdated |= sharer.row_schema != row_schema;
+        }
+        let layout = Layout::new(&row_schema.clone().unwrap_or_default(), &route.plan.shape);
+        self.resolved
+            .insert(name.clone(), Resolved { topic, row_schema, layout, schemas, may_be_outdated: false });
+        Ok(true)
     }
 }
 
 fn is_of_same_route(one: &EnrichedEvent<'_>, other: &EnrichedEvent<'_>) -> bool {
     std::ptr::eq(one.route, other.route)
-}
-
-fn log_new_columns(route: &Route, schema: &RowSchema, earlier: usize) {
-    let added =
-        Vec::from_iter(schema.columns.iter().skip(earlier).map(|it| format!("{} {}", it.name(), it.kind)));
-    if !added.is_empty() {
-        let ns = &route.destination.namespace;
-        info!(code = %Code::ColumnsAdded, ns, "the rows of {} have new columns: {}", route.namespace(), added.join(", "));
-    }
 }

@@ -22,7 +22,7 @@ use crate::config::{Format, Settings};
 use crate::event::Timestamp;
 use crate::failure::Result;
 use crate::runtime::{Retries, Shutdown, blocking, on_own_thread, outcome_of};
-use crate::schema::SchemaCatalog;
+use crate::schema::{SchemaCatalog, SessionSchemas};
 use crate::sink::{Access, Output, Sink};
 use crate::snapshot::Snapshotter;
 use crate::source::{Connector, OpenedSource, Source, SourceOptions};
@@ -126,12 +126,12 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             let schemas = Arc::clone(&schemas);
             blocking(move || schemas.open()).await?;
         }
-        let resolver = SchemaResolver::new(
-            Arc::clone(settings),
-            Arc::clone(&schemas),
-            Some(Arc::clone(&collections)),
-            faults.clone(),
-        );
+        let resolver = SchemaResolver::new(SessionSchemas {
+            settings: Arc::clone(settings),
+            catalog: Arc::clone(&schemas),
+            collections: Some(Arc::clone(&collections)),
+            faults: faults.clone(),
+        });
         let sweep_context = read_back.map(|read_back| SweepContext {
             schemas,
             settings: Arc::clone(settings),

@@ -118,6 +118,8 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 return Ok(exit);
             }
 
+            self.resolver.note_hold(self.checkpoint.hold().is_some());
+
             // The server reads the next pages while the last pages, and the changes up to the next, are encoded.
             let read_time = match ready {
                 None => Some(self.watermark),
@@ -295,6 +297,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
     async fn publish(&mut self, batch: ChangeBatch) -> Result<()> {
         let Self { checkpoint, queue, resolver, encoder, .. } = self;
         self.coordinator.await_end_of_hold(batch.events.events(), checkpoint).await?;
+        resolver.note_hold(checkpoint.hold().is_some());
         checkpoint.forget_passed_split();
         if let Some(change) = &batch.catalog_change {
             apply_catalog_change(change, self.settings, &mut checkpoint.snapshots)?;

@@ -114,9 +114,7 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
             .await?;
         if let Some(SweepPage { deletes, documents }) = page {
             let mut records = Vec::from_iter(Some(deletes).filter(|it| it.events > 0));
-            if checkpoint.task.is_some() {
-                self.resolver.expect_columns_of_other_tasks();
-            }
+            self.resolver.note_hold(checkpoint.hold().is_some());
             records.extend(
                 encode_snapshot(&mut self.router, &mut self.resolver, &self.encoder, documents).await?,
             );

@@ -96,9 +96,8 @@ impl SchemaCatalog {
         let Some(registry) = self.registry.as_ref().filter(|_| self.has_rows) else {
             return self.stored(route);
         };
-        let latest = registry.latest(&value_subject(&self.topic_of(route)?))?;
-        match latest.and_then(|latest| row::from_avro_schema(&latest.schema)) {
-            Some(registered) => self.extend(route, &registered).map(Some),
+        match latest_rows(registry, &value_subject(&self.topic_of(route)?))? {
+            Some((registered, _)) => self.extend(route, &registered).map(Some),
             None => self.stored(route),
         }
     }
@@ -112,6 +111,21 @@ impl SchemaCatalog {
     /// that no record has.
     pub fn key_schema(&self, route: &Route) -> Result<KeySchema> {
         Ok(KeySchema { id: self.key_id(route)?, ids: self.stored(route)?.unwrap_or_default().ids })
+    }
+
+    /// The schema and the encoding that the stream writes the collection's rows with. `None` if it has written none.
+    pub fn published_rows(&self, route: &Route) -> Result<Option<(RowSchema, RowEncoding)>> {
+        let Some(stored) = self.stored(route)? else { return Ok(None) };
+        let Some(registry) = &self.registry else {
+            return Ok(Some((visible(&route.plan, &stored), self.json_encoding)));
+        };
+        let subject = self.value_subject(route, &stored)?;
+        let found = match registry.find(&subject.name, &subject.schema)? {
+            Some(id) => Some((visible(&route.plan, &stored), id)),
+            None => latest_rows(registry, &subject.name)?
+                .map(|(schema, id)| (RowSchema { ids: stored.ids, ..schema }, id)),
+        };
+        Ok(found.map(|(schema, id)| (schema, RowEncoding::Avro(id))))
     }
 
     /// A row's delete is a tombstone, which needs only the key's schema.
@@ -141,9 +155,8 @@ impl SchemaCatalog {
             Registration::Done(id) => ValueSchema::Envelope(id),
             Registration::Forbidden(reason) => {
                 let failure = not_registered(route, &subject.name, &reason);
-                let latest = registry.latest(&subject.name)?.filter(|_| self.has_rows);
-                let registered = latest.and_then(|it| Some((it.id, row::from_avro_schema(&it.schema)?)));
-                let Some((id, registered)) = registered else { return Err(failure) };
+                let latest = latest_rows(registry, &subject.name)?.filter(|_| self.has_rows);
+                let Some((registered, id)) = latest else { return Err(failure) };
                 warn!(
                     code = %failure.code,
                     ns = route.destination.namespace,
@@ -198,6 +211,11 @@ impl SchemaCatalog {
 
 fn value_subject(topic: &str) -> String {
     format!("{topic}-value")
+}
+
+/// `None` unless the subject's latest version is a schema of rows.
+fn latest_rows(registry: &Registry, subject: &str) -> Result<Option<(RowSchema, SchemaId)>> {
+    Ok(registry.latest(subject)?.and_then(|latest| Some((row::from_avro_schema(&latest.schema)?, latest.id))))
 }
 
 fn find_or_register(registry: &Registry, Subject { name, schema }: &Subject) -> Result<Registration> {

@@ -2,7 +2,7 @@
 
 use crate::code::Code;
 use crate::failure::{Failure, Result};
-use crate::format::row::{Inference, Layout, MAX_COLUMNS, RowSchema};
+use crate::format::row::{ColumnType, Inference, Layout, MAX_COLUMNS, RowSchema};
 use crate::raw::{Document, DocumentBuf, Value};
 use crate::route::Plan;
 use crate::sink::Route;
@@ -50,6 +50,16 @@ pub fn visible(plan: &Plan, stored: &RowSchema) -> RowSchema {
 /// Fails unless the schema, which has been [`extended`], has each column of the rules as they declare it.
 pub fn check_declared_columns(route: &Route, schema: &RowSchema) -> Result<()> {
     for declared in route.plan.shape.columns.iter().flatten().filter(|it| !route.plan.hides(&it.path)) {
+        if route.plan.hashes(&declared.path) && !takes_hashes(declared.kind) {
+            let cause = format!(
+                "the rules hash {:?} of {}, but declare it as {}",
+                declared.path,
+                route.namespace(),
+                declared.kind
+            );
+            return Err(Failure::usage(Code::ColumnConflict, cause, "declare it as string")
+                .with_ns(&*route.destination.namespace));
+        }
         let obstacle = match schema.columns.iter().find(|column| column.has_name_of(&declared.path)) {
             Some(column) if column == declared => continue,
             Some(column) => format!("has {:?} as {} already", column.path, column.kind),
@@ -68,4 +78,25 @@ pub fn check_declared_columns(route: &Route, schema: &RowSchema) -> Result<()> {
         return Err(failure.with_ns(namespace.full_name()).with_topic(topic));
     }
     Ok(())
+}
+
+/// A warning, if a rule has come to hide or to hash fields that have had columns of their plain values.
+pub fn stale_columns(route: &Route, stored: &RowSchema) -> Option<Failure> {
+    let plan = &route.plan;
+    let stale = stored
+        .columns
+        .iter()
+        .filter(|it| plan.hides(&it.path) || (plan.hashes(&it.path) && !takes_hashes(it.kind)));
+    let names = Vec::from_iter(stale.map(|column| column.name())).join(", ");
+    (!names.is_empty()).then(|| {
+        let cause = format!(
+            "the rules hide or hash what has been published in these columns of {}: {names}",
+            route.namespace()
+        );
+        Failure::usage(Code::ColumnHidden, cause, "if a table still has their values, clear them there")
+    })
+}
+
+fn takes_hashes(kind: ColumnType) -> bool {
+    matches!(kind, ColumnType::String | ColumnType::Json)
 }

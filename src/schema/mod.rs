@@ -5,8 +5,12 @@ mod catalog;
 mod forecast;
 mod growth;
 mod registry;
+mod session;
 mod store;
 
 pub use self::catalog::{SchemaCatalog, Subject};
 pub use self::forecast::Forecast;
-pub use self::growth::{check_declared_columns, extended, redacted_documents, visible, wants_column};
+pub use self::growth::{
+    check_declared_columns, extended, redacted_documents, stale_columns, visible, wants_column,
+};
+pub use self::session::{SessionSchemas, warn_of_stale_columns};

@@ -84,9 +84,10 @@ impl SchemaStore {
     }
 
     fn keep_locally(&mut self, name: &str, schema: RowSchema) -> Result<RowSchema> {
-        if self.open()?.get(name) != Some(&schema) {
+        let earlier = self.open()?.get(name).cloned();
+        if earlier.as_ref() != Some(&schema) {
             if self.access == Access::ReadWrite {
-                self.file.append(name, &schema)?;
+                self.file.append(name, earlier.as_ref(), &schema)?;
             }
             self.open()?.insert(name.to_owned(), schema.clone());
         }

@@ -26,6 +26,8 @@ pub struct Record {
     pub operation: &'static str,
     pub destination: Arc<Destination>,
     pub placement: Placement,
+    /// Set for a partition that the document has left, while it lives on under the same key in another.
+    pub is_moved: bool,
     pub key: Range<usize>,
     /// Empty for a tombstone.
     pub value: Range<usize>,

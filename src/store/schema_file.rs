@@ -1,4 +1,4 @@
-//! The schemas of a stream's rows, in its state directory: one line of JSON for each change, of which a topic's last counts.
+//! The schemas of a stream's rows, in its state directory: one line of JSON for each change.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -18,6 +18,8 @@ const DIRECTORY: &str = "schemas";
 #[derive(Serialize, Deserialize)]
 struct Line {
     topic: String,
+    /// Whether it has only the columns that follow those of the topic's earlier lines. Otherwise it replaces them.
+    adds: bool,
     #[serde(flatten)]
     schema: RowSchema,
 }
@@ -39,20 +41,24 @@ impl SchemaFile {
             opened => opened.and_then(|mut file| file.lock_shared().and_then(|()| whole_lines(&mut file))),
         };
         let text = text.map_err(|error| self.unusable(&error))?;
-        let lines = serde_json::Deserializer::from_slice(&text).into_iter();
-        lines.map(|line| line.map(|Line { topic, schema }| (topic, schema))).collect::<Result<_, _>>().map_err(|error| {
-            Failure::new(
-                Code::SchemaCorrupt,
-                Severity::Corrupt,
-                format!("the schemas in {} cannot be read: {error}", self.path.display()),
-                "restore the file. Or delete it, and let the columns be chosen anew, which may change their types",
-            )
-        })
+        let mut schemas = BTreeMap::<String, RowSchema>::new();
+        for line in serde_json::Deserializer::from_slice(&text).into_iter() {
+            let Line { topic, adds, schema } = line.map_err(|error| self.corrupt(&error))?;
+            match schemas.get_mut(&topic).filter(|_| adds) {
+                Some(earlier) => earlier.extend(&schema.columns),
+                None => drop(schemas.insert(topic, schema)),
+            }
+        }
+        Ok(schemas)
     }
 
-    /// Returns once the line outlasts a power cut.
-    pub fn append(&self, topic: &str, schema: &RowSchema) -> Result<()> {
-        let line = serde_json::json!(Line { topic: topic.to_owned(), schema: schema.clone() });
+    /// Returns once the change from the `earlier` schema outlasts a power cut.
+    pub fn append(&self, topic: &str, earlier: Option<&RowSchema>, schema: &RowSchema) -> Result<()> {
+        let added = earlier
+            .filter(|it| it.ids == schema.ids)
+            .and_then(|it| schema.columns.strip_prefix(&it.columns[..]));
+        let schema = RowSchema { ids: schema.ids, columns: added.unwrap_or(&schema.columns).to_vec() };
+        let line = serde_json::json!(Line { topic: topic.to_owned(), adds: added.is_some(), schema });
         let append = || {
             let mut file = open_to_append(&self.path)?;
             file.write_all(format!("{line}\n").as_bytes())?;
@@ -63,6 +69,15 @@ impl SchemaFile {
 
     pub fn remove(&self) -> Result<()> {
         fs::remove_file(&self.path).map_err(|error| self.unusable(&error))
+    }
+
+    fn corrupt(&self, error: &serde_json::Error) -> Failure {
+        Failure::new(
+            Code::SchemaCorrupt,
+            Severity::Corrupt,
+            format!("the schemas in {} cannot be read: {error}", self.path.display()),
+            "restore the file. Or delete it, and let the columns be chosen anew, which may change their types",
+        )
     }
 
     fn unusable(&self, error: &io::Error) -> Failure {

@@ -167,6 +167,7 @@ impl PageBuilder<'_> {
                 operation: "delete",
                 destination: Arc::clone(&route.destination),
                 placement: Placement::Partition(partition),
+                is_moved: lives_on,
                 key: value.end..records.bytes.len(),
                 value: value.clone(),
             };

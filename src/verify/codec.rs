@@ -7,15 +7,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::content::{Content, JsonStyle, parse};
-use super::rows;
+use super::rows::RowCodec;
 use crate::config::{Format, Settings};
 use crate::consumer::{TruncatedArray, UpdateDescription};
 use crate::event::{Change, Commit, DocumentKey, Event, EventId, Images, NO_SHARD, Namespace, Timestamp};
 use crate::format::connect::Wrapper;
 use crate::format::debezium::JsonEnvelope;
-use crate::format::row::{IdStyle, RowSchema};
+use crate::format::row::IdStyle;
 use crate::format::{Json, JsonMode, KeyFormat, KeySchema};
-use crate::raw::{self, Document, DocumentBuf, Malformed};
+use crate::raw::{Document, DocumentBuf, Malformed};
 use crate::route::{KeyHash, Placement, RecordValue, place};
 use crate::sink::Route;
 
@@ -34,11 +34,11 @@ pub struct Codec {
     format: Format,
     mode: JsonMode,
     /// These two leave out the schemas, which say nothing about a document.
-    bare_key: KeyFormat,
+    bare_format: KeyFormat,
     envelope: JsonEnvelope,
     pub key_schema: KeySchema,
     /// For rows. `None` while the topic has had none.
-    pub row_schema: Option<RowSchema>,
+    pub rows: Option<RowCodec>,
 }
 
 impl Codec {
@@ -46,21 +46,21 @@ impl Codec {
         Self {
             format: settings.format,
             mode: settings.json,
-            bare_key: route.key.bare(),
+            bare_format: route.key.bare(),
             envelope: JsonEnvelope::new(&settings.name, namespace, Wrapper::default()),
             key_schema: KeySchema::default(),
-            row_schema: None,
+            rows: None,
             route,
         }
     }
 
     /// The record key in JSON, less any schema.
     pub fn key(&self, key: DocumentKey<'_>) -> Result<Vec<u8>, Malformed> {
-        // The stream will go by the first document that it meets.
-        let like_this = || IdStyle::of_first(key.id().unwrap_or(raw::Value::NULL));
+        // Without a schema, this is what the stream is likely to choose.
+        let like_this = || IdStyle::of_most(key.id());
         let (ids, mut bytes) =
-            (self.row_schema.as_ref().map_or_else(like_this, |schema| schema.ids), Vec::new());
-        self.bare_key.write(&mut bytes, &insert(key, Document::EMPTY), KeySchema { id: None, ids })?;
+            (self.rows.as_ref().map_or_else(like_this, |rows| rows.schema.ids), Vec::new());
+        self.bare_format.write(&mut bytes, &insert(key, Document::EMPTY), KeySchema { id: None, ids })?;
         Ok(bytes)
     }
 
@@ -94,6 +94,12 @@ impl Codec {
         })
     }
 
+    /// Whether the document's row depends on a column that the stream has yet to choose.
+    pub fn awaits_column(&self, document: Document<'_>) -> bool {
+        self.format == Format::Row
+            && self.rows.as_ref().is_none_or(|rows| rows.wants_column(&self.route.plan, document))
+    }
+
     /// What a consumer would have of this document.
     pub fn published(&self, key: DocumentKey<'_>, document: Document<'_>) -> Result<Content, Malformed> {
         let redacted = self.route.plan.redaction.as_ref().map(|it| it.document(document)).transpose()?;
@@ -106,9 +112,11 @@ impl Codec {
                 of_envelope(&bytes)
             }
             Format::ChangeEvent => json.document(document).map(|()| of_document(&bytes))?,
-            Format::Row => json
-                .document(document)
-                .map(|()| parse(&bytes).and_then(rows::of_document).map(Effect::Put))?,
+            Format::Row => match &self.rows {
+                Some(rows) => rows.published(&insert(key, document), self.mode)?.map(Effect::Put),
+                // The topic has no row that this could be compared with.
+                None => json.document(document).map(|()| of_document(&bytes))?,
+            },
         };
         if let Some(Effect::Put(content)) = effect { Ok(content) } else { Err(Malformed::Depth) }
     }
@@ -118,9 +126,7 @@ impl Codec {
         let effect = match (self.format, self.route.plan.value) {
             _ if value.is_empty() => Some(Effect::Delete),
             (Format::Debezium, _) => of_envelope(value),
-            (Format::Row, _) => {
-                self.row_schema.as_ref().and_then(|it| rows::of_row(parse(value)?, it)).map(Effect::Put)
-            }
+            (Format::Row, _) => self.rows.as_ref().and_then(|rows| rows.read(value)).map(Effect::Put),
             (Format::ChangeEvent, RecordValue::Event) => of_event(value),
             (Format::ChangeEvent, RecordValue::Document) => of_document(value),
         };

@@ -4,10 +4,12 @@ use tracing::{info, warn};
 
 use super::finding::{Finding, Mismatch, Tally, Verdict};
 use super::fold::{Fold, KeyFacts};
-use super::spill::{Entry, Keyed, Sorted};
+use super::spill::{DocumentRead, Entry, Keyed, Sorted};
 use super::target::Target;
 use crate::code::Code;
+use crate::event::DocumentKey;
 use crate::failure::Result;
+use crate::raw::Document;
 use crate::route::Partitioning;
 
 pub fn compare(
@@ -64,13 +66,24 @@ fn take_facts<'a>(target: &'a Target, key: &'a [u8], entries: &mut Sorted) -> Re
     let mut facts = KeyFacts { target, key, reads: Vec::new(), first_insert: None, overwritten: Vec::new() };
     while let Some(entry) = entries.next_if(|next| is_of(next, &facts) && fold_group_of(next).is_none())? {
         match entry {
-            Entry::DocumentRead(read) => facts.reads.push(read),
+            Entry::DocumentRead(read, document) => {
+                facts.reads.push(DocumentRead {
+                    digest: final_digest(target, &document).unwrap_or(read.digest),
+                    ..read
+                });
+            }
             Entry::Insert(time) => drop(facts.first_insert.get_or_insert(time)),
             Entry::Overwritten(copy) => facts.overwritten.push(copy),
             Entry::TopicRecord(_) => {}
         }
     }
     Ok(facts)
+}
+
+/// `None` unless the scan has kept the document, which it has found to be well formed.
+fn final_digest(target: &Target, document: &[u8]) -> Option<u128> {
+    let document = Document::new(document).ok()?;
+    Some(target.codec.published(DocumentKey::Id(document.at(b"_id")?), document).ok()?.digest())
 }
 
 /// Takes the records of this key. `None` if there was no document to compare.

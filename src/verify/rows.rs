@@ -1,112 +1,74 @@
-//! A document as its row has it.
-//!
-//! Which values have columns depends on when a row was written. So both a row and a document are brought to one form that
-//! no schema has a part in: the document's own shape, with plain values, every number as its digits, and no nulls.
+//! Rows, for a comparison. A document's row is written just as the stream writes it, and then read like one of the topic.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use bson::DateTime;
-use serde_json::{Map, Value, json};
+use std::collections::HashSet;
+
+use serde_json::Value;
 
 use super::content::{Content, JsonStyle, parse};
-use crate::format::row::{self, ColumnType, Decimal, RowSchema};
+use crate::event::Event;
+use crate::format::row::{self, ColumnType, Layout, RowEncoding, RowSchema, RowWriter};
+use crate::format::{JsonMode, avro};
+use crate::raw::{Document, Malformed};
+use crate::route::Plan;
+use crate::schema;
 
-/// The document is in Extended JSON.
-pub fn of_document(mut document: Value) -> Option<Content> {
-    // The record's key stands for it.
-    document.as_object_mut()?.remove(row::ID);
-    Content::new(comparable(document), JsonStyle::Extended)
+pub struct RowCodec {
+    pub schema: RowSchema,
+    layout: Layout,
+    writer: RowWriter,
+    /// Set if the encoding is Avro.
+    avro_schema: Option<Value>,
+    json_columns: HashSet<String>,
 }
 
-/// `None` unless it is a row of this schema, plain or as Kafka Connect's `payload`.
-pub fn of_row(mut record: Value, schema: &RowSchema) -> Option<Content> {
-    let is_for_connect = record.get(row::VERSION).is_none();
-    let Value::Object(mut row) = (if is_for_connect { record.get_mut("payload")?.take() } else { record })
-    else {
-        return None;
-    };
-    let mut take = |name: &str, kind| match row.remove(name).unwrap_or_default() {
-        value if is_for_connect && !value.is_null() => of_connect(value, kind),
-        value => Some(value),
-    };
-    let mut document =
-        Some(take(row::REST, ColumnType::Json)?).filter(|rest| !rest.is_null()).unwrap_or(json!({}));
-    for column in &schema.columns {
-        let value = take(&column.name(), column.kind)?;
-        if !value.is_null() {
-            *column.path.split('.').try_fold(&mut document, field_of)? = value;
+impl RowCodec {
+    pub fn new(schema: RowSchema, plan: &Plan, encoding: RowEncoding) -> Self {
+        let json_columns = schema.columns.iter().filter(|it| it.kind == ColumnType::Json).map(|it| it.name());
+        Self {
+            layout: Layout::new(&schema, &plan.shape),
+            writer: RowWriter::new(&schema, &plan.shape, "", None, encoding),
+            avro_schema: matches!(encoding, RowEncoding::Avro(_)).then(|| row::avro_schema(&schema, "")),
+            json_columns: json_columns.chain([row::REST.to_owned()]).collect(),
+            schema,
         }
     }
-    let is_own = |name: &String| [row::ID, row::VERSION, row::DELETED].contains(&name.as_str());
-    let is_live_row = row.get(row::DELETED) == Some(&Value::Bool(false)) && row.keys().all(is_own);
-    is_live_row.then(|| of_document(document)).flatten()
-}
 
-fn field_of<'a>(document: &'a mut Value, name: &str) -> Option<&'a mut Value> {
-    Some(document.as_object_mut()?.entry(name).or_insert(json!({})))
-}
+    /// Whether the stream would give a field of this document a column that it does not have yet.
+    pub fn wants_column(&self, plan: &Plan, document: Document<'_>) -> bool {
+        schema::wants_column(plan, &self.schema, &self.layout, document)
+    }
 
-/// The plain value for one as Kafka Connect writes it.
-fn of_connect(value: Value, kind: ColumnType) -> Option<Value> {
-    Some(match kind {
-        ColumnType::Json => parse(value.as_str()?.as_bytes())?,
-        ColumnType::Timestamp => row::iso_date(value.as_i64()?).into(),
-        ColumnType::Decimal { scale, .. } => {
-            let bytes = BASE64_STANDARD.decode(value.as_str()?).ok()?;
-            let (&first, rest) = bytes.split_first()?;
-            let digits = rest
-                .iter()
-                .fold(i128::from(first.cast_signed()), |digits, &byte| digits << 8 | i128::from(byte));
-            number(Decimal { digits, exponent: -i32::from(scale) })
+    /// The event's document must be redacted.
+    pub fn published(&self, insert: &Event<'_>, mode: JsonMode) -> Result<Option<Content>, Malformed> {
+        let mut row = Vec::new();
+        self.writer.write(&mut row, insert, insert.change.document(), mode)?;
+        Ok(match &self.avro_schema {
+            Some(schema) => avro::split_header(&row)
+                .and_then(|(_, datum)| self.content(avro::read_datum(datum, schema)?, true)),
+            None => self.read(&row),
+        })
+    }
+
+    /// `None` unless it is a row, plain or as Kafka Connect's `payload`.
+    pub fn read(&self, record: &[u8]) -> Option<Content> {
+        let mut record: Value = parse(record)?;
+        match record.get(row::VERSION) {
+            Some(_) => self.content(record, false),
+            None => self.content(record.get_mut("payload")?.take(), true),
         }
-        _ => value,
-    })
-}
+    }
 
-fn comparable(value: Value) -> Value {
-    match value {
-        Value::Number(digits) => of_text(&digits.to_string()),
-        // A row has a decimal as text.
-        Value::String(text) => of_text(&text),
-        Value::Array(elements) => elements.into_iter().map(comparable).collect(),
-        Value::Object(fields) => match unwrapped(&fields) {
-            Some(text) => of_text(&text),
-            None => {
-                let fields = fields.into_iter().map(|(name, value)| (name, comparable(value)));
-                let is_absent =
-                    |value: &Value| value.is_null() || value.as_object().is_some_and(Map::is_empty);
-                Map::from_iter(fields.filter(|(_, value)| !is_absent(value))).into()
+    /// A null column is left out, as a row from before that column has none. JSON in a string is parsed, so that the order
+    /// of its fields does not count.
+    fn content(&self, row: Value, has_json_in_strings: bool) -> Option<Content> {
+        let Value::Object(columns) = row else { return None };
+        let column = |(name, value): (String, Value)| match value.as_str() {
+            Some(json) if has_json_in_strings && self.json_columns.contains(&name) => {
+                Some((name, parse(json.as_bytes())?))
             }
-        },
-        Value::Null | Value::Bool(_) => value,
-    }
-}
-
-fn of_text(text: &str) -> Value {
-    Decimal::parse(text).map_or_else(|| text.into(), number)
-}
-
-fn number(number: Decimal) -> Value {
-    let Decimal { digits, exponent } = number.normalized();
-    format!("{digits}e{exponent}").into()
-}
-
-/// The plain text of a value in one of Extended JSON's wrappers.
-fn unwrapped(wrapper: &Map<String, Value>) -> Option<String> {
-    let (tag, value) = wrapper.iter().next().filter(|_| wrapper.len() == 1)?;
-    match (tag.as_str(), value) {
-        ("$oid" | "$numberInt" | "$numberLong" | "$numberDouble" | "$numberDecimal", Value::String(text)) => {
-            Some(text.clone())
-        }
-        ("$date", Value::String(date)) => {
-            Some(row::iso_date(DateTime::parse_rfc3339_str(date).ok()?.timestamp_millis()))
-        }
-        ("$date", millis) => Some(row::iso_date(millis["$numberLong"].as_str()?.parse().ok()?)),
-        ("$binary", binary) if binary["subType"] == "00" => binary["base64"].as_str().map(str::to_owned),
-        ("$binary", binary) if binary["subType"] == "04" => {
-            let uuid = BASE64_STANDARD.decode(binary["base64"].as_str()?).ok()?.try_into().ok()?;
-            String::from_utf8(row::uuid_text(&uuid).to_vec()).ok()
-        }
-        _ => None,
+            _ => Some((name, value)),
+        };
+        let columns = columns.into_iter().filter(|(name, value)| !value.is_null() && name != row::VERSION);
+        Content::new(Value::Object(columns.map(column).collect::<Option<_>>()?), JsonStyle::Extended)
     }
 }

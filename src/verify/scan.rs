@@ -217,7 +217,8 @@ fn note(
             )
             .with_ns(target.namespace().full_name())
         })?;
-        spill.add(target.number, &key, &Entry::DocumentRead(read))?;
+        let kept = document.ok().filter(|&it| target.codec.awaits_column(it)).map(|it| it.bytes().to_vec());
+        spill.add(target.number, &key, &Entry::DocumentRead(read, kept.unwrap_or_default()))?;
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
+use super::rows::RowCodec;
 use super::target::Target;
 use super::wait::with_retries;
 use crate::config::{KafkaSettings, Settings};
@@ -36,7 +37,9 @@ impl Schemas {
     pub fn update(&self, target: &mut Target) -> Result<()> {
         if target.route.value.needs_schemas() {
             target.codec.key_schema = self.retrying(|| self.catalog.key_schema(&target.route))?;
-            target.codec.row_schema = self.retrying(|| self.catalog.stored(&target.route))?;
+            let published = self.retrying(|| self.catalog.published_rows(&target.route))?;
+            target.codec.rows =
+                published.map(|(schema, encoding)| RowCodec::new(schema, &target.route.plan, encoding));
         }
         Ok(())
     }

@@ -16,7 +16,8 @@ const TOPIC_RECORD: u8 = 3;
 /// The entries of one key come in this order, and then by their fields.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Entry {
-    DocumentRead(DocumentRead),
+    /// With the document itself, if its digest depends on a column that is yet to be chosen. Otherwise that is empty.
+    DocumentRead(DocumentRead, Vec<u8>),
     /// The oplog has an insert of this key at this time.
     Insert(Timestamp),
     Overwritten(Overwritten),
@@ -79,12 +80,12 @@ impl Spill {
     pub fn add(&mut self, target: u32, key: &[u8], entry: &Entry) -> Result<()> {
         let mut order = [&target.to_be_bytes(), &(key.len() as u32).to_be_bytes(), key].concat();
         let value: &[u8] = match entry {
-            Entry::DocumentRead(DocumentRead { time, digest, placed_by }) => {
+            Entry::DocumentRead(DocumentRead { time, digest, placed_by }, document) => {
                 order.push(DOCUMENT_READ);
                 order.extend(time.to_bits().to_be_bytes());
                 order.extend(digest.to_be_bytes());
                 order.extend(placed_by.iter().flat_map(|hash| hash.0.to_be_bytes()));
-                &[]
+                document
             }
             Entry::Insert(time) => {
                 order.push(INSERT);
@@ -157,11 +158,14 @@ fn decode(mut order: &[u8], value: &[u8]) -> Option<Keyed> {
     let key = rest.split_off(..length as usize)?.to_vec();
     let time = |rest: &mut &[u8]| Some(Timestamp::from_bits(u64::from_be_bytes(take(rest)?)));
     let entry = match take(rest)? {
-        [DOCUMENT_READ] => Entry::DocumentRead(DocumentRead {
-            time: time(rest)?,
-            digest: u128::from_be_bytes(take(rest)?),
-            placed_by: take(rest).map(|hash| KeyHash(u32::from_be_bytes(hash))),
-        }),
+        [DOCUMENT_READ] => Entry::DocumentRead(
+            DocumentRead {
+                time: time(rest)?,
+                digest: u128::from_be_bytes(take(rest)?),
+                placed_by: take(rest).map(|hash| KeyHash(u32::from_be_bytes(hash))),
+            },
+            value.to_vec(),
+        ),
         [INSERT] => Entry::Insert(time(rest)?),
         [OVERWRITTEN] => Entry::Overwritten(Overwritten {
             is_deleted: take(rest)? == [1],

@@ -84,11 +84,10 @@ fn find_in(
 ) -> Option<Finding> {
     let mut spill = Spill::within(0).unwrap();
     let read = stored.map(|it| {
-        Entry::DocumentRead(DocumentRead {
-            time: at(READ_AT),
-            digest: digest(target, &it),
-            placed_by: Some(KeyHash(0)),
-        })
+        Entry::DocumentRead(
+            DocumentRead { time: at(READ_AT), digest: digest(target, &it), placed_by: Some(KeyHash(0)) },
+            Vec::new(),
+        )
     });
     for entry in topic_records.into_iter().map(Entry::TopicRecord).chain(read) {
         spill.add(0, b"key", &entry).unwrap();

@@ -19,7 +19,7 @@ const RESERVED: [&str; 11] =
     [ID, REST, VERSION, DELETED, NAMESPACE, "tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
 
 /// PostgreSQL cuts longer names, which could make two the same.
-const MAX_NAME_BYTES: usize = 63;
+pub const MAX_NAME_BYTES: usize = 63;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]

@@ -21,7 +21,7 @@ const WRAPPED: &str = r#"{"_id":"#;
 /// For an id that JSON cannot hold, as it has invalid UTF-8. The hex digits of its BSON follow.
 const RAW: &str = r#"{"_id":{"$bson":""#;
 
-/// Who keeps a plain text that two ids could have, such as `7` and `"7"`. A topic's first document settles that.
+/// Who keeps a plain text that two ids could have, such as `7` and `"7"`. It is settled with a topic's first row.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum IdStyle {
@@ -33,8 +33,10 @@ pub enum IdStyle {
 }
 
 impl IdStyle {
-    pub fn of_first(id: Value<'_>) -> Self {
-        if id.kind() == Kind::String { Self::Strings } else { Self::Typed }
+    pub fn of_most<'a>(ids: impl IntoIterator<Item = Value<'a>>) -> Self {
+        let lead_of_strings: i64 =
+            ids.into_iter().map(|id| if id.kind() == Kind::String { 1 } else { -1 }).sum();
+        if lead_of_strings > 0 { Self::Strings } else { Self::Typed }
     }
 }
 

@@ -1,11 +1,11 @@
 //! Chooses the columns that a schema gains: those of the rules, then those of the validator, then those that documents
 //! call for.
 //!
-//! A column keeps its type for good, so the type is the widest that its first value suggests. Drivers write 3 as an
+//! A column keeps its type for good, so the type is the widest that the values at hand suggest. Drivers write 3 as an
 //! integer and 3.5 as a double, in the same field, so a 32-bit integer gets a `double` column.
 
 use super::cell::{GENERIC_SUBTYPE, MAX_EXACT_INTEGER, UUID_SUBTYPE, decimal, whole};
-use super::column::{Column, ColumnType};
+use super::column::{Column, ColumnType, ID};
 use super::decimal::{MAX_PRECISION, USUAL_SCALE};
 use super::id::IdStyle;
 use super::layout::Layout;
@@ -13,6 +13,9 @@ use super::schema::RowSchema;
 use super::shape::Shape;
 use super::validator;
 use crate::raw::{Decoded, Document, Kind, Value};
+
+/// A field's first value decides between text, numbers and so on, unless another kind is more than this many times as common.
+const CLEAR_MAJORITY: usize = 3;
 
 pub struct Inference<'a> {
     pub shape: &'a Shape,
@@ -34,7 +37,8 @@ impl Inference<'_> {
         is_wanted
     }
 
-    /// The `stored` schema with all that it gains. The `documents` must be redacted. `first_id` is for a new schema.
+    /// The `stored` schema with all that it gains. The `documents` must be redacted. `first_id` is for a new schema
+    /// that has no document to go by.
     pub fn extend(
         &self,
         stored: Option<&RowSchema>,
@@ -43,7 +47,11 @@ impl Inference<'_> {
         documents: &[Document<'_>],
     ) -> RowSchema {
         let ids = || {
-            validator.and_then(validator::id_style_of).or(first_id.map(IdStyle::of_first)).unwrap_or_default()
+            let ids = documents
+                .iter()
+                .filter_map(|it| it.at(ID.as_bytes()))
+                .chain(first_id.filter(|_| documents.is_empty()));
+            validator.and_then(validator::id_style_of).unwrap_or_else(|| IdStyle::of_most(ids))
         };
         let mut schema = stored.cloned().unwrap_or_else(|| RowSchema { ids: ids(), columns: Vec::new() });
         let mut described = validator.map(|it| validator::columns_of(it, self.shape)).unwrap_or_default();
@@ -67,7 +75,7 @@ impl Inference<'_> {
             });
         }
         for (column, values) in schema.columns[known..].iter_mut().zip(values) {
-            column.kind = widened(column.kind, &values);
+            column.kind = widened(most_common(column.kind, &values), &values);
         }
         schema
     }
@@ -89,9 +97,27 @@ fn type_of(value: Value<'_>) -> Option<ColumnType> {
     })
 }
 
-/// The type for a field whose first value is of type `first`, given the others that are at hand.
+fn is_numeric(kind: ColumnType) -> bool {
+    matches!(kind, ColumnType::Double | ColumnType::Long | ColumnType::DECIMAL)
+}
+
+/// `first` is the type of the first of the `values`. All numbers count as one kind.
+fn most_common(first: ColumnType, values: &[Value<'_>]) -> ColumnType {
+    let mut counts = vec![(first, 0)];
+    for kind in values.iter().filter_map(|&value| type_of(value)) {
+        match counts.iter_mut().find(|(known, _)| *known == kind || (is_numeric(*known) && is_numeric(kind)))
+        {
+            Some((_, count)) => *count += 1,
+            None => counts.push((kind, 1)),
+        }
+    }
+    let clear_majorities = counts.iter().filter(|(_, count)| *count > CLEAR_MAJORITY * counts[0].1);
+    clear_majorities.max_by_key(|(_, count)| count).map_or(first, |&(kind, _)| kind)
+}
+
+/// The type that fits the numbers among the `values`, if `first` is that of a number.
 fn widened(first: ColumnType, values: &[Value<'_>]) -> ColumnType {
-    if !matches!(first, ColumnType::Double | ColumnType::Long | ColumnType::DECIMAL) {
+    if !is_numeric(first) {
         return first;
     }
     let numbers = || values.iter().flat_map(|value| value.decode()).filter(|&it| decimal(it).is_some());

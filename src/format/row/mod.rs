@@ -19,13 +19,11 @@ mod tests;
 mod validator;
 mod writer;
 
-pub use self::column::{Column, ColumnType, DELETED, ID, REST, VERSION};
+pub use self::column::{Column, ColumnType, ID, MAX_NAME_BYTES, REST, VERSION};
 pub use self::connect_schema::{avro_schema, from_avro_schema};
-pub use self::decimal::Decimal;
 pub use self::id::{IdStyle, read_id, write_id};
 pub use self::infer::Inference;
 pub use self::layout::Layout;
-pub use self::plain::{iso_date, uuid_text};
 pub use self::schema::{MAX_COLUMNS, RowSchema};
 pub use self::shape::Shape;
 pub use self::sql::create_table;

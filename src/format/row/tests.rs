@@ -1,8 +1,10 @@
+use std::collections::BTreeSet;
+
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, doc};
 use proptest::prelude::*;
 
-use super::decimal::{plain_text, with_twos_complement};
+use super::decimal::{Decimal, plain_text, with_twos_complement};
 use super::*;
 use crate::format::JsonMode;
 use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed};
@@ -102,9 +104,9 @@ fn ids_that_mongodb_holds_equal_have_one_text() {
         vec![doc! { "a": [1] }.into(), doc! { "a": [1.0] }.into()],
     ];
     for style in STYLES {
-        let mut texts = Vec::from_iter(equal_ids.iter().flatten().map(|id| id_text(id, style)));
-        texts.dedup();
-        assert_eq!(texts.len(), equal_ids.len(), "{texts:?}");
+        let texts_of = |ids: &Vec<Bson>| BTreeSet::from_iter(ids.iter().map(|id| id_text(id, style)));
+        let texts = BTreeSet::from_iter(equal_ids.iter().map(texts_of));
+        assert!(texts.len() == equal_ids.len() && texts.iter().all(|it| it.len() == 1), "{texts:?}");
     }
 }
 
@@ -131,11 +133,13 @@ fn a_decimal_fits_only_without_rounding() {
 }
 
 #[test]
-fn a_number_gets_the_type_that_the_values_at_hand_fit() {
+fn a_field_gets_the_type_that_the_values_at_hand_fit() {
     let beyond_double = Bson::from(1_i64 << 60);
     for (values, expected) in [
         (vec![3.into()], "double"),
         (vec![Bson::Null, 3_i64.into(), "text".into()], "long"),
+        (vec!["n/a".into(), 1.into(), 2.5.into(), 3_i64.into()], "string"),
+        (vec!["n/a".into(), 1.into(), 2.5.into(), 3_i64.into(), decimal("4")], "decimal(38,18)"),
         (vec![3_i64.into(), 3.5.into()], "double"),
         (vec![3.into(), beyond_double.clone()], "long"),
         (vec![0.5.into(), beyond_double], "decimal(38,18)"),

@@ -263,6 +263,7 @@ mod tests {
             operation: "insert",
             destination: Arc::new(destination),
             placement: Placement::ByKey,
+            is_moved: false,
             key: 0..0,
             value: 0..bytes,
         }

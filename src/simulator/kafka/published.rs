@@ -9,8 +9,8 @@ use crate::failure::{Failure, Result};
 use crate::simulator::link::{Link, no_answer};
 use crate::simulator::world::{PlantedBug, Published, Service};
 use crate::sink::{
-    AgeNote, ConsumedRecord, Destination, EndOffsets, PartitionCounts, PlacementNote, PublishedTopics,
-    ReadBack, TopicState, Visit,
+    Access, AgeNote, ConsumedRecord, Destination, EndOffsets, PartitionCounts, PlacementNote,
+    PublishedTopics, ReadBack, SchemaLog, TopicState, Visit,
 };
 use crate::state::Checkpoint;
 
@@ -66,7 +66,7 @@ impl ReadBack for SimTopics {
         Ok(Box::new(self.clone()))
     }
 
-    fn schema_log(&self, _: crate::sink::Access) -> Option<Box<dyn crate::sink::SchemaLog>> {
+    fn schema_log(&self, _: Access) -> Option<Box<dyn SchemaLog>> {
         None
     }
 }

@@ -51,7 +51,8 @@ impl SimKafkaSink {
 
 impl Sink for SimKafkaSink {
     async fn send(&mut self, records: &Records) -> Result<(), SendError> {
-        for Record { id, operation, destination, placement, key, value } in records.index.iter().cloned() {
+        for Record { id, operation, destination, placement, key, value, .. } in records.index.iter().cloned()
+        {
             let (topic, key) = (destination.topic.clone(), records.bytes[key].to_vec());
             let partitions = *self.partition_counts.entry(topic.clone()).or_insert_with(|| {
                 self.link.world.with(|world| *world.kafka.partition_counts.entry(topic.clone()).or_insert(1))

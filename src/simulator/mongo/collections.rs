@@ -15,6 +15,7 @@ use super::model::MongoModel;
 use crate::event::{Collection, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Member, ServerDescription, Topology};
+use crate::raw::DocumentBuf;
 use crate::raw::Value;
 use crate::simulator::world::{PlantedBug, WorldState};
 use crate::snapshot::{
@@ -234,8 +235,13 @@ impl Collections for SimCollections {
         self.matching(selector).boxed()
     }
 
-    fn validator<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Option<crate::raw::DocumentBuf>>> {
+    /// Only rows ask for this and for a sample, and the simulator runs none.
+    fn validator<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Option<DocumentBuf>>> {
         std::future::ready(Ok(None)).boxed()
+    }
+
+    fn sample<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Vec<DocumentBuf>>> {
+        std::future::ready(Ok(Vec::new())).boxed()
     }
 
     fn scanner(&self) -> Option<Arc<dyn Scanner>> {

@@ -107,6 +107,12 @@ impl Collections for LiveCollections {
         Box::pin(async move { listing_server(&self.topology).await?.validator(name).await })
     }
 
+    fn sample<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Vec<DocumentBuf>>> {
+        Box::pin(
+            async move { Ok(listing_server(&self.topology).await?.sample(name).await?.unwrap_or_default()) },
+        )
+    }
+
     fn scanner(&self) -> Option<Arc<dyn Scanner>> {
         let scanner = match &self.topology.router {
             Some(mongos) => {

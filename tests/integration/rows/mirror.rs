@@ -28,26 +28,34 @@ fn stays_equal_to_its_collection(stream: Stream) -> Result<()> {
     let document = |id: &Bson| {
         doc! {
             "_id": id, "sum": decimal("-1.50"), "at": DateTime::from_millis(1), "in": { "at": DateTime::from_millis(-1) },
-            "odd name": [decimal("2.0"), null], "n": 1,
+            "odd name": [decimal("2.0"), null], "n": 1, "zip": "01.10", "nanos": 1_i64,
         }
     };
     insert(&stream, ids.iter().map(document))?;
     stream.optail.catch_up(&[])?;
     // MongoDB holds this for the same `_id`.
-    stream.items.replace_one(doc! { "_id": 3 }, doc! { "_id": 3.0, "n": "text", "new": true }).wait()?;
+    stream
+        .items
+        .replace_one(
+            doc! { "_id": 3 },
+            doc! { "_id": 3.0, "n": "text", "new": true, "nanos": 1.700_000_000_123_456_8e18 },
+        )
+        .wait()?;
     stream.optail.catch_up(&[])?;
     assert_eq!(live_records(&stream.topic())?, ids.len());
 
     // The stream skips these writes.
     stream.items.update_one(doc! { "_id": 1 }, doc! { "$set": { "sum": decimal("-1.51") } }).wait()?;
     stream.items.update_one(doc! { "_id": 2 }, doc! { "$set": { "odd name": 1 } }).wait()?;
+    stream.items.update_one(doc! { "_id": &ids[3] }, doc! { "$set": { "zip": "1.1" } }).wait()?;
+    stream.items.update_one(doc! { "_id": &ids[4] }, doc! { "$set": { "unseen": 1 } }).wait()?;
     stream.items.delete_one(doc! { "_id": "1" }).wait()?;
     stream.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
     let daemon = stream.optail.start(&[])?;
     let found = stream.optail.verify(&["--repair"])?.exits_with(0)?.events()?;
     let mut findings = Vec::from_iter(found.iter().filter_map(|it| it["finding"].as_str()));
     findings.sort_unstable();
-    assert_eq!(findings, ["differing", "differing", "extra"], "{found:?}");
+    assert_eq!(findings, ["differing", "differing", "differing", "differing", "extra"], "{found:?}");
     assert_eq!(live_records(&stream.topic())?, ids.len() - 1);
     daemon.stop()?;
 

@@ -46,3 +46,26 @@ fn the_daemons_of_a_pool_agree_on_each_column_and_a_migrated_document_keeps_them
     );
     pool.stop()
 }
+
+#[test]
+fn a_shards_task_takes_on_the_columns_that_a_repair_has_added() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?
+        .with(&["--format", "row", "--partitions", "1"])
+        .to(&BROKER);
+    CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 1000 }])?;
+    insert(&stream, [doc! { "_id": 1 }])?;
+    stream.optail.catch_up(&[])?;
+    // The stream skips this write, so only the root task's repair meets the field.
+    stream.items.update_one(doc! { "_id": 1 }, doc! { "$set": { "note": "old" } }).wait()?;
+    stream.optail.checkpoint(&["set", "now"])?.exits_with(0)?;
+    let optail = stream.optail.clone().with(&["--pool", "shards"]);
+    let mut run = optail.start(&[])?;
+    run.wait_until("the split", |_| Ok(status(&optail)?["shards"][2]["owner"].is_string()))?;
+    insert(&stream, [doc! { "_id": 2 }])?;
+    optail.verify(&["--repair"])?.exits_with(0)?;
+
+    stream.items.update_one(doc! { "_id": 1 }, doc! { "$unset": { "note": 1 } }).wait()?;
+    let found = xtask::records::wait_for_records(&BROKER, &stream.topic(), 4)?;
+    assert_eq!(values_of(&found[3].event()?), json!({ "_id": "1", "note": null, "_rest": null }));
+    run.stop().map(drop)
+}

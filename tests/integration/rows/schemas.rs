@@ -12,6 +12,8 @@ fn a_rule_declares_and_flattens_columns_and_one_that_would_change_a_type_is_refu
     "#;
     let stream = rows()?.with_settings(rule)?;
     assert_eq!(columns(&stream)?, ["total decimal(6,2)", "ship_city string", "count int"]);
+    let long_name = stream.optail.clone().with(&["--name", &"n".repeat(60)]);
+    long_name.schema(&[&stream.namespace(), "--sql"])?.exits_with(0)?.reports("table-name-too-long", &[])?;
     let meta = doc! { "by": { "name": "x", "a b": 1 }, "tags": ["t"] };
     insert(
         &stream,
@@ -87,17 +89,19 @@ fn a_hidden_field_is_in_no_schema_even_if_it_has_had_a_column() -> Result<()> {
     let file = stream.optail.home().join("optail.toml");
     std::fs::write(&file, std::fs::read_to_string(&file)?.replace("'SESAME'", "'SESAME', 'mail'"))?;
     insert(&stream, [document])?;
-    let log = stream.optail.catch_up(&[])?.log()?;
+    let log = stream.optail.catch_up(&[])?.reports("column-hidden", &["mail"])?.log()?;
+    assert!(stream.optail.check(&[])?.exits_with(0)?.output()?.contains("column-hidden"));
     assert_eq!(columns(&stream)?, ["pin string", "card_kind string"]);
     let (row, latest) = (
         avro_values(&stream.topic())?.remove(1),
         format!("subjects/{}-value/versions/latest", stream.topic()),
     );
-    let published = format!("{row} {} {log}", REGISTRY.get(&latest)?);
+    let published = format!("{row} {}", REGISTRY.get(&latest)?);
     assert!(
         row["card_kind"] == "a" && !published.contains("sesame") && !published.contains("mail"),
         "{published}"
     );
+    assert!(!log.contains("sesame"), "{log}");
     Ok(())
 }
 
@@ -182,6 +186,21 @@ fn the_schema_that_is_shown_before_a_run_is_the_one_that_its_snapshot_gets() -> 
 }
 
 #[test]
+fn a_stray_document_that_comes_first_decides_neither_the_keys_nor_a_type() -> Result<()> {
+    let stream = rows()?.with_snapshot().with(&["--snapshot-scan", "ranges", "--snapshot-rate", "20"]);
+    let ids = Vec::from_iter((0..30).map(|_| bson::oid::ObjectId::new()));
+    insert(&stream, [doc! { "_id": "settings", "total": 0, "paid": "n/a" }])?;
+    insert(&stream, ids.iter().map(|id| doc! { "_id": id, "total": decimal("39.90"), "paid": true }))?;
+    let expected = ["total decimal(38,18)", "paid boolean"];
+    assert_eq!(columns(&stream)?, expected);
+    let found = stream.optail.catch_up(&[])?.events()?;
+    assert_eq!(found[0]["_id"], "settings");
+    assert!(ids.iter().all(|id| found.iter().any(|row| row["_id"] == id.to_hex())), "{found:?}");
+    assert_eq!(columns(&stream)?, expected);
+    Ok(())
+}
+
+#[test]
 fn collections_that_share_a_topic_share_its_schema() -> Result<()> {
     let stream = rows()?.in_avro().with(&["--topic", "{name}.all", "--partitions", "1"]);
     insert(&stream, [doc! { "_id": 1, "n": 1 }])?;
@@ -190,6 +209,8 @@ fn collections_that_share_a_topic_share_its_schema() -> Result<()> {
         .insert_one(doc! { "_id": 2, "n": "text", "m": true })
         .wait()?;
     insert(&stream, [doc! { "_id": 3 }])?;
+    let table = stream.optail.schema(&[&stream.name, "--sql"])?.exits_with(0)?.output()?;
+    assert!(table.matches("CREATE").count() == 1 && table.contains(r#""m" boolean"#), "{table}");
     stream.optail.catch_up(&[])?;
     let found = Vec::from_iter(avro_values(&format!("{}.all", stream.name))?.iter().map(values_of));
     assert_eq!(found[1], json!({ "_id": "2", "n": null, "m": true, "_rest": r#"{"n":"text"}"# }));

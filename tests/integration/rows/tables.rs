@@ -136,7 +136,20 @@ fn the_jdbc_sink_keeps_a_postgresql_table_equal_to_a_collection() -> Result<()> 
     stream.items.drop().wait()?;
     insert(&stream, (200..350).map(order))?;
     run.kill()?;
-    let _run = optail.start(&[])?;
+    let run = optail.start(&[])?;
+    wait_for_equal_table(&stream, &postgresql, &sink)?;
+
+    // A sink that was away may read a moved key's tombstone after its row in the new partition.
+    run.stop()?;
+    BROKER.grow_topic(&stream.topic(), 4)?;
+    sink.remove(&stream.name)?;
+    optail.catch_up(&[])?;
+    let moved = read_binary_topic(&BROKER, &stream.topic())?.iter().filter(|it| it.partition > 0).count();
+    assert!(moved > 0, "no key has moved");
+    sink.add(&stream.name, &recipe.connector()?)?;
+    // A change in each partition shows that the sink has read them all to their ends.
+    insert(&stream, (400..440).map(order))?;
+    optail.catch_up(&[])?;
     wait_for_equal_table(&stream, &postgresql, &sink)?;
 
     // The same without a registry, into a table that `optail schema` has made.

@@ -96,7 +96,9 @@ fn ids_of_any_types_have_keys_of_their_own_that_last_until_their_tombstones() ->
     ];
     for first in [bson!(1), bson!("one")] {
         let stream = rows()?.to(&BROKER).with(&["--partitions", "1"]);
-        insert(&stream, [first.clone()].iter().chain(&lookalikes).map(|id| doc! { "_id": id }))?;
+        insert(&stream, [doc! { "_id": &first }])?;
+        stream.optail.catch_up(&[])?;
+        insert(&stream, lookalikes.iter().map(|id| doc! { "_id": id }))?;
         stream.items.replace_one(doc! { "_id": 7 }, doc! { "_id": 7.0, "again": true }).wait()?;
         stream.items.delete_many(doc! {}).wait()?;
         stream.optail.catch_up(&[])?;
@@ -108,7 +110,7 @@ fn ids_of_any_types_have_keys_of_their_own_that_last_until_their_tombstones() ->
             )
         };
         assert_eq!((keys(false).len(), keys(false)), (lookalikes.len() + 1, keys(true)));
-        // The topic's first id decides whether the plain text is the string's.
+        // The topic's first id has decided whether the plain text is the string's.
         let plain = if first.as_str().is_some() { [2, 6] } else { [1, 5] };
         assert_eq!(
             plain.map(|at| records[at].key.clone()),

@@ -1,0 +1,112 @@
+//! The catalog as a session's loop uses it. Each question is asked on another thread, and again until it has an answer.
+
+use std::sync::Arc;
+
+use tracing::{info, warn};
+
+use super::catalog::SchemaCatalog;
+use super::growth::{check_declared_columns, extended, redacted_documents, stale_columns};
+use crate::code::Code;
+use crate::config::Settings;
+use crate::event::Namespace;
+use crate::failure::Result;
+use crate::format::RecordSchemas;
+use crate::format::row::RowSchema;
+use crate::raw::{DocumentBuf, Value};
+use crate::runtime::{Faults, blocking};
+use crate::sink::Route;
+use crate::snapshot::Collections;
+
+/// A sample of this many documents chooses the types of its fields by itself, just as for `optail schema`. A smaller one is
+/// the whole of a young collection, and counts no more than the documents of the stream.
+const TELLING_SAMPLE: usize = 10;
+
+pub struct SessionSchemas {
+    pub settings: Arc<Settings>,
+    pub catalog: Arc<SchemaCatalog>,
+    /// For validators and samples. `None` in a replay.
+    pub collections: Option<Arc<dyn Collections>>,
+    pub faults: Faults,
+}
+
+impl SessionSchemas {
+    pub async fn stored(&self, route: &Route) -> Result<Option<RowSchema>> {
+        self.ask(route, SchemaCatalog::stored).await
+    }
+
+    /// Stores the columns that the rules, the validator and these redacted documents call for, and returns the schema.
+    /// `None` if there is none, and no `id` of a document to begin one for.
+    ///
+    /// A new schema also goes by a sample. The first documents of a stream are often the oldest or the oddest, and
+    /// `optail schema` has gone by the same sample.
+    pub async fn grow(
+        &self,
+        route: &Route,
+        id: Option<Value<'_>>,
+        documents: Vec<DocumentBuf>,
+    ) -> Result<Option<RowSchema>> {
+        let (before, name) = (self.ask(route, SchemaCatalog::current).await?, &route.destination.namespace);
+        if before.is_none() && id.is_none() {
+            return Ok(None);
+        }
+        let (mut validator, mut sample) = (None, Vec::new());
+        if let Some(collections) = &self.collections {
+            validator = self.faults.retrying(|| collections.validator(name)).await?;
+            if before.is_none() {
+                let found = self.faults.retrying(|| collections.sample(name)).await?;
+                sample = redacted_documents(&route.plan, found.iter().map(DocumentBuf::view));
+            }
+        }
+        let extend = |schema: Option<&RowSchema>, documents: &[DocumentBuf]| {
+            extended(&route.plan, schema, validator.as_ref(), id, documents)
+        };
+        let wanted = if sample.len() >= TELLING_SAMPLE {
+            extend(Some(&extend(None, &sample)), &documents)
+        } else {
+            extend(before.as_ref(), &[documents, sample].concat())
+        };
+        check_declared_columns(route, &wanted)?;
+        if before.as_ref() == Some(&wanted) {
+            return Ok(before);
+        }
+        let after = self.ask(route, move |catalog, route| catalog.extend(route, &wanted)).await?;
+        log_new_columns(route, &after, before.map_or(0, |it| it.columns.len()));
+        Ok(Some(after))
+    }
+
+    /// See [`SchemaCatalog::record_schemas`].
+    pub async fn record_schemas(&self, route: &Route, stored: Option<&RowSchema>) -> Result<RecordSchemas> {
+        let stored = stored.cloned().unwrap_or_default();
+        self.ask(route, move |catalog, route| catalog.record_schemas(route, &stored)).await
+    }
+
+    /// The loop's routes cannot leave its thread, so the other thread makes its own.
+    async fn ask<T: Send + 'static>(
+        &self,
+        route: &Route,
+        question: impl Fn(&SchemaCatalog, &Route) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<T> {
+        let question = Arc::new(question);
+        let attempt = || {
+            let (settings, catalog) = (Arc::clone(&self.settings), Arc::clone(&self.catalog));
+            let (name, question) = (route.destination.namespace.clone(), Arc::clone(&question));
+            blocking(move || question(&catalog, &Route::new(&settings, Namespace::parse(name.as_bytes()))))
+        };
+        self.faults.retrying(attempt).await
+    }
+}
+
+pub fn warn_of_stale_columns(route: &Route, stored: &RowSchema) {
+    if let Some(failure) = stale_columns(route, stored) {
+        warn!(code = %failure.code, ns = route.destination.namespace, "{}; {}", failure.cause, failure.fix);
+    }
+}
+
+fn log_new_columns(route: &Route, schema: &RowSchema, earlier: usize) {
+    let added =
+        Vec::from_iter(schema.columns.iter().skip(earlier).map(|it| format!("{} {}", it.name(), it.kind)));
+    if !added.is_empty() {
+        let ns = &route.destination.namespace;
+        info!(code = %Code::ColumnsAdded, ns, "the rows of {} have new columns: {}", route.namespace(), added.join(", "));
+    }
+}
