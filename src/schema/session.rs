@@ -45,6 +45,8 @@ impl SessionSchemas {
         id: Option<Value<'_>>,
         documents: Vec<DocumentBuf>,
     ) -> Result<Option<RowSchema>> {
+        // Under a misspelt rule, the schema would name the fields that it was meant to hide.
+        route.check_spelling(&self.settings.unmatched)?;
         let (before, name) = (self.ask(route, SchemaCatalog::current).await?, &route.destination.namespace);
         if before.is_none() && id.is_none() {
             return Ok(None);

@@ -84,3 +84,24 @@ impl<'a> Datum<'a> {
         self.0.split_off(..length)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_datum_that_claims_more_than_it_has_is_refused_at_once() {
+        let huge = [0xfe, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
+        for schema in [json!("string"), json!(["null"]), json!({ "type": "array", "items": "null" })] {
+            assert_eq!(read_datum(&huge, &schema), None, "{schema}");
+        }
+        assert_eq!(read_datum(&[0xff; 11], &json!("long")), None);
+        // One block of two items, with its size in bytes.
+        assert_eq!(
+            read_datum(&[3, 4, 1, 4, 0], &json!({ "type": "array", "items": "int" })),
+            Some(json!([-1, 2]))
+        );
+    }
+}

@@ -7,6 +7,7 @@ use xtask::wait_until;
 use xtask::workload::{Transaction, values};
 
 use super::*;
+use crate::replay;
 
 /// Every kind of record, and ids of many types. Returns how many records that gives.
 fn write(stream: &Stream, client: &mongodb::Client) -> Result<usize> {
@@ -56,6 +57,28 @@ fn avro_holds_what_json_does() -> Result<()> {
         assert_eq!(comparable(value), comparable(json.event().unwrap_or_default()));
     }
     Ok(())
+}
+
+#[test]
+fn a_replay_writes_avro_but_no_rows() -> Result<()> {
+    let (topic, dump) = (Stream::new()?.name, replay::as_bson(&[replay::insert(1)]));
+    let (brokers, registry) = (BROKER.address(), REGISTRY.url());
+    let flags = [
+        "--kafka",
+        &brokers,
+        "--topic",
+        &topic,
+        "--encoding",
+        "avro",
+        "--schema-registry",
+        &registry,
+        "--format",
+    ];
+    replay::replay(&dump, &[&flags[..], &["debezium"]].concat())?.exits_with(0)?;
+    assert_eq!(Vec::from_iter(avro_values(&topic)?.iter().map(|it| &it["after"])), [r#"{"_id": 1}"#]);
+    replay::replay(&dump, &[&flags[..], &["row"]].concat())?
+        .fails_with(2, "replay-unsupported", &["--format row"])
+        .map(drop)
 }
 
 #[test]

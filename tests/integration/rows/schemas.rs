@@ -106,6 +106,16 @@ fn a_hidden_field_is_in_no_schema_even_if_it_has_had_a_column() -> Result<()> {
 }
 
 #[test]
+fn a_collection_whose_rule_is_misspelt_gets_no_schema() -> Result<()> {
+    let stream = rows()?.in_avro().with_settings("[[rule]]\ncollection = 'DB.item'\ndrop = ['sesame']")?;
+    let run = stream.optail.start(&[])?;
+    insert(&stream, [doc! { "sesame": 1 }])?;
+    assert!(!run.exits_with(2)?.log()?.contains("sesame"));
+    assert_eq!(REGISTRY.ask("GET", &format!("subjects/{}-value/versions", stream.topic()), "")?.0, 404);
+    Ok(())
+}
+
+#[test]
 fn a_schema_outlasts_a_kill_a_lost_state_directory_and_a_deleted_checkpoint_topic() -> Result<()> {
     let stream = rows()?.to(&BROKER).with(&["--partitions", "1"]);
     let mut run = stream.optail.start(&[])?;
