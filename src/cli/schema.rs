@@ -69,13 +69,15 @@ pub async fn print(mut settings: Settings, arguments: Arguments) -> Result<()> {
     for (name, exists) in choose(&settings, &deployment, &arguments.collections).await? {
         let route = Route::new(&settings, Namespace::parse(name.as_bytes()));
         let schema = match settings.format {
-            Format::Row => row_schema(&route, exists, &catalog, &deployment).await?,
+            Format::Row => {
+                schema::visible(&route.plan, &row_schema(&route, exists, &catalog, &deployment).await?)
+            }
             _ => RowSchema::default(),
         };
-        // Collections that share a topic share its table and its subjects.
+        // Collections that share a topic share its table.
         let topic = route.destination.unique_name();
         match tables.iter_mut().find(|(other, _)| other.destination.unique_name() == topic) {
-            Some((_, shared)) if arguments.sql || arguments.avro => shared.extend(&schema.columns),
+            Some((_, shared)) if arguments.sql => shared.extend(&schema.columns),
             _ => tables.push((route, schema)),
         }
     }
@@ -142,7 +144,7 @@ fn describe(
             |Subject { name, schema }| json!({ "subject": name, "schema": schema.to_string() }).to_string();
         return Ok(Vec::from_iter(subjects.map(line)).join("\n"));
     }
-    let (topic, schema) = (catalog.topic_of(route)?, schema::visible(&route.plan, schema));
+    let topic = catalog.topic_of(route)?;
     if arguments.sql {
         if topic.len() > row::MAX_NAME_BYTES {
             warn!(
@@ -153,7 +155,7 @@ fn describe(
                 route.namespace()
             );
         }
-        return Ok(row::create_table(&schema, &topic, settings.rows_name_their_collection()));
+        return Ok(row::create_table(schema, &topic, settings.rows_name_their_collection()));
     }
     let columns =
         schema.columns.iter().map(|it| json!({ "name": it.name(), "type": it.kind, "field": it.path }));

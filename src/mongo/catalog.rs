@@ -16,6 +16,8 @@ use crate::failure::{Failure, Result};
 use crate::raw::{self, DocumentBuf};
 
 const INVALID_NAMESPACE: i32 = 73;
+/// A view or a time series answers a `find` for a single batch with this.
+const INVALID_PIPELINE_OPERATOR: i32 = 168;
 
 const SAMPLE_FROM_EACH_END: i32 = 100;
 
@@ -159,18 +161,30 @@ impl Server {
         reply.map(drop).map_err(|_| may_not_read(self.address(), Namespace::parse(name.as_bytes())))
     }
 
-    /// The first and the last documents on disk, which show both old and new shapes. The first are in their order.
-    /// `None` if the account may not read them.
+    /// The last and the first documents on disk, which show both new and old shapes. `None` if the account may not read
+    /// them.
     pub async fn sample(&self, name: &str) -> Result<Option<Vec<DocumentBuf>>> {
+        self.both_ends(name, |direction| doc! { "hint": { "$natural": direction } }).await
+    }
+
+    /// The documents with the highest ids, from the top, and then those with the lowest. Every member and every `mongos`
+    /// gives the same. There are none if the account may not read them, or if the name has become that of a view.
+    pub async fn sample_by_id(&self, name: &str) -> Result<Vec<DocumentBuf>> {
+        Ok(self.both_ends(name, |direction| doc! { "sort": { "_id": direction } }).await?.unwrap_or_default())
+    }
+
+    async fn both_ends(&self, name: &str, order: fn(i32) -> Document) -> Result<Option<Vec<DocumentBuf>>> {
         let (database, name) = name.split_once('.').unwrap_or_default();
         let (mut documents, mut seen) = (Vec::new(), BTreeSet::new());
-        for direction in [1, -1] {
+        for direction in [-1, 1] {
             let database = database.to_owned();
-            let command = doc! {
-                "find": name, "hint": { "$natural": direction }, "limit": SAMPLE_FROM_EACH_END, "singleBatch": true,
-            };
+            let mut command = doc! { "find": name, "limit": SAMPLE_FROM_EACH_END, "singleBatch": true };
+            command.extend(order(direction));
             let find = async move |client: Client| {
-                refused(client.database(&database).run_command(command).as_raw().await, &[UNAUTHORIZED])
+                refused(
+                    client.database(&database).run_command(command).as_raw().await,
+                    &[UNAUTHORIZED, INVALID_PIPELINE_OPERATOR],
+                )
             };
             let Ok(reply) = self.call(2 * self.timeout(), find).await? else { return Ok(None) };
             let batch = raw::Document::new(reply.as_bytes()).ok().and_then(|it| it.at(b"cursor.firstBatch"));

@@ -24,6 +24,9 @@ use crate::store::SchemaFile;
 
 const MAX_KNOWN_TOPICS: usize = 100_000;
 
+/// An id that no record has.
+const UNREGISTERED: SchemaId = SchemaId::MAX;
+
 /// The methods block, unless the format needs no schemas.
 pub struct SchemaCatalog {
     access: Access,
@@ -107,25 +110,26 @@ impl SchemaCatalog {
         locked(&self.store).extend(route.destination.unique_name(), wanted)
     }
 
-    /// What the collection's keys are written with. With read-only access, a key schema that is not registered gets an id
-    /// that no record has.
+    /// What the collection's keys are written with. With read-only access, its id may be [`UNREGISTERED`].
     pub fn key_schema(&self, route: &Route) -> Result<KeySchema> {
         Ok(KeySchema { id: self.key_id(route)?, ids: self.stored(route)?.unwrap_or_default().ids })
     }
 
-    /// The schema and the encoding that the stream writes the collection's rows with. `None` if it has written none.
+    /// The schema and the encoding that the stream writes the collection's rows with. `None` if it has written none. The
+    /// encoding of Avro has no real id.
     pub fn published_rows(&self, route: &Route) -> Result<Option<(RowSchema, RowEncoding)>> {
         let Some(stored) = self.stored(route)? else { return Ok(None) };
         let Some(registry) = &self.registry else {
             return Ok(Some((visible(&route.plan, &stored), self.json_encoding)));
         };
         let subject = self.value_subject(route, &stored)?;
-        let found = match registry.find(&subject.name, &subject.schema)? {
-            Some(id) => Some((visible(&route.plan, &stored), id)),
-            None => latest_rows(registry, &subject.name)?
-                .map(|(schema, id)| (RowSchema { ids: stored.ids, ..schema }, id)),
+        let latest = match registry.find(&subject.name, &subject.schema)? {
+            Some(_) => None,
+            None => latest_rows(registry, &subject.name)?,
         };
-        Ok(found.map(|(schema, id)| (schema, RowEncoding::Avro(id))))
+        let schema = latest
+            .map_or_else(|| visible(&route.plan, &stored), |(it, _)| RowSchema { ids: stored.ids, ..it });
+        Ok(Some((schema, RowEncoding::Avro(UNREGISTERED))))
     }
 
     /// A row's delete is a tombstone, which needs only the key's schema.
@@ -195,7 +199,7 @@ impl SchemaCatalog {
         }
         let Some(subject) = self.key_subject(route)? else { return Ok(None) };
         if self.access == Access::ReadOnly {
-            return registry.find(&subject.name, &subject.schema).map(|id| id.or(Some(SchemaId::MAX)));
+            return registry.find(&subject.name, &subject.schema).map(|id| id.or(Some(UNREGISTERED)));
         }
         let id = match find_or_register(registry, &subject)? {
             Registration::Done(id) => id,

@@ -3,11 +3,11 @@
 use tokio::task::block_in_place;
 
 use super::catalog::SchemaCatalog;
-use super::growth::{extended, redacted_documents};
+use super::growth::extended;
+use super::sample::first_schema;
 use crate::failure::Result;
 use crate::format::row::RowSchema;
 use crate::mongo::Deployment;
-use crate::raw::DocumentBuf;
 use crate::sink::Route;
 
 pub struct Forecast {
@@ -22,10 +22,16 @@ impl Forecast {
         let (stored, name) = (block_in_place(|| catalog.current(route))?, &route.destination.namespace);
         let server = deployment.default_server().await?;
         let validator = server.validator(name).await?;
-        let sample =
-            if stored.is_none() { server.sample(name).await?.unwrap_or_default() } else { Vec::new() };
-        let documents = redacted_documents(&route.plan, sample.iter().map(DocumentBuf::view));
-        let schema = extended(&route.plan, stored.as_ref(), validator.as_ref(), None, &documents);
+        let schema = match &stored {
+            Some(stored) => extended(&route.plan, Some(stored), validator.as_ref(), None, &[]),
+            None => first_schema(
+                &route.plan,
+                validator.as_ref(),
+                &server.sample_by_id(name).await?,
+                None,
+                Vec::new(),
+            ),
+        };
         Ok(Self { is_stored: stored.is_some(), schema })
     }
 }

@@ -80,7 +80,8 @@ pub fn check_declared_columns(route: &Route, schema: &RowSchema) -> Result<()> {
     Ok(())
 }
 
-/// A warning, if a rule has come to hide or to hash fields that have had columns of their plain values.
+/// A warning, if a rule has come to hide fields that have columns, or to hash those whose columns take no text. Their rows
+/// would never replace the old values.
 pub fn stale_columns(route: &Route, stored: &RowSchema) -> Option<Failure> {
     let plan = &route.plan;
     let stale = stored
@@ -90,10 +91,14 @@ pub fn stale_columns(route: &Route, stored: &RowSchema) -> Option<Failure> {
     let names = Vec::from_iter(stale.map(|column| column.name())).join(", ");
     (!names.is_empty()).then(|| {
         let cause = format!(
-            "the rules hide or hash what has been published in these columns of {}: {names}",
+            "the rules hide or hash fields of {} that have had these columns: {names}",
             route.namespace()
         );
-        Failure::usage(Code::ColumnHidden, cause, "if a table still has their values, clear them there")
+        Failure::usage(
+            Code::ColumnHidden,
+            cause,
+            "if a table has that collection's values in them, clear those",
+        )
     })
 }
 

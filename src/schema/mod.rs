@@ -5,6 +5,7 @@ mod catalog;
 mod forecast;
 mod growth;
 mod registry;
+mod sample;
 mod session;
 mod store;
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::catalog::SchemaCatalog;
-use super::growth::{check_declared_columns, extended, redacted_documents, stale_columns};
+use super::growth::{check_declared_columns, extended, stale_columns};
+use super::sample::first_schema;
 use crate::code::Code;
 use crate::config::Settings;
 use crate::event::Namespace;
@@ -16,10 +17,6 @@ use crate::raw::{DocumentBuf, Value};
 use crate::runtime::{Faults, blocking};
 use crate::sink::Route;
 use crate::snapshot::Collections;
-
-/// A sample of this many documents chooses the types of its fields by itself, just as for `optail schema`. A smaller one is
-/// the whole of a young collection, and counts no more than the documents of the stream.
-const TELLING_SAMPLE: usize = 10;
 
 pub struct SessionSchemas {
     pub settings: Arc<Settings>,
@@ -36,9 +33,6 @@ impl SessionSchemas {
 
     /// Stores the columns that the rules, the validator and these redacted documents call for, and returns the schema.
     /// `None` if there is none, and no `id` of a document to begin one for.
-    ///
-    /// A new schema also goes by a sample. The first documents of a stream are often the oldest or the oddest, and
-    /// `optail schema` has gone by the same sample.
     pub async fn grow(
         &self,
         route: &Route,
@@ -55,17 +49,12 @@ impl SessionSchemas {
         if let Some(collections) = &self.collections {
             validator = self.faults.retrying(|| collections.validator(name)).await?;
             if before.is_none() {
-                let found = self.faults.retrying(|| collections.sample(name)).await?;
-                sample = redacted_documents(&route.plan, found.iter().map(DocumentBuf::view));
+                sample = self.faults.retrying(|| collections.sample(name)).await?;
             }
         }
-        let extend = |schema: Option<&RowSchema>, documents: &[DocumentBuf]| {
-            extended(&route.plan, schema, validator.as_ref(), id, documents)
-        };
-        let wanted = if sample.len() >= TELLING_SAMPLE {
-            extend(Some(&extend(None, &sample)), &documents)
-        } else {
-            extend(before.as_ref(), &[documents, sample].concat())
+        let wanted = match &before {
+            Some(before) => extended(&route.plan, Some(before), validator.as_ref(), id, &documents),
+            None => first_schema(&route.plan, validator.as_ref(), &sample, id, documents),
         };
         check_declared_columns(route, &wanted)?;
         if before.as_ref() == Some(&wanted) {

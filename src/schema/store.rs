@@ -67,10 +67,11 @@ impl SchemaStore {
         let local = match self.file.read() {
             // It is only a copy, and is made again.
             Err(failure) if failure.severity == Severity::Corrupt && self.log.is_some() => {
-                return is_writer.then(|| self.file.remove()).transpose().map(|_| BTreeMap::new());
+                is_writer.then(|| self.file.remove()).transpose().map(|_| BTreeMap::new())?
             }
             read => read?,
         };
+        is_writer.then(|| self.file.create()).transpose()?;
         if let Some(log) = self.log.as_mut().filter(|_| is_writer && !local.is_empty()) {
             log.catch_up()?;
             let lost =

@@ -34,7 +34,7 @@ pub trait Collections: Send + Sync {
     /// The collection's validator as it is now, if it has one that the account may see.
     fn validator<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<DocumentBuf>>>;
 
-    /// Its first and last documents as they are now. There are none if the account may not read them.
+    /// Its documents with the highest ids, from the top, and then those with the lowest, as they are now.
     fn sample<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Vec<DocumentBuf>>>;
 
     /// The server that is best to read now. On a cluster that is its `mongos`.

@@ -67,6 +67,11 @@ impl SchemaFile {
         append().map_err(|error| self.unusable(&error))
     }
 
+    /// From then on, the state directory can [restore](OpenSchemaFiles) it.
+    pub fn create(&self) -> Result<()> {
+        open_to_append(&self.path).map(drop).map_err(|error| self.unusable(&error))
+    }
+
     pub fn remove(&self) -> Result<()> {
         fs::remove_file(&self.path).map_err(|error| self.unusable(&error))
     }

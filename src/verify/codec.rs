@@ -94,16 +94,27 @@ impl Codec {
         })
     }
 
-    /// Whether the document's row depends on a column that the stream has yet to choose.
-    pub fn awaits_column(&self, document: Document<'_>) -> bool {
-        self.format == Format::Row
-            && self.rows.as_ref().is_none_or(|rows| rows.wants_column(&self.route.plan, document))
+    /// The redacted document, if its row depends on a column that the stream has yet to choose.
+    pub fn awaiting_column(&self, document: Document<'_>) -> Result<Option<DocumentBuf>, Malformed> {
+        let plan = &self.route.plan;
+        let awaits =
+            self.format == Format::Row && self.rows.as_ref().is_none_or(|it| it.wants_column(plan, document));
+        awaits
+            .then(|| plan.redaction.as_ref().map_or_else(|| Ok(document.into()), |it| it.document(document)))
+            .transpose()
     }
 
     /// What a consumer would have of this document.
     pub fn published(&self, key: DocumentKey<'_>, document: Document<'_>) -> Result<Content, Malformed> {
         let redacted = self.route.plan.redaction.as_ref().map(|it| it.document(document)).transpose()?;
-        let document = redacted.as_ref().map_or(document, DocumentBuf::view);
+        self.published_after_redaction(key, redacted.as_ref().map_or(document, DocumentBuf::view))
+    }
+
+    pub fn published_after_redaction(
+        &self,
+        key: DocumentKey<'_>,
+        document: Document<'_>,
+    ) -> Result<Content, Malformed> {
         let mut bytes = Vec::new();
         let mut json = Json::new(&mut bytes, self.mode);
         let effect = match self.format {

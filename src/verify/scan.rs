@@ -206,7 +206,11 @@ fn note(
         };
         let (digest, placed_by) =
             (target.codec.published(key, document)?.digest(), target.codec.placed_by(key, document)?);
-        Ok((target.codec.key(key)?, DocumentRead { time, digest, placed_by }))
+        let kept = target.codec.awaiting_column(document)?.map(|it| it.view().bytes().to_vec());
+        Ok((
+            target.codec.key(key)?,
+            Entry::DocumentRead(DocumentRead { time, digest, placed_by }, kept.unwrap_or_default()),
+        ))
     };
     for document in page.documents.iter().map(|raw| Document::new(raw)) {
         let (key, read) = document.and_then(key_and_read).map_err(|error: Malformed| {
@@ -217,8 +221,7 @@ fn note(
             )
             .with_ns(target.namespace().full_name())
         })?;
-        let kept = document.ok().filter(|&it| target.codec.awaits_column(it)).map(|it| it.bytes().to_vec());
-        spill.add(target.number, &key, &Entry::DocumentRead(read, kept.unwrap_or_default()))?;
+        spill.add(target.number, &key, &read)?;
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ const TOPIC_RECORD: u8 = 3;
 /// The entries of one key come in this order, and then by their fields.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Entry {
-    /// With the document itself, if its digest depends on a column that is yet to be chosen. Otherwise that is empty.
+    /// With the redacted document, if its digest depends on a column that is yet to be chosen. Otherwise that is empty.
     DocumentRead(DocumentRead, Vec<u8>),
     /// The oplog has an insert of this key at this time.
     Insert(Timestamp),

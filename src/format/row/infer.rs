@@ -14,8 +14,8 @@ use super::shape::Shape;
 use super::validator;
 use crate::raw::{Decoded, Document, Kind, Value};
 
-/// A field's first value decides between text, numbers and so on, unless another kind is more than this many times as common.
-const CLEAR_MAJORITY: usize = 3;
+/// A field's first value decides between text, numbers and so on, unless another kind has this many values more.
+const CLEAR_LEAD: usize = 3;
 
 pub struct Inference<'a> {
     pub shape: &'a Shape,
@@ -111,7 +111,7 @@ fn most_common(first: ColumnType, values: &[Value<'_>]) -> ColumnType {
             None => counts.push((kind, 1)),
         }
     }
-    let clear_majorities = counts.iter().filter(|(_, count)| *count > CLEAR_MAJORITY * counts[0].1);
+    let clear_majorities = counts.iter().filter(|(_, count)| *count >= counts[0].1 + CLEAR_LEAD);
     clear_majorities.max_by_key(|(_, count)| count).map_or(first, |&(kind, _)| kind)
 }
 

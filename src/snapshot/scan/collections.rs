@@ -108,9 +108,7 @@ impl Collections for LiveCollections {
     }
 
     fn sample<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Vec<DocumentBuf>>> {
-        Box::pin(
-            async move { Ok(listing_server(&self.topology).await?.sample(name).await?.unwrap_or_default()) },
-        )
+        Box::pin(async move { listing_server(&self.topology).await?.sample_by_id(name).await })
     }
 
     fn scanner(&self) -> Option<Arc<dyn Scanner>> {

@@ -89,3 +89,17 @@ fn a_topic_of_rows_in_avro_stays_equal_to_its_collection() -> Result<()> {
 fn a_topic_of_debeziums_records_in_avro_stays_equal_to_its_collection() -> Result<()> {
     stays_equal_to_its_collection(Stream::new()?.with(&["--format", "debezium"]).in_avro())
 }
+
+/// `verify` keeps such a document until it has read the topic, and must hash it exactly once.
+#[test]
+fn a_redacted_document_with_a_field_that_has_no_column_yet_is_compared_as_it_would_be_published() -> Result<()>
+{
+    let stream = rows()?.to(&BROKER).with_snapshot();
+    let stream = stream
+        .with_settings("hash-key = 'k'\n[[rule]]\ncollection = 'DB'\nhash = ['pin']\nkeep = ['in.kept']")?;
+    // `in` seems to want a column for ever, as only what is within it is kept.
+    insert(&stream, [doc! { "_id": 1, "pin": 1, "in": 1 }])?;
+    let mut daemon = stream.optail.start(&[])?;
+    daemon.wait_for("snapshot-complete", &[])?;
+    stream.optail.verify(&[])?.exits_with(0)?.reports("verify-passed", &["matching: 1"]).map(drop)
+}

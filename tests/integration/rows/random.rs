@@ -71,7 +71,10 @@ fn every_value_is_rebuilt_from_its_row_and_every_schema_is_fully_compatible_with
     let versions = REGISTRY.get(&format!("subjects/{subject}/versions"))?;
     assert!(versions.as_array().map(Vec::len) >= Some(ROUNDS as usize), "{versions}");
     let latest = REGISTRY.get(&format!("subjects/{subject}/versions/latest"))?;
-    let changed = latest["schema"].as_str().context("no schema")?.replace("double", "string");
+    let changed = latest["schema"]
+        .as_str()
+        .context("no schema")?
+        .replace(r#""serial","type":["null","long"]"#, r#""serial","type":["null","string"]"#);
     assert_eq!(REGISTRY.register(&subject, &changed)?, 409);
     assert_eq!(REGISTRY.get(&format!("subjects/{}-key/versions", stream.topic()))?, json!([1]));
     run.stop()?.never_reported("schema-rejected")?;

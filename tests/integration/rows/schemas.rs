@@ -163,8 +163,8 @@ fn on_stdout_a_schema_outlasts_a_cut_line_and_other_damage_stops_the_stream() ->
 fn a_state_directory_that_is_deleted_under_the_daemon_gets_its_schemas_back() -> Result<()> {
     let stream = rows()?;
     insert(&stream, [doc! { "_id": 1, "n": 1 }])?;
-    stream.optail.catch_up(&[])?;
     let mut run = stream.optail.start(&[])?;
+    run.wait_for_events(1)?;
     run.freeze()?;
     std::fs::remove_dir_all(stream.optail.home().join("optail-state"))?;
     run.thaw()?;
@@ -211,15 +211,49 @@ fn a_stray_document_that_comes_first_decides_neither_the_keys_nor_a_type() -> Re
 }
 
 #[test]
+fn a_cluster_gives_one_forecast_in_which_the_newer_type_wins_a_tie() -> Result<()> {
+    let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.with(&["--format", "row"]).with_snapshot();
+    CLUSTER.shard_by_ranges(&stream.namespace(), doc! { "_id": 1 }, &[doc! { "_id": 150 }])?;
+    let at = |id| if id < 150 { Bson::from("2020-01-01") } else { bson::DateTime::from_millis(1).into() };
+    insert(&stream, (0..300).map(|id| doc! { "_id": id, "at": at(id) }))?;
+    for _ in 0..5 {
+        assert_eq!(columns(&stream)?, ["at timestamp"]);
+    }
+    stream.optail.catch_up(&[])?;
+    assert_eq!(columns(&stream)?, ["at timestamp"]);
+    Ok(())
+}
+
+#[test]
+fn a_name_that_has_since_become_a_view_or_a_time_series_stops_nothing() -> Result<()> {
+    for options in [doc! { "viewOn": "others" }, doc! { "timeseries": { "timeField": "at" } }] {
+        let (stream, mut create) = (rows()?, doc! { "create": "items" });
+        insert(&stream, [doc! { "_id": 1, "n": 1 }])?;
+        stream.items.drop().wait()?;
+        create.extend(options);
+        REPLICA_SET.command(&stream.name, create)?;
+        stream.optail.schema(&[&stream.namespace()])?.fails_with(2, "pattern-unmatched", &[])?;
+        assert_eq!(stream.optail.catch_up(&[])?.events()?[0]["n"], 1);
+    }
+    Ok(())
+}
+
+#[test]
 fn collections_that_share_a_topic_share_its_schema() -> Result<()> {
     let stream = rows()?.in_avro().with(&["--topic", "{name}.all", "--partitions", "1"]);
+    let hiding = Stream {
+        optail: stream.optail.on_another_host()?,
+        name: stream.name.clone(),
+        items: stream.items.clone(),
+    };
+    let hiding = hiding.with_settings("[[rule]]\ncollection = 'DB.items'\ndrop = ['m']")?;
     insert(&stream, [doc! { "_id": 1, "n": 1 }])?;
     REPLICA_SET
         .collection(&stream.name, "others")
         .insert_one(doc! { "_id": 2, "n": "text", "m": true })
         .wait()?;
     insert(&stream, [doc! { "_id": 3 }])?;
-    let table = stream.optail.schema(&[&stream.name, "--sql"])?.exits_with(0)?.output()?;
+    let table = hiding.optail.schema(&[&stream.name, "--sql"])?.exits_with(0)?.output()?;
     assert!(table.matches("CREATE").count() == 1 && table.contains(r#""m" boolean"#), "{table}");
     stream.optail.catch_up(&[])?;
     let found = Vec::from_iter(avro_values(&format!("{}.all", stream.name))?.iter().map(values_of));
