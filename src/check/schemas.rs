@@ -83,9 +83,7 @@ async fn try_collection(
     let Some(registry) = catalog.registry() else { return Ok((schema, 0)) };
     block_in_place(|| {
         let mut missing = 0;
-        for Subject { name, schema } in
-            catalog.key_subject(route)?.into_iter().chain([catalog.value_subject(route, &schema)?])
-        {
+        for Subject { name, schema } in catalog.subjects(route, &schema)? {
             if registry.find(&name, &schema)?.is_none() {
                 registry.check_compatible(&name, &schema)?;
                 missing += 1;

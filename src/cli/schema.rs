@@ -139,7 +139,7 @@ fn describe(
     schema: &RowSchema,
 ) -> Result<String> {
     if arguments.avro {
-        let subjects = catalog.key_subject(route)?.into_iter().chain([catalog.value_subject(route, schema)?]);
+        let subjects = catalog.subjects(route, schema)?.into_iter();
         let line =
             |Subject { name, schema }| json!({ "subject": name, "schema": schema.to_string() }).to_string();
         return Ok(Vec::from_iter(subjects.map(line)).join("\n"));

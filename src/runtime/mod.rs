@@ -12,4 +12,4 @@ pub use self::clock::SIMULATED_CLOCK;
 pub use self::clock::unix_millis;
 pub use self::retry::{Backoff, Fault, Faults, LogThrottle, Retries, retrying, until_accepted};
 pub use self::shutdown::{Shutdown, ShutdownHandle};
-pub use self::threads::{blocking, on_own_thread, outcome_of};
+pub use self::threads::{blocking, locked, on_own_thread, outcome_of};

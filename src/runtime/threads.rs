@@ -1,5 +1,7 @@
 //! Work that must not hold up the thread that starts it. A panic there is a panic here.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::{JoinError, JoinHandle};
 use tracing::{Instrument, Span};
@@ -33,4 +35,9 @@ pub async fn outcome_of<T>(joined: Result<T, JoinError>) -> T {
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
         Err(Err(_)) => std::future::pending().await,
     }
+}
+
+/// Locks a mutex even if a thread has panicked with it, so that the first panic is the one that is reported.
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

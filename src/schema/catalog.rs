@@ -4,7 +4,7 @@
 //! whenever it has the right layout, even if another program has registered it in its own words.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use serde_json::Value;
 use tracing::warn;
@@ -19,6 +19,7 @@ use crate::format::avro::{self, SchemaId};
 use crate::format::connect::Schemas;
 use crate::format::row::{self, RowEncoding, RowSchema, RowWriter};
 use crate::format::{KeySchema, RecordSchemas, ValueSchema, debezium};
+use crate::runtime::locked;
 use crate::sink::{Access, ReadBack, Route};
 use crate::store::SchemaFile;
 
@@ -174,14 +175,18 @@ impl SchemaCatalog {
         Ok(RecordSchemas { key, value })
     }
 
+    /// The key's subject and then the value's. `stored` is for rows.
+    pub fn subjects(&self, route: &Route, stored: &RowSchema) -> Result<Vec<Subject>> {
+        Ok(self.key_subject(route)?.into_iter().chain([self.value_subject(route, stored)?]).collect())
+    }
+
     /// `None` for a format that has no schemas.
-    pub fn key_subject(&self, route: &Route) -> Result<Option<Subject>> {
+    fn key_subject(&self, route: &Route) -> Result<Option<Subject>> {
         let topic = self.topic_of(route)?;
         Ok(route.key.avro_schema(&topic).map(|schema| Subject { name: format!("{topic}-key"), schema }))
     }
 
-    /// `stored` is for rows.
-    pub fn value_subject(&self, route: &Route, stored: &RowSchema) -> Result<Subject> {
+    fn value_subject(&self, route: &Route, stored: &RowSchema) -> Result<Subject> {
         let topic = self.topic_of(route)?;
         let schema = match self.has_rows {
             true => row::avro_schema(&visible(&route.plan, stored), &topic),
@@ -238,8 +243,4 @@ fn not_registered(route: &Route, subject: &str, reason: &str) -> Failure {
         "register what `optail schema NS --avro` prints, and restart; or let the account register schemas",
     )
     .with_ns(&*route.destination.namespace)
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -81,7 +81,7 @@ impl Registry {
     pub fn schema(&self, id: SchemaId) -> Result<Option<Value>> {
         let reply = self.ask(&format!("schemas/ids/{id}"), None)?;
         match reply.answer.status {
-            StatusCode::NOT_FOUND if reply.answer.json.is_object() => Ok(None),
+            _ if reply.is_absent() => Ok(None),
             StatusCode::OK => Ok(Some(reply.schema())),
             _ => Err(reply.unexpected(&format!("read schema {id}"))),
         }
@@ -166,9 +166,13 @@ impl Reply<'_> {
             || self.answer.json["error_code"] == OPERATION_NOT_PERMITTED
     }
 
+    /// A 404 without a JSON object is not the registry's own, and says nothing about what the registry has.
+    fn is_absent(&self) -> bool {
+        self.answer.status == StatusCode::NOT_FOUND && self.answer.json.is_object()
+    }
+
     fn id_if_found(&self, action: &str) -> Result<Option<SchemaId>> {
-        let is_absent = self.answer.status == StatusCode::NOT_FOUND && self.answer.json.is_object();
-        (!is_absent).then(|| self.id(action)).transpose()
+        (!self.is_absent()).then(|| self.id(action)).transpose()
     }
 
     fn id(&self, action: &str) -> Result<SchemaId> {

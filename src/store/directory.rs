@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::{fmt, io};
 
 use tracing::warn;
@@ -20,6 +20,7 @@ use super::database::{self, Database, is_still_at};
 use super::schema_file::OpenSchemaFiles;
 use crate::code::Code;
 use crate::failure::{Failure, Result, Severity};
+use crate::runtime::locked;
 use crate::state::Checkpoint;
 
 const LOCK_FILE: &str = "lock";
@@ -244,10 +245,6 @@ pub(super) fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
         let name = entry?.file_name();
         copy_tree(&from.join(&name), &to.join(name))
     })
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn unusable(directory: &Path, error: &dyn fmt::Display) -> Failure {

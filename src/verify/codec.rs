@@ -94,40 +94,32 @@ impl Codec {
         })
     }
 
-    /// The redacted document, if its row depends on a column that the stream has yet to choose.
-    pub fn awaiting_column(&self, document: Document<'_>) -> Result<Option<DocumentBuf>, Malformed> {
-        let plan = &self.route.plan;
-        let awaits =
-            self.format == Format::Row && self.rows.as_ref().is_none_or(|it| it.wants_column(plan, document));
-        awaits
-            .then(|| plan.redaction.as_ref().map_or_else(|| Ok(document.into()), |it| it.document(document)))
-            .transpose()
+    /// Whether the row of this document, as it was before redaction, depends on a column that the stream has yet to choose.
+    pub fn awaits_column(&self, document: Document<'_>) -> bool {
+        self.format == Format::Row
+            && self.rows.as_ref().is_none_or(|rows| rows.wants_column(&self.route.plan, document))
     }
 
-    /// What a consumer would have of this document.
+    /// `None` if no rule redacts the collection.
+    pub fn redacted(&self, document: Document<'_>) -> Result<Option<DocumentBuf>, Malformed> {
+        self.route.plan.redaction.as_ref().map(|it| it.document(document)).transpose()
+    }
+
+    /// What a consumer would have of this document, which must be [`redacted`](Self::redacted).
     pub fn published(&self, key: DocumentKey<'_>, document: Document<'_>) -> Result<Content, Malformed> {
-        let redacted = self.route.plan.redaction.as_ref().map(|it| it.document(document)).transpose()?;
-        self.published_after_redaction(key, redacted.as_ref().map_or(document, DocumentBuf::view))
-    }
-
-    pub fn published_after_redaction(
-        &self,
-        key: DocumentKey<'_>,
-        document: Document<'_>,
-    ) -> Result<Content, Malformed> {
         let mut bytes = Vec::new();
         let mut json = Json::new(&mut bytes, self.mode);
-        let effect = match self.format {
-            Format::Debezium => {
+        let effect = match (self.format, &self.rows) {
+            (Format::Debezium, _) => {
                 self.envelope.write(&mut json, &insert(key, document), Images::default(), 0)?;
                 of_envelope(&bytes)
             }
-            Format::ChangeEvent => json.document(document).map(|()| of_document(&bytes))?,
-            Format::Row => match &self.rows {
-                Some(rows) => rows.published(&insert(key, document), self.mode)?.map(Effect::Put),
-                // The topic has no row that this could be compared with.
-                None => json.document(document).map(|()| of_document(&bytes))?,
-            },
+            (Format::Row, Some(rows)) => rows.published(&insert(key, document), self.mode)?.map(Effect::Put),
+            // A topic of rows without a schema has no row that this could be compared with.
+            (Format::ChangeEvent, _) | (Format::Row, None) => {
+                json.document(document)?;
+                of_document(&bytes)
+            }
         };
         if let Some(Effect::Put(content)) = effect { Ok(content) } else { Err(Malformed::Depth) }
     }

@@ -83,13 +83,7 @@ fn take_facts<'a>(target: &'a Target, key: &'a [u8], entries: &mut Sorted) -> Re
 /// `None` unless the scan has kept the document, which it has found to be well formed.
 fn final_digest(target: &Target, document: &[u8]) -> Option<u128> {
     let document = Document::new(document).ok()?;
-    Some(
-        target
-            .codec
-            .published_after_redaction(DocumentKey::Id(document.at(b"_id")?), document)
-            .ok()?
-            .digest(),
-    )
+    Some(target.codec.published(DocumentKey::Id(document.at(b"_id")?), document).ok()?.digest())
 }
 
 /// Takes the records of this key. `None` if there was no document to compare.

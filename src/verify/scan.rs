@@ -14,7 +14,7 @@ use crate::config::{Settings, Start};
 use crate::event::{DocumentKey, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::{Deployment, Topology};
-use crate::raw::{Document, Malformed, Value};
+use crate::raw::{Document, DocumentBuf, Malformed, Value};
 use crate::runtime::LogThrottle;
 use crate::snapshot::{
     Collections, LiveCollections, Page, PageSizer, RateLimiter, ScanError, ScanOptions, Scanner,
@@ -204,13 +204,12 @@ fn note(
             Some(fields) => DocumentKey::Fields(fields.view()),
             None => DocumentKey::Id(document.get("_id")?.unwrap_or(Value::NULL)),
         };
-        let (digest, placed_by) =
-            (target.codec.published(key, document)?.digest(), target.codec.placed_by(key, document)?);
-        let kept = target.codec.awaiting_column(document)?.map(|it| it.view().bytes().to_vec());
-        Ok((
-            target.codec.key(key)?,
-            Entry::DocumentRead(DocumentRead { time, digest, placed_by }, kept.unwrap_or_default()),
-        ))
+        let codec = &target.codec;
+        let redacted = codec.redacted(document)?;
+        let redacted = redacted.as_ref().map_or(document, DocumentBuf::view);
+        let (digest, placed_by) = (codec.published(key, redacted)?.digest(), codec.placed_by(key, document)?);
+        let kept = if codec.awaits_column(document) { redacted.bytes().to_vec() } else { Vec::new() };
+        Ok((codec.key(key)?, Entry::DocumentRead(DocumentRead { time, digest, placed_by }, kept)))
     };
     for document in page.documents.iter().map(|raw| Document::new(raw)) {
         let (key, read) = document.and_then(key_and_read).map_err(|error: Malformed| {

@@ -55,7 +55,11 @@ fn with_raw<T>(document: &Document, work: impl FnOnce(raw::Document<'_>) -> T) -
 }
 
 fn digest(target: &Target, document: &Document) -> u128 {
-    with_raw(document, |raw| target.codec.published(DocumentKey::Fields(raw), raw).unwrap().digest())
+    with_raw(document, |raw| {
+        let redacted = target.codec.redacted(raw).unwrap();
+        let redacted = redacted.as_ref().map_or(raw, raw::DocumentBuf::view);
+        target.codec.published(DocumentKey::Fields(raw), redacted).unwrap().digest()
+    })
 }
 
 fn topic_record((second, value): &(u32, Value), partition: i32, offset: i64) -> TopicRecord {

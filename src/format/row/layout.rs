@@ -36,7 +36,6 @@ struct Field {
 }
 
 /// A document's values, by where they go.
-#[derive(Default)]
 pub struct Placed<'a> {
     /// One for each column.
     pub cells: Vec<Option<Cell<'a>>>,
