@@ -66,6 +66,11 @@ codes! {
     TimeSeriesSkipped = "time-series-skipped",
     RuleFieldUnmatched = "rule-field-unmatched",
     RuleChangesKey = "rule-changes-key",
+    RenameClash = "rename-clash",
+    FilterCollationDiffers = "filter-collation-differs",
+    OutboxDocumentInvalid = "outbox-document-invalid",
+    OutboxDocumentChanged = "outbox-document-changed",
+    OutboxTopicLimit = "outbox-topic-limit",
     RenameEscapesRule = "rename-escapes-rule",
     PreImagesDisabled = "pre-images-disabled",
     PreImageMissing = "pre-image-missing",
@@ -165,6 +170,7 @@ codes! {
     KafkaConnectionClosed = "kafka-connection-closed",
     KafkaTransactionsUnavailable = "kafka-transactions-unavailable",
     KafkaTransactionOpen = "kafka-transaction-open",
+    TransactionSplit = "transaction-split",
     KafkaStalled = "kafka-stalled",
     ProducerFenced = "producer-fenced",
     StreamTakenOver = "stream-taken-over",
@@ -220,6 +226,7 @@ codes! {
 
     // Pools.
     PoolSettingsDiffer = "pool-settings-differ",
+    PoolSettingsPending = "pool-settings-pending",
     PoolKeyRequired = "pool-key-required",
     PoolRunning = "pool-running",
     PoolGroupConflict = "pool-group-conflict",
@@ -250,6 +257,8 @@ codes! {
     StreamProgress = "stream-progress",
     HttpListening = "http-listening",
     SighupIgnored = "sighup-ignored",
+    SettingsReloaded = "settings-reloaded",
+    ReloadFailed = "reload-failed",
     Stopping = "stopping",
     Stopped = "stopped",
 

@@ -20,10 +20,11 @@ use tracing::{info, warn};
 use crate::code::Code;
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
+use crate::matcher::MatchExpression;
 use crate::pipeline::{self, RepairRequest};
 use crate::runtime::until_accepted;
 use crate::snapshot::SnapshotRequest;
-use crate::state::{Checkpoint, Repair};
+use crate::state::{Checkpoint, Repair, SnapshotPurpose};
 use crate::status::{Status, StatusMonitor};
 use crate::telemetry::Progress;
 
@@ -39,8 +40,18 @@ const LONG_TIMEOUT: Duration = Duration::from_secs(30);
 enum Request {
     Checkpoint,
     Drain,
-    Repair { stream: String, repair: Repair },
-    Snapshot { patterns: Vec<Pattern> },
+    Repair {
+        stream: String,
+        repair: Repair,
+    },
+    Snapshot {
+        patterns: Vec<Pattern>,
+    },
+    /// It is a request of its own, so that a daemon that does not know it cannot take it for one without a filter.
+    SnapshotWhere {
+        patterns: Vec<Pattern>,
+        filter: MatchExpression,
+    },
     Status,
 }
 
@@ -95,8 +106,16 @@ pub async fn ask_for_status(state_dir: &Path) -> io::Result<Status> {
     timeout(StatusMonitor::TIMEOUT + TIMEOUT, ask(state_dir, &Request::Status)).await?
 }
 
-pub async fn ask_for_snapshot(state_dir: &Path, patterns: Vec<Pattern>) -> io::Result<Result<usize>> {
-    timeout(LONG_TIMEOUT + TIMEOUT, ask(state_dir, &Request::Snapshot { patterns })).await?
+pub async fn ask_for_snapshot(
+    state_dir: &Path,
+    patterns: Vec<Pattern>,
+    filter: Option<MatchExpression>,
+) -> io::Result<Result<usize>> {
+    let request = match filter {
+        Some(filter) => Request::SnapshotWhere { patterns, filter },
+        None => Request::Snapshot { patterns },
+    };
+    timeout(LONG_TIMEOUT + TIMEOUT, ask(state_dir, &request)).await?
 }
 
 pub async fn ask_for_repair(state_dir: &Path, stream: String, repair: Repair) -> io::Result<Result<usize>> {
@@ -164,11 +183,17 @@ impl Daemon {
                 write_line(&mut stream, &self.repair(&name, repair).await).await
             }
             Request::Snapshot { patterns } => {
-                let request = |reply| pipeline::Request::Snapshot(SnapshotRequest { patterns, reply });
-                write_line(&mut stream, &self.pass_on(request).await).await
+                write_line(&mut stream, &self.snapshot(patterns, SnapshotPurpose::Whole).await).await
+            }
+            Request::SnapshotWhere { patterns, filter } => {
+                write_line(&mut stream, &self.snapshot(patterns, SnapshotPurpose::Only(filter)).await).await
             }
             Request::Status => write_line(&mut stream, &*self.monitor.fresh().await).await,
         }
+    }
+
+    async fn snapshot(&self, patterns: Vec<Pattern>, purpose: SnapshotPurpose) -> Result<usize> {
+        self.pass_on(|reply| pipeline::Request::Snapshot(SnapshotRequest { patterns, purpose, reply })).await
     }
 
     async fn repair(&self, stream: &str, repair: Repair) -> Result<usize> {

@@ -37,9 +37,11 @@ mod event;
 mod failure;
 mod format;
 mod kafka;
+mod matcher;
 mod mongo;
 mod oplog;
 mod order;
+mod outbox;
 mod pipeline;
 mod pool;
 mod raw;
@@ -65,5 +67,6 @@ pub use bson;
 #[doc(hidden)]
 pub use cli::main;
 pub use consumer::{
-    ApplyError, Change, ChangeEvent, Namespace, TruncatedArray, UpdateDescription, apply_update,
+    ApplyError, Change, ChangeEvent, Namespace, TransactionPlace, TruncatedArray, UpdateDescription,
+    apply_update,
 };

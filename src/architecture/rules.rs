@@ -9,7 +9,7 @@ const PURE_PATHS: &str = "
     std::{ops, rc, result, slice, str, io::{Error, ErrorKind, Write}, sync::Arc, time::Duration},
     bson::{Binary, Bson, DateTime, Decimal128, Document, Timestamp, spec},
     time::{Duration, OffsetDateTime, UtcDateTime, format_description},
-    base64, bytes, clap::ValueEnum, crc32fast, hex, hmac, itoa, serde, self_cell, serde_json, sha2, simdutf8, strsim,
+    base64, bytes, clap::ValueEnum, crc32fast, hex, hmac, itoa, regex_lite, serde, self_cell, serde_json, sha2, simdutf8, strsim,
     thiserror, unicode_properties, wildmatch, xxhash_rust, zmij
 ";
 /// The types of dates above can also read the clock.

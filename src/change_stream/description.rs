@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use crate::event::{Segment, UpdateDescription, reads_as_index};
+use crate::event::{Segment, UpdateDescription};
 use crate::oplog::DecodeError;
 use crate::raw::{Document, Value};
 
@@ -31,8 +31,9 @@ impl<'a> DescribedUpdate<'a> {
     pub fn parse(description: Document<'a>) -> Result<Self, DecodeError> {
         let table = description.get("disambiguatedPaths")?.and_then(Value::as_document);
         let listed: HashMap<_, _> = table.unwrap_or(Document::EMPTY).fields().collect::<Result<_, _>>()?;
-        let steps =
-            |path: &'a [u8]| listed.get(path).map_or_else(|| Some(split(path)), |&it| listed_steps(it));
+        let steps = |path: &'a [u8]| {
+            listed.get(path).map_or_else(|| Some(Segment::split(path)), |&it| listed_steps(it))
+        };
         let truncated = description.get("truncatedArrays")?.and_then(Value::as_array);
         let updated = description.get("updatedFields")?.and_then(Value::as_document).ok_or(MALFORMED)?;
         let removed = description.get("removedFields")?.and_then(Value::as_array).ok_or(MALFORMED)?;
@@ -70,14 +71,6 @@ impl<'a> DescribedUpdate<'a> {
         }
         description
     }
-}
-
-fn split(path: &[u8]) -> Vec<Segment<'_>> {
-    let step = |(depth, step): (usize, _)| {
-        let index = || str::from_utf8(step).ok()?.parse().ok();
-        (depth > 0 && reads_as_index(step)).then(index).flatten().map_or(Segment::Name(step), Segment::Index)
-    };
-    path.split(|&byte| byte == b'.').enumerate().map(step).collect()
 }
 
 fn listed_steps(steps: Value<'_>) -> Option<Vec<Segment<'_>>> {

@@ -13,6 +13,7 @@ use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings, OnHistoryLost, PoolSettings, Settings};
 use crate::event::Namespace;
 use crate::failure::{Failure, Result};
+use crate::format::metadata::MetadataKind;
 use crate::kafka::{Brokers, DryRun, KafkaTopics, TopicFacts};
 use crate::mongo::Inventory;
 use crate::runtime::{blocking, outcome_of, retrying};
@@ -93,8 +94,10 @@ impl Kafka {
             (false, true) => brokers.check_no_pool_runs(),
             (false, false) => Ok(()),
         };
-        if report.require(self.ask("looking for a pool", request).await).is_some() && is_member {
-            report.ok("no running daemon of the pool has other settings");
+        match self.ask("looking for a pool", request).await {
+            Ok(()) if is_member => report.ok("no running daemon of the pool has other settings"),
+            Ok(()) => {}
+            Err(failure) => report.fail_if(failure.code != Code::PoolSettingsPending, failure),
         }
     }
 
@@ -122,17 +125,13 @@ impl Kafka {
         report: &mut Report,
     ) {
         let existing = inventory.iter().flat_map(|it| it.watched(&settings.decoder.filter));
+        let existing = existing.filter(|it| settings.rules.plan(it.namespace()).outbox.is_none());
         let mut wanted = destinations_of(settings, existing.map(|collection| collection.name.as_str()));
         // The options for new topics are worth trying before there is any collection.
         let sample = (wanted.is_empty() && self.settings.create_topics).then(|| sample_topic(settings));
-        wanted.extend(sample.iter().chain(&self.settings.dead_letter_topic).map(|topic| Destination {
-            topic: topic.clone(),
-            contested: None,
-            stream: settings.name.clone(),
-            namespace: String::new(),
-            gets_partial_updates: false,
-            key_schema_bytes: 0,
-        }));
+        let metadata = MetadataKind::ALL.map(|kind| settings.metadata_topic(kind));
+        let others = sample.iter().chain(&self.settings.dead_letter_topic).chain(metadata.iter().flatten());
+        wanted.extend(others.map(|topic| Destination::other(&settings.name, topic.clone())));
 
         let (began, mut topics, mut failures) = (Instant::now(), Vec::new(), Vec::<(String, Failure)>::new());
         for (done, destination) in wanted.iter().enumerate() {
@@ -152,8 +151,7 @@ impl Kafka {
             }
         }
         report_failures(failures, report);
-        let is_of_events =
-            |it: &&TopicFacts| it.exists && Some(&it.name) != self.settings.dead_letter_topic.as_ref();
+        let is_of_events = |it: &&TopicFacts| it.exists && !settings.topics.reserved.contains(&it.name);
         let to_read_back = topics.iter().filter(is_of_events).map(|it| it.name.clone()).collect();
         topics
             .iter_mut()

@@ -29,7 +29,6 @@ pub async fn examine(
     report: &mut Report,
 ) {
     let has_tried_snapshot = examine_snapshots(settings, mongodb, checkpoint, report).await;
-    let images = settings.images;
     if settings.needs_pre_images() {
         // A change stream sends them with its events.
         let finds = data_shards(mongodb)
@@ -43,9 +42,9 @@ pub async fn examine(
     let Some(inventory) = inventory else { return };
     let try_finds =
         |operation| with_timeout("trying lookups", try_lookups(settings, mongodb, inventory, operation));
-    if images.full_document == FullDocument::Lookup {
+    if settings.looks_up_updates() {
         if report.require(try_finds("update").await).is_some_and(|tried| tried > 0) {
-            report.ok("this account may look up documents, for --full-document lookup");
+            report.ok("this account may look up documents, for --full-document lookup or a rule's where");
         }
     } else if !has_tried_snapshot {
         // A stream can start without it, and stops at the first rename or sweep that needs it.

@@ -47,7 +47,7 @@ pub async fn examine(settings: &Settings, mongodb: &MongoDb, inventory: &Invento
             listed(&names)
         ));
         for (field_use, path) in rule.fields().filter(|_| !own.is_empty()) {
-            report_field(&subject, field_use, path, &own, report);
+            report_field(&subject, field_use, &path, &own, report);
         }
     }
 }

@@ -47,11 +47,14 @@ enum Command {
         _flags: Flags,
     },
     /// Have the running daemon snapshot these collections again, while its stream goes on
-    #[command(after_help = help::SNAPSHOT_EXAMPLES, mut_args = help::show_only(&["config", "state_dir", "collections"]))]
+    #[command(after_help = help::SNAPSHOT_EXAMPLES, mut_args = help::show_only(&["config", "state_dir", "collections", "filter"]))]
     Snapshot {
         /// db or db.coll; * is a wildcard
         #[arg(value_name = "NS", required = true)]
         collections: Vec<PatternList>,
+        /// Only the documents that match this MongoDB filter, such as '{"tenant": "a"}'. Nothing is then swept
+        #[arg(long = "where", value_name = "JSON")]
+        filter: Option<String>,
         #[command(flatten)]
         _flags: Flags,
     },
@@ -132,7 +135,8 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
     let flags = config::gather(matches, |key| std::env::var_os(key))?;
     *log_format = flags.log_format;
     let level = flags.log_level.into();
-    logging::start(
+    let given = flags.given.clone();
+    let log_level = logging::start(
         if matches!(command, Command::Check(_)) { check::log_level(level) } else { level },
         flags.log_format,
     );
@@ -153,12 +157,14 @@ fn execute(command: Command, matches: &ArgMatches, log_format: &mut LogFormat) -
     })?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Run(_) => run::run(settings).await,
+            Command::Run(_) => run::run(settings, given, matches.clone(), log_level).await,
             Command::Status { watch, .. } => status::show(&settings, matches, watch).await,
             Command::Drain { .. } => run::drain(&settings).await,
             Command::Check(_) => check::print_findings(settings).await,
             Command::Replay { file, .. } => daemon::replay(settings, &file).await,
-            Command::Snapshot { collections, .. } => snapshot::request(&settings, &collections).await,
+            Command::Snapshot { collections, filter, .. } => {
+                snapshot::request(&settings, &collections, filter.as_deref()).await
+            }
             Command::Verify(arguments) => verify::run(settings, arguments).await,
             Command::Schema(arguments) => schema::print(settings, arguments).await,
             Command::Checkpoint(CheckpointCommand::Show(_)) => checkpoint::show(&settings).await,

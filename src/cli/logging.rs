@@ -17,8 +17,11 @@ use crate::config::LogFormat;
 use crate::failure::Failure;
 use crate::telemetry::progress_bars::{self, AboveBars};
 
+/// Changes the level.
+pub type LogLevelHandle = Box<dyn Fn(tracing::Level)>;
+
 /// Only optail's own messages are logged, at any level: a library's could hold a secret or a document.
-pub fn start(level: tracing::Level, format: LogFormat) {
+pub fn start(level: tracing::Level, format: LogFormat) -> LogLevelHandle {
     let is_json = format == LogFormat::Json;
     if is_json {
         progress_bars::hide_bars();
@@ -27,11 +30,14 @@ pub fn start(level: tracing::Level, format: LogFormat) {
     let colours = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let lines =
         tracing_subscriber::fmt::layer().with_writer(|| AboveBars).with_ansi(colours).with_target(false);
+    let own_messages = |level| Targets::new().with_target("optail", level);
+    let (filter, handle) = tracing_subscriber::reload::Layer::new(own_messages(level));
     tracing_subscriber::registry()
         .with((!is_json).then(|| lines.fmt_fields(SentenceAndCode).log_internal_errors(false)))
         .with(is_json.then_some(JsonLines))
-        .with(Targets::new().with_target("optail", level))
+        .with(filter)
         .init();
+    Box::new(move |level| drop(handle.reload(own_messages(level))))
 }
 
 /// The text log leaves out an event's other fields, which would repeat its sentence.

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use clap::ArgMatches;
+use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
+use super::logging::LogLevelHandle;
 use crate::code::Code;
-use crate::config::Settings;
+use crate::config::{self, GivenSettings, Settings};
 use crate::control;
-use crate::daemon::Daemon;
+use crate::daemon::{Daemon, Reloader};
 use crate::failure::{Failure, Result, Severity};
 use crate::pipeline::LocalCheckpoint;
-use crate::runtime::{Shutdown, blocking};
+use crate::runtime::{Shutdown, blocking, listen_for};
 use crate::status::{StatusMonitor, StatusSources, http};
 use crate::store::{CheckpointStore, StateDirectory};
 use crate::telemetry::{Progress, RunningTasks};
@@ -20,8 +23,20 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
 /// The most that a power cut, or a corrupt database, sets the checkpoint in the state directory back.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn run(settings: Settings) -> Result<()> {
+pub async fn run(
+    settings: Settings,
+    given: GivenSettings,
+    command_line: ArgMatches,
+    log_level: LogLevelHandle,
+) -> Result<()> {
     let (shutdown_handle, shutdown) = Shutdown::on_signals()?;
+    let reloader = Reloader {
+        // Log rotation sends it too, and so does a terminal that closes. If the events went to that terminal, the next write
+        // fails and stops the daemon before the checkpoint moves.
+        hangups: listen_for(SignalKind::hangup())?,
+        gather: Arc::new(move || config::gather(&command_line, |key| std::env::var_os(key))),
+        set_log_level: log_level,
+    };
     let store = Arc::new(StateDirectory::open(&settings.state_dir)?);
     // Panics end the process only from here on, because opening the store catches sled's panic at a corrupt database
     // and recovers.
@@ -46,8 +61,8 @@ pub async fn run(settings: Settings) -> Result<()> {
         let connecting = Daemon::connect(settings, local, Arc::clone(&progress), sources);
         let Some(daemon) = shutdown.unless_requested(connecting).await.transpose()? else { return Ok(()) };
         tokio::spawn(log_progress(Arc::clone(&progress)));
-        daemon
-            .run(requests, &shutdown)
+        reloader
+            .run(daemon, given, requests, &shutdown)
             .await
             .inspect(|()| info!(code = %Code::Stopped, "stopped; {progress}"))
     };

@@ -5,11 +5,16 @@ use tracing::info;
 use crate::code::Code;
 use crate::config::{PatternList, Settings};
 use crate::control;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
+use crate::matcher::MatchExpression;
 
-pub async fn request(settings: &Settings, lists: &[PatternList]) -> Result<()> {
+/// The filter is stored in the checkpoint, once for each collection that is being read.
+const MAX_FILTER_BYTES: usize = 6000;
+
+pub async fn request(settings: &Settings, lists: &[PatternList], json: Option<&str>) -> Result<()> {
+    let filter = json.map(filter).transpose()?;
     let ask = async |patterns| {
-        let asked = control::ask_for_snapshot(&settings.state_dir, patterns).await;
+        let asked = control::ask_for_snapshot(&settings.state_dir, patterns, filter.clone()).await;
         asked.map_err(|error| control::unanswered(&settings.state_dir, &error))
     };
     let names = Vec::from_iter(lists.iter().flat_map(PatternList::literally).cloned());
@@ -26,4 +31,13 @@ pub async fn request(settings: &Settings, lists: &[PatternList]) -> Result<()> {
         "the daemon has accepted the snapshot request; collections: {collections}. Its log tells how far it has come"
     );
     Ok(())
+}
+
+fn filter(json: &str) -> Result<MatchExpression> {
+    let too_long = || format!("keep it to {MAX_FILTER_BYTES} bytes, and ask several times if it takes more");
+    Some(json)
+        .filter(|json| json.len() <= MAX_FILTER_BYTES)
+        .ok_or_else(too_long)
+        .and_then(str::parse)
+        .map_err(|fix| Failure::usage(Code::SettingInvalid, "--where is refused", fix))
 }

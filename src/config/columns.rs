@@ -1,7 +1,8 @@
 //! A rule's `columns` and `flatten`. An error is what the setting is wrong in, and its fix.
 
-use toml::{Table, Value};
+use toml::Value;
 
+use super::keys::dotted_entries;
 use crate::format::row::{Column, ColumnType, ID, MAX_COLUMNS, RowSchema};
 
 const LEGAL_NAMES: &str = "a column's name has up to 63 ASCII letters, digits and `_`, does not begin with a digit, and is \
@@ -10,9 +11,8 @@ const LEGAL_NAMES: &str = "a column's name has up to 63 ASCII letters, digits an
 pub fn columns(table: &Value) -> Result<Vec<Column>, (String, String)> {
     let wrong_shape =
         || ("has the wrong shape".to_owned(), r#"write { total = "decimal(18,2)" }"#.to_owned());
-    let (mut written, mut schema) = (Vec::new(), RowSchema::default());
-    add_entries(table.as_table().ok_or_else(wrong_shape)?, "", &mut written);
-    for (path, kind) in written {
+    let mut schema = RowSchema::default();
+    for (path, kind) in dotted_entries(table.as_table().ok_or_else(wrong_shape)?) {
         let kind = kind.as_str().ok_or_else(wrong_shape)?;
         let kind = kind.parse().map_err(|fix| (format!("cannot give {path:?} the type {kind:?}"), fix))?;
         let fix = match schema.columns.iter().find(|other| other.has_name_of(&path)) {
@@ -29,16 +29,6 @@ pub fn columns(table: &Value) -> Result<Vec<Column>, (String, String)> {
         return Err((format!("cannot have {path:?}"), fix));
     }
     Ok(schema.columns)
-}
-
-/// TOML reads `ship.city` without quotes as a table within a table.
-fn add_entries<'a>(table: &'a Table, prefix: &str, entries: &mut Vec<(String, &'a Value)>) {
-    for (name, value) in table {
-        match value {
-            Value::Table(inner) => add_entries(inner, &format!("{prefix}{name}."), entries),
-            _ => entries.push((format!("{prefix}{name}"), value)),
-        }
-    }
 }
 
 pub fn flattened_path(path: &str) -> Result<String, String> {

@@ -5,6 +5,7 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::format::connect::Schemas;
 use crate::format::key::RecordKey;
+use crate::outbox::Outbox;
 use crate::route::{RecordValue, Rule};
 
 const ADD_DOCUMENTS: &str = "add --full-document lookup, or --full-document exact without --on-missing-image omit. \
@@ -26,6 +27,7 @@ impl Settings {
             || rules.list.iter().any(|it| it.value == Some(RecordValue::Event));
         let refuses_tombstones =
             !rules.tombstones || rules.list.iter().any(|rule| rule.tombstones == Some(false));
+        let leaves_encoding_open = |it: &Outbox| it.key_converter.is_none() || it.value_converter.is_none();
         first_of(
             Code::SettingsConflict,
             [
@@ -55,6 +57,16 @@ impl Settings {
                     rows && self.images.leaves_partial_updates(),
                     "--format row needs the whole document, which --on-missing-image omit may leave an update without",
                     "remove --on-missing-image, or give --full-document lookup",
+                ),
+                (
+                    rows && self.kafka.is_none() && (self.marks_transactions || self.heartbeat.is_some()),
+                    "--transactions and --heartbeat have records that are no rows, and stdout has no other place for them",
+                    "remove them, or add --kafka, where they have topics of their own",
+                ),
+                (
+                    avro && rules.list.iter().filter_map(Rule::outbox).any(leaves_encoding_open),
+                    "--encoding avro needs a schema, and the payloads of an outbox have none",
+                    "give the outbox a key.converter and a value.converter, which then apply in place of Avro",
                 ),
                 (
                     avro && self.format == Format::ChangeEvent,
@@ -94,19 +106,20 @@ impl Settings {
         let policy = self.kafka.as_ref().and_then(|kafka| kafka.topic_options.get("cleanup.policy"));
         // Where rules may keep updates out, the topic itself is checked at its first record.
         let compacts_updates = policy.is_some_and(|policy| policy.contains("compact"))
-            && rules.iter().all(|rule| rule.operations.is_none());
+            && rules.iter().all(|rule| rule.operations.is_none() && rule.outbox().is_none());
         let needs_kafka = rules.iter().any(|rule| {
             rule.topic.is_some()
                 || rule.partitioning.is_some()
                 || rule.tombstones.is_some()
                 || rule.value.is_some()
+                || rule.outbox().is_some()
         });
         first_of(
             Code::SettingsConflict,
             [
                 (
                     self.kafka.is_none() && needs_kafka,
-                    "a rule has a Kafka setting, such as topic or partition-by, but there is no --kafka",
+                    "a rule has a Kafka setting, such as topic, partition-by or outbox, but there is no --kafka",
                     "add --kafka HOST:PORT, or remove those keys to print to stdout",
                 ),
                 (
@@ -181,6 +194,16 @@ impl Settings {
                     self.rules.list.iter().any(Rule::needs_pre_images),
                     "partition-by a field outside _id needs pre-images, and a replay has none",
                     "remove it from the rule",
+                ),
+                (
+                    self.looks_up_updates(),
+                    "a rule's where needs a server for the document of each update, and a replay has none",
+                    "filter by _id alone, or leave updates out with the rule's operations",
+                ),
+                (
+                    self.heartbeat.is_some(),
+                    "a replay keeps no checkpoint for a heartbeat to tell of",
+                    "give --heartbeat 0",
                 ),
                 (self.pool_mode() != PoolMode::Off, "a replay cannot be shared by a pool", "give --pool off"),
                 (

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 
-use super::{FullDocument, OnMissingImage, PatternList, SnapshotSettings, Start, Until};
+use super::{FullDocument, GivenSettings, OnMissingImage, PatternList, SnapshotSettings, Start, Until};
 use crate::format::JsonMode;
 use crate::format::connect::Schemas;
 use crate::format::key::RecordKey;
@@ -115,6 +115,16 @@ pub struct Flags {
     #[arg(hide_possible_values = true, hide_default_value = true)]
     pub ddl: bool,
 
+    /// Mark where each MongoDB transaction begins and ends, and number its events
+    #[arg(long, help_heading = "Events", value_name = "BOOL", action = ArgAction::Set, default_value_t = false)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(hide_possible_values = true, hide_default_value = true)]
+    pub transactions: bool,
+
+    /// This often, publish the time up to which all is delivered [default: 0, which is off]
+    #[arg(long, help_heading = "Events", value_name = "SECONDS", value_parser = value_parser!(u32).range(..=86_400))]
+    pub heartbeat: Option<u32>,
+
     /// The shape of an event
     #[arg(long, help_heading = "Events", value_enum, ignore_case = true, default_value_t = Format::ChangeEvent)]
     pub format: Format,
@@ -159,6 +169,9 @@ pub struct Flags {
     /// Only the settings file has these.
     #[arg(skip)]
     pub rules: Vec<Rule>,
+
+    #[arg(skip)]
+    pub given: GivenSettings,
 
     #[command(flatten)]
     pub snapshot: SnapshotSettings,

@@ -26,6 +26,11 @@ pub struct ImageSettings {
 }
 
 impl ImageSettings {
+    /// Whether every change comes with its pre-image, or else stops the stream.
+    pub fn are_exact(self) -> bool {
+        (self.before || self.full_document == FullDocument::Exact) && self.on_missing == OnMissingImage::Stop
+    }
+
     /// Whether an update to a document that still exists can be published without that document.
     pub fn leaves_partial_updates(self) -> bool {
         match self.full_document {

@@ -10,3 +10,16 @@ pub(super) fn normalised(key: &str) -> String {
 pub(super) fn suggestion<'a>(misspelt: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
     nearest_name(NameKind::Setting, misspelt, names).map(|name| format!("did you mean {name:?}?"))
 }
+
+/// The values by their whole dotted keys. TOML reads `ship.city` without quotes as a table within a table.
+pub fn dotted_entries(table: &toml::Table) -> Vec<(String, &toml::Value)> {
+    let mut entries = Vec::new();
+    for (name, value) in table {
+        match value.as_table() {
+            Some(inner) => entries
+                .extend(dotted_entries(inner).into_iter().map(|(rest, it)| (format!("{name}.{rest}"), it))),
+            None => entries.push((name.clone(), value)),
+        }
+    }
+    entries
+}

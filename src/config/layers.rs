@@ -8,10 +8,14 @@ use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use serde::Deserialize;
+use serde::de::IntoDeserializer;
+use toml::de::DeTable;
 
-use super::Flags;
+use super::filter::join_dotted_keys;
 use super::kafka::EXTENSIONS;
 use super::keys::{normalised, suggestion};
+use super::{Flags, GivenSettings};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::route::Rule;
@@ -26,11 +30,14 @@ pub fn gather(command_line: &ArgMatches, variable: impl Fn(&str) -> Option<OsStr
     let parser = Parser(Flags::augment_args(Command::new("optail").no_binary_name(true)));
     let flags = parser.command_line_layer(command_line);
     let variables = parser.variable_layer(variable)?;
-    let (file, rules) = match flags.get("config").or(variables.get("config")).and_then(|paths| paths.first())
-    {
-        Some(path) => parser.file_layer(&PathBuf::from(path))?,
-        None => Default::default(),
-    };
+    let path =
+        flags.get("config").or(variables.get("config")).and_then(|paths| paths.first()).map(PathBuf::from);
+    let table = path.as_deref().map(read_table).transpose()?.unwrap_or_default();
+    let rule_text = String::from_iter(
+        table.iter().filter(|(key, _)| normalised(key) == "rule").map(|(_, it)| it.to_string()),
+    );
+    let has_empty_file = table.is_empty();
+    let (file, rules) = parser.file_layer(table, &path.unwrap_or_default())?;
 
     let [includes_by_variable, excludes_by_variable] =
         ["include", "exclude"].map(|name| variables.contains_key(name) && !flags.contains_key(name));
@@ -46,7 +53,8 @@ pub fn gather(command_line: &ArgMatches, variable: impl Fn(&str) -> Option<OsStr
     let arguments = merged.iter().flat_map(|(name, values)| as_arguments(name, values));
     let flags =
         parser.0.try_get_matches_from(arguments).and_then(|matches| Flags::from_arg_matches(&matches));
-    let mut flags = Flags { rules, ..flags.map_err(|error| rejected("the settings", &error))? };
+    let given = GivenSettings::new(merged, rule_text, has_empty_file);
+    let mut flags = Flags { rules, given, ..flags.map_err(|error| rejected("the settings", &error))? };
     flags.include.iter_mut().for_each(|list| list.is_from_variable = includes_by_variable);
     flags.exclude.iter_mut().for_each(|list| list.is_from_variable = excludes_by_variable);
     Ok(flags)
@@ -91,9 +99,9 @@ impl Parser {
         Ok(layer)
     }
 
-    fn file_layer(&self, path: &Path) -> Result<(Layer, Vec<Rule>)> {
+    fn file_layer(&self, table: toml::Table, path: &Path) -> Result<(Layer, Vec<Rule>)> {
         let (mut layer, mut rules) = (Layer::new(), None);
-        for (key, value) in read_table(path)? {
+        for (key, value) in table {
             let origin = format!("{key:?} in {}", path.display());
             let name = normalised(&key);
             let set_twice = || {
@@ -224,7 +232,11 @@ fn read_table(path: &Path) -> Result<toml::Table> {
         )
     })?;
     // The error's own text quotes the line, which may hold a password.
-    text.parse().map_err(|error: toml::de::Error| {
+    let table = DeTable::parse(&text).and_then(|mut file| {
+        join_dotted_keys(file.get_mut(), &text);
+        toml::Table::deserialize(file.into_deserializer())
+    });
+    table.map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
         Failure::usage(

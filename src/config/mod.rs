@@ -3,13 +3,17 @@
 mod columns;
 mod conflicts;
 mod file;
+mod filter;
 mod flags;
+mod given;
 mod images;
 mod kafka;
 mod keys;
 mod layers;
+mod outbox;
 mod pool_settings;
 mod registry;
+mod rename;
 mod rules;
 mod secret;
 mod selection;
@@ -22,6 +26,7 @@ mod uri;
 pub use self::flags::{
     DEFAULT_NAME, Delivery, Encoding, Flags, Format, LogFormat, OnDrop, OnHistoryLost, PoolMode, SourceChoice,
 };
+pub use self::given::GivenSettings;
 pub use self::images::{FullDocument, ImageSettings, OnMissingImage};
 pub use self::kafka::{KafkaSettings, OAuthBearer};
 pub use self::layers::gather;

@@ -15,6 +15,10 @@ use crate::event::Pattern;
 use crate::failure::{Failure, Result};
 use crate::route::{FieldPath, HashKey, Partitioning, Rule};
 
+/// These may change in a rolling restart. A daemon that differs in no others waits until the pool has no member left with
+/// the old ones, so the stream never runs with both.
+const ROLLING: [&str; 6] = ["include", "exclude", "rule", "columns", "hash-key", "transactions"];
+
 pub struct PoolSettings(BTreeMap<&'static str, String>);
 
 impl PoolSettings {
@@ -28,6 +32,7 @@ impl PoolSettings {
             ("include", sorted(&written.include)),
             ("exclude", sorted(&written.exclude)),
             ("ddl", decoder.ddl.to_string()),
+            ("transactions", settings.marks_transactions.to_string()),
             ("on-drop", name(settings.on_drop)),
             ("format", name(settings.format)),
             ("encoding", name(settings.encoding)),
@@ -54,23 +59,32 @@ impl PoolSettings {
         serde_json::to_vec(&self.0).expect("its keys are strings")
     }
 
-    /// `pool` holds another daemon's settings, encoded.
+    /// `pool` holds another daemon's settings, encoded. The failure is transient if this daemon may wait for that one.
     pub fn check_against(&self, pool: &[u8]) -> Result<()> {
         let differences = match serde_json::from_slice::<BTreeMap<String, String>>(pool) {
             Ok(pool) => Vec::from_iter(self.0.iter().filter_map(|(&setting, here)| {
                 let there = pool.get(setting).filter(|&there| there != here)?;
-                Some(format!("{setting} is {here:?} here and {there:?} there"))
+                Some((ROLLING.contains(&setting), format!("{setting} is {here:?} here and {there:?} there")))
             })),
-            Err(error) => vec![format!("those cannot be read: {error}")],
+            Err(error) => vec![(false, format!("those cannot be read: {error}"))],
         };
+        let (may_roll, differences): (Vec<_>, Vec<_>) = differences.into_iter().unzip();
+        let cause = format!("this daemon's settings differ from its pool's: {}", differences.join("; "));
         if differences.is_empty() {
-            return Ok(());
+            Ok(())
+        } else if may_roll.contains(&false) {
+            Err(Failure::usage(
+                Code::PoolSettingsDiffer,
+                cause,
+                "give it the same settings. To change the pool's, drain all its daemons, and then start them with the new ones",
+            ))
+        } else {
+            Err(Failure::transient(
+                Code::PoolSettingsPending,
+                cause,
+                "it takes no work until no daemon has the old ones. Restart or reload the others to go on, or correct this one",
+            ))
         }
-        Err(Failure::usage(
-            Code::PoolSettingsDiffer,
-            format!("this daemon's settings differ from its pool's: {}", differences.join("; ")),
-            "give it the same settings. To change the pool's, drain all its daemons, and then start them with the new ones",
-        ))
     }
 }
 
@@ -102,6 +116,10 @@ fn describe(
         value,
         columns: _,
         flatten: _,
+        filter,
+        has_simple_collation: _,
+        renames,
+        outbox,
     }: &Rule,
 ) -> Value {
     let path = |path: &FieldPath| Value::from_iter(path.names());
@@ -112,7 +130,7 @@ fn describe(
         Partitioning::Everywhere => true.into(),
     });
     let (topic, keep) = (topic.as_ref().map(ToString::to_string), keep.as_deref().map(paths));
-    json!([
+    let described = json!([
         collections,
         topic,
         operations,
@@ -122,7 +140,13 @@ fn describe(
         partitioning,
         tombstones,
         value.map(name)
-    ])
+    ]);
+    // A rule without these must read as it does to a release that does not know them.
+    if filter.is_none() && renames.is_empty() && outbox.is_none() {
+        return described;
+    }
+    let renames = BTreeMap::from_iter(renames.iter().map(|it| (it.path.as_str(), &it.name)));
+    json!([described, filter, renames, outbox.as_ref().map(|it| it.as_ref().map_or("", |it| &it.written))])
 }
 
 #[cfg(test)]
@@ -144,7 +168,7 @@ mod tests {
         let pool_settings = PoolSettings::of(
             &Settings::new(Flags { rules, ..Flags::from_arg_matches(&matches).unwrap() }).unwrap(),
         );
-        let stored = r#"{"before":"false","columns":"a digest of 4f53cda18c2b","ddl":"false","encoding":"json","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","on-drop":"mirror","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","value":"event"}"#;
+        let stored = r#"{"before":"false","columns":"a digest of 4f53cda18c2b","ddl":"false","encoding":"json","exclude":"","format":"change-event","full-document":"off","hash-key":"a digest of c1aad65df27b","include":"a.x, b.*","json":"relaxed","key":"id","on-drop":"mirror","pool":"shards","rule":"a digest of 4734251641f6","schemas":"both","tombstones":"false","topic":"{name}.{db}.{coll}","transactions":"false","value":"event"}"#;
         assert_eq!(String::from_utf8(pool_settings.encode()).unwrap(), stored);
         assert_eq!(pool_settings.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
         assert!(pool_settings.check_against(br#"{"ddl":"true"}"#).is_err());

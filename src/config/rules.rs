@@ -1,18 +1,20 @@
 //! The `[[rule]]` tables of the settings file. Every key is checked, because a misspelt one could leak a field.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use clap::ValueEnum;
 use toml::{Table, Value};
 
 use super::keys::{normalised, suggestion};
-use super::{columns, selection};
+use super::{columns, filter, outbox, rename, selection};
 use crate::code::Code;
 use crate::event::Change;
 use crate::failure::{Failure, Result};
-use crate::route::{FieldPath, Partitioning, RecordValue, Rule};
+use crate::format::row::Column;
+use crate::route::{FieldPath, Partitioning, RecordValue, Rename, Renaming, Rule};
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 16] = [
     "collection",
     "topic",
     "operations",
@@ -25,7 +27,14 @@ const KEYS: [&str; 12] = [
     "value",
     "columns",
     "flatten",
+    "where",
+    "collation",
+    "rename",
+    "outbox",
 ];
+
+const NOT_FOR_AN_OUTBOX: [&str; 8] =
+    ["topic", "operations", "partition-by", "broadcast", "tombstones", "value", "columns", "flatten"];
 
 pub fn parse(tables: Value, file: &str) -> Result<Vec<Rule>> {
     let tables: Vec<Table> = tables.try_into().map_err(|_| {
@@ -82,9 +91,28 @@ impl Fields {
                 broadcast.map(|on| if on { Partitioning::Everywhere } else { Partitioning::ByKey })
             }
         };
-        let columns = self.table.get("columns").map(columns::columns).transpose();
+        let outbox = self.table_of("outbox", outbox::outbox)?.map(|outbox| outbox.map(Arc::new));
+        if let Some(Some(_)) = outbox
+            && let Some(key) = NOT_FOR_AN_OUTBOX.into_iter().find(|&key| self.table.contains_key(key))
+        {
+            let fix = "remove it: an outbox's own options decide what is published, and where";
+            return Err(self.invalid(key, "is set beside outbox", fix));
+        }
+        let (columns, renames) =
+            (self.table_of("columns", columns::columns)?, self.table_of("rename", rename::renames)?);
+        let renames = renames.unwrap_or_default();
+        self.check_columns_are_published(columns.as_deref().unwrap_or_default(), &renames)?;
+        let simple = |name: &str| match name.eq_ignore_ascii_case("simple") {
+            true => Ok(()),
+            false => Err("write \"simple\": optail compares strings only byte by byte".to_owned()),
+        };
         Ok(Rule {
-            columns: columns.map_err(|(problem, fix)| self.invalid("columns", &problem, &fix))?,
+            columns,
+            renames,
+            outbox,
+            filter: self
+                .table_of("where", |it| filter::filter(it).map_err(|fix| ("is refused".to_owned(), fix)))?,
+            has_simple_collation: self.one("collation", simple)?.is_some(),
             flatten: self.list("flatten", columns::flattened_path)?,
             collections: collections.ok_or_else(|| {
                 self.invalid("collection", "is missing", "add collection = \"db.coll\"; * is a wildcard")
@@ -100,6 +128,24 @@ impl Fields {
                 RecordValue::from_str(text, true).map_err(|_| "write event or document".to_owned())
             })?,
         })
+    }
+
+    fn check_columns_are_published(&self, columns: &[Column], renames: &[Rename]) -> Result<()> {
+        let Some(renaming) = Renaming::new(renames.iter()) else { return Ok(()) };
+        let is_published = |path: &&String| renaming.published_path(&renaming.stored_path(path)) == **path;
+        columns.iter().map(|column| &column.path).find(|path| !is_published(path)).map_or(Ok(()), |path| {
+            let fix = format!("write {:?}: columns go by the published names", renaming.published_path(path));
+            Err(self.invalid("columns", &format!("has {path:?}, which is renamed"), &fix))
+        })
+    }
+
+    /// An error of `parse` is what the setting is wrong in, and its fix.
+    fn table_of<T>(
+        &self,
+        key: &str,
+        parse: impl Fn(&Value) -> Result<T, (String, String)>,
+    ) -> Result<Option<T>> {
+        self.table.get(key).map(parse).transpose().map_err(|(problem, fix)| self.invalid(key, &problem, &fix))
     }
 
     fn switch(&self, key: &str) -> Result<Option<bool>> {

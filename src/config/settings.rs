@@ -1,6 +1,7 @@
 //! The checked settings of one stream.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::flags::{Delivery, Encoding, Flags, Format, OnDrop, OnHistoryLost, PoolMode, SourceChoice};
 use super::images::{FullDocument, ImageSettings};
@@ -18,6 +19,7 @@ use crate::failure::{Failure, Result};
 use crate::format::JsonMode;
 use crate::format::connect::Schemas;
 use crate::format::key::RecordKey;
+use crate::format::metadata::MetadataKind;
 use crate::oplog::Decoder;
 use crate::order::Follow;
 use crate::route::{HashKey, Purpose, RecordValue, Rule, Rules, TopicTemplate, Topics, UnconfirmedPattern};
@@ -37,6 +39,8 @@ pub struct Settings {
     pub until: Option<Until>,
     pub on_history_lost: OnHistoryLost,
     pub on_drop: OnDrop,
+    pub marks_transactions: bool,
+    pub heartbeat: Option<Duration>,
     pub selection: Selection,
     /// The decoder's filter is made from `selection`, and is final only after [`resolve_names`](Self::resolve_names).
     pub decoder: Decoder,
@@ -78,7 +82,7 @@ impl Settings {
         let key = flags.kafka.key;
         let kafka = KafkaSettings::new(&flags.name, flags.kafka)?;
         let selection = Selection { include: flags.include, exclude: flags.exclude };
-        let settings = Self {
+        let mut settings = Self {
             connection,
             key: key.unwrap_or(RecordKey::Id),
             key_is_chosen: key.is_some(),
@@ -118,6 +122,8 @@ impl Settings {
             until: flags.until,
             on_history_lost: flags.on_history_lost,
             on_drop: flags.on_drop,
+            marks_transactions: flags.transactions,
+            heartbeat: flags.heartbeat.filter(|&it| it > 0).map(|it| Duration::from_secs(it.into())),
             snapshot: flags.snapshot,
             format: flags.format,
             json: flags.json,
@@ -125,7 +131,29 @@ impl Settings {
             encoding: flags.encoding,
             registry: RegistrySettings::new(flags.registry)?,
         };
+        settings
+            .topics
+            .reserved
+            .extend(MetadataKind::ALL.map(|kind| settings.metadata_topic(kind)).into_iter().flatten());
         settings.check_format().and_then(|()| settings.check()).map(|()| settings)
+    }
+
+    /// `None` if the stream has no such records.
+    pub fn metadata_topic(&self, kind: MetadataKind) -> Option<String> {
+        let name = &self.name;
+        match kind {
+            MetadataKind::Transaction => self.marks_transactions.then(|| format!("{name}.transaction")),
+            MetadataKind::Heartbeat => self.heartbeat.map(|_| match self.format {
+                Format::Debezium => format!("__debezium-heartbeat.{name}"),
+                Format::ChangeEvent | Format::Row => format!("{name}.heartbeat"),
+            }),
+        }
+    }
+
+    /// Whether an update may be published with its document as that is when optail gets to it.
+    pub fn looks_up_updates(&self) -> bool {
+        self.images.full_document == FullDocument::Lookup
+            || (!self.images.are_exact() && self.rules.list.iter().any(Rule::looks_up_for_filter))
     }
 
     pub fn is_exactly_once(&self) -> bool {
@@ -156,9 +184,11 @@ impl Settings {
         self.images.before || self.needs_exact_documents()
     }
 
-    /// Whether the document as an update left it is needed, to publish it or to choose its partition.
+    /// Whether the document as an update left it is needed, to publish it, to filter it or to choose its partition.
     pub fn needs_exact_documents(&self) -> bool {
-        self.images.full_document == FullDocument::Exact || self.rules.list.iter().any(Rule::needs_pre_images)
+        let needs_them =
+            |rule: &Rule| rule.needs_pre_images() || (self.images.before && rule.filter.is_some());
+        self.images.full_document == FullDocument::Exact || self.rules.list.iter().any(needs_them)
     }
 
     /// Whether every topic gets a record of its collection's drop, whatever the collection.

@@ -29,7 +29,7 @@ pub enum ChangeEvent {
     SnapshotBegin(Change),
     /// The snapshot is complete. A document that has had no insert since the snapshot began no longer exists.
     SnapshotEnd(Change),
-    /// An event that changes no document, such as those of `--ddl`, with its `operationType`.
+    /// An event that changes no document, such as those of `--ddl`, `--transactions` and `--heartbeat`, with its `operationType`.
     Other(Change, String),
 }
 
@@ -45,7 +45,8 @@ pub struct Change {
     pub cluster_time: Timestamp,
     /// When it was committed. Only a replay of a very old oplog lacks it.
     pub wall_time: Option<DateTime>,
-    /// Where it happened.
+    /// Where it happened. It is empty for the beginning or the end of a transaction, and for a heartbeat.
+    #[serde(default)]
     pub ns: Namespace,
     /// `_id` and any shard key. Empty for a change to a collection or database.
     #[serde(default)]
@@ -59,13 +60,27 @@ pub struct Change {
     /// The number of that transaction in its session.
     #[serde(default, deserialize_with = "optional_integer")]
     pub txn_number: Option<i64>,
+    /// Its place in that transaction, with `--transactions`.
+    pub transaction: Option<TransactionPlace>,
     /// Whether a snapshot made this event. Such an event is never older than one before it, so always apply it.
     #[serde(default)]
     pub snapshot: bool,
 }
 
+/// An event's place among those that are published of its transaction.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub struct TransactionPlace {
+    /// The same as in the transaction's `transactionBegin` and `transactionEnd`.
+    pub id: String,
+    /// Among all its events, from 1.
+    pub total_order: u64,
+    /// Among its events in this collection, from 1.
+    pub data_collection_order: u64,
+}
+
 /// A collection, or a database.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Deserialize)]
 #[non_exhaustive]
 pub struct Namespace {
     /// The database's name.

@@ -4,4 +4,4 @@ mod apply;
 mod event;
 
 pub use apply::{ApplyError, apply_update};
-pub use event::{Change, ChangeEvent, Namespace, TruncatedArray, UpdateDescription};
+pub use event::{Change, ChangeEvent, Namespace, TransactionPlace, TruncatedArray, UpdateDescription};

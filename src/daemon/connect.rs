@@ -4,6 +4,7 @@ use tokio::sync::mpsc;
 use tracing::info;
 
 use super::preflight::check_rules;
+use super::rolling::run_in_pool;
 use crate::code::Code;
 use crate::config::{KafkaSettings, Settings, Until};
 use crate::event::Timestamp;
@@ -11,7 +12,7 @@ use crate::failure::Result;
 use crate::kafka::{Brokers, KafkaOutput};
 use crate::mongo::{Deployment, warn_of_idle_includes};
 use crate::pipeline::{LocalCheckpoint, Pipeline, Request, Standalone};
-use crate::pool::{PoolDaemon, PoolMember, check_record_key, daemon_name};
+use crate::pool::{PoolDaemon, check_record_key, daemon_name};
 use crate::runtime::{Shutdown, blocking, retrying};
 use crate::sink::{Output, StdoutOutput};
 use crate::source::live::{Choice, LiveConnector, reach};
@@ -22,41 +23,65 @@ use crate::telemetry::Progress;
 /// A daemon that has reached MongoDB and its output, and whose settings fit what it has found there.
 pub struct Daemon {
     settings: Arc<Settings>,
+    deployment: Arc<Deployment>,
     connector: Arc<LiveConnector>,
     kafka: Option<Arc<Brokers>>,
     until: Option<Timestamp>,
     local: Arc<LocalCheckpoint>,
     progress: Arc<Progress>,
-    sources: Arc<StatusSources>,
+    pub(super) sources: Arc<StatusSources>,
 }
 
 impl Daemon {
     /// At first start, silence most likely means a wrong address. A stream that has run before waits out an outage.
     pub async fn connect(
-        mut settings: Settings,
+        settings: Settings,
         local: LocalCheckpoint,
         progress: Arc<Progress>,
         sources: Arc<StatusSources>,
     ) -> Result<Self> {
+        Self::reach(settings, Arc::new(local), progress, sources, true).await
+    }
+
+    /// The same daemon with other settings. It waits out no outage, and changes nothing until it is run.
+    pub(super) async fn with_settings(&self, mut settings: Settings) -> Result<Self> {
+        settings.until = self.until.map(Until::At);
+        let (local, progress) = (Arc::clone(&self.local), Arc::clone(&self.progress));
+        let connected = Self::reach(settings, local, progress, Arc::default(), false).await?;
+        Ok(Self { sources: Arc::clone(&self.sources), ..connected })
+    }
+
+    /// How many sessions of this process have begun to stream.
+    pub(super) fn sessions(&self) -> u64 {
+        self.progress.totals.sessions.get()
+    }
+
+    async fn reach(
+        mut settings: Settings,
+        local: Arc<LocalCheckpoint>,
+        progress: Arc<Progress>,
+        sources: Arc<StatusSources>,
+        may_wait: bool,
+    ) -> Result<Self> {
         let kafka_settings = settings.kafka.clone();
         let connect_kafka = || connect_kafka(kafka_settings.clone(), &progress);
-        let mut has_run = local.load() != Ok(None);
+        let mut waits = may_wait && local.load() != Ok(None);
         let has_read_shards = async || {
             let in_kafka = read_checkpoint(connect_kafka().await?).await?;
             Ok(Checkpoint::choose(local.load().ok().flatten(), in_kafka).is_some_and(|it| it.is_in_shards()))
         };
         let is_in_kafka =
             async || matches!(async { read_checkpoint(connect_kafka().await?).await }.await, Ok(Some(_)));
-        let (deployment, choice) = match discover(&settings, has_run, has_read_shards).await {
+        let (deployment, choice) = match discover(&settings, waits, has_read_shards).await {
             // On a new host, only Kafka knows that the stream has run before.
-            Err(outage) if outage.is_transient() && is_in_kafka().await => {
-                has_run = true;
-                discover(&settings, has_run, has_read_shards).await?
+            Err(outage) if outage.is_transient() && may_wait && is_in_kafka().await => {
+                waits = true;
+                discover(&settings, waits, has_read_shards).await?
             }
             discovered => discovered?,
         };
-        sources.deployment.get_or_init(|| Arc::clone(&deployment));
-        deployment.resolve_names(&mut settings, has_run).await?;
+        sources.deployment.set(Arc::clone(&deployment));
+        deployment.resolve_names(&mut settings, waits).await?;
 
         let until = match settings.until {
             Some(Until::Now) => {
@@ -66,68 +91,68 @@ impl Daemon {
             Some(Until::At(ts)) => Some(ts),
             None => None,
         };
-        let kafka = retrying(has_run, connect_kafka).await?;
-        if let Some(kafka) = &kafka {
-            sources.kafka.get_or_init(|| Arc::clone(kafka));
-        }
-        retrying(has_run, || check_rules(&settings, &deployment, kafka.as_ref())).await?;
+        let kafka = retrying(waits, connect_kafka).await?;
+        sources.kafka.set(kafka.clone());
+        retrying(waits, || check_rules(&settings, &deployment, kafka.as_ref())).await?;
         let settings = Arc::new(settings);
         let connect = || LiveConnector::new(Arc::clone(&settings), Arc::clone(&deployment), choice.clone());
-        let connector = Arc::new(retrying(has_run, connect).await?);
+        let connector = Arc::new(retrying(waits, connect).await?);
         info!(code = %Code::SourceChosen, source = choice.kind.name(), reason = choice.reason.name(), "{choice}");
-        sources.connector.get_or_init(|| Arc::clone(&connector));
-        retrying(has_run, || check_record_key(&settings, deployment.collections_sharded_beyond_id())).await?;
+        sources.connector.set(Arc::clone(&connector));
+        retrying(waits, || check_record_key(&settings, deployment.collections_sharded_beyond_id())).await?;
         warn_of_idle_includes(&deployment, &settings.decoder.filter).await;
-        Ok(Self { settings, connector, kafka, until, local: Arc::new(local), progress, sources })
+        Ok(Self { settings, deployment, connector, kafka, until, local, progress, sources })
     }
 
     /// Returns at `--until`, on request, or with a failure that is not transient.
-    pub async fn run(self, requests: mpsc::Receiver<Request>, shutdown: &Shutdown) -> Result<()> {
-        let Some(kafka) = self.kafka.clone() else {
-            return self.run_alone(StdoutOutput, requests, shutdown).await;
+    pub(super) async fn run(&self, requests: mpsc::Receiver<Request>, shutdown: &Shutdown) -> Result<()> {
+        self.sources.deployment.set(Arc::clone(&self.deployment));
+        self.sources.connector.set(Arc::clone(&self.connector));
+        self.sources.kafka.set(self.kafka.clone());
+        let Some(kafka) = &self.kafka else { return self.run_alone(StdoutOutput, requests, shutdown).await };
+        let Some(pool) = kafka.settings().pool else {
+            let output = KafkaOutput::new(Arc::clone(kafka), Arc::clone(kafka.settings()));
+            return self.run_alone(output, requests, shutdown).await;
         };
-        let kafka_settings = Arc::clone(kafka.settings());
-        let Some(pool) = kafka_settings.pool else {
-            return self.run_alone(KafkaOutput::new(kafka, kafka_settings), requests, shutdown).await;
+        let daemon = || PoolDaemon {
+            name: daemon_name(),
+            settings: Arc::clone(&self.settings),
+            kafka_settings: Arc::clone(kafka.settings()),
+            connector: Arc::clone(&self.connector),
+            kafka: Arc::clone(kafka),
+            local: Arc::clone(&self.local),
+            progress: Arc::clone(&self.progress),
+            tasks: Arc::clone(&self.sources.tasks),
         };
-        let Self { settings, connector, local, progress, sources, .. } = self;
-        let (name, tasks) = (daemon_name(), Arc::clone(&sources.tasks));
-        let daemon = PoolDaemon { name, settings, kafka_settings, connector, kafka, local, progress, tasks };
-        let Some(member) = shutdown.unless_requested(PoolMember::enter(daemon)).await.transpose()? else {
-            return Ok(());
-        };
-        sources.watcher.get_or_init(|| member.watcher().clone());
-        member.run(pool.weight, requests, shutdown).await
+        run_in_pool(daemon, pool.weight, &self.sources, requests, shutdown).await
     }
 
     async fn run_alone(
-        self,
+        &self,
         output: impl Output,
         requests: mpsc::Receiver<Request>,
         shutdown: &Shutdown,
     ) -> Result<()> {
-        let Self { settings, connector, until, local, progress, sources, .. } = self;
-        let coordinator = Standalone::new(requests);
         let pipeline = Pipeline {
-            settings,
-            connector,
+            settings: Arc::clone(&self.settings),
+            connector: Arc::clone(&self.connector),
             output,
-            coordinator,
-            local,
-            progress: Arc::clone(&progress),
-            until,
+            coordinator: Standalone::new(requests),
+            local: Arc::clone(&self.local),
+            progress: Arc::clone(&self.progress),
+            until: self.until,
         };
-        sources.tasks.observe(None, progress, pipeline.run(shutdown)).await
+        self.sources.tasks.observe(None, Arc::clone(&self.progress), pipeline.run(shutdown)).await
     }
 }
 
 async fn discover(
     settings: &Settings,
-    has_run: bool,
+    waits: bool,
     has_read_shards: impl AsyncFn() -> Result<bool> + Copy,
 ) -> Result<(Arc<Deployment>, Choice)> {
-    let (deployment, choice) = retrying(has_run, || reach(settings, has_read_shards)).await?;
-    if !has_run {
+    let (deployment, choice) = retrying(waits, || reach(settings, has_read_shards)).await?;
+    if !waits {
         retrying(false, || deployment.topology()).await?;
     }
     Ok((Arc::new(deployment), choice))

@@ -2,8 +2,11 @@
 
 mod connect;
 mod preflight;
+mod reload;
 mod replay;
+mod rolling;
 
 pub use self::connect::Daemon;
 pub use self::preflight::check_rules;
+pub use self::reload::Reloader;
 pub use self::replay::replay;

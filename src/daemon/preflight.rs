@@ -41,7 +41,10 @@ pub async fn check_rules(
         }
     }
     warn_of_idle_redaction(settings, &collections);
-    collections.iter().try_for_each(|collection| check_partition_field(settings, collection))?;
+    for collection in &collections {
+        check_partition_field(settings, collection)?;
+        rules.plan(collection.namespace()).check_collation(collection, false)?;
+    }
 
     let Some(kafka) = kafka else { return Ok(()) };
     let topic_by_field = |collection: &&Collection| {

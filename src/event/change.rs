@@ -1,5 +1,7 @@
 //! A change event, which borrows its documents from the reply or the snapshot page that it came from.
 
+use std::sync::Arc;
+
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::id::EventId;
@@ -41,10 +43,26 @@ pub struct Commit<'a> {
     pub transaction: Option<TransactionId<'a>>,
 }
 
+impl Commit<'_> {
+    /// In milliseconds since 1970. Only a very old oplog has no wall time.
+    #[inline]
+    pub fn millis(&self) -> i64 {
+        self.wall_millis.unwrap_or(i64::from(self.ts.seconds) * 1000)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct TransactionId<'a> {
     pub session: Document<'a>,
     pub number: i64,
+}
+
+/// An event's place among those that are published of its transaction. The first has the order 1.
+#[derive(Debug, Clone)]
+pub struct TransactionPlace {
+    pub id: Arc<str>,
+    pub total_order: u64,
+    pub collection_order: u64,
 }
 
 #[derive(Debug)]

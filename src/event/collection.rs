@@ -9,6 +9,8 @@ pub struct Collection {
     pub kind: String,
     pub keeps_pre_images: bool,
     pub is_capped: bool,
+    /// Whether its queries compare strings by a locale.
+    pub has_collation: bool,
 }
 
 impl Collection {

@@ -8,6 +8,8 @@ const CHANGE_LENGTH: usize = 34;
 const SNAPSHOT_LENGTH: usize = CHANGE_LENGTH + 33;
 /// In place of a snapshot's number, for the events of sweeps and repairs.
 const SWEEP: u32 = u32::MAX;
+/// Set in the number of a snapshot that takes only some of its collection's documents.
+const PARTIAL: u32 = 1 << 31;
 
 /// An event's `_id`. For a change, its text is `TIME-SHARD-INDEX` in fixed-width hex, which sorts as the changes do.
 /// For a snapshot event, it is `TIME-ffffffff-NUMBER-HASH`. An event of a sweep is a snapshot event with the highest
@@ -37,6 +39,15 @@ impl EventId {
     #[inline]
     pub fn of_snapshot(ts: Timestamp, number: u32, hash: u128) -> Self {
         Self { ts, shard: SNAPSHOT, index: number, hash: hash.to_be_bytes() }
+    }
+
+    pub fn of_partial_snapshot(ts: Timestamp, number: u32, hash: u128) -> Self {
+        Self::of_snapshot(ts, number | PARTIAL, hash)
+    }
+
+    /// Whether it is of a snapshot that publishes every document of its collection.
+    pub fn is_of_whole_snapshot(self) -> bool {
+        self.is_of_snapshot() && self.index & PARTIAL == 0
     }
 
     /// `sequence` rises from each event to the next, so that a consumer who drops repeats by their ids drops no delete.
@@ -85,6 +96,11 @@ impl EventId {
         }
         write_hex(&self.hash, &mut digits[CHANGE_LENGTH + 1..]);
         IdText { digits, length: SNAPSHOT_LENGTH }
+    }
+
+    /// The `TIME-SHARD` that the ids of one commit begin with.
+    pub fn commit_text(self) -> String {
+        format!("{:016x}-{:08x}", self.ts.to_bits(), self.shard.0)
     }
 
     pub fn parse(text: &str) -> Option<Self> {

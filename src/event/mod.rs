@@ -16,7 +16,8 @@ pub use self::batch::{
     CatalogChange, CollectionId, EventBatch, OperationId, PreImageId, ShardIndex, SourceEvent,
 };
 pub use self::change::{
-    Change, CollectionKind, Commit, DocumentKey, Event, Images, TransactionId, document_hash,
+    Change, CollectionKind, Commit, DocumentKey, Event, Images, TransactionId, TransactionPlace,
+    document_hash,
 };
 pub use self::collection::Collection;
 pub use self::filter::{Filter, Pattern};

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::raw::{Document, Value};
@@ -24,6 +24,17 @@ impl UpdateForm<'_> {
 pub enum Segment<'a> {
     Name(&'a [u8]),
     Index(u32),
+}
+
+impl<'a> Segment<'a> {
+    /// The steps of a dotted path, with digits taken for an index.
+    pub fn split(path: &'a [u8]) -> Vec<Self> {
+        let step = |(depth, step): (usize, _)| {
+            let index = || str::from_utf8(step).ok()?.parse().ok();
+            (depth > 0 && reads_as_index(step)).then(index).flatten().map_or(Self::Name(step), Self::Index)
+        };
+        path.split(|&byte| byte == b'.').enumerate().map(step).collect()
+    }
 }
 
 /// What an update did, by dotted path, as a change stream describes it.
@@ -73,9 +84,7 @@ impl<'a> UpdateDescription<'a> {
             return false;
         }
         let mut seen = HashSet::new();
-        let updated = self.updated.iter().map(|(path, _)| path);
-        let truncated = self.truncated.iter().map(|(path, _)| path);
-        !updated.chain(&self.removed).chain(truncated).all(|path| seen.insert(&self.paths[path.clone()]))
+        !self.paths().all(|path| seen.insert(path))
     }
 
     /// The memory that the paths take, which can far exceed the entry that they came from.
@@ -95,6 +104,39 @@ impl<'a> UpdateDescription<'a> {
     pub fn truncated(&self) -> Option<impl ExactSizeIterator<Item = (&[u8], u32)>> {
         let arrays = self.truncated.iter().map(|(path, length)| (&self.paths[path.clone()], *length));
         (!self.from_operators).then_some(arrays)
+    }
+
+    /// Those of all its edits.
+    pub fn paths(&self) -> impl Iterator<Item = &[u8]> {
+        self.ranges().map(|path| &self.paths[path.clone()])
+    }
+
+    /// The same edits, in the order of [`paths`](Self::paths), each at other steps and with another value.
+    pub fn with_edits<'b>(
+        &self,
+        mut steps: impl Iterator<Item = Vec<Segment<'b>>>,
+        values: impl Iterator<Item = Value<'b>>,
+    ) -> UpdateDescription<'b> {
+        let Self { from_operators, escapes_names, .. } = *self;
+        let mut other = UpdateDescription { from_operators, escapes_names, ..UpdateDescription::default() };
+        values.zip(&mut steps).for_each(|(value, path)| other.update(&path, value));
+        self.removed.iter().zip(&mut steps).for_each(|(_, path)| other.remove(&path));
+        self.truncated.iter().zip(steps).for_each(|(&(_, length), path)| other.truncate(&path, length));
+        other
+    }
+
+    /// The steps of each of its [`paths`](Self::paths).
+    pub fn steps(&self) -> impl Iterator<Item = Vec<Segment<'_>>> {
+        let listed: HashMap<_, _> = self.ambiguous.iter().map(|(path, steps)| (path, steps)).collect();
+        self.ranges().map(move |path| match listed.get(path) {
+            Some(steps) => steps.to_vec(),
+            None => Segment::split(&self.paths[path.clone()]),
+        })
+    }
+
+    fn ranges(&self) -> impl Iterator<Item = &Range<usize>> {
+        let updated = self.updated.iter().map(|(path, _)| path);
+        updated.chain(&self.removed).chain(self.truncated.iter().map(|(path, _)| path))
     }
 
     /// The paths whose text alone does not say where they lead.

@@ -1,14 +1,21 @@
 //! MongoDB's own change event.
 
 use super::Json;
+use super::debezium::write_place;
 use crate::event::{
-    Change, CollectionKind, DocumentKey, Event, Images, Namespace, Segment, UpdateDescription,
+    Change, CollectionKind, DocumentKey, Event, Images, Namespace, Segment, TransactionPlace,
+    UpdateDescription,
 };
 use crate::raw::{Document, DocumentBuf, Malformed};
 
 const DOCUMENT_KEY: &str = r#","documentKey":"#;
 
-pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Result<(), Malformed> {
+pub fn write(
+    json: &mut Json<'_>,
+    event: &Event<'_>,
+    images: Images<'_>,
+    place: Option<&TransactionPlace>,
+) -> Result<(), Malformed> {
     json.raw(r#"{"_id":""#);
     json.raw(&*event.id.text());
     json.raw(r#"","operationType":""#);
@@ -36,6 +43,10 @@ pub fn write(json: &mut Json<'_>, event: &Event<'_>, images: Images<'_>) -> Resu
         write_field(json, r#","lsid":"#, transaction.session)?;
         json.raw(r#","txnNumber":"#);
         json.int64(transaction.number);
+        if let Some(place) = place {
+            json.raw(r#","transaction":"#);
+            write_place(json, place);
+        }
     }
     // Consumers upsert a snapshot event, so the delete of a sweep must not look like one.
     let is_snapshot =

@@ -7,6 +7,7 @@ pub mod debezium;
 mod json;
 pub mod key;
 pub mod key_reader;
+pub mod metadata;
 mod record_key;
 mod record_value;
 pub mod row;

@@ -5,7 +5,7 @@ use super::debezium::{AvroEnvelope, JsonEnvelope};
 use super::record_key::KeySchema;
 use super::row::RowWriter;
 use super::{Json, JsonMode, Written, change_event};
-use crate::event::{Event, Images};
+use crate::event::{Event, Images, TransactionPlace};
 use crate::raw::Malformed;
 
 pub enum ValueFormat {
@@ -62,19 +62,21 @@ impl ValueFormat {
     pub fn write(
         &self,
         out: &mut Vec<u8>,
-        (event, images): (&Event<'_>, Images<'_>),
+        (event, images, place): (&Event<'_>, Images<'_>, Option<&TransactionPlace>),
         schema: &ValueSchema,
         mode: JsonMode,
         now_millis: u64,
     ) -> Result<Written, Malformed> {
         let (mut json, document) = (Json::new(out, mode), || event.change.document().or(images.after));
         match (self, schema) {
-            (Self::ChangeEvent, _) => change_event::write(&mut json, event, images)?,
+            (Self::ChangeEvent, _) => change_event::write(&mut json, event, images, place)?,
             (Self::Document, _) => document().map_or(Ok(()), |document| json.document(document))?,
-            (Self::DebeziumJson(envelope), _) => envelope.write(&mut json, event, images, now_millis)?,
+            (Self::DebeziumJson(envelope), _) => {
+                envelope.write(&mut json, event, images, place, now_millis)?
+            }
             (Self::DebeziumAvro(envelope), &ValueSchema::Envelope(schema_id)) => {
                 let mut avro = Avro::with_header(out, schema_id);
-                envelope.write(&mut avro, event, images, now_millis)?;
+                envelope.write(&mut avro, event, images, place, now_millis)?;
                 return Ok(Written { repaired_text: avro.repaired_text, rest_values: 0 });
             }
             (Self::Row { has_deleted_rows: false }, _) if document().is_none() => {}

@@ -18,26 +18,29 @@ const BATCH_HEADER_BYTES: usize = 61;
 /// Attributes, the two deltas of a batch's first record, and the number of headers.
 const FIXED_RECORD_BYTES: usize = 4;
 
-fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> impl Iterator<Item = (&'static str, &'a [u8])> {
-    let moved = record.is_moved.then_some((MOVED_HEADER, &b"true"[..]));
-    let always = [
-        (ID_HEADER, id),
+fn header_fields<'a>(record: &'a Record, id: &'a [u8]) -> impl Iterator<Item = (&'a str, Option<&'a [u8]>)> {
+    let (extras, namespace) = (record.extras.as_deref(), record.destination.namespace.as_bytes());
+    let own = [
+        (ID_HEADER, extras.and_then(|it| it.id.as_deref()).map_or(id, str::as_bytes)),
         (OPERATION_HEADER, record.operation.as_bytes()),
-        (NAMESPACE_HEADER, record.destination.namespace.as_bytes()),
+        (NAMESPACE_HEADER, namespace),
         (STREAM_HEADER, record.destination.stream.as_bytes()),
+        (MOVED_HEADER, if record.is_moved { b"true" } else { b"" }),
     ];
-    always.into_iter().chain(moved)
+    let own = own.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| (key, Some(value)));
+    own.chain(extras.into_iter().flat_map(|it| &it.headers).map(|(key, value)| (&key[..], value.as_deref())))
 }
 
 pub fn headers(record: &Record) -> OwnedHeaders {
-    let add = |headers: OwnedHeaders, (key, value)| headers.insert(Header { key, value: Some(value) });
+    let add = |headers: OwnedHeaders, (key, value)| headers.insert(Header { key, value });
     header_fields(record, &record.id.text()).fold(OwnedHeaders::new_with_capacity(4), add)
 }
 
 /// The size of an uncompressed batch that holds this record alone.
 pub fn size(record: &Record) -> usize {
     let id = record.id.text();
-    let headers = header_fields(record, &id).flat_map(|(key, value)| [key.len(), value.len()]);
+    let headers =
+        header_fields(record, &id).flat_map(|(key, value)| [key.len(), value.map_or(0, <[u8]>::len)]);
     let fields: usize = headers.chain([record.key.len(), record.value.len()]).map(with_length).sum();
     BATCH_HEADER_BYTES + with_length(FIXED_RECORD_BYTES + fields)
 }

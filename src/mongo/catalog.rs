@@ -35,6 +35,8 @@ struct Listed {
 struct Options {
     change_stream_pre_and_post_images: Document,
     capped: bool,
+    /// The server lists none for the simple collation.
+    collation: Option<Document>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -206,6 +208,7 @@ async fn list(client: &Client, database: &str, filter: Document) -> mongodb::err
         kind,
         keeps_pre_images: options.change_stream_pre_and_post_images.get_bool("enabled").unwrap_or(false),
         is_capped: options.capped,
+        has_collation: options.collation.is_some(),
     };
     cursor.map_ok(describe).try_collect().await
 }

@@ -45,10 +45,10 @@ fn lines(decoder: &Decoder, entry: &[u8]) -> Result<Vec<Vec<u8>>, DecodeError> {
         let Some((namespace, change)) = decoder.decode(&operation)? else { continue };
         let id = EventId::of_change(entry.commit.ts, NO_SHARD, 0);
         let (event, mut line) = (Event { id, commit: entry.commit, namespace, change }, Vec::new());
-        change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default())?;
+        change_event::write(&mut Json::new(&mut line, JsonMode::Relaxed), &event, Images::default(), None)?;
         let envelope = JsonEnvelope::new("name", namespace, Default::default());
         let mut value = Vec::new();
-        envelope.write(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default(), 0)?;
+        envelope.write(&mut Json::new(&mut value, JsonMode::Relaxed), &event, Images::default(), None, 0)?;
         assert!(serde_json::from_slice::<Value>(&value).is_ok(), "Debezium's format must be JSON too");
         key::write(&mut Vec::new(), &event, key::RecordKey::Id)?;
         lines.push(line);

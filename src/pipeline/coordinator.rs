@@ -12,6 +12,14 @@ pub enum Request {
     Repair(RepairRequest),
 }
 
+impl Request {
+    pub fn answer(self, outcome: Result<usize>) {
+        let (Self::Snapshot(SnapshotRequest { reply, .. }) | Self::Repair(RepairRequest { reply, .. })) =
+            self;
+        drop(reply.send(outcome));
+    }
+}
+
 pub struct RepairRequest {
     pub repair: Repair,
     /// Takes the number of keys.
@@ -80,6 +88,11 @@ pub trait Coordinator {
     ) -> Result<()> {
         checkpoint.snapshots.add(CollectionSelector::of_names(names));
         Ok(())
+    }
+
+    /// The time up to which every pipeline of the stream has committed all. `committed` is this one's checkpoint.
+    fn delivered_through(&self, committed: &Checkpoint) -> Option<Timestamp> {
+        committed.delivered_through()
     }
 
     /// Hands owed sweeps to the task that runs them, and answers its hold. Returns whether others now wait for the

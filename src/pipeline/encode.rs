@@ -1,4 +1,4 @@
-//! The fourth stage: turns events into records, which are lines or else have keys and partitions.
+//! The last stage: turns events into records, which are lines or else have keys and partitions.
 //!
 //! Encoding changes nothing but the buffers that it returns, so any thread can encode any slice of a batch.
 
@@ -6,42 +6,21 @@ use std::sync::Arc;
 
 use tracing::warn;
 
+use super::enriched::{EnrichedEvent, FailedAt};
+use super::fields::{unreadable, with_published_fields};
 use super::parallel::map_slices;
-use super::route::RoutedEvent;
 use crate::code::Code;
 use crate::config::{Framing, Settings, Unmatched};
-use crate::event::{Change, DocumentKey, Event, EventId, Images};
-use crate::failure::{Failure, Result};
-use crate::format::{JsonMode, RecordSchemas, ValueFormat, Written, key};
-use crate::oplog::{DecodeError, not_understood};
-use crate::raw::{Document, Malformed};
-use crate::route::{KeyHash, Placement, RecordValue, Redacted, Redaction, place};
+use crate::event::{Change, Event, EventId};
+use crate::failure::Result;
+use crate::format::key::{self, RecordKey};
+use crate::format::metadata::Metadata;
+use crate::format::{JsonMode, Written};
+use crate::route::{KeyHash, Placement, RecordValue, place};
 use crate::runtime::unix_millis;
-use crate::sink::{Destination, Record, Records, Route};
+use crate::sink::{Extras, MetadataRoute, Record, Records, Route};
+use crate::state::TransactionCount;
 use crate::telemetry::Totals;
-
-/// Roughly what an event's own fields take.
-const EVENT_BYTES: usize = 256;
-
-/// An event, with all that it is published with.
-pub struct EnrichedEvent<'a> {
-    pub event: &'a Event<'a>,
-    pub route: &'a Route,
-    pub schemas: &'a RecordSchemas,
-    pub images: Images<'a>,
-    /// The images that pre-images give, whether or not they are published.
-    pub exact: Images<'a>,
-    /// The document as it is now, if that has been looked up, whether or not it is published.
-    pub current: Option<Document<'a>>,
-    /// The other end of a rename, if it has a topic of its own.
-    pub second_destination: Option<&'a Arc<Destination>>,
-}
-
-/// The event that could not be published, and why. All before it have been.
-pub struct FailedAt {
-    pub event: EventId,
-    pub failure: Failure,
-}
 
 /// What became of a slice of events.
 #[derive(Default)]
@@ -57,56 +36,26 @@ struct EncodedSlice<'a> {
 pub struct Encoder<'a> {
     mode: JsonMode,
     is_keyed: bool,
+    key: RecordKey,
     unmatched: &'a Unmatched,
+    transactions: Option<MetadataRoute>,
     totals: &'a Totals,
 }
 
 /// Where a document goes, and what it was partitioned by before this change, if that differs.
 type Places = (Placement, Option<KeyHash>);
 
-impl<'a> EnrichedEvent<'a> {
-    #[inline]
-    pub fn without_images(RoutedEvent { event, route, second_destination, .. }: &'a RoutedEvent<'a>) -> Self {
-        let (images, exact) = Default::default();
-        let (schemas, second_destination) = (RecordSchemas::none(), second_destination.as_ref());
-        Self { event, route, schemas, images, exact, current: None, second_destination }
-    }
-
-    /// The document after the change, before redaction.
-    #[inline]
-    pub fn document(&self) -> Option<Document<'a>> {
-        self.event.change.document().or(self.images.after)
-    }
-
-    /// An estimate of its record's size.
-    #[inline]
-    pub fn size_hint(&self) -> usize {
-        let body = match &self.event.change {
-            Change::Update { description, form, .. } => description.path_bytes() + form.bytes(),
-            change => change.document().map_or(0, |document| document.bytes().len()),
-        };
-        let key = match self.event.change.key() {
-            Some(DocumentKey::Fields(fields)) => fields.bytes().len(),
-            Some(DocumentKey::Id(id)) => id.size(),
-            None => 0,
-        };
-        let [before, after] =
-            [self.images.before, self.images.after].map(|it| it.map_or(0, |it| it.bytes().len()));
-        // A keyed record has the key twice.
-        EVENT_BYTES
-            + self.route.destination.key_schema_bytes
-            + self.route.value.bytes(&self.schemas.value)
-            + 2 * key
-            + body
-            + before
-            + after
-    }
-}
-
 impl<'s> Encoder<'s> {
-    pub fn new(settings: &'s Settings, totals: &'s Totals) -> Self {
+    pub fn new(settings: &'s Settings, totals: &'s Totals, transactions: Option<MetadataRoute>) -> Self {
         let is_keyed = settings.framing() == Framing::Keyed;
-        Self { mode: settings.json, is_keyed, unmatched: &settings.unmatched, totals }
+        Self {
+            mode: settings.json,
+            is_keyed,
+            key: settings.key,
+            unmatched: &settings.unmatched,
+            transactions,
+            totals,
+        }
     }
 
     /// The records in parts, each with the id of its first event. The caller must stop at a failure.
@@ -130,16 +79,16 @@ impl<'s> Encoder<'s> {
         // JSON is somewhat larger than BSON.
         records.bytes.reserve(size_hint + size_hint / 4);
         records.index.reserve(if self.is_keyed { slice.len() } else { 0 });
-        for enriched in slice {
+        for enriched in slice.iter().filter(|it| it.has_record()) {
             let (event, start, first_record) = (enriched.event, records.bytes.len(), records.index.len());
-            match self.redact_and_append(enriched, &mut records, now_millis) {
-                Ok(None) => continue,
-                Ok(Some(Written { repaired_text, rest_values })) => {
+            match self.append_with_marks(enriched, &mut records, now_millis) {
+                Ok(Written { repaired_text, rest_values }) => {
                     encoded.repaired.extend(repaired_text.then_some(event));
                     encoded.rest_values += rest_values;
                 }
                 Err(failure) => {
                     records.bytes.truncate(start);
+                    records.index.truncate(first_record);
                     encoded.failed = Some(FailedAt { event: event.id, failure });
                     break;
                 }
@@ -151,6 +100,9 @@ impl<'s> Encoder<'s> {
             }
             records.first.get_or_insert(event.id);
             records.events += 1;
+            let Route { counts_slot, destination, .. } = enriched.route;
+            let slot = counts_slot.get_or_init(|| self.totals.collections.slot_of(&destination.namespace));
+            records.counts.note(*slot, event);
             records.snapshot_events += u64::from(is_of_snapshot);
         }
         encoded.parts.push(records);
@@ -172,59 +124,62 @@ impl<'s> Encoder<'s> {
         );
     }
 
-    /// `None` if the event has no record.
+    /// Also writes the ends of the transactions before it, and the beginning of its own.
     #[inline]
-    fn redact_and_append(
+    fn append_with_marks(
         &self,
         enriched: &EnrichedEvent<'_>,
         records: &mut Records,
         now_millis: u64,
-    ) -> Result<Option<Written>> {
-        let EnrichedEvent { event, route, images, exact, current, .. } = *enriched;
+    ) -> Result<Written> {
+        let EnrichedEvent { event, route, marks, .. } = *enriched;
         route.check_spelling(self.unmatched)?;
-        let unreadable = |error: DecodeError| not_understood(event.id, event.namespace, &error);
-        let places =
-            place(event, exact, &route.plan.partitioning).map_err(|error| unreadable(error.into()))?;
-        if route.plan.value == RecordValue::Document
-            && matches!(event.change, Change::Update { .. })
-            && images.after.is_none()
-            && places.1.is_none()
-        {
-            // The document is gone, and the event that says so is still to come, but not to a partition that it left.
-            return Ok(None);
-        }
-        // For rows, the beginning of a snapshot has deleted all that came before it.
-        if matches!((&event.change, &route.value), (Change::SnapshotEnd, ValueFormat::Row { .. })) {
-            return Ok(None);
-        }
-        let appended = match &route.plan.redaction {
-            None => self.append(enriched, places, records, now_millis),
-            Some(redaction) => {
-                check_key(redaction, event)?;
-                let redacted = Redacted::new(redaction, event, images, current).map_err(unreadable)?;
-                let redacted_event = redacted.event(event).map_err(unreadable)?;
-                let event = redacted_event.as_ref().unwrap_or(event);
-                let enriched = EnrichedEvent { event, images: redacted.images(), current: None, ..*enriched };
-                self.append(&enriched, places, records, now_millis)
+        if let Some((marks, transactions)) = marks.zip(self.transactions.as_ref()) {
+            marks.ended.iter().for_each(|ended| self.append_end(records, ended));
+            if let Some(place) = marks.place.as_ref().filter(|place| place.total_order == 1) {
+                let begin = Metadata::begin(&place.id, event.id, event.commit.millis());
+                transactions.append(records, begin, event.id, Placement::ByKey);
             }
-        };
-        appended.map(Some).map_err(|error| unreadable(error.into()))
+        }
+        let places =
+            place(event, enriched.exact, &route.plan.partitioning).map_err(|it| unreadable(event, it))?;
+        match (&route.plan.redaction, &route.plan.renaming) {
+            (None, None) => self.append(enriched, places, records, now_millis),
+            _ => with_published_fields(enriched, self.key, |it| self.append(it, places, records, now_millis)),
+        }
+    }
+
+    pub fn append_end(&self, records: &mut Records, ended: &TransactionCount) {
+        let (first, TransactionCount { id, wall_millis, events, .. }) = (ended.first_event(), ended);
+        let end = Metadata::end(id, first, *wall_millis, events);
+        if let Some(route) = &self.transactions {
+            route.append(records, end, first, Placement::ByKey);
+        }
     }
 
     fn append(
         &self,
         enriched: &EnrichedEvent<'_>,
         (placement, left): Places,
-        Records { bytes, index, .. }: &mut Records,
+        records: &mut Records,
         now_millis: u64,
-    ) -> Result<Written, Malformed> {
+    ) -> Result<Written> {
         let EnrichedEvent { event, images, route, schemas, .. } = *enriched;
-        let start = bytes.len();
-        let written = route.value.write(bytes, (event, images), &schemas.value, self.mode, now_millis)?;
+        let in_transaction = enriched.place_in_transaction();
+        let extras = in_transaction.filter(|_| self.is_keyed).map(Extras::of_transaction);
+        if let Some(outbox) = &route.outbox {
+            return outbox
+                .append(records, event, extras.unwrap_or_default(), self.totals)
+                .map(|()| Written::default());
+        }
+        let (Records { bytes, index, .. }, malformed) = (records, |error| unreadable(event, error));
+        let (start, parts) = (bytes.len(), (event, images, in_transaction));
+        let written =
+            route.value.write(bytes, parts, &schemas.value, self.mode, now_millis).map_err(malformed)?;
 
         if self.is_keyed {
             let value = start..bytes.len();
-            route.key.write(bytes, event, schemas.key)?;
+            route.key.write(bytes, event, schemas.key).map_err(malformed)?;
             let record = Record {
                 id: event.id,
                 operation: event.change.operation(),
@@ -233,6 +188,7 @@ impl<'s> Encoder<'s> {
                 is_moved: false,
                 key: value.end..bytes.len(),
                 value,
+                extras: extras.map(Arc::new),
             };
             push_records(index, record, enriched, left);
         } else {
@@ -267,29 +223,14 @@ fn push_records(
     index.extend(second);
 }
 
-/// Rules on `_id` are refused at start. A shard key is known only from the entries.
-fn check_key(redaction: &Redaction, event: &Event<'_>) -> Result<()> {
-    match event.change.key() {
-        Some(DocumentKey::Fields(key)) if redaction.touches(key).unwrap_or(true) => Err(Failure::fatal(
-            Code::RuleChangesKey,
-            format!(
-                "a rule for {} would change its document key, which has a shard key in it",
-                event.namespace
-            ),
-            "keep the shard key's fields, and neither drop nor hash them; nothing is lost",
-        )
-        .with_ns(event.namespace.full_name())),
-        _ => Ok(()),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use bson::doc;
 
     use super::*;
     use crate::event::ShardId;
-    use crate::event::{Commit, Namespace, Timestamp};
+    use crate::event::{Commit, DocumentKey, Namespace, Timestamp};
+    use crate::pipeline::enriched::RoutedEvent;
     use crate::raw::Document;
     use crate::sink::Routes;
     use crate::testing::{bytes, settings};
@@ -307,7 +248,7 @@ mod tests {
         let (route, pre_image) = (Routes::new(&settings).get(namespace), &Default::default());
         let routed = RoutedEvent { event: &event, pre_image, route, second_destination: None };
         let events = Vec::from_iter((0..1000).map(|_| EnrichedEvent::without_images(&routed)));
-        let parts = Vec::from_iter(Encoder::new(&settings, &totals).encode(&events).flatten());
+        let parts = Vec::from_iter(Encoder::new(&settings, &totals, None).encode(&events).flatten());
         assert!(parts.iter().all(|(_, part)| part.bytes.len() <= 256 << 10));
         assert_eq!(parts.iter().map(|(_, part)| part.events).sum::<u64>(), 1000);
     }

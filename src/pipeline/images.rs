@@ -8,8 +8,7 @@ use futures_util::future::try_join;
 use futures_util::stream::{self, LocalBoxStream};
 use tracing::warn;
 
-use super::encode::{EnrichedEvent, FailedAt};
-use super::route::RoutedEvent;
+use super::enriched::{EnrichedEvent, FailedAt, RoutedEvent};
 use crate::code::Code;
 use crate::config::{FullDocument, ImageSettings, OnMissingImage, Settings};
 use crate::event::{Change, CollectionId, Event, Images, UpdateForm};
@@ -109,7 +108,8 @@ impl<'s> ImageFetcher<'s> {
             self.do_without_pre_image(routed)?;
         }
         let is_needed = self.settings.full_document == FullDocument::Exact
-            || route.plan.partition_field_in_images().is_some();
+            || route.plan.partition_field_in_images().is_some()
+            || route.plan.filter.is_some();
         match (&event.change, before) {
             (Change::Update { form: UpdateForm::Described(_), .. }, Some(_)) if is_needed => {
                 let after = routed.pre_image.in_event.after.map(DocumentBuf::from);
@@ -247,7 +247,9 @@ fn needs_lookup(settings: ImageSettings, routed: &RoutedEvent<'_>) -> bool {
     let RoutedEvent { event: Event { change, .. }, route, .. } = routed;
     matches!(change, Change::Update { .. })
         && (settings.full_document == FullDocument::Lookup
-            || route.plan.redaction.as_ref().is_some_and(|it| it.needs_document(change)))
+            || route.plan.redaction.as_ref().is_some_and(|it| it.needs_document(change))
+            || (!settings.are_exact()
+                && route.plan.filter.as_ref().is_some_and(|it| it.needs_document(change))))
 }
 
 #[inline]
@@ -255,7 +257,10 @@ fn needs_pre_image(settings: ImageSettings, routed: &RoutedEvent<'_>) -> bool {
     let for_any = || settings.before || routed.route.plan.partition_field_in_images().is_some();
     match routed.event.change {
         Change::Update { .. } => settings.full_document == FullDocument::Exact || for_any(),
-        Change::Replace { .. } | Change::Delete { .. } => for_any(),
+        // A filter needs it to keep the key of a document that has never matched to itself.
+        Change::Replace { .. } | Change::Delete { .. } => {
+            for_any() || (settings.full_document == FullDocument::Exact && routed.route.plan.filter.is_some())
+        }
         _ => false,
     }
 }

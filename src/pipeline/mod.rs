@@ -2,9 +2,14 @@
 //! recovery that every session begins with. It knows its surroundings only through `Source`, `Output` and `Coordinator`.
 
 mod added_shards;
+mod changes;
 mod coordinator;
 mod encode;
+mod enriched;
+mod fields;
+mod filter;
 mod gap;
+mod heartbeat;
 mod images;
 mod local_checkpoint;
 mod parallel;
@@ -17,6 +22,7 @@ mod scope_change;
 mod session;
 mod stream_loop;
 mod sweeps;
+mod transactions;
 mod writer;
 
 pub use self::coordinator::{Coordinator, RepairRequest, Request, Standalone};

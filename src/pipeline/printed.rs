@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use tracing::warn;
 
-use super::route::RoutedEvent;
+use super::enriched::RoutedEvent;
 use crate::code::Code;
 use crate::config::{Framing, Settings};
 use crate::event::{Change, EventBatch, Namespace, SourceEvent, Timestamp};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::event::EventId;
+use crate::format::metadata::Metadata;
 use crate::sink::{Record, Records};
 use crate::state::{Checkpoint, ResumePoint};
 
@@ -22,6 +23,8 @@ pub struct RecordBatch {
     start: Option<Arc<ResumePoint>>,
     /// Set if someone waits for the commit, which is then made at once. It is called afterwards.
     pub on_commit: Option<Box<dyn FnOnce() + Send>>,
+    /// It ends within a MongoDB transaction, so no commit may come before the next batch either.
+    pub holds_commit: bool,
 }
 
 /// A batch holds its room in the queue until this is dropped.
@@ -31,17 +34,33 @@ pub struct QueueSender {
     batches: mpsc::UnboundedSender<Queued>,
     room: Arc<Semaphore>,
     last: Checkpoint,
+    /// For the batches from now on. See [`RecordBatch::holds_commit`].
+    pub holds_commit: bool,
 }
 
 /// `start` is the checkpoint that is durable already.
 pub fn bounded_queue(start: Checkpoint) -> (QueueSender, mpsc::UnboundedReceiver<Queued>) {
     let (batches, receiver) = mpsc::unbounded_channel();
-    (QueueSender { batches, room: Arc::new(Semaphore::new(CAPACITY_BYTES)), last: start }, receiver)
+    (
+        QueueSender {
+            batches,
+            room: Arc::new(Semaphore::new(CAPACITY_BYTES)),
+            last: start,
+            holds_commit: false,
+        },
+        receiver,
+    )
 }
 
 impl RecordBatch {
-    pub fn total(&self, of: impl Fn(&Records) -> u64) -> u64 {
-        self.parts.iter().map(of).sum()
+    fn new(parts: Vec<Records>, checkpoint: &Checkpoint) -> Self {
+        Self { parts, checkpoint: checkpoint.clone(), start: None, on_commit: None, holds_commit: false }
+    }
+
+    /// Whether it has a record of a transaction, with `--transactions`. Its checkpoint's counts then hold only at its end.
+    pub fn has_transactions(&self) -> bool {
+        let mut records = self.parts.iter().flat_map(|part| &part.index);
+        !self.checkpoint.transactions.is_empty() || records.any(|it| it.operation == Metadata::END_OPERATION)
     }
 
     /// The checkpoint that holds if only the events before this one are delivered. `None` if it is the first, or has
@@ -58,8 +77,7 @@ impl QueueSender {
     /// Sends nothing if there are no records, and the checkpoint is the last one sent.
     pub async fn send_if_new(&mut self, parts: Vec<Records>, checkpoint: &Checkpoint) {
         if !parts.is_empty() || *checkpoint != self.last {
-            self.send(RecordBatch { parts, checkpoint: checkpoint.clone(), start: None, on_commit: None })
-                .await;
+            self.send(RecordBatch::new(parts, checkpoint)).await;
         }
     }
 
@@ -70,8 +88,8 @@ impl QueueSender {
         start: &Arc<ResumePoint>,
     ) {
         let Some(part) = part else { return self.send_if_new(Vec::new(), checkpoint).await };
-        let (checkpoint, start) = (checkpoint.clone(), Some(Arc::clone(start)));
-        self.send(RecordBatch { parts: vec![part], checkpoint, start, on_commit: None }).await;
+        self.send(RecordBatch { start: Some(Arc::clone(start)), ..RecordBatch::new(vec![part], checkpoint) })
+            .await;
     }
 
     /// For a checkpoint that others wait for. It returns before the commit, which `on_commit` is told of.
@@ -80,8 +98,11 @@ impl QueueSender {
         checkpoint: &Checkpoint,
         on_commit: impl FnOnce() + Send + 'static,
     ) {
-        let (checkpoint, on_commit) = (checkpoint.clone(), Some(Box::new(on_commit) as _));
-        self.send(RecordBatch { parts: Vec::new(), checkpoint, start: None, on_commit }).await;
+        self.send(RecordBatch {
+            on_commit: Some(Box::new(on_commit)),
+            ..RecordBatch::new(Vec::new(), checkpoint)
+        })
+        .await;
     }
 
     /// Waits for the commit. Returns false if the writer has failed, which ends the session.
@@ -94,6 +115,7 @@ impl QueueSender {
     /// If the writer has stopped this never returns: the writer's own failure is what ends the session.
     async fn send(&mut self, mut batch: RecordBatch) {
         self.last.clone_from(&batch.checkpoint);
+        batch.holds_commit = self.holds_commit && batch.on_commit.is_none();
         let bytes =
             batch.parts.iter().map(records_bytes).sum::<usize>() + checkpoint_bytes(&mut batch.checkpoint);
         let bytes = bytes.clamp(MIN_BATCH_BYTES, CAPACITY_BYTES);

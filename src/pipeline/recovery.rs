@@ -8,14 +8,14 @@ use tracing::{info, warn};
 use super::added_shards::note_added_shards;
 use super::gap::GapPolicy;
 use super::local_checkpoint::LocalCheckpoint;
-use super::scope_change::{ScopeCatchUp, checkpoint_to_resume, follow_filter, fresh_start};
+use super::scope_change::{ScopeCatchUp, checkpoint_to_resume, follow_filter, follow_shapes, fresh_start};
 use crate::code::Code;
 use crate::config::{OnHistoryLost, Settings, Start};
 use crate::failure::{Failure, Result, Severity};
 use crate::runtime::{on_own_thread, outcome_of, unix_millis};
 use crate::sink::{OpenedOutput, Output, ReadBack};
 use crate::source::{Connector, Located, OpenedSource};
-use crate::state::{Checkpoint, PrintedCollections, Resumption, Scope, Snapshots, Sweeps};
+use crate::state::{Checkpoint, PrintedCollections, Resumption, Scope, Shapes, Snapshots, Sweeps};
 use crate::sweep::{FormerTopic, find_lost_checkpoint, seems_first_start};
 use crate::telemetry::Totals;
 
@@ -67,7 +67,12 @@ impl<'a, C: Connector> Recovery<'a, C> {
         let in_output = in_output.map(|found| cluster.iter().fold(found, |found, it| found.found_in(it)));
         unless_corrupt(loaded, in_output.as_ref())?;
 
+        let has_run =
+            local.iter().chain(&in_output).any(|it| it.scope().is_some() || !it.positions().is_empty());
         let mut checkpoint = checkpoint_to_resume(self.settings, local.clone(), in_output);
+        if !has_run {
+            checkpoint.shapes = Shapes::new(self.settings.rules.shapes());
+        }
         if let Some(loss) = self.connector.deployment().check_identity_or_restore(&checkpoint, policy)? {
             (checkpoint, local) = (self.move_to_restored_deployment(checkpoint, loss).await?, None);
         }
@@ -144,6 +149,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
             self.gap_policy.accept_removed_shard(&shard.to_string(), position, &mut checkpoint.snapshots)?;
         }
         follow_filter(self.settings, &mut checkpoint.snapshots);
+        follow_shapes(self.settings, checkpoint, collections.last_write());
         let known = checkpoint.shard_names();
         checkpoint.move_to(start);
         checkpoint.shards_behind_mongos.clone_from(shards_behind_mongos);

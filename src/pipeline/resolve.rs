@@ -1,4 +1,4 @@
-//! The third stage: gives each event the schemas that its record is written under.
+//! The stage that gives each event the schemas that its record is written under.
 //!
 //! A document that calls for a new column gets it first, so the schema is stored, and registered, before any record needs
 //! it. While the registry is down the stream waits here, and a collection whose schemas are known never asks it.
@@ -9,14 +9,15 @@
 
 use std::collections::HashMap;
 
-use super::encode::{EnrichedEvent, FailedAt};
+use super::enriched::{EnrichedEvent, FailedAt};
 use crate::config::Format;
 use crate::failure::Result;
 use crate::format::RecordSchemas;
+use crate::format::metadata::MetadataKind;
 use crate::format::row::{Layout, RowSchema};
 use crate::raw::{DocumentBuf, Value};
 use crate::schema::{self, SessionSchemas};
-use crate::sink::Route;
+use crate::sink::{MetadataRoute, Route};
 
 const MAX_KNOWN_COLLECTIONS: usize = 10_000;
 
@@ -58,6 +59,11 @@ impl SchemaResolver {
         }
     }
 
+    /// See [`SessionSchemas::metadata_route`].
+    pub async fn metadata_route(&self, kind: MetadataKind) -> Result<Option<MetadataRoute>> {
+        self.source.metadata_route(kind).await
+    }
+
     /// For a task of a pool, before it publishes documents that another task has published.
     pub fn expect_columns_of_other_tasks(&mut self) {
         self.resolved.values_mut().for_each(|resolved| resolved.may_be_outdated = true);
@@ -74,8 +80,8 @@ impl SchemaResolver {
         &'a mut self,
         mut events: Vec<EnrichedEvent<'a>>,
     ) -> Result<Vec<EnrichedEvent<'a>>, FailedAt> {
-        let Some(first) = events.first().filter(|it| it.route.value.needs_schemas()).map(|it| it.event.id)
-        else {
+        let needs_schemas = self.has_rows || self.source.settings.registry.is_some();
+        let Some(first) = events.first().filter(|_| needs_schemas).map(|it| it.event.id) else {
             return Ok(events);
         };
         if self.resolved.len() >= MAX_KNOWN_COLLECTIONS {
@@ -83,7 +89,7 @@ impl SchemaResolver {
         }
         // A change to one collection's schema outdates those that share its topic.
         while self.update_all(&events).await.map_err(|failure| FailedAt { event: first, failure })? {}
-        for run in events.chunk_by_mut(is_of_same_route) {
+        for run in events.chunk_by_mut(is_of_same_route).filter(|run| run[0].route.value.needs_schemas()) {
             let schemas = &self.resolved[&run[0].route.destination.namespace].schemas;
             run.iter_mut().for_each(|event| event.schemas = schemas);
         }
@@ -104,7 +110,7 @@ impl SchemaResolver {
     /// In the order of their first events.
     fn pending<'a>(&self, events: &[EnrichedEvent<'a>]) -> Vec<Pending<'a>> {
         let (mut all, mut places) = (Vec::<Pending<'a>>::new(), HashMap::new());
-        for run in events.chunk_by(is_of_same_route) {
+        for run in events.chunk_by(is_of_same_route).filter(|run| run[0].route.value.needs_schemas()) {
             let (route, rows) = (run[0].route, if self.has_rows { run } else { &[] });
             let resolved = self.resolved.get(&route.destination.namespace);
             let known = resolved.and_then(|it| Some((it.row_schema.as_ref()?, &it.layout)));

@@ -3,21 +3,18 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tracing::warn;
+use tracing::{error, warn};
 
+use super::enriched::{FailedAt, RoutedEvent};
 use crate::code::Code;
 use crate::config::{Format, Framing, OnDrop, Settings};
-use crate::event::{Change, Event, Filter, Namespace, PreImageId, SourceEvent};
+use crate::event::{Change, Event, Filter, Namespace, SourceEvent};
+use crate::failure::{Failure, Result};
+use crate::format::key;
+use crate::outbox::OnUpdate;
+use crate::runtime::LogThrottle;
 use crate::sink::{Destination, Route, Routes};
 use crate::state::Checkpoint;
-
-pub struct RoutedEvent<'a> {
-    pub event: &'a Event<'a>,
-    pub pre_image: &'a PreImageId<'a>,
-    pub route: Rc<Route>,
-    /// The other end of a rename, if it has a topic of its own.
-    pub second_destination: Option<Arc<Destination>>,
-}
 
 pub struct EventRouter<'a> {
     filter: &'a Filter,
@@ -26,6 +23,7 @@ pub struct EventRouter<'a> {
     mirrors_drops: bool,
     /// Whether a record of a rename names only one collection, and is printed for each that is watched.
     prints_each_end: bool,
+    outbox_throttle: LogThrottle,
 }
 
 impl<'s> EventRouter<'s> {
@@ -35,16 +33,17 @@ impl<'s> EventRouter<'s> {
             routes: Routes::new(settings),
             mirrors_drops: can_sweep && settings.on_drop == OnDrop::Mirror,
             prints_each_end: settings.format != Format::ChangeEvent && settings.framing() == Framing::Lines,
+            outbox_throttle: LogThrottle::default(),
         }
     }
 
     /// Leaves out what the rules or the format have no record for, and what the output has had under an earlier scope
-    /// of the `checkpoint`.
+    /// of the `checkpoint`. It ends early at an event that is to stop the stream.
     pub fn route_changes<'a>(
         &mut self,
         events: &'a [SourceEvent<'a>],
         checkpoint: &Checkpoint,
-    ) -> Vec<RoutedEvent<'a>> {
+    ) -> (Vec<RoutedEvent<'a>>, Option<FailedAt>) {
         let mut routed = Vec::with_capacity(events.len());
         for SourceEvent { event, pre_image } in events {
             let is_repeat = checkpoint.is_repeat(event.id, event.namespace);
@@ -69,10 +68,17 @@ impl<'s> EventRouter<'s> {
                 None if !is_repeat && matches!(event.change, Change::Drop | Change::Rename { .. }) => {
                     self.warn_if_not_representable(event)
                 }
+                None if !is_repeat
+                    && matches!(event.change, Change::Update { .. } | Change::Replace { .. }) =>
+                {
+                    if let Err(failure) = self.report_if_outbox(event) {
+                        return (routed, Some(FailedAt { event: event.id, failure }));
+                    }
+                }
                 None => {}
             }
         }
-        routed
+        (routed, None)
     }
 
     /// The events are of one collection, which gets a snapshot only if its inserts are published.
@@ -80,7 +86,9 @@ impl<'s> EventRouter<'s> {
         let Some(route) = events.first().map(|first| self.routes.get(first.event.namespace)) else {
             return Vec::new();
         };
-        let routed = events.iter().map(|SourceEvent { event, pre_image }| RoutedEvent {
+        let matching =
+            events.iter().filter(|it| it.event.change.document().is_none_or(|it| route.plan.matches(it)));
+        let routed = matching.map(|SourceEvent { event, pre_image }| RoutedEvent {
             event,
             pre_image,
             route: Rc::clone(&route),
@@ -101,6 +109,34 @@ impl<'s> EventRouter<'s> {
             let is_due = self.filter.watches(end) && !checkpoint.is_repeat(rename.id, end);
             Some(self.routes.get(end)).filter(|route| is_due && route.takes(rename))
         })
+    }
+
+    /// An outbox is meant to be only appended to, so a change to one of its documents is a message that nobody gets.
+    fn report_if_outbox(&mut self, event: &Event<'_>) -> Result<()> {
+        let Some(on_update) = self.routes.get(event.namespace).plan.outbox.as_ref().map(|it| it.on_update)
+        else {
+            return Ok(());
+        };
+        if on_update != OnUpdate::Fatal && !self.outbox_throttle.is_due() {
+            return Ok(());
+        }
+        let (id, ns, operation) = (event.id, event.namespace.full_name(), event.change.operation());
+        let cause = format!(
+            "the {operation} of {} in the outbox {} (event {id}) is not published, as only inserts are",
+            key::shown(event),
+            event.namespace
+        );
+        match on_update {
+            OnUpdate::Warn => warn!(code = %Code::OutboxDocumentChanged, ns, event = %id, "{cause}"),
+            OnUpdate::Error => error!(code = %Code::OutboxDocumentChanged, ns, event = %id, "{cause}"),
+            OnUpdate::Fatal => {
+                let fix = "to go on without it, set the outbox's collection.op.invalid.behavior to warn";
+                return Err(Failure::fatal(Code::OutboxDocumentChanged, cause, fix)
+                    .with_ns(ns)
+                    .with_event(id.to_string()));
+            }
+        }
+        Ok(())
     }
 
     #[cold]

@@ -8,7 +8,7 @@ use crate::config::{Settings, Start};
 use crate::event::{GlobalPosition, Pattern, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::source::Connector;
-use crate::state::{Checkpoint, CollectionSelector, ScopeChange, Snapshots};
+use crate::state::{Checkpoint, CollectionSelector, ScopeChange, Shapes, Snapshots};
 
 /// The checkpoint to go on from, of the one in the state directory and the one in the output.
 pub fn checkpoint_to_resume(
@@ -41,6 +41,21 @@ pub fn follow_filter(settings: &Settings, snapshots: &mut Snapshots) {
             "the snapshot of {} is abandoned, as it is no longer watched",
             snapshot.namespace()
         );
+    }
+}
+
+/// Schedules a snapshot of the collections whose filter or renames have changed. An earlier run has published nothing
+/// beyond `last_write`.
+pub fn follow_shapes(settings: &Settings, checkpoint: &mut Checkpoint, last_write: Timestamp) {
+    let earlier = std::mem::replace(&mut checkpoint.shapes, Shapes::new(settings.rules.shapes()));
+    let changed = earlier.differences(&checkpoint.shapes);
+    if !changed.is_empty() {
+        info!(
+            code = %Code::SnapshotScheduled,
+            "the where or the rename of {:?} has changed, so a snapshot brings consumers into line",
+            shown(&changed)
+        );
+        checkpoint.snapshots.reshape(changed, last_write);
     }
 }
 

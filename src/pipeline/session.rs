@@ -164,6 +164,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         if !checkpoint.is_finished() {
             log_start(&description, &checkpoint, *until, collections.last_write());
             progress.activity.note_streaming();
+            progress.totals.sessions.add(1);
         }
         let sweeper = sweep_context.map(|context| Sweeper::new(context, runs_sweeps));
         let snapshotter = Snapshotter::new(
@@ -199,7 +200,10 @@ pub async fn run_session(
     let (sender, receiver) = bounded_queue(start.checkpoint.clone());
     let writing = on_own_thread(move || writer.run(receiver));
     let mut writing = pin!(async { outcome_of(writing.await).await });
-    let reading = StreamLoop::new(settings, &progress.totals, coordinator, sender, start).run();
+    // The loop's future is large, and would otherwise be copied into that of each caller.
+    let reading = Box::pin(async {
+        StreamLoop::new(settings, progress, coordinator, sender, start).await?.run().await
+    });
     let end = |WriterEnd { outcome, has_delivered }, read: Result<Exit>| SessionEnd {
         outcome: outcome.and_then(|written| if written.is_break() { Ok(Exit::Restart) } else { read }),
         has_delivered,

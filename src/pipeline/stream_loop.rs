@@ -10,27 +10,29 @@ use std::ops::ControlFlow;
 use futures_util::future::OptionFuture;
 use tracing::info;
 
-use super::added_shards::note_doubtful_drops;
 use super::coordinator::{Coordinator, RepairRequest, Request};
-use super::encode::{Encoder, EnrichedEvent, FailedAt};
+use super::encode::Encoder;
+use super::enriched::EnrichedEvent;
 use super::gap::GapPolicy;
+use super::heartbeat::Heartbeats;
 use super::images::ImageFetcher;
 use super::printed::PrintedTracker;
 use super::queue::QueueSender;
 use super::resolve::SchemaResolver;
 use super::route::EventRouter;
+use super::transactions::TransactionMarker;
 use crate::code::Code;
 use crate::config::Settings;
-use crate::event::{CatalogChange, EventBatch, Namespace, Timestamp};
+use crate::event::{EventBatch, Timestamp};
 use crate::failure::Result;
+use crate::format::metadata::MetadataKind;
 use crate::oplog::ShardChange;
 use crate::sink::Records;
-use crate::sink::Route;
-use crate::snapshot::{Snapshotter, apply_catalog_change, note_key_changes};
-use crate::source::{ChangeBatch, Gap, Item, Ready, Source};
+use crate::snapshot::Snapshotter;
+use crate::source::{Gap, Item, Ready, Source};
 use crate::state::{Checkpoint, CollectionSelector, ResumePoint, Task};
-use crate::sweep::{Sweeper, owe_for_changes, request_repair};
-use crate::telemetry::Totals;
+use crate::sweep::{Sweeper, request_repair};
+use crate::telemetry::Progress;
 
 /// Why a session ends without a failure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,19 +45,22 @@ pub enum Exit {
     ShardFinished,
 }
 
-/// The loop's part in sweeps is in `sweeps.rs`.
+/// What the loop does with a batch of changes is in `changes.rs`, and its part in sweeps is in `sweeps.rs`.
 pub struct StreamLoop<'a, S, K> {
-    settings: &'a Settings,
-    totals: &'a Totals,
+    pub(super) settings: &'a Settings,
+    pub(super) progress: &'a Progress,
     pub(super) source: S,
     pub(super) coordinator: &'a mut K,
     /// `None` in a replay, which has no server to read.
     pub(super) snapshotter: Option<Snapshotter>,
     /// `None` in a replay, and if the output cannot be read back.
     pub(super) sweeper: Option<Sweeper>,
-    printed: PrintedTracker<'a>,
+    pub(super) printed: PrintedTracker<'a>,
     pub(super) router: EventRouter<'a>,
-    images: ImageFetcher<'a>,
+    pub(super) images: ImageFetcher<'a>,
+    pub(super) transactions: TransactionMarker,
+    /// Only the pipeline that runs the whole stream has them, or a pool's root task.
+    heartbeats: Option<Heartbeats<'a>>,
     pub(super) resolver: SchemaResolver,
     pub(super) encoder: Encoder<'a>,
     pub(super) queue: QueueSender,
@@ -77,30 +82,37 @@ pub struct SessionStart<S> {
 }
 
 impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
-    pub fn new(
+    pub async fn new(
         settings: &'a Settings,
-        totals: &'a Totals,
+        progress: &'a Progress,
         coordinator: &'a mut K,
         queue: QueueSender,
-        SessionStart { source, snapshotter, sweeper, resolver, checkpoint, until }: SessionStart<S>,
-    ) -> Self {
-        Self {
+        SessionStart { source, snapshotter, sweeper, resolver, mut checkpoint, until }: SessionStart<S>,
+    ) -> Result<Self> {
+        let transaction_route = resolver.metadata_route(MetadataKind::Transaction).await?;
+        let heartbeat_route = match checkpoint.task.as_ref().is_none_or(Task::is_root) {
+            true => resolver.metadata_route(MetadataKind::Heartbeat).await?,
+            false => None,
+        };
+        Ok(Self {
             settings,
-            totals,
+            progress,
             source,
             coordinator,
             printed: PrintedTracker::new(settings, snapshotter.is_some()),
             snapshotter,
             router: EventRouter::new(settings, sweeper.is_some()),
             sweeper,
-            images: ImageFetcher::new(settings, totals),
+            images: ImageFetcher::new(settings, &progress.totals),
+            transactions: TransactionMarker::new(settings, &mut checkpoint),
+            heartbeats: heartbeat_route.and_then(|route| Heartbeats::new(settings, route)),
             resolver,
-            encoder: Encoder::new(settings, totals),
+            encoder: Encoder::new(settings, &progress.totals, transaction_route),
             queue,
             watermark: checkpoint.reached(),
             checkpoint,
             until,
-        }
+        })
     }
 
     /// A failure is returned only after all that came before it has been queued.
@@ -114,6 +126,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 return Ok(Exit::Restart);
             }
             let ready = self.wait(split_time).await;
+            self.send_heartbeat().await;
             if let ControlFlow::Break(exit) = self.serve_sweeps().await? {
                 return Ok(exit);
             }
@@ -173,7 +186,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             && !self.source.open_transactions().is_any_half_published
     }
 
-    /// `None` if it is a snapshot, a sweep or a request that has work to do, and not the source.
+    /// `None` if it is a snapshot, a sweep, a request or a heartbeat that has work to do, and not the source.
     async fn wait(&mut self, split_time: Option<Timestamp>) -> Option<Result<Ready>> {
         let (Checkpoint { snapshots, sweeps, .. }, until) = (&self.checkpoint, self.until());
         let for_snapshots = self.snapshotter.as_ref().and_then(Snapshotter::earliest_time);
@@ -187,6 +200,14 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             Some(()) = snapshot_work => None,
             Some(()) = sweep_work => None,
             () = self.coordinator.has_request(&self.checkpoint) => None,
+            Some(()) = OptionFuture::from(self.heartbeats.as_ref().map(Heartbeats::until_due)) => None,
+        }
+    }
+
+    async fn send_heartbeat(&mut self) {
+        let delivered = || self.coordinator.delivered_through(&self.progress.checkpoint()?);
+        if let Some(heartbeat) = self.heartbeats.as_mut().and_then(|it| it.next(delivered)) {
+            self.queue.send_if_new(vec![heartbeat], &self.checkpoint).await;
         }
     }
 
@@ -249,7 +270,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
                 self.queue.send_if_new(records, &self.checkpoint).await;
             }
             Item::Gap(Gap { failure, skipped, resume_at }) => {
-                GapPolicy::new(self.settings, self.totals).accept(
+                GapPolicy::new(self.settings, &self.progress.totals).accept(
                     failure,
                     &skipped,
                     &mut self.checkpoint.snapshots,
@@ -290,61 +311,6 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             }
         }
         Ok(ControlFlow::Continue(()))
-    }
-
-    /// Routes, enriches and encodes a batch of changes. A large batch is queued in parts, each with the point just before
-    /// the next part's first event.
-    async fn publish(&mut self, batch: ChangeBatch) -> Result<()> {
-        let Self { checkpoint, queue, resolver, encoder, .. } = self;
-        self.coordinator.await_end_of_hold(batch.events.events(), checkpoint).await?;
-        resolver.note_hold(checkpoint.hold().is_some());
-        checkpoint.forget_passed_split();
-        if let Some(change) = &batch.catalog_change {
-            apply_catalog_change(change, self.settings, &mut checkpoint.snapshots)?;
-        }
-        note_doubtful_drops(checkpoint, batch.events.events());
-        note_key_changes(batch.events.events(), &mut checkpoint.snapshots);
-        if let Some(sweeper) = &mut self.sweeper {
-            let (events, change) = (batch.events.events(), batch.catalog_change.as_ref());
-            sweeper.note_changes(events, change);
-            owe_for_changes(self.settings, events, change, checkpoint);
-            if let Some(CatalogChange::ShardKey { name }) = change
-                && Route::new(self.settings, Namespace::parse(name.as_bytes())).is_mirror()
-            {
-                self.coordinator.request_snapshot(std::slice::from_ref(name), false, checkpoint).await?;
-            }
-        }
-
-        let routed = self.router.route_changes(batch.events.events(), checkpoint);
-        self.printed.note_changes(&routed, &mut checkpoint.printed);
-        let (mut fetches, mut last_part) = (self.images.fetch(&routed, &self.source), None);
-        let all_but_the_last_part = async {
-            while let Some(enriched) = fetches.next().await? {
-                for part in encoder.encode(&resolver.resolve(enriched.events()).await?) {
-                    let (first, part) = part?;
-                    if let Some(earlier) = last_part.replace(part) {
-                        checkpoint.move_to(&batch.start.advanced_to(first.before()));
-                        queue.send_changes(Some(earlier), checkpoint, &batch.start).await;
-                    }
-                }
-            }
-            Ok(())
-        };
-        match all_but_the_last_part.await {
-            Ok(()) => {
-                checkpoint.move_to(&batch.end);
-                queue.send_changes(last_part, checkpoint, &batch.start).await;
-                self.watermark = batch.watermark.unwrap_or(self.watermark);
-                Ok(())
-            }
-            // A checkpoint before such an event must not hold what the event does to the snapshots.
-            Err(FailedAt { failure, .. }) if batch.catalog_change.is_some() => Err(failure),
-            Err(FailedAt { event, failure }) => {
-                checkpoint.move_to(&batch.start.advanced_to(event.before()));
-                queue.send_changes(last_part, checkpoint, &batch.start).await;
-                Err(failure)
-            }
-        }
     }
 
     async fn restart_at(&mut self, point: &ResumePoint) -> ControlFlow<Exit> {

@@ -107,12 +107,14 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
         if lookup.is_in_shared_topic() && !self.queue.commit(checkpoint).await {
             return Ok(());
         }
+        let slot = self.progress.totals.collections.slot_of(lookup.collection());
         let lookup = lookup.finish().await;
         let unsettled = self.source.unsettled_documents(lookup.documents()).await?;
         let page = sweeper
             .finish_lookup(lookup, &unsettled, snapshotter.rate_limit(), &mut checkpoint.sweeps)
             .await?;
-        if let Some(SweepPage { deletes, documents }) = page {
+        if let Some(SweepPage { mut deletes, documents }) = page {
+            deletes.counts.note_swept_keys(slot, deletes.swept_keys);
             let mut records = Vec::from_iter(Some(deletes).filter(|it| it.events > 0));
             self.resolver.note_hold(checkpoint.hold().is_some());
             records.extend(

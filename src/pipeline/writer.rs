@@ -11,11 +11,12 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
 use super::local_checkpoint::LocalCheckpoint;
-use super::queue::Queued;
+use super::queue::{Queued, RecordBatch};
+use crate::event::EventId;
 use crate::failure::Result;
 use crate::sink::{Records, SendError, Sink};
 use crate::state::Checkpoint;
-use crate::telemetry::Progress;
+use crate::telemetry::{EventCounts, Progress};
 
 /// The most that a crash repeats, besides what the sink has yet to confirm.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
@@ -45,10 +46,20 @@ pub enum Checkpoints {
 
 struct Uncommitted {
     checkpoint: Checkpoint,
+    tally: Tally,
+    has_records: bool,
+    /// See [`RecordBatch::holds_commit`].
+    is_held: bool,
+    due: Instant,
+}
+
+/// What is counted as delivered at the next commit.
+#[derive(Default)]
+struct Tally {
     events: u64,
     snapshot_events: u64,
     swept_keys: u64,
-    due: Instant,
+    counts: EventCounts,
 }
 
 pub struct WriterEnd {
@@ -84,13 +95,11 @@ impl<S: Sink> SinkWriter<S> {
 
     async fn drain(&mut self, mut queue: mpsc::UnboundedReceiver<Queued>) -> Result<ControlFlow<()>> {
         loop {
-            // A transaction takes whatever is ready, and waits for nothing more.
-            let is_due =
-                self.uncommitted.as_ref().is_some_and(|it| it.events > 0 && self.sink.is_transactional());
             let next = match &self.uncommitted {
-                Some(_) if is_due && queue.is_empty() => None,
+                Some(Uncommitted { is_held: true, .. }) | None => Some(queue.recv().await),
+                // A transaction takes whatever is ready, and waits for nothing more.
+                Some(it) if it.has_records && self.sink.is_transactional() && queue.is_empty() => None,
                 Some(uncommitted) => timeout_at(uncommitted.due, queue.recv()).await.ok(),
-                None => Some(queue.recv().await),
             };
             match next {
                 Some(Some(queued)) => {
@@ -98,20 +107,26 @@ impl<S: Sink> SinkWriter<S> {
                         return Ok(ControlFlow::Break(()));
                     }
                 }
+                // Dropping the sink aborts the part of a MongoDB transaction that it has had.
+                Some(None) if self.is_held() => return Ok(ControlFlow::Continue(())),
                 Some(None) => return self.commit().await.map(ControlFlow::Continue),
                 None => self.commit().await?,
             }
         }
     }
 
+    fn is_held(&self) -> bool {
+        self.uncommitted.as_ref().is_some_and(|it| it.is_held)
+    }
+
     async fn send(&mut self, (mut batch, room): Queued) -> Result<ControlFlow<()>> {
-        let (mut events, mut snapshot_events) =
-            (batch.total(|it| it.events), batch.total(|it| it.snapshot_events));
-        let mut swept_keys = batch.total(|it| it.swept_keys);
-        let sent_before = self.uncommitted.as_ref().map_or(0, |uncommitted| uncommitted.snapshot_events);
-        if batch.parts.first().is_some_and(Records::begin_with_large)
-            || sent_before + snapshot_events > MAX_UNCOMMITTED_SNAPSHOT_EVENTS
-        {
+        let sent_before = self.uncommitted.as_ref().map_or(0, |it| it.tally.snapshot_events);
+        // What comes before a held batch need neither wait for it, nor be aborted with it.
+        let commits_first = batch.holds_commit
+            || batch.parts.first().is_some_and(Records::begin_with_large)
+            || sent_before + batch.parts.iter().map(|it| it.snapshot_events).sum::<u64>()
+                > MAX_UNCOMMITTED_SNAPSHOT_EVENTS;
+        if commits_first && !self.is_held() {
             self.commit().await?;
         }
         match self.send_parts(&batch.parts).await {
@@ -119,30 +134,29 @@ impl<S: Sink> SinkWriter<S> {
             Err(SendError::Outdated) => return Ok(ControlFlow::Break(())),
             Err(SendError::Failed(failure)) => return Err(failure),
             Err(SendError::Rejected { event, failure }) => {
-                // Otherwise each restart would send again what came before the event. If the sink is too broken for
-                // this commit, the first failure still says why.
-                let earlier = self.uncommitted.take().map(|uncommitted| uncommitted.checkpoint);
-                if let Some(checkpoint) = batch.checkpoint_before(event).or(earlier) {
-                    self.commit_with(Vec::new(), checkpoint).await.ok();
-                }
+                self.commit_before(event, batch).await;
                 return Err(failure);
             }
         }
-        self.progress.totals.bytes.add(batch.total(|it| it.bytes.len() as u64));
-        batch.parts.clear();
+
+        let earlier = self.uncommitted.take();
+        let has_records = batch.parts.iter().any(|it| !it.bytes.is_empty());
+        let now = Instant::now();
+        let due = now + if has_records { COMMIT_INTERVAL } else { IDLE_COMMIT_INTERVAL };
+        let (due, has_records, mut tally) = match earlier {
+            Some(earlier) => (due.min(earlier.due), has_records || earlier.has_records, earlier.tally),
+            None => (due, has_records, Tally::default()),
+        };
+        for part in batch.parts.drain(..) {
+            self.progress.totals.bytes.add(part.bytes.len() as u64);
+            tally.add(&part);
+        }
         drop(room);
 
-        let now = Instant::now();
-        let mut due = now + if events == 0 { IDLE_COMMIT_INTERVAL } else { COMMIT_INTERVAL };
-        if let Some(earlier) = &self.uncommitted {
-            events += earlier.events;
-            snapshot_events += earlier.snapshot_events;
-            swept_keys += earlier.swept_keys;
-            due = due.min(earlier.due);
-        }
+        let is_held = batch.holds_commit;
         self.uncommitted =
-            Some(Uncommitted { checkpoint: batch.checkpoint, events, snapshot_events, swept_keys, due });
-        if due <= now || batch.on_commit.is_some() {
+            Some(Uncommitted { checkpoint: batch.checkpoint, tally, has_records, is_held, due });
+        if !is_held && (due <= now || batch.on_commit.is_some()) {
             self.commit().await?;
         }
         if let Some(notify) = batch.on_commit {
@@ -156,6 +170,19 @@ impl<S: Sink> SinkWriter<S> {
         Ok(ControlFlow::Continue(()))
     }
 
+    /// Otherwise each restart would send again what came before the rejected event. If the sink is too broken for this
+    /// commit, the rejection still says why.
+    async fn commit_before(&mut self, event: EventId, batch: RecordBatch) {
+        let earlier = self.uncommitted.take().map(|uncommitted| uncommitted.checkpoint);
+        let checkpoint = match batch.has_transactions() {
+            true => earlier.filter(|_| !self.sink.is_transactional()),
+            false => batch.checkpoint_before(event).or(earlier),
+        };
+        if let Some(checkpoint) = checkpoint {
+            self.commit_with(Vec::new(), checkpoint).await.ok();
+        }
+    }
+
     async fn send_parts(&mut self, parts: &[Records]) -> Result<(), SendError> {
         let _waiting = self.progress.activity.wait_for_output();
         for part in parts {
@@ -165,18 +192,24 @@ impl<S: Sink> SinkWriter<S> {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        let Some(Uncommitted { checkpoint, events, snapshot_events, swept_keys, .. }) =
-            self.uncommitted.take()
-        else {
-            return Ok(());
-        };
+        let Some(Uncommitted { checkpoint, tally, .. }) = self.uncommitted.take() else { return Ok(()) };
         let progress = Arc::clone(&self.progress);
         let _waiting = progress.activity.wait_for_output();
         self.commit_with(Vec::new(), checkpoint).await?;
-        progress.totals.events.add(events);
-        progress.totals.snapshot_events.add(snapshot_events);
-        progress.totals.swept_keys.add(swept_keys);
-        self.has_delivered |= events > 0;
+        progress.totals.events.add(tally.events);
+        progress.totals.snapshot_events.add(tally.snapshot_events);
+        progress.totals.swept_keys.add(tally.swept_keys);
+        progress.totals.collections.add(&tally.counts);
+        self.has_delivered |= tally.events > 0;
         Ok(())
+    }
+}
+
+impl Tally {
+    fn add(&mut self, part: &Records) {
+        self.events += part.events;
+        self.snapshot_events += part.snapshot_events;
+        self.swept_keys += part.swept_keys;
+        self.counts.add(&part.counts);
     }
 }

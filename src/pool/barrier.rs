@@ -23,7 +23,8 @@ use crate::oplog::{ChunkMigration, Migration};
 use crate::runtime::LogThrottle;
 use crate::source::Connector;
 use crate::state::{
-    CheckpointTable, CollectionSelector, Key, MigratedChunks, SnapshotHandoff, Snapshots, Sweeps, Task,
+    CheckpointTable, CollectionSelector, Key, MigratedChunks, SnapshotHandoff, SnapshotPurpose, Snapshots,
+    Sweeps, Task,
 };
 
 const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(5);
@@ -81,7 +82,11 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
         }
         self.watcher.look(|table| {
             for handoff in table.handoffs().filter(|it| it.at == time && it.is_for(&task.shard)) {
-                snapshots.add_once(handoff.selector.clone(), handoff.only.clone());
+                snapshots.add_once_for(
+                    handoff.purpose.clone(),
+                    handoff.selector.clone(),
+                    handoff.only.clone(),
+                );
             }
         })
     }
@@ -108,19 +113,30 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
         shard: &str,
         snapshots: &mut Snapshots,
     ) -> Result<Option<SnapshotHandoff>> {
-        let to_all = |selector, only| SnapshotHandoff { at: self.time, recipient: None, selector, only };
+        let to_all = |selector, only, purpose| SnapshotHandoff {
+            at: self.time,
+            recipient: None,
+            selector,
+            only,
+            purpose,
+        };
         Ok(match migration {
             _ if !snapshots.is_busy() => None,
             Migration::Chunk(chunk) if chunk.recipient != shard && migration.concerns(shard) => {
                 self.chunk_handoff(chunk, snapshots).await?
             }
             Migration::Collection(name) if snapshots.is_pending(name) => {
+                let purpose = snapshots.purpose_for(name);
                 snapshots.note_drop(name);
-                Some(to_all(CollectionSelector::Named(name.clone()), None))
+                Some(to_all(CollectionSelector::Named(name.clone()), None, purpose))
             }
             // The database's sharded collections stay where they are, and so have no chunk from this time.
             Migration::Database(name) => name.parse().ok().map(|all| {
-                to_all(CollectionSelector::Matching(vec![all]), Some(MigratedChunks::new(self.time, None)))
+                to_all(
+                    CollectionSelector::Matching(vec![all]),
+                    Some(MigratedChunks::new(self.time, None)),
+                    SnapshotPurpose::Whole,
+                )
             }),
             _ => None,
         })
@@ -136,6 +152,7 @@ impl<C: Connector, W: TableWatcher> Barrier<'_, C, W> {
         Ok(name.filter(|name| snapshots.is_pending(name)).map(|name| SnapshotHandoff {
             at: self.time,
             recipient: Some(chunk.recipient.clone()),
+            purpose: snapshots.purpose_for(&name),
             selector: CollectionSelector::Named(name),
             only: Some(MigratedChunks::new(chunk.since, Some(Key(chunk.max.clone())))),
         }))

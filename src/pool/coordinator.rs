@@ -133,8 +133,16 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
         };
         let patterns =
             CollectionSelector::of_names(names).patterns().into_iter().flat_map(str::parse).collect();
-        let request = PoolSnapshotRequest { epoch: epoch.clone(), patterns, needs_new_session, repair: None };
+        let request =
+            PoolSnapshotRequest { epoch: epoch.clone(), patterns, needs_new_session, ..Default::default() };
         self.daemon.kafka.append_request(request).await
+    }
+
+    fn delivered_through(&self, committed: &Checkpoint) -> Option<Timestamp> {
+        match &committed.task {
+            None => committed.delivered_through(),
+            Some(_) => self.watcher.look(CheckpointTable::delivered_through).ok()?,
+        }
     }
 
     fn share_sweeps(&self, checkpoint: &mut Checkpoint) -> Result<bool> {

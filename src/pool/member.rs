@@ -36,10 +36,14 @@ pub struct PoolMember<C, K: KafkaCluster> {
 }
 
 impl<C: Connector, K: KafkaCluster> PoolMember<C, K> {
-    /// Waits out any outage.
+    /// Waits out any outage, but not a pool that has other settings.
     pub async fn enter(daemon: PoolDaemon<C, K>) -> Result<Self> {
         let saved = daemon.local.load().ok().flatten();
-        let watcher = retrying(true, || enter(&daemon, saved.clone())).await?;
+        let attempt = async || match enter(&daemon, saved.clone()).await {
+            Err(failure) if failure.code != Code::PoolSettingsPending => Err(failure),
+            settled => Ok(settled),
+        };
+        let watcher = retrying(true, attempt).await??;
         Ok(Self { daemon: Arc::new(daemon), watcher, saved })
     }
 
@@ -51,7 +55,7 @@ impl<C: Connector, K: KafkaCluster> PoolMember<C, K> {
     pub async fn run(
         mut self,
         weight: u8,
-        requests: mpsc::Receiver<Request>,
+        requests: &mut mpsc::Receiver<Request>,
         shutdown: &Shutdown,
     ) -> Result<()> {
         let (kafka, name) = (self.daemon.kafka.clone(), &self.daemon.name);
@@ -76,7 +80,7 @@ impl<C: Connector, K: KafkaCluster> PoolMember<C, K> {
         &mut self,
         supervisor: &mut TaskSupervisor<C, K>,
         events: &mut GroupEvents<K::Lease>,
-        mut requests: mpsc::Receiver<Request>,
+        requests: &mut mpsc::Receiver<Request>,
     ) -> Result<()> {
         let (daemon, watcher) = (Arc::clone(&self.daemon), self.watcher.clone());
         let [mut reconciling, mut saving] = [RECONCILE_INTERVAL, SAVE_INTERVAL].map(|period| {

@@ -35,9 +35,7 @@ pub async fn answer<C: Connector, K: KafkaCluster>(
             "ask that one; `optail status` names it",
         )),
     };
-    let (Request::Snapshot(SnapshotRequest { reply, .. }) | Request::Repair(RepairRequest { reply, .. })) =
-        request;
-    drop(reply.send(outcome));
+    request.answer(outcome);
 }
 
 async fn append<C: Connector, K: KafkaCluster>(
@@ -47,12 +45,16 @@ async fn append<C: Connector, K: KafkaCluster>(
 ) -> Result<usize> {
     let of_epoch = PoolSnapshotRequest { epoch, ..PoolSnapshotRequest::default() };
     match request {
-        Request::Snapshot(SnapshotRequest { patterns, .. }) => {
+        Request::Snapshot(SnapshotRequest { patterns, purpose, .. }) => {
             let collections = daemon.connector.collections().await?;
-            let count = check_request(&daemon.settings, &*collections, patterns).await?;
+            let count = check_request(&daemon.settings, &*collections, patterns, purpose).await?;
             daemon
                 .kafka
-                .append_request(PoolSnapshotRequest { patterns: patterns.clone(), ..of_epoch })
+                .append_request(PoolSnapshotRequest {
+                    patterns: patterns.clone(),
+                    purpose: purpose.clone(),
+                    ..of_epoch
+                })
                 .await?;
             log_request(patterns);
             Ok(count)

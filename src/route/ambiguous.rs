@@ -71,10 +71,7 @@ impl Redaction {
                 operator_edits(logged).any(|(path, _)| self.depends_on_digits(path))
             }
             UpdateForm::Described(described) => {
-                let paths = description.updated().map(|(path, _)| path).chain(description.removed());
-                paths
-                    .chain(description.truncated().into_iter().flatten().map(|(path, _)| path))
-                    .any(|it| self.depends_on_digits(it))
+                description.paths().any(|it| self.depends_on_digits(it))
                     && DescribedUpdate::parse(described).is_ok_and(|update| !update.is_disambiguated)
             }
         }

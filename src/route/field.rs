@@ -40,6 +40,15 @@ impl FieldPath {
         self.0.split('.')
     }
 
+    /// The dotted path of the document that holds the field. `None` at the top level.
+    pub fn parent(&self) -> Option<&str> {
+        self.0.rsplit_once('.').map(|(parent, _)| parent)
+    }
+
+    pub fn last_name(&self) -> &str {
+        self.0.rsplit_once('.').map_or(&self.0, |(_, name)| name)
+    }
+
     pub fn is_in_id(&self) -> bool {
         self.names().next() == Some("_id")
     }
@@ -68,6 +77,9 @@ pub enum FieldUse {
     Drop,
     Hash,
     Partition,
+    Filter,
+    Rename,
+    Outbox,
 }
 
 impl fmt::Display for FieldUse {
@@ -77,6 +89,9 @@ impl fmt::Display for FieldUse {
             Self::Drop => "drops",
             Self::Hash => "hashes",
             Self::Partition => "partitions by",
+            Self::Filter => "filters by",
+            Self::Rename => "renames",
+            Self::Outbox => "builds outbox records from",
         })
     }
 }

@@ -42,7 +42,7 @@ impl FieldCounts {
         let folded = fold_case(path.as_str().as_bytes());
         let is_match = move |found: &str| match field_use {
             FieldUse::Drop | FieldUse::Hash => fold_case(found.as_bytes()) == folded,
-            FieldUse::Keep | FieldUse::Partition => found == path.as_str(),
+            _ => found == path.as_str(),
         };
         self.paths
             .iter()

@@ -1,9 +1,20 @@
 //! Rules per collection, and what they add up to for one namespace.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::filter::DocumentFilter;
 use super::redact::{HashKey, Redaction};
+use super::rename::{Rename, Renaming};
 use super::{FieldPath, FieldUse, Purpose, TopicTemplate, UnconfirmedPattern, other_readings};
-use crate::event::{Namespace, Pattern};
+use crate::code::Code;
+use crate::event::{Collection, Namespace, Pattern, reads_as_index};
+use crate::failure::{Failure, Result};
 use crate::format::row::{Column, Shape};
+use crate::matcher::MatchExpression;
+use crate::outbox::Outbox;
+use crate::raw::{Document, DocumentBuf, Malformed};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum RecordValue {
@@ -35,6 +46,12 @@ pub struct Rule {
     pub value: Option<RecordValue>,
     pub columns: Option<Vec<Column>>,
     pub flatten: Option<Vec<String>>,
+    pub filter: Option<MatchExpression>,
+    /// Whether filters are meant to compare strings byte by byte, whatever the collection's collation.
+    pub has_simple_collation: bool,
+    pub renames: Vec<Rename>,
+    /// `Some(None)` says that the collections are no outbox, whatever an earlier rule says.
+    pub outbox: Option<Option<Arc<Outbox>>>,
 }
 
 #[derive(Clone)]
@@ -52,7 +69,11 @@ pub struct Rules {
 pub struct Plan {
     pub topic: Option<TopicTemplate>,
     operations: Option<Vec<&'static str>>,
+    pub filter: Option<DocumentFilter>,
+    has_simple_collation: bool,
     pub redaction: Option<Redaction>,
+    pub renaming: Option<Renaming>,
+    pub outbox: Option<Arc<Outbox>>,
     pub partitioning: Partitioning,
     pub tombstones: bool,
     pub value: RecordValue,
@@ -64,8 +85,20 @@ impl Rule {
         self.columns.is_some() || self.flatten.is_some()
     }
 
+    /// Whether it keeps fields or documents from consumers, so that a mistake in it would be a leak.
     pub fn redacts(&self) -> bool {
-        self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty()
+        self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty() || self.filter.is_some()
+    }
+
+    pub fn outbox(&self) -> Option<&Outbox> {
+        self.outbox.as_ref()?.as_deref()
+    }
+
+    /// Whether it takes a lookup to tell whether an updated document matches its filter.
+    pub fn looks_up_for_filter(&self) -> bool {
+        self.filter.as_ref().is_some_and(|it| !it.is_only_of_id())
+            && self.outbox().is_none()
+            && self.operations.as_ref().is_none_or(|kept| kept.contains(&"update"))
     }
 
     /// See [`other_readings`]. A pattern does not tell `db` from `db.*`, so the second reading is considered only where
@@ -78,7 +111,7 @@ impl Rule {
     }
 
     /// Each field that it names, with what it does to that field.
-    pub fn fields(&self) -> impl Iterator<Item = (FieldUse, &FieldPath)> {
+    pub fn fields(&self) -> impl Iterator<Item = (FieldUse, FieldPath)> {
         let partition = match &self.partitioning {
             Some(Partitioning::ByField(field)) => std::slice::from_ref(field),
             _ => &[],
@@ -89,7 +122,19 @@ impl Rule {
             (FieldUse::Hash, &self.hash[..]),
             (FieldUse::Partition, partition),
         ];
-        lists.into_iter().flat_map(|(field_use, paths)| paths.iter().map(move |path| (field_use, path)))
+        let listed = lists
+            .into_iter()
+            .flat_map(|(field_use, paths)| paths.iter().map(move |it| (field_use, it.clone())));
+        let filtered = self.filter.iter().flat_map(MatchExpression::paths).map(|names| {
+            let names =
+                Vec::from_iter(names.iter().map(String::as_str).filter(|it| !reads_as_index(it.as_bytes())));
+            (FieldUse::Filter, names.join("."))
+        });
+        let routed = self.outbox().into_iter().flat_map(Outbox::required_fields);
+        let others = filtered.chain(routed.map(|field| (FieldUse::Outbox, field.to_owned())));
+        listed
+            .chain(self.renames.iter().map(|rename| (FieldUse::Rename, rename.path.clone())))
+            .chain(others.filter_map(|(field_use, path)| Some((field_use, path.parse().ok()?))))
     }
 
     /// A rule with nothing but its `collection` says that those collections are meant to be published as they are.
@@ -97,6 +142,8 @@ impl Rule {
         let Self { topic, operations, partitioning, tombstones, value, .. } = self;
         !self.redacts()
             && !self.shapes_rows()
+            && self.renames.is_empty()
+            && self.outbox.is_none()
             && matches!((topic, operations, partitioning, tombstones, value), (None, None, None, None, None))
     }
 
@@ -108,18 +155,27 @@ impl Rule {
 }
 
 impl Rules {
-    /// Every matching rule applies. `drop` and `hash` add up, so no rule undoes another's; otherwise the last wins.
+    /// Every matching rule applies. `drop`, `hash`, `where` and `rename` add up, so no rule undoes another's; otherwise the last wins.
     pub fn plan(&self, namespace: Namespace<'_>) -> Plan {
         let matching: Vec<_> = self.list.iter().filter(|rule| rule.collections.matches(namespace)).collect();
         let latest = || matching.iter().rev();
         let keep = latest().find_map(|rule| rule.keep.as_deref());
         let drop = matching.iter().flat_map(|rule| &rule.drop);
         let hash = matching.iter().flat_map(|rule| &rule.hash);
+        let outbox = latest().find_map(|rule| rule.outbox.clone()).flatten();
+        let partitioning = latest().find_map(|rule| rule.partitioning.clone()).filter(|_| outbox.is_none());
         Plan {
             topic: latest().find_map(|rule| rule.topic.clone()),
-            operations: latest().find_map(|rule| rule.operations.clone()),
+            operations: match outbox {
+                Some(_) => Some(vec!["insert"]),
+                None => latest().find_map(|rule| rule.operations.clone()),
+            },
+            filter: DocumentFilter::new(matching.iter().filter_map(|rule| rule.filter.as_ref())),
+            has_simple_collation: matching.iter().any(|rule| rule.has_simple_collation),
+            renaming: Renaming::new(matching.iter().flat_map(|rule| &rule.renames)),
+            outbox,
             redaction: Redaction::new(keep, drop, hash, self.hash_key.as_ref()),
-            partitioning: latest().find_map(|rule| rule.partitioning.clone()).unwrap_or(Partitioning::ByKey),
+            partitioning: partitioning.unwrap_or(Partitioning::ByKey),
             tombstones: latest().find_map(|rule| rule.tombstones).unwrap_or(self.tombstones),
             value: latest().find_map(|rule| rule.value).unwrap_or(self.value),
             shape: Shape {
@@ -127,6 +183,15 @@ impl Rules {
                 flatten: latest().find_map(|rule| rule.flatten.clone()).unwrap_or_default(),
             },
         }
+    }
+
+    /// Their filters and renames, which decide what consumers must hold of documents that have not changed.
+    pub fn shapes(&self) -> impl Iterator<Item = (&Pattern, String)> {
+        let shaping = self.list.iter().filter(|rule| rule.filter.is_some() || !rule.renames.is_empty());
+        shaping.map(|rule| {
+            let renames = BTreeMap::from_iter(rule.renames.iter().map(|it| (it.path.as_str(), &it.name)));
+            (&rule.collections, serde_json::json!([rule.filter, renames]).to_string())
+        })
     }
 
     /// Whether the pattern nearly matches this collection, and nothing else in the settings speaks for the collection.
@@ -168,13 +233,50 @@ impl Plan {
         self.operations.as_ref().is_none_or(|kept| kept.contains(&operation))
     }
 
-    /// Whether nothing of the field at this dotted path is published.
+    pub fn matches(&self, document: Document<'_>) -> bool {
+        self.filter.as_ref().is_none_or(|filter| filter.matches(document))
+    }
+
+    /// Fails if the server would give the rules' filter another meaning than optail does, or a further filter that
+    /// `compares_text`.
+    pub fn check_collation(&self, collection: &Collection, compares_text: bool) -> Result<()> {
+        let compares_text = compares_text || self.filter.as_ref().is_some_and(DocumentFilter::compares_text);
+        if !(compares_text && collection.has_collation) || self.has_simple_collation {
+            return Ok(());
+        }
+        let failure = Failure::usage(
+            Code::FilterCollationDiffers,
+            format!(
+                "{} has a collation, by which the server compares strings, and optail's filters compare them byte by byte",
+                collection.namespace()
+            ),
+            "list every spelling in the filter, and add collation = \"simple\" to a rule for that collection",
+        );
+        Err(failure.with_ns(&*collection.name))
+    }
+
+    /// The document after redaction and renames. `None` if those leave it as it is.
+    pub fn shaped(&self, document: Document<'_>) -> Result<Option<DocumentBuf>, Malformed> {
+        let redacted = self.redaction.as_ref().map(|it| it.document(document)).transpose()?;
+        match &self.renaming {
+            Some(renaming) => {
+                renaming.document(redacted.as_ref().map_or(document, DocumentBuf::view)).map(Some)
+            }
+            None => Ok(redacted),
+        }
+    }
+
+    /// Whether nothing is published under this dotted path, which is one after the renames.
     pub fn hides(&self, path: &str) -> bool {
-        self.redaction.as_ref().is_some_and(|redaction| redaction.hides(path))
+        self.redaction.as_ref().is_some_and(|redaction| redaction.hides(&self.stored_path(path)))
     }
 
     pub fn hashes(&self, path: &str) -> bool {
-        self.redaction.as_ref().is_some_and(|redaction| redaction.hashes(path))
+        self.redaction.as_ref().is_some_and(|redaction| redaction.hashes(&self.stored_path(path)))
+    }
+
+    fn stored_path<'a>(&self, published: &'a str) -> Cow<'a, str> {
+        self.renaming.as_ref().map_or(published.into(), |renaming| renaming.stored_path(published).into())
     }
 
     /// Whether the field at this dotted path already gets what `field_use` is for.
@@ -183,7 +285,7 @@ impl Plan {
         match field_use {
             FieldUse::Keep => is_shown,
             FieldUse::Drop | FieldUse::Hash => !is_shown,
-            FieldUse::Partition => false,
+            FieldUse::Partition | FieldUse::Filter | FieldUse::Rename | FieldUse::Outbox => false,
         }
     }
 

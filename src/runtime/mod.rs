@@ -11,5 +11,5 @@ pub use self::background::BackgroundWork;
 pub use self::clock::SIMULATED_CLOCK;
 pub use self::clock::unix_millis;
 pub use self::retry::{Backoff, Fault, Faults, LogThrottle, Retries, retrying, until_accepted};
-pub use self::shutdown::{Shutdown, ShutdownHandle};
+pub use self::shutdown::{Shutdown, ShutdownHandle, listen_for};
 pub use self::threads::{blocking, locked, on_own_thread, outcome_of};

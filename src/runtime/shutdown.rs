@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tracing::info;
 
@@ -18,7 +18,6 @@ enum Stage {
 }
 
 /// SIGTERM or Ctrl-C finishes what is in flight. A second signal, or an output that stays blocked, aborts instead.
-/// SIGHUP stops nothing.
 pub struct Shutdown(watch::Receiver<Stage>);
 
 /// Requests a shutdown as a signal does.
@@ -42,28 +41,8 @@ impl Shutdown {
     }
 
     pub fn on_signals() -> Result<(ShutdownHandle, Self)> {
-        let listen = |kind| {
-            signal(kind).map_err(|error| {
-                Failure::fatal(
-                    Code::StartupFailed,
-                    format!("cannot listen for signals: {error}"),
-                    "try again",
-                )
-            })
-        };
         let (mut terminate, mut interrupt) =
-            (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-        let mut hangup = listen(SignalKind::hangup())?;
-        // Log rotation and `systemctl reload` send it, and so does a terminal that closes. If the events went to that
-        // terminal, the next write fails and stops the daemon before the checkpoint moves.
-        tokio::spawn(async move {
-            while hangup.recv().await.is_some() {
-                info!(
-                    code = %Code::SighupIgnored,
-                    "SIGHUP is ignored: settings are read only at start, and SIGTERM stops the daemon"
-                );
-            }
-        });
+            (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
         let (handle, shutdown) = Self::on_request();
         let (stages, own) = (handle.clone(), Self(shutdown.0.clone()));
         tokio::spawn(async move {
@@ -89,6 +68,18 @@ impl Shutdown {
         self.reached(Stage::Finishing).await;
     }
 
+    pub fn is_requested(&self) -> bool {
+        *self.0.borrow() >= Stage::Finishing
+    }
+
+    /// Has another shutdown go through each stage with this one.
+    pub async fn pass_on_to(&self, other: &ShutdownHandle) {
+        self.requested().await;
+        other.finish();
+        self.aborted().await;
+        other.abort();
+    }
+
     pub async fn aborted(&self) {
         self.reached(Stage::Aborted).await;
     }
@@ -96,4 +87,11 @@ impl Shutdown {
     async fn reached(&self, stage: Stage) {
         drop(self.0.clone().wait_for(|&current| current >= stage).await);
     }
+}
+
+/// From now on the signal no longer ends the process.
+pub fn listen_for(kind: SignalKind) -> Result<Signal> {
+    signal(kind).map_err(|error| {
+        Failure::fatal(Code::StartupFailed, format!("cannot listen for signals: {error}"), "try again")
+    })
 }

@@ -16,7 +16,8 @@ use crate::code::Code;
 use crate::config::{Format, Framing, Settings};
 use crate::failure::{Failure, Result};
 use crate::format::avro::{self, SchemaId};
-use crate::format::connect::Schemas;
+use crate::format::connect::{Schemas, Wrapper};
+use crate::format::metadata::{MetadataFormat, MetadataKind};
 use crate::format::row::{self, RowEncoding, RowSchema, RowWriter};
 use crate::format::{KeySchema, RecordSchemas, ValueSchema, debezium};
 use crate::runtime::locked;
@@ -173,6 +174,44 @@ impl SchemaCatalog {
             }
         };
         Ok(RecordSchemas { key, value })
+    }
+
+    /// Registers what is missing.
+    pub fn metadata_format(
+        &self,
+        settings: &Settings,
+        kind: MetadataKind,
+        topic: &str,
+    ) -> Result<MetadataFormat> {
+        let [key, value] = kind.schemas();
+        let Some(registry) = &self.registry else {
+            let wrapper = |part, schema| Wrapper::new(settings.schemas.wraps(part), || schema);
+            return Ok(match settings.format {
+                Format::ChangeEvent => MetadataFormat::ChangeEvent(settings.json),
+                _ => MetadataFormat::Json([wrapper(Schemas::Key, key), wrapper(Schemas::Value, value)]),
+            });
+        };
+        let register = |name, schema: Value| {
+            let subject = Subject { name, schema: avro::from_connect(&schema) };
+            match find_or_register(registry, &subject)? {
+                Registration::Done(id) => Ok((id, schema)),
+                Registration::Forbidden(reason) => Err(Failure::fatal(
+                    Code::SchemaNotRegistered,
+                    format!(
+                        "subject {} lacks its schema, which this account may not register: {reason}",
+                        subject.name
+                    ),
+                    format!(
+                        "let the account register schemas; or register this one, and restart: {}",
+                        subject.schema
+                    ),
+                )),
+            }
+        };
+        Ok(MetadataFormat::Avro([
+            register(format!("{topic}-key"), key)?,
+            register(value_subject(topic), value)?,
+        ]))
     }
 
     /// The key's subject and then the value's. `stored` is for rows.

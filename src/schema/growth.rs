@@ -14,19 +14,19 @@ fn with_inference<T>(plan: &Plan, work: impl FnOnce(Inference<'_>) -> T) -> T {
 /// See [`Inference::wants_column`].
 #[inline]
 pub fn wants_column(plan: &Plan, stored: &RowSchema, layout: &Layout, document: Document<'_>) -> bool {
+    let renamed = plan.renaming.as_ref().and_then(|renaming| renaming.document(document).ok());
+    let document = renamed.as_ref().map_or(document, DocumentBuf::view);
     with_inference(plan, |inference| inference.wants_column(stored, layout, document))
 }
 
-/// A malformed document is left out, and reported when it is encoded.
+/// Those that match the rules' filter, after redaction and renames. A malformed document is left out, and reported when it is encoded.
 pub fn redacted_documents<'a>(
     plan: &Plan,
     documents: impl Iterator<Item = Document<'a>>,
 ) -> Vec<DocumentBuf> {
-    let redacted = |document: Document<'_>| match &plan.redaction {
-        Some(redaction) => redaction.document(document).ok(),
-        None => Some(document.into()),
-    };
-    documents.filter_map(redacted).collect()
+    let shaped =
+        |document: Document<'_>| Some(plan.shaped(document).ok()?.unwrap_or_else(|| document.into()));
+    documents.filter(|&it| plan.matches(it)).filter_map(shaped).collect()
 }
 
 /// See [`Inference::extend`].
@@ -38,6 +38,8 @@ pub fn extended(
     redacted: &[DocumentBuf],
 ) -> RowSchema {
     let documents = Vec::from_iter(redacted.iter().map(DocumentBuf::view));
+    let renamed = plan.renaming.as_ref().zip(validator).map(|(renaming, it)| renaming.validator(it.view()));
+    let validator = renamed.as_ref().or(validator);
     with_inference(plan, |it| it.extend(stored, validator.map(DocumentBuf::view), first_id, &documents))
 }
 

@@ -12,10 +12,11 @@ use crate::config::Settings;
 use crate::event::Namespace;
 use crate::failure::Result;
 use crate::format::RecordSchemas;
+use crate::format::metadata::MetadataKind;
 use crate::format::row::RowSchema;
 use crate::raw::{DocumentBuf, Value};
 use crate::runtime::{Faults, blocking};
-use crate::sink::Route;
+use crate::sink::{MetadataRoute, Route};
 use crate::snapshot::Collections;
 
 pub struct SessionSchemas {
@@ -69,6 +70,18 @@ impl SessionSchemas {
     pub async fn record_schemas(&self, route: &Route, stored: Option<&RowSchema>) -> Result<RecordSchemas> {
         let stored = stored.cloned().unwrap_or_default();
         self.ask(route, move |catalog, route| catalog.record_schemas(route, &stored)).await
+    }
+
+    /// `None` if the stream has no such records.
+    pub async fn metadata_route(&self, kind: MetadataKind) -> Result<Option<MetadataRoute>> {
+        let Some(topic) = self.settings.metadata_topic(kind) else { return Ok(None) };
+        let attempt = || {
+            let (settings, catalog, topic) =
+                (Arc::clone(&self.settings), Arc::clone(&self.catalog), topic.clone());
+            blocking(move || catalog.metadata_format(&settings, kind, &topic))
+        };
+        let format = self.faults.retrying(attempt).await?;
+        Ok(Some(MetadataRoute::new(&self.settings, topic, format)))
     }
 
     /// The loop's routes cannot leave its thread, so the other thread makes its own.

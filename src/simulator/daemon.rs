@@ -112,7 +112,7 @@ async fn run_daemon(
             let daemon =
                 PoolDaemon { name, settings, kafka_settings, connector, kafka, local, progress, tasks };
             match shutdown.unless_requested(PoolMember::enter(daemon)).await.transpose()? {
-                Some(member) => member.run(1, requests, &shutdown).await,
+                Some(member) => member.run(1, &mut { requests }, &shutdown).await,
                 None => Ok(()),
             }
         }

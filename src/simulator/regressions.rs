@@ -248,7 +248,8 @@ fn published_ids(world: &World) -> Vec<EventId> {
 /// How many collections it matches, or the code of the refusal. `None` if the daemon gives no answer.
 async fn request_snapshot(process: &Process) -> Option<Result<usize, Code>> {
     let (reply, answer) = oneshot::channel();
-    let request = SnapshotRequest { patterns: vec!["db".parse().unwrap()], reply };
+    let request =
+        SnapshotRequest { patterns: vec!["db".parse().unwrap()], purpose: Default::default(), reply };
     assert!(process.requests.send(Request::Snapshot(request)).await.is_ok());
     Some(answer.await.ok()?.map_err(|failure| failure.code))
 }

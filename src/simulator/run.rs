@@ -216,7 +216,11 @@ impl Run {
         let (reply, answer) = oneshot::channel();
         process
             .requests
-            .try_send(Request::Snapshot(SnapshotRequest { patterns: vec![name.parse().ok()?], reply }))
+            .try_send(Request::Snapshot(SnapshotRequest {
+                patterns: vec![name.parse().ok()?],
+                purpose: Default::default(),
+                reply,
+            }))
             .ok()?;
         let request = ConfirmedRequest { collection, names, made_at: Instant::now() };
         let confirmed = Rc::clone(&self.confirmed);

@@ -1,8 +1,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::event::EventId;
+use crate::event::{EventId, TransactionPlace};
 use crate::route::{Contested, Placement};
+use crate::telemetry::EventCounts;
 
 /// Formatted events, end to end in one buffer.
 #[derive(Debug, Default)]
@@ -18,6 +19,7 @@ pub struct Records {
     pub snapshot_events: u64,
     /// How many of the events are deletes of a sweep.
     pub swept_keys: u64,
+    pub counts: EventCounts,
 }
 
 #[derive(Debug, Clone)]
@@ -31,6 +33,43 @@ pub struct Record {
     pub key: Range<usize>,
     /// Empty for a tombstone.
     pub value: Range<usize>,
+    pub extras: Option<Arc<Extras>>,
+}
+
+/// What only the records of an outbox, of a transaction or of a heartbeat have.
+#[derive(Debug, Default)]
+pub struct Extras {
+    /// In place of the text of the event's id.
+    pub id: Option<String>,
+    pub headers: Vec<(String, Option<Vec<u8>>)>,
+    pub timestamp: Option<i64>,
+    pub has_no_key: bool,
+    /// Its value is empty, and yet it is no tombstone.
+    pub has_empty_value: bool,
+}
+
+impl Extras {
+    /// A row, a bare document and a tombstone have no other place for it.
+    pub fn of_transaction(TransactionPlace { id, total_order, collection_order }: &TransactionPlace) -> Self {
+        let headers = [
+            ("optail.transaction.id", id.to_string()),
+            ("optail.transaction.total_order", total_order.to_string()),
+            ("optail.transaction.data_collection_order", collection_order.to_string()),
+        ];
+        let headers = headers.map(|(key, value)| (key.to_owned(), Some(value.into_bytes())));
+        Self { headers: headers.into(), ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TopicUse {
+    /// Its keys are those of a collection's documents.
+    Documents,
+    /// A document has named it. The stream creates no more than this many such topics.
+    Outbox {
+        limit: usize,
+    },
+    Other,
 }
 
 #[derive(Debug, Clone)]
@@ -44,9 +83,23 @@ pub struct Destination {
     pub gets_partial_updates: bool,
     /// How much of each key is a schema, and of no use in a message.
     pub key_schema_bytes: usize,
+    pub topic_use: TopicUse,
 }
 
 impl Destination {
+    /// For a topic that mirrors no collection.
+    pub fn other(stream: &str, topic: String) -> Self {
+        Self {
+            topic,
+            contested: None,
+            stream: stream.to_owned(),
+            namespace: String::new(),
+            gets_partial_updates: false,
+            key_schema_bytes: 0,
+            topic_use: TopicUse::Other,
+        }
+    }
+
     /// Equal for two destinations only if they are meant to share a topic.
     pub fn unique_name(&self) -> &str {
         self.contested.as_ref().map_or(&self.topic, |contested| &contested.alternative)
@@ -76,6 +129,12 @@ impl Records {
             *range = range.start.saturating_sub(byte)..range.end.saturating_sub(byte);
         }
         Self { bytes: self.bytes.split_off(byte), index, ..Self::default() }
+    }
+
+    /// Returns where the bytes have gone.
+    pub fn append(&mut self, bytes: &[u8]) -> Range<usize> {
+        self.bytes.extend_from_slice(bytes);
+        self.bytes.len() - bytes.len()..self.bytes.len()
     }
 
     pub fn begin_with_large(&self) -> bool {

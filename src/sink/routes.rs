@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Once, OnceLock};
 
-use super::records::Destination;
+use super::outbox_route::OutboxRoute;
+use super::records::{Destination, TopicUse};
 use crate::config::{Encoding, Format, Framing, OnDrop, Settings, Unmatched};
 use crate::event::{Change, Event, Namespace};
 use crate::failure::Result;
@@ -24,13 +25,22 @@ pub struct Route {
     pub unconfirmed: Vec<UnconfirmedPattern>,
     /// Whether the format has a record for a drop and a rename.
     has_drop_records: bool,
+    /// Set for an outbox, whose records have neither this destination nor these formats.
+    pub outbox: Option<OutboxRoute>,
+    /// Its place among the collections that are counted, once it has had an event.
+    pub counts_slot: OnceLock<usize>,
+    pub rename_clash_warning: Once,
 }
 
 impl Route {
     pub fn new(settings: &Settings, namespace: Namespace<'_>) -> Self {
         let plan = settings.rules.plan(namespace);
         let topic = settings.topics.topic(namespace, plan.topic.as_ref());
-        let (key, value) = formats(settings, namespace, &topic, plan.value);
+        let outbox = plan.outbox.clone().map(|outbox| OutboxRoute::new(settings, outbox));
+        let (key, value) = match outbox {
+            Some(_) => (KeyFormat::DocumentKey(settings.key), ValueFormat::Document),
+            None => formats(settings, namespace, &topic, plan.value),
+        };
         let destination = Destination {
             contested: settings.topics.contested(namespace, plan.topic.as_ref()),
             topic,
@@ -40,6 +50,7 @@ impl Route {
                 && plan.keeps("update")
                 && settings.images.leaves_partial_updates(),
             key_schema_bytes: key.schema_bytes(),
+            topic_use: TopicUse::Documents,
         };
         let unconfirmed = settings.unmatched.patterns_near(namespace, &settings.rules);
         let has_drop_records = match settings.format {
@@ -48,7 +59,17 @@ impl Route {
                 settings.framing() == Framing::Lines && settings.on_drop == OnDrop::Mirror
             }
         };
-        Self { plan, destination: Arc::new(destination), key, value, unconfirmed, has_drop_records }
+        Self {
+            plan,
+            destination: Arc::new(destination),
+            key,
+            value,
+            unconfirmed,
+            has_drop_records,
+            outbox,
+            counts_slot: OnceLock::new(),
+            rename_clash_warning: Once::new(),
+        }
     }
 
     /// Whether the rules keep the event, and the format has a record for it.

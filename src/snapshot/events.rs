@@ -22,7 +22,14 @@ pub fn document_batch(
     time: Timestamp,
     documents: impl Iterator<Item = Bytes>,
 ) -> Result<EventBatch> {
-    let id_of = |hash| EventId::of_snapshot(time, snapshot.number, hash);
+    let filter = snapshot.purpose.filter();
+    let id_of = |hash| match filter {
+        Some(_) => EventId::of_partial_snapshot(time, snapshot.number, hash),
+        None => EventId::of_snapshot(time, snapshot.number, hash),
+    };
+    // A malformed document is kept, and fails below.
+    let documents =
+        documents.filter(|raw| filter.zip(Document::new(raw).ok()).is_none_or(|(it, raw)| it.matches(raw)));
     documents_as_events(&snapshot.name, snapshot.shard_key(), documents, id_of)
 }
 

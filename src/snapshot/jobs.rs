@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::event::{Collection, Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::runtime::{BackgroundWork, Faults};
-use crate::state::{CollectionSelector, Job, Snapshots, SweepCause, Sweeps};
+use crate::state::{CollectionSelector, Job, SnapshotPurpose, Snapshots, SweepCause, Sweeps};
 
 pub struct JobScheduler {
     settings: Arc<Settings>,
@@ -103,7 +103,10 @@ impl JobScheduler {
         let Some(job) = snapshots.next_job().filter(|job| job.number == *number) else { return Ok(None) };
         let collections = collections.as_mut().map_err(|failure| failure.clone())?;
         while let Some(collection) = collections.front() {
-            if job.wants(&collection.name) {
+            // A topic without deletes, such as an outbox's, is a log of messages. New rules are no reason to repeat those.
+            let is_spared = job.purpose == SnapshotPurpose::Reshape
+                && !self.settings.rules.plan(collection.namespace()).keeps("delete");
+            if job.wants(&collection.name) && !is_spared {
                 match reason_to_skip(&self.settings, collection) {
                     Some(reason) => warn!(
                         code = %Code::SnapshotSkipped,

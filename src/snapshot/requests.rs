@@ -11,11 +11,13 @@ use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{Collection, Namespace, Pattern};
 use crate::failure::{Failure, Result};
+use crate::matcher::MatchExpression;
 use crate::runtime::BackgroundWork;
-use crate::state::{CollectionSelector, Snapshots};
+use crate::state::{CollectionSelector, SnapshotPurpose, Snapshots};
 
 pub struct SnapshotRequest {
     pub patterns: Vec<Pattern>,
+    pub purpose: SnapshotPurpose,
     /// Takes the number of collections that will get a snapshot.
     pub reply: oneshot::Sender<Result<usize>>,
 }
@@ -41,7 +43,7 @@ impl Requests {
     pub fn submit(&mut self, request: SnapshotRequest) {
         let (settings, collections) = (Arc::clone(&self.settings), Arc::clone(&self.collections));
         self.checks.spawn(async move {
-            let matches = check_request(&settings, &*collections, &request.patterns).await;
+            let matches = check_request(&settings, &*collections, &request.patterns, &request.purpose).await;
             (request, matches)
         });
     }
@@ -53,10 +55,10 @@ impl Requests {
     /// Adds a job for each request that has passed its check, and answers those that have not.
     pub async fn accept(&mut self, snapshots: &mut Snapshots) -> Vec<Accepted> {
         let mut accepted = Vec::new();
-        for (SnapshotRequest { patterns, reply }, matches) in self.checks.take_done().await {
+        for (SnapshotRequest { patterns, purpose, reply }, matches) in self.checks.take_done().await {
             match matches {
                 Ok(collections) if !reply.is_closed() => {
-                    snapshots.add(CollectionSelector::Matching(patterns.clone()));
+                    snapshots.add_for(purpose, CollectionSelector::Matching(patterns.clone()));
                     accepted.push(Accepted { patterns, reply, collections });
                 }
                 refusal => drop(reply.send(refusal)),
@@ -85,6 +87,7 @@ pub async fn check_request(
     settings: &Settings,
     collections: &dyn Collections,
     patterns: &[Pattern],
+    purpose: &SnapshotPurpose,
 ) -> Result<usize> {
     let found = collections.list_uncommitted(&CollectionSelector::Matching(patterns.to_vec())).await?;
     let is_taken = |collection: &&Collection| reason_to_skip(settings, collection).is_none();
@@ -104,6 +107,10 @@ pub async fn check_request(
             )
             .with_pattern(pattern.as_str()));
         }
+    }
+    for collection in found.iter().filter(is_taken) {
+        let compares_text = purpose.filter().is_some_and(MatchExpression::compares_text);
+        settings.rules.plan(collection.namespace()).check_collation(collection, compares_text)?;
     }
     Ok(found.iter().filter(is_taken).count())
 }

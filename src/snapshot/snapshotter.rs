@@ -23,11 +23,11 @@ use super::reader::{FinishedReads, PageReader, Reads};
 use super::requests::Requests;
 use super::retry::ScanRetries;
 use crate::code::Code;
-use crate::config::Settings;
+use crate::config::{Framing, Settings};
 use crate::event::{EventBatch, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::runtime::Faults;
-use crate::state::{Checkpoint, CollectionSnapshot, Scan, Snapshots};
+use crate::state::{Checkpoint, CollectionSnapshot, Scan, SnapshotPurpose, Snapshots};
 
 /// How often a snapshot that waits, for the rate limit or for a member, looks again.
 const TICK: Duration = Duration::from_millis(20);
@@ -145,21 +145,26 @@ impl Snapshotter {
         }
         if self.jobs.allows_reads_at(time) {
             for ended in self.end_finished(snapshots, time, oldest_prepared) {
-                markers.push(marker_batch(&ended, time, Marker::End));
+                markers.push((ended, Marker::End));
             }
             // The marker comes before the plan, so whatever the scan leaves out is inserted after the marker.
             while snapshots.running().len() < self.settings.snapshot.parallelism.into()
                 && let Some(name) = self.jobs.next_collection(snapshots, sweeps)?
             {
-                markers.push(marker_batch(&snapshots.begin(name), time, Marker::Begin));
+                markers.push((snapshots.begin(name), Marker::Begin));
             }
             self.planner.start_plans(snapshots, time, &mut self.retries);
         }
         self.retries.retain(snapshots);
         self.reader.retain(snapshots);
         self.is_dirty = *snapshots != before;
-        markers.retain(|_| self.settings.snapshot.markers || printed.follows_gap());
-        Ok(markers)
+        markers.retain(|(snapshot, _)| match snapshot.purpose {
+            SnapshotPurpose::Only(_) => false,
+            // Stdout cannot be swept.
+            SnapshotPurpose::Reshape if self.settings.framing() == Framing::Lines => true,
+            _ => self.settings.snapshot.markers || printed.follows_gap(),
+        });
+        Ok(markers.into_iter().map(|(snapshot, marker)| marker_batch(&snapshot, time, marker)).collect())
     }
 
     fn end_finished(

@@ -13,9 +13,11 @@ use super::position::{
 };
 use super::printed::PrintedCollections;
 use super::scope::Scopes;
+use super::shapes::Shapes;
 use super::snapshot::Snapshots;
 use super::sweep::Sweeps;
 use super::task::{Hold, Task};
+use super::transaction::TransactionCounts;
 use crate::code::Code;
 use crate::event::{GlobalPosition, MONGOS, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
@@ -72,6 +74,10 @@ pub struct Checkpoint {
     pub sweeps: Sweeps,
     #[serde(default, skip_serializing_if = "PrintedCollections::is_unused")]
     pub printed: PrintedCollections,
+    #[serde(default, skip_serializing_if = "Shapes::is_empty")]
+    pub shapes: Shapes,
+    #[serde(default, skip_serializing_if = "TransactionCounts::is_empty")]
+    pub transactions: TransactionCounts,
     /// The checkpoint topic had a record before this time, in milliseconds since 1970. A topic of which that is untrue has
     /// been created again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -173,6 +179,7 @@ impl Checkpoint {
             snapshots: start.map(|_| self.snapshots.clone()).unwrap_or_default(),
             sweeps: self.sweeps.clone(),
             printed: self.printed.clone(),
+            shapes: self.shapes.clone(),
             topic_existed_at: start.and(self.topic_existed_at),
             scopes: self.scope().cloned().map(Scopes::new),
             ..Self::default()

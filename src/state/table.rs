@@ -10,9 +10,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::{CollectionSelector, Snapshots};
+use super::snapshot::{CollectionSelector, SnapshotPurpose, Snapshots};
 use super::sweep::{Repair, Sweeps};
 use super::task::{SnapshotHandoff, Task};
+use super::transaction::TransactionCounts;
 use super::{CONFIG_SHARD, Checkpoint, ShardPosition};
 use crate::event::{Pattern, Position, Timestamp};
 
@@ -23,6 +24,8 @@ pub struct PoolSnapshotRequest {
     #[serde(rename = "division")]
     pub epoch: String,
     pub patterns: Vec<Pattern>,
+    #[serde(default, skip_serializing_if = "SnapshotPurpose::is_default")]
+    pub purpose: SnapshotPurpose,
     /// The collections' topics have changed in a way that a running producer learns of only after minutes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_new_session: bool,
@@ -128,7 +131,10 @@ impl CheckpointTable {
         task.handoffs.retain(|handoff| !self.is_acknowledged(handoff));
         for (offset, request) in self.requests_from(task.request_offset) {
             match &request.repair {
-                None => drop(snapshots.add(CollectionSelector::Matching(request.patterns.clone()))),
+                None => drop(snapshots.add_for(
+                    request.purpose.clone(),
+                    CollectionSelector::Matching(request.patterns.clone()),
+                )),
                 // Its sender has waited until there was room.
                 Some(repair) if task.is_root() => sweeps.add_repair(repair.clone()),
                 Some(_) => {}
@@ -202,9 +208,14 @@ impl CheckpointTable {
         let requested = self
             .requests_from(self.least_request_offset())
             .filter(|(_, request)| request.repair.is_none())
-            .map(|(_, request)| CollectionSelector::Matching(request.patterns.clone()));
-        let handed_off = self.handoffs().filter(|it| !self.is_acknowledged(it)).map(|it| it.selector.clone());
-        requested.chain(handed_off).for_each(|selector| snapshots.add_once(selector, None));
+            .map(|(_, it)| (it.purpose.clone(), CollectionSelector::Matching(it.patterns.clone())));
+        let handed_off = self.handoffs().filter(|it| !self.is_acknowledged(it));
+        // A task that has yet to run with the root task's filters and renames has yet to take their snapshot.
+        let outdated = parts().map(|part| part.shapes.differences(&root.shapes)).filter(|it| !it.is_empty());
+        requested
+            .chain(handed_off.map(|it| (it.purpose.clone(), it.selector.clone())))
+            .chain(outdated.map(|it| (SnapshotPurpose::Reshape, CollectionSelector::Matching(it))))
+            .for_each(|(purpose, selector)| snapshots.add_once_for(purpose, selector, None));
         let (mut sweeps, mut requested_repairs) = (root.sweeps.clone(), Sweeps::default());
         let unserved = self.requests_from(root.task.as_ref().map_or(0, |task| task.request_offset));
         unserved.filter_map(|(_, it)| it.repair.clone()).for_each(|it| requested_repairs.add_repair(it));
@@ -221,6 +232,7 @@ impl CheckpointTable {
         Some(Checkpoint {
             task: None,
             sweeps,
+            transactions: TransactionCounts::merged(parts().map(|part| &part.transactions)),
             merge_positions: positions
                 .iter()
                 .map(|stored| (stored.set.name.clone(), stored.position))

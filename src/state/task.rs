@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::CONFIG_SHARD;
-use super::snapshot::{CollectionSelector, MigratedChunks};
+use super::snapshot::{CollectionSelector, MigratedChunks, SnapshotPurpose};
 use crate::event::Timestamp;
 
 /// The slot of the root task. That task reads all shards until the stream is split, and afterwards only the config
@@ -67,6 +67,8 @@ pub struct SnapshotHandoff {
     #[serde(rename = "wanted")]
     pub selector: CollectionSelector,
     pub only: Option<MigratedChunks>,
+    #[serde(default, skip_serializing_if = "SnapshotPurpose::is_default")]
+    pub purpose: SnapshotPurpose,
 }
 
 impl Task {

@@ -232,6 +232,7 @@ fn a_merged_stream_keeps_every_pending_snapshot_and_request_of_its_tasks() {
     for (seconds, name) in [(5, "db.taken"), (20, "db.bequeathed")] {
         let (at, selector) = (Timestamp::new(seconds, 0), CollectionSelector::Named(name.to_owned()));
         a.task.as_mut().unwrap().handoffs.push(SnapshotHandoff {
+            purpose: Default::default(),
             at,
             recipient: Some("b".to_owned()),
             selector,

@@ -1,8 +1,9 @@
 //! The status in Prometheus's text format. Every metric is named here, and no name may ever change.
 //!
-//! A label holds the stream's name, a shard's, or one of a fixed few words: never a host or a collection.
+//! A label holds the stream's name, a shard's, one of a bounded number of collections, or one of a fixed few words: never
+//! a host.
 
-use super::model::{Kind, RunningSnapshot, Shard, Status, Totals};
+use super::model::{CollectionTotals, Kind, RunningSnapshot, Shard, Status, Totals};
 use super::shards::ROLES;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -35,6 +36,12 @@ pub fn render(status: &Status) -> String {
     page.add("optail_source_info", "Where changes are read from, and why, as labels.", source);
     page.add_shards(&status.shards, &daemon.name);
     page.add_totals(&daemon.totals);
+    page.add_collections(&daemon.collections);
+    page.add(
+        "optail_reload_failed",
+        "Whether the last SIGHUP has left the settings as they were, for a fault in the new ones.",
+        [(vec![], daemon.reload_failure.is_some().into())],
+    );
 
     let running = status.snapshot.as_ref().map(|snapshot| snapshot.running.as_slice());
     let left = |snapshot_progress: &RunningSnapshot| {
@@ -91,12 +98,33 @@ impl Page<'_> {
         self.add("optail_members", "Members that hold data.", members);
     }
 
+    fn add_collections(&mut self, collections: &[CollectionTotals]) {
+        let events = collections.iter().flat_map(|CollectionTotals { name, events, .. }| {
+            events.iter().map(|(operation, &count)| {
+                (vec![("collection", &name[..]), ("operation", &operation[..])], count as i64)
+            })
+        });
+        self.add("optail_collection_events_total", "Events delivered, by collection and operation.", events);
+        self.add(
+            "optail_collection_last_event_timestamp_seconds",
+            "When the collection's last delivered change was committed.",
+            collections
+                .iter()
+                .filter_map(|it| Some((vec![("collection", &*it.name)], it.last_event_time?.into()))),
+        );
+    }
+
     fn add_totals(&mut self, totals: &Totals) {
         for (name, help, total) in [
             ("optail_events_total", "Events delivered, with those of snapshots.", totals.events),
             ("optail_output_bytes_total", "Bytes handed to the output, before compression.", totals.bytes),
             ("optail_snapshot_documents_total", "Documents delivered by snapshots.", totals.snapshot_events),
             ("optail_swept_keys_total", "Keys deleted by sweeps and repairs.", totals.swept_keys),
+            (
+                "optail_filtered_events_total",
+                "Changes that a rule's where has left out.",
+                totals.filtered_events,
+            ),
             ("optail_retries_total", "Restarts from the checkpoint after a failure.", totals.retries),
             ("optail_dead_letters_total", "Events noted in the dead-letter topic.", totals.dead_letters),
             ("optail_gaps_total", "Gaps of lost history that were skipped.", totals.gaps),

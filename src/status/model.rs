@@ -1,5 +1,7 @@
 //! The status as it is published. Programs read the JSON, so no serialized field may ever be renamed or removed.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use time::OffsetDateTime;
@@ -65,6 +67,19 @@ pub struct Daemon {
     pub version: String,
     pub rates: Rates,
     pub totals: Totals,
+    pub collections: Vec<CollectionTotals>,
+    /// Why the last SIGHUP has left the settings as they were.
+    pub reload_failure: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct CollectionTotals {
+    pub name: String,
+    /// By operation.
+    pub events: BTreeMap<String, u64>,
+    /// In seconds since 1970.
+    pub last_event_time: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -90,6 +105,7 @@ pub struct Totals {
     pub missing_images: u64,
     pub repaired_events: u64,
     pub rest_values: u64,
+    pub filtered_events: u64,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -150,6 +166,8 @@ pub enum Kind {
     Stalled,
     /// A problem with the checkpoint or the state directory.
     State,
+    /// The daemon has been given settings that the stream does not run with.
+    Settings,
 }
 
 impl Problem {

@@ -2,7 +2,7 @@
 //!
 //! Without `--http` it asks MongoDB and Kafka nothing until `optail status` does.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use super::describe::describe;
-use super::model::{Daemon, Kind, Problem, Status, Totals};
+use super::model::{CollectionTotals, Daemon, Kind, Problem, Status, Totals};
 use super::pool_members::PoolMembers;
 use super::rates::RateWindow;
 use super::readiness::{Readiness, TaskHealth};
@@ -19,8 +19,9 @@ use super::sources::StatusSources;
 use crate::config::{PoolMode, Settings};
 use crate::kafka::TableWatcher;
 use crate::pool::daemon_name;
+use crate::source::live::LiveConnector;
 use crate::state::{Checkpoint, CheckpointTable};
-use crate::telemetry::{Progress, TaskProgress};
+use crate::telemetry::{OPERATIONS, Progress, TaskProgress};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// How long the connections that `optail status` needed are kept for the next.
@@ -48,6 +49,7 @@ impl StatusMonitor {
             progress: Arc::clone(progress),
             sources: Arc::clone(sources),
             shard_sampler: ShardSampler::new(settings),
+            connector: Weak::new(),
             pool_members: PoolMembers::default(),
             task_count: 0,
         };
@@ -85,6 +87,8 @@ struct Sampler {
     progress: Arc<Progress>,
     sources: Arc<StatusSources>,
     shard_sampler: ShardSampler,
+    /// The one whose settings the shard sampler has.
+    connector: Weak<LiveConnector>,
     pool_members: PoolMembers,
     task_count: usize,
 }
@@ -100,6 +104,8 @@ impl Sampler {
             (RateWindow::default(), Instant::now(), Vec::new());
         loop {
             self.daemon.totals = totals(&self.progress);
+            self.daemon.collections = collection_totals(&self.progress);
+            self.daemon.reload_failure = self.sources.reload_failure.get();
             self.daemon.rates = rate_window.note(Instant::now(), self.daemon.totals);
             if is_scraped || !waiters.is_empty() {
                 sender.send_replace(Arc::new(self.sample(!waiters.is_empty()).await));
@@ -118,14 +124,18 @@ impl Sampler {
         let sources = Arc::clone(&self.sources);
         let tasks = sources.tasks.list();
         let table = self.table(&tasks);
-        let connector = sources.connector.get();
+        let (connector, first_deployment) = (sources.connector.get(), sources.deployment.get());
+        // A new connector comes with new settings, which may watch other collections.
+        if let Some(new) = connector.as_ref().filter(|it| !self.connector.ptr_eq(&Arc::downgrade(it))) {
+            (self.shard_sampler, self.connector) = (ShardSampler::new(new.settings()), Arc::downgrade(new));
+        }
+        let connector = connector.as_deref();
         let streamed = connector.map(|connector| connector.open_shards()).unwrap_or_default();
-        let deployment =
-            connector.map(|it| it.current_deployment()).or(sources.deployment.get().map(Arc::as_ref));
+        let deployment = connector.map(|it| it.current_deployment()).or(first_deployment.as_deref());
 
         let work_has_moved = std::mem::replace(&mut self.task_count, tasks.len()) != tasks.len();
         let is_urgent = is_asked || work_has_moved || !self.pool_members.lists(&self.daemon.name);
-        let kafka = sources.kafka.get().filter(|_| self.is_pooled).cloned();
+        let kafka = sources.kafka.get().filter(|_| self.is_pooled);
         let (samples, _) = tokio::join!(
             self.shard_sampler.sample(&table, deployment, connector.map(|it| it.settings()), &streamed),
             OptionFuture::from(kafka.map(|kafka| self.pool_members.refresh(kafka, is_urgent))),
@@ -142,6 +152,8 @@ impl Sampler {
 
         status.source = connector.map(|connector| connector.choice().into());
         status.problems.extend(self.start_up(&tasks));
+        let unapplied = sources.awaited_settings.get().into_iter().chain(self.daemon.reload_failure.clone());
+        status.warnings.extend(unapplied.map(|why| Problem::new(Kind::Settings, why)));
         for shard_sample in &samples {
             let is_needed = shard_sample.identifies_deployment() || runs_here(shard_sample);
             if is_needed { &mut status.problems } else { &mut status.warnings }
@@ -200,6 +212,9 @@ impl Sampler {
             "MongoDB has not been reached yet"
         } else if self.to_kafka && sources.kafka.get().is_none() {
             "Kafka has not been reached yet"
+        } else if sources.awaited_settings.get().is_some() {
+            // A rolling restart goes on to the next daemon only once this one is ready.
+            return None;
         } else if self.is_pooled && tasks.is_empty() && !self.pool_members.lists(&self.daemon.name) {
             "it has not joined the pool yet"
         } else if !self.is_pooled && !self.progress.activity.has_streamed() {
@@ -237,5 +252,15 @@ fn totals(Progress { totals, .. }: &Progress) -> Totals {
         missing_images: totals.missing_images.get(),
         rest_values: totals.rest_values.get(),
         repaired_events: totals.repaired_events.get(),
+        filtered_events: totals.filtered_events.get(),
     }
+}
+
+fn collection_totals(Progress { totals, .. }: &Progress) -> Vec<CollectionTotals> {
+    let all = totals.collections.by_name().into_iter().map(|(name, counts)| CollectionTotals {
+        name,
+        events: OPERATIONS.map(str::to_owned).into_iter().zip(counts.events).collect(),
+        last_event_time: Some(counts.last_change_seconds).filter(|&it| it > 0),
+    });
+    all.collect()
 }

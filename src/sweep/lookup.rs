@@ -91,6 +91,10 @@ impl Lookup {
         })
     }
 
+    pub fn collection(&self) -> &str {
+        &self.collection
+    }
+
     pub fn is_in_shared_topic(&self) -> bool {
         self.is_in_shared_topic
     }

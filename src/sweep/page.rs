@@ -77,6 +77,12 @@ impl PageBuilder<'_> {
         {
             return Ok(None);
         }
+        // To the topic, a document that does not match its rule's filter does not exist.
+        let is_published =
+            |it: &SourceEvent<'_>| it.event.change.document().is_some_and(|it| self.route.plan.matches(it));
+        let matching =
+            found.documents.iter().zip(placed).zip(all.events()).filter(|(_, event)| is_published(event));
+        let (found_documents, placed): (Vec<_>, Vec<_>) = matching.map(|(pair, _)| pair).unzip();
         let mut by_key = HashMap::<&[u8], Vec<Option<i32>>>::new();
         placed.iter().for_each(|it| by_key.entry(&it.record_key).or_default().push(it.partition));
 
@@ -98,9 +104,8 @@ impl PageBuilder<'_> {
             }
         }
         let is_in_place = |placed: &Placed| in_place.contains(&placed.record_key[..]);
-        let published = found
-            .documents
-            .iter()
+        let published = found_documents
+            .into_iter()
             .zip(&placed)
             .filter(|(_, it)| stale.publishes_documents && is_in_place(it));
         let documents = self.events(found, published.map(|(document, _)| document.clone()))?;
@@ -157,7 +162,13 @@ impl PageBuilder<'_> {
             let event =
                 Event::as_of_its_id(id, route.namespace(), Change::Delete { key: DocumentKey::Fields(key) });
             let (schema, mode) = (&self.schemas.value, self.settings.json);
-            route.value.write(&mut records.bytes, (&event, Images::default()), schema, mode, now_millis)?;
+            route.value.write(
+                &mut records.bytes,
+                (&event, Images::default(), None),
+                schema,
+                mode,
+                now_millis,
+            )?;
         }
         let value = start..records.bytes.len();
         records.bytes.extend_from_slice(&stale.record_key);
@@ -170,6 +181,7 @@ impl PageBuilder<'_> {
                 is_moved: lives_on,
                 key: value.end..records.bytes.len(),
                 value: value.clone(),
+                extras: None,
             };
             let tombstone = (has_tombstone && !value.is_empty()).then(|| record.tombstone());
             records.index.extend([record].into_iter().chain(tombstone));

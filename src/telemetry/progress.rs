@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::watch;
 
 use super::activity::Activity;
+use super::collections::CollectionTotals;
 use crate::state::Checkpoint;
 
 #[derive(Debug, Default)]
@@ -37,6 +38,11 @@ pub struct Totals {
     pub missing_images: Counter,
     /// Values of rows that went to `_rest`.
     pub rest_values: Counter,
+    /// Changes that a rule's `where` has left out.
+    pub filtered_events: Counter,
+    /// Those that have begun to stream.
+    pub sessions: Counter,
+    pub collections: CollectionTotals,
 }
 
 /// The progress of the whole stream, or of one task.

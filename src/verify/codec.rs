@@ -15,7 +15,7 @@ use crate::format::connect::Wrapper;
 use crate::format::debezium::JsonEnvelope;
 use crate::format::row::IdStyle;
 use crate::format::{Json, JsonMode, KeyFormat, KeySchema};
-use crate::raw::{Document, DocumentBuf, Malformed};
+use crate::raw::{Document, Malformed};
 use crate::route::{KeyHash, Placement, RecordValue, place};
 use crate::sink::Route;
 
@@ -100,18 +100,13 @@ impl Codec {
             && self.rows.as_ref().is_none_or(|rows| rows.wants_column(&self.route.plan, document))
     }
 
-    /// `None` if no rule redacts the collection.
-    pub fn redacted(&self, document: Document<'_>) -> Result<Option<DocumentBuf>, Malformed> {
-        self.route.plan.redaction.as_ref().map(|it| it.document(document)).transpose()
-    }
-
-    /// What a consumer would have of this document, which must be [`redacted`](Self::redacted).
+    /// What a consumer would have of this document, which must be [shaped](crate::route::Plan::shaped).
     pub fn published(&self, key: DocumentKey<'_>, document: Document<'_>) -> Result<Content, Malformed> {
         let mut bytes = Vec::new();
         let mut json = Json::new(&mut bytes, self.mode);
         let effect = match (self.format, &self.rows) {
             (Format::Debezium, _) => {
-                self.envelope.write(&mut json, &insert(key, document), Images::default(), 0)?;
+                self.envelope.write(&mut json, &insert(key, document), Images::default(), None, 0)?;
                 of_envelope(&bytes)
             }
             (Format::Row, Some(rows)) => rows.published(&insert(key, document), self.mode)?.map(Effect::Put),

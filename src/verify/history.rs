@@ -44,7 +44,7 @@ pub struct History {
 impl History {
     pub fn note_event(&mut self, id: EventId) {
         self.first_event = Some(self.first_event.map_or(id.ts, |first| first.min(id.ts)));
-        if id.is_of_snapshot() && !id.is_of_sweep() {
+        if id.is_of_whole_snapshot() {
             self.snapshots.entry(id.index).and_modify(|first| *first = id.ts.min(*first)).or_insert(id.ts);
         }
     }

@@ -205,13 +205,14 @@ fn note(
             None => DocumentKey::Id(document.get("_id")?.unwrap_or(Value::NULL)),
         };
         let codec = &target.codec;
-        let redacted = codec.redacted(document)?;
+        let redacted = target.route.plan.shaped(document)?;
         let redacted = redacted.as_ref().map_or(document, DocumentBuf::view);
         let (digest, placed_by) = (codec.published(key, redacted)?.digest(), codec.placed_by(key, document)?);
         let kept = if codec.awaits_column(document) { redacted.bytes().to_vec() } else { Vec::new() };
         Ok((codec.key(key)?, Entry::DocumentRead(DocumentRead { time, digest, placed_by }, kept)))
     };
-    for document in page.documents.iter().map(|raw| Document::new(raw)) {
+    let documents = page.documents.iter().map(|raw| Document::new(raw));
+    for document in documents.filter(|it| !it.is_ok_and(|it| !target.route.plan.matches(it))) {
         let (key, read) = document.and_then(key_and_read).map_err(|error: Malformed| {
             Failure::fatal(
                 Code::DocumentInvalid,

@@ -14,7 +14,7 @@ use super::topics::TopicsRead;
 use super::wait::{self, with_retries};
 use super::{compare, inserts, target};
 use crate::code::Code;
-use crate::config::{FullDocument, OnDrop, Settings};
+use crate::config::{OnDrop, Settings};
 use crate::event::Pattern;
 use crate::failure::{Failure, Result};
 use crate::kafka::{Brokers, KafkaTopics};
@@ -74,7 +74,7 @@ impl<'a> Verifier<'a> {
             target.scanned = scans.scan(target, &mut spill).await?;
         }
         // A document that was looked up during the first wait may show a later change, and the topic must have that too.
-        for _ in 0..if settings.images.full_document == FullDocument::Lookup { 2 } else { 1 } {
+        for _ in 0..if settings.looks_up_updates() { 2 } else { 1 } {
             self.wait_for_stream(&scans).await?;
         }
 

@@ -46,7 +46,8 @@ impl Target {
         Self {
             codec: Codec::new(settings, namespace, Rc::clone(&route)),
             has_shard_key_in_key: is_in_cluster && settings.key == RecordKey::DocumentKey,
-            is_looked_up: settings.images.full_document == FullDocument::Lookup,
+            is_looked_up: settings.images.full_document == FullDocument::Lookup
+                || (route.plan.filter.is_some() && settings.looks_up_updates()),
             topic: route.destination.topic.clone(),
             may_share_unnamed: false,
             read_to: None,
@@ -97,16 +98,20 @@ pub async fn choose(
     let list = || list_committed(topology, &settings.decoder.filter, Some(&wanted), Timestamp::ZERO);
     let mut targets = Vec::new();
     for collection in retrying(false, list).await?.collections {
-        if collection.holds_documents() {
+        let is_outbox = settings.rules.plan(collection.namespace()).outbox.is_some();
+        if collection.holds_documents() && !is_outbox {
             let target = Target::new(settings, targets.len() as u32, collection.name, topology.is_cluster());
             targets.push_mut(target).check_rules()?;
         } else {
             warn!(
                 code = %Code::VerifyUnsupported,
                 ns = collection.namespace().full_name(),
-                "{} is not verified: a {} has no events",
+                "{} is not verified: {}",
                 collection.namespace(),
-                collection.kind
+                match is_outbox {
+                    true => "the topics of an outbox are not meant to match it".to_owned(),
+                    false => format!("a {} has no events", collection.kind),
+                }
             );
         }
     }

@@ -31,6 +31,10 @@ fn partitioned_target(flags: &str, partitioning: Partitioning) -> Target {
     let matches = Flags::augment_args(Command::new("optail"))
         .get_matches_from(format!("optail --kafka broker {flags}").split_whitespace());
     let rule = Rule {
+        filter: None,
+        has_simple_collation: false,
+        renames: Vec::new(),
+        outbox: None,
         collections: "db".parse().unwrap(),
         partitioning: Some(partitioning),
         topic: None,
@@ -56,7 +60,7 @@ fn with_raw<T>(document: &Document, work: impl FnOnce(raw::Document<'_>) -> T) -
 
 fn digest(target: &Target, document: &Document) -> u128 {
     with_raw(document, |raw| {
-        let redacted = target.codec.redacted(raw).unwrap();
+        let redacted = target.route.plan.shaped(raw).unwrap();
         let redacted = redacted.as_ref().map_or(raw, raw::DocumentBuf::view);
         target.codec.published(DocumentKey::Fields(raw), redacted).unwrap().digest()
     })
@@ -235,7 +239,7 @@ fn debeziums_update_gives_the_values_that_its_document_has() {
             },
         };
         let (value, schema) = (&target.route.value, &ValueSchema::None);
-        value.write(&mut record, (&event, Images::default()), schema, JsonMode::Relaxed, 0).unwrap();
+        value.write(&mut record, (&event, Images::default(), None), schema, JsonMode::Relaxed, 0).unwrap();
     });
     let Effect::Update(update) = target.codec.effect(&record) else { panic!("it is no update") };
     assert_eq!(Content(doc! {}).updated(&update).unwrap().digest(), digest(&target, &values));

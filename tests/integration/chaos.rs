@@ -38,6 +38,22 @@ fn and_when_restarts_change_the_source() -> Result<()> {
 }
 
 #[test]
+fn no_transaction_is_torn_and_no_heartbeat_is_ahead_of_its_events() -> Result<()> {
+    let report = run(&optail()?, &Plan { seed: 2, faults: 14, metadata: true, ..Plan::default() })?;
+    assert!(report.metadata.is_some_and(|it| it.transactions > 100 && it.heartbeats > 3), "{report}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "full tier: a further chaos run"]
+fn nor_in_a_pool() -> Result<()> {
+    let plan = Plan { seed: 2, faults: 7, metadata: true, pool: Some("shards".into()), ..Plan::default() };
+    let report = run(&optail()?, &plan)?;
+    assert!(report.metadata.is_some_and(|it| it.transactions > 100 && it.heartbeats > 0), "{report}");
+    Ok(())
+}
+
+#[test]
 fn the_check_fails_when_a_checkpoint_is_saved_early() -> Result<()> {
     let outcome = run(&optail()?, &Plan { seed: 1, save_checkpoint_early: true, ..Plan::default() });
     let error = outcome.err().expect("the check must fail");

@@ -39,6 +39,7 @@ mod replay;
 mod replica;
 mod routing;
 mod rows;
+mod shaping;
 mod short_oplog;
 mod sign_in;
 mod snapshot_faults;

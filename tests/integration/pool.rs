@@ -60,15 +60,11 @@ fn a_standby_takes_over_from_a_daemon_that_is_drained_killed_or_frozen() -> Resu
 fn other_settings_are_refused_until_the_pool_has_been_drained() -> Result<()> {
     let stream = Stream::new()?.to(&BROKER);
     let mut pool = standby(&stream);
-    let first = pool.add(&[])?;
+    pool.add(&[])?;
     pool.owner(ROOT)?;
-    let rules = pool.daemons[first].0.home().join("rules.toml");
-    std::fs::write(&rules, "[[rule]]\ncollection = '*'\ndrop = ['secret']")?;
     for (flags, difference) in [
         (["--json", "canonical"], &["json", r#""canonical" here"#, r#""relaxed""#][..]),
-        (["--exclude", "a.b"], &["exclude", r#""a.b" here"#, r#""""#]),
         (["--topic", "{db}"], &["topic", r#""{db}" here"#, r#""{name}.{db}.{coll}""#]),
-        (["--config", &rules.display().to_string()], &["rule "]),
     ] {
         pool.outsider()?.spawn(&flags)?.fails_with(
             2,

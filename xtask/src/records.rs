@@ -46,18 +46,33 @@ impl Record {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BinaryRecord {
     pub partition: i32,
+    pub offset: i64,
     pub key: Vec<u8>,
     /// `None` for a tombstone.
     pub value: Option<Vec<u8>>,
+    pub headers: Vec<(String, Option<Vec<u8>>)>,
+    pub timestamp: Option<i64>,
 }
 
-/// Like [`read_topic`], for records in Avro.
+impl BinaryRecord {
+    pub fn json(&self) -> Result<Value> {
+        Ok(serde_json::from_slice(self.value.as_deref().unwrap_or_default())?)
+    }
+}
+
+/// Like [`read_topic`], for records in Avro, or with their offsets and timestamps.
 pub fn read_binary_topic(broker: &Broker, topic: &str) -> Result<Vec<BinaryRecord>> {
     let mut records = Vec::new();
     visit_messages(broker, topic, |message| {
-        let (key, value) =
-            (message.key().unwrap_or_default().to_vec(), message.payload().map(<[u8]>::to_vec));
-        records.push(BinaryRecord { partition: message.partition(), key, value });
+        let headers = message.headers().into_iter().flat_map(Headers::iter);
+        records.push(BinaryRecord {
+            partition: message.partition(),
+            offset: message.offset(),
+            key: message.key().unwrap_or_default().to_vec(),
+            value: message.payload().map(<[u8]>::to_vec),
+            headers: headers.map(|it| (it.key.to_owned(), it.value.map(<[u8]>::to_vec))).collect(),
+            timestamp: message.timestamp().to_millis(),
+        });
         Ok(())
     })?;
     Ok(records)

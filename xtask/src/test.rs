@@ -8,7 +8,7 @@ use crate::{build_optail, cargo, install};
 
 /// The tests that [`matrix`] repeats, each with the first version of MongoDB that can run it. The replica set's oracle
 /// needs no repeating, as it goes through the versions and sources by itself.
-const SUITE: [(&str, &str); 7] = [
+const SUITE: [(&str, &str); 10] = [
     ("snapshot_scans::a_snapshot_is_exact", "5.0"),
     ("snapshot_output::", "5.0"),
     ("snapshot_triggers::", "5.0"),
@@ -16,6 +16,9 @@ const SUITE: [(&str, &str); 7] = [
     ("redaction::a_redacted_diff", "6.0"),
     ("mirror::workload::on_a_replica_set", "5.0"),
     ("exactly_once::", "5.0"),
+    ("shaping::filters::without_pre_images", "5.0"),
+    ("shaping::renames::", "5.0"),
+    ("shaping::transactions::", "5.0"),
 ];
 const CLUSTER_SUITE: [&str; 3] = [
     "cluster_stream::the_events_are_those_of_mongos",
@@ -68,7 +71,7 @@ fn cargo_test(flags: &[&str]) -> Result<()> {
 }
 
 /// The runs of the table in docs/testing.md.
-fn long_chaos_runs() -> [Plan; 6] {
+fn long_chaos_runs() -> [Plan; 8] {
     let of = |faults| Plan { seed: 7, faults, ..Plan::default() };
     [
         of(70),
@@ -77,5 +80,7 @@ fn long_chaos_runs() -> [Plan; 6] {
         Plan { change_source: true, sharded: true, ..of(44) },
         Plan { pool: Some("shards".to_owned()), ..of(49) },
         Plan { pool: Some("standby".to_owned()), ..of(28) },
+        Plan { metadata: true, ..of(42) },
+        Plan { metadata: true, pool: Some("shards".to_owned()), ..of(21) },
     ]
 }

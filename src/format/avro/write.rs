@@ -1,3 +1,5 @@
+use serde_json::Value;
+
 use super::read::MAGIC_BYTE;
 use crate::format::text::repaired;
 
@@ -63,6 +65,30 @@ impl<'a> Avro<'a> {
         let valid = repaired(text);
         self.repaired_text |= matches!(valid, std::borrow::Cow::Owned(_));
         self.bytes(valid.as_bytes());
+    }
+
+    /// A value in JSON, by its schema of Kafka Connect's. That may have only structs, arrays, strings and integers.
+    pub fn connect_value(&mut self, schema: &Value, value: &Value) {
+        if schema["optional"] == true {
+            self.presence(!value.is_null());
+        }
+        match value {
+            Value::String(text) => self.text(text.as_bytes()),
+            Value::Number(number) => self.long(number.as_i64().unwrap_or_default()),
+            Value::Array(items) => {
+                for item in items {
+                    self.long(1);
+                    self.connect_value(&schema["items"], item);
+                }
+                self.long(0);
+            }
+            Value::Object(_) => {
+                for field in schema["fields"].as_array().into_iter().flatten() {
+                    self.connect_value(field, &value[field["field"].as_str().unwrap_or_default()]);
+                }
+            }
+            Value::Null | Value::Bool(_) => {}
+        }
     }
 
     /// A string whose length is known only once `write` has appended it.

@@ -2,7 +2,7 @@
 
 use super::java_json::{JavaJson, Style};
 use super::source::{SourceFields, VERSION, op_of};
-use crate::event::{Change, Event, Images, Namespace, UpdateDescription};
+use crate::event::{Change, Event, Images, Namespace, TransactionPlace, UpdateDescription};
 use crate::format::avro::Avro;
 use crate::raw::{Document, Malformed, Value};
 
@@ -27,6 +27,7 @@ impl AvroEnvelope {
         avro: &mut Avro<'_>,
         event: &Event<'_>,
         images: Images<'_>,
+        place: Option<&TransactionPlace>,
         now_millis: u64,
     ) -> Result<(), Malformed> {
         document(avro, images.before)?;
@@ -39,8 +40,12 @@ impl AvroEnvelope {
         avro.presence(true);
         avro.text(&[op_of(event)]);
         avro.optional_long(Some(now_millis.cast_signed()));
-        // The `transaction`.
-        avro.presence(false);
+        avro.presence(place.is_some());
+        if let Some(TransactionPlace { id, total_order, collection_order }) = place {
+            avro.text(id.as_bytes());
+            avro.long(total_order.cast_signed());
+            avro.long(collection_order.cast_signed());
+        }
         Ok(())
     }
 

@@ -22,6 +22,8 @@ pub enum Style {
     Key,
     /// Relaxed JSON.
     UpdatedFields,
+    /// Canonical JSON, with no space after a comma.
+    Canonical,
 }
 
 pub struct JavaJson<'a, const IN_STRING: bool> {
@@ -108,6 +110,7 @@ impl<'a, const IN_STRING: bool> JavaJson<'a, IN_STRING> {
         let strict = self.style == Style::Document;
         match value.decode()? {
             Decoded::String(text) => self.text(text),
+            number if self.style == Style::Canonical && self.write_if_canonical_number(number) => {}
             Decoded::Int32(number) => self.number(number),
             Decoded::Int64(number) if strict => self.wrapped_int64(number),
             Decoded::Int64(number) => self.number(number),
@@ -123,6 +126,24 @@ impl<'a, const IN_STRING: bool> JavaJson<'a, IN_STRING> {
             other => self.rare(other, strict)?,
         }
         Ok(())
+    }
+
+    #[cold]
+    fn write_if_canonical_number(&mut self, value: Decoded<'_>) -> bool {
+        match value {
+            Decoded::Int32(number) => {
+                self.tagged("$numberInt", itoa::Buffer::new().format(number).as_bytes())
+            }
+            Decoded::Int64(number) => self.wrapped_int64(number),
+            Decoded::Date { millis } => self.wrapped("$date", |json| json.wrapped_int64(millis)),
+            Decoded::Double(number) if number.is_finite() => self.wrapped("$numberDouble", |json| {
+                json.raw(Self::QUOTE);
+                json.double(number);
+                json.raw(Self::QUOTE);
+            }),
+            _ => return false,
+        }
+        true
     }
 
     fn rare(&mut self, value: Decoded<'_>, strict: bool) -> Result<(), Malformed> {

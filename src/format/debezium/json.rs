@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::java_json::{JavaJson, Style};
 use super::source::{SourceFields, VERSION, marker_of, op_of};
-use crate::event::{Change, Event, Images, Namespace, UpdateDescription};
+use super::transaction::write_place;
+use crate::event::{Change, Event, Images, Namespace, TransactionPlace, UpdateDescription};
 use crate::format::Json;
 use crate::format::connect::Wrapper;
 use crate::raw::{Document, Malformed, Value};
@@ -41,6 +42,7 @@ impl JsonEnvelope {
         json: &mut Json<'_>,
         event: &Event<'_>,
         images: Images<'_>,
+        place: Option<&TransactionPlace>,
         now_millis: u64,
     ) -> Result<(), Malformed> {
         self.wrapper.write(json, |json| {
@@ -61,7 +63,12 @@ impl JsonEnvelope {
             json.raw([op_of(event)]);
             json.raw(r#"","ts_ms":"#);
             json.number(now_millis);
-            json.raw(r#","transaction":null}"#);
+            json.raw(r#","transaction":"#);
+            match place {
+                Some(place) => write_place(json, place),
+                None => json.raw("null"),
+            }
+            json.raw("}");
             Ok(())
         })
     }

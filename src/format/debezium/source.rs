@@ -19,7 +19,7 @@ pub struct SourceFields<'a> {
 impl<'a> SourceFields<'a> {
     #[inline]
     pub fn of(Event { id, commit, change, .. }: &Event<'a>) -> Self {
-        let millis = commit.wall_millis.unwrap_or(i64::from(commit.ts.seconds) * 1000);
+        let millis = commit.millis();
         Self {
             times: [1, 1000, 1_000_000].map(|factor| millis.saturating_mul(factor)),
             is_snapshot: id.is_of_snapshot() && !matches!(change, Change::Delete { .. } | Change::Drop),

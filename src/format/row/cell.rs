@@ -3,8 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::column::ColumnType;
-use super::decimal::Decimal;
-use crate::raw::{Decoded, Malformed, Value};
+use crate::raw::{Decimal, Decoded, Malformed, Value};
 
 pub const GENERIC_SUBTYPE: u8 = 0;
 pub const UUID_SUBTYPE: u8 = 4;

@@ -9,13 +9,12 @@ use bson::{Binary, Bson, DateTime};
 use serde::{Deserialize, Serialize};
 
 use super::cell::{SQL_DATES, UUID_SUBTYPE, whole};
-use super::decimal::Decimal;
 use super::plain::{iso_date, uuid_text, write_iso_date};
 use crate::event::hex_pair;
 use crate::format::key::write_as_id;
 use crate::format::key_reader::read_record_key;
 use crate::format::{Json, JsonMode};
-use crate::raw::{Decoded, Document, DocumentBuf, Kind, MAX_DEPTH, Malformed, Value};
+use crate::raw::{Decimal, Decoded, Document, DocumentBuf, Kind, MAX_DEPTH, Malformed, Value};
 
 const WRAPPED: &str = r#"{"_id":"#;
 /// For an id that JSON cannot hold, as it has invalid UTF-8. The hex digits of its BSON follow.

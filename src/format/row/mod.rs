@@ -24,6 +24,7 @@ pub use self::connect_schema::{avro_schema, from_avro_schema};
 pub use self::id::{IdStyle, read_id, write_id};
 pub use self::infer::Inference;
 pub use self::layout::Layout;
+pub use self::plain::write_iso_date;
 pub use self::schema::{MAX_COLUMNS, RowSchema};
 pub use self::shape::Shape;
 pub use self::sql::create_table;

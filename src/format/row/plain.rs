@@ -3,11 +3,10 @@
 use time::UtcDateTime;
 
 use super::cell::{GENERIC_SUBTYPE, UUID_SUBTYPE};
-use super::decimal::Decimal;
 use crate::event::hex_pair;
 use crate::format::Json;
 use crate::format::text::{write_base64, write_iso_seconds};
-use crate::raw::{Decoded, Malformed, Value};
+use crate::raw::{Decimal, Decoded, Malformed, Value};
 
 /// The value of a JSON column. A value that has no plain form, such as a regular expression or NaN, keeps its wrapper.
 pub fn write_plain(json: &mut Json<'_>, value: Value<'_>) -> Result<(), Malformed> {

@@ -4,9 +4,10 @@ use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, doc};
 use proptest::prelude::*;
 
-use super::decimal::{Decimal, plain_text, with_twos_complement};
+use super::decimal::{plain_text, with_twos_complement};
 use super::*;
 use crate::format::JsonMode;
+use crate::raw::Decimal;
 use crate::raw::{Document, DocumentBuf, MAX_DEPTH, Malformed};
 use crate::testing::{bytes, damaged, insert_of, on_main_stack, seeded};
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rdkafka::Message;
 
 use super::records::apply_note;
-use crate::sink::{Destination, PlacementNote, Record};
+use crate::sink::{Destination, PlacementNote, Record, TopicUse};
 
 const KEY_PREFIX: &str = "/placement/";
 
@@ -44,6 +44,7 @@ impl NewPlacements {
     #[inline]
     pub fn note(&mut self, Record { destination, operation, .. }: &Record, topic: &str, partitions: i32) {
         if self.latest.as_ref().is_some_and(|latest| Arc::ptr_eq(latest, destination))
+            || destination.topic_use != TopicUse::Documents
             || !matches!(*operation, "insert" | "update" | "replace")
         {
             return;

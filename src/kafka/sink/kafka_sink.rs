@@ -26,7 +26,7 @@ use crate::kafka::cluster::{CheckpointTopicSink, Claim};
 use crate::kafka::topics::TopicAdmin;
 use crate::kafka::wire;
 use crate::route::{KeyHash, Placement};
-use crate::sink::{Record, Records, SendError, Sink};
+use crate::sink::{Record, Records, SendError, Sink, TopicUse};
 use crate::state::Checkpoint;
 use crate::telemetry::Totals;
 
@@ -150,12 +150,15 @@ impl KafkaSink {
         self.send_placement_notes()?;
         let settings = &self.clients.settings;
         for checkpoint in checkpoints {
+            let (key, value) = (checkpoint_key(settings, checkpoint), checkpoint.encode());
             self.producer.send(Outgoing {
-                topic: &settings.checkpoint_topic,
-                partition: Partition::Given(CHECKPOINT_PARTITION),
-                key: checkpoint_key(settings, checkpoint).as_bytes(),
-                value: &checkpoint.encode(),
                 headers: Some(checkpoint_headers(settings, transactional, self.claim.as_ref())),
+                ..Outgoing::new(
+                    &settings.checkpoint_topic,
+                    Partition::Given(CHECKPOINT_PARTITION),
+                    key.as_bytes(),
+                    &value,
+                )
             })?;
         }
         if !flushes_first {
@@ -175,13 +178,9 @@ impl KafkaSink {
     }
 
     fn send_note(&mut self, key: &str) -> Result<(), ProduceError> {
-        self.producer.send(Outgoing {
-            topic: &self.clients.settings.checkpoint_topic,
-            partition: Partition::Given(CHECKPOINT_PARTITION),
-            key: key.as_bytes(),
-            value: NOTE_VALUE,
-            headers: None,
-        })
+        let (topic, partition) =
+            (&self.clients.settings.checkpoint_topic, Partition::Given(CHECKPOINT_PARTITION));
+        self.producer.send(Outgoing::new(topic, partition, key.as_bytes(), NOTE_VALUE))
     }
 
     fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<Sent, ProduceError> {
@@ -189,6 +188,13 @@ impl KafkaSink {
         // Compression leaves a record's size unknown until the broker has it.
         let size = (!self.compresses).then(|| wire::size(record));
         let topic = self.topics.for_record(record, size)?;
+        if let (TopicUse::Outbox { .. }, Placement::Partition(partition)) =
+            (record.destination.topic_use, record.placement)
+            && self.topics.lacks_partition(&topic, partition)?
+        {
+            let reason = Reason::NoSuchPartition(partition);
+            return self.reject(&RejectedRecord { record, key, topic: &topic.name, reason });
+        }
         if !self.fit_batches_to(topic.record_limit)?
             || !self.has_current_partition_counts(record.placement, &topic)?
         {
@@ -222,11 +228,14 @@ impl KafkaSink {
                 Placement::ByKey => Partition::ByKey { count: topic.partitions },
                 _ => Partition::Given(partition),
             };
+            let extras = record.extras.as_deref();
             match self.producer.send(Outgoing {
                 topic: &topic.name,
                 partition,
-                key,
-                value,
+                key: Some(key).filter(|_| !extras.is_some_and(|it| it.has_no_key)),
+                value: Some(value)
+                    .filter(|_| !value.is_empty() || extras.is_some_and(|it| it.has_empty_value)),
+                timestamp: extras.and_then(|it| it.timestamp),
                 headers: Some(wire::headers(record)),
             }) {
                 Err(ProduceError::TooLargeForClient) => {
@@ -304,13 +313,12 @@ impl KafkaSink {
             return Ok(Sent::SinkOutdated);
         }
         let (id, letter) = (rejected.record.id, rejected.dead_letter());
-        self.producer.send(Outgoing {
-            topic: &topic.name,
-            partition: Partition::ByKey { count: topic.partitions },
-            key: &id.text(),
-            value: &letter,
-            headers: None,
-        })?;
+        self.producer.send(Outgoing::new(
+            &topic.name,
+            Partition::ByKey { count: topic.partitions },
+            &id.text(),
+            &letter,
+        ))?;
         self.dead_letters.push(id);
         let total = self.shared.totals.dead_letters.add(1);
         warn!(

@@ -31,10 +31,18 @@ const STALL_WARNING_TIME: Duration = Duration::from_secs(5);
 pub struct Outgoing<'a> {
     pub topic: &'a str,
     pub partition: Partition,
-    pub key: &'a [u8],
-    /// Empty for a tombstone.
-    pub value: &'a [u8],
+    pub key: Option<&'a [u8]>,
+    /// `None` for a tombstone.
+    pub value: Option<&'a [u8]>,
     pub headers: Option<OwnedHeaders>,
+    /// `None` for now.
+    pub timestamp: Option<i64>,
+}
+
+impl<'a> Outgoing<'a> {
+    pub fn new(topic: &'a str, partition: Partition, key: &'a [u8], value: &'a [u8]) -> Self {
+        Self { topic, partition, key: Some(key), value: Some(value), headers: None, timestamp: None }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -139,17 +147,17 @@ impl RecordProducer {
         if self.producer.context().unconfirmed_bytes() > WINDOW_BYTES {
             self.wait_until_at_most(WINDOW_BYTES / 2)?;
         }
-        let Outgoing { topic, partition, key, value, headers } = outgoing;
-        let bytes = key.len() + value.len();
+        let Outgoing { topic, partition, key, value, headers, timestamp } = outgoing;
+        let bytes = key.unwrap_or_default().len() + value.unwrap_or_default().len();
         let mut record = BaseRecord {
             topic,
             partition: match partition {
                 Partition::Given(partition) => Some(partition),
                 Partition::ByKey { .. } => None,
             },
-            key: Some(key),
-            payload: Some(value).filter(|value| !value.is_empty()),
-            timestamp: None,
+            key,
+            payload: value,
+            timestamp,
             headers,
             delivery_opaque: bytes,
         };
@@ -177,7 +185,7 @@ impl RecordProducer {
     fn await_first_record(&mut self, outgoing: &Outgoing<'_>) -> Result<(), ProduceError> {
         let partition = match outgoing.partition {
             Partition::Given(partition) => partition,
-            Partition::ByKey { count } => KeyHash::of(outgoing.key).partition(count),
+            Partition::ByKey { count } => KeyHash::of(outgoing.key.unwrap_or_default()).partition(count),
         };
         if self.first_records.note_record(outgoing.topic, partition, Instant::now()) {
             self.flush()?;

@@ -27,10 +27,16 @@ pub const MIN_REQUEST_LIMIT: usize = 64 << 10;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reason {
     TooLargeForClient,
-    TooLargeForTopic { limit: Option<usize> },
+    TooLargeForTopic {
+        limit: Option<usize>,
+    },
     TooLargeForSegment,
-    TooLargeForRequest { limit: Option<usize> },
+    TooLargeForRequest {
+        limit: Option<usize>,
+    },
     Invalid,
+    /// The document of an outbox has chosen it.
+    NoSuchPartition(i32),
 }
 
 /// How the producer that failed had sent its records.
@@ -171,6 +177,7 @@ impl RejectedRecord<'_> {
                 "the broker closes the connection each time it is sent, as it does for a request above its limit".to_owned()
             }
             Reason::Invalid => "the broker found it invalid".to_owned(),
+            Reason::NoSuchPartition(partition) => format!("the topic has no partition {partition}"),
         }
     }
 
@@ -188,7 +195,11 @@ impl RejectedRecord<'_> {
     }
 
     fn code(&self) -> Code {
-        if matches!(self.reason, Reason::Invalid) { Code::RecordRejected } else { Code::RecordTooLarge }
+        if matches!(self.reason, Reason::Invalid | Reason::NoSuchPartition(_)) {
+            Code::RecordRejected
+        } else {
+            Code::RecordTooLarge
+        }
     }
 
     pub fn stop(&self) -> Failure {
@@ -209,6 +220,9 @@ impl RejectedRecord<'_> {
                 "raise socket.request.max.bytes on the brokers to at least {}",
                 needed + wire::REQUEST_OVERHEAD
             ),
+            Reason::NoSuchPartition(partition) => {
+                format!("give topic {} more than {partition} partitions", self.topic)
+            }
             Reason::Invalid => "find the rule that it breaks in the broker's log, relax that".to_owned(),
         };
         Failure::fatal(
@@ -250,14 +264,7 @@ mod tests {
     const BATCH_BYTES: usize = 1_000_000;
 
     fn record(seconds: u32, bytes: usize) -> Record {
-        let destination = Destination {
-            stream: "optail".to_owned(),
-            topic: "t".to_owned(),
-            contested: None,
-            namespace: "a.b".to_owned(),
-            gets_partial_updates: false,
-            key_schema_bytes: 0,
-        };
+        let destination = Destination::other("optail", "t".to_owned());
         Record {
             id: EventId::of_change(Timestamp::new(seconds, 0), ShardId(seconds), 0),
             operation: "insert",
@@ -266,6 +273,7 @@ mod tests {
             is_moved: false,
             key: 0..0,
             value: 0..bytes,
+            extras: None,
         }
     }
 

@@ -10,9 +10,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::failure::Result;
-use crate::kafka::topics::{TopicAdmin, TopicConfig, TopicOwners, topic_gone};
+use crate::kafka::topics::{OutboxTopics, TopicAdmin, TopicConfig, TopicOwners, topic_gone};
 use crate::route::Placement;
-use crate::sink::Record;
+use crate::sink::{Record, TopicUse};
 
 /// Added partitions and raised limits take effect within this time.
 const FRESHNESS: Duration = Duration::from_secs(2);
@@ -38,6 +38,7 @@ pub struct Topic {
 pub struct TopicCache {
     pub admin: TopicAdmin,
     owners: TopicOwners,
+    outbox_topics: OutboxTopics,
     /// The keys are the unique names of the destinations.
     topics: HashMap<String, Arc<Topic>>,
     counts_expire: Instant,
@@ -48,7 +49,14 @@ pub struct TopicCache {
 impl TopicCache {
     pub fn new(admin: TopicAdmin) -> Self {
         let (owners, counts_expire) = (TopicOwners::default(), Instant::now() + FRESHNESS);
-        Self { admin, owners, topics: HashMap::new(), counts_expire, request_limit: None }
+        Self {
+            admin,
+            owners,
+            outbox_topics: OutboxTopics::default(),
+            topics: HashMap::new(),
+            counts_expire,
+            request_limit: None,
+        }
     }
 
     /// The record's topic, which is created if it is missing. Fails if the record could be a partial update in a
@@ -62,6 +70,9 @@ impl TopicCache {
             Some(topic) => Arc::clone(topic),
             None => {
                 let wanted = self.owners.topic_of(&self.admin, destination)?;
+                if let TopicUse::Outbox { limit } = destination.topic_use {
+                    self.outbox_topics.admit(&self.admin, destination, limit)?;
+                }
                 self.look_up(key, &wanted)?
             }
         };
@@ -80,6 +91,12 @@ impl TopicCache {
             topic = self.remember(key, Topic::new(topic.name.clone(), topic.partitions, Some(config)));
         }
         Ok(topic)
+    }
+
+    /// Asks the brokers if the count that is known says so.
+    pub fn lacks_partition(&self, topic: &Topic, partition: i32) -> Result<bool> {
+        Ok(partition >= topic.partitions
+            && self.admin.partitions(&topic.name)?.is_some_and(|count| partition >= count))
     }
 
     /// The topic of this name, which is created if it is missing.

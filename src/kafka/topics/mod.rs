@@ -4,6 +4,7 @@ mod admin;
 mod ages;
 mod broker_reason;
 mod creation;
+mod outbox;
 mod owners;
 mod published;
 mod reader;
@@ -11,6 +12,7 @@ mod schema_log;
 mod spec;
 
 pub use self::admin::{REQUEST_LIMIT, TopicAdmin, TopicConfig, topic_gone};
+pub use self::outbox::OutboxTopics;
 pub use self::owners::TopicOwners;
 pub use self::published::{KafkaReadBack, KafkaTopics};
 pub use self::reader::Retention;

@@ -81,6 +81,7 @@ impl SimCollections {
                 kind: "collection".to_owned(),
                 keeps_pre_images: false,
                 is_capped: false,
+                has_collation: false,
             })
             .collect())
     }

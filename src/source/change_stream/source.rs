@@ -24,7 +24,6 @@ use super::shards::ShardWatch;
 use super::slices::Slicing;
 use super::unsettled::{UnsettledDocuments, all_unsettled};
 use crate::change_stream::ServerEvent;
-use crate::config::FullDocument;
 use crate::event::{
     CatalogChange, CollectionId, DocumentKey, Event, EventBatch, EventId, Position, PreImageId, SourceEvent,
     Timestamp,
@@ -92,8 +91,8 @@ impl ChangeStreamSource {
         let round_trip =
             replica_set.as_ref().and_then(|it| round_trip_to(streams.server(), it)).unwrap_or_default();
         let slicing = Slicing::new(round_trip, settings.kafka.is_some());
-        let may_look_up = settings.images.full_document == FullDocument::Lookup
-            || settings.rules.list.iter().any(|rule| rule.keep.is_some());
+        let may_look_up =
+            settings.looks_up_updates() || settings.rules.list.iter().any(|rule| rule.keep.is_some());
         let adds_uuids = may_look_up && !streams.are_expanded();
         Self {
             events: MergedEvents::in_slices(streams.requests.clone(), position.reached(), slicing),

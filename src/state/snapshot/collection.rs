@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::job::SnapshotPurpose;
 use super::key::Key;
 use super::migrated::MigratedChunks;
 use super::scan::Scan;
@@ -24,11 +25,14 @@ pub struct CollectionSnapshot {
     /// chunks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub only: Option<MigratedChunks>,
+    #[serde(default, skip_serializing_if = "SnapshotPurpose::is_default")]
+    pub purpose: SnapshotPurpose,
 }
 
 impl CollectionSnapshot {
     pub fn unplanned(number: u32, name: String) -> Self {
-        Self { number, name, documents: 0, expected: 0, scan: None, fell_back: false, only: None }
+        let purpose = SnapshotPurpose::Whole;
+        Self { number, name, documents: 0, expected: 0, scan: None, fell_back: false, only: None, purpose }
     }
 
     pub fn namespace(&self) -> Namespace<'_> {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::migrated::{self, MigratedChunks};
 use super::reread;
 use crate::event::{Change, Filter, Namespace, Pattern, Timestamp};
+use crate::matcher::MatchExpression;
 
 /// Selects some of the watched collections for a snapshot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +64,27 @@ impl CollectionSelector {
     }
 }
 
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum SnapshotPurpose {
+    #[default]
+    Whole,
+    /// A rule's filter or renames have changed, so consumers must also give up what the snapshot does not publish.
+    Reshape,
+    /// Only the documents that match. It says nothing of the others, so it has neither markers nor a sweep.
+    Only(MatchExpression),
+}
+
+impl SnapshotPurpose {
+    pub fn is_default(&self) -> bool {
+        *self == Self::Whole
+    }
+
+    pub fn filter(&self) -> Option<&MatchExpression> {
+        if let Self::Only(filter) = self { Some(filter) } else { None }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub number: u32,
@@ -81,6 +103,8 @@ pub struct Job {
     /// Its topics had no records then, so no sweep need follow it.
     #[serde(rename = "empty", default, skip_serializing_if = "std::ops::Not::not")]
     pub has_empty_topics: bool,
+    #[serde(default, skip_serializing_if = "SnapshotPurpose::is_default")]
+    pub purpose: SnapshotPurpose,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,8 +116,8 @@ pub struct Rename {
 
 impl Job {
     pub(super) fn new(number: u32, selector: CollectionSelector) -> Self {
-        let (after, only, rename, since, has_empty_topics) = Default::default();
-        Self { number, selector, after, only, rename, since, has_empty_topics }
+        let (after, only, rename, since, has_empty_topics, purpose) = Default::default();
+        Self { number, selector, after, only, rename, since, has_empty_topics, purpose }
     }
 
     /// For a listing that is to wait until every shard has carried out this rename.
@@ -107,6 +131,7 @@ impl Job {
     pub fn owes_sweep(&self) -> bool {
         !self.has_empty_topics
             && self.only.is_none()
+            && self.purpose.filter().is_none()
             && !matches!(self.selector, CollectionSelector::OfShard(_))
     }
 

@@ -22,7 +22,7 @@ mod tests;
 
 pub(super) use self::bounds::{json_bytes, union};
 pub use self::collection::CollectionSnapshot;
-pub use self::job::{CollectionSelector, Job, Rename};
+pub use self::job::{CollectionSelector, Job, Rename, SnapshotPurpose};
 pub use self::key::{Id, Key};
 pub use self::migrated::MigratedChunks;
 pub use self::natural::{Natural, is_scattered};

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::collection::CollectionSnapshot;
-use super::job::{self, CollectionSelector, Job, Rename};
+use super::job::{self, CollectionSelector, Job, Rename, SnapshotPurpose};
 use super::scan::{Advance, Scan};
 use super::{bounds, migrated};
-use crate::event::{Change, Filter, Namespace, Timestamp};
+use crate::event::{Change, Filter, Namespace, Pattern, Timestamp};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "Stored")]
@@ -139,9 +139,32 @@ impl Snapshots {
 
     /// Returns the job's number.
     pub fn add(&mut self, selector: CollectionSelector) -> u32 {
+        self.add_for(SnapshotPurpose::Whole, selector)
+    }
+
+    pub fn add_for(&mut self, purpose: SnapshotPurpose, selector: CollectionSelector) -> u32 {
         let number = self.next_number();
-        self.push_job(Job::new(number, selector));
+        self.push_job(Job { purpose, ..Job::new(number, selector) });
         number
+    }
+
+    /// For collections whose filter or renames have changed. Any record up to `published` may be of the old ones, and so
+    /// must not count as fresh in the sweep.
+    pub fn reshape(&mut self, patterns: Vec<Pattern>, published: Timestamp) {
+        let (number, selector) = (self.next_number(), CollectionSelector::Matching(patterns));
+        // One that has yet to have its turn would only do the same twice.
+        self.jobs.retain(|job| {
+            (&job.selector, &job.purpose) != (&selector, &SnapshotPurpose::Reshape) || job.has_begun()
+        });
+        let (purpose, since) = (SnapshotPurpose::Reshape, Some(published));
+        self.push_job(Job { purpose, since, ..Job::new(number, selector) });
+    }
+
+    /// What one snapshot must be for, to stand for all that are running or pending of this collection.
+    pub fn purpose_for(&self, name: &str) -> SnapshotPurpose {
+        let running = self.running.iter().filter(|it| it.name == name).map(|it| &it.purpose);
+        let mut all = running.chain(self.jobs.iter().filter(|job| job.wants(name)).map(|job| &job.purpose));
+        all.next().filter(|&first| all.all(|it| it == first)).cloned().unwrap_or_default()
     }
 
     /// Begins the next collection of the next job.
@@ -150,7 +173,8 @@ impl Snapshots {
             job.pass(&name);
         }
         let (number, only) = (self.next_number(), self.next_job().and_then(|job| job.only.clone()));
-        let snapshot = CollectionSnapshot { only, ..CollectionSnapshot::unplanned(number, name) };
+        let purpose = self.next_job().map(|job| job.purpose.clone()).unwrap_or_default();
+        let snapshot = CollectionSnapshot { only, purpose, ..CollectionSnapshot::unplanned(number, name) };
         self.running.push_mut(snapshot).clone()
     }
 
@@ -243,11 +267,14 @@ impl Snapshots {
             || self.jobs.iter().any(|job| job.wants(name))
     }
 
-    /// Like [`is_pending`](Self::is_pending), without the jobs of which only a listing tells what they take in.
+    /// Like [`is_pending`](Self::is_pending), without the jobs of which only a listing tells what they take in, and
+    /// without what takes only some documents.
     pub fn is_surely_pending(&self, name: &str) -> bool {
         use CollectionSelector::{Capped, OfShard};
-        self.running.iter().any(|snapshot| snapshot.name == name)
-            || self.jobs.iter().any(|job| job.wants(name) && !matches!(job.selector, Capped(_) | OfShard(_)))
+        let is_sure =
+            |job: &&Job| !matches!(job.selector, Capped(_) | OfShard(_)) && job.purpose.filter().is_none();
+        self.running.iter().any(|snapshot| snapshot.name == name && snapshot.purpose.filter().is_none())
+            || self.jobs.iter().filter(is_sure).any(|job| job.wants(name))
     }
 
     fn snapshot_mut(&mut self, number: u32) -> Option<&mut CollectionSnapshot> {

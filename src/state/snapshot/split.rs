@@ -1,6 +1,6 @@
 //! The snapshots of a stream that a pool has split by shard. Each task reads the documents that its shard has at the time.
 
-use super::job::{CollectionSelector, Job};
+use super::job::{CollectionSelector, Job, SnapshotPurpose};
 use super::key::Key;
 use super::migrated::MigratedChunks;
 use super::scan::Scan;
@@ -26,7 +26,11 @@ impl Snapshots {
         let numbered = parts.iter().map(|part| part.numbered).max().unwrap_or_default();
         let mut merged = Self { coverage, numbered, ..Self::default() };
         for job in parts.iter().flat_map(|part| &part.jobs) {
-            match merged.jobs.iter_mut().find(|known| known.selector == job.selector) {
+            match merged
+                .jobs
+                .iter_mut()
+                .find(|known| known.selector == job.selector && known.purpose == job.purpose)
+            {
                 Some(known) => {
                     known.after = job.after.clone().min(known.after.clone());
                     known.since = known.since.zip(job.since).map(|(one, other)| one.max(other));
@@ -40,7 +44,11 @@ impl Snapshots {
         }
         for snapshot in parts.iter().flat_map(|part| &part.running) {
             if !merged.is_surely_pending(&snapshot.name) {
-                merged.add(CollectionSelector::Named(snapshot.name.clone()));
+                merged.add_once_for(
+                    snapshot.purpose.clone(),
+                    CollectionSelector::Named(snapshot.name.clone()),
+                    None,
+                );
             }
         }
         merged
@@ -48,16 +56,25 @@ impl Snapshots {
 
     /// Adds a job, or widens one for the same collections that has yet to begin.
     pub fn add_once(&mut self, selector: CollectionSelector, only: Option<MigratedChunks>) {
+        self.add_once_for(SnapshotPurpose::Whole, selector, only);
+    }
+
+    pub fn add_once_for(
+        &mut self,
+        purpose: SnapshotPurpose,
+        selector: CollectionSelector,
+        only: Option<MigratedChunks>,
+    ) {
         // The first job is skipped: its collections may have been listed already, before the new one had its name.
         let mut waiting = self.jobs.iter_mut().skip(1);
-        match waiting.find(|job| job.selector == selector && job.after.is_empty()) {
+        match waiting.find(|job| job.selector == selector && job.purpose == purpose && job.after.is_empty()) {
             Some(job) => {
                 let both = job.only.take().zip(only);
                 job.only = both.map(|(old, new)| old.widened(new));
             }
             None => {
                 let number = self.next_number();
-                self.push_job(Job { only, ..Job::new(number, selector) });
+                self.push_job(Job { only, purpose, ..Job::new(number, selector) });
             }
         }
     }

@@ -51,7 +51,7 @@ fn values_of(row: &Value) -> Value {
 
 /// Decodes with the Apache project's own library, by the schemas in the shared registry.
 #[derive(Default)]
-struct Decoder(HashMap<u32, (Schema, Value)>);
+pub struct Decoder(HashMap<u32, (Schema, Value)>);
 
 impl Decoder {
     fn decode(&mut self, record: &[u8]) -> Result<Avro> {
@@ -71,13 +71,13 @@ impl Decoder {
         Ok(value)
     }
 
-    fn json(&mut self, record: &[u8]) -> Result<Value> {
+    pub fn json(&mut self, record: &[u8]) -> Result<Value> {
         Ok(self.decode(record)?.try_into()?)
     }
 }
 
 /// The values in a topic of Avro records, with null for a tombstone.
-fn avro_values(topic: &str) -> Result<Vec<Value>> {
+pub fn avro_values(topic: &str) -> Result<Vec<Value>> {
     let mut decoder = Decoder::default();
     let records = read_binary_topic(&BROKER, topic)?;
     records.iter().map(|it| it.value.as_ref().map_or(Ok(Value::Null), |value| decoder.json(value))).collect()

@@ -3,6 +3,7 @@
 
 mod daemon;
 mod faults;
+mod metadata;
 mod network;
 mod pool;
 mod writes;
@@ -23,7 +24,7 @@ use crate::daemon::Optail;
 use crate::oracle::{ServerTraits, change_stream, ensure_same_per_document};
 use crate::records::read_topic;
 use crate::servers::{Cluster, ClusterPlan, MongoClient, ReplicaSetPlan};
-use crate::workload::{Writers, sharded};
+use crate::workload::{Job, Writers, sharded};
 use crate::{Wait, wait_until};
 
 const DATABASE: &str = "chaos";
@@ -44,6 +45,9 @@ pub struct Plan {
     /// Restart the daemons more often, each time with a random `--source`
     #[arg(long, conflicts_with = "pool")]
     pub change_source: bool,
+    /// Also publish the ends of transactions and heartbeats, and check that no transaction is torn and no heartbeat early
+    #[arg(long)]
+    pub metadata: bool,
     /// Save one checkpoint ahead of what Kafka holds, to see the check fail
     #[arg(long)]
     pub save_checkpoint_early: bool,
@@ -61,6 +65,8 @@ pub struct Report {
     pub source_changes: usize,
     /// Counted only for a pool.
     pub chunk_migrations: u64,
+    /// With `--metadata`, what has been checked of the exactly-once stream.
+    pub metadata: Option<metadata::Checked>,
     /// `None` for a pool.
     pub repeats_at_least_once: Option<usize>,
 }
@@ -101,12 +107,14 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
                 network.add_replica_set(&replica_set)?.join(","),
                 replica_set.name
             );
-            (uri.clone(), uri, vec![replica_set], writes::WRITES.to_vec())
+            let large = plan.metadata.then_some(writes::large_transaction as Job);
+            (uri.clone(), uri, vec![replica_set], writes::WRITES.into_iter().chain(large).collect())
         }
     };
     let (mongo, kafka) = (MongoClient::at(&uri)?, network.kafka_address());
     let optail = optail.clone().with(&["--uri", &proxied_uri, "--kafka", &kafka, "--include", DATABASE]);
     let optail = optail.with(&["--topic", "{name}.events", "--partitions", "6", "--json", "canonical"]);
+    let optail = optail.with(if plan.metadata { &metadata::FLAGS } else { &[] });
     let mut sources = || plan.change_source.then(|| StdRng::from_rng(&mut rng));
     let daemons = [Daemon::start(&optail, false, sources())?, Daemon::start(&optail, true, sources())?];
     let from = mongo.mark()?;
@@ -123,12 +131,22 @@ pub fn run(optail: &Optail, plan: &Plan) -> Result<Report> {
     let (server, expected) = (ServerTraits::of(&mongo, false)?, change_stream(&mongo, from, doc! {})?);
     let [at_least_once, exactly_once] = world.daemons.each_ref().map(|daemon| {
         let records = read_topic(&world.broker, &format!("{}.events", daemon.name()))?;
-        let published: Vec<_> = records.iter().map(|record| record.event()).collect::<Result<_>>()?;
+        let published: Vec<_> = records
+            .iter()
+            .map(|record| record.event().map(metadata::without_place))
+            .collect::<Result<_>>()?;
         ensure_same_per_document(&published, &expected, server, daemon.exactly_once)
             .with_context(|| format!("the {} stream is wrong", daemon.name()))
     });
     let (repeats_at_least_once, moved) = (at_least_once?.repeats, exactly_once?.moved);
+    let mut checked = None;
+    for daemon in world.daemons.iter().filter(|_| plan.metadata) {
+        let (name, topic) = (daemon.name(), format!("{}.events", daemon.name()));
+        let outcome = metadata::check(&world.broker, name, &topic, daemon.exactly_once);
+        checked = Some(outcome.with_context(|| format!("the {name} stream is wrong"))?);
+    }
     Ok(Report {
+        metadata: checked,
         faults,
         rolled_back: world.rolled_back()?,
         changes: expected.len(),
@@ -169,6 +187,12 @@ impl fmt::Display for Report {
         }
         if self.source_changes > 0 {
             writeln!(out, "{} restarts changed the source", self.source_changes)?;
+        }
+        if let Some(metadata::Checked { transactions, heartbeats }) = self.metadata {
+            writeln!(
+                out,
+                "{transactions} transactions, none torn; {heartbeats} heartbeats, none ahead of its events"
+            )?;
         }
         let Some(repeats) = self.repeats_at_least_once else {
             return write!(out, "{} chunks moved; nothing was repeated", self.chunk_migrations);

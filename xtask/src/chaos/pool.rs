@@ -11,7 +11,7 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::Value;
 
-use super::{DATABASE, Plan, Report, let_time_pass};
+use super::{DATABASE, Plan, Report, let_time_pass, metadata};
 use crate::daemon::Optail;
 use crate::oracle::{ServerTraits, change_stream, ensure_same_per_key};
 use crate::pool::{Pool, ROOT, hold_back};
@@ -55,6 +55,7 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
     let optail =
         optail.clone().with(&["--kafka", &broker.address(), "--include", DATABASE, "--key", "document-key"]);
     let optail = optail.with(&["--topic", "events", "--partitions", "6", "--json", "canonical"]);
+    let optail = optail.with(if plan.metadata { &metadata::FLAGS } else { &[] });
     let mut pool = Pool::new(&optail, &cluster.uri(), mode).with_short_session_timeout();
     (0..DAEMONS).try_for_each(|_| pool.add(&[]).map(drop))?;
     let mut world = World { cluster, broker, pool, rng, is_split: mode == "shards", is_holding: false };
@@ -77,8 +78,10 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
 
     let World { cluster, broker, .. } = &world;
     let (server, expected) = (ServerTraits::of(cluster, false)?, change_stream(cluster, from, doc! {})?);
-    let published: Vec<_> =
-        read_topic(broker, "events")?.iter().map(|it| it.event()).collect::<Result<_>>()?;
+    let published: Vec<_> = read_topic(broker, "events")?
+        .iter()
+        .map(|it| it.event().map(metadata::without_place))
+        .collect::<Result<_>>()?;
     ensure_live_keys_are_current(&published, &accounts)?;
     // The server has no event for the repair of a key whose shard key was updated, nor for a snapshot in its place.
     let is_change =
@@ -91,6 +94,7 @@ pub fn run(optail: &Optail, plan: &Plan, mode: &str) -> Result<Report> {
         changes: expected.len(),
         moved: comparison.moved,
         chunk_migrations,
+        metadata: plan.metadata.then(|| metadata::check(broker, "optail", "events", true)).transpose()?,
         ..Report::default()
     })
 }

@@ -47,3 +47,14 @@ fn transfer(accounts: &Collection<Document>, rng: &mut StdRng) -> Result<()> {
     transaction.insert(&client.database(DATABASE).collection("receipts"), [doc! {}, doc! {}])?;
     if rng.random_bool(0.1) { transaction.abort() } else { transaction.commit() }
 }
+
+/// Now and then, one whose records optail hands to Kafka in several parts.
+pub fn large_transaction(accounts: &Collection<Document>, rng: &mut StdRng) -> Result<()> {
+    if !rng.random_ratio(1, 100) {
+        return Ok(());
+    }
+    let (mut transaction, client) = (Transaction::start(accounts.client())?, accounts.client());
+    let receipts = (0..12).map(|_| doc! { "text": "x".repeat(100_000) });
+    transaction.insert(&client.database(DATABASE).collection("receipts"), receipts)?;
+    transaction.commit()
+}

@@ -1,11 +1,13 @@
 //! The server's own change stream, which optail's events must equal.
 
+mod metadata;
 mod order;
 
 use anyhow::{Context, Result, ensure};
 use bson::oid::ObjectId;
 use bson::{Bson, Document, Timestamp, doc};
 use futures_util::TryStreamExt;
+pub use metadata::{ensure_true_heartbeats, ensure_whole_transactions};
 pub use order::{Comparison, ensure_same_per_document, ensure_same_per_key};
 use serde_json::{Map, Value};
 
