@@ -37,7 +37,9 @@ const NOT_FOR_AN_OUTBOX: [&str; 8] =
     ["topic", "operations", "partition-by", "broadcast", "tombstones", "value", "columns", "flatten"];
 
 pub fn parse(tables: Value, file: &str) -> Result<Vec<Rule>> {
-    let tables: Vec<Table> = tables.try_into().map_err(|_| {
+    // Deserializing the tables would turn a filter's dates into strings.
+    let tables = tables.as_array().and_then(|it| it.iter().map(|it| it.as_table().cloned()).collect());
+    let tables: Vec<Table> = tables.ok_or_else(|| {
         Failure::usage(
             Code::RuleInvalid,
             format!("\"rule\" in {file} has the wrong shape"),

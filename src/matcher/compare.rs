@@ -7,6 +7,8 @@ use crate::raw::{Decimal, Decoded, Document, Kind, Value};
 /// A double holds every whole number up to this one exactly.
 const MAX_EXACT_INTEGER: u64 = 1 << 53;
 const DECIMAL_DIGITS: u32 = 34;
+/// Enough to write any double exactly.
+const MAX_DOUBLE_DIGITS: u32 = 767;
 
 /// Values are compared by content only if their types have the same rank. All numbers have one, and so have strings and
 /// symbols.
@@ -101,16 +103,29 @@ impl Number {
                 one.partial_cmp(&other).unwrap_or_else(|| other.is_nan().cmp(&one.is_nan()))
             }
             (Self::Exact(one), Self::Exact(other)) => compare_decimals(one, other),
-            // The server rounds a double to the digits of a decimal, so 0.1 as a double is not the decimal 0.1.
-            (Self::Double(one), Self::Exact(other)) => {
-                match Decimal::parse(&format!("{one:.*e}", DECIMAL_DIGITS as usize - 1)) {
-                    Some(rounded) => compare_decimals(rounded, other),
-                    None => Self::Double(one).compare(Self::Double(0.0)),
+            // The server compares the exact values, so 0.1 as a double equals no decimal. None lies between a double and
+            // its nearest decimal, so only a tie with that one needs the rest of the double's digits.
+            (Self::Double(one), Self::Exact(other)) => match Decimal::parse(&scientific(one, DECIMAL_DIGITS))
+            {
+                Some(nearest) => {
+                    compare_decimals(nearest, other).then_with(|| compare_with_nearest_decimal(one))
                 }
-            }
+                None => Self::Double(one).compare(Self::Double(0.0)),
+            },
             (Self::Exact(_), Self::Double(_)) => other.compare(self).reverse(),
         }
     }
+}
+
+fn scientific(number: f64, digits: u32) -> String {
+    format!("{number:.*e}", digits as usize - 1)
+}
+
+fn compare_with_nearest_decimal(number: f64) -> Ordering {
+    let [exact, nearest] = [MAX_DOUBLE_DIGITS, DECIMAL_DIGITS].map(|digits| scientific(number, digits));
+    let [exact, nearest] =
+        [&exact, &nearest].map(|it| it.split('e').next().map(|it| it.trim_end_matches('0')));
+    if number < 0.0 { nearest.cmp(&exact) } else { exact.cmp(&nearest) }
 }
 
 fn compare_decimals(one: Decimal, other: Decimal) -> Ordering {

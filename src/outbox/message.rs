@@ -118,7 +118,6 @@ fn convert(
 ) -> Result<Option<Vec<u8>>, Malformed> {
     match converter {
         Converter::String => non_null(value).map(text_of).transpose(),
-        Converter::Json if value == Value::NULL => Ok(None),
         Converter::Json | Converter::JsonWithSchema => {
             let (kind, mut json) = (ConnectType::of(value)?, Vec::new());
             kind.write(&mut json, value)?;

@@ -55,7 +55,7 @@ pub fn follow_shapes(settings: &Settings, checkpoint: &mut Checkpoint, last_writ
             "the where or the rename of {:?} has changed, so a snapshot brings consumers into line",
             shown(&changed)
         );
-        checkpoint.snapshots.reshape(changed, last_write);
+        checkpoint.snapshots.reshape(changed, settings.kafka.is_some().then_some(last_write));
     }
 }
 

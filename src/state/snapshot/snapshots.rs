@@ -149,14 +149,14 @@ impl Snapshots {
     }
 
     /// For collections whose filter or renames have changed. Any record up to `published` may be of the old ones, and so
-    /// must not count as fresh in the sweep.
-    pub fn reshape(&mut self, patterns: Vec<Pattern>, published: Timestamp) {
+    /// must not count as fresh in the sweep. An output that cannot be swept gives `None`.
+    pub fn reshape(&mut self, patterns: Vec<Pattern>, published: Option<Timestamp>) {
         let (number, selector) = (self.next_number(), CollectionSelector::Matching(patterns));
         // One that has yet to have its turn would only do the same twice.
         self.jobs.retain(|job| {
             (&job.selector, &job.purpose) != (&selector, &SnapshotPurpose::Reshape) || job.has_begun()
         });
-        let (purpose, since) = (SnapshotPurpose::Reshape, Some(published));
+        let (purpose, since) = (SnapshotPurpose::Reshape, published);
         self.push_job(Job { purpose, since, ..Job::new(number, selector) });
     }
 

@@ -4,6 +4,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
+use crate::check::check;
 
 const FILTER: &str = "where = { tenant = 'a', 'lines.n' = { '$gte' = 1 } }";
 
@@ -202,10 +203,5 @@ fn a_filter_for_a_misspelt_collection_stops_the_stream() -> Result<()> {
     insert_for_two_tenants(&stream, 0..2)?;
     stream.optail.spawn(&[])?.fails_with(2, "pattern-misspelt", &["itmes"])?;
     rewrite(&stream, &rule("where = { tenat = { '$ne' = 'b' } }"))?;
-    stream
-        .optail
-        .check(&[])?
-        .exits_with(0)?
-        .reports("rule-field-unmatched", &["filters by", "tenant"])
-        .map(drop)
+    check(&stream.optail, &[], 0)?.warns("rule-field-unmatched", &["filters by", "tenant"]).map(drop)
 }

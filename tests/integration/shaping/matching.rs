@@ -10,6 +10,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use super::*;
+use crate::check::check;
 use crate::replay::{as_bson, entry, replay};
 
 const DOCUMENTS: usize = 150;
@@ -42,6 +43,8 @@ fn scalar(rng: &mut StdRng) -> Bson {
         decimal("1E+400"),
         decimal("-0E+3"),
         decimal("0.1000000000000000055511151231257827"),
+        bson!(-0.3),
+        decimal("-0.2999999999999999888977697537484346"),
         bson!(""),
         bson!("A"),
         bson!("a\0"),
@@ -208,7 +211,11 @@ fn what_has_no_meaning_is_refused_at_start() -> Result<()> {
         ("", &["--format", "row", "--transactions"], "settings-conflict", "--transactions"),
         ("", &["--format", "row", "--heartbeat", "5"], "settings-conflict", "--heartbeat"),
     ] {
-        with_rule(Stream::new()?, keys)?.optail.spawn(flags)?.fails_with(2, code, &[fact])?;
+        with_rule(Stream::new()?, keys)?
+            .optail
+            .spawn(&[flags, &["--until", "now"]].concat())?
+            .fails_with(2, code, &[fact])
+            .with_context(|| format!("with {keys} and {flags:?}"))?;
     }
     let stream = with_rule(Stream::new()?, TENANT_A)?;
     stream.optail.replay(&["dump"])?.fails_with(2, "replay-unsupported", &["where"])?;
@@ -222,7 +229,7 @@ fn a_collation_is_not_ignored_unless_a_rule_says_so() -> Result<()> {
         .command(&stream.name, doc! { "create": "items", "collation": { "locale": "en", "strength": 2 } })?;
     insert(&stream, [doc! { "_id": 0, "tenant": "a" }, doc! { "_id": 1, "tenant": "B" }])?;
     stream.optail.spawn(&[])?.fails_with(2, "filter-collation-differs", &[&stream.namespace()])?;
-    stream.optail.check(&[])?.exits_with(2)?.reports("filter-collation-differs", &[])?;
+    check(&stream.optail, &[], 2)?.fails("filter-collation-differs", &[])?;
     rewrite(&stream, &rule("where = { tenant = { '$nin' = ['b', 'B'] } }\ncollation = 'simple'"))?;
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
     Ok(())

@@ -56,7 +56,8 @@ fn a_snapshot_publishes_what_waits_and_other_collections_keep_their_format() -> 
     let stream = outbox("")?.with_snapshot().with(&["--format", "row"]);
     insert(&stream, [message(1, "a")])?;
     REPLICA_SET.collection(&stream.name, "orders").insert_one(doc! { "_id": 1, "n": 2 }).wait()?;
-    let run = stream.optail.start(&[])?;
+    let mut run = stream.optail.start(&[])?;
+    run.wait_for("snapshot-complete", &[])?;
     stream.optail.verify(&[])?.exits_with(0)?.reports("verify-unsupported", &["outbox"])?;
     assert_eq!(values(&format!("{}-out.a", stream.name))?, ["p1"]);
     assert_eq!(topic_events(&format!("{0}.{0}.orders", stream.name))?[0]["n"], 2.0);

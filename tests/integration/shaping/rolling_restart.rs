@@ -3,6 +3,7 @@
 use xtask::pool::{Pool, ROOT};
 
 use super::*;
+use crate::check::check;
 use crate::http::Http;
 
 #[test]
@@ -14,7 +15,7 @@ fn a_daemon_with_new_rules_waits_ready_until_the_last_old_one_has_gone() -> Resu
     insert_for_two_tenants(&stream, 0..10)?;
 
     rewrite(&stream, &rule("where = { tenant = 'b' }"))?;
-    pool.outsider()?.check(&[])?.exits_with(0)?.reports("pool-settings-pending", &["rule"])?;
+    check(&pool.outsider()?, &[], 0)?.warns("pool-settings-pending", &["rule"])?;
     pool.drain(first)?;
     pool.revive(first)?;
     pool.run(first)?.wait_for("pool-settings-pending", &["rule"])?;

@@ -128,7 +128,7 @@ fn one_of_many_oplog_entries_is_atomic_and_one_past_the_limit_says_that_it_is_no
 #[test]
 fn a_stream_that_resumes_within_a_transaction_goes_on_counting() -> Result<()> {
     let stream = Stream::new()?.with(&["--transactions"]);
-    insert_in_one_transaction(&stream, 300, 100_000)?;
+    insert_in_one_transaction(&stream, 300, 300_000)?;
     let (mut run, mut output) = spawn_blocked(&stream.optail, &[])?;
     let mut events = read_events(&mut output, 5)?;
     run.process.signal(Signal::SIGTERM)?;
