@@ -34,6 +34,7 @@ Examples:
 pub const SNAPSHOT_EXAMPLES: &str = "\
 Examples:
   optail snapshot shop.orders
+  optail snapshot shop.orders --where '{\"tenant\": \"acme\"}'
   optail snapshot 'shop.log_*' crm --state-dir /var/lib/optail";
 
 pub const VERIFY_EXAMPLES: &str = "\

@@ -4,7 +4,7 @@ use tracing::{info, warn};
 
 use super::gap::GapPolicy;
 use crate::code::Code;
-use crate::config::{Settings, Start};
+use crate::config::{Framing, Settings, Start};
 use crate::event::{GlobalPosition, Pattern, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::source::Connector;
@@ -55,7 +55,7 @@ pub fn follow_shapes(settings: &Settings, checkpoint: &mut Checkpoint, last_writ
             "the where or the rename of {:?} has changed, so a snapshot brings consumers into line",
             shown(&changed)
         );
-        checkpoint.snapshots.reshape(changed, settings.kafka.is_some().then_some(last_write));
+        checkpoint.snapshots.reshape(changed, (settings.framing() == Framing::Keyed).then_some(last_write));
     }
 }
 

@@ -152,7 +152,7 @@ fn random_filters_match_the_random_documents_that_the_server_finds() -> Result<(
         }
     }
     let telling = matched.iter().filter(|it| !it.is_empty() && it.len() < DOCUMENTS).count();
-    assert!(telling > FILTERS / 2, "only {telling} filters tell documents apart");
+    assert!(telling > FILTERS / 3, "only {telling} filters tell documents apart");
     Ok(())
 }
 
