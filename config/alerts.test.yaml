@@ -106,3 +106,16 @@ tests:
           - exp_labels: { severity: warning, stream: shop }
             exp_annotations:
               summary: "Kafka has rejected events of shop; see its dead-letter topic"
+
+  - interval: 1m
+    input_series:
+      - series: optail_reload_failed{stream="shop"}
+        values: 0+0x4 1+0x10
+    alert_rule_test:
+      - { alertname: OptailReloadFailed, eval_time: 7m, exp_alerts: [] }
+      - alertname: OptailReloadFailed
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, stream: shop }
+            exp_annotations:
+              summary: "shop still has its old settings after a SIGHUP; optail status says why"

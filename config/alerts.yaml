@@ -59,3 +59,11 @@ groups:
           severity: warning
         annotations:
           summary: "Kafka has rejected events of {{ $labels.stream }}; see its dead-letter topic"
+
+      - alert: OptailReloadFailed
+        expr: optail_reload_failed == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.stream }} still has its old settings after a SIGHUP; optail status says why"
