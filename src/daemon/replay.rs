@@ -12,7 +12,9 @@ use crate::config::{Settings, Start, Until};
 use crate::event::{Position, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::kafka::KafkaCluster;
-use crate::pipeline::{Checkpoints, Exit, SchemaResolver, SessionStart, SinkWriter, Standalone, run_session};
+use crate::pipeline::{
+    Checkpoints, CollationCheck, Exit, SchemaResolver, SessionStart, SinkWriter, Standalone, run_session,
+};
 use crate::raw::Document;
 use crate::runtime::Shutdown;
 use crate::schema::{SchemaCatalog, SessionSchemas};
@@ -47,7 +49,9 @@ pub async fn replay(mut settings: Settings, file: &Path) -> Result<()> {
         collections: None,
         faults,
     });
-    let start = SessionStart { source, snapshotter: None, sweeper: None, resolver, checkpoint, until };
+    let collations = CollationCheck::default();
+    let start =
+        SessionStart { source, snapshotter: None, sweeper: None, resolver, collations, checkpoint, until };
     match kafka {
         // It writes no claim and fences nobody, so it does not disturb a daemon of the same name.
         Some(kafka) => publish(&settings, &progress, kafka.sink(None).await?, start).await?,

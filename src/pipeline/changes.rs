@@ -20,7 +20,11 @@ impl<S: Source, K: Coordinator> StreamLoop<'_, S, K> {
     pub(super) async fn publish(&mut self, batch: ChangeBatch) -> Result<()> {
         self.note_consequences(&batch).await?;
         let Self { settings, progress, checkpoint, queue, transactions, resolver, encoder, .. } = self;
-        let (routed, stop) = self.router.route_changes(batch.events.events(), checkpoint);
+        let (mut routed, stop) = self.router.route_changes(batch.events.events(), checkpoint);
+        let stop = self.collations.check(&mut routed).await.or(stop);
+        if batch.catalog_change.is_some() {
+            self.collations.forget();
+        }
         self.printed.note_changes(&routed, &mut checkpoint.printed);
 
         let (mut fetches, mut last_part) = (self.images.fetch(&routed, &self.source), None);

@@ -3,6 +3,7 @@
 
 mod added_shards;
 mod changes;
+mod collation;
 mod coordinator;
 mod encode;
 mod enriched;
@@ -25,6 +26,7 @@ mod sweeps;
 mod transactions;
 mod writer;
 
+pub use self::collation::CollationCheck;
 pub use self::coordinator::{Coordinator, RepairRequest, Request, Standalone};
 pub use self::local_checkpoint::LocalCheckpoint;
 pub use self::recovery::unless_corrupt;

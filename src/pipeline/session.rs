@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::collation::CollationCheck;
 use super::coordinator::Coordinator;
 use super::local_checkpoint::LocalCheckpoint;
 use super::queue::bounded_queue;
@@ -167,6 +168,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
             progress.totals.sessions.add(1);
         }
         let sweeper = sweep_context.map(|context| Sweeper::new(context, runs_sweeps));
+        let collations = CollationCheck::new(settings, &collections);
         let snapshotter = Snapshotter::new(
             Arc::clone(settings),
             collections,
@@ -181,6 +183,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
                 snapshotter: Some(snapshotter),
                 sweeper,
                 resolver,
+                collations,
                 checkpoint,
                 until: *until,
             },

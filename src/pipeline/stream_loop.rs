@@ -10,6 +10,7 @@ use std::ops::ControlFlow;
 use futures_util::future::OptionFuture;
 use tracing::info;
 
+use super::collation::CollationCheck;
 use super::coordinator::{Coordinator, RepairRequest, Request};
 use super::encode::Encoder;
 use super::enriched::EnrichedEvent;
@@ -57,6 +58,7 @@ pub struct StreamLoop<'a, S, K> {
     pub(super) sweeper: Option<Sweeper>,
     pub(super) printed: PrintedTracker<'a>,
     pub(super) router: EventRouter<'a>,
+    pub(super) collations: CollationCheck,
     pub(super) images: ImageFetcher<'a>,
     pub(super) transactions: TransactionMarker,
     /// Only the pipeline that runs the whole stream has them, or a pool's root task.
@@ -76,6 +78,7 @@ pub struct SessionStart<S> {
     pub snapshotter: Option<Snapshotter>,
     pub sweeper: Option<Sweeper>,
     pub resolver: SchemaResolver,
+    pub collations: CollationCheck,
     /// It is durable already.
     pub checkpoint: Checkpoint,
     pub until: Option<Timestamp>,
@@ -87,7 +90,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
         progress: &'a Progress,
         coordinator: &'a mut K,
         queue: QueueSender,
-        SessionStart { source, snapshotter, sweeper, resolver, mut checkpoint, until }: SessionStart<S>,
+        SessionStart { source, snapshotter, sweeper, resolver, collations, mut checkpoint, until }: SessionStart<S>,
     ) -> Result<Self> {
         let transaction_route = resolver.metadata_route(MetadataKind::Transaction).await?;
         let heartbeat_route = match checkpoint.task.as_ref().is_none_or(Task::is_root) {
@@ -103,6 +106,7 @@ impl<'a, S: Source, K: Coordinator> StreamLoop<'a, S, K> {
             snapshotter,
             router: EventRouter::new(settings, sweeper.is_some()),
             sweeper,
+            collations,
             images: ImageFetcher::new(settings, &progress.totals),
             transactions: TransactionMarker::new(settings, &mut checkpoint),
             heartbeats: heartbeat_route.and_then(|route| Heartbeats::new(settings, route)),

@@ -237,11 +237,15 @@ impl Plan {
         self.filter.as_ref().is_none_or(|filter| filter.matches(document))
     }
 
+    pub fn depends_on_collation(&self) -> bool {
+        !self.has_simple_collation && self.filter.as_ref().is_some_and(DocumentFilter::compares_text)
+    }
+
     /// Fails if the server would give the rules' filter another meaning than optail does, or a further filter that
     /// `compares_text`.
     pub fn check_collation(&self, collection: &Collection, compares_text: bool) -> Result<()> {
-        let compares_text = compares_text || self.filter.as_ref().is_some_and(DocumentFilter::compares_text);
-        if !(compares_text && collection.has_collation) || self.has_simple_collation {
+        let depends_on_it = self.depends_on_collation() || (compares_text && !self.has_simple_collation);
+        if !(depends_on_it && collection.has_collation) {
             return Ok(());
         }
         let failure = Failure::usage(

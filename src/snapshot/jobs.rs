@@ -118,6 +118,10 @@ impl JobScheduler {
                         return Ok(None);
                     }
                     None => {
+                        self.settings
+                            .rules
+                            .plan(collection.namespace())
+                            .check_collation(collection, false)?;
                         if let (CollectionSelector::OfShard(_), Some(since)) = (&job.selector, job.since) {
                             let selector = CollectionSelector::Named(collection.name.clone());
                             sweeps.owe(selector, SweepCause::Snapshot, since);

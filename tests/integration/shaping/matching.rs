@@ -234,3 +234,18 @@ fn a_collation_is_not_ignored_unless_a_rule_says_so() -> Result<()> {
     assert_eq!(ids(&stream.optail.catch_up(&[])?.events()?), [0]);
     Ok(())
 }
+
+#[test]
+fn nor_is_that_of_a_collection_that_is_created_later() -> Result<()> {
+    let stream = with_rule(Stream::new()?, "where = { tenant = { '$ne' = 'b' } }")?;
+    let mut run = stream.optail.start(&[])?;
+    insert(&stream, [doc! { "_id": 0, "tenant": "a" }])?;
+    run.wait_for_events(1)?;
+    stream.items.drop().wait()?;
+    REPLICA_SET
+        .command(&stream.name, doc! { "create": "items", "collation": { "locale": "en", "strength": 2 } })?;
+    insert(&stream, [doc! { "_id": 1, "tenant": "B" }])?;
+    let events = run.fails_with(2, "filter-collation-differs", &[&stream.namespace()])?.events()?;
+    assert_eq!(operations(&events), ["insert", "drop"]);
+    Ok(())
+}
