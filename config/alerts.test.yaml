@@ -119,3 +119,16 @@ tests:
           - exp_labels: { severity: warning, stream: shop }
             exp_annotations:
               summary: "shop still has its old settings after a SIGHUP; optail status says why"
+
+  - interval: 1m
+    input_series:
+      - series: optail_pool_settings_pending{stream="shop"}
+        values: 1+0x20
+    alert_rule_test:
+      - { alertname: OptailPoolSettingsPending, eval_time: 10m, exp_alerts: [] }
+      - alertname: OptailPoolSettingsPending
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: warning, stream: shop }
+            exp_annotations:
+              summary: "A daemon of shop has other rules than its pool; correct it, or finish the restart"

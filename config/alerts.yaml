@@ -67,3 +67,11 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.stream }} still has its old settings after a SIGHUP; optail status says why"
+
+      - alert: OptailPoolSettingsPending
+        expr: optail_pool_settings_pending == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A daemon of {{ $labels.stream }} has other rules than its pool; correct it, or finish the restart"

@@ -8,12 +8,13 @@ const NAMES_SHOWN: usize = 5;
 pub struct Report {
     print: Box<dyn FnMut(&str)>,
     failures: Vec<Failure>,
+    warnings: Vec<(Code, String)>,
 }
 
 impl Report {
     /// Each line is printed as soon as it is known.
     pub fn new(print: impl FnMut(&str) + 'static) -> Self {
-        Self { print: Box::new(print), failures: Vec::new() }
+        Self { print: Box::new(print), failures: Vec::new(), warnings: Vec::new() }
     }
 
     pub fn verdict(self) -> Result<()> {
@@ -26,12 +27,22 @@ impl Report {
         ))
     }
 
+    pub fn first_failure(self) -> Option<Failure> {
+        self.failures.into_iter().next()
+    }
+
+    /// Each with its fix.
+    pub fn warnings(&self, wanted: Code) -> impl Iterator<Item = &str> {
+        self.warnings.iter().filter(move |(code, _)| *code == wanted).map(|(_, text)| text.as_str())
+    }
+
     pub(super) fn ok(&mut self, fact: &str) {
         self.line("ok", fact);
     }
 
     pub(super) fn warn(&mut self, code: Code, cause: &str, fix: &str) {
         self.line("warning", &format!("{cause}; fix: {fix}; code: {code}"));
+        self.warnings.push((code, format!("{cause}; {fix}")));
     }
 
     /// Several steps can meet the same failure, which is reported once.

@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
-use tracing::Level;
+use tracing::{Level, warn};
 
 use crate::check::{self, Report};
+use crate::code::Code;
 use crate::config::Settings;
 use crate::failure::Result;
 
@@ -13,6 +14,16 @@ pub async fn print_findings(mut settings: Settings) -> Result<()> {
     let mut report = Report::new(|line| drop(writeln!(std::io::stdout(), "{line}")));
     check::examine(&mut settings, &mut report).await;
     report.verdict()
+}
+
+/// A daemon's stdout is for events, so it logs the warnings about its rules, and leaves out the other findings.
+pub async fn before_reload(mut settings: Settings) -> Result<()> {
+    let mut report = Report::new(|_| ());
+    check::examine(&mut settings, &mut report).await;
+    for warning in report.warnings(Code::RuleFieldUnmatched) {
+        warn!(code = %Code::RuleFieldUnmatched, "{warning}");
+    }
+    report.first_failure().map_or(Ok(()), Err)
 }
 
 /// The log would repeat the findings, so it is quiet unless more than usual is asked for.

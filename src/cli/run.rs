@@ -35,6 +35,7 @@ pub async fn run(
         // fails and stops the daemon before the checkpoint moves.
         hangups: listen_for(SignalKind::hangup())?,
         gather: Arc::new(move || config::gather(&command_line, |key| std::env::var_os(key))),
+        check: |settings| Box::pin(super::check::before_reload(settings)),
         set_log_level: log_level,
     };
     let store = Arc::new(StateDirectory::open(&settings.state_dir)?);

@@ -15,7 +15,7 @@ use crate::route::{RecordValue, Rule, TopicTemplate, is_legal_topic};
 pub const DEFAULT_NAME: &str = "optail";
 
 /// Secrets are plain strings here and checked later, because clap repeats a value that it rejects.
-#[derive(Args)]
+#[derive(Clone, Args)]
 pub struct Flags {
     /// TOML file with any of these settings
     #[arg(long, value_name = "FILE")]
@@ -183,7 +183,7 @@ pub struct Flags {
     pub registry: RegistryFlags,
 }
 
-#[derive(Args, Default, PartialEq)]
+#[derive(Clone, Args, Default, PartialEq)]
 #[command(next_help_heading = "Schema registry")]
 pub struct RegistryFlags {
     /// For --encoding avro: a registry with Confluent's API, or several of its servers separated by commas
@@ -208,7 +208,7 @@ pub struct RegistryFlags {
 }
 
 /// None of these has a default here, so that one given without `--kafka` can be noticed.
-#[derive(Args, Default, PartialEq)]
+#[derive(Clone, Args, Default, PartialEq)]
 #[command(next_help_heading = "Kafka")]
 pub struct KafkaFlags {
     /// Publish to these brokers (HOST:PORT, separated by commas) instead of stdout

@@ -9,7 +9,7 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 
 /// These make the process what it is to the commands, the supervisor and the log reader around it.
-const FIXED: [&str; 4] = ["name", "state-dir", "http", "log-format"];
+const FIXED: [&str; 5] = ["name", "state-dir", "http", "log-format", "until"];
 /// A daemon applies these without stopping its stream.
 const APPLIED_AT_ONCE: [&str; 1] = ["log-level"];
 

@@ -2,6 +2,23 @@
 
 use crate::route::{NameKind, nearest_name};
 
+/// Why the value of a rule's key cannot be used.
+pub(super) struct InvalidValue {
+    /// It follows the key's name in a sentence, as "has the wrong shape" does.
+    pub problem: String,
+    pub fix: String,
+}
+
+impl InvalidValue {
+    pub fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { problem: problem.into(), fix: fix.into() }
+    }
+
+    pub fn wrong_shape(fix: &str) -> Self {
+        Self::new("has the wrong shape", fix)
+    }
+}
+
 /// The spelling of a file key in which it is compared with the names of flags.
 pub(super) fn normalised(key: &str) -> String {
     key.to_lowercase().replace('_', "-")

@@ -14,6 +14,7 @@ mod outbox;
 mod pool_settings;
 mod registry;
 mod rename;
+mod rule_conflicts;
 mod rules;
 mod secret;
 mod selection;

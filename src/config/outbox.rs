@@ -1,12 +1,11 @@
-//! A rule's `outbox`. Its options have the names and the defaults of Debezium's `MongoEventRouter`. An error is what the
-//! setting is wrong in, and its fix.
+//! A rule's `outbox`. Its options have the names and the defaults of Debezium's `MongoEventRouter`.
 
 use std::collections::BTreeMap;
 
 use clap::ValueEnum;
 use toml::{Table, Value};
 
-use super::keys::{dotted_entries, suggestion};
+use super::keys::{InvalidValue, dotted_entries, suggestion};
 use crate::outbox::{AdditionalField, Converter, FieldPlacement, OnUpdate, Outbox, TopicRouter};
 
 /// Each option with its default. An empty one has none.
@@ -31,7 +30,7 @@ const OPTIONS: [(&str, &str); 17] = [
     ("value.converter", ""),
 ];
 
-type Parsed<T> = Result<T, (String, String)>;
+type Parsed<T> = Result<T, InvalidValue>;
 
 /// `None` for `outbox = false`.
 pub fn outbox(written: &Value) -> Parsed<Option<Outbox>> {
@@ -39,7 +38,7 @@ pub fn outbox(written: &Value) -> Parsed<Option<Outbox>> {
         Value::Boolean(false) => Ok(None),
         Value::Boolean(true) => Options::new(&Table::new())?.outbox().map(Some),
         Value::Table(table) => Options::new(table)?.outbox().map(Some),
-        _ => Err(("has the wrong shape".to_owned(), "write true, or a table of options".to_owned())),
+        _ => Err(InvalidValue::wrong_shape("write true, or a table of options")),
     }
 }
 
@@ -51,7 +50,7 @@ impl Options {
         for (key, value) in dotted_entries(table) {
             let Some(name) = names.into_iter().find(|name| name.eq_ignore_ascii_case(&key)) else {
                 let fix = suggestion(&key, names.into_iter());
-                return Err((
+                return Err(InvalidValue::new(
                     format!("has no option {key:?}"),
                     fix.unwrap_or(format!("choose from {}", names.join(", "))),
                 ));
@@ -60,7 +59,7 @@ impl Options {
                 |value: &Value| value.as_str().map_or_else(|| value.to_string(), |it| it.trim().to_owned());
             let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             if given.insert(name, Vec::from_iter(items.iter().map(text)).join(",")).is_some() {
-                return Err((format!("has {name} twice"), "remove one".to_owned()));
+                return Err(InvalidValue::new(format!("has {name} twice"), "remove one"));
             }
         }
         for (name, default) in OPTIONS.into_iter().filter(|(_, default)| !default.is_empty()) {
@@ -92,11 +91,10 @@ impl Options {
             requires_additional_fields: self.required(
                 "collection.field.additional.missing",
                 "write error or ignore",
-                |it| {
-                    ["ignore", "error"]
-                        .iter()
-                        .position(|known| known.eq_ignore_ascii_case(it))
-                        .map(|place| place == 1)
+                |it| match &*it.to_lowercase() {
+                    "error" => Some(true),
+                    "ignore" => Some(false),
+                    _ => None,
                 },
             )?,
             expands_payload: switch("collection.expand.json.payload")?,
@@ -106,8 +104,9 @@ impl Options {
                 "write warn, error or fatal",
                 |it| OnUpdate::from_str(it, true).ok(),
             )?,
-            topics: topics
-                .map_err(|problem| ("cannot name topics".to_owned(), format!("correct it: {problem}")))?,
+            topics: topics.map_err(|problem| {
+                InvalidValue::new("cannot name topics", format!("correct it: {problem}"))
+            })?,
             topic_limit: self
                 .required("route.topic.limit", "write a number of topics", |it| it.parse().ok())?,
             key_converter: converter("key.converter")?,
@@ -117,13 +116,13 @@ impl Options {
 
     fn optional<T>(&self, name: &str, fix: &str, parse: impl Fn(&str) -> Option<T>) -> Parsed<Option<T>> {
         let parsed = |text: &String| {
-            parse(text).ok_or_else(|| (format!("cannot have {text:?} as {name}"), fix.to_owned()))
+            parse(text).ok_or_else(|| InvalidValue::new(format!("cannot have {text:?} as {name}"), fix))
         };
         self.0.get(name).filter(|text| !text.is_empty()).map(parsed).transpose()
     }
 
     fn required<T>(&self, name: &str, fix: &str, parse: impl Fn(&str) -> Option<T>) -> Parsed<T> {
-        self.optional(name, fix, parse)?.ok_or_else(|| (format!("has an empty {name}"), fix.to_owned()))
+        self.optional(name, fix, parse)?.ok_or_else(|| InvalidValue::new(format!("has an empty {name}"), fix))
     }
 }
 

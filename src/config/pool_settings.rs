@@ -1,7 +1,7 @@
 //! The settings that all daemons of a pool must share, since they decide what is published, and where.
 //!
 //! Daemons of different releases compare them during an upgrade. So the text of each must never change, and a
-//! setting that only one of two knows is left out.
+//! setting that only one of two knows is left out, unless it is known what the other does without it.
 
 use std::collections::BTreeMap;
 
@@ -18,6 +18,9 @@ use crate::route::{FieldPath, HashKey, Partitioning, Rule};
 /// These may change in a rolling restart. A daemon that differs in no others waits until the pool has no member left with
 /// the old ones, so the stream never runs with both.
 const ROLLING: [&str; 6] = ["include", "exclude", "rule", "columns", "hash-key", "transactions"];
+
+/// What a release does that has yet to know these settings.
+const IMPLIED: [(&str, &str); 2] = [("encoding", "json"), ("transactions", "false")];
 
 pub struct PoolSettings(BTreeMap<&'static str, String>);
 
@@ -63,7 +66,10 @@ impl PoolSettings {
     pub fn check_against(&self, pool: &[u8]) -> Result<()> {
         let differences = match serde_json::from_slice::<BTreeMap<String, String>>(pool) {
             Ok(pool) => Vec::from_iter(self.0.iter().filter_map(|(&setting, here)| {
-                let there = pool.get(setting).filter(|&there| there != here)?;
+                let implied =
+                    IMPLIED.into_iter().find_map(|(name, value)| (name == setting).then_some(value));
+                let there =
+                    pool.get(setting).map(String::as_str).or(implied).filter(|there| there != here)?;
                 Some((ROLLING.contains(&setting), format!("{setting} is {here:?} here and {there:?} there")))
             })),
             Err(error) => vec![(false, format!("those cannot be read: {error}"))],
@@ -172,5 +178,7 @@ mod tests {
         assert_eq!(String::from_utf8(pool_settings.encode()).unwrap(), stored);
         assert_eq!(pool_settings.check_against(br#"{"ddl":"false","newer":"yes"}"#), Ok(()));
         assert!(pool_settings.check_against(br#"{"ddl":"true"}"#).is_err());
+        let with_transactions = PoolSettings(BTreeMap::from([("transactions", "true".to_owned())]));
+        assert!(with_transactions.check_against(br#"{"ddl":"false"}"#).is_err());
     }
 }

@@ -1,16 +1,16 @@
-//! A rule's `rename`. An error is what the setting is wrong in, and its fix.
+//! A rule's `rename`.
 
 use toml::Value;
 
-use super::keys::dotted_entries;
+use super::keys::{InvalidValue, dotted_entries};
 use crate::route::{FieldPath, Rename};
 
-pub fn renames(table: &Value) -> Result<Vec<Rename>, (String, String)> {
-    let wrong_shape = || ("has the wrong shape".to_owned(), r#"write { mail = "email" }"#.to_owned());
+pub fn renames(table: &Value) -> Result<Vec<Rename>, InvalidValue> {
+    let wrong_shape = || InvalidValue::wrong_shape(r#"write { mail = "email" }"#);
     let mut renames = Vec::<Rename>::new();
     for (stored, published) in dotted_entries(table.as_table().ok_or_else(wrong_shape)?) {
         let published = published.as_str().ok_or_else(wrong_shape)?;
-        let refused = |fix: &str| (format!("cannot make {stored:?} {published:?}"), fix.to_owned());
+        let refused = |fix: &str| InvalidValue::new(format!("cannot make {stored:?} {published:?}"), fix);
         let [path, new] = [&*stored, published].map(|it| it.parse::<FieldPath>().map_err(refused));
         let (path, new) = (path?, new?);
         let rename = Rename { name: new.last_name().to_owned(), path };

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use clap::ValueEnum;
 use toml::{Table, Value};
 
-use super::keys::{normalised, suggestion};
-use super::{columns, filter, outbox, rename, selection};
+use super::keys::{InvalidValue, normalised, suggestion};
+use super::{columns, filter, outbox, rename, rule_conflicts, selection};
 use crate::code::Code;
 use crate::event::Change;
 use crate::failure::{Failure, Result};
@@ -47,7 +47,8 @@ pub fn parse(tables: Value, file: &str) -> Result<Vec<Rule>> {
         )
     })?;
     let rule = |(table, number)| Fields::new(table, format!("rule {number} in {file}"))?.rule();
-    tables.into_iter().zip(1..).map(rule).collect()
+    let rules = tables.into_iter().zip(1..).map(rule).collect::<Result<Vec<_>>>()?;
+    rule_conflicts::check(&rules).map(|()| rules)
 }
 
 struct Fields {
@@ -112,8 +113,9 @@ impl Fields {
             columns,
             renames,
             outbox,
-            filter: self
-                .table_of("where", |it| filter::filter(it).map_err(|fix| ("is refused".to_owned(), fix)))?,
+            filter: self.table_of("where", |it| {
+                filter::filter(it).map_err(|fix| InvalidValue::new("is refused", fix))
+            })?,
             has_simple_collation: self.one("collation", simple)?.is_some(),
             flatten: self.list("flatten", columns::flattened_path)?,
             collections: collections.ok_or_else(|| {
@@ -141,13 +143,8 @@ impl Fields {
         })
     }
 
-    /// An error of `parse` is what the setting is wrong in, and its fix.
-    fn table_of<T>(
-        &self,
-        key: &str,
-        parse: impl Fn(&Value) -> Result<T, (String, String)>,
-    ) -> Result<Option<T>> {
-        self.table.get(key).map(parse).transpose().map_err(|(problem, fix)| self.invalid(key, &problem, &fix))
+    fn table_of<T>(&self, key: &str, parse: impl Fn(&Value) -> Result<T, InvalidValue>) -> Result<Option<T>> {
+        self.table.get(key).map(parse).transpose().map_err(|it| self.invalid(key, &it.problem, &it.fix))
     }
 
     fn switch(&self, key: &str) -> Result<Option<bool>> {

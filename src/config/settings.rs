@@ -261,7 +261,7 @@ impl Settings {
         self.redacted_patterns()
             .try_for_each(|pattern| check_is_no_regex("the rule for", pattern, exists))?;
 
-        let redactions = self.rules.list.iter().filter(|rule| rule.redacts());
+        let redactions = self.rules.list.iter().filter(|rule| rule.must_match());
         let redactions =
             redactions.map(|rule| (Purpose::Redaction, (&rule.collections, rule.other_readings())));
         let exclusions =
@@ -280,7 +280,7 @@ impl Settings {
     }
 
     fn redacted_patterns(&self) -> impl Iterator<Item = &Pattern> {
-        self.rules.list.iter().filter(|rule| rule.redacts()).map(|rule| &rule.collections)
+        self.rules.list.iter().filter(|rule| rule.must_match()).map(|rule| &rule.collections)
     }
 }
 

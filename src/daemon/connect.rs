@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tracing::info;
 
 use super::preflight::check_rules;
@@ -22,7 +22,7 @@ use crate::telemetry::Progress;
 
 /// A daemon that has reached MongoDB and its output, and whose settings fit what it has found there.
 pub struct Daemon {
-    settings: Arc<Settings>,
+    pub(super) settings: Arc<Settings>,
     deployment: Arc<Deployment>,
     connector: Arc<LiveConnector>,
     kafka: Option<Arc<Brokers>>,
@@ -51,9 +51,9 @@ impl Daemon {
         Ok(Self { sources: Arc::clone(&self.sources), ..connected })
     }
 
-    /// How many sessions of this process have begun to stream.
-    pub(super) fn sessions(&self) -> u64 {
-        self.progress.totals.sessions.get()
+    /// It changes when the next session of this process begins to stream.
+    pub(super) fn session_starts(&self) -> watch::Receiver<()> {
+        self.progress.totals.session_starts.subscribe()
     }
 
     async fn reach(

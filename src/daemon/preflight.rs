@@ -24,7 +24,7 @@ pub async fn check_rules(
     let (rules, filter) = (&settings.rules, &settings.decoder.filter);
     check_readings(settings, deployment).await?;
     let names_fields =
-        |rule: &Rule| rule.redacts() || matches!(rule.partitioning, Some(Partitioning::ByField(_)));
+        |rule: &Rule| rule.must_match() || matches!(rule.partitioning, Some(Partitioning::ByField(_)));
     if filter.exclude.is_empty() && !rules.list.iter().any(names_fields) {
         return Ok(());
     }
@@ -68,7 +68,7 @@ async fn check_readings(settings: &Settings, deployment: &Deployment) -> Result<
         let is_missed = |it: Namespace<'_>| unless_excluded.watches(it) && !filter.watches(it);
         check_reading(deployment, "--include", pattern, readings, is_missed).await?;
     }
-    for rule in rules.list.iter().filter(|rule| !rule.redacts()) {
+    for rule in rules.list.iter().filter(|rule| !rule.must_match()) {
         let is_missed = |it: Namespace<'_>| filter.watches(it) && !rules.is_named(it);
         check_reading(deployment, "the rule for", &rule.collections, rule.other_readings(), is_missed)
             .await?;
@@ -107,12 +107,12 @@ async fn check_reading(
 
 /// A misspelt name would leave in what the rule was meant to take out.
 fn warn_of_idle_redaction(settings: &Settings, collections: &[&Collection]) {
-    for rule in settings.rules.list.iter().filter(|rule| rule.redacts() && !collections.is_empty()) {
+    for rule in settings.rules.list.iter().filter(|rule| rule.must_match() && !collections.is_empty()) {
         if !collections.iter().any(|collection| rule.collections.matches(collection.namespace())) {
             warn!(
                 code = %Code::PatternUnmatched,
                 pattern = rule.collections.as_str(),
-                "the rule for {:?} matches no watched collection that exists, so it hides nothing yet; write db.coll",
+                "the rule for {:?} matches no watched collection that exists, so it has no effect yet; write db.coll",
                 rule.collections.as_str()
             );
         }

@@ -1,30 +1,35 @@
 //! SIGHUP: reads the settings again, and goes on with them from a checkpoint.
 //!
-//! New settings get the checks of a start while the stream still runs with the old ones. Only then does the stream stop at a
+//! New settings get the checks of `optail check` while the stream still runs with the old ones. Only then does the stream stop at a
 //! checkpoint, and start from it as after any restart. If that start fails, the old settings run again.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::LocalBoxFuture;
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::connect::Daemon;
 use crate::code::Code;
 use crate::config::{Flags, GivenSettings, Settings};
 use crate::failure::{Failure, Result};
 use crate::pipeline::Request;
+use crate::route::Duty;
 use crate::runtime::{Shutdown, blocking};
 
 const TIME_TO_CHECK: Duration = Duration::from_secs(60);
+/// A standby begins no session, and must not go back to old settings at some failure days later.
+const TIME_TO_START: Duration = Duration::from_secs(60);
 
 pub struct Reloader {
     pub hangups: Signal,
     /// Gathers the flags, the variables and the file again. It blocks.
     pub gather: Arc<dyn Fn() -> Result<Flags> + Send + Sync>,
+    /// Does what `optail check` does, and fails with its first failure.
+    pub check: fn(Settings) -> LocalBoxFuture<'static, Result<()>>,
     pub set_log_level: Box<dyn Fn(tracing::Level)>,
 }
 
@@ -45,15 +50,10 @@ impl Reloader {
     ) -> Result<()> {
         let (mut current, mut previous) = (Loaded { daemon, given }, None);
         loop {
-            let sessions = current.daemon.sessions();
-            match (
-                self.run_until_reload(&current, &mut previous, &mut requests, shutdown).await,
-                previous.take(),
-            ) {
+            let ended = self.run_until_reload(&current, &mut previous, &mut requests, shutdown).await;
+            match (ended, previous.take()) {
                 (Ok(Some(next)), _) => previous = Some(std::mem::replace(&mut current, next)),
-                (Err(failure), Some(previous))
-                    if current.daemon.sessions() == sessions && !shutdown.is_requested() =>
-                {
+                (Err(failure), Some(previous)) if !shutdown.is_requested() => {
                     report(&previous, &failure);
                     current = previous;
                 }
@@ -72,35 +72,28 @@ impl Reloader {
         shutdown: &Shutdown,
     ) -> Result<Option<Loaded>> {
         let ((handle, own_shutdown), (sender, receiver)) = (Shutdown::on_request(), mpsc::channel(1));
-        let sessions = current.daemon.sessions();
-        let (mut running, mut next) = (pin!(current.daemon.run(receiver, &own_shutdown)), None);
+        let (mut session_starts, mut next) = (current.daemon.session_starts(), None);
         let pass_on_requests = async {
             while let Some(request) = requests.recv().await {
                 sender.send(request).await.ok();
             }
         };
         let release_previous = async {
-            while previous.take_if(|_| current.daemon.sessions() > sessions).is_none() && previous.is_some() {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
+            timeout(TIME_TO_START, session_starts.changed()).await.ok();
+            *previous = None;
         };
         let reload = async {
             next = Some(self.next_settings(current).await);
-            handle.finish();
+            handle.finish_in_time().await;
         };
         let besides = async {
-            tokio::join!(
-                pass_on_requests,
-                release_previous,
-                reload,
-                shutdown.pass_on_to(&handle),
-                std::future::pending::<()>()
-            )
+            tokio::join!(pass_on_requests, release_previous, reload, shutdown.pass_on_to(&handle));
+            std::future::pending().await
         };
         let ended = tokio::select! {
             biased;
-            ended = &mut running => ended,
-            _ = besides => unreachable!("one of them never ends"),
+            ended = besides => ended,
+            ended = current.daemon.run(receiver, &own_shutdown) => ended,
         };
         ended.map(|()| next.filter(|_| !shutdown.is_requested()))
     }
@@ -127,15 +120,16 @@ impl Reloader {
     async fn load(&self, current: &Loaded) -> Result<Option<Loaded>> {
         current.given.check_can_be_read_again()?;
         let gather = Arc::clone(&self.gather);
-        let (given, level, settings) = blocking(move || {
-            let flags = gather()?;
-            let (given, level) = (flags.given.clone(), flags.log_level);
-            Settings::new(flags).map(|settings| (given, level, settings))
-        })
-        .await?;
-        let changed = current.given.changes_to(&given)?;
-        let daemon =
-            if changed.is_empty() { None } else { Some(current.daemon.with_settings(settings).await?) };
+        let flags = blocking(move || gather()).await?;
+        let (given, level) = (flags.given.clone(), flags.log_level);
+        let (changed, mut daemon) = (current.given.changes_to(&given)?, None);
+        if !changed.is_empty() {
+            let for_check = flags.clone();
+            (self.check)(blocking(move || Settings::new(for_check)).await?).await?;
+            let settings = blocking(move || Settings::new(flags)).await?;
+            let next = daemon.insert(current.daemon.with_settings(settings).await?);
+            warn_of_removed_rules(&current.daemon.settings, &next.settings);
+        }
         (self.set_log_level)(level.into());
         if changed.is_empty() {
             info!(code = %Code::SighupIgnored, "SIGHUP: the stream's settings are as they were, so it goes on as it is");
@@ -143,6 +137,18 @@ impl Reloader {
             info!(code = %Code::SettingsReloaded, "SIGHUP: going on from the next checkpoint with the new {}", changed.join(", "));
         }
         Ok(daemon.map(|daemon| Loaded { daemon, given }))
+    }
+}
+
+/// A file that is read while it is being written can lack its last rules, and yet be valid.
+fn warn_of_removed_rules(old: &Settings, new: &Settings) {
+    for rule in &old.rules.list {
+        let is_kept =
+            |duty| new.rules.list.iter().any(|it| it.collections == rule.collections && it.has(duty));
+        if Duty::HIDING.into_iter().any(|duty| rule.has(duty) && !is_kept(duty)) {
+            let pattern = rule.collections.as_str();
+            warn!(code = %Code::RuleRemoved, pattern, "SIGHUP: the new settings lack a rule that hid data in {pattern:?}");
+        }
     }
 }
 

@@ -113,7 +113,7 @@ impl DryRun {
         let limit = setting("max.message.bytes", "message.max.bytes").and_then(|bytes| bytes.parse().ok());
         let policy = setting("cleanup.policy", "log.cleanup.policy");
         if gets_partial_updates && let Some(policy) = policy {
-            TopicConfig { cleanup_policy: policy.to_owned(), record_limit: limit }
+            TopicConfig { cleanup_policy: policy.to_owned(), record_limit: limit, timestamp_offsets: None }
                 .check_takes_partial_updates(&topic.name)?;
         }
         let may_be_compacted = gets_partial_updates && policy.is_none();

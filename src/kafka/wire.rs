@@ -36,6 +36,14 @@ pub fn headers(record: &Record) -> OwnedHeaders {
     header_fields(record, &record.id.text()).fold(OwnedHeaders::new_with_capacity(4), add)
 }
 
+/// Those of the record's transaction and of its outbox, if it has any. Its dead letter has them too.
+pub fn extra_headers(record: &Record) -> Option<OwnedHeaders> {
+    let add = |all: OwnedHeaders, (key, value): &(String, Option<Vec<u8>>)| {
+        all.insert(Header { key, value: value.as_ref() })
+    };
+    Some(record.extras.as_ref()?.headers.iter().fold(OwnedHeaders::new(), add))
+}
+
 /// The size of an uncompressed batch that holds this record alone.
 pub fn size(record: &Record) -> usize {
     let id = record.id.text();

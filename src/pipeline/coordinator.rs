@@ -91,7 +91,7 @@ pub trait Coordinator {
     }
 
     /// The time up to which every pipeline of the stream has committed all. `committed` is this one's checkpoint.
-    fn delivered_through(&self, committed: &Checkpoint) -> Option<Timestamp> {
+    fn delivered_through(&mut self, committed: &Checkpoint) -> Option<Timestamp> {
         committed.delivered_through()
     }
 

@@ -115,6 +115,8 @@ impl QueueSender {
     /// If the writer has stopped this never returns: the writer's own failure is what ends the session.
     async fn send(&mut self, mut batch: RecordBatch) {
         self.last.clone_from(&batch.checkpoint);
+        // The loop waits for a commit only between two windows, where no transaction is open. Holding one back even so
+        // could only make the loop and the writer wait for each other.
         batch.holds_commit = self.holds_commit && batch.on_commit.is_none();
         let bytes =
             batch.parts.iter().map(records_bytes).sum::<usize>() + checkpoint_bytes(&mut batch.checkpoint);

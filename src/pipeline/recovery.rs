@@ -149,7 +149,7 @@ impl<'a, C: Connector> Recovery<'a, C> {
             self.gap_policy.accept_removed_shard(&shard.to_string(), position, &mut checkpoint.snapshots)?;
         }
         follow_filter(self.settings, &mut checkpoint.snapshots);
-        follow_shapes(self.settings, checkpoint, collections.last_write());
+        follow_shapes(self.settings, checkpoint);
         let known = checkpoint.shard_names();
         checkpoint.move_to(start);
         checkpoint.shards_behind_mongos.clone_from(shards_behind_mongos);

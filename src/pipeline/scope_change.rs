@@ -8,7 +8,7 @@ use crate::config::{Framing, Settings, Start};
 use crate::event::{GlobalPosition, Pattern, Timestamp};
 use crate::failure::{Failure, Result, Severity};
 use crate::source::Connector;
-use crate::state::{Checkpoint, CollectionSelector, ScopeChange, Shapes, Snapshots};
+use crate::state::{Checkpoint, CollectionSelector, ScopeChange, Shapes, Snapshots, SweepCause};
 
 /// The checkpoint to go on from, of the one in the state directory and the one in the output.
 pub fn checkpoint_to_resume(
@@ -44,18 +44,21 @@ pub fn follow_filter(settings: &Settings, snapshots: &mut Snapshots) {
     }
 }
 
-/// Schedules a snapshot of the collections whose filter or renames have changed. An earlier run has published nothing
-/// beyond `last_write`.
-pub fn follow_shapes(settings: &Settings, checkpoint: &mut Checkpoint, last_write: Timestamp) {
+/// Schedules a snapshot and a sweep of the collections whose `where` or `rename` has changed.
+pub fn follow_shapes(settings: &Settings, checkpoint: &mut Checkpoint) {
     let earlier = std::mem::replace(&mut checkpoint.shapes, Shapes::new(settings.rules.shapes()));
     let changed = earlier.differences(&checkpoint.shapes);
     if !changed.is_empty() {
         info!(
             code = %Code::SnapshotScheduled,
-            "the where or the rename of {:?} has changed, so a snapshot brings consumers into line",
+            "the where or the rename of {:?} has changed, so a snapshot follows",
             shown(&changed)
         );
-        checkpoint.snapshots.reshape(changed, (settings.framing() == Framing::Keyed).then_some(last_write));
+        let selector = CollectionSelector::Matching(changed);
+        if settings.framing() == Framing::Keyed {
+            checkpoint.sweeps.owe(selector.clone(), SweepCause::Reshape, checkpoint.reached());
+        }
+        checkpoint.snapshots.reshape(selector);
     }
 }
 

@@ -165,7 +165,7 @@ impl<C: Connector, O: Output, K: Coordinator> Pipeline<C, O, K> {
         if !checkpoint.is_finished() {
             log_start(&description, &checkpoint, *until, collections.last_write());
             progress.activity.note_streaming();
-            progress.totals.sessions.add(1);
+            progress.totals.session_starts.send_replace(());
         }
         let sweeper = sweep_context.map(|context| Sweeper::new(context, runs_sweeps));
         let collations = CollationCheck::new(settings, &collections);

@@ -6,6 +6,7 @@ use tracing::info;
 
 use super::barrier::{Barrier, wait_for_shards};
 use super::daemon::PoolDaemon;
+use super::delivered::VisibleTime;
 use super::hold::HoldTimer;
 use crate::code::Code;
 use crate::event::{Position, SourceEvent, Timestamp};
@@ -24,6 +25,7 @@ pub struct PoolCoordinator<C, K: KafkaCluster> {
     /// For the requests that this daemon passes to the root task of a stream that is whole.
     direct: Standalone,
     hold_timer: HoldTimer,
+    visible_time: VisibleTime,
 }
 
 impl<C: Connector, K: KafkaCluster> PoolCoordinator<C, K> {
@@ -32,7 +34,13 @@ impl<C: Connector, K: KafkaCluster> PoolCoordinator<C, K> {
         watcher: K::Watcher,
         requests: mpsc::Receiver<Request>,
     ) -> Self {
-        Self { daemon, watcher, direct: Standalone::new(requests), hold_timer: HoldTimer::default() }
+        Self {
+            daemon,
+            watcher,
+            direct: Standalone::new(requests),
+            hold_timer: HoldTimer::default(),
+            visible_time: VisibleTime::default(),
+        }
     }
 
     fn barrier(&self, time: Timestamp) -> Barrier<'_, C, K::Watcher> {
@@ -138,10 +146,10 @@ impl<C: Connector, K: KafkaCluster> Coordinator for PoolCoordinator<C, K> {
         self.daemon.kafka.append_request(request).await
     }
 
-    fn delivered_through(&self, committed: &Checkpoint) -> Option<Timestamp> {
+    fn delivered_through(&mut self, committed: &Checkpoint) -> Option<Timestamp> {
         match &committed.task {
             None => committed.delivered_through(),
-            Some(_) => self.watcher.look(CheckpointTable::delivered_through).ok()?,
+            Some(_) => self.watcher.look(|table| self.visible_time.advance(table)).ok()?,
         }
     }
 

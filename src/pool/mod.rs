@@ -7,6 +7,7 @@
 mod barrier;
 mod coordinator;
 mod daemon;
+mod delivered;
 mod hold;
 mod member;
 mod record_key;

@@ -32,6 +32,19 @@ pub enum Partitioning {
     Everywhere,
 }
 
+/// What a rule may be relied on for. A rule that does one of these is no substitute for a rule that does another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Duty {
+    HideFields,
+    HideDocuments,
+    RouteOutbox,
+}
+
+impl Duty {
+    pub const HIDING: [Self; 2] = [Self::HideFields, Self::HideDocuments];
+    const ALL: [Self; 3] = [Self::HideFields, Self::HideDocuments, Self::RouteOutbox];
+}
+
 /// A setting that is `None` is left to other rules.
 #[derive(Debug, Clone)]
 pub struct Rule {
@@ -87,7 +100,20 @@ impl Rule {
 
     /// Whether it keeps fields or documents from consumers, so that a mistake in it would be a leak.
     pub fn redacts(&self) -> bool {
-        self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty() || self.filter.is_some()
+        Duty::HIDING.into_iter().any(|duty| self.has(duty))
+    }
+
+    /// Whether data would be leaked or lost if its `collection` were misspelt.
+    pub fn must_match(&self) -> bool {
+        Duty::ALL.into_iter().any(|duty| self.has(duty))
+    }
+
+    pub fn has(&self, duty: Duty) -> bool {
+        match duty {
+            Duty::HideFields => self.keep.is_some() || !self.drop.is_empty() || !self.hash.is_empty(),
+            Duty::HideDocuments => self.filter.is_some(),
+            Duty::RouteOutbox => self.outbox().is_some(),
+        }
     }
 
     pub fn outbox(&self) -> Option<&Outbox> {
@@ -218,8 +244,12 @@ impl Rules {
         let is_narrow = |pattern: &Pattern| {
             breadth(pattern) <= breadth(unmatched) && (!is_database(pattern) || is_database(unmatched))
         };
-        let is_own = |rule: &Rule| rule.is_bare() || (rule.redacts() && is_narrow(&rule.collections));
-        self.list.iter().any(|rule| rule.collections.matches(namespace) && is_own(rule))
+        let is_wanted = |duty| self.list.iter().any(|rule| rule.collections == *unmatched && rule.has(duty));
+        let is_done = |duty| {
+            let mut own = self.list.iter().filter(|rule| rule.collections.matches(namespace));
+            own.any(|rule| rule.is_bare() || (rule.has(duty) && is_narrow(&rule.collections)))
+        };
+        Duty::ALL.into_iter().all(|duty| !is_wanted(duty) || is_done(duty))
     }
 }
 

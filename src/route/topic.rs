@@ -7,8 +7,6 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::event::{Namespace, Pattern};
 
 const MAX_TOPIC_LENGTH: usize = 249;
-/// How the checkpoint topic and the pool's topic of any stream end.
-const RESERVED_ENDS: [&str; 2] = ["-checkpoints", "-pool"];
 
 /// Text with `{name}`, `{db}` and `{coll}` in it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -124,15 +122,9 @@ impl Topics {
         }
     }
 
-    /// The topic for an outbox record. A document has chosen all of the name that follows `prefix`, so it may have been
-    /// aimed at a topic with another use.
-    pub fn outbox_topic(&self, wanted: String, prefix: &str) -> String {
-        let own_prefix = format!("{}.", self.stream_name);
-        let reaches = |start: &str| wanted.starts_with(start) && !prefix.starts_with(start);
-        let is_reserved = self.reserved.contains(&wanted)
-            || RESERVED_ENDS.iter().any(|end| wanted.ends_with(end))
-            || ["_", "connect-", &own_prefix].into_iter().any(reaches);
-        if is_legal_topic(&wanted) && !is_reserved { wanted } else { with_suffix(&wanted) }
+    /// The topics of all the collections that a pattern matches, with its `*` left in.
+    pub fn topic_pattern(&self, collections: &Pattern, template: Option<&TopicTemplate>) -> String {
+        self.render(Namespace::parse(collections.as_str().as_bytes()), template.unwrap_or(&self.template))
     }
 
     /// `None` if no other collection can arrive at this one's [`topic`](Self::topic) unless the template says so.

@@ -29,6 +29,13 @@ impl ShutdownHandle {
         self.0.send_modify(|stage| *stage = Stage::Finishing.max(*stage));
     }
 
+    /// Also aborts, if the stop takes as long as one by a signal may.
+    pub async fn finish_in_time(&self) {
+        self.finish();
+        tokio::time::sleep(GRACE).await;
+        self.abort();
+    }
+
     pub fn abort(&self) {
         self.0.send_replace(Stage::Aborted);
     }

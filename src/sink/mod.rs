@@ -1,6 +1,7 @@
 //! Where events go: the `Output` seam, the records that cross it, and stdout. Kafka's output is in `kafka/`.
 
 mod metadata_route;
+mod outbox_names;
 mod outbox_route;
 mod output;
 mod published;

@@ -1,9 +1,10 @@
 //! Turns the inserts of an outbox into records, or into dead letters if they cannot be routed.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tracing::warn;
 
+use super::outbox_names::ReservedNames;
 use super::records::{Destination, Extras, Record, Records, TopicUse};
 use crate::code::Code;
 use crate::config::{Format, Settings};
@@ -13,14 +14,16 @@ use crate::format::connect::Schemas;
 use crate::format::{Json, JsonMode, key};
 use crate::outbox::{Converter, Converters, Message, NotRoutable, Outbox};
 use crate::raw::Document;
-use crate::route::{Placement, Topics};
+use crate::route::{Placement, with_suffix};
+use crate::runtime::{LogThrottle, locked};
 use crate::telemetry::Totals;
 
 pub struct OutboxRoute {
     outbox: Arc<Outbox>,
     converters: Converters,
-    topics: Topics,
-    topic_prefix: String,
+    stream_name: String,
+    reserved: ReservedNames,
+    changed_name_warning: Mutex<LogThrottle>,
     dead_letter_topic: Option<String>,
 }
 
@@ -38,8 +41,9 @@ impl OutboxRoute {
                 key: outbox.key_converter.unwrap_or(usual(Schemas::Key)),
                 value: outbox.value_converter.unwrap_or(usual(Schemas::Value)),
             },
-            topics: settings.topics.clone(),
-            topic_prefix: outbox.topics.prefix(),
+            stream_name: settings.name.clone(),
+            reserved: ReservedNames::new(settings, &outbox),
+            changed_name_warning: Mutex::default(),
             dead_letter_topic: settings.kafka.as_ref().and_then(|kafka| kafka.dead_letter_topic.clone()),
             outbox,
         }
@@ -56,7 +60,7 @@ impl OutboxRoute {
         let document = event.change.document().unwrap_or(Document::EMPTY);
         let (message, topic_use) = match Message::new(&self.outbox, self.converters, document) {
             Ok(message) => {
-                let topic = self.topics.outbox_topic(message.topic, &self.topic_prefix);
+                let topic = self.allowed_topic(message.topic, event);
                 (Message { topic, ..message }, TopicUse::Outbox { limit: self.outbox.topic_limit })
             }
             Err(reason) => (self.dead_letter(event, document, &reason, totals)?, TopicUse::Other),
@@ -71,7 +75,7 @@ impl OutboxRoute {
             destination: Arc::new(Destination {
                 namespace,
                 topic_use,
-                ..Destination::other(&self.topics.stream_name, topic)
+                ..Destination::other(&self.stream_name, topic)
             }),
             // Records without a key share one partition, which keeps their order.
             placement: partition
@@ -89,6 +93,24 @@ impl OutboxRoute {
         };
         records.index.push(record);
         Ok(())
+    }
+
+    fn allowed_topic(&self, wanted: String, event: &Event<'_>) -> String {
+        if self.reserved.allows(&wanted) {
+            return wanted;
+        }
+        let topic = with_suffix(&wanted);
+        if locked(&self.changed_name_warning).is_due() {
+            warn!(
+                code = %Code::OutboxTopicChanged,
+                ns = event.namespace.full_name(),
+                topic,
+                "the document {} of the outbox {} names a topic that is reserved or not legal, and so goes to {topic}",
+                key::shown(event),
+                event.namespace
+            );
+        }
+        topic
     }
 
     /// It holds the whole document, which its application has most likely deleted by now.

@@ -49,7 +49,7 @@ pub struct Extras {
 }
 
 impl Extras {
-    /// A row, a bare document and a tombstone have no other place for it.
+    /// A row, a bare document and a message of an outbox have no other place for it.
     pub fn of_transaction(TransactionPlace { id, total_order, collection_order }: &TransactionPlace) -> Self {
         let headers = [
             ("optail.transaction.id", id.to_string()),
@@ -111,8 +111,9 @@ impl Record {
     /// be committed first, and are not sent again each time Kafka rejects it.
     pub const LARGE: usize = 900_000;
 
+    /// It follows this record, and so is no event of a transaction itself.
     pub fn tombstone(&self) -> Self {
-        Self { value: 0..0, ..self.clone() }
+        Self { value: 0..0, extras: None, ..self.clone() }
     }
 
     pub fn size(&self) -> usize {

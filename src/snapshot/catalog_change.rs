@@ -6,7 +6,7 @@ use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{CatalogChange, Event, Namespace, Pattern, SourceEvent, Timestamp};
 use crate::failure::{Failure, Result};
-use crate::route::Rule;
+use crate::route::{Duty, Rule};
 use crate::state::{CollectionSelector, Snapshots};
 
 /// A failure leaves `snapshots` as they were, so the next run comes to the same decision unless its settings differ.
@@ -79,24 +79,26 @@ fn apply_rename(
     Ok(())
 }
 
-/// The rule that hides fields under the old name, unless the new name has such a rule too, or a bare one.
+/// A rule that hides fields or documents under the old name, unless the new name has a rule of that kind too, or a bare one.
 fn rule_left_behind<'r>(rules: &'r [Rule], [from, to]: [Namespace<'_>; 2]) -> Option<&'r Rule> {
     let of = |namespace| rules.iter().filter(move |rule| rule.collections.matches(namespace));
     // A pattern matches the name of a temporary collection only by chance.
-    let hiding = of(from).find(|rule| rule.redacts() && !from.is_temporary())?;
-    (!of(to).any(|rule| rule.redacts() || rule.is_bare())).then_some(hiding)
+    Duty::HIDING.into_iter().filter(|_| !from.is_temporary()).find_map(|duty| {
+        let hiding = of(from).find(|rule| rule.has(duty))?;
+        (!of(to).any(|rule| rule.has(duty) || rule.is_bare())).then_some(hiding)
+    })
 }
 
 fn rename_escapes_rule([from, to]: [Namespace<'_>; 2], at: Timestamp, rule: &Pattern) -> Failure {
     Failure::usage(
         Code::RenameEscapesRule,
         format!(
-            "{from} was renamed to {to} at {at}, and a snapshot under that name would publish the fields that the rule \
+            "{from} was renamed to {to} at {at}, and a snapshot under that name would publish what the rule \
              for {:?} hides",
             rule.as_str()
         ),
         format!(
-            "give {to} a [[rule]] that hides them, or --exclude it, or publish it as it is by adding a [[rule]] with \
+            "give {to} a [[rule]] that hides it too, or --exclude it, or publish it as it is by adding a [[rule]] with \
              nothing but collection = {to}; all that came before the rename is delivered"
         ),
     )

@@ -103,11 +103,12 @@ impl JobScheduler {
         let Some(job) = snapshots.next_job().filter(|job| job.number == *number) else { return Ok(None) };
         let collections = collections.as_mut().map_err(|failure| failure.clone())?;
         while let Some(collection) = collections.front() {
-            // A topic without deletes, such as an outbox's, is a log of messages. New rules are no reason to repeat those.
-            let is_spared = job.purpose == SnapshotPurpose::Reshape
-                && !self.settings.rules.plan(collection.namespace()).keeps("delete");
-            if job.wants(&collection.name) && !is_spared {
-                match reason_to_skip(&self.settings, collection) {
+            if job.wants(&collection.name) {
+                let plan = self.settings.rules.plan(collection.namespace());
+                // A topic without deletes is a log of messages. New rules are no reason to repeat those.
+                let is_spared = job.purpose == SnapshotPurpose::Reshape && !plan.keeps("delete");
+                let spared = "it has no deletes, so its new rule applies only to changes from now on";
+                match reason_to_skip(&self.settings, collection).or(is_spared.then_some(spared)) {
                     Some(reason) => warn!(
                         code = %Code::SnapshotSkipped,
                         ns = collection.name,
@@ -118,10 +119,7 @@ impl JobScheduler {
                         return Ok(None);
                     }
                     None => {
-                        self.settings
-                            .rules
-                            .plan(collection.namespace())
-                            .check_collation(collection, false)?;
+                        plan.check_collation(collection, false)?;
                         if let (CollectionSelector::OfShard(_), Some(since)) = (&job.selector, job.since) {
                             let selector = CollectionSelector::Named(collection.name.clone());
                             sweeps.owe(selector, SweepCause::Snapshot, since);

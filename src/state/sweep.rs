@@ -12,7 +12,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::{CollectionSelector, Rename, json_bytes, union};
-use crate::event::Timestamp;
+use crate::event::{EventId, Timestamp};
 
 /// Beyond either of these, the older sweeps are merged into a wider one.
 const MAX_SWEEPS: usize = 128;
@@ -50,6 +50,16 @@ pub enum SweepCause {
     /// The collection was renamed to another name.
     Rename,
     Snapshot,
+    /// A filter has changed. A record of the old one can have any time, so every key is looked up.
+    Reshape,
+}
+
+impl Sweep {
+    /// The least id of a record that shows that its document should be in the topic.
+    pub fn fresh_from(&self) -> EventId {
+        let never = Timestamp::new(u32::MAX, u32::MAX);
+        EventId::of_snapshot(if self.cause == SweepCause::Reshape { never } else { self.since }, 0, 0)
+    }
 }
 
 /// Keys of one collection that are to be looked up, and then published or deleted as MongoDB has them.
@@ -133,11 +143,17 @@ impl Sweeps {
 
     fn merge_older(&mut self) {
         let older = Vec::from_iter(self.owed.drain(..(self.owed.len() / 2).max(2)));
-        let are_all_drops = older.iter().all(|sweep| sweep.cause == SweepCause::Drop);
+        // Each of these can stand for those after it, as it spares less.
+        let cause = if older.iter().any(|sweep| sweep.cause == SweepCause::Reshape) {
+            SweepCause::Reshape
+        } else if older.iter().any(|sweep| sweep.cause != SweepCause::Drop) {
+            SweepCause::Snapshot
+        } else {
+            SweepCause::Drop
+        };
         let merged = Sweep {
             number: self.next_number(),
-            // The sweep after a snapshot spares no topic, so it can stand for any other.
-            cause: if are_all_drops { SweepCause::Drop } else { SweepCause::Snapshot },
+            cause,
             since: older.iter().map(|sweep| sweep.since).max().unwrap_or_default(),
             selector: union(&Vec::from_iter(older.into_iter().map(|sweep| sweep.selector))),
             after: String::new(),

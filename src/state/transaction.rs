@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::position::ResumePoint;
-use crate::event::{Event, EventId, ShardId, Timestamp, TransactionPlace};
+use crate::event::{Event, EventId, NO_SHARD, ShardId, Timestamp, TransactionPlace};
 use crate::format::debezium::transaction_id;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +72,11 @@ impl TransactionCounts {
         let count = match self.0.iter().position(|it| (it.hash, it.ts, it.shard) == (hash, id.ts, id.shard)) {
             Some(place) => &mut self.0[place],
             None => self.0.push_mut(TransactionCount {
-                id: transaction_id(transaction).into(),
+                // Each shard's part has ends and counts of its own, and so needs an id of its own.
+                id: match id.shard {
+                    NO_SHARD => transaction_id(transaction).into(),
+                    _ => format!("{}@{}", transaction_id(transaction), id.commit_text()).into(),
+                },
                 hash,
                 ts: id.ts,
                 shard: id.shard,

@@ -42,6 +42,11 @@ pub fn render(status: &Status) -> String {
         "Whether the last SIGHUP has left the settings as they were, for a fault in the new ones.",
         [(vec![], daemon.reload_failure.is_some().into())],
     );
+    page.add(
+        "optail_pool_settings_pending",
+        "Whether this daemon waits outside its pool, which has other filters or rules.",
+        [(vec![], daemon.settings_pending.into())],
+    );
 
     let running = status.snapshot.as_ref().map(|snapshot| snapshot.running.as_slice());
     let left = |snapshot_progress: &RunningSnapshot| {

@@ -70,6 +70,8 @@ pub struct Daemon {
     pub collections: Vec<CollectionTotals>,
     /// Why the last SIGHUP has left the settings as they were.
     pub reload_failure: Option<String>,
+    /// Whether it waits for its pool to take its filters and rules.
+    pub settings_pending: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

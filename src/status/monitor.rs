@@ -106,6 +106,7 @@ impl Sampler {
             self.daemon.totals = totals(&self.progress);
             self.daemon.collections = collection_totals(&self.progress);
             self.daemon.reload_failure = self.sources.reload_failure.get();
+            self.daemon.settings_pending = self.sources.awaited_settings.get().is_some();
             self.daemon.rates = rate_window.note(Instant::now(), self.daemon.totals);
             if is_scraped || !waiters.is_empty() {
                 sender.send_replace(Arc::new(self.sample(!waiters.is_empty()).await));

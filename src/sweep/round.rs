@@ -17,7 +17,7 @@ use super::stale_keys::{StaleKey, StaleKeys};
 use super::tail::TopicTail;
 use super::topics::{TopicToRead, topics_of};
 use crate::code::Code;
-use crate::event::{EventId, Namespace, Timestamp};
+use crate::event::{Namespace, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::runtime::on_own_thread;
 use crate::sink::{PublishedTopics, Route, TopicState};
@@ -144,16 +144,15 @@ impl Round<'_> {
             return Ok(Some(state));
         }
         let has_drop_records = !state.may_be_compacted && settings.tells_of_every_drop();
-        let mut others =
-            others.iter().filter(|sweep| sweep.cause == SweepCause::Snapshot || !has_drop_records);
-        let Some(since) = others.clone().map(|sweep| sweep.since).max() else { return Ok(None) };
+        let is_for_drop = |sweep: &Sweep| matches!(sweep.cause, SweepCause::Drop | SweepCause::Rename);
+        let mut others = others.iter().filter(|sweep| !(is_for_drop(sweep) && has_drop_records));
+        let Some(fresh_from) = others.clone().map(|sweep| sweep.fresh_from()).max() else { return Ok(None) };
 
         // Added partitions are followed by a request for a snapshot, and leave even the newest records misplaced.
         let is_requested = others.any(|sweep| matches!(sweep.selector, CollectionSelector::Matching(_)));
         let (mut may_be_stale, mut is_confirmed) = (is_requested, !topic.is_guess);
         topic.read_first(self.topics, &mut |record| {
-            may_be_stale |= record.stream != Some(settings.name.as_bytes())
-                || record.id < Some(EventId::of_snapshot(since, 0, 0));
+            may_be_stale |= record.stream != Some(settings.name.as_bytes()) || record.id < Some(fresh_from);
             is_confirmed |= TopicToRead::is_confirmed_by(&record, settings);
             Ok(())
         })?;

@@ -77,7 +77,7 @@ pub fn applies(sweep: &Sweep, settings: &Settings, route: &Route, state: TopicSt
         && match sweep.cause {
             SweepCause::Drop => needs_deletes("drop"),
             SweepCause::Rename => needs_deletes("rename"),
-            SweepCause::Snapshot => true,
+            SweepCause::Snapshot | SweepCause::Reshape => true,
         }
 }
 
@@ -197,7 +197,7 @@ impl<'a> TopicSearch<'a> {
         }
         let route = Route::new(self.settings, Namespace::parse(name));
         let sweeps = self.sweeps.iter().filter(|sweep| applies(sweep, self.settings, &route, self.state));
-        let (since, mut number) = (sweeps.map(|sweep| sweep.since).max(), None);
+        let (fresh_from, mut number) = (sweeps.map(Sweep::fresh_from).max(), None);
         if route.is_mirror()
             && self.settings.decoder.filter.watches(route.namespace())
             && self.topics.topic_of(&route.destination)?.as_deref() == Some(self.topic)
@@ -206,7 +206,7 @@ impl<'a> TopicSearch<'a> {
             self.collections.push(MirroredCollection {
                 schemas: self.context.schemas_of(&route)?,
                 route,
-                fresh_from: since.map(|since| EventId::of_snapshot(since, 0, 0)),
+                fresh_from,
                 has_other_stream: false,
                 has_unnamed: false,
                 other_writer: None,

@@ -12,6 +12,16 @@ const OTHER_COLLECTIONS: &str = "other";
 
 pub const OPERATIONS: [&str; 6] = ["insert", "update", "replace", "delete", "snapshot", "other"];
 
+/// In the order of [`OPERATIONS`].
+enum Operation {
+    Insert,
+    Update,
+    Replace,
+    Delete,
+    Snapshot,
+    Other,
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CollectionCounts {
     /// In the order of [`OPERATIONS`].
@@ -34,22 +44,22 @@ impl EventCounts {
     #[inline]
     pub fn note(&mut self, slot: usize, Event { id, change, .. }: &Event<'_>) {
         let operation = match change {
-            Change::Insert { .. } if id.is_of_snapshot() => 4,
-            Change::Insert { .. } => 0,
-            Change::Update { .. } => 1,
-            Change::Replace { .. } => 2,
-            Change::Delete { .. } => 3,
-            _ => 5,
+            Change::Insert { .. } if id.is_of_snapshot() => Operation::Snapshot,
+            Change::Insert { .. } => Operation::Insert,
+            Change::Update { .. } => Operation::Update,
+            Change::Replace { .. } => Operation::Replace,
+            Change::Delete { .. } => Operation::Delete,
+            _ => Operation::Other,
         };
         let counts = self.at(slot);
-        counts.events[operation] += 1;
+        counts.events[operation as usize] += 1;
         if !id.is_of_snapshot() {
             counts.last_change_seconds = id.ts.seconds;
         }
     }
 
     pub fn note_swept_keys(&mut self, slot: usize, keys: u64) {
-        self.at(slot).events[3] += keys;
+        self.at(slot).events[Operation::Delete as usize] += keys;
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -98,8 +108,9 @@ mod tests {
             counts.note_swept_keys(totals.slot_of(&format!("db.{number}")), 1);
         }
         totals.add(&counts);
-        let deletes =
-            BTreeMap::from_iter(totals.by_name().into_iter().map(|(name, it)| (name, it.events[3])));
+        let deletes = BTreeMap::from_iter(
+            totals.by_name().into_iter().map(|(name, it)| (name, it.events[Operation::Delete as usize])),
+        );
         assert_eq!((deletes.len(), deletes["db.499"], deletes["other"]), (501, 2, 3000));
     }
 }

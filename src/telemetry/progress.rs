@@ -40,8 +40,8 @@ pub struct Totals {
     pub rest_values: Counter,
     /// Changes that a rule's `where` has left out.
     pub filtered_events: Counter,
-    /// Those that have begun to stream.
-    pub sessions: Counter,
+    /// Is sent to whenever a session begins to stream.
+    pub session_starts: tokio::sync::watch::Sender<()>,
     pub collections: CollectionTotals,
 }
 

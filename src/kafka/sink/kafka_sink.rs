@@ -193,7 +193,7 @@ impl KafkaSink {
             && self.topics.lacks_partition(&topic, partition)?
         {
             let reason = Reason::NoSuchPartition(partition);
-            return self.reject(&RejectedRecord { record, key, topic: &topic.name, reason });
+            return self.reject(&RejectedRecord { record, key, value, topic: &topic.name, reason });
         }
         if !self.fit_batches_to(topic.record_limit)?
             || !self.has_current_partition_counts(record.placement, &topic)?
@@ -209,7 +209,7 @@ impl KafkaSink {
         }
         // The key that a sweep deletes may have been written without a schema.
         let shown_key = key.get(record.destination.key_schema_bytes..).unwrap_or(key);
-        let rejected = |reason| RejectedRecord { record, key: shown_key, topic: &topic.name, reason };
+        let rejected = |reason| RejectedRecord { record, key: shown_key, value, topic: &topic.name, reason };
         if let Some(reason) = self.reason_to_reject(record, size, &topic) {
             return self.reject(&rejected(reason));
         }
@@ -258,6 +258,9 @@ impl KafkaSink {
     fn reason_to_reject(&mut self, record: &Record, size: Option<usize>, topic: &Topic) -> Option<Reason> {
         if let Some(reason) = self.known.reason_to_reject(record, &topic.name) {
             return Some(reason);
+        }
+        if topic.refuses_timestamp_of(record) {
+            return Some(Reason::TimestampOutOfRange);
         }
         let size = size?;
         if topic.record_limit.is_some_and(|limit| size > limit) {
@@ -313,12 +316,10 @@ impl KafkaSink {
             return Ok(Sent::SinkOutdated);
         }
         let (id, letter) = (rejected.record.id, rejected.dead_letter());
-        self.producer.send(Outgoing::new(
-            &topic.name,
-            Partition::ByKey { count: topic.partitions },
-            &id.text(),
-            &letter,
-        ))?;
+        self.producer.send(Outgoing {
+            headers: wire::extra_headers(rejected.record),
+            ..Outgoing::new(&topic.name, Partition::ByKey { count: topic.partitions }, &id.text(), &letter)
+        })?;
         self.dead_letters.push(id);
         let total = self.shared.totals.dead_letters.add(1);
         warn!(

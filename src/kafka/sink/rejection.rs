@@ -9,6 +9,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 
 use crate::code::Code;
@@ -18,7 +20,7 @@ use crate::format::avro;
 use crate::format::key::abridged;
 use crate::kafka::client::Undelivered;
 use crate::kafka::wire;
-use crate::sink::Record;
+use crate::sink::{Record, TopicUse};
 
 /// No broker is assumed to limit requests to less than this, so a connection that is lost with fewer bytes in flight
 /// counts as an outage.
@@ -37,6 +39,7 @@ pub enum Reason {
     Invalid,
     /// The document of an outbox has chosen it.
     NoSuchPartition(i32),
+    TimestampOutOfRange,
 }
 
 /// How the producer that failed had sent its records.
@@ -153,6 +156,7 @@ impl Rejections {
 pub struct RejectedRecord<'a> {
     pub record: &'a Record,
     pub key: &'a [u8],
+    pub value: &'a [u8],
     pub topic: &'a str,
     pub reason: Reason,
 }
@@ -178,6 +182,7 @@ impl RejectedRecord<'_> {
             }
             Reason::Invalid => "the broker found it invalid".to_owned(),
             Reason::NoSuchPartition(partition) => format!("the topic has no partition {partition}"),
+            Reason::TimestampOutOfRange => "its timestamp is further from now than the topic allows".to_owned(),
         }
     }
 
@@ -195,10 +200,10 @@ impl RejectedRecord<'_> {
     }
 
     fn code(&self) -> Code {
-        if matches!(self.reason, Reason::Invalid | Reason::NoSuchPartition(_)) {
-            Code::RecordRejected
-        } else {
-            Code::RecordTooLarge
+        match self.reason {
+            Reason::Invalid | Reason::NoSuchPartition(_) => Code::RecordRejected,
+            Reason::TimestampOutOfRange => Code::RecordTimestampRejected,
+            _ => Code::RecordTooLarge,
         }
     }
 
@@ -223,6 +228,9 @@ impl RejectedRecord<'_> {
             Reason::NoSuchPartition(partition) => {
                 format!("give topic {} more than {partition} partitions", self.topic)
             }
+            Reason::TimestampOutOfRange => {
+                format!("raise message.timestamp.after.max.ms or .before.max.ms of topic {}", self.topic)
+            }
             Reason::Invalid => "find the rule that it breaks in the broker's log, relax that".to_owned(),
         };
         Failure::fatal(
@@ -235,10 +243,11 @@ impl RejectedRecord<'_> {
         .with_event(self.record.id.to_string())
     }
 
-    /// A dead letter says which event is missing, and holds nothing of the document but its key.
+    /// A dead letter says which event is missing, and holds nothing of the document but its key. A message of an outbox
+    /// is kept whole, as its document has most likely been deleted.
     pub fn dead_letter(&self) -> Vec<u8> {
         let Self { record, topic, .. } = self;
-        let letter = serde_json::json!({
+        let mut letter = serde_json::json!({
             "position": record.id.to_string(),
             "operationType": record.operation,
             "namespace": record.destination.namespace,
@@ -247,6 +256,10 @@ impl RejectedRecord<'_> {
             "size": wire::size(record),
             "reason": self.reason(),
         });
+        if let TopicUse::Outbox { .. } = record.destination.topic_use {
+            let [key, value] = [self.key, self.value].map(|bytes| BASE64_STANDARD.encode(bytes));
+            letter["message"] = serde_json::json!({ "key": key, "value": value });
+        }
         letter.to_string().into_bytes()
     }
 }

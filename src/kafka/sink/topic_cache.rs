@@ -4,14 +4,16 @@
 //! many topics in one request. So the time spent waiting grows with neither the records nor the topics.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use crate::failure::Result;
-use crate::kafka::topics::{OutboxTopics, TopicAdmin, TopicConfig, TopicOwners, topic_gone};
+use crate::kafka::topics::{OutboxTopics, TopicAdmin, TopicConfig, TopicOwners, TopicSpec, topic_gone};
 use crate::route::Placement;
+use crate::runtime::unix_millis;
 use crate::sink::{Record, TopicUse};
 
 /// Added partitions and raised limits take effect within this time.
@@ -30,6 +32,8 @@ pub struct Topic {
     pub partitions: i32,
     /// `None` if it cannot be read.
     pub record_limit: Option<usize>,
+    /// See [`TopicConfig::timestamp_offsets`].
+    timestamp_offsets: Option<RangeInclusive<i64>>,
     /// The topic is known not to be compacted.
     takes_partial_updates: bool,
     described: Instant,
@@ -73,11 +77,15 @@ impl TopicCache {
                 if let TopicUse::Outbox { limit } = destination.topic_use {
                     self.outbox_topics.admit(&self.admin, destination, limit)?;
                 }
-                self.look_up(key, &wanted)?
+                let create = match destination.topic_use {
+                    TopicUse::Documents => TopicAdmin::create_event_topic,
+                    TopicUse::Outbox { .. } | TopicUse::Other => TopicAdmin::create_uncompacted_topic,
+                };
+                self.look_up(key, &wanted, create)?
             }
         };
         let is_too_large = size.zip(topic.record_limit).is_some_and(|(size, limit)| size > limit);
-        let freshness = if is_too_large {
+        let freshness = if is_too_large || topic.refuses_timestamp_of(record) {
             Some(FRESHNESS)
         } else {
             destination.gets_partial_updates.then_some(CONFIG_FRESHNESS)
@@ -103,7 +111,7 @@ impl TopicCache {
     pub fn named(&mut self, name: &str) -> Result<Arc<Topic>> {
         match self.topics.get(name) {
             Some(topic) => Ok(Arc::clone(topic)),
-            None => self.look_up(name, name),
+            None => self.look_up(name, name, TopicAdmin::create_event_topic),
         }
     }
 
@@ -120,11 +128,16 @@ impl TopicCache {
             .0
     }
 
-    fn look_up(&mut self, key: &str, wanted: &str) -> Result<Arc<Topic>> {
+    fn look_up(
+        &mut self,
+        key: &str,
+        wanted: &str,
+        create: impl FnOnce(&TopicAdmin, &str) -> Result<TopicSpec>,
+    ) -> Result<Arc<Topic>> {
         let (name, partitions) = match self.admin.find(wanted)? {
             Some(found) => found,
             None => {
-                let name = self.admin.create_event_topic(wanted)?.name;
+                let name = create(&self.admin, wanted)?.name;
                 let partitions = self.admin.partitions(&name)?.ok_or_else(|| topic_gone(&name))?;
                 (name, partitions)
             }
@@ -177,11 +190,19 @@ impl TopicCache {
 }
 
 impl Topic {
+    /// Only a record of an outbox has a timestamp of its own.
+    #[inline]
+    pub fn refuses_timestamp_of(&self, record: &Record) -> bool {
+        let offset = || Some(record.extras.as_ref()?.timestamp? - unix_millis().cast_signed());
+        offset().zip(self.timestamp_offsets.as_ref()).is_some_and(|(it, allowed)| !allowed.contains(&it))
+    }
+
     fn new(name: String, partitions: i32, config: Option<TopicConfig>) -> Self {
         Self {
             name,
             partitions,
             record_limit: config.as_ref().and_then(|config| config.record_limit),
+            timestamp_offsets: config.as_ref().and_then(|config| config.timestamp_offsets.clone()),
             takes_partial_updates: config.is_some_and(|config| !config.is_compacted()),
             described: Instant::now(),
         }

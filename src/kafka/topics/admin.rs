@@ -1,6 +1,7 @@
 //! Finding topics, and reading their settings. A request that fails is an error, never a missing topic or setting.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -37,12 +38,23 @@ pub struct TopicConfig {
     pub cleanup_policy: String,
     /// `None` if the broker does not show it.
     pub record_limit: Option<usize>,
+    /// How many milliseconds a record's timestamp may lie from the broker's clock. `None` if the broker sets it itself.
+    pub timestamp_offsets: Option<RangeInclusive<i64>>,
 }
 
 impl TopicConfig {
     fn of(resource: &ConfigResource) -> Option<Self> {
         let setting = |key| resource.get(key)?.value.as_deref();
+        // Before Kafka 3.6, one setting was for both directions.
+        let most_millis = |key| {
+            let millis = setting(key).or(setting("message.timestamp.difference.max.ms"));
+            millis.and_then(|it| it.parse().ok()).unwrap_or(i64::MAX)
+        };
+        let [before, after] =
+            ["message.timestamp.before.max.ms", "message.timestamp.after.max.ms"].map(most_millis);
         Some(Self {
+            timestamp_offsets: (setting("message.timestamp.type") == Some("CreateTime"))
+                .then_some(-before..=after),
             cleanup_policy: setting("cleanup.policy")?.to_owned(),
             record_limit: setting("max.message.bytes").and_then(|bytes| bytes.parse().ok()),
         })

@@ -102,13 +102,20 @@ impl TopicAdmin {
 
     /// Creates a topic that [`find`](Self::find) does not find. Returns the topic as it was created.
     pub fn create_event_topic(&self, wanted: &str) -> Result<TopicSpec> {
-        let settings = &self.clients.settings;
+        self.create_with(wanted, &self.clients.settings.topic_options)
+    }
+
+    /// The same for a topic in which each record counts, and not only the last of its key, such as an outbox's.
+    pub fn create_uncompacted_topic(&self, wanted: &str) -> Result<TopicSpec> {
+        let mut options = self.clients.settings.topic_options.clone();
+        options.insert("cleanup.policy".to_owned(), "delete".to_owned());
+        self.create_with(wanted, &options)
+    }
+
+    fn create_with(&self, wanted: &str, options: &BTreeMap<String, String>) -> Result<TopicSpec> {
+        let partitions = self.clients.settings.partitions.unwrap_or(BROKER_DEFAULT);
         let create = |name: &str| {
-            let spec = self.spec(
-                name,
-                settings.partitions.unwrap_or(BROKER_DEFAULT),
-                settings.topic_options.clone(),
-            );
+            let spec = self.spec(name, partitions, options.clone());
             self.create(spec, Some(&LARGE_RECORDS))
         };
         match create(wanted) {

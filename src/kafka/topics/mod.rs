@@ -16,3 +16,4 @@ pub use self::outbox::OutboxTopics;
 pub use self::owners::TopicOwners;
 pub use self::published::{KafkaReadBack, KafkaTopics};
 pub use self::reader::Retention;
+pub use self::spec::TopicSpec;

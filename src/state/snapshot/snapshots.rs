@@ -8,7 +8,7 @@ use super::collection::CollectionSnapshot;
 use super::job::{self, CollectionSelector, Job, Rename, SnapshotPurpose};
 use super::scan::{Advance, Scan};
 use super::{bounds, migrated};
-use crate::event::{Change, Filter, Namespace, Pattern, Timestamp};
+use crate::event::{Change, Filter, Namespace, Timestamp};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "Stored")]
@@ -148,16 +148,14 @@ impl Snapshots {
         number
     }
 
-    /// For collections whose filter or renames have changed. Any record up to `published` may be of the old ones, and so
-    /// must not count as fresh in the sweep. An output that cannot be swept gives `None`.
-    pub fn reshape(&mut self, patterns: Vec<Pattern>, published: Option<Timestamp>) {
-        let (number, selector) = (self.next_number(), CollectionSelector::Matching(patterns));
+    /// For collections whose filter or renames have changed.
+    pub fn reshape(&mut self, selector: CollectionSelector) {
+        let number = self.next_number();
         // One that has yet to have its turn would only do the same twice.
         self.jobs.retain(|job| {
             (&job.selector, &job.purpose) != (&selector, &SnapshotPurpose::Reshape) || job.has_begun()
         });
-        let (purpose, since) = (SnapshotPurpose::Reshape, published);
-        self.push_job(Job { purpose, since, ..Job::new(number, selector) });
+        self.push_job(Job { purpose: SnapshotPurpose::Reshape, ..Job::new(number, selector) });
     }
 
     /// What one snapshot must be for, to stand for all that are running or pending of this collection.

@@ -1,5 +1,7 @@
 //! A filter that changes between two runs, and `optail snapshot --where`.
 
+use xtask::servers::ReplicaSetPlan;
+
 use super::*;
 
 #[test]
@@ -34,6 +36,35 @@ fn what_a_crashed_run_has_published_beyond_its_checkpoint_is_swept_too() -> Resu
     rewrite(&stream, &rule(TENANT_A))?;
     stream.optail.catch_up(&[])?;
     assert_eq!(held_in_topic(&stream)?, found(&stream.items, doc! { "tenant": "a" })?);
+    Ok(())
+}
+
+#[test]
+fn so_is_a_snapshot_that_nothing_was_written_after() -> Result<()> {
+    let deployment = ReplicaSetPlan::of(1).start()?;
+    let stream = with_rule(Stream::on(&deployment)?, TENANT_A)?.to(&BROKER).with_snapshot();
+    insert_for_two_tenants(&stream, 0..10)?;
+    for tenant in ["a", "b", "a"] {
+        rewrite(&stream, &rule(&format!("where = {{ tenant = '{tenant}' }}")))?;
+        stream.optail.catch_up(&[])?;
+        assert_eq!(held_in_topic(&stream)?, found(&stream.items, doc! { "tenant": tenant })?);
+    }
+    Ok(())
+}
+
+#[test]
+fn and_what_is_published_while_a_reload_stops_the_stream() -> Result<()> {
+    let stream = with_rule(Stream::new()?, "where = { tenant = { '$ne' = 'a' } }")?.to(&BROKER);
+    let mut run = stream.optail.start(&[])?;
+    under_writes(&stream, || {
+        wait_for_records(&BROKER, &stream.topic(), 20)?;
+        rewrite(&stream, &rule(TENANT_A))?;
+        reload(&mut run, "settings-reloaded", &[])?;
+        run.wait_for("sweep-complete", &[])
+    })?;
+    run.stop()?;
+    stream.optail.catch_up(&[])?;
+    assert_eq!(held_in_topic(&stream)?, BTreeMap::new());
     Ok(())
 }
 

@@ -205,3 +205,21 @@ fn a_filter_for_a_misspelt_collection_stops_the_stream() -> Result<()> {
     rewrite(&stream, &rule("where = { tenat = { '$ne' = 'b' } }"))?;
     check(&stream.optail, &[], 0)?.warns("rule-field-unmatched", &["filters by", "tenant"]).map(drop)
 }
+
+#[test]
+fn a_filter_and_redaction_are_no_substitute_for_each_other() -> Result<()> {
+    let drop = "drop = ['secret']";
+    for (misspelt, right) in [(TENANT_A, drop), (drop, TENANT_A)] {
+        let stream =
+            Stream::new()?.with_settings(&(rule(misspelt).replace("items", "itmes") + &rule(right)))?;
+        insert_for_two_tenants(&stream, 0..2)?;
+        stream.optail.spawn(&[])?.fails_with(2, "pattern-misspelt", &["itmes"])?;
+
+        rewrite(&stream, &(rule(misspelt) + &rule(right).replace("items", "*")))?;
+        let (from, to) = (stream.namespace(), format!("{}.archive", stream.name));
+        REPLICA_SET.command("admin", doc! { "renameCollection": &from, "to": &to })?;
+        stream.insert(5..6)?;
+        stream.optail.spawn(&[])?.fails_with(2, "rename-escapes-rule", &[&to])?;
+    }
+    Ok(())
+}

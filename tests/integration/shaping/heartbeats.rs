@@ -68,6 +68,8 @@ fn in_a_pool_it_waits_for_the_slowest_shard() -> Result<()> {
     pool.add(&[])?;
     pool.add(&[])?;
     pool.wait_for_spread(&[1, 1])?;
+    // At the barrier of the chunk's migration, the other shard's task would wait for the one that is held back.
+    pool.wait_until_past(cluster.mark()?)?;
 
     hold_back(&cluster.shards[0], true)?;
     pool.wait_for("the shard's task to fail", |pool| {

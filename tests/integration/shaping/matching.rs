@@ -198,6 +198,8 @@ fn what_has_no_meaning_is_refused_at_start() -> Result<()> {
             "rule-invalid",
             r#"write "b""#,
         ),
+        ("rename = { a = 'b' }\ndrop = ['B.c']", &[], "rule-invalid", "stored names"),
+        ("where = { a = 1 }\noperations = ['insert', 'update']", &[], "rule-invalid", "replace"),
         ("outbox = true", &[], "settings-conflict", "--kafka"),
         ("outbox = true\ntopic = 't'", &kafka, "rule-invalid", "beside outbox"),
         ("outbox = { route.by.feld = 'x' }", &kafka, "rule-invalid", "route.by.field"),

@@ -88,6 +88,16 @@ fn a_value_stays_text_and_reaches_no_reserved_topic() -> Result<()> {
 }
 
 #[test]
+fn nor_the_topic_of_a_collection_while_an_ordinary_name_is_left_alone() -> Result<()> {
+    let stream = with_rule(Stream::new()?, "outbox = { route.topic.replacement = '$1' }")?.to(&BROKER);
+    let (mirror, ordinary) = (format!("{}x-orders", stream.name), format!("{}x.car-pool", stream.name));
+    insert(&stream, [message(1, &mirror), message(2, &ordinary)])?;
+    stream.optail.catch_up(&["--topic", "{db}x-{coll}"])?.reports("outbox-topic-changed", &[&mirror])?;
+    assert!(!topics_with(&stream.name)?.contains(&mirror) && values(&ordinary)? == ["p2"]);
+    Ok(())
+}
+
+#[test]
 fn the_limit_on_new_topics_holds_across_restarts_and_loses_nothing() -> Result<()> {
     let stream = outbox("route.topic.limit = 2")?;
     let topic = |kind: &str| format!("{}-out.{kind}", stream.name);
@@ -140,4 +150,54 @@ fn a_document_may_choose_its_partition_and_one_that_is_missing_is_named() -> Res
     stream.optail.catch_up(&[])?;
     assert_eq!(distinct(read_topic(&BROKER, &topic)?.iter().map(|it| it.partition.into()).collect()), [2, 4]);
     Ok(())
+}
+
+#[test]
+fn a_message_that_kafka_rejects_stops_the_stream_or_is_kept_whole() -> Result<()> {
+    let stream = outbox("collection.field.event.timestamp = 'at'")?.with(&["--transactions"]);
+    let (topic, dead_letters) = (format!("{}-out.a", stream.name), format!("{}-dead", stream.name));
+    let at = |id, hours: i64| {
+        let time = bson::DateTime::now().timestamp_millis() + hours * 3_600_000;
+        Document::from_iter(message(id, "a").into_iter().chain(doc! { "at": time }))
+    };
+    insert(&stream, [at(1, 0)])?;
+    let mut transaction = Transaction::start(&REPLICA_SET.client)?;
+    transaction.insert(&stream.items, [at(2, 2), at(3, -2)])?;
+    transaction.commit()?;
+    stream.optail.spawn(&[])?.fails_with(
+        1,
+        "record-timestamp-rejected",
+        &["message.timestamp.after.max.ms"],
+    )?;
+    stream.optail.catch_up(&["--dead-letter-topic", &dead_letters])?;
+    assert_eq!(values(&topic)?.last().context("it is empty")?, "p3");
+
+    let letter = read_binary_topic(&BROKER, &dead_letters)?.remove(0);
+    assert_eq!(letter.json()?["message"], json!({ "key": "aw==", "value": "cDI=" }));
+    for (name, value) in [("id", b"2"), ("optail.transaction.total_order", b"1")] {
+        assert!(letter.headers.contains(&(name.to_owned(), Some(value.to_vec()))), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn messages_and_the_ends_of_transactions_are_not_compacted_with_the_other_topics() -> Result<()> {
+    let (stream, compact) = (outbox("")?, ["--topic-option", "cleanup.policy=compact"]);
+    let mut transaction = Transaction::start(&REPLICA_SET.client)?;
+    transaction.insert(&stream.items, [message(1, "a")])?;
+    transaction.insert(&REPLICA_SET.collection(&stream.name, "orders"), [doc! {}])?;
+    transaction.commit()?;
+    stream.optail.catch_up(&[&compact[..], &["--transactions", "--full-document", "lookup"]].concat())?;
+    for (topic, policy) in [("N-out.a", "delete"), ("N.transaction", "delete"), ("N.N.orders", "compact")] {
+        let found = BROKER.topic_option(&topic.replace('N', &stream.name), "cleanup.policy")?;
+        assert_eq!(found.as_deref(), Some(policy), "{topic}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_misspelt_outbox_is_not_published_as_a_collection() -> Result<()> {
+    let stream = Stream::new()?.with_settings(&rule("outbox = true").replace("items", "itmes"))?.to(&BROKER);
+    insert(&stream, [message(1, "a")])?;
+    stream.optail.spawn(&[])?.fails_with(2, "pattern-misspelt", &["itmes"]).map(drop)
 }

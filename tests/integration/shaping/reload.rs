@@ -1,6 +1,6 @@
 //! SIGHUP with new settings.
 
-use xtask::servers::ReplicaSetPlan;
+use xtask::servers::{Broker, ReplicaSetPlan};
 
 use super::*;
 use crate::http::Http;
@@ -54,6 +54,7 @@ fn settings_that_cannot_be_used_leave_the_old_ones_and_say_why() -> Result<()> {
         (format!("{here}{}", rule("where = { a = { '$size' = 1 } }")), "$size"),
         (format!("{here}{}", good.replace("items", "itmes")), "pattern-misspelt"),
         (format!("{here}state-dir = 'other'\n{good}"), "state-dir"),
+        (format!("{here}before = true\n{good}"), "pre-images-disabled"),
         (format!("uri = '{}'", elsewhere.uri()), "deployment-mismatch"),
     ] {
         rewrite(&stream, &toml)?;
@@ -108,5 +109,33 @@ fn reloads_leave_no_threads_or_connections_behind() -> Result<()> {
     run.wait_until(&format!("no more than the {first} open files of the first reload"), |run| {
         Ok(open_files(run)? <= first + 5)
     })?;
+    run.stop().map(drop)
+}
+
+#[test]
+fn a_rule_that_is_gone_and_a_field_that_no_document_has_are_warned_of() -> Result<()> {
+    let stream = with_rule(Stream::new()?, "drop = ['secret']")?;
+    insert_for_two_tenants(&stream, 0..2)?;
+    let mut run = stream.optail.start(&[])?;
+    rewrite(&stream, &rule("where = { tenat = 'a' }"))?;
+    reload(&mut run, "settings-reloaded", &[])?;
+    run.stop()?
+        .reports("rule-removed", &[&stream.namespace()])?
+        .reports("rule-field-unmatched", &["tenat"])
+        .map(drop)
+}
+
+#[test]
+#[ignore = "full tier: waits for the stop to time out"]
+fn an_output_that_is_stuck_does_not_hold_up_new_settings() -> Result<()> {
+    let (mut stuck, stream) = (Broker::start()?, Stream::new()?);
+    let stream = stream.with_settings(&format!("kafka = '{}'", stuck.address()))?;
+    let mut run = stream.optail.start(&[])?;
+    stuck.kill();
+    stream.insert(0..1)?;
+    run.wait_until("a warning", |run| Ok(run.log()?.contains("WARN") && run.log()?.contains("kafka-")))?;
+    rewrite(&stream, &format!("kafka = '{}'", BROKER.address()))?;
+    reload(&mut run, "settings-reloaded", &["kafka"])?;
+    assert_eq!(wait_for_records(&BROKER, &stream.topic(), 1)?.len(), 1);
     run.stop().map(drop)
 }

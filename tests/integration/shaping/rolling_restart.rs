@@ -21,6 +21,18 @@ fn a_daemon_with_new_rules_waits_ready_until_the_last_old_one_has_gone() -> Resu
     pool.run(first)?.wait_for("pool-settings-pending", &["rule"])?;
     http.wait_for(pool.run(first)?, "/readyz", 200, "ready")?;
     pool.daemons[first].0.snapshot(&[&stream.name])?.fails_with(1, "pool-settings-pending", &[])?;
+    http.wait_for(
+        pool.run(first)?,
+        "/metrics",
+        200,
+        &format!("optail_pool_settings_pending{{stream=\"{}\"}} 1", stream.name),
+    )?;
+
+    // The only daemon with the old rules leaves the group for a moment, and must not lose the pool by that.
+    rewrite(&stream, &format!("snapshot-rate = 9000\n{}", rule(TENANT_A)))?;
+    reload(pool.run(second)?, "settings-reloaded", &["snapshot-rate"])?;
+    pool.run(second)?.wait_until("its return", |run| Ok(run.count("pool-joined", &[])? == 2))?;
+    rewrite(&stream, &rule("where = { tenant = 'b' }"))?;
     insert_for_two_tenants(&stream, 10..20)?;
     pool.wait_until_past(REPLICA_SET.mark()?)?;
     assert_eq!(held_in_topic(&stream)?, found(&stream.items, doc! { "tenant": "a" })?);

@@ -2,6 +2,8 @@
 
 use xtask::oracle::ensure_whole_transactions;
 
+use std::collections::BTreeSet;
+
 use super::*;
 use crate::rows::avro_values;
 
@@ -147,7 +149,7 @@ fn a_stream_that_resumes_within_a_transaction_goes_on_counting() -> Result<()> {
 }
 
 #[test]
-fn on_a_cluster_each_commit_has_ends_of_its_own() -> Result<()> {
+fn on_a_cluster_each_commit_has_ends_and_an_id_of_its_own() -> Result<()> {
     for source in ["oplog", "change-stream"] {
         let stream = Stream::through(&CLUSTER, &CLUSTER.uri())?.to(&BROKER).with(&[
             "--transactions",
@@ -162,10 +164,10 @@ fn on_a_cluster_each_commit_has_ends_of_its_own() -> Result<()> {
         }
         if CLUSTER.series()? >= (6, 0) || source != "oplog" {
             stream.optail.catch_up(&["--delivery", "exactly-once"])?;
-            assert!(
-                (10..=20).contains(&check_topics(&stream, true)?)
-                    && topic_events(&stream.topic())?.len() == 30
-            );
+            let (parts, events) = (check_topics(&stream, true)?, topic_events(&stream.topic())?);
+            let ids = BTreeSet::from_iter(events.iter().map(|it| it["transaction"]["id"].to_string()));
+            assert!((10..=20).contains(&parts), "{parts}");
+            assert_eq!((events.len(), ids.len()), (30, parts));
         }
     }
     Ok(())
