@@ -123,6 +123,12 @@ impl Settings {
                     "add --kafka HOST:PORT, or remove those keys to print to stdout",
                 ),
                 (
+                    rules.iter().filter_map(Rule::outbox).any(|it| it.topics.prefix().is_empty())
+                        && self.topic_patterns().iter().any(|it| it.starts_with('*')),
+                    "an outbox's topics and those of collections can both begin with anything, so a message could overwrite a document",
+                    "give route.topic.replacement or --topic a fixed start, or name what is watched in --include",
+                ),
+                (
                     self.rules.hash_key.is_none() && rules.iter().any(|rule| !rule.hash.is_empty()),
                     "a rule hashes fields, but there is no key",
                     "give a long random secret in --hash-key-file or OPTAIL_HASH_KEY",

@@ -138,6 +138,15 @@ impl Settings {
         settings.check_format().and_then(|()| settings.check()).map(|()| settings)
     }
 
+    /// The names that the topics of watched collections can have, with `*` for any run of characters.
+    pub fn topic_patterns(&self) -> Vec<String> {
+        let include = &self.decoder.filter.include;
+        let everything = "*".parse::<Pattern>().ok().filter(|_| include.is_empty());
+        let by_flag = include.iter().chain(&everything).map(|it| self.topics.topic_pattern(it, None));
+        let rules = self.rules.list.iter().filter(|rule| rule.topic.is_some());
+        by_flag.chain(rules.map(|it| self.topics.topic_pattern(&it.collections, it.topic.as_ref()))).collect()
+    }
+
     /// `None` if the stream has no such records.
     pub fn metadata_topic(&self, kind: MetadataKind) -> Option<String> {
         let name = &self.name;

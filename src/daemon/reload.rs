@@ -83,8 +83,12 @@ impl Reloader {
             *previous = None;
         };
         let reload = async {
-            next = Some(self.next_settings(current).await);
-            handle.finish_in_time().await;
+            let Loaded { daemon, .. } = next.insert(self.next_settings(current).await);
+            // What is given up may yet be written, between the next session's records. So the stream waits for its output,
+            // however long, unless that has been moved.
+            let [old, new] =
+                [&current.daemon, daemon].map(|it| it.settings.kafka.as_ref().map(|it| &it.brokers));
+            if old == new { handle.finish() } else { handle.finish_in_time().await }
         };
         let besides = async {
             tokio::join!(pass_on_requests, release_previous, reload, shutdown.pass_on_to(&handle));

@@ -3,7 +3,6 @@
 use wildmatch::WildMatch;
 
 use crate::config::Settings;
-use crate::event::Pattern;
 use crate::outbox::Outbox;
 use crate::route::is_legal_topic;
 
@@ -11,11 +10,7 @@ pub struct ReservedNames(Vec<WildMatch>);
 
 impl ReservedNames {
     pub fn new(settings: &Settings, outbox: &Outbox) -> Self {
-        let (topics, include) = (&settings.topics, &settings.decoder.filter.include);
-        let everything = Vec::from_iter("*".parse::<Pattern>().ok().filter(|_| include.is_empty()));
-        let by_flag = include.iter().chain(&everything).map(|it| topics.topic_pattern(it, None));
-        let rules = settings.rules.list.iter().filter(|rule| rule.topic.is_some());
-        let by_rules = rules.map(|rule| topics.topic_pattern(&rule.collections, rule.topic.as_ref()));
+        let topics = &settings.topics;
         // Kafka and the tools around it keep their own topics under the first two.
         let families = ["_*".to_owned(), "connect-*".to_owned(), format!("{}.*", topics.stream_name)];
 
@@ -25,7 +20,7 @@ impl ReservedNames {
             Some((start, _)) => prefix.is_empty() || prefix.len() < start.len(),
             None => true,
         };
-        let reachable = by_flag.chain(by_rules).chain(families).filter(is_chosen_by_document);
+        let reachable = settings.topic_patterns().into_iter().chain(families).filter(is_chosen_by_document);
         let all = reachable.chain(topics.reserved.iter().cloned()).chain(["*-checkpoints".to_owned()]);
         Self(all.map(|pattern| WildMatch::new(&pattern)).collect())
     }

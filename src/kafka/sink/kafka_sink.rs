@@ -312,10 +312,10 @@ impl KafkaSink {
             return Ok(Sent::Taken);
         }
         let topic = self.topics.named(wanted)?;
+        let (id, letter) = (rejected.record.id, rejected.dead_letter(&topic)?);
         if !self.fit_batches_to(topic.record_limit)? {
             return Ok(Sent::SinkOutdated);
         }
-        let (id, letter) = (rejected.record.id, rejected.dead_letter());
         self.producer.send(Outgoing {
             headers: wire::extra_headers(rejected.record),
             ..Outgoing::new(&topic.name, Partition::ByKey { count: topic.partitions }, &id.text(), &letter)

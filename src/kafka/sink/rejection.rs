@@ -13,9 +13,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 
+use super::topic_cache::Topic;
 use crate::code::Code;
 use crate::event::EventId;
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::format::avro;
 use crate::format::key::abridged;
 use crate::kafka::client::Undelivered;
@@ -244,9 +245,21 @@ impl RejectedRecord<'_> {
     }
 
     /// A dead letter says which event is missing, and holds nothing of the document but its key. A message of an outbox
-    /// is kept whole, as its document has most likely been deleted.
-    pub fn dead_letter(&self) -> Vec<u8> {
+    /// is kept whole, as its document has most likely been deleted. Fails if the letter does not fit `dead_letters`.
+    pub fn dead_letter(&self, dead_letters: &Topic) -> Result<Vec<u8>> {
         let Self { record, topic, .. } = self;
+        let too_large = |needed: usize| {
+            let fix = format!(
+                "raise max.message.bytes of topic {} to at least {needed}, and restart",
+                dead_letters.name
+            );
+            let cause = format!("{}, and its dead letter does not fit either", self.cause());
+            Failure::fatal(Code::RecordTooLarge, cause, fix).with_topic(&dead_letters.name)
+        };
+        // It is the dead letter of an outbox document that cannot be routed.
+        if *topic == dead_letters.name {
+            return Err(too_large(wire::size(record)));
+        }
         let mut letter = serde_json::json!({
             "position": record.id.to_string(),
             "operationType": record.operation,
@@ -260,7 +273,12 @@ impl RejectedRecord<'_> {
             let [key, value] = [self.key, self.value].map(|bytes| BASE64_STANDARD.encode(bytes));
             letter["message"] = serde_json::json!({ "key": key, "value": value });
         }
-        letter.to_string().into_bytes()
+        let letter = letter.to_string().into_bytes();
+        let needed = letter.len() + wire::size(record) - record.size();
+        match dead_letters.record_limit {
+            Some(limit) if needed > limit => Err(too_large(needed)),
+            _ => Ok(letter),
+        }
     }
 }
 

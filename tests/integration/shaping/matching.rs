@@ -209,6 +209,12 @@ fn what_has_no_meaning_is_refused_at_start() -> Result<()> {
             "rule-invalid",
             "optail.*",
         ),
+        (
+            "outbox = { route.topic.replacement = '$1' }",
+            &[&kafka[..], &["--topic", "{coll}"]].concat(),
+            "settings-conflict",
+            "fixed start",
+        ),
         ("outbox = true", &avro, "settings-conflict", "value.converter"),
         ("", &["--format", "row", "--transactions"], "settings-conflict", "--transactions"),
         ("", &["--format", "row", "--heartbeat", "5"], "settings-conflict", "--heartbeat"),

@@ -181,6 +181,27 @@ fn a_message_that_kafka_rejects_stops_the_stream_or_is_kept_whole() -> Result<()
 }
 
 #[test]
+fn a_dead_letter_that_does_not_fit_stops_the_stream() -> Result<()> {
+    for kind in [bson::bson!("a"), Bson::Null] {
+        let stream = outbox("")?;
+        let dead_letters = format!("{}-dead", stream.name);
+        let flags = ["--dead-letter-topic", &dead_letters];
+        [&dead_letters, &format!("{}-out.a", stream.name)]
+            .iter()
+            .try_for_each(|it| BROKER.create_topic(it, 1))?;
+        insert(
+            &stream,
+            [doc! { "aggregatetype": kind, "aggregateid": 1, "payload": "x".repeat(1_200_000) }],
+        )?;
+        stream.optail.spawn(&flags)?.fails_with(1, "record-too-large", &["does not fit", &dead_letters])?;
+        BROKER.set_topic_option(&dead_letters, "max.message.bytes", "2000000")?;
+        stream.optail.catch_up(&flags)?;
+        assert!(read_topic(&BROKER, &dead_letters)?[0].value.len() > 1_200_000);
+    }
+    Ok(())
+}
+
+#[test]
 fn messages_and_the_ends_of_transactions_are_not_compacted_with_the_other_topics() -> Result<()> {
     let (stream, compact) = (outbox("")?, ["--topic-option", "cleanup.policy=compact"]);
     let mut transaction = Transaction::start(&REPLICA_SET.client)?;

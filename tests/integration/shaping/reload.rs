@@ -126,8 +126,24 @@ fn a_rule_that_is_gone_and_a_field_that_no_document_has_are_warned_of() -> Resul
 }
 
 #[test]
+#[ignore = "full tier: outlasts the time that a stop may take"]
+fn a_reader_of_stdout_that_pauses_gets_whole_lines_in_order() -> Result<()> {
+    let stream = with_rule(Stream::new()?, "")?;
+    insert(&stream, (0..200).map(|id| doc! { "_id": id, "pad": "x".repeat(20_000) }))?;
+    let (mut run, mut output) = spawn_blocked(&stream.optail, &[])?;
+    let mut events = read_events(&mut output, 1)?;
+    rewrite(&stream, &rule("drop = ['secret']"))?;
+    reload(&mut run, "settings-reloaded", &[])?;
+    let paused_at = REPLICA_SET.mark()?.time;
+    run.wait_until("a lag of 25 seconds", |_| Ok(REPLICA_SET.mark()?.time > paused_at + 25))?;
+    events.extend(read_events(&mut output, 199)?);
+    assert_eq!((ids(&events), run.count("stop-unconfirmed", &[])?), (numbers(0..200), 0));
+    run.stop().map(drop)
+}
+
+#[test]
 #[ignore = "full tier: waits for the stop to time out"]
-fn an_output_that_is_stuck_does_not_hold_up_new_settings() -> Result<()> {
+fn a_broker_that_is_gone_does_not_hold_up_a_move_to_another() -> Result<()> {
     let (mut stuck, stream) = (Broker::start()?, Stream::new()?);
     let stream = stream.with_settings(&format!("kafka = '{}'", stuck.address()))?;
     let mut run = stream.optail.start(&[])?;
