@@ -187,15 +187,20 @@ impl Sweeps {
     }
 
     /// Takes on the sweep or repair that another task owes under this number. Returns false if there is no room yet.
-    pub fn take_on(&mut self, other: &Self, number: u32) -> bool {
+    ///
+    /// The calls in one pass share `repair_bytes`, which starts as `None`. Measuring the queue anew for each of a backlog's
+    /// hundreds of repairs would hold up the whole pool.
+    pub fn take_on(&mut self, other: &Self, number: u32, repair_bytes: &mut Option<usize>) -> bool {
         if let Some(sweep) = other.owed.iter().find(|sweep| sweep.number == number) {
             self.owe(sweep.selector.clone(), sweep.cause, sweep.since);
         }
         if let Some(repair) = other.repairs.iter().find(|repair| repair.number == number) {
-            if !self.has_room_for_repair() {
+            let bytes = repair_bytes.get_or_insert_with(|| json_bytes(&self.repairs));
+            if *bytes >= MAX_REPAIR_BYTES {
                 return false;
             }
             self.add_repair(repair.clone());
+            *bytes += json_bytes(&self.repairs.back()) + ",".len();
         }
         true
     }
@@ -203,7 +208,8 @@ impl Sweeps {
     /// Takes on all that another task owes. Returns the collections whose repairs do not fit, and that therefore need a
     /// snapshot.
     pub fn merge(&mut self, other: &Self) -> BTreeSet<String> {
-        let left_out = BTreeSet::from_iter(other.numbers().filter(|&number| !self.take_on(other, number)));
+        let bytes = &mut None;
+        let left_out = BTreeSet::from_iter(other.numbers().filter(|&it| !self.take_on(other, it, bytes)));
         let repairs = other.repairs.iter().filter(|repair| left_out.contains(&repair.number));
         repairs.map(|repair| repair.collection.clone()).collect()
     }
@@ -266,6 +272,14 @@ mod tests {
             let covers = |it: &Sweep| it.selector.includes(&name(number)) && it.since.seconds >= number;
             assert!(sweeps.owed().iter().any(covers), "{number}");
         }
+    }
+
+    #[test]
+    fn a_merge_takes_repairs_until_there_is_no_room_and_names_the_rest() {
+        let (mut sweeps, mut other) = (Sweeps::default(), Sweeps::default());
+        (0..2000).for_each(|number| other.add_repair(Repair::new(format!("db.{number}"))));
+        assert_eq!(sweeps.merge(&other).len() + sweeps.repairs().len(), 2000);
+        assert!(!sweeps.has_room_for_repair() && json_bytes(&sweeps.repairs) < MAX_REPAIR_BYTES + 100);
     }
 
     #[test]

@@ -24,8 +24,9 @@ impl CheckpointTable {
                 checkpoint.sweeps.numbers().map(|number| ((other.shard.clone(), number), &checkpoint.sweeps))
             }));
             task.taken_sweeps.retain(|taken| owed.iter().any(|(id, _)| id == taken));
+            let mut repair_bytes = None;
             for (id, of_task) in owed {
-                if !task.taken_sweeps.contains(&id) && sweeps.take_on(of_task, id.1) {
+                if !task.taken_sweeps.contains(&id) && sweeps.take_on(of_task, id.1, &mut repair_bytes) {
                     task.taken_sweeps.insert(id);
                 }
             }
