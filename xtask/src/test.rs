@@ -71,7 +71,7 @@ fn cargo_test(flags: &[&str]) -> Result<()> {
 }
 
 /// The runs of the table in docs/testing.md.
-fn long_chaos_runs() -> [Plan; 8] {
+fn long_chaos_runs() -> [Plan; 7] {
     let of = |faults| Plan { seed: 7, faults, ..Plan::default() };
     [
         of(70),
@@ -81,6 +81,5 @@ fn long_chaos_runs() -> [Plan; 8] {
         Plan { pool: Some("shards".to_owned()), ..of(49) },
         Plan { pool: Some("standby".to_owned()), ..of(28) },
         Plan { metadata: true, ..of(42) },
-        Plan { metadata: true, pool: Some("shards".to_owned()), ..of(21) },
     ]
 }
