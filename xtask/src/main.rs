@@ -79,7 +79,10 @@ fn run(task: Xtask) -> Result<()> {
         Xtask::Test { .. } => test::quick(),
         Xtask::Demo(options) => demo::run(build_optail()?, options),
         Xtask::Bench(_) if cfg!(debug_assertions) => rerun_in_release(),
-        Xtask::Bench(options) => bench::run(&build_optail()?, &options),
+        Xtask::Bench(options) => match &options.binary {
+            Some(binary) => bench::run(&Optail::new(binary.canonicalize()?)?, &options),
+            None => bench::run(&build_optail()?, &options),
+        },
         Xtask::Chaos(plan) => chaos::run(&build_optail()?, &plan).map(|report| println!("{report}")),
         Xtask::Simulate(options) => simulate::run(&options),
         Xtask::Corpus { directory } => corpus::run(build_optail()?, &directory),

@@ -175,6 +175,16 @@ pub fn count_records(broker: &Broker, topic: &str) -> Result<i64> {
     Ok(count)
 }
 
+/// The bytes of the keys and values of its committed records.
+pub fn record_bytes(broker: &Broker, topic: &str) -> Result<usize> {
+    let mut bytes = 0;
+    visit_messages(broker, topic, |message| {
+        bytes += message.key_len() + message.payload_len();
+        Ok(())
+    })?;
+    Ok(bytes)
+}
+
 fn partition_count(broker: &Broker, topic: &str) -> Result<usize> {
     Ok(broker.topics()?.into_iter().find(|(name, _)| name == topic).map_or(0, |(_, count)| count))
 }

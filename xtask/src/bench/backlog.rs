@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use bson::{Timestamp, doc};
 use xtask::daemon::{Optail, time_flag};
-use xtask::servers::{Cluster, MongoClient, ReplicaSet};
+use xtask::servers::{Cluster, MongoClient, ReplicaSet, ReplicaSetPlan};
 
 use super::mix::Mix;
 use super::race::Sample;
@@ -23,6 +23,12 @@ pub struct Backlog {
 }
 
 impl Backlog {
+    /// The member's cache holds all of it.
+    pub fn on_one_member(mix: Mix, changes: i64) -> Result<(ReplicaSet, Self)> {
+        let replica_set = ReplicaSetPlan { cache_gigabytes: 8.0, ..ReplicaSetPlan::of(1) }.start()?;
+        Self::load(&replica_set, mix, changes).map(|backlog| (replica_set, backlog))
+    }
+
     pub fn load(replica_set: &ReplicaSet, mix: Mix, changes: i64) -> Result<Self> {
         replica_set.command("shop", doc! { "create": "orders" })?;
         Self::write(replica_set, std::slice::from_ref(replica_set), mix, changes)
@@ -39,8 +45,10 @@ impl Backlog {
         eprintln!("loading {} changes", groups * mix.group);
         let from = mongo.mark()?;
         for replica_set in replica_sets {
-            // A batch of inserts would otherwise share one entry.
-            replica_set.admin(doc! { "setParameter": 1, "internalInsertMaxBatchSize": 1 })?;
+            if mix.has_an_entry_for_each_insert() {
+                // Single writes would give the same entries, and take ten times as long to load.
+                replica_set.admin(doc! { "setParameter": 1, "internalInsertMaxBatchSize": 1 })?;
+            }
             // Secondaries take a backlog much faster than a trickle.
             replica_set.admin(doc! { "setParameter": 1, "enableFlowControl": false })?;
         }
@@ -62,16 +70,30 @@ impl Backlog {
         Ok(backlog)
     }
 
-    /// A slow contender warms up on the last quarter.
-    pub fn in_round(self, round: usize) -> Self {
+    /// For a slow contender whose time does not include its start.
+    pub fn last_quarter(self) -> Self {
         let (changes, from) = self.ending;
-        if round == 0 { Self { changes, from, ..self } } else { self }
+        Self { changes, from, ..self }
+    }
+
+    /// The last quarter is enough to warm up on.
+    pub fn in_round(self, round: usize) -> Self {
+        if round == 0 { self.last_quarter() } else { self }
+    }
+
+    /// Those of the changes, and a tombstone for each delete.
+    pub fn records_with_tombstones(self) -> i64 {
+        self.changes + self.changes / 10
     }
 
     /// Has a new stream deliver exactly this backlog.
     pub fn deliver(self, optail: &Optail, round: usize, flags: &[&str]) -> Result<Sample> {
-        let ends = ["--from", &time_flag(self.from), "--until", &time_flag(self.until)];
-        Sample::of_run(&optail.on_another_host()?.with(&ends), round, flags, self.changes)
+        Sample::of_run(&self.new_stream(optail)?, round, flags, self.changes)
+    }
+
+    pub fn new_stream(self, optail: &Optail) -> Result<Optail> {
+        let (from, until) = (time_flag(self.from), time_flag(self.until));
+        Ok(optail.on_another_host()?.with(&["--include", "shop", "--from", &from, "--until", &until]))
     }
 }
 

@@ -8,55 +8,46 @@ use xtask::daemon::Optail;
 use xtask::servers::{ReplicaSet, ReplicaSetPlan};
 
 use super::backlog::Backlog;
-use super::bare::{self, FULL_BATCHES, LONG_QUEUE, Recording, SHORT_QUEUE, SMALL_BATCHES};
+use super::bare_producer::{LONG_QUEUE, Recording, SHORT_QUEUE};
 use super::mix::Mix;
 use super::other_connectors;
 use super::race::race;
+use super::raw_reads::{self, FULL_BATCHES, SMALL_BATCHES};
 use super::report::{LEEWAY, Report};
 use super::topics::Topics;
 
 pub const MEGABYTES_TO_STDOUT: f64 = 64.0;
 pub const MEGABYTES_TO_KAFKA: f64 = 128.0;
 
-pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
-    let replica_set = ReplicaSetPlan { cache_gigabytes: 4.0, ..ReplicaSetPlan::of(1) }.start()?;
-    let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
-    let optail = optail.clone().with(&["--uri", &replica_set.uri()]);
-    to_stdout(&optail, &replica_set, backlog, report)?;
-    to_kafka(&optail, &replica_set, backlog, report)
-}
-
-fn to_stdout(optail: &Optail, replica_set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
-    let engine = Engine::start(Stdio::null())?;
+pub fn to_stdout(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
+    let (ref replica_set, backlog) = Backlog::on_one_member(Mix::ORDERS, changes)?;
+    let optail = &optail.clone().with(&["--uri", &replica_set.uri()]);
+    let (engine, member) = (Engine::start(Stdio::null())?, &replica_set.members[0].address());
     let in_debeziums_format = ["--format", "debezium", "--schemas", "none", "--full-document", "off"];
-    let [raw_small, raw_full, stdout, lookups, format, stream_small, stream_full, debezium] = race(
-        backlog.changes,
+    let quarter @ Backlog { from, changes, .. } = backlog.last_quarter();
+    let debezium = other_connectors::debezium(replica_set, "bench", from);
+    let [raw_small, raw_full, driver, stdout, lookups, format, stream_small, stream_full, debezium] = race(
         &replica_set.members,
         [
-            ("Raw oplog read, small batches", &|_| bare::read_oplog(replica_set, backlog, SMALL_BATCHES)),
-            ("Raw oplog read, full batches", &|_| bare::read_oplog(replica_set, backlog, FULL_BATCHES)),
+            ("Raw oplog read, small batches", &|_| raw_reads::oplog(member, backlog, SMALL_BATCHES)),
+            ("Raw oplog read, full batches", &|_| raw_reads::oplog(member, backlog, FULL_BATCHES)),
+            ("Raw oplog read, through the driver", &|_| {
+                raw_reads::oplog_through_driver(replica_set, backlog)
+            }),
             ("optail", &|round| backlog.deliver(optail, round, &[])),
             ("optail, lookups", &|round| backlog.deliver(optail, round, &["--full-document", "lookup"])),
             ("optail, Debezium's format", &|round| backlog.deliver(optail, round, &in_debeziums_format)),
-            ("Raw change stream, small batches", &|round| {
-                bare::read_change_stream(replica_set, backlog.in_round(round), SMALL_BATCHES)
+            ("Raw change stream, small batches", &|_| {
+                raw_reads::change_stream(member, quarter, SMALL_BATCHES)
             }),
-            ("Raw change stream, full batches", &|round| {
-                bare::read_change_stream(replica_set, backlog.in_round(round), FULL_BATCHES)
-            }),
-            ("Debezium, embedded", &|round| {
-                let Backlog { from, changes, .. } = backlog.in_round(round);
-                other_connectors::embedded(
-                    &engine,
-                    &other_connectors::debezium(replica_set, "bench", from),
-                    changes,
-                )
-            }),
+            ("Raw change stream, full batches", &|_| raw_reads::change_stream(member, quarter, FULL_BATCHES)),
+            ("Debezium, embedded", &|_| other_connectors::embedded(&engine, &debezium, changes)),
         ],
     )?;
-    let (raw, stream) = (raw_small.or_if_faster(raw_full), stream_small.or_if_faster(stream_full));
-    report.at_least("stdout against the raw read", stdout.times(&raw), 0.65);
-    report.at_least("stdout against Debezium", stdout.times(&debezium), 20.0);
+    let raw = raw_small.or_if_faster(raw_full).or_if_faster(driver);
+    let stream = stream_small.or_if_faster(stream_full);
+    report.at_least("stdout against the raw read", stdout.times(&raw), 0.7);
+    report.at_least("stdout against Debezium", stdout.times(&debezium), 25.0);
     report.at_least("lookups against plain events", lookups.times(&stdout), 0.25);
     report.at_least("Debezium's format against plain events", format.times(&stdout), 0.5);
     let lighter = stream.server_micros.median / stdout.server_micros.median;
@@ -67,7 +58,9 @@ fn to_stdout(optail: &Optail, replica_set: &ReplicaSet, backlog: Backlog, report
     Ok(())
 }
 
-fn to_kafka(optail: &Optail, replica_set: &ReplicaSet, backlog: Backlog, report: &mut Report) -> Result<()> {
+pub fn to_kafka(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
+    let (ref replica_set, backlog) = Backlog::on_one_member(Mix::ORDERS, changes)?;
+    let optail = &optail.clone().with(&["--uri", &replica_set.uri()]);
     let topics = Topics::start()?;
     let broker = &topics.broker;
     let recording = topics.fill(backlog.changes, |topic| {
@@ -76,52 +69,42 @@ fn to_kafka(optail: &Optail, replica_set: &ReplicaSet, backlog: Backlog, report:
     })?;
     let debezium = Connect::with_debezium(broker, Jvm::FullSpeed)?;
     let mongodb = Connect::with_mongodb_connectors(broker, Jvm::FullSpeed)?;
-    let on_connect = |worker, round, connector: &dyn Fn(&ReplicaSet, &str, _) -> Properties| {
-        let Backlog { from, changes, .. } = backlog.in_round(round);
-        topics.fill(changes, |topic| {
-            other_connectors::on_connect(
-                (worker, broker),
-                &connector(replica_set, &topic.prefix, from),
-                &topic.name,
-                changes,
-            )
+    let quarter @ Backlog { from, changes, .. } = backlog.last_quarter();
+    let on_connect = |worker, records, connector: fn(&ReplicaSet, &str, _) -> Properties| {
+        other_connectors::on_connect((worker, &topics), (changes, records), |prefix| {
+            connector(replica_set, prefix, from)
         })
     };
-    let with_lookups = |replica_set: &ReplicaSet, prefix: &str, from| {
-        other_connectors::debezium(replica_set, prefix, from)
-            .with("capture.mode", "change_streams_update_full")
-    };
     let produce = |queue| topics.fill(backlog.changes, |topic| recording.produce(broker, &topic.name, queue));
-    let [short_queue, long_queue, plain, once, lookups, mongodb, debezium, debezium_lookups] = race(
-        backlog.changes,
+    let [short_queue, long_queue, plain, once, schemas, mongodb, debezium, debezium_schemas] = race(
         &replica_set.members,
         [
             ("Bare producer, short queue", &|_| produce(SHORT_QUEUE)),
             ("Bare producer, long queue", &|_| produce(LONG_QUEUE)),
             ("optail", &|_| topics.deliver(backlog, optail, &[])),
             ("optail, exactly once", &|_| topics.deliver(backlog, optail, &["--delivery", "exactly-once"])),
-            ("optail, Debezium's format, lookups", &|_| {
-                topics.deliver(
-                    backlog,
-                    optail,
-                    &["--format", "debezium", "--schemas", "none", "--tombstones=false"],
-                )
+            ("optail, schemas and lookups", &|round| {
+                let backlog = backlog.in_round(round);
+                topics.fill(backlog.records_with_tombstones(), |topic| {
+                    topics.deliver_to(topic, backlog, optail, &["--format", "debezium"])
+                })
             }),
-            ("MongoDB's connector", &|round| {
-                on_connect(&mongodb, round, &other_connectors::mongodbs_connector)
+            ("MongoDB's connector", &|_| on_connect(&mongodb, changes, other_connectors::mongodbs_connector)),
+            ("Debezium", &|_| on_connect(&debezium, changes, other_connectors::debezium)),
+            ("Debezium, schemas and lookups", &|_| {
+                let records = quarter.records_with_tombstones();
+                on_connect(&debezium, records, other_connectors::debezium_with_schemas)
             }),
-            ("Debezium", &|round| on_connect(&debezium, round, &other_connectors::debezium)),
-            ("Debezium, lookups", &|round| on_connect(&debezium, round, &with_lookups)),
         ],
     )?;
     let bare = short_queue.or_if_faster(long_queue);
-    report.at_least("Kafka against the bare producer", plain.times(&bare), 0.7);
-    report.at_least("Kafka against Debezium", plain.times(&debezium), 8.0);
-    report.at_least("and in its format, with lookups in both", lookups.times(&debezium_lookups), 8.0);
+    report.at_least("Kafka against the bare producer", plain.times(&bare), 0.8);
+    report.at_least("Kafka against Debezium", plain.times(&debezium), 12.0);
+    report.at_least("and with schemas and lookups in both", schemas.times(&debezium_schemas), 10.0);
     report.at_least("exactly once against at least once", once.times(&plain), 0.85);
-    let peak = plain.megabytes.high.max(once.megabytes.high).max(lookups.megabytes.high);
+    let peak = plain.megabytes.high.max(once.megabytes.high).max(schemas.megabytes.high);
     report.at_most("Kafka, peak RSS in MB", peak, MEGABYTES_TO_KAFKA);
-    report.draw("Catch-up to Kafka", [bare, plain, once, lookups, mongodb, debezium, debezium_lookups]);
+    report.draw("Catch-up to Kafka", [bare, plain, once, mongodb, debezium, schemas, debezium_schemas]);
     Ok(())
 }
 
@@ -134,7 +117,6 @@ pub fn at_ten_times_the_size(optail: &Optail, changes: i64, report: &mut Report)
         let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
         let optail = optail.clone().with(&["--uri", &replica_set.uri()]);
         let rows = race(
-            backlog.changes,
             &[],
             [
                 ("optail to stdout", &|round| backlog.in_round(round).deliver(&optail, round, &[])),
@@ -155,7 +137,6 @@ pub fn on_three_members(optail: &Optail, changes: i64, report: &mut Report) -> R
     let replica_set = ReplicaSetPlan { cache_gigabytes: 3.0, ..ReplicaSetPlan::of(3) }.start()?;
     let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
     let [one, three] = race(
-        backlog.changes,
         &replica_set.members,
         [
             ("optail, from one member", &|round| {

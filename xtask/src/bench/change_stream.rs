@@ -1,56 +1,48 @@
 //! Catch-up through the change stream, from a server that is near and from one that is far.
 
 use std::process::Stdio;
-use std::time::Duration;
 
 use anyhow::Result;
 use xtask::connectors::Engine;
 use xtask::daemon::Optail;
-use xtask::servers::proxy::{Action, Protocol, Proxy};
-use xtask::servers::{MongoClient, Port, ReplicaSetPlan};
 
 use super::backlog::Backlog;
-use super::bare::{self, FULL_BATCHES, SMALL_BATCHES};
+use super::distance::FarMember;
 use super::mix::Mix;
 use super::other_connectors;
 use super::race::race;
+use super::raw_reads::{self, FULL_BATCHES, SMALL_BATCHES};
 use super::report::Report;
 use super::topics::Topics;
 
-const ROUND_TRIP: Duration = Duration::from_millis(40);
 const MEGABYTES: f64 = 100.0;
 
 pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
-    let replica_set = ReplicaSetPlan { cache_gigabytes: 4.0, ..ReplicaSetPlan::of(1) }.start()?;
-    let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
-    let proxy = Proxy::start(Port::reserve()?, &replica_set.members[0].address(), Protocol::MongoDb)?;
-    proxy.set_rule(|_| Action::Delay(ROUND_TRIP / 2));
-    let far_uri = format!("mongodb://{}/?directConnection=true", proxy.address());
-    let (far_client, engine, topics) =
-        (MongoClient::at(&far_uri)?, Engine::start(Stdio::null())?, Topics::start()?);
-    let [near, far] = [&replica_set.uri(), &far_uri]
-        .map(|uri| optail.clone().with(&["--source", "change-stream", "--uri", uri]));
-    let raw =
-        |client: &MongoClient, round, size| bare::read_change_stream(client, backlog.in_round(round), size);
+    let (replica_set, backlog) = Backlog::on_one_member(Mix::ORDERS, changes)?;
+    let (far_member, engine, topics) =
+        (FarMember::of(&replica_set)?, Engine::start(Stdio::null())?, Topics::start()?);
+    let [near, far] = [replica_set.uri(), far_member.uri()]
+        .map(|uri| optail.clone().with(&["--source", "change-stream", "--uri", &uri]));
+    let (near_address, far_address) = (replica_set.members[0].address(), far_member.address());
+    let raw = |address, round, size| raw_reads::change_stream(address, backlog.in_round(round), size);
 
     let [small, full, stdout, kafka, debezium, far_small, far_full, far_stdout] = race(
-        backlog.changes,
         &replica_set.members,
         [
-            ("Raw change stream, small batches", &|round| raw(&replica_set, round, SMALL_BATCHES)),
-            ("Raw change stream, full batches", &|round| raw(&replica_set, round, FULL_BATCHES)),
+            ("Raw change stream, small batches", &|round| raw(&near_address, round, SMALL_BATCHES)),
+            ("Raw change stream, full batches", &|round| raw(&near_address, round, FULL_BATCHES)),
             ("optail to stdout", &|round| backlog.in_round(round).deliver(&near, round, &[])),
             ("optail to Kafka", &|round| topics.deliver(backlog.in_round(round), &near, &[])),
-            ("Debezium, embedded", &|round| {
-                let Backlog { from, changes, .. } = backlog.in_round(round);
+            ("Debezium, embedded", &|_| {
+                let Backlog { from, changes, .. } = backlog.last_quarter();
                 other_connectors::embedded(
                     &engine,
                     &other_connectors::debezium(&replica_set, "bench", from),
                     changes,
                 )
             }),
-            ("Far: raw change stream, small batches", &|round| raw(&far_client, round, SMALL_BATCHES)),
-            ("Far: raw change stream, full batches", &|round| raw(&far_client, round, FULL_BATCHES)),
+            ("Far: raw change stream, small batches", &|round| raw(&far_address, round, SMALL_BATCHES)),
+            ("Far: raw change stream, full batches", &|round| raw(&far_address, round, FULL_BATCHES)),
             ("Far: optail to stdout", &|round| backlog.in_round(round).deliver(&far, round, &[])),
         ],
     )?;

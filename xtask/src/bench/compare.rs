@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use xtask::daemon::Optail;
-use xtask::servers::{ReplicaSet, ReplicaSetPlan};
+use xtask::servers::ReplicaSet;
 
 use super::backlog::Backlog;
 use super::catch_up::{MEGABYTES_TO_KAFKA, MEGABYTES_TO_STDOUT};
@@ -37,44 +37,30 @@ pub fn run(this: &Optail, other: &Optail, changes: i64, report: &mut Report) -> 
 
 impl Comparison<'_> {
     fn catch_up(&mut self, changes: i64) -> Result<()> {
-        let replica_set = ReplicaSetPlan { cache_gigabytes: 4.0, ..ReplicaSetPlan::of(1) }.start()?;
-        let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
+        let (replica_set, backlog) = Backlog::on_one_member(Mix::ORDERS, changes)?;
         for (name, flags) in [("stdout", &[][..]), ("stdout, lookups", &["--full-document", "lookup"])] {
             let case: Case = &|optail, round| backlog.deliver(optail, round, flags);
-            self.race(name, (&replica_set, backlog.changes), MEGABYTES_TO_STDOUT, case)?;
+            self.race(name, &replica_set, MEGABYTES_TO_STDOUT, case)?;
         }
         let topics = Topics::start()?;
         for (name, flags) in [("Kafka", &[][..]), ("Kafka, exactly once", &["--delivery", "exactly-once"])] {
             let case: Case = &|optail, _| topics.deliver(backlog, optail, flags);
-            self.race(name, (&replica_set, backlog.changes), MEGABYTES_TO_KAFKA, case)?;
+            self.race(name, &replica_set, MEGABYTES_TO_KAFKA, case)?;
         }
         Ok(())
     }
 
     fn snapshot(&mut self, documents: i64) -> Result<()> {
-        let replica_set = ReplicaSetPlan { cache_gigabytes: 8.0, ..ReplicaSetPlan::of(1) }.start()?;
-        snapshot::load(&replica_set, 0..documents)?;
+        let replica_set = snapshot::on_one_member(documents)?;
         for scan in ["natural", "ranges"] {
-            let flags = ["--from", "snapshot", "--until", "now", "--snapshot-scan", scan];
             let case: Case =
-                &|optail, round| Sample::of_run(&optail.on_another_host()?, round, &flags, documents);
-            self.race(
-                &format!("snapshot, {scan}"),
-                (&replica_set, documents),
-                snapshot::TARGET_MEGABYTES,
-                case,
-            )?;
+                &|optail, round| snapshot::take(optail, round, documents, &["--snapshot-scan", scan]);
+            self.race(&format!("snapshot, {scan}"), &replica_set, snapshot::TARGET_MEGABYTES, case)?;
         }
         Ok(())
     }
 
-    fn race(
-        &mut self,
-        name: &str,
-        (replica_set, events): (&ReplicaSet, i64),
-        megabytes: f64,
-        case: Case,
-    ) -> Result<()> {
+    fn race(&mut self, name: &str, replica_set: &ReplicaSet, megabytes: f64, case: Case) -> Result<()> {
         let builds = self.builds.map(|build| build.clone().with(&["--uri", &replica_set.uri()]));
         let mut samples = [Vec::new(), Vec::new()];
         for round in 0..=ROUNDS {
@@ -83,9 +69,9 @@ impl Comparison<'_> {
                 samples[build].extend((round > 0).then_some(sample));
             }
         }
-        let memory = samples.each_ref().map(|it| Spread::from_iter(it.iter().filter_map(|it| it.megabytes)));
+        let memory = samples.each_ref().map(|it| Spread::from_iter(it.iter().filter_map(Sample::megabytes)));
         for (build, which) in ["this build", "the other"].into_iter().enumerate() {
-            let rate = Spread::from_iter(samples[build].iter().map(|it| events as f64 / it.seconds));
+            let rate = Spread::from_iter(samples[build].iter().map(Sample::per_second));
             println!("{name}, {which}: {rate} events/s, {} MB", memory[build]);
         }
         let ratios = Spread::from_iter(

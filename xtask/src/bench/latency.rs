@@ -11,15 +11,15 @@ use rand::rngs::StdRng;
 use xtask::Wait;
 use xtask::connectors::{Connect, Engine, Jvm};
 use xtask::daemon::{Optail, time_flag};
-use xtask::servers::{MongoClient, ReplicaSet, ReplicaSetPlan};
+use xtask::servers::{ReplicaSet, ReplicaSetPlan};
 use xtask::workload::order;
 
 use super::backlog::Backlog;
-use super::bare::{self, FULL_BATCHES};
 use super::delay::Probes;
 use super::mix::Mix;
 use super::other_connectors;
 use super::race::ROUNDS;
+use super::raw_reads::{self, FULL_BATCHES};
 use super::report::Report;
 use super::spread::Spread;
 use super::topics::Topics;
@@ -48,13 +48,8 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
 
     let Backlog { from, changes, .. } = Backlog::load(&replica_set, Mix::ORDERS, WARM_UP_CHANGES)?;
     other_connectors::embedded(&engine, &other_connectors::debezium(&replica_set, "warm", from), changes)?;
-    topics.fill(changes, |topic| {
-        other_connectors::on_connect(
-            (&worker, broker),
-            &other_connectors::debezium(&replica_set, &topic.prefix, from),
-            &topic.name,
-            changes,
-        )
+    other_connectors::on_connect((&worker, &topics), (changes, changes), |prefix| {
+        other_connectors::debezium(&replica_set, prefix, from)
     })?;
 
     let measure = || {
@@ -82,15 +77,14 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
     // It sleeps this long when it has nothing to hand on, and accepts nothing shorter.
     let eager_debezium =
         |from| other_connectors::debezium(&replica_set, &topic.prefix, from).with("poll.interval.ms", 2);
-    let [stream, stdout, embedded, kafka, _, connect] = take_turns(
+    let [stream, stdout, embedded, kafka, exactly_once, connect] = take_turns(
         &replica_set,
         [
             ("Bare change stream", &|from| {
-                let (mongo, observer) =
-                    (MongoClient { client: replica_set.client.clone() }, probes.observer());
+                let (member, observer) = (replica_set.members[0].address(), probes.observer());
                 let see = move |batch: &[u8]| _ = observer.see(batch);
                 let follow =
-                    move || bare::follow_change_stream(&mongo, from, EVENTS_A_ROUND, FULL_BATCHES, see);
+                    move || raw_reads::follow_change_stream(&member, from, EVENTS_A_ROUND, FULL_BATCHES, see);
                 let (follower, figures) = (std::thread::spawn(follow), measure()?);
                 follower.join().expect("the follower does not panic").and(Ok(figures))
             }),
@@ -118,6 +112,11 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
             report.at_most(&format!("{percentile} in ms, {what}"), ours[index].median, theirs[index].median);
         }
     }
+    report.at_most(
+        "p50 in ms, exactly once against Debezium at least once",
+        exactly_once[0].median,
+        connect[0].median,
+    );
     Ok(())
 }
 

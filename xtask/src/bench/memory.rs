@@ -47,7 +47,7 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
         std::thread::spawn(move || std::io::copy(&mut output, &mut std::io::sink()));
         report.at_most(
             &format!("peak RSS in MB, {backlog}, stdout"),
-            watch_to_end(run, events)?.1,
+            watch_to_end(run, events)?.1.peak_megabytes,
             TARGET_MEGABYTES,
         );
 
@@ -61,7 +61,7 @@ pub fn run(optail: &Optail, report: &mut Report) -> Result<()> {
         broker.thaw()?;
         report.at_most(
             &format!("peak RSS in MB, {backlog}, Kafka"),
-            watch_to_end(run, events)?.1,
+            watch_to_end(run, events)?.1.peak_megabytes,
             TARGET_MEGABYTES,
         );
     }

@@ -90,7 +90,7 @@ fn simulate(count: usize) -> Result<usize> {
 pub fn run(report: &mut Report) -> Result<()> {
     for count in [2, 100, 1000] {
         let name = format!("the merge of {count} simulated shards");
-        race(ENTRIES, &[], [(&name, &|_| Sample::of(|| simulate(count).map(drop)))])?;
+        race(&[], [(&name, &|_| Sample::of(ENTRIES, || simulate(count).map(drop)))])?;
         report.at_most(
             "and the MB of replies that it holds",
             simulate(count)? as f64 / MEGABYTE,

@@ -1,7 +1,10 @@
 //! The writes of a backlog: always 60% inserts, 30% updates and 10% deletes.
 
+use std::sync::atomic::{AtomicI64, Ordering};
+
 use anyhow::{Result, ensure};
 use bson::{DateTime, Document, doc};
+use mongodb::options::WriteConcern;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use xtask::Wait;
@@ -10,22 +13,42 @@ use xtask::workload::order;
 
 const STATEMENTS_A_COMMAND: usize = 1000;
 
+/// The number that makes a command retryable. It must rise within each session, and the driver reuses its sessions.
+static NEXT_TXN_NUMBER: AtomicI64 = AtomicI64::new(1);
+
 #[derive(Clone, Copy)]
 pub struct Mix {
     document: fn(&mut StdRng, i64) -> Document,
     /// Changes that are written together; a multiple of ten.
     pub group: i64,
-    in_transactions: bool,
+    writes: Writes,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Writes {
+    /// As a driver writes by default. Each change has an oplog entry of its own, with its session and statement number.
+    Retryable,
+    /// The same without a session, which makes the entries smaller.
+    NotRetryable,
+    /// Retryable too, but MongoDB 8.0 logs the documents of an `insertMany` in shared entries.
+    InsertMany,
+    Transactions,
 }
 
 impl Mix {
-    /// Documents of 510 bytes, and an oplog entry for each change.
-    pub const ORDERS: Self = Self { document: order, group: 1000, in_transactions: false };
+    /// Documents of 510 bytes.
+    pub const ORDERS: Self = Self { document: order, group: 1000, writes: Writes::Retryable };
+    pub const NOT_RETRYABLE: Self = Self { writes: Writes::NotRetryable, ..Self::ORDERS };
+    pub const INSERT_MANY: Self = Self { writes: Writes::InsertMany, ..Self::ORDERS };
     pub const SMALL: Self = Self { document: small, ..Self::ORDERS };
-    pub const LARGE: Self = Self { document: large, group: 100, in_transactions: false };
+    pub const LARGE: Self = Self { document: large, group: 100, ..Self::ORDERS };
 
     pub const fn transactions_of(changes: i64) -> Self {
-        Self { group: changes, in_transactions: true, ..Self::ORDERS }
+        Self { group: changes, writes: Writes::Transactions, ..Self::ORDERS }
+    }
+
+    pub fn has_an_entry_for_each_insert(self) -> bool {
+        self.writes != Writes::InsertMany
     }
 
     /// Writes the group with this number into `shop.orders`. Groups touch different documents.
@@ -36,9 +59,9 @@ impl Mix {
         let updates = Vec::from_iter(ids(0, 3).map(|id| update(rng, id)));
         let deletes = Vec::from_iter(ids(3, 1).map(|id| doc! { "q": { "_id": id }, "limit": 1 }));
 
-        let (shop, unwaited) = (mongo.client.database("shop"), mongodb::options::WriteConcern::nodes(1));
+        let (shop, unwaited) = (mongo.client.database("shop"), WriteConcern::nodes(1));
         let mut session = mongo.client.start_session().causal_consistency(false).wait()?;
-        if self.in_transactions {
+        if self.writes == Writes::Transactions {
             session.start_transaction().write_concern(unwaited).wait()?;
         }
         for (verb, field, all) in
@@ -46,14 +69,17 @@ impl Mix {
         {
             for statements in all.chunks(STATEMENTS_A_COMMAND) {
                 let mut command = doc! { verb: "orders", field: statements, "ordered": false };
-                if !self.in_transactions {
+                if self.writes != Writes::Transactions {
                     command.insert("writeConcern", doc! { "w": 1 });
+                }
+                if matches!(self.writes, Writes::Retryable | Writes::InsertMany) {
+                    command.insert("txnNumber", NEXT_TXN_NUMBER.fetch_add(1, Ordering::Relaxed));
                 }
                 let reply = shop.run_command(command).session(&mut session).wait()?;
                 ensure!(usize::try_from(reply.get_i32("n")?)? == statements.len(), "writes failed: {reply}");
             }
         }
-        if self.in_transactions {
+        if self.writes == Writes::Transactions {
             session.commit_transaction().wait()?;
         }
         Ok(())

@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 use bson::{Bson, Timestamp};
 use xtask::connectors::{Connect, Engine, Properties};
 use xtask::records::watch_end_offsets;
-use xtask::servers::{Broker, ReplicaSet};
+use xtask::servers::ReplicaSet;
 use xtask::wait_for;
 
 use super::race::Sample;
+use super::topics::{COMPRESSION, Topic, Topics};
 
 pub const BATCH_RECORDS: usize = 8192;
 
@@ -38,6 +39,15 @@ pub fn debezium(replica_set: &ReplicaSet, prefix: &str, from: Timestamp) -> Prop
     in_batches_of(BATCH_RECORDS, settings)
 }
 
+/// Debezium's own defaults for what a record holds: schemas, whole documents and tombstones.
+pub fn debezium_with_schemas(replica_set: &ReplicaSet, prefix: &str, from: Timestamp) -> Properties {
+    debezium(replica_set, prefix, from)
+        .with("capture.mode", "change_streams_update_full")
+        .with("tombstones.on.delete", true)
+        .with("key.converter.schemas.enable", true)
+        .with("value.converter.schemas.enable", true)
+}
+
 pub fn in_batches_of(records: usize, debezium: Properties) -> Properties {
     debezium
         .with("max.batch.size", records)
@@ -62,7 +72,7 @@ pub fn mongodbs_connector(replica_set: &ReplicaSet, prefix: &str, from: Timestam
 fn like_optails_producer() -> Properties {
     Properties::default()
         .with("producer.override.acks", "all")
-        .with("producer.override.compression.type", "none")
+        .with("producer.override.compression.type", COMPRESSION)
         .with("producer.override.enable.idempotence", true)
         .with("producer.override.max.in.flight.requests.per.connection", 5)
         .with("producer.override.linger.ms", 5)
@@ -71,27 +81,26 @@ fn like_optails_producer() -> Properties {
 }
 
 pub fn embedded(engine: &Engine, connector: &Properties, events: i64) -> Result<Sample> {
-    Ok(sample(events, engine.finish(engine.begin(connector, events)?)?))
+    let per_second = engine.finish(engine.begin(connector, events)?)?;
+    Ok(Sample { events, seconds: events as f64 / per_second, usage: None })
 }
 
-/// The connector is named after `topic`, which must be empty.
+/// Runs the connector that `settings` gives for a topic prefix, until it has sent so many `records` for its `events`.
 pub fn on_connect(
-    (worker, broker): (&Connect, &Broker),
-    connector: &Properties,
-    topic: &str,
-    events: i64,
+    (worker, topics): (&Connect, &Topics),
+    (events, records): (i64, i64),
+    settings: impl FnOnce(&str) -> Properties,
 ) -> Result<Sample> {
-    let count = watch_end_offsets(broker, topic)?;
-    let reach = |records| {
-        let reached = || Ok(Some((count()?, Instant::now())).filter(|&(count, _)| count >= records));
-        wait_for(&format!("{records} records in {topic}"), reached).with_context(|| worker.log_tail())
-    };
-    worker.add(topic, connector)?;
-    let ((first, began), (last, ended)) = (reach(1)?, reach(events)?);
-    worker.remove(topic)?;
-    Ok(sample(events, (last - first) as f64 / (ended - began).as_secs_f64()))
-}
-
-fn sample(events: i64, per_second: f64) -> Sample {
-    Sample { seconds: events as f64 / per_second, megabytes: None }
+    topics.fill(records, |Topic { prefix, name }| {
+        let count = watch_end_offsets(&topics.broker, name)?;
+        let reach = |records| {
+            let reached = || Ok(Some((count()?, Instant::now())).filter(|&(count, _)| count >= records));
+            wait_for(&format!("{records} records in {name}"), reached).with_context(|| worker.log_tail())
+        };
+        worker.add(name, &settings(prefix))?;
+        let ((first, began), (last, ended)) = (reach(1)?, reach(records)?);
+        worker.remove(name)?;
+        let timed_share = (last - first) as f64 / records as f64;
+        Ok(Sample { events, seconds: (ended - began).as_secs_f64() / timed_share, usage: None })
+    })
 }

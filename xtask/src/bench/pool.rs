@@ -14,7 +14,7 @@ use xtask::Wait;
 use xtask::daemon::{Optail, time_flag};
 use xtask::pool::{Pool, ROOT};
 use xtask::records::{count_records, follow_topic};
-use xtask::servers::{Broker, Cluster, ClusterPlan};
+use xtask::servers::{Broker, BrokerPlan, Cluster, ClusterPlan};
 use xtask::workload::Writers;
 
 use super::MEGABYTE;
@@ -30,7 +30,7 @@ const CALM: Duration = Duration::from_secs(3);
 
 pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let cluster = ClusterPlan { cache_gigabytes: 1.0, ..ClusterPlan::of(SHARDS) }.start()?;
-    let broker = Broker::start_for_benchmark()?;
+    let broker = BrokerPlan::for_benchmark().start()?;
     let optail =
         optail.clone().with(&["--kafka", &broker.address(), "--topic", "{name}", "--partitions", "6"]);
     let backlog = Backlog::load_sharded(&cluster, changes)?;

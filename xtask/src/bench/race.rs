@@ -17,15 +17,25 @@ pub const ROUNDS: usize = 5;
 const LONG_ROUND_SECONDS: f64 = 5.0;
 
 pub struct Sample {
+    pub events: i64,
     pub seconds: f64,
-    pub megabytes: Option<f64>,
+    /// Known only of optail.
+    pub usage: Option<Usage>,
+}
+
+/// What a process has used by its end.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub peak_megabytes: f64,
+    pub cpu_time: Duration,
 }
 
 pub struct Row {
     pub name: String,
     pub per_second: Spread,
     pub megabytes: Spread,
-    /// The server's CPU time for an event.
+    /// optail's CPU time for an event, and the server's.
+    pub own_micros: Spread,
     pub server_micros: Spread,
 }
 
@@ -33,9 +43,21 @@ pub struct Row {
 pub type Contender<'a> = (&'a str, &'a dyn Fn(usize) -> Result<Sample>);
 
 impl Sample {
-    pub fn of(work: impl FnOnce() -> Result<()>) -> Result<Self> {
+    pub fn of(events: i64, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let started = Instant::now();
-        work().map(|()| Self { seconds: started.elapsed().as_secs_f64(), megabytes: None })
+        work().map(|()| Self { events, seconds: started.elapsed().as_secs_f64(), usage: None })
+    }
+
+    pub fn per_second(&self) -> f64 {
+        self.events as f64 / self.seconds
+    }
+
+    pub fn megabytes(&self) -> Option<f64> {
+        Some(self.usage?.peak_megabytes)
+    }
+
+    fn micros_each(&self, time: Duration) -> f64 {
+        time.as_secs_f64() * 1e6 / self.events as f64
     }
 
     /// From the start of the process to its exit, which must come with this many events. In round 0 they are counted
@@ -46,11 +68,11 @@ impl Sample {
         let lines = run.process.take_stdout().map(|output| BufReader::new(output).split(b'\n'));
         let counter =
             lines.map(|lines| std::thread::spawn(|| lines.map_while(Result::ok).map(|_| 1).sum::<i64>()));
-        let (ended, megabytes) = watch_to_end(run, events)?;
+        let (ended, usage) = watch_to_end(run, events)?;
         if let Some(lines) = counter.map(|counter| counter.join().expect("counting does not panic")) {
             ensure!(lines == events, "optail printed {lines} events, not {events}");
         }
-        Ok(Self { seconds: (ended - started).as_secs_f64(), megabytes: Some(megabytes) })
+        Ok(Self { events, seconds: (ended - started).as_secs_f64(), usage: Some(usage) })
     }
 }
 
@@ -65,7 +87,7 @@ impl Row {
 }
 
 /// The contenders take turns, so that noise on the machine affects them alike.
-pub fn race<const N: usize>(events: i64, servers: &[Mongod], contenders: [Contender; N]) -> Result<[Row; N]> {
+pub fn race<const N: usize>(servers: &[Mongod], contenders: [Contender; N]) -> Result<[Row; N]> {
     let server_time = || servers.iter().map(Mongod::cpu_time).sum::<Result<Duration>>();
     let mut samples = [const { Vec::<(Sample, Duration)>::new() }; N];
     for round in 0..=ROUNDS {
@@ -80,37 +102,39 @@ pub fn race<const N: usize>(events: i64, servers: &[Mongod], contenders: [Conten
         }
     }
     Ok(std::array::from_fn(|index| {
-        let (samples, events) = (|| samples[index].iter(), events as f64);
+        let samples = || samples[index].iter();
         let row = Row {
             name: contenders[index].0.to_owned(),
-            per_second: samples().map(|(sample, _)| events / sample.seconds).collect(),
-            megabytes: samples().filter_map(|(sample, _)| sample.megabytes).collect(),
-            server_micros: samples().map(|(_, time)| time.as_secs_f64() * 1e6 / events).collect(),
+            per_second: samples().map(|(sample, _)| sample.per_second()).collect(),
+            megabytes: samples().filter_map(|(sample, _)| sample.megabytes()).collect(),
+            own_micros: samples().filter_map(|(it, _)| Some(it.micros_each(it.usage?.cpu_time))).collect(),
+            server_micros: samples().map(|(sample, time)| sample.micros_each(*time)).collect(),
         };
         print!("{}: {} events/s", row.name, row.per_second);
         if row.megabytes.high > 0.0 {
-            print!(", {} MB", row.megabytes);
+            print!(", {} MB, {:.2} µs of its CPU each", row.megabytes, row.own_micros.median);
         }
         if !servers.is_empty() {
-            print!(", {:.2} µs of mongod's CPU each", row.server_micros);
+            print!(", {:.2} µs of mongod's CPU each", row.server_micros.median);
         }
         println!();
         row
     }))
 }
 
-/// Follows a run to its end, which must come with this many events. Returns that moment, and its peak RSS in MB.
-pub fn watch_to_end(mut run: Run, events: i64) -> Result<(Instant, f64)> {
+/// Follows a run to its end, which must come with this many events. Returns that moment, and what it used.
+pub fn watch_to_end(mut run: Run, events: i64) -> Result<(Instant, Usage)> {
     let deadline = Instant::now() + Duration::from_secs(600);
-    let mut peak = 0;
+    let (mut peak, mut cpu_time) = (0, Duration::ZERO);
     while run.process.exit_status()?.is_none() {
         ensure!(Instant::now() < deadline, "optail does not finish:\n{}", run.log()?);
         peak = run.process.peak_rss().unwrap_or(peak);
+        cpu_time = run.process.cpu_time().unwrap_or(cpu_time);
         std::thread::sleep(Duration::from_millis(4));
     }
     let ended = Instant::now();
     ensure!(peak > 0, "cannot read the memory of a process; the benchmark needs Linux");
     let log = run.exits_with(0)?.log()?;
     ensure!(log.contains(&format!("events: {events};")), "optail did not deliver {events} events:\n{log}");
-    Ok((ended, peak as f64 / MEGABYTE))
+    Ok((ended, Usage { peak_megabytes: peak as f64 / MEGABYTE, cpu_time }))
 }

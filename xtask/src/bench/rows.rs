@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xtask::connectors::{Connect, Jvm};
 use xtask::daemon::Optail;
-use xtask::servers::{Registry, ReplicaSetPlan};
+use xtask::servers::Registry;
 
 use super::backlog::Backlog;
 use super::catch_up::MEGABYTES_TO_KAFKA;
@@ -14,8 +14,7 @@ use super::report::Report;
 use super::topics::Topics;
 
 pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
-    let replica_set = ReplicaSetPlan { cache_gigabytes: 4.0, ..ReplicaSetPlan::of(1) }.start()?;
-    let backlog = Backlog::load(&replica_set, Mix::ORDERS, changes)?;
+    let (replica_set, backlog) = Backlog::on_one_member(Mix::ORDERS, changes)?;
     let (topics, registry) = (Topics::start()?, Registry::start()?);
     let (optail, url) = (optail.clone().with(&["--uri", &replica_set.uri()]), registry.url());
     let deliver = |flags: &[&str]| topics.deliver(backlog, &optail, flags);
@@ -23,7 +22,6 @@ pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
         |flags: &[&str]| deliver(&[flags, &["--encoding", "avro", "--schema-registry", &url]].concat());
     let worker = Connect::with_debezium(&topics.broker, Jvm::FullSpeed)?;
     let [documents, avro_rows, json_rows, envelopes, debezium] = race(
-        backlog.changes,
         &replica_set.members,
         [
             ("optail, documents", &|_| deliver(&["--value", "document", "--full-document", "lookup"])),
@@ -32,13 +30,11 @@ pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
             ("optail, Debezium's format in Avro", &|_| {
                 in_avro(&["--format", "debezium", "--tombstones=false"])
             }),
-            ("Debezium, Avro", &|round| {
-                let Backlog { from, changes, .. } = backlog.in_round(round);
-                topics.fill(changes, |topic| {
-                    let connector = other_connectors::debezium(&replica_set, &topic.prefix, from);
-                    let connector =
-                        connector.with("capture.mode", "change_streams_update_full").with_avro(&registry);
-                    other_connectors::on_connect((&worker, &topics.broker), &connector, &topic.name, changes)
+            ("Debezium, Avro", &|_| {
+                let Backlog { from, changes, .. } = backlog.last_quarter();
+                other_connectors::on_connect((&worker, &topics), (changes, changes), |prefix| {
+                    let connector = other_connectors::debezium(&replica_set, prefix, from);
+                    connector.with("capture.mode", "change_streams_update_full").with_avro(&registry)
                 })
             }),
         ],

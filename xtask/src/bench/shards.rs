@@ -6,10 +6,11 @@ use xtask::daemon::Optail;
 use xtask::servers::ClusterPlan;
 
 use super::backlog::Backlog;
-use super::bare::{self, FULL_BATCHES, SMALL_BATCHES};
 use super::delay::{GENTLE_PACE, Probes};
-use super::race::{Sample, race};
+use super::race::race;
+use super::raw_reads::{self, FULL_BATCHES, SMALL_BATCHES};
 use super::report::Report;
+use super::snapshot;
 
 const WRITES: u32 = 1000;
 
@@ -22,13 +23,13 @@ pub fn run(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
 fn beside_the_change_stream(optail: &Optail, changes: i64, report: &mut Report) -> Result<()> {
     let cluster = ClusterPlan { cache_gigabytes: 3.0, ..ClusterPlan::of(2) }.start()?;
     let backlog = Backlog::load_sharded(&cluster, changes)?;
-    let change_stream = |round, size| bare::read_change_stream(&cluster, backlog.in_round(round), size);
+    let change_stream =
+        |size| raw_reads::change_stream(&cluster.router.address(), backlog.last_quarter(), size);
     let [small_batches, full_batches, stdout] = race(
-        backlog.changes,
         &[],
         [
-            ("mongos's raw change stream, small batches", &|round| change_stream(round, SMALL_BATCHES)),
-            ("mongos's raw change stream, full batches", &|round| change_stream(round, FULL_BATCHES)),
+            ("mongos's raw change stream, small batches", &|_| change_stream(SMALL_BATCHES)),
+            ("mongos's raw change stream, full batches", &|_| change_stream(FULL_BATCHES)),
             ("optail to stdout, from two shards", &|round| {
                 backlog.deliver(optail, round, &["--uri", &cluster.uri()])
             }),
@@ -39,12 +40,9 @@ fn beside_the_change_stream(optail: &Optail, changes: i64, report: &mut Report) 
 
     let documents = backlog.changes / 2;
     let snapshot = |round, scan| {
-        let flags =
-            ["--uri", &cluster.uri(), "--from", "snapshot", "--until", "now", "--snapshot-scan", scan];
-        Sample::of_run(&optail.on_another_host()?, round, &flags, documents)
+        snapshot::take(optail, round, documents, &["--uri", &cluster.uri(), "--snapshot-scan", scan])
     };
     race(
-        documents,
         &[],
         [
             ("a snapshot of two shards, by hashed ranges", &|round| snapshot(round, "ranges")),
@@ -73,7 +71,7 @@ fn on_many_shards(optail: &Optail, changes: i64, report: &mut Report) -> Result<
     let cluster = ClusterPlan { cache_gigabytes: 1.0, ..ClusterPlan::of(12) }.start()?;
     let backlog = Backlog::load_sharded(&cluster, changes)?;
     let deliver = |round| backlog.deliver(optail, round, &["--uri", &cluster.uri()]);
-    let [stdout] = race(backlog.changes, &[], [("optail to stdout, from twelve shards", &deliver)])?;
+    let [stdout] = race(&[], [("optail to stdout, from twelve shards", &deliver)])?;
     report.at_most("twelve shards, peak RSS in MB", stdout.megabytes.high, 150.0);
     Ok(())
 }

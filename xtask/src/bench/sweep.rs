@@ -28,7 +28,7 @@ pub fn run(optail: &Optail, documents: i64, report: &mut Report) -> Result<()> {
             (0..ROUNDS).map(|_| round(&optail, &replica_set, &topics, keys)).collect::<Result<Vec<_>>>()?;
         let [snapshot, sweep] = [(0, "snapshot to Kafka"), (1, "sweep")].map(|(step, name)| {
             let seconds: Spread = rounds.iter().map(|round| round[step].seconds).collect();
-            let megabytes: Spread = rounds.iter().filter_map(|round| round[step].megabytes).collect();
+            let megabytes: Spread = rounds.iter().filter_map(|round| round[step].megabytes()).collect();
             println!(
                 "{keys} keys, {name}: {seconds:.1} s, {:.0} a second, {megabytes} MB",
                 keys as f64 / seconds.median

@@ -1,19 +1,24 @@
-//! A new topic for each round, checked and then deleted.
+//! A broker with a new topic for each round, which is checked and then deleted.
 
 use std::cell::Cell;
 
 use anyhow::{Result, ensure};
 use xtask::daemon::Optail;
 use xtask::records::count_records;
-use xtask::servers::Broker;
+use xtask::servers::proxy::{Protocol, Proxy};
+use xtask::servers::{Broker, BrokerPlan, Port};
 
 use super::backlog::Backlog;
+use super::distance::distant_proxy;
 use super::race::Sample;
 
 const PARTITIONS: i32 = 6;
+/// optail's default, which every other producer is given too.
+pub const COMPRESSION: &str = "lz4";
 
 pub struct Topics {
     pub broker: Broker,
+    far: Proxy,
     used: Cell<u32>,
 }
 
@@ -25,11 +30,28 @@ pub struct Topic {
 
 impl Topics {
     pub fn start() -> Result<Self> {
-        Ok(Self { broker: Broker::start_for_benchmark()?, used: Cell::new(0) })
+        let port = Port::reserve()?;
+        let plan = BrokerPlan {
+            listeners: vec![("FAR", "PLAINTEXT")],
+            misadvertised: Some(("FAR", port.address())),
+            ..BrokerPlan::for_benchmark()
+        };
+        let broker = plan.start()?;
+        let far = distant_proxy(port, &broker.address_of("FAR")?, Protocol::Kafka)?;
+        Ok(Self { broker, far, used: Cell::new(0) })
+    }
+
+    /// The address at which the same broker is far away.
+    pub fn far_address(&self) -> String {
+        self.far.address()
+    }
+
+    pub fn unused_name(&self) -> String {
+        format!("round{}", self.used.replace(self.used.get() + 1))
     }
 
     pub fn create(&self) -> Result<Topic> {
-        let prefix = format!("round{}", self.used.replace(self.used.get() + 1));
+        let prefix = self.unused_name();
         let name = format!("{prefix}.shop.orders");
         self.broker.create_topic(&name, PARTITIONS)?;
         Ok(Topic { prefix, name })
@@ -60,7 +82,8 @@ impl Topics {
         backlog.deliver(&self.aim(optail, topic), 1, flags)
     }
 
+    /// A flag `--kafka` of the run itself overrides the address.
     pub fn aim(&self, optail: &Optail, topic: &Topic) -> Optail {
-        optail.clone().with(&["--kafka", &self.broker.address(), "--name", &topic.prefix])
+        optail.clone().with_variable("OPTAIL_KAFKA", &self.broker.address()).with(&["--name", &topic.prefix])
     }
 }

@@ -51,6 +51,12 @@ pub struct BrokerPlan {
 }
 
 impl BrokerPlan {
+    /// It frees a deleted topic's disk at once.
+    pub fn for_benchmark() -> Self {
+        let properties = "log.segment.delete.delay.ms=0\n".to_owned();
+        Self { jvm: Jvm::FullSpeed, properties, ..Self::default() }
+    }
+
     pub fn start(self) -> Result<Broker> {
         let all = [("PLAINTEXT", "PLAINTEXT"), ("CONTROLLER", "PLAINTEXT")].into_iter().chain(self.listeners);
         let listeners = all.map(|(name, protocol)| Ok(Listener { name, protocol, port: Port::reserve()? }));
@@ -94,12 +100,6 @@ pub struct Broker {
 impl Broker {
     pub fn start() -> Result<Self> {
         BrokerPlan::default().start()
-    }
-
-    /// It frees a deleted topic's disk at once.
-    pub fn start_for_benchmark() -> Result<Self> {
-        let properties = "log.segment.delete.delay.ms=0\n".to_owned();
-        BrokerPlan { jvm: Jvm::FullSpeed, properties, ..BrokerPlan::default() }.start()
     }
 
     /// Starts it again on its data, after [`kill`](Self::kill) or [`shut_down`](Self::shut_down).
@@ -177,6 +177,23 @@ impl Broker {
             result.map_err(|(topic, code)| anyhow!("cannot delete {topic}: {code}"))?;
         }
         Ok(())
+    }
+
+    /// The size of the topic's log on disk, which is after compression.
+    pub fn stored_bytes(&self, topic: &str) -> Result<u64> {
+        let mut bytes = 0;
+        for partition in fs::read_dir(self.dir.path().join("data"))? {
+            let partition = partition?;
+            if partition.file_name().to_string_lossy().rsplit_once('-').is_some_and(|it| it.0 == topic) {
+                for file in fs::read_dir(partition.path())? {
+                    let file = file?;
+                    if file.path().extension().is_some_and(|it| it == "log") {
+                        bytes += file.metadata()?.len();
+                    }
+                }
+            }
+        }
+        Ok(bytes)
     }
 
     pub fn grow_topic(&self, name: &str, partitions: usize) -> Result<()> {

@@ -1,6 +1,7 @@
 //! One `mongod` process, or with `--configdb` a `mongos`.
 
 use std::fs::File;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -95,6 +96,11 @@ impl Mongod {
 
     pub fn cpu_time(&self) -> Result<Duration> {
         self.process.as_ref().context("it is not running")?.cpu_time()
+    }
+
+    /// Where it keeps its data.
+    pub fn directory(&self) -> &Path {
+        self.dir.path()
     }
 
     pub fn address(&self) -> String {

@@ -12,6 +12,8 @@ use anyhow::Result;
 
 use super::Port;
 
+const LARGEST_REPLY_BYTES: usize = 17 << 20;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
     MongoDb,
@@ -198,7 +200,9 @@ impl Protocol {
             Self::MongoDb => u32::from_le_bytes(prefix).saturating_sub(4),
             Self::Kafka => u32::from_be_bytes(prefix),
         };
-        let mut bytes = prefix.to_vec();
+        // A client that speaks another protocol seems to announce a huge message.
+        let mut bytes = Vec::with_capacity(prefix.len() + (rest as usize).min(LARGEST_REPLY_BYTES));
+        bytes.extend(prefix);
         match from.take(rest.into()).read_to_end(&mut bytes)? {
             read if read == rest as usize => Ok(bytes),
             _ => Err(io::ErrorKind::UnexpectedEof.into()),
