@@ -1,22 +1,21 @@
 //! Keys of rules that make sense alone, but would not do together what their writer expects.
 
 use crate::code::Code;
-use crate::event::Namespace;
 use crate::failure::{Failure, Result};
-use crate::route::{Rename, Rule};
+use crate::route::{Rename, Rule, fold_case};
 
 pub fn check(rules: &[Rule]) -> Result<()> {
     for rule in rules {
         let together =
-            Vec::from_iter(rules.iter().filter(|other| covers(rule, other) || covers(other, rule)));
+            Vec::from_iter(rules.iter().filter(|other| rule.collections.intersects(&other.collections)));
         check_operations(rule, &together)?;
-        rule.renames.iter().try_for_each(|rename| check_is_hidden_by_stored_name(rule, rename, &together))?;
+        for rename in &rule.renames {
+            together
+                .iter()
+                .try_for_each(|hiding| check_is_hidden_by_stored_name(rule, rename, hiding, rules))?;
+        }
     }
     Ok(())
-}
-
-fn covers(wide: &Rule, narrow: &Rule) -> bool {
-    wide.collections.matches(Namespace::parse(narrow.collections.as_str().as_bytes()))
 }
 
 /// Under a filter an update may be published as a `replace`, and it may be a replacement that ends a match.
@@ -33,21 +32,18 @@ fn check_operations(rule: &Rule, together: &[&Rule]) -> Result<()> {
 }
 
 /// Redaction goes by the stored names, so a `drop` of the new name would let the field through.
-fn check_is_hidden_by_stored_name(rule: &Rule, rename: &Rename, together: &[&Rule]) -> Result<()> {
+fn check_is_hidden_by_stored_name(rule: &Rule, rename: &Rename, hiding: &Rule, all: &[Rule]) -> Result<()> {
     let stored = rename.path.as_str();
     let published =
         rename.path.parent().map_or_else(|| rename.name.clone(), |it| format!("{it}.{}", rename.name));
-    let hidden = Vec::from_iter(together.iter().flat_map(|it| it.drop.iter().chain(&it.hash)));
-    let hidden_within = |path: &str| {
-        let start = format!("{}.", path.to_lowercase());
-        let rest = |it: &str| format!("{}.", it.to_lowercase()).strip_prefix(&start).map(str::to_owned);
-        Vec::from_iter(hidden.iter().filter_map(|it| rest(it.as_str())))
-    };
-    let by_stored_name = hidden_within(stored);
-    let is_shown = |rest: &String| !by_stored_name.iter().any(|hidden| rest.starts_with(hidden));
+    // A third rule helps only if it holds for every collection that these two have in common.
+    let helping =
+        || all.iter().filter(|it| [rule, hiding].iter().any(|one| it.collections.includes(&one.collections)));
+    let by_stored_name = Vec::from_iter(helping().flat_map(|it| hidden_within(it, stored)));
+    let is_shown = |rest: &Vec<u8>| !by_stored_name.iter().any(|hidden| rest.starts_with(hidden));
     // A stored field of that name is plainly meant if it is renamed too.
-    let is_other_field = together.iter().flat_map(|it| &it.renames).any(|it| it.path.as_str() == published);
-    if !is_other_field && hidden_within(&published).iter().any(is_shown) {
+    let is_other_field = helping().flat_map(|it| &it.renames).any(|it| it.path.as_str() == published);
+    if !is_other_field && hidden_within(hiding, &published).iter().any(is_shown) {
         return Err(conflict(
             rule,
             &format!("publishes {stored:?} as {published:?}, and a drop or a hash has only the new name"),
@@ -57,6 +53,13 @@ fn check_is_hidden_by_stored_name(rule: &Rule, rename: &Rename, together: &[&Rul
         ));
     }
     Ok(())
+}
+
+/// What follows `path` in each of the rule's drops and hashes that begin with it. Each step ends with a dot.
+fn hidden_within(rule: &Rule, path: &str) -> Vec<Vec<u8>> {
+    let folded = |path: &str| [&fold_case(path.as_bytes()), &b"."[..]].concat();
+    let hidden = rule.drop.iter().chain(&rule.hash);
+    hidden.filter_map(|it| folded(it.as_str()).strip_prefix(&folded(path)[..]).map(<[u8]>::to_vec)).collect()
 }
 
 fn conflict(rule: &Rule, problem: &str, fix: &str) -> Failure {

@@ -83,6 +83,17 @@ impl Pattern {
         )
     }
 
+    /// Whether some collection could match both.
+    pub fn intersects(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|it| it.text.split_once('.').unwrap_or_default());
+        globs_intersect(own.0, other.0) && globs_intersect(own.1, other.1)
+    }
+
+    /// Whether it matches every collection that `other` does.
+    pub fn includes(&self, other: &Self) -> bool {
+        self.matches(Namespace::parse(other.text.as_bytes()))
+    }
+
     /// A database is matched in part by a pattern for some of its collections.
     fn overlaps(&self, db: &str, coll: Option<&str>) -> bool {
         self.db.matches(db) && self.coll.as_ref().zip(coll).is_none_or(|(glob, coll)| glob.matches(coll))
@@ -90,6 +101,18 @@ impl Pattern {
 
     fn covers(&self, db: &str, coll: Option<&str>) -> bool {
         self.overlaps(db, coll) && (coll.is_some() || self.coll.is_none())
+    }
+}
+
+/// Where both have a `*`, each can take in all that the other has between its first and its last.
+fn globs_intersect(one: &str, other: &str) -> bool {
+    let ends = |glob| Some((str::split_once(glob, '*')?.0, str::rsplit_once(glob, '*')?.1));
+    match ends(one).zip(ends(other)) {
+        Some(((start, end), (other_start, other_end))) => {
+            (start.starts_with(other_start) || other_start.starts_with(start))
+                && (end.ends_with(other_end) || other_end.ends_with(end))
+        }
+        None => Glob::new(one).matches(other) || Glob::new(other).matches(one),
     }
 }
 
@@ -148,6 +171,7 @@ fn is_internal(namespace: Namespace<'_>) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use super::Pattern;
     use crate::event::Namespace;
     use crate::testing::filter;
 
@@ -168,6 +192,20 @@ mod tests {
         assert_eq!(watched(&["*.orders"], &["S*"], &names), ["shop.orders", "shopping.orders"]);
         assert_eq!(watched(&["shop.order?"], &[], &names), ["shop.order?"]);
         assert_eq!(watched(&["shop"], &["shop.old.*"], &names), ["shop.orders", "shop.order?"]);
+    }
+
+    #[test]
+    fn two_patterns_intersect_if_some_name_matches_both() {
+        let intersect =
+            |[one, other]: [&str; 2]| one.parse::<Pattern>().unwrap().intersects(&other.parse().unwrap());
+        assert!(
+            [["a.*", "*.b"], ["a", "a.b"], ["a.x*", "a.*y"], ["a.x*m*z", "*.xy*"], ["a.b", "a.b"]]
+                .into_iter()
+                .all(intersect)
+        );
+        assert!(
+            ![["a.*", "b.*"], ["a.x*", "a.y*"], ["a.*x", "*.*y"], ["a.b", "a.c*"]].into_iter().any(intersect)
+        );
     }
 
     #[test]

@@ -25,6 +25,6 @@ pub use self::redacted::Redacted;
 pub use self::rename::{Rename, Renaming};
 pub use self::renamed::Renamed;
 pub use self::rules::{Duty, Partitioning, Plan, RecordValue, Rule, Rules};
-pub use self::spelling::{NameKind, nearest_name, other_readings};
+pub use self::spelling::{NameKind, fold_case, nearest_name, other_readings};
 pub use self::topic::{Contested, TopicTemplate, Topics, is_legal_topic, with_suffix};
 pub use self::unconfirmed::{NO_REGEX, Purpose, UnconfirmedPattern};

@@ -128,12 +128,10 @@ pub fn owed_work<'a>(
     })
 }
 
-/// `other` is a name or a pattern. Two that both have a `*` are taken to overlap.
+/// `other` is a name or a pattern.
 fn may_overlap(pattern: &Pattern, other: &str) -> bool {
-    let matches = |pattern: &Pattern, name: &str| pattern.matches(Namespace::parse(name.as_bytes()));
-    matches(pattern, other)
-        || other.parse().is_ok_and(|other| matches(&other, pattern.as_str()))
-        || (other.contains('*') && pattern.as_str().contains('*'))
+    pattern.matches(Namespace::parse(other.as_bytes()))
+        || other.parse().is_ok_and(|it| pattern.intersects(&it))
 }
 
 fn stalled(furthest: Timestamp, goal: &str, timeout: Duration) -> Failure {

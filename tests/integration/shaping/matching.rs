@@ -199,6 +199,13 @@ fn what_has_no_meaning_is_refused_at_start() -> Result<()> {
             r#"write "b""#,
         ),
         ("rename = { a = 'b' }\ndrop = ['B.c']", &[], "rule-invalid", "stored names"),
+        ("rename = { a = 'strasse' }\ndrop = ['Straße']", &[], "rule-invalid", "stored names"),
+        (
+            "[[rule]]\ncollections = 'a.*'\nrename = { a = 'b' }\n[[rule]]\ncollections = '*.c'\ndrop = ['b']",
+            &[],
+            "rule-invalid",
+            "stored names",
+        ),
         ("where = { a = 1 }\noperations = ['insert', 'update']", &[], "rule-invalid", "replace"),
         ("outbox = true", &[], "settings-conflict", "--kafka"),
         ("outbox = true\ntopic = 't'", &kafka, "rule-invalid", "beside outbox"),
