@@ -23,7 +23,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Stream changes, resuming from the checkpoint
-    #[command(after_help = help::EXAMPLES)]
+    #[command(after_help = help::COMMON_FLAGS, after_long_help = help::EXAMPLES, mut_args = help::only_in_long_help)]
     Run(Flags),
     /// Say whether `run` would work with these flags, and what to fix; changes nothing
     #[command(after_help = help::CHECK_EXAMPLES)]

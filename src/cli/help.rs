@@ -2,6 +2,26 @@
 
 use clap::Arg;
 
+/// All of `run -h` below its usage line. It fits a terminal of 80 by 24.
+pub const COMMON_FLAGS: &str = "\
+The most common flags; `optail run --help` has all of them, by topic:
+  --config <FILE>         TOML file with any of the flags as keys
+  --uri <URI>             Replica set or mongos [mongodb://localhost:27017]
+  --include <NS>          Watch only this db or db.coll; * is a wildcard
+  --from <POSITION>       First start: now, snapshot, earliest or a time [now]
+  --until <TIME>          Exit at this time, or at `now`
+  --format <FORMAT>       change-event, debezium or row [change-event]
+  --full-document <MODE>  Add the whole document to updates: lookup or exact
+  --kafka <BROKERS>       Publish to Kafka instead of stdout
+  --name <NAME>           Prefix of the topics; names the checkpoint [optail]
+  --delivery <MODE>       at-least-once or exactly-once [at-least-once]
+  --state-dir <DIR>       Where the checkpoint is kept [./optail-state]
+  --http <ADDR>           Serve /metrics, /healthz, /readyz and /status
+
+Examples:
+  optail run --include shop --from snapshot
+  optail run --kafka localhost:9092 --delivery exactly-once";
+
 pub const EXAMPLES: &str = "\
 Every flag is also a key in the --config file and a variable: --state-dir is state-dir and OPTAIL_STATE_DIR.
 A flag beats a variable, which beats the file.
@@ -72,6 +92,11 @@ Examples:
 pub const DRAIN_EXAMPLES: &str = "\
 Examples:
   optail drain --state-dir /var/lib/optail";
+
+/// The short help has [`COMMON_FLAGS`] in place of the whole list.
+pub fn only_in_long_help(arg: Arg) -> Arg {
+    arg.hide_short_help(true)
+}
 
 /// Every command takes all the flags of `run`, so that one command line serves them all. Its help shows those that matter.
 pub fn show_only(ids: &'static [&str]) -> impl Fn(Arg) -> Arg {

@@ -30,15 +30,15 @@ pub struct Flags {
     pub state_dir: PathBuf,
 
     /// How much to log on stderr
-    #[arg(long, value_name = "LEVEL", value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
+    #[arg(long, help_heading = "Logs and monitoring", value_name = "LEVEL", value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
     pub log_level: LogLevel,
 
     /// The form of all that goes to stderr
-    #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true, default_value_t = LogFormat::Text)]
+    #[arg(long, help_heading = "Logs and monitoring", value_name = "FORMAT", value_enum, ignore_case = true, default_value_t = LogFormat::Text)]
     pub log_format: LogFormat,
 
     /// Serve /metrics, /healthz, /readyz and /status at this HOST:PORT, such as 127.0.0.1:9464
-    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    #[arg(long, help_heading = "Logs and monitoring", value_name = "ADDR", value_parser = listen_address)]
     pub http: Option<String>,
 
     /// A replica set, any one of its members, or the mongos of a sharded cluster
@@ -84,29 +84,29 @@ pub struct Flags {
 
     /// Where to start if there is no checkpoint: now, snapshot (existing documents too), earliest, an RFC 3339
     /// time, SECONDS:INCREMENT, a resume token or offset, or after an event's _id [default: now]
-    #[arg(long, help_heading = "Events", value_name = "POSITION")]
+    #[arg(long, help_heading = "Start and end", value_name = "POSITION")]
     pub from: Option<Start>,
 
     /// Deliver up to and including this, then exit: now, an RFC 3339 time or SECONDS:INCREMENT
-    #[arg(long, help_heading = "Events", value_name = "TIME")]
+    #[arg(long, help_heading = "Start and end", value_name = "TIME")]
     pub until: Option<Until>,
 
     /// What to do when the checkpoint has expired from the oplog
-    #[arg(long, help_heading = "Events", value_name = "POLICY", value_enum, ignore_case = true)]
+    #[arg(long, help_heading = "Start and end", value_name = "POLICY", value_enum, ignore_case = true)]
     #[arg(default_value_t = OnHistoryLost::Stop)]
     pub on_history_lost: OnHistoryLost,
 
     /// What becomes of a dropped or renamed collection's documents, where consumers get no record of that
-    #[arg(long, help_heading = "Events", value_name = "POLICY", value_enum, ignore_case = true)]
+    #[arg(long, help_heading = "Collections", value_name = "POLICY", value_enum, ignore_case = true)]
     #[arg(default_value_t = OnDrop::Mirror)]
     pub on_drop: OnDrop,
 
     /// Watch only this db or db.coll; * is a wildcard. Repeatable, or separated by commas
-    #[arg(long, help_heading = "Events", value_name = "NS")]
+    #[arg(long, help_heading = "Collections", value_name = "NS")]
     pub include: Vec<PatternList>,
 
     /// Leave out this db or db.coll; * is a wildcard. Repeatable, or separated by commas
-    #[arg(long, help_heading = "Events", value_name = "NS")]
+    #[arg(long, help_heading = "Collections", value_name = "NS")]
     pub exclude: Vec<PatternList>,
 
     /// Also publish create, index, collMod and sharding events
@@ -209,7 +209,7 @@ pub struct RegistryFlags {
 
 /// None of these has a default here, so that one given without `--kafka` can be noticed.
 #[derive(Clone, Args, Default, PartialEq)]
-#[command(next_help_heading = "Kafka")]
+#[command(next_help_heading = "Kafka connection")]
 pub struct KafkaFlags {
     /// Publish to these brokers (HOST:PORT, separated by commas) instead of stdout
     #[arg(long, value_name = "BROKERS")]
@@ -241,53 +241,53 @@ pub struct KafkaFlags {
     pub kafka_msk_iam: Option<bool>,
 
     /// What consumers may see after a crash [default: at-least-once]
-    #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]
+    #[arg(long, help_heading = "Delivery and failover", value_name = "MODE", value_enum, ignore_case = true)]
     pub delivery: Option<Delivery>,
 
     /// Share the stream with the other daemons of this --name; delivery is then exactly-once [default: off]
-    #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]
+    #[arg(long, help_heading = "Delivery and failover", value_name = "MODE", value_enum, ignore_case = true)]
     pub pool: Option<PoolMode>,
 
     /// With --pool shards, this daemon's share of the shards beside the others' [default: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
+    #[arg(long, help_heading = "Delivery and failover", value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
     pub pool_weight: Option<u8>,
 
     /// Topic of a collection's events [default: {name}.{db}.{coll}]
-    #[arg(long, value_name = "TEMPLATE")]
+    #[arg(long, help_heading = "Kafka topics", value_name = "TEMPLATE")]
     pub topic: Option<TopicTemplate>,
 
     /// What a record's key holds [default: id]
-    #[arg(long, value_name = "KIND", value_enum, ignore_case = true)]
+    #[arg(long, help_heading = "Kafka records", value_name = "KIND", value_enum, ignore_case = true)]
     pub key: Option<RecordKey>,
 
     /// Follow each delete with a record that has no value [default: false; true for the debezium format]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(long, help_heading = "Kafka records", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub tombstones: Option<bool>,
 
     /// What a record's value holds [default: event]
-    #[arg(long, value_name = "KIND", value_enum, ignore_case = true)]
+    #[arg(long, help_heading = "Kafka records", value_name = "KIND", value_enum, ignore_case = true)]
     pub value: Option<RecordValue>,
 
     /// Note an event that Kafka rejects in this topic and go on, instead of stopping
-    #[arg(long, value_name = "TOPIC", value_parser = topic_name)]
+    #[arg(long, help_heading = "Kafka topics", value_name = "TOPIC", value_parser = topic_name)]
     pub dead_letter_topic: Option<String>,
 
     /// Whether to create missing topics [default: true]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(long, help_heading = "Kafka topics", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub create_topics: Option<bool>,
 
     /// Partitions of the topics that optail creates [default: the broker's]
-    #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..=100_000))]
+    #[arg(long, help_heading = "Kafka topics", value_name = "N", value_parser = value_parser!(i32).range(1..=100_000))]
     pub partitions: Option<i32>,
 
     /// Replicas of the topics that optail creates [default: the broker's]
-    #[arg(long, value_name = "N", value_parser = value_parser!(i16).range(1..))]
+    #[arg(long, help_heading = "Kafka topics", value_name = "N", value_parser = value_parser!(i16).range(1..))]
     pub replication_factor: Option<i16>,
 
     /// A setting of the event topics that optail creates, such as retention.ms=86400000. Repeatable
-    #[arg(long, value_name = "K=V")]
+    #[arg(long, help_heading = "Kafka topics", value_name = "K=V")]
     pub topic_option: Vec<String>,
 }
 

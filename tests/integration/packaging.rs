@@ -103,6 +103,22 @@ fn each_variable_in_the_deployment_files_is_a_setting() -> Result<()> {
 }
 
 #[test]
+fn the_short_help_of_run_fits_a_screen_and_agrees_with_the_long_one() -> Result<()> {
+    let [short, long] = ["-h", "--help"].map(|flag| run_tool(binary().args(["run", flag])));
+    let (short, long) = (short?, long?);
+    assert!(short.lines().count() <= 24 && short.lines().all(|line| line.len() <= 80), "{short}");
+    let flags = Vec::from_iter(short.lines().filter_map(|line| line.strip_prefix("  --")?.split_once("  ")));
+    assert!(flags.len() >= 10, "{short}");
+    for (flag, text) in flags {
+        let (_, full) = long.split_once(&format!("--{flag}\n")).with_context(|| format!("no --{flag}"))?;
+        let full = full.split("\n      --").next().unwrap_or_default();
+        let default = text.strip_suffix(']').and_then(|it| it.rsplit_once('[')).map(|it| it.1);
+        assert!(default.is_none_or(|it| full.contains(&format!("{it}]"))), "--{flag}: {full}");
+    }
+    Ok(())
+}
+
+#[test]
 fn bash_completes_commands_flags_and_values() -> Result<()> {
     let directory = scratch_dir()?;
     fs::write(directory.path().join("script"), run_tool(binary().args(["completions", "bash"]))?)?;
