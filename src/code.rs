@@ -169,6 +169,7 @@ codes! {
     KafkaRequestRejected = "kafka-request-rejected",
     KafkaRequestFailed = "kafka-request-failed",
     KafkaConnectionClosed = "kafka-connection-closed",
+    KafkaCompressionRefused = "kafka-compression-refused",
     KafkaTransactionsUnavailable = "kafka-transactions-unavailable",
     KafkaTransactionOpen = "kafka-transaction-open",
     TransactionSplit = "transaction-split",

@@ -2,7 +2,6 @@
 //! the bytes.
 
 mod decode;
-mod density;
 mod description;
 mod fragments;
 mod moves;
@@ -12,7 +11,6 @@ mod tests;
 mod token;
 
 pub use self::decode::ServerEvent;
-pub use self::density::Density;
 pub use self::description::{DescribedUpdate, Edit};
 pub use self::fragments::Fragments;
 pub use self::moves::{Fate, TransactionWrite, TransactionWrites};

@@ -11,7 +11,7 @@ use super::group::{GroupMember, list_members};
 use super::sink::SharedSinkState;
 use super::topics::TopicAdmin;
 use crate::code::Code;
-use crate::config::{KafkaSettings, PoolSettings};
+use crate::config::{KafkaSettings, PoolMode, PoolSettings};
 use crate::failure::{Failure, Result, Severity};
 use crate::state::{Checkpoint, CheckpointTable};
 use crate::telemetry::Totals;
@@ -28,8 +28,12 @@ pub struct Brokers {
 impl Brokers {
     /// Fails within seconds if no broker can be reached.
     pub fn connect(settings: KafkaSettings, totals: Arc<Totals>) -> Result<Arc<Self>> {
-        let clients = Clients::new(settings);
-        check_connectivity(&clients)?;
+        let mut clients = Clients::new(settings);
+        let round_trip = check_connectivity(&clients)?;
+        // The tasks of shards share their daemon's memory, and each has a producer that sends side by side with the others.
+        if clients.settings.pool.as_ref().is_none_or(|pool| pool.mode != PoolMode::Shards) {
+            clients.round_trip = round_trip;
+        }
         let (sink_state, runtime) = (Arc::new(SharedSinkState::new(&clients, totals)), Handle::current());
         Ok(Arc::new(Self {
             clients,

@@ -23,7 +23,7 @@ use super::cluster::{CheckpointTopicSink, Claim, ClaimStatus, KafkaCluster};
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
-use crate::runtime::LogThrottle;
+use crate::runtime::{LogThrottle, RoundTrip};
 use crate::sink::{Records, SendError, Sink, checkpoint_topic_deleted};
 use crate::state::Checkpoint;
 
@@ -109,6 +109,11 @@ impl<S: CheckpointTopicSink> ClaimedSink<S> {
 }
 
 impl<S: CheckpointTopicSink> Sink for ClaimedSink<S> {
+    async fn prepare(&mut self, upcoming: &[&Records]) -> Result<()> {
+        self.wait_for_check(Instant::now(), MAX_TIME_UNCHECKED).await?;
+        self.sink.prepare(upcoming).await
+    }
+
     async fn send(&mut self, records: &Records) -> Result<(), SendError> {
         self.wait_for_check(Instant::now(), MAX_TIME_UNCHECKED).await?;
         self.sink.send(records).await
@@ -133,6 +138,10 @@ impl<S: CheckpointTopicSink> Sink for ClaimedSink<S> {
 
     fn is_transactional(&self) -> bool {
         self.sink.is_transactional()
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.sink.round_trip()
     }
 }
 

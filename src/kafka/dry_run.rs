@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 
 use super::Brokers;
 use super::client::{CHECK_LISTENERS, ClientEvents, Clients, REQUEST_TIMEOUT, SignedIn, advertised_brokers};
-use super::sink::RecordProducer;
+use super::sink::{Batching, RecordProducer};
 use super::topics::{REQUEST_LIMIT, TopicAdmin, TopicConfig, TopicOwners};
 use crate::code::Code;
 use crate::config::{Delivery, KafkaSettings};
@@ -72,7 +72,7 @@ impl DryRun {
         if self.clients.settings.delivery == Delivery::ExactlyOnce {
             return self.transactional_producer().map(drop);
         }
-        RecordProducer::new(&self.clients, None, self.clients.batch_bytes()).map(drop)
+        RecordProducer::new(&self.clients, None, Batching::new(&self.clients)).map(drop)
     }
 
     /// Checks that the checkpoint topic is usable or could be created. Returns whether it exists.

@@ -159,6 +159,6 @@ fn on<T: Send + 'static>(
 }
 
 fn producer(brokers: &Brokers, transactional_id: Option<&str>) -> Result<RecordProducer> {
-    let batch_bytes = brokers.sink_state.rejections().batch_bytes();
-    RecordProducer::new(&brokers.clients, transactional_id, batch_bytes)
+    let batching = brokers.sink_state.rejections().batching();
+    RecordProducer::new(&brokers.clients, transactional_id, batching)
 }

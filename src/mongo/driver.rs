@@ -22,6 +22,7 @@ use crate::config::ConnectionSettings;
 use crate::event::Timestamp;
 use crate::failure::{Failure, Result, Severity};
 use crate::raw::DocumentBuf;
+use crate::runtime::RoundTrip;
 use crate::state::ShardAddress;
 
 impl Member for Server {
@@ -41,6 +42,10 @@ impl Member for Server {
 
     fn timeout(&self) -> Duration {
         Server::timeout(self)
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        Server::round_trip(self)
     }
 }
 
@@ -63,6 +68,10 @@ impl Router<Server> for Mongos {
 
     async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>> {
         Mongos::collection_name(self, uuid, time).await
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.unsynchronised().round_trip()
     }
 
     fn known_cluster_time(&self) -> Timestamp {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
+use mongodb::Client;
 use mongodb::error::ErrorKind;
 use serde::Deserialize;
 use tokio::time::Instant;
@@ -227,8 +228,9 @@ impl Server {
     }
 
     async fn admin_command(&self, command: Document) -> Result<Document> {
-        self.call(self.timeout(), |client| async move { client.database("admin").run_command(command).await })
-            .await
+        let asked_at = Instant::now();
+        let run = |client: Client| async move { client.database("admin").run_command(command).await };
+        self.call(self.timeout(), run).await.inspect(|_| self.note_answer(asked_at))
     }
 
     fn parse<T: serde::de::DeserializeOwned>(&self, reply: Document) -> Result<T> {

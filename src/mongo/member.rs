@@ -9,6 +9,7 @@ use super::replica_set::ReplicaSet;
 use crate::event::{Namespace, Timestamp};
 use crate::failure::Result;
 use crate::raw::{DocumentBuf, Value};
+use crate::runtime::RoundTrip;
 use crate::state::ShardAddress;
 
 /// One `mongod` of a replica set.
@@ -24,6 +25,8 @@ pub trait Member: Clone + Send + Sync + 'static {
 
     /// How long a question that moves little data may take.
     fn timeout(&self) -> Duration;
+
+    fn round_trip(&self) -> RoundTrip;
 }
 
 /// The `mongos` of a sharded cluster. It names the shards, and reads documents wherever they are, without orphans.
@@ -42,6 +45,8 @@ pub trait Router<M>: Clone + Send + Sync + 'static {
 
     /// The name of the collection with this `{uuid: ...}` at `time`, or if that is too long ago, now.
     async fn collection_name(&self, uuid: &DocumentBuf, time: Timestamp) -> Result<Option<String>>;
+
+    fn round_trip(&self) -> RoundTrip;
 
     /// The latest cluster time that any server has sent.
     fn known_cluster_time(&self) -> Timestamp;

@@ -79,9 +79,10 @@ impl Mongos {
     pub async fn fresh_cluster_time(&self) -> Result<Timestamp> {
         let list = doc! { "listDatabases": 1, "nameOnly": true, "authorizedDatabases": true };
         let ask = async |client: Client| client.database("admin").run_command(list).as_raw().await;
-        self.server
-            .clock()
-            .advance_by_reply(self.server.call(2 * self.server.timeout(), ask).await?.as_bytes());
+        let asked_at = tokio::time::Instant::now();
+        let reply = self.server.call(2 * self.server.timeout(), ask).await?;
+        self.server.note_answer(asked_at);
+        self.server.clock().advance_by_reply(reply.as_bytes());
         Ok(self.server.clock().time())
     }
 

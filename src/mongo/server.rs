@@ -12,6 +12,7 @@ use mongodb::error::{Error, ErrorKind};
 use mongodb::event::EventHandler;
 use mongodb::event::sdam::SdamEvent;
 use mongodb::options::{SelectionCriteria, ServerAddress};
+use tokio::time::Instant;
 
 use super::client::{ClientSettings, RenewableClient};
 use super::clock::Clock;
@@ -19,6 +20,7 @@ use super::error::{CHECK_ADDRESS, explain, is_refused_sign_in, unexpected_reply}
 use super::{sign_in, unsupported};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
+use crate::runtime::{QuickestAnswer, RoundTrip};
 
 /// Short, so that a wrong address is reported within seconds. The URI can set it.
 const SELECTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -28,6 +30,9 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// With the driver's default of 10, a heartbeat could queue behind a snapshot's slow reads.
 const MAX_CONNECTIONS: u32 = 100;
+
+/// With the driver's default of 2, the many reads that a distant server gets at once would wait in turn for their connections.
+const MAX_CONNECTING: u32 = 32;
 
 /// A server that is starting or stopping can refuse good credentials for a moment.
 const SIGN_IN_PAUSE: Duration = Duration::from_millis(500);
@@ -47,6 +52,7 @@ pub struct Server {
     /// Why the driver last failed to reach the server. The driver's own timeout error buries the reason in a dump of
     /// its state.
     last_heartbeat: Arc<Mutex<Option<String>>>,
+    quickest_answer: Arc<QuickestAnswer>,
     /// Until the server has refused that option of `find`.
     pub(super) takes_collection_uuid: Arc<AtomicBool>,
 }
@@ -78,6 +84,7 @@ impl Server {
         options.hosts.iter().try_for_each(unsupported::check_name)?;
         let last_heartbeat = Arc::<Mutex<_>>::default();
         options.max_pool_size.get_or_insert(MAX_CONNECTIONS);
+        options.max_connecting.get_or_insert(MAX_CONNECTING);
         options.app_name.get_or_insert_with(|| "optail".to_owned());
         let timeout = *options.server_selection_timeout.get_or_insert(SELECTION_TIMEOUT) + ANSWER_TIMEOUT;
         let noted = Arc::clone(&last_heartbeat);
@@ -101,6 +108,7 @@ impl Server {
             is_router,
             timeout,
             last_heartbeat,
+            quickest_answer: Arc::default(),
             takes_collection_uuid,
         })
     }
@@ -143,6 +151,15 @@ impl Server {
 
     pub fn timeout(&self) -> Duration {
         self.timeout
+    }
+
+    pub fn round_trip(&self) -> RoundTrip {
+        self.quickest_answer.round_trip()
+    }
+
+    /// For a command that the server answers at once. Not every call is one: a cursor may have its next batch already.
+    pub(super) fn note_answer(&self, asked_at: Instant) {
+        self.quickest_answer.note(asked_at.elapsed());
     }
 
     /// Runs a driver call with a deadline, as the driver has none of its own.

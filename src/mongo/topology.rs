@@ -11,6 +11,7 @@ use super::server::Server;
 use crate::code::Code;
 use crate::event::{GlobalPosition, NO_SHARD, Position, ShardId, Timestamp};
 use crate::failure::{Failure, Result, Severity};
+use crate::runtime::RoundTrip;
 use crate::state::{ShardAddress, ShardPosition, WAYS_OUT_OF_ANOTHER_DEPLOYMENT};
 
 /// A replica set that the stream reads. It has a shard address only in a sharded cluster.
@@ -115,6 +116,17 @@ impl<M: Member> Topology<M> {
 
     pub fn has_shard(&self, name: &str) -> bool {
         self.shards.iter().any(|shard| shard.name() == Some(name))
+    }
+
+    /// To the `mongos` or else the nearest member, by which lookups and snapshots are sized. A shard's task keeps the
+    /// sizes for a near server, as it shares its daemon's memory with tasks that read side by side with it.
+    pub fn round_trip(&self) -> RoundTrip {
+        let of_members = || {
+            let members = self.shards.first()?.replica_set.members();
+            members.iter().filter(|it| it.is_readable()).map(|it| it.member.round_trip()).min()
+        };
+        let measured = self.router.as_ref().map(Router::round_trip).or_else(of_members);
+        measured.filter(|_| self.task_shard.is_none()).unwrap_or_default()
     }
 
     /// The latest write that any member has reported, which may be a second or so old.

@@ -4,9 +4,10 @@
 //! reply that is still too large is truncated.
 
 /// The total for one reply from each shard.
-const BUDGET_BYTES: usize = 32 << 20;
+pub const BUDGET_BYTES: usize = 32 << 20;
 
-/// Replies of a couple of megabytes stay in the CPU's cache, and let reading and formatting overlap.
+/// Replies of a few megabytes stay in the CPU's cache, and let reading and formatting overlap.
+const MAX_TARGET_BYTES: usize = 4 << 20;
 const MAX_ENTRIES: usize = 4096;
 /// A cursor's first entry may be one that was already read, which only proves that no history is missing.
 const MIN_ENTRIES: usize = 2;
@@ -17,13 +18,17 @@ const GATHERED_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct BatchBudget {
-    bytes: usize,
+    pub bytes: usize,
     pub entries: usize,
 }
 
 impl BatchBudget {
     pub fn among(shards: usize) -> Self {
-        Self { bytes: BUDGET_BYTES / shards, entries: 0 }.for_entries_of(LIKELY_ENTRY_BYTES)
+        Self::of(BUDGET_BYTES / shards)
+    }
+
+    pub fn of(bytes: usize) -> Self {
+        Self { bytes, entries: 0 }.for_entries_of(LIKELY_ENTRY_BYTES)
     }
 
     /// Whether to take another reply from a shard that has this much waiting to be merged.
@@ -39,15 +44,20 @@ impl BatchBudget {
     /// The budget after a reply whose entries end at `ends`. A new limit needs a new cursor, so the limit changes only
     /// when it is far off.
     pub fn after(self, ends: &[usize]) -> Self {
+        let target = self.target_bytes();
         match ends.last() {
-            Some(&bytes) if bytes > self.bytes || (ends.len() == self.entries && bytes < self.bytes / 4) => {
+            Some(&bytes) if bytes > 2 * target || (ends.len() == self.entries && bytes < target / 2) => {
                 self.for_entries_of(bytes.div_ceil(ends.len()))
             }
             _ => self,
         }
     }
 
+    fn target_bytes(self) -> usize {
+        (self.bytes / 2).min(MAX_TARGET_BYTES)
+    }
+
     fn for_entries_of(self, bytes_each: usize) -> Self {
-        Self { entries: (self.bytes / 2 / bytes_each).clamp(MIN_ENTRIES, MAX_ENTRIES), ..self }
+        Self { entries: (self.target_bytes() / bytes_each).clamp(MIN_ENTRIES, MAX_ENTRIES), ..self }
     }
 }

@@ -1,6 +1,6 @@
 //! The second stage: fetches the documents that events need besides their own, in batches and several at once.
 
-use std::ops::Range;
+use std::cell::Cell;
 use std::rc::Rc;
 
 use futures_util::StreamExt;
@@ -20,10 +20,12 @@ use crate::runtime::LogThrottle;
 use crate::source::Source;
 use crate::telemetry::Totals;
 
-const REQUESTS_IN_FLIGHT: usize = 4;
-const MAX_EVENTS_A_REQUEST: usize = 512;
-/// Requests grow while their answers stay below this.
-const SMALL_ANSWER_BYTES: usize = 1 << 20;
+/// Each for a near server and for a far one.
+const REQUESTS_IN_FLIGHT: [usize; 2] = [4, 12];
+const MAX_EVENTS_A_REQUEST: [usize; 2] = [512, 2048];
+/// Requests grow by up to this factor at a time, until their answers have about this size.
+const GROWTH: usize = 8;
+const ANSWER_BYTES: usize = 2 << 20;
 /// Keeps a query well within the size of a command, however long the ids are.
 const MAX_KEY_BYTES: usize = 1 << 20;
 
@@ -32,7 +34,7 @@ pub struct ImageFetcher<'a> {
     key: RecordKey,
     totals: &'a Totals,
     /// Counting only those that need an image. It follows the size of the documents, which is what bounds memory.
-    events_a_request: usize,
+    events_a_request: Rc<Cell<usize>>,
     throttle: LogThrottle,
 }
 
@@ -75,27 +77,17 @@ pub struct Enriched<'a> {
 impl<'s> ImageFetcher<'s> {
     pub fn new(settings: &Settings, totals: &'s Totals) -> Self {
         let throttle = LogThrottle::default();
-        Self { settings: settings.images, key: settings.key, totals, events_a_request: 8, throttle }
+        Self {
+            settings: settings.images,
+            key: settings.key,
+            totals,
+            events_a_request: Rc::new(Cell::new(GROWTH)),
+            throttle,
+        }
     }
 
     pub fn fetch<'a, S>(&'a mut self, events: &'a [RoutedEvent<'a>], source: &'a S) -> Fetches<'a, 's, S> {
         Fetches { fetcher: self, source, events, answers: None, failed: None }
-    }
-
-    /// Runs of events, each with the number of those that need an image.
-    fn requests(&self, events: &[RoutedEvent<'_>]) -> Vec<(Range<usize>, usize)> {
-        let mut requests = Vec::new();
-        let (mut start, mut needs, mut key_bytes) = (0, 0, 0);
-        for (index, routed) in events.iter().enumerate().filter(|(_, it)| needs_image(self.settings, it)) {
-            if needs == self.events_a_request || key_bytes > MAX_KEY_BYTES {
-                requests.push((start..index, needs));
-                (start, needs, key_bytes) = (index, 0, 0);
-            }
-            needs += 1;
-            key_bytes += routed.event.change.key().and_then(|key| key.id()).unwrap_or(Value::NULL).size();
-        }
-        requests.push((start..events.len(), needs));
-        requests
     }
 
     fn exact_after(
@@ -181,14 +173,12 @@ impl<'a, S: Source> Fetches<'a, '_, S> {
             let Some(Answer { events, needs, images }) = answers.next().await else { return Ok(None) };
             let Some(mut images) = images.map_err(|failure| FailedAt { event: first.event.id, failure })?
             else {
-                (self.fetcher.events_a_request, self.answers) = ((needs / 4).max(1), None);
+                self.fetcher.events_a_request.set((needs / 4).max(1));
+                self.answers = None;
                 continue;
             };
             let size = |image: &Option<Rc<DocumentBuf>>| view(image).map_or(0, |image| image.bytes().len());
-            let bytes: usize = images.iter().map(|it| size(&it.before) + size(&it.current)).sum();
-            if needs >= self.fetcher.events_a_request && bytes < SMALL_ANSWER_BYTES {
-                self.fetcher.events_a_request = (2 * needs).min(MAX_EVENTS_A_REQUEST);
-            }
+            self.grow_requests(needs, images.iter().map(|it| size(&it.before) + size(&it.current)).sum());
             for (place, (routed, fetched)) in self.events.iter().zip(&mut images).enumerate() {
                 match self.fetcher.exact_after(routed, view(&fetched.before)) {
                     Ok(after) => fetched.exact_after = after,
@@ -203,12 +193,24 @@ impl<'a, S: Source> Fetches<'a, '_, S> {
     }
 
     fn send_requests(&self) -> LocalBoxStream<'a, Answer> {
-        let (ImageFetcher { settings, key, .. }, events, source) = (&*self.fetcher, self.events, self.source);
-        let (settings, key) = (*settings, *key);
-        let requests = self.fetcher.requests(events).into_iter().map(move |(range, needs)| async move {
-            Answer { events: range.len(), needs, images: fetch(settings, key, &events[range], source).await }
+        let ImageFetcher { settings, key, ref events_a_request, .. } = *self.fetcher;
+        let (mut rest, source, events_a_request) = (self.events, self.source, Rc::clone(events_a_request));
+        // Each request is sized only when it is sent, and so by the answers that have come until then.
+        let requests = std::iter::from_fn(move || {
+            let (count, needs) = next_request(settings, rest, events_a_request.get());
+            let events = rest.split_off(..count).filter(|events| !events.is_empty())?;
+            Some(async move {
+                Answer { events: count, needs, images: fetch(settings, key, events, source).await }
+            })
         });
-        stream::iter(requests).buffered(REQUESTS_IN_FLIGHT).boxed_local()
+        stream::iter(requests).buffered(source.round_trip().scale(REQUESTS_IN_FLIGHT)).boxed_local()
+    }
+
+    /// The answer for so many events had so many bytes.
+    fn grow_requests(&self, needs: usize, bytes: usize) {
+        let most = self.source.round_trip().scale(MAX_EVENTS_A_REQUEST);
+        let fitting = (needs * ANSWER_BYTES / bytes.max(1)).min(GROWTH * needs).min(most);
+        self.fetcher.events_a_request.update(|events| events.max(fitting));
     }
 
     fn take(&mut self, count: usize, images: Vec<FetchedImages>) -> Enriched<'a> {
@@ -235,6 +237,19 @@ impl Enriched<'_> {
         }
         events
     }
+}
+
+/// How many of the events the next request is for, and how many of those need an image.
+fn next_request(settings: ImageSettings, events: &[RoutedEvent<'_>], most_needs: usize) -> (usize, usize) {
+    let (mut needs, mut key_bytes) = (0, 0);
+    for (index, routed) in events.iter().enumerate().filter(|(_, it)| needs_image(settings, it)) {
+        if needs == most_needs || key_bytes > MAX_KEY_BYTES {
+            return (index, needs);
+        }
+        needs += 1;
+        key_bytes += routed.event.change.key().and_then(|key| key.id()).unwrap_or(Value::NULL).size();
+    }
+    (events.len(), needs)
 }
 
 #[inline]

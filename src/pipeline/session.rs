@@ -22,7 +22,7 @@ use crate::code::Code;
 use crate::config::{Format, Settings};
 use crate::event::Timestamp;
 use crate::failure::Result;
-use crate::runtime::{Retries, Shutdown, blocking, on_own_thread, outcome_of};
+use crate::runtime::{Retries, Shutdown, blocking, named, on_own_thread, outcome_of};
 use crate::schema::{SchemaCatalog, SessionSchemas};
 use crate::sink::{Access, Output, Sink};
 use crate::snapshot::Snapshotter;
@@ -201,7 +201,7 @@ pub async fn run_session(
     shutdown: &Shutdown,
 ) -> SessionEnd {
     let (sender, receiver) = bounded_queue(start.checkpoint.clone());
-    let writing = on_own_thread(move || writer.run(receiver));
+    let writing = on_own_thread(move || named("sink", writer.run(receiver)));
     let mut writing = pin!(async { outcome_of(writing.await).await });
     // The loop's future is large, and would otherwise be copied into that of each caller.
     let reading = Box::pin(async {

@@ -18,14 +18,15 @@ use crate::sink::{Records, SendError, Sink};
 use crate::state::Checkpoint;
 use crate::telemetry::{EventCounts, Progress};
 
-/// The most that a crash repeats, besides what the sink has yet to confirm.
-const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
+/// The most that a crash repeats, besides what the sink has yet to confirm. Each pair is for a near destination and for a
+/// far one, where nothing is sent for the round trips of a commit.
+const COMMIT_MILLIS: [usize; 2] = [200, 1000];
 
 /// For progress past entries that gave no event, where a late commit repeats nothing.
 const IDLE_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The most documents of a snapshot that a crash repeats.
-const MAX_UNCOMMITTED_SNAPSHOT_EVENTS: u64 = 10_000;
+/// The most documents of a snapshot that a crash repeats, unless a single page has more.
+const MAX_UNCOMMITTED_SNAPSHOT_EVENTS: [usize; 2] = [10_000, 300_000];
 
 pub struct SinkWriter<S> {
     sink: S,
@@ -103,7 +104,7 @@ impl<S: Sink> SinkWriter<S> {
             };
             match next {
                 Some(Some(queued)) => {
-                    if self.send(queued).await?.is_break() {
+                    if self.send_all(queued, &mut queue).await?.is_break() {
                         return Ok(ControlFlow::Break(()));
                     }
                 }
@@ -113,6 +114,30 @@ impl<S: Sink> SinkWriter<S> {
                 None => self.commit().await?,
             }
         }
+    }
+
+    /// Sends a batch and all that wait behind it, which the sink is shown first.
+    async fn send_all(
+        &mut self,
+        first: Queued,
+        queue: &mut mpsc::UnboundedReceiver<Queued>,
+    ) -> Result<ControlFlow<()>> {
+        let batches = Vec::from_iter([first].into_iter().chain(std::iter::from_fn(|| queue.try_recv().ok())));
+        let parts = Vec::from_iter(batches.iter().flat_map(|(batch, _)| &batch.parts));
+        if !parts.is_empty() {
+            let _waiting = self.progress.activity.wait_for_output();
+            self.sink.prepare(&parts).await?;
+        }
+        for queued in batches {
+            if self.send(queued).await?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn scaled(&self, near_and_far: [usize; 2]) -> u64 {
+        self.sink.round_trip().scale(near_and_far) as u64
     }
 
     fn is_held(&self) -> bool {
@@ -125,7 +150,7 @@ impl<S: Sink> SinkWriter<S> {
         let commits_first = batch.holds_commit
             || batch.parts.first().is_some_and(Records::begin_with_large)
             || sent_before + batch.parts.iter().map(|it| it.snapshot_events).sum::<u64>()
-                > MAX_UNCOMMITTED_SNAPSHOT_EVENTS;
+                > self.scaled(MAX_UNCOMMITTED_SNAPSHOT_EVENTS);
         if commits_first && !self.is_held() {
             self.commit().await?;
         }
@@ -142,7 +167,12 @@ impl<S: Sink> SinkWriter<S> {
         let earlier = self.uncommitted.take();
         let has_records = batch.parts.iter().any(|it| !it.bytes.is_empty());
         let now = Instant::now();
-        let due = now + if has_records { COMMIT_INTERVAL } else { IDLE_COMMIT_INTERVAL };
+        let due = now
+            + if has_records {
+                Duration::from_millis(self.scaled(COMMIT_MILLIS))
+            } else {
+                IDLE_COMMIT_INTERVAL
+            };
         let (due, has_records, mut tally) = match earlier {
             Some(earlier) => (due.min(earlier.due), has_records || earlier.has_records, earlier.tally),
             None => (due, has_records, Tally::default()),

@@ -28,6 +28,19 @@ where
     }
 }
 
+/// Gives a thread of [`on_own_thread`] a name for as long as it runs `work`, so that `top` and `perf` tell the stages apart.
+pub async fn named<T>(name: &str, work: impl Future<Output = T>) -> T {
+    set_thread_name(name);
+    let outcome = work.await;
+    set_thread_name(std::thread::current().name().unwrap_or_default());
+    outcome
+}
+
+fn set_thread_name(_name: &str) {
+    #[cfg(target_os = "linux")]
+    drop(std::ffi::CString::new(_name).map(|name| nix::sys::prctl::set_name(&name)));
+}
+
 /// A task is cancelled only when the runtime shuts down, and then nobody needs its outcome.
 pub async fn outcome_of<T>(joined: Result<T, JoinError>) -> T {
     match joined.map_err(JoinError::try_into_panic) {

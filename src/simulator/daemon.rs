@@ -102,8 +102,11 @@ async fn run_daemon(
     let discovered = shutdown.unless_requested(retrying(true, || discover(link.clone()))).await;
     let Some(deployment) = discovered.transpose()? else { return Ok(()) };
     let collections_of = |topology| Arc::new(SimCollections::new(topology)) as _;
-    let connector =
-        Arc::new(OplogConnector::new(Arc::clone(&settings), Arc::new(deployment), collections_of));
+    let mut connector = OplogConnector::new(Arc::clone(&settings), Arc::new(deployment), collections_of);
+    if link.world.with(|world| world.rng.bool()) {
+        connector.budget_bytes = link.world.with(|world| world.rng.usize(4000..16_000));
+    }
+    let connector = Arc::new(connector);
 
     let kafka = SimKafka { link: link.clone(), mode: settings.pool_mode() };
     match settings.kafka.clone().map(Arc::new) {

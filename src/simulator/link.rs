@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::world::{Service, World, WorldState};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
+use crate::runtime::RoundTrip;
 
 /// How often a request to a server that is silent looks whether the server is back.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -87,6 +88,11 @@ impl Link {
         }) {
             thawed.await;
         }
+    }
+
+    /// Every other process takes its servers for distant, and sizes its requests so.
+    pub fn round_trip(&self) -> RoundTrip {
+        RoundTrip(Duration::from_millis(if self.process.is_multiple_of(2) { 2 } else { 40 }))
     }
 
     pub fn is_dead(&self) -> bool {

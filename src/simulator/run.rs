@@ -38,6 +38,7 @@ pub struct Outcome {
     pub scenario: Scenario,
     pub faults: BTreeMap<&'static str, u64>,
     pub changes: usize,
+    pub spans_read: u64,
     pub trace: u64,
     /// The promise that was broken, if any.
     pub verdict: Result<(), String>,
@@ -67,6 +68,7 @@ pub fn simulate(seed: u64, planted_bug: Option<PlantedBug>, adjust: impl FnOnce(
             scenario: run.scenario.clone(),
             faults: world.faults.clone(),
             changes: world.mongo.changes.values().map(Vec::len).sum(),
+            spans_read: world.spans_read,
             trace: world.trace(),
             verdict,
         })

@@ -27,6 +27,8 @@ fn the_promises_hold_in_every_mode_and_profile() {
     let (mut modes, mut profiles, mut faults) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
     let outcomes: Vec<_> =
         (0..QUICK_SEEDS).into_par_iter().map(|seed| (seed, simulate(seed, None, |_| {}))).collect();
+    let spans_read: u64 = outcomes.iter().map(|(_, outcome)| outcome.spans_read).sum();
+    assert!(spans_read > 100, "only {spans_read} spans of backlogs were read ahead");
     for (seed, outcome) in outcomes {
         assert_eq!(failure_of(seed, &outcome), None);
         modes.insert(outcome.scenario.mode);

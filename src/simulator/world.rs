@@ -31,6 +31,8 @@ pub struct WorldState {
     pub planted_bug: Option<PlantedBug>,
     /// How many faults of each kind have been injected.
     pub faults: BTreeMap<&'static str, u64>,
+    /// How many spans of a backlog have been read ahead.
+    pub spans_read: u64,
     began: Instant,
     trace: u64,
 }
@@ -109,6 +111,7 @@ impl World {
             processes,
             planted_bug,
             faults,
+            spans_read: 0,
             began,
             trace: 0,
         })))

@@ -6,6 +6,7 @@ use super::published::ReadBack;
 use super::records::Records;
 use crate::event::EventId;
 use crate::failure::{Failure, Result};
+use crate::runtime::RoundTrip;
 use crate::state::Checkpoint;
 
 /// A destination for a stream. It lasts as long as the daemon, and opens one sink for each session.
@@ -46,6 +47,11 @@ impl<S> OpenedOutput<S> {
 ///
 /// The methods run on the sink writer's own thread, so they may block within `block_in_place`.
 pub trait Sink: Send + 'static {
+    /// Shows records that are about to be sent, so that what they need can be set up for many at once.
+    async fn prepare(&mut self, _upcoming: &[&Records]) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes records, in order. They need not be durable on return. A slow destination makes this wait.
     async fn send(&mut self, records: &Records) -> Result<(), SendError>;
 
@@ -62,6 +68,11 @@ pub trait Sink: Send + 'static {
     /// Whether readers see nothing until the commit, so that a late commit means late events.
     fn is_transactional(&self) -> bool {
         false
+    }
+
+    /// To the destination. A commit takes a few of them.
+    fn round_trip(&self) -> RoundTrip {
+        RoundTrip::default()
     }
 }
 

@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 use crate::event::{Collection, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::DocumentBuf;
+use crate::runtime::RoundTrip;
 use crate::state::{Advance, CollectionSelector, Id, Job, Key, Scan, ScanChoice, Step};
 
 /// The collections of a replica set or a cluster. For a pool's task, only the documents on its shard.
@@ -17,6 +18,8 @@ pub trait Collections: Send + Sync {
 
     /// How many shards can be read side by side.
     fn shard_count(&self) -> usize;
+
+    fn round_trip(&self) -> RoundTrip;
 
     /// The latest write that any member has reported, which may be a second or so old.
     fn last_write(&self) -> Timestamp;
@@ -89,14 +92,17 @@ pub struct ScanOptions {
     pub choice: ScanChoice,
     /// How many ranges to cut the collection into.
     pub ranges: usize,
-    /// Otherwise the sink or a rate limit does, and the slower scan, which any member can finish, costs no time.
-    pub reads_set_the_pace: bool,
+    /// Otherwise the sink, a rate limit or the network does. Ranges, which any member can finish and which are read side by
+    /// side, then cost no time, though they are more work for the server.
+    pub server_sets_the_pace: bool,
 }
 
 pub struct ScanPlan {
     pub scan: Scan,
     /// The server's estimate of the number of documents.
     pub expected: u64,
+    /// The size of one of them, if the planning has seen any.
+    pub document_bytes: Option<usize>,
 }
 
 /// The documents of one read.

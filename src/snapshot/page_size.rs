@@ -3,24 +3,42 @@
 use std::time::Duration;
 
 use super::collections::Page;
+use crate::runtime::RoundTrip;
 
-/// A page is one batch. This bounds it both as read and as encoded.
-const PAGE_BYTES: usize = 4 << 20;
-const FIRST_PAGE_DOCUMENTS: u32 = 64;
-const MAX_PAGE_DOCUMENTS: u32 = 5000;
+/// A page is one batch. This bounds it both as read and as encoded. Each pair is for a near server and for a far one.
+const PAGE_BYTES: [usize; 2] = [4 << 20, 20 << 20];
+const MAX_PAGE_DOCUMENTS: [usize; 2] = [5000, 30_000];
+/// The size of one document says little of the others, so the first page is small.
+const FIRST_PAGE_DOCUMENTS: [usize; 2] = [64, 2048];
 /// Changes wait for each page, so reads from a slow disk are kept short.
 const PAGE_TIME: Duration = Duration::from_millis(200);
 
 /// For the scan of one collection.
 #[derive(Default)]
 pub struct PageSizer {
+    pub round_trip: RoundTrip,
     limit: Option<u32>,
+    bytes_each: Option<usize>,
     encoded_bytes_each: usize,
 }
 
 impl PageSizer {
+    pub fn for_scan(round_trip: RoundTrip, document_bytes: Option<usize>) -> Self {
+        let mut sizer = Self { round_trip, bytes_each: document_bytes, ..Self::default() };
+        let first = sizer.documents_that_fit().map(|fit| fit.min(round_trip.scale(FIRST_PAGE_DOCUMENTS)));
+        sizer.limit = first.map(|documents| documents as u32);
+        sizer
+    }
+
     pub fn limit(&self) -> u32 {
-        self.limit.unwrap_or(FIRST_PAGE_DOCUMENTS)
+        self.limit.unwrap_or(FIRST_PAGE_DOCUMENTS[0] as u32)
+    }
+
+    /// Into the bytes of a page. It is at least one, or `None` if no document has been seen.
+    pub fn documents_that_fit(&self) -> Option<usize> {
+        Some(
+            (self.round_trip.scale(PAGE_BYTES) / self.bytes_each?.max(self.encoded_bytes_each).max(1)).max(1),
+        )
     }
 
     /// For a page of which only this many documents could be used. Returns whether a smaller page can help.
@@ -41,9 +59,11 @@ impl PageSizer {
     /// A read of this many documents or keys has given this many bytes.
     pub fn learn(&mut self, count: u32, bytes: usize, took: Duration) {
         let Some(bytes_each) = bytes.checked_div(count as usize) else { return };
-        let by_size = (PAGE_BYTES / bytes_each.max(self.encoded_bytes_each).max(1)).max(1) as u32;
-        let by_time = (f64::from(count) * PAGE_TIME.div_duration_f64(took)) as u32;
-        let by_growth = MAX_PAGE_DOCUMENTS.min(4 * self.limit());
-        self.limit = Some(by_size.min(by_growth).min(by_time.max(FIRST_PAGE_DOCUMENTS)));
+        self.bytes_each = Some(bytes_each);
+        let by_size =
+            self.documents_that_fit().unwrap_or(1).min(self.round_trip.scale(MAX_PAGE_DOCUMENTS)) as u32;
+        // A read may have been given only a share of the limit, as one of several that took their time side by side.
+        let by_time = (f64::from(count.max(self.limit())) * PAGE_TIME.div_duration_f64(took)) as u32;
+        self.limit = Some(by_size.min(4 * self.limit()).min(by_time.max(FIRST_PAGE_DOCUMENTS[0] as u32)));
     }
 }

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::collections::{Collections, ScanOptions, ScanPlan};
 use super::retry::{Attempt, ScanRetries};
 use crate::code::Code;
-use crate::config::{Framing, Settings};
+use crate::config::{Framing, Settings, SnapshotSettings};
 use crate::event::Timestamp;
 use crate::failure::Result;
 use crate::runtime::{BackgroundWork, LogThrottle};
@@ -16,7 +16,8 @@ use crate::state::{CollectionSnapshot, Scan, ScanChoice, Snapshots};
 
 pub struct Planner {
     collections: Arc<dyn Collections>,
-    options: ScanOptions,
+    settings: SnapshotSettings,
+    prints_lines: bool,
     plans: BackgroundWork<Attempt<ScanPlan>>,
     /// The numbers of the snapshots whose plans are under way.
     planning: BTreeSet<u32>,
@@ -26,13 +27,9 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(settings: &Settings, collections: Arc<dyn Collections>, logs_empty_collections: bool) -> Self {
-        let options = ScanOptions {
-            choice: settings.snapshot.scan,
-            ranges: settings.snapshot.parallelism.into(),
-            reads_set_the_pace: settings.framing() == Framing::Lines && settings.snapshot.rate.is_none(),
-        };
+        let (settings, prints_lines) = (settings.snapshot, settings.framing() == Framing::Lines);
         let (plans, planning, throttle) = Default::default();
-        Self { collections, options, plans, planning, logs_empty_collections, throttle }
+        Self { collections, settings, prints_lines, plans, planning, logs_empty_collections, throttle }
     }
 
     pub async fn any_planned(&mut self) {
@@ -66,8 +63,8 @@ impl Planner {
                 && self.planning.insert(snapshot.number)
             {
                 let needs_ranges = snapshot.fell_back || snapshot.only.is_some();
-                let choice = if needs_ranges { ScanChoice::Ranges } else { self.options.choice };
-                let options = ScanOptions { choice, ..self.options };
+                let options =
+                    self.options(if needs_ranges { ScanChoice::Ranges } else { self.settings.scan });
                 self.plans.spawn(async move {
                     let outcome = scanner.plan(&snapshot.name, time, options).await;
                     Attempt::new(snapshot, &*scanner, outcome)
@@ -76,12 +73,21 @@ impl Planner {
         }
     }
 
-    /// Returns the numbers of the snapshots that have been given a scan.
+    fn options(&self, choice: ScanChoice) -> ScanOptions {
+        let round_trip = self.collections.round_trip();
+        ScanOptions {
+            choice,
+            ranges: self.settings.reads_at_once(round_trip),
+            server_sets_the_pace: self.prints_lines && self.settings.rate.is_none() && !round_trip.is_far(),
+        }
+    }
+
+    /// Returns the numbers of the snapshots that have been given a scan, each with the size of one of its documents.
     pub async fn take_plans(
         &mut self,
         snapshots: &mut Snapshots,
         retries: &mut ScanRetries,
-    ) -> Result<Vec<u32>> {
+    ) -> Result<Vec<(u32, Option<usize>)>> {
         let mut planned = Vec::new();
         for attempt in self.plans.take_done().await {
             let (number, address) = (attempt.number, attempt.address.clone());
@@ -94,14 +100,14 @@ impl Planner {
                 }
                 snapshots.plan(number, plan.scan, plan.expected);
                 retries.forget(number);
-                planned.push(number);
+                planned.push((number, plan.document_bytes));
             }
         }
         Ok(planned)
     }
 }
 
-fn log_plan(snapshot: &CollectionSnapshot, ScanPlan { scan, expected }: &ScanPlan, address: &str) {
+fn log_plan(snapshot: &CollectionSnapshot, ScanPlan { scan, expected, .. }: &ScanPlan, address: &str) {
     let (how, server) = match scan {
         Scan::Natural(_) => ("in natural order", address),
         Scan::Ranges { .. } => ("by ranges of _id", address),

@@ -19,13 +19,14 @@ use crate::config::SnapshotSettings;
 use crate::event::{EventBatch, Namespace, Timestamp, document_hash};
 use crate::failure::Result;
 use crate::raw::{Document, Value};
+use crate::runtime::RoundTrip;
 use crate::state::{CollectionSnapshot, Scan, ShardedStep, Snapshots, Step};
 
 const SLOW_READ: Duration = Duration::from_secs(5);
 
 pub struct PageReader {
     collections: Arc<dyn Collections>,
-    parallelism: u32,
+    settings: SnapshotSettings,
     pub rate_limit: RateLimiter,
     /// By the number of the snapshot.
     scans: BTreeMap<u32, ScanReads>,
@@ -82,7 +83,7 @@ impl PageReader {
     pub fn new(settings: SnapshotSettings, collections: Arc<dyn Collections>) -> Self {
         Self {
             collections,
-            parallelism: settings.parallelism.into(),
+            settings,
             rate_limit: RateLimiter::new(settings.rate),
             scans: BTreeMap::new(),
             pages: VecDeque::new(),
@@ -98,8 +99,13 @@ impl PageReader {
         self.scans.get(&number)?.read_at
     }
 
-    pub fn forget(&mut self, number: u32) {
-        self.scans.remove(&number);
+    pub fn reads_at_once(&self) -> usize {
+        self.settings.reads_at_once(self.collections.round_trip())
+    }
+
+    pub fn begin_scan(&mut self, number: u32, document_bytes: Option<usize>) {
+        let sizer = PageSizer::for_scan(self.collections.round_trip(), document_bytes);
+        self.scans.insert(number, ScanReads { sizer, ..ScanReads::default() });
     }
 
     pub fn retain(&mut self, snapshots: &Snapshots) {
@@ -112,14 +118,20 @@ impl PageReader {
         for ReadPage { number, page, .. } in &self.pages {
             after_pages.advance(*number, &page.advance, page.count().into());
         }
-        let (allowance, parallelism) = (self.rate_limit.allowance(), self.parallelism);
-        let mut steps = self.possible_steps(&after_pages, time, retries);
-        // Every shard can be read at once, but then each for less.
-        steps.truncate(allowance.min(parallelism.max(self.collections.shard_count() as u32)) as usize);
-        let (count, mut reads) = (steps.len() as u32, JoinSet::new());
+        let (allowance, mut steps) =
+            (self.rate_limit.allowance(), self.possible_steps(&after_pages, time, retries));
+        // Memory is bounded by so many whole pages. More reads than that, of many shards or a far server, are each for less.
+        let whole_pages = self.settings.reads_at_once(RoundTrip::default());
+        let limit_of =
+            |snapshot: &CollectionSnapshot| self.scans.get(&snapshot.number)?.sizer.documents_that_fit();
+        let fitting = steps.iter().map(|(snapshot, ..)| limit_of(snapshot).unwrap_or(1)).min().unwrap_or(1);
+        let most = self.reads_at_once().min(whole_pages * fitting).max(self.collections.shard_count());
+        steps.truncate(most.min(allowance as usize));
+        let (count, whole_pages, mut reads) = (steps.len() as u32, whole_pages as u32, JoinSet::new());
         for (place, (snapshot, step, scanner)) in steps.into_iter().enumerate() {
-            let limit = self.scans.entry(snapshot.number).or_default().sizer.limit();
-            let limit = (limit * parallelism / count.max(parallelism)).clamp(1, allowance / count);
+            let sizer = &mut self.scans.entry(snapshot.number).or_default().sizer;
+            sizer.round_trip = self.collections.round_trip();
+            let limit = (sizer.limit() * whole_pages / count.max(whole_pages)).clamp(1, allowance / count);
             let snapshot = snapshot.clone();
             reads.spawn(async move {
                 let outcome = scanner.read(&snapshot.name, step, time, limit).await;

@@ -140,15 +140,15 @@ impl Snapshotter {
         let (before, mut markers) = (snapshots.clone(), Vec::new());
         self.abandon_unpublished(snapshots);
         self.jobs.poll(snapshots, time).await?;
-        for number in self.planner.take_plans(snapshots, &mut self.retries).await? {
-            self.reader.forget(number);
+        for (number, document_bytes) in self.planner.take_plans(snapshots, &mut self.retries).await? {
+            self.reader.begin_scan(number, document_bytes);
         }
         if self.jobs.allows_reads_at(time) {
             for ended in self.end_finished(snapshots, time, oldest_prepared) {
                 markers.push((ended, Marker::End));
             }
             // The marker comes before the plan, so whatever the scan leaves out is inserted after the marker.
-            while snapshots.running().len() < self.settings.snapshot.parallelism.into()
+            while snapshots.running().len() < self.reader.reads_at_once()
                 && let Some(name) = self.jobs.next_collection(snapshots, sweeps)?
             {
                 markers.push((snapshots.begin(name), Marker::Begin));

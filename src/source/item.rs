@@ -10,6 +10,7 @@ use crate::event::{
 use crate::failure::{Failure, Result};
 use crate::oplog::{Migration, ShardChange};
 use crate::raw::{DocumentBuf, Value};
+use crate::runtime::RoundTrip;
 use crate::state::{RemovedPart, ResumePoint};
 
 /// The changes of a deployment in stream order, from one start position. Each session has a source of its own.
@@ -37,6 +38,9 @@ pub trait Source {
 
     /// The pre-images of changes that were committed by `time`.
     async fn pre_images(&self, ids: &[PreImageId<'_>], time: Timestamp) -> Result<Documents>;
+
+    /// To the servers that lookups and pre-images come from.
+    fn round_trip(&self) -> RoundTrip;
 
     /// The cross-shard transactions that have been prepared, and that the stream has not published whole.
     fn open_transactions(&self) -> OpenTransactions;

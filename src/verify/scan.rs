@@ -16,6 +16,7 @@ use crate::failure::{Failure, Result};
 use crate::mongo::{Deployment, Topology};
 use crate::raw::{Document, DocumentBuf, Malformed, Value};
 use crate::runtime::LogThrottle;
+use crate::runtime::RoundTrip;
 use crate::snapshot::{
     Collections, LiveCollections, Page, PageSizer, RateLimiter, ScanError, ScanOptions, Scanner,
 };
@@ -161,11 +162,12 @@ impl<'a> Scans<'a> {
         while self.rate_limiter.allowance() == 0 {
             tokio::time::sleep(TICK).await;
         }
-        let (time, parallelism) = (self.now().await?, self.settings.snapshot.parallelism);
+        let (time, parallelism) =
+            (self.now().await?, self.settings.snapshot.reads_at_once(RoundTrip::default()));
         let Some(scan) = &mut progress.scan else {
             // Any member can go on with a scan by ranges.
-            let (choice, ranges) = (ScanChoice::Ranges, parallelism.into());
-            let options = ScanOptions { choice, ranges, reads_set_the_pace: false };
+            let (choice, ranges) = (ScanChoice::Ranges, parallelism);
+            let options = ScanOptions { choice, ranges, server_sets_the_pace: false };
             let plan = scanner.plan(&target.name, time, options).await?;
             progress.scanned = Scanned {
                 began: time,
@@ -177,7 +179,7 @@ impl<'a> Scans<'a> {
         };
 
         let (mut steps, allowance) = (scan.steps(), self.rate_limiter.allowance());
-        steps.truncate(allowance.min(parallelism.into()) as usize);
+        steps.truncate(parallelism.min(allowance as usize));
         let limit = progress.page_sizer.limit().min(allowance / steps.len().max(1) as u32);
         let reads = steps.into_iter().map(|step| scanner.read(&target.name, step, time, limit));
         for page in try_join_all(reads).await? {

@@ -15,6 +15,7 @@ mod cluster_snapshots;
 mod cluster_stream;
 mod crashes;
 mod debezium;
+mod distance;
 mod downstream;
 mod entry_forms;
 mod exactly_once;

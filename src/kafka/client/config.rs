@@ -13,11 +13,10 @@ use super::signed_in::{KafkaClient, SignedIn};
 use crate::code::Code;
 use crate::config::KafkaSettings;
 use crate::failure::{Failure, Result};
+use crate::runtime::RoundTrip;
 
 /// The longest wait for one request outside the stream of records. After it the caller tries again.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-
-const DEFAULT_BATCH_BYTES: usize = 1_000_000;
 
 const PASSWORD: &str = "sasl.password";
 
@@ -36,11 +35,13 @@ const DEFAULTS: &[(&str, &str)] = &[
 #[derive(Clone)]
 pub struct Clients {
     pub settings: Arc<KafkaSettings>,
+    /// To the brokers, where it has been measured.
+    pub round_trip: RoundTrip,
 }
 
 impl Clients {
     pub fn new(settings: KafkaSettings) -> Self {
-        Self { settings: Arc::new(settings) }
+        Self { settings: Arc::new(settings), round_trip: RoundTrip::default() }
     }
 
     pub fn plain(&self) -> ClientConfig {
@@ -64,20 +65,6 @@ impl Clients {
     /// The parts of librdkafka's debug log that the user has asked for.
     pub fn debug_contexts(&self) -> Option<&str> {
         self.settings.client_options.get("debug").map(String::as_str)
-    }
-
-    pub fn batch_bytes(&self) -> usize {
-        let chosen = |key| self.settings.client_options.get(key).and_then(|bytes| bytes.parse().ok());
-        chosen("batch.size")
-            .unwrap_or(DEFAULT_BATCH_BYTES)
-            .min(chosen("message.max.bytes").unwrap_or(usize::MAX))
-    }
-
-    pub fn compresses(&self) -> bool {
-        let mut options = self.settings.client_options.iter();
-        options.any(|(key, value)| {
-            (key.ends_with("compression.type") || key.ends_with("compression.codec")) && value != "none"
-        })
     }
 
     /// Fails at once if the client needs a token and none can be had. The client itself would only time out.

@@ -6,13 +6,20 @@ use std::time::Duration;
 
 use rdkafka::metadata::{Metadata, MetadataBroker};
 use rdkafka::producer::{BaseProducer, Producer};
+use tokio::time::Instant;
 
 use super::config::Clients;
+use super::context::ClientEvents;
+use super::signed_in::SignedIn;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
+use crate::runtime::{QuickestAnswer, RoundTrip};
 
 const METADATA_TIMEOUT: Duration = Duration::from_secs(4);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const TIMED_REQUESTS: usize = 4;
+
+type Probe = SignedIn<BaseProducer<ClientEvents>>;
 
 pub const CHECK_LISTENERS: &str =
     "set advertised.listeners on the brokers to addresses that can be reached from here";
@@ -45,10 +52,12 @@ impl AdvertisedBroker {
     }
 }
 
-pub fn check_connectivity(clients: &Clients) -> Result<()> {
-    let brokers = advertised_brokers(clients)?;
+/// Returns how far away the brokers are.
+pub fn check_connectivity(clients: &Clients) -> Result<RoundTrip> {
+    let (probe, metadata) = connect(clients, "reach Kafka")?;
+    let brokers = Vec::from_iter(metadata.brokers().iter().map(AdvertisedBroker::from));
     if brokers.iter().any(AdvertisedBroker::answers) {
-        return Ok(());
+        return Ok(measure_round_trip(clients, &probe));
     }
     let (given, shown) =
         (&clients.settings.brokers, Vec::from_iter(brokers.iter().map(AdvertisedBroker::address)));
@@ -65,6 +74,25 @@ pub fn advertised_brokers(clients: &Clients) -> Result<Vec<AdvertisedBroker>> {
 
 /// Fetches metadata on a new connection. If that fails, the failure names the connection's own error.
 pub fn probe(clients: &Clients, action: &str) -> Result<Metadata> {
+    connect(clients, action).map(|(_, metadata)| metadata)
+}
+
+/// A request can also wait for a new connection or for a busy broker, so a slow answer is not believed at once.
+fn measure_round_trip(clients: &Clients, probe: &Probe) -> RoundTrip {
+    let answers = QuickestAnswer::default();
+    for _ in 0..TIMED_REQUESTS {
+        let asked_at = Instant::now();
+        if probe.client().fetch_metadata(Some(&clients.settings.checkpoint_topic), METADATA_TIMEOUT).is_ok() {
+            answers.note(asked_at.elapsed());
+        }
+        if answers.round_trip().is_near() {
+            break;
+        }
+    }
+    answers.round_trip()
+}
+
+fn connect(clients: &Clients, action: &str) -> Result<(Probe, Metadata)> {
     let settings = &clients.settings;
     let probe = clients.create::<BaseProducer<_>>(&clients.plain())?;
     // Only a poll delivers the connection errors, which say more than the timeout does. The errors queue behind log
@@ -80,5 +108,6 @@ pub fn probe(clients: &Clients, action: &str) -> Result<Metadata> {
         is_asking.store(false, Ordering::Relaxed);
         answer
     });
-    metadata.map_err(|error| probe.context().explain(settings, action, &error))
+    let metadata = metadata.map_err(|error| probe.context().explain(settings, action, &error))?;
+    Ok((probe, metadata))
 }

@@ -19,9 +19,6 @@ use crate::event::EventId;
 use crate::failure::Failure;
 use crate::sink::AgeNote;
 
-/// Unconfirmed records are held up to this size. A sender that reaches it waits until half is confirmed.
-pub const WINDOW_BYTES: usize = 8 << 20;
-
 /// What librdkafka's threads report.
 #[derive(Default)]
 pub struct ClientEvents {
@@ -32,6 +29,8 @@ pub struct ClientEvents {
     /// A producer's debug log is always on, but is shown only if the user has asked for it.
     hides_debug: bool,
     unconfirmed_bytes: AtomicUsize,
+    /// The sender is woken when no more than so many bytes are unconfirmed.
+    awaited_bytes: AtomicUsize,
     reports: Mutex<Reports>,
     changed: Condvar,
 }
@@ -61,25 +60,23 @@ impl ClientEvents {
     }
 
     pub fn unconfirmed_bytes(&self) -> usize {
-        self.unconfirmed_bytes.load(Ordering::Acquire)
+        self.unconfirmed_bytes.load(Ordering::SeqCst)
     }
 
     pub fn add_unconfirmed(&self, bytes: usize) {
         self.unconfirmed_bytes.fetch_add(bytes, Ordering::AcqRel);
     }
 
-    /// A sender waits for either half of the window or all of it to be confirmed, so it is woken only at those two
-    /// marks.
     pub fn remove_unconfirmed(&self, bytes: usize) {
-        let before = self.unconfirmed_bytes.fetch_sub(bytes, Ordering::AcqRel);
-        let after = before - bytes;
-        if after == 0 || (before > WINDOW_BYTES / 2 && after <= WINDOW_BYTES / 2) {
+        let before = self.unconfirmed_bytes.fetch_sub(bytes, Ordering::SeqCst);
+        if (before - bytes..before).contains(&self.awaited_bytes.load(Ordering::SeqCst)) {
             let _no_waiter_is_between_check_and_sleep = self.reports();
             self.changed.notify_all();
         }
     }
 
     pub fn wait_until_at_most(&self, bytes: usize, timeout: Duration) {
+        self.awaited_bytes.store(bytes, Ordering::SeqCst);
         drop(self.changed.wait_timeout_while(self.reports(), timeout, |_| self.unconfirmed_bytes() > bytes));
     }
 

@@ -15,7 +15,7 @@ pub use self::config::{Clients, REQUEST_TIMEOUT, renew_password};
 pub use self::connectivity::{
     AdvertisedBroker, CHECK_LISTENERS, advertised_brokers, check_connectivity, probe,
 };
-pub use self::context::{ClientEvents, WINDOW_BYTES};
+pub use self::context::ClientEvents;
 pub use self::error::{ConnectionError, explain_error, is_unanswered};
 pub use self::poll::{Polled, Retry, poll, read_partition};
 pub use self::produce_retries::ProduceRetries;

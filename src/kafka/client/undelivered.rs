@@ -30,6 +30,11 @@ impl Undelivered {
         matches!(self.code, KafkaCode::PurgeQueue | KafkaCode::PurgeInflight)
     }
 
+    /// Not every service that speaks Kafka's protocol takes every codec.
+    pub fn has_refused_codec(&self) -> bool {
+        matches!(self.code, KafkaCode::UnsupportedCompressionType | KafkaCode::UnsupportedForMessageFormat)
+    }
+
     /// One rejection fails many records. The largest of those that the broker itself rejected is the likeliest cause.
     pub fn outranks(&self, other: &Self) -> bool {
         let rank = |code| match code {

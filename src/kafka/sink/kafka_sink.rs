@@ -9,8 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as KafkaCode};
 use tokio::task::block_in_place;
+use tokio::time::Instant;
 use tracing::{debug, warn};
 
+use super::batching::{Batching, leaves_size_to_broker};
 use super::producer::{Outgoing, Partition, ProduceError, RecordProducer};
 use super::rejection::{KnownRejections, Reason, RejectedRecord, Rejections, SendConditions};
 use super::topic_cache::{Topic, TopicCache};
@@ -26,6 +28,7 @@ use crate::kafka::cluster::{CheckpointTopicSink, Claim};
 use crate::kafka::topics::TopicAdmin;
 use crate::kafka::wire;
 use crate::route::{KeyHash, Placement};
+use crate::runtime::RoundTrip;
 use crate::sink::{Record, Records, SendError, Sink, TopicUse};
 use crate::state::Checkpoint;
 use crate::telemetry::Totals;
@@ -42,7 +45,7 @@ impl SharedSinkState {
     pub fn new(clients: &Clients, totals: Arc<Totals>) -> Self {
         Self {
             totals,
-            rejections: Mutex::new(Rejections::new(clients.batch_bytes())),
+            rejections: Mutex::new(Rejections::new(Batching::new(clients))),
             first_by_field: OnceLock::new(),
         }
     }
@@ -58,7 +61,7 @@ pub struct KafkaSink {
     producer: RecordProducer,
     topics: TopicCache,
     placements: NewPlacements,
-    compresses: bool,
+    leaves_size_to_broker: bool,
     known: KnownRejections,
     /// While this is set, a suspect is the only record in flight.
     is_trying_suspect: bool,
@@ -69,13 +72,26 @@ pub struct KafkaSink {
 }
 
 impl Sink for KafkaSink {
+    async fn prepare(&mut self, upcoming: &[&Records]) -> Result<()> {
+        let records = upcoming.iter().flat_map(|part| &part.index);
+        if block_in_place(|| self.topics.look_up_together(records.clone().map(|it| &it.destination))) {
+            // The notes then go out together too, before the first of these records.
+            for record in records {
+                let topic = self.topics.known(&record.destination);
+                topic.inspect(|topic| self.placements.note(record, &topic.name, topic.partitions));
+            }
+        }
+        Ok(())
+    }
+
     async fn send(&mut self, records: &Records) -> Result<(), SendError> {
         block_in_place(|| {
-            let mut previous = None;
+            let (mut previous, now) = (None, Instant::now());
+            self.producer.note_time(now);
             for record in &records.index {
                 let can_stop_before =
                     previous.replace(record.id) != Some(record.id) && !record.id.is_of_snapshot();
-                match self.send_record(record, &records.bytes).map_err(|error| self.explain(error)) {
+                match self.send_record(record, &records.bytes, now).map_err(|error| self.explain(error)) {
                     Ok(Sent::Taken) => {}
                     Ok(Sent::SinkOutdated) => return Err(SendError::Outdated),
                     Err(failure) if can_stop_before && !failure.is_transient() => {
@@ -99,6 +115,10 @@ impl Sink for KafkaSink {
     fn is_transactional(&self) -> bool {
         self.producer.is_transactional()
     }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.clients.round_trip
+    }
 }
 
 impl CheckpointTopicSink for KafkaSink {
@@ -121,14 +141,14 @@ impl KafkaSink {
         admin: TopicAdmin,
     ) -> Self {
         let (known, topics) = (shared.rejections().known(), TopicCache::new(admin));
-        let compresses = clients.compresses();
+        let leaves_size_to_broker = leaves_size_to_broker(&clients);
         Self {
             clients,
             shared,
             producer,
             topics,
             placements: NewPlacements::default(),
-            compresses,
+            leaves_size_to_broker,
             known,
             is_trying_suspect: false,
             dead_letters: Vec::new(),
@@ -183,11 +203,10 @@ impl KafkaSink {
         self.producer.send(Outgoing::new(topic, partition, key.as_bytes(), NOTE_VALUE))
     }
 
-    fn send_record(&mut self, record: &Record, bytes: &[u8]) -> Result<Sent, ProduceError> {
+    fn send_record(&mut self, record: &Record, bytes: &[u8], now: Instant) -> Result<Sent, ProduceError> {
         let (key, value) = (&bytes[record.key.clone()], &bytes[record.value.clone()]);
-        // Compression leaves a record's size unknown until the broker has it.
-        let size = (!self.compresses).then(|| wire::size(record));
-        let topic = self.topics.for_record(record, size)?;
+        let size = (!self.leaves_size_to_broker).then(|| wire::size(record));
+        let topic = self.topics.for_record(record, size, now)?;
         if let (TopicUse::Outbox { .. }, Placement::Partition(partition)) =
             (record.destination.topic_use, record.placement)
             && self.topics.lacks_partition(&topic, partition)?
@@ -218,7 +237,7 @@ impl KafkaSink {
         // alone, so that no other record overtakes it or is taken for the cause.
         let is_suspect = self.known.suspects(record);
         let is_unchecked = size.is_none() || topic.record_limit.is_none();
-        let goes_alone = is_suspect || (is_unchecked && record.size() >= self.producer.batch_bytes());
+        let goes_alone = is_suspect || (is_unchecked && record.size() >= self.producer.batching.batch_bytes);
         if goes_alone {
             self.producer.flush()?;
         }
@@ -266,14 +285,15 @@ impl KafkaSink {
         if topic.record_limit.is_some_and(|limit| size > limit) {
             return Some(Reason::TooLargeForTopic { limit: topic.record_limit });
         }
-        let limit = (size >= self.producer.batch_bytes()).then(|| self.topics.request_limit(size)).flatten();
+        let limit =
+            (size >= self.producer.batching.batch_bytes).then(|| self.topics.request_limit(size)).flatten();
         limit.is_some_and(|limit| size > limit).then_some(Reason::TooLargeForRequest { limit })
     }
 
     /// A producer's batch size is fixed, so a lower limit needs a new producer. Returns false if it needs a new sink
     /// too, because the producer is transactional.
     fn fit_batches_to(&mut self, limit: Option<usize>) -> Result<bool, ProduceError> {
-        let Some(limit) = limit.filter(|&limit| limit.max(1) < self.producer.batch_bytes()) else {
+        let Some(limit) = limit.filter(|&limit| limit.max(1) < self.producer.batching.batch_bytes) else {
             return Ok(true);
         };
         debug!("a topic takes only batches of up to {limit} bytes");
@@ -283,8 +303,8 @@ impl KafkaSink {
         }
         // No record of the new producer can overtake one of the old, as all of those are confirmed first.
         self.producer.commit()?;
-        let batch_bytes = self.shared.rejections().batch_bytes();
-        self.producer = RecordProducer::new(&self.clients, None, batch_bytes)?;
+        let batching = self.shared.rejections().batching();
+        self.producer = RecordProducer::new(&self.clients, None, batching)?;
         Ok(true)
     }
 
@@ -358,6 +378,16 @@ impl KafkaSink {
             {
                 self.explain_lost_connections(&undelivered)
             }
+            ProduceError::Undelivered(undelivered) if undelivered.has_refused_codec() => {
+                let topic = &undelivered.topic;
+                let cause = format!("Kafka refuses compressed records for topic {topic}: {}", undelivered.code);
+                let fix = "set --kafka-option compression.type=none, or a codec that it takes";
+                match self.learn(&undelivered) {
+                    true => Failure::transient(Code::KafkaCompressionRefused, format!("{cause}; sending them uncompressed"), fix),
+                    false => Failure::fatal(Code::KafkaRequestRejected, cause, fix),
+                }
+                .with_topic(topic)
+            }
             ProduceError::Undelivered(undelivered) => {
                 // A purged record failed because of another record, so its topic says nothing about the cause.
                 let action = match undelivered.is_purged() {
@@ -377,7 +407,7 @@ impl KafkaSink {
 
     /// `largest` is the largest record that was in flight while the broker kept closing the connection.
     fn explain_lost_connections(&self, largest: &Undelivered) -> Failure {
-        let most_bytes = largest.bytes.max(self.producer.batch_bytes());
+        let most_bytes = largest.bytes.max(self.producer.batching.batch_bytes);
         // Smaller batches do no harm. But no record is blamed where the broker says that its limit is higher.
         let limit = self.topics.admin.request_limit().ok().flatten();
         if largest.bytes < most_bytes
@@ -398,7 +428,7 @@ impl KafkaSink {
     /// Returns whether anything was learnt that makes the next session behave differently.
     fn learn(&self, undelivered: &Undelivered) -> bool {
         let sent = SendConditions {
-            batch_bytes: self.producer.batch_bytes(),
+            batching: self.producer.batching,
             was_suspect: self.is_trying_suspect,
             invalid: self.producer.invalid_events(),
         };

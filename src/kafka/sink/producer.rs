@@ -13,6 +13,7 @@ use rdkafka::producer::{BaseRecord, Producer, PurgeConfig, ThreadedProducer};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::batching::{Batching, window_bytes};
 use super::first_records::FirstRecords;
 use super::rejection::MIN_REQUEST_LIMIT;
 use crate::code::Code;
@@ -20,13 +21,15 @@ use crate::event::EventId;
 use crate::failure::{Failure, Result};
 use crate::kafka::client::{
     BackgroundDrop, ClientEvents, Clients, ConnectionError, ProduceRetries, REQUEST_TIMEOUT, SignedIn,
-    Undelivered, WINDOW_BYTES,
+    Undelivered,
 };
 use crate::route::KeyHash;
 use crate::runtime::LogThrottle;
 use crate::sink::AgeNote;
 
 const STALL_WARNING_TIME: Duration = Duration::from_secs(5);
+/// librdkafka's own backoff is 20 ms.
+const MAX_PAUSE_AFTER_COMMIT: Duration = Duration::from_millis(10);
 
 pub struct Outgoing<'a> {
     pub topic: &'a str,
@@ -70,19 +73,25 @@ impl From<Failure> for ProduceError {
 pub struct RecordProducer {
     clients: Clients,
     producer: BackgroundDrop<SignedIn<ThreadedProducer<ClientEvents>>>,
-    batch_bytes: usize,
+    pub batching: Batching,
+    /// A sender that reaches this many unconfirmed bytes waits until a quarter of them is confirmed.
+    window_bytes: usize,
     transactional: bool,
+    /// By then the last transaction's markers are likely to have been written.
+    next_transaction_at: Instant,
     in_transaction: bool,
     /// Nothing has been sent since the last successful commit.
     is_committed: bool,
     first_records: FirstRecords,
+    /// As of the last [`note_time`](Self::note_time) or wait. To read the clock for each record would be slow.
+    now: Instant,
 }
 
 impl RecordProducer {
-    pub fn new(clients: &Clients, transactional_id: Option<&str>, batch_bytes: usize) -> Result<Self> {
+    pub fn new(clients: &Clients, transactional_id: Option<&str>, batching: Batching) -> Result<Self> {
         let mut config = clients.plain();
         config.set("enable.idempotence", "true").set("acks", "all").set("partitioner", "murmur2_random");
-        config.set("batch.size", batch_bytes.to_string());
+        batching.apply(clients, &mut config);
         let debug_contexts =
             Vec::from_iter(clients.debug_contexts().into_iter().chain([ProduceRetries::DEBUG_CONTEXT]));
         config.set("debug", debug_contexts.join(",")).set_log_level(RDKafkaLogLevel::Debug);
@@ -101,7 +110,10 @@ impl RecordProducer {
         Ok(Self {
             clients: clients.clone(),
             producer: BackgroundDrop::new(producer),
-            batch_bytes,
+            batching,
+            window_bytes: window_bytes(clients),
+            next_transaction_at: Instant::now(),
+            now: Instant::now(),
             transactional: transactional_id.is_some(),
             in_transaction: false,
             is_committed: false,
@@ -109,9 +121,9 @@ impl RecordProducer {
         })
     }
 
-    /// A record at least this large is sent in a batch of its own.
-    pub fn batch_bytes(&self) -> usize {
-        self.batch_bytes
+    /// Call this before each run of records.
+    pub fn note_time(&mut self, now: Instant) {
+        self.now = now;
     }
 
     /// The events whose records the broker has called invalid.
@@ -138,14 +150,15 @@ impl RecordProducer {
     pub fn send(&mut self, outgoing: Outgoing<'_>) -> Result<(), ProduceError> {
         self.is_committed = false;
         if self.transactional && !self.in_transaction {
+            std::thread::sleep(self.next_transaction_at.saturating_duration_since(Instant::now()));
             self.producer.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))?;
             self.in_transaction = true;
         }
         if !self.transactional {
             self.await_first_record(&outgoing)?;
         }
-        if self.producer.context().unconfirmed_bytes() > WINDOW_BYTES {
-            self.wait_until_at_most(WINDOW_BYTES / 2)?;
+        if self.producer.context().unconfirmed_bytes() > self.window_bytes {
+            self.wait_until_at_most(self.window_bytes / 4 * 3)?;
         }
         let Outgoing { topic, partition, key, value, headers, timestamp } = outgoing;
         let bytes = key.unwrap_or_default().len() + value.unwrap_or_default().len();
@@ -187,7 +200,7 @@ impl RecordProducer {
             Partition::Given(partition) => partition,
             Partition::ByKey { count } => KeyHash::of(outgoing.key.unwrap_or_default()).partition(count),
         };
-        if self.first_records.note_record(outgoing.topic, partition, Instant::now()) {
+        if self.first_records.note_record(outgoing.topic, partition, self.now) {
             self.flush()?;
         }
         Ok(())
@@ -211,8 +224,12 @@ impl RecordProducer {
         self.flush()?;
         if std::mem::take(&mut self.in_transaction) {
             // If the outcome is unknown, the checkpoint topic tells it once the next producer has started.
-            let committed = self.producer.commit_transaction(3 * REQUEST_TIMEOUT);
+            let (began, committed) = (Instant::now(), self.producer.commit_transaction(3 * REQUEST_TIMEOUT));
             committed.map_err(|error| self.explain("commit a transaction", &error))?;
+            // The coordinator answers after one write, and has two more to make: the markers, and the end of the
+            // transaction. It refuses a new one until then, which librdkafka tries again only after a long backoff.
+            let one_write = began.elapsed().saturating_sub(self.clients.round_trip.0);
+            self.next_transaction_at = Instant::now() + (2 * one_write).min(MAX_PAUSE_AFTER_COMMIT);
         }
         self.is_committed = true;
         Ok(())
@@ -222,7 +239,7 @@ impl RecordProducer {
         self.producer.context().explain(&self.clients.settings, action, error)
     }
 
-    fn wait_until_at_most(&self, bytes: usize) -> Result<(), ProduceError> {
+    fn wait_until_at_most(&mut self, bytes: usize) -> Result<(), ProduceError> {
         let context = self.producer.context();
         let (began, mut throttle) = (Instant::now(), LogThrottle::default());
         let mut has_failed = false;
@@ -244,6 +261,7 @@ impl RecordProducer {
                 if throttle.clear() {
                     info!(code = %Code::KafkaRecovered, "Kafka confirms records again");
                 }
+                self.now = Instant::now();
                 return Ok(());
             }
             if !failed && self.may_exceed_request_limit() {

@@ -13,6 +13,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rdkafka::error::RDKafkaErrorCode as KafkaCode;
 
+use super::batching::Batching;
 use super::topic_cache::Topic;
 use crate::code::Code;
 use crate::event::EventId;
@@ -45,9 +46,8 @@ pub enum Reason {
 
 /// How the producer that failed had sent its records.
 pub struct SendConditions {
-    /// The batch size of that producer. Another task of a pool may since have lowered the batch size of later
-    /// producers.
-    pub batch_bytes: usize,
+    /// That of the producer itself. Another task of a pool may since have changed it for later producers.
+    pub batching: Batching,
     /// Whether the undelivered record was a suspect, and so the only record in flight.
     pub was_suspect: bool,
     /// The events whose records the broker called invalid.
@@ -81,32 +81,36 @@ impl KnownRejections {
 /// The tasks of a pool share this, so each task forgets only the events that it has dealt with itself.
 #[derive(Debug)]
 pub struct Rejections {
-    batch_bytes: usize,
+    batching: Batching,
     known: KnownRejections,
 }
 
 impl Rejections {
-    pub fn new(batch_bytes: usize) -> Self {
-        Self { batch_bytes, known: KnownRejections::default() }
+    pub fn new(batching: Batching) -> Self {
+        Self { batching, known: KnownRejections::default() }
     }
 
-    /// The size of the next producer's batches.
-    pub fn batch_bytes(&self) -> usize {
-        self.batch_bytes
+    /// For the next producer.
+    pub fn batching(&self) -> Batching {
+        self.batching
     }
 
     pub fn fit_batches_to(&mut self, limit: usize) {
-        self.batch_bytes = self.batch_bytes.min(limit.max(1));
+        self.batching.batch_bytes = self.batching.batch_bytes.min(limit.max(1));
     }
 
     /// Returns whether anything was learnt that makes the next session behave differently.
     pub fn learn(&mut self, undelivered: &Undelivered, sent: SendConditions) -> bool {
-        let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batch_bytes;
+        let had_own_batch = sent.was_suspect || undelivered.bytes >= sent.batching.batch_bytes;
         let reason = match undelivered.code {
             KafkaCode::MessageSizeTooLarge if had_own_batch => Reason::TooLargeForTopic { limit: None },
             KafkaCode::MessageBatchTooLarge if had_own_batch => Reason::TooLargeForSegment,
             KafkaCode::MessageSizeTooLarge | KafkaCode::MessageBatchTooLarge => {
-                self.fit_batches_to(sent.batch_bytes / 4);
+                self.fit_batches_to(sent.batching.batch_bytes / 4);
+                return true;
+            }
+            _ if undelivered.has_refused_codec() && sent.batching.has_default_codec => {
+                self.batching.has_default_codec = false;
                 return true;
             }
             KafkaCode::InvalidRecord if had_own_batch => Reason::Invalid,
@@ -121,7 +125,7 @@ impl Rejections {
             // shows that smaller requests get through.
             KafkaCode::BrokerTransportFailure if had_own_batch => return self.suspect(undelivered.id),
             KafkaCode::BrokerTransportFailure => {
-                self.fit_batches_to((sent.batch_bytes / 4).max(MIN_REQUEST_LIMIT));
+                self.fit_batches_to((sent.batching.batch_bytes / 4).max(MIN_REQUEST_LIMIT));
                 return true;
             }
             _ => return false,
@@ -293,6 +297,7 @@ mod tests {
     use crate::sink::Destination;
 
     const BATCH_BYTES: usize = 1_000_000;
+    const BATCHING: Batching = Batching { batch_bytes: BATCH_BYTES, has_default_codec: true };
 
     fn record(seconds: u32, bytes: usize) -> Record {
         let destination = Destination::other("optail", "t".to_owned());
@@ -313,17 +318,15 @@ mod tests {
             Undelivered { code, topic: "t".to_owned(), bytes: record.size(), id: Some(record.id) };
         let was_suspect = rejections.known.suspects(record);
         assert!(
-            rejections.learn(
-                &undelivered,
-                SendConditions { batch_bytes: BATCH_BYTES, was_suspect, invalid: vec![] }
-            )
+            rejections
+                .learn(&undelivered, SendConditions { batching: BATCHING, was_suspect, invalid: vec![] })
         );
     }
 
     #[test]
     fn one_tasks_dead_letter_leaves_the_rejection_of_a_task_that_is_behind() {
         let (mut rejections, behind, ahead) =
-            (Rejections::new(BATCH_BYTES), record(1, 2_000_000), record(2, 2_000_000));
+            (Rejections::new(BATCHING), record(1, 2_000_000), record(2, 2_000_000));
         fail(&mut rejections, &behind, KafkaCode::MessageSizeTooLarge);
         fail(&mut rejections, &ahead, KafkaCode::MessageSizeTooLarge);
         rejections.forget(ahead.id);
@@ -335,7 +338,7 @@ mod tests {
 
     #[test]
     fn a_record_is_not_blamed_for_its_batch_because_another_task_has_lowered_the_batch_size() {
-        let (mut rejections, innocent) = (Rejections::new(BATCH_BYTES), record(1, 300_000));
+        let (mut rejections, innocent) = (Rejections::new(BATCHING), record(1, 300_000));
         rejections.fit_batches_to(100_000);
         fail(&mut rejections, &innocent, KafkaCode::MessageSizeTooLarge);
         assert_eq!(rejections.known.reason_to_reject(&innocent, "t"), None);
@@ -344,7 +347,7 @@ mod tests {
     #[test]
     fn a_lost_connection_is_blamed_only_on_a_large_record_and_only_the_second_time() {
         let (mut rejections, small, large) =
-            (Rejections::new(BATCH_BYTES), record(1, 1000), record(2, 2_000_000));
+            (Rejections::new(BATCHING), record(1, 1000), record(2, 2_000_000));
         for expected in [None, Some(Reason::TooLargeForRequest { limit: None })] {
             fail(&mut rejections, &small, KafkaCode::BrokerTransportFailure);
             fail(&mut rejections, &large, KafkaCode::BrokerTransportFailure);

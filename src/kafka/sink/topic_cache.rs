@@ -1,20 +1,21 @@
 //! What a sink knows of its topics.
 //!
-//! A topic is looked up once by itself. After that, a fact is read again only when a record depends on it, and then for
-//! many topics in one request. So the time spent waiting grows with neither the records nor the topics.
+//! A topic is looked up once, with others if many are new at once. After that, a fact is read again only when a record
+//! depends on it, and then for many topics in one request. So the time spent waiting grows with neither the records nor the topics.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tracing::debug;
 
 use crate::failure::Result;
 use crate::kafka::topics::{OutboxTopics, TopicAdmin, TopicConfig, TopicOwners, TopicSpec, topic_gone};
 use crate::route::Placement;
 use crate::runtime::unix_millis;
-use crate::sink::{Record, TopicUse};
+use crate::sink::{Destination, Record, TopicUse};
 
 /// Added partitions and raised limits take effect within this time.
 const FRESHNESS: Duration = Duration::from_secs(2);
@@ -24,6 +25,8 @@ const CONFIG_FRESHNESS: Duration = Duration::from_secs(15);
 const TIME_PER_LISTING: u32 = 20;
 /// The settings of one topic take some 3 KB.
 const CONFIGS_PER_REQUEST: usize = 500;
+/// Looking topics up together lists all that the cluster has, which is not worth it for fewer.
+const LEAST_TOPICS_TOGETHER: usize = 8;
 const MAX_KNOWN_TOPICS: usize = 100_000;
 
 #[derive(Clone)]
@@ -65,9 +68,9 @@ impl TopicCache {
 
     /// The record's topic, which is created if it is missing. Fails if the record could be a partial update in a
     /// compacted topic. `size` is the record's size, if that is known.
-    pub fn for_record(&mut self, record: &Record, size: Option<usize>) -> Result<Arc<Topic>> {
+    pub fn for_record(&mut self, record: &Record, size: Option<usize>, now: Instant) -> Result<Arc<Topic>> {
         let (destination, key) = (&record.destination, record.destination.unique_name());
-        if record.placement != Placement::ByKey && Instant::now() > self.counts_expire {
+        if record.placement != Placement::ByKey && now > self.counts_expire {
             self.refresh_partition_counts()?;
         }
         let mut topic = match self.topics.get(key) {
@@ -90,7 +93,7 @@ impl TopicCache {
         } else {
             destination.gets_partial_updates.then_some(CONFIG_FRESHNESS)
         };
-        if freshness.is_some_and(|freshness| topic.described.elapsed() > freshness) {
+        if freshness.is_some_and(|freshness| now > topic.described + freshness) {
             self.refresh_configs(key)?;
             topic = Arc::clone(&self.topics[key]);
         }
@@ -99,6 +102,37 @@ impl TopicCache {
             topic = self.remember(key, Topic::new(topic.name.clone(), topic.partitions, Some(config)));
         }
         Ok(topic)
+    }
+
+    pub fn known(&self, destination: &Destination) -> Option<&Topic> {
+        self.topics.get(destination.unique_name()).map(Arc::as_ref)
+    }
+
+    /// Finds or creates the collections' topics in a few requests, if many of them are new to this sink. Returns whether
+    /// it has tried. A topic that it fails at is left to [`for_record`](Self::for_record), which says why.
+    pub fn look_up_together<'d>(&mut self, destinations: impl Iterator<Item = &'d Arc<Destination>>) -> bool {
+        let (mut latest, mut seen) = (None, HashSet::new());
+        let changes = destinations.filter(|&it| latest.replace(Arc::as_ptr(it)) != Some(Arc::as_ptr(it)));
+        let plain = changes.filter(|it| it.topic_use == TopicUse::Documents && it.contested.is_none());
+        let names = plain.map(|it| it.topic.as_str());
+        let new = Vec::from_iter(names.filter(|&name| !self.topics.contains_key(name) && seen.insert(name)));
+        let is_worth_it =
+            new.len() >= LEAST_TOPICS_TOGETHER && self.topics.len() + new.len() <= MAX_KNOWN_TOPICS;
+        if is_worth_it
+            && let Err(failure) = new.chunks(CONFIGS_PER_REQUEST).try_for_each(|it| self.look_up_all(it))
+        {
+            debug!("{}", failure.cause);
+        }
+        is_worth_it
+    }
+
+    fn look_up_all(&mut self, wanted: &[&str]) -> Result<()> {
+        let counts = self.admin.ensure_event_topics(wanted)?;
+        let found = Vec::from_iter(wanted.iter().copied().filter(|&name| counts.contains_key(name)));
+        for (name, config) in found.iter().zip(self.admin.configs(&found)?).filter(|(_, it)| it.is_some()) {
+            self.remember(name, Topic::new((*name).to_owned(), counts[*name], config));
+        }
+        Ok(())
     }
 
     /// Asks the brokers if the count that is known says so.

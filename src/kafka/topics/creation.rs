@@ -3,7 +3,7 @@
 //! Managed services limit a topic's settings, or forbid some, each in its own way. So a setting that optail merely
 //! prefers is brought as near to its best value as the broker allows, or is left to the broker.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use rdkafka::admin::{NewPartitions, NewTopic, TopicReplication};
@@ -21,6 +21,8 @@ use crate::route::with_suffix;
 
 /// In a request to create a topic, this value stands for the broker's default.
 const BROKER_DEFAULT: i32 = -1;
+
+const LISTING_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Small segments let compaction keep the checkpoint topic short.
 const SMALL_SEGMENTS: Preference = Preference { key: "segment.bytes", best: 4 << 20, worst: 100 << 20 };
@@ -105,7 +107,36 @@ impl TopicAdmin {
         self.create_with(wanted, &self.clients.settings.topic_options)
     }
 
-    /// The same for a topic in which each record counts, and not only the last of its key, such as an outbox's.
+    /// Creates those of the topics that are missing, all but the first in one request. Returns the partition counts of
+    /// all topics that exist then. A topic that a broker rejects is merely left out.
+    pub fn ensure_event_topics(&self, wanted: &[&str]) -> Result<HashMap<String, i32>> {
+        let (mut counts, mut spellings) = (self.partition_counts(None)?, HashSet::new());
+        let is_missing =
+            |name: &&str| !counts.contains_key(*name) && !counts.contains_key(&with_suffix(name));
+        // A broker sees that two names differ only in `.` and `_` only if one of the topics exists already.
+        let missing =
+            wanted.iter().copied().filter(is_missing).filter(|it| spellings.insert(it.replace('.', "_")));
+        let [first, others @ ..] = &Vec::from_iter(missing)[..] else { return Ok(counts) };
+
+        // The first shows which settings the brokers allow.
+        let allowed = self.create_event_topic(first)?;
+        let topics = Vec::from_iter(others.iter().map(|name| new_topic(name, &allowed)));
+        let answers = self.runtime.block_on(self.client.create_topics(&topics, &admin_options()));
+        let created =
+            Vec::from_iter(answers.map_err(|it| self.explain("create topics", &it))?.into_iter().flatten());
+        created.iter().for_each(|name| log_created(name));
+
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        loop {
+            counts = self.partition_counts(None)?;
+            if created.iter().all(|name| counts.contains_key(name)) || Instant::now() > deadline {
+                return Ok(counts);
+            }
+            std::thread::sleep(LISTING_INTERVAL);
+        }
+    }
+
+    /// Creates a topic in which each record counts, and not only the last of its key, such as an outbox's.
     pub fn create_uncompacted_topic(&self, wanted: &str) -> Result<TopicSpec> {
         let mut options = self.clients.settings.topic_options.clone();
         options.insert("cleanup.policy".to_owned(), "delete".to_owned());
@@ -169,14 +200,10 @@ impl TopicAdmin {
     }
 
     fn request(&self, spec: &TopicSpec, validate_only: bool) -> KafkaResult<()> {
-        let mut topic = NewTopic::new(&spec.name, spec.partitions, TopicReplication::Fixed(spec.replicas));
-        topic.config.extend(spec.config.iter().map(|(key, value)| (key.as_str(), value.as_str())));
-        let options = admin_options().validate_only(validate_only);
+        let (topic, options) = (new_topic(&spec.name, spec), admin_options().validate_only(validate_only));
         match self.runtime.block_on(self.client.create_topics([&topic], &options))?.pop() {
             Some(Ok(_) | Err((_, KafkaCode::TopicAlreadyExists))) if validate_only => return Ok(()),
-            Some(Ok(_)) => {
-                info!(code = %Code::TopicCreated, topic = spec.name, "created topic {}", spec.name)
-            }
+            Some(Ok(_)) => log_created(&spec.name),
             Some(Err((_, KafkaCode::TopicAlreadyExists))) => {}
             Some(Err((_, code))) => return Err(KafkaError::AdminOp(code)),
             None => return Err(KafkaError::AdminOp(KafkaCode::Partial)),
@@ -233,6 +260,16 @@ impl NotCreated {
     fn is(&self, code: KafkaCode) -> bool {
         matches!(self, Self::Rejected(_, KafkaError::AdminOp(rejection)) if *rejection == code)
     }
+}
+
+fn new_topic<'a>(name: &'a str, like: &'a TopicSpec) -> NewTopic<'a> {
+    let mut topic = NewTopic::new(name, like.partitions, TopicReplication::Fixed(like.replicas));
+    topic.config.extend(like.config.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+    topic
+}
+
+fn log_created(topic: &str) {
+    info!(code = %Code::TopicCreated, topic, "created topic {topic}");
 }
 
 fn is_about_settings(error: &KafkaError) -> bool {

@@ -17,6 +17,7 @@ use crate::failure::Result;
 use crate::mongo::{Member, ServerDescription, Topology};
 use crate::raw::DocumentBuf;
 use crate::raw::Value;
+use crate::runtime::RoundTrip;
 use crate::simulator::world::{PlantedBug, WorldState};
 use crate::snapshot::{
     Collections, FoundDocuments, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable,
@@ -128,7 +129,7 @@ impl SimCollections {
             }
             _ => Scan::by_ranges(ids.iter().map(|&id| id_of(id)).collect(), options.ranges, true),
         };
-        Ok(ScanPlan { scan, expected: ids.len() as u64 })
+        Ok(ScanPlan { scan, expected: ids.len() as u64, document_bytes: None })
     }
 
     fn read_in(
@@ -205,6 +206,10 @@ impl Collections for SimCollections {
 
     fn shard_count(&self) -> usize {
         self.topology.shards.len() - usize::from(self.is_sharded())
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.topology.round_trip()
     }
 
     fn last_write(&self) -> Timestamp {

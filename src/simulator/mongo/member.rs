@@ -1,5 +1,6 @@
 //! One member, as a daemon reaches it.
 
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,12 +12,13 @@ use tokio::time::{Instant, timeout};
 
 use super::collection::LATEST;
 use super::model::MongoModel;
-use super::replica_set::{EntryKind, MemberStatus, ReplicaSetModel};
+use super::replica_set::{EntryKind, LogEntry, MemberStatus, ReplicaSetModel};
 use super::router::SimMongos;
 use crate::event::{Filter, Namespace, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Found, Heartbeat, Member, Oldest, Query, UuidMismatch, member_behind};
 use crate::raw::{Document, DocumentBuf, Value};
+use crate::runtime::RoundTrip;
 use crate::simulator::link::{Link, Reachability};
 use crate::simulator::world::{Service, WorldState};
 use crate::source::ClientWrite;
@@ -158,6 +160,10 @@ impl Member for SimMember {
     fn timeout(&self) -> Duration {
         TIMEOUT
     }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.link.round_trip()
+    }
 }
 
 impl OplogMember for SimMember {
@@ -229,6 +235,34 @@ impl OplogMember for SimMember {
         }
         let reply = self.ask(limit, |world| self.get_more(world, &mut cursor)).await?;
         Ok(reply.map(|reply| (cursor, reply)))
+    }
+
+    async fn read_span(
+        &self,
+        _: &OplogQuery,
+        span: RangeInclusive<Timestamp>,
+        batch_size: u32,
+        limit: Duration,
+    ) -> Result<Bytes> {
+        self.await_commit(*span.end(), limit).await?;
+        let read = self.ask(limit, |world| {
+            world.spans_read += 1;
+            let is_filtered = world.mongo.config_server().is_none() && world.rng.bool();
+            let committed = world.mongo.sets[self.set].committed_on(self.place);
+            let is_sent = |entry: &&LogEntry| {
+                !is_filtered || entry.kind != EntryKind::Unwatched || entry.ts == *span.start()
+            };
+            let mut entries = committed.iter().filter(|entry| span.contains(&entry.ts)).filter(is_sent);
+            let batch = entries
+                .by_ref()
+                .take(batch_size as usize)
+                .map(|it| RawDocument::from_bytes(&it.bytes).unwrap());
+            let (batch, id) = (RawArrayBuf::from_iter(batch), i64::from(entries.next().is_some()));
+            let reply = rawdoc! { "cursor": { "firstBatch": batch, "id": id } }.into_bytes().into();
+            // The member may have lost commits since the wait, which a server does in the same step as the read.
+            committed.last().is_some_and(|last| last.ts >= *span.end()).then_some(reply)
+        });
+        read.await?.ok_or_else(|| member_behind(&self.address, *span.end()))
     }
 
     async fn transaction_steps(&self, since: Timestamp, through: Timestamp) -> Result<Vec<Bytes>> {

@@ -13,6 +13,7 @@ use crate::failure::Result;
 use crate::mongo::{Deployment, Found, Query, ReplicaSet, Router, ServerDescription, Shard};
 use crate::order::Role;
 use crate::raw::{DocumentBuf, Value};
+use crate::runtime::RoundTrip;
 use crate::simulator::link::{Link, Reachability, no_answer};
 use crate::simulator::world::{Service, WorldState};
 use crate::state::ShardAddress;
@@ -102,6 +103,10 @@ impl Router<SimMember> for SimMongos {
             world.mongo.collections.iter().find(|it| Some(it.uuid.into()) == uuid)?.name_at(time)
         })
         .await
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.link.round_trip()
     }
 
     fn known_cluster_time(&self) -> Timestamp {

@@ -19,6 +19,7 @@ use crate::failure::Result;
 use crate::mongo::{ServerDescription, Shard, Topology};
 use crate::order::{Follow, MAX_LAG_SECONDS, Role};
 use crate::raw::DocumentBuf;
+use crate::runtime::RoundTrip;
 use crate::snapshot::collections::{
     Collections, FoundDocuments, Listing, Page, ScanError, ScanOptions, ScanPlan, Scanner, Unavailable,
 };
@@ -81,6 +82,10 @@ impl Collections for LiveCollections {
 
     fn shard_count(&self) -> usize {
         self.topology.shards.iter().filter(|shard| !shard.is_config()).count().max(1)
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.topology.round_trip()
     }
 
     fn last_write(&self) -> Timestamp {

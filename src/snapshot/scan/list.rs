@@ -13,7 +13,8 @@ use crate::mongo::{ReplicaSet, Server, Topology};
 use crate::snapshot::collections::Listing;
 use crate::state::{CollectionSelector, Rename};
 
-const COUNTS_AT_ONCE: usize = 8;
+/// For a near server and for a far one.
+const COUNTS_AT_ONCE: [usize; 2] = [8, 32];
 const COMMIT_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const RENAME_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RENAME_TIMEOUT: Duration = Duration::from_secs(5);
@@ -155,6 +156,6 @@ async fn list(
     // A missing privilege is better found now than hours into the snapshot.
     let counts: Vec<_> =
         collections.iter().filter(|it| it.holds_documents()).map(|it| server.count(&it.name)).collect();
-    stream::iter(counts).buffered(COUNTS_AT_ONCE).try_collect::<Vec<_>>().await?;
+    stream::iter(counts).buffered(server.round_trip().scale(COUNTS_AT_ONCE)).try_collect::<Vec<_>>().await?;
     Ok(collections)
 }

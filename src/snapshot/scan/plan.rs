@@ -8,7 +8,7 @@ use super::natural::plan_natural;
 use super::scanner::{ServerScanner, Target, ids_only, record_id};
 use super::sharded::plan_sharded;
 use crate::event::Timestamp;
-use crate::mongo::Reply;
+use crate::raw::Document;
 use crate::snapshot::collections::{ScanError, ScanOptions, ScanPlan};
 use crate::state::{Id, Scan, ScanChoice, is_scattered};
 
@@ -30,44 +30,58 @@ pub async fn plan_scan(
 ) -> Result<ScanPlan, ScanError> {
     scanner
         .supervised(time, Duration::ZERO, async {
-            let (target, expected) = (Target { name, time, exact: true }, scanner.server.count(name).await?);
+            let target = Target { name, time, exact: true };
             if let Some(router) = &scanner.router
+                && let expected = scanner.server.count(name).await?
                 && let Some(plan) = plan_sharded(scanner, router, target, &options, expected).await?
             {
                 return Ok(plan);
             }
-            let mut scan = choose_scan(scanner, target, options, expected).await?;
-            if let Scan::Ranges { shard_key, .. } = &mut scan {
+            let mut plan = plan_unsharded(scanner, target, options).await?;
+            if let Scan::Ranges { shard_key, .. } = &mut plan.scan {
                 *shard_key = scanner.visible_shard_key(target).await?;
             }
-            Ok(ScanPlan { scan, expected })
+            Ok(plan)
         })
         .await
 }
 
-async fn choose_scan(
+async fn plan_unsharded(
     scanner: &ServerScanner,
     mut target: Target<'_>,
-    ScanOptions { choice, ranges, reads_set_the_pace, .. }: ScanOptions,
-    expected: u64,
-) -> Result<Scan, ScanError> {
-    let greatest = match by_id(scanner, target, -1, 1).await {
+    options: ScanOptions,
+) -> Result<ScanPlan, ScanError> {
+    // For a small collection on a distant server, round trips are all that a snapshot costs.
+    let (expected, greatest, first) = tokio::join!(biased; scanner.server.count(target.name), greatest_id(scanner, target), first_records(scanner, target));
+    let expected = expected?;
+    let greatest = match greatest {
         Err(ScanError::Unavailable) if scanner.describe(target).await?.is_capped => {
             target.exact = false;
-            by_id(scanner, target, -1, 1).await?
+            greatest_id(scanner, target).await?
         }
         found => found?,
     };
-    let Some(greatest) = scanner.each(&greatest, Id::of)?.pop() else { return Ok(Scan::of_nothing()) };
-    if !target.exact {
-        return Ok(Scan::by_ranges(vec![greatest], 1, false));
-    }
+    let document_bytes = greatest.as_ref().map(|&(_, bytes)| bytes);
+    let scan = match greatest {
+        None => Scan::of_nothing(),
+        Some((greatest, _)) if !target.exact => Scan::by_ranges(vec![greatest], 1, false),
+        Some((greatest, _)) => choose_scan(scanner, target, options, expected, first?, greatest).await?,
+    };
+    Ok(ScanPlan { scan, expected, document_bytes })
+}
 
-    let first = scanner.each(&by_id(scanner, target, 1, PROBE_LENGTH).await?, |it| Some(record_id(it)))?;
+async fn choose_scan(
+    scanner: &ServerScanner,
+    target: Target<'_>,
+    ScanOptions { choice, ranges, server_sets_the_pace }: ScanOptions,
+    expected: u64,
+    first: Vec<Option<i64>>,
+    greatest: Id,
+) -> Result<Scan, ScanError> {
     let is_large = first.len() == PROBE_LENGTH as usize;
     let in_natural_order = Option::<Vec<_>>::from_iter(first).is_some_and(|records| match choice {
         ScanChoice::Auto => {
-            (reads_set_the_pace && expected > SMALL_COLLECTION)
+            (server_sets_the_pace && expected > SMALL_COLLECTION)
                 || is_scattered(&records)
                 || greatest.value().size() > MAX_BOUNDARY_BYTES
         }
@@ -86,15 +100,20 @@ async fn choose_scan(
     Ok(Scan::by_ranges(ids, ranges, true))
 }
 
-async fn by_id(
-    scanner: &ServerScanner,
-    target: Target<'_>,
-    direction: i32,
-    limit: u32,
-) -> Result<Reply, ScanError> {
-    let mut find = ids_only(target.find(limit));
-    find.append(cstr!("sort"), rawdoc! { "_id": direction });
-    scanner.query(target, find).await
+/// With the size of its document.
+async fn greatest_id(scanner: &ServerScanner, target: Target<'_>) -> Result<Option<(Id, usize)>, ScanError> {
+    let mut find = target.find(1);
+    find.append(cstr!("projection"), rawdoc! { "_id": 1, "bytes": { "$bsonSize": "$$ROOT" } });
+    find.append(cstr!("sort"), rawdoc! { "_id": -1 });
+    let id_and_size = |it: Document<'_>| Some((Id::of(it)?, it.at(b"bytes")?.as_integer()?.try_into().ok()?));
+    Ok(scanner.each(&scanner.query(target, find).await?, id_and_size)?.pop())
+}
+
+/// The [`record_id`] of each document with one of the lowest ids.
+async fn first_records(scanner: &ServerScanner, target: Target<'_>) -> Result<Vec<Option<i64>>, ScanError> {
+    let mut find = ids_only(target.find(PROBE_LENGTH));
+    find.append(cstr!("sort"), rawdoc! { "_id": 1 });
+    Ok(scanner.each(&scanner.query(target, find).await?, |it| Some(record_id(it)))?)
 }
 
 /// A sorted random sample of ids. The server sorts them, because only the server knows the collation.

@@ -22,7 +22,9 @@ pub async fn read_range(
     let mut documents = reply.shared_documents().map_err(malformed)?;
     let (to, last) = (range.to, documents.last().map(id_of).transpose().map_err(malformed)?);
     let Some(last) = last.clone().filter(|_| scanner.lone_router.is_some()) else {
-        return Ok((documents, Advance::Range { to, last }));
+        // A page that is not full ends its range, which spares a read that would find nothing.
+        let may_have_more = documents.len() >= limit as usize || reply.is_cut_short();
+        return Ok((documents, Advance::Range { to, last: last.filter(|_| may_have_more) }));
     };
 
     // Documents on different shards can have the same `_id`, and a page must not end between two such.
@@ -45,7 +47,7 @@ fn find_in(
             .map_err(|error| scanner.server.unexpected_reply(error))
     };
     // A query's comparison matches only ids of its own type, while index bounds cover all types.
-    let mut find = target.find(if to.is_some() { limit } else { 1 });
+    let mut find = target.find_all(if to.is_some() { limit } else { 1 });
     find.append(cstr!("hint"), rawdoc! { "_id": 1 });
     if scanner.lone_router.is_some() {
         find.append(cstr!("sort"), rawdoc! { "_id": 1 });

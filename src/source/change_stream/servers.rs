@@ -64,18 +64,6 @@ fn is_eligible(member: &ServerDescription, replica_set: &ReplicaSet, follow: Fol
     has_role(member) && committed(member).saturating_add(MAX_LAG_SECONDS) >= furthest
 }
 
-/// As the last heartbeat has measured it.
-pub fn round_trip_to(server: &Server, replica_set: &ReplicaSet) -> Option<Duration> {
-    Some(
-        replica_set
-            .members()
-            .iter()
-            .find(|it| it.member.address() == server.address())?
-            .heartbeat?
-            .round_trip,
-    )
-}
-
 /// Returns once the server is no longer fit to be read. A cursor would wait for a frozen server without end.
 pub async fn unfit(replica_set: Option<ReplicaSet>, server: Server, follow: Follow) -> Failure {
     let Some(replica_set) = replica_set else {

@@ -6,23 +6,20 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::cursor::{Cursor, CursorBatch};
 use super::request::{Request, StreamError};
-use crate::change_stream::Density;
 use crate::event::Timestamp;
-use crate::order::BatchBudget;
+use crate::order::{BatchBudget, Density};
+use crate::runtime::RoundTrip;
 
 /// What a slice is meant to hold, and so how far its cursor may read ahead.
 const SLICE_BYTES: usize = 9 << 20;
 /// A slice that has room for this many is cut short.
 const OVERLONG: usize = 4;
-/// From this round trip on, a cursor spends more time waiting than the server spends on a small batch.
-const FAR: Duration = Duration::from_millis(10);
 /// A batch counts as at least this much, so that those of an idle stream do not pile up either.
 const LEAST_BATCH_BYTES: usize = 256 << 10;
 
@@ -36,10 +33,10 @@ pub struct Slicing {
 
 impl Slicing {
     /// One near cursor is faster than Kafka's producer, so there slices would only fill memory.
-    pub fn new(round_trip: Duration, is_to_kafka: bool) -> Self {
-        match round_trip < FAR {
-            true => Self { cursors: if is_to_kafka { 1 } else { 2 }, budget: BatchBudget::among(8) },
-            false => Self { cursors: 4, budget: BatchBudget::among(4) },
+    pub fn new(round_trip: RoundTrip, is_to_kafka: bool) -> Self {
+        match round_trip.is_far() {
+            false => Self { cursors: if is_to_kafka { 1 } else { 2 }, budget: BatchBudget::among(8) },
+            true => Self { cursors: 4, budget: BatchBudget::among(4) },
         }
     }
 

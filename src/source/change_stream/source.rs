@@ -19,7 +19,7 @@ use super::merge::MergedEvents;
 use super::placement::{Placed, Placement};
 use super::recovery::StreamRecovery;
 use super::request::StreamError;
-use super::servers::{round_trip_to, unfit};
+use super::servers::unfit;
 use super::shards::ShardWatch;
 use super::slices::Slicing;
 use super::unsettled::{UnsettledDocuments, all_unsettled};
@@ -32,6 +32,7 @@ use crate::failure::{Failure, Result};
 use crate::format::key::RecordKey;
 use crate::mongo::Router;
 use crate::oplog::DecodeError;
+use crate::runtime::RoundTrip;
 use crate::snapshot::LiveCollections;
 use crate::source::item::{
     ChangeBatch, Documents, Gap, Item, OpenTransactions, ReadDocuments, Ready, Source,
@@ -88,9 +89,7 @@ impl ChangeStreamSource {
         let StreamLookup { settings, topology, streams, .. } = &lookup;
         let (shard, position) = (start.shards[0].shard_id, start.shards[0].position);
         let replica_set = topology.shards.first().map(|shard| shard.replica_set.clone());
-        let round_trip =
-            replica_set.as_ref().and_then(|it| round_trip_to(streams.server(), it)).unwrap_or_default();
-        let slicing = Slicing::new(round_trip, settings.kafka.is_some());
+        let slicing = Slicing::new(streams.server().round_trip(), settings.kafka.is_some());
         let may_look_up =
             settings.looks_up_updates() || settings.rules.list.iter().any(|rule| rule.keep.is_some());
         let adds_uuids = may_look_up && !streams.are_expanded();
@@ -310,6 +309,10 @@ impl Source for ChangeStreamSource {
     }
 
     /// A change stream shows no transaction before its commit.
+    fn round_trip(&self) -> RoundTrip {
+        self.lookup.streams.server().round_trip()
+    }
+
     fn open_transactions(&self) -> OpenTransactions {
         OpenTransactions::default()
     }

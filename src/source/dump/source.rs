@@ -12,6 +12,7 @@ use crate::config::Settings;
 use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::raw::Document;
+use crate::runtime::RoundTrip;
 use crate::source::item::{Documents, Gap, Item, OpenTransactions, ReadDocuments, Ready, Source};
 use crate::source::reader::{EntryReader, SilentWrites, TemporaryCollections, Window};
 use crate::state::ResumePoint;
@@ -100,6 +101,10 @@ impl Source for DumpSource<'_> {
         // The settings of a replay are checked rule by rule, but several rules can add up to a need for images.
         let cause = "the rules need pre-images, and a replay has none";
         Err(Failure::usage(Code::ReplayUnsupported, cause, "remove partition-by"))
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        RoundTrip::default()
     }
 
     fn open_transactions(&self) -> OpenTransactions {

@@ -9,6 +9,7 @@ use crate::code::Code;
 use crate::event::{CollectionId, DocumentKey, Position, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::Server;
+use crate::runtime::RoundTrip;
 use crate::source::change_stream::ChangeStreamSource;
 use crate::source::item::{ChangeBatch, Documents, Item, OpenTransactions, ReadDocuments, Ready, Source};
 use crate::source::oplog::OplogSource;
@@ -187,6 +188,10 @@ impl Source for LiveSource {
 
     async fn pre_images(&self, ids: &[PreImageId<'_>], time: Timestamp) -> Result<Documents> {
         self.unless_fallen_back(either!(&self.source, source => source.pre_images(ids, time).await)).await
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        either!(&self.source, source => source.round_trip())
     }
 
     fn open_transactions(&self) -> OpenTransactions {

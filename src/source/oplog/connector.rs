@@ -9,6 +9,7 @@ use crate::config::{Settings, Start};
 use crate::event::{GlobalPosition, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Deployment, Member, Server, Shard, Topology};
+use crate::order::BUDGET_BYTES;
 use crate::snapshot::Collections;
 use crate::source::connector::{Connector, Located, OpenedSource, SourceOptions};
 use crate::state::{Checkpoint, ResumePoint};
@@ -20,6 +21,8 @@ pub struct OplogConnector<M: Member = Server> {
     settings: Arc<Settings>,
     deployment: Arc<Deployment<M>>,
     collections_of: CollectionsOf<M>,
+    /// For the replies of all shards. With little, the simulator's few writes make a backlog.
+    pub budget_bytes: usize,
     /// Those of the sources that are open.
     topologies: Mutex<Vec<Weak<Topology<M>>>>,
 }
@@ -30,7 +33,13 @@ impl<M: OplogMember> OplogConnector<M> {
         deployment: Arc<Deployment<M>>,
         collections_of: impl Fn(Arc<Topology<M>>) -> Arc<dyn Collections> + Send + Sync + 'static,
     ) -> Self {
-        Self { settings, deployment, collections_of: Box::new(collections_of), topologies: Mutex::default() }
+        Self {
+            settings,
+            deployment,
+            collections_of: Box::new(collections_of),
+            budget_bytes: BUDGET_BYTES,
+            topologies: Mutex::default(),
+        }
     }
 
     /// The shards that are being read, whose connections the status can share.
@@ -94,7 +103,15 @@ impl<M: OplogMember> Connector for OplogConnector<M> {
         Ok(OpenedSource {
             description: topology.to_string(),
             collections: (self.collections_of)(Arc::clone(&topology)),
-            source: OplogSource::new(settings, deployment, topology, start.clone(), prepared, options),
+            source: OplogSource::new(
+                settings,
+                deployment,
+                topology,
+                start.clone(),
+                prepared,
+                options,
+                self.budget_bytes,
+            ),
             start,
             vanished,
             shards_behind_mongos: BTreeSet::new(),

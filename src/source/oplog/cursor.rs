@@ -2,12 +2,17 @@
 //!
 //! The proof is needed because a `find` whose start has expired from the oplog does not fail: it begins at the oldest
 //! entry left. Once a cursor has moved, the server itself fails it if the oplog overtakes it.
+//!
+//! In a long backlog the cursor is closed and [`ReadAhead`] takes its place, until a new cursor goes on from there.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::batch::OplogBatch;
 use super::member::OplogMember;
 use super::query::OplogQuery;
+use super::read_ahead::{Limits, ReadAhead};
+use super::reply::OplogReply;
 use crate::code::Code;
 use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
@@ -38,7 +43,10 @@ impl From<Failure> for CursorError {
 
 pub struct Cursor<M: OplogMember> {
     member: M,
-    replies: M::Cursor,
+    query: Arc<OplogQuery>,
+    /// `None` while the backlog is read ahead.
+    replies: Option<M::Cursor>,
+    read_ahead: ReadAhead<M>,
     /// Where it started, until that is proved.
     unproved: Option<Position>,
     /// Where it stands, and in which term.
@@ -47,31 +55,33 @@ pub struct Cursor<M: OplogMember> {
 }
 
 impl<M: OplogMember> Cursor<M> {
-    /// `limit` bounds the wait for a reply, here and in `next`.
+    /// `limit` bounds the wait for a reply.
     pub async fn open(
         member: M,
         set: &SetIdentity,
-        query: &OplogQuery,
+        query: Arc<OplogQuery>,
         start: Position,
         budget: BatchBudget,
         limit: Duration,
     ) -> Result<Self, CursorError> {
-        let found = member.identity().await?;
+        let (found, oldest) = tokio::join!(biased; member.identity(), member.oldest_entry());
+        let found = found?;
         if has_replaced(&found, set, 0) {
             return Err(reinitiated(&found).into());
         }
         if !found.is_same_as(set) {
-            let oldest = member.oldest_entry().await?.ts;
             return Err(CursorError::Foreign(format!(
-                "is in {found}, not {set}, and its oplog starts at {oldest}"
+                "is in {found}, not {set}, and its oplog starts at {}",
+                oldest?.ts
             )));
         }
         // This proves nothing, as the oplog may roll on. It spares a member that lacks the start a full reply.
-        check_reaches_back(member.oldest_entry().await?, start)?;
-        let replies = member.open_cursor(query, start.ts(), budget.entries as u32, limit).await?;
+        check_reaches_back(oldest?, start)?;
         Ok(Self {
-            replies,
+            replies: Some(member.open_cursor(&query, start.ts(), budget.entries as u32, limit).await?),
+            read_ahead: ReadAhead::new(member.clone(), Arc::clone(&query), budget),
             member,
+            query,
             unproved: Some(start),
             lineage: Lineage { from: start, term: None },
             budget,
@@ -79,23 +89,52 @@ impl<M: OplogMember> Cursor<M> {
     }
 
     /// The cursor comes back unless it has to be opened anew, with the batch's budget.
-    pub async fn next(self, limit: Duration) -> Result<(Option<Self>, OplogBatch), CursorError> {
-        let Self { member, replies, mut unproved, lineage, budget } = self;
-        let (replies, reply) = member.next_reply(replies, limit).await?.ok_or_else(|| reopen(&member))?;
-        let mut batch = OplogBatch::new(reply, unproved, lineage, budget)
+    pub async fn next(mut self, limits: Limits) -> Result<(Option<Self>, OplogBatch), CursorError> {
+        let batch = match self.replies.take() {
+            Some(replies) => self.next_reply(replies, limits).await?,
+            None => self.next_spans(limits).await?,
+        };
+        self.lineage = batch.lineage;
+        self.lineage.from.pass(batch.bounds.through);
+        let goes_on = batch.budget == self.budget && !batch.is_cut_short;
+        Ok((goes_on.then_some(self), batch))
+    }
+
+    async fn next_spans(&mut self, limits: Limits) -> Result<OplogBatch, CursorError> {
+        let replies = self.read_ahead.next(self.lineage, limits).await?;
+        if !replies.is_empty() {
+            return Ok(OplogBatch::of_spans(replies, self.lineage, self.budget));
+        }
+        let (start, batch_size) = (self.lineage.from, self.budget.entries as u32);
+        self.read_ahead.stop();
+        self.unproved = Some(start);
+        let replies = self.member.open_cursor(&self.query, start.ts(), batch_size, limits.wait).await?;
+        self.next_reply(replies, limits).await
+    }
+
+    async fn next_reply(&mut self, replies: M::Cursor, limits: Limits) -> Result<OplogBatch, CursorError> {
+        let member = &self.member;
+        let (replies, reply) =
+            member.next_reply(replies, limits.wait).await?.ok_or_else(|| reopen(member))?;
+        let mut batch = OplogReply::parse(reply)
+            .and_then(|reply| OplogBatch::of_cursor(reply, self.unproved, self.lineage, self.budget))
             .map_err(|error| unexpected_reply(member.address(), error))?;
-        match unproved {
+        match self.unproved {
             Some(start) if batch.bounds.through < start.ts() => batch.bounds.through = Timestamp::ZERO,
             Some(start) => {
-                prove(&member, start, batch.times().first().copied()).await?;
-                unproved = None;
+                prove(member, start, batch.times().first().copied()).await?;
+                self.unproved = None;
             }
             None => {}
         }
-        let mut lineage = batch.lineage;
-        lineage.from.pass(batch.bounds.through);
-        let goes_on = batch.budget == budget && !batch.is_cut_short;
-        Ok((goes_on.then_some(Self { member, replies, unproved, lineage, budget }), batch))
+        let is_backlog = batch.bounds.backlog && self.unproved.is_none();
+        match is_backlog {
+            true => batch.replies().for_each(|reply| self.read_ahead.observe(reply)),
+            false => self.read_ahead.stop(),
+        }
+        let reads_ahead = is_backlog && self.read_ahead.try_start(batch.bounds.through, limits);
+        self.replies = (!reads_ahead).then_some(replies);
+        Ok(batch)
     }
 }
 

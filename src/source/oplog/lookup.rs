@@ -9,6 +9,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::member::OplogMember;
+use super::recent_parts::RecentParts;
 use crate::code::Code;
 use crate::config::Settings;
 use crate::event::{Namespace, ShardIndex, Timestamp};
@@ -29,6 +30,7 @@ pub struct OplogLookup<M: Member> {
     pub topology: Arc<Topology<M>>,
     /// One for each shard.
     pub readers: Vec<HedgedReader<M>>,
+    pub recent_parts: RecentParts,
     known_drops: KnownDrops,
 }
 
@@ -36,7 +38,13 @@ impl<M: OplogMember> OplogLookup<M> {
     pub fn new(settings: Arc<Settings>, topology: Arc<Topology<M>>) -> Self {
         let reader = |shard: &Shard<M>| HedgedReader::new(shard.replica_set.clone(), settings.follow);
         let readers = topology.shards.iter().map(reader).collect();
-        Self { readers, settings, topology, known_drops: KnownDrops::default() }
+        Self {
+            readers,
+            settings,
+            topology,
+            recent_parts: RecentParts::default(),
+            known_drops: KnownDrops::default(),
+        }
     }
 
     /// The member that supplied a shard's latest entries is sure to have come that far, so it is asked first.
@@ -117,6 +125,10 @@ impl<M: OplogMember> DocumentReader for OplogLookup<M> {
 
 impl<M: OplogMember> EntryLookup for OplogLookup<M> {
     async fn previous(&self, shard: ShardIndex, ts: Timestamp) -> Result<Option<Timestamp>, OplogError> {
+        let kept = self.recent_parts.get(shard, ts).and_then(|entry| Document::new(entry).ok());
+        if let Some(Ok(previous)) = kept.map(Entry::previous_of) {
+            return Ok(previous);
+        }
         let (member, link) = self.fetch(shard, ts, true).await?;
         let previous = Document::new(&link).map_err(Into::into).and_then(Entry::previous_of);
         Ok(previous
@@ -124,7 +136,10 @@ impl<M: OplogMember> EntryLookup for OplogLookup<M> {
     }
 
     async fn entry(&self, shard: ShardIndex, ts: Timestamp) -> Result<Bytes, OplogError> {
-        Ok(self.fetch(shard, ts, false).await?.1)
+        match self.recent_parts.get(shard, ts) {
+            Some(entry) => Ok(entry.clone()),
+            None => Ok(self.fetch(shard, ts, false).await?.1),
+        }
     }
 }
 

@@ -1,3 +1,4 @@
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -46,6 +47,16 @@ pub trait OplogMember: Member {
         cursor: Self::Cursor,
         limit: Duration,
     ) -> impl Future<Output = Result<Option<(Self::Cursor, Bytes)>>> + Send;
+
+    /// One reply with the first `batch_size` or fewer entries of a span of time, once the member has committed all of
+    /// the span. Like a cursor, it leaves out entries that have expired without complaint.
+    fn read_span(
+        &self,
+        query: &OplogQuery,
+        span: RangeInclusive<Timestamp>,
+        batch_size: u32,
+        limit: Duration,
+    ) -> impl Future<Output = Result<Bytes>> + Send;
 
     /// The prepare, commit and abort entries in this span of time, which need not have their operations.
     async fn transaction_steps(&self, since: Timestamp, through: Timestamp) -> Result<Vec<Bytes>>;

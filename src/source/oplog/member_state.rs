@@ -6,8 +6,9 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use super::cursor::CursorError;
+use super::read_ahead::Limits;
 use crate::code::Code;
-use crate::event::Position;
+use crate::event::{Position, Timestamp};
 use crate::failure::Failure;
 use crate::mongo::{Member, ServerDescription};
 use crate::order::{Candidate, Role};
@@ -28,7 +29,7 @@ pub struct MemberState<M> {
     pub fetch: Option<u64>,
     pub error: Option<CursorError>,
     pub retry_at: Instant,
-    pub reply_limit: Duration,
+    reply_limit: Duration,
     failures: u32,
     /// Whether the member has failed repeatedly or timed out. One cursor that has to be reopened does not count.
     is_failing_persistently: bool,
@@ -55,6 +56,11 @@ impl<M: Member> MemberState<M> {
 
     pub fn address(&self) -> &str {
         self.description.member.address()
+    }
+
+    pub fn limits(&self) -> Limits {
+        let committed = self.description.heartbeat.map_or(Timestamp::ZERO, |it| it.last_committed);
+        Limits { wait: self.reply_limit, committed }
     }
 
     pub fn succeeded(&mut self, took: Duration) {

@@ -95,15 +95,13 @@ impl<M: OplogMember> MergedOplog<M> {
         topology: Arc<Topology<M>>,
         start: &[ShardPosition],
         SourceOptions { until, faults }: SourceOptions,
+        budget_bytes: usize,
     ) -> Self {
         let also = ConfigChange::namespaces(&topology);
         let [published, other] =
             [OplogQuery::new(&settings.decoder, until, &also), OplogQuery::of_only(&also)].map(Arc::new);
-        let budget = BatchBudget::among(if topology.task_shard.is_some() {
-            LIKELY_TASKS
-        } else {
-            topology.shards.len()
-        });
+        let shares = if topology.task_shard.is_some() { LIKELY_TASKS } else { topology.shards.len() };
+        let budget = BatchBudget::of(budget_bytes / shares);
         let input = |(shard, start): (&Shard<M>, &ShardPosition)| {
             let query = Arc::clone(if topology.publishes(shard) { &published } else { &other });
             ShardInput {

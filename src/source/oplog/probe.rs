@@ -4,8 +4,9 @@ use bson::doc;
 
 use super::cursor::{Cursor, CursorError};
 use super::query::OplogQuery;
+use super::read_ahead::Limits;
 use crate::config::Settings;
-use crate::event::Position;
+use crate::event::{Position, Timestamp};
 use crate::failure::Result;
 use crate::mongo::{Deployment, Server};
 use crate::oplog::Decoder;
@@ -22,7 +23,12 @@ pub async fn try_cursor(
     // An end at the start lets every entry through, so that the server does not scan a backlog for a match.
     let query = OplogQuery::new(decoder, Some(start.ts()), &[]);
     let (smallest, limit) = (BatchBudget::among(usize::MAX), server.timeout());
-    Cursor::open(server.clone(), set, &query, start, smallest, limit).await?.next(limit).await.map(drop)
+    let limits = Limits { wait: limit, committed: Timestamp::ZERO };
+    Cursor::open(server.clone(), set, query.into(), start, smallest, limit)
+        .await?
+        .next(limits)
+        .await
+        .map(drop)
 }
 
 /// Fails unless the account may read all that the oplog source needs, in every shard.

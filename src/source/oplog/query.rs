@@ -1,8 +1,9 @@
-//! The `find` that tails the oplog, with as much of the filter as the server can safely apply.
+//! The `find`s that read the oplog, with as much of the filter as the server can safely apply.
 //!
 //! The server may send too much but never too little, and the decoder filters again. Names are compared as
 //! ranges of bytes, because a regular expression silently fails on a name that is not UTF-8.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bson::{Document, doc};
@@ -18,10 +19,17 @@ const IDLE_WAIT_OF_A_FILTERED_SHARD: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
 pub struct OplogQuery {
-    /// An entry is sent if it meets any of these. `None` sends all, which costs the server least.
-    wanted: Option<Vec<Document>>,
+    /// `None` sends all, which costs the server least.
+    wanted: Option<Wanted>,
     /// How long the server holds an idle `getMore`, and so how often the position moves past unwatched writes.
     pub idle_wait: Duration,
+}
+
+/// An entry is sent if it meets any of these conditions.
+#[derive(Debug, Clone)]
+struct Wanted {
+    writes: Document,
+    others: Vec<Document>,
 }
 
 impl OplogQuery {
@@ -36,16 +44,16 @@ impl OplogQuery {
                 // The tail needs the first entry of each election term, to tell which term a cursor is in.
                 noops.insert("o.msg", "new primary");
             }
-            let mut wanted = vec![noops];
+            let mut others = vec![noops];
             if is_cluster {
                 write = doc! { "$or": [write, { "ns": { "$in": also } }] };
                 // Every part of a transaction counts for the ids of the others, whatever is watched.
-                wanted.push(doc! { "op": "c", "o.prepare": true });
+                others.push(doc! { "op": "c", "o.prepare": true });
             }
-            wanted.extend([write.clone(), commands(write)]);
+            others.push(commands(write.clone()));
             // The first entry from `until` on is sent even if unwatched, so that the stream sees its end at once.
-            wanted.extend(until.map(|until| doc! { "ts": { "$gte": until } }));
-            wanted
+            others.extend(until.map(|until| doc! { "ts": { "$gte": until } }));
+            Wanted { writes: write, others }
         });
         let idle_wait =
             if is_cluster && wanted.is_some() { IDLE_WAIT_OF_A_FILTERED_SHARD } else { IDLE_WAIT };
@@ -55,20 +63,14 @@ impl OplogQuery {
     /// For a config server whose user data, if it has any, another task publishes.
     pub fn of_only(namespaces: &[&str]) -> Self {
         let write = doc! { "ns": { "$in": namespaces } };
-        let wanted = vec![doc! { "op": "n" }, write.clone(), commands(write)];
+        let wanted = Wanted { others: vec![doc! { "op": "n" }, commands(write.clone())], writes: write };
         Self { wanted: Some(wanted), idle_wait: IDLE_WAIT_OF_A_FILTERED_SHARD }
     }
 
     pub(super) fn command(&self, from: Timestamp, batch_size: u32, limit: Duration) -> Document {
-        // The server seeks only by a condition on `ts` at the top level.
-        let mut filter = doc! { "ts": { "$gte": from } };
-        if let Some(wanted) = &self.wanted {
-            // The entry at `from` proves that no history is missing, so it is sent even if unwatched.
-            filter.insert("$or", [&[doc! { "ts": from }], wanted.as_slice()].concat());
-        }
         doc! {
             "find": "oplog.rs",
-            "filter": filter,
+            "filter": self.filter(from, doc! { "$gte": from }),
             "tailable": true,
             "awaitData": true,
             "batchSize": batch_size,
@@ -78,6 +80,37 @@ impl OplogQuery {
             "hint": { "$natural": 1 },
             "$_requestResumeToken": true,
         }
+    }
+
+    /// For the entries of a span of time, which the member waits to have committed.
+    pub(super) fn span_command(
+        &self,
+        span: RangeInclusive<Timestamp>,
+        batch_size: u32,
+        limit: Duration,
+    ) -> Document {
+        let (from, through) = span.into_inner();
+        doc! {
+            "find": "oplog.rs",
+            "filter": self.filter(from, doc! { "$gte": from, "$lte": through }),
+            "batchSize": batch_size,
+            "maxTimeMS": max_time_ms(limit),
+            "readConcern": { "level": "majority", "afterClusterTime": through },
+            "hint": { "$natural": 1 },
+        }
+    }
+
+    fn filter(&self, from: Timestamp, times: Document) -> Document {
+        // The server seeks only by a condition on `ts` at the top level.
+        let mut filter = doc! { "ts": times };
+        if let Some(Wanted { writes, others }) = &self.wanted {
+            // The entry at `from` proves that no history is missing, so it is sent even if unwatched.
+            let others = [&[doc! { "ts": from }], others.as_slice()].concat();
+            // The server sorts the branches of an `$or` by their kind, and would try all the others on each plain write,
+            // which doubles its work. Two `$nor`s mean the same as one `$or`, and are sorted last.
+            filter.insert("$or", vec![writes.clone(), doc! { "$nor": [{ "$nor": others }] }]);
+        }
+        filter
     }
 }
 

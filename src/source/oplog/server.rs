@@ -1,5 +1,6 @@
 //! The commands by which the oplog of a real member is read.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bson::doc;
@@ -81,6 +82,21 @@ impl OplogMember for Server {
         let reply = Reply::from(reply).into_bytes();
         self.clock().advance_by_reply(&reply);
         Ok(Some((cursor, reply)))
+    }
+
+    async fn read_span(
+        &self,
+        query: &OplogQuery,
+        span: RangeInclusive<Timestamp>,
+        batch_size: u32,
+        limit: Duration,
+    ) -> Result<Bytes> {
+        let command = query.span_command(span, batch_size, limit);
+        // Unlike a plain command, a cursor hands over its reply without a copy. The driver kills it if it has more.
+        let first = self.call(limit, |client| async move {
+            client.database("local").run_cursor_command(command).batch().await?.next().await.transpose()
+        });
+        Ok(Reply::from(first.await?.ok_or_else(|| self.unexpected_reply("it has no batch"))?).into_bytes())
     }
 
     async fn transaction_steps(&self, since: Timestamp, through: Timestamp) -> Result<Vec<Bytes>> {

@@ -12,6 +12,7 @@ use crate::event::{CollectionId, DocumentKey, PreImageId, Timestamp};
 use crate::failure::{Failure, Result};
 use crate::mongo::{Deployment, Router, Topology};
 use crate::oplog::ShardChange;
+use crate::runtime::RoundTrip;
 use crate::source::connector::SourceOptions;
 use crate::source::item::{Documents, Item, OpenTransactions, ReadDocuments, Ready, Source};
 use crate::source::lookup::look_up;
@@ -37,13 +38,20 @@ impl<M: OplogMember> OplogSource<M> {
         start: ResumePoint,
         prepared: Option<PreparedTransactions>,
         options: SourceOptions,
+        budget_bytes: usize,
     ) -> Self {
         let silent_writes = SilentWrites::Snapshot {
             drop_may_be_move: topology.router.as_ref().is_some_and(|router| router.logs_moves_as_drops()),
             reads_one_shard: topology.task_shard.is_some(),
         };
         Self {
-            merged: MergedOplog::new(Arc::clone(&settings), Arc::clone(&topology), &start.shards, options),
+            merged: MergedOplog::new(
+                Arc::clone(&settings),
+                Arc::clone(&topology),
+                &start.shards,
+                options,
+                budget_bytes,
+            ),
             lookup: OplogLookup::new(Arc::clone(&settings), Arc::clone(&topology)),
             reader: EntryReader::new(Arc::clone(&settings), start, silent_writes, prepared),
             notice: None,
@@ -65,6 +73,7 @@ impl<M: OplogMember> Source for OplogSource<M> {
             Merged::Window { window, is_backlog } => {
                 let ready = if is_backlog { Ready::Other } else { Ready::UpTo(window.through) };
                 self.lookup.prefer(self.merged.suppliers());
+                self.lookup.recent_parts.keep_from(&window);
                 self.reader.begin(window);
                 Ok(ready)
             }
@@ -110,6 +119,10 @@ impl<M: OplogMember> Source for OplogSource<M> {
 
     async fn pre_images(&self, ids: &[PreImageId<'_>], time: Timestamp) -> Result<Documents> {
         pre_images(&self.lookup, ids, time).await
+    }
+
+    fn round_trip(&self) -> RoundTrip {
+        self.topology.round_trip()
     }
 
     fn open_transactions(&self) -> OpenTransactions {

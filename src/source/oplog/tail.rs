@@ -2,7 +2,8 @@
 //! entry is skipped or repeated.
 //!
 //! Each cursor has exactly one fetch under way, started when its last reply was taken. So the next reply arrives while
-//! this one is encoded, and a caller that stops reading holds at most one reply for each member.
+//! this one is encoded, and a caller that stops reading holds at most one reply for each member, or the
+//! spans that its catch-up source has read ahead.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -130,10 +131,10 @@ impl<M: OplogMember> Tail<M> {
             }
         };
         state.succeeded(took);
-        let limit = state.reply_limit;
+        let limits = state.limits();
         let decision = self.dedup.record(&address, batch.bounds, batch.lineage);
         match cursor {
-            Some(cursor) if decision.keep_cursor => self.begin_fetch(&address, cursor.next(limit)),
+            Some(cursor) if decision.keep_cursor => self.begin_fetch(&address, cursor.next(limits)),
             Some(_) => {}
             None => self.budget = batch.budget,
         }
@@ -192,15 +193,18 @@ impl<M: OplogMember> Tail<M> {
                 && state.retry_at <= Instant::now()
                 && self.dedup.may_open(address)
             {
-                to_open.push((Arc::clone(address), state.description.member.clone(), state.reply_limit));
+                to_open.push((Arc::clone(address), state.description.member.clone(), state.limits()));
             }
         }
-        for (address, member, limit) in to_open {
+        for (address, member, limits) in to_open {
             debug!("opening a cursor on {address} {frontier}");
             let (identity, query, budget) =
                 (self.replica_set.identity.clone(), Arc::clone(&self.query), self.budget);
             self.begin_fetch(&address, async move {
-                Cursor::open(member, &identity, &query, frontier, budget, limit).await?.next(limit).await
+                Cursor::open(member, &identity, query, frontier, budget, limits.wait)
+                    .await?
+                    .next(limits)
+                    .await
             });
         }
     }

@@ -126,8 +126,8 @@ impl EntryReader {
 
     /// The last window must have been read to its end.
     pub fn begin(&mut self, window: Window) {
+        self.gatherer.begin_window(window.entries.iter().map(Bytes::len).sum());
         (self.window, self.place, self.next_step) = (Some(window), 0, Step::Entries);
-        self.gatherer.begin_window();
     }
 
     /// See [`Source::read`](crate::source::Source::read). Without a `server` to ask, the operations of a client's
@@ -174,7 +174,7 @@ impl EntryReader {
     fn read_entries(&mut self, until: Option<Timestamp>, has_server: bool) {
         let Some(window) = self.window.take() else { return };
         let (events, outcome) = EventBatch::decode(Arc::clone(&window.entries), |entries, events| {
-            events.reserve((entries.len() - self.place).min(Gatherer::MAX_EVENTS));
+            events.reserve((entries.len() - self.place).min(self.gatherer.max_events()));
             for (raw, &shard) in entries.iter().zip(&window.shards).skip(self.place) {
                 let stop =
                     self.gatherer.gather_entry(shard, raw, until, has_server, &mut self.prepared, events)?;

@@ -3,7 +3,7 @@
 //! A batch can end within an entry. The next batch then walks that entry again, and skips the operations that have
 //! been visited, so that no borrowed iterator has to outlive a batch.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, RangeInclusive};
 use std::sync::Arc;
 
 use super::dumped::DumpedDocuments;
@@ -24,6 +24,8 @@ use crate::state::ShardPosition;
 
 /// The paths of an update can outgrow its entry.
 const MAX_PATH_BYTES: usize = 8 << 20;
+/// A large window has larger batches, since each batch walks a large entry anew, and waits for a distant server's lookups.
+const EVENTS_A_BATCH: RangeInclusive<usize> = 8192..=65_536;
 
 /// How documents that arrive without events, as through `$out` or a rename, reach the consumers.
 pub enum SilentWrites {
@@ -68,6 +70,8 @@ pub struct Gatherer {
     shards: Vec<ShardPosition>,
     /// The index of the first operation in the current commit that has not been visited.
     unvisited: u32,
+    /// For each batch of this window. One entry can hold a hundred thousand events.
+    max_events: usize,
     /// Of the events in this batch.
     path_bytes: usize,
     silent_writes: SilentWrites,
@@ -79,14 +83,12 @@ pub struct Gatherer {
 }
 
 impl Gatherer {
-    /// One entry can hold a hundred thousand events.
-    pub const MAX_EVENTS: usize = 8192;
-
     pub fn new(settings: Arc<Settings>, shards: Vec<ShardPosition>, silent_writes: SilentWrites) -> Self {
         Self {
             settings,
             shards,
             unvisited: 0,
+            max_events: *EVENTS_A_BATCH.start(),
             path_bytes: 0,
             silent_writes,
             clone_target: None,
@@ -96,9 +98,16 @@ impl Gatherer {
         }
     }
 
-    /// A snapshot can begin between two windows, and would then miss the rest of a clone that was reported before.
-    pub fn begin_window(&mut self) {
+    pub fn begin_window(&mut self, bytes: usize) {
+        // A snapshot can begin between two windows, and would then miss the rest of a clone that was reported before.
         self.clone_target = None;
+        // The events then take no more memory than their entries do.
+        self.max_events =
+            (bytes / size_of::<SourceEvent<'_>>()).clamp(*EVENTS_A_BATCH.start(), *EVENTS_A_BATCH.end());
+    }
+
+    pub fn max_events(&self) -> usize {
+        self.max_events
     }
 
     pub fn positions(&self) -> &[ShardPosition] {
@@ -224,7 +233,7 @@ impl Gatherer {
             self.path_bytes = 0;
         } else if operation.is_command()
             || clone_target.is_some()
-            || events.len() >= Self::MAX_EVENTS
+            || events.len() >= self.max_events
             || self.path_bytes >= MAX_PATH_BYTES
         {
             return Ok(ControlFlow::Break(()));

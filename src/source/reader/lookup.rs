@@ -11,8 +11,8 @@ use crate::source::lost::OplogError;
 
 /// Where the entries that came before a commit can be had again.
 ///
-/// Nothing is kept from when those entries went by. So a transaction of any size needs the memory of one entry, and a
-/// stream that resumes between a transaction's entries takes the same path as one that never stopped.
+/// Nothing need be kept from when those entries went by. So a transaction of any size needs the memory of a few entries,
+/// and a stream that resumes between a transaction's entries takes the same path as one that never stopped.
 pub trait EntryLookup {
     /// The time of the entry before the one at `ts` in its transaction.
     async fn previous(&self, shard: ShardIndex, ts: Timestamp) -> Result<Option<Timestamp>, OplogError>;

@@ -11,6 +11,6 @@ mod transaction;
 
 pub use self::entry_reader::{EntryReader, Window};
 pub use self::gather::SilentWrites;
-pub use self::lookup::{CatalogLookup, ClientWrite, EntryLookup, parse_entry};
+pub use self::lookup::{CatalogLookup, ClientWrite, EntryLookup, parse_entry, parse_part};
 pub use self::prepared::PreparedTransactions;
 pub use self::temporary::TemporaryCollections;

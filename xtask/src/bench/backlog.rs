@@ -76,6 +76,11 @@ impl Backlog {
         Self { changes, from, ..self }
     }
 
+    /// No changes, for a run that only starts and stops.
+    pub fn after_its_end(self) -> Self {
+        Self { changes: 0, from: self.until, ..self }
+    }
+
     /// The last quarter is enough to warm up on.
     pub fn in_round(self, round: usize) -> Self {
         if round == 0 { self.last_quarter() } else { self }

@@ -127,7 +127,7 @@ pub fn run(optail: &Optail, options: &Options) -> Result<()> {
             Section::Compression => compression::run(optail, changes),
             Section::Writes => workloads::ways_of_writing(optail, changes / 2, report),
             Section::Sizes => workloads::sizes_of_document(optail, changes),
-            Section::Far => far::run(optail, 2 * changes, report),
+            Section::Far => far::run(optail, changes, report),
             Section::Collections => many_collections::run(optail, report),
             Section::ChangeStream => change_stream::run(optail, changes / 2, report),
             Section::Rows => rows::run(optail, changes, report),

@@ -18,29 +18,29 @@ pub const FULL_BATCHES: u32 = 1 << 30;
 
 /// Fetches the backlog's entries from the server at `address`.
 pub fn oplog(address: &str, backlog: Backlog, batch_size: u32) -> Result<Sample> {
-    let mut last_batch = Vec::new();
+    let mut last = None;
     let sample = Sample::of(backlog.changes, || {
         read_cursor(address, "local", find_entries(backlog), batch_size, |batch| {
-            keep_end(batch, &mut last_batch);
+            last = last_time(batch)?.or(last);
             Ok(ControlFlow::Continue(()))
         })
     });
-    check_end(backlog, &last_batch).and(sample)
+    sample.and_then(|sample| check_end(backlog, last).and(Ok(sample)))
 }
 
 /// The same through the driver that optail uses, which shows what that driver costs.
 pub fn oplog_through_driver(replica_set: &MongoClient, backlog: Backlog) -> Result<Sample> {
-    let (local, mut last_batch) = (replica_set.client.database("local"), Vec::new());
+    let (local, mut last) = (replica_set.client.database("local"), None);
     let fetch = async {
         let mut batches =
             local.run_cursor_command(find_entries(backlog)).batch_size(SMALL_BATCHES).batch().await?;
         while let Some(batch) = batches.try_next().await? {
-            keep_end(batch.doc_slices()?, &mut last_batch);
+            last = last_time(batch.doc_slices()?)?.or(last);
         }
         Ok(())
     };
     let sample = Sample::of(backlog.changes, || fetch.wait());
-    check_end(backlog, &last_batch).and(sample)
+    sample.and_then(|sample| check_end(backlog, last).and(Ok(sample)))
 }
 
 /// Fetches the backlog's events and counts them.
@@ -84,21 +84,20 @@ pub fn scan(address: &str, documents: i64, batch_size: u32) -> Result<Sample> {
 }
 
 fn find_entries(backlog: Backlog) -> Document {
-    let filter = doc! { "ts": { "$gt": backlog.from, "$lte": backlog.until } };
+    // With no upper bound, the server tests only the first entry, which makes the read half as fast again.
+    let filter = doc! { "ts": { "$gte": backlog.from } };
     doc! { "find": "oplog.rs", "filter": filter, "readConcern": { "level": "majority" } }
 }
 
-/// A backlog ends with a small note, so the last bytes of its last batch show that it was read to its end.
-fn keep_end(batch: &RawArray, end: &mut Vec<u8>) {
-    if !batch.is_empty() {
-        batch.as_bytes().rchunks(256).next().unwrap_or_default().clone_into(end);
-    }
+/// Only the server's periodic noops follow a backlog, so the last entry of the oplog is no earlier than its end.
+fn check_end(Backlog { until, .. }: Backlog, last: Option<Timestamp>) -> Result<()> {
+    ensure!(last >= Some(until), "the read of the oplog ended at {last:?}");
+    Ok(())
 }
 
-fn check_end(Backlog { until, .. }: Backlog, end: &[u8]) -> Result<()> {
-    let time = [until.increment, until.time].map(u32::to_le_bytes);
-    ensure!(end.windows(8).any(|it| it == time.as_flattened()), "the read of the oplog ended before {until}");
-    Ok(())
+fn last_time(batch: &RawArray) -> Result<Option<Timestamp>> {
+    let entry = batch.iter_elements().last().transpose()?.map(|it| it.value()).transpose()?;
+    Ok(entry.and_then(|entry| entry.as_document()?.get_timestamp("ts").ok()))
 }
 
 fn count(batch: &RawArray) -> i64 {

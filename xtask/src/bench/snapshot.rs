@@ -96,7 +96,7 @@ pub fn take(optail: &Optail, round: usize, documents: i64, flags: &[&str]) -> Re
 }
 
 /// The time leaves out the fixed wait before the first read.
-pub fn take_to_kafka(optail: &Optail, documents: i64, flags: &[&str]) -> Result<Sample> {
+fn take_to_kafka(optail: &Optail, documents: i64, flags: &[&str]) -> Result<Sample> {
     take(optail, 1, documents, flags).map(|it| Sample { seconds: it.seconds - SECONDS_OF_OVERLAP, ..it })
 }
 

@@ -54,6 +54,8 @@ impl Topics {
         let prefix = self.unused_name();
         let name = format!("{prefix}.shop.orders");
         self.broker.create_topic(&name, PARTITIONS)?;
+        // As optail does in a topic that it creates itself.
+        self.broker.set_topic_option(&name, "max.message.bytes", &(512 << 20).to_string())?;
         Ok(Topic { prefix, name })
     }
 

@@ -28,7 +28,11 @@ pub async fn plan_sharded(
 ) -> Result<Option<ScanPlan>, ScanError> {
     let routing = Routing::new(scanner, router, target);
     let Some(sharding) = routing.sharding().await? else {
-        return Ok((!routing.is_wanted().await?).then(|| ScanPlan { scan: Scan::of_nothing(), expected: 0 }));
+        return Ok((!routing.is_wanted().await?).then(|| ScanPlan {
+            scan: Scan::of_nothing(),
+            expected: 0,
+            document_bytes: None,
+        }));
     };
     let (index, is_clustered) = index_on(scanner, target, &sharding).await?;
     let (mut owners, unmoved) = routing.owners(&sharding).await?;
@@ -45,7 +49,11 @@ pub async fn plan_sharded(
         None => Vec::new(),
     };
     let layout = Layout { sharding, index, unmoved: shards.map(|_| unmoved), since: None };
-    Ok(Some(ScanPlan { scan: Scan::Sharded(Sharded::new(layout, direct, &bounds)), expected }))
+    Ok(Some(ScanPlan {
+        scan: Scan::Sharded(Sharded::new(layout, direct, &bounds)),
+        expected,
+        document_bytes: None,
+    }))
 }
 
 async fn plan_direct(

@@ -43,6 +43,11 @@ impl Density {
         self.samples.drain(..self.samples.len().saturating_sub(SAMPLES));
     }
 
+    /// For a pause in the writes, which would make all that follows it seem sparse.
+    pub fn forget_batches(&mut self) {
+        self.samples.clear();
+    }
+
     /// A time after `start` by about so many bytes. `None` until enough has been observed, and while all of it has one
     /// time, as in a large transaction.
     pub fn time_after(&self, start: Timestamp, bytes: usize) -> Option<Timestamp> {
@@ -62,5 +67,32 @@ impl Density {
     fn count_of_a_second(&self) -> f64 {
         let [latest, earlier] = self.counts.map(f64::from);
         if latest > 1.5 * earlier { latest + UNSEEN_WRITES } else { latest.max(earlier) + 1.0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slice_ends_about_so_many_bytes_on_within_a_second_or_across_many() {
+        let observed = |times: Vec<Timestamp>| {
+            let mut density = Density::default();
+            times.chunks(100).for_each(|batch| density.observe(batch.iter().map(|&time| (time, 10))));
+            density
+        };
+        let at_rate = |per_second: u32, events: u32| {
+            observed(Vec::from_iter(
+                (0..events).map(|n| Timestamp::new(100 + n / per_second, 1 + n % per_second)),
+            ))
+        };
+        let events_to = |per_second: u32, time: Timestamp| (time.seconds - 100) * per_second + time.increment;
+        for (per_second, start) in [(10_000, Timestamp::new(101, 9000)), (2, Timestamp::new(10_000, 1))] {
+            let end = at_rate(per_second, 15_000).time_after(start, 50_000).unwrap();
+            let events = events_to(per_second, end) - events_to(per_second, start);
+            assert!((4900..5100).contains(&events), "{events} at {per_second} a second");
+        }
+        assert_eq!(at_rate(10, 200).time_after(Timestamp::ZERO, 50_000), None, "a burst");
+        assert_eq!(observed(vec![Timestamp::new(100, 1); 900]).time_after(Timestamp::ZERO, 50_000), None);
     }
 }

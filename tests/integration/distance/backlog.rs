@@ -1,0 +1,54 @@
+use anyhow::Result;
+use bson::doc;
+use xtask::servers::ReplicaSetPlan;
+use xtask::{Wait, wait_until};
+
+use super::{FAR, Link, NEAR};
+use crate::fixtures::*;
+
+const SPAN_REQUEST: &[&str] = &["oplog.rs", "afterClusterTime"];
+
+/// Each stretch upsets the estimate of how much time holds a span's worth of entries.
+#[test]
+fn a_backlog_that_is_read_ahead_has_every_change_once_and_in_order() -> Result<()> {
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    replica_set.admin(doc! { "setParameter": 1, "internalInsertMaxBatchSize": 1 })?;
+    let link = Link::to(&replica_set)?;
+    let stream = link.stream(&replica_set)?.with(&["--source", "oplog"]);
+    stream.insert_padded(0..6000, 8000)?;
+    let unwatched = (0..6000).map(|id| doc! { "_id": id });
+    replica_set.collection("unwatched", "items").insert_many(unwatched).wait()?;
+    stream.insert_padded(6000..9000, 8000)?;
+    stream.insert_padded(9000..9200, 100_000)?;
+    replica_set.admin(doc! { "replSetStepDown": 1, "force": true, "secondaryCatchUpPeriodSecs": 0 })?;
+    let member = &replica_set.members[0];
+    wait_until("the next term", || {
+        Ok(member.is("isWritablePrimary") || member.admin(doc! { "replSetStepUp": 1 }).is_ok())
+    })?;
+    replica_set.mark()?;
+    stream.insert_padded(9200..12_000, 8000)?;
+    stream.insert(12_000..15_000)?;
+
+    for round_trip in [NEAR, FAR] {
+        link.count(round_trip, SPAN_REQUEST);
+        let events = stream.optail.on_another_host()?.catch_up(&[])?.events()?;
+        assert_eq!(ids(&events), numbers(0..15_000), "at {round_trip:?}");
+        assert!(link.counted() >= 5, "only {} spans were read at {round_trip:?}", link.counted());
+    }
+    Ok(())
+}
+
+#[test]
+fn lookups_from_far_away_grow_within_one_batch_and_find_each_document() -> Result<()> {
+    let link = Link::to(&REPLICA_SET)?;
+    let stream = link.stream(&REPLICA_SET)?.with(&["--full-document", "lookup"]);
+    stream.insert(0..3000)?;
+    stream.items.update_many(doc! {}, vec![doc! { "$set": { "copy": "$_id" } }]).wait()?;
+
+    link.count(FAR, &["find", "items", "$in", "afterClusterTime"]);
+    let events = stream.optail.catch_up(&[])?.events()?;
+    let copies = events[3000..].iter().filter_map(|event| event["fullDocument"]["copy"].as_i64());
+    assert_eq!(Vec::from_iter(copies), numbers(0..3000));
+    assert!((1..=40).contains(&link.counted()), "{} requests", link.counted());
+    Ok(())
+}
