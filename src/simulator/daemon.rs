@@ -103,9 +103,7 @@ async fn run_daemon(
     let Some(deployment) = discovered.transpose()? else { return Ok(()) };
     let collections_of = |topology| Arc::new(SimCollections::new(topology)) as _;
     let mut connector = OplogConnector::new(Arc::clone(&settings), Arc::new(deployment), collections_of);
-    if link.world.with(|world| world.rng.bool()) {
-        connector.budget_bytes = link.world.with(|world| world.rng.usize(4000..16_000));
-    }
+    connector.budget_bytes = link.world.with(|world| world.reply_budget_bytes);
     let connector = Arc::new(connector);
 
     let kafka = SimKafka { link: link.clone(), mode: settings.pool_mode() };

@@ -61,6 +61,10 @@ pub fn simulate(seed: u64, planted_bug: Option<PlantedBug>, adjust: impl FnOnce(
     in_virtual_time(async {
         let world = World::new(rng, MongoModel::new(scenario.is_sharded), planted_bug);
         world.with(|world| world.kafka.is_compacted = scenario.is_compacted);
+        // Replies of a few entries make a backlog of every pause, but are too slow for a bound on the delay.
+        if scenario.delay_bound().is_none() && seed % 2 == 1 {
+            world.with(|world| world.reply_budget_bytes = world.rng.usize(2000..16_000));
+        }
         let fleet = Fleet::new(world.clone(), &scenario);
         let mut run = Run { world, scenario, fleet, confirmed: Rc::default() };
         let verdict = run.play().await;

@@ -15,6 +15,7 @@ use super::host::StdoutModel;
 use super::kafka::KafkaModel;
 use super::mongo::MongoModel;
 use crate::event::EventId;
+use crate::order::BUDGET_BYTES;
 use crate::sink::Destination;
 
 /// The lock is never contended. It is there because the traits ask for `Send`.
@@ -31,6 +32,8 @@ pub struct WorldState {
     pub planted_bug: Option<PlantedBug>,
     /// How many faults of each kind have been injected.
     pub faults: BTreeMap<&'static str, u64>,
+    /// For the replies of all shards to one daemon.
+    pub reply_budget_bytes: usize,
     /// How many spans of a backlog have been read ahead.
     pub spans_read: u64,
     began: Instant,
@@ -111,6 +114,7 @@ impl World {
             processes,
             planted_bug,
             faults,
+            reply_budget_bytes: BUDGET_BYTES,
             spans_read: 0,
             began,
             trace: 0,

@@ -8,6 +8,9 @@ use xtask::records::read_topic;
 use super::managed::{MANAGED, REQUEST_LIMIT};
 use crate::check::check;
 use crate::fixtures::*;
+
+/// Padding would otherwise shrink to nothing on the wire.
+const UNCOMPRESSED: [&str; 2] = ["--kafka-option", "compression.type=none"];
 use crate::kafka::with_large_document;
 
 #[test]
@@ -56,7 +59,7 @@ fn a_record_above_the_request_limit_stops_the_stream_or_gets_a_dead_letter() -> 
 
 #[test]
 fn batches_shrink_to_a_request_limit_that_nobody_states() -> Result<()> {
-    let stream = MANAGED.stream()?.with(&["--kafka-option", "linger.ms=200"]);
+    let stream = MANAGED.stream()?.with(&UNCOMPRESSED).with(&["--kafka-option", "linger.ms=200"]);
     MANAGED.cut_at(&stream, |message| message.is_request && message.bytes.len() > 300_000);
     stream.insert_padded(0..100, 20_000)?;
     stream.optail.catch_up(&[])?.reports("kafka-connection-closed", &[&stream.topic()])?;
@@ -66,7 +69,7 @@ fn batches_shrink_to_a_request_limit_that_nobody_states() -> Result<()> {
 
 #[test]
 fn a_large_record_is_not_blamed_for_connections_that_something_else_closes() -> Result<()> {
-    let stream = MANAGED.stream()?;
+    let stream = MANAGED.stream()?.with(&UNCOMPRESSED);
     MANAGED.cut_at(&stream, |message| message.is_request && message.bytes.len() > 1_500_000);
     let mut run = stream.optail.start(&["--log-level", "debug"])?;
     stream.insert_padded(0..1, 2_000_000)?;

@@ -43,12 +43,12 @@ fn lookups_from_far_away_grow_within_one_batch_and_find_each_document() -> Resul
     let link = Link::to(&REPLICA_SET)?;
     let stream = link.stream(&REPLICA_SET)?.with(&["--full-document", "lookup"]);
     stream.insert(0..3000)?;
-    stream.items.update_many(doc! {}, vec![doc! { "$set": { "copy": "$_id" } }]).wait()?;
+    stream.items.update_many(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
 
     link.count(FAR, &["find", "items", "$in", "afterClusterTime"]);
     let events = stream.optail.catch_up(&[])?.events()?;
-    let copies = events[3000..].iter().filter_map(|event| event["fullDocument"]["copy"].as_i64());
-    assert_eq!(Vec::from_iter(copies), numbers(0..3000));
+    let found = events[3000..].iter().filter_map(|event| event["fullDocument"]["_id"].as_i64());
+    assert_eq!(Vec::from_iter(found), numbers(0..3000));
     assert!((1..=40).contains(&link.counted()), "{} requests", link.counted());
     Ok(())
 }

@@ -201,7 +201,7 @@ fn what_has_no_meaning_is_refused_at_start() -> Result<()> {
         ("rename = { a = 'b' }\ndrop = ['B.c']", &[], "rule-invalid", "stored names"),
         ("rename = { a = 'strasse' }\ndrop = ['Straße']", &[], "rule-invalid", "stored names"),
         (
-            "[[rule]]\ncollections = 'a.*'\nrename = { a = 'b' }\n[[rule]]\ncollections = '*.c'\ndrop = ['b']",
+            "[[rule]]\ncollection = 'a.*'\nrename = { a = 'b' }\n[[rule]]\ncollection = '*.c'\ndrop = ['b']",
             &[],
             "rule-invalid",
             "stored names",
