@@ -23,6 +23,9 @@ use xtask::{Wait, wait_until};
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(10);
 
+/// Padding would otherwise shrink to nothing on the wire.
+pub const UNCOMPRESSED: [&str; 2] = ["--kafka-option", "compression.type=none"];
+
 /// Shared by all tests that neither stop nor reconfigure it.
 pub static REPLICA_SET: LazyLock<ReplicaSet> =
     LazyLock::new(|| ReplicaSetPlan::of(1).start().expect("the shared replica set starts"));

@@ -281,7 +281,7 @@ fn with_compression_the_broker_decides_what_is_too_large() -> Result<()> {
 #[test]
 fn a_limit_lowered_under_a_running_daemon_is_met_in_the_same_way() -> Result<()> {
     for delivery in ["at-least-once", "exactly-once"] {
-        let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]);
+        let stream = Stream::new()?.to(&BROKER).with(&["--delivery", delivery]).with(&UNCOMPRESSED);
         let run = stream.optail.start(&[])?;
         stream.insert(0..1)?;
         wait_for_records(&BROKER, &stream.topic(), 1)?;

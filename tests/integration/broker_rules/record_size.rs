@@ -8,9 +8,6 @@ use xtask::records::read_topic;
 use super::managed::{MANAGED, REQUEST_LIMIT};
 use crate::check::check;
 use crate::fixtures::*;
-
-/// Padding would otherwise shrink to nothing on the wire.
-const UNCOMPRESSED: [&str; 2] = ["--kafka-option", "compression.type=none"];
 use crate::kafka::with_large_document;
 
 #[test]
