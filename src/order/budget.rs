@@ -45,8 +45,15 @@ impl BatchBudget {
     /// when it is far off.
     pub fn after(self, ends: &[usize]) -> Self {
         let target = self.target_bytes();
+        // One large entry, as of a transaction, says nothing of those that follow it.
+        let largest =
+            ends.iter().zip([&0].into_iter().chain(ends)).map(|(end, start)| end - start).max().unwrap_or(0);
         match ends.last() {
-            Some(&bytes) if bytes > 2 * target || (ends.len() == self.entries && bytes < target / 2) => {
+            Some(&bytes)
+                if bytes > self.bytes
+                    || bytes - largest > 2 * target
+                    || (ends.len() == self.entries && bytes < target / 2) =>
+            {
                 self.for_entries_of(bytes.div_ceil(ends.len()))
             }
             _ => self,

@@ -101,6 +101,7 @@ fn a_budget_follows_the_size_of_entries_and_truncates_an_oversized_reply() {
     let alone = BatchBudget::among(1);
     assert_eq!((alone.entries, alone.after(&reply(4096, 2048))), (4096, alone));
     assert_eq!((alone.keeps(&reply(4096, 4096)), alone.after(&reply(4096, 4096)).entries), (4096, 1024));
+    assert_eq!(alone.after(&[100, 16 << 20, (16 << 20) + 100]), alone);
 
     let shared = BatchBudget::among(128);
     assert_eq!((shared.entries, shared.after(&reply(128, 600))), (128, shared));

@@ -178,7 +178,7 @@ impl<'a, S: Source> Fetches<'a, '_, S> {
                 continue;
             };
             let size = |image: &Option<Rc<DocumentBuf>>| view(image).map_or(0, |image| image.bytes().len());
-            self.grow_requests(needs, images.iter().map(|it| size(&it.before) + size(&it.current)).sum());
+            self.resize_requests(needs, images.iter().map(|it| size(&it.before) + size(&it.current)).sum());
             for (place, (routed, fetched)) in self.events.iter().zip(&mut images).enumerate() {
                 match self.fetcher.exact_after(routed, view(&fetched.before)) {
                     Ok(after) => fetched.exact_after = after,
@@ -207,10 +207,12 @@ impl<'a, S: Source> Fetches<'a, '_, S> {
     }
 
     /// The answer for so many events had so many bytes.
-    fn grow_requests(&self, needs: usize, bytes: usize) {
+    fn resize_requests(&self, needs: usize, bytes: usize) {
         let most = self.source.round_trip().scale(MAX_EVENTS_A_REQUEST);
         let fitting = (needs * ANSWER_BYTES / bytes.max(1)).min(GROWTH * needs).min(most);
-        self.fetcher.events_a_request.update(|events| events.max(fitting));
+        // The last request of a batch is small, and no reason to shrink the next.
+        let is_too_large = bytes > 2 * ANSWER_BYTES;
+        self.fetcher.events_a_request.update(|events| fitting.max(if is_too_large { 1 } else { events }));
     }
 
     fn take(&mut self, count: usize, images: Vec<FetchedImages>) -> Enriched<'a> {

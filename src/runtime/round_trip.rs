@@ -6,6 +6,8 @@ use std::time::Duration;
 
 /// Up to here, as within a cloud's region, the wait is short beside the server's own work on a request.
 const NEAR: Duration = Duration::from_millis(3);
+/// From here on, the wait is longer than a server's work on a few thousand documents.
+const LONGER_THAN_A_BATCH: Duration = Duration::from_millis(10);
 /// From here on, sizes stay at what memory allows.
 const FAR: Duration = Duration::from_millis(30);
 
@@ -18,9 +20,8 @@ impl RoundTrip {
         self.0 <= NEAR
     }
 
-    /// Whether the wait is longer than a server's work on a few thousand documents.
     pub fn is_far(self) -> bool {
-        self.0 >= FAR / 3
+        self.0 >= LONGER_THAN_A_BATCH
     }
 
     /// A size that grows with the round trip, from the one for a near server to the one for a far server.

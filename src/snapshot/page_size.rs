@@ -6,6 +6,7 @@ use super::collections::Page;
 use crate::runtime::RoundTrip;
 
 /// A page is one batch. This bounds it both as read and as encoded. Each pair is for a near server and for a far one.
+/// The server ends a reply at 16 MB anyway, but records are larger than their documents.
 const PAGE_BYTES: [usize; 2] = [4 << 20, 20 << 20];
 const MAX_PAGE_DOCUMENTS: [usize; 2] = [5000, 30_000];
 /// The size of one document says little of the others, so the first page is small.

@@ -3,12 +3,13 @@
 use rdkafka::ClientConfig;
 
 use crate::kafka::client::Clients;
+use crate::runtime::RoundTrip;
 
 /// Each pair is for near brokers and for far ones. An idempotent producer has at most five batches on their way to a
 /// broker, so only larger batches can fill a long round trip. A topic's limit lowers their size.
 const BATCH_BYTES: [usize; 2] = [1_000_000, 4_000_000];
 /// Unconfirmed records are held up to this size.
-const WINDOW_BYTES: [usize; 2] = [8 << 20, 32 << 20];
+const WINDOW_BYTES: [usize; 2] = [8 << 20, 22 << 20];
 /// Each commit waits this long for its last batches. A backlog fills its batches anyway, while earlier ones are under way.
 const LINGER_MILLIS: [usize; 2] = [1, 5];
 
@@ -42,6 +43,11 @@ impl Batching {
             config.set("linger.ms", clients.round_trip.scale(LINGER_MILLIS).to_string());
         }
     }
+}
+
+/// For a topic whose limit cannot be read, and so may be Kafka's default.
+pub fn batch_bytes_for_unknown_limit(clients: &Clients) -> usize {
+    Batching::new(&Clients { round_trip: RoundTrip::default(), ..clients.clone() }).batch_bytes
 }
 
 pub fn window_bytes(clients: &Clients) -> usize {

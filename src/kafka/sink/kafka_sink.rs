@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use super::batching::{Batching, leaves_size_to_broker};
+use super::batching::{Batching, batch_bytes_for_unknown_limit, leaves_size_to_broker};
 use super::producer::{Outgoing, Partition, ProduceError, RecordProducer};
 use super::rejection::{KnownRejections, Reason, RejectedRecord, Rejections, SendConditions};
 use super::topic_cache::{Topic, TopicCache};
@@ -62,6 +62,7 @@ pub struct KafkaSink {
     topics: TopicCache,
     placements: NewPlacements,
     leaves_size_to_broker: bool,
+    batch_bytes_for_unknown_limit: usize,
     known: KnownRejections,
     /// While this is set, a suspect is the only record in flight.
     is_trying_suspect: bool,
@@ -77,8 +78,9 @@ impl Sink for KafkaSink {
         if block_in_place(|| self.topics.look_up_together(records.clone().map(|it| &it.destination))) {
             // The notes then go out together too, before the first of these records.
             for record in records {
-                let topic = self.topics.known(&record.destination);
-                topic.inspect(|topic| self.placements.note(record, &topic.name, topic.partitions));
+                if let Some(topic) = self.topics.known(&record.destination) {
+                    self.placements.note(record, &topic.name, topic.partitions);
+                }
             }
         }
         Ok(())
@@ -143,6 +145,7 @@ impl KafkaSink {
         let (known, topics) = (shared.rejections().known(), TopicCache::new(admin));
         let leaves_size_to_broker = leaves_size_to_broker(&clients);
         Self {
+            batch_bytes_for_unknown_limit: batch_bytes_for_unknown_limit(&clients),
             clients,
             shared,
             producer,
@@ -293,9 +296,10 @@ impl KafkaSink {
     /// A producer's batch size is fixed, so a lower limit needs a new producer. Returns false if it needs a new sink
     /// too, because the producer is transactional.
     fn fit_batches_to(&mut self, limit: Option<usize>) -> Result<bool, ProduceError> {
-        let Some(limit) = limit.filter(|&limit| limit.max(1) < self.producer.batching.batch_bytes) else {
+        let limit = limit.unwrap_or(self.batch_bytes_for_unknown_limit);
+        if limit.max(1) >= self.producer.batching.batch_bytes {
             return Ok(true);
-        };
+        }
         debug!("a topic takes only batches of up to {limit} bytes");
         self.shared.rejections().fit_batches_to(limit);
         if self.producer.is_transactional() {

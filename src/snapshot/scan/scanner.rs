@@ -123,7 +123,7 @@ impl ServerScanner {
             shard: None,
             task_shard: topology.task_shard.clone(),
             process: None,
-            round_trip: Duration::ZERO,
+            round_trip: mongos.unsynchronised().round_trip().0,
         }
     }
 

@@ -308,11 +308,11 @@ impl Source for ChangeStreamSource {
         Ok(Some(ids.iter().map(|id| id.in_event.before.map(|image| Rc::new(image.into()))).collect()))
     }
 
-    /// A change stream shows no transaction before its commit.
     fn round_trip(&self) -> RoundTrip {
         self.lookup.streams.server().round_trip()
     }
 
+    /// A change stream shows no transaction before its commit.
     fn open_transactions(&self) -> OpenTransactions {
         OpenTransactions::default()
     }

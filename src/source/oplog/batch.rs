@@ -7,6 +7,8 @@ use crate::event::{Position, Timestamp};
 use crate::oplog::DecodeError;
 use crate::order::{BatchBounds, BatchBudget, Lineage, SortedBatch};
 
+const BACKLOG_BYTES: usize = 1 << 20;
+
 /// All the wanted entries from its cursor's previous batch up to `bounds.through`.
 pub struct OplogBatch {
     /// Each with the place of its first entry in the batch.
@@ -17,10 +19,8 @@ pub struct OplogBatch {
     /// For the next reply.
     pub budget: BatchBudget,
     /// The reply was over its budget, so its cursor has gone further than this batch does.
-    pub is_cut_short: bool,
+    is_cut_short: bool,
 }
-
-const BACKLOG_BYTES: usize = 1 << 20;
 
 impl OplogBatch {
     /// `start` is where the cursor was opened, if this is the reply that has to prove it. `lineage` is the cursor's.
@@ -38,7 +38,7 @@ impl OplogBatch {
             through: times.last().copied().max(*scanned).unwrap_or(Timestamp::ZERO),
             backlog: times.len() >= budget.entries || bytes >= BACKLOG_BYTES,
         };
-        let ends = Vec::from_iter(entries.iter().map(|entry| entry.end));
+        let ends = reply.ends();
         let (kept, budget) = (budget.keeps(&ends), budget.after(&ends));
         let is_cut_short = kept < times.len();
         if is_cut_short {
@@ -70,6 +70,11 @@ impl OplogBatch {
     pub fn entry(&self, place: usize) -> Bytes {
         let (first, reply) = &self.replies[self.replies.partition_point(|&(first, _)| first <= place) - 1];
         reply.entry(place - first)
+    }
+
+    /// Whether a cursor with this budget can give the next batch.
+    pub fn is_followed_by(&self, budget: BatchBudget) -> bool {
+        self.budget == budget && !self.is_cut_short
     }
 
     pub fn replies(&self) -> impl Iterator<Item = &OplogReply> {

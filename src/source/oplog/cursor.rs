@@ -8,6 +8,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::batch::OplogBatch;
 use super::member::OplogMember;
 use super::query::OplogQuery;
@@ -96,8 +98,7 @@ impl<M: OplogMember> Cursor<M> {
         };
         self.lineage = batch.lineage;
         self.lineage.from.pass(batch.bounds.through);
-        let goes_on = batch.budget == self.budget && !batch.is_cut_short;
-        Ok((goes_on.then_some(self), batch))
+        Ok((batch.is_followed_by(self.budget).then_some(self), batch))
     }
 
     async fn next_spans(&mut self, limits: Limits) -> Result<OplogBatch, CursorError> {
@@ -113,9 +114,10 @@ impl<M: OplogMember> Cursor<M> {
     }
 
     async fn next_reply(&mut self, replies: M::Cursor, limits: Limits) -> Result<OplogBatch, CursorError> {
-        let member = &self.member;
+        let (member, began) = (&self.member, Instant::now());
         let (replies, reply) =
             member.next_reply(replies, limits.wait).await?.ok_or_else(|| reopen(member))?;
+        let took = began.elapsed();
         let mut batch = OplogReply::parse(reply)
             .and_then(|reply| OplogBatch::of_cursor(reply, self.unproved, self.lineage, self.budget))
             .map_err(|error| unexpected_reply(member.address(), error))?;
@@ -127,9 +129,9 @@ impl<M: OplogMember> Cursor<M> {
             }
             None => {}
         }
-        let is_backlog = batch.bounds.backlog && self.unproved.is_none();
+        let is_backlog = batch.bounds.backlog && self.unproved.is_none() && batch.is_followed_by(self.budget);
         match is_backlog {
-            true => batch.replies().for_each(|reply| self.read_ahead.observe(reply)),
+            true => batch.replies().for_each(|reply| self.read_ahead.observe(reply, took)),
             false => self.read_ahead.stop(),
         }
         let reads_ahead = is_backlog && self.read_ahead.try_start(batch.bounds.through, limits);

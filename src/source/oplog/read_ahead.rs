@@ -39,17 +39,20 @@ const OVERLONG: usize = 3;
 const SPANS_AT_THE_SERVER: usize = 2;
 /// More in a row are a pause in the writes, which a cursor passes in one step.
 const MAX_EMPTY_SPANS: usize = 8;
+/// If a reply takes longer than this beyond a few round trips, the link or the server is the limit, and spans cannot help.
+const SLOW_REPLY: Duration = Duration::from_secs(1);
 
 pub struct ReadAhead<M> {
     member: M,
     query: Arc<OplogQuery>,
     budget: BatchBudget,
     density: Density,
-    /// The average of the latest reply.
+    /// Of the latest reply: its average entry, and the time from its request to its end.
     entry_bytes: usize,
-    /// How long the latest span took from its request to its reply.
     took: Duration,
-    /// In order of time, each with its last time. Dropping one abandons its read.
+    /// It grows with each span that arrives, so that a link of unknown bandwidth is not flooded.
+    most_spans: usize,
+    /// In order of time, each with its last time. A read that is dropped still runs to its end, unseen.
     spans: VecDeque<(Timestamp, JoinSet<Result<Span>>)>,
 }
 
@@ -63,7 +66,7 @@ struct Span {
 /// What the member and the tail know at the moment.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// For each reply.
+    /// For one reply that has the link to itself.
     pub wait: Duration,
     /// The member has committed all up to here.
     pub committed: Timestamp,
@@ -71,31 +74,33 @@ pub struct Limits {
 
 impl<M: OplogMember> ReadAhead<M> {
     pub fn new(member: M, query: Arc<OplogQuery>, budget: BatchBudget) -> Self {
-        let (density, spans) = Default::default();
-        Self { member, query, budget, density, entry_bytes: 1, took: Duration::ZERO, spans }
+        let (density, spans, took) = Default::default();
+        Self { member, query, budget, density, entry_bytes: 1, took, most_spans: SPANS_AT_THE_SERVER, spans }
     }
 
     /// Takes each reply of a backlog in turn.
-    pub fn observe(&mut self, reply: &OplogReply) {
+    pub fn observe(&mut self, reply: &OplogReply, took: Duration) {
         self.density.observe(reply.times_and_sizes());
         self.entry_bytes = reply.size().checked_div(reply.times.len()).unwrap_or(self.entry_bytes);
+        self.took = took;
     }
 
     pub fn stop(&mut self) {
-        self.spans.clear();
+        self.drop_spans();
         self.density.forget_batches();
     }
 
-    /// Begins to read after the entry at `last`, unless the backlog is too short or too little is known of it.
+    /// Begins to read after the entry at `last`, unless that is unlikely to be faster than the cursor.
     pub fn try_start(&mut self, last: Timestamp, limits: Limits) -> bool {
         let worthwhile = self.density.time_after(last, SPANS_AT_THE_SERVER * self.span_bytes());
-        if worthwhile.is_some_and(|end| end < limits.committed) {
-            self.request_spans(last, limits);
+        let is_slow = self.took > SLOW_REPLY + 4 * self.member.round_trip().0;
+        if !is_slow && worthwhile.is_some_and(|end| end < limits.committed) {
+            self.request_more(last, limits);
         }
         !self.spans.is_empty()
     }
 
-    /// The replies that follow `lineage`, of which the last has an entry. There are none if a cursor has to go on.
+    /// The replies that follow `lineage`, each of which has an entry. There are none if a cursor has to go on.
     pub async fn next(&mut self, lineage: Lineage, limits: Limits) -> Result<Vec<OplogReply>> {
         // Each batch costs its lookups one round trip, so a far server's replies are handed on together.
         let batch_bytes = self.member.round_trip().scale([0, self.budget.bytes]);
@@ -116,14 +121,16 @@ impl<M: OplogMember> ReadAhead<M> {
                 self.stop();
                 break;
             };
-            // The spans after one that was cut short would leave a gap.
-            self.spans.drain(..if reply.has_more { self.spans.len() } else { 1 });
+            self.spans.pop_front();
             if !reply.times.is_empty() {
-                self.observe(&reply);
-                (self.took, bytes) = (took, bytes + reply.size());
+                self.observe(&reply, took);
+                (self.most_spans, bytes) = (self.most_spans + 2, bytes + reply.size());
                 replies.push(reply);
             }
-            self.request_spans(read_through, limits);
+            if read_through < end {
+                self.request_rest(read_through, end, limits);
+            }
+            self.request_more(read_through, limits);
         }
         Ok(replies)
     }
@@ -135,26 +142,45 @@ impl<M: OplogMember> ReadAhead<M> {
     /// A server that is slow to scan gets few spans at once, however far away it is.
     fn wanted_spans(&self) -> usize {
         let round_trip = self.member.round_trip();
-        let most = round_trip.scale([SPANS_AT_THE_SERVER, self.budget.bytes / self.span_bytes()]);
+        let fitting = round_trip.scale([SPANS_AT_THE_SERVER, self.budget.bytes / self.span_bytes()]);
         let at_the_server = self.took.saturating_sub(round_trip.0).max(Duration::from_millis(1));
         let on_the_network = 2.0 * SPANS_AT_THE_SERVER as f64 * round_trip.0.div_duration_f64(at_the_server);
-        (SPANS_AT_THE_SERVER + on_the_network as usize).min(most)
+        (SPANS_AT_THE_SERVER + on_the_network as usize).min(fitting).min(self.most_spans)
     }
 
-    fn request_spans(&mut self, read_through: Timestamp, limits: Limits) {
-        let batch_size = (OVERLONG * self.span_bytes() / self.entry_bytes).max(2) as u32;
+    fn drop_spans(&mut self) {
+        (self.spans, self.most_spans) = (VecDeque::new(), SPANS_AT_THE_SERVER);
+    }
+
+    /// For a span that was cut short. If much of it is left, the later spans are likely to be too long as well.
+    fn request_rest(&mut self, read_through: Timestamp, end: Timestamp, limits: Limits) {
+        let within_reach = self.density.time_after(read_through, OVERLONG * self.span_bytes());
+        match within_reach.is_some_and(|reach| end <= reach) {
+            true => self.spans.push_front((end, self.request(read_through, end, limits))),
+            false => self.drop_spans(),
+        }
+    }
+
+    fn request_more(&mut self, read_through: Timestamp, limits: Limits) {
         while self.spans.len() < self.wanted_spans()
             && let last = self.spans.back().map_or(read_through, |&(end, _)| end)
             && last < limits.committed
             && let Some(end) = self.density.time_after(last, self.span_bytes())
         {
-            let (end, mut read) = (end.min(limits.committed), JoinSet::new());
-            let (member, query) = (self.member.clone(), Arc::clone(&self.query));
-            read.spawn(async move {
-                read_span(&member, &query, last.next()..=end, batch_size, limits.wait).await
-            });
-            self.spans.push_back((end, read));
+            let end = end.min(limits.committed);
+            self.spans.push_back((end, self.request(last, end, limits)));
         }
+    }
+
+    fn request(&self, after: Timestamp, end: Timestamp, limits: Limits) -> JoinSet<Result<Span>> {
+        let (member, query, bytes) =
+            (self.member.clone(), Arc::clone(&self.query), OVERLONG * self.span_bytes());
+        let budget = BatchBudget { bytes, entries: (bytes / self.entry_bytes).max(2) };
+        // It shares the link with the others.
+        let wait = limits.wait * (self.spans.len() as u32 + 2);
+        JoinSet::from_iter([
+            async move { read_span(&member, &query, after.next()..=end, budget, wait).await },
+        ])
     }
 }
 
@@ -162,13 +188,18 @@ async fn read_span(
     member: &impl OplogMember,
     query: &OplogQuery,
     span: RangeInclusive<Timestamp>,
-    batch_size: u32,
+    budget: BatchBudget,
     limit: Duration,
 ) -> Result<Span> {
     let (start, began) = (*span.start(), Instant::now());
     let malformed = |error| unexpected_reply(member.address(), error);
-    let bytes = member.read_span(query, span, batch_size, limit).await?;
-    let (took, reply) = (began.elapsed(), OplogReply::parse(bytes).map_err(malformed)?);
+    let bytes = member.read_span(query, span, budget.entries as u32, limit).await?;
+    let (took, mut reply) = (began.elapsed(), OplogReply::parse(bytes).map_err(malformed)?);
+    // A request can limit only the number of entries, and these may be larger than the last.
+    let kept = budget.keeps(&reply.ends());
+    if kept < reply.times.len() {
+        reply.truncate(kept);
+    }
     let may_have_expired = reply.times.first() != Some(&start) && member.oldest_entry().await?.ts > start;
     Ok(Span { term: reply.last_term().map_err(malformed)?, reply, may_have_expired, took })
 }

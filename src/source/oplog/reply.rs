@@ -15,7 +15,7 @@ pub struct OplogReply {
     pub entries: Vec<Range<usize>>,
     /// The last entry that the server has scanned, if it was asked to tell.
     pub scanned: Option<Timestamp>,
-    /// Whether the server's cursor is still open.
+    /// Whether the server's cursor is still open, or the reply has been truncated.
     pub has_more: bool,
 }
 
@@ -46,6 +46,11 @@ impl OplogReply {
         self.bytes.slice(self.entries[place].clone())
     }
 
+    /// The offset at which each entry ends.
+    pub fn ends(&self) -> Vec<usize> {
+        self.entries.iter().map(|entry| entry.end).collect()
+    }
+
     pub fn times_and_sizes(&self) -> impl Iterator<Item = (Timestamp, usize)> {
         self.times.iter().copied().zip(self.entries.iter().map(Range::len))
     }
@@ -58,6 +63,7 @@ impl OplogReply {
 
     /// Keeps so many entries, and frees the memory of the rest.
     pub fn truncate(&mut self, count: usize) {
+        self.has_more = true;
         self.times.truncate(count);
         self.entries.truncate(count);
         self.bytes = Bytes::copy_from_slice(&self.bytes[..self.entries.last().map_or(0, |last| last.end)]);

@@ -96,7 +96,10 @@ impl OplogMember for Server {
         let first = self.call(limit, |client| async move {
             client.database("local").run_cursor_command(command).batch().await?.next().await.transpose()
         });
-        Ok(Reply::from(first.await?.ok_or_else(|| self.unexpected_reply("it has no batch"))?).into_bytes())
+        let reply =
+            Reply::from(first.await?.ok_or_else(|| self.unexpected_reply("it has no batch"))?).into_bytes();
+        self.clock().advance_by_reply(&reply);
+        Ok(reply)
     }
 
     async fn transaction_steps(&self, since: Timestamp, through: Timestamp) -> Result<Vec<Bytes>> {
