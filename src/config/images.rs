@@ -28,7 +28,11 @@ pub struct ImageSettings {
 impl ImageSettings {
     /// Whether every change comes with its pre-image, or else stops the stream.
     pub fn are_exact(self) -> bool {
-        (self.before || self.full_document == FullDocument::Exact) && self.on_missing == OnMissingImage::Stop
+        self.needs_pre_images() && self.on_missing == OnMissingImage::Stop
+    }
+
+    pub fn needs_pre_images(self) -> bool {
+        self.before || self.full_document == FullDocument::Exact
     }
 
     /// Whether an update to a document that still exists can be published without that document.

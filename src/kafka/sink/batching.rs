@@ -13,7 +13,7 @@ const WINDOW_BYTES: [usize; 2] = [8 << 20, 22 << 20];
 /// Each commit waits this long for its last batches. A backlog fills its batches anyway, while earlier ones are under way.
 const LINGER_MILLIS: [usize; 2] = [1, 5];
 
-/// It saves a broker more CPU time than it costs the producer, and three quarters of the network and the disk.
+/// It is no slower than no compression, takes the least CPU time of the codecs, and saves most of the network and the disk.
 const DEFAULT_CODEC: &str = "lz4";
 
 #[derive(Debug, Clone, Copy)]

@@ -28,7 +28,8 @@ use crate::runtime::LogThrottle;
 use crate::sink::AgeNote;
 
 const STALL_WARNING_TIME: Duration = Duration::from_secs(5);
-/// librdkafka's own backoff is 20 ms.
+/// A quick commit can be followed by slower writes, and librdkafka's own backoff is 20 ms.
+const MIN_PAUSE_AFTER_COMMIT: Duration = Duration::from_millis(2);
 const MAX_PAUSE_AFTER_COMMIT: Duration = Duration::from_millis(10);
 
 pub struct Outgoing<'a> {
@@ -229,7 +230,8 @@ impl RecordProducer {
             // The coordinator answers after one write, and has two more to make: the markers, and the end of the
             // transaction. It refuses a new one until then, which librdkafka tries again only after a long backoff.
             let one_write = began.elapsed().saturating_sub(self.clients.round_trip.0);
-            self.next_transaction_at = Instant::now() + (2 * one_write).min(MAX_PAUSE_AFTER_COMMIT);
+            self.next_transaction_at =
+                Instant::now() + (2 * one_write).clamp(MIN_PAUSE_AFTER_COMMIT, MAX_PAUSE_AFTER_COMMIT);
         }
         self.is_committed = true;
         Ok(())

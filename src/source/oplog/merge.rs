@@ -98,8 +98,9 @@ impl<M: OplogMember> MergedOplog<M> {
         budget_bytes: usize,
     ) -> Self {
         let also = ConfigChange::namespaces(&topology);
-        let [published, other] =
-            [OplogQuery::new(&settings.decoder, until, &also), OplogQuery::of_only(&also)].map(Arc::new);
+        let mut published = OplogQuery::new(&settings.decoder, until, &also);
+        published.needs_images = settings.looks_up_updates() || settings.images.needs_pre_images();
+        let [published, other] = [published, OplogQuery::of_only(&also)].map(Arc::new);
         let shares = if topology.task_shard.is_some() { LIKELY_TASKS } else { topology.shards.len() };
         let budget = BatchBudget::of(budget_bytes / shares);
         let input = |(shard, start): (&Shard<M>, &ShardPosition)| {

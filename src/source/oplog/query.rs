@@ -23,6 +23,8 @@ pub struct OplogQuery {
     wanted: Option<Wanted>,
     /// How long the server holds an idle `getMore`, and so how often the position moves past unwatched writes.
     pub idle_wait: Duration,
+    /// Whether the entries will need lookups or pre-images, for which each batch waits one round trip.
+    pub needs_images: bool,
 }
 
 /// An entry is sent if it meets any of these conditions.
@@ -57,14 +59,14 @@ impl OplogQuery {
         });
         let idle_wait =
             if is_cluster && wanted.is_some() { IDLE_WAIT_OF_A_FILTERED_SHARD } else { IDLE_WAIT };
-        Self { wanted, idle_wait }
+        Self { wanted, idle_wait, needs_images: false }
     }
 
     /// For a config server whose user data, if it has any, another task publishes.
     pub fn of_only(namespaces: &[&str]) -> Self {
         let write = doc! { "ns": { "$in": namespaces } };
         let wanted = Wanted { others: vec![doc! { "op": "n" }, commands(write.clone())], writes: write };
-        Self { wanted: Some(wanted), idle_wait: IDLE_WAIT_OF_A_FILTERED_SHARD }
+        Self { wanted: Some(wanted), idle_wait: IDLE_WAIT_OF_A_FILTERED_SHARD, needs_images: false }
     }
 
     pub(super) fn command(&self, from: Timestamp, batch_size: u32, limit: Duration) -> Document {

@@ -102,8 +102,9 @@ impl<M: OplogMember> ReadAhead<M> {
 
     /// The replies that follow `lineage`, each of which has an entry. There are none if a cursor has to go on.
     pub async fn next(&mut self, lineage: Lineage, limits: Limits) -> Result<Vec<OplogReply>> {
-        // Each batch costs its lookups one round trip, so a far server's replies are handed on together.
-        let batch_bytes = self.member.round_trip().scale([0, self.budget.bytes]);
+        // A far server's replies are handed on together if that saves round trips. Otherwise it would only take memory.
+        let most_bytes = if self.query.needs_images { self.budget.bytes } else { 0 };
+        let batch_bytes = self.member.round_trip().scale([0, most_bytes]);
         let (mut replies, mut bytes, mut empty_spans) = (Vec::new(), 0, 0);
         while let Some((end, read)) = self.spans.front_mut() {
             let joined = match replies.is_empty() {
