@@ -11,11 +11,11 @@ use tracing::warn;
 
 use super::collections::{Collections, Page, Scanner};
 use super::events::document_batch;
-use super::page_size::PageSizer;
+use super::page_size::{PageBounds, PageSizer};
 use super::rate_limit::RateLimiter;
 use super::retry::{Attempt, ScanRetries};
 use crate::code::Code;
-use crate::config::SnapshotSettings;
+use crate::config::{Framing, Settings, SnapshotSettings};
 use crate::event::{EventBatch, Namespace, Timestamp, document_hash};
 use crate::failure::Result;
 use crate::raw::{Document, Value};
@@ -27,6 +27,7 @@ const SLOW_READ: Duration = Duration::from_secs(5);
 pub struct PageReader {
     collections: Arc<dyn Collections>,
     settings: SnapshotSettings,
+    framing: Framing,
     pub rate_limit: RateLimiter,
     /// By the number of the snapshot.
     scans: BTreeMap<u32, ScanReads>,
@@ -80,11 +81,12 @@ impl FinishedReads {
 }
 
 impl PageReader {
-    pub fn new(settings: SnapshotSettings, collections: Arc<dyn Collections>) -> Self {
+    pub fn new(settings: &Settings, collections: Arc<dyn Collections>) -> Self {
         Self {
             collections,
-            settings,
-            rate_limit: RateLimiter::new(settings.rate),
+            settings: settings.snapshot,
+            framing: settings.framing(),
+            rate_limit: RateLimiter::new(settings.snapshot.rate),
             scans: BTreeMap::new(),
             pages: VecDeque::new(),
             last_given: None,
@@ -104,7 +106,7 @@ impl PageReader {
     }
 
     pub fn begin_scan(&mut self, number: u32, document_bytes: Option<usize>) {
-        let sizer = PageSizer::for_scan(self.collections.round_trip(), document_bytes);
+        let sizer = PageSizer::for_scan(self.page_bounds(), document_bytes);
         self.scans.insert(number, ScanReads { sizer, ..ScanReads::default() });
     }
 
@@ -129,8 +131,9 @@ impl PageReader {
         steps.truncate(most.min(allowance as usize));
         let (count, whole_pages, mut reads) = (steps.len() as u32, whole_pages as u32, JoinSet::new());
         for (place, (snapshot, step, scanner)) in steps.into_iter().enumerate() {
+            let bounds = self.page_bounds();
             let sizer = &mut self.scans.entry(snapshot.number).or_default().sizer;
-            sizer.round_trip = self.collections.round_trip();
+            sizer.bounds = bounds;
             let limit = (sizer.limit() * whole_pages / count.max(whole_pages)).clamp(1, allowance / count);
             let snapshot = snapshot.clone();
             reads.spawn(async move {
@@ -204,6 +207,10 @@ impl PageReader {
         if let Some((number, documents)) = self.last_given.take() {
             self.scans.entry(number).or_default().sizer.note_encoded(documents, bytes);
         }
+    }
+
+    fn page_bounds(&self) -> PageBounds {
+        PageBounds::new(self.collections.round_trip(), self.framing)
     }
 
     /// Every snapshot's first step comes before any snapshot's second.

@@ -62,7 +62,7 @@ impl Snapshotter {
                 overlap_ends,
             ),
             planner: Planner::new(&settings, Arc::clone(&collections), !is_task),
-            reader: PageReader::new(settings.snapshot, Arc::clone(&collections)),
+            reader: PageReader::new(&settings, Arc::clone(&collections)),
             retries: ScanRetries::new(collections, faults),
             logs_empty_collections: !is_task,
             is_dirty: true,

@@ -101,7 +101,12 @@ impl<M: OplogMember> MergedOplog<M> {
         let mut published = OplogQuery::new(&settings.decoder, until, &also);
         published.needs_images = settings.looks_up_updates() || settings.images.needs_pre_images();
         let [published, other] = [published, OplogQuery::of_only(&also)].map(Arc::new);
-        let shares = if topology.task_shard.is_some() { LIKELY_TASKS } else { topology.shards.len() };
+        let shares = match topology.task_shard {
+            Some(_) => LIKELY_TASKS,
+            // Kafka takes events at a third of stdout's rate, and its producer needs the other half of the memory.
+            None if settings.kafka.is_some() => 2 * topology.shards.len(),
+            None => topology.shards.len(),
+        };
         let budget = BatchBudget::of(budget_bytes / shares);
         let input = |(shard, start): (&Shard<M>, &ShardPosition)| {
             let query = Arc::clone(if topology.publishes(shard) { &published } else { &other });

@@ -51,7 +51,12 @@ pub fn run(optail: &Optail, events: i64, report: &mut Report) -> Result<()> {
     compare("Catch-up, MongoDB far", [to_stdout(near, &[]), to_stdout(far, &[])], catch_up)?;
     compare("Lookups, MongoDB far", [to_stdout(near, lookups), to_stdout(far, lookups)], catch_up)?;
     compare("Catch-up, Kafka far", [to_kafka(near, near_broker), to_kafka(near, far_broker)], catch_up)?;
-    let both = to_kafka(far, far_broker).run(catch_up, events)?;
+    let mut both_far = |name, flags: &[&str], deliver| {
+        let stream = to_kafka(far, far_broker);
+        Stream { optail: stream.optail.with(flags), ..stream }.check_memory(name, (deliver, events), report)
+    };
+    both_far("Catch-up, both far", &[], catch_up)?;
+    both_far("Lookups, both far", lookups, catch_up)?;
     drop(replica_set);
 
     let replica_set = snapshot::on_one_member(events)?;
@@ -61,6 +66,7 @@ pub fn run(optail: &Optail, events: i64, report: &mut Report) -> Result<()> {
         0 => snapshot::take(optail, 1, 0, &["--exclude", "shop.orders"]),
         _ => snapshot::take(optail, 1, documents, &[]),
     };
+    let mut compare = |name, streams, deliver| self::compare(name, streams, (deliver, events), report);
     compare("Snapshot, MongoDB far", [to_stdout(near, &[]), to_stdout(far, &[])], snapshot)?;
     compare("Snapshot, Kafka far", [to_kafka(near, near_broker), to_kafka(near, far_broker)], snapshot)?;
     let natural = to_stdout(far, &["--snapshot-scan", "natural"]).run(snapshot, events)?;
@@ -68,16 +74,7 @@ pub fn run(optail: &Optail, events: i64, report: &mut Report) -> Result<()> {
         "One snapshot in natural order, MongoDB far: {:.0} documents/s with its start",
         natural.per_second()
     );
-
-    for (name, sample) in [("Catch-up", both), ("Snapshot", to_kafka(far, far_broker).run(snapshot, events)?)]
-    {
-        report.at_most(
-            &format!("{name}, both far, peak RSS in MB"),
-            sample.megabytes().unwrap_or_default(),
-            MEGABYTES,
-        );
-    }
-    Ok(())
+    to_kafka(far, far_broker).check_memory("Snapshot, both far", (snapshot, events), report)
 }
 
 fn compare(
@@ -109,6 +106,12 @@ impl Stream<'_> {
             Some(topics) => topics.fill(events, |topic| deliver(&topics.aim(&self.optail, topic), events)),
             None => deliver(&self.optail, events),
         }
+    }
+
+    fn check_memory(&self, name: &str, (deliver, events): (Deliver, i64), report: &mut Report) -> Result<()> {
+        let [row] = race(&[], [(name, &|_| self.run(deliver, events))])?;
+        report.at_most("and its peak RSS in MB", row.megabytes.high, MEGABYTES);
+        Ok(())
     }
 
     fn time_start(&self, deliver: Deliver) -> Result<Duration> {
