@@ -23,6 +23,9 @@ use crate::order::{BatchBudget, Lineage, SortedBatch};
 use crate::source::lost::RolledBack;
 use crate::state::SetIdentity;
 
+/// In this time another server may have taken the member's address. That would end a cursor, but not a series of spans.
+const TIME_TO_REPLACE_A_SERVER: Duration = Duration::from_millis(500);
+
 /// Why a member gives no entries.
 #[derive(Debug, Clone)]
 pub enum CursorError {
@@ -45,6 +48,7 @@ impl From<Failure> for CursorError {
 
 pub struct Cursor<M: OplogMember> {
     member: M,
+    set: SetIdentity,
     query: Arc<OplogQuery>,
     /// `None` while the backlog is read ahead.
     replies: Option<M::Cursor>,
@@ -54,6 +58,7 @@ pub struct Cursor<M: OplogMember> {
     /// Where it stands, and in which term.
     lineage: Lineage,
     budget: BatchBudget,
+    last_batch_at: Instant,
 }
 
 impl<M: OplogMember> Cursor<M> {
@@ -66,27 +71,18 @@ impl<M: OplogMember> Cursor<M> {
         budget: BatchBudget,
         limit: Duration,
     ) -> Result<Self, CursorError> {
-        let (found, oldest) = tokio::join!(biased; member.identity(), member.oldest_entry());
-        let found = found?;
-        if has_replaced(&found, set, 0) {
-            return Err(reinitiated(&found).into());
-        }
-        if !found.is_same_as(set) {
-            return Err(CursorError::Foreign(format!(
-                "is in {found}, not {set}, and its oplog starts at {}",
-                oldest?.ts
-            )));
-        }
         // This proves nothing, as the oplog may roll on. It spares a member that lacks the start a full reply.
-        check_reaches_back(oldest?, start)?;
+        check_reaches_back(oldest_in_set(&member, set).await?, start)?;
         Ok(Self {
             replies: Some(member.open_cursor(&query, start.ts(), budget.entries as u32, limit).await?),
             read_ahead: ReadAhead::new(member.clone(), Arc::clone(&query), budget),
             member,
+            set: set.clone(),
             query,
             unproved: Some(start),
             lineage: Lineage { from: start, term: None },
             budget,
+            last_batch_at: Instant::now(),
         })
     }
 
@@ -94,9 +90,15 @@ impl<M: OplogMember> Cursor<M> {
     pub async fn next(mut self, limits: Limits) -> Result<(Option<Self>, OplogBatch), CursorError> {
         let batch = match self.replies.take() {
             Some(replies) => self.next_reply(replies, limits).await?,
-            None => self.next_spans(limits).await?,
+            None => {
+                let batch = self.next_spans(limits).await?;
+                if self.last_batch_at.elapsed() >= TIME_TO_REPLACE_A_SERVER {
+                    oldest_in_set(&self.member, &self.set).await?;
+                }
+                batch
+            }
         };
-        self.lineage = batch.lineage;
+        (self.lineage, self.last_batch_at) = (batch.lineage, Instant::now());
         self.lineage.from.pass(batch.bounds.through);
         Ok((batch.is_followed_by(self.budget).then_some(self), batch))
     }
@@ -137,6 +139,19 @@ impl<M: OplogMember> Cursor<M> {
         let reads_ahead = is_backlog && self.read_ahead.try_start(batch.bounds.through, limits);
         self.replies = (!reads_ahead).then_some(replies);
         Ok(batch)
+    }
+}
+
+/// The member's oldest entry, if it is a member of this replica set.
+async fn oldest_in_set(member: &impl OplogMember, set: &SetIdentity) -> Result<Oldest, CursorError> {
+    let (found, oldest) = tokio::join!(biased; member.identity(), member.oldest_entry());
+    match found? {
+        found if has_replaced(&found, set, 0) => Err(reinitiated(&found).into()),
+        found if found.is_same_as(set) => Ok(oldest?),
+        found => Err(CursorError::Foreign(format!(
+            "is in {found}, not {set}, and its oplog starts at {}",
+            oldest?.ts
+        ))),
     }
 }
 

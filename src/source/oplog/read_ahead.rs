@@ -12,7 +12,8 @@
 //! - The member may have taken on another history. So it must end in the election term in which the cursor stood, as
 //!   the entries of one term are one history.
 //!
-//! Whatever is in doubt is dropped, and left to a cursor, which proves its start.
+//! Whatever is in doubt is dropped, and left to a cursor, which proves its start. After a pause, the cursor also checks that
+//! the member is still of the same replica set.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;

@@ -39,6 +39,39 @@ fn a_backlog_that_is_read_ahead_has_every_change_once_and_in_order() -> Result<(
 }
 
 #[test]
+fn nothing_is_read_ahead_from_another_replica_set_that_takes_the_address_while_the_output_is_blocked()
+-> Result<()> {
+    let (other, replica_set) = (ReplicaSetPlan::of(1).start()?, ReplicaSetPlan::of(1).start()?);
+    let link = Link::to(&replica_set)?;
+    let stream = link.stream(&replica_set)?.with(&["--source", "oplog"]);
+    for member in [&other, &replica_set] {
+        member.admin(doc! { "setParameter": 1, "internalInsertMaxBatchSize": 1 })?;
+    }
+    for first in (0..12_000).step_by(500) {
+        stream.insert_padded(first..first + 500, 8000)?;
+        let foreign = (first..first + 500).map(|id| doc! { "_id": -1 - id });
+        other.collection(&stream.name, "items").insert_many(foreign).wait()?;
+    }
+
+    link.count(NEAR, SPAN_REQUEST);
+    let (run, mut output) = spawn_blocked(&stream.optail, &["--until", "now"])?;
+    let mut events = read_events(&mut output, 5000)?;
+    assert!(link.counted() > 0, "the backlog is not read ahead");
+    // A request that is under way would fail, and so would the first one before the driver has noticed the change.
+    let await_heartbeats = || {
+        link.count(NEAR, &["hello"]);
+        wait_until("some heartbeats", || Ok(link.counted() >= 6))
+    };
+    await_heartbeats()?;
+    link.proxy.redirect(&other.members[0].address());
+    await_heartbeats()?;
+
+    events.extend(read_events(&mut output, usize::MAX)?);
+    assert!(ids(&events).into_iter().eq(0..events.len() as i64), "events of the other replica set");
+    run.exits_with(3).map(drop)
+}
+
+#[test]
 fn lookups_from_far_away_grow_within_one_batch_and_find_each_document() -> Result<()> {
     let link = Link::to(&REPLICA_SET)?;
     let stream = link.stream(&REPLICA_SET)?.with(&["--full-document", "lookup"]);

@@ -58,6 +58,7 @@ pub struct Proxy {
 
 struct Shared {
     protocol: Protocol,
+    server: Mutex<String>,
     rule: Mutex<Rule>,
     connections: Mutex<Vec<Weak<Connection>>>,
     is_stopped: AtomicBool,
@@ -77,12 +78,13 @@ impl Proxy {
         let listener = TcpListener::bind(port.address())?;
         let shared = Arc::new(Shared {
             protocol,
+            server: Mutex::new(server.to_owned()),
             rule: Mutex::new(Box::new(|_| Action::Pass)),
             connections: Mutex::default(),
             is_stopped: AtomicBool::new(false),
         });
-        let (accepting, server) = (Arc::clone(&shared), server.to_owned());
-        thread::spawn(move || accepting.accept(&listener, &server));
+        let accepting = Arc::clone(&shared);
+        thread::spawn(move || accepting.accept(&listener));
         Ok(Self { port, shared })
     }
 
@@ -100,6 +102,12 @@ impl Proxy {
         self.set_rule(|_| Action::Pass);
     }
 
+    /// As if this server had taken over the address.
+    pub fn redirect(&self, server: &str) {
+        *lock(&self.shared.server) = server.to_owned();
+        self.cut_all();
+    }
+
     pub fn cut_all(&self) {
         lock(&self.shared.connections).drain(..).filter_map(|it| it.upgrade()).for_each(|it| it.close());
     }
@@ -115,13 +123,14 @@ impl Drop for Proxy {
 }
 
 impl Shared {
-    fn accept(self: &Arc<Self>, listener: &TcpListener, server: &str) {
+    fn accept(self: &Arc<Self>, listener: &TcpListener) {
         for (number, client) in listener.incoming().flatten().enumerate() {
             if self.is_stopped.load(Ordering::SeqCst) {
                 return;
             }
+            let server = lock(&self.server).clone();
             // While the server is down, the client's connection is closed at once.
-            let Ok(connection) = Connection::open(number, client, server).map(Arc::new) else { continue };
+            let Ok(connection) = Connection::open(number, client, &server).map(Arc::new) else { continue };
             let mut connections = lock(&self.connections);
             connections.retain(|it| it.strong_count() > 0);
             connections.push(Arc::downgrade(&connection));
