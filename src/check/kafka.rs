@@ -152,13 +152,16 @@ impl Kafka {
         }
         report_failures(failures, report);
         let is_of_events = |it: &&TopicFacts| it.exists && !settings.topics.reserved.contains(&it.name);
-        let to_read_back = topics.iter().filter(is_of_events).map(|it| it.name.clone()).collect();
+        let to_read_back = Vec::from_iter(topics.iter().filter(is_of_events).map(|it| it.name.clone()));
         topics
             .iter_mut()
             .filter(|it| Some(&it.name) == sample.as_ref())
             .for_each(|it| it.name = ANY_NEW_TOPIC.to_owned());
         self.report_topics(&topics, report);
-        self.examine_read_back(to_read_back, report).await;
+        // A topic that failed or was not tried may have events, so the report must not say that none has.
+        if !to_read_back.is_empty() || topics.len() == wanted.len() {
+            self.examine_read_back(to_read_back, report).await;
+        }
     }
 
     /// A stream can start without it, and stops at its first sweep. Kafka answers only for a topic that exists.

@@ -70,7 +70,7 @@ fn data_shards(mongodb: &MongoDb) -> impl Iterator<Item = &Shard> {
     mongodb.topology.shards.iter().filter(|shard| !shard.is_config())
 }
 
-/// Returns false if the settings and the checkpoint call for no snapshot.
+/// Returns false if the settings and the checkpoint call for no snapshot, or for one of no collection.
 async fn examine_snapshots(
     settings: &Settings,
     mongodb: &MongoDb,
@@ -110,6 +110,7 @@ async fn examine_snapshots(
         Ok(collections.len())
     };
     match with_timeout("trying the snapshot's collections", try_collections).await {
+        Ok(0) => return false,
         Ok(count) => report.ok(&format!("a snapshot can list and read its {}", counted(count, "collection"))),
         Err(failure) if is_due || failure.is_transient() => report.fail(failure),
         Err(Failure { code, cause, fix, .. }) => {

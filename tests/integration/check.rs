@@ -247,9 +247,21 @@ fn topics_are_held_against_the_settings() -> Result<()> {
     BROKER.set_topic_option(&topic, "cleanup.policy", "compact")?;
     check(optail, &["--full-document", "lookup"], 0)?;
     BROKER.create_topic(&checkpoints, 1)?;
-    check(optail, &[], 1)?
+    let Findings(found) = check(optail, &[], 1)?
         .fails("topic-not-compacted", &[&checkpoints, "cleanup.policy=compact"])?
         .fails("topic-compacted", &[&topic, "--full-document"])?;
+    assert!(!found.contains("no topic has events"), "{found}");
+    Ok(())
+}
+
+#[test]
+fn reads_are_tried_on_the_other_collections_when_a_snapshot_has_none() -> Result<()> {
+    let stream = Stream::new()?.with_snapshot();
+    stream.insert(0..1)?;
+    stream.optail.catch_up(&[])?;
+    let absent = format!("{}_absent.items", stream.name);
+    let Findings(found) = check(&stream.optail, &["--include", &absent], 0)?.confirms(&["read", "sweep"])?;
+    assert!(!found.contains("0 collections"), "{found}");
     Ok(())
 }
 
