@@ -54,7 +54,8 @@ pub async fn run(
             Code::VerifyMismatch,
             format!("Kafka does not match MongoDB; {total}"),
             if repair {
-                "look in the daemon's log for keys that it could not mend, and for another program that writes to the topic"
+                "check that these are the stream's own settings. Then look in the daemon's log for keys that it could not \
+                 mend, and for another program that writes to the topic"
             } else {
                 "check that these are the stream's own settings. `optail verify --repair` then mends it"
             },

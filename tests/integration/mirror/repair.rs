@@ -56,3 +56,15 @@ fn verify_names_each_partition_at_fault_and_the_daemon_mends_them() -> Result<()
     ensure_mirror(&BROKER, &topic, &stream.items)?;
     ensure_mirror(&BROKER, &dropped_topic, &dropped)
 }
+
+#[test]
+fn a_repair_with_other_settings_than_the_streams_names_that_cause_and_harms_nothing() -> Result<()> {
+    let stream = mirror()?.with_snapshot();
+    fill(&stream.items, 0..10, 1)?;
+    stream.optail.catch_up(&[])?;
+    let _daemon = stream.optail.start(&[])?;
+
+    let repair = stream.optail.verify(&["--repair", "--json", "canonical"])?;
+    repair.fails_with(1, "verify-mismatch", &["settings"])?;
+    ensure_mirror(&BROKER, &stream.topic(), &stream.items)
+}
