@@ -114,13 +114,21 @@ fn log_plan(snapshot: &CollectionSnapshot, ScanPlan { scan, expected, .. }: &Sca
         Scan::Sharded(scan) if scan.layout.unmoved.is_some() => ("in natural order", "each of its shards"),
         Scan::Sharded(_) => ("by ranges of its shard key", address),
     };
+    // The faster scan needs more privileges and can repeat documents, so only the user may choose it.
+    let advice = match scan {
+        Scan::Sharded(scan) if scan.layout.unmoved.is_none() && scan.layout.index.begins_with_hash() => {
+            ". The key is hashed, which is very slow for a collection larger than the shards' caches: see \
+             --snapshot-scan"
+        }
+        _ => "",
+    };
     let (ns, namespace) = (&snapshot.name, snapshot.namespace());
     info!(
         code = %Code::SnapshotCollectionStarted,
         ns,
         member = address,
         expected,
-        "taking a snapshot of {namespace} {how} from {server}; documents: about {expected}"
+        "taking a snapshot of {namespace} {how} from {server}; documents: about {expected}{advice}"
     );
     if matches!(scan, Scan::Ranges { exact: false, .. }) {
         warn!(

@@ -14,8 +14,9 @@ use xtask::workload::{Writers, sharded};
 use crate::fixtures::*;
 use crate::replica::Replica;
 
-/// The words that tell the two ways to scan apart in the log.
+/// The words that tell the ways to scan apart in the log.
 const BY_KEY: &[&str] = &["shard key"];
+const BY_HASHED_KEY: &[&str] = &["shard key", "hashed", "--snapshot-scan"];
 const DIRECTLY: &[&str] = &["natural", "shards"];
 
 /// Its documents stay behind as orphans. It goes to `s2`, where no orphan can have the `_id` of one.
@@ -72,7 +73,7 @@ fn a_snapshot_is_exact() -> Result<()> {
         return through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", &["_id"]);
     }
     through_moves_and_kills(&cluster, doc! { "k": 1 }, "auto", BY_KEY)?;
-    through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", BY_KEY)?;
+    through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "auto", BY_HASHED_KEY)?;
     through_moves_and_kills(&cluster, doc! { "k": "hashed" }, "natural", DIRECTLY)
 }
 

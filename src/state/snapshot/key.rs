@@ -90,6 +90,11 @@ impl Key {
         self.fields().all(|(_, value)| value == Value::MAX_KEY)
     }
 
+    /// Whether the first field is `"hashed"`, if this is the pattern of a shard key or of its index.
+    pub fn begins_with_hash(&self) -> bool {
+        self.fields().next().is_some_and(|(_, direction)| direction.as_text().is_some())
+    }
+
     /// The names in a document key, if this is the pattern of its shard key.
     pub fn names_with_id(&self) -> impl Iterator<Item = &[u8]> {
         self.names().chain(Some(b"_id".as_slice()).filter(|id| !self.names().any(|name| name == *id)))

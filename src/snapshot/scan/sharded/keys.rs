@@ -20,10 +20,6 @@ pub fn is_hashed(direction: Value<'_>) -> bool {
     direction.as_text().is_some()
 }
 
-pub fn begins_with_hash(pattern: &Key) -> bool {
-    pattern.fields().next().is_some_and(|(_, direction)| is_hashed(direction))
-}
-
 pub fn is_descending(direction: Value<'_>) -> bool {
     direction.as_integer().is_some_and(|number| number < 0)
         || matches!(direction.decode(), Ok(Decoded::Double(..0.0)))
@@ -124,7 +120,7 @@ pub fn between(
     find.append(cstr!("min"), raw(&in_index(&layout.index, from).0));
     find.append(cstr!("max"), raw(&in_index(&layout.index, to).0));
     // mongos chooses shards by the filter alone, and cannot by a range of hashes.
-    if !begins_with_hash(&layout.index) {
+    if !layout.index.begins_with_hash() {
         let greatest = greatest.iter().map(|greatest| (cstr!("$lte"), greatest));
         for (comparison, bound) in [(cstr!("$gte"), from), (cstr!("$lte"), to)].into_iter().chain(greatest) {
             // A missing field is null to the index, but less than null to an expression.

@@ -5,9 +5,7 @@
 
 use bson::{RawDocumentBuf, cstr, rawdoc};
 
-use super::keys::{
-    begins_with_hash, between, differs_from, duplicate_key_order, in_index, is_hashed, may_be_same, raw,
-};
+use super::keys::{between, differs_from, duplicate_key_order, in_index, is_hashed, may_be_same, raw};
 use super::routing::Routing;
 use crate::mongo::Reply;
 use crate::raw::{Document, DocumentBuf, Value};
@@ -93,7 +91,7 @@ async fn greatest_key(
     target: Target<'_>,
     index: &Key,
 ) -> Result<Option<Key>, ScanError> {
-    let Some(name) = index.names().next().filter(|_| !begins_with_hash(index)) else { return Ok(None) };
+    let Some(name) = index.names().next().filter(|_| !index.begins_with_hash()) else { return Ok(None) };
     let (mut find, mut descending) = (target.find(1), DocumentBuf::default());
     descending.push_int64(name, -1);
     find.append(cstr!("sort"), raw(&descending));
@@ -124,7 +122,7 @@ async fn find_end(
         between(&mut find, layout, range, to, condition);
         find.append(cstr!("skip"), i64::from(skip));
         // A clustered collection gives no key for `_id`.
-        if layout.index.names().eq([b"_id"]) && !begins_with_hash(&layout.index) {
+        if layout.index.names().eq([b"_id"]) && !layout.index.begins_with_hash() {
             find.append(cstr!("projection"), rawdoc! { "_id": 1 });
         } else {
             find.append(cstr!("returnKey"), true);
