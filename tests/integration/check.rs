@@ -260,7 +260,8 @@ fn reads_are_tried_on_the_other_collections_when_a_snapshot_has_none() -> Result
     stream.insert(0..1)?;
     stream.optail.catch_up(&[])?;
     let absent = format!("{}_absent.items", stream.name);
-    let Findings(found) = check(&stream.optail, &["--include", &absent], 0)?.confirms(&["read", "sweep"])?;
+    let widened = ["--include", &stream.name, "--include", &absent];
+    let Findings(found) = check(&stream.optail, &widened, 0)?.confirms(&["read", "sweep"])?;
     assert!(!found.contains("0 collections"), "{found}");
     Ok(())
 }

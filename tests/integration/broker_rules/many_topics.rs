@@ -18,9 +18,20 @@ const CREATE_TOPICS: Option<i16> = Some(19);
 fn they_are_created_together_with_their_settings_and_similar_names_stay_apart() -> Result<()> {
     let stream = MANAGED.stream()?;
     let names = (0..30).map(|number| format!("items{number}")).chain(["a.b".to_owned(), "a_b".to_owned()]);
-    for (id, name) in (0..).zip(names) {
-        REPLICA_SET.collection(&stream.name, &name).insert_one(doc! { "_id": id }).wait()?;
+    for name in names.clone() {
+        REPLICA_SET.command(&stream.name, doc! { "create": name })?;
     }
+    // Topics are created for each batch of events. A transaction keeps other tests' writes from splitting the batch.
+    let mut session = stream.items.client().start_session().wait()?;
+    session.start_transaction().wait()?;
+    for (id, name) in (0..).zip(names) {
+        REPLICA_SET
+            .collection(&stream.name, &name)
+            .insert_one(doc! { "_id": id })
+            .session(&mut session)
+            .wait()?;
+    }
+    session.commit_transaction().wait()?;
     let requests = Arc::new(AtomicUsize::new(0));
     let counted = Arc::clone(&requests);
     MANAGED.set_rule(&stream, move |message| {
@@ -29,7 +40,8 @@ fn they_are_created_together_with_their_settings_and_similar_names_stay_apart() 
     });
     let run = stream.optail.catch_up(&["--partitions", "2", "--topic-option", "retention.ms=7200000"])?;
     assert_eq!(run.count("topic-created", &[&format!("{}.", stream.name)])?, 32);
-    assert!(requests.load(Ordering::Relaxed) <= 8, "{requests:?} requests");
+    // One is for the checkpoint topic, one for the first topic, two for the similar name, and one for all the others.
+    assert_eq!(requests.load(Ordering::Relaxed), 5);
 
     let mut found = Vec::new();
     for (topic, partitions) in MANAGED.broker.topics()? {
