@@ -12,9 +12,12 @@ use super::daemon::{Fleet, Process};
 use super::faults::{Injector, expire_oplog};
 use super::kafka::{SESSION_TIMEOUT, TopicRecord};
 use super::link::Link;
-use super::mongo::{MemberStatus, MongoModel, SimCollections, Writer, create_collection, discover};
+use super::mirror::Mirrors;
+use super::mongo::{
+    MemberStatus, MongoModel, SimCollections, Writer, create_collection, discover, drop_collection,
+};
 use super::run::{in_virtual_time, keep_servers_running};
-use super::scenario::{Mode, Scenario};
+use super::scenario::{Mode, Profile, Scenario};
 use super::world::{ProcessState, Published, Service, World, WorldState};
 use crate::code::Code;
 use crate::config::Start;
@@ -160,6 +163,57 @@ fn no_snapshot_event_of_a_successor_is_older_than_a_change_of_the_daemon_that_it
     }
 }
 
+#[test]
+fn a_drop_that_one_shard_has_lost_ends_the_documents_that_another_still_publishes() {
+    for earlier_inserts in [0, 5] {
+        in_virtual_time(async {
+            let (world, scenario, mut fleet) = stream_to_compacted_topics(Mode::PoolShards).await;
+            (0..earlier_inserts).for_each(|_| insert(&world));
+            sleep(SETTLED).await;
+            Injector { world: &world, scenario: &scenario, fleet: &mut fleet }.kill_all().await;
+
+            // Enough for several batches, so that the snapshot gets its turn before the last.
+            for _ in 0..200 {
+                insert(&world);
+                sleep(Duration::from_millis(50)).await;
+            }
+            drop_the_collection(&world);
+            sleep(SESSION_TIMEOUT * 3).await;
+            world.with(|world| world.mongo.sets[0].members.iter_mut().for_each(|it| _ = expire_oplog(it)));
+            fleet.supervise().await;
+            sleep(SESSION_TIMEOUT * 6).await;
+
+            let (mut mirrors, events) =
+                (Mirrors::default(), world.with(|it| it.kafka.take_committed_events()));
+            events.iter().for_each(|event| mirrors.take(event));
+            assert!(events.len() > 100, "the other shard's inserts are published");
+            let verdict = world.with(|world| mirrors.check(&world.mongo, &world.kafka));
+            assert_eq!(verdict, Ok(()), "after {earlier_inserts} inserts");
+        });
+    }
+}
+
+#[test]
+fn a_sweep_deletes_a_key_again_whose_only_delete_in_a_partition_looks_like_a_repeat() {
+    in_virtual_time(async {
+        let (world, _, _fleet) = stream_to_compacted_topics(Mode::AtLeastOnce).await;
+        (0..3).for_each(|_| insert(&world));
+        sleep(SETTLED).await;
+        // It is what a restart repeats here, if added partitions have moved the key away and back.
+        let topic = world.with(|world| format!("optail.{}", world.mongo.collections[0].name().unwrap()));
+        let (_, mut tombstone) = world.with(|world| world.kafka.records_from(&topic, 0)).remove(0);
+        tombstone.json.clear();
+        tombstone.record.as_mut().unwrap().operation = "delete";
+        world.with(|world| world.kafka.produce(None, vec![tombstone], Vec::new())).unwrap();
+
+        drop_the_collection(&world);
+        sleep(SESSION_TIMEOUT * 3).await;
+        let events = world.with(|world| world.kafka.take_committed_events());
+        let tombstones = events.iter().filter(|it| it.json.is_empty()).flat_map(|it| &it.record);
+        assert_eq!(tombstones.filter(|it| it.id.is_of_sweep()).count(), 3);
+    });
+}
+
 /// It has one sharded collection.
 fn cluster() -> World {
     let world = World::new(Rng::with_seed(1), MongoModel::new(true), None);
@@ -182,6 +236,24 @@ fn scenario(mode: Mode) -> Scenario {
         follow: "all",
         ..any
     }
+}
+
+/// Its daemons take a snapshot when history is lost.
+async fn stream_to_compacted_topics(mode: Mode) -> (World, Scenario, Fleet) {
+    let scenario = Scenario {
+        profile: Profile::ExpiringHistory,
+        starts_with_snapshot: true,
+        looks_up: true,
+        is_compacted: true,
+        may_share_topics: false,
+        ..scenario(mode)
+    };
+    let world = cluster();
+    world.with(|world| world.kafka.is_compacted = true);
+    let mut fleet = Fleet::new(world.clone(), &scenario);
+    fleet.supervise().await;
+    sleep(SESSION_TIMEOUT * 3).await;
+    (world, scenario, fleet)
 }
 
 /// Inserts a document on each shard, in a transaction that stays open. Later noops follow on every replica set. Returns
@@ -235,6 +307,13 @@ fn write_later_claim(world: &World) {
 fn insert(world: &World) {
     world.with(|WorldState { mongo, rng, .. }| {
         Writer { mongo, rng, collection: 0, changes_shard_keys: false }.insert().unwrap();
+        mongo.written.notify_one();
+    });
+}
+
+fn drop_the_collection(world: &World) {
+    world.with(|WorldState { mongo, rng, .. }| {
+        drop_collection(mongo, rng).unwrap();
         mongo.written.notify_one();
     });
 }

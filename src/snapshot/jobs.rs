@@ -100,7 +100,13 @@ impl JobScheduler {
         sweeps: &mut Sweeps,
     ) -> Result<Option<String>> {
         let Some(ListedJob { number, collections }) = &mut self.current else { return Ok(None) };
-        let Some(job) = snapshots.next_job().filter(|job| job.number == *number) else { return Ok(None) };
+        let Some(job) = snapshots.next_job_mut().filter(|job| job.number == *number) else { return Ok(None) };
+        // A record from before the listing does not show that its document exists. The drop of its collection may lie in
+        // history that another shard has lost.
+        if !job.has_begun() {
+            job.since = job.since.map(|since| since.max(self.earliest_time.unwrap_or(since)));
+        }
+        let job = job.clone();
         let collections = collections.as_mut().map_err(|failure| failure.clone())?;
         while let Some(collection) = collections.front() {
             if job.wants(&collection.name) {

@@ -126,7 +126,7 @@ impl<'a> TopicSearch<'a> {
                 return sorter.add(record, Effect::OtherPut);
             }
         };
-        if self.is_late_sweep_event(record) && is_delete {
+        if self.looks_like_repeat(record) && is_delete {
             return Ok(());
         }
         if !record.is_of_document() {
@@ -152,15 +152,17 @@ impl<'a> TopicSearch<'a> {
         sorter.add(record, Effect::Put { collection, put: Put { is_fresh, is_unnamed, document_key } })
     }
 
-    /// A replaced daemon's sweep may deliver after its successor. Consumers that drop repeats drop such a delete, so it
-    /// must be published again. In a split stream the ids are in no order, and consumers drop nothing.
-    fn is_late_sweep_event(&mut self, record: &ConsumedRecord<'_>) -> bool {
+    /// Consumers that drop repeats drop a record with a lower id than an earlier one's. Yet such a delete can be the only
+    /// one in its partition: a replaced daemon's sweep may deliver after its successor, and a repeated change goes to
+    /// another partition if some were added. So it must be published again. In a split stream the ids are in no order, and
+    /// consumers drop nothing.
+    fn looks_like_repeat(&mut self, record: &ConsumedRecord<'_>) -> bool {
         let Some(id) = record.id.filter(|_| self.settings.pool_mode() != PoolMode::Shards) else {
             return false;
         };
         let highest = self.highest_ids.entry(record.partition).or_insert(id);
         *highest = id.max(*highest);
-        id.is_of_sweep() && id < *highest
+        id < *highest
     }
 
     /// A crash can part a sweep's delete event from its tombstone, and no oplog entry brings the two again. So only the

@@ -97,12 +97,16 @@ pub struct Job {
     /// The rename that gave the collection its name. Other shards may not have carried it out yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rename: Option<Rename>,
-    /// The watermark when the job got its turn. Only an output that can be swept notes it.
+    /// When the job got its turn, or listed its collections if that was later. Only an output that can be swept notes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,
     /// Its topics had no records then, so no sweep need follow it.
     #[serde(rename = "empty", default, skip_serializing_if = "std::ops::Not::not")]
     pub has_empty_topics: bool,
+    /// It makes up for lost history. Empty topics then spare it no sweep, as other shards may yet publish changes of a
+    /// collection whose drop was lost.
+    #[serde(rename = "afterGap", default, skip_serializing_if = "std::ops::Not::not")]
+    pub follows_gap: bool,
     #[serde(default, skip_serializing_if = "SnapshotPurpose::is_default")]
     pub purpose: SnapshotPurpose,
 }
@@ -116,8 +120,8 @@ pub struct Rename {
 
 impl Job {
     pub(super) fn new(number: u32, selector: CollectionSelector) -> Self {
-        let (after, only, rename, since, has_empty_topics, purpose) = Default::default();
-        Self { number, selector, after, only, rename, since, has_empty_topics, purpose }
+        let (after, only, rename, since, has_empty_topics, follows_gap, purpose) = Default::default();
+        Self { number, selector, after, only, rename, since, has_empty_topics, follows_gap, purpose }
     }
 
     /// For a listing that is to wait until every shard has carried out this rename.
@@ -129,7 +133,7 @@ impl Job {
     /// Whether one sweep is to follow all of it. A job for some chunks only goes on with a snapshot that owes its own
     /// sweep. A shard's collections get a sweep each, since their selector would take in every topic.
     pub fn owes_sweep(&self) -> bool {
-        !self.has_empty_topics
+        (!self.has_empty_topics || self.follows_gap)
             && self.only.is_none()
             && self.purpose.filter().is_none()
             && !matches!(self.selector, CollectionSelector::OfShard(_))

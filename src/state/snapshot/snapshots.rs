@@ -135,6 +135,7 @@ impl Snapshots {
     pub fn start_over(&mut self, filter: &Filter) {
         *self = Self { numbered: self.numbered, ..Self::of_everything() };
         self.watch(filter);
+        self.jobs.iter_mut().for_each(|job| job.follows_gap = true);
     }
 
     /// Returns the job's number.

@@ -35,6 +35,7 @@ impl Snapshots {
                     known.after = job.after.clone().min(known.after.clone());
                     known.since = known.since.zip(job.since).map(|(one, other)| one.max(other));
                     known.has_empty_topics &= job.has_empty_topics;
+                    known.follows_gap |= job.follows_gap;
                 }
                 None => {
                     let number = merged.next_number();
