@@ -25,8 +25,7 @@ impl<'a> GapPolicy<'a> {
             OnHistoryLost::Stop => return Err(loss),
             OnHistoryLost::Skip => "",
             OnHistoryLost::Snapshot => {
-                snapshots.start_over(&self.settings.decoder.filter);
-                snapshots.follows_new_gap = true;
+                snapshots.start_over_after_gap(&self.settings.decoder.filter);
                 " and taking a new snapshot of every watched collection"
             }
         };

@@ -1,6 +1,7 @@
 //! Notes when each snapshot job gets its turn, and spares it the sweep if its topics have no records yet.
 //!
-//! That is the usual case for a new stream, whose principal then need not be allowed to read its topics.
+//! That is the usual case for a new stream, whose principal then need not be allowed to read its topics. A job that
+//! follows a gap is never spared.
 
 use tokio::sync::oneshot;
 

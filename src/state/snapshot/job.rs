@@ -100,7 +100,7 @@ pub struct Job {
     /// When the job got its turn, or listed its collections if that was later. Only an output that can be swept notes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,
-    /// Its topics had no records then, so no sweep need follow it.
+    /// Its topics had no records then, so no sweep need follow it, unless it follows a gap.
     #[serde(rename = "empty", default, skip_serializing_if = "std::ops::Not::not")]
     pub has_empty_topics: bool,
     /// It makes up for lost history. Empty topics then spare it no sweep, as other shards may yet publish changes of a

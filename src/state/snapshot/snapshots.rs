@@ -131,10 +131,16 @@ impl Snapshots {
         self.running.extract_if(.., |snapshot| !filter.watches(snapshot.namespace())).collect()
     }
 
-    /// Makes every watched collection pending again, because a gap invalidates the earlier snapshots.
+    /// Makes every watched collection pending, in place of whatever was running or pending.
     pub fn start_over(&mut self, filter: &Filter) {
         *self = Self { numbered: self.numbered, ..Self::of_everything() };
         self.watch(filter);
+    }
+
+    /// A gap invalidates the earlier snapshots, and may have hidden deletes and drops.
+    pub fn start_over_after_gap(&mut self, filter: &Filter) {
+        self.start_over(filter);
+        self.follows_new_gap = true;
         self.jobs.iter_mut().for_each(|job| job.follows_gap = true);
     }
 

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use super::reread::RereadIds;
 use super::*;
-use crate::event::{Change, Timestamp};
+use crate::event::{Change, Filter, Timestamp};
 use crate::raw::Document;
 use crate::testing::{bytes, filter, seeded};
 
@@ -126,6 +126,30 @@ fn the_stored_form_stays_as_it_is() {
     snapshots.add(CollectionSelector::AllBut(filter(&[], &["b.x"])));
     snapshots.add(CollectionSelector::Matching(vec!["c".parse().unwrap()]));
     snapshots.add(CollectionSelector::Named("d.*".to_owned()));
+    assert_eq!(serde_json::to_string(&snapshots).unwrap(), stored);
+    assert_eq!(serde_json::from_str::<Snapshots>(stored).unwrap(), snapshots);
+}
+
+#[test]
+fn empty_topics_spare_a_sweep_unless_there_was_a_gap() {
+    let owes_sweep = |start_over: fn(&mut Snapshots, &Filter)| {
+        let mut snapshots = Snapshots::default();
+        start_over(&mut snapshots, &filter(&["a"], &[]));
+        let job = snapshots.next_job_mut().unwrap();
+        job.has_empty_topics = true;
+        job.owes_sweep()
+    };
+    assert!(!owes_sweep(Snapshots::start_over));
+    assert!(owes_sweep(Snapshots::start_over_after_gap));
+}
+
+#[test]
+fn the_stored_form_of_what_decides_on_a_sweep_stays_as_it_is() {
+    let stored = r#"{"coverage":{"watched":{"include":["a.*"],"exclude":[]}},"jobs":[{"number":1,"wanted":"all","after":"","since":{"t":5,"i":6},"empty":true,"afterGap":true}],"copies":[],"numbered":1,"gap":true}"#;
+    let mut snapshots = Snapshots::default();
+    snapshots.start_over_after_gap(&filter(&["a"], &[]));
+    let job = snapshots.next_job_mut().unwrap();
+    (job.since, job.has_empty_topics) = (Some(Timestamp::new(5, 6)), true);
     assert_eq!(serde_json::to_string(&snapshots).unwrap(), stored);
     assert_eq!(serde_json::from_str::<Snapshots>(stored).unwrap(), snapshots);
 }
