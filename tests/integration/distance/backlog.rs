@@ -71,10 +71,12 @@ fn nothing_is_read_ahead_from_another_replica_set_that_takes_the_address_while_t
     run.exits_with(3).map(drop)
 }
 
+/// The replica set is its own, as each drop or rename by another test would end a batch among the updates.
 #[test]
 fn lookups_from_far_away_grow_within_one_batch_and_find_each_document() -> Result<()> {
-    let link = Link::to(&REPLICA_SET)?;
-    let stream = link.stream(&REPLICA_SET)?.with(&["--full-document", "lookup"]);
+    let replica_set = ReplicaSetPlan::of(1).start()?;
+    let link = Link::to(&replica_set)?;
+    let stream = link.stream(&replica_set)?.with(&["--full-document", "lookup"]);
     stream.insert(0..3000)?;
     stream.items.update_many(doc! {}, doc! { "$set": { "n": 1 } }).wait()?;
 
