@@ -76,9 +76,11 @@ impl Pool {
         run.exits_with(0)
     }
 
-    /// Stops every daemon with SIGTERM.
+    /// Stops every daemon with SIGTERM, which one that was only just revived would not handle yet.
     pub fn stop(&mut self) -> Result<()> {
-        self.daemons.iter_mut().filter_map(|(_, run)| run.take()).try_for_each(|run| run.stop().map(drop))
+        let mut runs = Vec::from_iter(self.daemons.iter_mut().filter_map(|(_, run)| run.take()));
+        runs.iter_mut().try_for_each(|run| run.wait_for("pool-joined", &[]))?;
+        runs.into_iter().try_for_each(|run| run.stop().map(drop))
     }
 
     /// The tasks that a daemon has, by its own log.

@@ -29,7 +29,10 @@ impl Daemon {
     }
 
     pub fn finish(&mut self) -> Result<()> {
-        self.take_run()?.stop()?;
+        let mut run = self.take_run()?;
+        // A process that the last fault has only just revived would not handle SIGTERM yet.
+        run.wait_until_streaming()?;
+        run.stop()?;
         self.optail.catch_up(&[]).map(drop)
     }
 
