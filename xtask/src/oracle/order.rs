@@ -32,7 +32,9 @@ pub fn ensure_same_per_document(
     let (mut seen, mut exists) = (HashSet::new(), HashMap::new());
     for event in published.iter().filter(|event| seen.insert(event["_id"].to_string())) {
         let existed = exists.insert(by_id(event), event["operationType"] != "delete");
-        ensure!(existed != Some(event["operationType"] == "insert"), "out of order for its _id: {event}");
+        let history = || Value::from_iter(published.iter().filter(|it| by_id(it) == by_id(event)).cloned());
+        let is_in_order = existed != Some(event["operationType"] == "insert");
+        ensure!(is_in_order, "out of order for its _id: {} among {}", event["_id"], history());
     }
     Ok(comparison)
 }
