@@ -7,7 +7,9 @@ use bson::{Document, doc};
 use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run};
-use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document};
+use xtask::oracle::{
+    END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document, ensure_same_per_key,
+};
 use xtask::records::read_topic;
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS, ReplicaSet};
 use xtask::workload::{Transaction, Writers, sharded};
@@ -80,7 +82,10 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     daemon.events.extend(daemon.run.stop()?.events()?);
     daemon.events.extend(stream.optail.catch_up(&[])?.events()?);
     let server = ServerTraits::of(cluster, false)?;
-    let comparison = ensure_same_per_document(&daemon.events, &expected, server, false)?;
+    // MongoDB 5.0.3 can duplicate a document that a transaction writes while its chunk migrates. Its `_id` then has no one
+    // history to be in order.
+    let compare = if cluster.series()? >= (6, 0) { ensure_same_per_document } else { ensure_same_per_key };
+    let comparison = compare(&daemon.events, &expected, server, false)?;
     assert!(comparison.moved > 10 && comparison.pulled_forward > 0, "{comparison:?}");
     let shards = BTreeSet::from_iter(
         daemon.events.iter().filter_map(|event| event["_id"].as_str()?.split('-').nth(1)),
