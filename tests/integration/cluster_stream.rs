@@ -7,9 +7,7 @@ use bson::{Document, doc};
 use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run};
-use xtask::oracle::{
-    END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document, ensure_same_per_key,
-};
+use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document};
 use xtask::records::read_topic;
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS, ReplicaSet};
 use xtask::workload::{Transaction, Writers, sharded};
@@ -31,6 +29,24 @@ impl RestartedDaemon {
         self.run = self.optail.start(&[])?;
         Ok(self)
     }
+}
+
+/// The `_id`s that the server has changed under a value of the shard key `k` that their document had left.
+fn changed_under_a_former_key(events: &[Value]) -> BTreeSet<String> {
+    let (mut former, mut found) = (BTreeSet::new(), BTreeSet::new());
+    for event in events.iter().filter(|event| !event["documentKey"]["k"].is_null()) {
+        let key = |k: &Value| (event["documentKey"]["_id"].to_string(), k.to_string());
+        let (own, new_k) =
+            (key(&event["documentKey"]["k"]), &event["updateDescription"]["updatedFields"]["k"]);
+        if former.remove(&own) && event["operationType"] != "insert" {
+            found.insert(own.0.clone());
+        }
+        if event["operationType"] == "delete" || !new_k.is_null() {
+            former.insert(own);
+            former.remove(&key(new_k));
+        }
+    }
+    found
 }
 
 fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
@@ -84,8 +100,13 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     let server = ServerTraits::of(cluster, false)?;
     // MongoDB 5.0.3 can duplicate a document that a transaction writes while its chunk migrates. Its `_id` then has no one
     // history to be in order.
-    let compare = if cluster.series()? >= (6, 0) { ensure_same_per_document } else { ensure_same_per_key };
-    let comparison = compare(&daemon.events, &expected, server, false)?;
+    let is_affected = cluster.series()? < (6, 0);
+    let duplicated = changed_under_a_former_key(if is_affected { &expected } else { &[] });
+    assert!(duplicated.len() <= 10, "{duplicated:?}");
+    for events in [&mut daemon.events, &mut expected] {
+        events.retain(|event| !duplicated.contains(&event["documentKey"]["_id"].to_string()));
+    }
+    let comparison = ensure_same_per_document(&daemon.events, &expected, server, false)?;
     assert!(comparison.moved > 10 && comparison.pulled_forward > 0, "{comparison:?}");
     let shards = BTreeSet::from_iter(
         daemon.events.iter().filter_map(|event| event["_id"].as_str()?.split('-').nth(1)),

@@ -120,8 +120,11 @@ fn one_of_many_oplog_entries_is_atomic_and_one_past_the_limit_says_that_it_is_no
         insert_in_one_transaction(&stream, megabytes, 1 << 20)?;
         let run = stream.optail.catch_up(&[])?;
         // A session that a busy server ends before the first commit leaves the next to send, and warn, again.
-        let allowed = if is_atomic { 0..=0 } else { 1..=run.count("stream-started", &[])? };
-        assert!(allowed.contains(&run.count("transaction-split", &["64 MiB"])?), "{}", run.log()?);
+        let log = run.log()?;
+        let warnings =
+            log.split("code=stream-started").map(|it| it.matches("code=transaction-split").count());
+        assert_eq!(warnings.max(), Some(usize::from(!is_atomic)), "{log}");
+        assert_eq!(run.count("transaction-split", &["64 MiB"])? == 0, is_atomic);
         assert_eq!(check_topics(&stream, false)?, 1);
         assert_eq!(check_topics(&stream, true).is_ok(), is_atomic);
         stream.items.drop().wait()?;
