@@ -7,7 +7,9 @@ use bson::{Document, doc};
 use serde_json::Value;
 use xtask::Wait;
 use xtask::daemon::{Optail, Run};
-use xtask::oracle::{END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document};
+use xtask::oracle::{
+    END_DATABASE, ServerTraits, change_stream, ensure_same, ensure_same_per_document, ensure_same_per_key,
+};
 use xtask::records::read_topic;
 use xtask::servers::{Cluster, ClusterPlan, MONGODB_VERSIONS, ReplicaSet};
 use xtask::workload::{Transaction, Writers, sharded};
@@ -98,13 +100,15 @@ fn through_moves_and_kills(cluster: &mut Cluster) -> Result<()> {
     daemon.events.extend(daemon.run.stop()?.events()?);
     daemon.events.extend(stream.optail.catch_up(&[])?.events()?);
     let server = ServerTraits::of(cluster, false)?;
-    // MongoDB 5.0.3 can duplicate a document that a transaction writes while its chunk migrates. Its `_id` then has no one
-    // history to be in order.
-    let is_affected = cluster.series()? < (6, 0);
-    let duplicated = changed_under_a_former_key(if is_affected { &expected } else { &[] });
-    assert!(duplicated.len() <= 10, "{duplicated:?}");
-    for events in [&mut daemon.events, &mut expected] {
-        events.retain(|event| !duplicated.contains(&event["documentKey"]["_id"].to_string()));
+    // MongoDB 5.0.3 can duplicate a document that a transaction writes while its chunk migrates. Each copy must still get
+    // its changes, but their `_id` has no one history to be in order.
+    if cluster.series()? < (6, 0) {
+        ensure_same_per_key(&daemon.events, &expected, server, false)?;
+        let duplicated = changed_under_a_former_key(&expected);
+        assert!(duplicated.len() <= 10, "{duplicated:?}");
+        for events in [&mut daemon.events, &mut expected] {
+            events.retain(|event| !duplicated.contains(&event["documentKey"]["_id"].to_string()));
+        }
     }
     let comparison = ensure_same_per_document(&daemon.events, &expected, server, false)?;
     assert!(comparison.moved > 10 && comparison.pulled_forward > 0, "{comparison:?}");

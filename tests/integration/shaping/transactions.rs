@@ -119,11 +119,14 @@ fn one_of_many_oplog_entries_is_atomic_and_one_past_the_limit_says_that_it_is_no
         let stream = Stream::new()?.to(&BROKER).with(&["--transactions", "--delivery", "exactly-once"]);
         insert_in_one_transaction(&stream, megabytes, 1 << 20)?;
         let run = stream.optail.catch_up(&[])?;
-        // A session that a busy server ends before the first commit leaves the next to send, and warn, again.
-        let log = run.log()?;
-        let warnings =
-            log.split("code=stream-started").map(|it| it.matches("code=transaction-split").count());
-        assert_eq!(warnings.max(), Some(usize::from(!is_atomic)), "{log}");
+        // If a session ends before the first commit, the next one sends the transaction again, and warns again.
+        let (mut in_session, mut most) = (0, 0);
+        for message in run.messages()?.iter() {
+            in_session = if message.is("stream-started")? { 0 } else { in_session };
+            in_session += usize::from(message.is("transaction-split")?);
+            most = most.max(in_session);
+        }
+        assert_eq!(most, usize::from(!is_atomic), "{}", run.log()?);
         assert_eq!(run.count("transaction-split", &["64 MiB"])? == 0, is_atomic);
         assert_eq!(check_topics(&stream, false)?, 1);
         assert_eq!(check_topics(&stream, true).is_ok(), is_atomic);
